@@ -14,21 +14,14 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from redea.engine.trying import Shut
 from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Command, Passage, Query, Sandbox
+from redea.sandbox.contract import Command, Query, Sandbox
 from redea.sandbox.keeper import Keeper
 from redea.sandbox.stub import tree
 from redea.settings.declare import Settings
 
 OUTPUT = 500_000_000
-
-
-class Closed:
-    async def ask(self, host: str, port: int) -> bool:
-        return False
-
-    async def record(self, passage: Passage) -> None:
-        pass
 
 
 async def discard(data: bytes) -> None:
@@ -105,7 +98,7 @@ async def main(kind: str = "native") -> None:
         Path(workspace, "a").write_text("x\n")
 
         def opener() -> Sandbox:
-            options = {"private": [], "cache": cache, "environ": os.environ, "gate": Closed()}
+            options = {"private": [], "cache": cache, "environ": os.environ, "gate": Shut()}
             return open_sandbox(settings, workspace, read_only=False, **options)
 
         await launches(opener)

@@ -11,13 +11,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import redea as package
-from tests.support.cli import REDEA, Redea, bash, say, until
+from benchmarks.recording import plant
+from tests.support.cli import REDEA, Redea, bash, call, say, together, until
 
 FLOOR = Path(__file__).with_name("floor.py")
+VAST = ("--set", "context.window=10000000")
 
 
 @contextlib.contextmanager
@@ -40,11 +43,11 @@ def memory(pid):
     return total
 
 
-def measure(redea, script, *flags, floor=False):
+def measure(redea, script, *flags, floor=False, verb=("run",)):
     """Seconds to the first request, milliseconds for each step, and megabytes over time."""
     model = redea.serve(script)
     redea.model.log_bodies = False
-    command = [*REDEA, "run", *model, *flags, "Do the task."]
+    command = [*REDEA, *verb, *model, *flags, "Do the task."]
     if floor:
         command = [sys.executable, FLOOR, redea.model.url, redea.root / "floor.db"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -59,26 +62,87 @@ def measure(redea, script, *flags, floor=False):
     return redea.turns[0].received - began, steps, sizes
 
 
+def launches(ways):
+    """Turn by turn, so that all meet the same moods of the machine. The last is the yardstick."""
+    rounds = [[way([say("Done.")])[0] for way in ways.values()] for _ in range(21)][1:]
+    for name, times in zip(ways, zip(*rounds, strict=True), strict=True):
+        ratio = statistics.median(took / row[-1] for took, row in zip(times, rounds, strict=True))
+        print(
+            f"{name}: median {statistics.median(times):.3f} s, best {min(times):.3f}, x{ratio:.2f}"
+        )
+
+
+def echoes(count):
+    return [bash("echo step {i}") | {"repeat": count}, say("Done.")]
+
+
 def launch():
     with trial() as redea:
-        # Turn by turn, so that both meet the same moods of the machine.
-        pairs = [
-            [measure(redea, [say("Done.")], floor=floor)[0] for floor in (False, True)]
-            for _ in range(21)
-        ]
-    for name, times in zip(("redea", "floor"), zip(*pairs[1:], strict=True), strict=True):
-        print(f"launch, {name}: median {statistics.median(times):.3f} s, best {min(times):.3f}")
+        ours = partial(measure, redea)
+        launches({"launch, redea": ours, "launch, floor": partial(ours, floor=True)})
 
 
 def steps():
-    script = [bash("echo step {i}") | {"repeat": 300}, say("Done.")]
     for name, floor in (("redea", False), ("floor", True)) * 2:
         with trial() as redea:
-            _, times, sizes = measure(redea, script, floor=floor)
+            _, times, sizes = measure(redea, echoes(300), floor=floor)
         first, last = statistics.median(times[:20]), statistics.median(times[-20:])
         print(
             f"step, {name}: {first:.1f} ms at first, {last:.1f} ms at 300; peak {max(sizes):.0f} MB"
         )
+
+
+def late_steps():
+    """Nothing is compacted, so step 3,000 sends all before it. The scripted model takes minutes."""
+    for name, floor in (("redea", False), ("floor", True)):
+        with trial() as redea:
+            _, times, sizes = measure(redea, echoes(3000), *VAST, floor=floor)
+        first, last = statistics.median(times[:100]), statistics.median(times[-100:])
+        print(
+            f"step, {name}: {first:.1f} ms at first, {last:.1f} ms at 3,000 "
+            f"(x{last / first:.2f}); peak {max(sizes):.0f} MB"
+        )
+
+
+def resume():
+    with trial() as redea:
+        measure(redea, echoes(300), "--session", "s")
+        again = partial(measure, redea, verb=("resume", "s"))
+        launches({"resume after 300 steps": again, "a new session": partial(measure, redea)})
+
+
+def history():
+    """Both sessions have been compacted many times, and end with one more compaction."""
+    reads = together(*(call("read", path=f"absent-{{i}}-{n}") for n in range(50)))
+    with trial() as long, trial() as short:
+        ways = {}
+        for redea, replies in ((long, 1000), (short, 20)):
+            script = [reads | {"repeat": replies}, say("Done.")]
+            measure(redea, script, "--session", "s", "--set", "context.window=40000")
+            redea("compact", "s")
+            again = partial(measure, redea, verb=("resume", "s"))
+            events = redea.events()[-1]["seq"]
+            again([say("Done.")])
+            sent = redea.turns[0].prompt_bytes
+            ways[f"resume after {events:,} events, sending {sent:,} bytes"] = again
+        launches(ways)
+
+
+def repository():
+    """After a first session, which stores the files. The model answers at once."""
+    with trial() as large, trial() as empty:
+        plant(large.workspace, 50_000)
+        trials = {"50,000 files": large, "no files": empty}
+        for name, redea in trials.items():
+            subprocess.run(["git", "init", "-q", redea.workspace], check=True)
+            print(f"first call ever, {name}: {measure(redea, echoes(1))[1][0] / 1000:.2f} s")
+        launches({f"launch, {name}": partial(measure, redea) for name, redea in trials.items()})
+        for name, redea in [*trials.items()] * 3:
+            _, times, sizes = measure(redea, echoes(100))
+            print(
+                f"step, {name}: {times[0]:.0f} ms for the first, then "
+                f"{statistics.median(times):.1f} ms; peak {max(sizes):.0f} MB"
+            )
 
 
 def growth():
@@ -129,8 +193,7 @@ def imports():
 
 if __name__ == "__main__":
     compileall.compile_dir(Path(package.__file__).parent, quiet=1)  # as an installer does
-    checks = {
-        check.__name__: check for check in (launch, steps, growth, flood, interrupts, imports)
-    }
+    every = launch, steps, late_steps, resume, history, repository, growth, flood, interrupts
+    checks = {check.__name__: check for check in (*every, imports)}
     for name in sys.argv[1:] or checks:
         checks[name]()

@@ -78,7 +78,10 @@ async def looks(recorder: Recorder, root: Path) -> None:
 
 async def views(recorder: Recorder, store: SqliteStore, top: Path) -> None:
     every, manifest = Views(str(top / "root"), top / "views", store, []), await recorder.baseline()
-    show("checkout for views, made once", await timed(every.prepare(manifest)))
+    start = time.perf_counter()
+    view = await every.open("first", Origin(manifest, await recorder.unrecorded()))
+    show("the first view, with the checkout that all share", (time.perf_counter() - start) * 1000)
+    await view.close()
     for number in range(10):
         source(top / "root", number * 100).write_text(f"changed = {number}\n")
     noticed = await recorder.changes()

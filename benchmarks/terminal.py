@@ -77,7 +77,7 @@ def paced(text, tokens_a_second):
 
 def ready():
     times, work = [], []
-    for _ in range(5):
+    for _ in range(15):
         with started([]) as terminal:
             times.append(terminal.ready)
             work.append(cpu(terminal))
@@ -121,18 +121,26 @@ def frames():
             f"CPU a frame in a reply of {len(text) // 1000} KB, {name}: "
             f"{first:.1f} ms near its start, {last:.1f} ms at its end"
         )
-    costs = []
-    with started([say(f"{SECTION}FINISH"), say(f"{SECTION * 400}FINISH")]) as terminal:
-        for _ in range(2):
+    with (
+        started([say(f"{SECTION}FINISH")]) as short,
+        started([say(f"{SECTION * 400}FINISH")]) as long,
+    ):
+        for terminal in (short, long):
             ask(terminal)
             wait_for(terminal, "FINISH")
             drain(terminal, 0.5)
-            before = cpu(terminal)
-            for _ in range(50):
-                terminal.press("x\x7f")
-                wait_for(terminal, FRAME.decode())
-            costs.append((cpu(terminal) - before) / 50 * 1000)
-    print(f"CPU a frame after 14 and 5,600 rows: {costs[0]:.1f} ms, {costs[1]:.1f} ms")
+        # Turn by turn, so that both meet the same moods of the machine.
+        rounds = [(key_cost(short), key_cost(long)) for _ in range(15)]
+    first, last = map(statistics.median, zip(*rounds, strict=True))
+    print(f"CPU a frame after 14 and 5,600 rows: {first:.1f} ms, {last:.1f} ms")
+
+
+def key_cost(terminal):
+    before = cpu(terminal)
+    for _ in range(20):
+        terminal.press("x\x7f")
+        wait_for(terminal, FRAME.decode())
+    return (cpu(terminal) - before) / 20 * 1000
 
 
 def idle():

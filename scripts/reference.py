@@ -1,6 +1,7 @@
 """Writes docs/commands.md and docs/settings.md from their declarations."""
 
 import argparse
+import re
 from importlib import import_module
 from keyword import iskeyword
 from pathlib import Path
@@ -18,7 +19,9 @@ MARK = "<!-- The rest is written by scripts/reference.py. -->\n"
 
 
 def cell(text: str) -> str:
-    return text.replace("|", "\\|").replace("*", "\\*").replace("%%", "%")
+    # Inside a code span, a backslash before a star would be shown.
+    text = re.sub(r"`[^`]*`|\*", lambda found: "\\*" if found[0] == "*" else found[0], text)
+    return text.replace("|", "\\|").replace("%%", "%")
 
 
 def settings() -> str:

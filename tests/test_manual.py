@@ -15,7 +15,7 @@ from tests.support.box_refusing import refusing
 from tests.support.cli import REDEA, bash, say
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
@@ -57,7 +57,7 @@ def test_each_settings_example_is_valid(redea, name):
 
 def test_each_shell_example_names_real_commands_and_flags():
     lines = "\n".join(blocks("sh").values()).replace("\\\n", " ")
-    used = re.findall(r"(?m)^(?:uv run )?redea ([a-z]+)\b([^|>\n]*)", lines)
+    used = re.findall(r"(?m)^(?:uv run )?redea ([a-z]+)\b([^|>$\n]*)", lines)
     assert len(used) > 20
     for name, rest in used:
         words = shlex.split(rest, comments=True)
@@ -74,6 +74,15 @@ def test_the_references_are_current():
         assert path.read_text() == text, "run scripts/reference.py"
 
 
+def test_a_star_is_escaped_only_outside_code():
+    assert reference.cell('"*" or `*.org`') == '"\\*" or `*.org`'
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -86,6 +95,7 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in slugs, (page.name, target, anchor)
 
 
+@pytest.mark.hub
 @pytest.mark.timeout(900)
 def test_the_first_command_works_where_namespaces_are_refused(redea):
     first = shlex.split(blocks("sh")["README-0"].splitlines()[0])

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import uuid
 
@@ -199,3 +200,15 @@ def test_a_prompt_on_resume_outranks_the_calls_that_had_not_started(redea):
     assert sorted(redea.statuses()) == ["cancelled", "unknown"]
     assert not (redea.workspace / "deployed").exists()
     redea.assert_healthy()
+
+
+def test_a_crash_is_never_dated_before_the_last_event(redea):
+    process = redea.start([bash("touch made; sleep 300"), say("Done.")])
+    redea.await_file("made")
+    process.kill()
+    process.wait()
+    for lock in (redea.home / "locks").iterdir():
+        os.utime(lock, (1, 1))
+    redea("resume", "s")
+    started = redea.events("tool_started")[0]
+    assert redea.events("run_started")[-1]["crashed_at"] >= started["time"]

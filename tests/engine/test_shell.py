@@ -8,15 +8,11 @@ def job(action, number=1, **more):
     return call("job", action=action, id=number, **more)
 
 
-def texts(redea):
-    return [result["text"] for result in redea.results()]
-
-
 def test_a_command_has_no_input_no_terminal_and_no_pager(redea):
     commit = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m c$i"
     history = f"git init -q . && for i in $(seq 60); do {commit}; done"
     redea.run([bash("cat; [ -t 1 ] || echo piped"), bash(f"{history}; git log"), say("ok")])
-    assert texts(redea)[0] == "piped" and texts(redea)[1].endswith("c1")
+    assert redea.texts()[0] == "piped" and redea.texts()[1].endswith("c1")
 
 
 def test_failure_timeout_and_odd_bytes(redea):
@@ -28,7 +24,7 @@ def test_failure_timeout_and_odd_bytes(redea):
         say("ok"),
     ]
     redea.run(script)
-    failed, late, odd = texts(redea)
+    failed, late, odd = redea.texts()
     assert failed == "oops\n[The command ended with exit status 3.]"
     assert late.startswith("begun") and "timed out" in late and not processes_with(marker)
     assert odd == "\ufffd\ufffdred\n100%"
@@ -43,7 +39,7 @@ def test_long_output_keeps_a_third_and_two_thirds_and_recall_has_the_rest(redea)
         say("ok"),
     ]
     redea.run(script, "--set", "context.window=20000")
-    cut, found, missing = texts(redea)
+    cut, found, missing = redea.texts()
     head, _, tail = cut.partition("bytes cut")
     assert len(cut.encode()) <= 6000 and 1.8 < len(tail) / len(head) < 2.2
     assert head.startswith("line 1\n") and tail.endswith("line 20000")
@@ -59,7 +55,7 @@ def test_recall_pages_through_everything(redea):
             [say("")] * (len(pages) + 1) + [call("recall", id=seq, offset=offset), say("ok")]
         )
         redea("resume", "s", *flags, "More.")
-        page, more, rest = texts(redea)[-1].partition("\n[")
+        page, more, rest = redea.texts()[-1].partition("\n[")
         pages.append(page)
         offset = int(rest.rpartition("offset=")[2].rstrip(")]")) if more else None
     assert len(pages) == 3 and "".join(pages).split() == [str(n) for n in range(1, 3001)]
@@ -69,7 +65,7 @@ def test_survivors_become_jobs_and_die_with_the_run(redea):
     marker = uuid.uuid4().hex
     sleeper = f"bash -c 'exec -a {marker} sleep 300' &"
     redea.run([bash(sleeper), bash(f"setsid {sleeper}"), call("job", action="list"), say("ok")])
-    assert texts(redea)[2].count("is running") == 2
+    assert redea.texts()[2].count("is running") == 2
     assert len(redea.events("job_ended")) == 2 and not processes_with(marker)
     assert redea.events()[-1]["kind"] == "run_ended"
 
@@ -82,8 +78,8 @@ def test_a_slow_command_becomes_a_job_and_its_end_is_told_at_the_next_step(redea
         say("ok"),
     ]
     redea.run(script, "--set", "shell.patience=0.2")
-    assert "as job 1" in texts(redea)[0]
-    assert "exit status 7" in redea.sent(2) and "finally" in texts(redea)[2]
+    assert "as job 1" in redea.texts()[0]
+    assert "exit status 7" in redea.sent(2) and "finally" in redea.texts()[2]
     redea.assert_healthy()
 
 
@@ -100,7 +96,7 @@ def test_a_job_takes_input_and_can_be_waited_for_or_killed(redea):
         say("ok"),
     ]
     redea.run(script)
-    found = texts(redea)
+    found = redea.texts()
     assert found[2] == "a\nb\n[Job 1 ended with exit status 0.]"
     assert "hello Ada" in found[4] + found[5] and "is running" in found[5]
     assert "was killed" in found[6] and "number of a job" in found[7]
@@ -114,13 +110,13 @@ def test_endless_output_is_capped_with_its_start_and_end(redea):
         say("ok"),
     ]
     redea.run(script)
-    assert "first" in "".join(texts(redea)) and "last\n" in texts(redea)[1]
+    assert "first" in "".join(redea.texts()) and "last\n" in redea.texts()[1]
     assert b"bytes were not kept" in redea.stored() and len(redea.stored()) < 4 * (HEAD + TAIL)
 
 
 def test_a_denied_path_is_explained_to_the_model_and_the_user(redea):
     done = redea.run([bash("touch /etc/redea-test"), say("ok")])
-    assert "--add-dir" in texts(redea)[0] and "--add-dir" in done.stderr
+    assert "--add-dir" in redea.texts()[0] and "--add-dir" in done.stderr
 
 
 def test_secrets_reach_neither_the_log_nor_the_model(redea):
@@ -150,4 +146,4 @@ def test_a_command_never_runs_in_place_of_a_folder_that_is_gone(redea):
     redea.write("precious", "x")
     script = [bash("mkdir b; cd b"), bash("rmdir ../b"), bash("rm -f ./*"), bash("ls"), say("ok")]
     redea.run(script)
-    assert "is gone" in texts(redea)[2] and texts(redea)[3] == "precious"
+    assert "is gone" in redea.texts()[2] and redea.texts()[3] == "precious"

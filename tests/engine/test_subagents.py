@@ -71,7 +71,8 @@ def test_explore_is_read_only_and_no_agent_gains_authority(redea):
 def test_an_agent_from_a_markdown_file_has_its_own_role_and_tools(redea):
     redea.write(
         ".claude/agents/critic.md",
-        "---\nname: critic\ndescription: Finds faults\ntools: Read\n---\nBe harsh.",
+        "---\nname: critic\ndescription: Finds faults\n"
+        "tools: Read, WebFetch, Bash\ndisallowedTools: Bash\n---\nBe harsh.",
     )
     redea.run({MAIN: [task("Review", agent="critic"), say("Done.")], "Review": [say("Bad.")]})
     (child,) = [turn.body for turn in redea.turns if turn.script == "Review"]
@@ -115,7 +116,7 @@ def start_stuck(redea):
         {MAIN: [task("Child"), say("Done.")], "Child": [stuck, say("Child done.")]}
     )
     spool = redea.home / "spool"
-    until(lambda: spool.exists() and list(spool.iterdir()))
+    until(lambda: any(path.read_bytes() for path in spool.glob("*")))
     return process
 
 

@@ -41,22 +41,18 @@ if __name__ == "__main__":
 PUBLISHING = [call("publish", text="hello"), call("tally"), say("Published.")]
 
 
-def texts(redea):
-    return [result["text"] for result in redea.results()]
-
-
 def test_a_function_publishes_once_across_a_kill(redea):
     program = [sys.executable, redea.write("agent.py", PUBLISHER), *redea.serve(PUBLISHING)]
     place = {"cwd": redea.workspace, "env": redea.env, "text": True}
     assert subprocess.run(program, **place).returncode == -9
     assert subprocess.check_output(program, **place) == "done Published.\n"
-    assert texts(redea) == ["receipt", "11"]
+    assert redea.texts() == ["receipt", "11"]
 
 
 def test_an_extension_publishes_once_across_a_kill(redea):
     redea.run(PUBLISHING, "--extension", redea.write("agent.py", PUBLISHER).name, status=-9)
     assert redea("resume", "s").stdout == "Published.\n"
-    assert texts(redea) == ["receipt", "11"]
+    assert redea.texts() == ["receipt", "11"]
     redea.assert_healthy()
 
 
@@ -66,11 +62,11 @@ def test_state_rewinds_and_a_hook_reads_it(redea):
     mistyped = redea.run(script, *notes, "--set", "ext.notes.limt=2", status=2)
     assert "Did you mean `ext.notes.limit`?" in mistyped.stderr
     redea.run(script, *notes, "--set", "ext.notes.limit=2")
-    assert redea.statuses()[0] == "denied" and texts(redea)[-1] == '["b","c"]'
+    assert redea.statuses()[0] == "denied" and redea.texts()[-1] == '["b","c"]'
     redea("rewind", "s", redea.results()[1]["seq"], "--yes")
     model = redea.serve([{}, {}, call("note", text="d"), say("Noted.")])
     redea("resume", "s", *model, "Go on.")
-    assert texts(redea)[-1] == '["a","d"]'
+    assert redea.texts()[-1] == '["a","d"]'
 
 
 def test_a_spin_a_job_and_a_director_in_one_run(redea):
@@ -100,7 +96,7 @@ class Tidy(redea.Director):
     assert redea.run(script, "--extension", redea.write("mine.py", source)).stdout == "Tidy.\n"
     assert redea.statuses() == ["unknown", "ok", "ok", "ok"]
     assert redea.results()[1]["view"] == {"type": "markdown", "text": "**soon**"}
-    assert "it is ready" in texts(redea)[2] and "Remove a.orig" in redea.sent()
+    assert "it is ready" in redea.texts()[2] and "Remove a.orig" in redea.sent()
 
 
 def test_an_approval_lapses_when_the_file_changes(redea):

@@ -8,7 +8,7 @@ import pytest
 from redea.errors import RedeaError
 from redea.session.facts import Changed
 from redea.settings.declare import Settings
-from redea.tools.files import EDIT, READ, SEARCH, WRITE
+from redea.tools.catalog import EDIT, READ, SEARCH, WRITE
 from tests.policy.samples import key_lines, noise, private_key
 
 EDITS = [

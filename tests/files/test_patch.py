@@ -3,8 +3,8 @@ import random
 
 import pytest
 
+from redea.tools.catalog import PATCH, READ
 from redea.tools.contract import Refused
-from redea.tools.files import PATCH, READ
 from redea.tools.files.hunks import Miss, patched
 from redea.tools.files.patch_format import parse
 from redea.tools.files.text import decode

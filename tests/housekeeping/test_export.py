@@ -60,3 +60,21 @@ def test_documents_are_redacted_and_text_stays_text(redea):
     assert "`````text\n</pre>" in markdown and "\x1b" not in markdown
     assert "late-known-value" not in markdown + page.read_text()
     assert "Cannot write" in redea("export", "s", "-o", "no/such/s.md", status=1).stderr
+
+
+def test_a_json_file_gets_a_trajectory_with_what_a_check_told_the_model(redea):
+    check = "test -e a || ! echo $((6 * 7)) missing"
+    redea.run([say("Too soon."), bash("touch a"), say("Done.")], "--verify", check)
+    redea("export", "s", "-o", path := redea.root / "s.json")
+    early, told, mended, _ = json.loads(path.read_text())["steps"][-4:]
+    assert early["message"] == "Too soon." and mended["tool_calls"]
+    assert told["source"] == "system" and "42 missing" in told["message"]
+
+
+def test_an_imported_session_is_compacted_by_the_model_chosen_here(redea, other):
+    redea.run([bash("echo one"), say("Done.")])
+    redea("export", "s", "-o", archive := other.root / "s.redea")
+    other("import", archive)
+    _, model, _, url = other.serve([])
+    other("compact", "s", "--set", f"model={model}", "--set", f"model.base_url={url}")
+    assert [event["method"] for event in other.events("compaction")] == ["summary"]

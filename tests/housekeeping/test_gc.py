@@ -7,12 +7,13 @@ import pytest
 from redea.engine.housekeeping.collecting import collect
 from redea.engine.housekeeping.sweeping import sweep_blobs
 from redea.journal.contract import Batch
-from redea.journal.records import digest_of, pack
+from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
 from redea.session import events as e
-from redea.session.files import Version
+from redea.session.files import Version, digest_of
 from redea.workspace import trees
 from tests.support.cli import bash, call, say, until
+from tests.support.trees import save_tree
 
 MB = 1 << 20
 
@@ -24,7 +25,7 @@ def gc(redea, *flags):
 async def recorded(store, name, time, *contents):
     await store.put({digest_of(data): data for data in contents})
     tree = {f"f{n}": Version("file", digest_of(data), 0o644) for n, data in enumerate(contents)}
-    manifest = await trees.save_tree(store, tree)
+    manifest = await save_tree(store, tree)
     log = [
         e.SessionStarted(name, "/w", "n", "0", seq=1, time=time),
         e.Baseline(manifest, seq=2, time=time),

@@ -11,11 +11,10 @@ from redea.engine.folding import load, state_at
 from redea.engine.housekeeping.archive import BadArchive, Writer
 from redea.engine.housekeeping.importing import import_archive
 from redea.errors import RedeaError, UsageError
-from redea.journal.records import digest_of
 from redea.session import events as e
 from redea.session import facts
 from redea.session.direction import Frame, Ruling
-from redea.session.files import Change, Version
+from redea.session.files import Change, Version, digest_of
 from redea.session.messages import Call
 from tests.support.cli import say
 
@@ -58,7 +57,7 @@ def armed(workspace):
 
 async def test_no_event_of_an_archive_brings_authority(world, tmp_path):
     await import_archive(world, forge(tmp_path / "a", *armed("/victim")))
-    folded, _ = await load(world.store, "s")
+    folded = await load(world.store, "s")
     assert not (folded.state.open_calls or folded.state.approvals or folded.ledger.plan)
     assert not folded.ledger.relayed and b"/victim" not in codec.encode(folded)
     for seq in range(1, folded.ledger.seq + 1):

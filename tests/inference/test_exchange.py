@@ -9,6 +9,7 @@ import pytest
 from redea.inference.contract import ProviderError
 from redea.inference.wire import encoder
 from redea.session.messages import Assistant, Call, Message, User
+from tests.support.box import until
 from tests.support.inference import PROVIDERS, SYSTEM, TOOLS, answers, talking
 
 pytestmark = pytest.mark.parametrize("provider", PROVIDERS)
@@ -112,9 +113,3 @@ async def test_steps_share_connections(provider):
             seen |= talk.server._server.connections
     # Another thread returns a connection to the pool, and on a busy machine a step can beat it.
     assert len(seen) <= 5
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.005)

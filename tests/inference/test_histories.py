@@ -160,7 +160,7 @@ def test_every_history_is_accepted_and_only_ever_grows(name, history):
     resumed = encoder(stored, SYSTEM, TOOLS, "k")
     resumed.extend(history, PICTURES)
     again = resumed.request()
-    assert (again.body, again.digest, again.size) == (request.body, request.digest, request.size)
+    assert (again.body, again.digest) == (request.body, request.digest)
 
 
 @pytest.mark.parametrize("name", [*MODELS[:3], "anthropic/claude-haiku-4-5"])

@@ -3,7 +3,8 @@
 import genai_prices
 import pytest
 
-from redea.inference.prices import TABLE, Price, price_of
+from redea.inference.prices import TABLE, price_of
+from redea.inference.profile import Price
 from redea.session.messages import Usage
 from redea.settings.declare import Settings
 from scripts.update_prices import render

@@ -54,13 +54,12 @@ def test_the_cache_key_goes_only_where_it_is_understood_and_fits_the_limit():
 
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize("status", ["ok", "error"])
-def test_pictures_are_sent_from_messages_and_results_but_not_counted_as_text(provider, status):
+def test_pictures_are_sent_from_messages_and_results(provider, status):
     built = encoder(profile_of(f"{provider}/any"), SYSTEM, TOOLS, "k")
     built.extend(shown(status), BYTES)
     request = built.request()
     assert request.body.count(ENCODED.encode()) == 2
-    assert 0 < request.size <= len(request.body) - 2 * len(ENCODED)
-    seqs = [built.seq_at(index) for index in range(-1, 9)]
+    seqs = [request.seq_at(index) for index in range(-1, 9)]
     assert list(dict.fromkeys(seqs)) == [None, 4, 1, 9]
 
 

@@ -47,6 +47,17 @@ def test_doctor_reports_damage_and_the_session_still_opens(redea, statement, rep
     assert "First." in redea("show", "s").stdout
 
 
+def test_doctor_counts_the_sessions_that_it_checked(redea):
+    redea.run(SCRIPT)
+    assert "every record of 1 session matches" in redea("doctor").stdout
+
+
+def test_a_shared_store_without_its_packages_says_how_to_install_them(redea):
+    hiding = redea.write("../sitecustomize.py", "import sys; sys.modules['psycopg'] = None")
+    env = {"PYTHONPATH": str(redea.root), "REDEA_STORE": f"postgresql:///x?host={hiding}"}
+    assert "uv tool install '.[fleet]'" in redea("sessions", env=env, status=2).stderr
+
+
 def test_replay_notices_a_history_that_is_not_what_was_sent(redea):
     redea.run(SCRIPT)
     tamper(redea, "DELETE FROM events WHERE kind = 'notice'")
@@ -147,3 +158,9 @@ def test_fifty_processes_create_and_share_one_store(redea):
         writer.stdin.close()
     assert [writer.wait() for writer in writers] == [0] * 50
     assert all(len(redea.events(session=f"s{n}")) == 30 for n in range(50))
+
+
+def test_a_diff_says_that_a_damaged_record_of_files_is_not_in_it(redea):
+    redea.run([bash("touch a"), say("Done.")])
+    tamper(redea, "UPDATE events SET body = substr(body, 2) WHERE kind = 'files_changed'")
+    assert "Not in the patch: any changes to files in the damaged" in redea("diff", "s").stderr

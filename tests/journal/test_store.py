@@ -1,31 +1,26 @@
 """The contract that every store meets."""
 
+import asyncio
+
 import pytest
 
-from redea.journal.contract import Batch, Fenced, Owned, StoreError, Taken, events
-from redea.journal.records import digest_of, pack
+from redea.journal.contract import Fenced, Listing, Owned, StoreError, Taken
+from redea.journal.records import pack
 from redea.session.commands import Interrupt, Prompt
-from redea.session.events import UserMessage
-from tests.support.stores import STORES
+from redea.session.events import RunEnded
+from redea.session.files import digest_of
+from tests.support.stores import SOON, STORES, batch, everything, opener, said
 
 
 @pytest.fixture(params=STORES)
-async def store(request, tmp_path):
-    opened = await STORES[request.param](tmp_path / "store")
-    yield opened
-    await opened.close()
+async def reopen(request, tmp_path):
+    async with opener(request.param, request, tmp_path / "store") as opens:
+        yield opens
 
 
-def said(seq, text="hello"):
-    return UserMessage(text, seq=seq, parent=seq - 1 or None)
-
-
-def batch(*found, session="s", **more):
-    return Batch([pack(session, event) for event in found], **more)
-
-
-async def everything(store, session="s"):
-    return [event async for event in events(store, session)]
+@pytest.fixture
+async def store(reopen):
+    return await reopen()
 
 
 async def test_events_come_back_in_order_and_sessions_stay_apart(store):
@@ -115,3 +110,37 @@ async def test_a_removed_session_leaves_its_name_free(store):
     await store.append(await store.acquire("s", "me"), batch(said(1, "new")))
     assert await everything(store) == [said(1, "new")]
     assert not (await store.inbox("s") or await store.snapshot("s"))
+
+
+async def test_a_listing_has_both_ends_of_a_log_and_its_owner(store):
+    log = [RunEnded("s", "done", "", seq=n) if n in (5, 7, 9) else said(n) for n in range(1, 13)]
+    await store.append(await store.acquire("s", "me"), batch(*log))
+    await store.acquire("empty", "me")
+    assert await store.sessions() == [Listing("s", log[:4], [log[6], log[8], log[11]], "me")]
+
+
+async def test_the_next_owner_learns_when_a_run_was_left_open(store, reopen):
+    await store.release(await store.acquire("s", "me"), 1234.5)
+    lease = await (other := await reopen()).acquire("s", "you")
+    assert lease.predecessor_seen == 1234.5
+    await other.release(lease)
+    assert (await store.acquire("s", "me")).predecessor_seen is None
+
+
+async def test_mail_names_the_latest_waiting_command_of_each_session(store, reopen):
+    sender, lease = await reopen(), await store.acquire("s", "me")
+    await store.acquire("t", "me")
+    assert await store.mail() == {}
+    assert await sender.send("s", Interrupt(id="a", actor="x"), {})
+    assert not await sender.send("s", Interrupt(id="a", actor="x"), {})
+    assert not await sender.send("unknown", Interrupt(id="a", actor="x"), {})
+    await asyncio.wait_for(store.await_any_mail(), SOON)
+    first = await store.mail()
+    waiting = asyncio.create_task(store.await_any_mail())
+    for session in "st":
+        await sender.send(session, Interrupt(id="b\0" * 5000, actor="x"), {})
+    await asyncio.wait_for(waiting, SOON)
+    later = await store.mail()
+    assert list(first) == ["s"] and first["s"] < later["s"] < later["t"]
+    await store.append(lease, batch(said(1), taken={"a", "b\0" * 5000}))
+    assert await store.mail() == {"t": later["t"]}

@@ -15,7 +15,7 @@ from gguf.vocab import bytes_to_unicode
 from msgspec.structs import replace
 
 from redea.inference import catalog
-from redea.inference.connect import open_encoder, open_model
+from redea.inference.connect import open_encoder, open_model, with_tools
 from redea.inference.transport import HttpTransport
 from redea.session.messages import User
 from redea.settings.declare import Settings
@@ -146,7 +146,8 @@ async def talking(name, cache, environ=None, tools=(), **quirks):
     profile = catalog.resolve(f"local/{name}", Settings(), {})
     profile = replace(profile, **{"window": 2048, "max_output": 8, **quirks})
     transport = HttpTransport(Settings(), {})
-    model = open_model(profile, tools, transport, {**os.environ, **(environ or {})}, cache)
+    model = open_model(profile, transport, {**os.environ, **(environ or {})}, cache)
+    model = with_tools(model, profile, tools)
 
     async def ask(prompt="Hi", demand=None, on_delta=lambda delta: None):
         encoder = open_encoder(profile, "", tools, "")

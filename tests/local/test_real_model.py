@@ -9,6 +9,7 @@ MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 TASK = "Create a file named hello.txt with the text Hello, world!"
 
 
+@pytest.mark.hub
 @pytest.mark.timeout(900)
 def test_a_real_model_changes_a_real_file(redea):
     # The user's own variables say how to reach the hub.

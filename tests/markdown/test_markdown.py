@@ -7,14 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redea.workspace.front_matter import parse
-from redea.workspace.markdown import (
-    SlashCommand,
-    expand,
-    find_agents,
-    find_commands,
-    find_skills,
-    nested_instructions,
-)
+from redea.workspace.instructions import nested_instructions
+from redea.workspace.markdown import SlashCommand, expand, find_agents, find_commands, find_skills
 
 
 @pytest.fixture
@@ -136,7 +130,7 @@ def test_expansion(template, argument, prompt):
         ("tools:\n- Bash(git diff:*)\n- mcp__a__b\nmodel: openai/x", ("bash", "mcp"), "openai/x"),
         ("tools: [MultiEdit, publish]  # few", ("edit", "publish"), None),
         ("tools:\n  read: true\n  write: false", ("read",), None),
-        ("tools: Read Write\ndisallowedTools: Write", ("read",), None),
+        ("tools: Read Write\ndisallowedTools: Write", ("read", "write"), None),
         ("tools: []", (), None),
         ("tools: '*'\nmodel: inherit", None, None),
         ("tools:", None, None),
@@ -148,6 +142,7 @@ def test_an_agents_tools_and_model(put, places, head, tools, model):
     [agent] = find_agents(*places).values()
     assert (agent.name, agent.description, agent.instructions) == ("critic", "D", "Be hard.")
     assert (agent.tools, agent.model) == (tools, model)
+    assert agent.barred == (("write",) if "disallowed" in head else ())
 
 
 def test_nested_instructions_run_from_below_the_root_to_the_file(put, places):

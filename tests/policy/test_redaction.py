@@ -4,7 +4,8 @@ from urllib.parse import quote
 
 import pytest
 
-from redea.policy.redaction import Redactor, secrets_in_dotenv, secrets_in_environ
+from redea.policy.redaction import Redactor
+from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
 from tests.policy.samples import TOKENS, key_lines, noise, private_key
 
 PASSWORD = 'pä55/"word' + noise(6)

@@ -92,3 +92,12 @@ def opener(environ, tmp_path):
 async def box(opener, workspace, backend):
     async with opener(workspace, backend) as opened:
         yield opened
+
+
+@pytest.fixture
+def shell(environ, workspace):
+    def shell(script):
+        options = {"cwd": workspace, "env": environ, "text": True, "stderr": subprocess.STDOUT}
+        return subprocess.check_output(["bash", "-ec", script], **options)
+
+    return shell

@@ -11,6 +11,7 @@ import pytest
 
 from redea.sandbox.contract import FileError, Query, SandboxError
 from tests.support.box import run, start
+from tests.support.cli import REDEA, bash, say
 
 PYTHON = os.path.realpath(sys.executable)
 
@@ -133,6 +134,16 @@ async def test_hidden_files_stay_hidden(tier, opener, workspace):
             assert "run the command again" in await box.explain(output)
             output, _ = await run(box, "echo made > made; cat made")
         assert output == "made\n"
+
+
+async def test_a_new_file_is_not_hidden_for_having_a_deleted_secrets_inode(tier, opener, workspace):
+    put(workspace / ".env")
+    async with opener(workspace, {"sandbox.hide": [".env"]}) as box:
+        await run(box, "true")
+        (workspace / ".env").unlink()
+        for number in range(20):
+            put(workspace / f"new{number}", "x")
+        assert (await run(box, "cat new*"))[0] == "x" * 20
 
 
 async def test_the_home_folder_as_the_workspace(tier, opener, home):
@@ -266,3 +277,11 @@ async def test_a_box_that_cannot_start_says_why(opener, workspace, settings, mes
         for _ in range(2):
             with pytest.raises(SandboxError, match=f"cannot start.*{message}"):
                 await box.probe()
+
+
+def test_the_kernels_settings_are_read_only_for_root_under_another_id(redea):
+    model = redea.serve([bash("test -w /proc/sys/kernel/core_pattern"), say("Done.")])
+    disguised = ["unshare", "--map-user=1000", "--map-group=1000", *REDEA]
+    command = [*disguised, "run", *model, "--session", "s", "Go."]
+    subprocess.run(command, cwd=redea.workspace, env=redea.env, check=True, capture_output=True)
+    assert redea.results()[0]["text"] == "[The command ended with exit status 1.]"

@@ -1,7 +1,5 @@
 """Git never takes a hidden file that it tracks for deleted."""
 
-import subprocess
-
 import pytest
 
 from tests.support.box import run
@@ -24,11 +22,7 @@ WAYS = [
 
 
 @pytest.fixture
-def shell(environ, workspace):
-    def shell(script):
-        options = {"cwd": workspace, "env": environ, "text": True}
-        return subprocess.check_output(["bash", "-ec", script], **options)
-
+def shell(shell):
     shell(TREE)
     return shell
 

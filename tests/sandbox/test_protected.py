@@ -15,15 +15,6 @@ from tests.support.cli import Redea, bash, say
 COMMIT = "echo $RANDOM > file && git add file && git commit -qm inside && git status --short"
 
 
-@pytest.fixture
-def shell(environ, workspace):
-    def shell(script):
-        options = {"cwd": workspace, "env": environ, "text": True, "stderr": subprocess.STDOUT}
-        return subprocess.check_output(["bash", "-ec", script], **options)
-
-    return shell
-
-
 REPO = "git init -q {0}; echo a > {0}/a; git -C {0} add a; git -C {0} commit -qm first; "
 ADD = "git -c protocol.file.allow=always submodule -q add ../lib deps/lib; git commit -qm lib"
 LAYOUTS = {

@@ -19,8 +19,7 @@ from redea.engine.log import own
 from redea.engine.opening import Options
 from redea.engine.places import Places
 from redea.engine.replay import replay
-from redea.engine.rewinding import Wish
-from redea.engine.sending import rewind_unowned
+from redea.engine.rewinding import Wish, rewind_unowned
 from redea.engine.world import World
 from redea.journal import records
 from redea.journal.contract import events
@@ -242,7 +241,7 @@ class Simulation:
         target = self.random.choice([*self.todos, self.random.randrange(4, head + 1)])
         if chance < 0.15:
             await rewind_unowned(world, self.session, Wish(target, "user"), self, preview=False)
-            state = (await load(world.store, self.session))[0].state
+            state = (await load(world.store, self.session)).state
             if self.todos.get(target, (state.todos, state.grants)) != (state.todos, state.grants):
                 self.violate(f"the rewind to {target} did not restore its state")
         elif chance < 0.2:
@@ -299,7 +298,7 @@ class Simulation:
                 await whole.follow(store, session, event)
             if msgspec.msgpack.decode(msgspec.msgpack.encode(whole), type=Folded) != whole:
                 self.violate("a snapshot would not restore the state")
-        await self._audit_calls(store, (await load(store, self.session))[0])
+        await self._audit_calls(store, await load(store, self.session))
 
     async def _audit_calls(self, store, folded):
         waiting = []

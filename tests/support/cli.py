@@ -14,9 +14,10 @@ from pathlib import Path
 
 import msgspec
 
+from redea.engine.places import find_places
 from redea.engine.replay import replay
+from redea.engine.world import open_store
 from redea.journal import contract as journal
-from redea.journal.sqlite import SqliteStore
 from tests.support.scripted_model import ScriptedModel
 
 REDEA = [sys.executable, "-m", "redea"]
@@ -42,11 +43,11 @@ def say(text):
     return {"text": text}
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(pause)
     return found
 
 
@@ -122,7 +123,7 @@ class Redea:
 
     def _collect(self, reader, session):
         async def collect():
-            store = await SqliteStore.open(self.home)
+            store = await open_store(find_places(self.env), self.env)
             try:
                 return [item async for item in reader(store, session)]
             finally:
@@ -133,6 +134,9 @@ class Redea:
 
     def results(self):
         return self.events("tool_result")
+
+    def texts(self):
+        return [result["text"] for result in self.results()]
 
     def statuses(self):
         return [result["status"] for result in self.results()]

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 from redea.session.files import Change, Version
+from redea.workspace.trees import Builder, put_missing
 
 NAMES = ["a", "b", "c.txt", "d d", "é", os.fsdecode(b"\xff\xfe"), 'q"\\\t', "new\nline", "-x "]
 LINES = [
@@ -117,3 +118,10 @@ def disturb(root, random):
             os.symlink(random.choice([*NAMES, "..", "../outside"]), fresh)
         else:
             Path(fresh).write_bytes(some_bytes(random))
+
+
+async def save_tree(blobs, tree):
+    nodes = {}
+    top = Builder(nodes).build(tree, 0)
+    await put_missing(blobs, nodes)
+    return top.digest

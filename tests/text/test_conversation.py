@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from redea.inference.connect import open_encoder, open_model
+from redea.inference.connect import open_encoder, open_model, with_tools
 from redea.inference.contract import Demand
 from redea.inference.profile import Profile
 from redea.inference.text.prompt import render_call
@@ -46,7 +46,7 @@ async def talking(script, **quirks):
         chosen = profile(base_url=server.url + suffix, max_output=1000, **quirks)
         transport = HttpTransport(Settings(), {})
         encoder = open_encoder(chosen, "Be brief.", TOOLS, "")
-        model = open_model(chosen, TOOLS, transport, {}, Path("unused"))
+        model = with_tools(open_model(chosen, transport, {}, Path("unused")), chosen, TOOLS)
 
         async def ask(*messages):
             deltas = []
@@ -94,7 +94,7 @@ def test_a_request_only_appends_and_does_not_depend_on_restarts(protocol):
         assert sent == body(chosen, HISTORY[:stop])
         assert sent["messages"][: len(before)] == before
         before = sent["messages"]
-    assert [encoder.seq_at(i) for i in (1, len(before) - 3)] == [None, 3]
+    assert [encoder.request().seq_at(i) for i in (1, len(before) - 3)] == [None, 3]
 
 
 def test_examples_use_only_the_tools_on_offer():

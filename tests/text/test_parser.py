@@ -125,7 +125,12 @@ def test_values_take_the_type_that_the_schema_gives(text, arguments):
         ("{'name': 'bash', 'arguments': {'command': 'ls'}}", "bash", "Use double quotes"),
         ('{"name": "bash", "arguments": ["ls"]}', "bash", '"arguments" must be an object'),
         ('{"arguments": {"command": "ls"}}', "unknown", "No tool is named"),
-        ('{"name": "bash", "arguments": ' + "[" * 5000 + "]" * 5000 + "}", "bash", "too deeply"),
+        pytest.param(
+            '{"name": "bash", "arguments": ' + "[" * 50_000 + "]" * 50_000 + "}",
+            "bash",
+            "too deeply",
+            id="deep",
+        ),
         ("<tool_call>bash ls</tool_call>", "unknown", "holds no call"),
     ],
     ids=lambda value: value[:40],

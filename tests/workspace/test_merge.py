@@ -78,7 +78,7 @@ async def test_a_conflict_shows_the_lines(both):
 async def test_what_was_not_kept_is_skipped(root, blobs):
     huge = Change("huge", None, Version("file", "0" * 64, 0o644, kept=False))
     merged = await merge([huge, small := Change("a", None, blobs.add(b""))], str(root), blobs)
-    assert merged.skipped == ("huge",) and merged.changes == (small,)
+    assert merged.changes == (small,)
 
 
 async def test_text_merges_as_in_git(root, blobs):

@@ -201,16 +201,31 @@ async def test_a_second_session_reads_only_what_changed(root, blobs, record, rea
     assert len(blobs.held) - held < 12
 
 
-@pytest.mark.parametrize("harm", ["lost blobs", "cut", "flipped", "a folder"])
-async def test_the_cache_is_never_needed(harm, root, blobs, record, tmp_path):
+@pytest.mark.parametrize(
+    "change",
+    ["rm d0/f0", "rm -r d1", "mv d1 d4", "chmod 700 d2", "echo f3 > .gitignore", "ln d0/f0 link"],
+)
+async def test_a_second_session_finds_what_a_first_one_would(change, root, record, tmp_path):
     fill(root, {f"d{n % 3}/f{n}": str(n) for n in range(30)})
     time.sleep(0.06)
-    manifest, cache = await (await record()).baseline(), tmp_path / "cache/stat"
+    before = await (await record()).baseline()
+    shell(root, change)
+    after = await (await record()).baseline()
+    shell(tmp_path, "rm -r cache")
+    assert before != after == await (await record()).baseline()
+
+
+@pytest.mark.parametrize("name", ["stat", "shelves"])
+@pytest.mark.parametrize("harm", ["lost blobs", "cut", "flipped", "a folder"])
+async def test_the_cache_is_never_needed(harm, name, root, blobs, record, tmp_path):
+    fill(root, {f"d{n % 3}/f{n}": str(n) for n in range(30)})
+    time.sleep(0.06)
+    manifest, cache = await (await record()).baseline(), tmp_path / "cache" / name
     data = cache.read_bytes()
     if harm == "lost blobs":
         blobs.held.clear()
     elif harm == "a folder":
-        shell(tmp_path, "rm cache/stat; mkdir cache/stat")
+        shell(tmp_path, f"rm cache/{name}; mkdir cache/{name}")
     else:
         cache.write_bytes(data[:200] + (b"\xff" * 30 + data[230:]) * (harm == "flipped"))
     for recorder in await asyncio.gather(record(), record()):

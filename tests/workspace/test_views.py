@@ -53,13 +53,13 @@ def checkouts(tmp_path):
 
 async def test_a_child_starts_from_the_present_files(views, mount, root, record, origin, tmp_path):
     recorder = await record()
-    await views.prepare(await recorder.baseline())
+    await (await views.open("earlier", await origin(recorder), mount=mount)).close()
     shell(root, "echo uncommitted > a; rm -r d; ln -s a d; mkdir new; echo 6 > new/c")
     then = picture(root)
     view = await views.open("child", await origin(recorder), mount=mount)
     assert (view.path == str(root)) == mount
     assert list(view.borrowed) == ["build", "model.bin"] * mount
-    assert len(checkouts(tmp_path)) == 1
+    assert len(checkouts(tmp_path)) == mount
     shell(root, "echo later | tee a new/c later .env; rm d")
     assert picture(view.root) == then
 

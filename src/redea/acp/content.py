@@ -6,13 +6,12 @@ from urllib.parse import unquote, urlsplit
 
 from acp import schema as s
 
-from redea.acp.updates import fenced
-from redea.engine.log import valid
 from redea.errors import UsageError
 from redea.extensions.mcp.config import checked, plain_name
 from redea.extensions.mcp.settings import Server
-from redea.session.messages import Image
+from redea.session.messages import Image, valid
 from redea.tools.images import prepare
+from redea.views.text import fenced
 
 
 def _place(uri: str) -> str:

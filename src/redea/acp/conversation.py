@@ -12,7 +12,6 @@ from acp import schema as s
 from redea.acp import content, permissions
 from redea.acp.updates import Translator, Update, subject
 from redea.engine.host import Host
-from redea.engine.world import local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.session import events as e
@@ -29,6 +28,7 @@ _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 class Conversation:
     def __init__(self, client: Client, host: Host) -> None:
         self._client, self._host, self._link = client, host, LocalLink(host)
+        self._envelope = host.world.envelope
         self.id = self._mode = ""
         self._seen = 0
         self._ended: e.RunEnded | None = None
@@ -67,9 +67,6 @@ class Conversation:
 
     async def _tell(self, update: Update) -> None:
         await self._client.session_update(session_id=self.id, update=update)
-
-    def _envelope(self) -> dict[str, Any]:
-        return {"id": self._host.world.new_id(), "actor": local_user()}
 
     async def _commands(self) -> dict[str, str]:
         own = {"compact": "Summarise older messages"}

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 from acp import schema as s
 
 from redea.inference.contract import Delta
@@ -13,7 +12,8 @@ from redea.session import events as e
 from redea.session.facts import Planned
 from redea.session.messages import Call, Reasoning
 from redea.tools.output import readable
-from redea.views.calls import describe
+from redea.views.calls import arguments_of, describe, diff_of
+from redea.views.text import fenced
 from redea.views.transcript import Transcript
 
 Update = (
@@ -44,12 +44,6 @@ _LIVE_OUTPUT = 4000
 
 def words(text: str) -> s.TextContentBlock:
     return s.TextContentBlock(text=text)
-
-
-def fenced(text: str) -> str:
-    """Editors read Markdown, and a command's output is none."""
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}\n{text}\n{fence}"
 
 
 def _verbatim(text: str) -> list[Any]:
@@ -163,10 +157,7 @@ class Translator:
         yield from (self._proposed(block) for block in reply.blocks if isinstance(block, Call))
 
     def _proposed(self, call: Call) -> s.ToolCallStart:
-        try:
-            arguments = msgspec.json.decode(call.arguments, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):
-            arguments = {}
+        arguments = arguments_of(call)
         paths = [path] if isinstance(path := arguments.get("path"), str) else []
         return s.ToolCallStart(
             tool_call_id=call.id,
@@ -179,9 +170,7 @@ class Translator:
 
     def _result(self, result: e.ToolResult) -> Iterator[Update]:
         self._outputs.pop(result.call, None)
-        view = result.view or {}
-        patch = view.get("patch") if view.get("type") == "diff" else None
-        changes = diffs(patch, self._workspace) if isinstance(patch, str) else []
+        changes = diffs(diff_of(result), self._workspace)
         yield s.ToolCallProgress(
             tool_call_id=result.call,
             status="completed" if result.status == "ok" else "failed",

@@ -13,7 +13,6 @@ from redea.directors.settings import SCHEMA
 from redea.engine import forking
 from redea.engine.decisions import decision
 from redea.engine.host import Host
-from redea.engine.log import valid
 from redea.engine.opening import Options, check_id
 from redea.engine.places import find_places
 from redea.engine.rewinding import Wish
@@ -27,6 +26,7 @@ from redea.inference.contract import Delta
 from redea.inference.settings import BASE_URL, MODEL
 from redea.session import commands
 from redea.session.events import Event
+from redea.session.messages import valid
 from redea.settings.layers import Layer
 
 StrPath = str | os.PathLike[str]
@@ -69,24 +69,26 @@ class Harness:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         refuse_while_loading()
-        named = {
+        named: dict[str, object] = {
             MODEL.key: model,
             BASE_URL.key: base_url,
             ROLE.key: role,
             BUILTIN_TOOLS.key: None if coding_tools else [],
             EXTENSIONS.key: [os.path.abspath(path) for path in extensions] or None,
         }
-        if tools or answer is not None:
-            from redea.extensions import functions
+        if answer is not None:
+            from redea.extensions.shapes import json_schema
 
-            named[SCHEMA.key] = None if answer is None else functions.json_schema(answer)  # type: ignore[assignment]
+            named[SCHEMA.key] = json_schema(answer)
+        if tools:
+            from redea.extensions.functions import as_tool
         if wrong := [d for d in directors if not isinstance(d, Director)]:
             raise UsageError(f"`directors` takes instances of redea.Director, not {wrong[0]!r}.")
         given = {key: value for key, value in named.items() if value is not None}
         self._options = Options(
             os.path.abspath(workspace or "."),
             [Layer("`settings`", dict(settings or {})), Layer("An argument", given)],
-            [functions.as_tool(function) for function in tools],
+            [as_tool(function) for function in tools],
             tuple(directors),
         )
         self._answer = answer
@@ -152,20 +154,17 @@ class Session:
     def _host(self) -> Host:
         return self._harness._host
 
-    def _envelope(self) -> dict[str, Any]:
-        return {"id": self._host.world.new_id(), "actor": local_user()}
-
     def _prompt(self, text: str, *, queue: bool) -> commands.Prompt:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("A prompt is a string that says what to do.")
-        return commands.Prompt(valid(text), queue=queue, **self._envelope())
+        return commands.Prompt(valid(text), queue=queue, **self._host.world.envelope())
 
     async def wait(self) -> Result:
         """How the present run ends, or how the last one did."""
         ended = await self._host.wait(self.id)
         value = None
         if ended.outcome == "done" and self._harness._answer is not None:
-            from redea.extensions.functions import from_json
+            from redea.extensions.shapes import from_json
 
             try:
                 value = from_json(self._harness._answer, ended.text)
@@ -220,16 +219,16 @@ class Session:
             raise UsageError(f"`scope` is once, session or always, not {scope!r}.")
         number = min(state.approvals) if request is None else request
         sent = (
-            commands.Approve(number, scope, **self._envelope())
+            commands.Approve(number, scope, **self._host.world.envelope())
             if approve
-            else commands.Deny(number, valid(reason), **self._envelope())
+            else commands.Deny(number, valid(reason), **self._host.world.envelope())
         )
         decision(state, sent)
         await self._host.send(self.id, sent)
 
     async def interrupt(self) -> None:
         """Stop the run, and return when it has stopped."""
-        await self._host.send(self.id, commands.Interrupt(**self._envelope()))
+        await self._host.send(self.id, commands.Interrupt(**self._host.world.envelope()))
         await self._end()
 
     async def rewind(

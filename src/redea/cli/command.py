@@ -19,7 +19,6 @@ from redea.directors.settings import SCHEMA
 from redea.engine.configuration import REGISTRY
 from redea.engine.opening import check_id
 from redea.engine.places import find_places
-from redea.engine.trust import read_settings_file
 from redea.engine.world import World, open_store
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
@@ -28,12 +27,12 @@ from redea.sandbox.settings import ADD_DIRS
 from redea.settings.declare import Setting
 from redea.settings.layers import Layer, Typed, choices, is_list, merge
 from redea.views.text import safe
-from redea.workspace.text import decode
+from redea.workspace.text import decode, read_settings_file
 
 Arguments = argparse.Namespace
 Argument = tuple[tuple[str, ...], dict[str, Any]]
 
-_BREAKS_LINES = re.compile("[\x7f-\x9f\u2028\u2029]")
+_BREAKS_LINES = "[\x7f-\x9f\u2028\u2029]"
 
 
 class Command(Struct, frozen=True):
@@ -77,8 +76,9 @@ def parser_for(name: str, summary: str, chosen: Command) -> argparse.ArgumentPar
 
 def invoke(name: str, summary: str, chosen: Command, words: list[str]) -> int:
     parser = parser_for(name, summary, chosen)
-    # The intermixed parser lets a prompt follow flags, but loses the meaning of `--`.
-    args = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
+    args, rest = parser.parse_known_args(words)
+    if rest:  # the slower parser lets a prompt follow flags, but loses the meaning of `--`
+        args = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
     args.layers = _layers(args)
     merge(REGISTRY, args.layers)  # a mistake is reported even by a command that needs no setting
     for stream in (sys.stdout, sys.stderr):
@@ -147,8 +147,19 @@ async def find_session(store: Store, given: str) -> str:
 def as_json(value: object) -> str:
     """One line, whatever a reader takes for a line break, and harmless on a terminal."""
     text = msgspec.json.encode(value).decode()
-    return _BREAKS_LINES.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return re.sub(_BREAKS_LINES, lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(text: str) -> None:
     print(safe(text))
+
+
+def warn(*lines: str) -> None:
+    for line in lines:
+        print(safe(line), file=sys.stderr)
+
+
+def remark(line: str) -> None:
+    """For a process that lasts, and so must outlive whoever reads its standard error."""
+    with contextlib.suppress(OSError):
+        print(safe(line), file=sys.stderr, flush=True)

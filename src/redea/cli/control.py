@@ -1,22 +1,19 @@
 """The commands that tell a session something. They all travel through its inbox."""
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from redea.cli.command import SESSION, Arguments, argument, command, find_session, opened, text_of
 from redea.cli.progress import Progress
 from redea.cli.prompts import IMAGE, read_prompt
 from redea.engine import decisions
-from redea.engine.bench import redactor_for
+from redea.engine.dispatching import is_unfinished
 from redea.engine.folding import Folded, load
 from redea.engine.opening import Options
 from redea.engine.sending import deliver
-from redea.engine.world import World, local_user
+from redea.engine.world import World
 from redea.errors import RedeaError, UsageError
 from redea.session.commands import Approve, Command, Compact, Deny, Interrupt, Settle
 from redea.session.events import ApprovalRequested
-from redea.settings.declare import Settings
 from redea.views.transcript import Line
 
 _PATIENCE = 5.0
@@ -27,23 +24,31 @@ class _Target:
     def __init__(self, world: World, session: str, folded: Folded, args: Arguments) -> None:
         self.world, self.session, self._args = world, session, args
         self.state, self.ledger = folded.state, folded.ledger
-        self.envelope: dict[str, Any] = {"id": world.new_id(), "actor": local_user()}
+        self.waits_on_fleet = bool(self.ledger.task) and self.state.outcome == "waiting"
+        self.envelope = world.envelope()
         self._progress = Progress(session)
 
     @classmethod
     async def find(cls, world: World, args: Arguments) -> "_Target":
         session = await find_session(world.store, args.id)
-        return cls(world, session, (await load(world.store, session))[0], args)
+        return cls(world, session, await load(world.store, session), args)
 
     def tell(self, text: str) -> None:
         self._progress.show(Line("plain", text))
 
     def words(self, given: str) -> str:
-        return redactor_for(Settings(), self.world.environ).text(text_of(given))
+        return self.world.redactor().text(text_of(given))
 
     async def deliver(self, sent: Command, patience: float = _PATIENCE) -> bool:
         options = Options(layers=self._args.layers)
         return await deliver(self.world, self.session, sent, self._progress, options, patience)
+
+    async def is_on_its_way(self) -> bool:
+        """Whether the fleet will run it, though no worker may have it now."""
+        if self.ledger.task is None:
+            return False
+        mail = [letter.command for letter in await self.world.store.inbox(self.session)]
+        return is_unfinished(self.state, mail, self.world.now())
 
     def request(self) -> ApprovalRequested:
         if parent := self.state.parent_session:
@@ -65,6 +70,8 @@ class _Target:
         self.tell(f"Request {sent.request}: {self.state.approvals[sent.request].summary}")
         if not await self.deliver(sent):
             self.tell("The decision waits in the inbox for the session's owner.")
+        elif self.waits_on_fleet:
+            self.tell(f"A worker goes on with it. To follow: redea wait {self.session}")
         elif await self.world.store.owner(self.session) is None:
             program = self.state.workflow or (self.state.epoch and self.state.epoch.functions)
             how = "run its program again" if program else f"redea resume {self.session}"
@@ -86,6 +93,10 @@ class _Target:
 async def approve(args: Arguments) -> int:
     async with opened() as world:
         target = await _Target.find(world, args)
+        if args.scope == "always" and target.ledger.task:
+            raise UsageError(
+                "The workers' settings decide what later tasks may do. Use --scope session."
+            )
         answer = target.words(args.answer)
         sent = Approve(target.request().seq, args.scope, answer, **target.envelope)
         return await target.decide(sent)
@@ -125,10 +136,13 @@ async def settle(args: Arguments) -> int:
 async def interrupt(args: Arguments) -> int:
     async with opened() as world:
         target = await _Target.find(world, args)
-        if (owner := await world.store.owner(target.session)) is None:
+        owner = await world.store.owner(target.session)
+        if not (owner or target.waits_on_fleet or await target.is_on_its_way()):
             target.tell(f"Session {target.session} is not running.")
         elif await target.deliver(Interrupt(**target.envelope)):
             target.tell(f"Interrupted session {target.session}.")
+        elif target.ledger.task:
+            target.tell("Its worker does not answer. The next one to take it will stop it.")
         else:
             raise RedeaError(f"The session's owner, {owner}, does not answer. It is safe to kill.")
         return 0
@@ -148,7 +162,7 @@ async def send(args: Arguments) -> int:
         await world.store.send(
             target.session, replace(prompt, text=target.words(prompt.text)), blobs
         )
-        if await world.store.owner(target.session) is None:
+        if not (await world.store.owner(target.session) or await target.is_on_its_way()):
             target.tell(f"Nothing is running, so it waits for: redea resume {target.session}")
         else:
             target.tell(f"It enters {'after this task' if args.queue else 'at the next step'}.")
@@ -167,5 +181,8 @@ async def compact(args: Arguments) -> int:
             raise RedeaError(f"Session {target.session} has no compaction to undo.")
         sent = Compact(target.words(args.focus), args.undo, **target.envelope)
         if not await target.deliver(sent, patience=0.2):
-            target.tell("The session is running, and will do it at its next step.")
+            running = "The session is running, and will do it at its next step."
+            target.tell(
+                "A worker will do it before the next step." if target.ledger.task else running
+            )
         return 0

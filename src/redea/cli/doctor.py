@@ -12,11 +12,11 @@ from redea.cli.progress import paint
 from redea.cli.setup import workspace_given
 from redea.engine.configuration import configure
 from redea.engine.places import find_places
+from redea.engine.trying import try_sandbox
 from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.wire import require_key
-from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Command, Passage
+from redea.session.budget import count
 from redea.settings.declare import Settings
 from redea.views.transcript import Line, Tone
 
@@ -51,14 +51,14 @@ class _Examination:
     async def store(self) -> tuple[str, str]:
         async with opened() as world:
             problems = await world.store.check()
-            sessions = len(await world.store.sessions())
+            sessions = count(len(await world.store.sessions()), "session")
         if problems:
             more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
             listed = "".join(f"\n    {problem}" for problem in [*problems[:_SHOWN], *more])
             raise RedeaError(f"these records are damaged, and all else still opens:{listed}")
         if not os.access(self._places.data, os.W_OK):
             raise RedeaError(f"{self._places.data} is not writable. Set REDEA_HOME elsewhere.")
-        return f"{self._places.data}: every record of {sessions:,} sessions matches its hash", ""
+        return f"{world.store.name}: every record of {sessions} matches its hash", ""
 
     async def model(self) -> tuple[str, str]:
         name = catalog.pick_model(self._settings, os.environ)
@@ -69,34 +69,9 @@ class _Examination:
         return f"{name} at {profile.base_url} (not contacted)", ""
 
     async def sandbox(self) -> tuple[str, str]:
-        places = self._places
-        box = open_sandbox(
-            self._settings,
-            self._workspace,
-            read_only=True,
-            private=places.private,
-            cache=str(places.packages(self._workspace)),
-            environ=os.environ,
-            gate=self,
-        )
-        try:
-            probe = await box.probe()
-            process = await box.spawn(Command("true", self._workspace, deadline=10), self._drop)
-            if status := (await process.exited()).status:
-                raise RedeaError(f"a shell in it exited with {status}. Check that bash works.")
-        finally:
-            await box.close()
+        probe = await try_sandbox(self._places, os.environ, self._settings, self._workspace)
         unconfined = "Commands run with all of your rights." if probe.confinement == "none" else ""
         return f"{probe.confinement}; sees {', '.join(probe.programs)}", probe.caveat or unconfined
-
-    async def _drop(self, output: bytes) -> None:
-        pass
-
-    async def ask(self, host: str, port: int) -> bool:
-        return False
-
-    async def record(self, passage: Passage) -> None:
-        raise RedeaError("A check has no session in which to record a connection.")
 
 
 async def _try(check: Callable[[], Awaitable[tuple[str, str]]]) -> Finding:

@@ -13,12 +13,13 @@ from redea.cli.command import (
     find_session,
     opened,
     say,
+    warn,
 )
 from redea.engine import forking
+from redea.engine.changes import patch_of
 from redea.engine.folding import load
 from redea.engine.opening import check_id
-from redea.engine.rewinding import REMEDY, Wish
-from redea.engine.sending import rewind_unowned
+from redea.engine.rewinding import REMEDY, Wish, rewind_unowned
 from redea.engine.world import Unobserved, local_user
 from redea.errors import UsageError
 from redea.views.rewinds import describe_rewind
@@ -40,7 +41,7 @@ async def rewind(args: Arguments) -> int:
         raise UsageError("Give --conversation-only or --files-only, not both.")
     async with opened() as world:
         session = await find_session(world.store, args.id)
-        folded, _ = await load(world.store, session)
+        folded = await load(world.store, session)
         root = folded.state.workspace
         keep = [os.path.relpath(os.path.join(root, path), root) for path in args.keep]
         what = not args.files_only, not args.conversation_only
@@ -69,8 +70,7 @@ async def fork(args: Arguments) -> int:
     async with opened() as world:
         source = await find_session(world.store, args.id)
         name = world.new_id() if args.session is None else check_id(args.session)
-        for lack in await forking.fork(world, source, args.seq, name, args.workspace):
-            print(safe(lack), file=sys.stderr)
+        warn(*await forking.fork(world, source, args.seq, name, args.workspace))
     print(name)
     return 0
 
@@ -79,9 +79,8 @@ async def fork(args: Arguments) -> int:
 async def diff(args: Arguments) -> int:
     async with opened() as world:
         session = await find_session(world.store, args.id)
-        data, warnings = await forking.patch_of(world, session, redacted=not args.raw)
-    for warning in warnings:
-        print(safe(warning), file=sys.stderr)
+        data, warnings = await patch_of(world, session, redacted=not args.raw)
+    warn(*warnings)
     if sys.stdout.isatty():
         print(safe(data.decode(errors="backslashreplace")), end="")
     else:

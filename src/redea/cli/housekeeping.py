@@ -15,6 +15,7 @@ from redea.cli.command import (
     opened,
     say,
     text_of,
+    warn,
 )
 from redea.engine.configuration import configure
 from redea.engine.housekeeping import collecting, exporting, importing, purging
@@ -22,13 +23,7 @@ from redea.engine.housekeeping.secret import LONGEST
 from redea.engine.settings import QUOTA
 from redea.errors import RedeaError, UsageError
 from redea.session.budget import count
-from redea.views.text import safe
 from redea.workspace.text import decode
-
-
-def _tell(notes: list[str]) -> None:
-    for note in notes:
-        print(safe(note), file=sys.stderr)
 
 
 @command(
@@ -42,12 +37,12 @@ async def export(args: Arguments) -> int:
     async with opened() as world:
         session = await find_session(world.store, args.id)
         if args.output not in (None, "-"):
-            _tell(await exporting.export_file(world, session, args.output, form, files=files))
+            warn(*await exporting.export_file(world, session, args.output, form, files=files))
         elif form == "archive" and sys.stdout.isatty():
             raise UsageError("An archive is binary. Name a file with -o, or use --format markdown.")
         else:
             try:
-                _tell(await exporting.export(world, session, sys.stdout.buffer, form, files=files))
+                warn(*await exporting.export(world, session, sys.stdout.buffer, form, files=files))
                 sys.stdout.flush()
             except BrokenPipeError:
                 raise
@@ -64,7 +59,7 @@ async def export(args: Arguments) -> int:
 async def import_(args: Arguments) -> int:
     async with opened() as world:
         imported = await importing.import_archive(world, args.file, args.session, args.workspace)
-    _tell(imported.notes)
+    warn(*imported.notes)
     print(imported.session)
     return 0
 
@@ -83,9 +78,8 @@ async def purge(args: Arguments) -> int:
             return _report_erasure(await purging.purge_secret(world, _secret(args.secret), session))
         assert session is not None
         doomed = await (purging.purge_session if args.yes else purging.doomed_with)(world, session)
-    what = f"session {session}" + f" and its {count(len(doomed) - 1, 'subagent')}" * (
-        len(doomed) > 1
-    )
+    children = f" and its {count(len(doomed) - 1, 'subagent')}" if len(doomed) > 1 else ""
+    what = f"session {session}{children}"
     say(f"Erased {what}." if args.yes else f"This erases {what} for good. Add --yes to do it.")
     return 0
 
@@ -110,7 +104,7 @@ def _report_erasure(erasure: purging.Erasure) -> int:
         "touched, and one that still holds it will be recorded again."
     )
     say("\n".join([*lines, advice]) if lines else "The text was not found.")
-    _tell([f"It is still in {x}. Purge it again with no ID and no run." for x in erasure.left])
+    warn(*[f"It is still in {x}. Purge it again with no ID and no run." for x in erasure.left])
     return int(bool(erasure.left))
 
 
@@ -132,14 +126,13 @@ async def gc(args: Arguments) -> int:
     say(as_json(report) if args.json else _describe(report, args.dry_run))
     if quota is not None and report.after > quota:
         rest = "conversations, which --delete-sessions removes, and " * (not sessions)
-        _tell([f"That is over the quota of {_size(quota)}. The rest is {rest}unfinished work."])
+        warn(f"That is over the quota of {_size(quota)}. The rest is {rest}unfinished work.")
     return 0
 
 
 def _describe(report: collecting.Report, dry: bool) -> str:
-    gone = [f"{count(report.blobs, 'unused blob')} ({_size(report.blob_bytes)})"] * bool(
-        report.blobs
-    )
+    blobs = f"{count(report.blobs, 'unused blob')} ({_size(report.blob_bytes)})"
+    gone = [blobs] if report.blobs else []
     gone += [count(report.spools, "stale spool")] * bool(report.spools)
     gone += [f"{path} ({_size(n)})" for path, n in report.folders.items()]
     gone += [f"the file records of {x} ({_size(n)})" for x, n in report.file_records.items()]

@@ -1,5 +1,6 @@
 """`redea` with no command, and `redea acp`."""
 
+import asyncio
 import math
 import os
 import sys
@@ -15,13 +16,12 @@ from redea.cli.command import (
     say,
     text_of,
 )
-from redea.engine.bench import redactor_for
 from redea.engine.host import Host
 from redea.engine.opening import Options, check_id, workspace_of
+from redea.engine.preloading import FOR_RUNS, preload
 from redea.engine.settings import ATTENDED
 from redea.errors import UsageError
 from redea.session.state import State
-from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 
 
@@ -71,15 +71,15 @@ async def terminal(args: Arguments) -> int:
             await ask_for_trust(world, here, options.layers, screen)
             if not session:
                 explain_model(world, here, options.layers, screen)
+            asyncio.get_running_loop().call_later(0.1, preload, FOR_RUNS)
 
-        redact = redactor_for(Settings(), world.environ).text
         try:
             session = await run_terminal(
                 link,
                 session,
                 text_of(" ".join(args.prompt)).strip(),
                 pick=args.resume == "",
-                history=FileHistory(world.places.project(workspace) / "history", redact),
+                history=FileHistory(world.places.project(workspace) / "history", host.redact),
                 welcome=welcome,
             )
         finally:

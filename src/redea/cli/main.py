@@ -9,6 +9,7 @@ from keyword import iskeyword
 from typing import NoReturn
 
 from redea import __version__
+from redea.cli import importing
 from redea.errors import RedeaError, UsageError
 
 # Each command, its module in this package, and what it does.
@@ -29,13 +30,17 @@ COMMANDS = {
     "log": ("records", "Print a session's events"),
     "stats": ("records", "Show tokens, cost, time and cache hits"),
     "replay": ("records", "Rebuild each request from the log and check its hash"),
-    "export": ("housekeeping", "Write a session as an archive, as Markdown or as HTML"),
+    "export": ("housekeeping", "Write a session as an archive, or as Markdown, HTML or ATIF"),
     "import": ("housekeeping", "Add a session from an archive"),
     "purge": ("housekeeping", "Erase a session, or a secret"),
     "gc": ("housekeeping", "Free disk space"),
     "serve": ("serving", "Host sessions for a browser, a phone or a program"),
     "token": ("serving", "Make, list or revoke tokens for the server"),
     "attach": ("serving", "Use the terminal on a server's sessions"),
+    "submit": ("fleet", "Hand a task to the fleet"),
+    "wait": ("waiting", "Follow a session until its run ends"),
+    "worker": ("fleet", "Run the fleet's tasks on this machine"),
+    "fleet": ("fleet", "Bring up a trial fleet on this machine"),
     "config": ("setup", "Show settings and where they come from"),
     "models": ("setup", "Show providers, or what is known about a model"),
     "trust": ("setup", "Let this project's settings widen access"),
@@ -83,8 +88,13 @@ def _dispatch(words: list[str]) -> int:
     module, summary = COMMANDS.get(name, ("interactive", "The interactive terminal"))
     # Imports make many objects and no garbage, so collecting among them only costs time.
     gc.disable()
+    importing.install()
     if name == "terminal":
         import_module("redea.terminal.app")
+    elif module == "running":
+        from redea.sandbox.launch import start_ahead
+
+        start_ahead()
     command = getattr(import_module(f"redea.cli.{module}"), name + "_" * iskeyword(name))
     gc.freeze()
     gc.enable()

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from redea.cli.command import JSON, WORKSPACE, Arguments, argument, as_json, command, say
+from redea.cli.command import JSON, WORKSPACE, Arguments, argument, as_json, command, say, warn
 from redea.cli.setup import settings_given, workspace_given
 from redea.engine.places import find_places
-from redea.engine.trust import is_trusted, read_settings_file
+from redea.engine.trust import is_trusted
 from redea.errors import RedeaError, UsageError
 from redea.extensions.mcp import config
 from redea.extensions.mcp.config import PROJECT_FILE, Entry
@@ -22,7 +22,8 @@ from redea.extensions.mcp.settings import Server
 from redea.extensions.mcp.tool import McpServers
 from redea.extensions.mcp.variables import literal_secrets
 from redea.policy.redaction import Redactor
-from redea.views.text import one_line, safe, table
+from redea.views.text import one_line, table
+from redea.workspace.text import read_settings_file
 
 _ADD = "Use `redea mcp add NAME URL` or `redea mcp add NAME -- COMMAND [ARGUMENT…]`."
 
@@ -51,8 +52,7 @@ class _Known:
         trusted = is_trusted(places, self.workspace)
         self.usable = every if trusted else config.find_entries(*where, None)[0]
         self.untrusted = {n: entry for n, entry in every.items() if self.usable.get(n) != entry}
-        for warning in warnings:
-            print(safe(warning), file=sys.stderr)
+        warn(*warnings)
 
     def servers(self, entries: dict[str, Entry]) -> McpServers:
         servers = {name: entry.server for name, entry in entries.items()}

@@ -66,7 +66,8 @@ class Progress:
         elif isinstance(event, e.RequestFailed):
             self._last_failure, self._streamed = event.text, False
         elif isinstance(event, e.RunStarted):
-            lines = [Line("quiet", f"Session {self._session} in {event.workspace}")]
+            where = f" in {event.workspace}" if event.workspace else ""  # a task may have none yet
+            lines = [Line("quiet", f"Session {self._session}{where}")]
         elif isinstance(event, e.UserMessage):
             lines = [Line("user", f"> {one_line(event.text, 200)}")]
         elif isinstance(event, e.ApprovalRequested):

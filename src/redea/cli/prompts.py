@@ -6,7 +6,7 @@ import sys
 import termios
 
 from redea.cli.command import Arguments, argument, text_of
-from redea.engine.world import World, local_user
+from redea.engine.world import World
 from redea.errors import RedeaError, UsageError
 from redea.session.commands import Prompt
 from redea.tools.images import LARGEST_FILE, prepare
@@ -36,7 +36,7 @@ def read_prompt(
         images.append(image)
         blobs[image.blob] = data
     queue = bool(vars(args).get("queue"))
-    return Prompt(text, tuple(images), queue, id=world.new_id(), actor=local_user()), blobs
+    return Prompt(text, tuple(images), queue, **world.envelope()), blobs
 
 
 def has_unread_input() -> bool:

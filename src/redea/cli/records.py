@@ -21,11 +21,10 @@ from redea.cli.command import (
 from redea.cli.progress import paint
 from redea.engine import replay as replaying
 from redea.engine.folding import Folded, branch, load
+from redea.engine.listing import latest
 from redea.journal.contract import events
 from redea.session.budget import count
-from redea.session.events import RunEnded
 from redea.views.branches import branches, draw
-from redea.views.listing import row
 from redea.views.stats import Stats, Tally
 from redea.views.text import dollars, duration, one_line, table
 from redea.views.transcript import Line, Transcript
@@ -44,17 +43,14 @@ _VERDICTS = {
     argument("--all", action="store_true", help="subagents too"),
 )
 async def sessions(args: Arguments) -> int:
+    workspace = os.path.realpath(args.workspace) if args.workspace else None
     async with opened() as world:
-        rows = [row(s.id, s.first, s.last, s.owner) for s in await world.store.sessions()]
-    rows = [found for found in rows if args.all or not found.parent]
-    if args.workspace:
-        rows = [found for found in rows if found.workspace == os.path.realpath(args.workspace)]
-    rows.sort(key=lambda found: -found.updated)
+        rows = await latest(world.store, workspace, subagents=args.all)
     if args.json:
         print(as_json(rows))
     elif rows:
         cells = [
-            [r.id, r.status, _when(r.updated)[:-3], r.workspace, one_line(r.prompt, 60)]
+            [r.id, r.status, _when(r.updated)[:-3], r.repo or r.workspace, one_line(r.prompt, 60)]
             for r in rows
         ]
         say(table([["ID", "STATUS", "UPDATED", "WORKSPACE", "PROMPT"], *cells]))
@@ -78,16 +74,13 @@ async def show(args: Arguments) -> int:
     items = []
     async with opened() as world:
         session = await find_session(world.store, args.id)
-        ledger = (await load(world.store, session))[0].ledger
+        ledger = (await load(world.store, session)).ledger
         if args.tree:
             found = branches([event async for event in events(world.store, session)], ledger)
             say(as_json(found) if args.json else draw(found))
             return 0
         async for event in branch(world.store, session, ledger, ledger.seq):
-            lines = list(transcript.lines(event))
-            if isinstance(event, RunEnded):
-                detail = "" if event.outcome == "done" else f": {event.text}"
-                lines = [Line("quiet", f"[{event.outcome}{detail}]")]
+            lines = transcript.retold(event)
             if lines and args.json:
                 text = "\n".join(line.text for line in lines)
                 items.append({"seq": event.seq, "kind": event.kind, "text": text})

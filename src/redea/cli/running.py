@@ -17,25 +17,24 @@ from redea.cli.command import (
     find_session,
     opened,
 )
-from redea.cli.progress import Progress, how_to_answer, is_terminal
+from redea.cli.ending import STATUSES, report, shown
+from redea.cli.progress import Progress
 from redea.cli.prompts import IMAGE, has_unread_input, read_prompt
 from redea.directors.settings import GOAL, SCHEMA, VERIFY
 from redea.engine.configuration import REGISTRY, recordable
 from redea.engine.controller import Controller
+from redea.engine.dispatching import is_submitted
+from redea.engine.folding import load
 from redea.engine.inbox import letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options, check_id
 from redea.engine.world import World
 from redea.errors import RedeaError, UsageError
-from redea.session.budget import count
-from redea.session.commands import Prompt
-from redea.session.events import RunEnded
+from redea.journal.records import reworded
+from redea.session.commands import Prompt, Resume
 from redea.settings.layers import merge
-from redea.views.listing import row
-from redea.views.text import dollars, duration, safe
 from redea.views.transcript import Line
 
-_STATUSES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
 _PROMPT = argument("prompt", nargs="?", metavar="PROMPT", help="what to do; - reads standard input")
 _EVENTS = argument("--json", action="store_true", help="print events instead of the answer")
 _SHARED = (_PROMPT, WORKSPACE, IMAGE, _EVENTS, *SETTING_FLAGS)
@@ -71,11 +70,12 @@ async def resume(args: Arguments) -> int:
 
 
 async def _last(world: World, args: Arguments) -> str:
+    from redea.engine.listing import latest
+
     workspace = os.path.realpath(args.workspace or ".")
-    rows = (row(s.id, s.first, s.last, s.owner) for s in await world.store.sessions())
-    if not (here := [found for found in rows if found.workspace == workspace and not found.parent]):
+    if not (here := await latest(world.store, workspace)):
         raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists them all.")
-    return max(here, key=lambda found: found.updated).id
+    return here[0].id
 
 
 async def _drive(
@@ -87,6 +87,8 @@ async def _drive(
     *,
     once: bool,
 ) -> int:
+    if await is_submitted(world.store, session):
+        return await _leave_to_fleet(world, session, args, None if once else prompt, blobs)
     progress = Progress(session, json=args.json)
     async with own(world, session, progress) as log:
         if not (log.ledger.seq or prompt):
@@ -98,17 +100,39 @@ async def _drive(
         ended, begun = log.state.ended, log.ledger.seq
         news = prompt or _adds_a_check(args, log) or await letters(world, log)
         if ended and ended.outcome == "done" and not news:
-            print(as_json(ended) if args.json else _shown(ended.text))
+            print(as_json(ended) if args.json else shown(ended.text))
             return 0
         controller = Controller(world, log, Options(args.workspace, args.layers))
         async with contextlib.aclosing(controller):
             signals = _Signals(controller)
             ended = await controller.run(prompt, blobs)
-        _report(log, ended, progress, begun, json=args.json)
+        report(session, log, ended, progress, begun, json=args.json)
     if progress.lost:
         raise RedeaError(f"Events could not be printed: {progress.lost}. `redea log` has them.")
     stopped = signals.stopped and ended.outcome == "interrupted"
-    return 143 if stopped else _STATUSES[ended.outcome]
+    return 143 if stopped else STATUSES[ended.outcome]
+
+
+async def _leave_to_fleet(
+    world: World, session: str, args: Arguments, prompt: Prompt | None, blobs: Mapping[str, bytes]
+) -> int:
+    from redea.cli.waiting import follow
+
+    if args.workspace:
+        raise UsageError(f"Session {session} runs on the fleet. To work here: redea fork -C DIR.")
+    seen = await load(world.store, session)
+    if prompt:
+        redacted = reworded(prompt, world.redactor().text)
+        await world.store.send(session, redacted, blobs)
+    values = recordable(merge(REGISTRY, args.layers)[0])
+    if prompt or values or seen.state.outcome != "done":
+        await world.store.send(session, Resume(values, **world.envelope()), {})
+    if seen.state.running:
+        print(
+            f"Session {session} is under way. New settings apply from its next step.",
+            file=sys.stderr,
+        )
+    return await follow(world, session, seen, json=args.json)
 
 
 def _adds_a_check(args: Arguments, log: Log) -> bool:
@@ -139,28 +163,3 @@ class _Signals:
         self.stopped = not self._interrupted
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._controller.stop)
-
-
-def _shown(answer: str) -> str:
-    return (safe(answer) if sys.stdout.isatty() else answer).removesuffix("\n")
-
-
-def _report(log: Log, ended: RunEnded, progress: Progress, begun: int, *, json: bool) -> None:
-    ledger, session = log.ledger, log.session
-    if ended.outcome == "done":
-        if not json and not (is_terminal(sys.stdout) and progress.streamed_answer):
-            print(_shown(ended.text), flush=True)
-    elif ended.outcome != "waiting" and (text := progress.unshown(ended.text)):
-        progress.show(Line("bad" if ended.outcome == "failed" else "warning", text))
-    for request in log.state.approvals.values():
-        if request.seq <= begun:
-            progress.show(*progress.transcript.lines(request), *how_to_answer(session, request))
-    for started in ledger.unknown.values():
-        settle = f"redea settle {session} --call {started.seq} happened|not-happened"
-        progress.show(
-            Line("warning", f"Still unknown: {started.summary}\n  Once you know: {settle}")
-        )
-    facts = [ended.outcome, count(ledger.steps, "step"), duration(ledger.seconds)]
-    facts += [dollars(ledger.cost)] if ledger.cost else []
-    facts.append(f"session {session}" if ended.outcome == "done" else f"redea resume {session}")
-    progress.show(Line("quiet", " · ".join(facts)))

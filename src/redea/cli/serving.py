@@ -15,6 +15,7 @@ from redea.cli.command import (
     command,
     find_session,
     opened,
+    remark,
     say,
     text_of,
 )
@@ -59,7 +60,7 @@ async def serve(args: Arguments) -> int:
     where = args.host, args.port, args.public_url, args.tls_cert, args.tls_key
     how = listening.Listening(*where, _seconds("--idle", args.idle), args.rate)
     async with opened() as world:
-        await listening.serve(world, Options(args.workspace, args.layers), how)
+        await listening.serve(world, Options(args.workspace, args.layers), how, remark)
     return 0
 
 

@@ -1,7 +1,6 @@
 """The commands that show or change how redea is set up."""
 
 import os
-import sys
 
 import msgspec
 
@@ -14,6 +13,7 @@ from redea.cli.command import (
     as_json,
     command,
     say,
+    warn,
 )
 from redea.engine import trust as trusting
 from redea.engine.configuration import REGISTRY, configure
@@ -25,7 +25,7 @@ from redea.inference.settings import MODEL
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
-from redea.views.text import one_line, safe, table
+from redea.views.text import one_line, table
 from redea.workspace.text import decode
 
 
@@ -35,8 +35,7 @@ def workspace_given(args: Arguments) -> str:
 
 def settings_given(args: Arguments) -> Settings:
     found = configure(find_places(os.environ), os.environ, workspace_given(args), {}, args.layers)
-    for warning in found.warnings:
-        print(safe(warning), file=sys.stderr)
+    warn(*found.warnings)
     return found.settings
 
 

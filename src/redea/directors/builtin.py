@@ -1,16 +1,17 @@
 """The built-in Directors. They use nothing that a user's own cannot."""
 
 import itertools
-from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import msgspec
 
 from redea.directors import settings as on
 from redea.directors.contract import Continue, Director, Done, Fail, Pass, Tell, Turn, Verdict
-from redea.settings.declare import Settings
+from redea.settings.declare import Setting, Settings
 
 _TRIES = 4
+# Those that leave the stack when they are done, each with the setting that asks for it again.
+FINISHING: dict[str, Setting[Any]] = {"Plan": on.PLAN, "Goal": on.GOAL, "Force": on.FORCE}
 
 
 def from_settings(settings: Settings) -> tuple[list[Director], list[Director]]:
@@ -28,12 +29,10 @@ def from_settings(settings: Settings) -> tuple[list[Director], list[Director]]:
     return [d for d in outer if d], [d for d in inner if d]
 
 
-@dataclass(eq=False, repr=False)
 class Verify(Director):
-    command: str
-    attempts: int
-    failures: int = 0
-    passed_at: int | None = None
+    def __init__(self, command: str, attempts: int) -> None:
+        self.command, self.attempts, self.failures = command, attempts, 0
+        self.passed_at: int | None = None
 
     async def on_stop(self, turn: Turn) -> Verdict:
         before = turn.changes
@@ -51,12 +50,9 @@ class Verify(Director):
         return Fail(f"`{self.command}` failed {self.attempts} times. The last time:\n{ran.output}")
 
 
-@dataclass(eq=False, repr=False)
 class Goal(Director):
-    goal: str
-    attempts: int
-    failures: int = 0
-    told: bool = False
+    def __init__(self, goal: str, attempts: int) -> None:
+        self.goal, self.attempts, self.failures, self.told = goal, attempts, 0, False
 
     def before_request(self, turn: Turn) -> str | None:
         told, self.told = self.told, True
@@ -76,10 +72,11 @@ class Goal(Director):
         return Fail(f"The goal is not met after {self.attempts} attempts. The judge: {verdict}")
 
 
-@dataclass(eq=False, repr=False)
 class Plan(Director):
     read_only: ClassVar[bool] = True
-    told: bool = False
+
+    def __init__(self) -> None:
+        self.told = False
 
     def before_request(self, turn: Turn) -> str | None:
         told, self.told = self.told, True
@@ -92,11 +89,10 @@ class Plan(Director):
         return Continue(f"The plan was not approved. Revise it. {decision.reason}")
 
 
-@dataclass(eq=False, repr=False)
 class Schema(Director):
-    schema: dict[str, Any]
-    misses: int = 0
-    told_for: str | None = None
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.schema, self.misses = schema, 0
+        self.told_for: str | None = None
 
     def before_request(self, turn: Turn) -> Tell | None:
         if self.told_for != turn.prompt[:200]:
@@ -121,11 +117,9 @@ class Schema(Director):
         return msgspec.json.encode(self.schema).decode()
 
 
-@dataclass(eq=False, repr=False)
 class Force(Director):
-    tool: str
-    asked: int = 0
-    called: bool = False
+    def __init__(self, tool: str) -> None:
+        self.tool, self.asked, self.called = tool, 0, False
 
     def before_request(self, turn: Turn) -> Tell | Fail | None:
         latest = next(turn.recent(), ()) if self.asked else ()
@@ -142,9 +136,9 @@ class Force(Director):
         return Done() if self.called else Continue(f"You have not called `{self.tool}` yet.")
 
 
-@dataclass(eq=False, repr=False)
 class Reminder(Director):
-    reminded: list[str] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.reminded: list[str] = []
 
     def on_stop(self, turn: Turn) -> Verdict:
         remaining = [text for text, status in turn.todos if status != "done"]
@@ -155,14 +149,14 @@ class Reminder(Director):
         return Continue(f"These to-dos are open. Finish them, or say why not:{listed}")
 
 
-@dataclass(eq=False, repr=False)
 class LoopGuard(Director):
     """Watches for a cycle of up to three replies whose calls and results come round unchanged."""
 
     NUDGE: ClassVar[int] = 4
     STOP: ClassVar[int] = 8
-    rounds: int = 0
-    changes: int = 0
+
+    def __init__(self) -> None:
+        self.rounds, self.changes = 0, 0
 
     def before_request(self, turn: Turn) -> str | Fail | None:
         recent = list(itertools.islice(turn.recent(), 6))

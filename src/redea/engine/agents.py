@@ -9,11 +9,13 @@ from redea.engine.bench import Bench
 from redea.engine.configuration import REGISTRY
 from redea.engine.settings import AGENTS, BUILTIN_TOOLS, ROLE, SUBAGENT, TASK_DEPTH
 from redea.errors import UsageError
+from redea.inference.catalog import provider_of
 from redea.inference.settings import BASE_URL, EFFORT, MODEL, PRICE, TOOL_PROTOCOL
 from redea.policy.settings import MODE
 from redea.session.settings import FALLBACK
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, merge
+from redea.tools import catalog
 from redea.workspace.markdown import AgentFile, find_agents
 
 _BUILT_IN: dict[str, dict[str, Any]] = {"": {}, "explore": {MODE.key: "read-only"}}
@@ -32,12 +34,12 @@ class Agents:
         return find_agents(self._bench.project, places.home, places.config)
 
     def _definitions(self) -> dict[str, dict[str, Any]]:
-        provider = (self._bench.settings[MODEL] or "").split("/")[0]
+        provider = provider_of(self._bench.settings[MODEL])
         found = dict(_BUILT_IN)
         for name, file in self._files.items():
             found[name] = {"description": file.description, ROLE.key: file.instructions}
-            if file.tools is not None:
-                found[name][BUILTIN_TOOLS.key] = list(file.tools)
+            if file.tools is not None or file.barred:
+                found[name][BUILTIN_TOOLS.key] = _built_in_tools(file)
             # Anyone's repository can hold such a file, so it cannot send work to another provider.
             if file.model and file.model.startswith(f"{provider}/"):
                 found[name][MODEL.key] = file.model
@@ -50,9 +52,8 @@ class Agents:
 
     def settings(self, name: str) -> Settings:
         parent, definitions = self._bench.settings, self._definitions()
-        if (
-            name := "" if name == "general" and name not in definitions else name
-        ) not in definitions:
+        name = "" if name == "general" and name not in definitions else name
+        if name not in definitions:
             names = ", ".join(filter(None, definitions))
             raise UsageError(
                 f"There is no agent `{name}`. Leave `agent` out, or use one of: {names}."
@@ -65,11 +66,18 @@ class Agents:
             for key, value in wanted.items():
                 _narrow(values, key, value)
             if BASE_URL.key not in wanted:
-                same = values[MODEL.key].split("/")[0] == parent.values[MODEL.key].split("/")[0]
+                same = provider_of(values[MODEL.key]) == provider_of(parent[MODEL])
                 values = values if same else _without(values, parent, BASE_URL.key)
         if values[MODEL.key] != parent[MODEL]:
             values = _without(values, parent, PRICE.key)
         return Settings(values)
+
+
+def _built_in_tools(file: AgentFile) -> list[str]:
+    """A file that was written for another harness names tools that redea does not have."""
+    barred = {*file.barred, *(["apply_patch"] if "edit" in file.barred else [])}
+    wanted = catalog.NAMES if file.tools is None else file.tools
+    return [name for name in wanted if name in catalog.NAMES and name not in barred]
 
 
 def _narrow(values: dict[str, Any], key: str, wanted: Any) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from redea.context.cutoff import silent_cut
 from redea.engine.log import Log
-from redea.engine.models import Models, text_of
+from redea.engine.models import Models
 from redea.engine.requests import Requests
 from redea.engine.world import World
 from redea.inference.contract import Delta, ProviderError, Reply
@@ -45,7 +45,7 @@ async def ask(world: World, log: Log, models: Models, requests: Requests) -> Non
     warning = silent_cut(state.history, reply.usage.input, models.profile(name).window_remedy or "")
     log.record(
         AssistantMessage(
-            text_of(reply),
+            reply.text,
             tuple(_with_unique_ids(reply, state.history.call_ids, log.next_seq)),
             request.digest,
             reply.model or name,

@@ -6,10 +6,10 @@ import msgspec
 
 from redea.context.truncation import clip
 from redea.engine.bench import Bench
-from redea.journal.records import digest_of
 from redea.policy.judge import Subject, Verdict, named_paths
 from redea.sandbox.contract import FileError
 from redea.session.events import ApprovalRequested, ToolResult
+from redea.session.files import digest_of
 from redea.session.state import Progress
 from redea.tools.contract import Action, Tool
 from redea.views.calls import describe

@@ -3,51 +3,36 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from redea.context.prompt import render_instructions
 from redea.engine.gate import NetworkGate
 from redea.engine.log import Log
-from redea.engine.opening import Options
+from redea.engine.opening import Options, mode_of
 from redea.engine.recording import Author, Recording
 from redea.engine.settings import BUILTIN_TOOLS
 from redea.engine.trust import saved_rules
 from redea.engine.world import World
-from redea.inference.catalog import key_variables
-from redea.policy.redaction import Redactor
-from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
-from redea.policy.settings import MODE, Mode
+from redea.policy.secrets import secrets_in_dotenv
+from redea.policy.settings import Mode
 from redea.sandbox.contract import Sandbox
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.session.events import Notice, ToolStarted
-from redea.session.state import State
 from redea.session.window import output_budget, window
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Tool
 from redea.tools.jobs import Jobs
 from redea.workspace.dotenv import Dotenvs
-from redea.workspace.markdown import find_skills, nested_instructions
+from redea.workspace.instructions import nested_instructions
+from redea.workspace.markdown import find_skills
 
 if TYPE_CHECKING:
     from redea.extensions.contract import Extensions
     from redea.policy.judge import Policy
 
 _FILES_NAMED = 30
-
-
-def redactor_for(settings: Settings, environ: Mapping[str, str]) -> Redactor:
-    # A provider's variable holds a key whatever it is called, so it is judged under such a name.
-    odd = [name for name in key_variables(settings) if "KEY" not in name and name in environ]
-    return Redactor(secrets_in_environ({**{f"{n}_KEY": environ[n] for n in odd}, **environ}))
-
-
-def mode_of(settings: Settings, state: State) -> Mode:
-    chosen = settings[MODE]
-    if state.direction.read_only:
-        return "read-only"
-    return chosen or ("ask" if settings[BACKEND] == "none" else "auto")
 
 
 class Bench:
@@ -73,7 +58,7 @@ class Bench:
         self.skills, self.warnings = (
             find_skills(workspace, world.places.home) if self.coding else ([], [])
         )
-        self.redactor = redactor_for(settings, world.environ)
+        self.redactor = world.redactor(settings)
         self._saved = saved_rules(world.places, workspace)
         self._box: tuple[bool, Sandbox] | None = None
         self._services: dict[object, Any] = {}
@@ -83,7 +68,7 @@ class Bench:
 
     @property
     def mode(self) -> Mode:
-        return mode_of(self.settings, self.log.state)
+        return "read-only" if self.log.state.direction.read_only else mode_of(self.settings)
 
     @property
     def sandbox(self) -> Sandbox:
@@ -126,7 +111,9 @@ class Bench:
     @property
     def grants(self) -> list[str]:
         inherited = self.options.lineage.grants() if self.options.lineage else ()
-        return [*self._saved, *inherited, *self.log.state.grants]
+        grants = [*self._saved, *inherited, *self.log.state.grants]
+        # A worker never asks about a host, so nothing in a log may open one.
+        return [g for g in grants if not (self.options.ceiling and g.startswith("network("))]
 
     @property
     def policy(self) -> "Policy":
@@ -204,8 +191,7 @@ class Bench:
 
     def _drop_tmp(self) -> None:
         """A run that is not done will want its files again, and so may a conversation."""
-        ended = self.log.state.ended
-        if ended and ended.outcome == "done" and not self.options.keep_jobs:
+        if self.log.state.outcome == "done" and not self.options.keep_jobs:
             from redea.workspace.writing import discard
 
             with contextlib.suppress(OSError):  # `redea gc` tries again

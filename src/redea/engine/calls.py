@@ -6,16 +6,17 @@ from collections.abc import Coroutine
 from msgspec.structs import replace
 
 from redea.context.truncation import fit
+from redea.engine import authority
 from redea.engine.arguments import Malformed, parse
 from redea.engine.bench import Bench
 from redea.engine.call_context import CallContext
-from redea.engine.log import valid
 from redea.journal.contract import StoreError
-from redea.journal.records import digest_of, reworded
+from redea.journal.records import reworded
 from redea.sandbox.contract import FileError, SandboxError
 from redea.session.events import Alert, Learned, ToolResult, ToolStarted, ToolSuspended
 from redea.session.facts import Backgrounded
-from redea.session.messages import Call
+from redea.session.files import digest_of
+from redea.session.messages import Call, valid
 from redea.session.state import Progress
 from redea.tools.contract import Action, Outcome, Refused, Suspended
 from redea.views.calls import describe
@@ -46,8 +47,6 @@ async def execute_all(bench: Bench, calls: list[Progress]) -> None:
 
 
 async def _execute(bench: Bench, progress: Progress) -> None:
-    from redea.engine.authority import objection  # the first request need not wait for this
-
     log, call = bench.log, progress.call
     ctx = CallContext(bench, key_of(bench, progress), call.id)
     try:
@@ -63,7 +62,8 @@ async def _execute(bench: Bench, progress: Progress) -> None:
     except Exception as error:
         finish(bench, progress, ctx, _failed(error))
         return
-    if verdict := await objection(bench, progress, tool, action) or await _veto(bench, ctx, call):
+    objection = await authority.objection(bench, progress, tool, action)
+    if verdict := objection or await _veto(bench, ctx, call):
         log.record(verdict)
         return
     bench.learn_secrets(also=[*action.reads, *action.edits])

@@ -1,13 +1,16 @@
 """A writing subagent's own view of the files, and the way back for its changes."""
 
 import contextlib
+import os
 from collections.abc import AsyncIterator
 
 from redea.engine.bench import Bench
-from redea.engine.rewinding import since
+from redea.engine.changes import since
+from redea.engine.log import Log
+from redea.engine.rebuilding import rebuild
 from redea.errors import RedeaError
 from redea.sandbox.settings import BACKEND
-from redea.session.events import FilesPlanned
+from redea.session.events import FilesPlanned, Placed
 from redea.workspace import trees
 from redea.workspace.merge import merge
 from redea.workspace.patch import patch
@@ -23,8 +26,8 @@ def views_of(bench: Bench) -> Views:
 
 
 @contextlib.asynccontextmanager
-async def view_for(bench: Bench, name: str) -> AsyncIterator[View]:
-    """It is made of the parent's present files, unless it exists."""
+async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[View]:
+    """Unless it exists, it is made of the parent's present files and any work of the child's."""
     views, origin = views_of(bench), None
     if not views.exists(name):
         await bench.look_before()
@@ -38,6 +41,9 @@ async def view_for(bench: Bench, name: str) -> AsyncIterator[View]:
     mount = mount and (await bench.sandbox.probe()).confinement == "namespaces"
     view = await views.open(name, origin, parent=bench.view, mount=mount)
     try:
+        if origin and child and child.ledger.seq:
+            child.record(Placed(os.uname().nodename))
+            await rebuild(child, bench.world.store, view.root)
         yield view
     finally:
         await view.close()
@@ -62,8 +68,7 @@ async def merge_back(bench: Bench, name: str) -> tuple[bool, str]:
     notes = ["[Its changes are merged into your files.]"] if changes else []
     if skipped := ", ".join(log.ledger.merged.get(name, ())):
         notes.append(f"[But not these, which someone else changed during the merge: {skipped}]")
-    unrecorded = happened.irreversible
-    dropped = [note for note in unrecorded if note.startswith("changes") or "git's own" in note]
+    dropped = [text for kind, text in happened.lost if kind != "outside"]
     dropped += [f"changes to {c.path}, which is too large" for c in changes if not restorable(c)]
     if dropped:
         notes.append(f"[Not merged, and gone with its copy: {'; '.join(dropped[:30])}.]")

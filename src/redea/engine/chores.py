@@ -10,8 +10,8 @@ from redea.sandbox.contract import Command, FileError
 from redea.session.commands import Shell, Slash
 from redea.session.events import Alert, Learned, Notice, UserMessage
 from redea.session.facts import Moved
-from redea.tools.bash import DEADLINE
 from redea.tools.jobs import ending
+from redea.tools.settings import DEADLINE
 from redea.workspace.markdown import expand, find_commands
 
 

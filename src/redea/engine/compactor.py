@@ -7,12 +7,12 @@ from redea.context.briefing import briefing, running_jobs
 from redea.context.compaction import choose_cut
 from redea.engine.folding import branch
 from redea.engine.log import Log
-from redea.engine.models import Models, text_of
+from redea.engine.models import Models
 from redea.engine.world import World
 from redea.inference.contract import Delta, ProviderError, Reply
 from redea.policy.settings import ASK, DENY
 from redea.session.commands import Compact
-from redea.session.events import Alert, Compaction, CompactionUndone, Notice, UserMessage
+from redea.session.events import IMPORTED, Alert, Compaction, CompactionUndone, Notice, UserMessage
 from redea.session.history import compacted, weigh
 from redea.session.messages import Usage, User
 from redea.session.window import ASSUMED, THRESHOLD, window
@@ -77,7 +77,7 @@ class Compactor:
                 said.append(original.text)
         goal = first.text if isinstance(first, User) else ""
         replies = await self._ask(entries, goal, event.focus, tokens) if entries else []
-        answers = [text_of(reply) for _, reply in replies or []]
+        answers = [reply.text for _, reply in replies or []]
         if replies is None:
             answers = [summary.without_a_model(entries)]
         memory = summary.remember(state.memory, said, answers, tokens, event.keep_from)
@@ -100,7 +100,8 @@ class Compactor:
         """Each summariser gets one try for a piece. None if none of them answers at all."""
         epoch = self._log.state.epoch
         assert epoch is not None
-        names = self._models.summarisers(epoch.model)
+        current = self._models.chosen if epoch.model.startswith(IMPORTED) else epoch.model
+        names = self._models.summarisers(current)
         reader = min([tokens, *(self._models.profile(name).window or ASSUMED for name in names)])
         replies = []
         for piece in summary.pieces(entries, goal, focus, tokens, reader):
@@ -117,4 +118,4 @@ class Compactor:
         except ProviderError as error:
             self._log.record(Alert(f"{name} could not summarise: {error}"))
             return None
-        return reply if reply.stop != "refusal" and text_of(reply).strip() else None
+        return reply if reply.stop != "refusal" and reply.text.strip() else None

@@ -1,6 +1,5 @@
 """The settings that apply in a workspace, gathered from every layer."""
 
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from redea.directors import settings as directors
 from redea.engine import settings as engine
 from redea.engine import tracing
 from redea.engine.places import Places
-from redea.engine.trust import CONFIG, is_trusted, read_settings_file
+from redea.engine.trust import CONFIG, is_trusted
 from redea.errors import UsageError
 from redea.extensions import settings as extensions
 from redea.extensions.mcp import settings as mcp
@@ -21,12 +20,12 @@ from redea.inference import settings as inference
 from redea.policy import settings as policy
 from redea.sandbox import settings as sandbox
 from redea.session import settings as session
+from redea.settings import toml
 from redea.settings.declare import Setting, Settings
 from redea.settings.layers import Layer, Registry, Typed, merge
-from redea.tools import bash
 from redea.tools import settings as tools
 from redea.workspace import settings as recording
-from redea.workspace.text import decode
+from redea.workspace.text import decode, read_settings_file
 
 REGISTRY: Registry = {
     setting.key: setting
@@ -36,7 +35,6 @@ REGISTRY: Registry = {
         sandbox,
         session,
         context,
-        bash,
         engine,
         tools,
         directors,
@@ -88,8 +86,8 @@ def configure(
 
 def _file_layer(path: Path, data: bytes | None, *, trusted: bool) -> Layer:
     try:
-        return Layer(str(path), tomllib.loads(decode(data or b"")), trusted)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return Layer(str(path), toml.parse(decode(data or b"")), trusted)
+    except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct or remove it.") from None
 
 

@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING, assert_never
 from msgspec.structs import replace
 
 from redea import __version__
-from redea.engine import recovery
 from redea.engine.asking import ask
-from redea.engine.calls import execute_all
 from redea.engine.inbox import Inbox, has_due_prompt
 from redea.engine.job_events import end_jobs, reap_jobs
 from redea.engine.kit import Kit
 from redea.engine.log import Log
 from redea.engine.opening import Options
+from redea.engine.preloading import FOR_CALLS, preload
 from redea.engine.requests import Requests
 from redea.engine.settings import ATTENDED, GRACE
-from redea.engine.supervisor import INTERRUPTED, Supervisor
+from redea.engine.supervisor import INTERRUPTED, STOPPED, Supervisor
 from redea.engine.tracing import tracer_for
 from redea.engine.world import World
 from redea.errors import RedeaError
@@ -31,6 +30,7 @@ from redea.session import events as e
 from redea.session.budget import out_of_time
 from redea.session.commands import Prompt
 from redea.session.decide import decide
+from redea.tools import catalog
 from redea.views.text import duration
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from redea.views.rewinds import Preview
 
 _SHORT_TIMER = 10.0  # seconds that are not worth ending the process for
-_HEAD_START = 0.03  # for the first request, before the baseline competes with it
+_HEAD_START = 0.03  # for the first request, before other work competes with it
 
 
 class Controller:
@@ -71,9 +71,9 @@ class Controller:
     def interrupt(self) -> None:
         self._effects.interrupt()
 
-    def stop(self, grace: float | None = None) -> None:
+    def stop(self, grace: float | None = None, end: fx.End = STOPPED) -> None:
         """Take no new step, and give the running one time to finish."""
-        self._effects.stop(self.kit.settings[GRACE] if grace is None else grace)
+        self._effects.stop(self.kit.settings[GRACE] if grace is None else grace, end)
 
     def wake(self) -> None:
         """Look at the inbox now."""
@@ -88,6 +88,8 @@ class Controller:
 
     async def begin(self, prompt: Prompt | None, blobs: Mapping[str, bytes]) -> None:
         log, world, bench = self.log, self._world, self._bench
+        if not self._flow:
+            self.kit.models.connect()  # this too goes on in the background
         if bench.coding and not self.kit.may_change_mode:
             _ = bench.sandbox  # it boots while the rest is set up
         await self.kit.toolbox.load()
@@ -163,7 +165,7 @@ class Controller:
         bench, log = self._bench, self.log
         reap_jobs(bench)
         await bench.recording.last_look(bench.job_author())
-        found = await rewinding.preview(self._world, log, bench.recording, wish)
+        found = await rewinding.plan_rewind(self._world, log, bench.recording, wish)
         if preview:
             return found
         if not found.conflicts:  # jobs that began after the target go first, so they write no more
@@ -198,15 +200,17 @@ class Controller:
 
     async def _set_up(self) -> None:
         bench = self._bench
-        if not self._flow:
-            self.kit.models.connect()
         if plan := self.log.ledger.plan:
             await bench.recording.carry_out(plan)
         await self.kit.switch()
         if self._flow:
             await self._flow.catch_up()
         await self._inbox.make_way()
-        await recovery.look_again(bench)
+        if self.log.ledger.unknown:
+            from redea.engine.recovery import look_again
+
+            await look_again(bench)
+        asyncio.get_running_loop().call_later(_HEAD_START, preload, [*FOR_CALLS, *catalog.MODULES])
         if bench.mode != "read-only":
             bench.recording.start_soon(_HEAD_START)
 
@@ -236,9 +240,11 @@ class Controller:
             case fx.Ask():
                 return await self._effects.do(self._flow.advance if self._flow else self._ask)
             case fx.Execute():
+                from redea.engine.calls import execute_all
+
                 return await self._effects.do(partial(execute_all, self._bench, effect.calls))
             case fx.Recover():
-                return await self._effects.do(partial(recovery.recover, self._bench))
+                return await self._effects.do(self._recover)
             case fx.Shrink():
                 return await self._effects.do(self.kit.compactor.compact)
             case fx.Switch():
@@ -258,6 +264,11 @@ class Controller:
         if not await self.kit.directing.before_request():
             await ask(self._world, self.log, self.kit.models, self._requests)
         return None
+
+    async def _recover(self) -> None:
+        from redea.engine.recovery import recover
+
+        await recover(self._bench)
 
     async def _count_down(self, until: float) -> None:
         while (left := until - self._world.now()) > 0 and not self._bench.woken.is_set():
@@ -290,9 +301,11 @@ class Controller:
         await self.kit.toolbox.subagents.halt(for_good=by_user)
         # What a crash left open is not ours to call cancelled, and a workflow's steps keep their
         # keys. Both wait for the next run, which recovers them.
-        if not (log.state.crashed or log.state.workflow):
+        if log.state.open_calls and not (log.state.crashed or log.state.workflow):
+            from redea.engine.recovery import cancel
+
             why = "the user interrupted the run" if by_user else "the run had to stop"
-            await recovery.cancel(bench, why, unstarted=by_user)
+            await cancel(bench, why, unstarted=by_user)
         if not self._effects.halt and bench.mode != "read-only":
             await bench.recording.base_if_quick()
         if self._options.keep_jobs:

@@ -1,9 +1,8 @@
 """Checking the commands with which a person decides something. Senders check them too."""
 
-from redea.engine.recovery import settlement
 from redea.errors import RedeaError
 from redea.session.commands import Approve, Deny, Settle
-from redea.session.events import ApprovalDecided, Settled
+from redea.session.events import ApprovalDecided, Settled, ToolStarted
 from redea.session.ledger import Ledger
 from redea.session.state import State
 
@@ -27,3 +26,9 @@ def settled(ledger: Ledger, command: Settle) -> Settled:
     if (started := ledger.unknown.get(command.started)) is None:
         raise RedeaError(f"Event {command.started} is not a call with an unknown outcome.")
     return settlement(started, command.happened, command.actor, command.note)
+
+
+def settlement(started: ToolStarted, happened: bool, actor: str, note: str) -> Settled:
+    verdict = "did take effect" if happened else "did not take effect"
+    text = f"The call `{started.summary}` {verdict}, according to {actor}. {note}".strip()
+    return Settled(started.seq, started.call, happened, actor, text, note)

@@ -6,21 +6,19 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from redea.context import summary
 from redea.context.truncation import clip
 from redea.directors import hosting
 from redea.directors.builtin import from_settings
 from redea.directors.contract import Decision, Director, Ran, Step
 from redea.engine.bench import Bench
-from redea.engine.chores import run_command
 from redea.engine.folding import branch
-from redea.engine.models import Models, text_of
+from redea.engine.models import Models
 from redea.engine.toolbox import Toolbox
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import ProviderError
-from redea.journal.records import digest_of
 from redea.session.direction import Frame, Hook, Ruling
 from redea.session.events import ApprovalRequested, Directed, SideRequest, Stacked
+from redea.session.files import digest_of
 from redea.session.messages import Assistant, Call, Results, User
 from redea.session.window import window
 from redea.tools.contract import Suspended
@@ -157,9 +155,13 @@ class _Turn:
                 yield [Step(c.name, c.arguments, r.status, r.text) for c, r in pairs]
 
     async def run(self, command: str) -> Ran:
+        from redea.engine.chores import run_command
+
         return Ran(*await run_command(self._bench, command, self._bench.workspace))
 
     async def ask(self, question: str) -> str:
+        from redea.context import summary
+
         bench, log = self._bench, self._bench.log
         assert self._state.epoch is not None
         await log.commit()
@@ -175,7 +177,7 @@ class _Turn:
             raise RedeaError(f"{self._name} could not ask the model: {error}") from None
         cost = self._models.cost(name, reply)
         log.record(SideRequest(reply.usage, cost, bench.world.now() - began))
-        return text_of(reply)
+        return reply.text
 
     async def approve(self, summary: str, text: str) -> Decision:
         if self._hook != "on_stop":

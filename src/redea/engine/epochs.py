@@ -10,10 +10,10 @@ from redea.engine.bench import Bench
 from redea.engine.settings import ROLE
 from redea.engine.toolbox import Toolbox
 from redea.inference.profile import Profile
-from redea.inference.wire import ENCODER_VERSION
-from redea.journal.records import digest_of
+from redea.inference.wire import ENCODER_VERSION, codec
 from redea.sandbox.settings import BACKEND
 from redea.session.events import Alert, Epoch, Notice
+from redea.session.files import digest_of
 from redea.workspace.instructions import find_instructions
 
 # The fields that make an epoch when they change, and the reason that each gives.
@@ -38,6 +38,7 @@ async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) ->
     if bench.coding:
         found, left_out = find_instructions(bench.project, bench.world.places.config)
         instructions = [Instructions(i.path, bench.redactor.text(i.text)) for i in found]
+        codec(profile)  # it loads while the box starts
         box = await bench.sandbox.probe()
         confined, read_only = box.confinement != "none", bench.mode == "read-only"
         env = Environment(box.system, box.shell, box.workspace, box.programs, confined, read_only)

@@ -1,5 +1,6 @@
 """Reading a session's state and ledger out of a store."""
 
+import contextlib
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -28,6 +29,10 @@ class Folded(msgspec.Struct):
             self.state = await state_at(store, session, self.ledger, event.to)
         self.apply(event)
 
+    async def catch_up(self, store: Store, session: str) -> None:
+        async for event in events(store, session, self.ledger.seq):
+            await self.follow(store, session, event)
+
     def snapshot(self) -> bytes:
         return _SNAPSHOT_FORMAT + msgspec.msgpack.encode(self)
 
@@ -51,16 +56,16 @@ async def state_at(store: Store, session: str, ledger: Ledger, seq: int) -> Stat
     return state
 
 
-async def load(store: Store, session: str) -> tuple[Folded, int]:
-    """The session as it stands, and the `seq` of the snapshot that this started from."""
-    folded = Folded()
+async def from_snapshot(store: Store, session: str) -> Folded:
+    """The session as far as its snapshot goes, if this version can read that."""
     snapshot = await store.snapshot(session)
     if snapshot and snapshot.startswith(_SNAPSHOT_FORMAT):
-        try:
-            folded = msgspec.msgpack.decode(snapshot[len(_SNAPSHOT_FORMAT) :], type=Folded)
-        except msgspec.DecodeError:
-            folded = Folded()
-    start = folded.ledger.seq
-    async for event in events(store, session, start):
-        await folded.follow(store, session, event)
-    return folded, start
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(snapshot[len(_SNAPSHOT_FORMAT) :], type=Folded)
+    return Folded()
+
+
+async def load(store: Store, session: str) -> Folded:
+    folded = await from_snapshot(store, session)
+    await folded.catch_up(store, session)
+    return folded

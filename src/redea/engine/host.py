@@ -8,26 +8,28 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
 
-from redea.engine import chores, rewinding
-from redea.engine.bench import redactor_for
-from redea.engine.controller import Controller
+from redea.engine import dispatching
 from redea.engine.folding import Folded, load
 from redea.engine.hub import Hub
 from redea.engine.inbox import has_due_prompt, letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options
-from redea.engine.sending import rewind_unowned
 from redea.engine.world import World
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import Owned
 from redea.journal.records import reworded
-from redea.session.commands import Approve, Command, Deny, Interrupt, Prompt, Settle
+from redea.policy.redaction import Redactor
+from redea.session.commands import Approve, Command, Deny, Interrupt, Prompt, Resume, Settle
 from redea.session.events import Event, RunEnded
-from redea.settings.declare import Settings
 from redea.views.rewinds import Preview
+
+if TYPE_CHECKING:  # a terminal shows its prompt before these are loaded
+    from redea.engine.controller import Controller
+    from redea.engine.rewinding import Wish
 
 T = TypeVar("T")
 _LINGER_POLL = 0.5
@@ -54,7 +56,14 @@ class Host:
         self._options: dict[str, Options] = {}
         self._errors: dict[str, BaseException] = {}
         self._hub = Hub(world.store, self._hosted.__contains__)
-        self._redact = redactor_for(Settings(), world.environ).text
+
+    @cached_property
+    def _redactor(self) -> Redactor:
+        return self.world.redactor()
+
+    def redact(self, text: str) -> str:
+        """Hide the secrets of the environment."""
+        return self._redactor.text(text)
 
     async def start(
         self,
@@ -69,8 +78,10 @@ class Host:
         await self._host(session, prompt, blobs or {}, run=True)
 
     async def resume(self, session: str) -> None:
-        await self.folded(session)
-        await self._host(session, None, {}, run=True)
+        if (await self.folded(session)).ledger.task:
+            await self.send(session, Resume({}, **self.world.envelope()))
+        else:
+            await self._host(session, None, {}, run=True)
 
     async def hold(self, session: str) -> None:
         """Own a session for as long as this host lingers, without starting a run."""
@@ -86,11 +97,15 @@ class Host:
         if not await store.read(session, 0, 1):
             raise UsageError(f"There is no session {session}.")
         hosted = self._hosted.get(session)
+        if not hosted and await dispatching.is_submitted(store, session):
+            sent = reworded(command, self.redact)
+            await dispatching.post(self.world, session, sent, blobs or {})
+            return
         if isinstance(command, Interrupt) and hosted and hosted.controller:
             if await store.send(session, command, {}) and hosted.turn.locked():
                 hosted.controller.interrupt()
             return
-        if not await store.send(session, reworded(command, self._redact), blobs or {}):
+        if not await store.send(session, reworded(command, self.redact), blobs or {}):
             return
         if isinstance(command, Interrupt):
             return
@@ -100,8 +115,7 @@ class Host:
             await self._host(session, None, {}, run=run)
 
     async def _is_waiting(self, session: str) -> bool:
-        ended = (await self.folded(session)).state.ended
-        return ended is not None and ended.outcome == "waiting"
+        return (await self.folded(session)).state.outcome == "waiting"
 
     async def _host(
         self, session: str, prompt: Prompt | None, blobs: Mapping[str, bytes], *, run: bool
@@ -135,6 +149,7 @@ class Host:
         finally:
             hosted.leaving = True
             del self._hosted[session]
+            self._hub.released()
             hosted.rested.set()
             if not hosted.begun.done():
                 hosted.begun.set_result(None)
@@ -150,12 +165,14 @@ class Host:
     async def _keep(
         self, log: Log, hosted: _Hosted, prompt: Prompt | None, blobs: Mapping[str, bytes]
     ) -> None:
+        from redea.engine.controller import Controller
+
         options = self.options_for(log)
         if log.ledger.seq:
             prompt, options = None, replace(options, workspace=None)
         elif not (prompt or options.workflow or options.blank):
             raise UsageError(f"There is no session {log.session}. A new one needs a prompt.")
-        if _is_done(log) and not self._linger and not await letters(self.world, log):
+        if log.state.outcome == "done" and not self._linger and not await letters(self.world, log):
             hosted.leaving = True
             return
         async with contextlib.aclosing(Controller(self.world, log, options)) as controller:
@@ -173,14 +190,14 @@ class Host:
 
     async def _work(
         self,
-        controller: Controller,
+        controller: "Controller",
         hosted: _Hosted,
         prompt: Prompt | None,
         blobs: Mapping[str, bytes],
     ) -> None:
         log = controller.log
         hosted.nudged.clear()
-        wanted, hosted.wanted = hosted.wanted and not _is_done(log), False
+        wanted, hosted.wanted = hosted.wanted and log.state.outcome != "done", False
         if not (wanted or await has_due_prompt(self.world, log)):
             if not hosted.begun.done():
                 hosted.begun.set_result(None)
@@ -211,7 +228,7 @@ class Host:
                     await hosted.nudged.wait()
             new = [x.command for x in await letters(self.world, log) if x.command.id not in seen]
             if new:  # from another process
-                waits = log.state.ended is not None and log.state.ended.outcome == "waiting"
+                waits = log.state.outcome == "waiting"
                 hosted.wanted |= waits and any(isinstance(c, Approve | Deny | Settle) for c in new)
                 hosted.rested.clear()
                 hosted.nudged.set()
@@ -227,10 +244,14 @@ class Host:
                 continue
             if error := self._errors.get(session):
                 raise error
+            mail = await self.world.store.inbox(session)  # first, or a run could begin unseen
             folded = await self.folded(session)
-            if folded.state.ended:
-                return folded.state.ended
-            if hosted or await self.world.store.owner(session) is None:
+            state, commands = folded.state, [letter.command for letter in mail]
+            if folded.ledger.task and dispatching.is_unfinished(state, commands, self.world.now()):
+                pass
+            elif state.ended:
+                return state.ended
+            elif hosted or await self.world.store.owner(session) is None:
                 raise RedeaError(f"Session {session} is not running. Resume it.")
             await self.world.store.await_events(session, folded.ledger.seq)
 
@@ -248,7 +269,7 @@ class Host:
         hosted = self._hosted.get(session)
         if hosted and hosted.controller and (log := hosted.controller.log).ledger.seq:
             return Folded(log.state, log.ledger)
-        folded, _ = await load(self.world.store, session)
+        folded = await load(self.world.store, session)
         if not folded.ledger.seq:
             raise UsageError(f"There is no session {session}.")
         return folded
@@ -257,11 +278,13 @@ class Host:
         """Every event after this one, without gap or repeat and for ever, with live deltas."""
         return self._hub.watch(session, after)
 
-    async def rewind(self, session: str, wish: rewinding.Wish, *, preview: bool) -> Preview:
-        async def held(controller: Controller) -> Preview:
+    async def rewind(self, session: str, wish: "Wish", *, preview: bool) -> Preview:
+        async def held(controller: "Controller") -> Preview:
             return await controller.rewind(wish, preview=preview)
 
         async def unowned() -> Preview:
+            from redea.engine.rewinding import rewind_unowned
+
             observer = self._hub.observer(session)
             return await rewind_unowned(self.world, session, wish, observer, preview=preview)
 
@@ -270,7 +293,7 @@ class Host:
     async def _at_rest(
         self,
         session: str,
-        held: Callable[[Controller], Awaitable[T]],
+        held: Callable[["Controller"], Awaitable[T]],
         unowned: Callable[[], Awaitable[T]],
     ) -> T:
         await self.folded(session)
@@ -285,6 +308,8 @@ class Host:
 
     def commands(self, session: str) -> dict[str, str]:
         """The slash commands of a session that this host holds, and what each does."""
+        from redea.engine import chores
+
         hosted = self._hosted.get(session)
         kit = hosted.controller.kit if hosted and hosted.controller else None
         return chores.slash_commands(kit.bench, kit.toolbox) if kit else {}
@@ -301,7 +326,3 @@ class Host:
 
     async def close(self, grace: float | None = 0) -> None:
         await asyncio.gather(*(self.release(session, grace) for session in list(self._hosted)))
-
-
-def _is_done(log: Log) -> bool:
-    return log.state.ended is not None and log.state.ended.outcome == "done"

@@ -36,6 +36,12 @@ class Hub:
         self._store, self._is_local = store, is_local
         self._watchers: dict[str, set[_Watcher]] = {}
         self._pollers: dict[str, asyncio.Task[None]] = {}
+        self._released = asyncio.Event()
+
+    def released(self) -> None:
+        """This process has let go of a session, so another may now write it."""
+        self._released.set()
+        self._released.clear()
 
     def observer(self, session: str) -> _Channel:
         return _Channel(self._watchers, session)
@@ -87,7 +93,7 @@ class Hub:
         """
         while True:
             if self._is_local(session):
-                await asyncio.sleep(0.5)
+                await self._released.wait()
                 continue
             if (head := await self._store.head(session)) > after:
                 after = head

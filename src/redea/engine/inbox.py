@@ -1,6 +1,5 @@
 """Taking commands from a session's inbox, each at the first moment when it can apply."""
 
-import contextlib
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -11,8 +10,8 @@ from redea.engine.log import Log
 from redea.engine.trust import save_rules
 from redea.engine.world import World
 from redea.errors import RedeaError
-from redea.journal.contract import Letter, StoreError
-from redea.session.commands import Approve, Chore, Deny, Interrupt, Prompt, Set, Settle
+from redea.journal.contract import Fenced, Letter, StoreError
+from redea.session.commands import Approve, Chore, Deny, Interrupt, Prompt, Resume, Set, Settle
 from redea.session.events import Alert, ApprovalDecided, ToolResult, UserMessage
 from redea.views.text import one_line
 from redea.workspace.markdown import expand, find_commands
@@ -60,11 +59,12 @@ class Inbox:
     def __init__(self, bench: Bench, interrupt: Callable[[], None]) -> None:
         self._world, self._log, self._bench = bench.world, bench.log, bench
         self._interrupt = interrupt
+        self._resumes: set[str] = set()  # these would undo a later interrupt
 
     async def listen(self) -> None:
         """Take the commands that cannot wait for the running effect to end."""
         seen: set[str] = set()
-        with contextlib.suppress(StoreError):  # the driver meets it too, at its next step
+        try:
             while True:
                 await self._world.store.await_mail(self._log.lease)
                 for letter in await letters(self._world, self._log):
@@ -73,6 +73,10 @@ class Inbox:
                         seen.add(letter.command.id)
                         self._bench.woken.set()
                 await self._log.commit()  # also what subagents have reported meanwhile
+        except Fenced:  # its successor has the session, and nothing here can be recorded
+            self._interrupt()
+        except StoreError:
+            pass  # the driver meets it too, at its next step
 
     async def _take_urgent(self, letter: Letter) -> None:
         log, command = self._log, letter.command
@@ -81,7 +85,11 @@ class Inbox:
         if isinstance(command, Interrupt):
             log.take(command.id)
             if letter.fence == log.lease.fence:  # otherwise it was meant for an earlier owner
+                for earlier in self._resumes:
+                    log.take(earlier)
                 self._interrupt()
+        elif isinstance(command, Resume):
+            self._resumes.add(command.id)
         elif isinstance(command, Approve | Deny) and (
             decided := await apply(self._world, log, command)
         ):

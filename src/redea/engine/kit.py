@@ -2,10 +2,10 @@
 
 import contextlib
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from redea.directors.settings import FORCE, GOAL, PLAN
-from redea.engine import chores
+from redea.directors.builtin import FINISHING
+from redea.directors.settings import PLAN
 from redea.engine.bench import Bench
 from redea.engine.configuration import REGISTRY, recordable
 from redea.engine.directing import Directing
@@ -19,7 +19,7 @@ from redea.engine.world import World
 from redea.errors import UsageError
 from redea.session.commands import Chore, Compact, Set, Shell
 from redea.session.events import Alert, ApprovalWithdrawn, Configured
-from redea.settings.declare import Setting, Settings
+from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 
 if TYPE_CHECKING:
@@ -45,16 +45,13 @@ class Kit:
         self._recorded: object = None  # the settings in the log that this kit was made for
         self._aligned: object = None
         self._model = self.models.chosen
-        self._wire()
+        self.directing = Directing(self.bench, self.toolbox, self.models)
 
     def _checked_models(self, settings: Settings) -> Models:
         models = Models(self._world, settings)
         if not self._options.workflow:  # only its agent steps need a model, and they check
             models.check()
         return models
-
-    def _wire(self) -> None:
-        self.directing = Directing(self.bench, self.toolbox, self.models)
 
     @property
     def compactor(self) -> "Compactor":
@@ -75,8 +72,9 @@ class Kit:
             for request in list(log.state.approvals.values()):
                 if request.call and not (request.relay and self._recorded is not None):
                     log.record(ApprovalWithdrawn(request.seq))
-        if values != log.state.settings:
-            log.record(Configured(values))
+        wishes = dict(self.settings.wishes)
+        if (values, wishes) != (log.state.settings, log.state.wishes):
+            log.record(Configured(values, wishes))
         self._recorded = self._log.state.settings
 
     async def switch(self, model: str | None = None) -> None:
@@ -86,9 +84,8 @@ class Kit:
 
     def asked_for_again(self) -> list[str]:
         """The Directors that finish, and that these flags name once more."""
-        finishing: dict[str, Setting[Any]] = {"Plan": PLAN, "Goal": GOAL, "Force": FORCE}
         given = {layer.origin for layer in self._options.layers}
-        return [name for name, on in finishing.items() if self.settings.origin(on) in given]
+        return [name for name, on in FINISHING.items() if self.settings.origin(on) in given]
 
     @property
     def may_change_mode(self) -> bool:
@@ -131,7 +128,7 @@ class Kit:
             await self._restart_box()
         if any(key.startswith(_OF_THE_TOOLBOX) for key in changed):
             await self.toolbox.close()
-        self._wire()
+        self.directing = Directing(self.bench, self.toolbox, self.models)
         self._record_settings()
         self._aligned = None
 
@@ -140,6 +137,8 @@ class Kit:
         await self.bench.close_box()
 
     async def obey(self, command: Chore | Set) -> None:
+        from redea.engine import chores
+
         if isinstance(command, Set):
             self._log.take(command.id)
             try:
@@ -164,6 +163,11 @@ def _require_program(log: Log, options: Options) -> None:
     state, session = log.state, log.session
     if state.parent_session and not options.lineage:
         raise UsageError(f"{session} is a subagent. Resume its parent, {state.parent_session}.")
+    if log.ledger.task and not options.ceiling:
+        raise UsageError(
+            f"Session {session} runs on the fleet. Go on with `redea resume {session}`, "
+            f"or here with `redea fork {session} -C DIR`."
+        )
     if log.ledger.seq and state.workflow != (options.workflow.name if options.workflow else ""):
         what = f"the workflow `{state.workflow}`" if state.workflow else "no workflow"
         raise UsageError(

@@ -12,13 +12,15 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from redea.engine.folding import Folded, load
+from redea.engine.folding import Folded, from_snapshot
 from redea.engine.tracing import Tracer
 from redea.engine.world import Observer, Unobserved, World, local_user
 from redea.journal import records
 from redea.journal.contract import Batch, Lease, StoreError
 from redea.session.events import Event, Rewound, RunEnded, RunStarted
+from redea.session.files import digest_of
 from redea.session.ledger import Ledger
+from redea.session.messages import valid
 from redea.session.state import State
 
 E = TypeVar("E", bound=Event)
@@ -26,20 +28,15 @@ E = TypeVar("E", bound=Event)
 _SNAPSHOT_EVERY = 400
 
 
-def valid(text: str) -> str:
-    """Without lone surrogates, which no store or provider takes."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
 class Log:
     def __init__(
-        self, world: World, lease: Lease, loaded: tuple[Folded, int], observer: Observer
+        self, world: World, lease: Lease, folded: Folded, snapshot_at: int, observer: Observer
     ) -> None:
         self.session = lease.session
         self.lease = lease
         self._world = world
         self.observer = observer
-        self._folded, self._snapshot_at = loaded
+        self._folded, self._snapshot_at = folded, snapshot_at
         self.tracer: Tracer | None = None
         self._batch = Batch()
         self._staged: list[Event] = []
@@ -47,6 +44,7 @@ class Log:
         self._taken: set[str] = set()
         self._committing = asyncio.Lock()
         self._ran = False
+        self._last_written = self.ledger.time if self.ledger.running else 0.0
         self._failure: StoreError | None = None
 
     @property
@@ -68,7 +66,11 @@ class Log:
             return state.crashed_at
         if self._ran:
             return self._world.now() if state.running or self._failure else None
-        return state.crashed_at if state.crashed else self.lease.predecessor_seen
+        if state.crashed:
+            return state.crashed_at
+        if (seen := self.lease.predecessor_seen) is None:
+            return None
+        return max(seen, self._last_written)  # a busy process may write between two heartbeats
 
     def record(self, event: E) -> E:
         event = replace(event, seq=self.next_seq, parent=self.state.head, time=self._world.now())
@@ -96,7 +98,7 @@ class Log:
         self._folded = folded
 
     def keep(self, data: bytes) -> str:
-        digest = records.digest_of(data)
+        digest = digest_of(data)
         self._batch.blobs[digest] = data
         return digest
 
@@ -157,7 +159,10 @@ async def own(world: World, session: str, observer: Observer | None = None) -> A
     lease = await world.store.acquire(session, owner)
     log = None
     try:
-        log = Log(world, lease, await load(world.store, session), observer or Unobserved())
+        folded = await from_snapshot(world.store, session)
+        snapshot_at = folded.ledger.seq
+        await folded.catch_up(world.store, session)
+        log = Log(world, lease, folded, snapshot_at, observer or Unobserved())
         yield log
     finally:
         await world.store.release(lease, log.crashed_at() if log else lease.predecessor_seen)

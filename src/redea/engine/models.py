@@ -10,13 +10,9 @@ from redea.inference.connect import check_model, open_encoder, open_model, with_
 from redea.inference.contract import Delta, Model, Reply, Transport
 from redea.inference.prices import price_of
 from redea.inference.profile import Price, Profile
-from redea.session.messages import Text, ToolSpec, User
+from redea.session.messages import ToolSpec, User
 from redea.session.settings import FALLBACK, MAX_COST
 from redea.settings.declare import Settings
-
-
-def text_of(reply: Reply) -> str:
-    return "".join(block.text for block in reply.blocks if isinstance(block, Text))
 
 
 class Models:
@@ -54,7 +50,7 @@ class Models:
         profile = self.profile(name)
         if name not in self._open:
             cache = self._world.places.cache / "models"
-            self._open[name] = open_model(profile, (), self.connect(), self._world.environ, cache)
+            self._open[name] = open_model(profile, self.connect(), self._world.environ, cache)
         return with_tools(self._open[name], profile, tools)
 
     async def aside(self, name: str, system: str, text: str, observer: Observer) -> Reply:

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from redea.engine.configuration import Configuration, configure
+from redea.engine.configuration import REGISTRY, Configuration, configure
 from redea.engine.world import World
 from redea.errors import UsageError
 from redea.extensions.mcp.settings import Server
 from redea.inference import catalog
 from redea.inference.settings import BASE_URL, MODEL, PRICE
+from redea.policy.settings import MODE, Mode
+from redea.sandbox.settings import BACKEND
 from redea.session.effects import End
 from redea.session.state import State
 from redea.settings.declare import Settings
-from redea.settings.layers import Layer
+from redea.settings.layers import Layer, merge
 from redea.tools.contract import Tool
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from redea.extensions.flow import Workflow
     from redea.workspace.views import View, Views
 
-_SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+-]{0,127}")
+_SESSION_ID = r"[A-Za-z0-9_][A-Za-z0-9_.:@+-]{0,127}"
 
 
 class Lineage(Struct, frozen=True):
@@ -45,6 +47,8 @@ class Lineage(Struct, frozen=True):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Options:
+    """What a caller chooses for a session, beside its prompt."""
+
     workspace: str | None = None  # by default the session's own
     layers: Sequence[Layer] = ()
     # What only the calling program can supply:
@@ -56,10 +60,12 @@ class Options:
     mcp_servers: Mapping[str, Server] | None = None  # an editor's, whose secrets are not recorded
     patience: float = 0.0  # seconds that a run waits for a person before it ends as waiting
     blank: bool = False  # it may begin without a prompt, since a person is there to give one
+    # A worker's. It alone turns wishes into settings, and the project's files have no say.
+    ceiling: Callable[[Settings], Configuration] | None = None
 
 
 def check_id(session: str) -> str:
-    if not _SESSION_ID.fullmatch(session):
+    if not re.fullmatch(_SESSION_ID, session):
         raise UsageError(
             f"`{session[:60]}` cannot name a session. Use up to 128 letters, digits and _.:@+-."
         )
@@ -84,11 +90,14 @@ def settings_of(world: World, state: State, workspace: str, options: Options) ->
     if options.lineage:
         return Configuration(options.lineage.settings, [])
     recorded = dict(state.settings)
+    if options.ceiling:
+        layers = [Layer("the session", state.wishes), *options.layers]
+        return options.ceiling(merge(REGISTRY, layers)[0])
     found = layered(recorded)
     model = catalog.pick_model(found.settings, world.environ)
     if model != (before := recorded.get(MODEL.key, model)):
         recorded.pop(PRICE.key, None)
-        if model.split("/")[0] != before.split("/")[0]:
+        if catalog.provider_of(model) != catalog.provider_of(before):
             recorded.pop(BASE_URL.key, None)  # one provider's key must not go to another's server
         found = layered(recorded)
 
@@ -103,3 +112,8 @@ def settings_of(world: World, state: State, workspace: str, options: Options) ->
         if address != catalog.resolve(model, pinned, {}).base_url:
             values[BASE_URL.key] = address
     return Configuration(pinned, found.warnings)
+
+
+def mode_of(settings: Settings) -> Mode:
+    """As chosen. A Director may make a session read-only for a while."""
+    return settings[MODE] or ("ask" if settings[BACKEND] == "none" else "auto")

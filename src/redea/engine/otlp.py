@@ -140,7 +140,7 @@ def _value(value: object) -> dict[str, Any]:
 
 
 def _as_json(request: Any, spans: Sequence[Span]) -> bytes:
-    from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
+    from google.protobuf.json_format import MessageToDict
 
     document = MessageToDict(request, use_integers_for_enums=True)
     encoded = document["resourceSpans"][0]["scopeSpans"][0].get("spans", [])

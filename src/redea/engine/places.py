@@ -1,6 +1,5 @@
 """Where redea keeps things on this machine."""
 
-import hashlib
 import os
 import sys
 from collections.abc import Mapping
@@ -8,12 +7,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from redea.session.files import digest_of
+
 
 class Places(Struct, frozen=True):
     config: Path
     data: Path
     cache: Path
     home: Path
+    scratch: Path | None = None  # on a worker: for all that one session keeps, beside the others'
 
     @property
     def config_file(self) -> Path:
@@ -22,25 +24,26 @@ class Places(Struct, frozen=True):
     @property
     def private(self) -> list[str]:
         """What no sandbox may see."""
-        return list(dict.fromkeys(map(str, (self.config, self.data, self.cache))))
+        others = [self.scratch.parent] if self.scratch else []
+        return list(dict.fromkeys(map(str, (self.config, self.data, self.cache, *others))))
 
     def project(self, workspace: str) -> Path:
         """What the user has decided about a project, kept where the project cannot reach it."""
         return self.config / "projects" / _name(workspace)
 
     def recording(self, workspace: str) -> Path:
-        return self.cache / "recording" / _name(workspace)
+        return (self.scratch or self.cache) / "recording" / _name(workspace)
 
     def views(self, workspace: str) -> Path:
         """The files of writing subagents."""
-        return self.data / "views" / _name(workspace)
+        return (self.scratch or self.data) / "views" / _name(workspace)
 
     def tmp(self, session: str) -> Path:
         """What the session's sandbox has as /tmp."""
-        return self.cache / "tmp" / _name(session)
+        return (self.scratch or self.cache) / "tmp" / _name(session)
 
     def packages(self, workspace: str) -> Path:
-        return self.cache / "packages" / _name(workspace)
+        return (self.scratch or self.cache) / "packages" / _name(workspace)
 
 
 def find_places(environ: Mapping[str, str]) -> Places:
@@ -65,4 +68,4 @@ def find_places(environ: Mapping[str, str]) -> Places:
 
 
 def _name(workspace: str) -> str:
-    return f"{Path(workspace).name[:40]}-{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]}"
+    return f"{Path(workspace).name[:40]}-{digest_of(os.fsencode(workspace))[:16]}"

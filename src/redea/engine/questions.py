@@ -5,7 +5,6 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from redea.engine.bench import Bench
-from redea.engine.call_context import CallContext
 from redea.session.messages import ToolSpec
 from redea.tools.contract import Action, Context, Outcome, Tool
 
@@ -31,7 +30,6 @@ class Question(Struct):
 def ask_tool(bench: Bench) -> Tool:
     async def plan(ctx: Context, asked: Question) -> Action:
         async def run() -> Outcome:
-            assert isinstance(ctx, CallContext)
             progress = bench.log.state.progress(ctx.call)
             assert progress and progress.decision
             return Outcome(f"The user answered: {progress.decision.reason or 'yes'}")

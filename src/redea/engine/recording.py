@@ -34,12 +34,14 @@ class Recording:
     ) -> None:
         self._world, self._log, self.root = world, log, root
         self._open = opener or (lambda: world.recorder(world, root, settings))
+        self._is_view = opener is not None
         self.enabled = settings[ENABLED]
         self._recorder: Recorder | None = None
         self._based = False
         self._looking = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self.latest: dict[str, list[str]] = {}  # the paths that the latest call changed
+        self.also: Collection[str] = ()  # paths to record even if they are ignored
         self.merging = asyncio.Lock()
 
     def start(self) -> Recorder | None:
@@ -68,6 +70,7 @@ class Recording:
             try:
                 if not self._based:
                     await self._base(recorder)
+                    also = [*also, *self.also]
                 noticed = await recorder.changes(also)
             except RecordingError as error:
                 await self._fail(error)
@@ -166,6 +169,8 @@ class Recording:
 
     def _authorship(self, change: Change) -> Authorship | None:
         """Commands die with their host, so a file that changed after that is not their work."""
+        if self._is_view:  # which nobody else writes to
+            return "inferred"
         if (died := self._log.crashed_at()) is None:
             return "uncertain"
         path = os.path.join(self.root, unescaped(change.path))

@@ -6,13 +6,13 @@ from typing import Literal
 from redea.engine.bench import Bench
 from redea.engine.call_context import CallContext
 from redea.engine.calls import finish
+from redea.engine.decisions import settlement
 from redea.engine.job_events import lose_jobs
 from redea.journal.contract import StoreError
 from redea.session.events import (
     Learned,
     Mention,
     Recovered,
-    Settled,
     ToolResult,
     ToolStarted,
     ToolSuspended,
@@ -142,9 +142,3 @@ async def look_again(bench: Bench) -> None:
             if isinstance(finding, Outcome) and finding.facts:
                 bench.log.record(Learned(finding.facts))
             bench.log.record(settlement(started, finding != "absent", "a look-up", note))
-
-
-def settlement(started: ToolStarted, happened: bool, actor: str, note: str) -> Settled:
-    verdict = "did take effect" if happened else "did not take effect"
-    text = f"The call `{started.summary}` {verdict}, according to {actor}. {note}".strip()
-    return Settled(started.seq, started.call, happened, actor, text, note)

@@ -1,27 +1,32 @@
 """Going back to an earlier event: first what that would do, and then doing it."""
 
+import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass
 
+from redea.engine import listing
+from redea.engine.changes import EARLIEST, Since, manifest_at, since
 from redea.engine.folding import state_at
-from redea.engine.log import Log
+from redea.engine.log import Log, own
+from redea.engine.opening import Options, settings_of, workspace_of
 from redea.engine.recording import Recording
-from redea.engine.world import World
+from redea.engine.world import Observer, World
 from redea.errors import RedeaError, UsageError
-from redea.journal.contract import Store, events
+from redea.journal.contract import events
 from redea.session import events as e
 from redea.session.files import Change, Version
 from redea.session.state import State
-from redea.views.calls import changes_git
-from redea.views.listing import row
 from redea.views.rewinds import Preview
-from redea.workspace import restore
+from redea.workspace import restore, trees, writing
 from redea.workspace.paths import unescaped
 from redea.workspace.versions import restorable
 
-EARLIEST = 3  # the session, its first run and its settings: all that precedes the first prompt
 _LISTED = 30
+REMEDY = (
+    "Leave a file as it is with --keep PATH, restore the uncertain ones with "
+    "--restore-uncertain, or leave all files alone with --conversation-only."
+)
 
 
 @dataclass(frozen=True)
@@ -34,70 +39,7 @@ class Wish:
     restore_uncertain: bool = False
 
 
-class Since:
-    """What has happened after an event, in the order in which it happened."""
-
-    def __init__(self) -> None:
-        self.own: dict[str, Change] = {}
-        self.interleaved: set[str] = set()
-        self.inferred: set[tuple[str, Version | None]] = set()
-        self.uncertain: set[str] = set()
-        self.irreversible: dict[str, None] = {}
-        self.results: dict[str, e.ToolResult] = {}
-        self.started: set[str] = set()
-        self.began = 0.0
-
-    def net_changes(self) -> list[Change]:
-        return sorted((c for c in self.own.values() if c.before != c.after), key=lambda c: c.path)
-
-    def add(self, event: e.Event) -> None:
-        self.began = self.began or event.time
-        match event:
-            case e.FilesChanged() if event.ours:
-                self._add_changes(event)
-            case e.ToolStarted():
-                self.started.add(event.call)
-                if event.outside:
-                    self._note(f"what `{event.summary}` did outside the workspace")
-                elif changes_git(event):
-                    self._note(f"what `{event.summary}` did to git's own data")
-            case e.ChildActed():
-                self._note(f"what a subagent's {event.summary} did outside the workspace")
-            case e.ToolResult():
-                self.results.setdefault(event.call, event)
-            case e.Connection(allowed=True):
-                self._note(f"requests to {event.host}:{event.port}")
-            case e.RecordingFailed():
-                self._note(f"changes to files that were not recorded ({event.text})")
-            case e.Damaged(was="files_changed" | "missing"):
-                self._note(f"any changes to files in the damaged event {event.seq}")
-
-    def _add_changes(self, event: e.FilesChanged) -> None:
-        for change in event.changes:
-            earlier = self.own.get(change.path)
-            if earlier and earlier.after != change.before:
-                self.interleaved.add(change.path)
-            first = earlier.before if earlier else change.before
-            self.own[change.path] = Change(change.path, first, change.after)
-            if event.authorship == "inferred":
-                self.inferred.add((change.path, change.after))
-            elif event.authorship == "uncertain":
-                self.uncertain.add(change.path)
-        for path in event.ignored:
-            self._note(f"changes to {path}, which is ignored")
-
-    def _note(self, text: str) -> None:
-        self.irreversible[text] = None
-
-
-async def since(store: Store, session: str, seq: int) -> Since:
-    found = Since()
-    async for event in events(store, session, seq):
-        found.add(event)
-    return found
-
-
-async def preview(world: World, log: Log, recording: Recording, wish: Wish) -> Preview:
+async def plan_rewind(world: World, log: Log, recording: Recording, wish: Wish) -> Preview:
     if not 1 <= wish.to <= log.ledger.seq:
         raise UsageError(
             f"Session {log.session} has events 1 to {log.ledger.seq}. "
@@ -109,7 +51,7 @@ async def preview(world: World, log: Log, recording: Recording, wish: Wish) -> P
         await recording.look("outside")
     await log.commit()
     happened = await since(world.store, log.session, wish.to)
-    found = Preview(max(wish.to, EARLIEST), irreversible=list(happened.irreversible))
+    found = Preview(max(wish.to, EARLIEST), irreversible=[loss.text for loss in happened.lost])
     unknown = [*log.ledger.unknown.values(), *log.ledger.started.values()]
     found.irreversible += [
         f"whatever else `{started.summary}` did, since its outcome is unknown"
@@ -131,13 +73,13 @@ async def _plan_files(
 ) -> None:
     kept = tuple(f"{path.rstrip('/')}/" for path in wish.keep)
     wanted = []
-    for path, own in happened.own.items():
-        if own.before == own.after or restore.present(root, path) == own.before:
+    for path, ours in happened.own.items():
+        if ours.before == ours.after or restore.present(root, path) == ours.before:
             continue
         if f"{path}/".startswith(kept):
             found.irreversible.append(f"changes to {path}, which was kept as it is")
-        elif await _is_held(world, own):
-            wanted.append(Change(path, own.after, own.before))
+        elif await _is_held(world, ours):
+            wanted.append(Change(path, ours.after, ours.before))
         else:
             found.irreversible.append(f"changes to {path}, whose bytes the store does not hold")
     found.changes = sorted(wanted, key=lambda change: change.path)
@@ -166,8 +108,7 @@ async def _is_held(world: World, change: Change) -> bool:
 async def _claimed_by_others(world: World, log: Log, happened: Since) -> dict[str, str]:
     """Changes that another session in this folder also takes for its own."""
     claimed = {}
-    for listing in await world.store.sessions():
-        other = row(listing.id, listing.first, listing.last, listing.owner)
+    for other in (await listing.rows(world.store)).values():
         busy = other.owner or other.updated >= happened.began
         if other.id == log.session or other.workspace != log.state.workspace or not busy:
             continue
@@ -184,7 +125,7 @@ async def _claimed_by_others(world: World, log: Log, happened: Since) -> dict[st
 
 
 async def rewind(world: World, log: Log, recording: Recording, wish: Wish) -> Preview:
-    found = await preview(world, log, recording, wish)
+    found = await plan_rewind(world, log, recording, wish)
     if found.conflicts:
         listed = "".join(f"\n  {path}: {why}" for path, why in found.conflicts.items())
         raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{REMEDY}")
@@ -203,12 +144,6 @@ async def rewind(world: World, log: Log, recording: Recording, wish: Wish) -> Pr
         await recording.carry_out(log.record(e.FilesPlanned("rewind", tuple(found.changes))))
     await log.commit()
     return found
-
-
-REMEDY = (
-    "Leave a file as it is with --keep PATH, restore the uncertain ones with "
-    "--restore-uncertain, or leave all files alone with --conversation-only."
-)
 
 
 def close_open_work(log: Log, happened: Since, present: State | None = None) -> None:
@@ -252,3 +187,37 @@ def _for_the_model(wish: Wish, found: Preview) -> str:
         listed = "".join(f"\n- {item}" for item in found.irreversible[:_LISTED])
         parts.append(f"The user rewound this session. These could not be undone:{listed}")
     return "\n".join(parts)
+
+
+async def rewind_unowned(
+    world: World, session: str, wish: Wish, observer: Observer, *, preview: bool
+) -> Preview:
+    async with own(world, session, observer) as log:
+        if log.state.parent_session:
+            raise UsageError(f"{session} is a subagent. Rewind {log.state.parent_session} instead.")
+        async with _files_of(world, log) as root:
+            settings = settings_of(world, log.state, log.state.workspace, Options()).settings
+            recording = Recording(world, log, settings, root)
+            try:
+                act = plan_rewind if preview else rewind
+                return await act(world, log, recording, wish)
+            finally:
+                await recording.close()
+
+
+@contextlib.asynccontextmanager
+async def _files_of(world: World, log: Log) -> AsyncIterator[str]:
+    """A session of the fleet has its files in the journal alone, so a copy stands in for them."""
+    if log.ledger.task is None:
+        yield workspace_of(log.state, Options())
+        return
+    if log.state.running:
+        raise RedeaError(f"Session {log.session} is between workers. Interrupt it first.")
+    copy = world.places.tmp(f"{log.session} {world.new_id()}")
+    copy.mkdir(mode=0o700, parents=True)
+    try:
+        if manifest := (await manifest_at(world.store, log.session, log.ledger.seq))[0]:
+            await restore.checkout(await trees.load_tree(world.store, manifest), copy, world.store)
+        yield str(copy)
+    finally:
+        writing.discard(copy)

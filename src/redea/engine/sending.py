@@ -2,18 +2,14 @@
 
 import asyncio
 
-from redea.engine import inbox, rewinding
+from redea.engine import dispatching, inbox
 from redea.engine.compactor import Compactor
 from redea.engine.log import Log, own
 from redea.engine.models import Models
-from redea.engine.opening import Options, settings_of, workspace_of
-from redea.engine.recording import Recording
-from redea.engine.rewinding import Wish
+from redea.engine.opening import Options, settings_of
 from redea.engine.world import Observer, World
-from redea.errors import UsageError
 from redea.journal.contract import Owned
 from redea.session.commands import Approve, Command, Compact, Deny, Settle
-from redea.views.rewinds import Preview
 
 _POLL = 0.02
 
@@ -30,7 +26,10 @@ async def deliver(
 
     A session with no owner is taken just long enough to apply it, and no call runs.
     """
-    await world.store.send(session, command, {})
+    if await dispatching.is_submitted(world.store, session):
+        await dispatching.post(world, session, command, {})
+    else:
+        await world.store.send(session, command, {})
     for _ in range(int(patience / _POLL) + 1):
         if await world.store.owner(session) is None:
             try:
@@ -44,29 +43,15 @@ async def deliver(
     return False
 
 
-async def rewind_unowned(
-    world: World, session: str, wish: Wish, observer: Observer, *, preview: bool
-) -> Preview:
-    async with own(world, session, observer) as log:
-        if log.state.parent_session:
-            raise UsageError(f"{session} is a subagent. Rewind {log.state.parent_session} instead.")
-        root = workspace_of(log.state, Options())
-        recording = Recording(
-            world, log, settings_of(world, log.state, root, Options()).settings, root
-        )
-        try:
-            return await (rewinding.preview if preview else rewinding.rewind)(
-                world, log, recording, wish
-            )
-        finally:
-            await recording.close()
-
-
 async def _tend(world: World, log: Log, options: Options, sent: Command) -> None:
+    if log.ledger.task:
+        await dispatching.heed_interrupt(world, log)
     for letter in await inbox.letters(world, log):
         command = letter.command
         if isinstance(command, Approve | Deny | Settle):
             await inbox.apply(world, log, command)
+        elif log.ledger.task:
+            continue  # the rest is for a worker, which has the keys
         elif command.id == sent.id and isinstance(command, Compact):
             settings = settings_of(world, log.state, log.state.workspace, options).settings
             models = Models(world, settings)

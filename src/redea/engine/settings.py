@@ -6,12 +6,12 @@ from msgspec import Meta
 
 from redea.settings.declare import Setting, lower
 
-_BUILT_IN = "read write edit apply_patch bash search job todo recall task ask mcp"
-
 
 def _check_tools(names: tuple[str, ...] | None) -> None:
-    for name in set(names or ()) - set(_BUILT_IN.split()):
-        raise ValueError(f"there is no tool `{name}`. They are: {_BUILT_IN.replace(' ', ', ')}")
+    from redea.tools.catalog import NAMES
+
+    for name in set(names or ()) - set(NAMES):
+        raise ValueError(f"there is no tool `{name}`. They are: {', '.join(NAMES)}")
 
 
 GRACE: Setting[float] = Setting(
@@ -26,6 +26,34 @@ ATTENDED: Setting[bool] = Setting(
     False,
     "Someone will answer with `redea approve`: wait for them instead of exiting, "
     "and ask about unlisted hosts instead of refusing them.",
+    recorded=False,
+)
+ENGINE: Setting[str | None] = Setting(
+    "fleet.engine",
+    Annotated[str, Meta(pattern=r"\A([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}\Z")],
+    None,
+    "Where workers find Temporal, as HOST:PORT. By default TEMPORAL_ADDRESS, or 127.0.0.1:7233.",
+    recorded=False,
+)
+FLEET_FOLDER: Setting[str | None] = Setting(
+    "fleet.folder",
+    Annotated[str, Meta(pattern=r"\A/[^\x00-\x1f]+\Z")],
+    None,
+    "The absolute path where a worker keeps its workspaces. By default /var/tmp/redea-UID.",
+    recorded=False,
+)
+FLEET_REPOS: Setting[tuple[str, ...]] = Setting(
+    "fleet.repos",
+    tuple[str, ...],
+    ("*",),
+    'The repositories that a worker may fetch, as patterns such as "https://github.com/acme/*".',
+    recorded=False,
+)
+FLEET_WORKFLOWS: Setting[tuple[str, ...]] = Setting(
+    "fleet.workflows",
+    tuple[str, ...],
+    (),
+    "Python files whose workflows a worker offers. They run outside the sandbox.",
     recorded=False,
 )
 QUOTA: Setting[str | None] = Setting(

@@ -61,13 +61,14 @@ class Subagents:
         self._slots = asyncio.Semaphore(bench.settings[TASK_PARALLEL])
         self._background: dict[int, _Background] = {}
         self.summary = self._agents.summary
-        self.tool = Tool(_SPEC, Task, self._plan, "idempotent", None, True, True, durable=True)
+        self.tool = Tool(
+            _SPEC, Task, self._plan, "idempotent", confined=True, parallel=True, durable=True
+        )
 
     def _name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"
 
     async def _plan(self, ctx: Context, task: Task) -> Action:
-        assert isinstance(ctx, CallContext)
         try:
             self._agents.settings(task.agent)
         except UsageError as error:
@@ -108,14 +109,16 @@ class Subagents:
         return self._bench.coding and self._agents.settings(task.agent)[MODE] != "read-only"
 
     @contextlib.asynccontextmanager
-    async def _options(self, key: str, task: Task) -> AsyncIterator[Options]:
+    async def _options(
+        self, key: str, task: Task, child: Log | None = None
+    ) -> AsyncIterator[Options]:
         bench, kin = self._bench, self._bench.options.lineage
         view, views = bench.view, kin.views if kin else None
         async with contextlib.AsyncExitStack() as stack:
             if self._writes(task):
                 from redea.engine.child_files import view_for, views_of
 
-                view = await stack.enter_async_context(view_for(bench, self._name(key)))
+                view = await stack.enter_async_context(view_for(bench, self._name(key), child))
                 views = views_of(bench)
             settings, workspace = (
                 self._agents.settings(task.agent),
@@ -138,7 +141,11 @@ class Subagents:
             )
             given = bench.options
             yield Options(
-                workspace, tools=given.tools, lineage=lineage, mcp_servers=given.mcp_servers
+                workspace,
+                tools=given.tools,
+                lineage=lineage,
+                mcp_servers=given.mcp_servers,
+                ceiling=given.ceiling,
             )
 
     async def _work(self, key: str, call: str, task: Task) -> e.RunEnded:
@@ -147,7 +154,7 @@ class Subagents:
         world, name = self._bench.world, self._name(key)
         link = _Link(self._log, name, call)
         await self._log.commit()
-        async with self._slots, own(world, name, link) as child:
+        async with self._slots, link.committing(), own(world, name, link) as child:
             link.child = child
             link.report()
             if (ended := child.state.ended) and ended.outcome == "done":
@@ -155,7 +162,7 @@ class Subagents:
             first = None if child.ledger.seq else Prompt(task.prompt, id=key, actor="parent")
             try:
                 async with (
-                    self._options(key, task) as options,
+                    self._options(key, task, child) as options,
                     contextlib.aclosing(Controller(world, child, options)) as driver,
                 ):
                     return await driver.run(first)
@@ -239,15 +246,36 @@ class _Link:
     def __init__(self, parent: Log, name: str, call: str) -> None:
         self._parent, self._name, self._call = parent, name, call
         self.child: Log | None = None
+        self._urgent = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def committing(self) -> AsyncIterator[None]:
+        """The parent may be idle for long, and a question or an outside effect cannot wait."""
+
+        async def commit() -> None:
+            with contextlib.suppress(StoreError):  # the parent's driver meets it too
+                while await self._urgent.wait():
+                    self._urgent.clear()
+                    await self._parent.commit()
+
+        task = asyncio.create_task(commit())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    def _tell(self, event: e.Event) -> None:
+        self._parent.record(event)
+        self._urgent.set()
 
     def event(self, event: e.Event) -> None:
         self.report()
         if isinstance(event, e.ToolStarted):
             self._parent.observer.delta(Delta("status", f"subagent: {event.summary}", self._call))
         if isinstance(event, e.ToolStarted) and (event.outside or changes_git(event)):
-            self._parent.record(e.ChildActed(self._name, f"`{event.summary}`"))
+            self._tell(e.ChildActed(self._name, f"`{event.summary}`"))
         elif isinstance(event, e.Connection | e.ChildActed):
-            self._parent.record(event)
+            self._tell(event)
 
     def delta(self, delta: Delta) -> None:
         if delta.kind == "status":
@@ -263,8 +291,8 @@ class _Link:
         for request in pending.values():
             if (relay := e.Relay(self._name, request.seq)) not in parent.ledger.relayed:
                 summary = f"subagent: {request.summary.removeprefix('subagent: ')}"
-                parent.record(replace(request, call=self._call, summary=summary, relay=relay))
+                self._tell(replace(request, call=self._call, summary=summary, relay=relay))
         for request in list(parent.state.approvals.values()):
             relay = request.relay or e.Relay("", 0)
             if relay.session == self._name and relay.request not in pending:
-                parent.record(e.ApprovalWithdrawn(request.seq))
+                self._tell(e.ApprovalWithdrawn(request.seq))

@@ -28,8 +28,8 @@ class Supervisor:
         self.halt = INTERRUPTED
         self._cancel()
 
-    def stop(self, grace: float) -> None:
-        self.halt = self.halt or STOPPED
+    def stop(self, grace: float, end: End) -> None:
+        self.halt = self.halt or end
         asyncio.get_running_loop().call_later(0 if self._idle else grace, self._cancel)
 
     def _cancel(self) -> None:

@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from redea.engine.bench import Bench
-from redea.engine.questions import ask_tool
 from redea.engine.settings import ATTENDED, BUILTIN_TOOLS, TASK_DEPTH
 from redea.engine.subagents import Subagents
-from redea.engine.trust import gated_files, is_trusted, read_settings_file
+from redea.engine.trust import gated_files, is_trusted
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.inference.profile import Profile
-from redea.journal.records import digest_of
 from redea.sandbox.settings import ADD_DIRS
 from redea.session.events import ExtensionsLoaded
+from redea.session.files import digest_of
+from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
-from redea.tools.registry import builtin_tools
+from redea.workspace.text import read_settings_file
 
 if TYPE_CHECKING:
     from redea.extensions.contract import Offer
@@ -36,7 +36,7 @@ class Toolbox:
         if self._loaded:
             return
         bench, world = self._bench, self._bench.world
-        project = gated_files(bench.project)
+        project = {} if bench.options.ceiling else gated_files(bench.project)
         project.pop(".redea/config.toml", None)
         if project and not is_trusted(world.places, bench.project, project):
             names = ", ".join(project)
@@ -83,8 +83,10 @@ class Toolbox:
         if servers:
             from redea.extensions.mcp.tool import McpServers
 
+            # A launcher such as npx prefers what is in its folder, and a task's is hostile.
+            folder = str(world.places.scratch or bench.project)
             self._mcp = McpServers(
-                servers, bench.settings, bench.project, world.places.config, world.environ
+                servers, bench.settings, folder, world.places.config, world.environ
             )
             bench.redactor.add(self._mcp.secrets())
 
@@ -102,6 +104,8 @@ class Toolbox:
         asked = any(progress.call.name == "ask" for progress in bench.log.state.open_calls)
         attended = bench.settings[ATTENDED] or bench.options.patience
         if asked or (attended and not (few or bench.options.lineage)):
+            from redea.engine.questions import ask_tool
+
             tools.append(ask_tool(bench))
         if (wanted := bench.settings[BUILTIN_TOOLS]) is not None:
             names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}

@@ -7,13 +7,13 @@ outage held back is sent by the session's next run, and nothing piles up in memo
 import asyncio
 import contextlib
 import logging
-from hashlib import sha256
 
 import msgspec
 
 from redea.engine.otlp import Collector, Rejected
 from redea.journal.contract import Store
 from redea.session.events import Event, SessionStarted
+from redea.session.files import digest_of
 from redea.views.spans import Position, Span, Spans
 
 _INTERVAL = 1.0  # seconds between batches
@@ -28,7 +28,7 @@ class _Follower:
     def __init__(self, store: Store, first: Event, position: Position, *, content: bool) -> None:
         self._store, self._content = store, content
         name = f"trace {position.session} {getattr(first, 'nonce', '')}"
-        self._bookmark = store.spool(sha256(name.encode()).hexdigest()[:32])
+        self._bookmark = store.spool(digest_of(name.encode())[:32])
         with contextlib.suppress(msgspec.DecodeError):
             position = msgspec.json.decode(self._bookmark.read(), type=Position)
         self._spans = Spans(position, content=content)

@@ -1,29 +1,17 @@
 """What the user has decided about a project: that its files may be obeyed, and saved rules."""
 
-import hashlib
-import os
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
 
 from redea.engine.places import Places
-from redea.errors import RedeaError, UsageError
-from redea.workspace.text import decode, read_regular
+from redea.errors import UsageError
+from redea.session.files import digest_of
+from redea.settings import toml
+from redea.workspace.text import decode, read_settings_file, write_settings_file
 
 CONFIG = ".redea/config.toml"
-_LIMIT = 1 << 20
-
-
-def read_settings_file(path: Path) -> bytes | None:
-    try:
-        data = read_regular(path, _LIMIT + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Correct or remove it.") from None
-    if data and len(data) > _LIMIT:
-        raise UsageError(f"{path} is over the limit of 1 MB. Shorten or remove it.")
-    return data
 
 
 def gated_files(workspace: str) -> dict[str, bytes]:
@@ -35,7 +23,7 @@ def gated_files(workspace: str) -> dict[str, bytes]:
 
 
 def _fingerprint(files: dict[str, bytes]) -> bytes:
-    lines = (f"{hashlib.sha256(files[name]).hexdigest()} {name!a}\n" for name in sorted(files))
+    lines = (f"{digest_of(files[name])} {name!a}\n" for name in sorted(files))
     return "".join(lines).encode()
 
 
@@ -47,7 +35,7 @@ def is_trusted(places: Places, workspace: str, read: Mapping[str, bytes] | None 
 
 
 def trust(places: Places, workspace: str, files: dict[str, bytes]) -> None:
-    _write(places.project(workspace) / "trusted", _fingerprint(files))
+    write_settings_file(places.project(workspace) / "trusted", _fingerprint(files))
 
 
 def rules_file(places: Places, workspace: str) -> Path:
@@ -57,9 +45,9 @@ def rules_file(places: Places, workspace: str) -> Path:
 def saved_rules(places: Places, workspace: str) -> list[str]:
     path = rules_file(places, workspace)
     try:
-        rules = tomllib.loads(decode(read_settings_file(path) or b"")).get("allow", [])
+        rules = toml.parse(decode(read_settings_file(path) or b"")).get("allow", [])
         return msgspec.convert(rules, list[str])
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} must hold `allow`, a list of rules: {error}.") from None
 
 
@@ -68,17 +56,4 @@ def save_rules(places: Places, workspace: str, rules: Iterable[str]) -> None:
     lines = [
         f"  {msgspec.json.encode(rule).decode()},\n".replace("\x7f", "\\u007f") for rule in every
     ]
-    _write(rules_file(places, workspace), f"allow = [\n{''.join(lines)}]\n".encode())
-
-
-def _write(path: Path, data: bytes) -> None:
-    fresh = path.with_name(f"{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with fresh.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        fresh.replace(path)
-    except OSError as error:
-        raise RedeaError(f"Cannot write {path}: {error.strerror}.") from None
+    write_settings_file(rules_file(places, workspace), f"allow = [\n{''.join(lines)}]\n".encode())

@@ -11,7 +11,6 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.engine.bench import Bench
-from redea.engine.call_context import CallContext
 from redea.errors import UsageError
 from redea.extensions.flow import Step, StepFailed
 from redea.extensions.functions import as_tool, returned_value
@@ -98,7 +97,6 @@ class Steps:
         )
 
     async def _plan_sleep(self, ctx: Context, arguments: Json) -> Action:
-        assert isinstance(ctx, CallContext)
         steps = self._bench.log.state.steps.values()
         due = next(step.time for step in steps if step.call.id == ctx.call) + arguments["seconds"]
 

@@ -1,7 +1,6 @@
 """A user's function as a `Tool`, whichever process it runs in."""
 
 import asyncio
-import hashlib
 from typing import Any, Protocol
 
 import msgspec
@@ -13,6 +12,7 @@ from redea.extensions.messages import Answer, Description, Detach, Finished, Inv
 from redea.extensions.settings import EXT
 from redea.sandbox.contract import Exit
 from redea.session.facts import Fact, Stored
+from redea.session.files import digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.output import Output
@@ -99,7 +99,7 @@ class _Adapter:
             raise Refused(planned.text)
         key = planned.key
         if key and ctx.redactor.text(key) != key:  # it has to be recorded exactly
-            key = hashlib.sha256(key.encode()).hexdigest()
+            key = digest_of(key.encode())
         plan: Json = {"key": key, "paths": planned.paths}
         needed = {k: v for k, v in arguments.items() if k in self.about.reconcile_takes}
         exact = {name: value for name, value in (plan | {"arguments": needed}).items() if value}

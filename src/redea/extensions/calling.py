@@ -14,7 +14,8 @@ from redea.extensions.leaks import changed_globals, snapshot_globals
 from redea.extensions.messages import Answer, Detach, Finished, Invoke, Progress
 from redea.extensions.options import Values
 from redea.extensions.signatures import Callee, Declared
-from redea.extensions.values import require_json, to_text, valid, with_paths
+from redea.extensions.values import require_json, to_text, with_paths
+from redea.session.messages import valid
 
 _PROGRESS = 2000
 _STATE = 1 << 20

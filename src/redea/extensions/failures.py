@@ -2,12 +2,10 @@
 
 import os
 import traceback
-from typing import Literal
 
 from redea.errors import RedeaError
-from redea.extensions.values import valid
-
-Failure = Literal["error", "timeout", "connection"]
+from redea.extensions.messages import Failure
+from redea.session.messages import valid
 
 # By package and class, so that none has to be imported. Subclasses count.
 _TIMEOUTS = {

@@ -95,4 +95,9 @@ def workflow(
         inspect.signature(function).bind(None, *args, **kwargs)
         return Workflow(function.__name__, lambda flow: function(flow, *args, **kwargs))
 
+    vars(bind)["__redea_workflow__"] = True
     return bind
+
+
+def is_workflow(value: object) -> bool:
+    return inspect.isfunction(value) and "__redea_workflow__" in vars(value)

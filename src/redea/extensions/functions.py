@@ -14,11 +14,9 @@ from redea.extensions.calling import perform
 from redea.extensions.declare import Declaration, declaration_of, refuse_while_loading
 from redea.extensions.messages import Answer, Detach, Finished, Invoke, Progress
 from redea.extensions.remote import blocks_on_remote
+from redea.extensions.shapes import Shape, from_json
 from redea.extensions.signatures import Callee, Declared
-from redea.extensions.values import Shape, from_json, json_schema
 from redea.tools.contract import Tool
-
-__all__ = ["as_tool", "from_json", "json_schema", "returned_value"]
 
 SCOPE = "functions"
 _BACKLOG = 1000

@@ -1,9 +1,7 @@
 """A session's extension files, which run in processes that can be killed."""
 
 import asyncio
-import contextlib
 import difflib
-import hashlib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -20,9 +18,11 @@ from redea.extensions.pool import Pool
 from redea.extensions.settings import EXT
 from redea.session.direction import Frame, Hook, Ruling
 from redea.session.facts import Fact, Stored
+from redea.session.files import digest_of
 from redea.session.messages import Call, Json
 from redea.settings.declare import Settings
 from redea.tools.contract import Context, Outcome
+from redea.views.calls import arguments_of
 
 _LARGEST = 4 << 20
 _COMMAND = 300.0
@@ -57,7 +57,7 @@ class _Host:
             raise
         catalog = self._catalog
         return Offer(
-            {file.path: hashlib.sha256(file.code).hexdigest() for file in files},
+            {file.path: digest_of(file.code) for file in files},
             [adapt(description, self._pool) for description in catalog.tools],
             catalog.directors,
             frozenset(catalog.classes),
@@ -173,10 +173,7 @@ async def _of_turn(turn: Turn, member: str, arguments: list[str]) -> object:
 
 
 def _about(call: Call) -> Json:
-    arguments = None
-    with contextlib.suppress(msgspec.DecodeError, RecursionError):
-        arguments = msgspec.json.decode(call.arguments)
-    return {"name": call.name, "arguments": arguments if isinstance(arguments, dict) else {}}
+    return {"name": call.name, "arguments": arguments_of(call)}
 
 
 def _read(paths: Sequence[str], workspace: str) -> list[m.Source]:

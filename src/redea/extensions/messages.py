@@ -8,6 +8,7 @@ from redea.session.direction import Frame, Hook, Ruling
 from redea.session.messages import Json, ToolSpec
 
 Role = Literal["plan", "run", "reconcile", "before_call", "after_call", "command"]
+Failure = Literal["error", "timeout", "connection"]
 LIMIT = 32 << 20  # bytes in one message
 
 
@@ -41,7 +42,7 @@ class Invoke(Message):
 
 class Finished(Message):
     text: str | None = None  # None if a look-up, hook or command returned nothing
-    failure: Literal["error", "timeout", "connection"] | None = None
+    failure: Failure | None = None
     values: Json = {}  # the changes to `ctx.state`
     removed: tuple[str, ...] = ()
     view: Json | None = None

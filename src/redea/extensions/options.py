@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from redea.errors import UsageError
 from redea.extensions.declare import OPTIONS, Option
-from redea.extensions.values import Shape
+from redea.extensions.shapes import Shape
 
 T = TypeVar("T")
 _ABSENT: Any = object()

@@ -14,7 +14,8 @@ from redea.errors import UsageError
 from redea.extensions import docstrings
 from redea.extensions.declare import Context, Declaration, Effect, declaration_of, original
 from redea.extensions.messages import Description
-from redea.extensions.values import Shape, to_text
+from redea.extensions.shapes import Shape
+from redea.extensions.values import to_text
 from redea.session.messages import Json, ToolSpec
 
 _HOOK_TAKES = {

@@ -63,6 +63,10 @@ def pick_model(settings: Settings, environ: Environ) -> str:
     return (keyed or embedded)[0]
 
 
+def provider_of(model: str | None) -> str:
+    return (model or "").partition("/")[0]
+
+
 def resolve(name: str, settings: Settings, environ: Environ) -> Profile:
     return _profile(_find(name, settings, environ))
 
@@ -86,7 +90,7 @@ def explain(name: str, settings: Settings, environ: Environ) -> list[Explained]:
 def listing(settings: Settings, environ: Environ) -> list[Listed]:
     """The providers, in the order in which their keys are tried."""
     table = _table(settings)
-    chosen = pick_model(settings, environ).partition("/")[0]
+    chosen = provider_of(pick_model(settings, environ))
     rows = []
     for name, provider in table.providers.items():
         own = _own(table, name)
@@ -121,7 +125,7 @@ def _profile(found: Found) -> Profile:
     for key, (value, _) in sorted(found.items()):
         field, dot, inner = key.partition(".")
         fields[field] = {**fields.get(field, {}), inner: value} if dot else value
-    return Profile(**fields)
+    return msgspec.convert(fields, Profile)
 
 
 def _find(name: str, settings: Settings, environ: Environ) -> Found:
@@ -182,7 +186,7 @@ def _nearest_effort(
 
 def _address(ruled: Profile, provider: Provider, settings: Settings, environ: Environ) -> Found:
     url, origin = ruled.base_url, f"provider {ruled.provider}"
-    if settings[BASE_URL] and pick_model(settings, environ).partition("/")[0] == ruled.provider:
+    if settings[BASE_URL] and provider_of(pick_model(settings, environ)) == ruled.provider:
         url, origin = settings[BASE_URL] or "", f"setting {BASE_URL.key}"
     elif provider.base_url_env and environ.get(provider.base_url_env):
         url, origin = environ[provider.base_url_env], f"variable {provider.base_url_env}"

@@ -12,7 +12,7 @@ from redea.inference import wire
 from redea.inference.contract import Delta, Encoder, Model, Reply, Request, Transport
 from redea.inference.profile import Profile
 from redea.inference.thinking import ThinkingModel
-from redea.session.messages import Call, Text, ToolSpec
+from redea.session.messages import Call, ToolSpec
 
 _SIGNS_OF_A_CALL = ('"name"', "'name'", '"tool', "<tool", "<function", "<invoke")
 
@@ -38,7 +38,6 @@ def open_encoder(
 
 def open_model(
     profile: Profile,
-    tools: Sequence[ToolSpec],
     transport: Transport,
     environ: Mapping[str, str],
     cache: Path,
@@ -51,12 +50,11 @@ def open_model(
         model = LocalModel(profile, transport, environ, cache)
     else:
         model = wire.HttpModel(profile, transport, environ)
-    return with_tools(model, profile, tools)
+    return ThinkingModel(model)
 
 
 def with_tools(model: Model, profile: Profile, tools: Sequence[ToolSpec]) -> Model:
     """One server can so answer requests with different tools, or with none."""
-    model = ThinkingModel(model)
     if not tools:
         return model
     if profile.tool_protocol == "native":
@@ -76,7 +74,7 @@ class _NativeModel:
         reply = await self._inner.complete(request, on_delta)
         if any(isinstance(block, Call) for block in reply.blocks):
             return reply
-        text = "".join(block.text for block in reply.blocks if isinstance(block, Text))
+        text = reply.text
         if not any(sign in text for sign in _SIGNS_OF_A_CALL):
             return reply
         from redea.inference.text.printed import printed_calls

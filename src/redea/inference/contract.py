@@ -21,8 +21,8 @@ class Demand(Struct, frozen=True):
 class Request(Struct, frozen=True):
     body: bytes
     digest: str  # of everything in `body`, and computed at the cost of the new messages alone
-    size: int  # bytes of prompt text, images left out: the basis of token estimates
-    seq_at: Callable[[int], int | None] | None = None  # the encoder's, to place a rejection
+    # The `seq` of the message behind an index in the provider's list, to place a rejection.
+    seq_at: Callable[[int], int | None] | None = None
 
 
 class Reply(Struct, frozen=True):
@@ -31,6 +31,10 @@ class Reply(Struct, frozen=True):
     usage: Usage
     model: str  # the one that really answered
     cost: float | None = None  # in USD, where the provider reports it
+
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self.blocks if isinstance(block, Text))
 
 
 class Delta(Struct, frozen=True):
@@ -77,9 +81,6 @@ class Encoder(Protocol):
         """Append messages. `images` holds the bytes of their pictures, by blob."""
 
     def request(self, demand: Demand | None = None) -> Request: ...
-
-    def seq_at(self, index: int) -> int | None:
-        """The `seq` of the message behind an index in the provider's list of messages."""
 
 
 class Model(Protocol):

@@ -13,8 +13,6 @@ from redea.inference.rules import DATA
 from redea.inference.settings import MODEL, PRICE
 from redea.settings.declare import Settings
 
-__all__ = ["SOURCE", "Entry", "Price", "find_price", "listed_window", "price_of"]
-
 TABLE = DATA / "prices.tsv"
 SOURCE = "prices.tsv, from genai-prices"
 FREE = Price(input=0, output=0)

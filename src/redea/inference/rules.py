@@ -1,8 +1,9 @@
 """The table of providers and quirks: reading it, and finding which rules decide for a model."""
 
 import json
+import marshal
+import os
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
@@ -13,8 +14,11 @@ from typing import Any, NamedTuple, get_args
 import msgspec
 
 from redea.errors import UsageError
+from redea.inference import profile
 from redea.inference.profile import Api, Profile
+from redea.memo import memoized
 from redea.session.messages import Json
+from redea.settings import toml
 
 DATA = Path(__file__).parent / "data"
 APIS = get_args(Api)
@@ -73,12 +77,6 @@ def _matches(pattern: str, model: str) -> bool:
 class Table:
     def __init__(self, providers: Mapping[str, Provider], rules: Sequence[Rule]) -> None:
         self.providers, self.rules = providers, rules
-        alike: dict[tuple[object, ...], list[Rule]] = {}
-        for rule in rules:
-            alike.setdefault((rule.by_user, rule.api, rule.provider, rule.model), []).append(rule)
-        for group in alike.values():
-            if len(group) > 1:
-                _strongest(group)  # raises if they disagree
 
     def decide(self, provider: str, model: str) -> dict[str, Rule]:
         """The rule that decides each field."""
@@ -95,17 +93,33 @@ class Table:
         for number, entry in enumerate(rules, 1):
             where = f"{source}, rule {number}"
             added += [Rule(source, by_user, *row) for row in _rows(where, entry, known)]
+        alike: dict[tuple[object, ...], list[Rule]] = {}
+        for rule in (*self.rules, *added):
+            alike.setdefault((rule.by_user, rule.api, rule.provider, rule.model), []).append(rule)
+        for group in alike.values():
+            if len(group) > 1:
+                _strongest(group)  # raises if they disagree
         return Table(known, [*self.rules, *added])
 
 
 @cache
 def bundled() -> Table:
+    """Reading and checking the TOML takes 15 ms, so the result is kept beside the bytecode."""
+    paths = [DATA / name for name in sorted(os.listdir(DATA)) if name.endswith(".toml")]
+    kept = os.path.join(os.path.dirname(__spec__.cached or __file__), "rules.table")
+    sources = [*map(str, paths), __file__, profile.__file__]
+    providers, rules = marshal.loads(memoized(kept, sources, lambda: _packed(paths)))
+    return Table({n: Provider(*row) for n, row in providers.items()}, list(map(Rule._make, rules)))
+
+
+def _packed(paths: Iterable[Path]) -> bytes:
     table = Table({}, [])
-    for path in sorted(DATA.glob("*.toml")):
-        document = tomllib.loads(path.read_text("utf-8"))
+    for path in paths:
+        document = toml.parse(path.read_text("utf-8"))
         providers, rules = document.get("providers", {}), document.get("rules", [])
         table = table.extended(path.name, providers, rules, by_user=False)
-    return table
+    rows = {name: msgspec.structs.astuple(provider) for name, provider in table.providers.items()}
+    return marshal.dumps((rows, list(map(tuple, table.rules))))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
@@ -186,4 +200,5 @@ def _values(where: str, quirks: Json, other_keys: Iterable[str]) -> Json:
     flat = {key: getattr(checked, key) for key in values if key not in MERGED}
     for table in MERGED:
         flat |= {f"{table}.{key}": value for key, value in getattr(checked, table).items()}
-    return flat
+    plain: Json = msgspec.to_builtins(flat)
+    return plain

@@ -2,8 +2,9 @@
 
 import ipaddress
 import re
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from pyreqwest.response import Response
 
 from redea.errors import UsageError
 from redea.inference.contract import ProviderError
-from redea.inference.settings import SILENCE_TIMEOUT
+from redea.inference.settings import BASE_URL, SILENCE_TIMEOUT
 from redea.settings.declare import Settings
 
 CONNECT_SECONDS = 30
@@ -29,6 +30,9 @@ class HttpTransport:
         self._silence = settings[SILENCE_TIMEOUT]
         self._environ = environ
         self._clients: dict[tuple[bool, str | None], Client] = {}
+        # Building a client reads the system's certificates for 8 ms, without Python's lock.
+        self._first = threading.Thread(target=self._prepare, args=[settings[BASE_URL] or "https:"])
+        self._first.start()
 
     def post(
         self, url: str, headers: Mapping[str, str], body: bytes
@@ -40,6 +44,7 @@ class HttpTransport:
         self, method: str, url: str, headers: Mapping[str, str], body: bytes
     ) -> AsyncIterator["_Response"]:
         """Cancelling returns at once, and hangs up as soon as the server has begun to answer."""
+        self._first.join()
         try:
             request = self._client(url).request(method, url).headers(headers).body_bytes(body)
             # Without this limit, the response is held back until 64 KB of it have come.
@@ -49,8 +54,13 @@ class HttpTransport:
             raise self._failure(url, error) from None
 
     async def close(self) -> None:
+        self._first.join()
         while self._clients:
             await self._clients.popitem()[1].close()
+
+    def _prepare(self, url: str) -> None:
+        with suppress(UsageError, PyreqwestError, ValueError):  # a request meets it again
+            self._client(url)
 
     def _client(self, url: str) -> Client:
         route = url.lower().startswith("https:"), self._proxy_variable(url)

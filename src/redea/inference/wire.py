@@ -34,12 +34,12 @@ class _Codec(Protocol):
     Reader: Callable[[Request, str, Callable[[Delta], None]], BaseReader[Any]]
 
 
-def _codec(profile: Profile) -> _Codec:
+def codec(profile: Profile) -> _Codec:
     return cast(_Codec, import_module(f"redea.inference.codecs.{profile.api}"))
 
 
 def encoder(profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str) -> Encoder:
-    return _codec(profile).Encoder(profile, system, tools, cache_key)
+    return codec(profile).Encoder(profile, system, tools, cache_key)
 
 
 def require_key(profile: Profile, environ: Mapping[str, str]) -> None:
@@ -59,7 +59,7 @@ def _key(profile: Profile, environ: Mapping[str, str]) -> tuple[str, str]:
 class HttpModel:
     def __init__(self, profile: Profile, transport: Transport, environ: Mapping[str, str]) -> None:
         self._profile, self._transport, self._environ = profile, transport, environ
-        self._codec = _codec(profile)
+        self._codec = codec(profile)
         base, path = profile.base_url.rstrip("/"), self._codec.PATH
         self._url = (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path
         self._key_name, self._key = _key(profile, environ)

@@ -11,6 +11,8 @@ from redea.journal.records import Record
 from redea.session.commands import Command
 from redea.session.events import Event
 
+LONGEST_WAIT = 5.0  # for news, in seconds
+
 
 class StoreError(RedeaError):
     """The store cannot be read or written."""
@@ -26,6 +28,21 @@ class Taken(RedeaError):
 
 class Fenced(StoreError):
     """The session has a newer owner."""
+
+
+def owned(session: str, owner: str | None) -> Owned:
+    return Owned(
+        f"Session {session} is owned by {owner or 'another process'}. "
+        f"Wait for it, or stop it with `redea interrupt {session}`."
+    )
+
+
+def taken(session: str) -> Taken:
+    return Taken(f"Session {session} exists. Choose another name with --session.")
+
+
+def fenced(session: str, successor: str) -> Fenced:
+    return Fenced(f"Session {session} was taken over by {successor}, so this run stops.")
 
 
 class Lease(Struct, frozen=True):
@@ -75,6 +92,8 @@ class Spool(Protocol):
 
 
 class Store(Protocol):
+    name: str  # where it is, for people, without any password
+
     async def acquire(self, session: str, owner: str) -> Lease:
         """Become the one writer of a session, new or old. Raises Owned."""
 
@@ -84,7 +103,10 @@ class Store(Protocol):
     async def owner(self, session: str) -> str | None: ...
 
     async def append(self, lease: Lease, batch: Batch) -> None:
-        """Write all of the batch durably, or none of it. A cancelled append writes none."""
+        """Write all of the batch durably, or none of it. Raises Fenced.
+
+        A cancelled append may have been written. Either way, the next may begin with its batch.
+        """
 
     async def read(self, session: str, after: int, limit: int) -> list[Event]:
         """Events in `seq` order, with a `Damaged` in place of each that is bad or missing."""
@@ -107,7 +129,16 @@ class Store(Protocol):
     async def inbox(self, session: str) -> list[Letter]: ...
 
     async def await_mail(self, lease: Lease) -> None:
-        """Return when the inbox may have changed. This is also the owner's sign of life."""
+        """Return when the inbox may have changed since this last returned. May raise Fenced.
+
+        In a local store, this is also the owner's sign of life.
+        """
+
+    async def mail(self) -> dict[str, int]:
+        """Each session that has a waiting command, with the number of its latest one."""
+
+    async def await_any_mail(self) -> None:
+        """Return when `mail` may have changed since it was last called, or after a few seconds."""
 
     async def await_events(self, session: str, after: int) -> None:
         """Return when the log may have grown past this `seq`."""
@@ -130,7 +161,7 @@ class Store(Protocol):
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
         """Gives a test for blobs that a live process has stored or asked after, and so may be about
-        to refer to. Meanwhile, whoever stores or asks after a blob waits."""
+        to refer to. Whoever stores or asks after one meanwhile waits, or `drop` spares it."""
 
     async def drop(self, digests: Collection[str]) -> None:
         """Delete blobs. Call this while collecting."""
@@ -142,7 +173,7 @@ class Store(Protocol):
         """When each was last written."""
 
     async def compact(self) -> None:
-        """Give free space back, with all that was deleted, and remove stale locks."""
+        """Clear away what was deleted, as far as the store can, and remove stale locks."""
 
     async def check(self) -> list[str]:
         """Verify everything, and describe the damage."""

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from redea.journal.contract import StoreError
+from redea.journal.reading import EDGE
 
 T = TypeVar("T")
 
 FORMAT = 1
 _APPLICATION = 0x72656465  # "rede"
 _PATIENCE = 120.0
-EDGE = "kind IN ('run_started', 'run_ended', 'rewound', 'forked')"  # these give a status
 # An event's id is its session's number shifted up, plus its `seq`. One B-tree then serves as both
 # table and index, and a commit dirties a single page.
 _SCHEMA = (

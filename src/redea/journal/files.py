@@ -1,10 +1,26 @@
-"""The files beside a local store: ownership locks and spools."""
+"""The files beside a store: ownership locks and spools."""
 
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Collection
 from pathlib import Path
+
+from redea.journal.contract import StoreError
+from redea.session.files import digest_of
+
+
+def make_folders(*folders: Path) -> None:
+    try:
+        for folder in folders:
+            if not folder.is_dir():
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreError(
+            f"Cannot make the store's folder {error.filename}: {error.strerror}. "
+            "Set REDEA_HOME to a writable folder."
+        ) from error
 
 
 def lock(path: Path) -> int | None:
@@ -21,10 +37,13 @@ def lock(path: Path) -> int | None:
         os.close(descriptor)
 
 
-def beat(descriptor: int) -> None:
-    """A lock's file outlives a crash, and its time then says when the crash was."""
+def beat(descriptor: int, ahead: float) -> None:
+    """A lock's file outlives a crash, and its time then says when the crash was.
+
+    An owner that beats seldom dates it `ahead`, since it may work for that long unseen.
+    """
     with contextlib.suppress(OSError):
-        os.utime(descriptor)
+        os.utime(descriptor, (time.time() + ahead,) * 2)
 
 
 def last_beat(descriptor: int) -> float | None:
@@ -68,6 +87,18 @@ def times(folder: Path) -> dict[str, float]:
         with contextlib.suppress(OSError):
             found[path.name] = path.stat().st_mtime
     return found
+
+
+class Spools:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def times(self) -> dict[str, float]:
+        return times(self._folder)
+
+    def open(self, key: str) -> "FileSpool":
+        name = digest_of(key.encode()) if "/" in key or "\0" in key else key
+        return FileSpool(f"{self._folder}/{name}")
 
 
 class FileSpool:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from redea.session.commands import Command
 from redea.session.events import Damaged, Event
+from redea.session.files import digest_of
 
 E = TypeVar("E", bound=msgspec.Struct)
 
@@ -31,10 +33,6 @@ class Record(NamedTuple):
     kind: str
     digest: bytes
     body: bytes
-
-
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def _checksum(session: str, data: bytes) -> bytes:
@@ -59,6 +57,10 @@ def unpack(session: str, record: Record) -> Event:
 
 def seal(session: str, data: bytes) -> bytes:
     return _checksum(session, data) + data
+
+
+def seal_command(session: str, command: Command) -> bytes:
+    return seal(session, _encode(command))
 
 
 def unseal(session: str, sealed: object) -> bytes | None:

@@ -9,23 +9,13 @@ from typing import Self
 
 import msgspec
 
-from redea.journal import files, records
-from redea.journal.contract import (
-    Batch,
-    Fenced,
-    Lease,
-    Letter,
-    Listing,
-    Owned,
-    Spool,
-    StoreError,
-    Taken,
-    events,
-)
-from redea.journal.database import EDGE, Database
+from redea.journal import contract, files, reading, records
+from redea.journal.contract import Batch, Lease, Letter, Listing, Spool
+from redea.journal.database import Database
 from redea.journal.pins import Pins
 from redea.session.commands import Command
-from redea.session.events import Damaged, Event
+from redea.session.events import Event
+from redea.session.files import digest_of
 
 _SHIFT = 32
 _SEQS = (1 << _SHIFT) - 1
@@ -35,19 +25,14 @@ _WITHIN = "WHERE id > ? AND id <= ?"
 
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
+        self.name = str(folder)
         self._folder = folder
         self._numbers: dict[str, int] = {}  # only of owned sessions, which nobody can remove
         self._pins = Pins(folder / "locks")
         self._locks: dict[Lease, int] = {}
-        try:
-            for made in (folder, folder / "locks", folder / "spool"):
-                if not made.is_dir():
-                    made.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StoreError(
-                f"Cannot make the store's folder {error.filename}: {error.strerror}. "
-                "Set REDEA_HOME to a writable folder."
-            ) from error
+        self._mail: dict[str, int] = {}
+        self._spools = files.Spools(folder / "spool")
+        files.make_folders(folder, folder / "locks", folder / "spool")
         self._db = Database(folder / "journal.db")
 
     @classmethod
@@ -74,7 +59,7 @@ class SqliteStore:
         return int(found[0][0]) if found else 0
 
     def _lock_path(self, session: str) -> Path:
-        return self._folder / "locks" / records.digest_of(session.encode())[:32]
+        return self._folder / "locks" / digest_of(session.encode())[:32]
 
     async def acquire(self, session: str, owner: str) -> Lease:
         def take(sql: sqlite3.Connection) -> int:
@@ -104,10 +89,7 @@ class SqliteStore:
             if descriptor is not None:
                 return descriptor
             await asyncio.sleep(0.01)
-        raise Owned(
-            f"Session {session} is owned by {await self.owner(session) or 'another process'}. "
-            f"Wait for it, or stop it with `redea interrupt {session}`."
-        )
+        raise contract.owned(session, await self.owner(session))
 
     async def release(self, lease: Lease, crashed_at: float | None = None) -> None:
         if (descriptor := self._locks.pop(lease, None)) is not None:
@@ -143,23 +125,9 @@ class SqliteStore:
     async def read(self, session: str, after: int, limit: int) -> list[Event]:
         base = await self._number(session) << _SHIFT
         query = "SELECT * FROM events WHERE id > ? AND id <= ? ORDER BY id LIMIT ?"
-        found: list[Event] = []
-        for key, *rest in await self._db.rows(query, base | after, base | _SEQS, limit):
-            record = records.Record(key & _SEQS, *rest)
-            gap = range(after + 1, min(record.seq, after + 1 + limit))
-            found += (Damaged("missing", seq=seq, parent=seq - 1 or None) for seq in gap)
-            found.append(self._unpack(session, record))
-            after = record.seq
-        return found[:limit]
-
-    def _unpack(self, session: str, record: records.Record) -> Event:
-        try:
-            return records.unpack(session, record)
-        except msgspec.ValidationError as error:  # its hash holds, so it is no damage
-            raise StoreError(
-                f"Event {record.seq} of session {session} was written by a newer redea ({error}). "
-                "Upgrade redea to open it."
-            ) from error
+        found = await self._db.rows(query, base | after, base | _SEQS, limit)
+        log = (records.Record(key & _SEQS, *rest) for key, *rest in found)
+        return reading.page(session, log, after, limit)
 
     async def head(self, session: str) -> int:
         base = await self._number(session) << _SHIFT
@@ -188,7 +156,7 @@ class SqliteStore:
         await self._db.write(lambda sql: _put_blobs(sql, packed))
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
-        body, packed = records.seal(session, msgspec.json.encode(command)), _packed(blobs)
+        body, packed = records.seal_command(session, command), _packed(blobs)
         await self._pins.hold(blobs)
 
         def write(sql: sqlite3.Connection) -> bool:
@@ -203,21 +171,34 @@ class SqliteStore:
         return await self._db.write(write)
 
     async def inbox(self, session: str) -> list[Letter]:
-        return [
-            Letter(msgspec.json.decode(data, type=Command), fence)
-            for body, fence in await self._db.rows(
-                "SELECT body, fence FROM inbox INDEXED BY waiting"
-                " WHERE session = ? AND body IS NOT NULL ORDER BY number",
-                await self._number(session),
-            )
-            if (data := records.unseal(session, body))
-        ]
+        query = (
+            "SELECT body, fence FROM inbox INDEXED BY waiting"
+            " WHERE session = ? AND body IS NOT NULL ORDER BY number"
+        )
+        return reading.letters(session, await self._db.rows(query, await self._number(session)))
+
+    async def mail(self) -> dict[str, int]:
+        self._mail = await self._waiting()
+        return dict(self._mail)
+
+    async def _waiting(self) -> dict[str, int]:
+        query = (
+            "SELECT (SELECT id FROM sessions WHERE sessions.number = session), max(number)"
+            " FROM inbox INDEXED BY waiting WHERE body IS NOT NULL GROUP BY session"
+        )
+        return dict(await self._db.rows(query))
+
+    async def await_any_mail(self) -> None:
+        for _ in range(int(contract.LONGEST_WAIT / (_POLL * 2))):
+            await asyncio.sleep(_POLL * 2)
+            if await self._waiting() != self._mail:
+                return
 
     async def await_mail(self, lease: Lease) -> None:
         # A process with many sessions looks less often for each, so that polling stays cheap.
-        await asyncio.sleep(_POLL * min(max(len(self._locks) / 16, 1), 12))
+        await asyncio.sleep(pause := _POLL * min(max(len(self._locks) / 16, 1), 12))
         if (descriptor := self._locks.get(lease)) is not None:
-            files.beat(descriptor)
+            files.beat(descriptor, pause - _POLL)
 
     async def await_events(self, session: str, after: int) -> None:
         await asyncio.sleep(_POLL * 2)
@@ -227,14 +208,14 @@ class SqliteStore:
         for number, session in await self._db.rows("SELECT number, id FROM sessions"):
             span = _span(number)
             newest = "SELECT id FROM events {} id > ? AND id <= ? ORDER BY id DESC LIMIT {}"
-            edges = f"INDEXED BY edges WHERE {EDGE} AND"
+            edges = f"INDEXED BY edges WHERE {reading.EDGE} AND"
             keys = await self._db.rows(newest.format(edges, 2), *span)
             keys += await self._db.rows(newest.format("WHERE", 1), *span)
             last: list[Event] = []
             for (key,) in sorted(set(keys)):
                 last += await self.read(session, (key & _SEQS) - 1, 1)
             if last:
-                first = await self.read(session, 0, 4)
+                first = await self.read(session, 0, reading.FIRST)
                 listings.append(Listing(session, first, last, await self.owner(session)))
         return listings
 
@@ -245,7 +226,7 @@ class SqliteStore:
                 query = "SELECT number FROM sessions WHERE id = ?"
                 (number,) = sql.execute(query, (session,)).fetchone()
                 if sql.execute(f"SELECT 1 FROM events {_WITHIN}", _span(number)).fetchone():
-                    raise Taken(f"Session {session} exists. Choose another name with --session.")
+                    raise contract.taken(session)
                 sql.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", _rows(number, log))
 
         await self._db.write(write)
@@ -254,9 +235,7 @@ class SqliteStore:
         self, lease: Lease, log: Sequence[records.Record], commands: Sequence[Command]
     ) -> None:
         number = await self._number(lease.session)
-        letters = [
-            (records.seal(lease.session, msgspec.json.encode(c)), number, c.id) for c in commands
-        ]
+        letters = [(records.seal_command(lease.session, c), number, c.id) for c in commands]
 
         def write(sql: sqlite3.Connection) -> None:
             _check_fence(sql, number, lease)
@@ -292,7 +271,7 @@ class SqliteStore:
         return await self._db.size()
 
     async def spools(self) -> dict[str, float]:
-        return files.times(self._folder / "spool")
+        return self._spools.times()
 
     async def compact(self) -> None:
         # A crashed session's lock says when it died, which its recovery needs.
@@ -302,24 +281,15 @@ class SqliteStore:
 
     async def check(self) -> list[str]:
         problems = [row[0] for row in await self._db.rows("PRAGMA quick_check") if row[0] != "ok"]
-        for (session,) in await self._db.rows("SELECT id FROM sessions"):
-            async for event in events(self, session):
-                if isinstance(event, Damaged):
-                    problems.append(f"session {session}: event {event.seq} ({event.was})")
-        for (digest,) in await self._db.rows("SELECT digest FROM blobs"):
-            if await self.blob(digest) is None:
-                problems.append(f"blob {digest}")
-        waiting = (
+        sessions = [session for (session,) in await self._db.rows("SELECT id FROM sessions")]
+        waiting = await self._db.rows(
             "SELECT sessions.id, inbox.id, body FROM inbox, sessions ON session = sessions.number"
+            " WHERE body IS NOT NULL"
         )
-        for session, command, body in await self._db.rows(f"{waiting} WHERE body IS NOT NULL"):
-            if records.unseal(session, body) is None:
-                problems.append(f"session {session}: command {command} in the inbox")
-        return problems
+        return problems + await reading.damage(self, sessions, waiting)
 
     def spool(self, key: str) -> Spool:
-        name = records.digest_of(key.encode()) if "/" in key or "\0" in key else key
-        return files.FileSpool(f"{self._folder}/spool/{name}")
+        return self._spools.open(key)
 
 
 def _span(number: int) -> tuple[int, int]:
@@ -334,7 +304,7 @@ def _check_fence(sql: sqlite3.Connection, number: int, lease: Lease) -> None:
     query = "SELECT fence, owner FROM sessions WHERE number = ?"
     fence, owner = sql.execute(query, (number,)).fetchone() or (None, "a purge")
     if fence != lease.fence:
-        raise Fenced(f"Session {lease.session} was taken over by {owner}, so this run stops.")
+        raise contract.fenced(lease.session, owner)
 
 
 def _packed(blobs: Mapping[str, bytes]) -> list[tuple[str, bytes]]:

@@ -8,10 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
 
-from redea.policy.secrets import SHORTEST, secrets_in_dotenv, secrets_in_environ
+from redea.policy.secrets import SHORTEST
 from redea.policy.shapes import LONGEST_PREFIX, Span, Undecided, find_shapes
-
-__all__ = ["MARK", "Redactor", "Stream", "secrets_in_dotenv", "secrets_in_environ"]
 
 MARK = r"\[redacted(?::[\w.:#-]{1,80})?\]"
 _MARGIN = 16  # where kept text was cut, `task-` may have become `sk-`, so nothing there counts

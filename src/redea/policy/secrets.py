@@ -39,6 +39,7 @@ _OF_DATA = (
 _WORD = r"(?:[a-z]{1,14}+|[A-Z][a-z]{1,13}+|[A-Z]{1,14}+(?![a-z]))"
 _IDENTIFIER = rf"_{{0,2}}{_WORD}(?:[_.:,-]?{_WORD}){{0,5}}(?:[_.:-]?v?\d{{1,2}})?"
 _URL_PASSWORD = r"://[^\s/:@]*+:([^\s/]{1,512})@"
+_URL_PARAMETER = r"[?&](?:ssl)?password=([^\s&]{1,512})"
 _ASSIGNMENT = (
     r"""(?m)^[ \t]*+(?:export[ \t]++)?([\w.-]++)[ \t]*+[=:][ \t]*+"""
     r"""(?:"((?:[^"\\]|\\[\s\S])*+)"|'([^']*+)'|(.*))"""
@@ -97,7 +98,9 @@ def _is_identifier(name: str, value: str) -> bool:
 
 def _declared(name: str, value: str) -> Iterator[tuple[str, str]]:
     words = _words(name)
-    if "://" in value and (password := re.search(_URL_PASSWORD, value)):
+    if "://" in value and (
+        password := re.search(_URL_PASSWORD, value) or re.search(_URL_PARAMETER, value)
+    ):
         if not _harmless(password[1]):
             yield name, password[1]
     elif re.search(_SECRET_NAME, words) and not (

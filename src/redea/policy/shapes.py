@@ -7,7 +7,8 @@ hold back text merely because a prefix might be starting.
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 LONGEST_PREFIX = 48
 LONGEST_TOKEN = 8200
@@ -47,7 +48,7 @@ _KEY_LAST_LINE = (
 _compiled = cache(re.compile)
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True):
     start: int
     end: int
     label: str
@@ -55,7 +56,7 @@ class Span(NamedTuple):
     named: bool = False
 
 
-class Undecided(NamedTuple):
+class Undecided(Struct, frozen=True):
     """More input may reveal a secret from `start` on. Telling needs the text from `context` on."""
 
     start: int

@@ -1,7 +1,6 @@
 """The sandbox that tools use."""
 
 import asyncio
-import hashlib
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
@@ -30,6 +29,7 @@ from redea.sandbox.layout import NATIVE, Layout, Tier
 from redea.sandbox.link import Call, Link
 from redea.sandbox.process import Tree
 from redea.sandbox.stub import wire
+from redea.session.files import digest_of
 from redea.settings.declare import Settings
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class Box:
             raise self._error(stub, "unreadable", entry.path, "")
         if entry.data is None:
             return entry
-        return replace(entry, digest=hashlib.sha256(entry.data).hexdigest())
+        return replace(entry, digest=digest_of(entry.data))
 
     async def resolve(self, path: str) -> str:
         return str(await self._call(await self.keeper.ready(), "resolve", str, path=path))

@@ -24,6 +24,10 @@ PASSED = places.PATH_VARIABLES + words("""
     UV_SYSTEM_CERTS UV_HTTP_TIMEOUT UV_PYTHON NPM_CONFIG_REGISTRY npm_config_registry YARN_REGISTRY
     COREPACK_NPM_REGISTRY
 """)
+STORE = words("""
+    REDEA_STORE PGPASSWORD AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN
+    AWS_CONTAINER_AUTHORIZATION_TOKEN
+""")
 PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
 UNATTENDED = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
@@ -54,18 +58,18 @@ SYSTEM_INDEXES = words("""
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc
     /usr/local/etc/npmrc /etc/gitconfig
 """)
-USER_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
-SECRET_LINE = re.compile(
+USER_IN_URL = r"(?<=://)[^/\s]*@"
+SECRET_LINE = (
     r"(?im)^[^=\n]*(?:token|password|secret|_auth|extraheader|\bkey(?:file)?\b|client.cert)"
     r"[^=\n]*=.*\n?"
 )
-FILE_SETTING = re.compile(
+FILE_SETTING = (
     r"""(?im)^\s*(?:cert|cafile|cainfo|find-links|constraint)\s*=\s*["']?(?:file://)?(/[^\s"']+)"""
 )
 
 
 def without_credentials(text: str) -> str:
-    return SECRET_LINE.sub("", USER_IN_URL.sub("", text))
+    return text and re.sub(SECRET_LINE, "", re.sub(USER_IN_URL, "", text))
 
 
 def passed(name: str) -> bool:
@@ -75,7 +79,7 @@ def passed(name: str) -> bool:
 def withheld(environ: Mapping[str, str]) -> list[str]:
     """The names to unset where the environment is another machine's, in case ours came along."""
     return [
-        name for name, value in environ.items() if not passed(name) or USER_IN_URL.search(value)
+        name for name, value in environ.items() if not passed(name) or re.search(USER_IN_URL, value)
     ]
 
 
@@ -84,7 +88,7 @@ def variables(
 ) -> dict[str, str]:
     env = {}
     if layout.tier != "command":
-        env = {name: USER_IN_URL.sub("", environ[name]) for name in environ if passed(name)}
+        env = {name: re.sub(USER_IN_URL, "", environ[name]) for name in environ if passed(name)}
         env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
         env.setdefault("HOME", layout.given_home)
     if layout.tier == "none":  # there is no proxy of ours to go through
@@ -100,11 +104,12 @@ def variables(
         env.update(HOME=f"{scratch}/home", TMPDIR=tmp or scratch)
         env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={scratch} -Duser.home={scratch}/home"
     env.update(UNATTENDED)
+    # Whoever has a shared store's keys can rewrite any session, so no pattern passes them on.
+    unmatched = STORE if environ.get("REDEA_STORE") else ()
     for entry in settings[ENV]:
         name, given, value = entry.partition("=")
-        env.update(
-            {name: value} if given else {n: environ[n] for n in fnmatch.filter(environ, name)}
-        )
+        matched = (n for n in fnmatch.filter(environ, name) if n == name or n not in unmatched)
+        env.update({name: value} if given else {n: environ[n] for n in matched})
     return env
 
 
@@ -144,7 +149,7 @@ def personal_files(layout: Layout, environ: Mapping[str, str], home: str) -> dic
     files = {}
     for target, source in sources.items():
         if text := without_credentials(readable_text(layout, source)):
-            layout.show(FILE_SETTING.findall(text))
+            layout.show(re.findall(FILE_SETTING, text))
             files[target] = os.fsencode(text)
     return {**files, **git_files(layout, home)}
 
@@ -182,7 +187,7 @@ def substitutes(layout: Layout) -> dict[str, bytes]:
         path = os.path.realpath(os.path.join(layout.home, name))
         if layout.zone(path) in (zones.READ, zones.WRITE, zones.PROTECTED):
             text = git.text_of(path)
-            layout.show(FILE_SETTING.findall(text) if name in SYSTEM_INDEXES else ())
+            layout.show(re.findall(FILE_SETTING, text) if name in SYSTEM_INDEXES else ())
             if without_credentials(text) != text:
                 found[path] = os.fsencode(without_credentials(text))
     return found

@@ -11,14 +11,14 @@ from msgspec import Struct, field
 Entries = list[tuple[str, str]]
 
 # Keys that name no program, no other file and no credential.
-HARMLESS = re.compile(
+HARMLESS = (
     r"user\.(name|email)|(author|committer)\.(name|email)|init\.defaultbranch|pull\.(rebase|ff)"
     r"|core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|eol"
     r"|autocrlf|safecrlf|precomposeunicode|quotepath|sparsecheckout|sparsecheckoutcone)"
     r"|extensions\.(objectformat|refstorage)|(commit|tag)\.gpgsign|push\.default|gc\.auto"
     r"|merge\.conflictstyle|advice\.\w+|remote\..+\.(url|fetch)|branch\..+\.(remote|merge|rebase)"
 )
-PERSONAL = re.compile(
+PERSONAL = (
     r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+|core\.(excludes|attributes)file"
 )
 
@@ -31,7 +31,7 @@ class Repository(Struct):
 
 
 def harmless(key: str, value: str) -> bool:
-    return bool(HARMLESS.fullmatch(key)) and "::" not in value and not value.startswith("-")
+    return bool(re.fullmatch(HARMLESS, key)) and "::" not in value and not value.startswith("-")
 
 
 def tracking(key: str, value: str) -> bool:
@@ -92,7 +92,7 @@ def survey(folder: str, home: str, environ: Mapping[str, str]) -> Repository:
         elif fnmatch.fnmatch(key, "include*.path"):
             source = os.path.join(top, origin.removeprefix("file:"))
             found.protected.append(os.path.join(os.path.dirname(source), path))
-        elif scope == "global" and PERSONAL.fullmatch(key):
+        elif scope == "global" and re.fullmatch(PERSONAL, key):
             found.personal.append((key, path))
             found.readable += [path] * (key.startswith(("core", "http")) and path.startswith("/"))
         elif scope == "global" and harmless(key, value) and not key.startswith("remote"):

@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
 from msgspec import Struct
@@ -37,20 +36,22 @@ class Stub(Struct):
     hello: Call
 
 
-@dataclass(eq=False, repr=False)
 class Keeper:
-    settings: Settings
-    workspace: str
-    cache: str
-    environ: Mapping[str, str]
-    lay_out: Callable[[Tier], Layout]
-    on_open: Callable[[Link, int, int], None]
-    note: Callable[..., None]
-    tmp: str | None = None
-
     refusal = ""  # why this process gets no namespaces, so that its later boxes need not try
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        workspace: str,
+        cache: str,
+        environ: Mapping[str, str],
+        lay_out: Callable[[Tier], Layout],
+        on_open: Callable[[Link, int, int], None],
+        note: Callable[..., None],
+        tmp: str | None = None,
+    ) -> None:
+        self.settings, self.workspace, self.cache, self.tmp = settings, workspace, cache, tmp
+        self.environ, self.lay_out, self.on_open, self.note = environ, lay_out, on_open, note
         self.stub: Stub | None = None
         self._id = int.from_bytes(os.urandom(4)) >> 2 | 1  # marks the box's processes
         self._burials: set[asyncio.Task[None]] = set()
@@ -96,20 +97,21 @@ class Keeper:
         tier = self._tier()
         words = self.settings[COMMAND] if tier == "command" else ()
         command = [word.replace("{workspace}", self.workspace) for word in words]
-        # The interpreter starts first, and its plan is made in the meantime.
+        # The interpreter starts and loads its code first, and its plan is made in the meantime.
         link = Link(*launch.start(command, self.environ))
         try:
             os.makedirs(f"{self.cache}/box", mode=0o700, exist_ok=True)
+            code = launch.sources() if command else launch.bytecode(self.cache)
+            link.load(code, remote=bool(command))
             layout = self.lay_out(tier)
             plan = make_plan(layout, self.settings, self.environ, self._id, self.tmp)
-            greeting = launch.greeting({**plan, "restarted": bool(self._settled)}, self.cache)
         except (OSError, SandboxError) as error:
             link.abort("was not needed")
             link.process.kill()
             link.process.wait()
             cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error
             raise SandboxError(f"The sandbox cannot start: {cause}") from None
-        hello = link.greet(greeting, Hello, remote=bool(command))
+        hello = link.greet({**plan, "restarted": bool(self._settled)}, Hello)
         stub = self.stub = Stub(link, layout, Watch(layout, f"{self.cache}/kept"), hello)
         link.on_open = partial(self.on_open, link) if plan["proxied"] else None
         link.on_beat = lambda: self.note(*stub.watch.check(leaving=False))

@@ -7,11 +7,10 @@ import os
 import socket
 import subprocess
 import sys
-import zlib
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
-from typing import Any
 
+from redea.memo import memoized
 from redea.sandbox.contract import SandboxError
 
 FOLDER = os.path.join(os.path.dirname(__file__), "stub")
@@ -30,10 +29,28 @@ REMOTE = (
     f'print("{READY.decode().strip()}",flush=True);{LOAD}\'\n'
 ).encode()
 
+Started = tuple[subprocess.Popen[bytes], socket.socket]
+_spares: list[Started] = []
 
-def start(
-    command: Sequence[str], environ: Mapping[str, str]
-) -> tuple[subprocess.Popen[bytes], socket.socket]:
+
+def start_ahead() -> None:
+    """Let another core start an interpreter for the next box. It ends when its pipe closes."""
+    with contextlib.suppress(SandboxError):  # the box tries again, and reports it
+        _spares.append(_start((), {}))
+
+
+def start(command: Sequence[str], environ: Mapping[str, str]) -> Started:
+    while _spares:
+        process, pipe = _spares.pop()
+        if not command and process.poll() is None:
+            return process, pipe
+        process.kill()
+        process.communicate()
+        pipe.close()
+    return _start(command, environ)
+
+
+def _start(command: Sequence[str], environ: Mapping[str, str]) -> Started:
     """With no command, this interpreter, but never through a link that the box could replace."""
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     argv = [*command, "sh"] if command else [python, *FLAGS, LOAD]
@@ -59,10 +76,9 @@ def start(
     return process, ours
 
 
-def greeting(plan: dict[str, Any], cache: str) -> bytes:
-    code = sources() if plan["tier"] == "command" else bytecode(cache)
-    parts = (code, marshal.dumps(plan, 4))
-    return b"".join(len(part).to_bytes(4, "big") + part for part in parts)
+def sized(part: bytes) -> bytes:
+    """A stub is sent two of these before any frame: its code, and its plan."""
+    return len(part).to_bytes(4, "big") + part
 
 
 def files() -> dict[str, str]:
@@ -81,21 +97,7 @@ def sources() -> bytes:
 
 def bytecode(cache: str) -> bytes:
     """Kept in the cache, since an installation may have no bytecode and compiling takes 40 ms."""
-    stamps = [(os.stat(path).st_mtime_ns, os.stat(path).st_size) for path in files().values()]
-    key = f"{sys.version} {FOLDER} {stamps}\n".encode()
-    path = f"{cache}/stub"
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        kept_key, kept_sum, code = file.read(len(key)), file.read(4), file.read()
-        if kept_key == key and kept_sum == checksum(code):
-            return code
-    code = compiled()
-    with contextlib.suppress(OSError), open(path, "wb") as file:
-        file.write(key + checksum(code) + code)
-    return code
-
-
-def checksum(code: bytes) -> bytes:
-    return zlib.crc32(code).to_bytes(4, "big")
+    return memoized(f"{cache}/stub", files().values(), compiled)
 
 
 @functools.cache

@@ -11,7 +11,14 @@ from redea.sandbox.contract import SandboxError
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.zones import HIDDEN, HOME, PROTECTED, TEMPORARY, WRITE, within
-from redea.sandbox.survey import for_root_only, is_installation, listing, matching, named_paths
+from redea.sandbox.survey import (
+    Resolver,
+    for_root_only,
+    is_installation,
+    listing,
+    matching,
+    named_paths,
+)
 from redea.settings.declare import Settings
 
 Tier = Literal["namespaces", "landlock", "command", "none"]
@@ -36,6 +43,7 @@ class Layout:
         if namespace and tier not in NATIVE:
             raise SandboxError("a mounted view needs the native backend.")
         self.top = f"/proc/{namespace}/root" if namespace else ""  # leads the host to a view
+        self._resolve = Resolver().resolve
         self.zones: dict[str, str] = {}
         self.links: dict[str, str] = {}  # other names of the zones, to be made inside
         self.given_home = environ.get("HOME") or os.path.expanduser("~")
@@ -43,8 +51,8 @@ class Layout:
         self.workspace = self._real(workspace)
         if tier != "command" and not os.path.isdir(self.workspace):
             raise SandboxError(f"the workspace {workspace} is not a folder.")
-        self.cache = os.path.realpath(cache) + "/box"
-        self.private = [os.path.realpath(path) for path in (*private, cache)]
+        self.cache = self._resolve(cache) + "/box"
+        self.private = [self._resolve(path) for path in (*private, cache)]
         self.secrets = [path for pattern in settings[HIDE] for path in self._matches(pattern)]
         self.protected: list[str] = []
         self.personal: git.Entries = []
@@ -88,13 +96,13 @@ class Layout:
 
     def _within_reach(self, path: str) -> bool:
         """Whether a command could have chosen where a path leads, as with `.venv/bin`."""
-        steps = [real := os.path.realpath(path)]
+        steps = [real := self._resolve(path)]
         if real != path:
-            steps += map(os.path.realpath, git.upwards(os.path.abspath(path)))
+            steps += map(self._resolve, git.upwards(os.path.abspath(path)))
         return any(within_any(step, self._roots) for step in steps)
 
     def _real(self, path: str) -> str:
-        real = os.path.realpath(path)
+        real = self._resolve(path)
         if real != os.path.abspath(path):
             self.links[os.path.abspath(path)] = real
         return real
@@ -116,7 +124,7 @@ class Layout:
         if start != pattern:
             inside = matching(self.top + self._absolute(start), pattern[len(start) :].rstrip("/"))
             found += (path.removeprefix(self.top) for path in inside)
-        return sorted(set(map(os.path.realpath, found)))
+        return sorted(set(map(self._resolve, found)))
 
     def _show_system(self, path: list[str], environ: Mapping[str, str]) -> None:
         if self.tier == "namespaces":
@@ -164,8 +172,8 @@ class Layout:
         for folder in filter(os.path.isdir, list(names)):
             entries = [os.path.join(folder, name) for name in listing(folder)]
             names.update(filter(os.path.islink, entries))
-        real = {os.path.realpath(name) for name in names}
-        real |= {os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name))
+        real = {self._resolve(name) for name in names}
+        real |= {os.path.join(self._resolve(os.path.dirname(name)), os.path.basename(name))
                  for name in names}  # fmt: skip
         self.protected = []
         for path in sorted(real):
@@ -175,7 +183,7 @@ class Layout:
 
     def _hide(self, granted: list[str]) -> None:
         known = [os.path.join(self.home, name) for name in places.CREDENTIALS]
-        present = [os.path.realpath(path) for path in known if os.path.exists(path)]
+        present = [self._resolve(path) for path in known if os.path.exists(path)]
         credentials = present if self.tier in NATIVE else []
         if self.tier in NATIVE and os.geteuid() == 0:
             credentials += for_root_only("/etc")

@@ -19,6 +19,7 @@ PATIENCE = 30  # beats without a word from a stub that owes one
 BEAT = 1.0
 LIMITS = {wire.REPLY: wire.FRAME_LIMIT, wire.DATA: wire.WINDOW}
 SMALL_FRAME = 1 << 16
+PIECE = 120_000  # a larger buffer is mapped and unmapped for each read
 
 
 class Breach(Exception):
@@ -78,9 +79,16 @@ class Link:
         self._loop.add_reader(pipe, self._read)
         self._loop.add_reader(self._stderr, self._listen)
 
-    def greet(self, greeting: bytes, shape: Any, *, remote: bool) -> Call:
-        self._held = greeting if remote else b""
-        self._write(launch.REMOTE if remote else greeting)
+    def load(self, code: bytes, *, remote: bool) -> None:
+        self._held = launch.sized(code) if remote else b""
+        self._write(launch.REMOTE if remote else launch.sized(code))
+
+    def greet(self, plan: dict[str, Any], shape: Any) -> Call:
+        message = launch.sized(marshal.dumps(plan, 4))
+        if self._held:
+            self._held += message
+        else:
+            self._write(message)
         return self._expect(0, shape)
 
     def call(self, name: str, arguments: dict[str, Any], shape: Any) -> tuple[int, Call]:
@@ -142,7 +150,7 @@ class Link:
 
     def _read(self) -> None:
         try:
-            data = self._pipe.recv(1 << 18)
+            data = self._pipe.recv(PIECE)
         except BlockingIOError:
             return
         except OSError:

@@ -9,6 +9,22 @@ from redea.sandbox.contract import SandboxError
 from redea.sandbox.settings import HIDE
 
 
+class Resolver:
+    """`os.path.realpath` for one survey, whose hundreds of paths share a few folders."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+
+    def resolve(self, path: str) -> str:
+        if path not in self._known:
+            folder, _, name = path.rpartition("/")
+            plain = folder.startswith("/") and name not in ("", ".", "..")
+            real = f"{self.resolve(folder).rstrip('/')}/{name}" if plain else path
+            settled = plain and not os.path.islink(real)
+            self._known[path] = real if settled else os.path.realpath(real)
+        return self._known[path]
+
+
 def listing(folder: str) -> list[str]:
     try:
         return os.listdir(folder)

@@ -12,7 +12,8 @@ import re
 import stat
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from redea.sandbox import git
 from redea.sandbox.layout import Layout
@@ -23,7 +24,7 @@ TICK = 50_000_000  # nanoseconds within which two changes may get the same time
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Node(NamedTuple):
+class Node(Struct, frozen=True):
     mode: int
     content: bytes  # a file's bytes or a link's target
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from redea.engine import decisions, forking
+from redea.engine.changes import EARLIEST
 from redea.engine.folding import Folded, state_at
 from redea.engine.opening import check_id
-from redea.engine.rewinding import EARLIEST, Wish
+from redea.engine.rewinding import Wish
 from redea.errors import RedeaError, UsageError
 from redea.server.ceiling import too_wide
 from redea.server.refusals import Refusal
@@ -146,7 +147,7 @@ async def _drivable(call: Call) -> Folded:
     folded = await call.service.host.folded(call.session)
     if parent := folded.state.parent_session:
         raise RedeaError(f"{call.session} is a subagent. Speak to its parent, {parent}.")
-    if folded.state.workspace != call.service.ceiling.workspace:
+    if not (folded.ledger.task or folded.state.workspace == call.service.ceiling.workspace):
         raise Refusal(403, "This session is outside the server's workspace, so only watch it here.")
     if call.session in call.service.rewinding:
         raise RedeaError("The session is being rewound. Try again in a moment.")
@@ -158,7 +159,7 @@ async def _check_authority(call: Call, folded: Folded) -> None:
     service, recorded = call.service, folded.state.settings
     if call.session in service.host.held:
         return
-    if await service.world.store.owner(call.session) is None:
+    if not folded.ledger.task and await service.world.store.owner(call.session) is None:
         service.ceiling.narrowing(recorded)
     elif wider := service.ceiling.exceeded(recorded):
         raise too_wide(wider)

@@ -10,24 +10,23 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from redea.engine.bench import mode_of
-from redea.engine.opening import Options
+from redea.engine.opening import Options, mode_of
 from redea.engine.world import World, local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.settings import MODEL
 from redea.sandbox.settings import BACKEND
 from redea.server.app import application
-from redea.server.ceiling import BUDGETS, Ceiling
+from redea.server.ceiling import Ceiling
 from redea.server.records import DAY, Records
 from redea.server.service import Service
 from redea.server.streams import STALL
-from redea.session.state import State
 from redea.views.text import safe
 
 _SIGN_IN_DAYS = 7
@@ -51,7 +50,9 @@ class _Server(uvicorn.Server):
         return contextlib.nullcontext()
 
 
-async def serve(world: World, options: Options, how: Listening) -> None:
+async def serve(
+    world: World, options: Options, how: Listening, report: Callable[[str], None]
+) -> None:
     _allow_many_files()
     ceiling = Ceiling(world, options)
     with contextlib.closing(Records(world.places.data)) as records, _listen(how) as listener:
@@ -59,16 +60,16 @@ async def serve(world: World, options: Options, how: Listening) -> None:
         machine = socket.gethostname()
         names = [how.host, machine, f"{machine}.local"]
         app = application(service, names=names, public_url=how.public_url, rate=how.rate)
-        server, stop = _Server(_configure(app, how)), _on_signal()
+        server, stop = _Server(_configure(app, how)), _on_signal(report)
         tasks = [
             asyncio.create_task(server.serve([listener])),
             asyncio.create_task(service.streams.sweep()),
             asyncio.create_task(stop.wait()),
         ]
         try:
-            _greet(service, how, listener)
+            _greet(service, how, listener, report)
             for line in [*ceiling.warnings, *await service.host.recover()]:
-                _report(line)
+                report(line)
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await service.host.drain()
@@ -81,23 +82,18 @@ async def serve(world: World, options: Options, how: Listening) -> None:
             await service.host.drain()  # whatever a request that was under way has begun
 
 
-def _on_signal() -> asyncio.Event:
+def _on_signal(report: Callable[[str], None]) -> asyncio.Event:
     stop = asyncio.Event()
 
     def handle(number: int) -> None:
         if stop.is_set() and number == signal.SIGINT:
             os._exit(130)
         stop.set()
-        _report("Stopping. Unfinished runs go on when the server is started again.")
+        report("Stopping. Unfinished runs go on when the server is started again.")
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, handle, number)
     return stop
-
-
-def _report(line: str) -> None:
-    with contextlib.suppress(OSError):
-        print(safe(line), file=sys.stderr, flush=True)
 
 
 def _allow_many_files() -> None:
@@ -149,7 +145,9 @@ def _configure(app: ASGIApp, how: Listening) -> uvicorn.Config:
     return config
 
 
-def _greet(service: Service, how: Listening, listener: socket.socket) -> None:
+def _greet(
+    service: Service, how: Listening, listener: socket.socket, report: Callable[[str], None]
+) -> None:
     address, port = listener.getsockname()[:2]
     bound, settings = ipaddress.ip_address(address), service.ceiling.settings
     name = _own_address() if bound.is_unspecified else how.host
@@ -157,14 +155,9 @@ def _greet(service: Service, how: Listening, listener: socket.socket) -> None:
     url = how.public_url or f"{scheme}://{f'[{name}]' if ':' in name else name}:{port}"
     secret, token = service.records.issue("driver", local_user(), None, _SIGN_IN_DAYS * DAY)
     link = f"{url.rstrip('/')}/#token={secret}"
-    limits = ", ".join(
-        f"{key}={settings.values[key]:g}" for key in BUDGETS if key in settings.values
-    )
     print(safe(f"Serving {service.ceiling.workspace} on port {port}"))
-    print(
-        safe(f"{settings[MODEL]} · {mode_of(settings, State())} mode · sandbox {settings[BACKEND]}")
-    )
-    print(f"Each session stops at: {limits}\n\nSign in: {link}\n")
+    print(safe(f"{settings[MODEL]} · {mode_of(settings)} mode · sandbox {settings[BACKEND]}"))
+    print(f"Each session stops at: {service.ceiling.budgets}\n\nSign in: {link}\n")
     if how.public_url or not bound.is_loopback:
         import segno
 
@@ -172,7 +165,7 @@ def _greet(service: Service, how: Listening, listener: socket.socket) -> None:
     print(f"The link works for {_SIGN_IN_DAYS} days, or until: redea token --revoke {token.id}")
     sys.stdout.flush()
     if not (bound.is_loopback or url.startswith("https:")):
-        _report("Warning: without TLS, others on this network can read tokens. See --tls-cert.")
+        report("Warning: without TLS, others on this network can read tokens. See --tls-cert.")
 
 
 def _own_address() -> str:

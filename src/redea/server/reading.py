@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from redea.engine import forking
+from redea.engine.changes import patch_of
 from redea.errors import UsageError
 from redea.server.records import DAY
 from redea.server.refusals import Refusal
@@ -84,7 +84,8 @@ async def get_session(call: Call) -> Overview:
     status: str = state.ended.outcome if state.ended else "crashed" if state.running else "idle"
     if standing.busy and state.running:
         status = "waiting" if state.approvals else "running"
-    drivable = state.workspace == service.ceiling.workspace and not state.parent_session
+    ours = ledger.task is not None or state.workspace == service.ceiling.workspace
+    drivable = ours and not state.parent_session
     if call.token.role != "driver":
         asked = (seen_by(call.token, request) for request in standing.approvals)
         shown = tuple(request for request in asked if isinstance(request, e.ApprovalRequested))
@@ -105,7 +106,7 @@ class After(Struct):
     after: Seq = 0
 
 
-async def _resumed_at(call: Call) -> int | None:
+def _resumed_at(call: Call) -> int | None:
     if not (given := call.request.headers.get("last-event-id")):
         return None
     try:
@@ -121,7 +122,7 @@ async def stream_events(call: Call, query: After) -> Response:
 
     Each has its `seq` as its id. Messages named `delta` carry live text and have no id.
     """
-    resumed = await _resumed_at(call)
+    resumed = _resumed_at(call)
     after = query.after if resumed is None else resumed
     return call.service.streams.open(call.token, call.session, after, "events")
 
@@ -182,7 +183,7 @@ async def stream_view(call: Call) -> Response:
     With Last-Event-ID there is no snapshot. Messages named `delta` have no id.
     """
     streams = call.service.streams
-    if (after := await _resumed_at(call)) is not None:
+    if (after := _resumed_at(call)) is not None:
         return streams.open(call.token, call.session, after, "items")
     last = await _transcript(call, 0)
     first = frame(last, name="snapshot", seq=last.seq)
@@ -232,7 +233,7 @@ class Diff(Struct):
 @route("GET", "/v1/sessions/{id}/diff", driver=True)
 async def get_diff(call: Call) -> Diff:
     """The session's own changes as a patch, with secrets redacted."""
-    patch, warnings = await forking.patch_of(call.service.world, call.session, redacted=True)
+    patch, warnings = await patch_of(call.service.world, call.session, redacted=True)
     return Diff(patch.decode(errors="backslashreplace"), warnings)
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from redea.engine.world import World
 from redea.errors import UsageError
 from redea.server.ceiling import Ceiling
-from redea.server.driver import Driver
+from redea.server.host import ServerHost
 from redea.server.records import Records
 from redea.server.streams import Streams
 from redea.session.events import ApprovalRequested, Event
@@ -27,7 +27,7 @@ _PAGE = 128
 class Service:
     def __init__(self, world: World, ceiling: Ceiling, records: Records, idle: float) -> None:
         self.world, self.ceiling, self.records = world, ceiling, records
-        self.host = Driver(world, ceiling, records, idle)
+        self.host = ServerHost(world, ceiling, records, idle)
         self.link = LocalLink(self.host)
         self.streams = Streams(self.host, records)
         self.responses: Counter[int] = Counter()

@@ -47,6 +47,12 @@ class Set(_Base, frozen=True, tag="set"):
     values: Json  # settings by key
 
 
+class Resume(Set, frozen=True, tag="resume"):
+    """Have the fleet run the session. To a run that is under way, it only changes settings."""
+
+    if_waiting: bool = False
+
+
 class Shell(_Base, frozen=True, tag="shell"):
     """A person's own command. It runs in the sandbox, and the model sees its output."""
 
@@ -61,4 +67,4 @@ class Slash(_Base, frozen=True, tag="slash"):
 
 
 Chore = Compact | Shell | Slash
-Command = Prompt | Interrupt | Approve | Deny | Settle | Set | Chore
+Command = Prompt | Interrupt | Approve | Deny | Settle | Set | Resume | Chore

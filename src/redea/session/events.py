@@ -17,6 +17,8 @@ EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]
 Scope = Literal["once", "session", "always"]
 
+IMPORTED = "imported/"  # before the model of an epoch from an archive, so that it names no provider
+
 
 class Base(Struct, frozen=True, kw_only=True, tag_field="kind"):
     seq: int = 0
@@ -39,6 +41,21 @@ class SessionStarted(Base, frozen=True, tag="session_started"):
     root_nonce: str = ""
 
 
+class Submitted(Base, frozen=True, tag="submitted"):
+    """The session is the fleet's to run, on the files of this commit."""
+
+    repo: str
+    commit: str
+    actor: str
+    arguments: Json = {}  # of its workflow
+
+
+class Placed(Base, frozen=True, tag="placed"):
+    """The files are about to be set up anew, so no earlier look at them counts."""
+
+    worker: str
+
+
 class RunStarted(Base, frozen=True, tag="run_started"):
     workspace: str
     crashed_at: float | None = None  # when the run before was last alive, if it never ended
@@ -53,6 +70,7 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
 
 class Configured(Base, frozen=True, tag="configured"):
     values: Json
+    wishes: Json = {}  # what a task asks for, which each worker holds against its own settings
 
 
 class Epoch(Base, frozen=True, tag="epoch"):
@@ -382,6 +400,8 @@ class Damaged(Base, frozen=True, tag="damaged"):
 
 Event = (
     SessionStarted
+    | Submitted
+    | Placed
     | RunStarted
     | RunEnded
     | Configured

@@ -1,5 +1,6 @@
 """Files as the log knows them."""
 
+import hashlib
 from typing import Literal
 
 from msgspec import Struct
@@ -18,3 +19,7 @@ class Change(Struct, frozen=True):
     path: str  # relative, with slashes; a byte that is not UTF-8 is NUL and two hex digits
     before: Version | None
     after: Version | None
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -20,6 +20,9 @@ class Ledger(Struct):
     relayed: set[e.Relay] = field(default_factory=set)
     merged: dict[str, list[str]] = field(default_factory=dict)  # by child, the paths left out
     jumps: list[tuple[int, int]] = field(default_factory=list)  # each rewind, and its target
+    task: e.Submitted | None = None
+    placement: int = 0  # the `seq` of the latest
+    placed: list[float] = field(default_factory=list)  # when, since a run last ended
 
     # The files as they are, whichever branch the conversation is on.
     manifest: str | None = None
@@ -75,6 +78,14 @@ def enter(ledger: Ledger, event: e.Event) -> None:
             ledger.relayed.add(relay)
         case e.Rewound(conversation=True):
             ledger.jumps.append((event.seq, event.to))
+        case e.Submitted():
+            ledger.task = event
+        case e.Placed():
+            ledger.placement = event.seq
+            ledger.placed.append(event.time)
+            ledger.manifest, ledger.amendments = None, {}
+        case e.RunEnded():
+            ledger.placed = []
         case e.Forked():  # what was spent stays on the source's account
             ledger.steps, ledger.cost, ledger.seconds, ledger.plan = 0, 0.0, 0.0, None
         case e.Baseline() | e.FilesPlanned() | e.FilesChanged():
@@ -103,6 +114,7 @@ def follows_idleness(event: e.Event) -> bool:
     return isinstance(
         event,
         e.SessionStarted
+        | e.Placed
         | e.RunStarted
         | e.ApprovalDecided
         | e.Settled

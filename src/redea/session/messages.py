@@ -82,3 +82,8 @@ class Usage(Struct, frozen=True):
     output: int = 0  # reasoning included
     cache_read: int = 0
     cache_write: int = 0
+
+
+def valid(text: str) -> str:
+    """Without lone surrogates, which no store or provider takes."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

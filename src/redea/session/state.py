@@ -10,6 +10,7 @@ from redea.session.events import (
     JobEnded,
     Memory,
     Notice,
+    Outcome,
     RequestFailed,
     RunEnded,
     ToolResult,
@@ -80,6 +81,7 @@ class State(Struct):
     workspace: str = ""
     cwd: str = ""
     settings: Json = field(default_factory=dict)
+    wishes: Json = field(default_factory=dict)
     epoch: Epoch | None = None
 
     history: History = field(default_factory=History)
@@ -119,6 +121,11 @@ class State(Struct):
     stored: dict[str, Json] = field(default_factory=dict)  # each extension's `ctx.state`
     workflow: str = ""
     steps: dict[int, Step] = field(default_factory=dict)
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Of the latest run, if that has ended."""
+        return self.ended.outcome if self.ended else None
 
     @property
     def subagents(self) -> dict[int, Job]:

@@ -1,7 +1,6 @@
 """A setting's one declaration. Flags, validation and the reference page derive from it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from msgspec import Struct
@@ -25,13 +24,11 @@ def lower(current: Any, wanted: Any) -> bool:
     return wanted is not None and (current is None or wanted <= current)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Setting(Generic[T]):
+class Setting(Struct, Generic[T], frozen=True, eq=False):
     key: str
     type: Any  # whatever msgspec can convert TOML to, constraints included
     default: T
     description: str
-    _: KW_ONLY
     flag: str | None = None  # a flag for a list repeats
     metavar: str | None = None
     env: str | None = None
@@ -47,6 +44,7 @@ class Settings(Struct, frozen=True):
 
     values: Mapping[str, Any] = {}
     origins: Mapping[str, str] = {}
+    wishes: Mapping[str, Any] = {}  # under a ceiling, what was asked for
 
     def __getitem__(self, setting: Setting[T]) -> T:
         return cast(T, self.values.get(setting.key, setting.default))

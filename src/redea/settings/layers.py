@@ -1,6 +1,5 @@
 """Layers of raw values become checked settings that know where each came from."""
 
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_origin
 
@@ -8,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from redea.errors import UsageError
+from redea.settings import toml
 from redea.settings.declare import Setting, Settings
 
 Registry = Mapping[str, Setting[Any]]
@@ -27,12 +27,8 @@ class Typed(Struct, frozen=True):
     text: str
 
     def readings(self) -> Iterator[object]:
-        try:
-            document = tomllib.loads(f"value = {self.text}")
-        except (tomllib.TOMLDecodeError, RecursionError):
-            document = {}
-        if len(document) == 1:
-            yield document["value"]
+        if (value := toml.value_of(self.text)) is not None:
+            yield value
         yield self.text
 
 

@@ -14,13 +14,12 @@ from typing import Any
 from prompt_toolkit.history import History, InMemoryHistory
 from rich.text import Text
 
-from redea.engine.log import valid
 from redea.engine.world import local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.session import events as e
 from redea.session.commands import Command, Prompt, Set, Shell, Slash
-from redea.session.messages import Json
+from redea.session.messages import Json, valid
 from redea.terminal import approvals, blocks, keys, slash, status, travel
 from redea.terminal.attachments import attach
 from redea.terminal.escapes import Escapes

@@ -11,6 +11,7 @@ from redea.session.facts import Planned, Todo
 from redea.terminal import markdown
 from redea.terminal.code import Highlighter, diff_rows, is_diff
 from redea.terminal.rows import ACCENT, Rows, cut, hung, indented, plain
+from redea.views.calls import diff_of
 
 _OUTPUT_LINES = 5
 _DIFF_ROWS = 30
@@ -53,12 +54,6 @@ def more(hidden: int) -> Text:
     return plain(f"… {count(hidden, 'more line')} (ctrl-o shows all)", "dim italic")
 
 
-def patch_of(result: e.ToolResult) -> str:
-    view = result.view or {}
-    patch = view.get("patch") if view.get("type") == "diff" else None
-    return patch if isinstance(patch, str) else ""
-
-
 def result(event: e.ToolResult, summary: str, width: int, *, diff: bool) -> tuple[Rows, bool]:
     """A call and its outcome, and whether some of that was left out."""
     rows = heading(summary, plain("● ", _MARKS.get(event.status, "yellow")), width)
@@ -69,7 +64,7 @@ def result(event: e.ToolResult, summary: str, width: int, *, diff: bool) -> tupl
     if event.name == "read" and event.status == "ok" and len(lines) > 1:
         return rows + beneath([plain(count(len(lines), "line"), "dim")]), True
     body, folded = output(lines, width, "" if event.status == "ok" else event.status)
-    if diff and (patch := patch_of(event)):
+    if diff and (patch := diff_of(event)):
         changes = diff_rows(patch, width, names=patch.count("\n+++ ") > 1)
         hidden = len(changes) - _DIFF_ROWS
         body += [*changes[:_DIFF_ROWS], more(hidden)] if hidden > 1 else changes
@@ -91,7 +86,7 @@ def output(lines: list[str], width: int, status: str = "") -> tuple[Rows, bool]:
 
 def whole(event: e.ToolResult, summary: str, width: int) -> Rows:
     rows = hung(plain(event.text.rstrip()), width - 4)
-    if patch := patch_of(event):
+    if patch := diff_of(event):
         rows += diff_rows(patch, width - 4)
     elif event.view:
         rows += hung(plain(json.format(json.encode(event.view)).decode(), "dim"), width - 4)

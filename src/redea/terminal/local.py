@@ -8,12 +8,10 @@ from dataclasses import replace
 from msgspec import structs
 
 from redea.directors.settings import GOAL, PLAN
-from redea.engine.bench import mode_of
 from redea.engine.configuration import REGISTRY
 from redea.engine.folding import Folded, branch
 from redea.engine.host import Host
-from redea.engine.opening import Options, settings_of, workspace_of
-from redea.engine.rewinding import Wish
+from redea.engine.opening import Options, mode_of, settings_of, workspace_of
 from redea.engine.world import local_user
 from redea.errors import RedeaError
 from redea.inference import catalog
@@ -29,7 +27,7 @@ from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.terminal import reports
 from redea.terminal.link import Names, Report
-from redea.views.listing import Row, row
+from redea.views.listing import Row
 from redea.views.rewinds import Preview
 from redea.views.standing import Standing, progress
 from redea.views.stats import Stats, Tally
@@ -59,7 +57,7 @@ class LocalLink:
 
     async def open(self, session: str) -> None:
         state = (await self._host.folded(session)).state
-        waiting = state.ended is not None and state.ended.outcome == "waiting"
+        waiting = state.outcome == "waiting"
         unfinished = state.running or waiting or any(r.call for r in state.approvals.values())
         with contextlib.suppress(Owned):  # it can be watched and steered all the same
             await (self._host.resume if unfinished else self._host.hold)(session)
@@ -125,7 +123,7 @@ class LocalLink:
         chosen = Standing(
             self._workspace(state),
             state.epoch.model if state.epoch else settings[MODEL] or "",
-            mode_of(settings, State()),
+            mode_of(settings),
             settings[PLAN],
             settings[BACKEND],
             window(state, settings),
@@ -169,14 +167,15 @@ class LocalLink:
         return {name: c.description for name, c in files.items()} | self._host.commands(session)
 
     async def sessions(self) -> list[Row]:
-        workspace = self._workspace(State())
-        rows = (row(s.id, s.first, s.last, s.owner) for s in await self._world.store.sessions())
-        here = [found for found in rows if found.workspace == workspace and not found.parent]
-        return sorted(here, key=lambda found: -found.updated)
+        from redea.engine.listing import latest
+
+        return await latest(self._world.store, self._workspace(State()))
 
     async def rewind(
         self, session: str, to: int, *, conversation: bool, files: bool, preview: bool
     ) -> Preview:
+        from redea.engine.rewinding import Wish
+
         wish = Wish(to, local_user(), conversation, files)
         return await self._host.rewind(session, wish, preview=preview)
 

@@ -7,7 +7,7 @@ from collections import deque
 import msgspec
 
 from redea.engine import trust
-from redea.engine.bench import mode_of
+from redea.engine.opening import mode_of
 from redea.engine.world import World
 from redea.inference import catalog
 from redea.inference.settings import MODEL
@@ -26,7 +26,7 @@ _UNLISTED = {".git", "node_modules", ".venv", "__pycache__"}
 def permissions(world: World, settings: Settings, workspace: str, state: State) -> str:
     saved = trust.saved_rules(world.places, workspace)
     rows = {
-        "Mode": [mode_of(settings, state)],
+        "Mode": ["read-only" if state.direction.read_only else mode_of(settings)],
         "Sandbox": [settings[BACKEND]],
         "Hosts": settings.values.get("network.allow", ["the default list"]),
         "Never": settings[DENY],
@@ -68,7 +68,7 @@ def models(world: World, settings: Settings) -> dict[str, str]:
 
 
 async def of_the_log(world: World, session: str, ledger: Ledger, topic: str) -> str:
-    from redea.engine.forking import patch_of
+    from redea.engine.changes import patch_of
     from redea.views.branches import branches, draw
 
     if topic == "tree":

@@ -68,6 +68,7 @@ class Screen:
             self._layout(),
             output=self._output,
             color_depth=ColorDepth.DEPTH_4_BIT if self._colour else ColorDepth.DEPTH_1_BIT,
+            include_default_pygments_style=False,
             erase_when_done=True,
             max_render_postpone_time=None,
             terminal_size_polling_interval=None,

@@ -2,41 +2,16 @@
 
 import asyncio
 import contextlib
-from typing import Annotated
-
-from msgspec import Meta, Struct
 
 from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
 from redea.session.facts import Fact, Moved
-from redea.session.messages import ToolSpec
-from redea.settings.declare import Setting, always
-from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.catalog import BashArguments
+from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.jobs import ending
-
-PATIENCE: Setting[float] = Setting(
-    "shell.patience",
-    Annotated[float, Meta(gt=0, le=1e9)],
-    120.0,
-    "Seconds after which a command without a timeout goes on as a background job.",
-    guard=always,
-)
-DEADLINE: Setting[float] = Setting(
-    "shell.deadline",
-    Annotated[float, Meta(gt=0, le=1e9)],
-    3600.0,
-    "Seconds after which a command is killed, unless it has a timeout or began in the background.",
-    guard=always,
-)
+from redea.tools.settings import DEADLINE, PATIENCE
 
 
-class Arguments(Struct):
-    command: str
-    timeout: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-    background: bool = False
-    terminal: bool = False
-
-
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: BashArguments) -> Action:
     if not arguments.command.strip() or "\0" in arguments.command:
         raise Refused("`command` must be shell text: not empty, and without NUL characters.")
     await ctx.sandbox.probe()  # a box that cannot start must not look like an unknown outcome
@@ -58,7 +33,7 @@ async def _go_home(ctx: Context) -> Outcome:
     return Outcome(text, "error", (Moved(ctx.workspace),))
 
 
-async def _run(ctx: Context, arguments: Arguments) -> Outcome:
+async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
     background = arguments.background or arguments.terminal
     command = Command(
         arguments.command,
@@ -69,6 +44,7 @@ async def _run(ctx: Context, arguments: Arguments) -> Outcome:
     )
     output = ctx.output()
     process = await ctx.sandbox.spawn(command, output.write)
+    output.expect()
     patience = None if arguments.timeout else ctx.settings[PATIENCE]
     end = None if background else await _wait(process, patience)
     if end and not end.survivors:
@@ -92,7 +68,7 @@ async def _run(ctx: Context, arguments: Arguments) -> Outcome:
         subject = "What it left running goes on" if end else "Running in the background"
         lines.append(f"[{subject} as job {job.job}. You will be told when it ends.]")
     lines += (f"[{alert}]" for alert in alerts)
-    text = "\n".join(filter(None, lines)) or "(no output)"
+    text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
     return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
 
 
@@ -106,24 +82,3 @@ async def _wait(process: Process, patience: float | None) -> Exit | None:
         with contextlib.suppress(SandboxError):
             await process.kill()
         raise
-
-
-BASH = Tool(
-    ToolSpec(
-        "bash",
-        "Run a command with no input. The directory persists; variables do not. "
-        "A slow or background command becomes a job.",
-        {
-            "type": "object",
-            "properties": {
-                "command": {"type": "string"},
-                "timeout": {"type": "number", "description": "Seconds until it is killed"},
-                "background": {"type": "boolean"},
-                "terminal": {"type": "boolean", "description": "As a job with a terminal"},
-            },
-            "required": ["command"],
-        },
-    ),
-    Arguments,
-    _plan,
-)

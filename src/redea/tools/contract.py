@@ -69,6 +69,10 @@ class Context(Protocol):
         """The idempotency key, which every attempt at this call shares."""
 
     @property
+    def call(self) -> str:
+        """The call's id. Empty for a look-up, and for work that no model asked for."""
+
+    @property
     def workspace(self) -> str: ...
     @property
     def cwd(self) -> str: ...

@@ -3,11 +3,11 @@
 import re
 import warnings
 import zlib
-from hashlib import sha256
 from io import BytesIO
 from typing import TYPE_CHECKING
 
 from redea.errors import RedeaError
+from redea.session.files import digest_of
 from redea.session.messages import Image
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def prepare(data: bytes) -> tuple[bytes, Image]:
         raise RedeaError("This is no PNG, JPEG, GIF, WebP, BMP or TIFF image. Convert it to one.")
     picture = _load(_without_damaged_extras(data) if data.startswith(b"\x89PNG") else data)
     encoded, media_type = _encode(picture, photo=data.startswith(b"\xff\xd8"))
-    return encoded, Image(sha256(encoded).hexdigest(), media_type, *picture.size, len(encoded))
+    return encoded, Image(digest_of(encoded), media_type, *picture.size, len(encoded))
 
 
 def _without_damaged_extras(png: bytes) -> bytes:

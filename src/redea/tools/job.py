@@ -1,28 +1,18 @@
 """The `job` tool."""
 
 import asyncio
-from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
-
-from redea.session.messages import ToolSpec
-from redea.tools.bash import PATIENCE
-from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.catalog import JobArguments
+from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.jobs import LiveJob, ending
 from redea.tools.output import readable
+from redea.tools.settings import PATIENCE
 
 _ANSWER_TIME = 0.3
 _WRITE_TIME = 5.0
 
 
-class Arguments(Struct):
-    action: Literal["list", "read", "wait", "write", "kill"]
-    id: int | None = None
-    input: str = ""
-    timeout: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-
-
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: JobArguments) -> Action:
     async def run() -> Outcome:
         if arguments.action == "list" or arguments.id is None:
             return Outcome(_listing(ctx))
@@ -51,7 +41,7 @@ def _status(job: LiveJob | None) -> str:
     return ending(job.end.result()) if job.end.done() else "is running"
 
 
-async def _act(ctx: Context, arguments: Arguments, job: LiveJob) -> Outcome:
+async def _act(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
     note = ""
     match arguments.action:
         case "wait":
@@ -83,23 +73,3 @@ async def _ended(ctx: Context, number: int, *, failed: bool) -> Outcome:
     data = await ctx.fetch(end.output) if end.output else None
     text = readable(data or b"").rstrip("\n") or "(no output)"
     return Outcome(f"{text}\n[Job {number} {end.ending}.]", "error" if failed else "ok")
-
-
-JOB = Tool(
-    ToolSpec(
-        "job",
-        "Manage background jobs, which die when the run ends. Writing nothing closes the input.",
-        {
-            "type": "object",
-            "properties": {
-                "action": {"type": "string", "enum": ["list", "read", "wait", "write", "kill"]},
-                "id": {"type": "integer"},
-                "input": {"type": "string"},
-                "timeout": {"type": "number"},
-            },
-            "required": ["action"],
-        },
-    ),
-    Arguments,
-    _plan,
-)

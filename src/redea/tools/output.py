@@ -13,16 +13,14 @@ HEAD = 1 << 18
 TAIL = 3 * HEAD
 _SHOWN = 2000  # of each piece, for those who watch
 _SPOOL = 4 * (HEAD + TAIL)
-_ESCAPES = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-~]|[=>78])"
-)
+_ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-~]|[=>78])"
 
 
 def readable(data: bytes) -> str:
     """Text as a terminal would have left it: no colours, and each progress bar's last state."""
     text = data.decode(errors="replace").replace("\0", "\ufffd")
     if "\x1b" in text:
-        text = _ESCAPES.sub("", text)
+        text = re.sub(_ESCAPES, "", text)
     if "\r" in text:
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     return text
@@ -38,6 +36,10 @@ class Output:
         self._tail = bytearray()
         self._total = 0
         self._taken = 0
+
+    def expect(self) -> None:
+        """Making the spool's file takes time, which is free while the command starts."""
+        self._spool.append(b"")
 
     async def write(self, data: bytes) -> None:
         self._keep(self._stream.feed(data))

@@ -4,25 +4,17 @@ import asyncio
 import re
 import sqlite3
 from collections.abc import Iterator
-from typing import Annotated
-
-from msgspec import Meta, Struct
 
 from redea.session import events as e
-from redea.session.messages import Call, ToolSpec
-from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.session.messages import Call
+from redea.tools.catalog import RecallArguments
+from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.output import readable
 
 _HITS = 8
 _PASSAGE = 1500
 _CONTEXT = 200
 _WORDS = re.compile(r"[^\W_]+")
-
-
-class Arguments(Struct):
-    query: Annotated[str, Meta(max_length=1000)] = ""
-    id: Annotated[int, Meta(ge=1, lt=1 << 31)] | None = None
-    offset: Annotated[int, Meta(ge=0)] = 0
 
 
 class Index:
@@ -91,7 +83,7 @@ async def _text(ctx: Context, event: e.Event) -> str:
     return ""
 
 
-async def _search(ctx: Context, arguments: Arguments) -> Outcome:
+async def _search(ctx: Context, arguments: RecallArguments) -> Outcome:
     index: Index = ctx.service(Index)
     await index.update(ctx)
     words = sorted(_WORDS.findall(arguments.query.lower()), key=len, reverse=True)
@@ -115,28 +107,9 @@ async def _page(ctx: Context, seq: int, offset: int) -> Outcome:
     return Outcome(page + (more if end < len(text) else ""))
 
 
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: RecallArguments) -> Action:
     if _WORDS.search(arguments.query):
         return Action(lambda: _search(ctx, arguments))
     if (seq := arguments.id) is None:
         raise Refused("Give `query` (words to find) or `id` (a text to show).")
     return Action(lambda: _page(ctx, seq, arguments.offset))
-
-
-RECALL = Tool(
-    ToolSpec(
-        "recall",
-        "Search earlier messages and output that were cut or hidden, or page through one by id.",
-        {
-            "type": "object",
-            "properties": {
-                "query": {"type": "string"},
-                "id": {"type": "integer"},
-                "offset": {"type": "integer"},
-            },
-        },
-    ),
-    Arguments,
-    _plan,
-    "read",
-)

@@ -1,6 +1,10 @@
 """Settings of the built-in tools."""
 
-from redea.settings.declare import Setting
+from typing import Annotated
+
+from msgspec import Meta
+
+from redea.settings.declare import Setting, always
 
 
 def _check_servers(servers: dict[str, str]) -> None:
@@ -9,6 +13,20 @@ def _check_servers(servers: dict[str, str]) -> None:
             raise ValueError(f"{extension!r} should be an extension without its dot, such as py")
 
 
+PATIENCE: Setting[float] = Setting(
+    "shell.patience",
+    Annotated[float, Meta(gt=0, le=1e9)],
+    120.0,
+    "Seconds after which a command without a timeout goes on as a background job.",
+    guard=always,
+)
+DEADLINE: Setting[float] = Setting(
+    "shell.deadline",
+    Annotated[float, Meta(gt=0, le=1e9)],
+    3600.0,
+    "Seconds after which a command is killed, unless it has a timeout or began in the background.",
+    guard=always,
+)
 DIAGNOSTICS: Setting[bool] = Setting(
     "diagnostics.enabled",
     bool,

@@ -1,11 +1,11 @@
-"""A call in a few words."""
+"""What can be told from a call or its result, for showing it."""
 
 import re
 
 import msgspec
 
-from redea.session.events import ToolStarted
-from redea.session.messages import Call
+from redea.session.events import ToolResult, ToolStarted
+from redea.session.messages import Call, Json
 from redea.views.text import one_line
 
 _TELLING = (
@@ -30,10 +30,21 @@ def changes_git(started: ToolStarted) -> bool:
     return started.name == "bash" and re.search(_WRITES_GIT, started.summary) is not None
 
 
-def describe(call: Call) -> str:
+def arguments_of(call: Call) -> Json:
+    """None of them, if the model wrote something other than a JSON object."""
     try:
-        arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
+        return msgspec.json.decode(call.arguments, type=Json)
     except (msgspec.DecodeError, RecursionError):
-        arguments = {}
+        return {}
+
+
+def diff_of(result: ToolResult) -> str:
+    view = result.view or {}
+    patch = view.get("patch") if view.get("type") == "diff" else None
+    return patch if isinstance(patch, str) else ""
+
+
+def describe(call: Call) -> str:
+    arguments = arguments_of(call)
     telling = [str(arguments[name]) for name in _TELLING if arguments.get(name)]
     return one_line(f"{call.name} {' '.join(telling) or call.arguments}", 200)

@@ -1,11 +1,10 @@
 """Transcripts as Markdown and as HTML. Nothing that a user, a model or a tool wrote is markup."""
 
-import re
 from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from redea.views.text import safe
+from redea.views.text import fenced, safe
 from redea.views.transcript import Tone
 
 _SPEAKERS = {"user_message": "User", "assistant_message": "Assistant"}
@@ -54,9 +53,7 @@ def markdown(chapters: Sequence[Chapter]) -> str:
 
 
 def _fenced(texts: list[str]) -> list[str]:
-    text = safe("\n".join(texts))
-    fence = "`" * (max(map(len, re.findall("``+", text)), default=2) + 1)
-    return [f"{fence}text\n{text}\n{fence}"] if texts else []
+    return [fenced(safe("\n".join(texts)), "text")] if texts else []
 
 
 def html(chapters: Sequence[Chapter]) -> str:

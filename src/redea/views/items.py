@@ -8,12 +8,11 @@ import difflib
 from collections.abc import Iterator
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from redea.session import events as e
 from redea.session.messages import Call, Reasoning
-from redea.views.calls import describe
+from redea.views.calls import arguments_of, describe
 from redea.views.transcript import Transcript
 
 _DETAIL = 20_000  # characters of a call's input
@@ -77,12 +76,8 @@ def _reply(event: e.AssistantMessage) -> Iterator[Item]:
 
 
 def _call(seq: int, call: Call) -> Item:
-    try:
-        arguments = msgspec.json.decode(call.arguments, type=dict[str, object])
-    except (msgspec.DecodeError, RecursionError):
-        arguments = {}
     text = describe(call).removeprefix(f"{call.name} ")
-    match call.name, arguments:
+    match call.name, arguments_of(call):
         case "todo", {"items": list(todos)}:
             done = sum(isinstance(todo, dict) and todo.get("status") == "done" for todo in todos)
             text, detail, diff = f"{done} of {len(todos)} done", call.arguments, False

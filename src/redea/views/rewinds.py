@@ -1,10 +1,40 @@
-"""What a rewind does, for people."""
+"""What a rewind does and what it cannot undo, for people."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from redea.session import events as e
 from redea.session.files import Change
+from redea.views.calls import changes_git
 
 _LISTED = 200
+
+
+class Loss(NamedTuple):
+    """Something that the record of the files does not hold, so nothing can undo or carry it."""
+
+    kind: Literal["outside", "git", "files"]  # beyond the workspace, git's own data, or within it
+    text: str
+
+
+def losses(event: e.Event) -> Iterator[Loss]:
+    match event:
+        case e.FilesChanged() if event.ours:
+            yield from (Loss("files", f"changes to {p}, which is ignored") for p in event.ignored)
+        case e.RecordingFailed():
+            yield Loss("files", f"changes to files that were not recorded ({event.text})")
+        case e.Damaged(was="files_changed" | "missing"):
+            yield Loss("files", f"any changes to files in the damaged event {event.seq}")
+        case e.ToolStarted(outside=True):
+            yield Loss("outside", f"what `{event.summary}` did outside the workspace")
+        case e.ToolStarted() if changes_git(event):
+            yield Loss("git", f"what `{event.summary}` did to git's own data")
+        case e.ChildActed():
+            yield Loss("outside", f"what a subagent's {event.summary} did outside the workspace")
+        case e.Connection(allowed=True):
+            yield Loss("outside", f"requests to {event.host}:{event.port}")
 
 
 class Preview(Struct):

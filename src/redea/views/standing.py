@@ -56,7 +56,7 @@ def progress(state: State, ledger: Ledger) -> dict[str, object]:
     return {
         "seq": ledger.seq,
         "running": state.running,
-        "waiting": state.ended is not None and state.ended.outcome == "waiting",
+        "waiting": state.outcome == "waiting",
         "planning": state.direction.read_only,
         "tokens": state.history.tokens(),
         "cost": ledger.cost,

@@ -3,14 +3,16 @@
 import re
 
 # Controls, and the marks that reorder text or hide it, which could disguise a command.
-_UNSAFE = re.compile(
+_UNSAFE = (
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]"
 )
 
 
 def safe(text: str) -> str:
     """Text that a terminal can only display."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    if text.replace("\n", "").isprintable():
+        return text
+    return re.sub(_UNSAFE, lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int) -> str:
@@ -33,3 +35,9 @@ def table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(lines)
+
+
+def fenced(text: str, language: str = "") -> str:
+    """A block of Markdown in which nothing is markup."""
+    fence = "`" * (max(map(len, re.findall("``+", text)), default=2) + 1)
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,7 +1,9 @@
 """Events as lines for people. Each actor decides what a tone looks like."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from redea.session import events as e
 from redea.session.budget import count
@@ -14,7 +16,7 @@ Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]
 _MARKS = {"open": "☐", "doing": "◐", "done": "☑"}
 
 
-class Line(NamedTuple):
+class Line(Struct, frozen=True):
     tone: Tone
     text: str
 
@@ -51,6 +53,13 @@ class Transcript:
                 yield from _recovered(event)
             case _:
                 yield from _remark(event)
+
+    def retold(self, event: e.Event) -> list[Line]:
+        """For a reader who was not there, and so is also told how each run ended."""
+        if not isinstance(event, e.RunEnded):
+            return list(self.lines(event))
+        detail = "" if event.outcome == "done" else f": {event.text}"
+        return [Line("quiet", f"[{event.outcome}{detail}]")]
 
     def _heading(self, name: str, summary: str) -> Line:
         return Line("call", f"● {name if name == 'todo' else summary}")
@@ -100,6 +109,10 @@ def _remark(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"{event.model} · {event.mode} mode · sandbox {event.backend}")
         case e.Epoch():
             yield Line("quiet", f"Changed {event.reason}: {event.model} · {event.mode} mode")
+        case e.Submitted():
+            yield Line("quiet", f"{event.actor} submitted {event.repo} at {event.commit[:12]}.")
+        case e.Placed():
+            yield Line("quiet", f"Taken by {event.worker}.")
         case e.Alert() | e.SetAside() | e.RequestFailed():
             yield Line("warning", f"! {event.text}")
         case e.Notice() if event.shown:

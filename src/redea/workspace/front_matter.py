@@ -7,9 +7,9 @@ import re
 
 from msgspec import Struct
 
-_BLOCK = re.compile(r"\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
-_KEY = re.compile(r"^([A-Za-z][\w-]*)[ \t]*:(?!//)", re.MULTILINE)
-_ITEM = re.compile(r"[\w*.-]+(?:\([^()]*\))?")
+_BLOCK = r"(?ms)\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
+_KEY = r"(?m)^([A-Za-z][\w-]*)[ \t]*:(?!//)"
+_ITEM = r"[\w*.-]+(?:\([^()]*\))?"
 _LONGEST = 8192
 
 
@@ -29,15 +29,15 @@ class Document(Struct, frozen=True):
             return [name for name, on in value.items() if on not in ("false", "no")]
         if isinstance(value, list):
             value = ", ".join(item for item in value if isinstance(item, str))
-        return [item for item in _ITEM.findall(re.sub(r"\s#.*", "", str(value))) if item != "-"]
+        return [item for item in re.findall(_ITEM, re.sub(r"\s#.*", "", str(value))) if item != "-"]
 
 
 def parse(text: str) -> Document:
-    if not (block := _BLOCK.match(text)):
+    if not (block := re.match(_BLOCK, text)):
         return Document({}, text.strip())
     head = re.sub(r"(?m)^#.*\n", "", block[1])
     indent = len(head.lstrip("\n")) - len(head.lstrip())
-    _, *parts = _KEY.split(re.sub(rf"(?m)^[ \t]{{0,{indent}}}", "", head) if indent else head)
+    _, *parts = re.split(_KEY, re.sub(rf"(?m)^[ \t]{{0,{indent}}}", "", head) if indent else head)
     fields = {
         key.lower(): value[:_LONGEST] for key, value in zip(parts[::2], parts[1::2], strict=True)
     }

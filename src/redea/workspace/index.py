@@ -53,6 +53,24 @@ def stamp_in(packed: bytes) -> int:
     return int(stamp) if kind < 2 else UNSURE
 
 
+def claim_in(packed: bytes) -> bytes | None:
+    """The digest of bytes that the store is believed to hold, and that will not be read again."""
+    kind, _, kept, _, stamp, digest = _SEEN.unpack(packed)
+    return digest if kind < 2 and kept and stamp else None
+
+
+def size_if_same(packed: bytes, folder: int, name: bytes) -> int:
+    """The size of a file that was kept, has no other name and has not changed since, or else 0."""
+    kind, _, kept, size, stamp, _ = _SEEN.unpack(packed)
+    if kind >= 2 or not kept:
+        return 0
+    try:
+        info = os.lstat(name, dir_fd=folder)
+    except FileNotFoundError:
+        return 0
+    return size if stamp == stamp_of(info) and info.st_nlink == 1 else 0
+
+
 def is_kept(packed: bytes) -> bool:
     return bool(_SEEN.unpack(packed)[2])
 

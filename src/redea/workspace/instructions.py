@@ -1,4 +1,4 @@
-"""AGENTS.md and CLAUDE.md, from the user's own folder and up the tree from the workspace."""
+"""AGENTS.md and CLAUDE.md: the user's own, and those above and inside the workspace."""
 
 import os
 from pathlib import Path
@@ -8,6 +8,10 @@ from redea.workspace.text import decode, read_regular
 
 LIMIT = 65_536
 _NAMES = ("AGENTS.md", "CLAUDE.md")
+
+
+class LeftOut(Exception):
+    """Why a file is not used."""
 
 
 def find_instructions(workspace: str, config: Path) -> tuple[list[Instructions], list[str]]:
@@ -40,3 +44,35 @@ def _objection(path: Path, workspace: str) -> str | None:
     if target.stat().st_uid not in (0, os.getuid(), os.stat(workspace).st_uid):
         return "it belongs to another user"
     return None
+
+
+def nested_instructions(workspace: str, path: str) -> list[Instructions]:
+    """Those in the folders strictly below the workspace and down to `path`, outermost first."""
+    folder, touched = Path(workspace), Path(os.path.normpath(os.path.join(workspace, path)))
+    if not touched.is_relative_to(folder):
+        return []
+    found = []
+    for part in touched.relative_to(folder).parts:
+        folder /= part
+        files = (folder / name for name in _NAMES)
+        if (file := next(filter(os.path.isfile, files), None)) is None:
+            continue
+        try:
+            data = read_markdown(file, workspace)
+        except LeftOut:
+            continue
+        if text := decode(data[:LIMIT]).strip():
+            cut = "\n[The file goes on. Read it for the rest.]" if len(data) > LIMIT else ""
+            found.append(Instructions(str(file), text + cut))
+    return found
+
+
+def read_markdown(path: Path, within: str | None) -> bytes:
+    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
+    target = Path(os.path.realpath(path))
+    if within and not (target.is_relative_to(os.path.realpath(within)) and target.suffix == ".md"):
+        raise LeftOut("it is a link to something other than a Markdown file in the project")
+    try:
+        return read_regular(target, LIMIT + 1) or b""
+    except OSError as error:
+        raise LeftOut(error.strerror) from None

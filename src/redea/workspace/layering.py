@@ -18,13 +18,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from redea.session.files import Change
+from redea.session.files import Change, digest_of
 from redea.workspace import copying
 from redea.workspace.contract import Blobs
 from redea.workspace.mounting import Holder, Refused
 from redea.workspace.paths import inside, logged, split, unescaped
 from redea.workspace.restore import apply
-from redea.workspace.versions import MB, digest_of
+from redea.workspace.versions import MB
 from redea.workspace.writing import in_a_thread, sync_all
 
 DESCRIPTION = "view.json"

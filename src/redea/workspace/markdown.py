@@ -1,23 +1,22 @@
-"""The Markdown files that users keep for agents: skills, commands, agents and nested rules."""
+"""The Markdown files that users keep for agents: skills, commands and agents."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct
 
-from redea.context.prompt import Instructions
 from redea.workspace.front_matter import Document, parse
-from redea.workspace.instructions import LIMIT
-from redea.workspace.text import decode, read_regular
+from redea.workspace.instructions import LIMIT, LeftOut, read_markdown
+from redea.workspace.text import decode
 
 MOST = 200  # files of one kind in one folder
 _DESCRIPTION = 1024
-_NAME = re.compile(r"\w[\w.:+-]{0,127}")
-_PLACEHOLDER = re.compile(r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)")
+_NAME = r"\w[\w.:+-]{0,127}"
+_PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
 _CLAUDE_TOOLS = {
     "glob": "search",
     "grep": "search",
@@ -32,7 +31,6 @@ _CLAUDE_TOOLS = {
     "todowrite": "todo",
     "agent": "task",
 }
-_OUR_TOOLS = ("read", "write", "edit", "bash", "search", "job", "todo", "recall", "task", "mcp")
 
 
 class Skill(Struct, frozen=True):
@@ -52,11 +50,8 @@ class AgentFile(Struct, frozen=True):
     description: str
     instructions: str
     tools: tuple[str, ...] | None  # None: whatever its parent has
+    barred: tuple[str, ...]  # both by redea's names, if it has such a tool
     model: str | None
-
-
-class _LeftOut(Exception):
-    """Why a file is not used."""
 
 
 def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
@@ -71,16 +66,16 @@ def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
             try:
                 skill = _skill(path, within)
                 skills.setdefault(skill.name, skill)
-            except _LeftOut as reason:
+            except LeftOut as reason:
                 warnings.append(f"{path} was left out: {reason}.")
     return [skills[name] for name in sorted(skills)], list(dict.fromkeys(warnings))
 
 
 def _skill(path: Path, within: str | None) -> Skill:
-    document = parse(decode(_read(path, within)[:LIMIT]))
+    document = parse(decode(read_markdown(path, within)[:LIMIT]))
     name = _name(document, path.parent.name)
     if not (description := _description(document)):
-        raise _LeftOut("it has no description")
+        raise LeftOut("it has no description")
     return Skill(name, description, os.path.realpath(path))
 
 
@@ -89,7 +84,7 @@ def find_commands(workspace: str, home: Path, config: Path) -> dict[str, SlashCo
     commands: dict[str, SlashCommand] = {}
     for path, document in _documents("commands", workspace, home, config):
         name = "-".join(":".join(path.with_suffix("").parts).split())
-        if _NAME.fullmatch(name) and document.body:
+        if re.fullmatch(_NAME, name) and document.body:
             commands.setdefault(name, SlashCommand(name, _description(document), document.body))
     return commands
 
@@ -102,7 +97,7 @@ def expand(command: SlashCommand, argument: str) -> str:
     def fill(found: re.Match[str]) -> str:
         return "".join(words[int(found[1]) - 1 : int(found[1])]) if found[1] else argument
 
-    text, filled = _PLACEHOLDER.subn(fill, command.template)
+    text, filled = re.subn(_PLACEHOLDER, fill, command.template)
     return text if filled or not argument else f"{text}\n\n{argument}"
 
 
@@ -124,51 +119,21 @@ def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile
             continue
         try:
             name = _name(document, path.stem)
-        except _LeftOut:
+        except LeftOut:
             continue
         # `inherit`, `sonnet` and the like name no provider, so the parent's model is used.
         model = model if "/" in (model := document.text("model")) else None
-        agent = AgentFile(name, _description(document), document.body, _tools(document), model)
+        given, barred = document.items("tools"), _tools(document.items("disallowedTools") or ())
+        tools = None if given is None or "*" in given else _tools(given)
+        agent = AgentFile(name, _description(document), document.body, tools, barred, model)
         agents.setdefault(name, agent)
     return agents
 
 
-def _tools(document: Document) -> tuple[str, ...] | None:
-    given, barred = document.items("tools"), document.items("disallowedTools")
-    if given is not None and "*" in given:
-        given = None
-    if given is None and not barred:
-        return None
-    named = _OUR_TOOLS if given is None else dict.fromkeys(map(_our_tool, given))
-    return tuple(name for name in named if name not in map(_our_tool, barred or ()))
-
-
-def _our_tool(given: str) -> str:
-    name = given.partition("(")[0].strip()
-    if name.startswith("mcp__"):
-        return "mcp"
-    return name.lower() if name.lower() in _OUR_TOOLS else _CLAUDE_TOOLS.get(name.lower(), name)
-
-
-def nested_instructions(workspace: str, path: str) -> list[Instructions]:
-    """Those in the folders strictly below the workspace and down to `path`, outermost first."""
-    folder, touched = Path(workspace), Path(os.path.normpath(os.path.join(workspace, path)))
-    if not touched.is_relative_to(folder):
-        return []
-    found = []
-    for part in touched.relative_to(folder).parts:
-        folder /= part
-        files = (folder / name for name in ("AGENTS.md", "CLAUDE.md"))
-        if (file := next(filter(os.path.isfile, files), None)) is None:
-            continue
-        try:
-            data = _read(file, workspace)
-        except _LeftOut:
-            continue
-        if text := decode(data[:LIMIT]).strip():
-            cut = "\n[The file goes on. Read it for the rest.]" if len(data) > LIMIT else ""
-            found.append(Instructions(str(file), text + cut))
-    return found
+def _tools(given: Iterable[str]) -> tuple[str, ...]:
+    names = (item.partition("(")[0].strip().lower() for item in given)
+    ours = ("mcp" if name.startswith("mcp__") else _CLAUDE_TOOLS.get(name, name) for name in names)
+    return tuple(dict.fromkeys(ours))
 
 
 def _folders(
@@ -204,29 +169,18 @@ def _documents(
     for folder, within in _folders(kind, workspace, home, config):
         for path in islice(_walk(folder), MOST):
             try:
-                data = _read(path, within)
-            except _LeftOut:
+                data = read_markdown(path, within)
+            except LeftOut:
                 continue
             if 0 < len(data) <= LIMIT:  # half a prompt could mean something else than the whole
                 yield path.relative_to(folder), parse(decode(data))
 
 
-def _read(path: Path, within: str | None) -> bytes:
-    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
-    target = Path(os.path.realpath(path))
-    if within and not (target.is_relative_to(os.path.realpath(within)) and target.suffix == ".md"):
-        raise _LeftOut("it is a link to something other than a Markdown file in the project")
-    try:
-        return read_regular(target, LIMIT + 1) or b""
-    except OSError as error:
-        raise _LeftOut(error.strerror) from None
-
-
 def _name(document: Document, fallback: str) -> str:
     for given in (document.text("name"), fallback):
-        if _NAME.fullmatch(name := "-".join(given.split())):
+        if re.fullmatch(_NAME, name := "-".join(given.split())):
             return name
-    raise _LeftOut("its name must be letters, digits and hyphens")
+    raise LeftOut("its name must be letters, digits and hyphens")
 
 
 def _description(document: Document) -> str:

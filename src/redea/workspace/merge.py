@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from redea.session.files import Change, Version
+from redea.session.files import Change, Version, digest_of
 from redea.workspace.contract import Blobs
 from redea.workspace.lines import Edit, edits, is_text, lines_of
 from redea.workspace.obstacles import LARGEST, Plan
 from redea.workspace.trees import put_missing
-from redea.workspace.versions import digest_of, is_folder, read_path, restorable, stored
+from redea.workspace.versions import is_folder, read_path, restorable, stored
 
 _SHOWN_PLACES, _SHOWN_LINES, _SHOWN_WIDTH = 5, 30, 300
 
@@ -24,7 +24,6 @@ class Conflict(Struct, frozen=True):
 class Merged(Struct, frozen=True):
     changes: tuple[Change, ...] = ()  # to apply; none if there is a conflict
     conflicts: tuple[Conflict, ...] = ()
-    skipped: tuple[str, ...] = ()  # the child changed these, but their bytes were not kept
 
 
 class _Clash(Exception):
@@ -32,12 +31,14 @@ class _Clash(Exception):
 
 
 async def merge(changes: Iterable[Change], root: str, blobs: Blobs) -> Merged:
-    """Each change's `before` is the base. Merged contents are stored, and nothing is applied."""
+    """Each change's `before` is the base. Merged contents are stored, and nothing is applied.
+
+    A change whose bytes were not kept is passed over.
+    """
     merged: list[Change] = []
-    conflicts, skipped = [], []
+    conflicts = []
     for path, change in Plan(root, changes).changes.items():
         if not restorable(change):
-            skipped.append(change.path)
             continue
         try:
             now, data = await asyncio.to_thread(read_path, root, path, LARGEST)
@@ -54,7 +55,7 @@ async def merge(changes: Iterable[Change], root: str, blobs: Blobs) -> Merged:
     obstructed = await asyncio.to_thread(Plan(root, merged).conflicts)
     conflicts += (Conflict(path, reason) for path in obstructed)
     conflicts.sort(key=lambda conflict: conflict.path)
-    return Merged(() if conflicts else tuple(merged), tuple(conflicts), tuple(skipped))
+    return Merged(() if conflicts else tuple(merged), tuple(conflicts))
 
 
 async def _merged(change: Change, now: Version | None, data: bytes, blobs: Blobs) -> Version | None:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable
 
-from redea.session.files import Change, Version
+from redea.session.files import Change, Version, digest_of
 from redea.workspace import versions
 from redea.workspace.paths import inside, join, parents, split
 from redea.workspace.settings import LARGEST_FILE_MB
 from redea.workspace.trees import check
-from redea.workspace.versions import MB, digest_of, is_folder, net
+from redea.workspace.versions import MB, is_folder, net
 
 LARGEST = LARGEST_FILE_MB * MB
 

@@ -11,9 +11,9 @@ from redea.workspace.contract import BadRecord
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
 
-_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # to HFS+
-_SURROGATE = re.compile("[\udc80-\udcff]")
-_ESCAPE = re.compile(b"\0([89a-f][0-9a-f])")
+_INVISIBLE = "[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]"  # to HFS+
+_SURROGATE = "[\udc80-\udcff]"
+_ESCAPE = b"\0([89a-f][0-9a-f])"
 
 
 def spelled(path: str) -> str:
@@ -30,14 +30,14 @@ def logged(path: str) -> str:
     if path.isascii():
         return path
     text = os.fsencode(spelled(path)).decode(errors="surrogateescape")
-    return _SURROGATE.sub(lambda match: f"\0{ord(match[0]) & 0xFF:02x}", text)
+    return re.sub(_SURROGATE, lambda match: f"\0{ord(match[0]) & 0xFF:02x}", text)
 
 
 def unescaped(path: str) -> str:
     """The system's spelling of a path that this process logged."""
     if path.isascii() and "\0" not in path:
         return path
-    return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), path.encode()))
+    return os.fsdecode(re.sub(_ESCAPE, lambda match: bytes([int(match[1], 16)]), path.encode()))
 
 
 def native(path: str) -> str:
@@ -55,7 +55,7 @@ def _is_name(name: str) -> bool:
 
 def is_git(name: str) -> bool:
     """Also the names that some file systems take for `.git`."""
-    return (name if name.isascii() else _INVISIBLE.sub("", name)).lower() == ".git"
+    return (name if name.isascii() else re.sub(_INVISIBLE, "", name)).lower() == ".git"
 
 
 def join(folder: str, name: str) -> str:

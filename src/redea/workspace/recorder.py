@@ -18,20 +18,21 @@ from redea.workspace.contract import (
     Noticed,
     Recorder,
     RecordingError,
-    Tree,
     Unrecordable,
 )
 from redea.workspace.findings import Findings
-from redea.workspace.index import Index, Seen, stamp_in, unpack
+from redea.workspace.index import Index, claim_in
 from redea.workspace.paths import inside, join, logged, native, parents, split
 from redea.workspace.scanner import Scanner, Steps
 from redea.workspace.settings import ENABLED
+from redea.workspace.shelves import Shelves
 from redea.workspace.versions import MB, is_folder, net
 from redea.workspace.watching import open_watcher
 from redea.workspace.writing import in_a_thread
 
 _INLINE, _SLICE = 0.002, 0.05  # seconds of work on the loop's own thread, then at a time off it
 _BATCH_BYTES, _BATCH_BLOBS = MB, 1000
+_GROUPS = 128
 _WITH_EVENT = 256 << 10
 _NOTHING = Noticed()
 
@@ -168,27 +169,31 @@ class _Recorder:
         stale = bool(scanner.unread)
         await self._drive(scanner, scanner.read_unread())
         builder = trees.Builder(scanner.contents)
-        await self._drive(scanner, _shelve(scanner, builder))
+        shelves = Shelves(self._cache.with_name("shelves"))
+        await in_a_thread(shelves.load)
+        await shelves.forget_lost(self._blobs)
+        await self._drive(scanner, shelves.build(scanner, builder))
         self._manifest = builder.finish()
         await self._store(scanner)
         if stale:
             await asyncio.to_thread(scanner.index.save, self._cache, scanner.limit)
+        await in_a_thread(shelves.save)
         scanner.found = Findings()
 
     async def _distrust_lost(self, scanner: Scanner) -> None:
         """The cache says what a file holds, but only the store knows whether it has those bytes."""
-        claims: list[tuple[str, bytes, Seen, str]] = []
-        folders = list(scanner.index)
-        while folders and not self._closed:
-            for name, packed in scanner.index.get(folder := folders.pop()).items():
-                if stamp_in(packed) and (seen := unpack(packed)).version and seen.version.kept:
-                    claims.append((folder, name, seen, seen.version.digest))
-            while len(claims) >= _BATCH_BLOBS or (claims and not folders):
-                batch, claims = claims[:_BATCH_BLOBS], claims[_BATCH_BLOBS:]
-                lost = await self._blobs.missing([digest for *_, digest in batch])
-                for folder, name, seen, _ in (claim for claim in batch if claim[3] in lost):
-                    scanner.distrust(folder, name, seen)
-                await asyncio.sleep(0)
+        lost: set[str] = set()
+        # The store looks neighbours up faster than digests that are spread all over its index.
+        groups = [bytearray() for _ in range(_GROUPS)]
+        await self._drive(scanner, _group_claims(scanner.index, groups))
+        for group in groups:
+            for start in range(0, len(group), 32 * _BATCH_BLOBS):
+                if not self._closed:
+                    batch = group[start : start + 32 * _BATCH_BLOBS].hex(" ", 32).split()
+                    lost |= await self._blobs.missing(batch)
+                    await asyncio.sleep(0)
+        if lost:
+            await self._drive(scanner, scanner.distrust(lost))
 
     async def _look(self, scanner: Scanner, touched: set[str] | None, pins: list[str]) -> None:
         await self._drive(scanner, scanner.update(touched))
@@ -246,19 +251,10 @@ def _advance(scanner: Scanner, steps: Steps, seconds: float) -> bool:
     return not any(time.monotonic() > deadline or _is_full(scanner) for _ in steps)
 
 
-def _shelve(scanner: Scanner, builder: trees.Builder) -> Steps:
-    shelves: dict[str, list[str]] = {}
-    for folder in scanner.index:
-        shelves.setdefault(trees.shelf_of(logged(folder)), []).append(folder)
-    for shelf, folders in shelves.items():
-        entries: Tree = {
-            logged(join(folder, os.fsdecode(name))): version
-            for folder in folders
-            for name, packed in scanner.index.get(folder).items()
-            if (version := unpack(packed).version)
-        }
-        builder.add(shelf, entries)
-        scanner.held = sum(map(len, scanner.contents.values()))
+def _group_claims(index: Index, groups: list[bytearray]) -> Steps:
+    for folder in index:
+        for digest in filter(None, map(claim_in, index.get(folder).values())):
+            groups[digest[0] * _GROUPS >> 8] += digest
         yield
 
 

@@ -29,15 +29,13 @@ from redea.workspace.trees import check
 from redea.workspace.versions import MB, has_bytes, is_folder, restorable, stored
 from redea.workspace.writing import beside, chmod, empty, give, in_a_thread, sync_all, write
 
-__all__ = ["apply", "checkout", "conflicts", "present", "restorable"]
-
 _Filled = list[tuple[str, Version, bytes]]
 
 
-def present(root: str, path: str, limit: int = MAX_FILE_MB.default * MB) -> Version | None:
-    """What is at a path now, as a recorder that keeps files of up to `limit` bytes sees it."""
+def present(root: str, path: str) -> Version | None:
+    """What is at a path now, as a recorder that keeps files of the default size sees it."""
     try:
-        return versions.read_path(root, native(path), limit)[0]
+        return versions.read_path(root, native(path), MAX_FILE_MB.default * MB)[0]
     except OSError as error:
         raise RestoreError(f"Cannot read {path!r} in {root}: {error.strerror}.") from error
 

@@ -4,7 +4,7 @@ Ignore rules only decide whether to start recording a name. What is recorded sta
 it never looks deleted for being ignored. What is ignored leaves a mark in the index, so it never
 looks created for being ignored no longer: it is adopted.
 
-The work is in generators that pause after each name. Whoever drives them decides on which thread
+The work is in generators that pause every few names. Whoever drives them decides on which thread
 they run, and takes away the contents that pile up.
 """
 
@@ -12,7 +12,8 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Collection, Iterable, Iterator
+import sys
+from collections.abc import Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 from redea.session.files import Version
@@ -25,9 +26,11 @@ from redea.workspace.index import (
     Index,
     Listing,
     Seen,
+    claim_in,
     identity_of,
     is_kept,
     settled_stamp,
+    size_if_same,
     size_in,
     stamp_in,
     stamp_of,
@@ -38,6 +41,7 @@ from redea.workspace.versions import MB, is_folder
 from redea.workspace.watching import Watcher
 
 Steps = Iterator[None]
+_ENCODING = sys.getfilesystemencoding()
 UNREAD = Version("file", "0" * 64, 0)
 
 
@@ -80,11 +84,16 @@ class Scanner:
         yield from self._list_all("")
         self._hints = None
 
-    def distrust(self, folder: str, name: bytes, seen: Seen) -> None:
-        listing = self.index.get(folder)
-        listing[name] = Seen(UNREAD, size=seen.size).pack()
-        self.index.put(folder, listing)
-        self.unread.add(folder)
+    def distrust(self, lost: Collection[str]) -> Steps:
+        """Have the files with these digests read again."""
+        for folder in self.index:
+            listing = self.index.get(folder)
+            for name, packed in listing.items():
+                if (digest := claim_in(packed)) and digest.hex() in lost:
+                    listing[name] = Seen(UNREAD, size=size_in(packed)).pack()
+                    self.unread.add(folder)
+            self.index.put(folder, listing)
+            yield
 
     def read_unread(self) -> Steps:
         while self.unread:
@@ -171,11 +180,12 @@ class Scanner:
         finally:
             os.close(descriptor)
 
-    def _rules_in(self, folder: str, descriptor: int) -> Rules:
+    def _rules_in(self, folder: str, descriptor: int, *, plain: bool = False) -> Rules:
+        """A folder is `plain` if it is known to hold no ignore file and no repository."""
         outer = self._rules[split(folder)[0]] if folder else self.outer
         if folder and outer.ignores(folder, True):
             return EVERYTHING
-        return ignore.entering(outer, folder, descriptor)
+        return outer if plain else ignore.entering(outer, folder, descriptor)
 
     def _visit(self, folder: str, names: Iterable[str] | None, adopting: bool = False) -> Steps:
         """Look at some of a folder's names, or else at all of them."""
@@ -185,10 +195,14 @@ class Scanner:
             listing = self.index.get(folder)
             if names is None:
                 self.watcher.folder(folder, descriptor)  # first, so that nothing slips between
-                self._rules[folder] = self._rules_in(folder, descriptor)
-                names = {*os.listdir(descriptor), *map(os.fsdecode, listing)}
+                present = os.listdir(descriptor)
+                plain = not any(name[0] == "." for name in present)
+                self._rules[folder] = self._rules_in(folder, descriptor, plain=plain)
+                names = {*present, *map(os.fsdecode, listing)}
             hints = self._hints.pop(folder) if self._hints else {}
             visit = _Visit(folder, descriptor, listing, hints, adopting)
+            if hints:
+                names = yield from self._take_hints(visit, names)
             for name in names:
                 path = join(folder, name)
                 if name == ".git":
@@ -197,6 +211,24 @@ class Scanner:
                     yield from self._examine(visit, name, path)
                 yield
             self.index.put(folder, listing)
+        yield
+
+    def _take_hints(self, visit: _Visit, names: Iterable[str]) -> Generator[None, None, list[str]]:
+        """The short way for nearly every name of a survey: a file that is as it was. Returns the
+        other names."""
+        hints, listing, rest = visit.hints, visit.listing, []
+        lead, ignores = join(visit.path, ""), self._rules[visit.path].ignores
+        for name in names:
+            hint, path = hints.get(key := name.encode(_ENCODING, "surrogateescape")), lead + name
+            size = hint and size_if_same(hint, visit.descriptor, key)
+            if not hint or not size or path in self._private or ignores(path, False):
+                rest.append(name)
+                continue
+            listing[key] = hint
+            self._spend(size)
+            if not len(listing) % 64:
+                yield
+        return rest
 
     def _examine(self, visit: _Visit, name: str, path: str) -> Iterable[None]:
         key = os.fsencode(name)
@@ -288,10 +320,13 @@ class Scanner:
             visit.listing[key] = packed
             if not is_kept(packed):
                 self.unrecorded.add(path)
-            self._names_left -= 1
-            self._bytes_left -= size_in(packed)
-            if self._names_left < 0 or self._bytes_left < 0:
-                raise self._too_large()
+            self._spend(size_in(packed))
+
+    def _spend(self, size: int) -> None:
+        self._names_left -= 1
+        self._bytes_left -= size
+        if self._names_left < 0 or self._bytes_left < 0:
+            raise self._too_large()
 
     def _too_large(self) -> Unrecordable:
         many = self._names_left < 0

@@ -15,10 +15,10 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from redea.session.files import Change, Version
+from redea.session.files import Change, Version, digest_of
 from redea.workspace.contract import BadRecord, Blobs, Tree
 from redea.workspace.paths import native, split
-from redea.workspace.versions import LINK_MODE, digest_of, has_bytes
+from redea.workspace.versions import LINK_MODE, has_bytes
 
 V = TypeVar("V")
 
@@ -28,13 +28,13 @@ _FOLDER_DIGITS = 5
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
-class _Child(Struct, frozen=True, array_like=True):
+class Child(Struct, frozen=True, array_like=True):
     digest: str
     count: Annotated[int, Meta(ge=1)]
 
 
 class _Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    children: dict[Annotated[str, Meta(pattern=r"\A[0-9a-f]\Z")], _Child] = {}
+    children: dict[Annotated[str, Meta(pattern=r"\A[0-9a-f]\Z")], Child] = {}
     entries: Tree = {}
 
 
@@ -51,34 +51,30 @@ class Builder:
 
     def __init__(self, nodes: dict[str, bytes]) -> None:
         self._nodes = nodes
-        self._shelves: dict[str, dict[str, _Child]] = {}
+        self._shelves: dict[str, dict[str, Child]] = {}
 
-    def add(self, shelf: str, entries: Tree) -> None:
-        """All that is in the folders of one shelf."""
-        if entries:
-            self._shelves.setdefault(shelf[0], {})[shelf[1]] = self.build(entries, _SHELF)
+    def add(self, shelf: str, top: Child) -> None:
+        self._shelves.setdefault(shelf[0], {})[shelf[1]] = top
 
     def finish(self) -> str:
         children = {digit: self.seal(_Node(below)) for digit, below in self._shelves.items()}
         return self.seal(_Node(children)).digest
 
-    def build(self, entries: Tree, depth: int) -> _Child:
+    def build(self, entries: Tree, depth: int) -> Child:
         if depth >= _SHELF and len(entries) <= _LEAF:
             return self.seal(_Node(entries=entries))
         groups = _grouped(entries, depth)
         return self.seal(_Node({d: self.build(group, depth + 1) for d, group in groups.items()}))
 
-    def seal(self, node: _Node) -> _Child:
+    def seal(self, node: _Node) -> Child:
         data = _encode(node)
         self._nodes[digest := digest_of(data)] = data
-        return _Child(digest, _count(node))
+        return Child(digest, _count(node))
 
 
-async def save_tree(blobs: Blobs, tree: Tree) -> str:
-    nodes: dict[str, bytes] = {}
-    top = await asyncio.to_thread(Builder(nodes).build, tree, 0)
-    await put_missing(blobs, nodes)
-    return top.digest
+def build_shelf(entries: Tree, nodes: dict[str, bytes]) -> Child | None:
+    """From all that is in the folders of one shelf."""
+    return Builder(nodes).build(entries, _SHELF) if entries else None
 
 
 async def load_tree(blobs: Blobs, manifest: str) -> Tree:
@@ -118,9 +114,7 @@ async def amend(blobs: Blobs, manifest: str, changes: Iterable[Change]) -> str:
     nodes: dict[str, bytes] = {}
     builder, source = Builder(nodes), _Staged(blobs, nodes)
 
-    async def rewrite(
-        digest: str | None, place: str, edits: Mapping[str, Version | None]
-    ) -> _Child:
+    async def rewrite(digest: str | None, place: str, edits: Mapping[str, Version | None]) -> Child:
         node = await _load(blobs, digest, place)
         if not node.children:
             entries = {path: new for path, new in {**node.entries, **edits}.items() if new}

@@ -1,21 +1,16 @@
 """Reading what one name in an open folder holds now."""
 
 import errno
-import hashlib
 import os
 import stat
 from collections.abc import Iterable
 
-from redea.session.files import Change, Version
+from redea.session.files import Change, Version, digest_of
 from redea.workspace.contract import BadRecord, Blobs
 from redea.workspace.paths import ABSENT, inside, split
 
 MB = 1 << 20
 LINK_MODE = 0o777
-
-
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def lstat(folder: int, name: str) -> os.stat_result | None:

@@ -11,14 +11,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from redea.errors import RedeaError
-from redea.session.files import Change
+from redea.session.files import Change, digest_of
 from redea.settings.declare import Settings
 from redea.workspace.checkouts import Checkouts
 from redea.workspace.contract import Blobs, Recorder
 from redea.workspace.layering import DESCRIPTION, Layering, described
 from redea.workspace.mounting import Refused
 from redea.workspace.recorder import open_recorder
-from redea.workspace.versions import digest_of
 from redea.workspace.writing import discard, empty, in_a_thread
 
 
@@ -58,18 +57,10 @@ class Views:
         self._hidden = {path for path in below if path.split("/")[0] != ".."}
         # A mount on the workspace would cover a store that is inside it.
         self._mountable = sys.platform == "linux" and not self._hidden
-
         self._overlays = self._mountable  # until one is refused
 
-    async def prepare(self, manifest: str) -> None:
-        """Check the tree out ahead of time, which is the slow part of the first view."""
-        if self._overlays:
-            with _explained(), contextlib.suppress(Refused):
-                async with self._checkouts.using():
-                    await self._checkout(manifest)
-
     def exists(self, name: str) -> bool:
-        return described(self._home(name)) is not None
+        return described(self.home(name)) is not None
 
     async def open(
         self, name: str, origin: Origin | None, *, parent: View | None = None, mount: bool = True
@@ -79,7 +70,7 @@ class Views:
         `parent` is the parent's own view, if it has one. Without `mount`, which is for the native
         sandbox, a new view is a copy at a path of its own.
         """
-        home = self._home(name)
+        home = self.home(name)
         mount = mount and self._mountable and (not parent or parent.namespace is not None)
         source, above = (parent.root, parent.namespace) if parent else (self._place, None)
         layering = Layering(home, self._place, source, above, self._checkouts.folder)
@@ -113,23 +104,23 @@ class Views:
     async def remove(self, name: str) -> None:
         """It must be closed."""
         with _explained():
-            await _remove(self._home(name))
+            await remove_home(self.home(name))
 
     async def sweep(self, keep: Sequence[str] | None = None, spare: int = 1) -> None:
         """Remove half-made views, closed ones that are not in `keep` if it is given, and the
         checkouts that no view needs, apart from the `spare` that were used last."""
-        wanted = None if keep is None else set(map(self._home, keep))
+        wanted = None if keep is None else set(map(self.home, keep))
         with _explained():
             for home in self._homes():
                 if not described(home) or (wanted is not None and home not in wanted):
                     with contextlib.suppress(ViewError):
-                        await _remove(home)
+                        await remove_home(home)
             await self._checkouts.sweep(
                 lambda: {d.checkout for d in map(described, self._homes()) if d and d.checkout},
                 spare,
             )
 
-    def _home(self, name: str) -> Path:
+    def home(self, name: str) -> Path:
         return self._folder / f"view-{digest_of(name.encode())[:24]}"
 
     def _homes(self) -> list[Path]:
@@ -152,7 +143,7 @@ class Views:
     async def _checkout(self, manifest: str) -> tuple[str, list[Change]]:
         if found := await self._checkouts.find(manifest):
             return found
-        with _owning(home := self._home(os.urandom(8).hex())):
+        with _owning(home := self.home(os.urandom(8).hex())):
             try:
                 await Layering(home, self._place, self._place, None, home).probe()
             except Refused:
@@ -178,7 +169,8 @@ def _owning(home: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-async def _remove(home: Path) -> None:
+async def remove_home(home: Path) -> None:
+    """Raises ViewError if the view is open."""
     with _owning(home):
         (home / DESCRIPTION).unlink(missing_ok=True)  # first, so that half a view is none
         await in_a_thread(discard, home)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from redea.engine import listing
 from redea.engine.folding import load
 from redea.engine.housekeeping import folders, kin
 from redea.engine.housekeeping.purging import remove_family
@@ -75,9 +76,9 @@ class _Collector:
 
     async def survey(self) -> None:
         self._spools = await self._store.spools()  # first, so that each one's call is in a log
-        self._known = known = await kin.rows(self._store)
+        self._known = known = await listing.rows(self._store)
         for root in (name for name in known if kin.root_of(known, name) == name):
-            folded, _ = await load(self._store, root)
+            folded = await load(self._store, root)
             state, family = folded.state, kin.family(known, root)
             jobs = any(not job.end for job in state.jobs.values())
             running = any(known[name].owner for name in family)
@@ -125,10 +126,10 @@ class _Collector:
                         held = sum(sizes.get(digest, 0) for digest in await marks.files(event))
                         files[root] = files.get(root, 0) + held
         # Dropping records is for nothing if all their bytes belong to sessions that stay.
-        while (last := next((f[0] for f in families[::-1] if f[0] in files), "")) and not files[
-            last
-        ]:
-            del files[last]
+        for root in [family[0] for family in reversed(families) if family[0] in files]:
+            if files[root]:
+                break
+            del files[root]
         return files, talk
 
     async def _drop_files(self, family: list[str]) -> bool:
@@ -182,14 +183,14 @@ class _Collector:
                     spool.discard()
 
     async def sweep_folders(self) -> None:
-        world, now = self._world, await kin.rows(self._store)
+        world, now = self._world, await listing.rows(self._store)
         busy = {row.workspace for row in now.values() if row.owner}
         changed = {r.workspace for r in now.values() if r != self._known.get(r.id)}
         in_use = {world.places.views(workspace) for workspace in busy | changed}
         for folder, views in folders.all_views(world):
             if folder in in_use:
                 continue
-            kept = {folders.home_of(views, name) for name in self._views}
+            kept = set(map(views.home, self._views))
             bases = set(map(folders.stands_on, kept))
             stale = [home for home in folder.glob("view-*") if home not in kept]
             stale += [path for path in folders.checkouts(folder) if path.name not in bases]
@@ -208,11 +209,10 @@ class _Collector:
     async def sweep_tmps(self) -> None:
         """A session that is not done keeps its /tmp for as long as a cache lasts."""
         world, found = self._world, folders.tmps(self._world)
-        rows = {world.places.tmp(row.id): row for row in (await kin.rows(self._store)).values()}
+        rows = {world.places.tmp(row.id): row for row in (await listing.rows(self._store)).values()}
         for tmp in found:
             if row := rows.get(tmp):
-                ended = (await load(self._store, row.id))[0].state.ended
-                done = ended is not None and ended.outcome == "done"
+                done = (await load(self._store, row.id)).state.outcome == "done"
                 idle = not await self._store.owner(row.id)
                 spent = idle and (done or row.updated < world.now() - _CACHE_LIFE)
             else:  # a box starts before its session's first event

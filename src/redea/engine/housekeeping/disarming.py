@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from redea.engine.dispatching import as_history
 from redea.inference.profile import Profile
-from redea.journal.records import digest_of
 from redea.session import events as e
 from redea.session.direction import Frame
 from redea.session.facts import Backgrounded, Fact, Planned
+from redea.session.files import digest_of
 
 _TAG = " (imported)"  # no class, tool or workflow here has such a name
 _NO_LOOK_UP = ("bash", "todo")  # views know these by name
@@ -58,12 +59,14 @@ def _placed(event: e.Event, here: Destination) -> e.Event:
 
 def _powerless(event: e.Event, here: Destination) -> e.Event:
     match event:
+        case e.Submitted():
+            return as_history(event)
         case e.Configured():
-            return replace(event, values={})
+            return replace(event, values={}, wishes={})
         case e.Epoch():
             msgspec.convert(event.profile, Profile)
             # It fits no run and names no provider, so the next run begins an epoch of its own.
-            model = f"imported/{event.model.removeprefix('imported/')}"
+            model = e.IMPORTED + event.model.removeprefix(e.IMPORTED)
             return replace(event, model=model, profile={**event.profile, "base_url": ""})
         case e.Alert():  # a topic that was raised is never raised again
             return replace(event, topic="")

@@ -9,7 +9,7 @@ from typing import IO, Literal
 
 from msgspec.structs import replace
 
-from redea.engine.bench import redactor_for
+from redea.engine import listing
 from redea.engine.folding import branch, load
 from redea.engine.housekeeping import kin
 from redea.engine.housekeeping import references as refs
@@ -17,22 +17,23 @@ from redea.engine.housekeeping.archive import Writer
 from redea.engine.world import World
 from redea.errors import RedeaError
 from redea.journal.contract import Store, events
+from redea.policy.redaction import Redactor
 from redea.policy.secrets import secrets_in_dotenv
 from redea.session import events as e
-from redea.settings.declare import Settings
-from redea.views import documents
+from redea.views import atif, documents
 from redea.views.transcript import Line, Transcript
 from redea.workspace import trees
 from redea.workspace.contract import BadRecord
 from redea.workspace.dotenv import Dotenvs
 
-Format = Literal["archive", "markdown", "html"]
+Format = Literal["archive", "markdown", "html", "atif"]
 
 _SUFFIXES: dict[str, Format] = {
     ".md": "markdown",
     ".markdown": "markdown",
     ".html": "html",
     ".htm": "html",
+    ".json": "atif",
 }
 _UNREDACTED = (
     "The archive holds the workspace's recorded files as they were, with any secrets in them "
@@ -79,23 +80,39 @@ async def export(
     if form == "archive":
         with contextlib.closing(Writer(file)) as writer:
             return await _Archiver(world.store, writer).write(session, files)
-    render = documents.markdown if form == "markdown" else documents.html
-    names = kin.family(await kin.rows(world.store), session)
-    file.write(render([await _chapter(world, name) for name in names]).encode())
+    names = kin.family(await listing.rows(world.store), session)
+    if form == "atif":
+        file.write(await _trajectory(world, names))
+    else:
+        render = documents.markdown if form == "markdown" else documents.html
+        file.write(render([await _chapter(world, name) for name in names]).encode())
     return []
 
 
+def _redactor(world: World, *workspaces: str) -> Redactor:
+    redactor = world.redactor()
+    for workspace in workspaces:
+        for data in Dotenvs(workspace).changed(search=True):
+            redactor.add(secrets_in_dotenv(data))
+    return redactor
+
+
+async def _trajectory(world: World, names: list[str]) -> bytes:
+    logs, workspaces = [], set()
+    for name in names:
+        folded = await load(world.store, name)
+        whole = [event async for event in events(world.store, name)]
+        logs.append(atif.Log(name, whole, folded.ledger.path(folded.ledger.seq)))
+        workspaces.add(folded.state.workspace)
+    return atif.render(logs, _redactor(world, *workspaces).text)
+
+
 async def _chapter(world: World, session: str) -> documents.Chapter:
-    folded, _ = await load(world.store, session)
-    redactor = redactor_for(Settings(), world.environ)
-    for data in Dotenvs(folded.state.workspace).changed(search=True):
-        redactor.add(secrets_in_dotenv(data))
+    folded = await load(world.store, session)
+    redactor = _redactor(world, folded.state.workspace)
     transcript, entries = Transcript(output_lines=None), []
     async for event in branch(world.store, session, folded.ledger, folded.ledger.seq):
-        lines = list(transcript.lines(event))
-        if isinstance(event, e.RunEnded):
-            detail = "" if event.outcome == "done" else f": {event.text}"
-            lines = [Line("quiet", f"[{event.outcome}{detail}]")]
+        lines = transcript.retold(event)
         if isinstance(event, e.UserMessage) and not event.images:
             lines = [Line("user", event.text)]
         if lines:
@@ -115,7 +132,7 @@ class _Archiver:
 
     async def write(self, session: str, files: bool) -> list[str]:
         recorded = False
-        for name in kin.family(await kin.rows(self._store), session):
+        for name in kin.family(await listing.rows(self._store), session):
             log = []
             async for event in events(self._store, name):
                 event = event if files else refs.without_files(event, "was left out of an export")

@@ -10,7 +10,7 @@ from redea.engine.housekeeping.secret import Secret
 from redea.engine.world import World
 from redea.errors import RedeaError
 from redea.workspace.layering import described
-from redea.workspace.views import ViewError, Views, _remove
+from redea.workspace.views import ViewError, Views, remove_home
 from redea.workspace.writing import discard
 
 _CHUNK = 1 << 20
@@ -22,14 +22,10 @@ def all_views(world: World) -> Iterator[tuple[Path, Views]]:
         yield folder, Views(str(folder), folder, world.store, places.private)
 
 
-def home_of(views: Views, name: str) -> Path:
-    return views._home(name)
-
-
 async def remove_view(home: Path) -> None:
     """Unless it is open."""
     with contextlib.suppress(ViewError, OSError):
-        await _remove(home)
+        await remove_home(home)
 
 
 def checkouts(folder: Path) -> list[Path]:

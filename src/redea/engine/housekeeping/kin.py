@@ -8,11 +8,7 @@ from redea.engine.world import local_user
 from redea.errors import RedeaError
 from redea.journal.contract import Lease, Store, events
 from redea.session.events import Forked
-from redea.views.listing import Row, row
-
-
-async def rows(store: Store) -> dict[str, Row]:
-    return {s.id: row(s.id, s.first, s.last, s.owner) for s in await store.sessions()}
+from redea.views.listing import Row
 
 
 def family(known: dict[str, Row], session: str) -> list[str]:

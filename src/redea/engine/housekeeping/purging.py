@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from redea.engine import listing
 from redea.engine.housekeeping import folders, kin
 from redea.engine.housekeeping.scrubbing import Scrubber
 from redea.engine.housekeeping.secret import Secret
@@ -24,7 +25,7 @@ class Erasure:
 
 async def doomed_with(world: World, session: str) -> list[str]:
     """What `purge_session` would erase."""
-    known = await kin.rows(world.store)
+    known = await listing.rows(world.store)
     if (root := kin.root_of(known, session)) != session:
         raise UsageError(f"{session} is a subagent. Purge {root} instead.")
     kin.require_idle(known, doomed := kin.family(known, session))
@@ -33,7 +34,7 @@ async def doomed_with(world: World, session: str) -> list[str]:
 
 async def purge_session(world: World, session: str) -> list[str]:
     store, doomed = world.store, await doomed_with(world, session)
-    known = await kin.rows(store)
+    known = await listing.rows(store)
     await remove_family(world, doomed)
     others = {row.workspace for name, row in known.items() if name not in doomed}
     for cache in folders.caches(world, {known[name].workspace for name in doomed} - others):
@@ -79,7 +80,7 @@ async def _view_names(world: World, sessions: Collection[str]) -> set[str]:
 async def purge_secret(world: World, text: str, session: str | None = None) -> Erasure:
     """From one session with its family and forks, or from all."""
     store, secret, erasure = world.store, Secret(text), Erasure()
-    known = await kin.rows(store)
+    known = await listing.rows(store)
     scope = await kin.with_forks(store, known, session) if session else list(known)
     kin.require_idle(known, scope)
     scrubber = Scrubber(store, secret)
@@ -121,7 +122,7 @@ async def _purge_views(
     for folder, views in folders.all_views(world):
         tainted = [path for path in folders.checkouts(folder) if folders.holds(path, secret)]
         homes = set(folder.glob("view-*"))
-        ours = homes if names is None else homes & {folders.home_of(views, n) for n in names}
+        ours = homes if names is None else homes & set(map(views.home, names))
         doomed = {
             home
             for home in ours

@@ -11,10 +11,10 @@ from redea.engine.housekeeping import references as refs
 from redea.engine.housekeeping.secret import MARK, Secret, structural
 from redea.errors import UsageError
 from redea.journal.contract import Lease, Store, events
-from redea.journal.records import Record, digest_of, pack
+from redea.journal.records import Record, pack
 from redea.session import events as e
 from redea.session.commands import Command
-from redea.session.files import Change
+from redea.session.files import Change, digest_of
 from redea.session.messages import Status
 from redea.settings.layers import Layer, merge
 from redea.workspace import trees
@@ -84,8 +84,7 @@ class Scrubber:
         if not (draft.events or draft.commands):
             return []
         folded = Folded()
-        async for event in events(self._store, session):
-            await folded.follow(self._store, session, event)
+        await folded.catch_up(self._store, session)
         state, ledger = folded.state, folded.ledger
         ending: list[e.Event] = [e.Erased(tuple(draft.events))]
         if state.epoch:

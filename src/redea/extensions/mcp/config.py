@@ -6,23 +6,23 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from redea.errors import RedeaError, UsageError
+from redea.errors import UsageError
 from redea.extensions.mcp.settings import OFF, SERVERS, Server
 from redea.settings.declare import Settings
-from redea.workspace.text import decode, read_regular
+from redea.workspace.text import decode, read_settings_file, write_settings_file
 
 PROJECT_FILE = ".mcp.json"
-_LIMIT = 1 << 20
 _TYPES = ("", "stdio", "http", "streamablehttp", "sse")
 _STRING_OR_SLOPPINESS = r'(?s)("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[]}])'
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     server: Server
     origin: str
     on: bool
@@ -114,15 +114,10 @@ def _as_text(raw: object) -> object:
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    try:
-        return _parse(path, read_regular(path, _LIMIT + 1))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Correct or remove it.") from None
+    return _parse(path, read_settings_file(path))
 
 
 def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
-    if data and len(data) > _LIMIT:
-        raise UsageError(f"{path} is over the limit of 1 MB. Shorten it.")
     if not (text := decode(data or b"")).strip():
         return {"mcpServers": {}}
     for _ in range(2):  # a comment may stand between a comma and its bracket
@@ -140,15 +135,6 @@ def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
 
 def write_document(path: Path, document: dict[str, Any], new_mode: int) -> None:
     path = Path(os.path.realpath(path))
-    fresh = path.with_name(f"{path.name}.{os.getpid()}")
     text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        mode = path.stat().st_mode & 0o777 if path.exists() else new_mode
-        with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(text.encode(errors="backslashreplace"))
-            file.flush()
-            os.fsync(file.fileno())
-        fresh.replace(path)
-    except OSError as error:
-        raise RedeaError(f"Cannot write {path}: {error.strerror}.") from None
+    mode = path.stat().st_mode & 0o777 if path.exists() else new_mode
+    write_settings_file(path, text.encode(errors="backslashreplace"), mode)

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from binascii import b2a_base64
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import msgspec
+from msgspec import Struct
 
 from redea.inference.codecs import Block
 from redea.inference.contract import Demand, Request
@@ -39,7 +40,7 @@ BLOCKS_END = b"}]}"
 encode = msgspec.json.encode
 
 
-class Item(NamedTuple):
+class Item(Struct, frozen=True):
     """One member of the provider's list of messages."""
 
     role: Role
@@ -47,7 +48,7 @@ class Item(NamedTuple):
     seq: int | None = None
 
 
-class Picture(NamedTuple):
+class Picture(Struct, frozen=True):
     media_type: str
     data: str
 
@@ -74,7 +75,6 @@ class BaseEncoder(ABC):
         opening = self.system(system, head) if system.strip() else None
         self._head = encode(head | {self.list_field: []})[:-2]
         self._hash = sha256(self._head)
-        self._size = len(self._head)
         self._parts: list[bytes] = []  # each but the first begins with its comma
         self._seqs: list[int | None] = []
         self._role: Role = "system"
@@ -129,11 +129,10 @@ class BaseEncoder(ABC):
         options = merged(self._options, self._demanded(demand)) if demand else self._options
         tail = b"]," + encode(options)[1:] if options else b"]}"
         pieces = [self._head, *self._parts]
-        size, digest = self._size, self._hash.copy()
+        digest = self._hash.copy()
         if self._role in ("system", "assistant"):
             # No model may be handed a turn to finish. `_items` says the same before its reply.
             pieces.append(self._encoded(self.user(GO_ON, ())))
-            size += len(pieces[-1])
             digest.update(pieces[-1])
         if self.profile.cache_marks:
             # The last mark writes the cache. The one before it finds the previous entry however
@@ -144,10 +143,11 @@ class BaseEncoder(ABC):
                     digest.update(b"mark %d" % index)
         pieces.append(tail)
         digest.update(tail)
-        return Request(b"".join(pieces), digest.hexdigest(), size, self.seq_at)
+        return Request(b"".join(pieces), digest.hexdigest(), self._seq_at)
 
-    def seq_at(self, index: int) -> int | None:
-        return self._seqs[index] if 0 <= index < len(self._seqs) else None
+    def _seq_at(self, index: int) -> int | None:
+        """None for a message that is not in the log, such as an example."""
+        return (self._seqs[index] or None) if 0 <= index < len(self._seqs) else None
 
     # For the formats
 
@@ -177,7 +177,6 @@ class BaseEncoder(ABC):
                 continue
             data = b2a_base64(self._images[image.blob], newline=False).decode()
             pictures.append(Picture(image.media_type, data))
-            self._size -= len(data)
         return "\n".join(lines) or ("(see the image)" if pictures else empty), pictures
 
     def output(self, result: Result) -> tuple[str, Sequence[Picture]]:
@@ -223,7 +222,6 @@ class BaseEncoder(ABC):
         self._parts.append(part)
         self._seqs.append(item.seq)
         self._hash.update(part)
-        self._size += len(part)
         self._role = item.role
 
     def _fixed_options(self, cache_key: str) -> Json:

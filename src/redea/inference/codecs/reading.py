@@ -11,7 +11,7 @@ from redea.inference.codecs import Block
 from redea.inference.contract import Delta, ProviderError, Reply, Request
 from redea.inference.failures import classify
 from redea.inference.sse import EventSplitter
-from redea.session.messages import Call, Stop, Usage
+from redea.session.messages import Call, Stop, Usage, valid
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 Event = TypeVar("Event")
@@ -50,11 +50,11 @@ class BaseReader(ABC, Generic[Event]):
         if not self._needs_mending:
             return reply
         text = json.dumps(msgspec.to_builtins(reply), ensure_ascii=False)
-        return msgspec.json.decode(_mended(text), type=Reply)
+        return msgspec.json.decode(valid(text), type=Reply)
 
     def show(self, kind: Literal["text", "reasoning"], text: str) -> None:
         if text:
-            self._on_delta(Delta(kind, _mended(text) if self._needs_mending else text))
+            self._on_delta(Delta(kind, valid(text) if self._needs_mending else text))
 
     def error(self, error: object) -> ProviderError:
         body = json.dumps({"error": error}).encode()
@@ -105,7 +105,7 @@ class BaseReader(ABC, Generic[Event]):
             plain = json.loads(text, parse_constant=_not_json, parse_float=_finite)
             return msgspec.convert(plain, self.event_type)
         except ValueError as error:
-            raise damaged(_mended(str(error))) from None
+            raise damaged(valid(str(error))) from None
 
 
 def damaged(why: str) -> ProviderError:
@@ -114,10 +114,6 @@ def damaged(why: str) -> ProviderError:
 
 def cut_short() -> ProviderError:
     return ProviderError("transient", "The reply's stream ended before the reply did.")
-
-
-def _mended(text: str) -> str:
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _not_json(word: str) -> Any:

@@ -50,9 +50,6 @@ class TextEncoder:
             demand = Demand(grammar=self._grammar)
         return self._inner.request(demand)
 
-    def seq_at(self, index: int) -> int | None:
-        return self._inner.seq_at(index) or None  # an example is not in the log
-
     def _as_text(self, message: Message) -> Message:
         match message:
             case User():

@@ -28,7 +28,7 @@ class TextModel:
                 on_delta(Delta("text", prose))
 
         reply = await self._inner.complete(request, forward)
-        text = "".join(block.text for block in reply.blocks if isinstance(block, Text))
+        text = reply.text
         found = parse(stream.unlabelled(text), self._schemas, cut=reply.stop == "length")
         prose = [block.text for block in found if isinstance(block, Text)]
         if (rest := "".join(prose)[stream.shown :]).strip():

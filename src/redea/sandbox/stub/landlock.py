@@ -35,6 +35,7 @@ READING = EXECUTE | READ_FILE | READ_DIR
 RIGHTS_SINCE = {1: REFER - 1, 2: REFER, 3: TRUNCATE, 5: IOCTL, 9: UNIX_SOCKETS}
 SCOPES_SINCE = 6  # signals and abstract sockets stay inside
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "shm")
+MOST_HELD = 256
 
 
 class Ruleset:
@@ -119,6 +120,14 @@ class Landlock(Confinement):
     def find(self, paths: list[str]) -> None:
         """Hidden files are known by inode, so a new name does not free them."""
         holes, above = inodes(paths)
+        # While one is open, no other file can get its number and be hidden in its place.
+        for path in paths if holes - self.holes and len(self.holes) < MOST_HELD else ():
+            try:
+                if inode(path) not in self.holes and len(self.holes) < MOST_HELD:
+                    os.open(path, os.O_PATH | os.O_NOFOLLOW)
+                    self.holes.add(inode(path))
+            except OSError:
+                continue
         self.holes |= holes
         self.above |= above
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from typing import Any
 else:
     import _signal as signal
+if tree.LINUX:
+    from redea.sandbox.stub import linux
 
 FILE_CALLS: dict[str, Callable[..., object]] = {
     "look": files.look,
@@ -184,8 +186,6 @@ def start(loop: Loop, plan: dict[str, Any], box: Confinement) -> Stub:
         tree.sweep(plan["box"])
     try:
         if tree.LINUX:
-            from redea.sandbox.stub import linux
-
             if plan["namespace"]:
                 linux.join(plan["namespace"])
             linux.supervise()

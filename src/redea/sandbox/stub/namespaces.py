@@ -167,7 +167,8 @@ def stage() -> None:
 
 def system(scratch: str) -> None:
     bind("/proc", NEW + "/proc", False)
-    if os.geteuid() == 0:  # these obey the user id, with capabilities or without
+    # These obey the user id, with capabilities or without, and root may go by another id here.
+    if os.geteuid() == 0 or os.access("/proc/sys/kernel/core_pattern", os.W_OK):
         for name in os.listdir("/proc"):
             path = f"{NEW}/proc/{name}"
             mode = os.lstat(path).st_mode

@@ -12,7 +12,7 @@ from redea.session.fold import calls, conversation, direction, runs
 from redea.session.state import State
 
 # Snapshots are discarded when this changes. Raise it with any change to the state or the fold.
-VERSION = 1
+VERSION = 3
 
 
 def _kinds(handler: Callable[..., None]) -> tuple[type, ...]:

@@ -15,7 +15,7 @@ def on_session(state: State, event: e.SessionStarted) -> None:
 def on_settings(state: State, event: e.Configured) -> None:
     if any(state.settings.get(key) != event.values.get(key) for key in _SIZES_THE_WINDOW):
         state.learned_window = None
-    state.settings = event.values
+    state.settings, state.wishes = event.values, event.wishes
 
 
 def on_extensions(state: State, event: e.ExtensionsLoaded) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
-from hashlib import sha256
 
 from msgspec import Struct
 
 from redea.errors import RedeaError
 from redea.sandbox.contract import Command, Entry, FileChanged, FileError
 from redea.session.facts import Changed
+from redea.session.files import digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.files.diff import unified
@@ -27,7 +27,7 @@ class Change(Struct, frozen=True, dict=True):
 
     @cached_property
     def fact(self) -> Changed:
-        after = None if self.data is None else sha256(self.data).hexdigest()
+        after = None if self.data is None else digest_of(self.data)
         return Changed(self.old.path, self.old.digest, after)
 
 

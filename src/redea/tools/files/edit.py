@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from msgspec import Struct
-
 from redea.sandbox.contract import Entry
-from redea.session.messages import ToolSpec
-from redea.tools.contract import Action, Context, Refused, Tool
-from redea.tools.files.change import LARGEST, Change, look_to_change, open_text, propose, reconcile
+from redea.tools.catalog import EditArguments
+from redea.tools.contract import Action, Context, Refused
+from redea.tools.files.change import LARGEST, Change, look_to_change, open_text, propose
 from redea.tools.files.diff import shared_ends
 from redea.tools.files.hidden import Hidden
 from redea.tools.files.paths import short
@@ -18,14 +16,7 @@ from redea.tools.files.write import overwrite
 _MOST = 50_000
 
 
-class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
-    path: str
-    old: str
-    new: str
-    all: bool = False
-
-
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: EditArguments) -> Action:
     entry = await look_to_change(ctx, arguments.path)
 
     async def work_out() -> list[Change]:
@@ -36,7 +27,7 @@ async def _plan(ctx: Context, arguments: Arguments) -> Action:
     return await propose(ctx, [entry], work_out, reads=True)
 
 
-async def _replace(ctx: Context, entry: Entry, arguments: Arguments) -> Change:
+async def _replace(ctx: Context, entry: Entry, arguments: EditArguments) -> Change:
     document = await open_text(ctx, entry)
     text, name = document.text, short(ctx, entry.path)
     hidden = Hidden(ctx.redactor, text)
@@ -84,25 +75,3 @@ def _lines(text: str, starts: list[int]) -> str:
     numbers = list(dict.fromkeys(str(text.count("\n", 0, start) + 1) for start in starts[:10]))
     more = " and later" if len(starts) > 10 else ""
     return f"line{'s' * (len(numbers) > 1)} {', '.join(numbers)}{more}"
-
-
-EDIT = Tool(
-    ToolSpec(
-        "edit",
-        "Replace exact text in a file. `old` must occur once, unless `all`.",
-        {
-            "type": "object",
-            "properties": {
-                "path": {"type": "string"},
-                "old": {"type": "string"},
-                "new": {"type": "string"},
-                "all": {"type": "boolean"},
-            },
-            "required": ["path", "old", "new"],
-        },
-    ),
-    Arguments,
-    _plan,
-    "reconciled",
-    reconcile,
-)

@@ -2,12 +2,11 @@
 
 import posixpath
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.sandbox.contract import Entry
-from redea.session.messages import ToolSpec
-from redea.tools.contract import Action, Context, Refused, Tool
+from redea.tools.catalog import PatchArguments
+from redea.tools.contract import Action, Context, Refused
 from redea.tools.files.change import (
     LARGEST,
     Change,
@@ -15,7 +14,6 @@ from redea.tools.files.change import (
     look_to_change,
     open_text,
     propose,
-    reconcile,
 )
 from redea.tools.files.hidden import Hidden
 from redea.tools.files.hunks import Miss, patched
@@ -25,11 +23,7 @@ from redea.tools.files.text import decode, plain
 from redea.tools.files.write import overwrite
 
 
-class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
-    input: str
-
-
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: PatchArguments) -> Action:
     sections = parse(plain(arguments.input))
     added = {section.path for section in sections if section.verb == "Add"}
     # To delete a file and add it again is how these models rewrite one.
@@ -110,17 +104,3 @@ async def _check_no_link(ctx: Context, path: str, entry: Entry) -> None:
     folder, name = posixpath.split(absolute(ctx, path))
     if posixpath.join(await ctx.sandbox.resolve(folder), name) != entry.path:
         raise Refused(f"{path} is a link. Move or delete it with bash.")
-
-
-PATCH = Tool(
-    ToolSpec(
-        "apply_patch",
-        "Change files. `input` is:\n*** Begin Patch\n*** Update File: path\n@@ enclosing line\n"
-        " context\n-old\n+new\n*** Add File: path\n+line\n*** Delete File: path\n*** End Patch",
-        {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]},
-    ),
-    Arguments,
-    _plan,
-    "reconciled",
-    reconcile,
-)

@@ -3,15 +3,14 @@
 import asyncio
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.errors import RedeaError
 from redea.sandbox.contract import Entry
 from redea.session.facts import Fact, Seen, Shown
-from redea.session.messages import ToolSpec
 from redea.tools import images
-from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.catalog import ReadArguments
+from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.files.diff import unified
 from redea.tools.files.excerpt import WHOLE, Excerpt, excerpt
 from redea.tools.files.paths import absolute, look_again, missing, short
@@ -20,13 +19,7 @@ _NOTES = 320  # bytes of the budget that are kept for what is said about a page
 _WORTH_A_REFERENCE = 200
 
 
-class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
-    path: str
-    offset: int | None = None
-    limit: int | None = None
-
-
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: ReadArguments) -> Action:
     if min(arguments.offset or 0, arguments.limit or 0) < 0:
         raise Refused("`offset` is a line number, from 1, and `limit` a number of lines.")
     path = await ctx.sandbox.resolve(absolute(ctx, arguments.path))
@@ -132,23 +125,3 @@ def _listing(ctx: Context, entry: Entry, first: int, limit: int | None) -> str:
     after = first + len(names)
     more = [f"[Go on with offset={after}.]"] if after <= len(entry.names) else []
     return "\n".join([f"{title}:", *names, *more])
-
-
-READ = Tool(
-    ToolSpec(
-        "read",
-        "Read a file (numbered lines), image or folder. `offset` is the first line.",
-        {
-            "type": "object",
-            "properties": {
-                "path": {"type": "string"},
-                "offset": {"type": "integer"},
-                "limit": {"type": "integer"},
-            },
-            "required": ["path"],
-        },
-    ),
-    Arguments,
-    _plan,
-    "read",
-)

@@ -6,12 +6,11 @@ from functools import partial
 from itertools import groupby
 from unicodedata import normalize
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.sandbox.contract import FileError, Hit, Query
-from redea.session.messages import ToolSpec
-from redea.tools.contract import Action, Context, Outcome, Tool
+from redea.tools.catalog import SearchArguments
+from redea.tools.contract import Action, Context, Outcome
 from redea.tools.files.excerpt import WHOLE, excerpt
 from redea.tools.files.paths import absolute, short
 from redea.tools.files.text import plain
@@ -21,13 +20,7 @@ _NOTES = 120
 _LIKE_A_KEY = r"[A-Za-z0-9+/]{60}|^\W{0,16}(?:[A-Za-z0-9+/=]{4}){2,}(?:\\n)?\W{0,4}$"
 
 
-class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
-    pattern: str | None = None
-    path: str | None = None
-    glob: str | None = None
-
-
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: SearchArguments) -> Action:
     path = await ctx.sandbox.resolve(absolute(ctx, arguments.path or "."))
     limit = 200 if arguments.pattern else 1000
     query = Query(path, arguments.pattern or "", arguments.glob or "", limit)
@@ -54,6 +47,8 @@ async def _search(ctx: Context, query: Query) -> Outcome:
             break
     if more:
         lines.append("[There are more. Narrow the pattern, path or glob.]")
+    if not query.pattern and [hit.path for hit in found.hits] == [query.path]:
+        lines.append("[That is a file. Use read to see its text.]")
     nothing = "No matches" if query.pattern else "No files"
     return Outcome("\n".join(lines) or f"{nothing}. Ignored files are left out.")
 
@@ -96,23 +91,3 @@ async def _redacted(ctx: Context, hits: list[Hit]) -> list[str]:
         if number - first < len(lines) and "[redacted:" in lines[number - first]:
             texts[at] = lines[number - first]
     return texts
-
-
-SEARCH = Tool(
-    ToolSpec(
-        "search",
-        "Find lines by regex `pattern`, or without one list files. `glob` filters names, "
-        "like *.py. Skips ignored files.",
-        {
-            "type": "object",
-            "properties": {
-                "pattern": {"type": "string"},
-                "path": {"type": "string"},
-                "glob": {"type": "string"},
-            },
-        },
-    ),
-    Arguments,
-    _plan,
-    "read",
-)

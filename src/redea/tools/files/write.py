@@ -1,19 +1,12 @@
 """The `write` tool."""
 
-from msgspec import Struct
-
 from redea.sandbox.contract import Entry
-from redea.session.messages import ToolSpec
-from redea.tools.contract import Action, Context, Refused, Tool
-from redea.tools.files.change import Change, check_current, look_to_change, propose, reconcile
+from redea.tools.catalog import WriteArguments
+from redea.tools.contract import Action, Context, Refused
+from redea.tools.files.change import Change, check_current, look_to_change, propose
 from redea.tools.files.hidden import Hidden
 from redea.tools.files.paths import short
 from redea.tools.files.text import Document, decode, plain, split_lines
-
-
-class Arguments(Struct, frozen=True, forbid_unknown_fields=True):
-    path: str
-    content: str
 
 
 def overwrite(ctx: Context, entry: Entry, content: str) -> Change:
@@ -23,12 +16,12 @@ def overwrite(ctx: Context, entry: Entry, content: str) -> Change:
     content = hidden.restore(content)
     note = hidden.check(plain(content))
     count = len(split_lines(content))
-    verb = "Created" if entry.kind == "missing" else "Wrote"
+    verb = "Created" if entry.kind == "missing" else "Replaced all of"
     report = f"{verb} {short(ctx, entry.path)} ({count} line{'s' * (count != 1)}). {note}"
     return Change(entry, document.rewritten(content), report.strip())
 
 
-async def _plan(ctx: Context, arguments: Arguments) -> Action:
+async def plan(ctx: Context, arguments: WriteArguments) -> Action:
     if arguments.path.endswith("/"):
         raise Refused(f"{arguments.path} names a folder. Give the path of a file.")
     entry = await look_to_change(ctx, arguments.path)
@@ -37,20 +30,3 @@ async def _plan(ctx: Context, arguments: Arguments) -> Action:
         return [overwrite(ctx, entry, arguments.content)]
 
     return await propose(ctx, [entry], work_out, reads=False)
-
-
-WRITE = Tool(
-    ToolSpec(
-        "write",
-        "Create or overwrite a file.",
-        {
-            "type": "object",
-            "properties": {"path": {"type": "string"}, "content": {"type": "string"}},
-            "required": ["path", "content"],
-        },
-    ),
-    Arguments,
-    _plan,
-    "reconciled",
-    reconcile,
-)

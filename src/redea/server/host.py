@@ -21,7 +21,7 @@ from redea.session.commands import Prompt
 from redea.settings.layers import Layer
 
 
-class Driver(Host):
+class ServerHost(Host):
     def __init__(self, world: World, ceiling: Ceiling, records: Records, idle: float) -> None:
         super().__init__(world, replace(ceiling.options, patience=idle), linger=idle)
         self._ceiling, self._records = ceiling, records

@@ -1,0 +1,1 @@
+"""Small real tasks with hidden checks, for any model."""

@@ -1,0 +1,184 @@
+"""`submit`, `worker` and `fleet`."""
+
+import importlib.util
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from redea.cli.command import (
+    SETTING_FLAGS,
+    Arguments,
+    argument,
+    as_json,
+    command,
+    opened,
+    remark,
+    text_of,
+)
+from redea.cli.prompts import IMAGE, read_prompt
+from redea.engine.opening import Options
+from redea.engine.places import find_places
+from redea.engine.settings import FLEET_FOLDER
+from redea.engine.world import World
+from redea.errors import UsageError
+from redea.fleet.tasks import Submission, Submitter, Task
+from redea.inference.settings import MODEL
+from redea.settings.layers import Layer
+from redea.workspace.text import decode
+
+_LARGEST_FILE = 64 << 20
+_SLOTS = argument("--slots", type=int, default=4, metavar="N", help="sessions at once (4)")
+
+
+def _require_store() -> None:
+    if not os.environ.get("REDEA_STORE"):
+        raise UsageError(
+            "The fleet needs a shared store. Set REDEA_STORE to a postgresql:// URL. "
+            "`redea fleet` starts one for a trial."
+        )
+
+
+def _require_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("temporalio", "psycopg"))):
+        raise UsageError("This needs redea[fleet]. From a clone: uv tool install '.[fleet]'.")
+
+
+@command(
+    argument("prompt", nargs="?", metavar="PROMPT", help="what to do; - reads standard input"),
+    argument("--repo", metavar="REPO", help="a git URL, or a folder that the workers can read"),
+    argument("-C", "--workspace", metavar="DIR", help="the same as --repo DIR"),
+    argument("--ref", metavar="REF", help="a branch, tag or commit; by default HEAD"),
+    argument("--session", metavar="ID", help="name the session; if it exists, nothing is added"),
+    argument("--tasks", metavar="FILE", help="JSON Lines, a task each; - reads standard input"),
+    argument("--workflow", metavar="NAME", help="one of the workers' workflows, for a prompt"),
+    argument("--arguments", default="{}", metavar="JSON", help="the workflow's, as an object"),
+    IMAGE,
+    argument("--json", action="store_true", help="print a line of JSON for each task"),
+    *SETTING_FLAGS,
+)
+async def submit(args: Arguments) -> int:
+    _require_store()
+    if args.tasks is not None and args.prompt is not None:
+        raise UsageError("Give either a prompt or --tasks FILE.")
+    async with opened() as world:
+        prompt, blobs = read_prompt(world, args, args.prompt)
+        flags = _from_flags(args, prompt.text if prompt else None)
+        tasks = {"": flags} if args.tasks is None else dict(_from_file(args.tasks, flags))
+        named = {MODEL.key: model} if (model := os.environ.get("REDEA_MODEL")) else {}
+        layers = [Layer("$REDEA_MODEL", named), *args.layers]
+        submitter = Submitter(world, layers, prompt.images if prompt else ())
+        checked = await _checked(world, submitter, tasks)
+        for session, task in checked.items():
+            new = task is not None and await submitter.submit(task, blobs)
+            print(as_json({"id": session, "new": new}) if args.json else session, flush=True)
+            if not new:
+                remark(f"Session {session} exists. `redea wait {session}` says how it stands.")
+    return 0
+
+
+async def _checked(
+    world: World, submitter: Submitter, tasks: dict[str, Task]
+) -> dict[str, Submission | None]:
+    """All of them before any is submitted, so that a bad line leaves nothing half done."""
+    checked: dict[str, Submission | None] = {}
+    for place, task in tasks.items():
+        session = world.new_id() if task.session is None else task.session
+        try:
+            if session in checked:
+                raise UsageError(f"An earlier line also names the session {session}.")
+            exists = await submitter.exists(session)
+            if exists and place and not await submitter.is_same(task, session):
+                raise UsageError(
+                    f"Session {session} exists with another task. Add new lines at the end of the "
+                    "file, or give each a session of its own. Nothing was submitted."
+                )
+            checked[session] = None if exists else await submitter.check(task, session)
+        except UsageError as error:
+            raise UsageError(f"{place}{error}") from None
+    return checked
+
+
+def _from_flags(args: Arguments, prompt: str | None) -> Task:
+    try:
+        arguments = msgspec.json.decode(text_of(args.arguments), type=dict[str, object])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f'--arguments takes JSON such as {{"version": "1.0"}}: {error}.') from None
+    return Task(
+        prompt, args.repo or args.workspace, args.ref, args.session, {}, args.workflow, arguments
+    )
+
+
+def _from_file(path: str, flags: Task) -> Iterator[tuple[str, Task]]:
+    """Flags fill in what a line leaves out. With --session, lines are named by their number."""
+    try:
+        with open(0 if path == "-" else os.path.expanduser(path), "rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the tasks in {path}: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
+        raise UsageError(f"{path} is over the limit of 64 MB. Split it.")
+    if not (text := decode(data)).strip():
+        raise UsageError(f"{path} holds no tasks.")
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}: "
+        try:
+            given = asdict(msgspec.json.decode(line, type=Task))
+        except (msgspec.DecodeError, RecursionError) as error:
+            fields = ", ".join(Task.__struct_fields__)
+            raise UsageError(f"{place}{error}. A line is one object, of: {fields}.") from None
+        task = replace(flags, session=flags.session and f"{flags.session}-{number}")
+        yield place, replace(task, **{k: v for k, v in given.items() if v not in (None, {})})
+
+
+@command(
+    _SLOTS,
+    argument("-C", "--workspace", metavar="DIR", help="where tasks' files go; sets fleet.folder"),
+    *SETTING_FLAGS,
+)
+async def worker(args: Arguments) -> int:
+    _require_extra()
+    _require_store()
+    if not 1 <= args.slots <= 1000:
+        raise UsageError("--slots takes a number from 1 to 1,000.")
+    from redea.fleet.worker import work
+
+    folder = {FLEET_FOLDER.key: os.path.abspath(args.workspace)} if args.workspace else {}
+    async with opened() as world:
+        # The folder that a worker happens to start in is no project of its own.
+        (empty := world.places.cache / "no-project").mkdir(mode=0o700, parents=True, exist_ok=True)
+        options = Options(str(empty), [*args.layers, Layer("-C", folder)])
+        return 128 + await work(world, options, args.slots, remark)
+
+
+@command(
+    argument("--workers", type=int, default=2, metavar="N", help="how many to start (2)"),
+    _SLOTS,
+    argument("--data", metavar="DIR", help="where the services keep their data"),
+    *SETTING_FLAGS,
+)
+async def fleet(args: Arguments) -> int:
+    _require_extra()
+    if not 0 <= args.workers <= 16:
+        raise UsageError("--workers takes a number from 0 to 16.")
+    from redea.fleet import trial
+
+    usual = find_places(os.environ).data / "trial"
+    if os.geteuid() == 0:  # PostgreSQL then runs as nobody, who cannot enter root's folders
+        usual = Path(f"/var/tmp/redea-trial-{zlib.crc32(bytes(usual)):08x}")
+    flags = _without(sys.argv[1:], "--workers", "--data")
+    flags.remove("fleet")
+    return 128 + trial.run(
+        Path(args.data).resolve() if args.data else usual, args.workers, flags, remark
+    )
+
+
+def _without(words: list[str], *flags: str) -> list[str]:
+    pairs = zip(["", *words], words, strict=False)
+    return [word for last, word in pairs if last not in flags and word.split("=")[0] not in flags]

@@ -1,0 +1,88 @@
+"""`wait`: following a session that some other process drives, such as a worker of the fleet."""
+
+import asyncio
+
+from redea.cli.command import Arguments, argument, as_json, command, find_session, opened, say
+from redea.cli.ending import STATUSES, report
+from redea.cli.progress import Progress
+from redea.engine.dispatching import is_unfinished
+from redea.engine.folding import Folded, load
+from redea.engine.rebuilding import unkept
+from redea.engine.world import Observer, Unobserved, World
+from redea.errors import RedeaError
+from redea.journal.contract import events
+from redea.session.events import RunEnded
+from redea.views.text import one_line
+from redea.views.transcript import Line
+
+_QUEUED_FOR = 5.0
+
+
+@command(
+    argument("ids", nargs="+", metavar="ID", help="with several, print a line as each one ends"),
+    argument("--json", action="store_true", help="print events instead of the answer"),
+)
+async def wait(args: Arguments) -> int:
+    async with opened() as world:
+        sessions = list(dict.fromkeys([await find_session(world.store, id) for id in args.ids]))
+        if len(sessions) == 1:
+            return await follow(world, sessions[0], Folded(), json=args.json)
+        statuses = await asyncio.gather(*(_tell_end(world, s, json=args.json) for s in sessions))
+    return next(filter(None, statuses), 0)
+
+
+async def follow(world: World, session: str, seen: Folded, *, json: bool) -> int:
+    """Show what comes after `seen`, and end as `run` would."""
+    progress, begun = Progress(session, json=json), seen.ledger.seq
+    hint = asyncio.create_task(_hint(world, session, progress))
+    try:
+        ended = await _until_rest(world, session, seen, progress)
+    finally:
+        hint.cancel()
+    if json and ended.seq <= begun:
+        print(as_json(ended))
+    if seen.ledger.task and (large := await unkept(world.store, session)):
+        text = f"Too large for the diff, and kept on the worker for a day: {', '.join(large[:20])}"
+        progress.show(Line("warning", text))
+    report(session, seen, ended, progress, begun, json=json)
+    return STATUSES[ended.outcome]
+
+
+async def _hint(world: World, session: str, progress: Progress) -> None:
+    await asyncio.sleep(_QUEUED_FOR)
+    if await world.store.owner(session) is None and await world.store.inbox(session):
+        progress.show(Line("quiet", "Queued, until a `redea worker` has a free slot."))
+
+
+async def _tell_end(world: World, session: str, *, json: bool) -> int:
+    seen = await load(world.store, session)
+    try:
+        ended = await _until_rest(world, session, seen, Unobserved())
+    except _Abandoned as error:
+        ended = RunEnded(session, "failed", str(error))
+    room = 100 if ended.outcome == "done" else 600  # a failure's remedy comes last
+    say(as_json(ended) if json else f"{session}  {ended.outcome}  {one_line(ended.text, room)}")
+    return STATUSES[ended.outcome]
+
+
+class _Abandoned(RedeaError):
+    pass
+
+
+async def _until_rest(world: World, session: str, seen: Folded, observer: Observer) -> RunEnded:
+    store = world.store
+    while True:
+        # The log is read last: whatever has left the inbox, or its owner, is in it by then.
+        mail = [letter.command for letter in await store.inbox(session)]
+        owned = seen.ledger.task is None and await store.owner(session) is not None
+        async for event in events(store, session, seen.ledger.seq):
+            await seen.follow(store, session, event)
+            observer.event(event)
+        if not (seen.ledger.task and is_unfinished(seen.state, mail, world.now())):
+            if seen.state.ended and not (owned and mail):
+                return seen.state.ended
+            if not owned:
+                raise _Abandoned(
+                    f"Session {session} is not running. `redea resume` goes on with it."
+                )
+        await store.await_events(session, seen.ledger.seq)

@@ -1,0 +1,120 @@
+"""What a session has changed: since an event, as a tree of files, and as a patch."""
+
+import os
+import shlex
+from pathlib import Path
+
+from redea.engine.folding import load
+from redea.engine.world import World
+from redea.journal.contract import Store, events
+from redea.policy.secrets import secrets_in_dotenv
+from redea.session import events as e
+from redea.session.files import Change, Version
+from redea.views.rewinds import Loss, losses
+from redea.workspace import trees
+from redea.workspace.dotenv import is_dotenv
+from redea.workspace.patch import patch
+from redea.workspace.versions import restorable
+
+EARLIEST = 3  # the session, its first run and its settings: all that precedes the first prompt
+
+
+class Since:
+    """What has happened after an event, in the order in which it happened."""
+
+    def __init__(self) -> None:
+        self.own: dict[str, Change] = {}
+        self.interleaved: set[str] = set()
+        self.inferred: set[tuple[str, Version | None]] = set()
+        self.uncertain: set[str] = set()
+        self.lost: dict[Loss, None] = {}
+        self.results: dict[str, e.ToolResult] = {}
+        self.started: set[str] = set()
+        self.began = 0.0
+
+    def net_changes(self) -> list[Change]:
+        return sorted((c for c in self.own.values() if c.before != c.after), key=lambda c: c.path)
+
+    def add(self, event: e.Event) -> None:
+        self.began = self.began or event.time
+        self.lost.update(dict.fromkeys(losses(event)))
+        match event:
+            case e.FilesChanged() if event.ours:
+                self._add_changes(event)
+            case e.ToolStarted():
+                self.started.add(event.call)
+            case e.ToolResult():
+                self.results.setdefault(event.call, event)
+
+    def _add_changes(self, event: e.FilesChanged) -> None:
+        for change in event.changes:
+            earlier = self.own.get(change.path)
+            if earlier and earlier.after != change.before:
+                self.interleaved.add(change.path)
+            first = earlier.before if earlier else change.before
+            self.own[change.path] = Change(change.path, first, change.after)
+            if event.authorship == "inferred":
+                self.inferred.add((change.path, change.after))
+            elif event.authorship == "uncertain":
+                self.uncertain.add(change.path)
+
+
+async def since(store: Store, session: str, seq: int) -> Since:
+    found = Since()
+    async for event in events(store, session, seq):
+        found.add(event)
+    return found
+
+
+async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None, bool]:
+    """The tree just after an event, and whether it was recorded in that run or before.
+
+    Nothing of ours changes files before the first baseline, so that stands for earlier events.
+    """
+    manifest, changes, planned, timely = None, list[Change](), tuple[Change, ...](), True
+    async for event in events(store, session):
+        if event.seq > seq and manifest:
+            break
+        if isinstance(event, e.Baseline):
+            manifest, changes = event.manifest, []
+        elif isinstance(event, e.FilesPlanned):
+            planned = event.changes
+        elif isinstance(event, e.FilesChanged) and manifest:
+            changes += event.changes
+            planned = ()
+        elif isinstance(event, e.RunStarted) and event.seq > max(seq, EARLIEST):
+            timely = False
+    if manifest is None:
+        return None, False
+    return await trees.amend(store, manifest, [*changes, *planned]), timely
+
+
+async def patch_of(world: World, session: str, *, redacted: bool) -> tuple[bytes, list[str]]:
+    """The session's own changes for `git apply`, and warnings about what that leaves out."""
+    store = world.store
+    happened = await since(store, session, 0)
+    changes = happened.net_changes()
+    workspace = Path((await load(store, session)).state.workspace)
+    redactor = world.redactor(workspace=str(workspace))
+    for change in (c for c in changes if is_dotenv(os.path.basename(c.path))):
+        for version in filter(None, (change.before, change.after)):
+            redactor.add(secrets_in_dotenv(await store.blob(version.digest) or b""))
+    warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
+    mixed = sorted(happened.interleaved & {change.path for change in changes})
+    warnings += [f"The patch of {path} also holds someone else's changes." for path in mixed]
+    kept = list(filter(restorable, changes))
+    warnings += [
+        f"Not in the patch: {c.path}, which was too large or was erased."
+        for c in set(changes) - set(kept)
+    ]
+    top = next((p for p in (workspace, *workspace.parents) if (p / ".git").exists()), workspace)
+    if top != workspace:
+        inner = shlex.quote(str(workspace.relative_to(top)))
+        warnings.append(
+            f"Its paths start below the repository's root: git apply --directory={inner}"
+        )
+    exact = await patch(kept, store)
+    shown = await patch(kept, store, redact=redactor.text) if redacted else exact
+    if shown != exact:
+        warnings.append("Secrets were redacted, so the patch may not apply. --raw keeps them.")
+    return shown, warnings

@@ -1,0 +1,43 @@
+"""Finding out ahead of any session whether the sandbox works here."""
+
+from collections.abc import Mapping
+
+from redea.engine.places import Places
+from redea.errors import RedeaError
+from redea.sandbox.client import open_sandbox
+from redea.sandbox.contract import Command, Passage, Probe
+from redea.settings.declare import Settings
+
+
+class Shut:
+    async def ask(self, host: str, port: int) -> bool:
+        return False
+
+    async def record(self, passage: Passage) -> None:
+        pass
+
+
+async def _drop(output: bytes) -> None:
+    pass
+
+
+async def try_sandbox(
+    places: Places, environ: Mapping[str, str], settings: Settings, workspace: str
+) -> Probe:
+    box = open_sandbox(
+        settings,
+        workspace,
+        read_only=True,
+        private=places.private,
+        cache=str(places.packages(workspace)),
+        environ=environ,
+        gate=Shut(),
+    )
+    try:
+        probe = await box.probe()
+        process = await box.spawn(Command("true", workspace, deadline=10), _drop)
+        if status := (await process.exited()).status:
+            raise RedeaError(f"a shell in it exited with {status}. Check that bash works.")
+    finally:
+        await box.close()
+    return probe

@@ -1,0 +1,77 @@
+"""All that Temporal runs. It sees ids and outcomes, and never prompts, output or keys.
+
+Histories that are in flight replay this code, so a change to it needs `workflow.patched`.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import Priority, RetryPolicy
+from temporalio.exceptions import ActivityError
+
+SESSIONS, SWEEPS = "redea", "redea-sweep"  # task queues; a sweep takes no session's slot
+SWEEP_ID = "redea/sweep"  # which no session can be called
+DRIVE, SWEEP = "redea.drive", "redea.sweep"
+SILENCE = timedelta(seconds=7)  # after which a worker is taken for dead
+_EVER = timedelta(days=3650)
+_PERSIST = RetryPolicy(backoff_coefficient=1.3, maximum_interval=timedelta(seconds=3))
+
+
+@dataclass
+class Rest:
+    outcome: str
+    wake_in: float | None = None
+
+
+@workflow.defn(name="redea.session")
+class Session:
+    """Its id is the session's. It lasts while there is a run to drive or a timer to wait for."""
+
+    def __init__(self) -> None:
+        self._woken = False
+
+    @workflow.signal
+    def wake(self) -> None:
+        self._woken = True
+
+    @workflow.run
+    async def run(self, begun: bool) -> str:
+        while True:
+            self._woken = False
+            try:
+                rest = await self._drive(begun, RetryPolicy(maximum_attempts=1))
+            except ActivityError:  # a plain retry would go to the back of the queue
+                rest = await self._drive(True, _PERSIST)
+            begun = True
+            if rest.wake_in is None and not self._woken:
+                return rest.outcome
+            if rest.wake_in:
+                with contextlib.suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._woken, timeout=rest.wake_in)
+            if workflow.info().get_current_history_length() > 100:
+                workflow.continue_as_new(begun)
+
+    async def _drive(self, begun: bool, retries: RetryPolicy) -> Rest:
+        rest: Rest = await workflow.execute_activity(
+            DRIVE,
+            workflow.info().workflow_id,
+            result_type=Rest,
+            start_to_close_timeout=_EVER,
+            heartbeat_timeout=SILENCE,
+            retry_policy=retries,
+            priority=Priority(priority_key=1 if begun else 3),  # begun work goes first
+        )
+        return rest
+
+
+@workflow.defn(name="redea.sweep")
+class Sweep:
+    """Has one worker at a time watch the inboxes."""
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.execute_activity(
+            SWEEP, start_to_close_timeout=_EVER, heartbeat_timeout=SILENCE, retry_policy=_PERSIST
+        )

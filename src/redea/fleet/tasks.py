@@ -1,0 +1,109 @@
+"""Handing tasks to the fleet. This only writes to the journal, where workers find them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from redea import __version__
+from redea.engine.configuration import REGISTRY, recordable
+from redea.engine.dispatching import is_submitted
+from redea.engine.log import own
+from redea.engine.opening import check_id
+from redea.engine.world import World, local_user
+from redea.errors import UsageError
+from redea.fleet.repositories import pin
+from redea.journal.contract import Owned
+from redea.session import events as e
+from redea.session.commands import Resume
+from redea.session.messages import Image
+from redea.settings.layers import Layer, merge
+
+
+class Task(Struct, frozen=True, forbid_unknown_fields=True):
+    """A line of a file of tasks."""
+
+    prompt: str | None = None
+    repo: str | None = None
+    ref: str | None = None
+    session: str | None = None
+    settings: dict[str, Any] = {}
+    workflow: str | None = None
+    arguments: dict[str, Any] = {}
+
+
+class Submission(Struct, frozen=True):
+    """A task that has been checked."""
+
+    session: str
+    origin: e.Submitted
+    settings: dict[str, Any]
+    first: e.UserMessage | e.Proposed
+
+
+class Submitter:
+    def __init__(self, world: World, layers: list[Layer], images: tuple[Image, ...]) -> None:
+        self._world, self._layers, self._images = world, layers, images
+        self._pins: dict[tuple[str, str], tuple[str, str]] = {}
+        self._redact = world.redactor().text
+
+    async def exists(self, session: str) -> bool:
+        if not await self._world.store.head(check_id(session)):
+            return False
+        if await is_submitted(self._world.store, session):
+            return True
+        raise UsageError(
+            f"Session {session} exists, and is no task of the fleet. Use another name."
+        )
+
+    async def is_same(self, task: Task, session: str) -> bool:
+        """Whether a session that exists was given this work."""
+        _, origin, _, first = await self._world.store.read(session, 0, 4)
+        if isinstance(origin, e.Submitted) and isinstance(first, e.Proposed):
+            return (first.workflow, origin.arguments) == (task.workflow, task.arguments)
+        return isinstance(first, e.UserMessage) and first.text == self._redact(task.prompt or "")
+
+    async def check(self, task: Task, session: str) -> Submission:
+        if (task.workflow is None) == (task.prompt is None) or not (
+            task.workflow or task.prompt or ""
+        ).strip():
+            raise UsageError("A task needs either a prompt or a workflow.")
+        if task.arguments and not task.workflow:
+            raise UsageError("Arguments are for a workflow. Name one with --workflow.")
+        if task.repo is None:
+            raise UsageError("A task needs a repository: --repo URL, or --repo FOLDER.")
+        settings = recordable(merge(REGISTRY, [*self._layers, Layer("settings", task.settings)])[0])
+        if (
+            self._redact(stored := msgspec.json.encode([settings, task.arguments]).decode())
+            != stored
+        ):
+            raise UsageError(
+                "The settings or arguments hold a secret. Keep secrets on the workers."
+            )
+        if (wanted := (task.repo, "HEAD" if task.ref is None else task.ref)) not in self._pins:
+            self._pins[wanted] = await pin(self._world.environ, *wanted)
+        origin = e.Submitted(*self._pins[wanted], local_user(), task.arguments)
+        if task.workflow:
+            return Submission(session, origin, settings, e.Proposed(task.workflow))
+        message = e.UserMessage(self._redact(task.prompt or ""), self._images, local_user())
+        return Submission(session, origin, settings, message)
+
+    async def submit(self, task: Submission, blobs: Mapping[str, bytes]) -> bool:
+        """False if someone else has just submitted a session of this name."""
+        world = self._world
+        try:
+            async with own(world, task.session) as log:
+                if log.ledger.seq:
+                    return False
+                # First, so that no crash leaves a task that nothing calls a worker to.
+                await world.store.send(task.session, Resume({}, **world.envelope()), {})
+                for data in blobs.values():
+                    log.keep(data)
+                log.record(e.SessionStarted(task.session, "", world.new_id(), __version__))
+                for event in (task.origin, e.Configured({}, task.settings), task.first):
+                    log.record(event)
+                await log.commit()
+        except Owned:
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""The store that several machines share. It needs the `fleet` extra."""

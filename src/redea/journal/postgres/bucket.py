@@ -1,0 +1,130 @@
+"""Blobs as objects in S3-compatible storage.
+
+An object's name is its digest and a random ending, and the database says which name is current.
+So a blob that is stored again after it was dropped cannot be hit by the late deletion of its
+former object.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from redea.errors import UsageError
+from redea.journal.contract import StoreError
+
+_URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[\w=+@-][\w.=+@-]*)*)/?", re.ASCII)
+_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{12}")
+_AT_ONCE = 16
+_ENDPOINT = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?"
+_VARIABLES = {
+    "access_key_id": ("[!-~]+", "AWS_ACCESS_KEY_ID"),
+    "secret_access_key": (".+", "AWS_SECRET_ACCESS_KEY"),
+    "session_token": ("[!-~]+", "AWS_SESSION_TOKEN"),
+    "region": (r"[\w-]+", "AWS_REGION", "AWS_DEFAULT_REGION"),
+    "endpoint": (_ENDPOINT, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+}
+
+
+def checked(url: str) -> str:
+    if url and not _URL.fullmatch(url):
+        raise UsageError(
+            "REDEA_BLOBS is not valid. Write s3://BUCKET/PREFIX, and give keys and any endpoint in "
+            "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+        )
+    return url.removesuffix("/")
+
+
+def _configuration(environ: Mapping[str, str]) -> dict[str, str]:
+    """The client panics at a value that does not fit into a URL or a header."""
+    config = {}
+    for key, (shape, *names) in _VARIABLES.items():
+        if name := next(filter(environ.get, names), None):
+            config[key] = environ[name].strip()
+            if not re.fullmatch(shape, config[key], re.ASCII):
+                example = " Write it as https://HOST:PORT." * (key == "endpoint")
+                raise UsageError(f"{name} is not valid.{example or ' Look for stray characters.'}")
+    return config
+
+
+def new_name(digest: str) -> str:
+    return f"{digest}-{os.urandom(6).hex()}"
+
+
+class Bucket:
+    def __init__(self, url: str, environ: Mapping[str, str], patience: float) -> None:
+        from obstore.store import S3Store
+
+        self._url = url
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+        config: Any = _configuration(environ)
+        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        with self._explaining():
+            self._store = S3Store(
+                bucket,
+                prefix=prefix or None,
+                config=config,
+                client_options={
+                    "allow_http": config.get("endpoint", "").startswith("http://"),
+                    "timeout": timedelta(minutes=5),
+                },
+                retry_config={
+                    "backoff": {
+                        "init_backoff": timedelta(seconds=0.1),
+                        "max_backoff": timedelta(seconds=2),
+                        "base": 2,
+                    },
+                    "max_retries": 1000,
+                    "retry_timeout": timedelta(seconds=patience),
+                },
+            )
+
+    async def probe(self) -> None:
+        name = f"probe-{os.urandom(6).hex()}"
+        await self.put({name: b"redea"})
+        await self.delete([name])
+
+    async def get(self, name: str) -> bytes | None:
+        with self._explaining(), contextlib.suppress(FileNotFoundError):
+            return bytes(await (await self._store.get_async(name)).bytes_async())
+        return None
+
+    async def put(self, objects: Mapping[str, bytes]) -> None:
+        async def one(name: str, data: bytes) -> None:
+            async with self._slots:
+                await self._store.put_async(name, data, use_multipart=False)
+
+        uploads = [asyncio.create_task(one(name, data)) for name, data in objects.items()]
+        try:
+            with self._explaining():
+                await asyncio.gather(*uploads)
+        finally:
+            for upload in uploads:
+                upload.cancel()
+
+    async def names(self) -> list[str]:
+        with self._explaining():
+            found = [item["path"] async for page in self._store.list() for item in page]
+        return list(filter(_NAME.fullmatch, found))
+
+    async def delete(self, names: Sequence[str]) -> None:
+        with self._explaining():
+            await self._store.delete_async(names)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (BaseError, OSError, ValueError) as error:
+            # A server's whole answer may quote the request, with its session token.
+            code = re.search(r"<Code>(\w+)</Code>", str(error))
+            cause = code[1] if code else re.split(r"[\n<]", str(error))[0].strip(" .:")
+            raise StoreError(
+                f"Cannot use the blobs in {self._url}: {cause}. Check that the bucket exists, and "
+                "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
+            ) from None

@@ -1,0 +1,26 @@
+"""TOML, with its parser loaded only when there is something to parse."""
+
+from typing import Any
+
+
+def parse(text: str) -> dict[str, Any]:
+    """Raises ValueError."""
+    if not text:
+        return {}
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except RecursionError as error:
+        raise ValueError(error) from None
+
+
+def value_of(text: str) -> object | None:
+    """None if the text is no single value."""
+    if text[:1].isalpha() and not text.startswith(("true", "false", "inf", "nan")):
+        return None
+    try:
+        document = parse(f"value = {text}")
+    except ValueError:
+        return None
+    return document["value"] if len(document) == 1 else None

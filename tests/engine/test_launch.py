@@ -1,0 +1,95 @@
+"""A launch is mostly imports, so this holds them to what the first request or the prompt needs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from redea.cli import importing
+from redea.memo import memoized
+
+UP_TO_THE_REQUEST = """
+import os, sys
+from redea.cli.main import main
+from redea.engine import controller
+from redea.inference.transport import HttpTransport
+
+def report(*_):
+    print(*sys.modules, flush=True)
+    os._exit(0)
+
+controller._HEAD_START = 600  # on a busy machine, what is loaded later could come first
+HttpTransport.post = report
+main()
+"""
+UP_TO_THE_PROMPT = "import sys, redea.terminal.app, redea.terminal.local, redea.cli.interactive; "
+LATER = (
+    *("redea.engine.calls", "redea.engine.recovery", "redea.engine.compactor"),
+    *("redea.engine.rewinding", "redea.policy.judge", "redea.tools.files", "redea.tools.bash"),
+    *("redea.workspace.recorder", "redea.sandbox.proxy", "redea.extensions.host", "tomllib"),
+)
+
+
+def loaded(redea, code, *words):
+    done = subprocess.run(
+        [sys.executable, "-c", code, *words],
+        cwd=redea.workspace,
+        env=redea.env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.split())
+
+
+def libraries(modules):
+    names = {name.partition(".")[0] for name in modules if not name.startswith("_")}
+    return names - sys.stdlib_module_names - {"redea", "sitecustomize", "typing_extensions"}
+
+
+def test_the_first_request_waits_for_few_modules(redea):
+    for _ in range(2):  # the first may have to read the table of models
+        modules = loaded(redea, UP_TO_THE_REQUEST, "run", "--model", "anthropic/any", "Go.")
+    assert libraries(modules) == {"msgspec", "pyreqwest"}
+    assert modules.isdisjoint([*LATER, "difflib", "ctypes", "shutil", "http", "email"])
+    assert len([name for name in modules if name.startswith("redea")]) <= 160
+
+
+def test_the_terminal_shows_its_prompt_before_the_engine_is_loaded(redea):
+    modules = loaded(redea, f"{UP_TO_THE_PROMPT}print(*sys.modules)")
+    assert libraries(modules) == {"msgspec", "prompt_toolkit", "rich", "wcwidth"}
+    assert modules.isdisjoint([*LATER, "redea.engine.controller", "redea.sandbox.client"])
+
+
+def test_the_short_cut_to_bytecode_never_runs_stale_code(tmp_path):
+    shutil.copytree(Path(importing.__file__).parent, tmp_path / "redea/cli")
+    (tmp_path / "redea/__init__.py").touch()
+    code = (
+        "from redea.cli import importing; importing.install(); import redea.part as part;"
+        "print(part.WORD, type(part.__loader__).__module__ == importing.__name__)"
+    )
+
+    def imported():
+        run = [sys.executable, "-E", "-c", code]
+        return subprocess.check_output(run, cwd=tmp_path, text=True).split()
+
+    (tmp_path / "redea/part.py").write_text("WORD = 'one'")
+    assert [imported(), imported()] == [["one", "False"], ["one", "True"]]
+    (tmp_path / "redea/part.py").write_text("WORD = 'another'")
+    assert imported() == ["another", "False"]
+
+
+def test_what_is_kept_is_made_again_when_it_is_stale_or_torn(tmp_path):
+    source, kept, made = tmp_path / "source", tmp_path / "kept", []
+
+    def get(path=kept):
+        return memoized(str(path), [str(source)], lambda: made.append(1) or source.read_bytes())
+
+    source.write_text("one")
+    assert (get(), get(), len(made)) == (b"one", b"one", 1)
+    source.write_text("another")
+    assert get() == b"another"
+    os.truncate(kept, kept.stat().st_size - 1)
+    assert get() == get(tmp_path / "no folder/kept") == b"another"

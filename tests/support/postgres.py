@@ -1,0 +1,65 @@
+"""A real PostgreSQL server that is thrown away afterwards."""
+
+import itertools
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from redea.fleet import services
+
+PASSWORD = "pw-4f9a1c7e2b"
+_SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
+
+
+class Postgres(services.Postgres):
+    """Use it in a `with` block. Only benchmarks need `durable`, which syncs the disk."""
+
+    def __init__(self, *, durable=False):
+        folder = Path(tempfile.mkdtemp(prefix="redea-postgres-"))
+        (folder / "password").write_text(PASSWORD)
+        super().__init__(folder)
+        self._durable = durable
+        self._names = (f"store{number}" for number in itertools.count())
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop("immediate")
+        shutil.rmtree(self.folder)
+
+    def _command(self):
+        return [*super()._command(), f"--fsync={'on' if self._durable else 'off'}"]
+
+    def url_of(self, database):
+        return f"{self.url.rpartition('/')[0]}/{database}"
+
+    def sql(self, url, statement, *values):
+        import psycopg
+
+        with psycopg.connect(url, autocommit=True) as connection:
+            cursor = connection.execute(statement, values or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def new_database(self):
+        name = next(self._names)
+        self.sql(self.url, f"CREATE DATABASE {name}")
+        return self.url_of(name)
+
+    def stop(self, mode="fast"):
+        """An `immediate` stop is a crash, from which the next start has to recover."""
+        super().stop(_SIGNALS[mode])
+
+    def restart(self, mode="fast"):
+        self.stop(mode)
+        self.start()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
