@@ -144,3 +144,21 @@ async def test_mail_names_the_latest_waiting_command_of_each_session(store, reop
     assert list(first) == ["s"] and first["s"] < later["s"] < later["t"]
     await store.append(lease, batch(said(1), taken={"a", "b\0" * 5000}))
     assert await store.mail() == {"t": later["t"]}
+
+
+async def test_a_resting_owner_sleeps_until_mail_comes(store, reopen):
+    sender, lease = await reopen(), await store.acquire("s", "me")
+
+    async def asleep():
+        for _ in range(3):  # it may first be told of what came before
+            waiting = asyncio.create_task(store.await_mail(lease))
+            if not (await asyncio.wait([waiting], timeout=0.2))[0]:
+                return waiting
+        pytest.fail("it keeps waking")
+
+    for number, source in enumerate((sender, store, sender)):
+        with store.resting(lease):
+            waiting = await asleep()
+            await source.send("s", Interrupt(id=str(number), actor="x"), {})
+            await asyncio.wait_for(waiting, SOON)
+        assert len(await store.inbox("s")) == number + 1

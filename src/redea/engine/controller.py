@@ -276,7 +276,9 @@ class Controller:
             await self._nap(min(left, 1))
 
     async def _nap(self, seconds: float | None) -> None:
-        with contextlib.suppress(TimeoutError):
+        idle = not self._bench.jobs.live
+        rest = self._world.store.resting(self.log.lease) if idle else contextlib.nullcontext()
+        with rest, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds and max(seconds, 0.001)):
                 await self._bench.woken.wait()
 

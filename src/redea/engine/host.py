@@ -6,6 +6,8 @@ then lets go. Sessions that other processes own can be watched and sent commands
 
 import asyncio
 import contextlib
+import math
+from asyncio import FIRST_COMPLETED
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +22,7 @@ from redea.engine.opening import Options
 from redea.engine.world import World
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
-from redea.journal.contract import Owned
+from redea.journal.contract import Fenced, Owned
 from redea.journal.records import reworded
 from redea.policy.redaction import Redactor
 from redea.session.commands import Approve, Command, Deny, Interrupt, Prompt, Resume, Settle
@@ -32,7 +34,6 @@ if TYPE_CHECKING:  # a terminal shows its prompt before these are loaded
     from redea.engine.rewinding import Wish
 
 T = TypeVar("T")
-_LINGER_POLL = 0.5
 
 
 class _Hosted:
@@ -220,19 +221,33 @@ class Host:
 
     async def _await_work(self, log: Log, hosted: _Hosted) -> bool:
         """Linger. False when the time is up, or the host is closing."""
-        deadline = self.world.now() + self._linger
         seen = {letter.command.id for letter in await letters(self.world, log)}
-        while not (hosted.nudged.is_set() or hosted.leaving) and self.world.now() < deadline:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LINGER_POLL):
-                    await hosted.nudged.wait()
-            new = [x.command for x in await letters(self.world, log) if x.command.id not in seen]
-            if new:  # from another process
-                waits = log.state.outcome == "waiting"
-                hosted.wanted |= waits and any(isinstance(c, Approve | Deny | Settle) for c in new)
-                hosted.rested.clear()
-                hosted.nudged.set()
+        if self._linger and not hosted.leaving:
+            with self.world.store.resting(log.lease):
+                waits = (hosted.nudged.wait(), self._await_mail(log, hosted, seen))
+                tasks = [asyncio.ensure_future(wait) for wait in waits]
+                try:
+                    limit = None if math.isinf(self._linger) else self._linger
+                    done, _ = await asyncio.wait(tasks, timeout=limit, return_when=FIRST_COMPLETED)
+                finally:
+                    for task in tasks:
+                        task.cancel()
+            for task in done:
+                task.result()
         return hosted.nudged.is_set() and not hosted.leaving
+
+    async def _await_mail(self, log: Log, hosted: _Hosted, seen: set[str]) -> None:
+        """From another process. This ends with no nudge if the session has a newer owner."""
+        new: list[Command] = []
+        with contextlib.suppress(Fenced):
+            while not new:
+                await self.world.store.await_mail(log.lease)
+                mail = await letters(self.world, log)
+                new = [letter.command for letter in mail if letter.command.id not in seen]
+            waits = log.state.outcome == "waiting"
+            hosted.wanted |= waits and any(isinstance(c, Approve | Deny | Settle) for c in new)
+            hosted.rested.clear()
+            hosted.nudged.set()
 
     async def wait(self, session: str) -> RunEnded:
         """How the session's run ends, whichever process drives it."""

@@ -1,7 +1,7 @@
 """What the engine asks of a store."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -133,6 +133,9 @@ class Store(Protocol):
 
         In a local store, this is also the owner's sign of life.
         """
+
+    def resting(self, lease: Lease) -> AbstractContextManager[None]:
+        """Meanwhile the owner has nothing running, and so need give no sign of life."""
 
     async def mail(self) -> dict[str, int]:
         """Each session that has a waiting command, with the number of its latest one."""

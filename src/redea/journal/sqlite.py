@@ -3,13 +3,13 @@
 import asyncio
 import sqlite3
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
-from redea.journal import contract, files, reading, records
+from redea.journal import bell, contract, files, reading, records
 from redea.journal.contract import Batch, Lease, Letter, Listing, Spool
 from redea.journal.database import Database
 from redea.journal.pins import Pins
@@ -30,6 +30,7 @@ class SqliteStore:
         self._numbers: dict[str, int] = {}  # only of owned sessions, which nobody can remove
         self._pins = Pins(folder / "locks")
         self._locks: dict[Lease, int] = {}
+        self._bells: dict[str, bell.Bell] = {}
         self._mail: dict[str, int] = {}
         self._spools = files.Spools(folder / "spool")
         files.make_folders(folder, folder / "locks", folder / "spool")
@@ -61,6 +62,9 @@ class SqliteStore:
     def _lock_path(self, session: str) -> Path:
         return self._folder / "locks" / digest_of(session.encode())[:32]
 
+    def _bell_path(self, session: str) -> Path:
+        return self._folder / "bells" / self._lock_path(session).name
+
     async def acquire(self, session: str, owner: str) -> Lease:
         def take(sql: sqlite3.Connection) -> int:
             sql.execute("INSERT OR IGNORE INTO sessions VALUES (NULL, ?, 0, '')", (session,))
@@ -78,6 +82,7 @@ class SqliteStore:
             files.unlock(self._lock_path(session), descriptor)
             raise
         self._locks[lease] = descriptor
+        self._bells[session] = bell.Bell(self._bell_path(session))
         return lease
 
     async def _lock(self, session: str) -> int:
@@ -94,6 +99,7 @@ class SqliteStore:
     async def release(self, lease: Lease, crashed_at: float | None = None) -> None:
         if (descriptor := self._locks.pop(lease, None)) is not None:
             self._numbers.pop(lease.session, None)
+            bell.remove(self._bells.pop(lease.session).path)
             files.unlock(self._lock_path(lease.session), descriptor, crashed_at)
             if not self._locks:
                 self._pins.release()
@@ -168,7 +174,12 @@ class SqliteStore:
             )
             return added.rowcount > 0
 
-        return await self._db.write(write)
+        added = await self._db.write(write)
+        if ours := self._bells.get(session):
+            ours.wake()
+        else:
+            bell.ring(self._bell_path(session))
+        return added
 
     async def inbox(self, session: str) -> list[Letter]:
         query = (
@@ -196,9 +207,14 @@ class SqliteStore:
 
     async def await_mail(self, lease: Lease) -> None:
         # A process with many sessions looks less often for each, so that polling stays cheap.
-        await asyncio.sleep(pause := _POLL * min(max(len(self._locks) / 16, 1), 12))
+        pause = _POLL * min(max(len(self._locks) / 16, 1), 12)
+        ours = self._bells.get(lease.session)
+        await (ours.wait(ours.patience or pause) if ours else asyncio.sleep(pause))
         if (descriptor := self._locks.get(lease)) is not None:
             files.beat(descriptor, pause - _POLL)
+
+    def resting(self, lease: Lease) -> AbstractContextManager[None]:
+        return self._bells[lease.session].listening()
 
     async def await_events(self, session: str, after: int) -> None:
         await asyncio.sleep(_POLL * 2)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Self
 
@@ -208,6 +208,9 @@ class PostgresStore:
             query = "SELECT owner FROM redea.sessions WHERE id = %s"
             successor = await self._db.value(query, lease.session)
             raise contract.fenced(lease.session, successor or "a purge")
+
+    def resting(self, lease: Lease) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()  # other machines take a silent process for dead
 
     async def await_events(self, session: str, after: int) -> None:
         with self._me.watching(session) as grown:
