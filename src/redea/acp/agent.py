@@ -6,11 +6,11 @@ import math
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent
 from acp import schema as s
+from msgspec.structs import replace
 
 from redea import __version__
 from redea.acp import content

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Self
+
+from msgspec.structs import replace
 
 from redea.directors.contract import Director
 from redea.directors.settings import SCHEMA

@@ -9,7 +9,7 @@ from keyword import iskeyword
 from typing import NoReturn
 
 from redea import __version__
-from redea.cli import importing
+from redea.cli import deferring, importing
 from redea.errors import RedeaError, UsageError
 
 # Each command, its module in this package, and what it does.
@@ -89,6 +89,7 @@ def _dispatch(words: list[str]) -> int:
     # Imports make many objects and no garbage, so collecting among them only costs time.
     gc.disable()
     importing.install()
+    deferring.import_libraries()
     if name == "terminal":
         import_module("redea.terminal.app")
     elif module == "running":

@@ -151,7 +151,11 @@ class _Signals:
         signal.signal(signal.SIGTERM, self._stop)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # which `nohup` asks for
             signal.signal(signal.SIGHUP, self._stop)
-        self._loop.add_signal_handler(signal.SIGWINCH, lambda: None)  # any signal now wakes it
+        # A signal may be given to another thread, and must then wake the loop in this one.
+        heard, told = os.pipe()
+        os.set_blocking(told, False)
+        signal.set_wakeup_fd(told, warn_on_full_buffer=False)
+        self._loop.add_reader(heard, os.read, heard, 512)
 
     def _interrupt(self, *_: object) -> None:
         if self._interrupted or self._loop.is_closed():

@@ -1,8 +1,9 @@
 """A server's or a worker's own settings, as the most that any of its sessions may have."""
 
 import shlex
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from redea.directors.settings import GOAL, PLAN, SCHEMA, VERIFY
 from redea.engine.configuration import REGISTRY, Configuration, recordable

@@ -9,9 +9,10 @@ import contextlib
 import math
 from asyncio import FIRST_COMPLETED
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
 
 from redea.engine import dispatching
 from redea.engine.folding import Folded, load

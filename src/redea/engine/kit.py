@@ -1,8 +1,9 @@
 """All that a session's settings give rise to, kept in step with them."""
 
 import contextlib
-from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from redea.directors.builtin import FINISHING
 from redea.directors.settings import PLAN

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -45,8 +44,7 @@ class Lineage(Struct, frozen=True):
     views: "Views | None"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Options:
+class Options(Struct, frozen=True, eq=False):
     """What a caller chooses for a session, beside its prompt."""
 
     workspace: str | None = None  # by default the session's own
@@ -62,6 +60,9 @@ class Options:
     blank: bool = False  # it may begin without a prompt, since a person is there to give one
     # A worker's. It alone turns wishes into settings, and the project's files have no say.
     ceiling: Callable[[Settings], Configuration] | None = None
+
+    def __repr__(self) -> str:
+        return f"Options({self.workspace})"  # layers and servers may hold secrets
 
 
 def check_id(session: str) -> str:

@@ -3,9 +3,10 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct, field
 
 from redea.engine.places import Places
 from redea.errors import UsageError
@@ -40,8 +41,7 @@ def _recorder(world: "World", root: str, settings: Settings) -> Recorder:
     return open_recorder(root, world.store, cache, settings, private=private)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class World:
+class World(Struct, frozen=True, eq=False):
     """What a test or another kind of host may replace has a default."""
 
     store: Store
@@ -52,6 +52,9 @@ class World:
     transport: Callable[[Settings, Mapping[str, str]], Transport] = _http
     sandbox: Callable[..., Sandbox] = _sandbox
     recorder: Callable[["World", str, Settings], Recorder] = _recorder
+
+    def __repr__(self) -> str:
+        return f"World({self.store.name})"  # the environment holds keys
 
     def new_id(self) -> str:
         return self.random(6).hex()

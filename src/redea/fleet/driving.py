@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 
@@ -177,7 +176,7 @@ class Driver:
             ceiling=self._ceiling.clamp,
         )
         places = msgspec.structs.replace(self._world.places, scratch=folder.path)
-        controller = Controller(dataclasses.replace(self._world, places=places), log, options)
+        controller = Controller(msgspec.structs.replace(self._world, places=places), log, options)
         # The patch is all that is left of a task, so it must cover whatever git tracks.
         ignored = os.fsdecode((folder.path / _IGNORED).read_bytes()).split("\0")[:-1]
         controller.kit.bench.recording.also = [f"{folder.workspace}/{path}" for path in ignored]

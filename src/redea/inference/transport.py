@@ -1,6 +1,5 @@
 """HTTP for every provider: pooled connections, the user's proxy and the user's authorities."""
 
-import ipaddress
 import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -92,10 +91,11 @@ class HttpTransport:
 
     def _proxy_variable(self, url: str) -> str | None:
         parts = urlsplit(url)
+        name = self._variable(f"{parts.scheme}_proxy", "all_proxy")
         # The library applies "*" to names alone, and people mean addresses too.
-        if _is_loopback(parts.hostname or "") or self._exempt().strip() == "*":
+        if not name or _is_loopback(parts.hostname or "") or self._exempt().strip() == "*":
             return None
-        return self._variable(f"{parts.scheme}_proxy", "all_proxy")
+        return name
 
     def _proxy(self, name: str) -> ProxyBuilder:
         address = self._environ[name]
@@ -159,6 +159,8 @@ class _Response:
 
 
 def _is_loopback(host: str) -> bool:
+    import ipaddress
+
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

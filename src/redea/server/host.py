@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from redea.engine.folding import Folded
 from redea.engine.host import Host

@@ -19,6 +19,8 @@ def value_of(text: str) -> object | None:
     """None if the text is no single value."""
     if text[:1].isalpha() and not text.startswith(("true", "false", "inf", "nan")):
         return None
+    if text.isascii() and text.isdigit() and text[0] != "0" and len(text) < 19:
+        return int(text)
     try:
         document = parse(f"value = {text}")
     except ValueError:

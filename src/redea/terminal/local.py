@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from redea.directors.settings import GOAL, PLAN
 from redea.engine.configuration import REGISTRY
@@ -132,8 +131,8 @@ class LocalLink:
             goal=settings[GOAL] or "",
         )
         if state.epoch is None:
-            return structs.replace(chosen, seq=folded.ledger.seq)
-        return structs.replace(chosen, **progress(state, folded.ledger))
+            return replace(chosen, seq=folded.ledger.seq)
+        return replace(chosen, **progress(state, folded.ledger))
 
     async def stats(self, session: str) -> Stats:
         tally = Tally()

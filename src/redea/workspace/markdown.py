@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -102,6 +101,8 @@ def expand(command: SlashCommand, argument: str) -> str:
 
 
 def _words(argument: str) -> list[str]:
+    import shlex
+
     lexer = shlex.shlex(argument, posix=True)
     lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
     if re.search(r"\w'\w", argument):  # an apostrophe, not a quotation
