@@ -12,14 +12,14 @@ from redea.memo import memoized
 UP_TO_THE_REQUEST = """
 import os, sys
 from redea.cli.main import main
-from redea.engine import controller
+from redea.engine import preloading
+preloading.HEAD_START = 600  # on a busy machine, what is loaded later could come first
 from redea.inference.transport import HttpTransport
 
 def report(*_):
     print(*sys.modules, flush=True)
     os._exit(0)
 
-controller._HEAD_START = 600  # on a busy machine, what is loaded later could come first
 HttpTransport.post = report
 main()
 """

@@ -133,7 +133,7 @@ async def opened() -> AsyncIterator[World]:
 
 
 async def find_session(store: Store, given: str) -> str:
-    if await store.read(check_id(given), 0, 1):
+    if await store.head(check_id(given)):
         return given
     matches = [found.id for found in await store.sessions() if found.id.startswith(given)]
     if len(matches) == 1 and len(given) >= 4 and re.fullmatch("[0-9a-f]{12}", matches[0]):

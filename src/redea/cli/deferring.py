@@ -9,10 +9,10 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-_LIBRARIES = ("subprocess", "msgspec", "asyncio", "argparse", "pathlib")
+_LIBRARIES = ("subprocess", "msgspec", "asyncio", "argparse")
 _UNUSED = (
     *("asyncio.sslproto", "ssl"),  # the transport has its own TLS
-    *("inspect", "ipaddress", "linecache", "locale", "msgspec.inspect", "textwrap", "traceback"),
+    *("inspect", "linecache", "locale", "msgspec.inspect", "textwrap", "traceback"),
 )
 
 

@@ -1,6 +1,6 @@
-"""A short cut to redea's own bytecode.
+"""A short cut to the bytecode of redea and of the libraries that it starts with.
 
-A run imports 150 small modules before its first request, and Python's general search for them
+A run imports 250 small modules before its first request, and Python's general search for them
 takes a fifth of that time. This reads the same files with the same checks, and leaves whatever is
 unusual, such as bytecode that is missing or stale, to Python.
 """
@@ -8,23 +8,29 @@ unusual, such as bytecode that is missing or stale, to Python.
 import marshal
 import os
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from types import CodeType
 
-_TOP = __file__.removesuffix("redea/cli/importing.py")
+_STANDARD = [os.path.dirname(getattr(os, "__file__", None) or "")]
+# No compiled module stands beside a source file of these, which Python would prefer.
+_PLAIN = {"redea", "msgspec", "prompt_toolkit", "rich", "wcwidth", *sys.stdlib_module_names}
 
 
 def install() -> None:
     if not (sys.flags.optimize or sys.pycache_prefix):
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
 
 
 class _Finder:
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if not name.startswith("redea."):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        folders = _STANDARD if name in sys.stdlib_module_names else path
+        if not (folders and folders[0] and name.partition(".")[0] in _PLAIN):
             return None
-        place = _TOP + name.replace(".", "/")
+        place = f"{folders[0]}/{name.rpartition('.')[2]}"
         if spec := _spec(name, *place.rsplit("/", 1)):
             return spec
         if spec := _spec(name, place, "__init__"):
@@ -37,8 +43,11 @@ def _spec(name: str, folder: str, stem: str) -> ModuleSpec | None:
     cached = f"{folder}/__pycache__/{stem}.{sys.implementation.cache_tag}.pyc"
     try:
         info = os.stat(source)
-        with open(cached, "rb", buffering=0) as file:
-            data = file.read()
+        file = os.open(cached, os.O_RDONLY)
+        try:
+            data = os.read(file, os.fstat(file).st_size)
+        finally:
+            os.close(file)
     except OSError:
         return None
     stamp = int(info.st_mtime) & 0xFFFFFFFF | info.st_size << 32  # the header of PEP 552

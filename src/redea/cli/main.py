@@ -92,10 +92,6 @@ def _dispatch(words: list[str]) -> int:
     deferring.import_libraries()
     if name == "terminal":
         import_module("redea.terminal.app")
-    elif module == "running":
-        from redea.sandbox.launch import start_ahead
-
-        start_ahead()
     command = getattr(import_module(f"redea.cli.{module}"), name + "_" * iskeyword(name))
     gc.freeze()
     gc.enable()

@@ -1,5 +1,6 @@
 """`run` and `resume`."""
 
+import _signal  # type: ignore[import-not-found]
 import asyncio
 import contextlib
 import os
@@ -147,7 +148,8 @@ class _Signals:
         self._loop = asyncio.get_running_loop()
         self._interrupted = self.stopped = False
         # Not the loop's handlers: a second Ctrl-C must work even while the loop is stuck.
-        signal.signal(signal.SIGINT, self._interrupt)
+        # The public wrapper would describe the handler that it replaces, and import for 5 ms.
+        _signal.signal(signal.SIGINT, self._interrupt)
         signal.signal(signal.SIGTERM, self._stop)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # which `nohup` asks for
             signal.signal(signal.SIGHUP, self._stop)

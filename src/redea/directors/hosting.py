@@ -1,7 +1,6 @@
 """Between Director objects and their records, in whichever process holds their classes."""
 
-import inspect
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Any, get_args
 
 import msgspec
@@ -39,7 +38,7 @@ async def consult(kind: type[c.Director], frame: Frame, hook: Hook, turn: c.Turn
     director = kind.__new__(kind)
     vars(director).update(msgspec.json.decode(msgspec.json.encode(frame.state)))
     said = getattr(director, hook)(turn)
-    if inspect.isawaitable(said):
+    if isinstance(said, Awaitable):
         said = await said
     ruling = _ruling(said, _state(director), hook)
     if ruling is None:

@@ -11,15 +11,17 @@ from redea.context.prompt import render_instructions
 from redea.engine.gate import NetworkGate
 from redea.engine.log import Log
 from redea.engine.opening import Options, mode_of
+from redea.engine.preloading import HEAD_START
 from redea.engine.recording import Author, Recording
 from redea.engine.settings import BUILTIN_TOOLS
 from redea.engine.trust import saved_rules
 from redea.engine.world import World
 from redea.policy.secrets import secrets_in_dotenv
 from redea.policy.settings import Mode
-from redea.sandbox.contract import Sandbox
+from redea.sandbox.contract import Probe, Sandbox, SandboxError
+from redea.sandbox.probes import LastProbe
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
-from redea.session.events import Notice, ToolStarted
+from redea.session.events import Alert, Notice, ToolStarted
 from redea.session.window import output_budget, window
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Tool
@@ -61,6 +63,8 @@ class Bench:
         self.redactor = world.redactor(settings)
         self._saved = saved_rules(world.places, workspace)
         self._box: tuple[bool, Sandbox] | None = None
+        self._boot: asyncio.TimerHandle | None = None  # set while a box is taken on trust
+        self._check: asyncio.Task[None] | None = None
         self._services: dict[object, Any] = {}
         self._policy: tuple[object, Policy] | None = None
         self._dotenvs = Dotenvs(self.root)
@@ -92,7 +96,33 @@ class Bench:
                 tmp=str(places.tmp(self.log.session)),
             )
             self._box = read_only, box
+            if self._boot:
+                self._check = asyncio.create_task(self._confirm(box))
         return self._box[1]
+
+    @property
+    def last_probe(self) -> LastProbe:
+        cache = self.world.places.packages(self.workspace)
+        return LastProbe(str(cache), self.settings, self.world.environ)
+
+    async def probe(self) -> Probe:
+        """If the answer is known, the box boots while the model thinks."""
+        last = self.last_probe
+        if self._box is None and (known := last.recall()):
+            loop = asyncio.get_running_loop()
+            self._boot = self._boot or loop.call_later(HEAD_START, lambda: self.sandbox)
+            return known
+        last.keep(probe := await self.sandbox.probe())
+        return probe
+
+    async def _confirm(self, box: Sandbox) -> None:
+        """It waits ahead of any call, so a weaker box is reported before it is used."""
+        last, probe = self.last_probe, None
+        with contextlib.suppress(SandboxError):  # the first call meets it again, and ends the run
+            probe = await box.probe()
+        last.keep(probe)
+        if probe and probe.caveat and probe.caveat not in self.log.state.alerted:
+            self.log.record(Alert(probe.caveat, probe.caveat))
 
     @property
     def box_fits_mode(self) -> bool:
@@ -172,6 +202,10 @@ class Bench:
 
     async def close_box(self) -> None:
         """The next use starts a new one."""
+        for pending in (self._boot, self._check):
+            if pending:
+                pending.cancel()
+        self._boot = self._check = None
         box, services, self._box, self._services = self._box, self._services, None, {}
         try:
             for service in services.values():

@@ -16,7 +16,7 @@ from redea.engine.job_events import end_jobs, reap_jobs
 from redea.engine.kit import Kit
 from redea.engine.log import Log
 from redea.engine.opening import Options
-from redea.engine.preloading import FOR_CALLS, preload
+from redea.engine.preloading import FOR_CALLS, HEAD_START, preload
 from redea.engine.requests import Requests
 from redea.engine.settings import ATTENDED, GRACE
 from redea.engine.supervisor import INTERRUPTED, STOPPED, Supervisor
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from redea.views.rewinds import Preview
 
 _SHORT_TIMER = 10.0  # seconds that are not worth ending the process for
-_HEAD_START = 0.03  # for the first request, before other work competes with it
 
 
 class Controller:
@@ -90,7 +89,7 @@ class Controller:
         log, world, bench = self.log, self._world, self._bench
         if not self._flow:
             self.kit.models.connect()  # this too goes on in the background
-        if bench.coding and not self.kit.may_change_mode:
+        if bench.coding and not (self.kit.may_change_mode or bench.last_probe.recall()):
             _ = bench.sandbox  # it boots while the rest is set up
         await self.kit.toolbox.load()
         if not (log.tracer or self._options.lineage):
@@ -210,9 +209,9 @@ class Controller:
             from redea.engine.recovery import look_again
 
             await look_again(bench)
-        asyncio.get_running_loop().call_later(_HEAD_START, preload, [*FOR_CALLS, *catalog.MODULES])
+        asyncio.get_running_loop().call_later(HEAD_START, preload, [*FOR_CALLS, *catalog.MODULES])
         if bench.mode != "read-only":
-            bench.recording.start_soon(_HEAD_START)
+            bench.recording.start_soon(HEAD_START)
 
     async def _step(self) -> fx.End | None:
         log, kit = self.log, self.kit

@@ -39,7 +39,7 @@ async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) ->
         found, left_out = find_instructions(bench.project, bench.world.places.config)
         instructions = [Instructions(i.path, bench.redactor.text(i.text)) for i in found]
         codec(profile)  # it loads while the box starts
-        box = await bench.sandbox.probe()
+        box = await bench.probe()
         confined, read_only = box.confinement != "none", bench.mode == "read-only"
         env = Environment(box.system, box.shell, box.workspace, box.programs, confined, read_only)
         warnings += [box.caveat, *left_out]

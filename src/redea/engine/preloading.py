@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+HEAD_START = 0.03  # for the first request, before other work competes with it
 FOR_CALLS = ("redea.policy.judge", "redea.engine.calls", "redea.engine.recovery")
 FOR_RUNS = ("redea.sandbox.client", "redea.engine.controller", "redea.inference.transport")
 

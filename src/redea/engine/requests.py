@@ -29,9 +29,13 @@ class Requests:
             self._history, self._revision, self._encoded = history, history.revision, 0
         messages, images = [], dict[str, bytes]()
         for message in history.messages[self._encoded :]:
-            found = {image.blob: await self._fetch(image.blob) for image in images_of(message)}
-            images |= {blob: data for blob, data in found.items() if data}
-            messages.append(message if all(found.values()) else without_images(message))
+            whole = True
+            for image in images_of(message):
+                if data := await self._fetch(image.blob):
+                    images[image.blob] = data
+                else:
+                    whole = False
+            messages.append(message if whole else without_images(message))
         self._encoder.extend(messages, images)
         self._encoded += len(messages)
         wish = state.direction.demand

@@ -1,5 +1,6 @@
 """HTTP for every provider: pooled connections, the user's proxy and the user's authorities."""
 
+import ipaddress
 import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -159,8 +160,6 @@ class _Response:
 
 
 def _is_loopback(host: str) -> bool:
-    import ipaddress
-
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import msgspec
 
@@ -22,9 +22,11 @@ _COMPRESS_FROM = 16_384
 _encode = msgspec.json.Encoder().encode
 
 
-@functools.cache
-def _decoder() -> Callable[[bytes], Event]:
-    return msgspec.json.Decoder(Event).decode
+@functools.lru_cache(256)
+def _decoder(opening: bytes) -> Callable[[bytes], Event]:
+    """For the kind that a body begins with, since one for every kind takes 4 ms to build."""
+    kinds = {b'{"kind":"%s"' % k.__struct_config__.tag.encode(): k for k in get_args(Event)}
+    return msgspec.json.Decoder(kinds.get(opening, Event)).decode
 
 
 class Record(NamedTuple):
@@ -49,7 +51,8 @@ def pack(session: str, event: Event) -> Record:
 def unpack(session: str, record: Record) -> Event:
     body = record.body
     if isinstance(body, bytes) and _checksum(session, body) == record.digest:
-        event = _decoder()(body if body.startswith(b"{") else zlib.decompress(body))
+        body = body if body.startswith(b"{") else zlib.decompress(body)
+        event = _decoder(body[: body.find(b",")])(body)
         if event.seq == record.seq:
             return event
     return Damaged(str(record.kind), seq=record.seq, parent=record.seq - 1 or None)

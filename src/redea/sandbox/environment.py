@@ -99,7 +99,7 @@ def variables(
         env["UV_LINK_MODE"] = "copy"  # the cache is another mount, and uv warns of each try
         if not any(name.startswith("python") for name in listing(f"{layout.home}/.local/lib")):
             env["PYTHONUSERBASE"] = f"{layout.cache}/python"  # pip's way round a read-only Python
-        env["PATH"] += "".join(f":{layout.cache}/{name}/bin" for name in ("python", "cargo", "go"))
+        env["PATH"] += "".join(f":{layout.cache}/{name}" for name in places.INSTALLED)
     if layout.tier == "landlock":
         env.update(HOME=f"{scratch}/home", TMPDIR=tmp or scratch)
         env["JAVA_TOOL_OPTIONS"] = f"-Djava.io.tmpdir={scratch} -Duser.home={scratch}/home"

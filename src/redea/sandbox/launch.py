@@ -1,6 +1,5 @@
 """Starting a stub's interpreter, here or elsewhere, and the code to send it."""
 
-import contextlib
 import functools
 import marshal
 import os
@@ -29,28 +28,10 @@ REMOTE = (
     f'print("{READY.decode().strip()}",flush=True);{LOAD}\'\n'
 ).encode()
 
-Started = tuple[subprocess.Popen[bytes], socket.socket]
-_spares: list[Started] = []
 
-
-def start_ahead() -> None:
-    """Let another core start an interpreter for the next box. It ends when its pipe closes."""
-    with contextlib.suppress(SandboxError):  # the box tries again, and reports it
-        _spares.append(_start((), {}))
-
-
-def start(command: Sequence[str], environ: Mapping[str, str]) -> Started:
-    while _spares:
-        process, pipe = _spares.pop()
-        if not command and process.poll() is None:
-            return process, pipe
-        process.kill()
-        process.communicate()
-        pipe.close()
-    return _start(command, environ)
-
-
-def _start(command: Sequence[str], environ: Mapping[str, str]) -> Started:
+def start(
+    command: Sequence[str], environ: Mapping[str, str]
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """With no command, this interpreter, but never through a link that the box could replace."""
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     argv = [*command, "sh"] if command else [python, *FLAGS, LOAD]

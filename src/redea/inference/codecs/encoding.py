@@ -67,6 +67,8 @@ class BaseEncoder(ABC):
         self.profile = profile
         self._images: Mapping[str, bytes] = {}
         self._tools = {tool.name for tool in tools}
+        ids = {"plain": rf"[\w-]{{1,{self.id_length}}}", "nine": r"[^\W_]{9}", "any": r".+"}
+        self._valid_id = re.compile(ids[profile.call_ids], re.ASCII).fullmatch
         self._options = self._fixed_options(cache_key)
         head: Json = {"model": profile.model, "stream": True}
         if tools:
@@ -157,12 +159,10 @@ class BaseEncoder(ABC):
         return kept
 
     def call_id(self, given: str) -> str:
-        style = self.profile.call_ids
-        valid = {"plain": rf"[\w-]{{1,{self.id_length}}}", "nine": r"[^\W_]{9}", "any": r".+"}
-        if re.fullmatch(valid[style], given, re.ASCII):
+        if self._valid_id(given):
             return given
         digest = sha256(given.encode()).digest()
-        if style == "nine":
+        if self.profile.call_ids == "nine":
             return re.sub(r"[+/]", "x", b2a_base64(digest).decode()[:9])
         return f"call_{digest.hex()[:24]}"
 
@@ -258,6 +258,8 @@ def says_something(block: Block) -> bool:
 
 def call_name(call: Call) -> str:
     """A model can call a name that no tool could have, and providers refuse it in the history."""
+    if call.name.isascii() and call.name.isidentifier():
+        return call.name[:64]
     return re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed"
 
 
