@@ -75,15 +75,15 @@ class BaseEncoder(ABC):
             quirks = profile.tool_schemas
             head["tools"] = [self.tool(tool, tool_schema(tool.schema, quirks)) for tool in tools]
         opening = self.system(system, head) if system.strip() else None
-        self._head = encode(head | {self.list_field: []})[:-2]
-        self._hash = sha256(self._head)
-        self._parts: list[bytes] = []  # each but the first begins with its comma
+        self._body = bytearray(encode(head | {self.list_field: []})[:-2])
+        self._hash = sha256(self._body)
+        self._ends: list[int] = []  # of each part of the list
         self._seqs: list[int | None] = []
         self._role: Role = "system"
         self._answered = -1  # the part with which the request before the last reply ended
         if opening:
             self._add(Item("system", opening))
-        self._system_end = len(self._parts) - 1
+        self._system_end = len(self._ends) - 1
 
     # What a format must say
 
@@ -130,20 +130,22 @@ class BaseEncoder(ABC):
     def request(self, demand: Demand | None = None) -> Request:
         options = merged(self._options, self._demanded(demand)) if demand else self._options
         tail = b"]," + encode(options)[1:] if options else b"]}"
-        pieces = [self._head, *self._parts]
-        digest = self._hash.copy()
+        body, ends, digest = self._body, self._ends, self._hash.copy()
         if self._role in ("system", "assistant"):
             # No model may be handed a turn to finish. `_items` says the same before its reply.
-            pieces.append(self._encoded(self.user(GO_ON, ())))
-            digest.update(pieces[-1])
+            digest.update(nudge := self._encoded(self.user(GO_ON, ())))
+            body, ends = body + nudge, [*ends, len(body) + len(nudge)]
+        pieces: list[bytes | memoryview] = []
+        view, done = memoryview(body), 0
         if self.profile.cache_marks:
             # The last mark writes the cache. The one before it finds the previous entry however
             # many blocks came between, and the first serves other sessions and later epochs.
-            for index in sorted({self._system_end, self._answered, len(pieces) - 2} - {-1}):
-                if pieces[index + 1].endswith(BLOCKS_END):
-                    pieces[index + 1] = pieces[index + 1].removesuffix(BLOCKS_END) + CACHE_MARK
+            for index in sorted({self._system_end, self._answered, len(ends) - 1} - {-1}):
+                if body.endswith(BLOCKS_END, 0, end := ends[index]):
+                    pieces += view[done : end - len(BLOCKS_END)], CACHE_MARK
+                    done = end
                     digest.update(b"mark %d" % index)
-        pieces.append(tail)
+        pieces += view[done:], tail
         digest.update(tail)
         return Request(b"".join(pieces), digest.hexdigest(), self._seq_at)
 
@@ -206,7 +208,7 @@ class BaseEncoder(ABC):
                     return []
                 if self._role in ("system", "assistant"):
                     self._add(Item("user", self.user(GO_ON, ())))
-                self._answered = len(self._parts) - 1
+                self._answered = len(self._ends) - 1
                 return [Item("assistant", value, message.seq) for value in self.assistant(blocks)]
 
     def _bridge(self, role: Role) -> None:
@@ -215,11 +217,12 @@ class BaseEncoder(ABC):
                 self._add(Item("assistant", value))
 
     def _encoded(self, value: Json) -> bytes:
-        return b"," + encode(value) if self._parts else encode(value)
+        return b"," + encode(value) if self._ends else encode(value)
 
     def _add(self, item: Item) -> None:
         part = self._encoded(item.value)
-        self._parts.append(part)
+        self._body += part
+        self._ends.append(len(self._body))
         self._seqs.append(item.seq)
         self._hash.update(part)
         self._role = item.role
