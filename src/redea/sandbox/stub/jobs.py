@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import time
 
 from redea.sandbox.stub import tree, wire
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.loop import Loop, Stream
-from redea.sandbox.stub.script import is_simple, wrap
-from redea.sandbox.stub.spawn import spawn
+from redea.sandbox.stub.shells import Shells
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,48 +54,22 @@ class Job:
 
 class Jobs:
     def __init__(self, loop: Loop, box: Confinement, shell: str, env: dict[str, str]) -> None:
-        self.loop, self.box, self.plan, self.shell, self.env = loop, box, box.plan, shell, env
+        self.loop, self.box, self.plan, self.shell = loop, box, box.plan, shell
+        self.shells = Shells(loop, box, shell, env)
+        self.latest: tuple[Job, dict[str, Any]] | None = None
         self.running: dict[int, Job] = {}
         self.census = tree.Census(self.plan["box"])
-        # Far from the descriptors that scripts pick, where the shell allows it.
-        self.report = 187 if shell.endswith("bash") else 8
 
     def spawn(self, number: int, command: dict[str, Any]) -> None:
-        argv, env = wrap(self.shell, command["script"], self.report)
-        env = {**self.env, **command["env"], **env, "PWD": self.enter(command["cwd"])}
-        if command["input"] == "terminal":
-            env["TERM"] = command["env"].get("TERM", "xterm")
-        source, sink, theirs, actions = wiring(command["input"], command["stderr"])
-        report, reported = os.pipe()
-        os.set_blocking(report, False)
-        actions.append((os.POSIX_SPAWN_DUP2, reported, self.report))
-        tree.mark(self.plan["box"], number)
-        try:
-            pid = self.box.run(spawn, self.shell, argv, env, actions)
-        except (OSError, ValueError) as error:
-            theirs += [fd for fd in (source, sink, report) if fd >= 0]
-            raise wire.Failure("command", "", why(error)) from None
-        finally:
-            tree.mark(self.plan["box"], tree.NOBODY)
-            os.chdir("/")
-            for fd in (*theirs, reported):
-                os.close(fd)
+        shell = self.shells.start(number, command)
         kind = Terminal if command["input"] == "terminal" else Stream
-        job = self.running[number] = Job(number, pid, kind(self.loop, number, source, sink), report)
-        self.loop.children[pid] = job.end
-        job.cwd = env["PWD"] if is_simple(command["script"]) else None
+        stream = kind(self.loop, number, shell.source, shell.sink)
+        job = self.running[number] = Job(number, shell.pid, stream, shell.report)
+        self.loop.children[shell.pid] = job.end
+        job.cwd, self.latest = shell.cwd, (job, command)
         if command["deadline"] is not None:
             job.deadline = time.monotonic() + command["deadline"]
         self.schedule(self.plan["memory"])
-
-    def enter(self, cwd: str) -> str:
-        """A command that was meant for one folder must never run in another."""
-        try:
-            os.chdir(cwd)
-        except (OSError, ValueError) as error:
-            cause = f"its working directory {cwd!r} cannot be entered ({why(error)})"
-            raise wire.Failure("command", "", cause) from None
-        return cwd
 
     def kill(self, number: int) -> None:
         if job := self.running.get(number):
@@ -128,6 +100,10 @@ class Jobs:
             elif not (job.told or job.ended_by) and time.monotonic() >= job.ended_at + GRACE:
                 job.tell(wire.EXITED, self.box.strays())
         self.schedule(headroom)
+        if self.latest and not (self.running or anyone):
+            (job, command), self.latest = self.latest, None
+            self.loop.flush()  # the host does not wait for this
+            self.shells.prepare({**command, "cwd": job.cwd or command["cwd"]})
 
     def members(self) -> dict[int, list[int]]:
         return self.census.take({job.pid: job.number for job in self.running.values()})
@@ -177,38 +153,3 @@ def slay(group: int, members: list[int]) -> list[int]:
     if group in members:
         tree.signal(-group)  # at one stroke, which forking cannot outrun
     return [pid for pid in members if tree.signal(pid)]
-
-
-def wiring(mode: str, stderr: bool) -> tuple[int, int, list[int], list[tuple[Any, ...]]]:
-    """Our ends for output and input, the shell's ends, and how it gets them."""
-    actions: list[tuple[Any, ...]] = []
-    if mode == "terminal":
-        import fcntl
-        import termios
-
-        source, output = os.openpty()
-        size = memoryview(bytearray(8)).cast("H")
-        size[0], size[1] = 24, 120
-        fcntl.ioctl(output, termios.TIOCSWINSZ, size.tobytes())
-        sink, theirs = os.dup(source), [output]
-        # Opened by name in the new session, it becomes the controlling terminal.
-        actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(output), os.O_RDWR, 0))
-    else:
-        source, output = os.pipe()
-        sink, theirs = -1, [output]
-    if mode == "pipe":
-        given, sink = os.pipe()
-        theirs.append(given)
-        actions.append((os.POSIX_SPAWN_DUP2, given, 0))
-    actions.append((os.POSIX_SPAWN_DUP2, output, 1))
-    nothing = (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)
-    actions.append((os.POSIX_SPAWN_DUP2, output, 2) if stderr else nothing)
-    return source, sink, theirs, actions
-
-
-def why(error: OSError | ValueError) -> str:
-    if isinstance(error, ValueError):
-        return "it holds a NUL or a character that is not valid Unicode"
-    if error.errno == errno.E2BIG:
-        return "it is too long; write it to a file and run that"
-    return error.strerror or str(error)

@@ -18,10 +18,10 @@ PAGE = resource.getpagesize()
 NOBODY = 0  # the job of a process that descends from the stub and cannot be placed
 
 
-def mark(box: int, job: int) -> None:
-    """Mark the children that this process starts from now on."""
+def mark(box: int, job: int, pid: int = 0) -> None:
+    """Mark a process, by default this one, and so the children that it starts from now on."""
     if LINUX and resource.getrlimit(LOCKS)[1] == resource.RLIM_INFINITY:
-        resource.setrlimit(LOCKS, (box << 32 | job, resource.RLIM_INFINITY))
+        resource.prlimit(pid, LOCKS, (box << 32 | job, resource.RLIM_INFINITY))
 
 
 def marked(box: int, pid: int) -> int | None:
