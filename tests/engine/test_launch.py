@@ -12,6 +12,8 @@ from redea.memo import memoized
 UP_TO_THE_REQUEST = """
 import os, sys
 from redea.cli.main import main
+from redea.cli.deferring import import_libraries
+import_libraries()
 from redea.engine import preloading
 preloading.HEAD_START = 600  # on a busy machine, what is loaded later could come first
 from redea.inference.transport import HttpTransport
@@ -54,6 +56,7 @@ def test_the_first_request_waits_for_few_modules(redea):
         modules = loaded(redea, UP_TO_THE_REQUEST, "run", "--model", "anthropic/any", "Go.")
     assert libraries(modules) == {"msgspec", "pyreqwest"}
     assert modules.isdisjoint([*LATER, "difflib", "ctypes", "shutil", "http", "email"])
+    assert modules.isdisjoint(["ssl", "inspect", "dataclasses", "platform", "typing_extensions"])
     assert len([name for name in modules if name.startswith("redea")]) <= 160
 
 
@@ -61,6 +64,30 @@ def test_the_terminal_shows_its_prompt_before_the_engine_is_loaded(redea):
     modules = loaded(redea, f"{UP_TO_THE_PROMPT}print(*sys.modules)")
     assert libraries(modules) == {"msgspec", "prompt_toolkit", "rich", "wcwidth"}
     assert modules.isdisjoint([*LATER, "redea.engine.controller", "redea.sandbox.client"])
+
+
+def test_the_libraries_still_reach_what_they_were_imported_without(redea):
+    code = """
+from redea.cli.deferring import import_libraries
+import_libraries()
+import argparse, asyncio, logging, msgspec, subprocess, sys, uuid
+
+async def secure():
+    server = await asyncio.start_server(lambda _, peer: peer.write(b"No TLS here."), "127.0.0.1")
+    try:
+        await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=True)
+    except OSError:
+        logging.basicConfig(stream=sys.stdout)
+        logging.exception(repr(asyncio.current_task()))
+
+asyncio.run(secure())
+print(msgspec.json.schema(uuid.UUID), msgspec.inspect.type_info(int), asyncio.sslproto.SSLProtocol)
+print(argparse.ArgumentParser().format_help(), subprocess.getoutput("echo decoded"))
+import gettext, platform, typing_extensions
+print(gettext.NullTranslations.__name__, platform.uname().system, typing_extensions.__name__)
+"""
+    wanted = {"ssl.SSLError:", "'uuid'}", "usage:", "decoded", "NullTranslations", "Linux"}
+    assert loaded(redea, code) >= {*wanted, "typing_extensions"}
 
 
 def test_the_short_cut_to_bytecode_never_runs_stale_code(tmp_path):

@@ -115,8 +115,12 @@ class Bench:
         last.keep(probe := await self.sandbox.probe())
         return probe
 
+    async def confirmed(self) -> None:
+        """A box that is weaker than the remembered one has been reported when this returns."""
+        if self._check and not self._check.done():
+            await asyncio.wait([self._check])
+
     async def _confirm(self, box: Sandbox) -> None:
-        """It waits ahead of any call, so a weaker box is reported before it is used."""
         last, probe = self.last_probe, None
         with contextlib.suppress(SandboxError):  # the first call meets it again, and ends the run
             probe = await box.probe()

@@ -62,6 +62,7 @@ async def _execute(bench: Bench, progress: Progress) -> None:
     except Exception as error:
         finish(bench, progress, ctx, _failed(error))
         return
+    await bench.confirmed()
     objection = await authority.objection(bench, progress, tool, action)
     if verdict := objection or await _veto(bench, ctx, call):
         log.record(verdict)
