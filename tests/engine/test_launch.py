@@ -25,7 +25,11 @@ def report(*_):
 HttpTransport.post = report
 main()
 """
-UP_TO_THE_PROMPT = "import sys, redea.terminal.app, redea.terminal.local, redea.cli.interactive; "
+UP_TO_THE_PROMPT = """
+from redea.cli import deferring
+deferring.import_libraries(), deferring.import_toolkit()
+import sys, redea.terminal.app, redea.terminal.local, redea.cli.interactive
+"""
 LATER = (
     *("redea.engine.calls", "redea.engine.recovery", "redea.engine.compactor"),
     *("redea.engine.rewinding", "redea.policy.judge", "redea.tools.files", "redea.tools.bash"),
@@ -62,7 +66,7 @@ def test_the_first_request_waits_for_few_modules(redea):
 
 def test_the_terminal_shows_its_prompt_before_the_engine_is_loaded(redea):
     modules = loaded(redea, f"{UP_TO_THE_PROMPT}print(*sys.modules)")
-    assert libraries(modules) == {"msgspec", "prompt_toolkit", "rich", "wcwidth"}
+    assert libraries(modules) == {"msgspec", "prompt_toolkit", "rich"}
     assert modules.isdisjoint([*LATER, "redea.engine.controller", "redea.sandbox.client"])
 
 

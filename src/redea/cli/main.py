@@ -91,6 +91,7 @@ def _dispatch(words: list[str]) -> int:
     importing.install()
     deferring.import_libraries()
     if name == "terminal":
+        deferring.import_toolkit()
         import_module("redea.terminal.app")
     command = getattr(import_module(f"redea.cli.{module}"), name + "_" * iskeyword(name))
     gc.freeze()
