@@ -15,7 +15,7 @@ from pathlib import Path
 
 import redea as package
 from benchmarks.engine import memory, trial
-from tests.support.cli import say
+from tests.support.cli import bash, say
 from tests.support.scripted_model import BYTES_PER_TOKEN, CHUNK_CHARS
 from tests.support.terminal import Terminal
 
@@ -27,9 +27,9 @@ FRAME = b"\x1b[?2026l"
 
 
 @contextlib.contextmanager
-def started(script):
+def started(script, *more):
     with trial() as redea:
-        flags = [*redea.serve(script), "--set", "context.window=10000000"]
+        flags = [*redea.serve(script), "--set", "context.window=10000000", *more]
         redea.model.log_bodies = False
         began = time.perf_counter()
         terminal = Terminal(flags, redea.workspace, redea.env, 100, 40)
@@ -143,13 +143,27 @@ def key_cost(terminal):
     return (cpu(terminal) - before) / 20 * 1000
 
 
+def wakings(pid):
+    """How often the threads of a process and of all below it have been given a core."""
+    total = 0
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        total += int((task / "schedstat").read_text().split()[2])
+        total += sum(map(wakings, (task / "children").read_text().split()))
+    return total
+
+
 def idle():
-    with started([say("FINISH")]) as terminal:
-        for when in ("before the first prompt", "after a run"):
-            drain(terminal, 1)
-            before, written = cpu(terminal), len(drain(terminal, 3))
-            share, size = (cpu(terminal) - before) / 3, memory(terminal.process.pid)
-            print(f"Idle {when}: {share:.2%} of a core, {written} bytes drawn, {size:.0f} MB")
+    script = [bash("true"), say("FINISH"), bash("date")]
+    with started(script, "--set", "policy.ask=date") as terminal:
+        pid = terminal.process.pid
+        for when in ("before the first prompt", "after a run", "at an approval"):
+            drain(terminal, 2)
+            before, woken, written = cpu(terminal), wakings(pid), len(drain(terminal, 10))
+            share, woken = (cpu(terminal) - before) / 10, wakings(pid) - woken
+            print(
+                f"Idle for 10 s {when}: {share:.3%} of a core, woken {woken} times, "
+                f"{written} bytes drawn, {memory(pid):.0f} MB"
+            )
             ask(terminal)
             drain(terminal, 1)
 

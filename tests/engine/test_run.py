@@ -67,6 +67,16 @@ def test_resume_keeps_the_workspace_and_the_working_directory(redea):
     assert redea.results()[-1]["text"] == f"{project}/sub"
 
 
+def test_the_commands_that_read_a_session_take_the_last_one_here(redea):
+    assert "No session has worked" in redea("diff", "--last", status=2).stderr
+    redea.run([bash("echo new > file"), say("Made.")])
+    redea("run", *redea.serve([say("Elsewhere.")]), "-C", redea.root / "home", "Go.")
+    for words in (["diff"], ["show"], ["log"], ["replay"], ["export", "--format", "markdown"]):
+        assert redea(*words, "--last").stdout == redea(*words, "s").stdout != ""
+    for words in ([], ["s", "--last"]):
+        assert "either a session's ID or --last" in redea("stats", *words, status=2).stderr
+
+
 def test_a_file_that_changed_since_it_was_read_in_another_process_is_refused(redea):
     redea.write("a", "one\n")
     redea.run(

@@ -152,6 +152,7 @@ def test_neither_a_task_nor_its_repository_gains_anything_on_the_worker(fleet, r
     fleet.submit("modest", settings={"budget.steps": 2})
     said = redea("wait", "greedy", status=4).stderr
     assert all(key in said for key in wishes) and "limit of 5 steps" in said
+    assert "raise it on the workers" in said
     printed = fleet.events("greedy", "tool_result")[0]["text"]
     assert "HTTP_PROXY" in printed and "API_KEY" not in printed and "REDEA_STORE" not in printed
     assert (

@@ -57,6 +57,10 @@ def _flag(setting: Setting[Any], flag: str) -> Argument:
 
 
 SESSION = argument("id", metavar="ID", help="the session, or the start of its id")
+SESSION_OR_LAST = (
+    argument("id", nargs="?", metavar="ID", help="the session, or the start of its id"),
+    argument("--last", action="store_true", help="the latest session in this workspace"),
+)
 JSON = argument("--json", action="store_true", help="print JSON")
 WORKSPACE = argument("-C", "--workspace", metavar="DIR", help="the folder to work in")
 SETTING_FLAGS = [_flag(setting, setting.flag) for setting in REGISTRY.values() if setting.flag]
@@ -142,6 +146,19 @@ async def find_session(store: Store, given: str) -> str:
         f"Did you mean {' or '.join(matches[:3])}?" if matches else "`redea sessions` lists them."
     )
     raise UsageError(f"There is no session {given}. {advice}")
+
+
+async def chosen_session(store: Store, given: str | None, last: bool, folder: str = ".") -> str:
+    if last == (given is not None):
+        raise UsageError("Give either a session's ID or --last. `redea sessions` lists them.")
+    if given is not None:
+        return await find_session(store, given)
+    from redea.engine.listing import latest
+
+    workspace = os.path.realpath(folder)
+    if not (here := await latest(store, workspace)):
+        raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists them all.")
+    return here[0].id
 
 
 def as_json(value: object) -> str:

@@ -27,6 +27,8 @@ def report(
             print(shown(ended.text), flush=True)
     elif ended.outcome != "waiting" and (text := progress.unshown(ended.text)):
         progress.show(Line("bad" if ended.outcome == "failed" else "warning", text))
+    if ended.outcome == "limit" and ledger.task:
+        progress.show(Line("quiet", "If that is the workers' own limit, raise it on the workers."))
     for request in log.state.approvals.values():
         if request.seq <= begun:
             progress.show(*progress.transcript.lines(request), *how_to_answer(session, request))

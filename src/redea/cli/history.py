@@ -6,9 +6,11 @@ import sys
 from redea.cli.command import (
     JSON,
     SESSION,
+    SESSION_OR_LAST,
     Arguments,
     argument,
     as_json,
+    chosen_session,
     command,
     find_session,
     opened,
@@ -75,10 +77,10 @@ async def fork(args: Arguments) -> int:
     return 0
 
 
-@command(SESSION, argument("--raw", action="store_true", help="do not redact secrets"))
+@command(*SESSION_OR_LAST, argument("--raw", action="store_true", help="do not redact secrets"))
 async def diff(args: Arguments) -> int:
     async with opened() as world:
-        session = await find_session(world.store, args.id)
+        session = await chosen_session(world.store, args.id, args.last)
         data, warnings = await patch_of(world, session, redacted=not args.raw)
     warn(*warnings)
     if sys.stdout.isatty():

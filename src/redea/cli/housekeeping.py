@@ -6,10 +6,11 @@ from typing import get_args
 
 from redea.cli.command import (
     JSON,
-    SESSION,
+    SESSION_OR_LAST,
     Arguments,
     argument,
     as_json,
+    chosen_session,
     command,
     find_session,
     opened,
@@ -27,7 +28,7 @@ from redea.workspace.text import decode
 
 
 @command(
-    SESSION,
+    *SESSION_OR_LAST,
     argument("-o", "--output", metavar="FILE", help="by default, standard output"),
     argument("--format", choices=get_args(exporting.Format), help="by default, as FILE's suffix"),
     argument("--no-files", action="store_true", help="leave recorded files out of the archive"),
@@ -35,7 +36,7 @@ from redea.workspace.text import decode
 async def export(args: Arguments) -> int:
     files, form = not args.no_files, args.format or exporting.format_of(args.output or "")
     async with opened() as world:
-        session = await find_session(world.store, args.id)
+        session = await chosen_session(world.store, args.id, args.last)
         if args.output not in (None, "-"):
             warn(*await exporting.export_file(world, session, args.output, form, files=files))
         elif form == "archive" and sys.stdout.isatty():

@@ -9,12 +9,12 @@ import msgspec
 
 from redea.cli.command import (
     JSON,
-    SESSION,
+    SESSION_OR_LAST,
     Arguments,
     argument,
     as_json,
+    chosen_session,
     command,
-    find_session,
     opened,
     say,
 )
@@ -64,7 +64,7 @@ def _when(moment: float) -> str:
 
 
 @command(
-    SESSION,
+    *SESSION_OR_LAST,
     JSON,
     argument("--full", action="store_true", help="do not fold tool output"),
     argument("--tree", action="store_true", help="list the branches that rewinds made"),
@@ -73,7 +73,7 @@ async def show(args: Arguments) -> int:
     transcript = Transcript(output_lines=None if args.full or args.json else 12)
     items = []
     async with opened() as world:
-        session = await find_session(world.store, args.id)
+        session = await chosen_session(world.store, args.id, args.last)
         ledger = (await load(world.store, session)).ledger
         if args.tree:
             found = branches([event async for event in events(world.store, session)], ledger)
@@ -93,10 +93,11 @@ async def show(args: Arguments) -> int:
     return 0
 
 
-@command(SESSION, JSON)
+@command(*SESSION_OR_LAST, JSON)
 async def log(args: Arguments) -> int:
     async with opened() as world:
-        async for event in events(world.store, await find_session(world.store, args.id)):
+        session = await chosen_session(world.store, args.id, args.last)
+        async for event in events(world.store, session):
             if args.json:
                 print(as_json(event))
                 continue
@@ -110,11 +111,11 @@ async def log(args: Arguments) -> int:
     return 0
 
 
-@command(SESSION, JSON)
+@command(*SESSION_OR_LAST, JSON)
 async def stats(args: Arguments) -> int:
     tally, folded = Tally(), Folded()
     async with opened() as world:
-        session = await find_session(world.store, args.id)
+        session = await chosen_session(world.store, args.id, args.last)
         async for event in events(world.store, session):
             tally.add(event)
             await folded.follow(world.store, session, event)
@@ -145,10 +146,10 @@ def _figures(found: Stats) -> str:
     return table(rows) + (f"\n\nWarning: {found.warning}" if found.warning else "")
 
 
-@command(SESSION, JSON)
+@command(*SESSION_OR_LAST, JSON)
 async def replay(args: Arguments) -> int:
     async with opened() as world:
-        session = await find_session(world.store, args.id)
+        session = await chosen_session(world.store, args.id, args.last)
         checks = [check async for check in replaying.replay(world.store, session)]
     verdicts = Counter(check.verdict for check in checks)
     if args.json:

@@ -9,13 +9,14 @@ import sys
 from collections.abc import Mapping
 
 from redea.cli.command import (
+    SESSION_OR_LAST,
     SETTING_FLAGS,
     WORKSPACE,
     Arguments,
     argument,
     as_json,
+    chosen_session,
     command,
-    find_session,
     opened,
 )
 from redea.cli.ending import STATUSES, report, shown
@@ -56,27 +57,14 @@ async def run(args: Arguments) -> int:
         return await _drive(world, session, args, prompt, blobs, once=True)
 
 
-@command(
-    argument("id", nargs="?", metavar="ID", help="the session, or the start of its id"),
-    argument("--last", action="store_true", help="the latest session in this workspace"),
-    *_SHARED,
-)
+@command(*SESSION_OR_LAST, *_SHARED)
 async def resume(args: Arguments) -> int:
-    if (args.last and args.prompt is not None) or not (args.last or args.id):
-        raise UsageError("Give either a session's ID or --last. `redea sessions` lists them.")
+    # With --last, a lone word is the prompt.
+    given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
     async with opened() as world:
-        session = await (_last(world, args) if args.last else find_session(world.store, args.id))
-        prompt, blobs = read_prompt(world, args, args.id if args.last else args.prompt)
+        session = await chosen_session(world.store, given, args.last, args.workspace or ".")
+        prompt, blobs = read_prompt(world, args, words)
         return await _drive(world, session, args, prompt, blobs, once=False)
-
-
-async def _last(world: World, args: Arguments) -> str:
-    from redea.engine.listing import latest
-
-    workspace = os.path.realpath(args.workspace or ".")
-    if not (here := await latest(world.store, workspace)):
-        raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists them all.")
-    return here[0].id
 
 
 async def _drive(
