@@ -68,6 +68,7 @@ class Bench:
         self._services: dict[object, Any] = {}
         self._policy: tuple[object, Policy] | None = None
         self._dotenvs = Dotenvs(self.root)
+        self._folder = self._identity()
         self.learn_secrets(search=False)
 
     @property
@@ -131,6 +132,24 @@ class Bench:
     @property
     def box_fits_mode(self) -> bool:
         return self._box is None or self._box[0] == (self.mode == "read-only")
+
+    def _identity(self) -> tuple[int, int] | None:
+        try:
+            found = os.stat(self.root)
+        except OSError:
+            return None
+        return found.st_dev, found.st_ino
+
+    @property
+    def was_replaced(self) -> bool:
+        """The box and the recorder hold the folder itself, which its path may no longer name."""
+        return not self.view and self._identity() != self._folder
+
+    async def follow_folder(self) -> None:
+        self._folder = self._identity()
+        await self.recording.close()
+        text = f"{self.workspace} was {'replaced' if self._folder else 'removed'}."
+        self.log.record(Notice(f"{text} Its files may all have changed.", shown=True))
 
     def contains(self, action: Action) -> bool:
         """Whether all that the action can change lies in the workspace."""

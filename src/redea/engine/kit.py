@@ -97,10 +97,14 @@ class Kit:
     @property
     def is_aligned(self) -> bool:
         state = self._log.state
-        return self._recorded is state.settings and self._aligned == self.bench.mode
+        same = self._recorded is state.settings and self._aligned == self.bench.mode
+        return same and not self.bench.was_replaced
 
     async def align(self) -> None:
         """Follow the state, after a rewind, a change of settings or the end of plan mode."""
+        if self.bench.was_replaced:
+            await self.bench.follow_folder()
+            await self._restart_box()
         if self._recorded is not self._log.state.settings:
             await self._adopt(self._settings_with())
         await self.toolbox.load()
