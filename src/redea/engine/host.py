@@ -112,12 +112,15 @@ class Host:
         if isinstance(command, Interrupt):
             return
         with contextlib.suppress(Owned):  # its owner takes the command
-            run = isinstance(command, Approve | Deny | Settle) and await self._is_waiting(session)
-            run = run or (isinstance(command, Prompt) and command.queue)
-            await self._host(session, None, {}, run=run)
+            await self._host(session, None, {}, run=await self._calls_for_run(session, command))
 
-    async def _is_waiting(self, session: str) -> bool:
-        return (await self.folded(session)).state.outcome == "waiting"
+    async def _calls_for_run(self, session: str, command: Command) -> bool:
+        if not isinstance(command, Approve | Deny | Settle):
+            return isinstance(command, Prompt) and command.queue
+        state = (await self.folded(session)).state
+        # The process that asked may have died since.
+        cut_off = state.running and not self.is_busy(session) and not isinstance(command, Settle)
+        return state.outcome == "waiting" or cut_off
 
     async def _host(
         self, session: str, prompt: Prompt | None, blobs: Mapping[str, bytes], *, run: bool
@@ -141,6 +144,7 @@ class Host:
     ) -> None:
         try:
             async with own(self.world, session, self._hub.observer(session)) as log:
+                await self._hub.announce(session, log.ledger.seq)  # the last owner's last words
                 await self._keep(log, hosted, prompt, blobs)
         except Exception as error:
             if hosted.begun.done():
@@ -148,6 +152,7 @@ class Host:
                 self._hub.observer(session).delta(Delta("failure", str(error)))
             else:
                 hosted.begun.set_exception(error)
+                hosted.begun.exception()  # or asyncio prints it, if its caller was cancelled
         finally:
             hosted.leaving = True
             del self._hosted[session]

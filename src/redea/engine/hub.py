@@ -38,6 +38,11 @@ class Hub:
         self._pollers: dict[str, asyncio.Task[None]] = {}
         self._released = asyncio.Event()
 
+    async def announce(self, session: str, head: int) -> None:
+        """Another process wrote up to here. Each watcher then reads that far at its own pace."""
+        if head and session in self._watchers:
+            self.observer(session).event((await self._store.read(session, head - 1, 1))[0])
+
     def released(self) -> None:
         """This process has let go of a session, so another may now write it."""
         self._released.set()
@@ -87,15 +92,12 @@ class Hub:
                     poller.cancel()
 
     async def _poll(self, session: str, after: int) -> None:
-        """One reader for all of a session's watchers, while some other process may write it.
-
-        It names only the newest event, and each watcher then reads up to that at its own pace.
-        """
+        """One reader for all of a session's watchers, while some other process may write it."""
         while True:
             if self._is_local(session):
                 await self._released.wait()
                 continue
             if (head := await self._store.head(session)) > after:
                 after = head
-                self.observer(session).event((await self._store.read(session, head - 1, 1))[0])
+                await self.announce(session, head)
             await self._store.await_events(session, after)

@@ -201,6 +201,8 @@ class Terminal:
             self.feed.rest()
         if now.model != before.model:
             self.say(f"The model is now {now.model}.")
+        if before.busy and now.running and not now.busy:
+            self.say(f"The run was cut off. To go on: /resume {self.session}", "yellow")
         answerable = (now.running or now.waiting) and not now.watching
         waiting = {r.seq: r for r in now.approvals if answerable and r.seq <= self._seen}
         if self._asking and self._asking[0] not in waiting:  # answered, here or elsewhere

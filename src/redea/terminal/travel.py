@@ -54,7 +54,9 @@ async def resume(terminal: "Terminal", given: str) -> None:
     await _require_rest(terminal)
     known = [row.id for row in await terminal.link.sessions() if row.id.startswith(given)]
     session = (known[0] if len(known) == 1 else given) if given else await pick_session(terminal)
-    if session and session != terminal.session:
+    if session == terminal.session and terminal.standing.running:  # its run was cut off
+        await terminal.link.open(session)
+    elif session and session != terminal.session:
         await terminal.enter(session)
 
 
