@@ -36,6 +36,7 @@ def test_pastes_new_lines_history_and_the_editor(redea, launch):
     terminal = launch(None, "-r", "s")
     terminal.press("\x12seve")
     terminal.expect("search history: seve")
+    assert IDLE not in terminal.visible
     terminal.press(ENTER)
     terminal.until(lambda: "search history" not in terminal.visible)
     terminal.press("\x07")
@@ -54,6 +55,10 @@ def test_files_complete_images_attach_and_commands_run(redea, launch):
     terminal = launch([say("Seen.")])
     terminal.send("!echo $((6 * 7))")
     terminal.expect("! echo", "└ 42", IDLE)
+    terminal.send("!cd src")
+    terminal.expect("The working directory is now", IDLE)
+    terminal.send("!ls")
+    terminal.expect("└ parser.py", IDLE)
     terminal.send("!echo $((7 * 7)); sleep 99")
     terminal.expect("└ 49", "esc to interrupt")
     terminal.press(ESC)

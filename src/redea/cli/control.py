@@ -12,8 +12,9 @@ from redea.engine.opening import Options
 from redea.engine.sending import deliver
 from redea.engine.world import World
 from redea.errors import RedeaError, UsageError
+from redea.journal.contract import events
 from redea.session.commands import Approve, Command, Compact, Deny, Interrupt, Settle
-from redea.session.events import ApprovalRequested
+from redea.session.events import Alert, ApprovalRequested, Compaction, Event
 from redea.views.transcript import Line
 
 _PATIENCE = 5.0
@@ -26,7 +27,7 @@ class _Target:
         self.state, self.ledger = folded.state, folded.ledger
         self.waits_on_fleet = bool(self.ledger.task) and self.state.outcome == "waiting"
         self.envelope = world.envelope()
-        self._progress = Progress(session)
+        self.progress = Progress(session)
 
     @classmethod
     async def find(cls, world: World, args: Arguments) -> "_Target":
@@ -34,14 +35,17 @@ class _Target:
         return cls(world, session, await load(world.store, session), args)
 
     def tell(self, text: str) -> None:
-        self._progress.show(Line("plain", text))
+        self.progress.show(Line("plain", text))
 
     def words(self, given: str) -> str:
         return self.world.redactor().text(text_of(given))
 
     async def deliver(self, sent: Command, patience: float = _PATIENCE) -> bool:
         options = Options(layers=self._args.layers)
-        return await deliver(self.world, self.session, sent, self._progress, options, patience)
+        return await deliver(self.world, self.session, sent, self.progress, options, patience)
+
+    async def news(self) -> list[Event]:
+        return [event async for event in events(self.world.store, self.session, self.ledger.seq)]
 
     async def is_on_its_way(self) -> bool:
         """Whether the fleet will run it, though no worker may have it now."""
@@ -139,12 +143,16 @@ async def interrupt(args: Arguments) -> int:
         owner = await world.store.owner(target.session)
         if not (owner or target.waits_on_fleet or await target.is_on_its_way()):
             target.tell(f"Session {target.session} is not running.")
-        elif await target.deliver(Interrupt(**target.envelope)):
-            target.tell(f"Interrupted session {target.session}.")
-        elif target.ledger.task:
+        elif not await target.deliver(Interrupt(**target.envelope)):
+            if not target.ledger.task:
+                raise RedeaError(
+                    f"The session's owner, {owner}, does not answer. It is safe to kill."
+                )
             target.tell("Its worker does not answer. The next one to take it will stop it.")
+        elif target.ledger.task or target.state.running or await target.news():
+            target.tell(f"Interrupted session {target.session}.")
         else:
-            raise RedeaError(f"The session's owner, {owner}, does not answer. It is safe to kill.")
+            target.tell(f"Session {target.session} is not running, though {owner} has it open.")
         return 0
 
 
@@ -180,9 +188,14 @@ async def compact(args: Arguments) -> int:
         if args.undo and target.state.replaced is None:
             raise RedeaError(f"Session {target.session} has no compaction to undo.")
         sent = Compact(target.words(args.focus), args.undo, **target.envelope)
-        if not await target.deliver(sent, patience=0.2):
-            running = "The session is running, and will do it at its next step."
-            target.tell(
-                "A worker will do it before the next step." if target.ledger.task else running
-            )
+        owner = await world.store.owner(target.session)
+        at_rest = not (target.state.running or target.ledger.task)
+        if await target.deliver(sent, patience=_PATIENCE if at_rest else 0.2):
+            for event in await target.news() if owner else ():  # which did it, and not this process
+                if isinstance(event, Alert | Compaction):
+                    target.progress.event(event)
+        elif target.ledger.task:
+            target.tell("A worker will do it before the next step.")
+        else:
+            target.tell("The session's owner will do it before its next step.")
         return 0

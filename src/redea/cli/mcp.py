@@ -22,6 +22,7 @@ from redea.extensions.mcp.settings import Server
 from redea.extensions.mcp.tool import McpServers
 from redea.extensions.mcp.variables import literal_secrets
 from redea.policy.redaction import Redactor
+from redea.session.budget import count
 from redea.views.text import one_line, table
 from redea.workspace.text import read_settings_file
 
@@ -214,7 +215,7 @@ def _shown(server: Server) -> str:
 def _print(rows: list[dict[str, Any]]) -> None:
     lines = [["NAME", "STATE", "SERVER", "FROM"]]
     for row in rows:
-        state = f"{len(row['tools'])} tools" if "tools" in row else row["state"]
+        state = count(len(row["tools"]), "tool") if "tools" in row else row["state"]
         lines.append([row["name"], state, one_line(row["server"], 70), row["origin"]])
     say(table(lines) if rows else f"There are no MCP servers. {_ADD}")
     for row in rows:

@@ -15,8 +15,11 @@ from redea.tools.settings import DEADLINE
 from redea.workspace.markdown import expand, find_commands
 
 
-async def run_command(bench: Bench, script: str, cwd: str) -> tuple[bool, str]:
-    """A command that no model wrote, so no rule judges it. Whether it passed, and its output."""
+async def run_command(bench: Bench, script: str, cwd: str) -> tuple[bool, str, str]:
+    """A command that no model wrote, so no rule judges it.
+
+    Returns whether it passed, its output, and the folder that it ended in.
+    """
     bench.log.observer.delta(Delta("status", f"Running {script}"))
     bench.learn_secrets()
     await bench.look_before()
@@ -36,7 +39,7 @@ async def run_command(bench: Bench, script: str, cwd: str) -> tuple[bool, str]:
     passed = not (end.status or end.ended_by)
     text = bench.redactor.text(output.take().rstrip("\n"))
     text += "" if passed else f"\n[The command {ending(end)}.]"
-    return passed, clip(text, bench.budget - 1000).strip()
+    return passed, clip(text, bench.budget - 1000).strip(), end.cwd or cwd
 
 
 async def shell(bench: Bench, command: Shell) -> None:
@@ -48,7 +51,10 @@ async def shell(bench: Bench, command: Shell) -> None:
     script = bench.redactor.text(command.command)
     log.record(Alert(f"{command.actor} runs: {script}", command=script))
     try:
-        _, text = await run_command(bench, command.command, log.state.cwd)
+        _, text, cwd = await run_command(bench, command.command, log.state.cwd)
+        if cwd != log.state.cwd:
+            log.record(Learned((Moved(cwd),)))
+            text = f"{text}\n[The working directory is now {cwd}.]".lstrip()
     except FileError as error:  # the working directory is gone
         log.record(Learned((Moved(bench.workspace),)))
         text = f"{error} The working directory is {bench.workspace} again."

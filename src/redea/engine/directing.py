@@ -157,7 +157,8 @@ class _Turn:
     async def run(self, command: str) -> Ran:
         from redea.engine.chores import run_command
 
-        return Ran(*await run_command(self._bench, command, self._bench.workspace))
+        passed, output, _ = await run_command(self._bench, command, self._bench.workspace)
+        return Ran(passed, output)
 
     async def ask(self, question: str) -> str:
         from redea.context import summary

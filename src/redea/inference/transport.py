@@ -131,6 +131,9 @@ class HttpTransport:
             remedy = "If a private authority signs it, name that one's PEM file in SSL_CERT_FILE."
             if name := self._variable(*CA_VARIABLES):
                 remedy = f"Check the authorities in {self._environ[name]}, which {name} names."
+            if "CaUsedAsEndEntity" in cause:  # what `openssl req -x509` makes by default
+                cause = "its certificate is marked as an authority's"
+                remedy = "Make it again with `-addext basicConstraints=critical,CA:FALSE`."
             return ProviderError("fatal", f"{host} cannot be trusted: {cause}. {remedy}")
         if "proxy auth" in cause.lower():
             remedy = "Give them in its variable, as in http://user:password@host:3128."

@@ -30,10 +30,11 @@ class Fenced(StoreError):
     """The session has a newer owner."""
 
 
-def owned(session: str, owner: str | None) -> Owned:
+def owned(session: str, owner: str | None, lead: str = "Session") -> Owned:
     return Owned(
-        f"Session {session} is owned by {owner or 'another process'}. "
-        f"Wait for it, or stop it with `redea interrupt {session}`."
+        f"{lead} {session} is owned by {owner or 'another process'}. "
+        f"Wait for it, or stop its run with `redea interrupt {session}`. "
+        "A terminal owns a session until you leave it."
     )
 
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 _CONTEXT = 4000  # characters of an unfinished string or comment that are read again for each line
 _LONGEST = 500
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_BINARY = re.compile(r"(?m)^GIT binary patch\n(?:literal \d+\n(?:\S+\n)*\n?)+")
+_FILE = re.compile(r'diff --git .*? ("[^"]*"|\S+)')
+_FATES = {"new file mode": " (new)", "deleted file mode": " (removed)"}
 _STYLES = {
     "Comment": "dim italic",
     "Keyword": "magenta",
@@ -76,8 +79,9 @@ def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
     """With line numbers. A hunk's counts tell a removed `-- x` from the next file's header."""
     rows: Rows = []
     old = new = old_left = new_left = hunks = 0
-    before = ""
-    for line in patch.removesuffix("\n").split("\n"):
+    before, named = "", False
+    lines = _BINARY.sub("Binary contents\n", patch).removesuffix("\n").split("\n")
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
         mark = line[:1]
         if (old_left > 0 or new_left > 0) and mark in ("+", "-", " "):
             style = {"+": "green", "-": "red"}.get(mark, "")
@@ -89,13 +93,23 @@ def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
             old, old_left, new, new_left = (int(number or 1) for number in found.groups())
             rows += [plain("   ⋮", "dim")] * bool(hunks)
             hunks += 1
+        elif found := _FILE.fullmatch(line):  # the only header of an empty or a binary file
+            fate, named = _FATES.get(following.rpartition(" ")[0], ""), True
+            rows += [Text(), *(_title(found[1], fate, width) if names else [])]
         elif line.startswith("--- "):
             before, hunks = line[4:], 0
         elif line.startswith("+++ "):
             gone = line == "+++ /dev/null"
             note = " (removed)" if gone else " (new)" if before == "/dev/null" else ""
-            name = re.sub('^("?)[ab]/', r"\1", before if gone else line[4:])
-            rows += hung(plain(name + note, "bold"), width) if names else []
-        elif not line.startswith("index "):
-            rows += hung(plain(line, "dim"), width) if not line.startswith("diff ") else [Text()]
+            rows += _title(before if gone else line[4:], note, width) if names and not named else []
+            named = False
+        elif not line.startswith(("index ", "diff ", *_FATES)):
+            rows += hung(plain(line, "dim"), width)
     return rows
+
+
+def _title(name: str, note: str, width: int) -> Rows:
+    if name.startswith('"'):  # git's quoting, with odd bytes in octal
+        raw = re.sub(rb"\\([0-3][0-7]{2})", lambda n: bytes([int(n[1], 8)]), name[1:-1].encode())
+        name = raw.decode(errors="replace").replace("\n", r"\n")
+    return hung(plain(re.sub("^[ab]/", "", name) + note, "bold"), width)

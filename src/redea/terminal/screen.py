@@ -196,7 +196,8 @@ class Screen:
         buffer = self.composer.buffer
 
         def hint() -> StyleAndTextTuples:
-            text = "" if buffer.text or self.question else self.placeholder()
+            taken = buffer.text or self.question or self.app.layout.is_searching
+            text = "" if taken else self.placeholder()
             return [("dim", cut(Text(text), self.width - 2).plain)]
 
         def prefix(line: int, wraps: int) -> StyleAndTextTuples:

@@ -5,8 +5,7 @@ import os
 from collections.abc import AsyncIterator, Iterable
 
 from redea.engine.world import local_user
-from redea.errors import RedeaError
-from redea.journal.contract import Lease, Store, events
+from redea.journal.contract import Lease, Store, events, owned
 from redea.session.events import Forked
 from redea.views.listing import Row
 
@@ -46,10 +45,7 @@ async def with_forks(store: Store, known: dict[str, Row], session: str) -> list[
 def require_idle(known: dict[str, Row], sessions: Iterable[str]) -> None:
     for session in sessions:
         if owner := known[session].owner:
-            raise RedeaError(
-                f"Nothing was changed, because session {session} is running, in {owner}. "
-                f"Wait for it, or stop it with `redea interrupt {session}`."
-            )
+            raise owned(session, owner, "Nothing was changed, because session")
 
 
 @contextlib.asynccontextmanager
