@@ -144,6 +144,22 @@ def test_a_session_goes_on_though_temporal_has_forgotten_it(fleet, redea, outsid
     assert redea("wait", "s").stdout == "Done.\n" and outside.hits["hold/it"] == 1
 
 
+def test_an_outage_of_the_store_is_reported_and_waited_out(fleet, redea, outside):
+    fleet.serve([bash(outside.touch("hold/it")), say("Done.")])
+    worker = fleet.worker(*outside.allowed)
+    fleet.submit("s")
+    waiting = redea.spawn("wait", "s")
+    until(lambda: "hold/it" in waiting.stderr.readline())
+    until(lambda: outside.hits)
+    fleet.postgres.stop(signal.SIGQUIT)
+    until(lambda: "Waiting for it" in waiting.stderr.readline())
+    until(lambda: "Waiting for it" in worker.said())
+    fleet.postgres.start()
+    outside.released.set()
+    assert waiting.stdout.read() == "Done.\n" and waiting.wait() == 0
+    assert "answers again" in worker.said() and outside.hits["hold/it"] == 1
+
+
 def test_chaos(fleet):
     tally = chaos.run(fleet, 24, 2, chaos.FAULTS[:5], every=1, pace=0.5)
     assert tally["tasks"] == 24 and tally["moves"] > 0

@@ -12,6 +12,7 @@ import trustme
 from temporalio.client import Client
 
 from tests.support.cli import KEY, bash, say, until
+from tests.support.terminal import CHOOSING, ESC, IDLE, Terminal
 
 pytestmark = pytest.mark.system
 
@@ -134,7 +135,7 @@ def test_neither_a_task_nor_its_repository_gains_anything_on_the_worker(fleet, r
     fleet.worker("--max-steps", 5, "--set", "policy.ask=tac", "--set", f"fleet.repos={fleet.repo}*")
     fleet.submit("asks")
     redea("wait", "asks", status=3)  # its files stay on the worker
-    assert "--scope session" in redea("approve", "asks", "--scope", "always", status=2).stderr
+    assert "scope `session`" in redea("approve", "asks", "--scope", "always", status=2).stderr
     redea("interrupt", "asks")
     assert "redea resume" in redea("approve", "asks").stderr
     redea("wait", "asks", status=130)
@@ -203,6 +204,40 @@ def test_the_result_is_whole_and_the_checkout_holds_only_its_own_history(fleet, 
     assert files["a.id"].endswith("$\ntwo\n") and list(fleet.folder.glob("*/repo/large"))
 
 
+def test_files_that_become_ignored_stay_in_the_result(fleet, redea):
+    hide = bash("echo 1 > made"), bash("echo '*' > .gitignore")
+    fleet.serve([*hide, say("Hid."), bash("echo 2 | tee -a made notes.txt new"), say("Done.")])
+    fleet.worker()
+    fleet.submit("s")
+    redea("wait", "s")
+    redea("resume", "s", "Go on.")
+    assert fleet.result("s") == {".gitignore": "*\n", "made": "1\n2\n", "notes.txt": "first\n2\n"}
+
+
+def test_the_terminal_steers_a_task_whose_files_and_keys_are_elsewhere(fleet, redea, outside):
+    script = [bash("tac notes.txt"), bash(outside.touch("hold/s")), say("Stopped."), say("More.")]
+    fleet.serve(script)
+    fleet.submit("s")
+    terminal = Terminal(["-r", "s"], redea.workspace, redea.env)
+    redea.stack.callback(terminal.close)
+    terminal.expect("No model yet", "esc to interrupt")
+    fleet.worker("--set", "policy.ask=tac", *outside.allowed)
+    terminal.expect("for this session", CHOOSING)
+    assert "always" not in terminal.text + redea("wait", "s", status=3).stderr
+    terminal.press("y")
+    until(lambda: outside.hits["hold/s"])
+    terminal.expect("approved", "hold/s", "esc to interrupt")
+    terminal.press(ESC)
+    terminal.expect("Interrupted. Say what", IDLE)
+    terminal.send("Stop there.")
+    terminal.expect("Stopped.", IDLE)
+    until(lambda: not list(fleet.folder.glob("*/repo")))
+    for command in ("/permissions", "/mcp", "/diff", "/set", "/context", "One more @no"):
+        terminal.send(command)
+    terminal.expect("More.", IDLE)
+    assert "not a folder" not in terminal.text and "cut off" not in terminal.text
+
+
 def test_a_workflow_goes_on_after_its_timer_and_its_approval_on_another_worker(fleet, redea):
     program = redea.root / "flows.py"
     program.write_text(
@@ -264,8 +299,19 @@ def test_mistakes_are_named_and_leave_nothing(fleet, redea):
     words = "submit", "-C", ".", "--tasks", tasks, "--session", "batch"
     assert redea(*words).stdout == redea(*words).stdout == "batch-1\nbatch-2\n"
     assert [e["text"] for e in fleet.events("batch-1", "user_message")] == ["é"]
-    tasks.write_text('{"prompt": "new"}\n{"prompt": "é"}\n{"prompt": "b"}\n')
-    assert "line 1: Session batch-1 exists with another task" in refused(*words)
+    fleet.commit({"later.txt": ""})
+    for same in ((), ("--session", "listed", "--set", "policy.deny=rm", "--ref", "main")):
+        assert redea(*words, *same).stdout == redea(*words, *same).stdout
+    for other in (
+        {"prompt": "new"},
+        {"ref": "main"},
+        {"repo": "/x"},
+        {"settings": {"mode": "ask"}},
+    ):
+        tasks.write_text(json.dumps({"prompt": "é", **other}))
+        assert "line 1: Session batch-1 exists with another" in refused(*words)
+    assert "not used" in redea("submit", "-C", ".", "--session", "batch-1", "New.").stderr
+    assert "batch-2" in redea("sessions", "-C", ".").stdout
 
     flags = redea.serve([])
     assert "absolute" in refused("worker", *flags, "--set", "extensions=x.py", env=fleet.keys)

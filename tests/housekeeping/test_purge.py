@@ -58,7 +58,7 @@ def test_spools_the_inbox_and_file_names_too_but_not_while_it_runs(redea):
     until(lambda: any(PART in path.read_bytes() for path in (redea.home / "spool").iterdir()))
     redea("send", "s", "Use quince-7731.")
     for words in (("--secret", PART.decode()), ("s", "--yes")):
-        assert "running" in redea("purge", *words, status=1).stderr
+        assert "is owned by" in redea("purge", *words, status=1).stderr
     process.kill()
     process.wait()
     (redea.workspace / "quince-7731.txt").unlink()

@@ -97,10 +97,6 @@ class _Target:
 async def approve(args: Arguments) -> int:
     async with opened() as world:
         target = await _Target.find(world, args)
-        if args.scope == "always" and target.ledger.task:
-            raise UsageError(
-                "The workers' settings decide what later tasks may do. Use --scope session."
-            )
         answer = target.words(args.answer)
         sent = Approve(target.request().seq, args.scope, answer, **target.envelope)
         return await target.decide(sent)

@@ -2,7 +2,7 @@
 
 import sys
 
-from redea.cli.progress import Progress, how_to_answer, is_terminal
+from redea.cli.progress import Progress, is_terminal
 from redea.engine.folding import Folded
 from redea.engine.log import Log
 from redea.session.budget import count
@@ -31,7 +31,7 @@ def report(
         progress.show(Line("quiet", "If that is the workers' own limit, raise it on the workers."))
     for request in log.state.approvals.values():
         if request.seq <= begun:
-            progress.show(*progress.transcript.lines(request), *how_to_answer(session, request))
+            progress.show(*progress.transcript.lines(request), *progress.how_to_answer(request))
     for started in ledger.unknown.values():
         settle = f"redea settle {session} --call {started.seq} happened|not-happened"
         progress.show(

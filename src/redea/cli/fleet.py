@@ -92,11 +92,14 @@ async def _checked(
             if session in checked:
                 raise UsageError(f"An earlier line also names the session {session}.")
             exists = await submitter.exists(session)
-            if exists and place and not await submitter.is_same(task, session):
-                raise UsageError(
-                    f"Session {session} exists with another task. Add new lines at the end of the "
-                    "file, or give each a session of its own. Nothing was submitted."
-                )
+            if exists and not await submitter.is_same(task, session):
+                clash = f"Session {session} exists with another prompt, repository, ref or setting."
+                if place:
+                    raise UsageError(
+                        f"{clash} Add new lines at the end of the file, or give each a session of "
+                        "its own. Nothing was submitted."
+                    )
+                remark(f"{clash} These are not used.")
             checked[session] = None if exists else await submitter.check(task, session)
         except UsageError as error:
             raise UsageError(f"{place}{error}") from None

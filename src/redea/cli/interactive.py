@@ -67,8 +67,10 @@ async def terminal(args: Arguments) -> int:
             raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists all.")
 
         async def welcome(screen: Screen) -> None:
-            here = (await link.standing(session)).workspace if session else workspace
-            await ask_for_trust(world, here, options.layers, screen)
+            standing = await link.standing(session) if session else None
+            here = standing.workspace if standing else workspace
+            if not (standing and standing.afar):
+                await ask_for_trust(world, here, options.layers, screen)
             if not session:
                 explain_model(world, here, options.layers, screen)
             asyncio.get_running_loop().call_later(0.1, preload, FOR_RUNS)

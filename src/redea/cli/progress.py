@@ -50,7 +50,7 @@ class Progress:
         self._status = ""
         self._session = session
         self._last_failure = ""
-        self.streamed_answer = False
+        self.streamed_answer = self.on_fleet = False
         self.lost: str | None = None  # why events could not be printed
 
     def event(self, event: e.Event) -> None:
@@ -71,9 +71,24 @@ class Progress:
         elif isinstance(event, e.UserMessage):
             lines = [Line("user", f"> {one_line(event.text, 200)}")]
         elif isinstance(event, e.ApprovalRequested):
-            lines += how_to_answer(self._session, event)
+            lines += self.how_to_answer(event)
         if lines or self._open:
             self.show(*lines)
+
+    def how_to_answer(self, request: e.ApprovalRequested) -> list[Line]:
+        session = self._session
+        approve = f"redea approve {session} --request {request.seq}"
+        if request.name == "ask":
+            choices = [Line("plain", f"  - {choice}") for choice in request.choices]
+            return [*choices, Line("plain", f"  Answer it: {approve} --answer TEXT")]
+        only = f" (only {' or '.join(request.approvers)})" if request.approvers else ""
+        lines = [f"  Allow it once{only}: {approve}"]
+        if request.rules:
+            rules = ", ".join(f"`{rule}`" for rule in request.rules)
+            lasting = "" if self.on_fleet else ", or --scope always"
+            lines.append(f"  Allow {rules} from now on: add --scope session{lasting}")
+        lines.append(f"  Refuse it: redea deny {session} --request {request.seq} --reason TEXT")
+        return [Line("plain", line) for line in lines]
 
     def unshown(self, ending: str) -> str:
         """A run's last words, without the failure that stands just above them."""
@@ -115,17 +130,3 @@ class Progress:
     def _end_line(self) -> str:
         was, self._open = self._open, ""
         return "\r\x1b[K" if was == "status" else "\n" if was else ""
-
-
-def how_to_answer(session: str, request: e.ApprovalRequested) -> list[Line]:
-    approve = f"redea approve {session} --request {request.seq}"
-    if request.name == "ask":
-        choices = [Line("plain", f"  - {choice}") for choice in request.choices]
-        return [*choices, Line("plain", f"  Answer it: {approve} --answer TEXT")]
-    only = f" (only {' or '.join(request.approvers)})" if request.approvers else ""
-    lines = [f"  Allow it once{only}: {approve}"]
-    if request.rules:
-        rules = ", ".join(f"`{rule}`" for rule in request.rules)
-        lines.append(f"  Allow {rules} from now on: add --scope session, or --scope always")
-    lines.append(f"  Refuse it: redea deny {session} --request {request.seq} --reason TEXT")
-    return [Line("plain", line) for line in lines]

@@ -45,7 +45,8 @@ _VERDICTS = {
 async def sessions(args: Arguments) -> int:
     workspace = os.path.realpath(args.workspace) if args.workspace else None
     async with opened() as world:
-        rows = await latest(world.store, workspace, subagents=args.all)
+        rows = await latest(world.store, None, subagents=args.all)
+    rows = [row for row in rows if workspace in (None, row.workspace, row.repo)]
     if args.json:
         print(as_json(rows))
     elif rows:
@@ -55,7 +56,8 @@ async def sessions(args: Arguments) -> int:
         ]
         say(table([["ID", "STATUS", "UPDATED", "WORKSPACE", "PROMPT"], *cells]))
     else:
-        print('No sessions yet. Start one with: redea run "PROMPT"', file=sys.stderr)
+        where = f" in {workspace}" if workspace else ""
+        print(f'No sessions{where} yet. Start one with: redea run "PROMPT"', file=sys.stderr)
     return 0
 
 

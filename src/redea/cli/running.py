@@ -117,10 +117,8 @@ async def _leave_to_fleet(
     if prompt or values or seen.state.outcome != "done":
         await world.store.send(session, Resume(values, **world.envelope()), {})
     if seen.state.running:
-        print(
-            f"Session {session} is under way. New settings apply from its next step.",
-            file=sys.stderr,
-        )
+        later = " New settings apply from its next step." * bool(values)
+        print(f"Session {session} is under way.{later}", file=sys.stderr)
     return await follow(world, session, seen, json=args.json)
 
 

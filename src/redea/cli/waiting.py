@@ -1,11 +1,22 @@
 """`wait`: following a session that some other process drives, such as a worker of the fleet."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
-from redea.cli.command import Arguments, argument, as_json, command, find_session, opened, say
+from redea.cli.command import (
+    Arguments,
+    argument,
+    as_json,
+    command,
+    find_session,
+    opened,
+    remark,
+    say,
+)
 from redea.cli.ending import STATUSES, report
 from redea.cli.progress import Progress
-from redea.engine.dispatching import is_unfinished
+from redea.engine.dispatching import is_submitted, is_unfinished
 from redea.engine.folding import Folded, load
 from redea.engine.rebuilding import unkept
 from redea.engine.world import Observer, Unobserved, World
@@ -27,18 +38,18 @@ async def wait(args: Arguments) -> int:
         sessions = list(dict.fromkeys([await find_session(world.store, id) for id in args.ids]))
         if len(sessions) == 1:
             return await follow(world, sessions[0], Folded(), json=args.json)
-        statuses = await asyncio.gather(*(_tell_end(world, s, json=args.json) for s in sessions))
+        async with _patiently(world, sessions):
+            ends = (_tell_end(world, session, json=args.json) for session in sessions)
+            statuses = await asyncio.gather(*ends)
     return next(filter(None, statuses), 0)
 
 
 async def follow(world: World, session: str, seen: Folded, *, json: bool) -> int:
     """Show what comes after `seen`, and end as `run` would."""
     progress, begun = Progress(session, json=json), seen.ledger.seq
-    hint = asyncio.create_task(_hint(world, session, progress))
-    try:
+    progress.on_fleet = await is_submitted(world.store, session)
+    async with _patiently(world, [session]):
         ended = await _until_rest(world, session, seen, progress)
-    finally:
-        hint.cancel()
     if json and ended.seq <= begun:
         print(as_json(ended))
     if seen.ledger.task and (large := await unkept(world.store, session)):
@@ -48,10 +59,24 @@ async def follow(world: World, session: str, seen: Folded, *, json: bool) -> int
     return STATUSES[ended.outcome]
 
 
-async def _hint(world: World, session: str, progress: Progress) -> None:
-    await asyncio.sleep(_QUEUED_FOR)
-    if await world.store.owner(session) is None and await world.store.inbox(session):
-        progress.show(Line("quiet", "Queued, until a `redea worker` has a free slot."))
+@contextlib.asynccontextmanager
+async def _patiently(world: World, sessions: list[str]) -> AsyncIterator[None]:
+    """Says why nothing happens. An outage must not pass for the failure of a task."""
+    store = world.store
+
+    async def hint() -> None:
+        await asyncio.sleep(_QUEUED_FOR)
+        mail = await store.mail()
+        owners = [await store.owner(session) for session in sessions]
+        if not any(owners) and not mail.keys().isdisjoint(sessions):
+            remark("Queued, until a `redea worker` has a free slot.")
+
+    store.outlast_outages(remark)
+    hinting = asyncio.create_task(hint())
+    try:
+        yield
+    finally:
+        hinting.cancel()
 
 
 async def _tell_end(world: World, session: str, *, json: bool) -> int:

@@ -116,5 +116,8 @@ async def patch_of(world: World, session: str, *, redacted: bool) -> tuple[bytes
     exact = await patch(kept, store)
     shown = await patch(kept, store, redact=redactor.text) if redacted else exact
     if shown != exact:
-        warnings.append("Secrets were redacted, so the patch may not apply. --raw keeps them.")
+        warnings.append(
+            "Secrets were redacted, so the patch may not apply, or may write markers in their "
+            "place. --raw keeps them."
+        )
     return shown, warnings

@@ -9,6 +9,7 @@ from redea.engine.inbox import letters
 from redea.engine.log import Log
 from redea.engine.supervisor import INTERRUPTED
 from redea.engine.world import World
+from redea.errors import UsageError
 from redea.journal.contract import Store
 from redea.session.commands import (
     Approve,
@@ -37,6 +38,10 @@ def as_history(event: Submitted) -> Alert:
 
 
 async def post(world: World, session: str, command: Command, blobs: Mapping[str, bytes]) -> None:
+    if isinstance(command, Approve) and command.scope == "always":
+        raise UsageError(
+            "The workers' settings decide what later tasks may do. Use the scope `session`."
+        )
     await world.store.send(session, command, blobs)
     if isinstance(command, Approve | Deny | Settle):
         # A decision may be applied by its sender, or by a run that has already chosen to stop.

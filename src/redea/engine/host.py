@@ -100,8 +100,7 @@ class Host:
             raise UsageError(f"There is no session {session}.")
         hosted = self._hosted.get(session)
         if not hosted and await dispatching.is_submitted(store, session):
-            sent = reworded(command, self.redact)
-            await dispatching.post(self.world, session, sent, blobs or {})
+            await self._post(session, reworded(command, self.redact), blobs or {})
             return
         if isinstance(command, Interrupt) and hosted and hosted.controller:
             if await store.send(session, command, {}) and hosted.turn.locked():
@@ -113,6 +112,15 @@ class Host:
             return
         with contextlib.suppress(Owned):  # its owner takes the command
             await self._host(session, None, {}, run=await self._calls_for_run(session, command))
+
+    async def _post(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> None:
+        """To a task of the fleet. A message from after its run stopped asks for another."""
+        store, stopped = self.world.store, ("failed", "limit", "interrupted")
+        if isinstance(command, Prompt) and (await self.folded(session)).state.outcome in stopped:
+            if await store.send(session, command, blobs):
+                await store.send(session, Resume({}, **self.world.envelope()), {})
+        else:
+            await dispatching.post(self.world, session, command, blobs)
 
     async def _calls_for_run(self, session: str, command: Command) -> bool:
         if not isinstance(command, Approve | Deny | Settle):

@@ -45,6 +45,10 @@ async def _read(store: Store, session: str) -> _Past:
     return past
 
 
+async def changed(store: Store, session: str) -> list[str]:
+    return list((await _read(store, session)).files)
+
+
 async def unkept(store: Store, session: str) -> list[str]:
     """The files that the session made or changed, and whose bytes the journal does not have."""
     files = (await _read(store, session)).files

@@ -14,7 +14,7 @@ from redea.session.events import Alert, Baseline, FilesChanged, FilesPlanned, Re
 from redea.session.files import Change
 from redea.settings.declare import Settings
 from redea.workspace.contract import BadRecord, Noticed, Recorder, RecordingError, Unrecordable
-from redea.workspace.paths import logged, unescaped
+from redea.workspace.paths import logged, parents, unescaped
 from redea.workspace.settings import ENABLED
 
 Author = Literal["call", "job", "outside"]
@@ -41,7 +41,7 @@ class Recording:
         self._looking = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self.latest: dict[str, list[str]] = {}  # the paths that the latest call changed
-        self.also: Collection[str] = ()  # paths to record even if they are ignored
+        self.also: Collection[str] = ()  # paths from the root, to record even if they are ignored
         self.merging = asyncio.Lock()
 
     def start(self) -> Recorder | None:
@@ -70,7 +70,7 @@ class Recording:
             try:
                 if not self._based:
                     await self._base(recorder)
-                    also = [*also, *self.also]
+                    also = [*also, *await self._passed_over(recorder)]
                 noticed = await recorder.changes(also)
             except RecordingError as error:
                 await self._fail(error)
@@ -82,6 +82,11 @@ class Recording:
                 ours, rest = self._split(noticed.changes, only)
                 self._record(others, rest, "", "inferred")
                 self._record(by, ours, call, "certain")
+
+    async def _passed_over(self, recorder: Recorder) -> list[str]:
+        """`also` may name a whole repository, of which the baseline lacks only a few files."""
+        left = set(map(unescaped, await recorder.unrecorded() if self.also else ()))
+        return [p for p in self.also if p in left or not left.isdisjoint(parents(p))]
 
     async def base_if_quick(self) -> None:
         """A run that wrote nothing has no baseline, which a fork of it would need."""

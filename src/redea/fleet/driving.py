@@ -13,7 +13,7 @@ from redea.engine.controller import Controller
 from redea.engine.inbox import letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options
-from redea.engine.rebuilding import rebuild, unkept
+from redea.engine.rebuilding import changed, rebuild, unkept
 from redea.engine.settings import FLEET_WORKFLOWS
 from redea.engine.world import World
 from redea.errors import RedeaError
@@ -25,13 +25,14 @@ from redea.session.commands import Command, Interrupt, Resume
 from redea.session.effects import End
 from redea.session.events import Placed, RunEnded
 from redea.settings.layers import Layer
+from redea.workspace.paths import unescaped
 from redea.workspace.writing import in_a_thread
 
 # Workers that a session may lose, with no calm stretch between, before it is suspected and failed.
 _SUSPECT, _MOST_DEATHS = 3, 5
 _CALM = 600.0
 _PROBATION = 60.0
-_IGNORED = "tracked-but-ignored"
+_TRACKED = "tracked"
 
 
 class Driver:
@@ -102,7 +103,7 @@ class Driver:
                 return False
             if self._draining:
                 return False
-            controller = self._controller(log, folder, mail)
+            controller = await self._controller(log, folder, mail)
             stack.push_async_callback(controller.aclose)
             self._stoppers[log] = lambda: controller.stop(end=self._handing_over())
             _take_resumes(log, mail)
@@ -161,12 +162,14 @@ class Driver:
     async def _rebuild(self, log: Log, folder: folders.Folder) -> None:
         task = log.ledger.task
         assert task is not None
-        ignored = await self._mirrors.check_out(task.repo, task.commit, folder.workspace)
-        (folder.path / _IGNORED).write_bytes(ignored)
+        tracked = await self._mirrors.check_out(task.repo, task.commit, folder.workspace)
+        (folder.path / _TRACKED).write_bytes(tracked)
         await rebuild(log, self._world.store, str(folder.workspace))
         folder.is_whole = True
 
-    def _controller(self, log: Log, folder: folders.Folder, mail: list[Command]) -> Controller:
+    async def _controller(
+        self, log: Log, folder: folders.Folder, mail: list[Command]
+    ) -> Controller:
         assert log.ledger.task is not None
         name, arguments = log.state.workflow, log.ledger.task.arguments
         options = Options(
@@ -175,11 +178,12 @@ class Driver:
             workflow=self._programs.bind(name, arguments) if name else None,
             ceiling=self._ceiling.clamp,
         )
+        # The patch is all that is left of a task, so no ignore file may take anything out of it.
+        tracked = os.fsdecode((folder.path / _TRACKED).read_bytes()).split("\0")[:-1]
+        wanted = [*tracked, *map(unescaped, await changed(self._world.store, log.session))]
         places = msgspec.structs.replace(self._world.places, scratch=folder.path)
         controller = Controller(msgspec.structs.replace(self._world, places=places), log, options)
-        # The patch is all that is left of a task, so it must cover whatever git tracks.
-        ignored = os.fsdecode((folder.path / _IGNORED).read_bytes()).split("\0")[:-1]
-        controller.kit.bench.recording.also = [f"{folder.workspace}/{path}" for path in ignored]
+        controller.kit.bench.recording.also = wanted
         return controller
 
 

@@ -149,7 +149,7 @@ class Mirrors:
         self._failures: dict[Path, tuple[float, str, str]] = {}
 
     async def check_out(self, repo: str, commit: str, target: Path) -> bytes:
-        """Returns the paths that are tracked although they are ignored, each ended by a NUL."""
+        """Returns the tracked paths, each ended by a NUL."""
         self._check(repo, commit)
         name = hashlib.sha256(os.fsencode(f"{len(commit)} {repo}")).hexdigest()[:32]
         mirror, asked = self._folder / name, time.monotonic()
@@ -258,4 +258,4 @@ async def _clone(environ: Mapping[str, str], mirror: Path, commit: str, target: 
     await _git(environ, "-C", target, "checkout", "-q", "-B", "redea", commit)
     await _git(environ, "-C", target, "repack", "-q", "-a", "-n", "--window=0")
     borrowed.unlink()
-    return os.fsencode(await _git(environ, "-C", target, "ls-files", "-zci", "--exclude-standard"))
+    return os.fsencode(await _git(environ, "-C", target, "ls-files", "-z"))

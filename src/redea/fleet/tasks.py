@@ -1,5 +1,6 @@
 """Handing tasks to the fleet. This only writes to the journal, where workers find them."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,11 +59,21 @@ class Submitter:
         )
 
     async def is_same(self, task: Task, session: str) -> bool:
-        """Whether a session that exists was given this work."""
-        _, origin, _, first = await self._world.store.read(session, 0, 4)
-        if isinstance(origin, e.Submitted) and isinstance(first, e.Proposed):
+        """Whether a session that exists was given this work. Its ref may have moved since."""
+        _, origin, wished, first = await self._world.store.read(session, 0, 4)
+        if not (isinstance(origin, e.Submitted) and isinstance(wished, e.Configured)):
+            return False
+        repo = task.repo or ""
+        if origin.repo not in (repo, os.path.realpath(os.path.expanduser(repo))):
+            return False
+        if (origin.ref, wished.wishes) != (task.ref or "HEAD", self._settings(task)):
+            return False
+        if isinstance(first, e.Proposed):
             return (first.workflow, origin.arguments) == (task.workflow, task.arguments)
         return isinstance(first, e.UserMessage) and first.text == self._redact(task.prompt or "")
+
+    def _settings(self, task: Task) -> dict[str, Any]:
+        return recordable(merge(REGISTRY, [*self._layers, Layer("settings", task.settings)])[0])
 
     async def check(self, task: Task, session: str) -> Submission:
         if (task.workflow is None) == (task.prompt is None) or not (
@@ -73,7 +84,7 @@ class Submitter:
             raise UsageError("Arguments are for a workflow. Name one with --workflow.")
         if task.repo is None:
             raise UsageError("A task needs a repository: --repo URL, or --repo FOLDER.")
-        settings = recordable(merge(REGISTRY, [*self._layers, Layer("settings", task.settings)])[0])
+        settings = self._settings(task)
         if (
             self._redact(stored := msgspec.json.encode([settings, task.arguments]).decode())
             != stored
@@ -83,7 +94,7 @@ class Submitter:
             )
         if (wanted := (task.repo, "HEAD" if task.ref is None else task.ref)) not in self._pins:
             self._pins[wanted] = await pin(self._world.environ, *wanted)
-        origin = e.Submitted(*self._pins[wanted], local_user(), task.arguments)
+        origin = e.Submitted(*self._pins[wanted], local_user(), task.arguments, wanted[1])
         if task.workflow:
             return Submission(session, origin, settings, e.Proposed(task.workflow))
         message = e.UserMessage(self._redact(task.prompt or ""), self._images, local_user())

@@ -30,7 +30,6 @@ from redea.fleet.driving import Driver
 from redea.fleet.sweeping import TASK_TIMEOUT, sweep, wake_unfinished
 from redea.inference.settings import MODEL
 from redea.journal.contract import Owned, StoreError
-from redea.journal.postgres.store import PostgresStore
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.settings.declare import Settings
 from redea.workspace.settings import ENABLED
@@ -103,8 +102,7 @@ async def work(world: World, options: Options, slots: int, report: Report) -> in
     ceiling = Ceiling(world, options)
     settings = ceiling.settings
     _check(settings)
-    assert isinstance(world.store, PostgresStore)
-    world.store.outlast_outages()
+    world.store.outlast_outages(report)  # or it would lose what its running commands have done
     driver = Driver(world, ceiling, report)
     probe = await try_sandbox(world.places, world.environ, settings, ceiling.workspace)
     client = await _connect(world, settings, driver.name)

@@ -147,6 +147,9 @@ class Store(Protocol):
     async def await_events(self, session: str, after: int) -> None:
         """Return when the log may have grown past this `seq`."""
 
+    def outlast_outages(self, report: Callable[[str], None]) -> None:
+        """From now on, wait for a server that is down for as long as a day, and say so."""
+
     async def sessions(self) -> list[Listing]: ...
 
     async def create(self, sessions: Mapping[str, Sequence[Record]]) -> None:

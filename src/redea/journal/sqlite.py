@@ -219,6 +219,9 @@ class SqliteStore:
     async def await_events(self, session: str, after: int) -> None:
         await asyncio.sleep(_POLL * 2)
 
+    def outlast_outages(self, report: Callable[[str], None]) -> None:
+        pass
+
     async def sessions(self) -> list[Listing]:
         listings = []
         for number, session in await self._db.rows("SELECT number, id FROM sessions"):

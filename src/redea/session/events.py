@@ -48,6 +48,7 @@ class Submitted(Base, frozen=True, tag="submitted"):
     commit: str
     actor: str
     arguments: Json = {}  # of its workflow
+    ref: str = "HEAD"  # as it was asked for
 
 
 class Placed(Base, frozen=True, tag="placed"):

@@ -181,7 +181,7 @@ class Terminal:
         asked = 0.0
         while True:
             # No event marks the end of work outside a run.
-            patience = _ASK_EVERY if self.standing.running else 0
+            patience = _ASK_EVERY if self.standing.running or self.standing.afar else 0
             if self._stale.is_set() or time.monotonic() > asked + patience:
                 self._stale.clear()
                 before, self.standing = self.standing, await self.link.standing(self.session)

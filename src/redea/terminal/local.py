@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from redea.directors.settings import GOAL, PLAN
 from redea.engine.configuration import REGISTRY
+from redea.engine.dispatching import is_due
 from redea.engine.folding import Folded, branch
 from redea.engine.host import Host
 from redea.engine.opening import Options, mode_of, settings_of, workspace_of
@@ -23,7 +24,7 @@ from redea.session.events import Event
 from redea.session.state import State
 from redea.session.window import window
 from redea.settings.declare import Settings
-from redea.settings.layers import Layer
+from redea.settings.layers import Layer, merge
 from redea.terminal import reports
 from redea.terminal.link import Names, Report
 from redea.views.listing import Row
@@ -55,11 +56,21 @@ class LocalLink:
         return session
 
     async def open(self, session: str) -> None:
-        state = (await self._host.folded(session)).state
+        folded = await self._host.folded(session)
+        state = folded.state
+        if folded.ledger.task:  # workers run it, and need only be told of a message that waits
+            mail = await self._mail(session)
+            steers = any(isinstance(command, Prompt) and not command.queue for command in mail)
+            if steers and state.outcome == "interrupted":
+                await self._host.resume(session)
+            return
         waiting = state.outcome == "waiting"
         unfinished = state.running or waiting or any(r.call for r in state.approvals.values())
         with contextlib.suppress(Owned):  # it can be watched and steered all the same
             await (self._host.resume if unfinished else self._host.hold)(session)
+
+    async def _mail(self, session: str) -> list[Command]:
+        return [letter.command for letter in await self._world.store.inbox(session)]
 
     async def leave(self, session: str) -> None:
         self._drafts.pop(session, None)
@@ -106,7 +117,10 @@ class LocalLink:
         catalog.resolve(settings[MODEL] or "", settings, self._world.environ)
         return settings
 
-    def _settings(self, session: str, state: State) -> Settings:
+    def _settings(self, session: str, folded: Folded) -> Settings:
+        state = folded.state
+        if folded.ledger.task:  # this machine's files and keys have no say
+            return merge(REGISTRY, [Layer("the session", state.settings or state.wishes)])[0]
         draft = self._drafts.get(session)
         basis = draft.options if draft else state.settings
         if self._known is None or self._known[0] is not basis:
@@ -118,7 +132,7 @@ class LocalLink:
 
     async def standing(self, session: str) -> Standing:
         folded = await self._folded(session)
-        state, settings = folded.state, self._settings(session, folded.state)
+        state, settings = folded.state, self._settings(session, folded)
         chosen = Standing(
             self._workspace(state),
             state.epoch.model if state.epoch else settings[MODEL] or "",
@@ -126,13 +140,21 @@ class LocalLink:
             settings[PLAN],
             settings[BACKEND],
             window(state, settings),
-            busy=self._host.is_busy(session)
-            or (state.running and await self._world.store.owner(session) is not None),
+            busy=await self._is_busy(session, folded),
+            afar=folded.ledger.task is not None,
             goal=settings[GOAL] or "",
         )
         if state.epoch is None:
             return replace(chosen, seq=folded.ledger.seq)
         return replace(chosen, **progress(state, folded.ledger))
+
+    async def _is_busy(self, session: str, folded: Folded) -> bool:
+        state = folded.state
+        if folded.ledger.task:
+            return is_due(state, await self._mail(session), self._world.now())
+        if self._host.is_busy(session):
+            return True
+        return state.running and await self._world.store.owner(session) is not None
 
     async def stats(self, session: str) -> Stats:
         tally = Tally()
@@ -142,7 +164,7 @@ class LocalLink:
 
     async def report(self, session: str, topic: Report) -> str:
         folded = await self._folded(session)
-        settings, workspace = self._settings(session, folded.state), self._workspace(folded.state)
+        settings, workspace = self._settings(session, folded), self._workspace(folded.state)
         if topic == "permissions":
             return reports.permissions(self._world, settings, workspace, folded.state)
         if topic == "mcp":
@@ -154,12 +176,12 @@ class LocalLink:
         return await reports.of_the_log(self._world, session, folded.ledger, topic)
 
     async def names(self, session: str, kind: Names) -> dict[str, str]:
-        state, places = (await self._folded(session)).state, self._world.places
-        workspace = self._workspace(state)
+        folded, places = await self._folded(session), self._world.places
+        workspace = self._workspace(folded.state)
         if kind == "settings":
             return {key: setting.description for key, setting in sorted(REGISTRY.items())}
         if kind == "models":
-            return reports.models(self._world, self._settings(session, state))
+            return reports.models(self._world, self._settings(session, folded))
         if kind == "files":
             return dict.fromkeys(await asyncio.to_thread(reports.paths, workspace), "")
         files = find_commands(workspace, places.home, places.config)

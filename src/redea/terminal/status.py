@@ -29,7 +29,7 @@ def banner(standing: Standing, width: int) -> Rows:
     box = plain(f"{standing.sandbox} sandbox", "dim") if boxed else plain("no sandbox", "yellow")
     rows = [
         plain("redea ", f"bold {ACCENT}") + plain(__version__, "dim"),
-        plain(f"{standing.model} · ", "dim") + box,
+        plain(f"{standing.model or 'No model yet'} · ", "dim") + box,
         plain(short(standing.workspace), "dim"),
     ]
     return [cut(plain("▌ ", ACCENT) + row, width) for row in rows]

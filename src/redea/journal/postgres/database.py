@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 import psycopg
@@ -50,6 +51,7 @@ class Database:
     def __init__(self, address: Address, first: Connection) -> None:
         self.address, self.patience = address, PATIENCE
         self.refusal: psycopg.Error | None = None  # why the latest connection failed, if it did
+        self.report: Callable[[str], None] = lambda _: None
         spare, database = [first], self
 
         class Pooled(Connection):
@@ -80,8 +82,12 @@ class Database:
         try:
             connection = await connect(self.address)
         except psycopg.Error as error:
+            if self.refusal is None:
+                self.report(f"{self.address.failure(error)} Waiting for it.")
             self.refusal = error
             raise
+        if self.refusal:
+            self.report("The store answers again.")
         self.refusal = None
         return connection
 

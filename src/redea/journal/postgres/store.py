@@ -73,9 +73,8 @@ class PostgresStore:
             await db.close()
             raise
 
-    def outlast_outages(self) -> None:
-        """For a worker. If it gave up, it would lose what its running commands have done."""
-        self._db.patience = 86400.0
+    def outlast_outages(self, report: Callable[[str], None]) -> None:
+        self._db.patience, self._db.report = 86400.0, report
 
     async def close(self) -> None:
         try:
