@@ -8,6 +8,7 @@ from redea.cli.prompts import IMAGE, read_prompt
 from redea.engine import decisions
 from redea.engine.dispatching import is_unfinished
 from redea.engine.folding import Folded, load
+from redea.engine.inbox import commands_for
 from redea.engine.opening import Options
 from redea.engine.sending import deliver
 from redea.engine.world import World
@@ -51,7 +52,7 @@ class _Target:
         """Whether the fleet will run it, though no worker may have it now."""
         if self.ledger.task is None:
             return False
-        mail = [letter.command for letter in await self.world.store.inbox(self.session)]
+        mail = await commands_for(self.world.store, self.session)
         return is_unfinished(self.state, mail, self.world.now())
 
     def request(self) -> ApprovalRequested:

@@ -18,6 +18,7 @@ from redea.cli.ending import STATUSES, report
 from redea.cli.progress import Progress
 from redea.engine.dispatching import is_submitted, is_unfinished
 from redea.engine.folding import Folded, load
+from redea.engine.inbox import commands_for
 from redea.engine.rebuilding import unkept
 from redea.engine.world import Observer, Unobserved, World
 from redea.errors import RedeaError
@@ -98,7 +99,7 @@ async def _until_rest(world: World, session: str, seen: Folded, observer: Observ
     store = world.store
     while True:
         # The log is read last: whatever has left the inbox, or its owner, is in it by then.
-        mail = [letter.command for letter in await store.inbox(session)]
+        mail = await commands_for(store, session)
         owned = seen.ledger.task is None and await store.owner(session) is not None
         async for event in events(store, session, seen.ledger.seq):
             await seen.follow(store, session, event)

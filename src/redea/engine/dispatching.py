@@ -5,6 +5,7 @@ Only the journal is involved. Whoever can reach the store can therefore steer th
 
 from collections.abc import Mapping, Sequence
 
+from redea.engine.folding import load
 from redea.engine.inbox import letters
 from redea.engine.log import Log
 from redea.engine.supervisor import INTERRUPTED
@@ -42,7 +43,13 @@ async def post(world: World, session: str, command: Command, blobs: Mapping[str,
         raise UsageError(
             "The workers' settings decide what later tasks may do. Use the scope `session`."
         )
-    await world.store.send(session, command, blobs)
+    stopped = False
+    if isinstance(command, Prompt):
+        outcome = (await load(world.store, session)).state.outcome
+        stopped = outcome in ("failed", "limit", "interrupted")
+    if await world.store.send(session, command, blobs) and stopped:
+        # A message from after a run stopped cannot have been meant for it, and asks for another.
+        await world.store.send(session, Resume({}, **world.envelope()), {})
     if isinstance(command, Approve | Deny | Settle):
         # A decision may be applied by its sender, or by a run that has already chosen to stop.
         # This stays in the inbox until a run is sure to act on it.

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from redea.engine import dispatching
 from redea.engine.folding import Folded, load
 from redea.engine.hub import Hub
-from redea.engine.inbox import has_due_prompt, letters
+from redea.engine.inbox import commands_for, has_due_prompt, letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options
 from redea.engine.world import World
@@ -100,7 +100,8 @@ class Host:
             raise UsageError(f"There is no session {session}.")
         hosted = self._hosted.get(session)
         if not hosted and await dispatching.is_submitted(store, session):
-            await self._post(session, reworded(command, self.redact), blobs or {})
+            sent = reworded(command, self.redact)
+            await dispatching.post(self.world, session, sent, blobs or {})
             return
         if isinstance(command, Interrupt) and hosted and hosted.controller:
             if await store.send(session, command, {}) and hosted.turn.locked():
@@ -112,15 +113,6 @@ class Host:
             return
         with contextlib.suppress(Owned):  # its owner takes the command
             await self._host(session, None, {}, run=await self._calls_for_run(session, command))
-
-    async def _post(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> None:
-        """To a task of the fleet. A message from after its run stopped asks for another."""
-        store, stopped = self.world.store, ("failed", "limit", "interrupted")
-        if isinstance(command, Prompt) and (await self.folded(session)).state.outcome in stopped:
-            if await store.send(session, command, blobs):
-                await store.send(session, Resume({}, **self.world.envelope()), {})
-        else:
-            await dispatching.post(self.world, session, command, blobs)
 
     async def _calls_for_run(self, session: str, command: Command) -> bool:
         if not isinstance(command, Approve | Deny | Settle):
@@ -273,10 +265,11 @@ class Host:
                 continue
             if error := self._errors.get(session):
                 raise error
-            mail = await self.world.store.inbox(session)  # first, or a run could begin unseen
+            # The inbox first, or a run could begin unseen.
+            mail = await commands_for(self.world.store, session)
             folded = await self.folded(session)
-            state, commands = folded.state, [letter.command for letter in mail]
-            if folded.ledger.task and dispatching.is_unfinished(state, commands, self.world.now()):
+            state = folded.state
+            if folded.ledger.task and dispatching.is_unfinished(state, mail, self.world.now()):
                 pass
             elif state.ended:
                 return state.ended

@@ -10,11 +10,26 @@ from redea.engine.log import Log
 from redea.engine.trust import save_rules
 from redea.engine.world import World
 from redea.errors import RedeaError
-from redea.journal.contract import Fenced, Letter, StoreError
-from redea.session.commands import Approve, Chore, Deny, Interrupt, Prompt, Resume, Set, Settle
+from redea.journal.contract import Fenced, Letter, Store, StoreError
+from redea.session.commands import (
+    Approve,
+    Chore,
+    Command,
+    Deny,
+    Interrupt,
+    Prompt,
+    Resume,
+    Set,
+    Settle,
+)
 from redea.session.events import Alert, ApprovalDecided, ToolResult, UserMessage
 from redea.views.text import one_line
 from redea.workspace.markdown import expand, find_commands
+
+
+async def commands_for(store: Store, session: str) -> list[Command]:
+    """For someone who does not own the session. Its owner asks `letters`."""
+    return [letter.command for letter in await store.inbox(session)]
 
 
 async def letters(world: World, log: Log) -> list[Letter]:

@@ -11,6 +11,7 @@ from redea.engine.configuration import REGISTRY
 from redea.engine.dispatching import is_due
 from redea.engine.folding import Folded, branch
 from redea.engine.host import Host
+from redea.engine.inbox import commands_for
 from redea.engine.opening import Options, mode_of, settings_of, workspace_of
 from redea.engine.world import local_user
 from redea.errors import RedeaError
@@ -59,7 +60,7 @@ class LocalLink:
         folded = await self._host.folded(session)
         state = folded.state
         if folded.ledger.task:  # workers run it, and need only be told of a message that waits
-            mail = await self._mail(session)
+            mail = await commands_for(self._world.store, session)
             steers = any(isinstance(command, Prompt) and not command.queue for command in mail)
             if steers and state.outcome == "interrupted":
                 await self._host.resume(session)
@@ -68,9 +69,6 @@ class LocalLink:
         unfinished = state.running or waiting or any(r.call for r in state.approvals.values())
         with contextlib.suppress(Owned):  # it can be watched and steered all the same
             await (self._host.resume if unfinished else self._host.hold)(session)
-
-    async def _mail(self, session: str) -> list[Command]:
-        return [letter.command for letter in await self._world.store.inbox(session)]
 
     async def leave(self, session: str) -> None:
         self._drafts.pop(session, None)
@@ -151,7 +149,8 @@ class LocalLink:
     async def _is_busy(self, session: str, folded: Folded) -> bool:
         state = folded.state
         if folded.ledger.task:
-            return is_due(state, await self._mail(session), self._world.now())
+            mail = await commands_for(self._world.store, session)
+            return is_due(state, mail, self._world.now())
         if self._host.is_busy(session):
             return True
         return state.running and await self._world.store.owner(session) is not None
