@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -13,35 +12,34 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from scripts import reference
 from tests.support.box_refusing import refusing
 from tests.support.cli import REDEA, bash, say
+from tests.support.manual import (
+    PAGES,
+    ROOT,
+    blocks,
+    changed_programs,
+    changed_settings,
+    examples,
+    programs,
+)
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(language):
-    return {
-        f"{page.stem}-{number}": code
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
-        )
-    }
-
-
-PROGRAMS = blocks("python") | {path.name: path.read_text() for path in ROOT.glob("examples/*.py")}
+# The released manual's examples run here too, unless they are the same as today's.
+PROGRAMS = {name: (code, examples()) for name, code in programs().items()} | changed_programs()
+SETTINGS = blocks("toml") | changed_settings()
 
 
 @pytest.mark.parametrize("name", sorted(PROGRAMS))
 def test_each_program_runs_and_each_extension_loads(redea, name):
-    code, flags = PROGRAMS[name], redea.serve([say('"Done."')] * 9)
+    (code, beside), flags = PROGRAMS[name], redea.serve([say('"Done."')] * 9)
     path = redea.write("../program.py", code)
     if "import redea" in code and not re.search(r"redea\.(run|Harness)\(|crashes\(", code):
         redea("run", *flags, "--extension", path, "Go.")
         return
+    for file, text in beside.items():
+        redea.write(f"../examples/{file}", text)
     env = {
         "REDEA_MODEL": flags[1],
         "ANTHROPIC_BASE_URL": flags[3],
-        "PYTHONPATH": str(ROOT / "examples"),
+        "PYTHONPATH": str(redea.root / "examples"),
     }
     done = subprocess.run(
         [sys.executable, path], cwd=redea.workspace, env=redea.env | env, capture_output=True
@@ -49,9 +47,9 @@ def test_each_program_runs_and_each_extension_loads(redea, name):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
-@pytest.mark.parametrize("name", blocks("toml"))
+@pytest.mark.parametrize("name", SETTINGS)
 def test_each_settings_example_is_valid(redea, name):
-    redea.write("../redea-home/config.toml", blocks("toml")[name])
+    redea.write("../redea-home/config.toml", SETTINGS[name])
     redea("config")
 
 
