@@ -26,9 +26,9 @@ import msgspec
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from redea.config.paths import find_paths
 from redea.engine.log import own
-from redea.engine.places import find_places
-from redea.engine.world import World, open_store
+from redea.engine.world import Services, open_store
 from redea.session import events as e
 from redea.session.messages import Call, Text, Usage
 from tests.support.cli import REDEA, Redea, bash, say
@@ -162,9 +162,9 @@ async def load(client: Client, pid: int, sessions: int, asked, paced, unpaced) -
 
 
 async def lengthen(environ: dict[str, str], session: str, events: int) -> None:
-    places = find_places(environ)
-    store = await open_store(places, environ)
-    async with own(World(store, places, environ), session) as log:
+    paths = find_paths(environ)
+    store = await open_store(paths, environ)
+    async with own(Services(store, paths, environ), session) as log:
         log.record(e.RunStarted(log.state.workspace))
         log.record(e.UserMessage("Go on."))
         while (n := log.next_seq) < events:

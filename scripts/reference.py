@@ -10,7 +10,7 @@ import msgspec
 
 from redea.cli.command import SETTING_FLAGS, parser_for
 from redea.cli.main import COMMANDS
-from redea.engine.configuration import REGISTRY
+from redea.config.loading import REGISTRY
 from redea.settings.declare import always, never
 from redea.settings.layers import choices
 

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from redea.engine.places import find_places
+from redea.config.paths import find_paths
 from redea.inference.local.source import parse
 from redea.inference.local.weights import locate
 from redea.inference.profile import Profile
@@ -14,7 +14,7 @@ def serve(profile: Profile, threads: int | None) -> Any:
     """It listens on loopback, at `listening_address`, for as long as it is referred to."""
     import xllamacpp
 
-    cache = find_places(os.environ).cache / "models"
+    cache = find_paths(os.environ).cache / "models"
     params = xllamacpp.CommonParams()
     params.model.path = str(locate(parse(profile.model), cache, _report))
     params.hostnames = ["127.0.0.1"]

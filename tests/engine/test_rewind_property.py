@@ -8,8 +8,8 @@ import pytest
 
 import redea as lib
 from redea.journal.contract import StoreError
-from redea.testing import Crash, ScriptedModel, call
-from redea.testing.crashing import _Doomed
+from redea.testing.crashing import Crash, _Doomed
+from redea.testing.scripted import ScriptedModel, call
 from tests.engine.test_rewind import tree
 
 NAMES = ["a", "b", "d/a", "d/e/c", "é ü"]

@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from redea.engine.housekeeping.sweeping import sweep_blobs
 from redea.errors import UsageError
 from redea.journal.contract import Owned, StoreError
 from redea.journal.records import pack
+from redea.maintenance.sweeping import sweep_blobs
 from redea.session.commands import Interrupt
 from redea.session.files import digest_of
 from tests.support.s3 import s3_server

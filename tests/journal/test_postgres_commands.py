@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from redea.engine.places import find_places
+from redea.config.paths import find_paths
 from redea.engine.world import open_store
 from redea.errors import RedeaError
 from redea.fleet.services import free_port
@@ -94,7 +94,7 @@ def test_the_keys_of_the_store_reach_neither_commands_nor_the_log(redea, postgre
 async def test_a_store_that_cannot_be_used_is_explained(redea, postgres, url):
     async def refusal(url, **more):
         with pytest.raises(RedeaError) as caught:
-            await open_store(find_places(redea.env), {"REDEA_STORE": url, **more})
+            await open_store(find_paths(redea.env), {"REDEA_STORE": url, **more})
         assert PASSWORD not in str(caught.value)
         return str(caught.value)
 

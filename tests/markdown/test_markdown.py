@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redea.workspace.front_matter import parse
-from redea.workspace.instructions import nested_instructions
-from redea.workspace.markdown import SlashCommand, expand, find_agents, find_commands, find_skills
+from redea.project.front_matter import parse
+from redea.project.instructions import nested_instructions
+from redea.project.markdown import SlashCommand, expand, find_agents, find_commands, find_skills
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_nested_instructions_run_from_below_the_root_to_the_file(put, places):
 def test_plain_front_matter_does_not_load_yaml(put, places):
     put("project/.agents/skills/a/SKILL.md", "---\nname: a\ndescription: Plain\n---\n")
     code = (
-        "import sys, pathlib; from redea.workspace.markdown import find_skills;"
+        "import sys, pathlib; from redea.project.markdown import find_skills;"
         "print(len(find_skills(sys.argv[1], pathlib.Path(sys.argv[1]))[0]), 'yaml' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, places[0]]) == b"1 False\n"

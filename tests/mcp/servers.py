@@ -15,8 +15,8 @@ from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 
-from redea.extensions.mcp.settings import Server
-from redea.extensions.mcp.tool import McpServers
+from redea.mcp.settings import Server
+from redea.mcp.tool import McpServers
 from redea.policy.redaction import Redactor
 from redea.settings.declare import Settings
 from tests.support.cli import until

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from redea.errors import UsageError
-from redea.extensions.mcp.config import find_servers
-from redea.extensions.mcp.settings import SERVERS, Server
+from redea.mcp.config import find_servers
+from redea.mcp.settings import SERVERS, Server
 from redea.policy.judge import Policy, Subject
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, merge

@@ -20,7 +20,7 @@ def test_an_unreachable_server_costs_the_first_turn_nothing(redea, tmp_path):
     imports = redea.run([say("Done.")], "--set", "mcp.start_timeout=1e6").stderr
     assert "MCP servers, through the mcp tool: mute." in redea.sent(0)
     assert not mute.heard("server/discover")
-    assert "redea.extensions.mcp.tool" in imports
+    assert "redea.mcp.tool" in imports
     assert "mcp_types" not in imports
 
 

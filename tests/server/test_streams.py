@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 
+from redea.config.paths import find_paths
 from redea.engine.host import Host
 from redea.engine.opening import Options
-from redea.engine.places import find_places
-from redea.engine.world import World, open_store
+from redea.engine.world import Services, open_store
 from redea.server import streams
 from redea.server.records import Records
 from redea.session.commands import Prompt
@@ -16,12 +16,12 @@ from tests.support.cli import say
 
 async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch):
     _, model, _, url = redea.serve([say("word " * 500)])
-    places = find_places(redea.env)
-    world = World(await open_store(places, redea.env), places, redea.env)
+    paths = find_paths(redea.env)
+    services = Services(await open_store(paths, redea.env), paths, redea.env)
     options = Options(
         str(redea.workspace), [Layer("test", {"model": model, "model.base_url": url})]
     )
-    host = Host(world, options)
+    host = Host(services, options)
 
     async def never():
         await asyncio.Future()
@@ -30,7 +30,7 @@ async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch
         if message.get("body", b"").startswith(b"id:"):
             await never()
 
-    with contextlib.closing(Records(places.data)) as records:
+    with contextlib.closing(Records(paths.data)) as records:
         hub = streams.Streams(host, records)
         response = hub.open(records.issue("spectator", None, None, 600)[1], "s", 0, "events")
         client = asyncio.create_task(response({}, never, send))
@@ -42,4 +42,4 @@ async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch
         await client
         sweeping.cancel()
     assert (hub.dropped, len(hub.clients)) == (1, 0)
-    await world.store.close()
+    await services.store.close()

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import msgspec
 
+from redea.config.paths import Paths
 from redea.engine import forking
 from redea.engine.controller import Controller
 from redea.engine.folding import Folded, branch, load
 from redea.engine.log import own
 from redea.engine.opening import Options
-from redea.engine.places import Places
 from redea.engine.replay import replay
 from redea.engine.rewinding import Wish, rewind_unowned
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.journal import records
 from redea.journal.contract import events
 from redea.session import commands
@@ -183,19 +183,19 @@ class Simulation:
             if life > TROUBLED_LIVES + 40:
                 self.violate("the session never finishes")
             with contextlib.suppress(Crashed):
-                async with self._world() as world:
-                    if await self._life(world) or self.violations:
-                        await self._audit(world)
+                async with self._services() as services:
+                    if await self._life(services) or self.violations:
+                        await self._audit(services)
                         return
 
     @contextlib.asynccontextmanager
-    async def _world(self):
+    async def _services(self):
         store = await Store.open(self.root / "store")
         store.sim = self
         try:
-            yield World(
+            yield Services(
                 store,
-                Places(*[self.root / "store"] * 4),
+                Paths(*[self.root / "store"] * 4),
                 {},
                 now=lambda: 1.8e9 + asyncio.get_running_loop().time(),
                 random=self.random.randbytes,
@@ -216,50 +216,52 @@ class Simulation:
         tools = [self._service("charge", "idempotent"), self._service("publish", "reconciled")]
         return Options(str(self.root), [Layer("the simulation", values)], tools)
 
-    async def _life(self, world):
+    async def _life(self, services):
         """One process. True if the session is done."""
-        if self.faulty and await world.store.head(self.session) > 8:
-            await self._go_back(world)
-        async with own(world, self.session, self) as log:
+        if self.faulty and await services.store.head(self.session) > 8:
+            await self._go_back(services)
+        async with own(services, self.session, self) as log:
             fresh = not log.ledger.seq
             first = commands.Prompt("Goal", id="first", actor="user") if fresh else None
-            async with contextlib.aclosing(Controller(world, log, self._options(fresh))) as driver:
-                user = asyncio.create_task(self._meddle(world, driver))
+            async with contextlib.aclosing(
+                Controller(services, log, self._options(fresh))
+            ) as driver:
+                user = asyncio.create_task(self._meddle(services, driver))
                 try:
                     ended = await driver.run(first)
                 finally:
                     user.cancel()
                     await asyncio.gather(user, return_exceptions=True)
             self.todos[log.ledger.seq] = log.state.todos, log.state.grants.copy()
-            await self._answer(world, log.state)
+            await self._answer(services, log.state)
             if ended.outcome == "failed" and not self.faulty:
                 self.violate(f"a run failed with nothing wrong: {ended.text}")
-            return ended.outcome == "done" and not await world.store.inbox(self.session)
+            return ended.outcome == "done" and not await services.store.inbox(self.session)
 
-    async def _go_back(self, world):
-        chance, head = self.random.random(), await world.store.head(self.session)
+    async def _go_back(self, services):
+        chance, head = self.random.random(), await services.store.head(self.session)
         target = self.random.choice([*self.todos, self.random.randrange(4, head + 1)])
         if chance < 0.15:
-            await rewind_unowned(world, self.session, Wish(target, "user"), self, preview=False)
-            state = (await load(world.store, self.session)).state
+            await rewind_unowned(services, self.session, Wish(target, "user"), self, preview=False)
+            state = (await load(services.store, self.session)).state
             if self.todos.get(target, (state.todos, state.grants)) != (state.todos, state.grants):
                 self.violate(f"the rewind to {target} did not restore its state")
         elif chance < 0.2:
-            await forking.fork(world, self.session, target, name := f"fork{self.serial()}", None)
+            await forking.fork(services, self.session, target, name := f"fork{self.serial()}", None)
             self.session, self.todos = name, {}
 
     def _envelope(self):
         return {"id": str(self.serial()), "actor": "user"}
 
-    async def _answer(self, world, state):
+    async def _answer(self, services, state):
         for request in list(state.approvals):
             scope = self.random.choice(["once", "once", "session"])
             yes = commands.Approve(request, scope, **self._envelope())
             sent = yes if self.random.random() < 0.7 else commands.Deny(request, **self._envelope())
             for _ in range(2):
-                await world.store.send(self.session, sent, {})
+                await services.store.send(self.session, sent, {})
 
-    async def _meddle(self, world, driver):
+    async def _meddle(self, services, driver):
         while self.faulty:
             await asyncio.sleep(self.random.expovariate(1 / 1.5))
             chance, sent = self.random.random(), None
@@ -275,13 +277,13 @@ class Simulation:
             elif chance < 0.65:
                 sent = commands.Compact(undo=chance < 0.58, **self._envelope())
             if sent:
-                await world.store.send(self.session, sent, {})
-            await self._answer(world, driver.log.state)
+                await services.store.send(self.session, sent, {})
+            await self._answer(services, driver.log.state)
 
     # --------------------------------------------------------------------- the audit
 
-    async def _audit(self, world):
-        store = world.store
+    async def _audit(self, services):
+        store = services.store
         logs = {s.id: [e async for e in events(store, s.id)] for s in await store.sessions()}
         for session, event in self.acknowledged:
             if logs[session][event.seq - 1 : event.seq] != [event]:

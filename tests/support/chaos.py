@@ -11,9 +11,9 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from redea.config.paths import find_paths
 from redea.engine.changes import patch_of
-from redea.engine.places import find_places
-from redea.engine.world import World
+from redea.engine.world import Services
 from tests.support.cli import bash, call, say
 
 FAULTS = ("kill", "pause", "postgres", "kill", "temporal", "terminate")
@@ -122,7 +122,7 @@ def _check(fleet, name, hits):
     assert all(r["status"] == "ok" for r in results if r["name"] != "bash"), (name, results)
     for n, status in enumerate(commands):
         assert hits[f"{name}/{n}"] in ([1] if status == "ok" else [0, 1]), (name, n)
-    world = World(fleet.store, find_places(fleet.redea.env), {})
+    world = Services(fleet.store, find_paths(fleet.redea.env), {})
     patch, warnings = fleet.call(patch_of(world, name, redacted=True))
     lines = "".join(f"{n}\n" for n, status in enumerate(commands) if status == "ok")
     assert not warnings and fleet.patched(patch.decode()) == {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from redea.engine.places import find_places
+from redea.config.paths import find_paths
 from redea.engine.replay import replay
 from redea.engine.world import open_store
 from redea.journal import contract as journal
@@ -123,7 +123,7 @@ class Redea:
 
     def _collect(self, reader, session):
         async def collect():
-            store = await open_store(find_places(self.env), self.env)
+            store = await open_store(find_paths(self.env), self.env)
             try:
                 return [item async for item in reader(store, session)]
             finally:

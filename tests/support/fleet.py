@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from redea.engine.places import find_places
+from redea.config.paths import find_paths
 from redea.engine.world import open_store
 from redea.fleet.services import Postgres, Temporal
 from redea.journal import contract as journal
@@ -40,7 +40,7 @@ class Fleet:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-        self.store = self.call(open_store(find_places(redea.env), redea.env))
+        self.store = self.call(open_store(find_paths(redea.env), redea.env))
         stack.callback(lambda: self.call(self.store.close()))
         self.git("init", "-q", "-b", "main")
         self.commit({"notes.txt": "first\n", ".gitignore": "build/\n"})

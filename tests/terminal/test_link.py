@@ -5,10 +5,10 @@ import math
 
 import pytest
 
+from redea.config.paths import find_paths
 from redea.engine.host import Host
 from redea.engine.opening import Options
-from redea.engine.places import find_places
-from redea.engine.world import World, open_store
+from redea.engine.world import Services, open_store
 from redea.session import events as e
 from redea.session.commands import Interrupt, Prompt, Set
 from redea.settings.layers import Layer
@@ -19,19 +19,19 @@ from tests.support.cli import bash, say
 
 @pytest.fixture
 async def hosted(redea):
-    places = find_places(redea.env)
-    world, hosts = World(await open_store(places, redea.env), places, redea.env), []
+    paths = find_paths(redea.env)
+    services, hosts = Services(await open_store(paths, redea.env), paths, redea.env), []
 
     def make(script, **values):
         _, model, _, url = redea.serve(script)
         values |= {"model.name": model, "model.base_url": url, "run.attended": True}
         options = Options(str(redea.workspace), [Layer("the test", values)])
-        hosts.append(Host(world, options, linger=math.inf))
+        hosts.append(Host(services, options, linger=math.inf))
         return hosts[-1], LocalLink(hosts[-1], "s")
 
     yield make
     await hosts[-1].close()
-    await world.store.close()
+    await services.store.close()
 
 
 async def next_of(items, kind):
@@ -44,14 +44,14 @@ async def test_a_prompt_sent_as_an_interrupted_run_ends_starts_the_next(hosted, 
     items = link.watch(await link.new(), 0)
     await link.send("s", Prompt("Go.", id="1", actor="a"), {})
     await next_of(items, e.ToolStarted)
-    inbox, sent = host.world.store.inbox, asyncio.Event()
+    inbox, sent = host.services.store.inbox, asyncio.Event()
 
     async def slow_after_the_end(session):
         if (await host.folded("s")).state.ended:
             await sent.wait()
         return await inbox(session)
 
-    monkeypatch.setattr(host.world.store, "inbox", slow_after_the_end)
+    monkeypatch.setattr(host.services.store, "inbox", slow_after_the_end)
     await link.send("s", Interrupt(id="2", actor="a"), {})
     assert (await next_of(items, e.RunEnded)).outcome == "interrupted"
     await link.send("s", Prompt("Again.", id="3", actor="a"), {})

@@ -9,11 +9,11 @@ import termios
 
 import pytest
 
-from redea.engine.tracing import tracer_for
 from redea.journal.contract import Batch
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
 from redea.settings.declare import Settings
+from redea.tracing.settings import tracer_for
 from tests.support.cli import until
 from tests.tracing.story import CHILD, PARENT
 

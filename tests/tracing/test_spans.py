@@ -2,7 +2,7 @@ import json
 
 import msgspec
 
-from redea.views.spans import Position, Spans
+from redea.tracing.spans import Position, Spans
 from tests.tracing.story import CHILD, PARENT
 
 

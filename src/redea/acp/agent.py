@@ -17,7 +17,7 @@ from redea.acp import content
 from redea.acp.conversation import Conversation
 from redea.engine.host import Host
 from redea.engine.opening import Options, check_id
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 
 _INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
@@ -34,8 +34,8 @@ def _explained() -> Iterator[None]:
 
 
 class Redea:
-    def __init__(self, world: World, options: Options) -> None:
-        self._world, self._options = world, options
+    def __init__(self, services: Services, options: Options) -> None:
+        self._services, self._options = services, options
         self._client: Client
         self._conversations: dict[str, Conversation] = {}
 
@@ -75,7 +75,7 @@ class Redea:
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise UsageError(f"`cwd` must be the absolute path of a folder, and {cwd} is not.")
         options = replace(self._options, workspace=cwd, mcp_servers=content.servers(servers))
-        conversation = Conversation(self._client, Host(self._world, options, linger=math.inf))
+        conversation = Conversation(self._client, Host(self._services, options, linger=math.inf))
         try:
             modes = await conversation.open(session)
         except BaseException:
@@ -108,9 +108,9 @@ class Redea:
         await asyncio.gather(*(each.close() for each in self._conversations.values()))
 
 
-async def serve(world: World, options: Options) -> None:
+async def serve(services: Services, options: Options) -> None:
     """On standard input and output, until the editor closes them or ends the process."""
-    agent = Redea(world, options)
+    agent = Redea(services, options)
     # The SDK answers "method not found" for the optional methods that are left out.
     serving = asyncio.create_task(run_agent(cast(Agent, agent)))
     for number in (signal.SIGTERM, signal.SIGHUP):

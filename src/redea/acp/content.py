@@ -7,11 +7,11 @@ from urllib.parse import unquote, urlsplit
 from acp import schema as s
 
 from redea.errors import UsageError
-from redea.extensions.mcp.config import checked, plain_name
-from redea.extensions.mcp.settings import Server
+from redea.mcp.config import checked, plain_name
+from redea.mcp.settings import Server
 from redea.session.messages import Image, valid
+from redea.text import fenced
 from redea.tools.images import prepare
-from redea.views.text import fenced
 
 
 def _place(uri: str) -> str:

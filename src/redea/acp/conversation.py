@@ -28,7 +28,7 @@ _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 class Conversation:
     def __init__(self, client: Client, host: Host) -> None:
         self._client, self._host, self._link = client, host, LocalLink(host)
-        self._envelope = host.world.envelope
+        self._envelope = host.services.envelope
         self.id = self._mode = ""
         self._seen = 0
         self._ended: e.RunEnded | None = None
@@ -144,7 +144,7 @@ class Conversation:
     async def _rest(self) -> None:
         """Until the work is over, and the editor has been told all of it."""
         await self._host.wait(self.id)
-        head = await self._host.world.store.head(self.id)
+        head = await self._host.services.store.head(self.id)
         while self._seen < head and not self._follower.done():
             self._progressed.clear()
             await self._progressed.wait()

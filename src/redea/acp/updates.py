@@ -11,9 +11,9 @@ from redea.inference.contract import Delta
 from redea.session import events as e
 from redea.session.facts import Planned
 from redea.session.messages import Call, Reasoning
+from redea.text import fenced
 from redea.tools.output import readable
 from redea.views.calls import arguments_of, describe, diff_of
-from redea.views.text import fenced
 from redea.views.transcript import Transcript
 
 Update = (

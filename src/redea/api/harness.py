@@ -10,16 +10,16 @@ from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 
+from redea.config.declarations import BUILTIN_TOOLS, ROLE
+from redea.config.paths import find_paths
 from redea.directors.contract import Director
 from redea.directors.settings import SCHEMA
 from redea.engine import forking
 from redea.engine.decisions import decision
 from redea.engine.host import Host
 from redea.engine.opening import Options, check_id
-from redea.engine.places import find_places
 from redea.engine.rewinding import Wish
-from redea.engine.settings import BUILTIN_TOOLS, ROLE
-from redea.engine.world import World, local_user, open_store
+from redea.engine.world import Services, local_user, open_store
 from redea.errors import RedeaError, UsageError
 from redea.extensions.declare import refuse_while_loading
 from redea.extensions.flow import Workflow
@@ -97,12 +97,12 @@ class Harness:
         self._open: Host | None = None
 
     async def __aenter__(self) -> Self:
-        self._open = Host(await self._world(), self._options)
+        self._open = Host(await self._services(), self._options)
         return self
 
-    async def _world(self) -> World:
-        places = find_places(os.environ)
-        return World(await open_store(places, os.environ), places, dict(os.environ))
+    async def _services(self) -> Services:
+        paths = find_paths(os.environ)
+        return Services(await open_store(paths, os.environ), paths, dict(os.environ))
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
@@ -111,7 +111,7 @@ class Harness:
         try:
             await host.close()
         finally:
-            await host.world.store.close()
+            await host.services.store.close()
 
     @property
     def _host(self) -> Host:
@@ -122,7 +122,7 @@ class Harness:
     async def start(self, task: Task, *, session: str | None = None) -> "Session":
         """Start a prompt or a workflow. If `session` exists, go on with it instead."""
         host = self._host
-        name = host.world.new_id() if session is None else check_id(session)
+        name = host.services.new_id() if session is None else check_id(session)
         started = Session(self, name)
         task = task() if callable(task) else task
         if isinstance(task, Workflow):
@@ -159,7 +159,7 @@ class Session:
     def _prompt(self, text: str, *, queue: bool) -> commands.Prompt:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("A prompt is a string that says what to do.")
-        return commands.Prompt(valid(text), queue=queue, **self._host.world.envelope())
+        return commands.Prompt(valid(text), queue=queue, **self._host.services.envelope())
 
     async def wait(self) -> Result:
         """How the present run ends, or how the last one did."""
@@ -195,7 +195,7 @@ class Session:
     async def _end(self) -> int:
         with contextlib.suppress(RedeaError):  # `wait` is where that is raised
             await self._host.wait(self.id)
-        return await self._host.world.store.head(self.id)
+        return await self._host.services.store.head(self.id)
 
     async def steer(self, text: str, *, queue: bool = False) -> None:
         """Send a message. It enters at the next step, or with `queue` after the present task.
@@ -221,16 +221,16 @@ class Session:
             raise UsageError(f"`scope` is once, session or always, not {scope!r}.")
         number = min(state.approvals) if request is None else request
         sent = (
-            commands.Approve(number, scope, **self._host.world.envelope())
+            commands.Approve(number, scope, **self._host.services.envelope())
             if approve
-            else commands.Deny(number, valid(reason), **self._host.world.envelope())
+            else commands.Deny(number, valid(reason), **self._host.services.envelope())
         )
         decision(state, sent)
         await self._host.send(self.id, sent)
 
     async def interrupt(self) -> None:
         """Stop the run, and return when it has stopped."""
-        await self._host.send(self.id, commands.Interrupt(**self._host.world.envelope()))
+        await self._host.send(self.id, commands.Interrupt(**self._host.services.envelope()))
         await self._end()
 
     async def rewind(
@@ -251,9 +251,11 @@ class Session:
         workspace: StrPath | None = None,
     ) -> "Session":
         """A new session from an event. With `workspace`, it gets the files as they were."""
-        world = self._host.world
-        name = world.new_id() if session is None else check_id(session)
-        await forking.fork(world, self.id, seq, name, os.fspath(workspace) if workspace else None)
+        services = self._host.services
+        name = services.new_id() if session is None else check_id(session)
+        await forking.fork(
+            services, self.id, seq, name, os.fspath(workspace) if workspace else None
+        )
         return Session(self._harness, name)
 
 

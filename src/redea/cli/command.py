@@ -15,19 +15,19 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from redea.config.loading import REGISTRY
+from redea.config.paths import find_paths
 from redea.directors.settings import SCHEMA
-from redea.engine.configuration import REGISTRY
 from redea.engine.opening import check_id
-from redea.engine.places import find_places
-from redea.engine.world import World, open_store
+from redea.engine.world import Services, open_store
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
+from redea.files import decode, read_settings_file
 from redea.journal.contract import Store
 from redea.sandbox.settings import ADD_DIRS
 from redea.settings.declare import Setting
 from redea.settings.layers import Layer, Typed, choices, is_list, merge
-from redea.views.text import safe
-from redea.workspace.text import decode, read_settings_file
+from redea.text import safe
 
 Arguments = argparse.Namespace
 Argument = tuple[tuple[str, ...], dict[str, Any]]
@@ -127,11 +127,11 @@ def text_of(word: str) -> str:
 
 
 @contextlib.asynccontextmanager
-async def opened() -> AsyncIterator[World]:
-    places = find_places(os.environ)
-    store = await open_store(places, os.environ)
+async def opened() -> AsyncIterator[Services]:
+    paths = find_paths(os.environ)
+    store = await open_store(paths, os.environ)
     try:
-        yield World(store, places, dict(os.environ))
+        yield Services(store, paths, dict(os.environ))
     finally:
         await store.close()
 

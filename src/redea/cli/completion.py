@@ -58,11 +58,11 @@ async def _candidates(before: list[str], typed: str) -> list[str]:
 
 
 async def _values(action: argparse.Action) -> list[str]:
-    from redea.engine.configuration import REGISTRY
+    from redea.config.loading import REGISTRY
 
     if action.metavar == "ID":
-        async with opened() as world:
-            return [listing.id for listing in await world.store.sessions()]
+        async with opened() as services:
+            return [listing.id for listing in await services.store.sessions()]
     if action.metavar == "KEY=VALUE":
         return sorted(REGISTRY)
     spelled = str(action.metavar)

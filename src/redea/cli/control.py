@@ -11,7 +11,7 @@ from redea.engine.folding import Folded, load
 from redea.engine.inbox import commands_for
 from redea.engine.opening import Options
 from redea.engine.sending import deliver
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session.commands import Approve, Command, Compact, Deny, Interrupt, Settle
@@ -23,37 +23,37 @@ _REQUEST = argument("--request", type=int, metavar="N", help="by default, the ol
 
 
 class _Target:
-    def __init__(self, world: World, session: str, folded: Folded, args: Arguments) -> None:
-        self.world, self.session, self._args = world, session, args
+    def __init__(self, services: Services, session: str, folded: Folded, args: Arguments) -> None:
+        self.services, self.session, self._args = services, session, args
         self.state, self.ledger = folded.state, folded.ledger
         self.waits_on_fleet = bool(self.ledger.task) and self.state.outcome == "waiting"
-        self.envelope = world.envelope()
+        self.envelope = services.envelope()
         self.progress = Progress(session)
 
     @classmethod
-    async def find(cls, world: World, args: Arguments) -> "_Target":
-        session = await find_session(world.store, args.id)
-        return cls(world, session, await load(world.store, session), args)
+    async def find(cls, services: Services, args: Arguments) -> "_Target":
+        session = await find_session(services.store, args.id)
+        return cls(services, session, await load(services.store, session), args)
 
     def tell(self, text: str) -> None:
         self.progress.show(Line("plain", text))
 
     def words(self, given: str) -> str:
-        return self.world.redactor().text(text_of(given))
+        return self.services.redactor().text(text_of(given))
 
     async def deliver(self, sent: Command, patience: float = _PATIENCE) -> bool:
         options = Options(layers=self._args.layers)
-        return await deliver(self.world, self.session, sent, self.progress, options, patience)
+        return await deliver(self.services, self.session, sent, self.progress, options, patience)
 
     async def news(self) -> list[Event]:
-        return [event async for event in events(self.world.store, self.session, self.ledger.seq)]
+        return [event async for event in events(self.services.store, self.session, self.ledger.seq)]
 
     async def is_on_its_way(self) -> bool:
         """Whether the fleet will run it, though no worker may have it now."""
         if self.ledger.task is None:
             return False
-        mail = await commands_for(self.world.store, self.session)
-        return is_unfinished(self.state, mail, self.world.now())
+        mail = await commands_for(self.services.store, self.session)
+        return is_unfinished(self.state, mail, self.services.now())
 
     def request(self) -> ApprovalRequested:
         if parent := self.state.parent_session:
@@ -77,7 +77,7 @@ class _Target:
             self.tell("The decision waits in the inbox for the session's owner.")
         elif self.waits_on_fleet:
             self.tell(f"A worker goes on with it. To follow: redea wait {self.session}")
-        elif await self.world.store.owner(self.session) is None:
+        elif await self.services.store.owner(self.session) is None:
             program = self.state.workflow or (self.state.epoch and self.state.epoch.functions)
             how = "run its program again" if program else f"redea resume {self.session}"
             self.tell(f"To go on: {how}")
@@ -96,8 +96,8 @@ class _Target:
     argument("--answer", default="", metavar="TEXT", help="if the request is a question"),
 )
 async def approve(args: Arguments) -> int:
-    async with opened() as world:
-        target = await _Target.find(world, args)
+    async with opened() as services:
+        target = await _Target.find(services, args)
         answer = target.words(args.answer)
         sent = Approve(target.request().seq, args.scope, answer, **target.envelope)
         return await target.decide(sent)
@@ -105,8 +105,8 @@ async def approve(args: Arguments) -> int:
 
 @command(SESSION, _REQUEST, argument("--reason", default="", metavar="TEXT", help="for the model"))
 async def deny(args: Arguments) -> int:
-    async with opened() as world:
-        target = await _Target.find(world, args)
+    async with opened() as services:
+        target = await _Target.find(services, args)
         reason = target.words(args.reason)
         return await target.decide(Deny(target.request().seq, reason, **target.envelope))
 
@@ -118,8 +118,8 @@ async def deny(args: Arguments) -> int:
     argument("--note", default="", metavar="TEXT", help="for the model"),
 )
 async def settle(args: Arguments) -> int:
-    async with opened() as world:
-        target = await _Target.find(world, args)
+    async with opened() as services:
+        target = await _Target.find(services, args)
         unknown = target.ledger.unknown
         if not unknown:
             raise RedeaError(f"No call in session {target.session} has an unknown outcome.")
@@ -135,9 +135,9 @@ async def settle(args: Arguments) -> int:
 
 @command(SESSION)
 async def interrupt(args: Arguments) -> int:
-    async with opened() as world:
-        target = await _Target.find(world, args)
-        owner = await world.store.owner(target.session)
+    async with opened() as services:
+        target = await _Target.find(services, args)
+        owner = await services.store.owner(target.session)
         if not (owner or target.waits_on_fleet or await target.is_on_its_way()):
             target.tell(f"Session {target.session} is not running.")
         elif not await target.deliver(Interrupt(**target.envelope)):
@@ -160,14 +160,14 @@ async def interrupt(args: Arguments) -> int:
     IMAGE,
 )
 async def send(args: Arguments) -> int:
-    async with opened() as world:
-        target = await _Target.find(world, args)
-        prompt, blobs = read_prompt(world, args, args.text)
+    async with opened() as services:
+        target = await _Target.find(services, args)
+        prompt, blobs = read_prompt(services, args, args.text)
         assert prompt is not None
-        await world.store.send(
+        await services.store.send(
             target.session, replace(prompt, text=target.words(prompt.text)), blobs
         )
-        if not (await world.store.owner(target.session) or await target.is_on_its_way()):
+        if not (await services.store.owner(target.session) or await target.is_on_its_way()):
             target.tell(f"Nothing is running, so it waits for: redea resume {target.session}")
         else:
             target.tell(f"It enters {'after this task' if args.queue else 'at the next step'}.")
@@ -180,12 +180,12 @@ async def send(args: Arguments) -> int:
     argument("--undo", action="store_true", help="restore what the last compaction replaced"),
 )
 async def compact(args: Arguments) -> int:
-    async with opened() as world:
-        target = await _Target.find(world, args)
+    async with opened() as services:
+        target = await _Target.find(services, args)
         if args.undo and target.state.replaced is None:
             raise RedeaError(f"Session {target.session} has no compaction to undo.")
         sent = Compact(target.words(args.focus), args.undo, **target.envelope)
-        owner = await world.store.owner(target.session)
+        owner = await services.store.owner(target.session)
         at_rest = not (target.state.running or target.ledger.task)
         if await target.deliver(sent, patience=_PATIENCE if at_rest else 0.2):
             for event in await target.news() if owner else ():  # which did it, and not this process

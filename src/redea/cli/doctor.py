@@ -10,8 +10,8 @@ from redea import __version__
 from redea.cli.command import JSON, SETTING_FLAGS, WORKSPACE, Arguments, as_json, command, opened
 from redea.cli.progress import paint
 from redea.cli.setup import workspace_given
-from redea.engine.configuration import configure
-from redea.engine.places import find_places
+from redea.config.loading import configure
+from redea.config.paths import find_paths
 from redea.engine.trying import try_sandbox
 from redea.errors import RedeaError
 from redea.inference import catalog
@@ -39,7 +39,7 @@ class _Examination:
 
     def __init__(self, args: Arguments) -> None:
         self._args = args
-        self._places = find_places(os.environ)
+        self._places = find_paths(os.environ)
         self._workspace = workspace_given(args)
         self._settings = Settings()
 
@@ -49,16 +49,16 @@ class _Examination:
         return f"valid; yours go in {self._places.config_file}", " ".join(found.warnings)
 
     async def store(self) -> tuple[str, str]:
-        async with opened() as world:
-            problems = await world.store.check()
-            sessions = count(len(await world.store.sessions()), "session")
+        async with opened() as services:
+            problems = await services.store.check()
+            sessions = count(len(await services.store.sessions()), "session")
         if problems:
             more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
             listed = "".join(f"\n    {problem}" for problem in [*problems[:_SHOWN], *more])
             raise RedeaError(f"these records are damaged, and all else still opens:{listed}")
         if not os.access(self._places.data, os.W_OK):
             raise RedeaError(f"{self._places.data} is not writable. Set REDEA_HOME elsewhere.")
-        return f"{world.store.name}: every record of {sessions} matches its hash", ""
+        return f"{services.store.name}: every record of {sessions} matches its hash", ""
 
     async def model(self) -> tuple[str, str]:
         name = catalog.pick_model(self._settings, os.environ)

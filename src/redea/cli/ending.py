@@ -7,7 +7,7 @@ from redea.engine.folding import Folded
 from redea.engine.log import Log
 from redea.session.budget import count
 from redea.session.events import RunEnded
-from redea.views.text import dollars, duration, safe
+from redea.text import dollars, duration, safe
 from redea.views.transcript import Line
 
 STATUSES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}

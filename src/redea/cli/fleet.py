@@ -21,15 +21,15 @@ from redea.cli.command import (
     text_of,
 )
 from redea.cli.prompts import IMAGE, read_prompt
+from redea.config.declarations import FLEET_FOLDER
+from redea.config.paths import find_paths
 from redea.engine.opening import Options
-from redea.engine.places import find_places
-from redea.engine.settings import FLEET_FOLDER
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import UsageError
+from redea.files import decode
 from redea.fleet.tasks import Submission, Submitter, Task
 from redea.inference.settings import MODEL
 from redea.settings.layers import Layer
-from redea.workspace.text import decode
 
 _LARGEST_FILE = 64 << 20
 _SLOTS = argument("--slots", type=int, default=4, metavar="N", help="sessions at once (4)")
@@ -65,14 +65,14 @@ async def submit(args: Arguments) -> int:
     _require_store()
     if args.tasks is not None and args.prompt is not None:
         raise UsageError("Give either a prompt or --tasks FILE.")
-    async with opened() as world:
-        prompt, blobs = read_prompt(world, args, args.prompt)
+    async with opened() as services:
+        prompt, blobs = read_prompt(services, args, args.prompt)
         flags = _from_flags(args, prompt.text if prompt else None)
         tasks = {"": flags} if args.tasks is None else dict(_from_file(args.tasks, flags))
         named = {MODEL.key: model} if (model := os.environ.get("REDEA_MODEL")) else {}
         layers = [Layer("$REDEA_MODEL", named), *args.layers]
-        submitter = Submitter(world, layers, prompt.images if prompt else ())
-        checked = await _checked(world, submitter, tasks)
+        submitter = Submitter(services, layers, prompt.images if prompt else ())
+        checked = await _checked(services, submitter, tasks)
         for session, task in checked.items():
             new = task is not None and await submitter.submit(task, blobs)
             print(as_json({"id": session, "new": new}) if args.json else session, flush=True)
@@ -82,12 +82,12 @@ async def submit(args: Arguments) -> int:
 
 
 async def _checked(
-    world: World, submitter: Submitter, tasks: dict[str, Task]
+    services: Services, submitter: Submitter, tasks: dict[str, Task]
 ) -> dict[str, Submission | None]:
     """All of them before any is submitted, so that a bad line leaves nothing half done."""
     checked: dict[str, Submission | None] = {}
     for place, task in tasks.items():
-        session = world.new_id() if task.session is None else task.session
+        session = services.new_id() if task.session is None else task.session
         try:
             if session in checked:
                 raise UsageError(f"An earlier line also names the session {session}.")
@@ -153,11 +153,13 @@ async def worker(args: Arguments) -> int:
     from redea.fleet.worker import work
 
     folder = {FLEET_FOLDER.key: os.path.abspath(args.workspace)} if args.workspace else {}
-    async with opened() as world:
+    async with opened() as services:
         # The folder that a worker happens to start in is no project of its own.
-        (empty := world.places.cache / "no-project").mkdir(mode=0o700, parents=True, exist_ok=True)
+        (empty := services.paths.cache / "no-project").mkdir(
+            mode=0o700, parents=True, exist_ok=True
+        )
         options = Options(str(empty), [*args.layers, Layer("-C", folder)])
-        return 128 + await work(world, options, args.slots, remark)
+        return 128 + await work(services, options, args.slots, remark)
 
 
 @command(
@@ -172,7 +174,7 @@ async def fleet(args: Arguments) -> int:
         raise UsageError("--workers takes a number from 0 to 16.")
     from redea.fleet import trial
 
-    usual = find_places(os.environ).data / "trial"
+    usual = find_paths(os.environ).data / "trial"
     if os.geteuid() == 0:  # PostgreSQL then runs as nobody, who cannot enter root's folders
         usual = Path(f"/var/tmp/redea-trial-{zlib.crc32(bytes(usual)):08x}")
     flags = _without(sys.argv[1:], "--workers", "--data")

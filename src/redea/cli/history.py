@@ -24,8 +24,8 @@ from redea.engine.opening import check_id
 from redea.engine.rewinding import REMEDY, Wish, rewind_unowned
 from redea.engine.world import Unobserved, local_user
 from redea.errors import UsageError
+from redea.text import safe
 from redea.views.rewinds import describe_rewind
-from redea.views.text import safe
 
 
 @command(
@@ -41,14 +41,14 @@ from redea.views.text import safe
 async def rewind(args: Arguments) -> int:
     if args.conversation_only and args.files_only:
         raise UsageError("Give --conversation-only or --files-only, not both.")
-    async with opened() as world:
-        session = await find_session(world.store, args.id)
-        folded = await load(world.store, session)
+    async with opened() as services:
+        session = await find_session(services.store, args.id)
+        folded = await load(services.store, session)
         root = folded.state.workspace
         keep = [os.path.relpath(os.path.join(root, path), root) for path in args.keep]
         what = not args.files_only, not args.conversation_only
         wish = Wish(args.seq, local_user(), *what, keep, args.restore_uncertain)
-        found = await rewind_unowned(world, session, wish, Unobserved(), preview=not args.yes)
+        found = await rewind_unowned(services, session, wish, Unobserved(), preview=not args.yes)
     if args.json:
         print(as_json(found))
         return int(bool(found.conflicts))
@@ -69,19 +69,19 @@ async def rewind(args: Arguments) -> int:
     argument("-C", "--workspace", metavar="DIR", help="a new folder for the files as they were"),
 )
 async def fork(args: Arguments) -> int:
-    async with opened() as world:
-        source = await find_session(world.store, args.id)
-        name = world.new_id() if args.session is None else check_id(args.session)
-        warn(*await forking.fork(world, source, args.seq, name, args.workspace))
+    async with opened() as services:
+        source = await find_session(services.store, args.id)
+        name = services.new_id() if args.session is None else check_id(args.session)
+        warn(*await forking.fork(services, source, args.seq, name, args.workspace))
     print(name)
     return 0
 
 
 @command(*SESSION_OR_LAST, argument("--raw", action="store_true", help="do not redact secrets"))
 async def diff(args: Arguments) -> int:
-    async with opened() as world:
-        session = await chosen_session(world.store, args.id, args.last)
-        data, warnings = await patch_of(world, session, redacted=not args.raw)
+    async with opened() as services:
+        session = await chosen_session(services.store, args.id, args.last)
+        data, warnings = await patch_of(services, session, redacted=not args.raw)
     warn(*warnings)
     if sys.stdout.isatty():
         print(safe(data.decode(errors="backslashreplace")), end="")

@@ -18,13 +18,13 @@ from redea.cli.command import (
     text_of,
     warn,
 )
-from redea.engine.configuration import configure
-from redea.engine.housekeeping import collecting, exporting, importing, purging
-from redea.engine.housekeeping.secret import LONGEST
-from redea.engine.settings import QUOTA
+from redea.config.declarations import QUOTA
+from redea.config.loading import configure
 from redea.errors import RedeaError, UsageError
+from redea.files import decode
+from redea.maintenance import collecting, exporting, importing, purging
+from redea.maintenance.secret import LONGEST
 from redea.session.budget import count
-from redea.workspace.text import decode
 
 
 @command(
@@ -35,15 +35,17 @@ from redea.workspace.text import decode
 )
 async def export(args: Arguments) -> int:
     files, form = not args.no_files, args.format or exporting.format_of(args.output or "")
-    async with opened() as world:
-        session = await chosen_session(world.store, args.id, args.last)
+    async with opened() as services:
+        session = await chosen_session(services.store, args.id, args.last)
         if args.output not in (None, "-"):
-            warn(*await exporting.export_file(world, session, args.output, form, files=files))
+            warn(*await exporting.export_file(services, session, args.output, form, files=files))
         elif form == "archive" and sys.stdout.isatty():
             raise UsageError("An archive is binary. Name a file with -o, or use --format markdown.")
         else:
             try:
-                warn(*await exporting.export(world, session, sys.stdout.buffer, form, files=files))
+                warn(
+                    *await exporting.export(services, session, sys.stdout.buffer, form, files=files)
+                )
                 sys.stdout.flush()
             except BrokenPipeError:
                 raise
@@ -58,8 +60,8 @@ async def export(args: Arguments) -> int:
     argument("-C", "--workspace", metavar="DIR", help="its folder; a new one gets its files"),
 )
 async def import_(args: Arguments) -> int:
-    async with opened() as world:
-        imported = await importing.import_archive(world, args.file, args.session, args.workspace)
+    async with opened() as services:
+        imported = await importing.import_archive(services, args.file, args.session, args.workspace)
     warn(*imported.notes)
     print(imported.session)
     return 0
@@ -73,12 +75,16 @@ async def import_(args: Arguments) -> int:
 async def purge(args: Arguments) -> int:
     if args.id is None and args.secret is None:
         raise UsageError("Name a session to erase, or a text with --secret.")
-    async with opened() as world:
-        session = None if args.id is None else await find_session(world.store, args.id)
+    async with opened() as services:
+        session = None if args.id is None else await find_session(services.store, args.id)
         if args.secret is not None:
-            return _report_erasure(await purging.purge_secret(world, _secret(args.secret), session))
+            return _report_erasure(
+                await purging.purge_secret(services, _secret(args.secret), session)
+            )
         assert session is not None
-        doomed = await (purging.purge_session if args.yes else purging.doomed_with)(world, session)
+        doomed = await (purging.purge_session if args.yes else purging.doomed_with)(
+            services, session
+        )
     children = f" and its {count(len(doomed) - 1, 'subagent')}" if len(doomed) > 1 else ""
     what = f"session {session}{children}"
     say(f"Erased {what}." if args.yes else f"This erases {what} for good. Add --yes to do it.")
@@ -116,14 +122,16 @@ def _report_erasure(erasure: purging.Erasure) -> int:
     JSON,
 )
 async def gc(args: Arguments) -> int:
-    async with opened() as world:
-        settings = configure(world.places, world.environ, os.getcwd(), {}, args.layers).settings
+    async with opened() as services:
+        settings = configure(
+            services.paths, services.environ, os.getcwd(), {}, args.layers
+        ).settings
         size = settings[QUOTA] if args.quota is None else args.quota
         quota = None if size is None else collecting.parse_size(size)
         if args.delete_sessions and quota is None:
             raise UsageError("--delete-sessions needs a quota. Give one with --quota.")
         sessions = args.delete_sessions
-        report = await collecting.collect(world, quota, dry=args.dry_run, sessions=sessions)
+        report = await collecting.collect(services, quota, dry=args.dry_run, sessions=sessions)
     say(as_json(report) if args.json else _describe(report, args.dry_run))
     if quota is not None and report.after > quota:
         rest = "conversations, which --delete-sessions removes, and " * (not sessions)

@@ -1,6 +1,5 @@
 """`redea` with no command, and `redea acp`."""
 
-import asyncio
 import math
 import os
 import sys
@@ -16,10 +15,9 @@ from redea.cli.command import (
     say,
     text_of,
 )
+from redea.config.declarations import ATTENDED
 from redea.engine.host import Host
 from redea.engine.opening import Options, check_id, workspace_of
-from redea.engine.preloading import FOR_RUNS, preload
-from redea.engine.settings import ATTENDED
 from redea.errors import UsageError
 from redea.session.state import State
 from redea.settings.layers import Layer
@@ -57,11 +55,11 @@ async def terminal(args: Arguments) -> int:
     options = _options(args)
     workspace = workspace_of(State(), options)
     name = None if args.session is None else check_id(args.session)
-    async with opened() as world:
-        session = await find_session(world.store, args.resume) if args.resume else None
-        if name and await world.store.head(name):
+    async with opened() as services:
+        session = await find_session(services.store, args.resume) if args.resume else None
+        if name and await services.store.head(name):
             session, name = name, None
-        host = Host(world, options, linger=math.inf)
+        host = Host(services, options, linger=math.inf)
         link = LocalLink(host, name)
         if args.last and not (session := next((row.id for row in await link.sessions()), None)):
             raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists all.")
@@ -70,10 +68,9 @@ async def terminal(args: Arguments) -> int:
             standing = await link.standing(session) if session else None
             here = standing.workspace if standing else workspace
             if not (standing and standing.afar):
-                await ask_for_trust(world, here, options.layers, screen)
+                await ask_for_trust(services, here, options.layers, screen)
             if not session:
-                explain_model(world, here, options.layers, screen)
-            asyncio.get_running_loop().call_later(0.1, preload, FOR_RUNS)
+                explain_model(services, here, options.layers, screen)
 
         try:
             session = await run_terminal(
@@ -81,7 +78,7 @@ async def terminal(args: Arguments) -> int:
                 session,
                 text_of(" ".join(args.prompt)).strip(),
                 pick=args.resume == "",
-                history=FileHistory(world.places.project(workspace) / "history", host.redact),
+                history=FileHistory(services.paths.project(workspace) / "history", host.redact),
                 welcome=welcome,
             )
         finally:
@@ -96,6 +93,6 @@ async def acp(args: Arguments) -> int:
     from redea.acp.agent import serve
 
     args.workspace = None  # the editor names one for each session
-    async with opened() as world:
-        await serve(world, _options(args))
+    async with opened() as services:
+        await serve(services, _options(args))
     return 0

@@ -9,7 +9,6 @@ from keyword import iskeyword
 from typing import NoReturn
 
 from redea import __version__
-from redea.cli import deferring, importing
 from redea.errors import RedeaError, UsageError
 
 # Each command, its module in this package, and what it does.
@@ -61,7 +60,7 @@ def main() -> NoReturn:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()
     except RedeaError as error:
-        from redea.views.text import safe
+        from redea.text import safe
 
         print(f"redea: {safe(str(error))}", file=sys.stderr)
         status = 2 if isinstance(error, UsageError) else 1
@@ -88,11 +87,6 @@ def _dispatch(words: list[str]) -> int:
     module, summary = COMMANDS.get(name, ("interactive", "The interactive terminal"))
     # Imports make many objects and no garbage, so collecting among them only costs time.
     gc.disable()
-    importing.install()
-    deferring.import_libraries()
-    if name == "terminal":
-        deferring.import_toolkit()
-        import_module("redea.terminal.app")
     command = getattr(import_module(f"redea.cli.{module}"), name + "_" * iskeyword(name))
     gc.freeze()
     gc.enable()

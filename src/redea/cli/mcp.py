@@ -13,18 +13,18 @@ import msgspec
 
 from redea.cli.command import JSON, WORKSPACE, Arguments, argument, as_json, command, say, warn
 from redea.cli.setup import settings_given, workspace_given
-from redea.engine.places import find_places
-from redea.engine.trust import is_trusted
+from redea.config.paths import find_paths
+from redea.config.trust import is_trusted
 from redea.errors import RedeaError, UsageError
-from redea.extensions.mcp import config
-from redea.extensions.mcp.config import PROJECT_FILE, Entry
-from redea.extensions.mcp.settings import Server
-from redea.extensions.mcp.tool import McpServers
-from redea.extensions.mcp.variables import literal_secrets
+from redea.files import read_settings_file
+from redea.mcp import config
+from redea.mcp.config import PROJECT_FILE, Entry
+from redea.mcp.settings import Server
+from redea.mcp.tool import McpServers
+from redea.mcp.variables import literal_secrets
 from redea.policy.redaction import Redactor
 from redea.session.budget import count
-from redea.views.text import one_line, table
-from redea.workspace.text import read_settings_file
+from redea.text import one_line, table
 
 _ADD = "Use `redea mcp add NAME URL` or `redea mcp add NAME -- COMMAND [ARGUMENT…]`."
 
@@ -45,12 +45,12 @@ class _Known:
 
     def __init__(self, args: Arguments) -> None:
         self.workspace, self.settings = workspace_given(args), settings_given(args)
-        places = find_places(os.environ)
-        self.config = places.config
+        paths = find_paths(os.environ)
+        self.config = paths.config
         project = read_settings_file(Path(self.workspace, PROJECT_FILE))
         where = self.settings, self.workspace, self.config
         every, warnings = config.find_entries(*where, project)
-        trusted = is_trusted(places, self.workspace)
+        trusted = is_trusted(paths, self.workspace)
         self.usable = every if trusted else config.find_entries(*where, None)[0]
         self.untrusted = {n: entry for n, entry in every.items() if self.usable.get(n) != entry}
         warn(*warnings)
@@ -93,7 +93,7 @@ async def mcp(args: Arguments) -> int:
 def _file(args: Arguments) -> Path:
     if args.project:
         return Path(workspace_given(args), PROJECT_FILE)
-    return config.user_file(find_places(os.environ).config)
+    return config.user_file(find_paths(os.environ).config)
 
 
 def _save(args: Arguments, document: dict[str, Any]) -> None:
@@ -165,8 +165,8 @@ async def _remove(args: Arguments) -> None:
 async def _login(args: Arguments) -> None:
     known = _Known(args)
     server = known.named(args.name).server
-    from redea.extensions.mcp.connection import Surroundings
-    from redea.extensions.mcp.login import log_in, log_out
+    from redea.mcp.connection import Surroundings
+    from redea.mcp.login import log_in, log_out
 
     around = Surroundings(known.settings, known.workspace, known.config, os.environ, set())
     if args.action == "logout":

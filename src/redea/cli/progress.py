@@ -9,8 +9,8 @@ from redea.cli.command import as_json
 from redea.inference.contract import Delta
 from redea.session import events as e
 from redea.session.messages import Call
+from redea.text import one_line, safe
 from redea.tools.output import readable
-from redea.views.text import one_line, safe
 from redea.views.transcript import Line, Transcript
 
 _COLOURS = {"user": "1", "call": "36", "quiet": "2", "good": "32", "warning": "33", "bad": "31"}

@@ -6,18 +6,18 @@ import sys
 import termios
 
 from redea.cli.command import Arguments, argument, text_of
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
+from redea.files import decode, read_regular
 from redea.session.commands import Prompt
 from redea.tools.images import LARGEST_FILE, prepare
-from redea.workspace.text import decode, read_regular
 
 IMAGE = argument("--image", action="append", default=[], metavar="FILE", help="attach a picture")
 _TEXT_LIMIT = 4 << 20
 
 
 def read_prompt(
-    world: World, args: Arguments, given: str | None
+    services: Services, args: Arguments, given: str | None
 ) -> tuple[Prompt | None, dict[str, bytes]]:
     """The prompt, and the bytes of its images by blob."""
     if given is None:
@@ -36,7 +36,7 @@ def read_prompt(
         images.append(image)
         blobs[image.blob] = data
     queue = bool(vars(args).get("queue"))
-    return Prompt(text, tuple(images), queue, **world.envelope()), blobs
+    return Prompt(text, tuple(images), queue, **services.envelope()), blobs
 
 
 def has_unread_input() -> bool:

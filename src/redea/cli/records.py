@@ -24,9 +24,9 @@ from redea.engine.folding import Folded, branch, load
 from redea.engine.listing import latest
 from redea.journal.contract import events
 from redea.session.budget import count
+from redea.text import dollars, duration, one_line, table
 from redea.views.branches import branches, draw
 from redea.views.stats import Stats, Tally
-from redea.views.text import dollars, duration, one_line, table
 from redea.views.transcript import Line, Transcript
 
 _VERDICTS = {
@@ -44,8 +44,8 @@ _VERDICTS = {
 )
 async def sessions(args: Arguments) -> int:
     workspace = os.path.realpath(args.workspace) if args.workspace else None
-    async with opened() as world:
-        rows = await latest(world.store, None, subagents=args.all)
+    async with opened() as services:
+        rows = await latest(services.store, None, subagents=args.all)
     rows = [row for row in rows if workspace in (None, row.workspace, row.repo)]
     if args.json:
         print(as_json(rows))
@@ -74,14 +74,14 @@ def _when(moment: float) -> str:
 async def show(args: Arguments) -> int:
     transcript = Transcript(output_lines=None if args.full or args.json else 12)
     items = []
-    async with opened() as world:
-        session = await chosen_session(world.store, args.id, args.last)
-        ledger = (await load(world.store, session)).ledger
+    async with opened() as services:
+        session = await chosen_session(services.store, args.id, args.last)
+        ledger = (await load(services.store, session)).ledger
         if args.tree:
-            found = branches([event async for event in events(world.store, session)], ledger)
+            found = branches([event async for event in events(services.store, session)], ledger)
             say(as_json(found) if args.json else draw(found))
             return 0
-        async for event in branch(world.store, session, ledger, ledger.seq):
+        async for event in branch(services.store, session, ledger, ledger.seq):
             lines = transcript.retold(event)
             if lines and args.json:
                 text = "\n".join(line.text for line in lines)
@@ -97,9 +97,9 @@ async def show(args: Arguments) -> int:
 
 @command(*SESSION_OR_LAST, JSON)
 async def log(args: Arguments) -> int:
-    async with opened() as world:
-        session = await chosen_session(world.store, args.id, args.last)
-        async for event in events(world.store, session):
+    async with opened() as services:
+        session = await chosen_session(services.store, args.id, args.last)
+        async for event in events(services.store, session):
             if args.json:
                 print(as_json(event))
                 continue
@@ -116,11 +116,11 @@ async def log(args: Arguments) -> int:
 @command(*SESSION_OR_LAST, JSON)
 async def stats(args: Arguments) -> int:
     tally, folded = Tally(), Folded()
-    async with opened() as world:
-        session = await chosen_session(world.store, args.id, args.last)
-        async for event in events(world.store, session):
+    async with opened() as services:
+        session = await chosen_session(services.store, args.id, args.last)
+        async for event in events(services.store, session):
             tally.add(event)
-            await folded.follow(world.store, session, event)
+            await folded.follow(services.store, session, event)
     found = tally.result(folded.state)
     if args.json:
         print(as_json(found))
@@ -150,9 +150,9 @@ def _figures(found: Stats) -> str:
 
 @command(*SESSION_OR_LAST, JSON)
 async def replay(args: Arguments) -> int:
-    async with opened() as world:
-        session = await chosen_session(world.store, args.id, args.last)
-        checks = [check async for check in replaying.replay(world.store, session)]
+    async with opened() as services:
+        session = await chosen_session(services.store, args.id, args.last)
+        checks = [check async for check in replaying.replay(services.store, session)]
     verdicts = Counter(check.verdict for check in checks)
     if args.json:
         print(as_json(checks))

@@ -22,15 +22,15 @@ from redea.cli.command import (
 from redea.cli.ending import STATUSES, report, shown
 from redea.cli.progress import Progress
 from redea.cli.prompts import IMAGE, has_unread_input, read_prompt
+from redea.config.loading import REGISTRY, recordable
 from redea.directors.settings import GOAL, SCHEMA, VERIFY
-from redea.engine.configuration import REGISTRY, recordable
 from redea.engine.controller import Controller
 from redea.engine.dispatching import is_submitted
 from redea.engine.folding import load
 from redea.engine.inbox import letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options, check_id
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.records import reworded
 from redea.session.commands import Prompt, Resume
@@ -47,28 +47,30 @@ _SHARED = (_PROMPT, WORKSPACE, IMAGE, _EVENTS, *SETTING_FLAGS)
     *_SHARED,
 )
 async def run(args: Arguments) -> int:
-    async with opened() as world:
-        session = world.new_id() if args.session is None else check_id(args.session)
-        piped = sys.stdin and not sys.stdin.isatty() and not await world.store.read(session, 0, 1)
+    async with opened() as services:
+        session = services.new_id() if args.session is None else check_id(args.session)
+        piped = (
+            sys.stdin and not sys.stdin.isatty() and not await services.store.read(session, 0, 1)
+        )
         given = "-" if args.prompt is None and piped else args.prompt
-        prompt, blobs = read_prompt(world, args, given)
+        prompt, blobs = read_prompt(services, args, given)
         if given != "-" and has_unread_input():
             print("Standard input is not read. To send it, pass - as the prompt.", file=sys.stderr)
-        return await _drive(world, session, args, prompt, blobs, once=True)
+        return await _drive(services, session, args, prompt, blobs, once=True)
 
 
 @command(*SESSION_OR_LAST, *_SHARED)
 async def resume(args: Arguments) -> int:
     # With --last, a lone word is the prompt.
     given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
-    async with opened() as world:
-        session = await chosen_session(world.store, given, args.last, args.workspace or ".")
-        prompt, blobs = read_prompt(world, args, words)
-        return await _drive(world, session, args, prompt, blobs, once=False)
+    async with opened() as services:
+        session = await chosen_session(services.store, given, args.last, args.workspace or ".")
+        prompt, blobs = read_prompt(services, args, words)
+        return await _drive(services, session, args, prompt, blobs, once=False)
 
 
 async def _drive(
-    world: World,
+    services: Services,
     session: str,
     args: Arguments,
     prompt: Prompt | None,
@@ -76,10 +78,10 @@ async def _drive(
     *,
     once: bool,
 ) -> int:
-    if await is_submitted(world.store, session):
-        return await _leave_to_fleet(world, session, args, None if once else prompt, blobs)
+    if await is_submitted(services.store, session):
+        return await _leave_to_fleet(services, session, args, None if once else prompt, blobs)
     progress = Progress(session, json=args.json)
-    async with own(world, session, progress) as log:
+    async with own(services, session, progress) as log:
         if not (log.ledger.seq or prompt):
             raise UsageError('Say what to do: redea run "PROMPT".')
         if log.ledger.seq and prompt and once:
@@ -87,11 +89,11 @@ async def _drive(
             progress.show(Line("quiet", f"{note} {session} PROMPT"))
             prompt = None
         ended, begun = log.state.ended, log.ledger.seq
-        news = prompt or _adds_a_check(args, log) or await letters(world, log)
+        news = prompt or _adds_a_check(args, log) or await letters(services, log)
         if ended and ended.outcome == "done" and not news:
             print(as_json(ended) if args.json else shown(ended.text))
             return 0
-        controller = Controller(world, log, Options(args.workspace, args.layers))
+        controller = Controller(services, log, Options(args.workspace, args.layers))
         async with contextlib.aclosing(controller):
             signals = _Signals(controller)
             ended = await controller.run(prompt, blobs)
@@ -103,23 +105,27 @@ async def _drive(
 
 
 async def _leave_to_fleet(
-    world: World, session: str, args: Arguments, prompt: Prompt | None, blobs: Mapping[str, bytes]
+    services: Services,
+    session: str,
+    args: Arguments,
+    prompt: Prompt | None,
+    blobs: Mapping[str, bytes],
 ) -> int:
     from redea.cli.waiting import follow
 
     if args.workspace:
         raise UsageError(f"Session {session} runs on the fleet. To work here: redea fork -C DIR.")
-    seen = await load(world.store, session)
+    seen = await load(services.store, session)
     if prompt:
-        redacted = reworded(prompt, world.redactor().text)
-        await world.store.send(session, redacted, blobs)
+        redacted = reworded(prompt, services.redactor().text)
+        await services.store.send(session, redacted, blobs)
     values = recordable(merge(REGISTRY, args.layers)[0])
     if prompt or values or seen.state.outcome != "done":
-        await world.store.send(session, Resume(values, **world.envelope()), {})
+        await services.store.send(session, Resume(values, **services.envelope()), {})
     if seen.state.running:
         later = " New settings apply from its next step." * bool(values)
         print(f"Session {session} is under way.{later}", file=sys.stderr)
-    return await follow(world, session, seen, json=args.json)
+    return await follow(services, session, seen, json=args.json)
 
 
 def _adds_a_check(args: Arguments, log: Log) -> bool:

@@ -22,7 +22,7 @@ from redea.cli.command import (
 from redea.engine.opening import Options, check_id
 from redea.errors import UsageError
 from redea.server.records import DAY, Records
-from redea.views.text import table
+from redea.text import table
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": DAY}
 _PUBLIC_URL = r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?(/[\w./~-]*)?"
@@ -59,8 +59,8 @@ async def serve(args: Arguments) -> int:
 
     where = args.host, args.port, args.public_url, args.tls_cert, args.tls_key
     how = listening.Listening(*where, _seconds("--idle", args.idle), args.rate)
-    async with opened() as world:
-        await listening.serve(world, Options(args.workspace, args.layers), how, remark)
+    async with opened() as services:
+        await listening.serve(services, Options(args.workspace, args.layers), how, remark)
     return 0
 
 
@@ -76,11 +76,11 @@ async def serve(args: Arguments) -> int:
 async def token(args: Arguments) -> int:
     if bool(args.role) + args.list + (args.revoke is not None) != 1:
         raise UsageError("Give one of --role driver, --role spectator, --list and --revoke ID.")
-    async with opened() as world:
+    async with opened() as services:
         session = args.session if args.session is None else check_id(args.session)
         with contextlib.suppress(UsageError):  # it may be for a session that is yet to begin
-            session = session and await find_session(world.store, session)
-        with contextlib.closing(Records(world.places.data)) as records:
+            session = session and await find_session(services.store, session)
+        with contextlib.closing(Records(services.paths.data)) as records:
             if args.role:
                 name, seconds = (
                     args.name and text_of(args.name),

@@ -15,18 +15,18 @@ from redea.cli.command import (
     say,
     warn,
 )
-from redea.engine import trust as trusting
-from redea.engine.configuration import REGISTRY, configure
+from redea.config import trust as trusting
+from redea.config.loading import REGISTRY, configure
+from redea.config.paths import find_paths
 from redea.engine.opening import Options, workspace_of
-from redea.engine.places import find_places
 from redea.errors import UsageError
+from redea.files import decode
 from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
-from redea.views.text import one_line, table
-from redea.workspace.text import decode
+from redea.text import one_line, table
 
 
 def workspace_given(args: Arguments) -> str:
@@ -34,7 +34,7 @@ def workspace_given(args: Arguments) -> str:
 
 
 def settings_given(args: Arguments) -> Settings:
-    found = configure(find_places(os.environ), os.environ, workspace_given(args), {}, args.layers)
+    found = configure(find_paths(os.environ), os.environ, workspace_given(args), {}, args.layers)
     warn(*found.warnings)
     return found.settings
 
@@ -67,10 +67,10 @@ async def config(args: Arguments) -> int:
     say(table([["SETTING", "VALUE", "FROM"], *rows]))
     if len(chosen) == 1:
         say(f"\n{chosen[0].description}")
-    places = find_places(os.environ)
-    say(f"\nYour settings file: {places.config_file}")
-    if rules := trusting.saved_rules(places, workspace := workspace_given(args)):
-        say(f"Approved for good, in {trusting.rules_file(places, workspace)}: {', '.join(rules)}")
+    paths = find_paths(os.environ)
+    say(f"\nYour settings file: {paths.config_file}")
+    if rules := trusting.saved_rules(paths, workspace := workspace_given(args)):
+        say(f"Approved for good, in {trusting.rules_file(paths, workspace)}: {', '.join(rules)}")
     return 0
 
 
@@ -115,9 +115,9 @@ async def models(args: Arguments) -> int:
 
 @command(WORKSPACE, argument("--revoke", action="store_true", help="stop trusting it"))
 async def trust(args: Arguments) -> int:
-    workspace, places = workspace_given(args), find_places(os.environ)
+    workspace, paths = workspace_given(args), find_paths(os.environ)
     files = {} if args.revoke else trusting.gated_files(workspace)
-    trusting.trust(places, workspace, files)
+    trusting.trust(paths, workspace, files)
     for name, data in files.items():
         say(f"{name}:\n  " + decode(data).rstrip().replace("\n", "\n  "))
     if files:

@@ -20,11 +20,11 @@ from redea.engine.dispatching import is_submitted, is_unfinished
 from redea.engine.folding import Folded, load
 from redea.engine.inbox import commands_for
 from redea.engine.rebuilding import unkept
-from redea.engine.world import Observer, Unobserved, World
+from redea.engine.world import Observer, Services, Unobserved
 from redea.errors import RedeaError
 from redea.journal.contract import events
 from redea.session.events import RunEnded
-from redea.views.text import one_line
+from redea.text import one_line
 from redea.views.transcript import Line
 
 _QUEUED_FOR = 5.0
@@ -35,25 +35,25 @@ _QUEUED_FOR = 5.0
     argument("--json", action="store_true", help="print events instead of the answer"),
 )
 async def wait(args: Arguments) -> int:
-    async with opened() as world:
-        sessions = list(dict.fromkeys([await find_session(world.store, id) for id in args.ids]))
+    async with opened() as services:
+        sessions = list(dict.fromkeys([await find_session(services.store, id) for id in args.ids]))
         if len(sessions) == 1:
-            return await follow(world, sessions[0], Folded(), json=args.json)
-        async with _patiently(world, sessions):
-            ends = (_tell_end(world, session, json=args.json) for session in sessions)
+            return await follow(services, sessions[0], Folded(), json=args.json)
+        async with _patiently(services, sessions):
+            ends = (_tell_end(services, session, json=args.json) for session in sessions)
             statuses = await asyncio.gather(*ends)
     return next(filter(None, statuses), 0)
 
 
-async def follow(world: World, session: str, seen: Folded, *, json: bool) -> int:
+async def follow(services: Services, session: str, seen: Folded, *, json: bool) -> int:
     """Show what comes after `seen`, and end as `run` would."""
     progress, begun = Progress(session, json=json), seen.ledger.seq
-    progress.on_fleet = await is_submitted(world.store, session)
-    async with _patiently(world, [session]):
-        ended = await _until_rest(world, session, seen, progress)
+    progress.on_fleet = await is_submitted(services.store, session)
+    async with _patiently(services, [session]):
+        ended = await _until_rest(services, session, seen, progress)
     if json and ended.seq <= begun:
         print(as_json(ended))
-    if seen.ledger.task and (large := await unkept(world.store, session)):
+    if seen.ledger.task and (large := await unkept(services.store, session)):
         text = f"Too large for the diff, and kept on the worker for a day: {', '.join(large[:20])}"
         progress.show(Line("warning", text))
     report(session, seen, ended, progress, begun, json=json)
@@ -61,9 +61,9 @@ async def follow(world: World, session: str, seen: Folded, *, json: bool) -> int
 
 
 @contextlib.asynccontextmanager
-async def _patiently(world: World, sessions: list[str]) -> AsyncIterator[None]:
+async def _patiently(services: Services, sessions: list[str]) -> AsyncIterator[None]:
     """Says why nothing happens. An outage must not pass for the failure of a task."""
-    store = world.store
+    store = services.store
 
     async def hint() -> None:
         await asyncio.sleep(_QUEUED_FOR)
@@ -80,10 +80,10 @@ async def _patiently(world: World, sessions: list[str]) -> AsyncIterator[None]:
         hinting.cancel()
 
 
-async def _tell_end(world: World, session: str, *, json: bool) -> int:
-    seen = await load(world.store, session)
+async def _tell_end(services: Services, session: str, *, json: bool) -> int:
+    seen = await load(services.store, session)
     try:
-        ended = await _until_rest(world, session, seen, Unobserved())
+        ended = await _until_rest(services, session, seen, Unobserved())
     except _Abandoned as error:
         ended = RunEnded(session, "failed", str(error))
     room = 100 if ended.outcome == "done" else 600  # a failure's remedy comes last
@@ -95,8 +95,10 @@ class _Abandoned(RedeaError):
     pass
 
 
-async def _until_rest(world: World, session: str, seen: Folded, observer: Observer) -> RunEnded:
-    store = world.store
+async def _until_rest(
+    services: Services, session: str, seen: Folded, observer: Observer
+) -> RunEnded:
+    store = services.store
     while True:
         # The log is read last: whatever has left the inbox, or its owner, is in it by then.
         mail = await commands_for(store, session)
@@ -104,7 +106,7 @@ async def _until_rest(world: World, session: str, seen: Folded, observer: Observ
         async for event in events(store, session, seen.ledger.seq):
             await seen.follow(store, session, event)
             observer.event(event)
-        if not (seen.ledger.task and is_unfinished(seen.state, mail, world.now())):
+        if not (seen.ledger.task and is_unfinished(seen.state, mail, services.now())):
             if seen.state.ended and not (owned and mail):
                 return seen.state.ended
             if not owned:

@@ -3,20 +3,20 @@
 from functools import cached_property
 from typing import Any
 
+from redea.config.declarations import AGENTS, BUILTIN_TOOLS, ROLE, SUBAGENT, TASK_DEPTH
+from redea.config.loading import REGISTRY
 from redea.context.settings import SUMMARISER
 from redea.directors import settings as directors
 from redea.engine.bench import Bench
-from redea.engine.configuration import REGISTRY
-from redea.engine.settings import AGENTS, BUILTIN_TOOLS, ROLE, SUBAGENT, TASK_DEPTH
 from redea.errors import UsageError
 from redea.inference.catalog import provider_of
 from redea.inference.settings import BASE_URL, EFFORT, MODEL, PRICE, TOOL_PROTOCOL
 from redea.policy.settings import MODE
+from redea.project.markdown import AgentFile, find_agents
 from redea.session.settings import FALLBACK
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, merge
 from redea.tools import catalog
-from redea.workspace.markdown import AgentFile, find_agents
 
 _BUILT_IN: dict[str, dict[str, Any]] = {"": {}, "explore": {MODE.key: "read-only"}}
 # These choose how a subagent thinks, and give it no authority. Any other may only be tightened.
@@ -30,7 +30,7 @@ class Agents:
 
     @cached_property
     def _files(self) -> dict[str, AgentFile]:
-        places = self._bench.world.places
+        places = self._bench.services.paths
         return find_agents(self._bench.project, places.home, places.config)
 
     def _definitions(self) -> dict[str, dict[str, Any]]:

@@ -9,14 +9,14 @@ from redea.context.cutoff import silent_cut
 from redea.engine.log import Log
 from redea.engine.models import Models
 from redea.engine.requests import Requests
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.inference.contract import Delta, ProviderError, Reply
 from redea.session.events import Alert, AssistantMessage, RequestFailed
 from redea.session.messages import Call, Reasoning, Text
 from redea.session.remedies import QUOTA_PAUSE, pause
 
 
-async def ask(world: World, log: Log, models: Models, requests: Requests) -> None:
+async def ask(services: Services, log: Log, models: Models, requests: Requests) -> None:
     state = log.state
     assert state.epoch is not None
     name = state.epoch.model
@@ -29,15 +29,15 @@ async def ask(world: World, log: Log, models: Models, requests: Requests) -> Non
         log.observer.delta(delta)
 
     await log.commit()
-    began = world.now()
+    began = services.now()
     try:
         reply = await models.model(name, state.epoch.tools).complete(request, on_delta)
     except ProviderError as error:
-        log.record(_failure(world, error, state.failures, request.digest, began))
+        log.record(_failure(services, error, state.failures, request.digest, began))
         return
     except asyncio.CancelledError:
         if (text := "".join(partial)).strip():
-            seconds = world.now() - began
+            seconds = services.now() - began
             log.record(
                 AssistantMessage(text, (), request.digest, name, interrupted=True, seconds=seconds)
             )
@@ -52,7 +52,7 @@ async def ask(world: World, log: Log, models: Models, requests: Requests) -> Non
             reply.stop,
             usage=reply.usage,
             cost=models.cost(name, reply),
-            seconds=world.now() - began,
+            seconds=services.now() - began,
         )
     )
     if warning and "cut" not in state.alerted:
@@ -60,12 +60,12 @@ async def ask(world: World, log: Log, models: Models, requests: Requests) -> Non
 
 
 def _failure(
-    world: World, error: ProviderError, attempt: int, request: str, began: float
+    services: Services, error: ProviderError, attempt: int, request: str, began: float
 ) -> RequestFailed:
-    failure, now = error.failure, world.now()
+    failure, now = error.failure, services.now()
     if failure == "transient" and (error.retry_after or 0) > QUOTA_PAUSE:
         failure = "quota"
-    retry_at = now + pause(failure, attempt, error.retry_after, world.chance())
+    retry_at = now + pause(failure, attempt, error.retry_after, services.chance())
     return RequestFailed(
         failure, str(error), request, retry_at, error.window, error.seq, now - began
     )

@@ -10,7 +10,7 @@ from redea.policy.judge import Subject, Verdict, named_paths
 from redea.sandbox.contract import FileError
 from redea.session.events import ApprovalRequested, ToolResult
 from redea.session.files import digest_of
-from redea.session.state import Progress
+from redea.session.state import CallState
 from redea.tools.contract import Action, Tool
 from redea.views.calls import describe
 
@@ -18,7 +18,7 @@ _PREVIEW = 200_000
 
 
 async def objection(
-    bench: Bench, progress: Progress, tool: Tool, action: Action
+    bench: Bench, progress: CallState, tool: Tool, action: Action
 ) -> ToolResult | ApprovalRequested | None:
     call, cwd, policy = progress.call, bench.log.state.cwd, bench.policy
     harmless = action.harmless or tool.effect == "read"
@@ -62,7 +62,7 @@ async def objection(
     )
 
 
-async def _fingerprint(bench: Bench, progress: Progress, action: Action) -> str:
+async def _fingerprint(bench: Bench, progress: CallState, action: Action) -> str:
     cwd = bench.log.state.cwd
     paths = [*action.reads, *action.edits, *named_paths(action.command or "", cwd)]
     files = []

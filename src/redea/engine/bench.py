@@ -7,28 +7,26 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from redea.config.declarations import BUILTIN_TOOLS
+from redea.config.trust import saved_rules
 from redea.context.prompt import render_instructions
 from redea.engine.gate import NetworkGate
 from redea.engine.log import Log
 from redea.engine.opening import Options, mode_of
-from redea.engine.preloading import HEAD_START
 from redea.engine.recording import Author, Recording
-from redea.engine.settings import BUILTIN_TOOLS
-from redea.engine.trust import saved_rules
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.policy.secrets import secrets_in_dotenv
 from redea.policy.settings import Mode
-from redea.sandbox.contract import Probe, Sandbox, SandboxError
-from redea.sandbox.probes import LastProbe
+from redea.project.dotenv import Dotenvs
+from redea.project.instructions import nested_instructions
+from redea.project.markdown import find_skills
+from redea.sandbox.contract import Sandbox
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
-from redea.session.events import Alert, Notice, ToolStarted
+from redea.session.events import Notice, ToolStarted
 from redea.session.window import output_budget, window
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Tool
 from redea.tools.jobs import Jobs
-from redea.workspace.dotenv import Dotenvs
-from redea.workspace.instructions import nested_instructions
-from redea.workspace.markdown import find_skills
 
 if TYPE_CHECKING:
     from redea.extensions.contract import Extensions
@@ -39,9 +37,9 @@ _FILES_NAMED = 30
 
 class Bench:
     def __init__(
-        self, world: World, log: Log, settings: Settings, workspace: str, options: Options
+        self, services: Services, log: Log, settings: Settings, workspace: str, options: Options
     ) -> None:
-        self.world, self.log, self.settings, self.options = world, log, settings, options
+        self.services, self.log, self.settings, self.options = services, log, settings, options
         self.workspace = workspace
         self.project = options.lineage.project if options.lineage else workspace
         self.view = view = options.lineage.view if options.lineage else None
@@ -55,17 +53,15 @@ class Bench:
         self.gate = NetworkGate(log, lambda: self.settings, lambda: self.grants)
         views = options.lineage.views if options.lineage else None
         opener = partial(views.recorder, view, settings) if views and view else None
-        self.recording = Recording(world, log, settings, self.root, opener)
+        self.recording = Recording(services, log, settings, self.root, opener)
         self.recording.enabled &= self.coding
         self.skills, self.warnings = (
-            find_skills(workspace, world.places.home) if self.coding else ([], [])
+            find_skills(workspace, services.paths.home) if self.coding else ([], [])
         )
-        self.redactor = world.redactor(settings)
-        self._saved = saved_rules(world.places, workspace)
+        self.redactor = services.redactor(settings)
+        self._saved = saved_rules(services.paths, workspace)
         self._box: tuple[bool, Sandbox] | None = None
-        self._boot: asyncio.TimerHandle | None = None  # set while a box is taken on trust
-        self._check: asyncio.Task[None] | None = None
-        self._services: dict[object, Any] = {}
+        self._started: dict[object, Any] = {}
         self._policy: tuple[object, Policy] | None = None
         self._dotenvs = Dotenvs(self.root)
         self._folder = self._identity()
@@ -78,56 +74,26 @@ class Bench:
     @property
     def sandbox(self) -> Sandbox:
         if self._box is None:
-            read_only, places = self.mode == "read-only", self.world.places
+            read_only, places = self.mode == "read-only", self.services.paths
             skills = [os.path.dirname(skill.path) for skill in self.skills]
             readable = [
                 *self.settings[READ],
                 *(s for s in skills if not s.startswith(self.workspace)),
             ]
             values = {**self.settings.values, READ.key: tuple(readable)}
-            box = self.world.sandbox(
+            box = self.services.sandbox(
                 Settings(values, self.settings.origins),
                 self.workspace,
                 read_only=read_only,
                 private=places.private,
                 cache=str(places.packages(self.workspace)),
-                environ=self.world.environ,
+                environ=self.services.environ,
                 gate=self.gate,
                 namespace=self.view.namespace if self.view else None,
                 tmp=str(places.tmp(self.log.session)),
             )
             self._box = read_only, box
-            if self._boot:
-                self._check = asyncio.create_task(self._confirm(box))
         return self._box[1]
-
-    @property
-    def last_probe(self) -> LastProbe:
-        cache = self.world.places.packages(self.workspace)
-        return LastProbe(str(cache), self.settings, self.world.environ)
-
-    async def probe(self) -> Probe:
-        """If the answer is known, the box boots while the model thinks."""
-        last = self.last_probe
-        if self._box is None and (known := last.recall()):
-            loop = asyncio.get_running_loop()
-            self._boot = self._boot or loop.call_later(HEAD_START, lambda: self.sandbox)
-            return known
-        last.keep(probe := await self.sandbox.probe())
-        return probe
-
-    async def confirmed(self) -> None:
-        """A box that is weaker than the remembered one has been reported when this returns."""
-        if self._check and not self._check.done():
-            await asyncio.wait([self._check])
-
-    async def _confirm(self, box: Sandbox) -> None:
-        last, probe = self.last_probe, None
-        with contextlib.suppress(SandboxError):  # the first call meets it again, and ends the run
-            probe = await box.probe()
-        last.keep(probe)
-        if probe and probe.caveat and probe.caveat not in self.log.state.alerted:
-            self.log.record(Alert(probe.caveat, probe.caveat))
 
     @property
     def box_fits_mode(self) -> bool:
@@ -219,19 +185,15 @@ class Bench:
                     self.log.record(Notice(self.redactor.text(render_instructions([found])), topic))
 
     def service(self, kind: Callable[..., Any]) -> Any:
-        if kind not in self._services:
-            self._services[kind] = kind(self.sandbox, self.settings)
-        return self._services[kind]
+        if kind not in self._started:
+            self._started[kind] = kind(self.sandbox, self.settings)
+        return self._started[kind]
 
     async def close_box(self) -> None:
         """The next use starts a new one."""
-        for pending in (self._boot, self._check):
-            if pending:
-                pending.cancel()
-        self._boot = self._check = None
-        box, services, self._box, self._services = self._box, self._services, None, {}
+        box, started, self._box, self._started = self._box, self._started, None, {}
         try:
-            for service in services.values():
+            for service in started.values():
                 await service.close()
         finally:
             if box:
@@ -252,4 +214,4 @@ class Bench:
             from redea.workspace.writing import discard
 
             with contextlib.suppress(OSError):  # `redea gc` tries again
-                discard(self.world.places.tmp(self.log.session))
+                discard(self.services.paths.tmp(self.log.session))

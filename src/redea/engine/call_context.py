@@ -41,14 +41,14 @@ class CallContext:
         return self._bench.root + path[len(self.workspace) :] if inside else path
 
     def progress(self, text: str) -> None:
-        if (now := self._bench.world.now()) >= self._told + _PROGRESS_EVERY:
+        if (now := self._bench.services.now()) >= self._told + _PROGRESS_EVERY:
             self._told = now
             text = self.redactor.text(text[-8 * _PROGRESS_LENGTH :])[-_PROGRESS_LENGTH:]
             self._bench.log.observer.delta(Delta("status", text, self.call))
 
     def output(self) -> Output:
         if self.printed is None:
-            spool = self._bench.world.store.spool(self.key)
+            spool = self._bench.services.store.spool(self.key)
             self.printed = Output(self.redactor, spool, self._show)
         return self.printed
 
@@ -61,7 +61,7 @@ class CallContext:
 
     def events(self, after: int) -> AsyncIterator[Event]:
         log = self._bench.log
-        return branch(self._bench.world.store, log.session, log.ledger, log.ledger.seq, after)
+        return branch(self._bench.services.store, log.session, log.ledger, log.ledger.seq, after)
 
     def readable(self, path: str) -> bool:
         if ".env" in path:  # a search may reach one that no earlier look found

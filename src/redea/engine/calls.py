@@ -17,7 +17,7 @@ from redea.session.events import Alert, Learned, ToolResult, ToolStarted, ToolSu
 from redea.session.facts import Backgrounded
 from redea.session.files import digest_of
 from redea.session.messages import Call, valid
-from redea.session.state import Progress
+from redea.session.state import CallState
 from redea.tools.contract import Action, Outcome, Refused, Suspended
 from redea.views.calls import describe
 
@@ -25,7 +25,7 @@ from redea.views.calls import describe
 _LOST_REPLY = (SandboxError, TimeoutError, ConnectionError)
 
 
-def key_of(bench: Bench, progress: Progress) -> str:
+def key_of(bench: Bench, progress: CallState) -> str:
     if progress.started and progress.started.key:
         return progress.started.key
     state = bench.log.state
@@ -34,7 +34,7 @@ def key_of(bench: Bench, progress: Progress) -> str:
     return digest_of(f"{state.nonce} {bench.log.session} {place}".encode())[:32]
 
 
-async def execute_all(bench: Bench, calls: list[Progress]) -> None:
+async def execute_all(bench: Bench, calls: list[CallState]) -> None:
     if len(calls) == 1:
         await _execute(bench, calls[0])
         return
@@ -46,7 +46,7 @@ async def execute_all(bench: Bench, calls: list[Progress]) -> None:
         raise failures.exceptions[0] from None
 
 
-async def _execute(bench: Bench, progress: Progress) -> None:
+async def _execute(bench: Bench, progress: CallState) -> None:
     log, call = bench.log, progress.call
     ctx = CallContext(bench, key_of(bench, progress), call.id)
     try:
@@ -62,7 +62,6 @@ async def _execute(bench: Bench, progress: Progress) -> None:
     except Exception as error:
         finish(bench, progress, ctx, _failed(error))
         return
-    await bench.confirmed()
     objection = await authority.objection(bench, progress, tool, action)
     if verdict := objection or await _veto(bench, ctx, call):
         log.record(verdict)
@@ -133,7 +132,7 @@ async def _run(
 
 
 async def _conclude(
-    bench: Bench, progress: Progress, ctx: CallContext, action: Action, outcome: Outcome
+    bench: Bench, progress: CallState, ctx: CallContext, action: Action, outcome: Outcome
 ) -> None:
     assert progress.started is not None
     if progress.started.edits != ():
@@ -158,7 +157,7 @@ def _failed(error: Exception) -> Outcome:
     return Outcome(f"{type(error).__name__}: {error}", "error")
 
 
-def finish(bench: Bench, progress: Progress, ctx: CallContext, outcome: Outcome) -> None:
+def finish(bench: Bench, progress: CallState, ctx: CallContext, outcome: Outcome) -> None:
     """Every tool's text is redacted and cut here, before the log or anyone else sees it."""
     log, call = bench.log, progress.call
     if ctx.printed:  # the command may have written a .env file and then printed it

@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from redea.config.loading import REGISTRY, Configuration, recordable
 from redea.directors.settings import GOAL, PLAN, SCHEMA, VERIFY
-from redea.engine.configuration import REGISTRY, Configuration, recordable
 from redea.engine.models import Models
 from redea.engine.opening import Options, mode_of, settings_of, workspace_of
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.inference.catalog import provider_of
@@ -29,17 +29,17 @@ _MODES = ["read-only", "ask", "auto"]
 
 
 class Ceiling:
-    def __init__(self, world: World, options: Options) -> None:
-        self._world, self.workspace = world, workspace_of(State(), options)
-        given = settings_of(world, State(), self.workspace, options).settings
-        models = Models(world, given)
+    def __init__(self, services: Services, options: Options) -> None:
+        self._services, self.workspace = services, workspace_of(State(), options)
+        given = settings_of(services, State(), self.workspace, options).settings
+        models = Models(services, given)
         models.check()
         budgets = {key: most for key, most in BUDGETS.items() if given.values.get(key) is None}
         if models.price(models.chosen) is None:
             budgets.pop(MAX_COST.key, None)
         layers = [*options.layers, Layer("the default budgets", budgets)]
         self.options = replace(options, workspace=self.workspace, layers=layers)
-        found = settings_of(world, State(), self.workspace, self.options)
+        found = settings_of(services, State(), self.workspace, self.options)
         self.settings, self.warnings = found.settings, found.warnings
 
     @property

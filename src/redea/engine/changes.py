@@ -5,14 +5,14 @@ import shlex
 from pathlib import Path
 
 from redea.engine.folding import load
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.journal.contract import Store, events
 from redea.policy.secrets import secrets_in_dotenv
+from redea.project.dotenv import is_dotenv
 from redea.session import events as e
 from redea.session.files import Change, Version
 from redea.views.rewinds import Loss, losses
 from redea.workspace import trees
-from redea.workspace.dotenv import is_dotenv
 from redea.workspace.patch import patch
 from redea.workspace.versions import restorable
 
@@ -89,13 +89,13 @@ async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None,
     return await trees.amend(store, manifest, [*changes, *planned]), timely
 
 
-async def patch_of(world: World, session: str, *, redacted: bool) -> tuple[bytes, list[str]]:
+async def patch_of(services: Services, session: str, *, redacted: bool) -> tuple[bytes, list[str]]:
     """The session's own changes for `git apply`, and warnings about what that leaves out."""
-    store = world.store
+    store = services.store
     happened = await since(store, session, 0)
     changes = happened.net_changes()
     workspace = Path((await load(store, session)).state.workspace)
-    redactor = world.redactor(workspace=str(workspace))
+    redactor = services.redactor(workspace=str(workspace))
     for change in (c for c in changes if is_dotenv(os.path.basename(c.path))):
         for version in filter(None, (change.before, change.after)):
             redactor.add(secrets_in_dotenv(await store.blob(version.digest) or b""))

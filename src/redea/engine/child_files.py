@@ -21,8 +21,10 @@ from redea.workspace.views import Origin, View, Views
 def views_of(bench: Bench) -> Views:
     if (kin := bench.options.lineage) and kin.views:
         return kin.views
-    places = bench.world.places
-    return Views(bench.workspace, places.views(bench.workspace), bench.world.store, places.private)
+    places = bench.services.paths
+    return Views(
+        bench.workspace, places.views(bench.workspace), bench.services.store, places.private
+    )
 
 
 @contextlib.asynccontextmanager
@@ -35,7 +37,7 @@ async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[
         if not (recorder and ledger.manifest):
             raise RedeaError('A writing subagent needs recording. Use agent "explore" instead.')
         amendments = list(ledger.amendments.values())
-        manifest = await trees.amend(bench.world.store, ledger.manifest, amendments)
+        manifest = await trees.amend(bench.services.store, ledger.manifest, amendments)
         origin = Origin(manifest, await recorder.unrecorded())
     mount = bench.settings[BACKEND] == "native"
     mount = mount and (await bench.sandbox.probe()).confinement == "namespaces"
@@ -43,7 +45,7 @@ async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[
     try:
         if origin and child and child.ledger.seq:
             child.record(Placed(os.uname().nodename))
-            await rebuild(child, bench.world.store, view.root)
+            await rebuild(child, bench.services.store, view.root)
         yield view
     finally:
         await view.close()
@@ -51,7 +53,7 @@ async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[
 
 async def merge_back(bench: Bench, name: str) -> tuple[bool, str]:
     """Whether the child's changes are in the parent's files now, and what to tell the model."""
-    log, store = bench.log, bench.world.store
+    log, store = bench.log, bench.services.store
     happened = await since(store, name, 0)
     changes = happened.net_changes()
     diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")

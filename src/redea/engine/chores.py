@@ -6,13 +6,13 @@ from redea.engine.call_context import CallContext
 from redea.engine.toolbox import Toolbox
 from redea.errors import RedeaError
 from redea.inference.contract import Delta
+from redea.project.markdown import expand, find_commands
 from redea.sandbox.contract import Command, FileError
 from redea.session.commands import Shell, Slash
 from redea.session.events import Alert, Learned, Notice, UserMessage
 from redea.session.facts import Moved
 from redea.tools.jobs import ending
 from redea.tools.settings import DEADLINE
-from redea.workspace.markdown import expand, find_commands
 
 
 async def run_command(bench: Bench, script: str, cwd: str) -> tuple[bool, str, str]:
@@ -24,7 +24,7 @@ async def run_command(bench: Bench, script: str, cwd: str) -> tuple[bool, str, s
     bench.learn_secrets()
     await bench.look_before()
     await bench.log.commit()
-    output = CallContext(bench, bench.world.new_id()).output()
+    output = CallContext(bench, bench.services.new_id()).output()
     command = Command(script, cwd, deadline=bench.settings[DEADLINE])
     try:
         process = await bench.sandbox.spawn(command, output.write)
@@ -64,14 +64,14 @@ async def shell(bench: Bench, command: Shell) -> None:
 
 def slash_commands(bench: Bench, toolbox: Toolbox) -> dict[str, str]:
     """Each name, and what it does."""
-    places = bench.world.places
+    places = bench.services.paths
     files = find_commands(bench.root, places.home, places.config)
     described = {name: command.description for name, command in files.items()}
     return described | dict(toolbox.offer.commands if toolbox.offer else {})
 
 
 async def slash(bench: Bench, toolbox: Toolbox, command: Slash) -> None:
-    log, places = bench.log, bench.world.places
+    log, places = bench.log, bench.services.paths
     log.take(command.id)
     if bench.extensions and toolbox.offer and command.name in toolbox.offer.commands:
         await log.commit()

@@ -8,7 +8,7 @@ from redea.context.compaction import choose_cut
 from redea.engine.folding import branch
 from redea.engine.log import Log
 from redea.engine.models import Models
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.inference.contract import Delta, ProviderError, Reply
 from redea.policy.settings import ASK, DENY
 from redea.session.commands import Compact
@@ -20,8 +20,8 @@ from redea.settings.declare import Settings
 
 
 class Compactor:
-    def __init__(self, world: World, log: Log, settings: Settings, models: Models) -> None:
-        self._world, self._log, self._settings, self._models = world, log, settings, models
+    def __init__(self, services: Services, log: Log, settings: Settings, models: Models) -> None:
+        self._services, self._log, self._settings, self._models = services, log, settings, models
 
     async def obey(self, command: Compact) -> None:
         log = self._log
@@ -36,7 +36,7 @@ class Compactor:
     async def compact(self, asked: Compact | None = None) -> None:
         log, state = self._log, self._log.state
         await log.commit()
-        began, tokens = self._world.now(), window(state, self._settings)
+        began, tokens = self._services.now(), window(state, self._settings)
         cut = choose_cut(state, tokens, asked=asked is not None)
         event = Compaction("mask", cut.keep_from, cut.trimmed, focus=asked.focus if asked else "")
         if cut.summarise:
@@ -56,7 +56,7 @@ class Compactor:
                 tokens_after=remaining,
                 enough=remaining <= tokens * THRESHOLD,
                 actor=asked.actor if asked else "",
-                seconds=self._world.now() - began,
+                seconds=self._services.now() - began,
             )
         )
         if not (cut.summarise or asked) and (jobs := running_jobs(state)):
@@ -69,7 +69,7 @@ class Compactor:
         entries: list[summary.Entry] = []
         said = []
         head, after = log.ledger.seq, max(state.memory.until - 1, first.seq)
-        async for original in branch(self._world.store, log.session, log.ledger, head, after):
+        async for original in branch(self._services.store, log.session, log.ledger, head, after):
             if original.seq >= event.keep_from:
                 break
             entries += summary.entries(original)

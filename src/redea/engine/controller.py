@@ -10,18 +10,16 @@ from typing import TYPE_CHECKING, assert_never
 from msgspec.structs import replace
 
 from redea import __version__
+from redea.config.declarations import ATTENDED, GRACE
 from redea.engine.asking import ask
 from redea.engine.inbox import Inbox, has_due_prompt
 from redea.engine.job_events import end_jobs, reap_jobs
 from redea.engine.kit import Kit
 from redea.engine.log import Log
 from redea.engine.opening import Options
-from redea.engine.preloading import FOR_CALLS, HEAD_START, preload
 from redea.engine.requests import Requests
-from redea.engine.settings import ATTENDED, GRACE
 from redea.engine.supervisor import INTERRUPTED, STOPPED, Supervisor
-from redea.engine.tracing import tracer_for
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
@@ -30,8 +28,8 @@ from redea.session import events as e
 from redea.session.budget import out_of_time
 from redea.session.commands import Prompt
 from redea.session.decide import decide
-from redea.tools import catalog
-from redea.views.text import duration
+from redea.text import duration
+from redea.tracing.settings import tracer_for
 
 if TYPE_CHECKING:
     from redea.engine.rewinding import Wish
@@ -42,9 +40,9 @@ _SHORT_TIMER = 10.0  # seconds that are not worth ending the process for
 
 
 class Controller:
-    def __init__(self, world: World, log: Log, options: Options) -> None:
-        self._world, self.log, self._options = world, log, options
-        self.kit = Kit(world, log, options)
+    def __init__(self, services: Services, log: Log, options: Options) -> None:
+        self._services, self.log, self._options = services, log, options
+        self.kit = Kit(services, log, options)
         self._bench = self.kit.bench
         self._requests = Requests(log.fetch)
         self._inbox = Inbox(self._bench, self.interrupt)
@@ -53,7 +51,7 @@ class Controller:
             from redea.engine import workflows
 
             self._flow = workflows.Runner(options.workflow, self._bench)
-        self._effects = Supervisor(log, lambda: self.kit.settings, world.now)
+        self._effects = Supervisor(log, lambda: self.kit.settings, services.now)
 
     async def aclose(self) -> None:
         try:
@@ -86,14 +84,16 @@ class Controller:
         return await self.proceed()
 
     async def begin(self, prompt: Prompt | None, blobs: Mapping[str, bytes]) -> None:
-        log, world, bench = self.log, self._world, self._bench
+        log, services, bench = self.log, self._services, self._bench
         if not self._flow:
             self.kit.models.connect()  # this too goes on in the background
-        if bench.coding and not (self.kit.may_change_mode or bench.last_probe.recall()):
+        if bench.coding and not self.kit.may_change_mode:
             _ = bench.sandbox  # it boots while the rest is set up
         await self.kit.toolbox.load()
         if not (log.tracer or self._options.lineage):
-            log.tracer = tracer_for(self.kit.settings, world.environ, world.store, log.session)
+            log.tracer = tracer_for(
+                self.kit.settings, services.environ, services.store, log.session
+            )
             if log.tracer:
                 await log.tracer.start()
         fresh = log.ledger.seq == 0
@@ -104,11 +104,11 @@ class Controller:
                 await log.commit()
             # Open calls may come first, so it waits like any other message.
             text = bench.redactor.text(prompt.text)
-            await world.store.send(log.session, replace(prompt, text=text), blobs)
+            await services.store.send(log.session, replace(prompt, text=text), blobs)
         if fresh:
             kin = self._options.lineage
             origin = (kin.session, kin.call, kin.root_nonce) if kin else ()
-            nonce = world.new_id()
+            nonce = services.new_id()
             log.record(e.SessionStarted(log.session, bench.workspace, nonce, __version__, *origin))
         log.record(e.RunStarted(bench.workspace, log.crashed_at() if log.state.running else None))
         self.kit.record_settings_once()
@@ -155,7 +155,7 @@ class Controller:
                 return True
         self._effects.halt = None
         await self.log.commit()
-        return await has_due_prompt(self._world, self.log)
+        return await has_due_prompt(self._services, self.log)
 
     async def rewind(self, wish: "Wish", *, preview: bool) -> "Preview":
         """Between runs."""
@@ -164,7 +164,7 @@ class Controller:
         bench, log = self._bench, self.log
         reap_jobs(bench)
         await bench.recording.last_look(bench.job_author())
-        found = await rewinding.plan_rewind(self._world, log, bench.recording, wish)
+        found = await rewinding.plan_rewind(self._services, log, bench.recording, wish)
         if preview:
             return found
         if not found.conflicts:  # jobs that began after the target go first, so they write no more
@@ -172,7 +172,7 @@ class Controller:
             await asyncio.gather(*(bench.jobs.live[number].kill() for number in later))
             reap_jobs(bench, "was killed by a rewind")
             await bench.recording.last_look(bench.job_author())
-        return await rewinding.rewind(self._world, log, bench.recording, wish)
+        return await rewinding.rewind(self._services, log, bench.recording, wish)
 
     async def _drive(self) -> e.RunEnded:
         log = self.log
@@ -209,9 +209,8 @@ class Controller:
             from redea.engine.recovery import look_again
 
             await look_again(bench)
-        asyncio.get_running_loop().call_later(HEAD_START, preload, [*FOR_CALLS, *catalog.MODULES])
         if bench.mode != "read-only":
-            bench.recording.start_soon(HEAD_START)
+            bench.recording.start()
 
     async def _step(self) -> fx.End | None:
         log, kit = self.log, self.kit
@@ -224,7 +223,7 @@ class Controller:
             if log.state.subagents and not log.state.crashed:
                 await kit.toolbox.subagents.tend()
         reap_jobs(self._bench)
-        effect = decide(log.state, log.ledger, kit.settings, self._world.now())
+        effect = decide(log.state, log.ledger, kit.settings, self._services.now())
         if self._effects.halt and not (isinstance(effect, fx.End) and effect.outcome == "done"):
             return self._effects.halt
         return await self._perform(effect)
@@ -261,7 +260,7 @@ class Controller:
         if (kin := self._options.lineage) and (spent := kin.exhausted()):
             return spent
         if not await self.kit.directing.before_request():
-            await ask(self._world, self.log, self.kit.models, self._requests)
+            await ask(self._services, self.log, self.kit.models, self._requests)
         return None
 
     async def _recover(self) -> None:
@@ -270,23 +269,23 @@ class Controller:
         await recover(self._bench)
 
     async def _count_down(self, until: float) -> None:
-        while (left := until - self._world.now()) > 0 and not self._bench.woken.is_set():
+        while (left := until - self._services.now()) > 0 and not self._bench.woken.is_set():
             self.log.observer.delta(Delta("status", f"Retrying in {duration(math.ceil(left))}"))
             await self._nap(min(left, 1))
 
     async def _nap(self, seconds: float | None) -> None:
         idle = not self._bench.jobs.live
-        rest = self._world.store.resting(self.log.lease) if idle else contextlib.nullcontext()
+        rest = self._services.store.resting(self.log.lease) if idle else contextlib.nullcontext()
         with rest, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds and max(seconds, 0.001)):
                 await self._bench.woken.wait()
 
     async def _wait(self, until: float | None) -> fx.End | None:
-        left = None if until is None else max(until - self._world.now(), 0.001)
+        left = None if until is None else max(until - self._services.now(), 0.001)
         working = any(number in self._bench.jobs.live for number in self.log.state.subagents)
         if working or self.kit.settings[ATTENDED] or (left and left < _SHORT_TIMER):
             return await self._effects.wait(partial(self._nap, left), timed=working)
-        patience = self.log.ledger.time + self._options.patience - self._world.now()
+        patience = self.log.ledger.time + self._options.patience - self._services.now()
         if self._options.patience and self.log.state.approvals and patience > 0:
             nap = partial(self._nap, min(patience, left or patience))
             return await self._effects.wait(nap, timed=False)
@@ -314,7 +313,7 @@ class Controller:
         else:
             await end_jobs(bench)
         if end.outcome == "limit":  # now that the calls are closed, the report is final
-            end = out_of_time(log.state, log.ledger, self.kit.settings, self._world.now()) or end
+            end = out_of_time(log.state, log.ledger, self.kit.settings, self._services.now()) or end
         await self._inbox.drop_interrupts()
         await self._inbox.mention_queued()
         ended = log.record(e.RunEnded(log.session, end.outcome, end.text, end.wake_at))

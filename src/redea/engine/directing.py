@@ -167,17 +167,17 @@ class _Turn:
         assert self._state.epoch is not None
         await log.commit()
         head, name = log.ledger.seq, self._state.epoch.model
-        events = branch(bench.world.store, log.session, log.ledger, head, head - _JUDGED_EVENTS)
+        events = branch(bench.services.store, log.session, log.ledger, head, head - _JUDGED_EVENTS)
         lines = [f"{x.speaker}: {x.text}" async for e in events for x in summary.entries(e)]
         transcript = clip("\n".join(lines), min(window(self._state, bench.settings), 60_000))
-        began = bench.world.now()
+        began = bench.services.now()
         try:
             text = f"The end of the log:\n{transcript}\n\n{question}"
             reply = await self._models.aside(name, _JUDGE, text, log.observer)
         except ProviderError as error:
             raise RedeaError(f"{self._name} could not ask the model: {error}") from None
         cost = self._models.cost(name, reply)
-        log.record(SideRequest(reply.usage, cost, bench.world.now() - began))
+        log.record(SideRequest(reply.usage, cost, bench.services.now() - began))
         return reply.text
 
     async def approve(self, summary: str, text: str) -> Decision:

@@ -9,7 +9,7 @@ from redea.engine.folding import load
 from redea.engine.inbox import letters
 from redea.engine.log import Log
 from redea.engine.supervisor import INTERRUPTED
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import UsageError
 from redea.journal.contract import Store
 from redea.session.commands import (
@@ -38,23 +38,25 @@ def as_history(event: Submitted) -> Alert:
     return Alert(text, seq=event.seq, parent=event.parent, time=event.time)
 
 
-async def post(world: World, session: str, command: Command, blobs: Mapping[str, bytes]) -> None:
+async def post(
+    services: Services, session: str, command: Command, blobs: Mapping[str, bytes]
+) -> None:
     if isinstance(command, Approve) and command.scope == "always":
         raise UsageError(
             "The workers' settings decide what later tasks may do. Use the scope `session`."
         )
     stopped = False
     if isinstance(command, Prompt):
-        outcome = (await load(world.store, session)).state.outcome
+        outcome = (await load(services.store, session)).state.outcome
         stopped = outcome in ("failed", "limit", "interrupted")
-    if await world.store.send(session, command, blobs) and stopped:
+    if await services.store.send(session, command, blobs) and stopped:
         # A message from after a run stopped cannot have been meant for it, and asks for another.
-        await world.store.send(session, Resume({}, **world.envelope()), {})
+        await services.store.send(session, Resume({}, **services.envelope()), {})
     if isinstance(command, Approve | Deny | Settle):
         # A decision may be applied by its sender, or by a run that has already chosen to stop.
         # This stays in the inbox until a run is sure to act on it.
         sequel = Resume({}, if_waiting=True, id=f"{command.id} resume", actor=command.actor)
-        await world.store.send(session, sequel, {})
+        await services.store.send(session, sequel, {})
 
 
 def is_due(state: State, mail: Sequence[Command], now: float) -> bool:
@@ -76,14 +78,14 @@ def is_unfinished(state: State, mail: Sequence[Command], now: float) -> bool:
     return is_due(state, mail, now) or (timed and not state.approvals)
 
 
-async def heed_interrupt(world: World, log: Log) -> None:
+async def heed_interrupt(services: Services, log: Log) -> None:
     """With no run under way. The latest of an interrupt and a resume stands."""
-    mail = [letter.command for letter in await letters(world, log)]
+    mail = [letter.command for letter in await letters(services, log)]
     stops = [place for place, command in enumerate(mail) if isinstance(command, Interrupt)]
     if not stops:
         return
     earlier = mail[: stops[-1] + 1]
-    if log.state.outcome == "waiting" or is_unfinished(log.state, earlier, world.now()):
+    if log.state.outcome == "waiting" or is_unfinished(log.state, earlier, services.now()):
         end_unrun(log, INTERRUPTED)
     for command in earlier:
         if isinstance(command, Interrupt | Resume):

@@ -5,16 +5,16 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from redea.config.declarations import ROLE
 from redea.context.prompt import Environment, Instructions, render_instructions, system_prompt
 from redea.engine.bench import Bench
-from redea.engine.settings import ROLE
 from redea.engine.toolbox import Toolbox
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION, codec
+from redea.project.instructions import find_instructions
 from redea.sandbox.settings import BACKEND
 from redea.session.events import Alert, Epoch, Notice
 from redea.session.files import digest_of
-from redea.workspace.instructions import find_instructions
 
 # The fields that make an epoch when they change, and the reason that each gives.
 _CAUSES = {
@@ -36,10 +36,10 @@ async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) ->
     tools, env, warnings = toolbox.tools(profile), None, list(bench.warnings)
     instructions: list[Instructions] = []
     if bench.coding:
-        found, left_out = find_instructions(bench.project, bench.world.places.config)
+        found, left_out = find_instructions(bench.project, bench.services.paths.config)
         instructions = [Instructions(i.path, bench.redactor.text(i.text)) for i in found]
         codec(profile)  # it loads while the box starts
-        box = await bench.probe()
+        box = await bench.sandbox.probe()
         confined, read_only = box.confinement != "none", bench.mode == "read-only"
         env = Environment(box.system, box.shell, box.workspace, box.programs, confined, read_only)
         warnings += [box.caveat, *left_out]
@@ -69,7 +69,7 @@ async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) ->
         if warning not in log.state.alerted:
             log.record(Alert(warning, warning))
 
-    today = time.strftime("%Y-%m-%d", time.localtime(bench.world.now()))
+    today = time.strftime("%Y-%m-%d", time.localtime(bench.services.now()))
     _tell(bench, "date", "" if short else f"Today is {today}.")
     if bench.view and (borrowed := ", ".join(bench.view.borrowed[:20])):
         _tell(bench, "view", f"These cannot be removed or replaced in your copy: {borrowed}")

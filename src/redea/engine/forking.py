@@ -9,7 +9,7 @@ from redea.engine.dispatching import as_history
 from redea.engine.folding import Folded, load
 from redea.engine.log import Log, own
 from redea.engine.rewinding import close_open_work
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
@@ -18,10 +18,10 @@ from redea.workspace import restore, trees
 
 
 async def fork(
-    world: World, source: str, seq: int | None, name: str, folder: str | None
+    services: Services, source: str, seq: int | None, name: str, folder: str | None
 ) -> list[str]:
     """Returns what the fork's files lack."""
-    store = world.store
+    store = services.store
     present = await load(store, source)
     if not 1 <= (seq := present.ledger.seq if seq is None else seq) <= present.ledger.seq:
         raise UsageError(f"Session {source} has events 1 to {present.ledger.seq}.")
@@ -31,17 +31,17 @@ async def fork(
     taken = UsageError(f"Session {name} exists. Choose another name.")
     if await store.head(name):
         raise taken
-    async with own(world, name) as log:
+    async with own(services, name) as log:
         if log.ledger.seq:
             raise taken
         happened = await since(store, source, seq)
         workspace = os.path.realpath(folder) if folder else present.state.workspace
         lacks = (
-            await _copy_files(world, source, seq, present.state.workspace, workspace)
+            await _copy_files(services, source, seq, present.state.workspace, workspace)
             if folder
             else []
         )
-        await _copy_events(world, source, seq, log)
+        await _copy_events(services, source, seq, log)
         text = ""
         if folder:
             text = f"The work goes on in a copy at {workspace}, without .git and ignored files."
@@ -54,14 +54,14 @@ async def fork(
     return lacks
 
 
-async def _copy_events(world: World, source: str, seq: int, log: Log) -> None:
+async def _copy_events(services: Services, source: str, seq: int, log: Log) -> None:
     folded, copied = Folded(), list[e.Event]()
-    async for event in events(world.store, source):
+    async for event in events(services.store, source):
         if event.seq > seq:
             break
         if isinstance(event, e.Submitted):
             event = as_history(event)
-        await folded.follow(world.store, source, event)
+        await folded.follow(services.store, source, event)
         if isinstance(event, e.SessionStarted):
             event = replace(event, session=log.session, parent_session="")
         elif isinstance(event, e.RunEnded):
@@ -70,21 +70,23 @@ async def _copy_events(world: World, source: str, seq: int, log: Log) -> None:
     log.inherit(copied, folded)
 
 
-async def _copy_files(world: World, source: str, seq: int, old: str, new: str) -> list[str]:
-    manifest, timely = await manifest_at(world.store, source, seq)
+async def _copy_files(services: Services, source: str, seq: int, old: str, new: str) -> list[str]:
+    manifest, timely = await manifest_at(services.store, source, seq)
     if manifest is None and not os.path.isdir(old):
         raise RedeaError(f"Session {source} has no record of its files, and they are not here.")
     if manifest is None:  # the session never changed a file, so they are as they are
-        async for event in events(world.store, source):
+        async for event in events(services.store, source):
             opaque = isinstance(event, e.ToolStarted) and event.effect == "opaque"
             if opaque or isinstance(event, e.FilesChanged):
                 raise RedeaError(f"Session {source} has no record of its files. Leave out -C.")
-        recorder = world.recorder(world, old, Settings())
+        recorder = services.recorder(services, old, Settings())
         try:
             manifest = await recorder.baseline()
         finally:
             await recorder.close()
-    missing = await restore.checkout(await trees.load_tree(world.store, manifest), new, world.store)
+    missing = await restore.checkout(
+        await trees.load_tree(services.store, manifest), new, services.store
+    )
     lacks = [f"The copy lacks {path}, which was too large or was erased." for path in missing]
     late = "The files were first recorded later, so the copy has any changes made in between."
     return lacks if timely else [*lacks, late]

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
+from redea.config.declarations import ATTENDED
 from redea.engine.log import Log
-from redea.engine.settings import ATTENDED
 from redea.sandbox.contract import Passage
 from redea.session.events import ApprovalDecided, ApprovalRequested, Connection
 from redea.settings.declare import Settings

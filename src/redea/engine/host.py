@@ -20,7 +20,7 @@ from redea.engine.hub import Hub
 from redea.engine.inbox import commands_for, has_due_prompt, letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import Fenced, Owned
@@ -50,18 +50,18 @@ class _Hosted:
 
 
 class Host:
-    def __init__(self, world: World, options: Options, *, linger: float = 0.0) -> None:
+    def __init__(self, services: Services, options: Options, *, linger: float = 0.0) -> None:
         """For `linger` seconds after a run, a session keeps its owner, sandbox and jobs."""
-        self.world, self.options = world, replace(options, keep_jobs=linger > 0)
+        self.services, self.options = services, replace(options, keep_jobs=linger > 0)
         self._linger = linger
         self._hosted: dict[str, _Hosted] = {}
         self._options: dict[str, Options] = {}
         self._errors: dict[str, BaseException] = {}
-        self._hub = Hub(world.store, self._hosted.__contains__)
+        self._hub = Hub(services.store, self._hosted.__contains__)
 
     @cached_property
     def _redactor(self) -> Redactor:
-        return self.world.redactor()
+        return self.services.redactor()
 
     def redact(self, text: str) -> str:
         """Hide the secrets of the environment."""
@@ -81,7 +81,7 @@ class Host:
 
     async def resume(self, session: str) -> None:
         if (await self.folded(session)).ledger.task:
-            await self.send(session, Resume({}, **self.world.envelope()))
+            await self.send(session, Resume({}, **self.services.envelope()))
         else:
             await self._host(session, None, {}, run=True)
 
@@ -95,13 +95,13 @@ class Host:
     ) -> None:
         """Returns once the command is durable. A prompt starts a run if there is none, and so does
         a decision that a run was waiting for."""
-        store = self.world.store
+        store = self.services.store
         if not await store.read(session, 0, 1):
             raise UsageError(f"There is no session {session}.")
         hosted = self._hosted.get(session)
         if not hosted and await dispatching.is_submitted(store, session):
             sent = reworded(command, self.redact)
-            await dispatching.post(self.world, session, sent, blobs or {})
+            await dispatching.post(self.services, session, sent, blobs or {})
             return
         if isinstance(command, Interrupt) and hosted and hosted.controller:
             if await store.send(session, command, {}) and hosted.turn.locked():
@@ -143,7 +143,7 @@ class Host:
         self, session: str, hosted: _Hosted, prompt: Prompt | None, blobs: Mapping[str, bytes]
     ) -> None:
         try:
-            async with own(self.world, session, self._hub.observer(session)) as log:
+            async with own(self.services, session, self._hub.observer(session)) as log:
                 await self._hub.announce(session, log.ledger.seq)  # the last owner's last words
                 await self._keep(log, hosted, prompt, blobs)
         except Exception as error:
@@ -179,10 +179,14 @@ class Host:
             prompt, options = None, replace(options, workspace=None)
         elif not (prompt or options.workflow or options.blank):
             raise UsageError(f"There is no session {log.session}. A new one needs a prompt.")
-        if log.state.outcome == "done" and not self._linger and not await letters(self.world, log):
+        if (
+            log.state.outcome == "done"
+            and not self._linger
+            and not await letters(self.services, log)
+        ):
             hosted.leaving = True
             return
-        async with contextlib.aclosing(Controller(self.world, log, options)) as controller:
+        async with contextlib.aclosing(Controller(self.services, log, options)) as controller:
             hosted.controller = controller
             try:
                 while not hosted.leaving:
@@ -205,7 +209,7 @@ class Host:
         log = controller.log
         hosted.nudged.clear()
         wanted, hosted.wanted = hosted.wanted and log.state.outcome != "done", False
-        if not (wanted or await has_due_prompt(self.world, log)):
+        if not (wanted or await has_due_prompt(self.services, log)):
             if not hosted.begun.done():
                 hosted.begun.set_result(None)
             if not await controller.tend():
@@ -218,7 +222,7 @@ class Host:
             ended = await controller.proceed()
         # What arrived during the run was for that run, unless it came too late for it.
         again = ended.outcome == "done"
-        late = [letter.command for letter in await letters(self.world, log)]
+        late = [letter.command for letter in await letters(self.services, log)]
         decided = ended.outcome == "waiting" and any(isinstance(c, Approve | Deny) for c in late)
         hosted.wanted = decided
         hosted.nudged.clear()
@@ -227,9 +231,9 @@ class Host:
 
     async def _await_work(self, log: Log, hosted: _Hosted) -> bool:
         """Linger. False when the time is up, or the host is closing."""
-        seen = {letter.command.id for letter in await letters(self.world, log)}
+        seen = {letter.command.id for letter in await letters(self.services, log)}
         if self._linger and not hosted.leaving:
-            with self.world.store.resting(log.lease):
+            with self.services.store.resting(log.lease):
                 waits = (hosted.nudged.wait(), self._await_mail(log, hosted, seen))
                 tasks = [asyncio.ensure_future(wait) for wait in waits]
                 try:
@@ -247,8 +251,8 @@ class Host:
         new: list[Command] = []
         with contextlib.suppress(Fenced):
             while not new:
-                await self.world.store.await_mail(log.lease)
-                mail = await letters(self.world, log)
+                await self.services.store.await_mail(log.lease)
+                mail = await letters(self.services, log)
                 new = [letter.command for letter in mail if letter.command.id not in seen]
             waits = log.state.outcome == "waiting"
             hosted.wanted |= waits and any(isinstance(c, Approve | Deny | Settle) for c in new)
@@ -266,16 +270,16 @@ class Host:
             if error := self._errors.get(session):
                 raise error
             # The inbox first, or a run could begin unseen.
-            mail = await commands_for(self.world.store, session)
+            mail = await commands_for(self.services.store, session)
             folded = await self.folded(session)
             state = folded.state
-            if folded.ledger.task and dispatching.is_unfinished(state, mail, self.world.now()):
+            if folded.ledger.task and dispatching.is_unfinished(state, mail, self.services.now()):
                 pass
             elif state.ended:
                 return state.ended
-            elif hosted or await self.world.store.owner(session) is None:
+            elif hosted or await self.services.store.owner(session) is None:
                 raise RedeaError(f"Session {session} is not running. Resume it.")
-            await self.world.store.await_events(session, folded.ledger.seq)
+            await self.services.store.await_events(session, folded.ledger.seq)
 
     @property
     def held(self) -> list[str]:
@@ -291,7 +295,7 @@ class Host:
         hosted = self._hosted.get(session)
         if hosted and hosted.controller and (log := hosted.controller.log).ledger.seq:
             return Folded(log.state, log.ledger)
-        folded = await load(self.world.store, session)
+        folded = await load(self.services.store, session)
         if not folded.ledger.seq:
             raise UsageError(f"There is no session {session}.")
         return folded
@@ -308,7 +312,7 @@ class Host:
             from redea.engine.rewinding import rewind_unowned
 
             observer = self._hub.observer(session)
-            return await rewind_unowned(self.world, session, wish, observer, preview=preview)
+            return await rewind_unowned(self.services, session, wish, observer, preview=preview)
 
         return await self._at_rest(session, held, unowned)
 

@@ -39,7 +39,7 @@ def lose_jobs(bench: Bench) -> None:
     """Jobs die with their host, so after a crash the log knows of some that are no more."""
     for number, job in bench.log.state.jobs.items():
         if job.end is None and not job.origin.agent and number not in bench.jobs.live:
-            spool = bench.world.store.spool(job.origin.key)
+            spool = bench.services.store.spool(job.origin.key)
             data = spool.read()
             how = "was killed when the harness crashed; how far it got is unknown"
             record_end(bench, number, how, data, readable(data))

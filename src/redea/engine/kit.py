@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from redea.config.loading import REGISTRY, recordable
 from redea.directors.builtin import FINISHING
 from redea.directors.settings import PLAN
 from redea.engine.bench import Bench
-from redea.engine.configuration import REGISTRY, recordable
 from redea.engine.directing import Directing
 from redea.engine.epochs import align
 from redea.engine.job_events import end_jobs
@@ -16,7 +16,7 @@ from redea.engine.log import Log
 from redea.engine.models import Models
 from redea.engine.opening import Options, settings_of, workspace_of
 from redea.engine.toolbox import Toolbox
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import UsageError
 from redea.session.commands import Chore, Compact, Set, Shell
 from redea.session.events import Alert, ApprovalWithdrawn, Configured
@@ -34,14 +34,14 @@ _OF_THE_TOOLBOX = ("ext", "mcp.")
 class Kit:
     """Checks the settings as it is made, so a run that cannot work leaves no trace."""
 
-    def __init__(self, world: World, log: Log, options: Options) -> None:
-        self._world, self._log, self._options = world, log, options
+    def __init__(self, services: Services, log: Log, options: Options) -> None:
+        self._services, self._log, self._options = services, log, options
         _require_program(log, options)
         workspace = workspace_of(log.state, options)
-        found = settings_of(world, log.state, workspace, options)
+        found = settings_of(services, log.state, workspace, options)
         self.settings, self.warnings = found.settings, found.warnings
         self.models = self._checked_models(self.settings)
-        self.bench = Bench(world, log, self.settings, workspace, options)
+        self.bench = Bench(services, log, self.settings, workspace, options)
         self.toolbox = Toolbox(self.bench)
         self._recorded: object = None  # the settings in the log that this kit was made for
         self._aligned: object = None
@@ -49,7 +49,7 @@ class Kit:
         self.directing = Directing(self.bench, self.toolbox, self.models)
 
     def _checked_models(self, settings: Settings) -> Models:
-        models = Models(self._world, settings)
+        models = Models(self._services, settings)
         if not self._options.workflow:  # only its agent steps need a model, and they check
             models.check()
         return models
@@ -58,7 +58,7 @@ class Kit:
     def compactor(self) -> "Compactor":
         from redea.engine.compactor import Compactor
 
-        return Compactor(self._world, self._log, self.settings, self.models)
+        return Compactor(self._services, self._log, self.settings, self.models)
 
     def record_settings_once(self) -> None:
         """After that the log leads, and `align` follows it."""
@@ -120,7 +120,7 @@ class Kit:
         values = self.settings.values.items()
         passing = Layer("this run", {k: v for k, v in values if not REGISTRY[k].recorded})
         options = replace(self._options, layers=[passing, *layers])
-        return settings_of(self._world, self._log.state, self.bench.workspace, options).settings
+        return settings_of(self._services, self._log.state, self.bench.workspace, options).settings
 
     async def _adopt(self, settings: Settings) -> None:
         models, old = self._checked_models(settings), self.settings.values

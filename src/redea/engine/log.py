@@ -13,8 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from redea.engine.folding import Folded, from_snapshot
-from redea.engine.tracing import Tracer
-from redea.engine.world import Observer, Unobserved, World, local_user
+from redea.engine.world import Observer, Services, Unobserved, local_user
 from redea.journal import records
 from redea.journal.contract import Batch, Lease, StoreError
 from redea.session.events import Event, Rewound, RunEnded, RunStarted
@@ -22,6 +21,7 @@ from redea.session.files import digest_of
 from redea.session.ledger import Ledger
 from redea.session.messages import valid
 from redea.session.state import State
+from redea.tracing.settings import Tracer
 
 E = TypeVar("E", bound=Event)
 
@@ -30,11 +30,11 @@ _SNAPSHOT_EVERY = 400
 
 class Log:
     def __init__(
-        self, world: World, lease: Lease, folded: Folded, snapshot_at: int, observer: Observer
+        self, services: Services, lease: Lease, folded: Folded, snapshot_at: int, observer: Observer
     ) -> None:
         self.session = lease.session
         self.lease = lease
-        self._world = world
+        self._services = services
         self.observer = observer
         self._folded, self._snapshot_at = folded, snapshot_at
         self.tracer: Tracer | None = None
@@ -65,7 +65,7 @@ class Log:
         if self._ran and state.crashed:
             return state.crashed_at
         if self._ran:
-            return self._world.now() if state.running or self._failure else None
+            return self._services.now() if state.running or self._failure else None
         if state.crashed:
             return state.crashed_at
         if (seen := self.lease.predecessor_seen) is None:
@@ -73,7 +73,7 @@ class Log:
         return max(seen, self._last_written)  # a busy process may write between two heartbeats
 
     def record(self, event: E) -> E:
-        event = replace(event, seq=self.next_seq, parent=self.state.head, time=self._world.now())
+        event = replace(event, seq=self.next_seq, parent=self.state.head, time=self._services.now())
         try:
             record = records.pack(self.session, event)
         except UnicodeEncodeError:
@@ -104,7 +104,7 @@ class Log:
 
     async def fetch(self, digest: str) -> bytes | None:
         async with self._committing:
-            return self._batch.blobs.get(digest) or await self._world.store.blob(digest)
+            return self._batch.blobs.get(digest) or await self._services.store.blob(digest)
 
     def take(self, command: str) -> None:
         """The command leaves the inbox in the same commit as the events that it caused."""
@@ -129,7 +129,7 @@ class Log:
             batch, staged, afterwards = self._batch, self._staged, self._afterwards
             self._batch, self._staged, self._afterwards = Batch(), [], []
             try:
-                await self._world.store.append(self.lease, batch)
+                await self._services.store.append(self.lease, batch)
             except StoreError as error:
                 self._failure = error
                 raise
@@ -153,16 +153,18 @@ class Log:
 
 
 @contextlib.asynccontextmanager
-async def own(world: World, session: str, observer: Observer | None = None) -> AsyncIterator[Log]:
+async def own(
+    services: Services, session: str, observer: Observer | None = None
+) -> AsyncIterator[Log]:
     """Become a session's one writer. This never acts."""
     owner = f"process {os.getpid()} of {local_user()} on {os.uname().nodename}"
-    lease = await world.store.acquire(session, owner)
+    lease = await services.store.acquire(session, owner)
     log = None
     try:
-        folded = await from_snapshot(world.store, session)
+        folded = await from_snapshot(services.store, session)
         snapshot_at = folded.ledger.seq
-        await folded.catch_up(world.store, session)
-        log = Log(world, lease, folded, snapshot_at, observer or Unobserved())
+        await folded.catch_up(services.store, session)
+        log = Log(services, lease, folded, snapshot_at, observer or Unobserved())
         yield log
     finally:
-        await world.store.release(lease, log.crashed_at() if log else lease.predecessor_seen)
+        await services.store.release(lease, log.crashed_at() if log else lease.predecessor_seen)

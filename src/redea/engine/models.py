@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from redea.context.settings import SUMMARISER
-from redea.engine.world import Observer, World
+from redea.engine.world import Observer, Services
 from redea.errors import UsageError
 from redea.inference import catalog
 from redea.inference.connect import check_model, open_encoder, open_model, with_tools
@@ -16,10 +16,10 @@ from redea.settings.declare import Settings
 
 
 class Models:
-    def __init__(self, world: World, settings: Settings) -> None:
-        self._world = world
+    def __init__(self, services: Services, settings: Settings) -> None:
+        self._services = services
         self._settings = settings
-        self.chosen = catalog.pick_model(settings, world.environ)
+        self.chosen = catalog.pick_model(settings, services.environ)
         self._profiles: dict[str, Profile] = {}
         self._prices: dict[str, Price | None] = {}
         self._open: dict[str, Model] = {}
@@ -27,14 +27,14 @@ class Models:
 
     def profile(self, name: str) -> Profile:
         if name not in self._profiles:
-            self._profiles[name] = catalog.resolve(name, self._settings, self._world.environ)
+            self._profiles[name] = catalog.resolve(name, self._settings, self._services.environ)
         return self._profiles[name]
 
     def check(self) -> None:
         """Refuse now what would otherwise fail after the user has walked away."""
         named = [self.chosen, self._settings[FALLBACK], self._settings[SUMMARISER]]
         for name in filter(None, named):
-            check_model(self.profile(name), self._world.environ)
+            check_model(self.profile(name), self._services.environ)
             if self._settings[MAX_COST] is not None and self.price(name) is None:
                 raise UsageError(
                     f"--max-cost needs the price of {name}, which is unknown. Give it in dollars "
@@ -43,14 +43,14 @@ class Models:
 
     def connect(self) -> Transport:
         if self._transport is None:
-            self._transport = self._world.transport(self._settings, self._world.environ)
+            self._transport = self._services.transport(self._settings, self._services.environ)
         return self._transport
 
     def model(self, name: str, tools: Sequence[ToolSpec]) -> Model:
         profile = self.profile(name)
         if name not in self._open:
-            cache = self._world.places.cache / "models"
-            self._open[name] = open_model(profile, self.connect(), self._world.environ, cache)
+            cache = self._services.paths.cache / "models"
+            self._open[name] = open_model(profile, self.connect(), self._services.environ, cache)
         return with_tools(self._open[name], profile, tools)
 
     async def aside(self, name: str, system: str, text: str, observer: Observer) -> Reply:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from redea.engine.configuration import REGISTRY, Configuration, configure
-from redea.engine.world import World
+from redea.config.loading import REGISTRY, Configuration, configure
+from redea.engine.world import Services
 from redea.errors import UsageError
-from redea.extensions.mcp.settings import Server
 from redea.inference import catalog
 from redea.inference.settings import BASE_URL, MODEL, PRICE
+from redea.mcp.settings import Server
 from redea.policy.settings import MODE, Mode
 from redea.sandbox.settings import BACKEND
 from redea.session.effects import End
@@ -84,9 +84,11 @@ def workspace_of(state: State, options: Options) -> str:
     return workspace
 
 
-def settings_of(world: World, state: State, workspace: str, options: Options) -> Configuration:
+def settings_of(
+    services: Services, state: State, workspace: str, options: Options
+) -> Configuration:
     def layered(recorded: dict[str, object]) -> Configuration:
-        return configure(world.places, world.environ, workspace, recorded, options.layers)
+        return configure(services.paths, services.environ, workspace, recorded, options.layers)
 
     if options.lineage:
         return Configuration(options.lineage.settings, [])
@@ -95,7 +97,7 @@ def settings_of(world: World, state: State, workspace: str, options: Options) ->
         layers = [Layer("the session", state.wishes), *options.layers]
         return options.ceiling(merge(REGISTRY, layers)[0])
     found = layered(recorded)
-    model = catalog.pick_model(found.settings, world.environ)
+    model = catalog.pick_model(found.settings, services.environ)
     if model != (before := recorded.get(MODEL.key, model)):
         recorded.pop(PRICE.key, None)
         if catalog.provider_of(model) != catalog.provider_of(before):
@@ -109,7 +111,7 @@ def settings_of(world: World, state: State, workspace: str, options: Options) ->
     values = {**found.settings.values, MODEL.key: model}
     pinned = Settings(values, found.settings.origins)
     if pinned[BASE_URL] is None:
-        address = catalog.resolve(model, pinned, world.environ).base_url
+        address = catalog.resolve(model, pinned, services.environ).base_url
         if address != catalog.resolve(model, pinned, {}).base_url:
             values[BASE_URL.key] = address
     return Configuration(pinned, found.warnings)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from redea.engine.log import Log
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError
 from redea.journal.contract import StoreError
 from redea.session.events import Alert, Baseline, FilesChanged, FilesPlanned, RecordingFailed
@@ -26,20 +26,19 @@ _HEARTBEAT = 0.1  # how long a process may have outlived its last sign of life
 class Recording:
     def __init__(
         self,
-        world: World,
+        services: Services,
         log: Log,
         settings: Settings,
         root: str,
         opener: Callable[[], Recorder] | None = None,
     ) -> None:
-        self._world, self._log, self.root = world, log, root
-        self._open = opener or (lambda: world.recorder(world, root, settings))
+        self._services, self._log, self.root = services, log, root
+        self._open = opener or (lambda: services.recorder(services, root, settings))
         self._is_view = opener is not None
         self.enabled = settings[ENABLED]
         self._recorder: Recorder | None = None
         self._based = False
         self._looking = asyncio.Lock()
-        self._timer: asyncio.TimerHandle | None = None
         self.latest: dict[str, list[str]] = {}  # the paths that the latest call changed
         self.also: Collection[str] = ()  # paths from the root, to record even if they are ignored
         self.merging = asyncio.Lock()
@@ -49,9 +48,6 @@ class Recording:
         if self._recorder is None and self.enabled:
             self._recorder = self._open()
         return self._recorder
-
-    def start_soon(self, seconds: float) -> None:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(seconds, self.start)
 
     async def look(
         self,
@@ -140,7 +136,9 @@ class Recording:
         manifest = await recorder.baseline()
         if ledger.manifest:
             try:
-                known = await amend(self._world.store, ledger.manifest, ledger.amendments.values())
+                known = await amend(
+                    self._services.store, ledger.manifest, ledger.amendments.values()
+                )
                 self._account_for(await recorder.since(known))
             except BadRecord as error:
                 self._log.record(RecordingFailed(f"Changes since the last run are lost: {error}"))
@@ -200,7 +198,7 @@ class Recording:
         changes = tuple(change for change in plan.changes if change.path not in blocked)
         async with self._looking:
             try:
-                await restore.apply(self.root, changes, self._world.store)
+                await restore.apply(self.root, changes, self._services.store)
             except RedeaError as error:
                 if isinstance(error, StoreError):
                     raise
@@ -228,9 +226,6 @@ class Recording:
         self._record("outside", rest, "", "certain")
 
     async def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
         recorder, self._recorder, self._based = self._recorder, None, False
         if recorder:
             await recorder.close()

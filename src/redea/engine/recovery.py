@@ -17,7 +17,7 @@ from redea.session.events import (
     ToolStarted,
     ToolSuspended,
 )
-from redea.session.state import Progress
+from redea.session.state import CallState
 from redea.tools.contract import Outcome
 from redea.tools.output import readable
 from redea.views.calls import describe
@@ -43,7 +43,7 @@ async def recover(bench: Bench) -> None:
     # Nothing is recorded until all is known, so that one commit holds the results and the report.
     findings = [await _find(bench, progress) for progress in running]
     kept = log.ledger.finished
-    repeated, verified, unknown = list[Progress](), list[Progress](), list[Progress]()
+    repeated, verified, unknown = list[CallState](), list[CallState](), list[CallState]()
     for progress, finding in zip(running, findings, strict=True):
         if isinstance(finding, Outcome):
             verified.append(progress)
@@ -55,17 +55,17 @@ async def recover(bench: Bench) -> None:
             _close(bench, progress, Outcome(_UNKNOWN, "unknown"))
     lose_jobs(bench)
 
-    def named(calls: list[Progress]) -> tuple[Mention, ...]:
+    def named(calls: list[CallState]) -> tuple[Mention, ...]:
         return tuple(Mention(p.call.id, bench.redactor.text(describe(p.call))) for p in calls)
 
     log.record(Recovered(named(reused), named(repeated), named(verified), named(unknown), kept))
 
 
-def _can_write(progress: Progress) -> bool:
+def _can_write(progress: CallState) -> bool:
     return progress.started is not None and progress.started.effect != "read"
 
 
-async def _find(bench: Bench, progress: Progress) -> Finding:
+async def _find(bench: Bench, progress: CallState) -> Finding:
     started = progress.started
     assert started is not None
     finding: Finding = "unknown"
@@ -92,13 +92,13 @@ async def _look_up(bench: Bench, started: ToolStarted, patience: float) -> Findi
         return "unknown"
 
 
-def _close(bench: Bench, progress: Progress, outcome: Outcome) -> None:
+def _close(bench: Bench, progress: CallState, outcome: Outcome) -> None:
     assert progress.started is not None
     key = progress.started.key
     if outcome.status in ("unknown", "cancelled") and (files := bench.changed_by(progress.call.id)):
         outcome = Outcome(f"{outcome.text}\nFiles that it changed: {files}", outcome.status)
     if key:  # a start that is only presumed, after damage, has none
-        spool = bench.world.store.spool(key)
+        spool = bench.services.store.spool(key)
         bench.log.after_commit(spool.discard)
         if outcome.status in ("unknown", "cancelled") and (printed := readable(spool.read())):
             outcome = Outcome(f"{outcome.text}\nIts output so far:\n{printed}", outcome.status)

@@ -11,7 +11,7 @@ from redea.engine.folding import state_at
 from redea.engine.log import Log, own
 from redea.engine.opening import Options, settings_of, workspace_of
 from redea.engine.recording import Recording
-from redea.engine.world import Observer, World
+from redea.engine.world import Observer, Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
@@ -39,7 +39,7 @@ class Wish:
     restore_uncertain: bool = False
 
 
-async def plan_rewind(world: World, log: Log, recording: Recording, wish: Wish) -> Preview:
+async def plan_rewind(services: Services, log: Log, recording: Recording, wish: Wish) -> Preview:
     if not 1 <= wish.to <= log.ledger.seq:
         raise UsageError(
             f"Session {log.session} has events 1 to {log.ledger.seq}. "
@@ -50,7 +50,7 @@ async def plan_rewind(world: World, log: Log, recording: Recording, wish: Wish) 
     if log.state.running or log.state.crashed:  # learn what the crash left behind
         await recording.look("outside")
     await log.commit()
-    happened = await since(world.store, log.session, wish.to)
+    happened = await since(services.store, log.session, wish.to)
     found = Preview(max(wish.to, EARLIEST), irreversible=[loss.text for loss in happened.lost])
     unknown = [*log.ledger.unknown.values(), *log.ledger.started.values()]
     found.irreversible += [
@@ -64,12 +64,12 @@ async def plan_rewind(world: World, log: Log, recording: Recording, wish: Wish) 
     if not recording.enabled and happened.started:
         found.irreversible.append("changes to files, since recording is off")
     if wish.files:
-        await _plan_files(world, log, recording.root, wish, happened, found)
+        await _plan_files(services, log, recording.root, wish, happened, found)
     return found
 
 
 async def _plan_files(
-    world: World, log: Log, root: str, wish: Wish, happened: Since, found: Preview
+    services: Services, log: Log, root: str, wish: Wish, happened: Since, found: Preview
 ) -> None:
     kept = tuple(f"{path.rstrip('/')}/" for path in wish.keep)
     wanted = []
@@ -78,7 +78,7 @@ async def _plan_files(
             continue
         if f"{path}/".startswith(kept):
             found.irreversible.append(f"changes to {path}, which was kept as it is")
-        elif await _is_held(world, ours):
+        elif await _is_held(services, ours):
             wanted.append(Change(path, ours.after, ours.before))
         else:
             found.irreversible.append(f"changes to {path}, whose bytes the store does not hold")
@@ -92,28 +92,28 @@ async def _plan_files(
     found.inferred = sorted(files & {path for path, _ in happened.inferred})
     if not wish.restore_uncertain:
         doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
-        doubts |= await _claimed_by_others(world, log, happened) if found.inferred else {}
+        doubts |= await _claimed_by_others(services, log, happened) if found.inferred else {}
         found.conflicts = {p: f"uncertain: {why}" for p, why in doubts.items() if p in files}
     for path in [*(happened.interleaved & files), *restore.conflicts(root, wanted)]:
         found.conflicts[path] = "someone else has changed it since"
 
 
-async def _is_held(world: World, change: Change) -> bool:
+async def _is_held(services: Services, change: Change) -> bool:
     if not restorable(change):
         return False
     old = change.before
-    return not old or old.kind == "folder" or await world.store.blob(old.digest) is not None
+    return not old or old.kind == "folder" or await services.store.blob(old.digest) is not None
 
 
-async def _claimed_by_others(world: World, log: Log, happened: Since) -> dict[str, str]:
+async def _claimed_by_others(services: Services, log: Log, happened: Since) -> dict[str, str]:
     """Changes that another session in this folder also takes for its own."""
     claimed = {}
-    for other in (await listing.rows(world.store)).values():
+    for other in (await listing.rows(services.store)).values():
         busy = other.owner or other.updated >= happened.began
         if other.id == log.session or other.workspace != log.state.workspace or not busy:
             continue
         claims = set[tuple[str, Version | None]]()
-        async for event in events(world.store, other.id):
+        async for event in events(services.store, other.id):
             if isinstance(event, e.Forked):
                 claims.clear()  # those were its source's
             elif isinstance(event, e.FilesChanged) and event.by in ("call", "job", "merge"):
@@ -124,19 +124,19 @@ async def _claimed_by_others(world: World, log: Log, happened: Since) -> dict[st
     return claimed
 
 
-async def rewind(world: World, log: Log, recording: Recording, wish: Wish) -> Preview:
-    found = await plan_rewind(world, log, recording, wish)
+async def rewind(services: Services, log: Log, recording: Recording, wish: Wish) -> Preview:
+    found = await plan_rewind(services, log, recording, wish)
     if found.conflicts:
         listed = "".join(f"\n  {path}: {why}" for path, why in found.conflicts.items())
         raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{REMEDY}")
     await recording.last_look("outside")
-    happened = await since(world.store, log.session, found.to)
+    happened = await since(services.store, log.session, found.to)
     workspace, before = log.state.workspace, log.state
     text = _for_the_model(wish, found)
     event = e.Rewound(found.to, wish.conversation, wish.files, workspace, text, wish.actor)
     if wish.conversation:
         await log.commit()
-        log.branch(await state_at(world.store, log.session, log.ledger, found.to), event)
+        log.branch(await state_at(services.store, log.session, log.ledger, found.to), event)
         close_open_work(log, happened, before)
     else:
         log.record(event)
@@ -190,34 +190,36 @@ def _for_the_model(wish: Wish, found: Preview) -> str:
 
 
 async def rewind_unowned(
-    world: World, session: str, wish: Wish, observer: Observer, *, preview: bool
+    services: Services, session: str, wish: Wish, observer: Observer, *, preview: bool
 ) -> Preview:
-    async with own(world, session, observer) as log:
+    async with own(services, session, observer) as log:
         if log.state.parent_session:
             raise UsageError(f"{session} is a subagent. Rewind {log.state.parent_session} instead.")
-        async with _files_of(world, log) as root:
-            settings = settings_of(world, log.state, log.state.workspace, Options()).settings
-            recording = Recording(world, log, settings, root)
+        async with _files_of(services, log) as root:
+            settings = settings_of(services, log.state, log.state.workspace, Options()).settings
+            recording = Recording(services, log, settings, root)
             try:
                 act = plan_rewind if preview else rewind
-                return await act(world, log, recording, wish)
+                return await act(services, log, recording, wish)
             finally:
                 await recording.close()
 
 
 @contextlib.asynccontextmanager
-async def _files_of(world: World, log: Log) -> AsyncIterator[str]:
+async def _files_of(services: Services, log: Log) -> AsyncIterator[str]:
     """A session of the fleet has its files in the journal alone, so a copy stands in for them."""
     if log.ledger.task is None:
         yield workspace_of(log.state, Options())
         return
     if log.state.running:
         raise RedeaError(f"Session {log.session} is between workers. Interrupt it first.")
-    copy = world.places.tmp(f"{log.session} {world.new_id()}")
+    copy = services.paths.tmp(f"{log.session} {services.new_id()}")
     copy.mkdir(mode=0o700, parents=True)
     try:
-        if manifest := (await manifest_at(world.store, log.session, log.ledger.seq))[0]:
-            await restore.checkout(await trees.load_tree(world.store, manifest), copy, world.store)
+        if manifest := (await manifest_at(services.store, log.session, log.ledger.seq))[0]:
+            await restore.checkout(
+                await trees.load_tree(services.store, manifest), copy, services.store
+            )
         yield str(copy)
     finally:
         writing.discard(copy)

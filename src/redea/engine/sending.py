@@ -7,7 +7,7 @@ from redea.engine.compactor import Compactor
 from redea.engine.log import Log, own
 from redea.engine.models import Models
 from redea.engine.opening import Options, settings_of
-from redea.engine.world import Observer, World
+from redea.engine.world import Observer, Services
 from redea.journal.contract import Owned
 from redea.session.commands import Approve, Command, Compact, Deny, Settle
 
@@ -15,7 +15,7 @@ _POLL = 0.02
 
 
 async def deliver(
-    world: World,
+    services: Services,
     session: str,
     command: Command,
     observer: Observer,
@@ -26,37 +26,37 @@ async def deliver(
 
     A session with no owner is taken just long enough to apply it, and no call runs.
     """
-    if await dispatching.is_submitted(world.store, session):
-        await dispatching.post(world, session, command, {})
+    if await dispatching.is_submitted(services.store, session):
+        await dispatching.post(services, session, command, {})
     else:
-        await world.store.send(session, command, {})
+        await services.store.send(session, command, {})
     for _ in range(int(patience / _POLL) + 1):
-        if await world.store.owner(session) is None:
+        if await services.store.owner(session) is None:
             try:
-                async with own(world, session, observer) as log:
-                    await _tend(world, log, options, command)
+                async with own(services, session, observer) as log:
+                    await _tend(services, log, options, command)
             except Owned:
                 continue
-        if all(letter.command.id != command.id for letter in await world.store.inbox(session)):
+        if all(letter.command.id != command.id for letter in await services.store.inbox(session)):
             return True
         await asyncio.sleep(_POLL)
     return False
 
 
-async def _tend(world: World, log: Log, options: Options, sent: Command) -> None:
+async def _tend(services: Services, log: Log, options: Options, sent: Command) -> None:
     if log.ledger.task:
-        await dispatching.heed_interrupt(world, log)
-    for letter in await inbox.letters(world, log):
+        await dispatching.heed_interrupt(services, log)
+    for letter in await inbox.letters(services, log):
         command = letter.command
         if isinstance(command, Approve | Deny | Settle):
-            await inbox.apply(world, log, command)
+            await inbox.apply(services, log, command)
         elif log.ledger.task:
             continue  # the rest is for a worker, which has the keys
         elif command.id == sent.id and isinstance(command, Compact):
-            settings = settings_of(world, log.state, log.state.workspace, options).settings
-            models = Models(world, settings)
+            settings = settings_of(services, log.state, log.state.workspace, options).settings
+            models = Models(services, settings)
             try:
-                await Compactor(world, log, settings, models).obey(command)
+                await Compactor(services, log, settings, models).obey(command)
             finally:
                 await models.close()
         elif command.id == sent.id:

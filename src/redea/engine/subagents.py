@@ -10,13 +10,13 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
 from redea.engine.agents import Agents
 from redea.engine.bench import Bench
 from redea.engine.call_context import CallContext
 from redea.engine.job_events import record_end
 from redea.engine.log import Log, own
 from redea.engine.opening import Lineage, Options
-from redea.engine.settings import TASK_PARALLEL, TASK_TOTAL
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
@@ -99,7 +99,7 @@ class Subagents:
 
     def _exhausted(self) -> End | None:
         bench, log = self._bench, self._log
-        spent = exhausted(log.state, log.ledger, bench.settings, bench.world.now())
+        spent = exhausted(log.state, log.ledger, bench.settings, bench.services.now())
         return spent or (bench.options.lineage.exhausted() if bench.options.lineage else None)
 
     def _is_paused(self, ended: e.RunEnded) -> bool:
@@ -151,10 +151,10 @@ class Subagents:
     async def _work(self, key: str, call: str, task: Task) -> e.RunEnded:
         from redea.engine.controller import Controller
 
-        world, name = self._bench.world, self._name(key)
+        services, name = self._bench.services, self._name(key)
         link = _Link(self._log, name, call)
         await self._log.commit()
-        async with self._slots, link.committing(), own(world, name, link) as child:
+        async with self._slots, link.committing(), own(services, name, link) as child:
             link.child = child
             link.report()
             if (ended := child.state.ended) and ended.outcome == "done":
@@ -163,7 +163,7 @@ class Subagents:
             try:
                 async with (
                     self._options(key, task, child) as options,
-                    contextlib.aclosing(Controller(world, child, options)) as driver,
+                    contextlib.aclosing(Controller(services, child, options)) as driver,
                 ):
                     return await driver.run(first)
             except StoreError:

@@ -4,23 +4,23 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from redea.config.declarations import ATTENDED, BUILTIN_TOOLS, TASK_DEPTH
+from redea.config.trust import gated_files, is_trusted
 from redea.engine.bench import Bench
-from redea.engine.settings import ATTENDED, BUILTIN_TOOLS, TASK_DEPTH
 from redea.engine.subagents import Subagents
-from redea.engine.trust import gated_files, is_trusted
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
+from redea.files import read_settings_file
 from redea.inference.profile import Profile
 from redea.sandbox.settings import ADD_DIRS
 from redea.session.events import ExtensionsLoaded
 from redea.session.files import digest_of
 from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
-from redea.workspace.text import read_settings_file
 
 if TYPE_CHECKING:
     from redea.extensions.contract import Offer
-    from redea.extensions.mcp.tool import McpServers
+    from redea.mcp.tool import McpServers
 
 
 class Toolbox:
@@ -35,10 +35,10 @@ class Toolbox:
         """Start what the settings and a trusted project turn on."""
         if self._loaded:
             return
-        bench, world = self._bench, self._bench.world
+        bench, services = self._bench, self._bench.services
         project = {} if bench.options.ceiling else gated_files(bench.project)
         project.pop(".redea/config.toml", None)
-        if project and not is_trusted(world.places, bench.project, project):
+        if project and not is_trusted(services.paths, bench.project, project):
             names = ", ".join(project)
             bench.warnings.append(f"Not used until you read them and run `redea trust`: {names}.")
             project = {}
@@ -47,7 +47,9 @@ class Toolbox:
             from redea.extensions.host import open_extensions
 
             self._refuse_changed_extensions()
-            bench.extensions = open_extensions(paths, bench.settings, bench.project, world.environ)
+            bench.extensions = open_extensions(
+                paths, bench.settings, bench.project, services.environ
+            )
             self.offer = await bench.extensions.load()
             bench.warnings += self.offer.warnings
         self._connect(project.get(".mcp.json"))
@@ -72,21 +74,21 @@ class Toolbox:
                 )
 
     def _connect(self, project: bytes | None) -> None:
-        from redea.extensions.mcp.config import find_servers
+        from redea.mcp.config import find_servers
 
-        bench, world = self._bench, self._bench.world
+        bench, services = self._bench, self._bench.services
         servers, warnings = find_servers(
-            bench.settings, bench.project, world.places.config, project
+            bench.settings, bench.project, services.paths.config, project
         )
         bench.warnings += warnings
         servers |= bench.options.mcp_servers or {}
         if servers:
-            from redea.extensions.mcp.tool import McpServers
+            from redea.mcp.tool import McpServers
 
             # A launcher such as npx prefers what is in its folder, and a task's is hostile.
-            folder = str(world.places.scratch or bench.project)
+            folder = str(services.paths.scratch or bench.project)
             self._mcp = McpServers(
-                servers, bench.settings, folder, world.places.config, world.environ
+                servers, bench.settings, folder, services.paths.config, services.environ
             )
             bench.redactor.add(self._mcp.secrets())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from redea.engine.places import Places
+from redea.config.paths import Paths
 from redea.errors import RedeaError
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import Command, Passage, Probe
@@ -22,7 +22,7 @@ async def _drop(output: bytes) -> None:
 
 
 async def try_sandbox(
-    places: Places, environ: Mapping[str, str], settings: Settings, workspace: str
+    places: Paths, environ: Mapping[str, str], settings: Settings, workspace: str
 ) -> Probe:
     box = open_sandbox(
         settings,

@@ -101,7 +101,7 @@ class Steps:
         due = next(step.time for step in steps if step.call.id == ctx.call) + arguments["seconds"]
 
         async def run() -> Outcome:
-            if self._bench.world.now() < due:
+            if self._bench.services.now() < due:
                 raise Suspended(due)
             return Outcome("null")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct, field
 
-from redea.engine.places import Places
+from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.inference.contract import Delta, Transport
 from redea.journal.contract import Store
@@ -34,27 +34,27 @@ def _sandbox(settings: Settings, workspace: str, **options: Any) -> Sandbox:
     return open_sandbox(settings, workspace, **options)
 
 
-def _recorder(world: "World", root: str, settings: Settings) -> Recorder:
+def _recorder(services: "Services", root: str, settings: Settings) -> Recorder:
     from redea.workspace.recorder import open_recorder
 
-    cache, private = world.places.recording(root), world.places.private
-    return open_recorder(root, world.store, cache, settings, private=private)
+    cache, private = services.paths.recording(root), services.paths.private
+    return open_recorder(root, services.store, cache, settings, private=private)
 
 
-class World(Struct, frozen=True, eq=False):
+class Services(Struct, frozen=True, eq=False):
     """What a test or another kind of host may replace has a default."""
 
     store: Store
-    places: Places
+    paths: Paths
     environ: Mapping[str, str]
     now: Callable[[], float] = field(default_factory=lambda: time.time)
     random: Callable[[int], bytes] = os.urandom
     transport: Callable[[Settings, Mapping[str, str]], Transport] = _http
     sandbox: Callable[..., Sandbox] = _sandbox
-    recorder: Callable[["World", str, Settings], Recorder] = _recorder
+    recorder: Callable[["Services", str, Settings], Recorder] = _recorder
 
     def __repr__(self) -> str:
-        return f"World({self.store.name})"  # the environment holds keys
+        return f"Services({self.store.name})"  # the environment holds keys
 
     def new_id(self) -> str:
         return self.random(6).hex()
@@ -68,7 +68,7 @@ class World(Struct, frozen=True, eq=False):
         from redea.inference.catalog import key_variables
         from redea.policy.redaction import Redactor
         from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
-        from redea.workspace.dotenv import Dotenvs
+        from redea.project.dotenv import Dotenvs
 
         # A provider's variable holds a key whatever it is called, so it is judged as one.
         names = key_variables(settings or Settings())
@@ -82,11 +82,11 @@ class World(Struct, frozen=True, eq=False):
         return self.random(1)[0] / 256
 
 
-async def open_store(places: Places, environ: Mapping[str, str]) -> Store:
+async def open_store(paths: Paths, environ: Mapping[str, str]) -> Store:
     if not (url := environ.get("REDEA_STORE", "").strip()):
         if environ.get("REDEA_BLOBS"):
             raise UsageError("REDEA_BLOBS needs a PostgreSQL store. Set REDEA_STORE, or unset it.")
-        return await SqliteStore.open(places.data)
+        return await SqliteStore.open(paths.data)
     if not url.startswith(("postgresql://", "postgres://")):
         raise UsageError(
             "REDEA_STORE must be a URL such as postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
@@ -99,7 +99,7 @@ async def open_store(places: Places, environ: Mapping[str, str]) -> Store:
         )
     from redea.journal.postgres.store import PostgresStore
 
-    return await PostgresStore.open(url, places.data, environ)
+    return await PostgresStore.open(url, paths.data, environ)
 
 
 class Observer(Protocol):

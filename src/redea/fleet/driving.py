@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 
+from redea.config.declarations import FLEET_WORKFLOWS
 from redea.engine import dispatching
 from redea.engine.ceiling import Ceiling
 from redea.engine.controller import Controller
@@ -14,8 +15,7 @@ from redea.engine.inbox import letters
 from redea.engine.log import Log, own
 from redea.engine.opening import Options
 from redea.engine.rebuilding import changed, rebuild, unkept
-from redea.engine.settings import FLEET_WORKFLOWS
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError
 from redea.fleet import folders
 from redea.fleet.programs import Programs
@@ -36,10 +36,12 @@ _TRACKED = "tracked"
 
 
 class Driver:
-    def __init__(self, world: World, ceiling: Ceiling, report: Callable[[str], None]) -> None:
-        self._world, self._ceiling, self._report = world, ceiling, report
+    def __init__(self, services: Services, ceiling: Ceiling, report: Callable[[str], None]) -> None:
+        self._services, self._ceiling, self._report = services, ceiling, report
         self.root = folders.open_root(ceiling.settings)
-        self._mirrors = Mirrors(world.places.cache / "mirrors", world.environ, ceiling.settings)
+        self._mirrors = Mirrors(
+            services.paths.cache / "mirrors", services.environ, ceiling.settings
+        )
         self._programs = Programs(ceiling.settings[FLEET_WORKFLOWS])
         self.name = f"process {os.getpid()} on {os.uname().nodename}"
         self._stoppers: dict[Log, Callable[[], object]] = {}
@@ -53,20 +55,20 @@ class Driver:
             stop()
 
     def _handing_over(self) -> End:
-        return End("waiting", "The worker has let go of the session.", self._world.now())
+        return End("waiting", "The worker has let go of the session.", self._services.now())
 
     async def drive(self, session: str) -> RunEnded | None:
         """How the session stands afterwards. Raises Owned and StoreError, and may be repeated."""
-        world = self._world
-        async with own(world, session) as log:
+        services = self._services
+        async with own(services, session) as log:
             if log.ledger.task is None:
                 return None
-            await dispatching.heed_interrupt(world, log)
-            mail = [letter.command for letter in await letters(world, log)]
-            if dispatching.is_due(log.state, mail, world.now()):
+            await dispatching.heed_interrupt(services, log)
+            mail = [letter.command for letter in await letters(services, log)]
+            if dispatching.is_due(log.state, mail, services.now()):
                 if end := await self._attempt(log, mail):
                     dispatching.end_unrun(log, end)
-                    await dispatching.heed_interrupt(world, log)
+                    await dispatching.heed_interrupt(services, log)
                 assert log.state.ended is not None
                 self._report(f"Session {session}: {log.state.ended.outcome}")
             else:
@@ -90,7 +92,7 @@ class Driver:
         return End("failed", why)
 
     async def _run(self, log: Log, mail: list[Command]) -> bool:
-        if (deaths := _deaths(log.ledger.placed, self._world.now())) >= _MOST_DEATHS:
+        if (deaths := _deaths(log.ledger.placed, self._services.now())) >= _MOST_DEATHS:
             raise RedeaError(
                 f"{deaths} workers in a row died while they ran this session, so it may be the "
                 "cause. Look at its last calls, set sandbox.memory on the workers, and resume."
@@ -134,9 +136,9 @@ class Driver:
     async def _await_interrupt(self, log: Log) -> None:
         with contextlib.suppress(StoreError):  # the next commit meets it too
             while not any(
-                isinstance(x.command, Interrupt) for x in await letters(self._world, log)
+                isinstance(x.command, Interrupt) for x in await letters(self._services, log)
             ):
-                await self._world.store.await_mail(log.lease)
+                await self._services.store.await_mail(log.lease)
 
     @contextlib.asynccontextmanager
     async def _folder(self, log: Log) -> AsyncIterator[folders.Folder]:
@@ -148,7 +150,7 @@ class Driver:
         try:
             yield folder
         finally:
-            store = self._world.store
+            store = self._services.store
             stamp = folders.Stamp(store.name, log.session, log.ledger.seq, _version(log))
             keep = False
             try:
@@ -164,7 +166,7 @@ class Driver:
         assert task is not None
         tracked = await self._mirrors.check_out(task.repo, task.commit, folder.workspace)
         (folder.path / _TRACKED).write_bytes(tracked)
-        await rebuild(log, self._world.store, str(folder.workspace))
+        await rebuild(log, self._services.store, str(folder.workspace))
         folder.is_whole = True
 
     async def _controller(
@@ -180,9 +182,9 @@ class Driver:
         )
         # The patch is all that is left of a task, so no ignore file may take anything out of it.
         tracked = os.fsdecode((folder.path / _TRACKED).read_bytes()).split("\0")[:-1]
-        wanted = [*tracked, *map(unescaped, await changed(self._world.store, log.session))]
-        places = msgspec.structs.replace(self._world.places, scratch=folder.path)
-        controller = Controller(msgspec.structs.replace(self._world, places=places), log, options)
+        wanted = [*tracked, *map(unescaped, await changed(self._services.store, log.session))]
+        places = msgspec.structs.replace(self._services.paths, scratch=folder.path)
+        controller = Controller(msgspec.structs.replace(self._services, paths=places), log, options)
         controller.kit.bench.recording.also = wanted
         return controller
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import msgspec
 
-from redea.engine.settings import FLEET_FOLDER
+from redea.config.declarations import FLEET_FOLDER
 from redea.errors import UsageError
+from redea.files import read_regular
 from redea.journal.contract import Store
 from redea.session.events import Erased, Placed
 from redea.settings.declare import Settings
-from redea.workspace.text import read_regular
 from redea.workspace.writing import discard
 
 _STAMP = "stamp"

@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
-from redea.engine.settings import FLEET_REPOS
+from redea.config.declarations import FLEET_REPOS
 from redea.errors import RedeaError, UsageError
 from redea.settings.declare import Settings
-from redea.views.text import one_line
+from redea.text import one_line
 from redea.workspace.settings import MAX_FILES, MAX_TOTAL_MB
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

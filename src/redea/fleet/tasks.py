@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Struct
 
 from redea import __version__
-from redea.engine.configuration import REGISTRY, recordable
+from redea.config.loading import REGISTRY, recordable
 from redea.engine.dispatching import is_submitted
 from redea.engine.log import own
 from redea.engine.opening import check_id
-from redea.engine.world import World, local_user
+from redea.engine.world import Services, local_user
 from redea.errors import UsageError
 from redea.fleet.repositories import pin
 from redea.journal.contract import Owned
@@ -44,15 +44,15 @@ class Submission(Struct, frozen=True):
 
 
 class Submitter:
-    def __init__(self, world: World, layers: list[Layer], images: tuple[Image, ...]) -> None:
-        self._world, self._layers, self._images = world, layers, images
+    def __init__(self, services: Services, layers: list[Layer], images: tuple[Image, ...]) -> None:
+        self._services, self._layers, self._images = services, layers, images
         self._pins: dict[tuple[str, str], tuple[str, str]] = {}
-        self._redact = world.redactor().text
+        self._redact = services.redactor().text
 
     async def exists(self, session: str) -> bool:
-        if not await self._world.store.head(check_id(session)):
+        if not await self._services.store.head(check_id(session)):
             return False
-        if await is_submitted(self._world.store, session):
+        if await is_submitted(self._services.store, session):
             return True
         raise UsageError(
             f"Session {session} exists, and is no task of the fleet. Use another name."
@@ -60,7 +60,7 @@ class Submitter:
 
     async def is_same(self, task: Task, session: str) -> bool:
         """Whether a session that exists was given this work. Its ref may have moved since."""
-        _, origin, wished, first = await self._world.store.read(session, 0, 4)
+        _, origin, wished, first = await self._services.store.read(session, 0, 4)
         if not (isinstance(origin, e.Submitted) and isinstance(wished, e.Configured)):
             return False
         repo = task.repo or ""
@@ -93,7 +93,7 @@ class Submitter:
                 "The settings or arguments hold a secret. Keep secrets on the workers."
             )
         if (wanted := (task.repo, "HEAD" if task.ref is None else task.ref)) not in self._pins:
-            self._pins[wanted] = await pin(self._world.environ, *wanted)
+            self._pins[wanted] = await pin(self._services.environ, *wanted)
         origin = e.Submitted(*self._pins[wanted], local_user(), task.arguments, wanted[1])
         if task.workflow:
             return Submission(session, origin, settings, e.Proposed(task.workflow))
@@ -102,16 +102,16 @@ class Submitter:
 
     async def submit(self, task: Submission, blobs: Mapping[str, bytes]) -> bool:
         """False if someone else has just submitted a session of this name."""
-        world = self._world
+        services = self._services
         try:
-            async with own(world, task.session) as log:
+            async with own(services, task.session) as log:
                 if log.ledger.seq:
                     return False
                 # First, so that no crash leaves a task that nothing calls a worker to.
-                await world.store.send(task.session, Resume({}, **world.envelope()), {})
+                await services.store.send(task.session, Resume({}, **services.envelope()), {})
                 for data in blobs.values():
                     log.keep(data)
-                log.record(e.SessionStarted(task.session, "", world.new_id(), __version__))
+                log.record(e.SessionStarted(task.session, "", services.new_id(), __version__))
                 for event in (task.origin, e.Configured({}, task.settings), task.first):
                     log.record(event)
                 await log.commit()

@@ -17,11 +17,11 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
+from redea.config.declarations import ATTENDED, ENGINE
 from redea.engine.ceiling import Ceiling
 from redea.engine.opening import Options, mode_of
-from redea.engine.settings import ATTENDED, ENGINE
 from redea.engine.trying import try_sandbox
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.fleet import folders
@@ -44,8 +44,8 @@ Report = Callable[[str], None]
 
 
 class Activities:
-    def __init__(self, world: World, driver: Driver, client: Client, report: Report) -> None:
-        self._world, self._driver, self._client, self._report = world, driver, client, report
+    def __init__(self, services: Services, driver: Driver, client: Client, report: Report) -> None:
+        self._services, self._driver, self._client, self._report = services, driver, client, report
         self.drives: set[asyncio.Task[object]] = set()
 
     @activity.defn(name=plan.DRIVE)
@@ -63,14 +63,14 @@ class Activities:
         if ended is None:
             return plan.Rest("idle")
         wake_at = ended.wake_at
-        return plan.Rest(ended.outcome, wake_at and max(wake_at - self._world.now(), 0.0))
+        return plan.Rest(ended.outcome, wake_at and max(wake_at - self._services.now(), 0.0))
 
     @activity.defn(name=plan.SWEEP)
     async def sweep(self) -> None:
         async with self._attended("The sweep"):
             if activity.info().attempt <= _FIRST_SWEEPS:
-                await wake_unfinished(self._world.store, self._client)
-            await sweep(self._world.store, self._client)
+                await wake_unfinished(self._services.store, self._client)
+            await sweep(self._services.store, self._client)
 
     @contextlib.asynccontextmanager
     async def _attended(self, subject: str) -> AsyncIterator[None]:
@@ -97,20 +97,20 @@ class Activities:
         raise ApplicationError(failure, type=failure) from None
 
 
-async def work(world: World, options: Options, slots: int, report: Report) -> int:
+async def work(services: Services, options: Options, slots: int, report: Report) -> int:
     """Until a signal, whose number this returns."""
-    ceiling = Ceiling(world, options)
+    ceiling = Ceiling(services, options)
     settings = ceiling.settings
     _check(settings)
-    world.store.outlast_outages(report)  # or it would lose what its running commands have done
-    driver = Driver(world, ceiling, report)
-    probe = await try_sandbox(world.places, world.environ, settings, ceiling.workspace)
-    client = await _connect(world, settings, driver.name)
-    activities = Activities(world, driver, client, report)
+    services.store.outlast_outages(report)  # or it would lose what its running commands have done
+    driver = Driver(services, ceiling, report)
+    probe = await try_sandbox(services.paths, services.environ, settings, ceiling.workspace)
+    client = await _connect(services, settings, driver.name)
+    activities = Activities(services, driver, client, report)
     workers = _workers(client, activities, slots)
     stop = _on_signal(report)
     running = [asyncio.create_task(worker.run()) for worker in workers]
-    chores = asyncio.create_task(_keep_house(world, client, driver))
+    chores = asyncio.create_task(_keep_house(services, client, driver))
     mode = mode_of(settings)
     for line in filter(None, [probe.caveat, *ceiling.warnings]):
         report(line)
@@ -146,13 +146,13 @@ def _check(settings: Settings) -> None:
             )
 
 
-async def _connect(world: World, settings: Settings, name: str) -> Client:
+async def _connect(services: Services, settings: Settings, name: str) -> Client:
     # Its own log is a line for each failed poll, and the worker says what matters.
     quiet = runtime.Runtime(telemetry=runtime.TelemetryConfig(logging=None))
     logging.getLogger("temporalio").setLevel(logging.ERROR)
     address = settings[ENGINE]
     try:
-        config = ClientConfig.load_client_connect_config(override_env_vars=world.environ)
+        config = ClientConfig.load_client_connect_config(override_env_vars=services.environ)
         address = config["target_host"] = address or config.get("target_host", "127.0.0.1:7233")
         async with asyncio.timeout(_CONNECT_TIME):
             client = await Client.connect(**config, runtime=quiet, identity=name)
@@ -208,10 +208,10 @@ async def _ensure_sweep(client: Client) -> None:
     )
 
 
-async def _keep_house(world: World, client: Client, driver: Driver) -> None:
+async def _keep_house(services: Services, client: Client, driver: Driver) -> None:
     while True:
         with contextlib.suppress(StoreError):
-            await folders.release_outdated(driver.root, world.store)
+            await folders.release_outdated(driver.root, services.store)
         await asyncio.to_thread(folders.sweep, driver.root)
         await asyncio.sleep(_ROUND)
         with contextlib.suppress(RPCError):

@@ -68,7 +68,7 @@ class Batch(Struct):
         )
 
 
-class Letter(Struct, frozen=True):
+class InboxEntry(Struct, frozen=True):
     command: Command
     fence: int  # of the owner at the time when it was sent
 
@@ -127,7 +127,7 @@ class Store(Protocol):
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
         """False if a command with this id was sent before."""
 
-    async def inbox(self, session: str) -> list[Letter]: ...
+    async def inbox(self, session: str) -> list[InboxEntry]: ...
 
     async def await_mail(self, lease: Lease) -> None:
         """Return when the inbox may have changed since this last returned. May raise Fenced.

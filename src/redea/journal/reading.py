@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from redea.journal import records
-from redea.journal.contract import Letter, Store, StoreError, events
+from redea.journal.contract import InboxEntry, Store, StoreError, events
 from redea.session.commands import Command
 from redea.session.events import Damaged, Event
 
@@ -33,9 +33,9 @@ def page(session: str, log: Iterable[records.Record], after: int, limit: int) ->
     return found[:limit]
 
 
-def letters(session: str, rows: Iterable[tuple[bytes, int]]) -> list[Letter]:
+def letters(session: str, rows: Iterable[tuple[bytes, int]]) -> list[InboxEntry]:
     return [
-        Letter(msgspec.json.decode(data, type=Command), fence)
+        InboxEntry(msgspec.json.decode(data, type=Command), fence)
         for body, fence in rows
         if (data := records.unseal(session, body))
     ]

@@ -10,7 +10,7 @@ from typing import Self
 import msgspec
 
 from redea.journal import bell, contract, files, reading, records
-from redea.journal.contract import Batch, Lease, Letter, Listing, Spool
+from redea.journal.contract import Batch, InboxEntry, Lease, Listing, Spool
 from redea.journal.database import Database
 from redea.journal.pins import Pins
 from redea.session.commands import Command
@@ -181,7 +181,7 @@ class SqliteStore:
             bell.ring(self._bell_path(session))
         return added
 
-    async def inbox(self, session: str) -> list[Letter]:
+    async def inbox(self, session: str) -> list[InboxEntry]:
         query = (
             "SELECT body, fence FROM inbox INDEXED BY waiting"
             " WHERE session = ? AND body IS NOT NULL ORDER BY number"

@@ -14,13 +14,13 @@ from redea.server.records import DAY, Token
 from redea.server.refusals import Refusal
 from redea.server.routing import Call, route
 from redea.session.messages import Json
-from redea.views.standing import Standing
+from redea.views.standing import Status
 
 
 class Me(Struct):
     token: Token
     version: str
-    new_session: Standing | None  # how one would begin, if this token can start one
+    new_session: Status | None  # how one would begin, if this token can start one
 
 
 @route("GET", "/v1/me")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from redea.config.loading import REGISTRY, configure
 from redea.engine import ceiling
 from redea.engine.ceiling import BUDGETS
-from redea.engine.configuration import REGISTRY, configure
 from redea.engine.opening import mode_of
 from redea.inference.catalog import provider_of
 from redea.inference.settings import BASE_URL, MODEL
@@ -26,8 +26,10 @@ class Ceiling(ceiling.Ceiling):
                 raise Refusal(403, f"This value of `{key}` goes beyond the server's own settings.")
 
     def _of(self, recorded: Mapping[str, Any], *layers: Layer) -> Settings:
-        world = self._world
-        return configure(world.places, world.environ, self.workspace, recorded, layers).settings
+        services = self._services
+        return configure(
+            services.paths, services.environ, self.workspace, recorded, layers
+        ).settings
 
     def exceeded(self, recorded: Mapping[str, Any], *layers: Layer) -> list[Setting[Any]]:
         """Where a session, perhaps begun elsewhere, has more authority than the server."""

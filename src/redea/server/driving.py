@@ -105,8 +105,8 @@ async def create_session(call: Call, body: NewSession) -> Named:
     """
     service = call.service
     service.ceiling.check(body.settings)
-    session = check_id(body.id or service.world.new_id())
-    if not await service.world.store.head(session):
+    session = check_id(body.id or service.services.new_id())
+    if not await service.services.store.head(session):
         sent = PromptCommand(body.prompt, images=body.images)
         prompt, blobs = await _prompt(sent, _envelope(call, sent))
         await service.host.create(session, prompt, blobs, body.settings)
@@ -140,7 +140,7 @@ async def send_command(call: Call, body: Sent) -> Named:
 
 
 def _envelope(call: Call, sent: _Sent) -> dict[str, Any]:
-    return {"id": sent.id or call.service.world.new_id(), "actor": call.token.name}
+    return {"id": sent.id or call.service.services.new_id(), "actor": call.token.name}
 
 
 async def _drivable(call: Call) -> Folded:
@@ -159,7 +159,7 @@ async def _check_authority(call: Call, folded: Folded) -> None:
     service, recorded = call.service, folded.state.settings
     if call.session in service.host.held:
         return
-    if not folded.ledger.task and await service.world.store.owner(call.session) is None:
+    if not folded.ledger.task and await service.services.store.owner(call.session) is None:
         service.ceiling.narrowing(recorded)
     elif wider := service.ceiling.exceeded(recorded):
         raise too_wide(wider)
@@ -238,7 +238,7 @@ async def rewind_session(call: Call, body: Rewind) -> Preview:
         return await service.host.rewind(session, wish, preview=True)
     service.rewinding.add(session)
     try:
-        then = await state_at(service.world.store, session, ledger, max(body.seq, EARLIEST))
+        then = await state_at(service.services.store, session, ledger, max(body.seq, EARLIEST))
         if service.ceiling.to_lower(then.settings) and not service.host.is_busy(session):
             await service.host.release(session)  # taking it anew narrows those settings again
         return await service.host.rewind(session, wish, preview=False)
@@ -260,8 +260,8 @@ class Forked(Struct):
 async def fork_session(call: Call, body: Fork) -> Forked:
     """Start a new session from an event, by default the latest, on the same files."""
     await _drivable(call)
-    world = call.service.world
-    name = check_id(body.id or world.new_id())
-    lacks = await forking.fork(world, call.session, body.seq, name, None)
+    services = call.service.services
+    name = check_id(body.id or services.new_id())
+    lacks = await forking.fork(services, call.session, body.seq, name, None)
     call.service.forget_rows()
     return Forked(name, ["The files stay as they are now."] if lacks else [])

@@ -12,7 +12,7 @@ from redea.engine.host import Host
 from redea.engine.log import Log
 from redea.engine.opening import Options
 from redea.engine.supervisor import STOPPED
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.errors import RedeaError
 from redea.journal.contract import Owned, events
 from redea.server.ceiling import Ceiling
@@ -23,8 +23,8 @@ from redea.settings.layers import Layer
 
 
 class ServerHost(Host):
-    def __init__(self, world: World, ceiling: Ceiling, records: Records, idle: float) -> None:
-        super().__init__(world, replace(ceiling.options, patience=idle), linger=idle)
+    def __init__(self, services: Services, ceiling: Ceiling, records: Records, idle: float) -> None:
+        super().__init__(services, replace(ceiling.options, patience=idle), linger=idle)
         self._ceiling, self._records = ceiling, records
         self._wishes: dict[str, Mapping[str, Any]] = {}
         self._looked_at: dict[str, Folded] = {}
@@ -35,7 +35,7 @@ class ServerHost(Host):
         if session in self.held:
             return await super().folded(session)
         known = self._looked_at.get(session)
-        if known is None or known.ledger.seq != await self.world.store.head(session):
+        if known is None or known.ledger.seq != await self.services.store.head(session):
             known = await super().folded(session)
             if session not in self.held:  # or it could be the owner's, which changes in place
                 self._looked_at[session] = known
@@ -83,7 +83,7 @@ class ServerHost(Host):
 
     async def _is_ours(self, session: str, after: int) -> bool:
         """Whether the run is unfinished, and nobody else has taken the session up since."""
-        store, runs, previous = self.world.store, 0, None
+        store, runs, previous = self.services.store, 0, None
         if not await store.head(session):
             return False
         async for event in events(store, session, after):

@@ -18,7 +18,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from redea.engine.opening import Options, mode_of
-from redea.engine.world import World, local_user
+from redea.engine.world import Services, local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.settings import MODEL
 from redea.sandbox.settings import BACKEND
@@ -27,7 +27,7 @@ from redea.server.ceiling import Ceiling
 from redea.server.records import DAY, Records
 from redea.server.service import Service
 from redea.server.streams import STALL
-from redea.views.text import safe
+from redea.text import safe
 
 _SIGN_IN_DAYS = 7
 _SIOCGIFADDR = 0x8915
@@ -51,12 +51,12 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    world: World, options: Options, how: Listening, report: Callable[[str], None]
+    services: Services, options: Options, how: Listening, report: Callable[[str], None]
 ) -> None:
     _allow_many_files()
-    ceiling = Ceiling(world, options)
-    with contextlib.closing(Records(world.places.data)) as records, _listen(how) as listener:
-        service = Service(world, ceiling, records, how.idle)
+    ceiling = Ceiling(services, options)
+    with contextlib.closing(Records(services.paths.data)) as records, _listen(how) as listener:
+        service = Service(services, ceiling, records, how.idle)
         machine = socket.gethostname()
         names = [how.host, machine, f"{machine}.local"]
         app = application(service, names=names, public_url=how.public_url, rate=how.rate)

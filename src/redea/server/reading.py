@@ -16,12 +16,12 @@ from redea.server.routing import Call, Seq, route
 from redea.server.streams import frame, seen_by
 from redea.session import events as e
 from redea.terminal.link import Names, Report
+from redea.text import one_line
 from redea.views.branches import Branch, branches
 from redea.views.items import Item, items
 from redea.views.listing import Row, row
-from redea.views.standing import Standing
+from redea.views.standing import Status
 from redea.views.stats import Stats, Tally
-from redea.views.text import one_line
 
 _Limit = Annotated[int, Meta(ge=1, le=1000)]
 _SNAPSHOT = 200  # events
@@ -71,7 +71,7 @@ class Overview(Struct):
     drivable: bool  # by this token, on this server
     steps: int
     subagents: list[Subagent]
-    standing: Standing
+    standing: Status
 
 
 @route("GET", "/v1/sessions/{id}")
@@ -80,7 +80,7 @@ async def get_session(call: Call) -> Overview:
     service, session = call.service, call.session
     standing, folded = await service.standing(session), await service.host.folded(session)
     state, ledger = folded.state, folded.ledger
-    first = await service.world.store.read(session, 0, 4)
+    first = await service.services.store.read(session, 0, 4)
     status: str = state.ended.outcome if state.ended else "crashed" if state.running else "idle"
     if standing.busy and state.running:
         status = "waiting" if state.approvals else "running"
@@ -143,7 +143,7 @@ async def read_log(call: Call, query: LogPaging) -> list[e.Event]:
             return []
         after = max(after, parts[0].start - 1)
         limit = min(limit, parts[0][-1] - after)
-    found = await call.service.world.store.read(call.session, after, limit)
+    found = await call.service.services.store.read(call.session, after, limit)
     return [seen_by(call.token, event) for event in found]
 
 
@@ -158,7 +158,7 @@ class Transcript(Struct):
 
 
 async def _transcript(call: Call, until: int) -> Transcript:
-    store = call.service.world.store
+    store = call.service.services.store
     ledger = (await call.service.host.folded(call.session)).ledger
     head = min(await store.head(call.session), ledger.seq)
     until = min(until, head) or head
@@ -233,7 +233,7 @@ class Diff(Struct):
 @route("GET", "/v1/sessions/{id}/diff", driver=True)
 async def get_diff(call: Call) -> Diff:
     """The session's own changes as a patch, with secrets redacted."""
-    patch, warnings = await patch_of(call.service.world, call.session, redacted=True)
+    patch, warnings = await patch_of(call.service.services, call.session, redacted=True)
     return Diff(patch.decode(errors="backslashreplace"), warnings)
 
 
@@ -245,7 +245,7 @@ class At(Struct):
 async def get_output(call: Call, query: At) -> str:
     """All the output of a call or a job, by the `seq` of its result."""
     # Blobs are never named by digest: files are kept unredacted in the same store.
-    store = call.service.world.store
+    store = call.service.services.store
     match await store.read(call.session, query.seq - 1, 1):
         case [e.ToolResult(output=None) as result]:
             return result.text

@@ -24,7 +24,7 @@ from redea.settings.declare import Settings
 from redea.terminal.link import Names, Report
 from redea.views.listing import Row
 from redea.views.rewinds import Preview
-from redea.views.standing import Standing
+from redea.views.standing import Status
 from redea.views.stats import Stats
 
 T = TypeVar("T")
@@ -52,16 +52,16 @@ class RemoteLink:
         self._base = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}/v1"
         self._headers = {"authorization": f"Bearer {secret}", "content-type": "application/json"}
         self._http = HttpTransport(Settings({SILENCE_TIMEOUT.key: _SILENCE}), environ)
-        self._fresh: Standing | None = None
+        self._fresh: Status | None = None
         self._drafts: dict[str, tuple[Json, asyncio.Event]] = {}
-        self._known: dict[str, Standing] = {}
+        self._known: dict[str, Status] = {}
         self._prompted: set[str] = set()
 
     async def connect(self) -> bool:
         """Whether this token can start sessions."""
         me = await self._ask("/me", Json, repeat=False)
         self.session = self.session or me["token"]["session"]
-        self._fresh = msgspec.convert(me["new_session"], Standing | None)
+        self._fresh = msgspec.convert(me["new_session"], Status | None)
         return self._fresh is not None
 
     async def aclose(self) -> None:
@@ -165,7 +165,7 @@ class RemoteLink:
             after = page[-1].seq
         return found
 
-    async def standing(self, session: str) -> Standing:
+    async def standing(self, session: str) -> Status:
         if (draft := self._drafts.get(session)) and (fresh := self._fresh):
             chosen = draft[0]
             return replace(
@@ -178,7 +178,7 @@ class RemoteLink:
         try:
             found = await self._ask(self._at(session), Json, repeat=session not in self._known)
             given = {**found["standing"], "afar": True, "watching": not found["drivable"]}
-            self._known[session] = msgspec.convert(given, Standing, str_keys=True)
+            self._known[session] = msgspec.convert(given, Status, str_keys=True)
         except RedeaError as error:  # the terminal outlasts a restart of the server
             if not (session in self._known and _may_pass(error)):
                 raise

@@ -77,7 +77,7 @@ class Route:
         if "{id}" in self.path:
             if not await _covers(call, check_id(call.session)):
                 raise Refusal(403, f"This token is for session {call.token.session} alone.")
-            if not await call.service.world.store.head(call.session):
+            if not await call.service.services.store.head(call.session):
                 raise Refusal(404, f"There is no session {call.session}.")
 
 
@@ -90,7 +90,7 @@ async def _covers(call: Call, session: str) -> bool:
     seen = set()
     while call.token.session not in (None, session):
         seen.add(session)
-        first = await call.service.world.store.read(session, 0, 1)
+        first = await call.service.services.store.read(session, 0, 1)
         session = first[0].parent_session if first and isinstance(first[0], SessionStarted) else ""
         if not session or session in seen:
             return False

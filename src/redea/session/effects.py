@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from redea.session.events import Event, Outcome
-from redea.session.state import Progress
+from redea.session.state import CallState
 
 
 class Record(Struct, frozen=True):
@@ -17,7 +17,7 @@ class Ask(Struct, frozen=True):
 class Execute(Struct, frozen=True):
     """Carry these calls out, all at once."""
 
-    calls: list[Progress]
+    calls: list[CallState]
 
 
 class Recover(Struct, frozen=True):

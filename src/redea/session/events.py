@@ -11,7 +11,17 @@ from msgspec import Struct
 from redea.session.direction import Frame, Hook, Ruling
 from redea.session.facts import Fact
 from redea.session.files import Change
-from redea.session.messages import Call, Image, Json, Reasoning, Status, Stop, Text, ToolSpec, Usage
+from redea.session.messages import (
+    Call,
+    Image,
+    Json,
+    Reasoning,
+    ResultStatus,
+    Stop,
+    Text,
+    ToolSpec,
+    Usage,
+)
 
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]
@@ -200,7 +210,7 @@ class ToolSuspended(Base, frozen=True, tag="tool_suspended"):
 class ToolResult(Base, frozen=True, tag="tool_result"):
     call: str
     name: str
-    status: Status
+    status: ResultStatus
     text: str
     images: tuple[Image, ...] = ()
     facts: tuple[Fact, ...] = ()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Json = dict[str, Any]
-Status = Literal["ok", "error", "denied", "cancelled", "unknown"]
+ResultStatus = Literal["ok", "error", "denied", "cancelled", "unknown"]
 Stop = Literal["end", "length", "refusal", "pause"]
 
 
@@ -45,7 +45,7 @@ class Image(Struct, frozen=True):
 class Result(Struct, frozen=True):
     call: str
     name: str
-    status: Status
+    status: ResultStatus
     text: str
     images: tuple[Image, ...] = ()
     seq: int = 0

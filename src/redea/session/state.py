@@ -22,7 +22,7 @@ from redea.session.history import History
 from redea.session.messages import Call, Json, Message, Result, User
 
 
-class Progress(Struct):
+class CallState(Struct):
     """How far one call of the latest reply has come."""
 
     call: Call
@@ -107,7 +107,7 @@ class State(Struct):
     futile: int = 0  # compactions in a row that left the window too full
     just_compacted: bool = False
 
-    calls: list[Progress] = field(default_factory=list)
+    calls: list[CallState] = field(default_factory=list)
     approvals: dict[int, ApprovalRequested] = field(default_factory=dict)  # pending, by `seq`
     grants: list[str] = field(default_factory=list)
     seen: dict[str, str] = field(default_factory=dict)
@@ -133,8 +133,8 @@ class State(Struct):
         return {n: job for n, job in self.jobs.items() if job.origin.agent and not job.end}
 
     @property
-    def open_calls(self) -> list[Progress]:
+    def open_calls(self) -> list[CallState]:
         return [progress for progress in self.calls if progress.result is None]
 
-    def progress(self, call: str) -> Progress | None:
+    def progress(self, call: str) -> CallState | None:
         return next((p for p in self.open_calls if p.call.id == call), None)

@@ -29,8 +29,8 @@ from redea.terminal.modes import Modes
 from redea.terminal.names import Lists
 from redea.terminal.rows import Rows, cut, plain
 from redea.terminal.screen import Screen
-from redea.views.standing import Standing
-from redea.views.text import one_line
+from redea.text import one_line
+from redea.views.standing import Status
 
 _SLASH = re.compile(r"/([\w:.-]+)(?:\s+(.*))?", re.S)
 _REPLAYED_EVENTS, _REPLAYED_PROMPTS = 80, 3
@@ -66,7 +66,7 @@ async def run_terminal(
 class Terminal:
     def __init__(self, link: Link, screen: Screen) -> None:
         self.link, self.screen, self.session = link, screen, ""
-        self.standing = Standing("", "", "", False, "", 1)
+        self.standing = Status("", "", "", False, "", 1)
         self.feed, self.modes, self._lists = Feed(screen), Modes(self), Lists(self)
         self._tasks: set[asyncio.Task[None]] = set()
         self._following: list[asyncio.Task[None]] = []
@@ -193,7 +193,7 @@ class Terminal:
                 async with asyncio.timeout(_TICK if moving else None):
                     await self._stale.wait()
 
-    def _follow(self, before: Standing) -> None:
+    def _follow(self, before: Status) -> None:
         now = self.standing
         self._busy_since = (self._busy_since or time.monotonic()) if self.busy else 0.0
         self.modes.observe()

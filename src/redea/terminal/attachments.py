@@ -4,8 +4,8 @@ import os
 import re
 
 from redea.errors import RedeaError
+from redea.files import read_regular
 from redea.session.messages import Image
-from redea.workspace.text import read_regular
 
 _MENTION = re.compile(r'(?:^|\s)@(?:"([^"\n]+)"|(\S+))')
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")

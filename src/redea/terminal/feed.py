@@ -16,9 +16,9 @@ from redea.session.messages import Call, Reasoning
 from redea.terminal import blocks
 from redea.terminal.markdown import Markdown
 from redea.terminal.rows import ACCENT, TONES, Rows, cut, hung, indented, plain
+from redea.text import duration
 from redea.tools.output import readable
 from redea.views.calls import describe
-from redea.views.text import duration
 from redea.views.transcript import Transcript
 
 _KEPT = 1200  # characters of live output or reasoning

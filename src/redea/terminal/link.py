@@ -12,7 +12,7 @@ from redea.session.commands import Command
 from redea.session.events import Event
 from redea.views.listing import Row
 from redea.views.rewinds import Preview
-from redea.views.standing import Standing
+from redea.views.standing import Status
 from redea.views.stats import Stats
 
 # A drawing of the branches, a patch, three tables, and the conversation as a document.
@@ -40,7 +40,7 @@ class Link(Protocol):
     async def events(self, session: str, after: int) -> list[Event]:
         """The events so far on the present branch."""
 
-    async def standing(self, session: str) -> Standing:
+    async def standing(self, session: str) -> Status:
         """Asked after each burst of events, and a few times a second while the session is busy."""
 
     async def stats(self, session: str) -> Stats: ...

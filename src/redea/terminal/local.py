@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Mapping
 
 from msgspec.structs import replace
 
+from redea.config.loading import REGISTRY
 from redea.directors.settings import GOAL, PLAN
-from redea.engine.configuration import REGISTRY
 from redea.engine.dispatching import is_due
 from redea.engine.folding import Folded, branch
 from redea.engine.host import Host
@@ -19,6 +19,7 @@ from redea.inference import catalog
 from redea.inference.contract import Delta
 from redea.inference.settings import MODEL
 from redea.journal.contract import Owned, events
+from redea.project.markdown import find_commands
 from redea.sandbox.settings import BACKEND
 from redea.session.commands import Command, Interrupt, Prompt, Set
 from redea.session.events import Event
@@ -30,9 +31,8 @@ from redea.terminal import reports
 from redea.terminal.link import Names, Report
 from redea.views.listing import Row
 from redea.views.rewinds import Preview
-from redea.views.standing import Standing, progress
+from redea.views.standing import Status, progress
 from redea.views.stats import Stats, Tally
-from redea.workspace.markdown import find_commands
 
 
 class _Draft:
@@ -46,13 +46,13 @@ class _Draft:
 class LocalLink:
     def __init__(self, host: Host, name: str | None = None) -> None:
         """The host should linger. `name` is for the first new session."""
-        self._host, self._world, self._name = host, host.world, name
+        self._host, self._services, self._name = host, host.services, name
         self._drafts: dict[str, _Draft] = {}
         self._in_order = asyncio.Lock()
         self._known: tuple[object, Settings] | None = None
 
     async def new(self) -> str:
-        session, self._name = self._name or self._world.new_id(), None
+        session, self._name = self._name or self._services.new_id(), None
         self._drafts[session] = _Draft(self._host.options)
         return session
 
@@ -60,7 +60,7 @@ class LocalLink:
         folded = await self._host.folded(session)
         state = folded.state
         if folded.ledger.task:  # workers run it, and need only be told of a message that waits
-            mail = await commands_for(self._world.store, session)
+            mail = await commands_for(self._services.store, session)
             steers = any(isinstance(command, Prompt) and not command.queue for command in mail)
             if steers and state.outcome == "interrupted":
                 await self._host.resume(session)
@@ -108,11 +108,13 @@ class LocalLink:
 
     async def events(self, session: str, after: int) -> list[Event]:
         ledger = (await self._folded(session)).ledger
-        return [x async for x in branch(self._world.store, session, ledger, ledger.seq, after)]
+        return [x async for x in branch(self._services.store, session, ledger, ledger.seq, after)]
 
     def _work_out(self, state: State, options: Options) -> Settings:
-        settings = settings_of(self._world, state, workspace_of(state, options), options).settings
-        catalog.resolve(settings[MODEL] or "", settings, self._world.environ)
+        settings = settings_of(
+            self._services, state, workspace_of(state, options), options
+        ).settings
+        catalog.resolve(settings[MODEL] or "", settings, self._services.environ)
         return settings
 
     def _settings(self, session: str, folded: Folded) -> Settings:
@@ -128,10 +130,10 @@ class LocalLink:
     def _workspace(self, state: State) -> str:
         return state.workspace or workspace_of(state, self._host.options)
 
-    async def standing(self, session: str) -> Standing:
+    async def standing(self, session: str) -> Status:
         folded = await self._folded(session)
         state, settings = folded.state, self._settings(session, folded)
-        chosen = Standing(
+        chosen = Status(
             self._workspace(state),
             state.epoch.model if state.epoch else settings[MODEL] or "",
             mode_of(settings),
@@ -149,15 +151,15 @@ class LocalLink:
     async def _is_busy(self, session: str, folded: Folded) -> bool:
         state = folded.state
         if folded.ledger.task:
-            mail = await commands_for(self._world.store, session)
-            return is_due(state, mail, self._world.now())
+            mail = await commands_for(self._services.store, session)
+            return is_due(state, mail, self._services.now())
         if self._host.is_busy(session):
             return True
-        return state.running and await self._world.store.owner(session) is not None
+        return state.running and await self._services.store.owner(session) is not None
 
     async def stats(self, session: str) -> Stats:
         tally = Tally()
-        async for event in events(self._world.store, session):
+        async for event in events(self._services.store, session):
             tally.add(event)
         return tally.result((await self._folded(session)).state)
 
@@ -165,22 +167,22 @@ class LocalLink:
         folded = await self._folded(session)
         settings, workspace = self._settings(session, folded), self._workspace(folded.state)
         if topic == "permissions":
-            return reports.permissions(self._world, settings, workspace, folded.state)
+            return reports.permissions(self._services, settings, workspace, folded.state)
         if topic == "mcp":
-            return reports.servers(self._world, settings, workspace)
+            return reports.servers(self._services, settings, workspace)
         if topic == "settings":
             return reports.changed_settings(settings)
         if not folded.ledger.seq:
             raise RedeaError("Nothing has happened in this session yet.")
-        return await reports.of_the_log(self._world, session, folded.ledger, topic)
+        return await reports.of_the_log(self._services, session, folded.ledger, topic)
 
     async def names(self, session: str, kind: Names) -> dict[str, str]:
-        folded, places = await self._folded(session), self._world.places
+        folded, places = await self._folded(session), self._services.paths
         workspace = self._workspace(folded.state)
         if kind == "settings":
             return {key: setting.description for key, setting in sorted(REGISTRY.items())}
         if kind == "models":
-            return reports.models(self._world, self._settings(session, folded))
+            return reports.models(self._services, self._settings(session, folded))
         if kind == "files":
             return dict.fromkeys(await asyncio.to_thread(reports.paths, workspace), "")
         files = find_commands(workspace, places.home, places.config)
@@ -189,7 +191,7 @@ class LocalLink:
     async def sessions(self) -> list[Row]:
         from redea.engine.listing import latest
 
-        return await latest(self._world.store, self._workspace(State()))
+        return await latest(self._services.store, self._workspace(State()))
 
     async def rewind(
         self, session: str, to: int, *, conversation: bool, files: bool, preview: bool
@@ -204,5 +206,5 @@ class LocalLink:
 
         if session in self._drafts:
             raise RedeaError("Nothing has happened in this session yet.")
-        await forking.fork(self._world, session, None, name := self._world.new_id(), None)
+        await forking.fork(self._services, session, None, name := self._services.new_id(), None)
         return name

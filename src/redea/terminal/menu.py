@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from redea.terminal.rows import ACCENT, Rows, cut, hung, plain
-from redea.views.text import one_line
+from redea.text import one_line
 
 _SHOWN = 8
 

@@ -6,9 +6,9 @@ from collections import deque
 
 import msgspec
 
-from redea.engine import trust
+from redea.config import trust
 from redea.engine.opening import mode_of
-from redea.engine.world import World
+from redea.engine.world import Services
 from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.journal.contract import events
@@ -17,14 +17,14 @@ from redea.sandbox.settings import BACKEND
 from redea.session.ledger import Ledger
 from redea.session.state import State
 from redea.settings.declare import Settings
-from redea.views.text import one_line, table
+from redea.text import one_line, table
 
 _PATHS = 50_000
 _UNLISTED = {".git", "node_modules", ".venv", "__pycache__"}
 
 
-def permissions(world: World, settings: Settings, workspace: str, state: State) -> str:
-    saved = trust.saved_rules(world.places, workspace)
+def permissions(services: Services, settings: Settings, workspace: str, state: State) -> str:
+    saved = trust.saved_rules(services.paths, workspace)
     rows = {
         "Mode": ["read-only" if state.direction.read_only else mode_of(settings)],
         "Sandbox": [settings[BACKEND]],
@@ -36,16 +36,16 @@ def permissions(world: World, settings: Settings, workspace: str, state: State) 
         "Allowed for good": saved,
     }
     listed = table([[title, ", ".join(items) or "-"] for title, items in rows.items()])
-    where = trust.rules_file(world.places, workspace)
+    where = trust.rules_file(services.paths, workspace)
     return f"{listed}\nTo take a saved rule back, edit {where}." if saved else listed
 
 
-def servers(world: World, settings: Settings, workspace: str) -> str:
-    from redea.extensions.mcp.config import PROJECT_FILE, find_entries
+def servers(services: Services, settings: Settings, workspace: str) -> str:
+    from redea.mcp.config import PROJECT_FILE, find_entries
 
     project = trust.gated_files(workspace).get(PROJECT_FILE)
-    entries, warnings = find_entries(settings, workspace, world.places.config, project)
-    trusted, rows = trust.is_trusted(world.places, workspace), []
+    entries, warnings = find_entries(settings, workspace, services.paths.config, project)
+    trusted, rows = trust.is_trusted(services.paths, workspace), []
     for name, entry in entries.items():
         waits = not trusted and entry.origin == os.path.join(workspace, PROJECT_FILE)
         rows.append([name, "needs trust" if waits else "on" if entry.on else "off", entry.origin])
@@ -58,29 +58,29 @@ def changed_settings(settings: Settings) -> str:
     return table([[key, one_line(msgspec.json.encode(v).decode(), 200)] for key, v in values])
 
 
-def models(world: World, settings: Settings) -> dict[str, str]:
+def models(services: Services, settings: Settings) -> dict[str, str]:
     found = {settings[MODEL] or "": "in use"}
-    for provider in catalog.listing(settings, world.environ):
+    for provider in catalog.listing(settings, services.environ):
         if provider.default_model and (provider.key_set or not provider.key_env):
             why = f"{provider.key_env[0]} is set" if provider.key_env else "needs no key"
             found.setdefault(f"{provider.provider}/{provider.default_model}", why)
     return found
 
 
-async def of_the_log(world: World, session: str, ledger: Ledger, topic: str) -> str:
+async def of_the_log(services: Services, session: str, ledger: Ledger, topic: str) -> str:
     from redea.engine.changes import patch_of
     from redea.views.branches import branches, draw
 
     if topic == "tree":
-        return draw(branches([x async for x in events(world.store, session)], ledger))
+        return draw(branches([x async for x in events(services.store, session)], ledger))
     if topic != "diff":
-        from redea.engine.housekeeping.exporting import export
+        from redea.maintenance.exporting import export
 
         await export(
-            world, session, file := io.BytesIO(), "html" if topic == "html" else "markdown"
+            services, session, file := io.BytesIO(), "html" if topic == "html" else "markdown"
         )
         return file.getvalue().decode()
-    patch, warnings = await patch_of(world, session, redacted=True)
+    patch, warnings = await patch_of(services, session, redacted=True)
     return "\n".join([*warnings, patch.decode(errors="backslashreplace")]).strip("\n")
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.style import Style
 from rich.text import Text
 
-from redea.views.text import safe
+from redea.text import safe
 
 Rows = list[Text]
 ACCENT = "cyan"

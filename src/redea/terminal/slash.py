@@ -17,8 +17,8 @@ from redea.terminal.code import diff_rows
 from redea.terminal.link import Report
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import ACCENT, hung, indented, plain
+from redea.text import dollars, duration, one_line, table
 from redea.views.standing import MODES
-from redea.views.text import dollars, duration, one_line, table
 
 if TYPE_CHECKING:
     from redea.terminal.app import Terminal

@@ -8,8 +8,8 @@ from rich.text import Text
 from redea import __version__
 from redea.session.budget import count
 from redea.terminal.rows import ACCENT, Rows, cut, plain, spread
-from redea.views.standing import Standing
-from redea.views.text import dollars, duration, one_line
+from redea.text import dollars, duration, one_line
+from redea.views.standing import Status
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MODE_STYLES = {"auto": "green", "ask": "yellow", "plan": ACCENT, "read-only": "blue"}
@@ -24,7 +24,7 @@ def short(path: str) -> str:
     return f"~{path[len(home) :]}" if f"{path}/".startswith(f"{home}/") else path
 
 
-def banner(standing: Standing, width: int) -> Rows:
+def banner(standing: Status, width: int) -> Rows:
     boxed = standing.sandbox != "none"
     box = plain(f"{standing.sandbox} sandbox", "dim") if boxed else plain("no sandbox", "yellow")
     rows = [
@@ -35,14 +35,14 @@ def banner(standing: Standing, width: int) -> Rows:
     return [cut(plain("▌ ", ACCENT) + row, width) for row in rows]
 
 
-def activity(standing: Standing, status: str, seconds: float, width: int) -> Text:
+def activity(standing: Status, status: str, seconds: float, width: int) -> Text:
     doing = next((todo.text for todo in standing.todos if todo.status == "doing"), "")
     label = cut(plain(one_line(status or doing or "Working", 200), ACCENT), max(width - 32, 12))
     clock = plain(f"  {duration(int(seconds))} · esc to interrupt", "dim")
     return cut(plain(f"{spinner()} ", ACCENT) + label + clock, width)
 
 
-def footer(standing: Standing, mode: str, cache_hits: float | None, width: int) -> Text:
+def footer(standing: Status, mode: str, cache_hits: float | None, width: int) -> Text:
     left = plain(f"  {mode} mode", _MODE_STYLES.get(mode, ""))
     used = standing.tokens / standing.window
     jobs = sum(not job.ending for job in standing.jobs)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from redea.errors import RedeaError, UsageError
 from redea.session.events import UserMessage
 from redea.terminal.menu import Menu, Option
+from redea.text import duration
 from redea.views.rewinds import describe_rewind
-from redea.views.text import duration
 
 if TYPE_CHECKING:
     from redea.terminal.app import Terminal

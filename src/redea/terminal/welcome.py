@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Sequence
 
-from redea.engine import trust
-from redea.engine.configuration import configure
-from redea.engine.world import World
+from redea.config import trust
+from redea.config.loading import configure
+from redea.engine.world import Services
+from redea.files import decode
 from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.settings.layers import Layer
@@ -13,18 +14,17 @@ from redea.terminal.blocks import note
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import hung, plain
 from redea.terminal.screen import Screen
-from redea.workspace.text import decode
 
 _SHOWN = 20_000  # characters of each file
 
 
 async def ask_for_trust(
-    world: World, workspace: str, layers: Sequence[Layer], screen: Screen
+    services: Services, workspace: str, layers: Sequence[Layer], screen: Screen
 ) -> None:
     files = trust.gated_files(workspace)
-    if not files or trust.is_trusted(world.places, workspace, files):
+    if not files or trust.is_trusted(services.paths, workspace, files):
         return
-    withheld = configure(world.places, world.environ, workspace, {}, layers).warnings
+    withheld = configure(services.paths, services.environ, workspace, {}, layers).warnings
     if list(files) == [trust.CONFIG] and not withheld:
         return
     bar = plain("  │ ", "yellow")
@@ -39,21 +39,26 @@ async def ask_for_trust(
         await screen.choose(Menu("Trust these project files?", options, note=why, unasked=True))
         == 1
     ):
-        trust.trust(world.places, workspace, files)
+        trust.trust(services.paths, workspace, files)
 
 
-def explain_model(world: World, workspace: str, layers: Sequence[Layer], screen: Screen) -> None:
+def explain_model(
+    services: Services, workspace: str, layers: Sequence[Layer], screen: Screen
+) -> None:
     """Once for each model that redea, and not the user, has chosen."""
-    settings = configure(world.places, world.environ, workspace, {}, layers).settings
+    settings = configure(services.paths, services.environ, workspace, {}, layers).settings
     if settings[MODEL]:
         return
-    name, told = catalog.pick_model(settings, world.environ), world.places.data / "explained-model"
+    name, told = (
+        catalog.pick_model(settings, services.environ),
+        services.paths.data / "explained-model",
+    )
     with contextlib.suppress(OSError):
         if told.read_bytes() == name.encode():
             return
-    providers = catalog.listing(settings, world.environ)
+    providers = catalog.listing(settings, services.environ)
     chosen = next(provider for provider in providers if provider.chosen)
-    if keys := [variable for variable in chosen.key_env if world.environ.get(variable)]:
+    if keys := [variable for variable in chosen.key_env if services.environ.get(variable)]:
         why = f"Using {name}, because {keys[0]} is set."
     else:
         usual = [p.key_env[0] for p in providers if p.default_model and p.key_env][:3]
@@ -62,7 +67,9 @@ def explain_model(world: World, workspace: str, layers: Sequence[Layer], screen:
             f"on this machine, and it is far weaker than a hosted model. For one of those, set "
             f"{', '.join(usual)} or another key that `redea models` lists."
         )
-    how = f'/model changes it for a session, and model = "…" in {world.places.config_file} for all.'
+    how = (
+        f'/model changes it for a session, and model = "…" in {services.paths.config_file} for all.'
+    )
     screen.print(note(f"{why}\n{how}", "", screen.width))
     with contextlib.suppress(OSError):
         told.write_bytes(name.encode())

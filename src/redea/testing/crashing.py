@@ -9,8 +9,8 @@ from typing import Any
 
 from redea.api.blocking import block_on
 from redea.api.harness import Harness, Result, Task
-from redea.engine.places import find_places
-from redea.engine.world import World
+from redea.config.paths import find_paths
+from redea.engine.world import Services
 from redea.journal.contract import Batch, Lease, StoreError
 from redea.journal.sqlite import SqliteStore
 
@@ -82,11 +82,11 @@ class _Doomed(Harness):
         super().__init__(**options)
         self._crash = crash
 
-    async def _world(self) -> World:
+    async def _services(self) -> Services:
         environ = {**os.environ, "REDEA_HOME": self._crash._home}
         store = await _DyingStore.open(Path(self._crash._home))
         store.crash = self._crash
-        return World(store, find_places(environ), environ)
+        return Services(store, find_paths(environ), environ)
 
 
 def crashes() -> Iterator[Crash]:

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from redea.sandbox.contract import Sandbox
 from redea.session.events import EffectClass, Event
 from redea.session.facts import Fact, Shown
-from redea.session.messages import Image, Json, Status, ToolSpec
+from redea.session.messages import Image, Json, ResultStatus, ToolSpec
 from redea.settings.declare import Settings
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Suspended(Exception):
 
 class Outcome(Struct, frozen=True):
     text: str
-    status: Status = "ok"
+    status: ResultStatus = "ok"
     facts: tuple[Fact, ...] = ()
     images: tuple[Image, ...] = ()
     alerts: tuple[str, ...] = ()  # what the user must be told as well

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from redea.session import events as e
 from redea.session.ledger import Ledger
-from redea.views.text import one_line
+from redea.text import one_line
 
 
 class Branch(Struct):

@@ -6,7 +6,7 @@ import msgspec
 
 from redea.session.events import ToolResult, ToolStarted
 from redea.session.messages import Call, Json
-from redea.views.text import one_line
+from redea.text import one_line
 
 _TELLING = (
     "command",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from redea.views.text import fenced, safe
+from redea.text import fenced, safe
 from redea.views.transcript import Tone
 
 _SPEAKERS = {"user_message": "User", "assistant_message": "Assistant"}

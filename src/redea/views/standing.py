@@ -23,7 +23,7 @@ class JobRow(Struct, frozen=True):
     ending: str  # empty while it runs
 
 
-class Standing(Struct, frozen=True):
+class Status(Struct, frozen=True):
     workspace: str
     model: str
     mode: str  # as chosen; plan mode is read-only whatever this says
@@ -50,7 +50,7 @@ class Standing(Struct, frozen=True):
 
 
 def progress(state: State, ledger: Ledger) -> dict[str, object]:
-    """The fields of a `Standing` that come from the log alone."""
+    """The fields of a `Status` that come from the log alone."""
     jobs = state.jobs.items()
     goals = (frame.state.get("goal", "") for frame in state.direction.stack if frame.name == "Goal")
     return {

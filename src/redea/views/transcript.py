@@ -9,8 +9,8 @@ from redea.session import events as e
 from redea.session.budget import count
 from redea.session.facts import Planned
 from redea.session.messages import Call
+from redea.text import one_line
 from redea.views.calls import describe
-from redea.views.text import one_line
 
 Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]
 _MARKS = {"open": "☐", "doing": "◐", "done": "☑"}

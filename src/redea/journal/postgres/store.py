@@ -9,7 +9,7 @@ from typing import Self
 
 from redea.errors import UsageError
 from redea.journal import contract, files, reading, records
-from redea.journal.contract import Batch, Lease, Letter, Listing, Spool, StoreError
+from redea.journal.contract import Batch, InboxEntry, Lease, Listing, Spool, StoreError
 from redea.journal.postgres import bucket, formats
 from redea.journal.postgres.address import Address
 from redea.journal.postgres.blobs import Blobs
@@ -180,7 +180,7 @@ class PostgresStore:
             await self._call("send", *letter, self._me.id, *await self._blobs.staged(blobs))
         )
 
-    async def inbox(self, session: str) -> list[Letter]:
+    async def inbox(self, session: str) -> list[InboxEntry]:
         query = (
             f"SELECT body, fence FROM redea.inbox WHERE session = {_NUMBER} AND body IS NOT NULL"
             " ORDER BY number"

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from redea.session import events as e
 from redea.session import facts
 from redea.session.fold.conversation import release, tell
-from redea.session.messages import Assistant, Call, Result, Results, Status, Text
-from redea.session.state import Direction, Job, Progress, State, Step
+from redea.session.messages import Assistant, Call, Result, Results, ResultStatus, Text
+from redea.session.state import CallState, Direction, Job, State, Step
 
 _CUT_OFF = (
     "Not run: your reply reached the output limit before this call was complete. "
@@ -54,7 +54,7 @@ def on_proposal(state: State, event: e.Proposed) -> None:
 
 
 def _propose(state: State, calls: list[Call], seq: int) -> None:
-    state.calls = [Progress(call, seq, index) for index, call in enumerate(calls)]
+    state.calls = [CallState(call, seq, index) for index, call in enumerate(calls)]
     stack = state.direction.stack
     state.direction = Direction(stack, state.direction.installed, next=len(stack) - 1)
 
@@ -122,7 +122,7 @@ def on_result(state: State, event: e.ToolResult) -> None:
     _close(state, progress, result)
 
 
-def _close(state: State, progress: Progress, result: Result) -> None:
+def _close(state: State, progress: CallState, result: Result) -> None:
     progress.result, progress.running = result, False
     if state.approvals:
         state.approvals = {n: r for n, r in state.approvals.items() if r.call != result.call}
@@ -137,7 +137,7 @@ def on_settlement(state: State, event: e.Settled) -> None:
     tell(state, event.text, event.seq)
     for step in state.steps.values():
         if step.call.id == event.call and step.result:
-            status: Status = "ok" if event.happened else "cancelled"
+            status: ResultStatus = "ok" if event.happened else "cancelled"
             step.result = replace(step.result, status=status, text=event.note, output=None)
 
 

@@ -1,0 +1,59 @@
+"""What the user has decided about a project: that its files may be obeyed, and saved rules."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from redea.config.paths import Paths
+from redea.errors import UsageError
+from redea.files import decode, read_settings_file, write_settings_file
+from redea.session.files import digest_of
+from redea.settings import toml
+
+CONFIG = ".redea/config.toml"
+
+
+def gated_files(workspace: str) -> dict[str, bytes]:
+    """The project's files that could run code on the host or widen access."""
+    root = Path(workspace)
+    paths = [root / CONFIG, root / ".mcp.json", *sorted(root.glob(".redea/extensions/**/*.py"))]
+    contents = {str(path.relative_to(root)): read_settings_file(path) for path in paths}
+    return {name: data for name, data in contents.items() if data is not None}
+
+
+def _fingerprint(files: dict[str, bytes]) -> bytes:
+    lines = (f"{digest_of(files[name])} {name!a}\n" for name in sorted(files))
+    return "".join(lines).encode()
+
+
+def is_trusted(folders: Paths, workspace: str, read: Mapping[str, bytes] | None = None) -> bool:
+    """Pass files as they were read, so that they cannot change between check and use."""
+    if (known := read_settings_file(folders.project(workspace) / "trusted")) is None:
+        return False
+    return known == _fingerprint({**gated_files(workspace), **(read or {})})
+
+
+def trust(folders: Paths, workspace: str, files: dict[str, bytes]) -> None:
+    write_settings_file(folders.project(workspace) / "trusted", _fingerprint(files))
+
+
+def rules_file(folders: Paths, workspace: str) -> Path:
+    return folders.project(workspace) / "rules.toml"
+
+
+def saved_rules(folders: Paths, workspace: str) -> list[str]:
+    path = rules_file(folders, workspace)
+    try:
+        rules = toml.parse(decode(read_settings_file(path) or b"")).get("allow", [])
+        return msgspec.convert(rules, list[str])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise UsageError(f"{path} must hold `allow`, a list of rules: {error}.") from None
+
+
+def save_rules(folders: Paths, workspace: str, rules: Iterable[str]) -> None:
+    every = dict.fromkeys([*saved_rules(folders, workspace), *rules])
+    lines = [
+        f"  {msgspec.json.encode(rule).decode()},\n".replace("\x7f", "\\u007f") for rule in every
+    ]
+    write_settings_file(rules_file(folders, workspace), f"allow = [\n{''.join(lines)}]\n".encode())

@@ -1,0 +1,140 @@
+"""The servers that the user's file, the project's .mcp.json and the settings name."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from redea.errors import UsageError
+from redea.files import decode, read_settings_file, write_settings_file
+from redea.mcp.settings import OFF, SERVERS, Server
+from redea.settings.declare import Settings
+
+PROJECT_FILE = ".mcp.json"
+_TYPES = ("", "stdio", "http", "streamablehttp", "sse")
+_STRING_OR_SLOPPINESS = r'(?s)("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[]}])'
+
+
+class Entry(Struct, frozen=True):
+    server: Server
+    origin: str
+    on: bool
+
+
+def user_file(config: Path) -> Path:
+    return config / "mcp.json"
+
+
+def find_servers(
+    settings: Settings, workspace: str, config: Path, project_json: bytes | None
+) -> tuple[dict[str, Server], list[str]]:
+    """The servers that are on, and warnings. Pass the project's file only if it is trusted."""
+    entries, warnings = find_entries(settings, workspace, config, project_json)
+    return {name: entry.server for name, entry in entries.items() if entry.on}, warnings
+
+
+def find_entries(
+    settings: Settings, workspace: str, config: Path, project_json: bytes | None
+) -> tuple[dict[str, Entry], list[str]]:
+    entries: dict[str, Entry] = {}
+    warnings: list[str] = []
+    project = Path(workspace, PROJECT_FILE)
+    for origin, given, raw in _declared(settings, config, project, project_json, warnings):
+        try:
+            name, server = plain_name(given), checked(raw)
+        except ValueError as error:
+            warnings.append(f"{origin}: the MCP server `{given[:60]}` was left out: {error}.")
+            continue
+        if origin == str(project) and not server.cwd:
+            server = replace(server, cwd=workspace)
+        off = any(fnmatchcase(n, pattern) for pattern in settings[OFF] for n in (name, given))
+        entries[name] = Entry(server, origin, not (off or server.disabled))
+    return dict(sorted(entries.items())), warnings
+
+
+def _declared(
+    settings: Settings, config: Path, project: Path, project_json: bytes | None, warnings: list[str]
+) -> Iterator[tuple[str, str, object]]:
+    """Weakest first."""
+    for path in (user_file(config), project):
+        try:
+            document = _parse(path, project_json) if path == project else read_document(path)
+        except UsageError as error:
+            warnings.append(str(error))
+            continue
+        yield from ((str(path), name, raw) for name, raw in document["mcpServers"].items())
+    yield from ((SERVERS.key, name, server) for name, server in settings[SERVERS].items())
+
+
+def plain_name(given: str) -> str:
+    """A name that rules can spell, and that leaves `mcp__server__tool` one reading."""
+    if not (name := re.sub(r"[^A-Za-z0-9.-]+", "_", given)[:64].strip("_")):
+        raise ValueError("its name needs ASCII letters or digits")
+    return name
+
+
+def checked(raw: object) -> Server:
+    """Raises ValueError."""
+    try:
+        server = msgspec.convert(_as_text(raw), Server, strict=False)
+        msgspec.json.encode(server)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ValueError(str(error)) from None
+    if re.sub("[-_]", "", server.type.lower()) not in _TYPES:
+        raise ValueError(f"its type must be stdio, http or sse, not `{server.type[:40]}`")
+    if bool(server.command) == bool(server.url) and not server.disabled:
+        raise ValueError("it needs either `command` or `url`")
+    if server.url and not re.match(r"(?i)https?://|\$\{", server.url):
+        raise ValueError("its url must begin with https:// or http://")
+    return server
+
+
+def _as_text(raw: object) -> object:
+    """People write ports and switches without quotes, and null for nothing."""
+    if not isinstance(raw, dict):
+        return raw
+
+    def text(value: object) -> object:
+        return json.dumps(value) if isinstance(value, int | float) else value
+
+    entry = {key: value for key, value in raw.items() if value is not None}
+    if isinstance(args := entry.get("args"), list):
+        entry["args"] = [text(value) for value in args]
+    for key in ("env", "headers"):
+        if isinstance(table := entry.get(key), dict):
+            entry[key] = {name: text(value) for name, value in table.items()}
+    return entry
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    return _parse(path, read_settings_file(path))
+
+
+def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
+    if not (text := decode(data or b"")).strip():
+        return {"mcpServers": {}}
+    for _ in range(2):  # a comment may stand between a comma and its bracket
+        text = re.sub(_STRING_OR_SLOPPINESS, lambda m: m[1] or "\n" * m[0].count("\n"), text)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}. Correct it.") from None
+    if document == {}:
+        return {"mcpServers": {}}
+    if not isinstance(document, dict) or not isinstance(document.get("mcpServers"), dict):
+        raise UsageError(f'{path} must look like {{"mcpServers": {{"NAME": …}}}}. Correct it.')
+    return document
+
+
+def write_document(path: Path, document: dict[str, Any], new_mode: int) -> None:
+    path = Path(os.path.realpath(path))
+    text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+    mode = path.stat().st_mode & 0o777 if path.exists() else new_mode
+    write_settings_file(path, text.encode(errors="backslashreplace"), mode)

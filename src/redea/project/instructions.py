@@ -1,0 +1,78 @@
+"""AGENTS.md and CLAUDE.md: the user's own, and those above and inside the workspace."""
+
+import os
+from pathlib import Path
+
+from redea.context.prompt import Instructions
+from redea.files import decode, read_regular
+
+LIMIT = 65_536
+_NAMES = ("AGENTS.md", "CLAUDE.md")
+
+
+class LeftOut(Exception):
+    """Why a file is not used."""
+
+
+def find_instructions(workspace: str, config: Path) -> tuple[list[Instructions], list[str]]:
+    """The files, outermost first, and warnings about those that were cut or left out."""
+    found, warnings = [], []
+    for folder in dict.fromkeys([config, *reversed(Path(workspace).parents), Path(workspace)]):
+        path = next((folder / n for n in _NAMES if os.path.isfile(folder / n)), None)
+        if path is None:
+            continue
+        try:
+            if folder != config and (objection := _objection(path, workspace)):
+                warnings.append(f"{path} was left out: {objection}.")
+                continue
+            data = read_regular(path, LIMIT + 1) or b""
+        except OSError as error:
+            warnings.append(f"{path} was left out: {error.strerror}.")
+            continue
+        if len(data) > LIMIT:
+            warnings.append(f"Only the first {LIMIT // 1024} KB of {path} are used. Shorten it.")
+        if text := decode(data[:LIMIT]).strip():
+            found.append(Instructions(str(path), text))
+    return found, warnings
+
+
+def _objection(path: Path, workspace: str) -> str | None:
+    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
+    target = path.resolve()
+    if path.is_symlink() and not (target.is_relative_to(path.parent) and target.suffix == ".md"):
+        return "it is a link to something other than a Markdown file in or below its folder"
+    if target.stat().st_uid not in (0, os.getuid(), os.stat(workspace).st_uid):
+        return "it belongs to another user"
+    return None
+
+
+def nested_instructions(workspace: str, path: str) -> list[Instructions]:
+    """Those in the folders strictly below the workspace and down to `path`, outermost first."""
+    folder, touched = Path(workspace), Path(os.path.normpath(os.path.join(workspace, path)))
+    if not touched.is_relative_to(folder):
+        return []
+    found = []
+    for part in touched.relative_to(folder).parts:
+        folder /= part
+        files = (folder / name for name in _NAMES)
+        if (file := next(filter(os.path.isfile, files), None)) is None:
+            continue
+        try:
+            data = read_markdown(file, workspace)
+        except LeftOut:
+            continue
+        if text := decode(data[:LIMIT]).strip():
+            cut = "\n[The file goes on. Read it for the rest.]" if len(data) > LIMIT else ""
+            found.append(Instructions(str(file), text + cut))
+    return found
+
+
+def read_markdown(path: Path, within: str | None) -> bytes:
+    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
+    target = Path(os.path.realpath(path))
+    if within and not (target.is_relative_to(os.path.realpath(within)) and target.suffix == ".md"):
+        raise LeftOut("it is a link to something other than a Markdown file in the project")
+    try:
+        return read_regular(target, LIMIT + 1) or b""
+    except OSError as error:
+        raise LeftOut(error.strerror) from None

@@ -1,0 +1,71 @@
+"""What any release has written must open for ever."""
+
+import gzip
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from redea.engine.folding import load
+from redea.engine.replay import replay
+from redea.journal import database
+from redea.journal.postgres import formats
+from redea.journal.postgres.store import PostgresStore
+from redea.journal.sqlite import SqliteStore
+from redea.maintenance import archive
+from redea.maintenance.importing import import_archive
+from redea.maintenance.sweeping import sweep_blobs
+from redea.session.commands import Command
+from redea.session.events import Event
+from tests.support.stores import batch, said
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+async def assert_whole(store, sessions):
+    assert await store.check() == [] and len(await store.sessions()) == sessions
+    for listing in await store.sessions():
+        assert {check.verdict async for check in replay(store, listing.id)} == {"matches"}
+    assert (await load(store, "first")).state.answer == "Done."
+    assert await sweep_blobs(store, dry=True) == {}
+
+
+@pytest.mark.parametrize("number", range(1, database.FORMAT + 1))
+async def test_a_store(tmp_path, number):
+    data = gzip.decompress((FIXTURES / f"store-{number}.db.gz").read_bytes())
+    (tmp_path / "journal.db").write_bytes(data)
+    store = await SqliteStore.open(tmp_path)
+    await assert_whole(store, sessions=4)
+    await store.close()
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("number", range(1, formats.FORMAT + 1))
+async def test_a_postgres_store(postgres, tmp_path, number):
+    url = postgres.new_database()
+    postgres.sql(url, gzip.decompress((FIXTURES / f"postgres-{number}.sql.gz").read_bytes()))
+    store = await PostgresStore.open(url, tmp_path, {})
+    await assert_whole(store, sessions=4)
+    assert [letter.command.text for letter in await store.inbox("fork")] == ["Go on."]
+    more = batch(said(await store.head("fork") + 1), session="fork", taken={"waiting"})
+    await store.append(await store.acquire("fork", "me"), more)
+    assert await store.mail() == {}
+    await store.close()
+
+
+@pytest.mark.parametrize("number", range(1, archive.FORMAT + 1))
+async def test_an_archive(services, tmp_path, number):
+    folder = tmp_path / "files"
+    await import_archive(services, str(FIXTURES / f"archive-{number}.redea"), folder=str(folder))
+    await assert_whole(services.store, sessions=2)
+    assert (folder / "link").read_text() == "two\n" and (folder / "child.txt").exists()
+
+
+@pytest.mark.parametrize(("name", "union"), [("events", Event), ("commands", Command)])
+def test_every_kind_keeps_its_fields(name, union):
+    """The stores lack the rarer kinds. Lines may be added to these files, but never changed."""
+    lines = (FIXTURES / f"{name}.jsonl").read_text().splitlines()
+    for line in lines:
+        again = json.loads(msgspec.json.encode(msgspec.json.decode(line, type=union)))
+        assert json.loads(line).keys() <= again.keys()
