@@ -13,7 +13,7 @@ from redea.maintenance.archive import BadArchive, Writer
 from redea.maintenance.importing import import_archive
 from redea.session import events as e
 from redea.session import facts
-from redea.session.direction import Frame, Ruling
+from redea.session.events import Frame, Ruling
 from redea.session.files import Change, Version, digest_of
 from redea.session.messages import Call
 from tests.support.cli import say

@@ -12,7 +12,7 @@ import trustme
 
 from redea.server.app import ROUTES
 from redea.session import events as e
-from redea.session.direction import Frame, Ruling
+from redea.session.events import Frame, Ruling
 from redea.session.facts import Stored
 from redea.session.files import Change, Version
 from redea.session.messages import Call, Reasoning

@@ -16,8 +16,8 @@ from redea.engine.trying import try_sandbox
 from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.wire import require_key
-from redea.session.budget import count
 from redea.settings.declare import Settings
+from redea.text import count
 from redea.views.transcript import Line, Tone
 
 _SHOWN = 20

@@ -5,9 +5,8 @@ import sys
 from redea.cli.progress import Progress, is_terminal
 from redea.engine.folding import Folded
 from redea.engine.log import Log
-from redea.session.budget import count
 from redea.session.events import RunEnded
-from redea.text import dollars, duration, safe
+from redea.text import count, dollars, duration, safe
 from redea.views.transcript import Line
 
 STATUSES = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
@@ -37,7 +36,7 @@ def report(
         progress.show(
             Line("warning", f"Still unknown: {started.summary}\n  Once you know: {settle}")
         )
-    facts = [ended.outcome, count(ledger.steps, "step"), duration(ledger.seconds)]
-    facts += [dollars(ledger.cost)] if ledger.cost else []
+    facts = [ended.outcome, count(ledger.spent.steps, "step"), duration(ledger.spent.seconds)]
+    facts += [dollars(ledger.spent.cost)] if ledger.spent.cost else []
     facts.append(f"session {session}" if ended.outcome == "done" else f"redea resume {session}")
     progress.show(Line("quiet", " · ".join(facts)))

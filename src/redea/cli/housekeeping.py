@@ -24,7 +24,7 @@ from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.maintenance import collecting, exporting, importing, purging
 from redea.maintenance.secret import LONGEST
-from redea.session.budget import count
+from redea.text import count
 
 
 @command(

@@ -23,8 +23,7 @@ from redea.mcp.settings import Server
 from redea.mcp.tool import McpServers
 from redea.mcp.variables import literal_secrets
 from redea.policy.redaction import Redactor
-from redea.session.budget import count
-from redea.text import one_line, table
+from redea.text import count, one_line, table
 
 _ADD = "Use `redea mcp add NAME URL` or `redea mcp add NAME -- COMMAND [ARGUMENT…]`."
 

@@ -23,8 +23,7 @@ from redea.engine import replay as replaying
 from redea.engine.folding import Folded, branch, load
 from redea.engine.listing import latest
 from redea.journal.contract import events
-from redea.session.budget import count
-from redea.text import dollars, duration, one_line, table
+from redea.text import count, dollars, duration, one_line, table
 from redea.views.branches import branches, draw
 from redea.views.stats import Stats, Tally
 from redea.views.transcript import Line, Transcript

@@ -56,14 +56,14 @@ async def config(args: Arguments) -> int:
         found = {
             s.key: {
                 "value": settings[s],
-                "origin": settings.origin(s),
+                "origin": settings.origin(s).label,
                 "description": s.description,
             }
             for s in chosen
         }
         print(as_json(found))
         return 0
-    rows = [[s.key, _value(settings[s]), settings.origin(s)] for s in chosen]
+    rows = [[s.key, _value(settings[s]), settings.origin(s).label] for s in chosen]
     say(table([["SETTING", "VALUE", "FROM"], *rows]))
     if len(chosen) == 1:
         say(f"\n{chosen[0].description}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -20,9 +20,8 @@ from redea.mcp import settings as mcp
 from redea.policy import settings as policy
 from redea.sandbox import settings as sandbox
 from redea.session import settings as session
-from redea.settings import toml
 from redea.settings.declare import Setting, Settings
-from redea.settings.layers import Layer, Registry, Typed, merge
+from redea.settings.layers import Layer, Registry, Typed, merge, parse_toml
 from redea.tools import settings as tools
 from redea.tracing import settings as tracing
 from redea.workspace import settings as recording
@@ -51,6 +50,7 @@ REGISTRY: Registry = {
 class Configuration(Struct, frozen=True):
     settings: Settings
     warnings: list[str]
+    wishes: Mapping[str, Any] = {}
 
 
 def configure(
@@ -67,14 +67,16 @@ def configure(
     settings, withheld = merge(
         REGISTRY,
         [
-            _file_layer(folders.config_file, read_settings_file(folders.config_file), trusted=True),
-            _file_layer(project, data, trusted=trusted),
+            _file_layer(
+                folders.config_file, read_settings_file(folders.config_file), "other", trusted=True
+            ),
+            _file_layer(project, data, "project", trusted=trusted),
             *(
-                Layer(f"${s.env}", {s.key: Typed(environ[s.env])})
+                Layer(f"${s.env}", {s.key: Typed(environ[s.env])}, "other")
                 for s in REGISTRY.values()
                 if s.env and environ.get(s.env)
             ),
-            Layer("the session", recorded),
+            Layer("the session", recorded, "other"),
             *given,
         ],
     )
@@ -84,9 +86,11 @@ def configure(
     return Configuration(settings, [warning] if withheld else [])
 
 
-def _file_layer(path: Path, data: bytes | None, *, trusted: bool) -> Layer:
+def _file_layer(
+    path: Path, data: bytes | None, kind: Literal["project", "other"], *, trusted: bool
+) -> Layer:
     try:
-        return Layer(str(path), toml.parse(decode(data or b"")), trusted)
+        return Layer(str(path), parse_toml(decode(data or b"")), kind, trusted)
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct or remove it.") from None
 
@@ -96,7 +100,7 @@ def recordable(settings: Settings) -> dict[str, Any]:
 
     def lasts(setting: Setting[Any]) -> bool:
         harmless = setting.accumulates or setting.guard(setting.default, settings[setting])
-        by_project = settings.origin(setting).endswith(f"/{CONFIG}")
+        by_project = settings.origin(setting).kind == "project"
         return setting.recorded and (harmless or not by_project)
 
     values = {key: value for key, value in settings.values.items() if lasts(REGISTRY[key])}

@@ -9,7 +9,7 @@ from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.files import decode, read_settings_file, write_settings_file
 from redea.session.files import digest_of
-from redea.settings import toml
+from redea.settings.layers import parse_toml
 
 CONFIG = ".redea/config.toml"
 
@@ -45,7 +45,7 @@ def rules_file(folders: Paths, workspace: str) -> Path:
 def saved_rules(folders: Paths, workspace: str) -> list[str]:
     path = rules_file(folders, workspace)
     try:
-        rules = toml.parse(decode(read_settings_file(path) or b"")).get("allow", [])
+        rules = parse_toml(decode(read_settings_file(path) or b"")).get("allow", [])
         return msgspec.convert(rules, list[str])
     except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} must hold `allow`, a list of rules: {error}.") from None

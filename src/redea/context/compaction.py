@@ -4,9 +4,9 @@ from msgspec import Struct
 
 from redea.context.truncation import fit
 from redea.session.history import BYTES_PER_TOKEN, History, compacted, size, weigh
+from redea.session.limits import COMPACT_AT
 from redea.session.messages import Assistant, Message, Results, User
 from redea.session.state import State
-from redea.session.window import THRESHOLD
 
 # Shares of the window. All that is kept must be cached anew, and brings the next compaction
 # nearer, so little is.
@@ -38,11 +38,11 @@ def choose_cut(state: State, window: int, *, asked: bool) -> Cut:
 
     masked = compacted(history.messages, keep_from, "", trimmed)
     after = history.tokens(sum(map(weigh, masked)))
-    room = window * THRESHOLD - after
+    room = window * COMPACT_AT - after
     if not asked and after <= window * _AFTER_MASKING and room >= _STEPS_OF_ROOM * _step(history):
         return Cut(keep_from, trimmed, summarise=False)
     kept = history.tokens(first + sum(map(weigh, masked[start:])))
-    if kept > window * (THRESHOLD - _RECENT) and not state.open_calls:
+    if kept > window * (COMPACT_AT - _RECENT) and not state.open_calls:
         # The last step alone is too large. What the user has just said stays, if it can be sent.
         unseen = [m for m in tail if isinstance(m, User) and m.seq > history.accepted]
         fits = history.tokens(first + sum(map(weigh, unseen))) < window * (1 - _RECENT)

@@ -7,7 +7,7 @@ import msgspec
 
 from redea.directors import contract as c
 from redea.errors import RedeaError
-from redea.session.direction import Frame, Hook, Ruling
+from redea.session.events import Frame, Hook, Ruling
 from redea.session.messages import Json
 
 

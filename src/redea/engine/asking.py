@@ -13,7 +13,7 @@ from redea.engine.world import Services
 from redea.inference.contract import Delta, ProviderError, Reply
 from redea.session.events import Alert, AssistantMessage, RequestFailed
 from redea.session.messages import Call, Reasoning, Text
-from redea.session.remedies import QUOTA_PAUSE, pause
+from redea.session.retries import QUOTA_PAUSE, backoff
 
 
 async def ask(services: Services, log: Log, models: Models, requests: Requests) -> None:
@@ -65,7 +65,7 @@ def _failure(
     failure, now = error.failure, services.now()
     if failure == "transient" and (error.retry_after or 0) > QUOTA_PAUSE:
         failure = "quota"
-    retry_at = now + pause(failure, attempt, error.retry_after, services.chance())
+    retry_at = now + backoff(failure, attempt, error.retry_after, services.chance())
     return RequestFailed(
         failure, str(error), request, retry_at, error.window, error.seq, now - began
     )

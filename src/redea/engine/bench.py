@@ -23,7 +23,7 @@ from redea.project.markdown import find_skills
 from redea.sandbox.contract import Sandbox
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.session.events import Notice, ToolStarted
-from redea.session.window import output_budget, window
+from redea.session.limits import output_budget, window
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Tool
 from redea.tools.jobs import Jobs

@@ -54,7 +54,7 @@ class CallContext:
 
     def _show(self, tail: bytes) -> None:
         # Not for a job, long after its call.
-        if not self.call or self._bench.log.state.progress(self.call):
+        if not self.call or self._bench.log.state.open_call(self.call):
             self._bench.log.observer.delta(
                 Delta("output", tail.decode(errors="replace"), self.call)
             )

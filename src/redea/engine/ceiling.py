@@ -94,7 +94,7 @@ class Ceiling:
             f"A task cannot go beyond the worker's settings, which hold for: {', '.join(refused)}."
         )
         return Configuration(
-            Settings(values, origins, recordable(wishes)), [warning] if refused else []
+            Settings(values, origins), [warning] if refused else [], recordable(wishes)
         )
 
     def _with_check(self, command: str) -> str:

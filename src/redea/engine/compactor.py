@@ -14,8 +14,8 @@ from redea.policy.settings import ASK, DENY
 from redea.session.commands import Compact
 from redea.session.events import IMPORTED, Alert, Compaction, CompactionUndone, Notice, UserMessage
 from redea.session.history import compacted, weigh
+from redea.session.limits import COMPACT_AT, DEFAULT_WINDOW, window
 from redea.session.messages import Usage, User
-from redea.session.window import ASSUMED, THRESHOLD, window
 from redea.settings.declare import Settings
 
 
@@ -54,7 +54,7 @@ class Compactor:
                 event,
                 tokens_before=history.tokens(),
                 tokens_after=remaining,
-                enough=remaining <= tokens * THRESHOLD,
+                enough=remaining <= tokens * COMPACT_AT,
                 actor=asked.actor if asked else "",
                 seconds=self._services.now() - began,
             )
@@ -102,7 +102,9 @@ class Compactor:
         assert epoch is not None
         current = self._models.chosen if epoch.model.startswith(IMPORTED) else epoch.model
         names = self._models.summarisers(current)
-        reader = min([tokens, *(self._models.profile(name).window or ASSUMED for name in names)])
+        reader = min(
+            [tokens, *(self._models.profile(name).window or DEFAULT_WINDOW for name in names)]
+        )
         replies = []
         for piece in summary.pieces(entries, goal, focus, tokens, reader):
             while names and (reply := await self._attempt(names[0], piece)) is None:

@@ -25,9 +25,9 @@ from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.session import effects as fx
 from redea.session import events as e
-from redea.session.budget import out_of_time
 from redea.session.commands import Prompt
 from redea.session.decide import decide
+from redea.session.limits import out_of_time
 from redea.text import duration
 from redea.tracing.settings import tracer_for
 

@@ -16,11 +16,18 @@ from redea.engine.models import Models
 from redea.engine.toolbox import Toolbox
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import ProviderError
-from redea.session.direction import Frame, Hook, Ruling
-from redea.session.events import ApprovalRequested, Directed, SideRequest, Stacked
+from redea.session.events import (
+    ApprovalRequested,
+    Directed,
+    Frame,
+    Hook,
+    Ruling,
+    SideRequest,
+    Stacked,
+)
 from redea.session.files import digest_of
+from redea.session.limits import window
 from redea.session.messages import Assistant, Call, Results, User
-from redea.session.window import window
 from redea.tools.contract import Suspended
 
 _DEEPEST = 32
@@ -131,7 +138,7 @@ class _Turn:
     def __init__(self, bench: Bench, models: Models, name: str, hook: Hook) -> None:
         self._bench, self._models, self._name, self._hook = bench, models, name, hook
         self._state = bench.log.state
-        self.answer, self.steps = self._state.answer, bench.log.ledger.steps
+        self.answer, self.steps = self._state.answer, bench.log.ledger.spent.steps
 
     @property
     def prompt(self) -> str:

@@ -14,7 +14,6 @@ from redea.errors import UsageError
 from redea.journal.contract import Store
 from redea.session.commands import (
     Approve,
-    Chore,
     Command,
     Deny,
     Interrupt,
@@ -22,6 +21,7 @@ from redea.session.commands import (
     Resume,
     Set,
     Settle,
+    UserCommand,
 )
 from redea.session.effects import End
 from redea.session.events import Alert, RunEnded, RunStarted, Submitted
@@ -68,7 +68,7 @@ def is_due(state: State, mail: Sequence[Command], now: float) -> bool:
         decided = any(isinstance(command, Approve | Deny | Settle) for command in mail)
         return decided or bool(resumes) or (ended.wake_at is not None and ended.wake_at <= now)
     # A message does not restart a run that failed or was stopped: it may have been meant for it.
-    work = [command for command in mail if isinstance(command, Prompt | Chore | Set)]
+    work = [command for command in mail if isinstance(command, Prompt | UserCommand | Set)]
     return len(work) > len(resumes) and state.outcome in (None, "done")
 
 

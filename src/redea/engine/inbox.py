@@ -14,7 +14,6 @@ from redea.journal.contract import Fenced, InboxEntry, Store, StoreError
 from redea.project.markdown import expand, find_commands
 from redea.session.commands import (
     Approve,
-    Chore,
     Command,
     Deny,
     Interrupt,
@@ -22,6 +21,7 @@ from redea.session.commands import (
     Resume,
     Set,
     Settle,
+    UserCommand,
 )
 from redea.session.events import Alert, ApprovalDecided, ToolResult, UserMessage
 from redea.text import one_line
@@ -112,7 +112,7 @@ class Inbox:
         ):
             log.after_commit(lambda: self._bench.gate.answer(decided))
 
-    async def take(self, *, prompts: bool = True) -> Chore | Set | None:
+    async def take(self, *, prompts: bool = True) -> UserCommand | Set | None:
         """Between effects. Returns the first command that takes time to carry out."""
         for letter in await letters(self._services, self._log):
             await self._take_urgent(letter)
@@ -123,7 +123,7 @@ class Inbox:
                 return command
             elif state.open_calls or state.crashed:
                 continue
-            elif isinstance(command, Chore):
+            elif isinstance(command, UserCommand):
                 return command
             elif isinstance(command, Prompt) and prompts and not command.queue:
                 self.say(command)

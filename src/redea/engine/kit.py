@@ -18,7 +18,7 @@ from redea.engine.opening import Options, settings_of, workspace_of
 from redea.engine.toolbox import Toolbox
 from redea.engine.world import Services
 from redea.errors import UsageError
-from redea.session.commands import Chore, Compact, Set, Shell
+from redea.session.commands import Compact, Set, Shell, UserCommand
 from redea.session.events import Alert, ApprovalWithdrawn, Configured
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
@@ -40,6 +40,7 @@ class Kit:
         workspace = workspace_of(log.state, options)
         found = settings_of(services, log.state, workspace, options)
         self.settings, self.warnings = found.settings, found.warnings
+        self._wishes = found.wishes
         self.models = self._checked_models(self.settings)
         self.bench = Bench(services, log, self.settings, workspace, options)
         self.toolbox = Toolbox(self.bench)
@@ -73,7 +74,7 @@ class Kit:
             for request in list(log.state.approvals.values()):
                 if request.call and not (request.relay and self._recorded is not None):
                     log.record(ApprovalWithdrawn(request.seq))
-        wishes = dict(self.settings.wishes)
+        wishes = dict(self._wishes)
         if (values, wishes) != (log.state.settings, log.state.wishes):
             log.record(Configured(values, wishes))
         self._recorded = self._log.state.settings
@@ -85,8 +86,8 @@ class Kit:
 
     def asked_for_again(self) -> list[str]:
         """The Directors that finish, and that these flags name once more."""
-        given = {layer.origin for layer in self._options.layers}
-        return [name for name, on in FINISHING.items() if self.settings.origin(on) in given]
+        given = {layer.label for layer in self._options.layers}
+        return [name for name, on in FINISHING.items() if self.settings.origin(on).label in given]
 
     @property
     def may_change_mode(self) -> bool:
@@ -120,7 +121,9 @@ class Kit:
         values = self.settings.values.items()
         passing = Layer("this run", {k: v for k, v in values if not REGISTRY[k].recorded})
         options = replace(self._options, layers=[passing, *layers])
-        return settings_of(self._services, self._log.state, self.bench.workspace, options).settings
+        found = settings_of(self._services, self._log.state, self.bench.workspace, options)
+        self._wishes = found.wishes
+        return found.settings
 
     async def _adopt(self, settings: Settings) -> None:
         models, old = self._checked_models(settings), self.settings.values
@@ -141,7 +144,7 @@ class Kit:
         await end_jobs(self.bench, "was killed when the sandbox was set up anew")
         await self.bench.close_box()
 
-    async def obey(self, command: Chore | Set) -> None:
+    async def obey(self, command: UserCommand | Set) -> None:
         from redea.engine import chores
 
         if isinstance(command, Set):

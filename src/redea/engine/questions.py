@@ -30,7 +30,7 @@ class Question(Struct):
 def ask_tool(bench: Bench) -> Tool:
     async def plan(ctx: Context, asked: Question) -> Action:
         async def run() -> Outcome:
-            progress = bench.log.state.progress(ctx.call)
+            progress = bench.log.state.open_call(ctx.call)
             assert progress and progress.decision
             return Outcome(f"The user answered: {progress.decision.reason or 'yes'}")
 

@@ -24,9 +24,9 @@ from redea.policy.settings import MODE
 from redea.sandbox.contract import Exit
 from redea.sandbox.settings import HIDE
 from redea.session import events as e
-from redea.session.budget import exhausted
 from redea.session.commands import Prompt
 from redea.session.effects import End
+from redea.session.limits import exhausted
 from redea.session.messages import ToolSpec
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended, Tool
@@ -284,7 +284,7 @@ class _Link:
     def report(self) -> None:
         parent, child = self._parent, self.child
         assert child is not None
-        spent = child.ledger.steps, child.ledger.cost
+        spent = child.ledger.spent.steps, child.ledger.spent.cost
         if parent.ledger.children.get(self._name) != spent:
             parent.record(e.ChildSpent(self._name, *spent))
         pending = child.state.approvals

@@ -5,8 +5,8 @@ import math
 from collections.abc import Awaitable, Callable
 
 from redea.engine.log import Log
-from redea.session.budget import out_of_time, time_left
 from redea.session.effects import End
+from redea.session.limits import out_of_time, time_left
 from redea.settings.declare import Settings
 
 INTERRUPTED = End("interrupted", "The run was interrupted.")

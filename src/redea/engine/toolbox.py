@@ -58,7 +58,7 @@ class Toolbox:
     def _refuse_changed_extensions(self) -> None:
         """The agent can edit a file in its workspace, and an extension runs outside the sandbox."""
         bench, kin = self._bench, self._bench.options.lineage
-        named_again = bench.settings.origin(EXTENSIONS) in ("--extension", "--set", "An argument")
+        named_again = bench.settings.origin(EXTENSIONS).kind == "caller"
         if named_again and not (kin or self._was_loaded):
             return
         known = kin.extensions if kin else bench.log.state.extensions

@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from redea.directors.contract import Turn
-from redea.session.direction import Frame, Hook, Ruling
+from redea.session.events import Frame, Hook, Ruling
 from redea.session.facts import Fact
 from redea.session.messages import Call
 from redea.tools.contract import Context, Outcome, Tool

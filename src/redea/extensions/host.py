@@ -16,7 +16,7 @@ from redea.extensions.adapter import BRIEF, Attendant, adapt, invocation, stored
 from redea.extensions.contract import Extensions, Offer
 from redea.extensions.pool import Pool
 from redea.extensions.settings import EXT
-from redea.session.direction import Frame, Hook, Ruling
+from redea.session.events import Frame, Hook, Ruling
 from redea.session.facts import Fact, Stored
 from redea.session.files import digest_of
 from redea.session.messages import Call, Json

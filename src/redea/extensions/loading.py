@@ -19,7 +19,7 @@ from redea.extensions import declare, failures
 from redea.extensions.messages import Catalog, Load, Source
 from redea.extensions.options import Values
 from redea.extensions.signatures import Declared
-from redea.session.direction import Frame
+from redea.session.events import Frame
 
 DEADLINE = 300.0
 _PACKAGE = "redea_extensions"

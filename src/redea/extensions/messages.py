@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from redea.session.direction import Frame, Hook, Ruling
+from redea.session.events import Frame, Hook, Ruling
 from redea.session.messages import Json, ToolSpec
 
 Role = Literal["plan", "run", "reconcile", "before_call", "after_call", "command"]

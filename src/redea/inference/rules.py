@@ -18,7 +18,7 @@ from redea.inference import profile
 from redea.inference.profile import Api, Profile
 from redea.memo import memoized
 from redea.session.messages import Json
-from redea.settings import toml
+from redea.settings.layers import parse_toml
 
 DATA = Path(__file__).parent / "data"
 APIS = get_args(Api)
@@ -115,7 +115,7 @@ def bundled() -> Table:
 def _packed(paths: Iterable[Path]) -> bytes:
     table = Table({}, [])
     for path in paths:
-        document = toml.parse(path.read_text("utf-8"))
+        document = parse_toml(path.read_text("utf-8"))
         providers, rules = document.get("providers", {}), document.get("rules", [])
         table = table.extended(path.name, providers, rules, by_user=False)
     rows = {name: msgspec.structs.astuple(provider) for name, provider in table.providers.items()}

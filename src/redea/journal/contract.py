@@ -127,6 +127,9 @@ class Store(Protocol):
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
         """False if a command with this id was sent before."""
 
+    async def was_sent(self, session: str, command: str) -> bool:
+        """Whether a command with this id was ever sent, even if it has left the inbox."""
+
     async def inbox(self, session: str) -> list[InboxEntry]: ...
 
     async def await_mail(self, lease: Lease) -> None:

@@ -15,6 +15,7 @@ import msgspec
 from redea.session.commands import Command
 from redea.session.events import Damaged, Event
 from redea.session.files import digest_of
+from redea.session.upgrades import upgraded
 
 E = TypeVar("E", bound=msgspec.Struct)
 
@@ -54,7 +55,7 @@ def unpack(session: str, record: Record) -> Event:
         body = body if body.startswith(b"{") else zlib.decompress(body)
         event = _decoder(body[: body.find(b",")])(body)
         if event.seq == record.seq:
-            return event
+            return upgraded(event)
     return Damaged(str(record.kind), seq=record.seq, parent=record.seq - 1 or None)
 
 

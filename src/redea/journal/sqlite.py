@@ -181,6 +181,10 @@ class SqliteStore:
             bell.ring(self._bell_path(session))
         return added
 
+    async def was_sent(self, session: str, command: str) -> bool:
+        query = "SELECT 1 FROM inbox WHERE session = ? AND id = ?"
+        return bool(await self._db.rows(query, await self._number(session), command))
+
     async def inbox(self, session: str) -> list[InboxEntry]:
         query = (
             "SELECT body, fence FROM inbox INDEXED BY waiting"

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from redea.engine.dispatching import as_history
 from redea.inference.profile import Profile
 from redea.session import events as e
-from redea.session.direction import Frame
+from redea.session.events import Frame
 from redea.session.facts import Backgrounded, Fact, Planned
 from redea.session.files import digest_of
 

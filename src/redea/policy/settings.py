@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from redea.settings.declare import Setting, always
+from redea.settings.declare import Setting, always, subset
 
 Mode = Literal["read-only", "ask", "auto"]
 
@@ -43,6 +43,7 @@ ALLOW: Setting[tuple[str, ...]] = Setting(
     (),
     'Rules for what needs no approval in ask mode, such as "git status" or "edit(src/**)".',
     check=_check_rules,
+    guard=subset,
 )
 ASK: Setting[tuple[str, ...]] = Setting(
     "policy.ask",

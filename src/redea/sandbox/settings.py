@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from redea.sandbox.hosts import PRESETS, Allowlist
-from redea.settings.declare import Setting, always, lower
+from redea.settings.declare import Setting, always, lower, subset
 
 Backend = Literal["native", "command", "none"]
 
@@ -33,10 +33,6 @@ def variables(values: tuple[str, ...]) -> None:
     for value in values:
         if not re.fullmatch(r"[\w*]+|\w+=[^\0]*", value):
             raise ValueError(f"give NAME, PREFIX_* or NAME=VALUE, not {value!r}")
-
-
-def subset(current: tuple[str, ...], wanted: tuple[str, ...]) -> bool:
-    return set(wanted) <= set(current)
 
 
 def smaller(current: str, wanted: str) -> bool:

@@ -96,7 +96,7 @@ async def get_session(call: Call) -> Overview:
         one_line(row(session, first, first, None).prompt, 200),
         state.parent_session or None,
         drivable,
-        ledger.steps,
+        ledger.spent.steps,
         [Subagent(name, *spent) for name, spent in ledger.children.items()],
         standing,
     )

@@ -14,7 +14,7 @@ from redea.server.host import ServerHost
 from redea.server.records import Records
 from redea.server.streams import Streams
 from redea.session.events import ApprovalRequested, Event
-from redea.session.window import window
+from redea.session.limits import window
 from redea.settings.declare import Settings
 from redea.terminal.local import LocalLink
 from redea.text import one_line

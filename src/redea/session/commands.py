@@ -1,4 +1,4 @@
-"""What actors can ask of a session. Commands wait in its inbox until its owner takes them."""
+"""What clients can ask of a session. A command waits in the inbox until the owner takes it."""
 
 from msgspec import Struct
 
@@ -33,6 +33,8 @@ class Deny(_Base, frozen=True, tag="deny"):
 
 
 class Settle(_Base, frozen=True, tag="settle"):
+    """Says whether a call with an unknown outcome took effect."""
+
     started: int
     happened: bool
     note: str = ""
@@ -48,9 +50,9 @@ class Set(_Base, frozen=True, tag="set"):
 
 
 class Resume(Set, frozen=True, tag="resume"):
-    """Have the fleet run the session. To a run that is under way, it only changes settings."""
+    """Asks for a run, with these settings. A run that is under way only takes the settings."""
 
-    if_waiting: bool = False
+    if_waiting: bool = False  # it counts only if the last run ended as waiting
 
 
 class Shell(_Base, frozen=True, tag="shell"):
@@ -66,5 +68,6 @@ class Slash(_Base, frozen=True, tag="slash"):
     argument: str = ""
 
 
-Chore = Compact | Shell | Slash
-Command = Prompt | Interrupt | Approve | Deny | Settle | Set | Resume | Chore
+Decision = Approve | Deny | Settle
+UserCommand = Compact | Shell | Slash  # work that a person asks for directly, between steps
+Command = Prompt | Interrupt | Decision | Set | Resume | UserCommand

@@ -1,20 +1,19 @@
-"""What happens next. Live runs and resumed ones ask the same question of the same state."""
+"""Chooses a run's next effect from its state. A resumed run needs no logic of its own."""
 
 from itertools import takewhile
 
 from redea.session import effects as fx
-from redea.session.budget import exhausted, out_of_time
 from redea.session.events import Notice, ToolResult
 from redea.session.history import BYTES_PER_TOKEN, weigh
 from redea.session.ledger import Ledger
-from redea.session.remedies import after_failure, image_excess
+from redea.session.limits import COMPACT_AT, exhausted, out_of_time, window
+from redea.session.retries import after_failure, image_excess
 from redea.session.state import State
-from redea.session.window import THRESHOLD, window
 from redea.settings.declare import Settings
 
-_MALFORMED_REPLIES = 8
-_FUTILE_COMPACTIONS = 2
-_RULINGS = 100
+_MAX_MALFORMED_REPLIES = 8
+_MAX_FUTILE_COMPACTIONS = 2
+_MAX_RULINGS = 100  # about one reply
 # For a reply that is no answer: what the model is told, how often, and what the user is told then.
 _NUDGES = {
     "empty": (
@@ -34,15 +33,18 @@ _TRY_ELSE = "Resume with a new prompt or another --model."
 
 
 def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
+    """The next thing to do. Open calls come first, then the end of the run, then a request."""
     calls = state.open_calls
-    if state.crashed or any(progress.running for progress in calls):
+    if state.crashed or any(call_state.running for call_state in calls):
         return fx.Recover()
     if calls:
-        return out_of_time(state, ledger, settings, now) or _advance(state, ledger, settings, now)
+        return out_of_time(state, ledger, settings, now) or _next_for_calls(
+            state, ledger, settings, now
+        )
     if state.direction.failure:
         return fx.End("failed", state.direction.failure)
     if state.stop == "end":
-        return _conclude(state, ledger, settings, now)
+        return _next_after_answer(state, ledger, settings, now)
     if state.workflow:
         return out_of_time(state, ledger, settings, now) or fx.Ask()
     if state.stop == "refusal":
@@ -52,23 +54,26 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
         exhausted(state, ledger, settings, now)
         or _nudge(state)
         or after_failure(state, settings, now)
-        or _make_room(state, settings)
+        or _compact_if_full(state, settings)
         or image_excess(state)
         or fx.Ask()
     )
 
 
-def _advance(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
+def _next_for_calls(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
+    """Refuse a call that may not run, run those that are ready, or wait for an approval."""
     calls = state.open_calls
-    for progress in calls:
-        call, decision = progress.call, progress.decision
-        if problem := progress.obstacle or call.problem:
+    for call_state in calls:
+        call, decision = call_state.call, call_state.decision
+        if problem := call_state.obstacle or call.problem:
             return fx.Record(ToolResult(call.id, call.name, "error", problem, malformed=True))
         if decision and not decision.approved:
             reason = f" Their reason: {decision.reason}" if decision.reason else ""
             text = f"Not run: {decision.actor} denied this call.{reason}"
             return fx.Record(ToolResult(call.id, call.name, "denied", text))
-    together = list(takewhile(lambda p: _parallel(state, p.call.name), calls)) or calls[:1]
+    together = (
+        list(takewhile(lambda p: _can_run_in_parallel(state, p.call.name), calls)) or calls[:1]
+    )
     # A subagent stops when the shared budget runs out, and would only stop again.
     paused = any(p.suspended and p.suspended.until is None for p in together)
     if paused and (spent := exhausted(state, ledger, settings, now)):
@@ -79,14 +84,14 @@ def _advance(state: State, ledger: Ledger, settings: Settings, now: float) -> fx
     return fx.Execute(ready) if ready else fx.Wait(min(due.values(), default=None))
 
 
-def _parallel(state: State, tool: str) -> bool:
+def _can_run_in_parallel(state: State, tool: str) -> bool:
     epoch = state.epoch
     allowed = epoch is not None and (epoch.effects.get(tool) == "read" or tool in epoch.parallel)
     return allowed or bool(state.workflow)
 
 
-def _conclude(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
-    """The model wants to stop. Its subagents finish first, and then the Directors have a say."""
+def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
+    """The model wants to stop. Its subagents finish first, and then the Directors are asked."""
     if state.subagents:
         return exhausted(state, ledger, settings, now) or fx.Wait()
     direction = state.direction
@@ -95,29 +100,30 @@ def _conclude(state: State, ledger: Ledger, settings: Settings, now: float) -> f
             continue
         if any(not r.call and r.name != "network" for r in state.approvals.values()):
             return fx.Wait()
-        if direction.rulings > _RULINGS:
+        if direction.rulings > _MAX_RULINGS:
             return fx.End("failed", f"The Director {direction.stack[index].name} never settles.")
         return out_of_time(state, ledger, settings, now) or fx.Direct(index)
     return fx.End("done", state.answer)
 
 
 def _nudge(state: State) -> fx.Effect | None:
+    """After a reply that was neither a call nor an answer, tell the model so, or give up."""
     if state.stop is None:
-        if state.strikes < _MALFORMED_REPLIES:
+        if state.strikes < _MAX_MALFORMED_REPLIES:
             return None
         text = f"The model sent {state.strikes} unusable replies in a row. {_TRY_ELSE}"
         return fx.End("failed", text)
-    nudge, patience, complaint = _NUDGES[state.stop]
-    if state.strikes > patience:
+    nudge, max_nudges, complaint = _NUDGES[state.stop]
+    if state.strikes > max_nudges:
         return fx.End("failed", f"{complaint} {_TRY_ELSE}")
     return fx.Record(Notice(nudge, wakes=True))
 
 
-def _make_room(state: State, settings: Settings) -> fx.Effect | None:
+def _compact_if_full(state: State, settings: Settings) -> fx.Effect | None:
     history, tokens = state.history, window(state, settings)
-    if history.tokens() <= tokens * THRESHOLD:
+    if history.tokens() <= tokens * COMPACT_AT:
         return None
-    if state.futile < _FUTILE_COMPACTIONS:
+    if state.futile < _MAX_FUTILE_COMPACTIONS:
         return None if state.just_compacted else fx.Shrink()
     first = weigh(history.messages[0]) // BYTES_PER_TOKEN
     return fx.End(

@@ -7,6 +7,8 @@ from redea.session.state import CallState
 
 
 class Record(Struct, frozen=True):
+    """Append this event to the log."""
+
     event: Event
 
 
@@ -15,13 +17,13 @@ class Ask(Struct, frozen=True):
 
 
 class Execute(Struct, frozen=True):
-    """Carry these calls out, all at once."""
+    """Run these calls, all at once."""
 
     calls: list[CallState]
 
 
 class Recover(Struct, frozen=True):
-    """Settle what started and has no result."""
+    """Find out what became of the calls that started and have no result."""
 
 
 class Shrink(Struct, frozen=True):
@@ -29,10 +31,14 @@ class Shrink(Struct, frozen=True):
 
 
 class Switch(Struct, frozen=True):
+    """Use this model for the rest of the run."""
+
     model: str
 
 
 class Sleep(Struct, frozen=True):
+    """Wait until a failed request may be tried again."""
+
     until: float
 
 
@@ -49,9 +55,15 @@ class Direct(Struct, frozen=True):
 
 
 class End(Struct, frozen=True):
+    """End the run."""
+
     outcome: Outcome
     text: str
     wake_at: float | None = None
+    shutdown: bool = False
 
+
+INTERRUPTED = End("interrupted", "The run was interrupted.")
+SHUT_DOWN = End("interrupted", "The run was told to stop.", shutdown=True)
 
 Effect = Record | Ask | Execute | Recover | Shrink | Switch | Sleep | Wait | Direct | End

@@ -1,14 +1,13 @@
 """Everything that can happen in a session.
 
-Stored events must open for ever: a field may be added with a default, but never renamed,
-removed or given another meaning.
+Events are stored, and a later release must open them. Adding a field with a default is safe. Any
+other change to a tag or a field needs a migration.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-from redea.session.direction import Frame, Hook, Ruling
 from redea.session.facts import Fact
 from redea.session.files import Change
 from redea.session.messages import (
@@ -23,14 +22,40 @@ from redea.session.messages import (
     Usage,
 )
 
+Hook = Literal["before_request", "on_stop"]
+
+
+class Frame(Struct, frozen=True, omit_defaults=True):
+    """One Director on the stack: its class name and its attributes."""
+
+    name: str
+    state: Json
+    hooks: tuple[Hook, ...]  # those that it overrides
+    read_only: bool = False
+
+
+class Ruling(Struct, frozen=True, omit_defaults=True):
+    """What a Director's hook returned, and the Director's state afterwards."""
+
+    verdict: Literal["pass", "continue", "yield", "push", "done", "fail"]
+    state: Json
+    text: str = ""  # for the model; or for the user, with "fail"
+    answer: str | None = None
+    pushed: Frame | None = None
+    tool: str | None = None
+    schema: Json | None = None
+
+
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]
 Scope = Literal["once", "session", "always"]
 
-IMPORTED = "imported/"  # before the model of an epoch from an archive, so that it names no provider
+IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches
 
 
 class Base(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """The fields of every event. `parent` is the event before it on its branch."""
+
     seq: int = 0
     parent: int | None = None
     time: float = 0.0
@@ -52,7 +77,7 @@ class SessionStarted(Base, frozen=True, tag="session_started"):
 
 
 class Submitted(Base, frozen=True, tag="submitted"):
-    """The session is the fleet's to run, on the files of this commit."""
+    """The session is a task for the fleet, to be run on the files of this commit."""
 
     repo: str
     commit: str
@@ -62,7 +87,7 @@ class Submitted(Base, frozen=True, tag="submitted"):
 
 
 class Placed(Base, frozen=True, tag="placed"):
-    """The files are about to be set up anew, so no earlier look at them counts."""
+    """The session's files are about to be rebuilt, so its recorded tree starts afresh."""
 
     worker: str
 
@@ -70,6 +95,7 @@ class Placed(Base, frozen=True, tag="placed"):
 class RunStarted(Base, frozen=True, tag="run_started"):
     workspace: str
     crashed_at: float | None = None  # when the run before was last alive, if it never ended
+    supervised: bool = False  # a server began it, and the next server goes on with it
 
 
 class RunEnded(Base, frozen=True, tag="run_ended"):
@@ -77,15 +103,21 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
     outcome: Outcome
     text: str
     wake_at: float | None = None  # when a timer that it waits for is due
+    shutdown: bool = False  # it was interrupted because its process had to stop, not by a person
 
 
 class Configured(Base, frozen=True, tag="configured"):
+    """The session's settings from here on."""
+
     values: Json
-    wishes: Json = {}  # what a task asks for, which each worker holds against its own settings
+    wishes: Json = {}  # what a task asked for; each worker grants what its own settings allow
 
 
 class Epoch(Base, frozen=True, tag="epoch"):
-    """A new beginning for requests: all that stands before the messages, rendered once."""
+    """The fixed start of every later request: the model, the system prompt and the tools.
+
+    It is rendered once and recorded, so that requests keep a cacheable prefix across restarts.
+    """
 
     reason: str
     model: str
@@ -110,21 +142,22 @@ class UserMessage(Base, frozen=True, tag="user_message"):
 
 
 class Notice(Base, frozen=True, tag="notice"):
-    """The harness speaks to the model. Of those with a topic, the latest outlives compaction."""
+    """A message from the harness to the model. The latest of each topic survives compaction."""
 
     text: str
     topic: str = ""
     version: str = ""
     wakes: bool = False  # the model must reply, even if it had finished
     shown: bool = False  # people should see all of it
+    command_output: str = ""  # of the person's own command that this reports
 
 
 class Alert(Base, frozen=True, tag="alert"):
-    """The harness speaks to the user. A topic is raised once in a session."""
+    """A message from the harness to the user. Each topic is raised once in a session."""
 
     text: str
     topic: str = ""
-    command: str = ""  # a person's own, which is about to run
+    command: str = ""  # the person's own shell command that is about to run
 
 
 class AssistantMessage(Base, frozen=True, tag="assistant_message"):
@@ -150,7 +183,7 @@ class RequestFailed(Base, frozen=True, tag="request_failed"):
 
 
 class SetAside(Base, frozen=True, tag="set_aside"):
-    """Content leaves the conversation so that the provider accepts the rest."""
+    """Content that the provider rejects is removed, so that it accepts the rest."""
 
     what: Literal["reasoning", "images", "message"]
     text: str
@@ -158,6 +191,8 @@ class SetAside(Base, frozen=True, tag="set_aside"):
 
 
 class Relay(Struct, frozen=True):
+    """Identifies a subagent's request for approval, which its parent shows in its place."""
+
     session: str
     request: int
 
@@ -189,6 +224,8 @@ class ApprovalDecided(Base, frozen=True, tag="approval_decided"):
 
 
 class ToolStarted(Base, frozen=True, tag="tool_started"):
+    """A call is about to run. This is on disk before it does anything."""
+
     call: str
     name: str
     summary: str
@@ -198,6 +235,7 @@ class ToolStarted(Base, frozen=True, tag="tool_started"):
     attempt: int = 1
     edits: tuple[str, ...] | None = None  # the only files that it can change, if that is known
     outside: bool = False  # it can act beyond the sandbox, where no rewind reaches
+    git: bool | None = None  # it may change git's own data; None only until `upgraded` has run
 
 
 class ToolSuspended(Base, frozen=True, tag="tool_suspended"):
@@ -217,16 +255,17 @@ class ToolResult(Base, frozen=True, tag="tool_result"):
     output: str | None = None  # a blob with all of the text, where `text` was cut
     malformed: bool = False
     view: Json | None = None
+    value_length: int | None = None  # where the tool's value ends and the harness's notes begin
 
 
 class Learned(Base, frozen=True, tag="learned"):
-    """Facts that come from a hook or a slash command, and so from no result."""
+    """Facts from a hook or a slash command, which have no tool result to carry them."""
 
     facts: tuple[Fact, ...]
 
 
 class Proposed(Base, frozen=True, tag="proposed"):
-    """A workflow's next steps, or its answer. It stands where a model's reply would."""
+    """A workflow's next steps, or its answer. It takes the place of a model's reply."""
 
     workflow: str
     calls: dict[int, Call] = {}  # by their place among the steps
@@ -240,7 +279,7 @@ class Mention(Struct, frozen=True):
 
 
 class Recovered(Base, frozen=True, tag="recovered"):
-    """How the calls of the latest reply stand after a crash or a lost reply."""
+    """What became of the latest reply's calls after a crash or a lost reply."""
 
     reused: tuple[Mention, ...] = ()
     repeated: tuple[Mention, ...] = ()
@@ -268,6 +307,8 @@ class JobEnded(Base, frozen=True, tag="job_ended"):
 
 
 class Connection(Base, frozen=True, tag="connection"):
+    """The sandbox's proxy allowed or refused a connection."""
+
     host: str
     port: int
     allowed: bool
@@ -309,13 +350,15 @@ class ExtensionsLoaded(Base, frozen=True, tag="extensions_loaded"):
 
 
 class Stacked(Base, frozen=True, tag="stacked"):
-    """The settings or the program changed which Directors there are."""
+    """The stack of Directors changed, because the settings or the program did."""
 
     frames: tuple[Frame, ...]
     installed: dict[str, str]  # by name, a digest of the state with which each began
 
 
 class Directed(Base, frozen=True, tag="directed"):
+    """A Director's hook returned."""
+
     name: str
     index: int
     hook: Hook
@@ -346,13 +389,13 @@ class ChildActed(Base, frozen=True, tag="child_acted"):
 
 
 class Baseline(Base, frozen=True, tag="baseline"):
-    """The workspace's whole tree. Later `files_changed` events build on it in `seq` order."""
+    """A snapshot of the workspace's tree. Later `files_changed` events amend it in `seq` order."""
 
     manifest: str
 
 
 class FilesPlanned(Base, frozen=True, tag="files_planned"):
-    """The harness is about to change files, and will finish that after any crash."""
+    """The harness is about to change these files, and will finish doing so after a crash."""
 
     by: Literal["rewind", "merge"]
     changes: tuple[Change, ...]
@@ -377,7 +420,7 @@ class RecordingFailed(Base, frozen=True, tag="recording_failed"):
 
 
 class Rewound(Base, frozen=True, tag="rewound"):
-    """With `conversation`, its parent is the target and not the event before it."""
+    """The session went back to event `to`. With `conversation`, that event is its parent."""
 
     to: int
     conversation: bool

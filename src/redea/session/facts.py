@@ -1,4 +1,4 @@
-"""What a call changes in the session's state. Facts are committed with the call's result."""
+"""The changes that a call makes to the session's state. They are committed with its result."""
 
 from typing import Any, Literal
 
@@ -45,6 +45,8 @@ class Todo(Struct, frozen=True):
 
 
 class Planned(_Fact, frozen=True, tag="planned"):
+    """The model's to-do list."""
+
     items: tuple[Todo, ...]
 
 

@@ -1,4 +1,4 @@
-"""Files as the log knows them."""
+"""Versions of files and changes to them, as events record them."""
 
 import hashlib
 from typing import Literal
@@ -14,7 +14,7 @@ class Version(Struct, frozen=True, array_like=True):
 
 
 class Change(Struct, frozen=True):
-    """A rename is a removal and a creation with the same digest."""
+    """One path before and after. A rename is a removal and a creation with the same digest."""
 
     path: str  # relative, with slashes; a byte that is not UTF-8 is NUL and two hex digits
     before: Version | None

@@ -1,4 +1,4 @@
-"""The live messages, their size, and the few ways in which they can be rewritten.
+"""The messages that the model is sent, their size, and the ways in which they are rewritten.
 
 The notes written here end up in requests, so rewording one changes the hashes that replay checks.
 """
@@ -27,8 +27,10 @@ _WORTH_MASKING = 200
 
 
 class History(Struct):
+    """The messages in the context window. A "weight" is an estimate of their size in bytes."""
+
     messages: list[Message] = field(default_factory=list)
-    # Rises whenever earlier content changes. While it stands, messages are only appended.
+    # Rises whenever earlier content changes. While it is the same, messages are only appended.
     revision: int = 0
     fixed: int = 0  # the weight of the system prompt and tool schemas
     weight: int = 0  # of the messages
@@ -50,7 +52,7 @@ class History(Struct):
             self.call_ids.update(b.id for b in message.blocks if isinstance(b, Call))
 
     def rewrite(self, messages: Iterable[Message]) -> None:
-        """Signed reasoning is bound to the prefix before it, so every rewrite drops it."""
+        """Replace all messages. Reasoning is dropped, as its signature covers the old prefix."""
         plain = [kept for message in messages if (kept := without_reasoning(message))]
         self.messages, self.call_ids = [], set()
         self.weight = self.images = self.image_bytes = 0
@@ -120,7 +122,7 @@ def without_images(message: Message) -> Message:
 
 
 def emptied(message: Message) -> Message:
-    """Only the shape of a message that the provider rejected, so calls keep their results."""
+    """A rejected message without its content. Its calls stay, so that they keep their results."""
     note = "[Set aside, because the provider rejected this content.]"
     match message:
         case User():
@@ -134,6 +136,8 @@ def emptied(message: Message) -> Message:
 
 
 def masked(message: Message) -> Message:
+    """The message with long tool output replaced by a pointer to `recall`."""
+
     def mask(result: Result) -> Result:
         if result.status == "unknown" or (len(result.text) < _WORTH_MASKING and not result.images):
             return result
@@ -154,7 +158,11 @@ def trimmed(message: Message, texts: Mapping[int, str]) -> Message:
 def compacted(
     messages: list[Message], keep_from: int, summary: str, texts: Mapping[int, str]
 ) -> list[Message]:
-    """Without a summary, old output is masked. With one, it follows the first message alone."""
+    """The messages after a compaction.
+
+    With a summary, that replaces all before `keep_from` except the first. Without one, their output
+    is masked. `texts` are shorter texts for the results that are kept.
+    """
     old = [message for message in messages if message.seq < keep_from]
     kept = [trimmed(message, texts) for message in messages[len(old) :]]
     if not (summary and old):

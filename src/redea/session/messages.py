@@ -4,9 +4,11 @@ The fold keeps three rules, which codecs rely on: all text is valid Unicode; cal
 and an `Assistant` message with calls is followed at once by one `Results` that answers each.
 """
 
+import operator
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 Json = dict[str, Any]
 ResultStatus = Literal["ok", "error", "denied", "cancelled", "unknown"]
@@ -83,7 +85,10 @@ class Usage(Struct, frozen=True):
     cache_read: int = 0
     cache_write: int = 0
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.add, astuple(self), astuple(other)))
+
 
 def valid(text: str) -> str:
-    """Without lone surrogates, which no store or provider takes."""
+    """The text without lone surrogates, which no store or provider accepts."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,17 +1,18 @@
-"""All that can affect what a session does next. Only the fold changes it."""
+"""A session's state: all that can affect what it does next. Only the fold changes it."""
 
 from msgspec import Struct, field
 
-from redea.session.direction import Frame, Ruling
 from redea.session.events import (
     ApprovalDecided,
     ApprovalRequested,
     Epoch,
+    Frame,
     JobEnded,
     Memory,
     Notice,
     Outcome,
     RequestFailed,
+    Ruling,
     RunEnded,
     ToolResult,
     ToolStarted,
@@ -26,8 +27,8 @@ class CallState(Struct):
     """How far one call of the latest reply has come."""
 
     call: Call
-    proposed: int
-    index: int
+    proposed: int  # the `seq` of the reply
+    index: int  # its place in the reply, or among a workflow's steps
     obstacle: str | None = None  # why it may not run
     request: ApprovalRequested | None = None
     decision: ApprovalDecided | None = None
@@ -38,6 +39,8 @@ class CallState(Struct):
 
 
 class Job(Struct):
+    """A command or subagent that goes on in the background."""
+
     origin: Backgrounded
     seq: int
     end: JobEnded | None = None
@@ -50,7 +53,7 @@ class Replaced(Struct):
     memory: Memory
 
 
-class Step(Struct):
+class WorkflowStep(Struct):
     """One step of a workflow."""
 
     call: Call
@@ -58,14 +61,16 @@ class Step(Struct):
     result: ToolResult | None = None
 
 
-class Direction(Struct):
+class DirectorState(Struct):
+    """The Directors that are installed, and what they have said about the latest reply."""
+
     stack: list[Frame] = field(default_factory=list)  # outermost first
-    installed: dict[str, str] = field(default_factory=dict)
+    installed: dict[str, str] = field(default_factory=dict)  # a digest of each one's first state
     # The rest is about the latest reply.
     next: int = -1  # the Director to ask next whether the model may stop
     rulings: int = 0
     consulted: bool = False  # about the coming request
-    demand: Ruling | None = None
+    demand: Ruling | None = None  # a tool or a schema that the next reply must use
     failure: str | None = None
     decisions: dict[str, ApprovalDecided] = field(default_factory=dict)  # by digest
 
@@ -75,24 +80,25 @@ class Direction(Struct):
 
 
 class State(Struct):
-    head: int | None = None
+    head: int | None = None  # the `seq` of the latest event on this branch
     nonce: str = ""
     parent_session: str = ""
     workspace: str = ""
     cwd: str = ""
     settings: Json = field(default_factory=dict)
-    wishes: Json = field(default_factory=dict)
+    wishes: Json = field(default_factory=dict)  # the settings that a fleet's task asked for
     epoch: Epoch | None = None
 
     history: History = field(default_factory=History)
-    held: list[User] = field(default_factory=list)  # may not come between calls and results
+    held: list[User] = field(default_factory=list)  # until the open calls have their results
     memory: Memory = field(default_factory=Memory)
     replaced: Replaced | None = None
-    told: dict[str, Notice] = field(default_factory=dict)
-    alerted: set[str] = field(default_factory=set)
+    told: dict[str, Notice] = field(default_factory=dict)  # the latest notice of each topic
+    alerted: set[str] = field(default_factory=set)  # topics
 
-    running: bool = False
-    crashed: bool = False
+    running: bool = False  # a run has started and not ended; its process may have died
+    supervised: bool = False  # a server began the latest run
+    crashed: bool = False  # this run follows a crash, and has yet to recover from it
     crashed_at: float | None = None
     ended: RunEnded | None = None
     # Why the model last stopped without a call, or None while it owes a reply.
@@ -107,34 +113,35 @@ class State(Struct):
     futile: int = 0  # compactions in a row that left the window too full
     just_compacted: bool = False
 
-    calls: list[CallState] = field(default_factory=list)
+    calls: list[CallState] = field(default_factory=list)  # of the latest reply
     approvals: dict[int, ApprovalRequested] = field(default_factory=dict)  # pending, by `seq`
-    grants: list[str] = field(default_factory=list)
-    seen: dict[str, str] = field(default_factory=dict)
+    grants: list[str] = field(default_factory=list)  # rules that approvals have allowed
+    seen: dict[str, str] = field(default_factory=dict)  # the digest that the model knows, by path
     shown: dict[str, Shown] = field(default_factory=dict)
     changed: dict[str, None] = field(default_factory=dict)  # paths, the latest last
     todos: tuple[Todo, ...] = ()
     jobs: dict[int, Job] = field(default_factory=dict)
 
-    direction: Direction = field(default_factory=Direction)
+    direction: DirectorState = field(default_factory=DirectorState)
     extensions: dict[str, str] = field(default_factory=dict)
     stored: dict[str, Json] = field(default_factory=dict)  # each extension's `ctx.state`
     workflow: str = ""
-    steps: dict[int, Step] = field(default_factory=dict)
+    steps: dict[int, WorkflowStep] = field(default_factory=dict)
 
     @property
     def outcome(self) -> Outcome | None:
-        """Of the latest run, if that has ended."""
+        """How the latest run ended, if it has."""
         return self.ended.outcome if self.ended else None
 
     @property
     def subagents(self) -> dict[int, Job]:
-        """Those that work in the background."""
+        """The subagents that are working in the background, by job number."""
         return {n: job for n, job in self.jobs.items() if job.origin.agent and not job.end}
 
     @property
     def open_calls(self) -> list[CallState]:
-        return [progress for progress in self.calls if progress.result is None]
+        """The calls of the latest reply that have no result yet."""
+        return [call_state for call_state in self.calls if call_state.result is None]
 
-    def progress(self, call: str) -> CallState | None:
+    def open_call(self, call: str) -> CallState | None:
         return next((p for p in self.open_calls if p.call.id == call), None)

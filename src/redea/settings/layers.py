@@ -1,14 +1,16 @@
-"""Layers of raw values become checked settings that know where each came from."""
+"""Merges layers of raw values into checked settings, and keeps where each value came from."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, get_origin
+import contextlib
+import tomllib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any, Literal, get_origin
 
 import msgspec
 from msgspec import Struct
 
 from redea.errors import UsageError
-from redea.settings import toml
-from redea.settings.declare import Setting, Settings
+from redea.settings.declare import Origin, Setting, Settings
 
 Registry = Mapping[str, Setting[Any]]
 # `model = "…"` is what people write, although `model` is also a table.
@@ -16,8 +18,11 @@ _ALIASES = {"model": "model.name", "sandbox": "sandbox.backend"}
 
 
 class Layer(Struct, frozen=True):
-    origin: str
+    """Raw values from one source. Keys may be dotted, and tables may be nested."""
+
+    label: str
     values: Mapping[str, Any]
+    kind: Literal["caller", "project", "other"] = "caller"  # as in `Origin`
     trusted: bool = True
 
 
@@ -27,33 +32,70 @@ class Typed(Struct, frozen=True):
     text: str
 
     def readings(self) -> Iterator[object]:
-        if (value := toml.value_of(self.text)) is not None:
-            yield value
+        """What the text can mean, the likeliest first."""
+        with contextlib.suppress(ValueError):
+            if len(document := parse_toml(f"value = {self.text}")) == 1:
+                yield document["value"]
         yield self.text
 
 
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError, also for a document that is nested too deeply."""
+    try:
+        return tomllib.loads(text)
+    except RecursionError as error:
+        raise ValueError(error) from None
+
+
 def merge(registry: Registry, layers: Iterable[Layer]) -> tuple[Settings, list[str]]:
-    """The settings, weakest layer first, and the keys that an untrusted layer may not set."""
+    """Merge layers, weakest first. Also returns the keys that untrusted layers could not set."""
     values: dict[str, Any] = {}
-    origins: dict[str, str] = {}
-    withheld = []
+    origins: dict[str, Origin] = {}
+    refused = []
     for layer in layers:
-        for setting, raw in _entries(registry, layer.values, layer.origin):
-            key = setting.key
-            current = values.get(key, setting.default)
-            value = _checked(setting, _overlaid(current, raw), layer.origin)
-            if setting.accumulates:
-                value = type(value)(dict.fromkeys([*current, *value]))
-            elif not layer.trusted and value != current and not setting.guard(current, value):
-                withheld.append(key)
-                continue
-            values[key], origins[key] = value, layer.origin
-    return Settings(values, origins), withheld
+        for setting, raw in _entries(registry, layer.values, layer.label):
+            current = values.get(setting.key, setting.default)
+            wanted = _checked(setting, _overlaid(current, raw), layer.label)
+            if layer.trusted or _stays_within(setting, current, wanted):
+                values[setting.key] = _applied(setting, current, wanted)
+                origins[setting.key] = Origin(layer.label, layer.kind)
+            else:
+                refused.append(setting.key)
+    return Settings(values, origins), refused
+
+
+def narrow(
+    registry: Registry, limit: Settings, wanted: Settings, free: Collection[Setting[Any]] = ()
+) -> tuple[Settings, list[str]]:
+    """Apply to `limit` each wanted value that gives no more authority, as for an untrusted layer.
+
+    The settings in `free` may take any value. Also returns the keys that were refused.
+    """
+    values, origins, refused = dict(limit.values), dict(limit.origins), []
+    for key, value in wanted.values.items():
+        setting = registry[key]
+        if setting not in free and not _stays_within(setting, limit[setting], value):
+            refused.append(key)
+        elif value != limit[setting]:
+            values[key] = _applied(setting, limit[setting], value)
+            origins[key] = wanted.origin(setting)
+    return Settings(values, origins), refused
+
+
+def _stays_within(setting: Setting[Any], current: Any, wanted: Any) -> bool:
+    if setting.accumulates or wanted == current:
+        return True
+    return wanted is not None and setting.guard(current, wanted)
+
+
+def _applied(setting: Setting[Any], current: Any, wanted: Any) -> Any:
+    return type(wanted)(dict.fromkeys([*current, *wanted])) if setting.accumulates else wanted
 
 
 def _entries(
     registry: Registry, values: Mapping[str, Any], origin: str, prefix: str = ""
 ) -> Iterator[tuple[Setting[Any], object]]:
+    """Each setting that the values name, with its raw value."""
     for name, value in values.items():
         key = prefix + name
         if key not in registry and isinstance(value, Typed):
@@ -74,8 +116,7 @@ def _entries(
 
 
 def suggestion(registry: Registry, key: str) -> str:
-    from difflib import get_close_matches
-
+    """A sentence that names the setting that a mistyped key probably meant."""
     names = {known.rpartition(".")[2]: known for known in registry}
     names |= {s.flag[2:].replace("-", "_"): k for k, s in registry.items() if s.flag}
     names |= {known: known for known in registry}

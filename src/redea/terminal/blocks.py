@@ -6,11 +6,11 @@ from msgspec import json
 from rich.text import Text
 
 from redea.session import events as e
-from redea.session.budget import count
 from redea.session.facts import Planned, Todo
 from redea.terminal import markdown
 from redea.terminal.code import Highlighter, diff_rows, is_diff
 from redea.terminal.rows import ACCENT, Rows, cut, hung, indented, plain
+from redea.text import count
 from redea.views.calls import diff_of
 
 _OUTPUT_LINES = 5

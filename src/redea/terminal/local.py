@@ -23,8 +23,8 @@ from redea.project.markdown import find_commands
 from redea.sandbox.settings import BACKEND
 from redea.session.commands import Command, Interrupt, Prompt, Set
 from redea.session.events import Event
+from redea.session.limits import window
 from redea.session.state import State
-from redea.session.window import window
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, merge
 from redea.terminal import reports

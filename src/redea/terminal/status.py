@@ -6,9 +6,8 @@ import time
 from rich.text import Text
 
 from redea import __version__
-from redea.session.budget import count
 from redea.terminal.rows import ACCENT, Rows, cut, plain, spread
-from redea.text import dollars, duration, one_line
+from redea.text import count, dollars, duration, one_line
 from redea.views.standing import Status
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

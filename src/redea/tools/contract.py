@@ -38,6 +38,7 @@ class Outcome(Struct, frozen=True):
     facts: tuple[Fact, ...] = ()
     images: tuple[Image, ...] = ()
     alerts: tuple[str, ...] = ()  # what the user must be told as well
+    notes: str | None = None  # the harness's remarks to the model, which are no part of the value
     string: bool = False  # a function returned this very text, and not a value that it spells
     view: Json | None = None  # for actors: {"type": "diff" | "markdown" | "table" | …, …}
 

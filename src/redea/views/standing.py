@@ -59,7 +59,7 @@ def progress(state: State, ledger: Ledger) -> dict[str, object]:
         "waiting": state.outcome == "waiting",
         "planning": state.direction.read_only,
         "tokens": state.history.tokens(),
-        "cost": ledger.cost,
+        "cost": ledger.spent.cost,
         "goal": next(goals, ""),
         "todos": state.todos,
         "jobs": tuple(JobRow(n, j.origin.command, j.end.ending if j.end else "") for n, j in jobs),

@@ -6,10 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from redea.session import events as e
-from redea.session.budget import count
 from redea.session.facts import Planned
 from redea.session.messages import Call
-from redea.text import one_line
+from redea.text import count, one_line
 from redea.views.calls import describe
 
 Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]

@@ -180,6 +180,10 @@ class PostgresStore:
             await self._call("send", *letter, self._me.id, *await self._blobs.staged(blobs))
         )
 
+    async def was_sent(self, session: str, command: str) -> bool:
+        query = f"SELECT 1 FROM redea.inbox WHERE session = {_NUMBER} AND id = %s"
+        return bool(await self._db.rows(query, session, _key(command)))
+
     async def inbox(self, session: str) -> list[InboxEntry]:
         query = (
             f"SELECT body, fence FROM redea.inbox WHERE session = {_NUMBER} AND body IS NOT NULL"

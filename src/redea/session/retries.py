@@ -1,4 +1,4 @@
-"""What follows a request that failed, or that would. This is the only layer that retries."""
+"""What to do after a request failed, or when it would. No other layer retries a request."""
 
 from redea.session import effects as fx
 from redea.session.events import RequestFailed, SetAside
@@ -13,7 +13,7 @@ _LONGEST_BACKOFF = 30.0
 QUOTA_PAUSE = 300.0  # a longer Retry-After is a usage limit
 
 
-def pause(failure: str, attempt: int, retry_after: float | None, chance: float) -> float:
+def backoff(failure: str, attempt: int, retry_after: float | None, chance: float) -> float:
     """Seconds before another attempt. `chance`, from 0 to 1, keeps clients out of step."""
     if retry_after is not None:
         return retry_after + chance * 0.25
@@ -23,7 +23,7 @@ def pause(failure: str, attempt: int, retry_after: float | None, chance: float) 
 
 
 def after_failure(state: State, settings: Settings, now: float) -> fx.Effect | None:
-    """None lets the request go ahead."""
+    """The effect that must precede another request, or None if it can go ahead."""
     if (failed := state.failure) is None:
         return None
     if failed.failure == "overflow":
@@ -57,7 +57,7 @@ def _wait_or_switch(
 
 
 def _set_aside(state: State, failed: RequestFailed) -> SetAside | None:
-    """The least that might make the provider accept the conversation, and has not been tried."""
+    """The smallest removal not yet tried that might make the provider accept the conversation."""
     if failed.failure in ("auth", "fatal") or len(state.set_aside) >= _MOST_SET_ASIDE:
         return None
     history = state.history

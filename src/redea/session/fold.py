@@ -1,0 +1,512 @@
+"""The fold: how each event changes the state.
+
+The fold never fails, and reads nothing but its arguments. It tolerates an event whose predecessors
+are missing, so one damaged record does not make the rest of a session unreadable.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import json
+from msgspec.structs import replace
+
+from redea.session import events as e
+from redea.session import facts, history
+from redea.session.messages import (
+    Assistant,
+    Call,
+    Message,
+    Result,
+    Results,
+    ResultStatus,
+    Text,
+    User,
+)
+from redea.session.state import CallState, DirectorState, Job, Replaced, State, WorkflowStep
+
+# Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
+VERSION = 4
+
+_Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
+_HANDLERS: dict[type, Callable[[State, Any], None]] = {}
+
+
+def evolve(state: State, event: e.Event) -> None:
+    """Apply one event to the state, in place."""
+    state.head = event.seq
+    if handler := _HANDLERS.get(type(event)):
+        handler(state, event)
+
+
+def _handles(handler: _Handler) -> _Handler:
+    """Register a function for the type of event that its annotation names."""
+    _HANDLERS[handler.__annotations__["event"]] = handler
+    return handler
+
+
+# Sessions and runs
+
+
+_WINDOW_SETTINGS = ("context.window", "model.base_url")
+
+
+@_handles
+def on_session(state: State, event: e.SessionStarted) -> None:
+    state.nonce, state.parent_session = event.nonce, event.parent_session
+    state.workspace = state.cwd = event.workspace
+
+
+@_handles
+def on_settings(state: State, event: e.Configured) -> None:
+    if any(state.settings.get(key) != event.values.get(key) for key in _WINDOW_SETTINGS):
+        state.learned_window = None
+    state.settings, state.wishes = event.values, event.wishes
+
+
+@_handles
+def on_extensions(state: State, event: e.ExtensionsLoaded) -> None:
+    state.extensions = event.digests
+
+
+@_handles
+def on_alert(state: State, event: e.Alert) -> None:
+    state.alerted.add(event.topic)
+
+
+@_handles
+def on_run(state: State, event: e.RunStarted) -> None:
+    if state.running and not state.crashed:
+        state.crashed, state.crashed_at = True, event.crashed_at
+    state.running, state.ended, state.supervised = True, None, event.supervised
+    _move_workspace(state, event.workspace)
+    _drop_connection_requests(state)
+
+
+@_handles
+def on_end(state: State, event: e.RunEnded) -> None:
+    _stop_running(state)
+    state.ended = event
+
+
+@_handles
+def on_rewind(state: State, event: e.Rewound) -> None:
+    _move_workspace(state, event.workspace)
+    state.supervised = False
+    if event.conversation:
+        _stop_running(state)
+        state.crashed, state.ended = False, None
+        state.approvals.clear()  # their calls are closed next, and a Director will ask again
+        state.direction.decisions.clear()
+    state.shown.clear()
+    _tell_model(state, event.text, event.seq)
+
+
+@_handles
+def on_fork(state: State, event: e.Forked) -> None:
+    _stop_running(state)
+    _move_workspace(state, event.workspace)
+    state.crashed, state.ended, state.parent_session = False, None, ""
+    state.nonce, state.supervised = event.nonce or state.nonce, False
+    state.approvals.clear()
+    state.direction.decisions.clear()
+    _tell_model(state, event.text, event.seq)
+
+
+def _stop_running(state: State) -> None:
+    state.running = False
+    _drop_connection_requests(state)
+    # Whoever resumes a run that ended asks for a fresh try. A crash gives none.
+    if state.futile:  # nothing fitted the window that was learnt, so that may have been wrong
+        state.learned_window = None
+    state.failure, state.failures, state.strikes, state.futile = None, 0, 0, 0
+    state.set_aside, state.just_compacted = [], False
+    state.direction.failure, state.direction.rulings = None, 0
+    if state.stop == "refusal":
+        state.stop = "interrupted"
+
+
+def _move_workspace(state: State, workspace: str) -> None:
+    """Rewrite the paths in the state when the session goes on in another folder."""
+    if workspace == state.workspace:
+        return
+    old = f"{state.workspace}/"
+
+    def moved(path: str) -> str:
+        return workspace + path[len(old) - 1 :] if f"{path}/".startswith(old) else path
+
+    state.workspace, state.cwd = workspace, moved(state.cwd)
+    state.seen = {moved(path): digest for path, digest in state.seen.items()}
+    state.changed = dict.fromkeys(map(moved, state.changed))
+    state.shown.clear()
+
+
+def _drop_connection_requests(state: State) -> None:
+    state.approvals = {n: r for n, r in state.approvals.items() if r.name != "network"}
+
+
+@_handles
+def on_damage(state: State, event: e.Damaged) -> None:
+    # The lost record may have started any open call, so none of them may be taken as not run.
+    for call_state in state.open_calls:
+        if call_state.started is None:
+            call = call_state.call
+            presumed = e.ToolStarted(call.id, call.name, call.name, "opaque", "", seq=event.seq)
+            call_state.started, call_state.running = presumed, True
+    if event.was == "configured":  # the lost settings may have been stricter than the defaults
+        state.settings = {**state.settings, "mode": "ask"}
+    if event.was in ("user_message", "assistant_message", "missing"):
+        lost = "A message may have been lost here. Check what was done before you go on."
+        _tell_model(state, lost, event.seq)
+        state.stop = None
+    _rewrite(state, state.history.messages)
+
+
+# Messages
+
+
+def _add_message(state: State, message: User) -> None:
+    """Add a message, or hold it back while calls are open or the user has not yet spoken."""
+    if state.workflow:
+        return
+    state.held.append(message)
+    if not state.open_calls and (state.history.messages or not message.by_harness):
+        _release_held(state)
+
+
+def _release_held(state: State) -> None:
+    live = state.history
+    for message in sorted(state.held, key=lambda m: m.by_harness and not live.messages):
+        newest = live.messages[-1].seq if live.messages else 0
+        live.append(replace(message, seq=max(message.seq, newest)))
+    state.held = []
+
+
+def _tell_model(state: State, text: str, seq: int) -> None:
+    if text:
+        _add_message(state, history.from_harness(text, seq))
+
+
+def _rewrite(state: State, messages: list[Message]) -> None:
+    state.history.rewrite(messages)
+    state.shown.clear()
+    for message in state.replaced.messages if state.replaced else ():
+        if isinstance(message, Assistant):  # it may come back, and ids must stay unique then
+            state.history.call_ids.update(b.id for b in message.blocks if isinstance(b, Call))
+
+
+@_handles
+def on_user_message(state: State, event: e.UserMessage) -> None:
+    _add_message(state, User(event.text, event.images, event.seq))
+    state.prompt, state.stop, state.answer, state.strikes = event.text, None, "", 0
+    state.direction.consulted, state.direction.failure = False, None
+    # New words supersede what a Director asked about the last answer.
+    state.approvals = {n: r for n, r in state.approvals.items() if r.call or r.name == "network"}
+
+
+@_handles
+def on_notice(state: State, event: e.Notice) -> None:
+    _tell_model(state, event.text, event.seq)
+    if event.topic:
+        state.told[event.topic] = event
+    if event.wakes:
+        state.stop = None
+
+
+@_handles
+def on_epoch(state: State, event: e.Epoch) -> None:
+    if state.epoch is None or state.epoch.model != event.model:
+        state.learned_window, state.history.counted = None, 0
+    state.epoch, state.failure, state.failures = event, None, 0
+    state.told.pop("instructions", None)
+    state.history.fixed = history.size(event.system) + len(json.encode(event.tools))
+    _rewrite(state, state.history.messages)
+
+
+@_handles
+def on_failure(state: State, event: e.RequestFailed) -> None:
+    state.failure = event
+    state.failures += event.failure == "transient"
+    if event.failure == "overflow":
+        rejected = state.history.tokens()
+        # A named window above our count means that the count is low, so trust the refusal.
+        state.learned_window = max(min(event.window or rejected * 9 // 10, rejected), 1)
+        state.just_compacted = False
+
+
+@_handles
+def on_set_aside(state: State, event: e.SetAside) -> None:
+    messages = state.history.messages
+    if event.what == "images":
+        messages = [history.without_images(m) if m.seq <= event.target else m for m in messages]
+    elif event.what == "message":
+        messages = [history.emptied(m) if m.seq == event.target else m for m in messages]
+    state.set_aside.append(event.target if event.what == "message" else event.what)
+    state.failure = None
+    _rewrite(state, messages)
+
+
+@_handles
+def on_compaction(state: State, event: e.Compaction) -> None:
+    messages = state.history.messages
+    state.replaced = Replaced(list(messages), state.memory)
+    state.memory = event.memory or state.memory
+    _rewrite(state, history.compacted(messages, event.keep_from, event.text, event.trimmed))
+    state.failure, state.just_compacted = None, True
+    state.futile = 0 if event.enough else state.futile + 1
+
+
+@_handles
+def on_undo(state: State, event: e.CompactionUndone) -> None:
+    if (replaced := state.replaced) is None:
+        return
+    newest = replaced.messages[-1].seq if replaced.messages else 0
+    since = [message for message in state.history.messages if message.seq > newest]
+    state.replaced, state.memory, state.just_compacted = None, replaced.memory, False
+    _rewrite(state, [*replaced.messages, *since])
+
+
+@_handles
+def on_erasure(state: State, event: e.Erased) -> None:
+    _rewrite(state, state.history.messages)
+
+
+# Replies and their calls
+
+
+_CUT_OFF = (
+    "Not run: your reply reached the output limit before this call was complete. "
+    "Send it again, in smaller pieces if it is long."
+)
+_LOST = "The record of this call is damaged, so whether it took effect is unknown."
+
+
+@_handles
+def on_reply(state: State, event: e.AssistantMessage) -> None:
+    for call_state in state.open_calls:  # only after damage
+        _close_call(
+            state, call_state, Result(call_state.call.id, call_state.call.name, "unknown", _LOST)
+        )
+    _release_held(state)
+    _note_acceptance(state, event)
+    blocks = (Text(f"{event.text}\n[interrupted]"),) if event.interrupted else event.blocks
+    calls = [block for block in blocks if isinstance(block, Call)]
+    _propose(state, calls, event.seq)
+    if calls or event.text.strip():
+        state.history.append(Assistant(blocks, event.seq))
+
+    if event.stop == "refusal":
+        state.stop, state.answer = "refusal", event.text
+        for call_state in state.calls:
+            call_state.obstacle = "Not run: the provider refused the reply that held this call."
+    elif calls:
+        state.stop, state.answer = None, ""
+        if event.stop == "length" and blocks[-1] is calls[-1]:
+            state.calls[-1].obstacle = _CUT_OFF
+    elif event.interrupted:
+        state.stop, state.answer = "interrupted", ""
+    else:
+        state.answer += event.text
+        state.stop = event.stop if state.answer.strip() else "empty"
+        state.strikes = 0 if state.stop == "end" else state.strikes + 1
+
+
+@_handles
+def on_proposal(state: State, event: e.Proposed) -> None:
+    state.workflow = event.workflow
+    for place in event.dropped:
+        state.steps.pop(place, None)
+    state.steps.update(
+        (place, WorkflowStep(call, event.time)) for place, call in event.calls.items()
+    )
+    _propose(state, list(event.calls.values()), event.seq)
+    for call_state, place in zip(state.calls, event.calls, strict=True):
+        call_state.index = place
+    state.stop, state.answer = None if event.answer is None else "end", event.answer or ""
+
+
+def _propose(state: State, calls: list[Call], seq: int) -> None:
+    state.calls = [CallState(call, seq, index) for index, call in enumerate(calls)]
+    stack = state.direction.stack
+    state.direction = DirectorState(stack, state.direction.installed, next=len(stack) - 1)
+
+
+def _note_acceptance(state: State, event: e.AssistantMessage) -> None:
+    """The provider accepted the last request, and its token count calibrates our estimate."""
+    state.failure, state.failures, state.set_aside, state.just_compacted = None, 0, [], False
+    live = state.history
+    live.accepted = event.seq - 1
+    weight = live.fixed + live.weight
+    # A count far below the weight comes from a server that cuts the prompt or counts nothing.
+    if weight and event.usage.input * 12 > weight:
+        live.counted, live.counted_weight = event.usage.input, weight
+
+
+@_handles
+def on_request(state: State, event: e.ApprovalRequested) -> None:
+    state.approvals[event.seq] = event
+    if not event.relay and (call_state := state.open_call(event.call)):
+        call_state.request, call_state.decision = event, None
+
+
+@_handles
+def on_decision(state: State, event: e.ApprovalDecided) -> None:
+    state.grants.extend(rule for rule in event.rules if rule not in state.grants)
+    request = state.approvals.pop(event.request, None)
+    if request is None or request.relay:
+        return
+    if call_state := state.open_call(request.call):
+        call_state.decision = event
+    else:
+        state.direction.decisions[request.digest] = event
+
+
+@_handles
+def on_withdrawal(state: State, event: e.ApprovalWithdrawn) -> None:
+    state.approvals.pop(event.request, None)
+
+
+@_handles
+def on_start(state: State, event: e.ToolStarted) -> None:
+    if call_state := state.open_call(event.call):
+        call_state.started, call_state.running, call_state.suspended = event, True, None
+
+
+@_handles
+def on_suspension(state: State, event: e.ToolSuspended) -> None:
+    if call_state := state.open_call(event.call):
+        call_state.running, call_state.suspended = False, event
+
+
+@_handles
+def on_recovery(state: State, event: e.Recovered) -> None:
+    state.crashed = False
+    for mention in event.repeated:
+        if call_state := state.open_call(mention.call):
+            call_state.running = False
+
+
+@_handles
+def on_result(state: State, event: e.ToolResult) -> None:
+    _apply_facts(state, event.facts)
+    if (call_state := state.open_call(event.call)) is None:
+        _tell_model(state, f"A {event.name} call ended as {event.status}:\n{event.text}", event.seq)
+        return
+    if not event.malformed:
+        state.strikes = 0
+    elif call_state.index == 0:
+        state.strikes += 1
+    if step := state.steps.get(call_state.index):
+        step.result = event
+    result = Result(event.call, event.name, event.status, event.text, event.images, event.seq)
+    _close_call(state, call_state, result)
+
+
+def _close_call(state: State, call_state: CallState, result: Result) -> None:
+    call_state.result, call_state.running = result, False
+    if state.approvals:
+        state.approvals = {n: r for n, r in state.approvals.items() if r.call != result.call}
+    if not (state.open_calls or state.workflow):
+        results = tuple(p.result for p in state.calls if p.result)
+        # Numbered right after the reply, so that it stays ahead of the messages held back.
+        state.history.append(Results(results, call_state.proposed + 1))
+        _release_held(state)
+
+
+@_handles
+def on_settlement(state: State, event: e.Settled) -> None:
+    _tell_model(state, event.text, event.seq)
+    for step in state.steps.values():
+        if step.call.id == event.call and step.result:
+            status: ResultStatus = "ok" if event.happened else "cancelled"
+            step.result = replace(step.result, status=status, text=event.note, output=None)
+
+
+@_handles
+def on_job_end(state: State, event: e.JobEnded) -> None:
+    _tell_model(state, event.text, event.seq)
+    if (job := state.jobs.get(event.job)) is None:
+        return
+    job.end = replace(event, text="")
+    if job.origin.agent and event.text and state.stop == "end":
+        state.stop, state.answer = None, ""  # the model has not heard its subagent's answer
+
+
+@_handles
+def on_change(state: State, event: e.FilesChanged) -> None:
+    if event.ours and event.by != "rewind":
+        for change in event.changes:
+            if any(v and v.kind != "folder" for v in (change.before, change.after)):
+                _note_changed(state, f"{state.workspace}/{change.path}")
+    if event.changes and event.by == "job" and state.running:
+        # What the Directors approved of is no longer what is there.
+        state.direction.next = len(state.direction.stack) - 1
+
+
+def _note_changed(state: State, path: str) -> None:
+    state.changed.pop(path, None)
+    state.changed[path] = None
+
+
+@_handles
+def on_facts(state: State, event: e.Learned) -> None:
+    _apply_facts(state, event.facts)
+
+
+def _apply_facts(state: State, learned: tuple[facts.Fact, ...]) -> None:
+    for fact in learned:
+        match fact:
+            case facts.Seen():
+                state.seen[fact.path] = fact.digest
+            case facts.Shown():
+                state.shown[fact.path] = fact
+            case facts.Changed():
+                _note_changed(state, fact.path)
+                state.seen.pop(fact.path, None)
+                if fact.after:
+                    state.seen[fact.path] = fact.after
+            case facts.Moved():
+                state.cwd = fact.cwd
+            case facts.Planned():
+                state.todos = fact.items
+            case facts.Backgrounded():
+                state.jobs[fact.job] = Job(fact, state.head or 0)
+            case facts.Stored():
+                values = state.stored.get(fact.scope, {}) | fact.values
+                state.stored[fact.scope] = {k: values[k] for k in values if k not in fact.removed}
+
+
+# Directors
+
+
+@_handles
+def on_stack(state: State, event: e.Stacked) -> None:
+    direction = state.direction
+    direction.stack, direction.installed = list(event.frames), event.installed
+    direction.next = len(event.frames) - 1 if state.history.messages else -1
+
+
+@_handles
+def on_ruling(state: State, event: e.Directed) -> None:
+    direction, ruling, index = state.direction, event.ruling, event.index
+    if index >= len(direction.stack) or direction.stack[index].name != event.name:
+        return  # only after damage
+    direction.stack[index] = replace(direction.stack[index], state=ruling.state)
+    direction.rulings += 1
+    if ruling.verdict == "fail":
+        direction.failure = ruling.text or f"{event.name} failed the run."
+        return
+    _tell_model(state, ruling.text, event.seq)
+    if event.hook == "before_request":
+        direction.consulted = True
+        direction.demand = ruling if ruling.tool or ruling.schema else direction.demand
+        return
+    direction.next = -1 if ruling.verdict == "yield" else index - 1
+    if ruling.verdict == "done":
+        del direction.stack[index]
+    if ruling.pushed:
+        direction.stack.append(ruling.pushed)
+        direction.next = len(direction.stack) - 1
+    if ruling.answer is not None:
+        state.answer = ruling.answer
+    if ruling.text:
+        state.stop, state.answer = None, ""

@@ -1,0 +1,66 @@
+"""The one rule for whether a session should run.
+
+It depends only on the session's state and its inbox, so the process that owns a session, a worker of
+the fleet and someone who waits for the result all reach the same answer.
+"""
+
+import math
+from collections.abc import Sequence
+
+from redea.session.commands import (
+    Approve,
+    Command,
+    Decision,
+    Deny,
+    Prompt,
+    Resume,
+    Set,
+    UserCommand,
+)
+from redea.session.state import State
+
+
+def should_run(
+    state: State, inbox: Sequence[Command], now: float, *, supervised: bool = False
+) -> bool:
+    """Whether a run should start, or go on, now.
+
+    `supervised` means that the fleet or a server has undertaken to finish the session. It then also
+    runs without being asked: after a crash, after a shutdown, and when its timer is due.
+    """
+    resumes = [command for command in inbox if isinstance(command, Resume)]
+    prompts = [command for command in inbox if isinstance(command, Prompt)]
+    steered = any(not prompt.queue for prompt in prompts)
+    if any(not resume.if_waiting for resume in resumes):
+        return True
+    if state.running:  # the run has not recorded an end, so it is under way or it crashed
+        return supervised or steered or any(isinstance(c, Approve | Deny) for c in inbox)
+    if (ended := state.ended) and ended.outcome == "waiting":
+        timer_due = supervised and ended.wake_at is not None and ended.wake_at <= now
+        return timer_due or bool(resumes) or any(isinstance(c, Decision) for c in inbox)
+    if ended and ended.outcome != "done":
+        # A prompt that is still in the inbox was meant for the run that stopped, so it must not
+        # undo an interrupt. One that was sent later comes with a `Resume`: see `implied_resume`.
+        return supervised and ended.shutdown
+    # A queued prompt waits for the task to be done, which it may not be after a rewind.
+    task_is_done = state.stop == "end" and not state.open_calls
+    if steered or (task_is_done and prompts):
+        return True
+    # A worker holds a session only for a run, so it needs one to carry out any command.
+    others = (command for command in inbox if not isinstance(command, Resume))
+    return supervised and any(isinstance(command, UserCommand | Set) for command in others)
+
+
+def will_run(state: State, inbox: Sequence[Command], now: float, *, supervised: bool) -> bool:
+    """Whether the session should run now, or later without anyone's help."""
+    return should_run(state, inbox, now if state.approvals else math.inf, supervised=supervised)
+
+
+def implied_resume(state: State, command: Command) -> Resume | None:
+    """The `Resume` to put in the inbox after this command, given the state that its sender saw."""
+    # A decision can leave the inbox without a run acting on it: its sender may record it, and so
+    # may a run that has already chosen to stop. The `Resume` stays until a run takes it.
+    is_decision = isinstance(command, Decision)
+    if is_decision or (isinstance(command, Prompt) and state.outcome not in (None, "done")):
+        return Resume({}, is_decision, id=f"{command.id} resume", actor=command.actor)
+    return None
