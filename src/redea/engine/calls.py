@@ -1,6 +1,7 @@
 """One call, from the model's proposal to its recorded result."""
 
 import asyncio
+import re
 from collections.abc import Coroutine
 
 from msgspec.structs import replace
@@ -23,6 +24,10 @@ from redea.views.calls import describe
 
 # None of these proves that nothing happened, so each is handled as a crash is.
 _LOST_REPLY = (SandboxError, TimeoutError, ConnectionError)
+# A guess from the command, since git's own data is not recorded.
+_CHANGES_GIT = (
+    r"\bgit\b.{0,200}\b(add|commit|merge|rebase|reset|stash|checkout|switch|tag|pull|rm|mv|am)\b"
+)
 
 
 def key_of(bench: Bench, progress: CallState) -> str:
@@ -81,6 +86,7 @@ async def _execute(bench: Bench, progress: CallState) -> None:
         progress.started.attempt + 1 if progress.started else 1,
         edits,
         not reads_only and not (tool.confined and bench.contains(action)),
+        bool(re.search(_CHANGES_GIT, action.command or "")),
     )
     if (outcome := await _run(bench, ctx, log.record(started), action)) is None:
         return

@@ -4,7 +4,6 @@ from redea.engine.log import Log
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.files import Change, Version
-from redea.views.calls import changes_git
 from redea.workspace import restore
 from redea.workspace.versions import restorable
 from redea.workspace.writing import in_a_thread
@@ -28,7 +27,7 @@ class _Past:
                 self.lost.update((f"{path}, which is ignored", None) for path in event.ignored)
             case e.ToolStarted():
                 self.worked = self.worked or event.effect != "read"
-                if changes_git(event):
+                if event.git:
                     self.lost[f"what `{event.summary}` did to git's own data"] = None
             case e.RecordingFailed():
                 self.lost[f"changes to files that were not recorded ({event.text})"] = None

@@ -30,7 +30,6 @@ from redea.session.limits import exhausted
 from redea.session.messages import ToolSpec
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended, Tool
-from redea.views.calls import changes_git
 
 _SPEC = ToolSpec(
     "task",
@@ -272,7 +271,7 @@ class _Link:
         self.report()
         if isinstance(event, e.ToolStarted):
             self._parent.observer.delta(Delta("status", f"subagent: {event.summary}", self._call))
-        if isinstance(event, e.ToolStarted) and (event.outside or changes_git(event)):
+        if isinstance(event, e.ToolStarted) and (event.outside or event.git):
             self._tell(e.ChildActed(self._name, f"`{event.summary}`"))
         elif isinstance(event, e.Connection | e.ChildActed):
             self._tell(event)

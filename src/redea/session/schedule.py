@@ -1,7 +1,7 @@
 """The one rule for whether a session should run.
 
-It depends only on the session's state and its inbox, so the process that owns a session, a worker of
-the fleet and someone who waits for the result all reach the same answer.
+It depends only on the session's state and its inbox, so the process that owns a session, a worker
+of the fleet and someone who waits for the result all reach the same answer.
 """
 
 import math

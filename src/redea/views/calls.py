@@ -1,10 +1,8 @@
 """What can be told from a call or its result, for showing it."""
 
-import re
-
 import msgspec
 
-from redea.session.events import ToolResult, ToolStarted
+from redea.session.events import ToolResult
 from redea.session.messages import Call, Json
 from redea.text import one_line
 
@@ -20,14 +18,6 @@ _TELLING = (
     "question",
     "tool",
 )
-_WRITES_GIT = (
-    r"\bgit\b.*\b(add|commit|merge|rebase|reset|stash|checkout|switch|tag|pull|rm|mv|am)\b"
-)
-
-
-def changes_git(started: ToolStarted) -> bool:
-    """A guess from the command's first words, since git's own data is never watched."""
-    return started.name == "bash" and re.search(_WRITES_GIT, started.summary) is not None
 
 
 def arguments_of(call: Call) -> Json:

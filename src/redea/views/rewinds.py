@@ -7,7 +7,6 @@ from msgspec import Struct, field
 
 from redea.session import events as e
 from redea.session.files import Change
-from redea.views.calls import changes_git
 
 _LISTED = 200
 
@@ -29,7 +28,7 @@ def losses(event: e.Event) -> Iterator[Loss]:
             yield Loss("files", f"any changes to files in the damaged event {event.seq}")
         case e.ToolStarted(outside=True):
             yield Loss("outside", f"what `{event.summary}` did outside the workspace")
-        case e.ToolStarted() if changes_git(event):
+        case e.ToolStarted() if event.git:
             yield Loss("git", f"what `{event.summary}` did to git's own data")
         case e.ChildActed():
             yield Loss("outside", f"what a subagent's {event.summary} did outside the workspace")
