@@ -1,6 +1,6 @@
 import uuid
 
-from redea.tools.output import HEAD, TAIL
+from redea.tools.processes import HEAD, TAIL
 from tests.support.cli import bash, call, processes_with, say
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from redea.settings.declare import Settings
-from redea.tools.catalog import EDIT, WRITE
 from redea.tools.diagnostics import servers
 from redea.tools.diagnostics.syntax import check
+from redea.tools.files.edit import EDIT
+from redea.tools.files.write import WRITE
 from tests.files.desk import open_desk
 from tests.support.box import run
 

@@ -8,7 +8,10 @@ import pytest
 from redea.errors import RedeaError
 from redea.session.facts import Changed
 from redea.settings.declare import Settings
-from redea.tools.catalog import EDIT, READ, SEARCH, WRITE
+from redea.tools.files.edit import EDIT
+from redea.tools.files.read import READ
+from redea.tools.files.search import SEARCH
+from redea.tools.files.write import WRITE
 from tests.policy.samples import key_lines, noise, private_key
 
 EDITS = [

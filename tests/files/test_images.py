@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from redea.errors import RedeaError
-from redea.tools.catalog import READ
+from redea.tools.files.read import READ
 from redea.tools.images import prepare
 
 

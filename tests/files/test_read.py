@@ -4,7 +4,8 @@ import re
 import pytest
 
 from redea.settings.declare import Settings
-from redea.tools.catalog import READ, SEARCH
+from redea.tools.files.read import READ
+from redea.tools.files.search import SEARCH
 from tests.policy.samples import key_lines, noise, private_key
 
 TEXT = "".join(f"line {number} of the file\n" for number in range(1, 101))

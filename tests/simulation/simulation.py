@@ -316,5 +316,6 @@ class Simulation:
         for result in self._durable("tool_result"):
             started = [e for e in self._durable("tool_started") if e.call == result.call]
             acts = result.name in ("write", "charge", "publish") and not self.reuses_ids
-            if acts and result.status == "ok" and not self.effects[started[-1].summary.split()[-1]]:
+            operation = started[-1].summary.split()[-1].strip('"}') if started else ""
+            if acts and result.status == "ok" and not self.effects[operation]:
                 self.violate(f"{started[-1].summary} is reported as done, and never happened")

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 from redea.policy.redaction import Redactor
 from redea.session.facts import Stored
 from redea.settings.declare import Settings
-from redea.tools.jobs import Jobs
-from redea.tools.output import Output
+from redea.tools.processes import Jobs, Output
 
 _keys = itertools.count()
 

@@ -10,10 +10,11 @@ from acp import schema as s
 from redea.inference.contract import Delta
 from redea.session import events as e
 from redea.session.facts import Planned
-from redea.session.messages import Call, Reasoning
+from redea.session.messages import Call, Reasoning, arguments_of
 from redea.text import fenced
-from redea.tools.output import readable
-from redea.views.calls import arguments_of, describe, diff_of
+from redea.tools.catalog import describe, kind_of
+from redea.tools.processes import terminal_text
+from redea.views.calls import diff_of
 from redea.views.transcript import Transcript
 
 Update = (
@@ -28,15 +29,8 @@ Update = (
     | s.UsageUpdate
 )
 
-_KINDS: dict[str, Any] = {
-    **dict.fromkeys(("write", "edit", "apply_patch"), "edit"),
-    **dict.fromkeys(("bash", "job"), "execute"),
-    **dict.fromkeys(("search", "recall"), "search"),
-    "read": "read",
-    "todo": "think",
-    "network": "fetch",
-    "director": "switch_mode",
-}
+# Approval requests that come from no tool.
+_REQUEST_KINDS: dict[str, Any] = {"network": "fetch", "director": "switch_mode"}
 _STATUSES: dict[str, Any] = {"open": "pending", "doing": "in_progress", "done": "completed"}
 _HUNK = re.compile(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _LIVE_OUTPUT = 4000
@@ -84,7 +78,7 @@ def _extend(hunk: s.FileEditToolCallContent, line: str, last: str) -> None:
 
 def subject(request: e.ApprovalRequested, workspace: str) -> s.ToolCallUpdate:
     """What a request is about, with the exact diff or command."""
-    kind = _KINDS.get(request.name, "other")
+    kind = _REQUEST_KINDS.get(request.name) or kind_of(request.name)
     content = diffs(request.preview, workspace) if kind == "edit" else []
     if request.name in ("ask", "director"):
         content = [s.ContentToolCallContent(content=words(request.preview))]
@@ -142,7 +136,7 @@ class Translator:
         elif delta.call in self._outputs:
             text = self._outputs[delta.call] + delta.text + "\n" * (delta.kind == "status")
             self._outputs[delta.call] = text = text[-_LIVE_OUTPUT:]
-            shown = readable(text.encode(errors="replace")).rstrip()
+            shown = terminal_text(text.encode(errors="replace")).rstrip()
             yield s.ToolCallProgress(tool_call_id=delta.call, content=_verbatim(shown))
 
     def _reply(self, reply: e.AssistantMessage) -> Iterator[Update]:
@@ -162,7 +156,7 @@ class Translator:
         return s.ToolCallStart(
             tool_call_id=call.id,
             title=describe(call),
-            kind=_KINDS.get(call.name, "other"),
+            kind=kind_of(call.name),
             status="pending",
             raw_input=arguments,
             locations=[s.ToolCallLocation(path=os.path.join(self._workspace, p)) for p in paths],

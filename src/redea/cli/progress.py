@@ -10,7 +10,7 @@ from redea.inference.contract import Delta
 from redea.session import events as e
 from redea.session.messages import Call
 from redea.text import one_line, safe
-from redea.tools.output import readable
+from redea.tools.processes import terminal_text
 from redea.views.transcript import Line, Transcript
 
 _COLOURS = {"user": "1", "call": "36", "quiet": "2", "good": "32", "warning": "33", "bad": "31"}
@@ -100,7 +100,7 @@ class Progress:
 
     def delta(self, delta: Delta) -> None:
         if delta.kind == "output":
-            if not (self._live and (lines := readable(delta.text.encode()).strip())):
+            if not (self._live and (lines := terminal_text(delta.text.encode()).strip())):
                 return
             delta = Delta("status", f"  │ {lines.splitlines()[-1]}")
         if not self._live:

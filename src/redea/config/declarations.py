@@ -5,11 +5,10 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from redea.settings.declare import Setting, lower
+from redea.tools.catalog import NAMES
 
 
 def _check_tools(names: tuple[str, ...] | None) -> None:
-    from redea.tools.catalog import NAMES
-
     for name in set(names or ()) - set(NAMES):
         raise ValueError(f"there is no tool `{name}`. They are: {', '.join(NAMES)}")
 

@@ -11,8 +11,8 @@ from redea.sandbox.contract import FileError
 from redea.session.events import ApprovalRequested, ToolResult
 from redea.session.files import digest_of
 from redea.session.state import CallState
+from redea.tools.catalog import describe
 from redea.tools.contract import Action, Tool
-from redea.views.calls import describe
 
 _PREVIEW = 200_000
 

@@ -26,7 +26,7 @@ from redea.session.events import Notice, ToolStarted
 from redea.session.limits import output_budget, window
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Tool
-from redea.tools.jobs import Jobs
+from redea.tools.processes import Jobs
 
 if TYPE_CHECKING:
     from redea.extensions.contract import Extensions

@@ -9,7 +9,7 @@ from redea.sandbox.contract import Sandbox
 from redea.session.events import Event
 from redea.session.facts import Shown
 from redea.session.messages import Json
-from redea.tools.output import Output
+from redea.tools.processes import Output
 
 _PROGRESS_LENGTH = 2000
 _PROGRESS_EVERY = 0.05

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from redea.context.truncation import fit
 from redea.engine import authority
-from redea.engine.arguments import Malformed, parse
 from redea.engine.bench import Bench
 from redea.engine.call_context import CallContext
 from redea.journal.contract import StoreError
@@ -19,8 +18,9 @@ from redea.session.facts import Backgrounded
 from redea.session.files import digest_of
 from redea.session.messages import Call, valid
 from redea.session.state import CallState
+from redea.tools.arguments import Malformed, parse
+from redea.tools.catalog import describe
 from redea.tools.contract import Action, Outcome, Refused, Suspended
-from redea.views.calls import describe
 
 # None of these proves that nothing happened, so each is handled as a crash is.
 _LOST_REPLY = (SandboxError, TimeoutError, ConnectionError)

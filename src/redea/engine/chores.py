@@ -11,7 +11,7 @@ from redea.sandbox.contract import Command, FileError
 from redea.session.commands import Shell, Slash
 from redea.session.events import Alert, Learned, Notice, UserMessage
 from redea.session.facts import Moved
-from redea.tools.jobs import ending
+from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE
 
 
@@ -38,7 +38,7 @@ async def run_command(bench: Bench, script: str, cwd: str) -> tuple[bool, str, s
         output.discard()
     passed = not (end.status or end.ended_by)
     text = bench.redactor.text(output.take().rstrip("\n"))
-    text += "" if passed else f"\n[The command {ending(end)}.]"
+    text += "" if passed else f"\n[The command {describe_exit(end)}.]"
     return passed, clip(text, bench.budget - 1000).strip(), end.cwd or cwd
 
 

@@ -13,6 +13,7 @@ from redea.journal.contract import StoreError
 from redea.session.events import Alert, Baseline, FilesChanged, FilesPlanned, RecordingFailed
 from redea.session.files import Change
 from redea.settings.declare import Settings
+from redea.tools.files.change import intended_digests
 from redea.workspace.contract import BadRecord, Noticed, Recorder, RecordingError, Unrecordable
 from redea.workspace.paths import logged, parents, unescaped
 from redea.workspace.settings import ENABLED
@@ -157,7 +158,8 @@ class Recording:
         if running and all(started.edits is not None for started in running):
             ours, rest = self._split(rest, [path for s in running for path in s.edits or ()])
             # It is the call's only if it is what the call meant to write.
-            meant = [c for c in ours if not c.after or c.after.digest in str(running[0].intent)]
+            digests = intended_digests(running[0].intent)
+            meant = [c for c in ours if not c.after or c.after.digest in digests]
             self._record("call", meant, call, "certain")
             rest += [change for change in ours if change not in meant]
             running, call = [], ""

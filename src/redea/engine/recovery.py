@@ -18,9 +18,9 @@ from redea.session.events import (
     ToolSuspended,
 )
 from redea.session.state import CallState
+from redea.tools.catalog import describe
 from redea.tools.contract import Outcome
-from redea.tools.output import readable
-from redea.views.calls import describe
+from redea.tools.processes import terminal_text
 
 _ATTEMPTS = 3
 _LOOK_UP_TIME = 30.0
@@ -100,7 +100,7 @@ def _close(bench: Bench, progress: CallState, outcome: Outcome) -> None:
     if key:  # a start that is only presumed, after damage, has none
         spool = bench.services.store.spool(key)
         bench.log.after_commit(spool.discard)
-        if outcome.status in ("unknown", "cancelled") and (printed := readable(spool.read())):
+        if outcome.status in ("unknown", "cancelled") and (printed := terminal_text(spool.read())):
             outcome = Outcome(f"{outcome.text}\nIts output so far:\n{printed}", outcome.status)
     finish(bench, progress, CallContext(bench, key), outcome)
 

@@ -4,10 +4,8 @@ starting that call again only resumes it."""
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Coroutine
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
@@ -27,30 +25,9 @@ from redea.session import events as e
 from redea.session.commands import Prompt
 from redea.session.effects import End
 from redea.session.limits import exhausted
-from redea.session.messages import ToolSpec
 from redea.settings.declare import Settings
-from redea.tools.contract import Action, Context, Outcome, Refused, Suspended, Tool
-
-_SPEC = ToolSpec(
-    "task",
-    "Have a subagent do a task, and get its answer. It sees only `prompt`. It works on a copy of "
-    'the files, and its changes are merged. Agent "explore" only reads.',
-    {
-        "type": "object",
-        "properties": {
-            "prompt": {"type": "string"},
-            "agent": {"type": "string"},
-            "background": {"type": "boolean"},
-        },
-        "required": ["prompt"],
-    },
-)
-
-
-class Task(Struct):
-    prompt: Annotated[str, Meta(pattern=r"\S")]
-    agent: str = ""
-    background: bool = False
+from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
+from redea.tools.session_tools import Task, task_tool
 
 
 class Subagents:
@@ -60,9 +37,7 @@ class Subagents:
         self._slots = asyncio.Semaphore(bench.settings[TASK_PARALLEL])
         self._background: dict[int, _Background] = {}
         self.summary = self._agents.summary
-        self.tool = Tool(
-            _SPEC, Task, self._plan, "idempotent", confined=True, parallel=True, durable=True
-        )
+        self.tool = task_tool(self._plan)
 
     def _name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"

@@ -106,9 +106,9 @@ class Toolbox:
         asked = any(progress.call.name == "ask" for progress in bench.log.state.open_calls)
         attended = bench.settings[ATTENDED] or bench.options.patience
         if asked or (attended and not (few or bench.options.lineage)):
-            from redea.engine.questions import ask_tool
+            from redea.engine.questions import asking_tool
 
-            tools.append(ask_tool(bench))
+            tools.append(asking_tool(bench))
         if (wanted := bench.settings[BUILTIN_TOOLS]) is not None:
             names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
             tools = [tool for tool in tools if tool.spec.name in names]

@@ -18,7 +18,7 @@ from redea.extensions.values import to_text
 from redea.session.effects import End
 from redea.session.events import Proposed
 from redea.session.messages import Call
-from redea.views.calls import describe
+from redea.tools.catalog import describe
 
 
 class Runner:

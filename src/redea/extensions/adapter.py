@@ -15,7 +15,7 @@ from redea.session.facts import Fact, Stored
 from redea.session.files import digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
-from redea.tools.output import Output
+from redea.tools.processes import Output
 
 GRACE = 0.25  # seconds that a cancelled function has to notice and clean up
 BRIEF = 30.0  # seconds for a plan or a hook

@@ -11,7 +11,7 @@ from pathlib import Path
 from redea.extensions.messages import Answer
 from redea.sandbox.contract import Command, FileError, SandboxError
 from redea.tools.contract import Context
-from redea.tools.jobs import ending
+from redea.tools.processes import describe_exit
 
 _RESULT = 8 << 20
 # The workspace joins the path only later, so a `json.py` in it cannot break the guest.
@@ -53,4 +53,4 @@ async def run_in_box(ctx: Context, program: str) -> Answer:
     if len(kept) == _RESULT and not end.status:
         return Answer(lost=f"it was larger than {_RESULT >> 20} MiB. Write it to a file instead.")
     last = kept[-1000:].decode(errors="replace").strip()
-    return Answer(lost=f"its Python {ending(end)}. {last}".strip())
+    return Answer(lost=f"its Python {describe_exit(end)}. {last}".strip())

@@ -19,10 +19,9 @@ from redea.extensions.settings import EXT
 from redea.session.events import Frame, Hook, Ruling
 from redea.session.facts import Fact, Stored
 from redea.session.files import digest_of
-from redea.session.messages import Call, Json
+from redea.session.messages import Call, Json, arguments_of
 from redea.settings.declare import Settings
 from redea.tools.contract import Context, Outcome
-from redea.views.calls import arguments_of
 
 _LARGEST = 4 << 20
 _COMMAND = 300.0

@@ -12,42 +12,20 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
 from redea.errors import RedeaError
 from redea.mcp.catalog import Listed, search
 from redea.mcp.settings import Server
 from redea.mcp.variables import expanded, secrets_of
-from redea.session.messages import Json, ToolSpec
+from redea.session.messages import Json
 from redea.settings.declare import Settings
-from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.contract import Action, Context, Outcome, Refused
+from redea.tools.session_tools import McpArguments, mcp_tool
 
 if TYPE_CHECKING:
     from redea.mcp.connection import Connection
 
 _SUMMARY = 300  # characters of names
 _STRAGGLERS = 5.0  # seconds that a search of all servers waits for the next, once one has answered
-_SPEC = ToolSpec(
-    "mcp",
-    "Use the tools of MCP servers. Give one of: search (words or a server's name; lists tools), "
-    "describe (server__tool; shows its arguments), call (server__tool, with arguments).",
-    {
-        "type": "object",
-        "properties": {
-            "search": {"type": "string"},
-            "describe": {"type": "string"},
-            "call": {"type": "string"},
-            "arguments": {"type": "object", "additionalProperties": True},
-        },
-    },
-)
-
-
-class Arguments(Struct, forbid_unknown_fields=True):
-    search: str = ""
-    describe: str = ""
-    call: str = ""
-    arguments: Json = {}
 
 
 class McpServers:
@@ -64,7 +42,7 @@ class McpServers:
         self._environ = environ
         self._connections: dict[str, Connection] = {}
         self._tokens: set[str] = set()
-        self.tool = Tool(_SPEC, Arguments, self._plan)
+        self.tool = mcp_tool(self._plan)
 
     def summary(self) -> str:
         names = sorted(self._servers)
@@ -94,7 +72,7 @@ class McpServers:
         )
         return self._connections.setdefault(name, Connection(name, self._servers[name], around))
 
-    async def _plan(self, ctx: Context, given: Arguments) -> Action:
+    async def _plan(self, ctx: Context, given: McpArguments) -> Action:
         if given.call:
             server, tool = self._split(given.call)
             if not tool:

@@ -17,7 +17,7 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from redea.mcp.settings import Server
-from redea.tools.output import readable
+from redea.tools.processes import terminal_text
 
 _LEASH = str(Path(__file__).with_name("leash.py"))
 _KEPT = 16_384
@@ -77,7 +77,7 @@ class Stdio:
 
     def evidence(self) -> str:
         self._collect()
-        lines = readable(bytes(self._errors)).strip().splitlines()[-12:]
+        lines = terminal_text(bytes(self._errors)).strip().splitlines()[-12:]
         return "\n".join(["Its last words:", *lines]) if lines else ""
 
 

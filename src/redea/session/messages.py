@@ -7,6 +7,7 @@ and an `Assistant` message with calls is followed at once by one `Results` that 
 import operator
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
@@ -87,6 +88,14 @@ class Usage(Struct, frozen=True):
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(operator.add, astuple(self), astuple(other)))
+
+
+def arguments_of(call: Call) -> Json:
+    """Return a call's arguments, or an empty dict if the model wrote anything but a JSON object."""
+    try:
+        return msgspec.json.decode(call.arguments, type=Json)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
 
 
 def valid(text: str) -> str:

@@ -17,8 +17,8 @@ from redea.terminal import blocks
 from redea.terminal.markdown import Markdown
 from redea.terminal.rows import ACCENT, TONES, Rows, cut, hung, indented, plain
 from redea.text import duration
-from redea.tools.output import readable
-from redea.views.calls import describe
+from redea.tools.catalog import describe
+from redea.tools.processes import terminal_text
 from redea.views.transcript import Transcript
 
 _KEPT = 1200  # characters of live output or reasoning
@@ -237,7 +237,7 @@ class Feed:
             rows += [Text()] * first + indented(reply, "● " if first else "  ", "  ")
         calls = list(self._running.values())
         for call in calls[:_LIVE_CALLS]:
-            lines = readable(call.output.encode(errors="replace")).rstrip().splitlines()
+            lines = terminal_text(call.output.encode(errors="replace")).rstrip().splitlines()
             lines = lines[-max(_LIVE_LINES // len(calls), 1) :]
             rows += [Text(), *blocks.heading(call.summary, plain(f"{spinner} ", ACCENT), width, 1)]
             rows += blocks.beneath([cut(plain(line, "dim"), width - 4) for line in lines])

@@ -2,13 +2,26 @@
 
 import asyncio
 import contextlib
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
 from redea.session.facts import Fact, Moved
-from redea.tools.catalog import BashArguments
-from redea.tools.contract import Action, Context, Outcome, Refused
-from redea.tools.jobs import ending
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE, PATIENCE
+
+
+class BashArguments(Struct):
+    command: str
+    timeout: (
+        Annotated[float, Meta(ge=0, le=1e9, description="Seconds until it is killed")] | None
+    ) = None
+    background: bool = False
+    terminal: Annotated[bool, Meta(description="As a job with a terminal")] = False
 
 
 async def plan(ctx: Context, arguments: BashArguments) -> Action:
@@ -54,7 +67,7 @@ async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
     alerts = list(end.notes) if end else []
     failed = bool(end and (end.status or end.ended_by))
     if end and failed:
-        lines.append(f"[The command {ending(end)}.]")
+        lines.append(f"[The command {describe_exit(end)}.]")
     # Git may exit with 0 although it could not write its protected config.
     if failed or "resource busy" in text[-16_384:]:
         with contextlib.suppress(SandboxError):  # the outcome is known, whatever the box does now
@@ -82,3 +95,18 @@ async def _wait(process: Process, patience: float | None) -> Exit | None:
         with contextlib.suppress(SandboxError):
             await process.kill()
         raise
+
+
+BASH = Tool(
+    ToolSpec(
+        "bash",
+        "Run a command with no input. The directory persists; variables do not. "
+        "A slow or background command becomes a job.",
+        schema_of(BashArguments),
+    ),
+    BashArguments,
+    plan,
+    kind="execute",
+    title_from=("command",),
+    confined=True,
+)

@@ -5,20 +5,19 @@ a person approves and the journal records. Only then does the engine call the ac
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
+from redea.policy.redaction import Redactor
 from redea.sandbox.contract import Sandbox
 from redea.session.events import EffectClass, Event
 from redea.session.facts import Fact, Shown
 from redea.session.messages import Image, Json, ResultStatus, ToolSpec
 from redea.settings.declare import Settings
+from redea.tools.processes import Jobs, Output
 
-if TYPE_CHECKING:
-    from redea.policy.redaction import Redactor
-    from redea.tools.jobs import Jobs
-    from redea.tools.output import Output
+ToolKind = Literal["read", "edit", "execute", "search", "think", "other"]
 
 
 class Refused(Exception):
@@ -64,7 +63,7 @@ class Context(Protocol):
     @property
     def settings(self) -> Settings: ...
     @property
-    def redactor(self) -> "Redactor": ...
+    def redactor(self) -> Redactor: ...
     @property
     def key(self) -> str:
         """The idempotency key, which every attempt at this call shares."""
@@ -91,7 +90,7 @@ class Context(Protocol):
     def shown(self) -> Mapping[str, Shown]: ...
 
     @property
-    def jobs(self) -> "Jobs": ...
+    def jobs(self) -> Jobs: ...
 
     @property
     def session(self) -> str: ...
@@ -105,7 +104,7 @@ class Context(Protocol):
     def progress(self, text: str) -> None:
         """Show watchers what the call is doing. It is bounded, redacted and not recorded."""
 
-    def output(self) -> "Output":
+    def output(self) -> Output:
         """Where the call puts what it prints, so that a crash or an interrupt keeps it."""
 
     def events(self, after: int) -> AsyncIterator[Event]:
@@ -135,3 +134,5 @@ class Tool(Struct, frozen=True):
     confined: bool = False  # all that it does goes through the sandbox, or stays in the session
     parallel: bool = False  # it may run beside others of its reply, as `read` tools always do
     durable: bool = False  # it keeps its own log, so it goes on after any number of crashes
+    kind: ToolKind = "other"  # how an editor shows its calls
+    title_from: tuple[str, ...] = ()  # the arguments whose values make the title of a call

@@ -1,15 +1,25 @@
 """The `job` tool."""
 
 import asyncio
+from typing import Annotated, Literal
 
-from redea.tools.catalog import JobArguments
-from redea.tools.contract import Action, Context, Outcome, Refused
-from redea.tools.jobs import LiveJob, ending
-from redea.tools.output import readable
+from msgspec import Meta, Struct
+
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.processes import LiveJob, describe_exit, terminal_text
 from redea.tools.settings import PATIENCE
 
 _ANSWER_TIME = 0.3
 _WRITE_TIME = 5.0
+
+
+class JobArguments(Struct):
+    action: Literal["list", "read", "wait", "write", "kill"]
+    id: int | None = None
+    input: str = ""
+    timeout: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
 async def plan(ctx: Context, arguments: JobArguments) -> Action:
@@ -38,7 +48,7 @@ def _listing(ctx: Context) -> str:
 def _status(job: LiveJob | None) -> str:
     if job is None:
         return "is paused"
-    return ending(job.end.result()) if job.end.done() else "is running"
+    return describe_exit(job.end.result()) if job.end.done() else "is running"
 
 
 async def _act(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
@@ -61,7 +71,7 @@ async def _act(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
         and ctx.jobs.known()[arguments.id or 0].origin.agent
     ):
         return Outcome("[It has finished, or waits for approval. You will be told its answer.]")
-    job.told = job.end.done()
+    job.reported = job.end.done()
     text = job.output.take().rstrip("\n") or "(no new output)"
     return Outcome(f"{text}\n[Job {arguments.id} {_status(job)}.{note}]")
 
@@ -71,5 +81,19 @@ async def _ended(ctx: Context, number: int, *, failed: bool) -> Outcome:
     if end is None:  # only a subagent can be without a process and not be over
         return Outcome(f"[Job {number} is paused, and you will be told when it ends.]")
     data = await ctx.fetch(end.output) if end.output else None
-    text = readable(data or b"").rstrip("\n") or "(no output)"
+    text = terminal_text(data or b"").rstrip("\n") or "(no output)"
     return Outcome(f"{text}\n[Job {number} {end.ending}.]", "error" if failed else "ok")
+
+
+JOB = Tool(
+    ToolSpec(
+        "job",
+        "Manage background jobs, which die when the run ends. Writing nothing closes the input.",
+        schema_of(JobArguments),
+    ),
+    JobArguments,
+    plan,
+    kind="execute",
+    title_from=("action", "id"),
+    confined=True,
+)

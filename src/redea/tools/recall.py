@@ -4,17 +4,26 @@ import asyncio
 import re
 import sqlite3
 from collections.abc import Iterator
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from redea.session import events as e
-from redea.session.messages import Call
-from redea.tools.catalog import RecallArguments
-from redea.tools.contract import Action, Context, Outcome, Refused
-from redea.tools.output import readable
+from redea.session.messages import Call, ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.processes import terminal_text
 
 _HITS = 8
 _PASSAGE = 1500
 _CONTEXT = 200
 _WORDS = re.compile(r"[^\W_]+")
+
+
+class RecallArguments(Struct):
+    query: Annotated[str, Meta(max_length=1000)] = ""
+    id: Annotated[int, Meta(ge=1, lt=1 << 31)] | None = None
+    offset: Annotated[int, Meta(ge=0)] = 0
 
 
 class Index:
@@ -74,7 +83,7 @@ async def _text(ctx: Context, event: e.Event) -> str:
     match event:
         case e.ToolResult() | e.JobEnded():
             whole = await ctx.fetch(event.output) if event.output else None
-            return event.text if whole is None else readable(whole)
+            return event.text if whole is None else terminal_text(whole)
         case e.AssistantMessage():
             calls = (b for b in event.blocks if isinstance(b, Call) and b.name != "recall")
             return "\n".join([event.text, *(f"{c.name} {c.arguments}" for c in calls)]).strip()
@@ -113,3 +122,18 @@ async def plan(ctx: Context, arguments: RecallArguments) -> Action:
     if (seq := arguments.id) is None:
         raise Refused("Give `query` (words to find) or `id` (a text to show).")
     return Action(lambda: _page(ctx, seq, arguments.offset))
+
+
+RECALL = Tool(
+    ToolSpec(
+        "recall",
+        "Search earlier messages and output that were cut or hidden, or page through one by id.",
+        schema_of(RecallArguments),
+    ),
+    RecallArguments,
+    plan,
+    effect="read",
+    kind="search",
+    title_from=("query", "id"),
+    confined=True,
+)

@@ -1,10 +1,13 @@
 """The `todo` tool."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from redea.session.facts import Planned, Todo
-from redea.tools.catalog import TodoArguments, TodoItem
-from redea.tools.contract import Action, Context, Outcome, Refused
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of, shown_as
+from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 
 _LONGEST = 500
 # Models bring the words of other harnesses.
@@ -17,6 +20,16 @@ _STATUSES: dict[str, Literal["open", "doing", "done"]] = {
     "done": "done",
     "completed": "done",
 }
+
+
+class TodoItem(Struct):
+    text: str = ""
+    content: str = ""
+    status: str = "open"
+
+
+class TodoArguments(Struct):
+    items: Annotated[list[Annotated[TodoItem | str, shown_as(Todo)]], Meta(max_length=100)]
 
 
 def _todo(given: TodoItem | str) -> Todo:
@@ -38,3 +51,17 @@ async def plan(ctx: Context, arguments: TodoArguments) -> Action:
         return Outcome(f"{done} of {len(items)} done.", facts=(Planned(items),))
 
     return Action(run, harmless=True)
+
+
+TODO = Tool(
+    ToolSpec(
+        "todo",
+        "Replace your to-do list. Keep one for work of several steps.",
+        schema_of(TodoArguments),
+    ),
+    TodoArguments,
+    plan,
+    effect="idempotent",
+    kind="think",
+    confined=True,
+)

@@ -11,8 +11,8 @@ from typing import Literal
 from msgspec import Struct
 
 from redea.session import events as e
-from redea.session.messages import Call, Reasoning
-from redea.views.calls import arguments_of, describe
+from redea.session.messages import Call, Reasoning, arguments_of
+from redea.tools.catalog import describe
 from redea.views.transcript import Transcript
 
 _DETAIL = 20_000  # characters of a call's input

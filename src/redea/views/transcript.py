@@ -9,7 +9,7 @@ from redea.session import events as e
 from redea.session.facts import Planned
 from redea.session.messages import Call
 from redea.text import count, one_line
-from redea.views.calls import describe
+from redea.tools.catalog import describe
 
 Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]
 _MARKS = {"open": "☐", "doing": "◐", "done": "☑"}

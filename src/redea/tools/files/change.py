@@ -87,8 +87,17 @@ async def propose(
     )
 
 
+def intended_digests(intent: Json) -> set[str]:
+    """Return the digests of the contents that a call with this recorded intent meant to write."""
+    return {fact.after for fact in _intended(intent) if fact.after}
+
+
+def _intended(intent: Json) -> list[Changed]:
+    return [Changed(*file) for file in intent.get("files", ())]
+
+
 async def reconcile(ctx: Context, intent: Json) -> Outcome | None:
-    facts = [Changed(*file) for file in intent.get("files", ())]
+    facts = _intended(intent)
     landed: list[Changed] = []
     waiting: list[Changed] = []
     for fact in facts:

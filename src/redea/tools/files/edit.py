@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from msgspec import Struct
+
 from redea.sandbox.contract import Entry
-from redea.tools.catalog import EditArguments
-from redea.tools.contract import Action, Context, Refused
-from redea.tools.files.change import LARGEST, Change, look_to_change, open_text, propose
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Refused, Tool
+from redea.tools.files.change import LARGEST, Change, look_to_change, open_text, propose, reconcile
 from redea.tools.files.diff import shared_ends
 from redea.tools.files.hidden import Hidden
 from redea.tools.files.paths import short
@@ -14,6 +17,13 @@ from redea.tools.files.text import decode, plain
 from redea.tools.files.write import overwrite
 
 _MOST = 50_000
+
+
+class EditArguments(Struct, frozen=True, forbid_unknown_fields=True):
+    path: str
+    old: str
+    new: str
+    all: bool = False
 
 
 async def plan(ctx: Context, arguments: EditArguments) -> Action:
@@ -75,3 +85,19 @@ def _lines(text: str, starts: list[int]) -> str:
     numbers = list(dict.fromkeys(str(text.count("\n", 0, start) + 1) for start in starts[:10]))
     more = " and later" if len(starts) > 10 else ""
     return f"line{'s' * (len(numbers) > 1)} {', '.join(numbers)}{more}"
+
+
+EDIT = Tool(
+    ToolSpec(
+        "edit",
+        "Replace exact text in a file. `old` must occur once, unless `all`.",
+        schema_of(EditArguments),
+    ),
+    EditArguments,
+    plan,
+    effect="reconciled",
+    reconcile=reconcile,
+    kind="edit",
+    title_from=("path",),
+    confined=True,
+)

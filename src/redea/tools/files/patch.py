@@ -2,11 +2,13 @@
 
 import posixpath
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.sandbox.contract import Entry
-from redea.tools.catalog import PatchArguments
-from redea.tools.contract import Action, Context, Refused
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
     LARGEST,
     Change,
@@ -14,6 +16,7 @@ from redea.tools.files.change import (
     look_to_change,
     open_text,
     propose,
+    reconcile,
 )
 from redea.tools.files.hidden import Hidden
 from redea.tools.files.hunks import Miss, patched
@@ -21,6 +24,10 @@ from redea.tools.files.patch_format import Section, parse
 from redea.tools.files.paths import absolute, missing, short
 from redea.tools.files.text import decode, plain
 from redea.tools.files.write import overwrite
+
+
+class PatchArguments(Struct, frozen=True, forbid_unknown_fields=True):
+    input: str
 
 
 async def plan(ctx: Context, arguments: PatchArguments) -> Action:
@@ -104,3 +111,19 @@ async def _check_no_link(ctx: Context, path: str, entry: Entry) -> None:
     folder, name = posixpath.split(absolute(ctx, path))
     if posixpath.join(await ctx.sandbox.resolve(folder), name) != entry.path:
         raise Refused(f"{path} is a link. Move or delete it with bash.")
+
+
+PATCH = Tool(
+    ToolSpec(
+        "apply_patch",
+        "Change files. `input` is:\n*** Begin Patch\n*** Update File: path\n@@ enclosing line\n"
+        " context\n-old\n+new\n*** Add File: path\n+line\n*** Delete File: path\n*** End Patch",
+        schema_of(PatchArguments),
+    ),
+    PatchArguments,
+    plan,
+    effect="reconciled",
+    reconcile=reconcile,
+    kind="edit",
+    confined=True,
+)

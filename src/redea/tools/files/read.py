@@ -3,20 +3,28 @@
 import asyncio
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.errors import RedeaError
 from redea.sandbox.contract import Entry
 from redea.session.facts import Fact, Seen, Shown
+from redea.session.messages import ToolSpec
 from redea.tools import images
-from redea.tools.catalog import ReadArguments
-from redea.tools.contract import Action, Context, Outcome, Refused
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.files.diff import unified
 from redea.tools.files.excerpt import WHOLE, Excerpt, excerpt
 from redea.tools.files.paths import absolute, look_again, missing, short
 
 _NOTES = 320  # bytes of the budget that are kept for what is said about a page
 _WORTH_A_REFERENCE = 200
+
+
+class ReadArguments(Struct, frozen=True, forbid_unknown_fields=True):
+    path: str
+    offset: int | None = None
+    limit: int | None = None
 
 
 async def plan(ctx: Context, arguments: ReadArguments) -> Action:
@@ -125,3 +133,18 @@ def _listing(ctx: Context, entry: Entry, first: int, limit: int | None) -> str:
     after = first + len(names)
     more = [f"[Go on with offset={after}.]"] if after <= len(entry.names) else []
     return "\n".join([f"{title}:", *names, *more])
+
+
+READ = Tool(
+    ToolSpec(
+        "read",
+        "Read a file (numbered lines), image or folder. `offset` is the first line.",
+        schema_of(ReadArguments),
+    ),
+    ReadArguments,
+    plan,
+    effect="read",
+    kind="read",
+    title_from=("path",),
+    confined=True,
+)

@@ -6,11 +6,13 @@ from functools import partial
 from itertools import groupby
 from unicodedata import normalize
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.sandbox.contract import FileError, Hit, Query
-from redea.tools.catalog import SearchArguments
-from redea.tools.contract import Action, Context, Outcome
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Outcome, Tool
 from redea.tools.files.excerpt import WHOLE, excerpt
 from redea.tools.files.paths import absolute, short
 from redea.tools.files.text import plain
@@ -18,6 +20,12 @@ from redea.tools.files.text import plain
 _WIDTH = 300
 _NOTES = 120
 _LIKE_A_KEY = r"[A-Za-z0-9+/]{60}|^\W{0,16}(?:[A-Za-z0-9+/=]{4}){2,}(?:\\n)?\W{0,4}$"
+
+
+class SearchArguments(Struct, frozen=True, forbid_unknown_fields=True):
+    pattern: str | None = None
+    path: str | None = None
+    glob: str | None = None
 
 
 async def plan(ctx: Context, arguments: SearchArguments) -> Action:
@@ -91,3 +99,19 @@ async def _redacted(ctx: Context, hits: list[Hit]) -> list[str]:
         if number - first < len(lines) and "[redacted:" in lines[number - first]:
             texts[at] = lines[number - first]
     return texts
+
+
+SEARCH = Tool(
+    ToolSpec(
+        "search",
+        "Find lines by regex `pattern`, or without one list files. `glob` filters names, "
+        "like *.py. Skips ignored files.",
+        schema_of(SearchArguments),
+    ),
+    SearchArguments,
+    plan,
+    effect="read",
+    kind="search",
+    title_from=("pattern", "path", "glob"),
+    confined=True,
+)

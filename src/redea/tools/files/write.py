@@ -1,12 +1,20 @@
 """The `write` tool."""
 
+from msgspec import Struct
+
 from redea.sandbox.contract import Entry
-from redea.tools.catalog import WriteArguments
-from redea.tools.contract import Action, Context, Refused
-from redea.tools.files.change import Change, check_current, look_to_change, propose
+from redea.session.messages import ToolSpec
+from redea.tools.arguments import schema_of
+from redea.tools.contract import Action, Context, Refused, Tool
+from redea.tools.files.change import Change, check_current, look_to_change, propose, reconcile
 from redea.tools.files.hidden import Hidden
 from redea.tools.files.paths import short
 from redea.tools.files.text import Document, decode, plain, split_lines
+
+
+class WriteArguments(Struct, frozen=True, forbid_unknown_fields=True):
+    path: str
+    content: str
 
 
 def overwrite(ctx: Context, entry: Entry, content: str) -> Change:
@@ -30,3 +38,15 @@ async def plan(ctx: Context, arguments: WriteArguments) -> Action:
         return [overwrite(ctx, entry, arguments.content)]
 
     return await propose(ctx, [entry], work_out, reads=False)
+
+
+WRITE = Tool(
+    ToolSpec("write", "Create or overwrite a file.", schema_of(WriteArguments)),
+    WriteArguments,
+    plan,
+    effect="reconciled",
+    reconcile=reconcile,
+    kind="edit",
+    title_from=("path",),
+    confined=True,
+)
