@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
+from redea.diff import edits
 from redea.session.files import Change, Version
-from redea.workspace.lines import edits
 from redea.workspace.patch import patch
 from tests.support.trees import disturb, fill, picture, shell
 

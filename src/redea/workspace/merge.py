@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from redea.diff import Edit, edits, is_text, lines_of
 from redea.session.files import Change, Version, digest_of
 from redea.workspace.contract import Blobs
-from redea.workspace.lines import Edit, edits, is_text, lines_of
 from redea.workspace.obstacles import LARGEST, Plan
 from redea.workspace.trees import put_missing
 from redea.workspace.versions import is_folder, read_path, restorable, stored

@@ -8,9 +8,9 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
+from redea.diff import hunks, is_text, lines_of
 from redea.session.files import Change, Version
 from redea.workspace.contract import Blobs
-from redea.workspace.lines import Edit, edits, is_text, lines_of
 from redea.workspace.paths import native, parents
 from redea.workspace.versions import is_folder, net, restorable, stored
 
@@ -123,34 +123,12 @@ def _render(change: Change, old: bytes, new: bytes) -> bytes:
 
 
 def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    groups: list[list[Edit]] = []
-    for edit in edits(old, new):
-        if not groups or edit.start - groups[-1][-1].end > 2 * _CONTEXT:
-            groups.append([])
-        groups[-1].append(edit)
-    for group in groups:
-        first, last = group[0], group[-1]
-        lead, tail = min(first.start, _CONTEXT), min(len(old) - last.end, _CONTEXT)
-        at = first.start - lead
-        yield b"@@ -%s +%s @@\n" % (
-            _span(at, last.end + tail),
-            _span(first.new_start - lead, last.new_end + tail),
-        )
-        for edit in group:
-            yield from _marked(b" ", old[at : edit.start])
-            yield from _marked(b"-", old[edit.start : edit.end])
-            yield from _marked(b"+", new[edit.new_start : edit.new_end])
-            at = edit.end
-        yield from _marked(b" ", old[at : at + tail])
-
-
-def _span(start: int, end: int) -> bytes:
-    return b"%d" % end if end - start == 1 else b"%d,%d" % (start + (end > start), end - start)
-
-
-def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
-    for line in lines:
-        yield mark + line + (b"" if line.endswith(b"\n") else b"\n\\ No newline at end of file\n")
+    for hunk in hunks(old, new, _CONTEXT):
+        yield f"{hunk.header}\n".encode()
+        for mark, line in hunk.lines:
+            yield mark.encode() + line
+            if not line.endswith(b"\n"):
+                yield b"\n\\ No newline at end of file\n"
 
 
 def _object_id(version: Version | None, data: bytes) -> bytes:
