@@ -13,6 +13,7 @@ import msgspec
 
 from redea.extensions import messages as m
 from redea.extensions.adapter import GRACE, Crashed
+from redea.processes import ChildProcess
 
 _ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # Without -P the workspace would come first on the path, and the model could plant a module there.
@@ -30,25 +31,22 @@ Serve = Callable[[m.Aside], Awaitable[m.Answer | None]]
 class Worker:
     def __init__(self, workspace: str, environ: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
         self._prints, prints = os.pipe()
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, *_ARGUMENTS, str(theirs.fileno()), str(lifeline)],
+            self._process = ChildProcess(
+                [sys.executable, *_ARGUMENTS, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=prints,
                 stderr=prints,
-                pass_fds=(theirs.fileno(), lifeline),
+                pass_fds=(theirs.fileno(),),
                 cwd=workspace,
                 env=environ,
-                start_new_session=True,  # the user's Ctrl-C is for the host
             )
         except OSError as error:
             self._release()
             raise Crashed(f"The extensions' process cannot start: {error}.") from None
         finally:
             theirs.close()
-            os.close(lifeline)
             os.close(prints)
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._printed: Callable[[str], None] | None = None
@@ -151,7 +149,6 @@ class Worker:
             await asyncio.sleep(0.002)
 
     def _release(self, *, socket_too: bool = True) -> None:
-        os.close(self._lifeline)
         os.close(self._prints)
         if socket_too:
             self._socket.close()

@@ -6,7 +6,6 @@ file opened as it loaded (a SQLite connection, say) is used from the thread that
 
 import contextlib
 import contextvars
-import fcntl
 import os
 import signal
 import socket
@@ -30,26 +29,8 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
-    channel, lifeline = map(int, sys.argv[1:])
-    del sys.argv[1:]
-    _die_with_host(lifeline)
+    channel = int(sys.argv.pop())
     _Worker(socket.socket(fileno=channel)).serve()
-
-
-def _die_with_host(lifeline: int) -> None:
-    """The kernel closes the pipe's other end however the host ends."""
-    os.set_inheritable(lifeline, False)
-    # This needs no thread, so it also ends code that never lets go of the interpreter.
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def wait() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=wait, daemon=True).start()
 
 
 class _Worker:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from redea.config.declarations import FLEET_REPOS
 from redea.errors import RedeaError, UsageError
+from redea.processes import async_child
 from redea.settings.declare import Settings
 from redea.text import one_line
 from redea.workspace.settings import MAX_FILES, MAX_TOTAL_MB
@@ -48,37 +49,34 @@ async def _running(
         k: v for k, v in environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     }
     kept |= {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "https:http:ssh:git:file"}
-    # This also ends a fetch whose worker was killed.
     kept |= {"GIT_HTTP_LOW_SPEED_LIMIT": "1", "GIT_HTTP_LOW_SPEED_TIME": str(_SILENCE * 2)}
+    if not shutil.which("git", path=kept.get("PATH", os.defpath)):
+        raise UsageError("The fleet needs git, which is not on PATH. Install it.")
     with tempfile.TemporaryFile() as complaints:
-        try:
-            git = await asyncio.create_subprocess_exec(
-                *("git", "-c", "gc.auto=0", "-c", "maintenance.auto=false", *words),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=complaints,
-                env=kept,
-                umask=0o022,
-                start_new_session=True,  # ssh then has no terminal to ask on
-            )
-        except FileNotFoundError:
-            raise UsageError("The fleet needs git, which is not on PATH. Install it.") from None
-        assert git.stdout is not None
-        try:
-            async with asyncio.timeout(seconds) as limit:
-                watch = asyncio.create_task(_extend(limit, complaints.fileno(), seconds))
-                try:
-                    yield git.stdout
-                    await git.wait()
-                finally:
-                    watch.cancel()
-        except TimeoutError:
-            raise _Stalled(f"git made no progress for {seconds:g} seconds") from None
-        finally:
-            if git.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(git.pid, signal.SIGKILL)
-                await git.communicate()
+        async with async_child(  # in a new session, so ssh has no terminal to ask on
+            ["git", "-c", "gc.auto=0", "-c", "maintenance.auto=false", *words],
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=complaints,
+            env=kept,
+            umask=0o022,
+        ) as git:
+            assert git.stdout is not None
+            try:
+                async with asyncio.timeout(seconds) as limit:
+                    watch = asyncio.create_task(_extend(limit, complaints.fileno(), seconds))
+                    try:
+                        yield git.stdout
+                        await git.wait()
+                    finally:
+                        watch.cancel()
+            except TimeoutError:
+                raise _Stalled(f"git made no progress for {seconds:g} seconds") from None
+            finally:
+                if git.returncode is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(git.pid, signal.SIGKILL)
+                    await git.communicate()
         if git.returncode:
             complaints.seek(max(complaints.seek(0, os.SEEK_END) - 4000, 0))
             said = re.findall(

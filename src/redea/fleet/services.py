@@ -1,7 +1,6 @@
 """PostgreSQL and Temporal's development server on this machine's loopback, for a trial."""
 
 import contextlib
-import ctypes
 import os
 import pwd
 import secrets
@@ -9,16 +8,15 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from redea.errors import RedeaError, UsageError
+from redea.processes import ChildProcess
 
 _START_TIME = 60.0
-_PR_SET_PDEATHSIG = 1
 _INSTALL = {
     "postgres": "`apt install postgresql`, or conda-forge's `postgresql`",
     "temporal": "https://docs.temporal.io/cli, or conda-forge's `temporalio-cli`",
@@ -34,14 +32,6 @@ def find(program: str) -> str:
     if found := shutil.which(program, path=path):
         return os.path.realpath(found)
     raise UsageError(f"A trial needs `{program}` on PATH. Get it from {_INSTALL[program]}.")
-
-
-def dying_with_us(number: int) -> Callable[[], object] | None:
-    """For `preexec_fn`. Start such a child from a thread that lasts."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, number)
 
 
 def free_port(wanted: int = 0) -> int:
@@ -67,7 +57,7 @@ class Service:
         self.port = free_port(port)
         (folder / "port").write_text(str(self.port))
         self._account: dict[str, Any] = {}
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: ChildProcess | None = None
 
     def _command(self) -> Sequence[str]:
         raise NotImplementedError
@@ -78,14 +68,13 @@ class Service:
     def start(self) -> None:
         """Return once it answers."""
         with (self.folder / "log").open("wb") as log:
-            self.process = subprocess.Popen(
+            self.process = ChildProcess(
                 self._command(),
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C must reach the workers first
-                preexec_fn=dying_with_us(self._stop_signal),
+                death_signal=self._stop_signal,
                 **self._account,
             )
         deadline = time.monotonic() + _START_TIME

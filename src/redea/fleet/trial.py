@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from redea.errors import RedeaError, UsageError
-from redea.fleet.services import Postgres, Temporal, dying_with_us, find
+from redea.fleet.services import Postgres, Temporal, find
+from redea.processes import ChildProcess
 
 _UNFIT = 15.0  # a worker that exits by itself within these seconds will do so again
 
@@ -35,7 +36,7 @@ def run(folder: Path, count: int, flags: Sequence[str], report: Callable[[str], 
         }
         environ["REDEA_STORE"] = postgres.url
         words = [*flags, "--set", f"fleet.engine={temporal.address}"]
-        workers: dict[subprocess.Popen[bytes], float] = {}
+        workers: dict[ChildProcess, float] = {}
         stack.callback(_stop, workers)
         print(f"export REDEA_STORE={postgres.url}", flush=True)
         report(
@@ -70,17 +71,16 @@ def _claim(folder: Path, stack: contextlib.ExitStack) -> None:
         raise UsageError(f"A trial fleet is running in {folder}. Stop it, or use --data.") from None
 
 
-def _start(words: Sequence[str], environ: dict[str, str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
+def _start(words: Sequence[str], environ: dict[str, str]) -> ChildProcess:
+    return ChildProcess(
         [sys.executable, "-P", "-m", "redea", "worker", *words],
         env=environ,
         stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=dying_with_us(signal.SIGTERM),
+        death_signal=signal.SIGTERM,
     )
 
 
-def _stop(workers: dict[subprocess.Popen[bytes], float]) -> None:
+def _stop(workers: dict[ChildProcess, float]) -> None:
     for worker in workers:
         worker.terminate()
     for worker in workers:

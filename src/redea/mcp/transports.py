@@ -5,7 +5,6 @@ import contextlib
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,9 +16,9 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from redea.mcp.settings import Server
+from redea.processes import supervised
 from redea.tools.processes import terminal_text
 
-_LEASH = str(Path(__file__).with_name("leash.py"))
 _KEPT = 16_384
 _LARGEST_EVENT = 32 << 20
 
@@ -58,8 +57,8 @@ class Stdio:
             # Not the workspace, where `npx` or `python -m` would run what the agent wrote there.
             self._own.mkdir(mode=0o700, parents=True, exist_ok=True)
             cwd = str(self._own)
-        arguments = ["-I", "-S", _LEASH, *map(self._path, words)]
-        return StdioServerParameters(command=sys.executable, args=arguments, env=self._env, cwd=cwd)
+        program, *arguments = supervised([self._path(word) for word in words])
+        return StdioServerParameters(command=program, args=arguments, env=self._env, cwd=cwd)
 
     def _path(self, word: str) -> str:
         if word.startswith("~/") and "HOME" in self._env:

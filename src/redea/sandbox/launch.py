@@ -3,13 +3,16 @@
 import functools
 import marshal
 import os
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
+from typing import Any
 
 from redea.memo import memoized
+from redea.processes import ChildProcess, isolated_python
 from redea.sandbox.contract import SandboxError
 
 FOLDER = os.path.join(os.path.dirname(__file__), "stub")
@@ -33,28 +36,21 @@ def start(
     command: Sequence[str], environ: Mapping[str, str]
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     """With no command, this interpreter, but never through a link that the box could replace."""
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    argv = [*command, "sh"] if command else [python, *FLAGS, LOAD]
-    libraries = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     ours, theirs = socket.socketpair()
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
     theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+    options: dict[str, Any] = {"stdin": theirs, "stdout": theirs, "stderr": subprocess.PIPE}
+    options["death_signal"] = signal.SIGTERM
     try:
         with theirs:
-            process = subprocess.Popen(
-                argv,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.PIPE,
-                env=environ if command else libraries,
-                cwd=None if command else "/",
-                start_new_session=True,  # the user's Ctrl-C is for the host
-            )
+            if command:
+                return ChildProcess([*command, "sh"], env=environ, **options), ours
+            return isolated_python(LOAD, **options), ours
     except (OSError, ValueError) as error:
         ours.close()
         cause = getattr(error, "strerror", error)
-        raise SandboxError(f"The sandbox cannot start: {argv[0]}: {cause}.") from None
-    return process, ours
+        program = command[0] if command else sys.executable
+        raise SandboxError(f"The sandbox cannot start: {program}: {cause}.") from None
 
 
 def sized(part: bytes) -> bytes:

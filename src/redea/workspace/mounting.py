@@ -1,12 +1,11 @@
 """Starting and ending the process that holds a view's mounts."""
 
 import marshal
-import os
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
+from redea.processes import isolated_python
 from redea.workspace.writing import in_a_thread
 
 # Read once, as redea may be installed inside the workspace, where a command could rewrite it.
@@ -20,16 +19,8 @@ class Refused(Exception):
 class Holder:
     def __init__(self) -> None:
         """The interpreter starts at once, while the caller works out what to mount."""
-        # Never through a link that a command could have replaced, such as .venv/bin/python.
-        python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-        self._process = subprocess.Popen(
-            [python, "-ISB", "-c", _SOURCE],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-            cwd="/",
-            start_new_session=True,  # the user's Ctrl-C is for the host
+        self._process = isolated_python(
+            _SOURCE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
         self.pid = self._process.pid
 

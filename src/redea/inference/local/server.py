@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from subprocess import PIPE
 
@@ -13,6 +13,7 @@ import msgspec
 from redea.inference.contract import ProviderError
 from redea.inference.local.messages import Failed, Job, News, Ready, Status
 from redea.inference.local.source import Report
+from redea.processes import async_child
 
 _LOG_BYTES = 2000
 
@@ -24,22 +25,16 @@ class Server:
         self.key = secrets.token_urlsafe(32)
         self._job = Job(name, str(cache.absolute()), context, self.key)
         self._environ = environ
+        self._stack = AsyncExitStack()
         self._process: asyncio.subprocess.Process | None = None
         self._log: asyncio.Task[str] | None = None
 
     async def start(self, report: Report) -> str:
         """Fetch, convert and load the model as needed, and return the server's URL."""
-        process = self._process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-P",  # or a numpy.py in the current folder, which a model may write, would run here
-            "-m",
-            "redea.inference.local.worker",
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            env=self._environ,
-            start_new_session=True,  # Ctrl-C interrupts a reply and should not unload the model
-        )
+        # Without -P, a numpy.py in the current folder, which a model may write, would run there.
+        argv = [sys.executable, "-P", "-m", "redea.inference.local.worker"]
+        child = async_child(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=self._environ)
+        process = self._process = await self._stack.enter_async_context(child)
         assert process.stdin and process.stdout and process.stderr
         self._log = asyncio.create_task(_tail(process.stderr))
         process.stdin.write(msgspec.json.encode(self._job) + b"\n")
@@ -75,10 +70,11 @@ class Server:
     async def stop(self) -> None:
         if self._process is None or self._log is None:
             return
-        with suppress(ProcessLookupError):
-            self._process.kill()  # it keeps nothing, and cache files appear only when whole
-        await self._process.wait()
-        await self._log
+        async with self._stack:
+            with suppress(ProcessLookupError):
+                self._process.kill()  # it keeps nothing, and cache files appear only when whole
+            await self._process.wait()
+            await self._log
 
 
 async def _tail(stream: asyncio.StreamReader) -> str:

@@ -1,10 +1,7 @@
 """The process that prepares a model and serves it until its standard input closes."""
 
-import fcntl
 import os
-import signal
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -39,7 +36,6 @@ def main() -> None:
     host = Host(os.fdopen(os.dup(1), "wb", buffering=0))
     os.dup2(2, 1)  # so that nothing a library prints is taken for news
     job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
-    watcher = _watch_host()
     try:
         file = locate(parse(job.name), Path(job.cache), host.report)
         host.report(f"Loading the model ({in_units(file.stat().st_size)})")
@@ -50,24 +46,8 @@ def main() -> None:
         host.tell(Failed(f"Could not prepare local/{job.name}: {type(error).__name__}: {error}"))
     else:
         host.tell(Ready(server.listening_address))
-    watcher.join()
-
-
-def _watch_host() -> threading.Thread:
-    """Exit when standard input closes, which the kernel sees to however the host ends."""
-
-    def wait() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    # No thread runs while llama.cpp loads a model. On Linux, SIGIO kills without needing one.
-    if sys.platform == "linux":
-        signal.signal(signal.SIGIO, signal.SIG_DFL)
-        fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
-    watcher = threading.Thread(target=wait)
-    watcher.start()
-    return watcher
+    os.read(0, 1)
+    os._exit(0)  # without waiting for llama.cpp's threads
 
 
 def _serve(file: Path, job: Job) -> Any:

@@ -1,0 +1,107 @@
+"""Starts child processes that cannot outlive this one.
+
+Each child leads a new session, so the user's Ctrl-C does not reach it. Beside it runs a watchdog: a
+shell that waits on a pipe from this process. The kernel closes that pipe however this process ends,
+even by SIGKILL, and the watchdog then signals the child's process group. The child need not
+cooperate, so this also ends one that is stuck in a C library.
+
+Linux's PR_SET_PDEATHSIG is not used. It fires when the *thread* that started the child ends, it
+reaches only one process, and setting it needs `preexec_fn`, which is unsafe with threads.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+_WATCHDOG = 'read -r group || exit; read -r _; kill -"$1" -"$group"'
+_SUPERVISOR = os.path.join(os.path.dirname(__file__), "supervisor.py")
+
+
+class ChildProcess(subprocess.Popen[bytes]):
+    """A `Popen` whose process group gets `death_signal` if this process ends first.
+
+    The watchdog ends when `poll` or `wait` finds that the child has.
+    """
+
+    def __init__(
+        self, argv: Sequence[str], *, death_signal: int = signal.SIGKILL, **options: Any
+    ) -> None:
+        self._watchdog = _Watchdog(death_signal)
+        try:
+            super().__init__(argv, start_new_session=True, **options)
+        except BaseException:
+            self._watchdog.close()
+            raise
+        self._watchdog.watch(self.pid)
+
+    def poll(self) -> int | None:
+        if (status := super().poll()) is not None:
+            self._watchdog.close()
+        return status
+
+    def wait(self, timeout: float | None = None) -> int:
+        status = super().wait(timeout)
+        self._watchdog.close()
+        return status
+
+
+@contextlib.asynccontextmanager
+async def async_child(
+    argv: Sequence[str | os.PathLike[str]], **options: Any
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Start an asyncio subprocess whose process group is killed if this process ends first.
+
+    The watchdog ends with the block, so wait for the child inside it.
+    """
+    with contextlib.closing(_Watchdog(signal.SIGKILL)) as watchdog:
+        process = await asyncio.create_subprocess_exec(*argv, start_new_session=True, **options)
+        watchdog.watch(process.pid)
+        yield process
+
+
+def isolated_python(code: str, **options: Any) -> ChildProcess:
+    """Run `code` in this interpreter, with only the standard library and none of our variables."""
+    # Links are resolved, since a sandboxed command could replace one such as .venv/bin/python.
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    return ChildProcess([python, "-ISB", "-Xutf8", "-c", code], env=env, cwd="/", **options)
+
+
+def supervised(argv: Sequence[str]) -> list[str]:
+    """Return a command line that runs `argv` under `supervisor.py`, for a library to start.
+
+    The program and all its descendants end when the pipe to its standard input is closed.
+    """
+    return [sys.executable, "-I", "-S", _SUPERVISOR, *argv]
+
+
+class _Watchdog:
+    """The shell that signals a process group once this process has ended."""
+
+    def __init__(self, death_signal: int) -> None:
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "redea-watchdog", str(int(death_signal))],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+            cwd="/",
+            start_new_session=True,  # or a signal to our process group would end it with us
+        )
+
+    def watch(self, group: int) -> None:
+        assert self._shell.stdin
+        self._shell.stdin.write(b"%d\n" % group)
+
+    def close(self) -> None:
+        """End the watchdog without sending the signal."""
+        assert self._shell.stdin
+        self._shell.kill()
+        self._shell.wait()
+        self._shell.stdin.close()
