@@ -16,7 +16,7 @@ from pathlib import Path
 
 from redea.engine.trying import Shut
 from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Command, Query, Sandbox
+from redea.sandbox.contract import Command, Sandbox, SearchQuery
 from redea.sandbox.keeper import Keeper
 from redea.sandbox.stub import tree
 from redea.settings.declare import Settings
@@ -74,7 +74,7 @@ async def commands(box: Sandbox, workspace: str) -> None:
         show(f"`{script}`: bare bash", [plain for plain, _ in pairs])
         show(f"`{script}`: added by the box", [inside - plain for plain, inside in pairs])
     show("look at a file", [await timed(lambda: box.look(f"{workspace}/a")) for _ in range(300)])
-    query = Query(workspace, "x")
+    query = SearchQuery(workspace, "x")
     show("search a small tree", [await timed(lambda: box.search(query)) for _ in range(9)])
     kills = []
     for _ in range(5):

@@ -18,9 +18,9 @@ from pathlib import Path
 from redea.journal.sqlite import SqliteStore
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
-from redea.workspace.recorder import open_recorder
-from redea.workspace.trees import amend
-from redea.workspace.views import Origin, Views
+from redea.workspace.copies.manager import Copies, ParentFiles
+from redea.workspace.manifests import amend
+from redea.workspace.recording.recorder import open_recorder
 
 
 def show(name: str, value: float | list[float], unit: str = "ms") -> None:
@@ -77,9 +77,9 @@ async def looks(recorder: Recorder, root: Path) -> None:
 
 
 async def views(recorder: Recorder, store: SqliteStore, top: Path) -> None:
-    every, manifest = Views(str(top / "root"), top / "views", store, []), await recorder.baseline()
+    every, manifest = Copies(str(top / "root"), top / "views", store, []), await recorder.baseline()
     start = time.perf_counter()
-    view = await every.open("first", Origin(manifest, await recorder.unrecorded()))
+    view = await every.open("first", ParentFiles(manifest, await recorder.unrecorded()))
     show("the first view, with the checkout that all share", (time.perf_counter() - start) * 1000)
     await view.close()
     for number in range(10):
@@ -89,7 +89,9 @@ async def views(recorder: Recorder, store: SqliteStore, top: Path) -> None:
     times, baselines = [], []
     for name in "abcdefg":
         start = time.perf_counter()
-        origin = Origin(await amend(store, manifest, noticed.changes), await recorder.unrecorded())
+        origin = ParentFiles(
+            await amend(store, manifest, noticed.changes), await recorder.unrecorded()
+        )
         view = await every.open(name, origin)
         times.append((time.perf_counter() - start) * 1000)
         assert view.borrowed == ["build"], "overlays do not work here"

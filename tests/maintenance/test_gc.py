@@ -11,7 +11,7 @@ from redea.maintenance.collecting import collect
 from redea.maintenance.sweeping import sweep_blobs
 from redea.session import events as e
 from redea.session.files import Version, digest_of
-from redea.workspace import trees
+from redea.workspace import manifests
 from tests.support.cli import bash, call, say, until
 from tests.support.trees import save_tree
 
@@ -33,7 +33,7 @@ async def recorded(store, name, time, *contents):
     lease = await store.acquire(name, "me")
     await store.append(lease, Batch([pack(name, event) for event in log]))
     await store.release(lease)
-    return await trees.reachable(store, manifest)
+    return await manifests.reachable(store, manifest)
 
 
 async def test_a_baseline_that_no_event_refers_to_yet_is_safe(services, redea):

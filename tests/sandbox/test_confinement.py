@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from redea.sandbox.contract import FileError, Query, SandboxError
+from redea.sandbox.contract import FileError, SandboxError, SearchQuery
 from tests.support.box import run, start
 from tests.support.cli import REDEA, bash, say
 
@@ -122,7 +122,7 @@ async def test_hidden_files_stay_hidden(tier, opener, workspace):
         output, _ = await run(box, script)
         assert "made-up-public" in output
         assert "made-up-secret" not in output
-        found = await box.search(Query(str(workspace), "made-up"))
+        found = await box.search(SearchQuery(str(workspace), "made-up"))
         assert [hit.text for hit in found.hits] == ["made-up-public"]
         assert "sandbox.hide" in await box.explain((await run(box, "cat .env"))[0])
         with pytest.raises(FileError, match="redea itself"):

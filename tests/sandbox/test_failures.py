@@ -14,7 +14,7 @@ import pytest
 
 from redea.sandbox import link
 from redea.sandbox.channel import MOST_HELD
-from redea.sandbox.contract import Command, Entry, SandboxError
+from redea.sandbox.contract import Command, PathInfo, SandboxError
 from redea.sandbox.process import Tree
 from redea.sandbox.stub import tree, wire
 from tests.support.box import run, running, start, unique_sleep, until
@@ -151,7 +151,7 @@ async def test_fuzzed_frames_end_in_an_answer_or_a_sandbox_error():
 
     for _ in range(1500):
         pipe, stub = fake_link()
-        _, look = pipe.call("look", {}, Entry)
+        _, look = pipe.call("look", {}, PathInfo)
         number, spawn = pipe.call("spawn", {}, None)
         job = Tree(pipe, number, Command("", "/"), lambda *_: ())
         data = bytearray()
@@ -168,7 +168,7 @@ async def test_fuzzed_frames_end_in_an_answer_or_a_sandbox_error():
         outcomes.update(type(result).__name__ for result in results)
         pipe.abort("is done")
     assert not troubles
-    assert outcomes == {"Entry", "Exit", "NoneType", "Failure", "SandboxError"}
+    assert outcomes == {"PathInfo", "Exit", "NoneType", "Failure", "SandboxError"}
 
 
 async def test_a_stub_cannot_fill_the_hosts_memory():

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from redea.sandbox.contract import FileError, Query
+from redea.sandbox.contract import FileError, SearchQuery
 from tests.support.box import run
 
 TREE = {
@@ -58,7 +58,7 @@ async def find(request, opener, workspace, environ, tmp_path):
         assert ("rg" in (await box.probe()).programs) == (request.param == "ripgrep")
 
         async def search(pattern="", path="", **options):
-            found = await box.search(Query(str(workspace / path), pattern, **options))
+            found = await box.search(SearchQuery(str(workspace / path), pattern, **options))
             hits = [(hit.path[len(str(workspace)) + 1 :], hit.line, hit.text) for hit in found.hits]
             return hits + ["more"] * found.more
 
@@ -119,7 +119,7 @@ async def test_bad_queries_are_clear_errors(find, workspace):
 async def test_a_catastrophic_pattern_holds_up_nothing(opener, workspace):
     plant(workspace, {"a": "a" * 60 + "!\na"})
     async with opener(workspace) as box:
-        query = Query(str(workspace), "^(a+)+$")
+        query = SearchQuery(str(workspace), "^(a+)+$")
         abandoned, search = (asyncio.create_task(box.search(query)) for _ in range(2))
         assert (await run(box, "echo alive"))[0] == "alive\n"
         abandoned.cancel()
@@ -130,7 +130,7 @@ async def test_a_catastrophic_pattern_holds_up_nothing(opener, workspace):
 
 async def test_search_works_on_every_backend(box, workspace):
     plant(workspace, TREE)
-    found = await box.search(Query(str(workspace), "needle"))
+    found = await box.search(SearchQuery(str(workspace), "needle"))
     assert {hit.path for hit in found.hits} == {f"{workspace}/{name}" for name in FOUND.split()}
 
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from redea.inference.contract import ProviderError
 from redea.journal.contract import StoreError
 from redea.journal.sqlite import SqliteStore
-from redea.sandbox.contract import Entry, Exit, FileChanged, Probe, SandboxError
+from redea.sandbox.contract import Exit, FileChanged, PathInfo, Probe, SandboxError
 from tests.support import scripted_model as wire
 
 
@@ -151,7 +151,7 @@ class Box:
 
     async def probe(self):
         await asyncio.sleep(0.01)
-        return Probe("Sim", "bash", self.workspace, (), "namespaces")
+        return Probe("Sim", "bash", self.workspace, (), "namespaces", confined=True, can_mount=True)
 
     async def resolve(self, path):
         return path
@@ -159,8 +159,8 @@ class Box:
     async def look(self, path, *, limit=0):
         await asyncio.sleep(0.001)
         if (data := self.sim.files.get(path)) is None:
-            return Entry(path, "missing")
-        return Entry(path, "file", len(data), hashlib.sha256(data).hexdigest(), data)
+            return PathInfo(path, "missing")
+        return PathInfo(path, "file", len(data), hashlib.sha256(data).hexdigest(), data)
 
     async def write(self, path, data, *, expect):
         if (await self.look(path)).digest != expect:

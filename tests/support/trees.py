@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from redea.session.files import Change, Version
-from redea.workspace.trees import Builder, put_missing
+from redea.workspace.manifests import Builder, put_missing
 
 NAMES = ["a", "b", "c.txt", "d d", "é", os.fsdecode(b"\xff\xfe"), 'q"\\\t', "new\nline", "-x "]
 LINES = [

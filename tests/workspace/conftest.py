@@ -1,8 +1,8 @@
 import pytest
 
 from redea.settings.declare import Settings
-from redea.workspace import recorder
-from redea.workspace.watching import Blind
+from redea.workspace.recording import recorder
+from redea.workspace.recording.watcher import Blind
 from tests.support.trees import MemoryBlobs
 
 

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
+from redea.workspace.manifests import amend, load_tree
 from redea.workspace.restore import apply
-from redea.workspace.trees import amend, load_tree
 from tests.support.trees import fill, picture, shell, undone
 
 pytestmark = pytest.mark.usefixtures("either_way")

@@ -10,10 +10,11 @@ import pytest
 
 from redea.errors import RedeaError
 from redea.journal.sqlite import SqliteStore
-from redea.workspace import index, linux, versions
-from redea.workspace.contract import Noticed, RecordingError, RestoreError, Unrecordable
-from redea.workspace.restore import apply, checkout, conflicts, present
-from redea.workspace.trees import amend, load_tree, reachable
+from redea.workspace import disk
+from redea.workspace.contract import RecordingError, RestoreError, ScanResult, Unrecordable
+from redea.workspace.manifests import amend, load_tree, reachable
+from redea.workspace.recording import index
+from redea.workspace.restore import apply, checkout, conflicts, current_version
 from tests.support.trees import disturb, fill, picture, shell, undone
 
 pytestmark = pytest.mark.usefixtures("either_way")
@@ -26,8 +27,8 @@ def paths(changes):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the files that were read."""
-    names, content = [], versions.content
-    monkeypatch.setattr(versions, "content", lambda *a: names.append(a[1]) or content(*a))
+    names, content = [], disk.content
+    monkeypatch.setattr(disk, "content", lambda *a: names.append(a[1]) or content(*a))
     return names
 
 
@@ -90,13 +91,13 @@ async def test_touching_or_rewriting_the_same_bytes_is_no_change(root, record):
     fill(root, {"a": "1", "d/b": "2"})
     recorder = await record()
     shell(root, "touch a d; printf 2 > d/b; mkdir x; rmdir x; mkfifo pipe")
-    assert await recorder.look() == Noticed()
+    assert await recorder.look() == ScanResult()
 
 
 async def test_a_change_of_the_same_size_within_one_tick_is_caught(root, record, monkeypatch):
     fill(root, {"a": "00"})
-    frozen, lstat = os.lstat(root / "a"), versions.lstat
-    monkeypatch.setattr(versions, "lstat", lambda *a: frozen if a[1] == "a" else lstat(*a))
+    frozen, lstat = os.lstat(root / "a"), disk.lstat
+    monkeypatch.setattr(disk, "lstat", lambda *a: frozen if a[1] == "a" else lstat(*a))
     monkeypatch.setattr(index.time, "time_ns", lambda: frozen.st_ctime_ns)
     recorder = await record()
     fill(root, {"a": "01"})
@@ -143,7 +144,7 @@ async def test_running_out_of_watches_loses_nothing(root, record, monkeypatch):
     def refuse(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(linux, "call", refuse)
+    monkeypatch.setattr(disk, "call_libc", refuse)
     for text in "12":
         fill(root, {"d/a": text})
         assert "d/a" in paths((await recorder.look()).changes)
@@ -166,7 +167,7 @@ async def test_a_folder_swapped_for_a_link_midway_is_not_followed(
     root, blobs, record, tmp_path, monkeypatch
 ):
     fill(tmp_path, {"outside/e/a": "secret", "root/d/e/a": "1"})
-    lstat = versions.lstat
+    lstat = disk.lstat
 
     def swapping(folder, name):
         info = lstat(folder, name)
@@ -174,7 +175,7 @@ async def test_a_folder_swapped_for_a_link_midway_is_not_followed(
             shell(root, "mv d ../moved; ln -s ../outside d")
         return info
 
-    monkeypatch.setattr(versions, "lstat", swapping)
+    monkeypatch.setattr(disk, "lstat", swapping)
     await (await record()).look()
     assert (root / "d").is_symlink() and b"secret" not in blobs.held.values()
 
@@ -238,7 +239,7 @@ async def test_an_oversized_file_is_listed_but_never_restored_or_deleted(root, b
     shell(root, "truncate -s 20G huge; truncate -s 1M fits")
     fits, huge = (await recorder.look()).changes
     assert fits.after.kept and not huge.after.kept
-    assert present(str(root), "huge") == huge.after
+    assert current_version(str(root), "huge") == huge.after
     assert conflicts(str(root), undone([huge])) == []
     with pytest.raises(RestoreError, match=r"'huge'.*recording\.max_file_mb"):
         await apply(str(root), undone([fits, huge]), blobs)
@@ -278,7 +279,7 @@ async def test_a_failure_is_raised_until_a_new_baseline(root, blobs, record, mon
             with pytest.raises(RecordingError, match="disk is full"):
                 await recorder.changes()
     assert list(await load_tree(blobs, await recorder.baseline())) == ["a"]
-    assert await recorder.look() == Noticed()
+    assert await recorder.look() == ScanResult()
 
 
 async def test_a_workspace_that_is_replaced_or_removed(root, record):

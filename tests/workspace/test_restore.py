@@ -16,7 +16,7 @@ from redea.session.files import Change, Version
 from redea.settings.declare import Settings
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, RestoreError
-from redea.workspace.recorder import open_recorder
+from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.restore import apply, checkout, conflicts
 from tests.support.trees import disturb, fill, picture, shell, undone
 

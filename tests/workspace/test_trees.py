@@ -5,8 +5,8 @@ import pytest
 
 from redea.session.files import Change, Version
 from redea.workspace.contract import BadRecord
+from redea.workspace.manifests import amend, differences, load_tree, lookup, reachable
 from redea.workspace.restore import apply, checkout
-from redea.workspace.trees import amend, differences, load_tree, lookup, reachable
 from tests.support.trees import save_tree
 
 HOSTILE = [

@@ -8,7 +8,7 @@ from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import SandboxError
 from redea.sandbox.keeper import Keeper
 from redea.settings.declare import Settings
-from redea.workspace.views import Origin, Views
+from redea.workspace.copies.manager import Copies, ParentFiles
 from tests.support.box import Doorman, run, until
 from tests.support.trees import fill, picture, shell
 
@@ -25,8 +25,10 @@ async def child(root, blobs, record, tmp_path):
     fill(root, {f"build/{n}": "built\n" for n in range(70)})
     shell(root, "git init -qb work; git add .; git -c user.name=n -c user.email=e commit -qm a")
     fill(root, {"a": "uncommitted\n"})
-    parent, views = await record(), Views(str(root), tmp_path / "views", blobs, [])
-    view = await views.open("child", Origin(await parent.baseline(), await parent.unrecorded()))
+    parent, views = await record(), Copies(str(root), tmp_path / "views", blobs, [])
+    view = await views.open(
+        "child", ParentFiles(await parent.baseline(), await parent.unrecorded())
+    )
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(view.close)
         stack.push_async_callback((recorder := views.recorder(view, Settings())).close)

@@ -4,11 +4,11 @@ import signal
 import pytest
 
 from redea.settings.declare import Settings
-from redea.workspace import mounting
+from redea.workspace.copies import builder
+from redea.workspace.copies.manager import Copies, CopyError, ParentFiles
+from redea.workspace.manifests import amend
 from redea.workspace.merge import merge
 from redea.workspace.restore import apply
-from redea.workspace.trees import amend
-from redea.workspace.views import Origin, ViewError, Views
 from tests.support.trees import fill, picture, shell
 
 
@@ -17,7 +17,7 @@ async def views(root, blobs, tmp_path):
     fill(root, {".gitignore": "build\n.env\n*.bin", "a": "1\n", "d/b": "2\n", ".env": "3\n"})
     fill(root, {".git/HEAD": "4\n", "model.bin": bytes(3 << 20)})
     fill(root, {f"build/{n}": "5\n" for n in range(70)})
-    made, opened = Views(str(root), tmp_path / "views", blobs, []), []
+    made, opened = Copies(str(root), tmp_path / "views", blobs, []), []
     bare = made.open
 
     async def opening(*arguments, **options):
@@ -42,7 +42,7 @@ def origin(blobs):
         await blobs.put(noticed.blobs)
         later = [*noticed.adopted, *noticed.changes]
         manifest = await amend(blobs, await recorder.baseline(), later)
-        return Origin(manifest, await recorder.unrecorded())
+        return ParentFiles(manifest, await recorder.unrecorded())
 
     return of
 
@@ -84,7 +84,7 @@ async def test_a_view_survives_a_crash(views, mount, root, record, origin):
     view = await views.open("child", await origin(await record()), mount=mount)
     shell(view.root, "rm a; echo 6 | tee d/b build/new")
     then = picture(view.root)
-    with pytest.raises(ViewError, match="in use"):
+    with pytest.raises(CopyError, match="in use"):
         await views.open("child", None, mount=mount)
     if view.namespace:
         os.kill(view.namespace, signal.SIGKILL)
@@ -126,17 +126,17 @@ async def test_where_mounts_are_refused_it_is_a_copy(
 ):
     start = await origin(await record())
     await (await views.open("earlier", start)).close()
-    monkeypatch.setattr(mounting, "_SOURCE", "raise SystemExit")
+    monkeypatch.setattr(builder, "_SOURCE", "raise SystemExit")
     view = await views.open("child", start)
     assert view.namespace is None and picture(view.path) == picture(root)
-    with pytest.raises(ViewError, match="cannot be mounted again"):
+    with pytest.raises(CopyError, match="cannot be mounted again"):
         await views.open("earlier", None)
 
 
 async def test_a_store_inside_the_workspace_is_not_copied(root, blobs, record, origin):
     fill(root, {"a": "1", "home/journal": "private"})
     private = [str(root / "home")]
-    views = Views(str(root), root / "home/views", blobs, private)
+    views = Copies(str(root), root / "home/views", blobs, private)
     view = await views.open("child", await origin(await record(private=private)))
     assert list(picture(view.root)) == ["a"]
     await view.close()
@@ -148,12 +148,12 @@ async def test_sweeping_keeps_only_what_is_needed(views, record, origin, tmp_pat
         await (await views.open(name, start)).close()
     running = await views.open("running", start)
     fill(tmp_path, {"views/view-half/layer/a": "", "views/checkouts/partial/files/a": ""})
-    await views.sweep(keep=["kept"], spare=0)
+    await views.sweep(keep=["kept"], spare_checkouts=0)
     assert [views.exists(name) for name in ("kept", "dropped", "running")] == [True, False, True]
     assert len(checkouts(tmp_path)) == 1
     await running.close()
     await views.remove("running")
-    await views.sweep(keep=[], spare=0)
+    await views.sweep(keep=[], spare_checkouts=0)
     assert not checkouts(tmp_path) and os.listdir(tmp_path / "views") == ["checkouts"]
-    with pytest.raises(ViewError, match="gone"):
+    with pytest.raises(CopyError, match="gone"):
         await views.open("kept", None)

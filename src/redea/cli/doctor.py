@@ -70,7 +70,7 @@ class _Examination:
 
     async def sandbox(self) -> tuple[str, str]:
         probe = await try_sandbox(self._places, os.environ, self._settings, self._workspace)
-        unconfined = "Commands run with all of your rights." if probe.confinement == "none" else ""
+        unconfined = "" if probe.confined else "Commands run with all of your rights."
         return f"{probe.confinement}; sees {', '.join(probe.programs)}", probe.caveat or unconfined
 
 

@@ -211,7 +211,7 @@ class Bench:
     def _drop_tmp(self) -> None:
         """A run that is not done will want its files again, and so may a conversation."""
         if self.log.state.outcome == "done" and not self.options.keep_jobs:
-            from redea.workspace.writing import discard
+            from redea.workspace.disk import remove_folder
 
             with contextlib.suppress(OSError):  # `redea gc` tries again
-                discard(self.services.paths.tmp(self.log.session))
+                remove_folder(self.services.paths.tmp(self.log.session))

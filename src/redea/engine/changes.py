@@ -12,9 +12,9 @@ from redea.project.dotenv import is_dotenv
 from redea.session import events as e
 from redea.session.files import Change, Version
 from redea.views.rewinds import Loss, losses
-from redea.workspace import trees
+from redea.workspace import manifests
+from redea.workspace.contract import restorable
 from redea.workspace.patch import patch
-from redea.workspace.versions import restorable
 
 EARLIEST = 3  # the session, its first run and its settings: all that precedes the first prompt
 
@@ -86,7 +86,7 @@ async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None,
             timely = False
     if manifest is None:
         return None, False
-    return await trees.amend(store, manifest, [*changes, *planned]), timely
+    return await manifests.amend(store, manifest, [*changes, *planned]), timely
 
 
 async def patch_of(services: Services, session: str, *, redacted: bool) -> tuple[bytes, list[str]]:

@@ -9,26 +9,25 @@ from redea.engine.changes import since
 from redea.engine.log import Log
 from redea.engine.rebuilding import rebuild
 from redea.errors import RedeaError
-from redea.sandbox.settings import BACKEND
 from redea.session.events import FilesPlanned, Placed
-from redea.workspace import trees
+from redea.workspace import manifests
+from redea.workspace.contract import restorable
+from redea.workspace.copies.manager import Copies, Copy, ParentFiles
 from redea.workspace.merge import merge
 from redea.workspace.patch import patch
-from redea.workspace.versions import restorable
-from redea.workspace.views import Origin, View, Views
 
 
-def views_of(bench: Bench) -> Views:
+def views_of(bench: Bench) -> Copies:
     if (kin := bench.options.lineage) and kin.views:
         return kin.views
     places = bench.services.paths
-    return Views(
+    return Copies(
         bench.workspace, places.views(bench.workspace), bench.services.store, places.private
     )
 
 
 @contextlib.asynccontextmanager
-async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[View]:
+async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[Copy]:
     """Unless it exists, it is made of the parent's present files and any work of the child's."""
     views, origin = views_of(bench), None
     if not views.exists(name):
@@ -37,10 +36,9 @@ async def view_for(bench: Bench, name: str, child: Log | None) -> AsyncIterator[
         if not (recorder and ledger.manifest):
             raise RedeaError('A writing subagent needs recording. Use agent "explore" instead.')
         amendments = list(ledger.amendments.values())
-        manifest = await trees.amend(bench.services.store, ledger.manifest, amendments)
-        origin = Origin(manifest, await recorder.unrecorded())
-    mount = bench.settings[BACKEND] == "native"
-    mount = mount and (await bench.sandbox.probe()).confinement == "namespaces"
+        manifest = await manifests.amend(bench.services.store, ledger.manifest, amendments)
+        origin = ParentFiles(manifest, await recorder.unrecorded())
+    mount = (await bench.sandbox.probe()).can_mount
     view = await views.open(name, origin, parent=bench.view, mount=mount)
     try:
         if origin and child and child.ledger.seq:

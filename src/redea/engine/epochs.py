@@ -40,7 +40,7 @@ async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) ->
         instructions = [Instructions(i.path, bench.redactor.text(i.text)) for i in found]
         codec(profile)  # it loads while the box starts
         box = await bench.sandbox.probe()
-        confined, read_only = box.confinement != "none", bench.mode == "read-only"
+        confined, read_only = box.confined, bench.mode == "read-only"
         env = Environment(box.system, box.shell, box.workspace, box.programs, confined, read_only)
         warnings += [box.caveat, *left_out]
     rendered = render_instructions(instructions)

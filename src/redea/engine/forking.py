@@ -14,7 +14,7 @@ from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
 from redea.settings.declare import Settings
-from redea.workspace import restore, trees
+from redea.workspace import manifests, restore
 
 
 async def fork(
@@ -85,7 +85,7 @@ async def _copy_files(services: Services, source: str, seq: int, old: str, new: 
         finally:
             await recorder.close()
     missing = await restore.checkout(
-        await trees.load_tree(services.store, manifest), new, services.store
+        await manifests.load_tree(services.store, manifest), new, services.store
     )
     lacks = [f"The copy lacks {path}, which was too large or was erased." for path in missing]
     late = "The files were first recorded later, so the copy has any changes made in between."

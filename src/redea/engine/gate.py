@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from redea.config.declarations import ATTENDED
 from redea.engine.log import Log
-from redea.sandbox.contract import Passage
+from redea.sandbox.contract import NetworkDecision
 from redea.session.events import ApprovalDecided, ApprovalRequested, Connection
 from redea.settings.declare import Settings
 
@@ -49,7 +49,7 @@ class NetworkGate:
                     self._denied.add(rule)
                 answer.set_result(decision is not None and decision.approved)
 
-    async def record(self, passage: Passage) -> None:
+    async def record(self, passage: NetworkDecision) -> None:
         self._log.record(Connection(passage.host, passage.port, passage.allowed, passage.reason))
         if not passage.allowed:
             self._refusals[passage.reason] = None

@@ -20,11 +20,11 @@ from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, merge
 from redea.tools.contract import Tool
+from redea.workspace.copies.manager import Copies, Copy
 
 if TYPE_CHECKING:
     from redea.directors.contract import Director
     from redea.extensions.flow import Workflow
-    from redea.workspace.views import View, Views
 
 _SESSION_ID = r"[A-Za-z0-9_][A-Za-z0-9_.:@+-]{0,127}"
 
@@ -40,8 +40,8 @@ class Lineage(Struct, frozen=True):
     grants: Callable[[], Sequence[str]]
     extensions: Mapping[str, str]  # the digests of the files as the parent loaded them
     exhausted: Callable[[], End | None]  # the budget is shared
-    view: "View | None"  # its own files, or its parent's
-    views: "Views | None"
+    view: "Copy | None"  # its own files, or its parent's
+    views: "Copies | None"
 
 
 class Options(Struct, frozen=True, eq=False):

@@ -5,8 +5,8 @@ from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.files import Change, Version
 from redea.workspace import restore
-from redea.workspace.versions import restorable
-from redea.workspace.writing import in_a_thread
+from redea.workspace.contract import restorable
+from redea.workspace.disk import run_in_thread
 
 _TOPIC = "rebuilt"
 _LISTED = 30
@@ -57,11 +57,13 @@ async def unkept(store: Store, session: str) -> list[str]:
 async def rebuild(log: Log, store: Store, root: str) -> None:
     """`root` holds the files that the session began with, and nothing uses it yet."""
     past = await _read(store, log.session)
-    found = await in_a_thread(lambda: {path: restore.present(root, path) for path in past.files})
+    found = await run_in_thread(
+        lambda: {path: restore.current_version(root, path) for path in past.files}
+    )
     changes = [Change(p, found[p], last) for p, last in past.files.items() if found[p] != last]
     left = {change.path for change in changes if not restorable(change)}
     kept = [change for change in changes if change.path not in left]
-    left.update(await in_a_thread(restore.conflicts, root, kept))
+    left.update(await run_in_thread(restore.conflicts, root, kept))
     await restore.apply(root, [change for change in kept if change.path not in left], store)
     if past.worked:
         lost = [f"changes to {path}, which is too large or was erased" for path in sorted(left)]

@@ -14,8 +14,8 @@ from redea.session.events import Alert, Baseline, FilesChanged, FilesPlanned, Re
 from redea.session.files import Change
 from redea.settings.declare import Settings
 from redea.tools.files.change import intended_digests
-from redea.workspace.contract import BadRecord, Noticed, Recorder, RecordingError, Unrecordable
-from redea.workspace.paths import logged, parents, unescaped
+from redea.workspace.contract import BadRecord, Recorder, RecordingError, ScanResult, Unrecordable
+from redea.workspace.paths import decode_path, encode_path, parents
 from redea.workspace.settings import ENABLED
 
 Author = Literal["call", "job", "outside"]
@@ -82,7 +82,7 @@ class Recording:
 
     async def _passed_over(self, recorder: Recorder) -> list[str]:
         """`also` may name a whole repository, of which the baseline lacks only a few files."""
-        left = set(map(unescaped, await recorder.unrecorded() if self.also else ()))
+        left = set(map(decode_path, await recorder.unrecorded() if self.also else ()))
         return [p for p in self.also if p in left or not left.isdisjoint(parents(p))]
 
     async def base_if_quick(self) -> None:
@@ -97,7 +97,7 @@ class Recording:
         if self._based:
             await self.look(by)
 
-    def _keep(self, noticed: Noticed) -> None:
+    def _keep(self, noticed: ScanResult) -> None:
         for data in noticed.blobs.values():
             self._log.keep(data)
         if noticed.adopted:
@@ -123,7 +123,7 @@ class Recording:
     ) -> tuple[list[Change], list[Change]]:
         """Those that writing these paths explains, new folders above them included."""
         base = self._log.state.workspace
-        names = [logged(os.path.relpath(path, base)) for path in paths]
+        names = [encode_path(os.path.relpath(path, base)) for path in paths]
         explained = {
             c.path for c in changes if any(f"{n}/".startswith(f"{c.path}/") for n in names)
         }
@@ -131,7 +131,7 @@ class Recording:
         return ours, [change for change in changes if change.path not in explained]
 
     async def _base(self, recorder: Recorder) -> None:
-        from redea.workspace.trees import amend
+        from redea.workspace.manifests import amend
 
         ledger = self._log.ledger
         manifest = await recorder.baseline()
@@ -146,7 +146,7 @@ class Recording:
         self._log.record(Baseline(manifest))
         self._based = True
 
-    def _account_for(self, noticed: Noticed) -> None:
+    def _account_for(self, noticed: ScanResult) -> None:
         """What changed while nobody watched is someone else's, unless a crash left work running."""
         self._keep(noticed)
         state = self._log.state
@@ -178,7 +178,7 @@ class Recording:
             return "inferred"
         if (died := self._log.crashed_at()) is None:
             return "uncertain"
-        path = os.path.join(self.root, unescaped(change.path))
+        path = os.path.join(self.root, decode_path(change.path))
         while not os.path.lexists(path):  # a removal shows only in the time of its folder
             path = os.path.dirname(path)
         if os.lstat(path).st_ctime <= died + _HEARTBEAT:
@@ -205,7 +205,9 @@ class Recording:
                 if isinstance(error, StoreError):
                     raise
                 self._log.record(Alert(f"The {plan.by} could not be finished: {error}"))
-                changes = tuple(c for c in changes if restore.present(self.root, c.path) == c.after)
+                changes = tuple(
+                    c for c in changes if restore.current_version(self.root, c.path) == c.after
+                )
             self._log.record(FilesChanged(plan.by, changes))
             await self._absorb({change.path for change in changes})
         if blocked:

@@ -18,9 +18,9 @@ from redea.session import events as e
 from redea.session.files import Change, Version
 from redea.session.state import State
 from redea.views.rewinds import Preview
-from redea.workspace import restore, trees, writing
-from redea.workspace.paths import unescaped
-from redea.workspace.versions import restorable
+from redea.workspace import disk, manifests, restore
+from redea.workspace.contract import restorable
+from redea.workspace.paths import decode_path
 
 _LISTED = 30
 REMEDY = (
@@ -74,7 +74,7 @@ async def _plan_files(
     kept = tuple(f"{path.rstrip('/')}/" for path in wish.keep)
     wanted = []
     for path, ours in happened.own.items():
-        if ours.before == ours.after or restore.present(root, path) == ours.before:
+        if ours.before == ours.after or restore.current_version(root, path) == ours.before:
             continue
         if f"{path}/".startswith(kept):
             found.irreversible.append(f"changes to {path}, which was kept as it is")
@@ -87,7 +87,7 @@ async def _plan_files(
     for folder in (
         c.path for c in wanted if c.before and c.before.kind == "folder" and not c.after
     ):
-        if os.path.lexists(os.path.join(root, unescaped(folder), ".git")):
+        if os.path.lexists(os.path.join(root, decode_path(folder), ".git")):
             found.irreversible.append(f"changes to {folder}/.git, which stays where it is")
     found.inferred = sorted(files & {path for path, _ in happened.inferred})
     if not wish.restore_uncertain:
@@ -218,8 +218,8 @@ async def _files_of(services: Services, log: Log) -> AsyncIterator[str]:
     try:
         if manifest := (await manifest_at(services.store, log.session, log.ledger.seq))[0]:
             await restore.checkout(
-                await trees.load_tree(services.store, manifest), copy, services.store
+                await manifests.load_tree(services.store, manifest), copy, services.store
             )
         yield str(copy)
     finally:
-        writing.discard(copy)
+        disk.remove_folder(copy)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from redea.config.paths import Paths
 from redea.errors import RedeaError
 from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Command, Passage, Probe
+from redea.sandbox.contract import Command, NetworkDecision, Probe
 from redea.settings.declare import Settings
 
 
@@ -13,7 +13,7 @@ class Shut:
     async def ask(self, host: str, port: int) -> bool:
         return False
 
-    async def record(self, passage: Passage) -> None:
+    async def record(self, passage: NetworkDecision) -> None:
         pass
 
 

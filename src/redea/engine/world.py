@@ -35,7 +35,7 @@ def _sandbox(settings: Settings, workspace: str, **options: Any) -> Sandbox:
 
 
 def _recorder(services: "Services", root: str, settings: Settings) -> Recorder:
-    from redea.workspace.recorder import open_recorder
+    from redea.workspace.recording.recorder import open_recorder
 
     cache, private = services.paths.recording(root), services.paths.private
     return open_recorder(root, services.store, cache, settings, private=private)

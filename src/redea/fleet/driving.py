@@ -25,8 +25,8 @@ from redea.session.commands import Command, Interrupt, Resume
 from redea.session.effects import End
 from redea.session.events import Placed, RunEnded
 from redea.settings.layers import Layer
-from redea.workspace.paths import unescaped
-from redea.workspace.writing import in_a_thread
+from redea.workspace.disk import run_in_thread
+from redea.workspace.paths import decode_path
 
 # Workers that a session may lose, with no calm stretch between, before it is suspected and failed.
 _SUSPECT, _MOST_DEATHS = 3, 5
@@ -159,7 +159,7 @@ class Driver:
                 if folder.is_whole and (ended := log.state.ended):
                     keep = ended.outcome != "done" or bool(await unkept(store, log.session))
             finally:
-                await in_a_thread(folder.close, stamp if keep else None)
+                await run_in_thread(folder.close, stamp if keep else None)
 
     async def _rebuild(self, log: Log, folder: folders.Folder) -> None:
         task = log.ledger.task
@@ -182,7 +182,7 @@ class Driver:
         )
         # The patch is all that is left of a task, so no ignore file may take anything out of it.
         tracked = os.fsdecode((folder.path / _TRACKED).read_bytes()).split("\0")[:-1]
-        wanted = [*tracked, *map(unescaped, await changed(self._services.store, log.session))]
+        wanted = [*tracked, *map(decode_path, await changed(self._services.store, log.session))]
         places = msgspec.structs.replace(self._services.paths, scratch=folder.path)
         controller = Controller(msgspec.structs.replace(self._services, paths=places), log, options)
         controller.kit.bench.recording.also = wanted

@@ -19,7 +19,7 @@ from redea.files import read_regular
 from redea.journal.contract import Store
 from redea.session.events import Erased, Placed
 from redea.settings.declare import Settings
-from redea.workspace.writing import discard
+from redea.workspace.disk import remove_folder
 
 _STAMP = "stamp"
 _NAME = "[0-9a-f]" * 16
@@ -80,7 +80,7 @@ class Folder:
                 if stamp:
                     (self.path / _STAMP).write_bytes(msgspec.json.encode(stamp))
                 elif aside := _set_aside(self.path):
-                    discard(aside)
+                    remove_folder(aside)
         except OSError:
             pass  # the next sweep has it
         finally:
@@ -115,4 +115,4 @@ def sweep(root: Path) -> None:
             if time.time() - folder.stat().st_mtime < (_KEPT_FOR if awaited else _YOUNG):
                 continue
             if aside := folder if folder.suffix else _set_aside(folder):
-                discard(aside)
+                remove_folder(aside)

@@ -190,13 +190,13 @@ class _Collector:
         for folder, views in folders.all_views(services):
             if folder in in_use:
                 continue
-            kept = set(map(views.home, self._views))
+            kept = set(map(views.folder_of, self._views))
             bases = set(map(folders.stands_on, kept))
             stale = [home for home in folder.glob("view-*") if home not in kept]
             stale += [path for path in folders.checkouts(folder) if path.name not in bases]
             sizes = {path: folders.measure(path)[0] for path in stale}
             if not self._dry:
-                await views.sweep(list(self._views), spare=0)
+                await views.sweep(list(self._views), spare_checkouts=0)
             self._note({path: n for path, n in sizes.items() if self._dry or not path.exists()})
         recent = {r.workspace for r in now.values() if r.updated > services.now() - _CACHE_LIFE}
         for cache in set(folders.caches(services)) - set(folders.caches(services, busy | recent)):

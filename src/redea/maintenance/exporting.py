@@ -23,7 +23,7 @@ from redea.project.dotenv import Dotenvs
 from redea.session import events as e
 from redea.views import atif, documents
 from redea.views.transcript import Line, Transcript
-from redea.workspace import trees
+from redea.workspace import manifests
 from redea.workspace.contract import BadRecord
 
 Format = Literal["archive", "markdown", "html", "atif"]
@@ -157,7 +157,7 @@ class _Archiver:
     async def _tree(self, manifest: str) -> bool:
         if manifest not in self._trees:
             try:
-                whole = not await self._copy(await trees.reachable(self._store, manifest))
+                whole = not await self._copy(await manifests.reachable(self._store, manifest))
             except BadRecord:
                 whole = False
             self._trees[manifest] = whole

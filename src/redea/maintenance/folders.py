@@ -9,23 +9,23 @@ from pathlib import Path
 from redea.engine.world import Services
 from redea.errors import RedeaError
 from redea.maintenance.secret import Secret
-from redea.workspace.layering import described
-from redea.workspace.views import ViewError, Views, remove_home
-from redea.workspace.writing import discard
+from redea.workspace.copies.builder import read_description
+from redea.workspace.copies.manager import Copies, CopyError, remove_copy
+from redea.workspace.disk import remove_folder
 
 _CHUNK = 1 << 20
 
 
-def all_views(services: Services) -> Iterator[tuple[Path, Views]]:
+def all_views(services: Services) -> Iterator[tuple[Path, Copies]]:
     paths = services.paths
     for folder in sorted(paths.views("/").parent.glob("*")):
-        yield folder, Views(str(folder), folder, services.store, paths.private)
+        yield folder, Copies(str(folder), folder, services.store, paths.private)
 
 
 async def remove_view(home: Path) -> None:
     """Unless it is open."""
-    with contextlib.suppress(ViewError, OSError):
-        await remove_home(home)
+    with contextlib.suppress(CopyError, OSError):
+        await remove_copy(home)
 
 
 def checkouts(folder: Path) -> list[Path]:
@@ -34,7 +34,7 @@ def checkouts(folder: Path) -> list[Path]:
 
 def stands_on(home: Path) -> str | None:
     """The name of a view's checkout."""
-    description = described(home)
+    description = read_description(home)
     return description.checkout if description else None
 
 
@@ -58,9 +58,9 @@ def remove(folder: Path) -> None:
     doomed = folder.with_name(f"{folder.name.removesuffix('.doomed')}.doomed")
     try:
         if folder != doomed:
-            discard(doomed)
+            remove_folder(doomed)
             folder.rename(doomed)
-        discard(doomed)
+        remove_folder(doomed)
     except FileNotFoundError:
         pass
     except OSError as error:

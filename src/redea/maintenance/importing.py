@@ -21,9 +21,9 @@ from redea.maintenance.kin import held
 from redea.session import events as e
 from redea.session import fold
 from redea.session.state import State
-from redea.workspace import restore, trees
+from redea.workspace import manifests, restore
 from redea.workspace.contract import BadRecord, Tree
-from redea.workspace.writing import empty
+from redea.workspace.disk import empty_folder
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")  # with a dot it could be a subagent's
 _REFOLDED = 2_000_000  # events, since each rewind is folded again from the start
@@ -58,7 +58,7 @@ async def import_archive(
                 await store.create(packed)
             except BaseException:
                 if fill:
-                    empty(workspace)
+                    empty_folder(workspace)
                 raise
     if not folder:
         notes.append(
@@ -146,16 +146,16 @@ def _packed(session: str, log: Sequence[e.Event]) -> list[Record]:
 async def _verified(archive: Reader, log: Iterable[e.Event]) -> set[str]:
     """The blobs that the events need. All must be in the archive: one that only this store has
     could be read by whoever knows its digest."""
-    needed, manifests, walked = set[str](), set[str](), 0
+    needed, checked, walked = set[str](), set[str](), 0
     try:
         for event in log:
             needed.update(refs.pictures(event), refs.texts(event), refs.contents(event))
             for change in event.changes if isinstance(event, e.FilesChanged) else ():
-                trees.check(change.path, change.before)
-                trees.check(change.path, change.after)
-            if isinstance(event, e.Baseline) and event.manifest not in manifests:
-                manifests.add(event.manifest)
-                needed |= (tree := await trees.reachable(archive, event.manifest))
+                manifests.check(change.path, change.before)
+                manifests.check(change.path, change.after)
+            if isinstance(event, e.Baseline) and event.manifest not in checked:
+                checked.add(event.manifest)
+                needed |= (tree := await manifests.reachable(archive, event.manifest))
                 if (walked := walked + len(tree)) > _WALKED:
                     raise BadArchive("the archive has more recorded trees than can be checked")
     except BadRecord as error:
@@ -171,7 +171,7 @@ async def _check_out(archive: Reader, log: Sequence[e.Event], folder: str) -> li
     if not starts:
         await restore.checkout({}, folder, archive)
         return [f"The archive has no record of the files, so {folder} is empty."]
-    tree: Tree = await trees.load_tree(archive, starts[-1].manifest)
+    tree: Tree = await manifests.load_tree(archive, starts[-1].manifest)
     for event in log[starts[-1].seq :]:
         for change in event.changes if isinstance(event, e.FilesChanged) else ():
             tree.pop(change.path, None)

@@ -40,7 +40,7 @@ async def purge_session(services: Services, session: str) -> list[str]:
     for cache in folders.caches(services, {known[name].workspace for name in doomed} - others):
         folders.remove(cache)
     for _, views in folders.all_views(services):
-        await views.sweep(spare=0)
+        await views.sweep(spare_checkouts=0)
     await sweep_blobs(store)
     await store.compact()
     return doomed
@@ -124,7 +124,7 @@ async def _purge_views(
     for folder, views in folders.all_views(services):
         tainted = [path for path in folders.checkouts(folder) if folders.holds(path, secret)]
         homes = set(folder.glob("view-*"))
-        ours = homes if names is None else homes & set(map(views.home, names))
+        ours = homes if names is None else homes & set(map(views.folder_of, names))
         doomed = {
             home
             for home in ours
@@ -133,6 +133,6 @@ async def _purge_views(
         }
         for home in doomed:
             await folders.remove_view(home)
-        await views.sweep(spare=0)
+        await views.sweep(spare_checkouts=0)
         for path in (*tainted, *doomed):
             (erasure.left if path.exists() else erasure.folders).append(str(path))

@@ -11,7 +11,7 @@ from redea.session import events as e
 from redea.session.commands import Command, Prompt
 from redea.session.facts import Fact, Shown
 from redea.session.files import Change, Version
-from redea.workspace.versions import has_bytes
+from redea.workspace.contract import has_bytes
 
 T = TypeVar("T", bound=e.Event | Command)
 

@@ -17,7 +17,7 @@ from redea.session.commands import Command
 from redea.session.files import Change, digest_of
 from redea.session.messages import ResultStatus
 from redea.settings.layers import Layer, merge
-from redea.workspace import trees
+from redea.workspace import manifests
 from redea.workspace.contract import BadRecord
 
 T = TypeVar("T", bound=e.Event | Command)
@@ -69,7 +69,7 @@ class Scrubber:
             if isinstance(event, e.Baseline):
                 changes = await self._amendments(event.manifest)
                 draft.events[seq] = (
-                    replace(event, manifest=await trees.amend(store, event.manifest, changes))
+                    replace(event, manifest=await manifests.amend(store, event.manifest, changes))
                     if changes
                     else refs.without_files(event, "was damaged, and has been erased")
                 )
@@ -127,7 +127,7 @@ class Scrubber:
         """A file keeps its entry without its bytes. None is a tree that cannot be read."""
         if manifest not in self._trees:
             try:
-                tree = await trees.load_tree(self._store, manifest)
+                tree = await manifests.load_tree(self._store, manifest)
             except BadRecord:
                 return None
             changes = []

@@ -12,16 +12,16 @@ from redea.sandbox import advice, denials
 from redea.sandbox.channel import Channel
 from redea.sandbox.contract import (
     Command,
-    Entry,
     FileChanged,
     FileError,
-    Found,
-    Gate,
+    NetworkGate,
+    PathInfo,
     Probe,
     Process,
-    Query,
     Sandbox,
     SandboxError,
+    SearchQuery,
+    SearchResult,
     Sink,
 )
 from redea.sandbox.keeper import Keeper, Stub
@@ -46,7 +46,7 @@ def open_sandbox(
     private: Sequence[str],
     cache: str,
     environ: Mapping[str, str],
-    gate: Gate,
+    gate: NetworkGate,
     namespace: int | None = None,
     tmp: str | None = None,
 ) -> Sandbox:
@@ -72,7 +72,7 @@ class Box:
         cache: str,
         environ: Mapping[str, str],
         lay_out: Callable[[Tier], Layout],
-        gate: Gate,
+        gate: NetworkGate,
         tmp: str | None = None,
     ) -> None:
         self._settings, self._gate = settings, gate
@@ -89,12 +89,21 @@ class Box:
         caveat = advice.caveat(tier, hello.gaps, Keeper.refusal)
         if tier in NATIVE:
             caveat = f"{caveat} {advice.ownership(stub.layout.workspace)}".strip()
-        return Probe(hello.system, hello.shell, self.keeper.workspace, hello.programs, tier, caveat)
+        return Probe(
+            hello.system,
+            hello.shell,
+            self.keeper.workspace,
+            hello.programs,
+            tier,
+            tier != "none",
+            tier == "namespaces",
+            caveat,
+        )
 
-    async def look(self, path: str, *, limit: int = 0) -> Entry:
+    async def look(self, path: str, *, limit: int = 0) -> PathInfo:
         stub = await self.keeper.ready()
         limit = min(limit, wire.FILE_LIMIT)
-        entry: Entry = await self._call(stub, "look", Entry, path=path, limit=limit)
+        entry: PathInfo = await self._call(stub, "look", PathInfo, path=path, limit=limit)
         if entry.kind == "missing" and denials.shadowed(stub.layout, entry.path):
             raise self._error(stub, "unreadable", entry.path, "")
         if entry.data is None:
@@ -122,11 +131,11 @@ class Box:
     async def remove(self, path: str, *, expect: str) -> None:
         await self._call(await self.keeper.ready(), "remove", None, path=path, expect=expect)
 
-    async def search(self, query: Query) -> Found:
+    async def search(self, query: SearchQuery) -> SearchResult:
         stub = await self.keeper.ready()
         if denials.shadowed(stub.layout, query.path):
             await self.look(query.path)
-        found: Found = await self._call(stub, "search", Found, **asdict(query))
+        found: SearchResult = await self._call(stub, "search", SearchResult, **asdict(query))
         return found
 
     async def spawn(self, command: Command, sink: Sink) -> Process:

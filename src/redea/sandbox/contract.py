@@ -30,11 +30,13 @@ class Probe(Struct, frozen=True):
     shell: str
     workspace: str
     programs: tuple[str, ...]
-    confinement: Literal["namespaces", "landlock", "command", "none"]
+    confinement: str
+    confined: bool
+    can_mount: bool
     caveat: str = ""  # what is weaker here than in the full box, and how to get that
 
 
-class Entry(Struct, frozen=True):
+class PathInfo(Struct, frozen=True):
     path: str  # with links resolved
     kind: Literal["file", "folder", "missing", "other"]
     size: int = 0
@@ -43,21 +45,21 @@ class Entry(Struct, frozen=True):
     names: tuple[str, ...] = ()  # a folder's, sorted and capped; subfolders end with a slash
 
 
-class Query(Struct, frozen=True):
+class SearchQuery(Struct, frozen=True):
     path: str
     pattern: str = ""  # a regular expression; empty to list file names
     glob: str = ""
     limit: int = 200
 
 
-class Hit(Struct, frozen=True):
+class SearchHit(Struct, frozen=True):
     path: str
     line: int = 0
     text: str = ""
 
 
-class Found(Struct, frozen=True):
-    hits: tuple[Hit, ...]  # ordered by path, then line
+class SearchResult(Struct, frozen=True):
+    hits: tuple[SearchHit, ...]  # ordered by path, then line
     more: bool
 
 
@@ -97,7 +99,7 @@ Sink = Callable[[bytes], Awaitable[None]]
 """Takes a command's output. While it is awaited, the command is held back."""
 
 
-class Passage(Struct, frozen=True):
+class NetworkDecision(Struct, frozen=True):
     """The proxy's decision on a connection."""
 
     host: str
@@ -106,20 +108,20 @@ class Passage(Struct, frozen=True):
     reason: str  # for a refusal, with the way to grant it
 
 
-class Gate(Protocol):
+class NetworkGate(Protocol):
     """The session's say in the proxy's decisions."""
 
     async def ask(self, host: str, port: int) -> bool:
         """May the box reach this host, which `network.allow` does not list?"""
 
-    async def record(self, passage: Passage) -> None:
+    async def record(self, passage: NetworkDecision) -> None:
         """Called before any byte leaves. If it raises, the connection is refused."""
 
 
 class Sandbox(Protocol):
     async def probe(self) -> Probe: ...
 
-    async def look(self, path: str, *, limit: int = 0) -> Entry:
+    async def look(self, path: str, *, limit: int = 0) -> PathInfo:
         """Resolve and describe a path. A file's bytes come along if they are within `limit`."""
 
     async def resolve(self, path: str) -> str:
@@ -136,7 +138,7 @@ class Sandbox(Protocol):
 
     async def remove(self, path: str, *, expect: str) -> None: ...
 
-    async def search(self, query: Query) -> Found: ...
+    async def search(self, query: SearchQuery) -> SearchResult: ...
 
     async def spawn(self, command: Command, sink: Sink) -> Process: ...
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import h11
 
 from redea.sandbox import hosts
-from redea.sandbox.contract import Gate
+from redea.sandbox.contract import NetworkGate
 from redea.sandbox.route import Connection, Refusal, Resolver, Router, lookup
 from redea.settings.declare import Settings
 
@@ -48,7 +48,7 @@ class Proxy:
         self,
         settings: Settings,
         environ: Mapping[str, str],
-        gate: Gate,
+        gate: NetworkGate,
         note: Callable[[str], None],
         resolver: Resolver = lookup,
     ) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from redea.sandbox import hosts
-from redea.sandbox.contract import Gate, Passage
+from redea.sandbox.contract import NetworkDecision, NetworkGate
 from redea.sandbox.denials import grant
 from redea.sandbox.hosts import Address, Allowlist
 from redea.sandbox.settings import NETWORK_ALLOW
@@ -40,7 +40,7 @@ async def lookup(host: str) -> list[Address]:
 
 class Router:
     def __init__(
-        self, settings: Settings, environ: Mapping[str, str], gate: Gate, resolver: Resolver
+        self, settings: Settings, environ: Mapping[str, str], gate: NetworkGate, resolver: Resolver
     ) -> None:
         self._settings, self._environ = settings, environ
         self._gate, self._resolver = gate, resolver
@@ -68,9 +68,9 @@ class Router:
             try:
                 addresses, reason = await self._judge(host, port)
             except Refusal as refusal:
-                await self._gate.record(Passage(host, port, False, refusal.reason))
+                await self._gate.record(NetworkDecision(host, port, False, refusal.reason))
                 raise
-            await self._gate.record(Passage(host, port, True, reason))
+            await self._gate.record(NetworkDecision(host, port, True, reason))
         except Refusal:
             raise
         except Exception as error:

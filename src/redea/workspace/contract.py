@@ -1,6 +1,6 @@
 """What the engine asks of whatever watches a workspace."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -38,7 +38,7 @@ class Blobs(Protocol):
         """Durable on return."""
 
 
-class Noticed(Struct, frozen=True):
+class ScanResult(Struct, frozen=True):
     changes: tuple[Change, ...] = ()
     blobs: Mapping[str, bytes] = {}  # small new contents, to commit with the event
     ignored: tuple[str, ...] = ()  # ignored files and folders that were seen to change
@@ -51,7 +51,7 @@ class Recorder(Protocol):
     async def baseline(self) -> str:
         """The digest of the first tree's manifest, once it and all its contents are stored."""
 
-    async def changes(self, also: Collection[str] = ()) -> Noticed:
+    async def changes(self, also: Collection[str] = ()) -> ScanResult:
         """What differs from the last look. If this is cancelled, the next look reports it.
 
         Name a path in `also` before writing to it. It is recorded from then on, even if it is
@@ -60,7 +60,7 @@ class Recorder(Protocol):
         workspace is passed over.
         """
 
-    async def since(self, manifest: str) -> Noticed:
+    async def since(self, manifest: str) -> ScanResult:
         """What differs from a tree that an earlier recorder knew. Call it before any look.
 
         Unlike the differences between two manifests, this never takes a file that only one of
@@ -71,3 +71,35 @@ class Recorder(Protocol):
         """As of the last look: what is ignored, each `.git`, and files that were not kept."""
 
     async def close(self) -> None: ...
+
+
+def has_bytes(version: Version | None) -> bool:
+    return version is not None and version.kind != "folder" and version.kept
+
+
+def is_folder(version: Version | None) -> bool:
+    return version is not None and version.kind == "folder"
+
+
+def restorable(change: Change) -> bool:
+    """The store holds both sides, so it can be applied and undone."""
+    return all(version is None or version.kept for version in (change.before, change.after))
+
+
+def net(changes: Iterable[Change]) -> list[Change]:
+    """One change a path, from its first `before` to its last `after`, in the order of paths."""
+    found: dict[str, Change] = {}
+    for change in changes:
+        first = found.get(change.path)
+        found[change.path] = Change(change.path, first.before, change.after) if first else change
+    return [change for _, change in sorted(found.items()) if change.before != change.after]
+
+
+async def stored(blobs: Blobs, path: str, version: Version) -> bytes:
+    data = await blobs.blob(version.digest)
+    if data is None:
+        raise BadRecord(
+            f"The recorded content of {path!r} is missing from the store or damaged. "
+            "Run `redea doctor`, or choose another event."
+        )
+    return data

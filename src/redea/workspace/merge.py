@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from redea.diff import Edit, edits, is_text, lines_of
 from redea.session.files import Change, Version, digest_of
-from redea.workspace.contract import Blobs
-from redea.workspace.obstacles import LARGEST, Plan
-from redea.workspace.trees import put_missing
-from redea.workspace.versions import is_folder, read_path, restorable, stored
+from redea.workspace.contract import Blobs, is_folder, restorable, stored
+from redea.workspace.disk import read_path
+from redea.workspace.manifests import put_missing
+from redea.workspace.restore import LARGEST, Plan
 
 _SHOWN_PLACES, _SHOWN_LINES, _SHOWN_WIDTH = 5, 30, 300
 
@@ -65,7 +65,7 @@ async def _merged(change: Change, now: Version | None, data: bytes, blobs: Blobs
     if is_folder(now) and is_folder(theirs):
         return now
     if is_folder(base) and all(side is None or is_folder(side) for side in (now, theirs)):
-        return None  # which removes it only if it ends up empty
+        return None  # which removes it only if it ends up empty_folder
     if now and not now.kept:
         raise _Clash("Your file is too large to merge, or cannot be read.")
     if not (now and theirs and now.kind == theirs.kind == "file"):

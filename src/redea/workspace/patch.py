@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from redea.diff import hunks, is_text, lines_of
 from redea.session.files import Change, Version
-from redea.workspace.contract import Blobs
-from redea.workspace.paths import native, parents
-from redea.workspace.versions import is_folder, net, restorable, stored
+from redea.workspace.contract import Blobs, is_folder, net, restorable, stored
+from redea.workspace.paths import checked_path, parents
 
 Redact = Callable[[str], str]
 
@@ -55,7 +54,7 @@ def _note(text: bytes, path: str) -> bytes:
 
 
 def _name(side: bytes, path: str) -> bytes:
-    name = side + os.fsencode(native(path))
+    name = side + os.fsencode(checked_path(path))
     if not _ODD.search(name) and b" " not in name:  # git misreads some bare names with spaces
         return name
     return b'"%s"' % _ODD.sub(lambda match: b"\\%03o" % ord(match[0]), name)

@@ -4,6 +4,8 @@ Applying needs no journal of its own. Each step is atomic, and each state on the
 the check accepts, so after a crash the same changes are simply applied again.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import errno
@@ -12,30 +14,42 @@ import os
 import stat
 from collections.abc import AsyncIterator, Iterable
 
-from redea.session.files import Change, Version
-from redea.workspace import versions
-from redea.workspace.contract import BadRecord, Blobs, RestoreError, Tree
-from redea.workspace.obstacles import LARGEST, Plan, temporary
-from redea.workspace.paths import (
-    FOLDER,
-    inside,
-    logged,
-    native,
-    parents,
-    split,
+from redea.session.files import Change, Version, digest_of
+from redea.workspace import disk
+from redea.workspace.contract import (
+    BadRecord,
+    Blobs,
+    RestoreError,
+    Tree,
+    has_bytes,
+    is_folder,
+    net,
+    restorable,
+    stored,
 )
-from redea.workspace.settings import MAX_FILE_MB
-from redea.workspace.trees import check
-from redea.workspace.versions import MB, has_bytes, is_folder, restorable, stored
-from redea.workspace.writing import beside, chmod, empty, give, in_a_thread, sync_all, write
+from redea.workspace.disk import (
+    FOLDER,
+    MB,
+    beside,
+    chmod,
+    empty_folder,
+    give,
+    opened_folder,
+    run_in_thread,
+    sync_all,
+    write,
+)
+from redea.workspace.manifests import check
+from redea.workspace.paths import checked_path, encode_path, join, parents, split
+from redea.workspace.settings import LARGEST_FILE_MB, MAX_FILE_MB
 
 _Filled = list[tuple[str, Version, bytes]]
 
 
-def present(root: str, path: str) -> Version | None:
+def current_version(root: str, path: str) -> Version | None:
     """What is at a path now, as a recorder that keeps files of the default size sees it."""
     try:
-        return versions.read_path(root, native(path), MAX_FILE_MB.default * MB)[0]
+        return disk.read_path(root, checked_path(path), MAX_FILE_MB.default * MB)[0]
     except OSError as error:
         raise RestoreError(f"Cannot read {path!r} in {root}: {error.strerror}.") from error
 
@@ -53,7 +67,7 @@ async def apply(root: str, changes: Iterable[Change], blobs: Blobs) -> list[str]
             f"Nothing was changed, since the bytes of {_some(lost)} were too large to keep or "
             f"could not be read. Raise `{MAX_FILE_MB.key}` to keep such files in future."
         )
-    if clashing := await in_a_thread(plan.conflicts):
+    if clashing := await run_in_thread(plan.conflicts):
         raise RestoreError(
             f"Nothing was changed, since {_some(clashing)} changed in the meantime, or something "
             "is in the way. Move that aside or undo it, then try again."
@@ -61,10 +75,10 @@ async def apply(root: str, changes: Iterable[Change], blobs: Blobs) -> list[str]
     wanted = {path: change.after for path, change in plan.changes.items() if change.after}
     try:
         await _secure(plan, blobs)
-        await in_a_thread(_clear, plan)
+        await run_in_thread(_clear, plan)
         async for batch in _filled(wanted, blobs):
-            await in_a_thread(_replace, plan, batch)
-        return await in_a_thread(_finish, plan)
+            await run_in_thread(_replace, plan, batch)
+        return await run_in_thread(_finish, plan)
     except OSError as error:
         raise RestoreError(
             f"Restoring files in {root} stopped part of the way: {error.strerror} "
@@ -75,17 +89,17 @@ async def apply(root: str, changes: Iterable[Change], blobs: Blobs) -> list[str]
 async def checkout(tree: Tree, folder: str | os.PathLike[str], blobs: Blobs) -> list[str]:
     """Write a tree into a new or empty folder. Returns the paths whose bytes were not kept."""
     root = os.fspath(folder)
-    wanted = await in_a_thread(_checked, tree)
+    wanted = await run_in_thread(_checked, tree)
     try:
         os.makedirs(root, exist_ok=True)
         if os.listdir(root):
             raise RestoreError(f"{root} is not empty. Choose a new or empty folder.")
         try:
             async for batch in _filled(wanted, blobs):
-                await in_a_thread(_create, root, batch)
-            await in_a_thread(_seal, root, wanted)
+                await run_in_thread(_create, root, batch)
+            await run_in_thread(_seal, root, wanted)
         except BaseException:
-            await in_a_thread(empty, root)
+            await run_in_thread(empty_folder, root)
             raise
     except OSError as error:
         raise RestoreError(
@@ -105,7 +119,7 @@ async def _secure(plan: Plan, blobs: Blobs) -> None:
         if change.after and has_bytes(change.after):
             await _content(blobs, path, change.after)
         if change.before and has_bytes(change.before) and not await _holds(blobs, change.before):
-            now, data = await in_a_thread(versions.read_path, plan.root, path, LARGEST)
+            now, data = await run_in_thread(disk.read_path, plan.root, path, LARGEST)
             if now == change.before:
                 await blobs.put({change.before.digest: data})
 
@@ -115,9 +129,11 @@ async def _holds(blobs: Blobs, version: Version) -> bool:
 
 
 async def _content(blobs: Blobs, path: str, version: Version) -> bytes:
-    data = await stored(blobs, logged(path), version) if has_bytes(version) else b""
+    data = await stored(blobs, encode_path(path), version) if has_bytes(version) else b""
     if version.kind == "link" and (not 0 < len(data) < 4096 or b"\0" in data):
-        raise BadRecord(f"The record of the link {logged(path)!r} is not one that redea makes.")
+        raise BadRecord(
+            f"The record of the link {encode_path(path)!r} is not one that redea makes."
+        )
     return data
 
 
@@ -138,13 +154,13 @@ async def _filled(wanted: Tree, blobs: Blobs) -> AsyncIterator[_Filled]:
 def _clear(plan: Plan) -> None:
     """Open up the folders, then remove what goes or changes between folder and file."""
     for _, folder, name in beside(plan.root, plan.changes):
-        info = versions.lstat(folder, name)
+        info = disk.lstat(folder, name)
         if info and stat.S_ISDIR(info.st_mode) and ~info.st_mode & 0o700:
             chmod(folder, name, stat.S_IMODE(info.st_mode) | 0o700)
     for path, folder, name in beside(plan.root, reversed(plan.changes)):
-        if versions.lstat(folder, temporary(name)):
+        if disk.lstat(folder, temporary(name)):
             os.unlink(temporary(name), dir_fd=folder)
-        info, after = versions.lstat(folder, name), plan.changes[path].after
+        info, after = disk.lstat(folder, name), plan.changes[path].after
         if not info or (after and is_folder(after) == stat.S_ISDIR(info.st_mode)):
             continue
         _expect(plan, path)
@@ -157,8 +173,8 @@ def _clear(plan: Plan) -> None:
 def _replace(plan: Plan, batch: _Filled) -> None:
     for path, version, data in batch:
         above, name = split(path)
-        with inside(plan.root, above, create=True) as folder:
-            owner = versions.lstat(folder, name)
+        with opened_folder(plan.root, above, create=True) as folder:
+            owner = disk.lstat(folder, name)
             if owner and (is_folder(version) or plan.now(path) == version):
                 continue
             made = name if is_folder(version) else temporary(name)
@@ -185,7 +201,7 @@ def _finish(plan: Plan) -> list[str]:
     left = []
     touched = {above for path in plan.changes for above in parents(path)}
     for path, folder, name in beside(plan.root, sorted({*touched, *plan.changes}, reverse=True)):
-        info, change = versions.lstat(folder, name), plan.changes.get(path)
+        info, change = disk.lstat(folder, name), plan.changes.get(path)
         if not info or not stat.S_ISDIR(info.st_mode):
             continue
         if change and not change.after:
@@ -198,7 +214,7 @@ def _finish(plan: Plan) -> list[str]:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    with inside(plan.root, "") as folder:
+    with opened_folder(plan.root, "") as folder:
         os.fsync(folder)
     return sorted(left)
 
@@ -207,13 +223,15 @@ def _checked(tree: Tree) -> Tree:
     wanted = {check(path, version): version for path, version in tree.items() if version.kept}
     for path in wanted:
         if any(above in wanted and not is_folder(wanted[above]) for above in parents(path)):
-            raise BadRecord(f"The record puts {logged(path)!r} inside something that is no folder.")
+            raise BadRecord(
+                f"The record puts {encode_path(path)!r} inside something that is no folder."
+            )
     return wanted
 
 
 def _create(root: str, batch: _Filled) -> None:
     for above, entries in itertools.groupby(batch, lambda entry: split(entry[0])[0]):
-        with inside(root, above, create=True) as folder:
+        with opened_folder(root, above, create=True) as folder:
             for path, version, data in entries:
                 write(folder, split(path)[1], version, data, sync=False)
 
@@ -223,3 +241,94 @@ def _seal(root: str, wanted: Tree) -> None:
     for path, folder, name in beside(root, folders):
         chmod(folder, name, wanted[path].mode)
     sync_all(root)
+
+
+# MERGED: Whether a set of changes can be applied to the files as they are now.
+LARGEST = LARGEST_FILE_MB * MB
+
+
+def temporary(name: str) -> str:
+    """Always the same for a name, so that a second attempt finds what the first one left."""
+    return f".redea-{digest_of(os.fsencode(name))[:24]}.tmp"
+
+
+class Plan:
+    def __init__(self, root: str, changes: Iterable[Change]) -> None:
+        self.root = root
+        self.changes: dict[str, Change] = {}  # by the system's spelling, folders first
+        for change in net(changes):
+            check(change.path, change.before)
+            self.changes[check(change.path, change.after)] = change
+
+    def conflicts(self) -> list[str]:
+        return [change.path for path, change in self.changes.items() if not self._is_clear(path)]
+
+    def now(self, path: str, limit: int = LARGEST) -> Version | None:
+        return disk.read_path(self.root, path, limit)[0]
+
+    def names(self, path: str) -> list[str]:
+        with opened_folder(self.root, path) as folder:
+            return os.listdir(folder)
+
+    def accepts(self, path: str) -> bool:
+        """It holds its `before`, its `after`, or what an interrupted attempt leaves between."""
+        change, now = self.changes[path], self.now(path, -1)
+        ends = (change.before, change.after)
+        folders = [end.mode for end in ends if end and is_folder(end)]
+        if now is None:
+            return None in ends or len(folders) == 1
+        if is_folder(now):
+            return len(folders) == 1 or any(now.mode in (mode, mode | 0o700) for mode in folders)
+        return now in ends or self.now(path) in ends
+
+    def _is_clear(self, path: str) -> bool:
+        after = self.changes[path].after
+        try:
+            if not self.accepts(path):
+                return False
+            now = self.now(path, -1)
+            if after and is_folder(now) and not is_folder(after) and not self._empties(path):
+                return False
+            return (not after and not now) or self._is_reachable(path) or self.now(path) == after
+        except PermissionError:
+            # An attempt that got as far as shutting a folder had finished with what it holds.
+            return any(self._is_shut_as_wanted(above) for above in parents(path))
+        except OSError:  # such as a name that is too long
+            return False
+
+    def _is_shut_as_wanted(self, path: str) -> bool:
+        try:
+            change = self.changes.get(path)
+            return (
+                change is not None and is_folder(now := self.now(path, -1)) and now == change.after
+            )
+        except OSError:
+            return False
+
+    def _empties(self, top: str) -> bool:
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            for path in (join(folder, name) for name in self.names(folder)):
+                if path not in self.changes or self.changes[path].after:
+                    return False
+                if is_folder(self.now(path, -1)):
+                    pending.append(path)
+        return True
+
+    def _is_reachable(self, path: str) -> bool:
+        """Its folder is one that can be written, or will be."""
+        needed = self.changes[path].after is not None
+        for above in parents(path):
+            if change := self.changes.get(above):
+                return not needed or is_folder(change.after)
+            if now := self.now(above, -1):
+                return is_folder(now) and self._is_writable(above, path)
+        return self._is_writable("", path)
+
+    def _is_writable(self, above: str, path: str) -> bool:
+        change = self.changes[path]
+        if above == split(path)[0] and is_folder(change.before) and is_folder(change.after):
+            return True
+        with opened_folder(self.root, above) as folder:
+            return os.access(".", os.W_OK | os.X_OK, dir_fd=folder)

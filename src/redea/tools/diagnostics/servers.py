@@ -93,7 +93,7 @@ class Servers:
             # A server may run the project's own code, which no one has approved.
             if not commands or self._settings[MODE] == "ask":
                 return None
-            if (await self._sandbox.probe()).confinement == "none":
+            if not (await self._sandbox.probe()).confined:
                 return None
             tries = (f"command -v {c.split()[0]} >/dev/null && exec {c}" for c in commands)
             script = "; ".join(['PATH="$PWD/.venv/bin:$PWD/node_modules/.bin:$PATH"', *tries])

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from msgspec import Struct
 
 from redea.errors import RedeaError
-from redea.sandbox.contract import Command, Entry, FileChanged, FileError
+from redea.sandbox.contract import Command, FileChanged, FileError, PathInfo
 from redea.session.facts import Changed
 from redea.session.files import digest_of
 from redea.session.messages import Json
@@ -20,10 +20,10 @@ _VIEWED_FILES, _VIEWED = 1 << 20, 20_000
 
 
 class Change(Struct, frozen=True, dict=True):
-    old: Entry
+    old: PathInfo
     data: bytes | None  # None removes the file
     report: str
-    origin: Entry | None = None  # the file that this one was, before a move
+    origin: PathInfo | None = None  # the file that this one was, before a move
 
     @cached_property
     def fact(self) -> Changed:
@@ -31,11 +31,11 @@ class Change(Struct, frozen=True, dict=True):
         return Changed(self.old.path, self.old.digest, after)
 
 
-async def look_to_change(ctx: Context, path: str) -> Entry:
+async def look_to_change(ctx: Context, path: str) -> PathInfo:
     return await ctx.sandbox.look(absolute(ctx, path), limit=LARGEST)
 
 
-def check_current(ctx: Context, entry: Entry) -> None:
+def check_current(ctx: Context, entry: PathInfo) -> None:
     name = short(ctx, entry.path)
     if entry.kind in ("folder", "other"):
         raise Refused(f"{name} is {'a folder' if entry.kind == 'folder' else 'no regular file'}.")
@@ -47,7 +47,7 @@ def check_current(ctx: Context, entry: Entry) -> None:
         raise _stale(name)
 
 
-async def open_text(ctx: Context, entry: Entry) -> Document:
+async def open_text(ctx: Context, entry: PathInfo) -> Document:
     check_current(ctx, entry)
     if entry.data is None:
         raise await missing(ctx, entry.path)
@@ -58,7 +58,7 @@ async def open_text(ctx: Context, entry: Entry) -> Document:
 
 async def propose(
     ctx: Context,
-    entries: Sequence[Entry],
+    entries: Sequence[PathInfo],
     work_out: Callable[[], Awaitable[list[Change]]],
     *,
     reads: bool,

@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from redea.sandbox.contract import Entry
+from redea.sandbox.contract import PathInfo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
@@ -37,7 +37,7 @@ async def plan(ctx: Context, arguments: EditArguments) -> Action:
     return await propose(ctx, [entry], work_out, reads=True)
 
 
-async def _replace(ctx: Context, entry: Entry, arguments: EditArguments) -> Change:
+async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> Change:
     document = await open_text(ctx, entry)
     text, name = document.text, short(ctx, entry.path)
     hidden = Hidden(ctx.redactor, text)

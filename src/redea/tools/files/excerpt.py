@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from redea.policy.shapes import LONGEST_KEY, LONGEST_TOKEN
-from redea.sandbox.contract import Entry
+from redea.sandbox.contract import PathInfo
 from redea.tools.contract import Context
 from redea.tools.files.text import SNIFFED, Encoding, decode, legible, sniff, split_lines
 
@@ -17,7 +17,7 @@ class Excerpt(Struct, frozen=True):
     encoding: Encoding
 
 
-async def excerpt(ctx: Context, entry: Entry, first: int, size: int) -> Excerpt | None:
+async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excerpt | None:
     """Lines from `first` on: more than `size` bytes, unless the file ends. None if it is binary."""
     if entry.data is not None:
         if (document := decode(entry.data)) is None:

@@ -5,7 +5,7 @@ import posixpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from redea.sandbox.contract import Entry
+from redea.sandbox.contract import PathInfo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
@@ -45,8 +45,8 @@ async def plan(ctx: Context, arguments: PatchArguments) -> Action:
     return await propose(ctx, list(entries.values()), work_out, reads=True)
 
 
-async def _look(ctx: Context, sections: list[Section]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+async def _look(ctx: Context, sections: list[Section]) -> dict[str, PathInfo]:
+    entries: dict[str, PathInfo] = {}
     for section in sections:
         same = section.move_to in (None, section.path)
         for path in [section.path] if same else [section.path, section.move_to or ""]:
@@ -59,7 +59,7 @@ async def _look(ctx: Context, sections: list[Section]) -> dict[str, Entry]:
     return entries
 
 
-async def _changes(ctx: Context, section: Section, entries: dict[str, Entry]) -> list[Change]:
+async def _changes(ctx: Context, section: Section, entries: dict[str, PathInfo]) -> list[Change]:
     entry = entries[section.path]
     name = short(ctx, entry.path)
     if section.verb == "Add":
@@ -81,7 +81,7 @@ async def _changes(ctx: Context, section: Section, entries: dict[str, Entry]) ->
     return [Change(target, data, report, origin=entry), Change(entry, None, "")]
 
 
-async def _updated(ctx: Context, entry: Entry, section: Section) -> tuple[bytes, str]:
+async def _updated(ctx: Context, entry: PathInfo, section: Section) -> tuple[bytes, str]:
     document, name = await open_text(ctx, entry), short(ctx, entry.path)
     hidden = Hidden(ctx.redactor, document.text)
     hunks = [
@@ -106,7 +106,7 @@ async def _updated(ctx: Context, entry: Entry, section: Section) -> tuple[bytes,
     return data, hidden.check(after.text) if (after := decode(data)) else ""
 
 
-async def _check_no_link(ctx: Context, path: str, entry: Entry) -> None:
+async def _check_no_link(ctx: Context, path: str, entry: PathInfo) -> None:
     """The sandbox follows links, so it would remove the file that one points to."""
     folder, name = posixpath.split(absolute(ctx, path))
     if posixpath.join(await ctx.sandbox.resolve(folder), name) != entry.path:

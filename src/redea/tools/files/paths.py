@@ -2,7 +2,7 @@
 
 import posixpath
 
-from redea.sandbox.contract import Entry
+from redea.sandbox.contract import PathInfo
 from redea.tools.contract import Context, Refused
 
 
@@ -20,7 +20,7 @@ def short(ctx: Context, path: str) -> str:
     return path.removeprefix(ctx.cwd.rstrip("/") + "/")
 
 
-async def look_again(ctx: Context, path: str, limit: int = 0) -> Entry:
+async def look_again(ctx: Context, path: str, limit: int = 0) -> PathInfo:
     """Look at a resolved path, which rules have judged and which must not lead elsewhere now."""
     entry = await ctx.sandbox.look(path, limit=limit)
     if entry.path != path:

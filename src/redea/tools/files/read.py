@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.errors import RedeaError
-from redea.sandbox.contract import Entry
+from redea.sandbox.contract import PathInfo
 from redea.session.facts import Fact, Seen, Shown
 from redea.session.messages import ToolSpec
 from redea.tools import images
@@ -61,7 +61,7 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
     return Outcome(numbered + notes, facts=(*facts, Shown(path, first, last, blob)))
 
 
-async def _binary(ctx: Context, entry: Entry) -> Outcome:
+async def _binary(ctx: Context, entry: PathInfo) -> Outcome:
     name = short(ctx, entry.path)
     if not images.is_image(entry.data or await ctx.sandbox.lines(entry.path, 1, 16)):
         return Outcome(f"{name} is a binary file of {entry.size:,} bytes. Inspect it with bash.")
@@ -125,7 +125,7 @@ async def _recall(ctx: Context, path: str, page: list[str], first: int, *, ends:
     return f"Changed: {span} differ from your last full read above in this way:\n{diff}"
 
 
-def _listing(ctx: Context, entry: Entry, first: int, limit: int | None) -> str:
+def _listing(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> str:
     title = f"{short(ctx, entry.path)} is a folder"
     if not entry.names:
         return f"{title}, and empty."

@@ -9,7 +9,7 @@ from unicodedata import normalize
 from msgspec import Struct
 from msgspec.structs import replace
 
-from redea.sandbox.contract import FileError, Hit, Query
+from redea.sandbox.contract import FileError, SearchHit, SearchQuery
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Tool
@@ -31,11 +31,11 @@ class SearchArguments(Struct, frozen=True, forbid_unknown_fields=True):
 async def plan(ctx: Context, arguments: SearchArguments) -> Action:
     path = await ctx.sandbox.resolve(absolute(ctx, arguments.path or "."))
     limit = 200 if arguments.pattern else 1000
-    query = Query(path, arguments.pattern or "", arguments.glob or "", limit)
+    query = SearchQuery(path, arguments.pattern or "", arguments.glob or "", limit)
     return Action(partial(_search, ctx, query), reads=(path,))
 
 
-async def _search(ctx: Context, query: Query) -> Outcome:
+async def _search(ctx: Context, query: SearchQuery) -> Outcome:
     found = await ctx.sandbox.search(query)
     # Text from a Mac may spell an accented letter as two characters, which no model would type.
     if not found.hits and (apart := normalize("NFD", query.pattern)) != query.pattern:
@@ -61,7 +61,7 @@ async def _search(ctx: Context, query: Query) -> Outcome:
     return Outcome("\n".join(lines) or f"{nothing}. Ignored files are left out.")
 
 
-async def _describe(ctx: Context, hits: list[Hit], pattern: str) -> list[str]:
+async def _describe(ctx: Context, hits: list[SearchHit], pattern: str) -> list[str]:
     name = plain(short(ctx, hits[0].path))
     if not hits[0].line:
         return [name]
@@ -82,7 +82,7 @@ def _around_match(text: str, pattern: str) -> str:
     return "…" * (start > 0) + text[start : start + _WIDTH] + "…" * (len(text) > start + _WIDTH)
 
 
-async def _redacted(ctx: Context, hits: list[Hit]) -> list[str]:
+async def _redacted(ctx: Context, hits: list[SearchHit]) -> list[str]:
     """A line of a private key can be told only by the lines before it, so those are fetched."""
     texts = [ctx.redactor.text(plain(hit.text)).replace("\r", " ") for hit in hits]
     suspects = [at for at, text in enumerate(texts) if re.search(_LIKE_A_KEY, text)]

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from redea.sandbox.contract import Entry
+from redea.sandbox.contract import PathInfo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
@@ -17,7 +17,7 @@ class WriteArguments(Struct, frozen=True, forbid_unknown_fields=True):
     content: str
 
 
-def overwrite(ctx: Context, entry: Entry, content: str) -> Change:
+def overwrite(ctx: Context, entry: PathInfo, content: str) -> Change:
     check_current(ctx, entry)
     document = decode(entry.data or b"") or Document()
     hidden = Hidden(ctx.redactor, document.text)

@@ -1,31 +1,32 @@
 """A subagent's own view of its parent's files: finding, opening and removing it."""
 
+import asyncio
 import contextlib
 import fcntl
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
 
 from redea.errors import RedeaError
-from redea.session.files import Change, digest_of
+from redea.session.files import Change, Version, digest_of
 from redea.settings.declare import Settings
-from redea.workspace.checkouts import Checkouts
-from redea.workspace.contract import Blobs, Recorder
-from redea.workspace.layering import DESCRIPTION, Layering, described
-from redea.workspace.mounting import Refused
-from redea.workspace.recorder import open_recorder
-from redea.workspace.writing import discard, empty, in_a_thread
+from redea.workspace import manifests
+from redea.workspace.contract import BadRecord, Blobs, Recorder, net
+from redea.workspace.copies.builder import DESCRIPTION, Layering, Refused, read_description
+from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
+from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.restore import checkout
 
 
-class ViewError(RedeaError):
+class CopyError(RedeaError):
     """A view cannot be made, opened or removed."""
 
 
-class Origin(Struct, frozen=True):
+class ParentFiles(Struct, frozen=True):
     """The parent's files, just after a look."""
 
     manifest: str  # with the later changes and adoptions amended
@@ -33,7 +34,7 @@ class Origin(Struct, frozen=True):
 
 
 @dataclass
-class View:
+class Copy:
     root: str  # where the host finds the files while it is open, to merge and apply into
     path: str  # where the child sees them: the workspace of its session and its sandbox
     namespace: int | None  # for the sandbox: the process whose mounts show them there
@@ -46,7 +47,7 @@ class View:
         await self._stack.aclose()
 
 
-class Views:
+class Copies:
     """The views of one workspace. Their `folder` holds work, so it is no disposable cache."""
 
     def __init__(self, workspace: str, folder: Path, blobs: Blobs, private: Sequence[str]) -> None:
@@ -60,17 +61,22 @@ class Views:
         self._overlays = self._mountable  # until one is refused
 
     def exists(self, name: str) -> bool:
-        return described(self.home(name)) is not None
+        return read_description(self.folder_of(name)) is not None
 
     async def open(
-        self, name: str, origin: Origin | None, *, parent: View | None = None, mount: bool = True
-    ) -> View:
+        self,
+        name: str,
+        origin: ParentFiles | None,
+        *,
+        parent: Copy | None = None,
+        mount: bool = True,
+    ) -> Copy:
         """Reopen the view of this name, or else make it from `origin`.
 
         `parent` is the parent's own view, if it has one. Without `mount`, which is for the native
         sandbox, a new view is a copy at a path of its own.
         """
-        home = self.home(name)
+        home = self.folder_of(name)
         mount = mount and self._mountable and (not parent or parent.namespace is not None)
         source, above = (parent.root, parent.namespace) if parent else (self._place, None)
         layering = Layering(home, self._place, source, above, self._checkouts.folder)
@@ -78,16 +84,16 @@ class Views:
             async with contextlib.AsyncExitStack() as stack:
                 stack.enter_context(_owning(home))
                 stack.push_async_callback(layering.unmount)
-                if not described(home) and origin:
+                if not read_description(home) and origin:
                     await self._make(layering, origin, mount)
-                if not (description := described(home)):
-                    raise ViewError(f"The files of subagent {name} are gone. Start a new one.")
+                if not (description := read_description(home)):
+                    raise CopyError(f"The files of subagent {name} are gone. Start a new one.")
                 if description.checkout and not mount:
                     raise Refused("this session does not use the native sandbox")
                 if mount and not layering.namespace:
                     await layering.mount(description)
                 root = layering.root(description)
-                return View(
+                return Copy(
                     root,
                     self._place if layering.namespace else root,
                     layering.namespace,
@@ -96,7 +102,7 @@ class Views:
                     stack.pop_all(),
                 )
 
-    def recorder(self, view: View, settings: Settings) -> Recorder:
+    def recorder(self, view: Copy, settings: Settings) -> Recorder:
         return open_recorder(
             view.root, self._blobs, view.cache, settings, private=self._private, place=self._place
         )
@@ -104,30 +110,32 @@ class Views:
     async def remove(self, name: str) -> None:
         """It must be closed."""
         with _explained():
-            await remove_home(self.home(name))
+            await remove_copy(self.folder_of(name))
 
-    async def sweep(self, keep: Sequence[str] | None = None, spare: int = 1) -> None:
+    async def sweep(self, keep: Sequence[str] | None = None, spare_checkouts: int = 1) -> None:
         """Remove half-made views, closed ones that are not in `keep` if it is given, and the
         checkouts that no view needs, apart from the `spare` that were used last."""
-        wanted = None if keep is None else set(map(self.home, keep))
+        wanted = None if keep is None else set(map(self.folder_of, keep))
         with _explained():
             for home in self._homes():
-                if not described(home) or (wanted is not None and home not in wanted):
-                    with contextlib.suppress(ViewError):
-                        await remove_home(home)
+                if not read_description(home) or (wanted is not None and home not in wanted):
+                    with contextlib.suppress(CopyError):
+                        await remove_copy(home)
             await self._checkouts.sweep(
-                lambda: {d.checkout for d in map(described, self._homes()) if d and d.checkout},
-                spare,
+                lambda: {
+                    d.checkout for d in map(read_description, self._homes()) if d and d.checkout
+                },
+                spare_checkouts,
             )
 
-    def home(self, name: str) -> Path:
+    def folder_of(self, name: str) -> Path:
         return self._folder / f"view-{digest_of(name.encode())[:24]}"
 
     def _homes(self) -> list[Path]:
         return list(self._folder.glob("view-*"))
 
-    async def _make(self, layering: Layering, origin: Origin, mount: bool) -> None:
-        await in_a_thread(empty, str(layering.home))
+    async def _make(self, layering: Layering, origin: ParentFiles, mount: bool) -> None:
+        await run_in_thread(empty_folder, str(layering.home))
         if mount and self._overlays:
             try:
                 layering.start()
@@ -137,20 +145,20 @@ class Views:
                 return
             except Refused:
                 await layering.unmount()
-                await in_a_thread(empty, str(layering.home))
+                await run_in_thread(empty_folder, str(layering.home))
         await layering.copy(self._hidden)
 
     async def _checkout(self, manifest: str) -> tuple[str, list[Change]]:
         if found := await self._checkouts.find(manifest):
             return found
-        with _owning(home := self.home(os.urandom(8).hex())):
+        with _owning(home := self.folder_of(os.urandom(8).hex())):
             try:
                 await Layering(home, self._place, self._place, None, home).probe()
             except Refused:
                 self._overlays = False
                 raise
             finally:
-                await in_a_thread(discard, home)
+                await run_in_thread(remove_folder, home)
         return await self._checkouts.make(manifest)
 
 
@@ -163,17 +171,17 @@ def _owning(home: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ViewError("A subagent's files are in use. Stop its session first.") from None
+            raise CopyError("A subagent's files are in use. Stop its session first.") from None
         yield
     finally:
         os.close(descriptor)
 
 
-async def remove_home(home: Path) -> None:
+async def remove_copy(home: Path) -> None:
     """Raises ViewError if the view is open."""
     with _owning(home):
         (home / DESCRIPTION).unlink(missing_ok=True)  # first, so that half a view is none
-        await in_a_thread(discard, home)
+        await run_in_thread(remove_folder, home)
 
 
 @contextlib.contextmanager
@@ -181,12 +189,82 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
-        raise ViewError(
+        raise CopyError(
             f"A subagent's files cannot be mounted again: {refusal}. "
             "Resume with the sandbox, and on the system, that it started with."
         ) from None
     except OSError as error:
-        raise ViewError(
+        raise CopyError(
             f"Cannot keep a subagent's files: {error.strerror} ({error.filename}). "
             "Check that redea's folder is writable and has room, or run `redea gc`."
         ) from error
+
+
+# MERGED: Cached checkouts of recorded trees. They never change, so that overlays can stand on them.
+NEAR = 200  # the most changes that are written into a view, rather than checking out anew
+
+
+class Checkouts:
+    def __init__(self, folder: Path, blobs: Blobs) -> None:
+        self.folder, self._blobs = folder, blobs
+
+    @contextlib.asynccontextmanager
+    async def using(self) -> AsyncIterator[None]:
+        """Nothing is swept meanwhile."""
+        async with locked(self.folder / "using.lock", fcntl.LOCK_SH):
+            yield
+
+    async def make(self, manifest: str) -> tuple[str, list[Change]]:
+        """As `find`, which it tries once more after waiting for any other maker."""
+        async with locked(self.folder / "making.lock", fcntl.LOCK_EX):
+            if found := await self.find(manifest):
+                return found
+            partial = self.folder / "partial"
+            await run_in_thread(remove_folder, partial)
+            await checkout(
+                await manifests.load_tree(self._blobs, manifest), partial / "files", self._blobs
+            )
+            partial.rename(self.folder / manifest)
+        return manifest, []
+
+    async def find(self, manifest: str) -> tuple[str, list[Change]] | None:
+        """A checkout, and the few changes that lead from it to the manifest."""
+        for name in sorted(self._names(), key=manifest.__ne__)[:3]:
+            with contextlib.suppress(BadRecord):  # the store has dropped its manifest
+                changes = await manifests.differences(self._blobs, name, manifest)
+                if len(changes) <= NEAR:
+                    os.utime(self.folder / name)
+                    return name, net(
+                        Change(c.path, _kept(c.before), _kept(c.after)) for c in changes
+                    )
+        return None
+
+    def _names(self) -> list[str]:
+        """The last used first."""
+        found = [path for path in self.folder.iterdir() if len(path.name) == 64]
+        return [path.name for path in sorted(found, key=lambda path: -path.stat().st_mtime)]
+
+    async def sweep(self, needed: Callable[[], Collection[str]], spare_checkouts: int) -> None:
+        async with locked(self.folder / "using.lock", fcntl.LOCK_EX):
+            await run_in_thread(remove_folder, partial := self.folder / "partial")
+            wanted = needed()
+            for name in [name for name in self._names() if name not in wanted][spare_checkouts:]:
+                (self.folder / name).rename(partial)  # half a checkout must never pass for one
+                await run_in_thread(remove_folder, partial)
+
+
+def _kept(version: Version | None) -> Version | None:
+    return version if version and version.kept else None
+
+
+@contextlib.asynccontextmanager
+async def locked(path: Path, kind: int) -> AsyncIterator[None]:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        while True:
+            try:
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                await asyncio.sleep(0.02)
+        yield

@@ -11,8 +11,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from redea.workspace.paths import inside
-from redea.workspace.versions import MB, content
+from redea.workspace.disk import MB, content, opened_folder
 
 NAME = ".gitignore"
 
@@ -92,7 +91,7 @@ def around(root: str) -> Rules:
     rules = Rules()
     for folder in reversed(above[: top + 1]):
         lead = f"{Path(root).relative_to(folder)}/"
-        with contextlib.suppress(OSError), inside(str(folder), "") as descriptor:
+        with contextlib.suppress(OSError), opened_folder(str(folder), "") as descriptor:
             for text in (_excluded(descriptor), _text(descriptor, NAME)):
                 way = [str(step) for step in Path(lead, "x").parents][:-1]
                 if not any(Rules().adding("", text).ignores(step, True) for step in way):

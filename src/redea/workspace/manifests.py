@@ -16,9 +16,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from redea.session.files import Change, Version, digest_of
-from redea.workspace.contract import BadRecord, Blobs, Tree
-from redea.workspace.paths import native, split
-from redea.workspace.versions import LINK_MODE, has_bytes
+from redea.workspace.contract import BadRecord, Blobs, Tree, has_bytes
+from redea.workspace.disk import LINK_MODE
+from redea.workspace.paths import checked_path, split
 
 V = TypeVar("V")
 
@@ -162,7 +162,7 @@ def check(path: str, version: Version | None) -> str:
             sound = bool(_DIGEST.fullmatch(version.digest)) and 0 <= version.mode <= 0o777
     if not sound:
         raise BadRecord(f"The record of {path[:200]!r} is not one that redea makes.")
-    return native(path)
+    return checked_path(path)
 
 
 class _Staged:

@@ -11,30 +11,30 @@ from typing import Any, cast
 from redea.errors import RedeaError
 from redea.session.files import Change
 from redea.settings.declare import Settings
-from redea.workspace import ignore, trees
+from redea.workspace import manifests
 from redea.workspace.contract import (
     BadRecord,
     Blobs,
-    Noticed,
     Recorder,
     RecordingError,
+    ScanResult,
     Unrecordable,
+    is_folder,
+    net,
 )
-from redea.workspace.findings import Findings
-from redea.workspace.index import Index, claim_in
-from redea.workspace.paths import inside, join, logged, native, parents, split
-from redea.workspace.scanner import Scanner, Steps
+from redea.workspace.disk import MB, opened_folder, run_in_thread
+from redea.workspace.paths import checked_path, encode_path, join, parents, split
+from redea.workspace.recording import ignore
+from redea.workspace.recording.index import Index, Shelves, Steps, claim_in
+from redea.workspace.recording.scanner import Findings, Scanner
+from redea.workspace.recording.watcher import open_watcher
 from redea.workspace.settings import ENABLED
-from redea.workspace.shelves import Shelves
-from redea.workspace.versions import MB, is_folder, net
-from redea.workspace.watching import open_watcher
-from redea.workspace.writing import in_a_thread
 
 _INLINE, _SLICE = 0.002, 0.05  # seconds of work on the loop's own thread, then at a time off it
 _BATCH_BYTES, _BATCH_BLOBS = MB, 1000
 _GROUPS = 128
 _WITH_EVENT = 256 << 10
-_NOTHING = Noticed()
+_NOTHING = ScanResult()
 
 
 def open_recorder(
@@ -79,7 +79,7 @@ class _Recorder:
         await self._idle()
         return self._manifest
 
-    async def changes(self, also: Collection[str] = ()) -> Noticed:
+    async def changes(self, also: Collection[str] = ()) -> ScanResult:
         scanner = await self._idle()
         pins = [path for path in map(self._below, also) if path and not scanner.is_pinned(path)]
         touched = scanner.watcher.drain()
@@ -88,8 +88,8 @@ class _Recorder:
             scanner = await self._idle()
         return _collect(scanner)
 
-    async def since(self, manifest: str) -> Noticed:
-        differing = await trees.differences(self._blobs, manifest, await self.baseline())
+    async def since(self, manifest: str) -> ScanResult:
+        differing = await manifests.differences(self._blobs, manifest, await self.baseline())
         strays = await self._strays(manifest, [c for c in differing if c.before is None])
         now = await self.changes(also=[c.path for c in differing if c.after is None])
         known = {change.path for change in differing}
@@ -99,10 +99,10 @@ class _Recorder:
             *now.changes,
         ]
         adopted = [*strays.values(), *(c for c in now.adopted if c.path not in known)]
-        return Noticed(tuple(net(changes)), now.blobs, now.ignored, tuple(net(adopted)))
+        return ScanResult(tuple(net(changes)), now.blobs, now.ignored, tuple(net(adopted)))
 
     async def unrecorded(self) -> list[str]:
-        return sorted(map(logged, (await self._idle()).unrecorded))
+        return sorted(map(encode_path, (await self._idle()).unrecorded))
 
     async def close(self) -> None:
         self._closed = True
@@ -150,7 +150,7 @@ class _Recorder:
             path = os.path.normpath(path)
             path = next((path.removeprefix(top) for top in tops if path.startswith(top)), "")
         with contextlib.suppress(BadRecord, UnicodeError):
-            return native(logged(path))
+            return checked_path(encode_path(path))
         return None
 
     async def _take_baseline(self) -> None:
@@ -168,16 +168,16 @@ class _Recorder:
         await self._distrust_lost(scanner)
         stale = bool(scanner.unread)
         await self._drive(scanner, scanner.read_unread())
-        builder = trees.Builder(scanner.contents)
+        builder = manifests.Builder(scanner.contents)
         shelves = Shelves(self._cache.with_name("shelves"))
-        await in_a_thread(shelves.load)
+        await run_in_thread(shelves.load)
         await shelves.forget_lost(self._blobs)
-        await self._drive(scanner, shelves.build(scanner, builder))
+        await self._drive(scanner, shelves.build(scanner.index, builder, scanner.keep))
         self._manifest = builder.finish()
         await self._store(scanner)
         if stale:
             await asyncio.to_thread(scanner.index.save, self._cache, scanner.limit)
-        await in_a_thread(shelves.save)
+        await run_in_thread(shelves.save)
         scanner.found = Findings()
 
     async def _distrust_lost(self, scanner: Scanner) -> None:
@@ -210,10 +210,10 @@ class _Recorder:
                     raise RecordingError("The recorder is closed.")
                 if _is_full(scanner):
                     await self._store(scanner)
-                done = await in_a_thread(_advance, scanner, steps, _SLICE)
+                done = await run_in_thread(_advance, scanner, steps, _SLICE)
 
     async def _store(self, scanner: Scanner) -> None:
-        await trees.put_missing(self._blobs, scanner.contents)
+        await manifests.put_missing(self._blobs, scanner.contents)
         scanner.contents.clear()
         scanner.held = 0
 
@@ -223,7 +223,7 @@ class _Recorder:
         rules: dict[str, ignore.Rules] = {}
         strays = {}
         for change in created:
-            path = native(change.path)
+            path = checked_path(change.path)
             for folder in ["", *reversed([*parents(path)])]:
                 if folder not in rules:
                     above = rules[split(folder)[0]] if folder else outer
@@ -235,9 +235,11 @@ class _Recorder:
     async def _rules_then(self, manifest: str, folder: str, outer: ignore.Rules) -> ignore.Rules:
         if folder and outer.ignores(folder, True):
             return ignore.EVERYTHING
-        version = await trees.lookup(self._blobs, manifest, logged(join(folder, ignore.NAME)))
+        version = await manifests.lookup(
+            self._blobs, manifest, encode_path(join(folder, ignore.NAME))
+        )
         text = await self._blobs.blob(version.digest) if version else b""
-        with contextlib.suppress(OSError), inside(self._root, folder) as descriptor:
+        with contextlib.suppress(OSError), opened_folder(self._root, folder) as descriptor:
             return ignore.entering(outer, folder, descriptor, text or b"")
         return outer.adding(folder, text or b"")
 
@@ -258,7 +260,7 @@ def _group_claims(index: Index, groups: list[bytearray]) -> Steps:
         yield
 
 
-def _collect(scanner: Scanner) -> Noticed:
+def _collect(scanner: Scanner) -> ScanResult:
     if not scanner.found or (scanner.found.is_empty() and not scanner.contents):
         return _NOTHING
     noticed = scanner.found.noticed(scanner.contents)

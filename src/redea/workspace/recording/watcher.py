@@ -1,13 +1,57 @@
-"""Which names changed, from Linux's inotify. Import this only on Linux."""
+"""Whatever says where to look for changes."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import struct
+import sys
+from typing import Protocol
 
-from redea.workspace import linux
-from redea.workspace.paths import ABSENT, join, split
+from redea.workspace import disk
+from redea.workspace.disk import ABSENT
+from redea.workspace.paths import join, split
 
+
+class Watcher(Protocol):
+    def folder(self, path: str, descriptor: int) -> None:
+        """Watch the names in an open folder."""
+
+    def file(self, path: str, folder: int) -> bool:
+        """Watch a file that has other names too. True if none of them was known."""
+
+    def forget(self, path: str) -> None: ...
+
+    def drain(self) -> set[str] | None:
+        """The paths that were touched since the last time, or None if any may have been."""
+
+    def close(self) -> None: ...
+
+
+class Blind:
+    def folder(self, path: str, descriptor: int) -> None:
+        pass
+
+    def file(self, path: str, folder: int) -> bool:
+        return False
+
+    def forget(self, path: str) -> None:
+        pass
+
+    def drain(self) -> None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+def open_watcher(root: str) -> Watcher:
+    if sys.platform != "linux":
+        return Blind()
+    return Inotify(root)
+
+
+# MERGED: Which names changed, from Linux's inotify. Import this only on Linux.
 # Modify, attrib, close-write, both moves, create, delete, delete-self and move-self. A write
 # through a mapping raises nothing itself, but close-write follows when the mapping ends.
 _CHANGES = 0xFCE
@@ -31,8 +75,8 @@ class Inotify:
         self._numbers: dict[str, int] = {}
         self._files: dict[int, tuple[str, ...]] = {}
         with contextlib.suppress(OSError):
-            if linux.file_system(root) not in _REMOTE and os.path.isdir("/proc/self/fd"):
-                self._descriptor = linux.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+            if file_system(root) not in _REMOTE and os.path.isdir("/proc/self/fd"):
+                self._descriptor = disk.call_libc("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
 
     def folder(self, path: str, descriptor: int) -> None:
         number = self._add(f"/proc/self/fd/{descriptor}", 0)
@@ -55,13 +99,15 @@ class Inotify:
         if number is not None and self._folders.get(number) == path:  # or else it has moved
             del self._folders[number]
             with contextlib.suppress(OSError):
-                linux.call("inotify_rm_watch", self._descriptor, number)
+                disk.call_libc("inotify_rm_watch", self._descriptor, number)
 
     def _add(self, path: str, flags: int) -> int | None:
         if self._descriptor is not None:
             mask = _CHANGES | _EXCLUDE_UNLINKED | flags
             try:
-                return linux.call("inotify_add_watch", self._descriptor, os.fsencode(path), mask)
+                return disk.call_libc(
+                    "inotify_add_watch", self._descriptor, os.fsencode(path), mask
+                )
             except OSError as error:
                 if error.errno not in (*ABSENT, errno.EACCES):
                     self.close()
@@ -102,3 +148,10 @@ class Inotify:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor, self._folders, self._numbers, self._files = None, {}, {}, {}
+
+
+def file_system(path: str) -> int:
+    """The magic number of the file system's type."""
+    buffer = (ctypes.c_long * 32)()
+    disk.call_libc("statfs", os.fsencode(path), buffer)
+    return int(buffer[0]) & 0xFFFFFFFF

@@ -13,19 +13,22 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from redea.session.files import Version
+from redea.session.files import Change, Version
 from redea.settings.declare import Settings
-from redea.workspace import ignore, settings, versions
-from redea.workspace.contract import Unrecordable
-from redea.workspace.findings import Findings
-from redea.workspace.ignore import EVERYTHING, Rules
-from redea.workspace.index import (
+from redea.workspace import disk, settings
+from redea.workspace.contract import ScanResult, Unrecordable, has_bytes, is_folder, net
+from redea.workspace.disk import ABSENT, FOLDER, MB, open_folder
+from redea.workspace.paths import encode_path, is_git, join, parents, split
+from redea.workspace.recording import ignore
+from redea.workspace.recording.ignore import EVERYTHING, Rules
+from redea.workspace.recording.index import (
     Index,
     Listing,
     Seen,
+    Steps,
     claim_in,
     identity_of,
     is_kept,
@@ -36,11 +39,8 @@ from redea.workspace.index import (
     stamp_of,
     unpack,
 )
-from redea.workspace.paths import ABSENT, FOLDER, is_git, join, logged, open_folder, parents, split
-from redea.workspace.versions import MB, is_folder
-from redea.workspace.watching import Watcher
+from redea.workspace.recording.watcher import Watcher
 
-Steps = Iterator[None]
 _ENCODING = sys.getfilesystemencoding()
 UNREAD = Version("file", "0" * 64, 0)
 
@@ -111,6 +111,11 @@ class Scanner:
         if touched is None or self._new_link:
             yield from self._list_all("")
         self._touched = ()
+
+    def keep(self, blobs: Mapping[str, bytes]) -> None:
+        """Add blobs to those that wait to be stored."""
+        self.contents |= blobs
+        self.held += sum(map(len, blobs.values()))
 
     def is_pinned(self, path: str) -> bool:
         return path in self._pinned
@@ -232,12 +237,12 @@ class Scanner:
 
     def _examine(self, visit: _Visit, name: str, path: str) -> Iterable[None]:
         key = os.fsencode(name)
-        info, packed = versions.lstat(visit.descriptor, name), visit.listing.get(key)
+        info, packed = disk.lstat(visit.descriptor, name), visit.listing.get(key)
         if info and packed and stamp_in(packed) == stamp_of(info) and path not in self._touched:
             return ()
         old = unpack(packed) if packed else None
         before = old.version if old else None
-        if info is None or not versions.is_recordable(info):
+        if info is None or not disk.is_recordable(info):
             self._set(visit, path, None)
             return self._drop(path, old) if old else ()
         folder = stat.S_ISDIR(info.st_mode)
@@ -247,7 +252,7 @@ class Scanner:
         self._set(visit, path, self._look(visit, name, path, info))
         if self.found is not None:
             after = unpack(visit.listing[key]).version
-            self.found.saw(logged(path), old, after, identity_of(info), visit.adopting)
+            self.found.saw(encode_path(path), old, after, identity_of(info), visit.adopting)
         may_hold = old is not None and (before is None or is_folder(before))
         if folder:  # what it held while it was ignored or shut is not new
             self._waiting.append((path, visit.adopting or (may_hold and path not in self.index)))
@@ -263,8 +268,8 @@ class Scanner:
             self.unread.add(visit.path)
             return Seen(UNREAD, size=info.st_size if info.st_size <= self.limit else 0).pack()
         stamp = settled_stamp(info)
-        version, data = versions.read(visit.descriptor, name, info, self.limit)
-        if versions.has_bytes(version) and version.digest not in self.contents:
+        version, data = disk.read(visit.descriptor, name, info, self.limit)
+        if has_bytes(version) and version.digest not in self.contents:
             self.contents[version.digest] = data
             self.held += len(data)
         return Seen(version, stamp, len(data)).pack()
@@ -302,13 +307,13 @@ class Scanner:
 
     def _note_gone(self, path: str, old: Seen) -> None:
         if self.found is not None:
-            self.found.lost(logged(path), old)
+            self.found.lost(encode_path(path), old)
         if old.version and self._rules[split(path)[0]].ignores(path, is_folder(old.version)):
             self._pinned.update([path, *parents(path)])  # a rewind may bring it back
 
     def _note_ignored(self, path: str) -> None:
         if self.found is not None:
-            self.found.ignored.add(logged(path))
+            self.found.ignored.add(encode_path(path))
 
     def _set(self, visit: _Visit, path: str, packed: bytes | None) -> None:
         key = os.fsencode(split(path)[1])
@@ -337,3 +342,59 @@ class Scanner:
             "Run in a project's own folder, list bulky folders in .gitignore, "
             f"raise `{setting.key}`, or set `{settings.ENABLED.key}` to false."
         )
+
+
+# MERGED: What the looks since the last report have found.
+class Findings:
+    def __init__(self) -> None:
+        self.ignored: set[str] = set()
+        self._changes: list[Change] = []
+        self._adopted: list[Change] = []
+        self._came: dict[int, str] = {}  # new paths, by identity
+        self._went: set[int] = set()  # the identities of ignored things that left their place
+
+    def saw(
+        self, path: str, old: Seen | None, after: Version | None, identity: int, adopting: bool
+    ) -> None:
+        if old and old.version:
+            if old.version != after:
+                self._changes.append(Change(path, old.version, after))
+        elif old or adopting:
+            self._adopted.append(Change(path, None, after))
+            if old and old.stamp != identity:
+                self.ignored.add(path)
+        else:
+            self._changes.append(Change(path, None, after))
+            self._came[identity] = path
+
+    def lost(self, path: str, old: Seen) -> None:
+        if old.version:
+            self._changes.append(Change(path, old.version, None))
+        else:
+            self.ignored.add(path)
+            self._went.add(old.stamp)
+
+    def adopt_moved(self) -> bool:
+        """After `mv .env .env.old`, undoing a creation would leave the user with neither file.
+
+        Returns whether anything at all was adopted.
+        """
+        if moved := {self._came[identity] for identity in self._went & self._came.keys()}:
+            changes, self._changes = self._changes, []
+            for change in changes:
+                old = not change.before and not moved.isdisjoint(
+                    [change.path, *parents(change.path)]
+                )
+                (self._adopted if old else self._changes).append(change)
+        self._came, self._went = {}, set()
+        return bool(self._adopted)
+
+    def is_empty(self) -> bool:
+        return not (self._changes or self._adopted or self.ignored)
+
+    def noticed(self, contents: Mapping[str, bytes]) -> ScanResult:
+        changes = net(self._changes)
+        needed = {change.after.digest for change in changes if change.after}
+        blobs = {digest: data for digest, data in contents.items() if digest in needed}
+        ignored = sorted(path for path in self.ignored if self.ignored.isdisjoint(parents(path)))
+        return ScanResult(tuple(changes), blobs, tuple(ignored), tuple(net(self._adopted)))

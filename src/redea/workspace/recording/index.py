@@ -6,21 +6,27 @@ import os
 import stat
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from redea.session.files import Version
+from redea.workspace import manifests
+from redea.workspace.contract import Blobs, Tree
+from redea.workspace.paths import encode_path, join
 
+Steps = Iterator[None]
 Listing = dict[bytes, bytes]  # a packed `Seen` for each name
 
 _SEEN = struct.Struct("<BH?Iq32s")
 _KINDS: tuple[Literal["file", "link", "folder"], ...] = ("file", "link", "folder")
 _IGNORED = len(_KINDS)
 _PACKED_UP_TO = 128  # a larger listing stays a dictionary, so that one change in it is cheap
-_FORMAT = b"redea stat cache 1"
+_INDEX_FORMAT = b"redea stat cache 1"
+_MANIFEST_CACHE_FORMAT = b"redea shelves 1"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Listing).decode
 
@@ -128,7 +134,7 @@ class Index:
         fresh = path.with_suffix(".new")
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            checksum = _checksum(limit)
+            checksum = _new_checksum(limit)
             with open(fresh, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 for folder, listing in self._listings.items():
                     name = os.fsencode(folder)
@@ -141,7 +147,7 @@ class Index:
 
     @classmethod
     def load(cls, path: Path, limit: int) -> "Index":
-        index, checksum = cls(), _checksum(limit)
+        index, checksum = cls(), _new_checksum(limit)
         with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             while 0 < sum(lengths := struct.unpack("<II", head := file.read(8))) < size:
@@ -153,5 +159,77 @@ class Index:
         return cls()
 
 
-def _checksum(limit: int) -> "hashlib._Hash":
-    return hashlib.sha256(b"%s %d" % (_FORMAT, limit))
+def _new_checksum(limit: int) -> "hashlib._Hash":
+    return hashlib.sha256(b"%s %d" % (_INDEX_FORMAT, limit))
+
+
+class _Built(Struct, array_like=True):
+    top: manifests.Child | None  # None if all in it is ignored
+    nodes: list[str]
+
+
+class Shelves:
+    """The cache is by the content of the listings, so it cannot be out of step with them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._before: dict[bytes, _Built] = {}
+        self._now: dict[bytes, _Built] = {}
+
+    def load(self) -> None:
+        with contextlib.suppress(OSError):
+            data = self._path.read_bytes()
+            if data[:32] == _checksum(data[32:]):
+                self._before = msgspec.msgpack.decode(data[32:], type=dict[bytes, _Built])
+
+    async def forget_lost(self, blobs: Blobs) -> None:
+        """Only the store knows whether it still has the nodes."""
+        lost = await blobs.missing([n for built in self._before.values() for n in built.nodes])
+        self._before = {
+            k: built for k, built in self._before.items() if lost.isdisjoint(built.nodes)
+        }
+
+    def build(
+        self, index: Index, builder: manifests.Builder, keep: Callable[[dict[str, bytes]], None]
+    ) -> Steps:
+        """New nodes go to the scanner's contents."""
+        shelves: dict[str, list[str]] = {}
+        for folder in sorted(index):
+            shelves.setdefault(manifests.shelf_of(encode_path(folder)), []).append(folder)
+        for shelf, folders in shelves.items():
+            key = _key(index, folders)
+            if (built := self._before.get(key)) is None:
+                nodes: dict[str, bytes] = {}
+                top = manifests.build_shelf(_entries(index, folders), nodes)
+                built = _Built(top, list(nodes))
+                keep(nodes)
+            self._now[key] = built
+            if built.top:
+                builder.add(shelf, built.top)
+            yield
+
+    def save(self) -> None:
+        if self._now.keys() != self._before.keys():
+            data = _encode(self._now)
+            with contextlib.suppress(OSError):
+                self._path.write_bytes(_checksum(data) + data)
+
+
+def _checksum(data: bytes) -> bytes:
+    return hashlib.sha256(_MANIFEST_CACHE_FORMAT + data).digest()
+
+
+def _key(index: Index, folders: list[str]) -> bytes:
+    key = hashlib.sha256()
+    for folder in folders:
+        key.update(_encode((os.fsencode(folder), sorted(index.get(folder).items()))))
+    return key.digest()
+
+
+def _entries(index: Index, folders: list[str]) -> Tree:
+    return {
+        encode_path(join(folder, os.fsdecode(name))): version
+        for folder in folders
+        for name, packed in index.get(folder).items()
+        if (version := unpack(packed).version)
+    }

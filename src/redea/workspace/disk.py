@@ -1,0 +1,228 @@
+"""Reading what one name in an open folder holds now."""
+
+import asyncio
+import contextlib
+import ctypes
+import errno
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from redea.session.files import Version, digest_of
+from redea.workspace.paths import split
+
+MB = 1 << 20
+LINK_MODE = 0o777
+
+
+def lstat(folder: int, name: str) -> os.stat_result | None:
+    try:
+        return os.stat(name, dir_fd=folder, follow_symlinks=False)
+    except FileNotFoundError:
+        return None
+
+
+def is_recordable(info: os.stat_result) -> bool:
+    return stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+
+
+def unkept(info: os.stat_result) -> Version:
+    """Stands for bytes that were not read. It survives a rename."""
+    digest = digest_of(b"unkept %d %d" % (info.st_size, info.st_mtime_ns))
+    return Version("file", digest, info.st_mode & 0o777, kept=False)
+
+
+def read(folder: int, name: str, info: os.stat_result, limit: int) -> tuple[Version, bytes]:
+    """A file's set-id bits are left out, so that no record can make a set-id program."""
+    if stat.S_ISDIR(info.st_mode):
+        return Version("folder", "", stat.S_IMODE(info.st_mode)), b""
+    try:
+        if stat.S_ISLNK(info.st_mode):
+            target = os.fsencode(os.readlink(name, dir_fd=folder))
+            return Version("link", digest_of(target), LINK_MODE), target
+        data = content(folder, name, limit) if stat.S_ISREG(info.st_mode) else None
+    except OSError as error:
+        # It is shut to us, or was swapped just now, which the next look will see.
+        if error.errno not in (*ABSENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENXIO):
+            raise
+        data = None
+    if data is None:
+        return unkept(info), b""
+    return Version("file", digest_of(data), info.st_mode & 0o777), data
+
+
+def content(folder: int, name: str, limit: int) -> bytes | None:
+    """None unless it is a regular file within the limit."""
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode) or info.st_size > limit:
+            return None
+        data = os.read(descriptor, info.st_size + 1)
+        while len(data) != info.st_size and len(data) <= limit:
+            if not (more := os.read(descriptor, MB)):
+                break
+            data += more
+        return data if len(data) <= limit else None
+    finally:
+        os.close(descriptor)
+
+
+def read_path(root: str, path: str, limit: int) -> tuple[Version | None, bytes]:
+    above, name = split(path)
+    try:
+        with opened_folder(root, above) as folder:
+            info = lstat(folder, name)
+            return read(folder, name, info, limit) if info else (None, b"")
+    except OSError as error:
+        if error.errno not in ABSENT:
+            raise
+        return None, b""
+
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
+
+
+def open_folder(root: str, folder: str, *, create: bool = False) -> int:
+    """Each step starts from the last one's descriptor, so no swap can lead it astray."""
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    for name in folder.split("/") if folder else ():
+        try:
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=descriptor)
+            inner = os.open(name, FOLDER, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor
+
+
+@contextlib.contextmanager
+def opened_folder(root: str, folder: str, *, create: bool = False) -> Iterator[int]:
+    descriptor = open_folder(root, folder, create=create)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+# MERGED: The small acts of writing below a root, none of which follows a link.
+T = TypeVar("T")
+
+
+async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
+    """Nothing goes on writing after a cancelled caller has left."""
+    future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
+    try:
+        return await asyncio.shield(future)
+    finally:
+        if not future.done():
+            await asyncio.wait([future])
+
+
+def beside(root: str, paths: Iterable[str]) -> Iterator[tuple[str, int, str]]:
+    """Each path whose folder is there, with that folder open, and its name."""
+    for path in paths:
+        above, name = split(path)
+        try:
+            folder = open_folder(root, above)
+        except OSError as error:
+            if error.errno not in ABSENT:
+                raise
+            continue
+        try:
+            yield path, folder, name
+        finally:
+            os.close(folder)
+
+
+def write(folder: int, name: str, version: Version, data: bytes, *, sync: bool) -> None:
+    if version.kind == "folder":
+        os.mkdir(name, 0o700, dir_fd=folder)
+    elif version.kind == "link":
+        os.symlink(data, name, dir_fd=folder)
+    else:
+        descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            os.fchmod(descriptor, version.mode)
+            if sync:
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def give(folder: int, name: str, owner: os.stat_result) -> None:
+    """Root, at work in a user's folder, must not leave files that the user cannot edit."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
+def chmod(folder: int, name: str, mode: int) -> None:
+    try:
+        os.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
+    except (NotImplementedError, ValueError):  # a link, or a C library that cannot promise
+        descriptor = os.open(name, FOLDER, dir_fd=folder)
+        try:
+            os.fchmod(descriptor, mode)
+        finally:
+            os.close(descriptor)
+
+
+def empty_folder(root: str) -> None:
+    """Remove all that is below a folder of our own, however shut or deep."""
+    pending = [""]
+    while pending:
+        with opened_folder(root, pending[-1]) as folder, os.scandir(folder) as listing:
+            inner = []
+            for entry in list(listing):
+                if not entry.is_dir(follow_symlinks=False):
+                    os.unlink(entry.name, dir_fd=folder)
+                    continue
+                try:
+                    os.rmdir(entry.name, dir_fd=folder)
+                except OSError as error:
+                    if error.errno != errno.ENOTEMPTY:
+                        raise
+                    chmod(folder, entry.name, 0o700)
+                    inner.append(os.path.join(pending[-1], entry.name))
+        if inner:
+            pending += inner
+        else:
+            pending.pop()
+
+
+def sync_all(root: str) -> None:
+    if sys.platform != "linux":
+        os.sync()
+        return
+    with opened_folder(root, "") as folder:
+        call_libc("syncfs", folder)
+
+
+def remove_folder(folder: Path) -> None:
+    if folder.exists():
+        empty_folder(str(folder))
+        folder.rmdir()
+
+
+# MERGED: The Linux calls that Python does not wrap. Import this only on Linux.
+_library = ctypes.CDLL(None, use_errno=True)
+
+
+def call_libc(name: str, *arguments: object) -> int:
+    result: int = getattr(_library, name)(*arguments)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
