@@ -11,7 +11,7 @@ import msgspec
 from genai_prices import types
 from genai_prices.data import providers
 
-from redea.inference.prices import TABLE, Entry
+from redea.inference.catalog import PRICE_TABLE, PriceEntry
 from redea.inference.profile import Price, Tier
 from redea.inference.rules import bundled
 
@@ -76,7 +76,7 @@ def lines(provider: types.Provider) -> Iterator[str]:
     for name in sorted(names):
         # The source's own matching decides, so that a name gets the price that it gets there.
         if model := provider.find_model(name):
-            entry = Entry(model.context_window, schedule(model))
+            entry = PriceEntry(model.context_window, schedule(model))
             if entry.window or entry.prices:
                 yield f"{provider.id}\t{name}\t{msgspec.json.encode(entry).decode()}\n"
 
@@ -91,4 +91,4 @@ def render() -> str:
 
 
 if __name__ == "__main__":
-    TABLE.write_text(render(), "utf-8")
+    PRICE_TABLE.write_text(render(), "utf-8")

@@ -20,9 +20,8 @@ from benchmarks.tasks.harnesses import HARNESSES, Attempt, Setup
 from benchmarks.tasks.serving import serve
 from benchmarks.tasks.task import TASKS
 from redea.errors import RedeaError
-from redea.inference.catalog import resolve
+from redea.inference.catalog import find_price, resolve
 from redea.inference.connect import check_model
-from redea.inference.prices import find_price
 from redea.settings.declare import Settings
 
 Scores = dict[str, tuple[bool, Attempt]]  # by task

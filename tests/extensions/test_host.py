@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from redea.directors.contract import Decision, Ran, Step
+from redea.directors.contract import ApprovalAnswer, CheckResult, FinishedCall
 from redea.errors import RedeaError, UsageError
 from redea.extensions.host import open_extensions
 from redea.extensions.leaks import leaks
@@ -263,11 +263,17 @@ class Turn:
     decided = False
 
     def recent(self):
-        return iter([[Step("bash", "{}", "ok", "newer")], [], [Step("read", "{}", "ok", "older")]])
+        return iter(
+            [
+                [FinishedCall("bash", "{}", "ok", "newer")],
+                [],
+                [FinishedCall("read", "{}", "ok", "older")],
+            ]
+        )
 
     async def run(self, command):
         self.changes += 1
-        return Ran(False, f"ran {command}")
+        return CheckResult(False, f"ran {command}")
 
     async def ask(self, question):
         return question.upper()
@@ -275,7 +281,7 @@ class Turn:
     async def approve(self, summary, text):
         if not self.decided:
             raise Waiting
-        return Decision(True, "ada", text)
+        return ApprovalAnswer(True, "ada", text)
 
 
 async def test_a_director_reaches_its_turn_from_the_worker(tmp_path):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from redea.settings.declare import Settings
-from redea.tools.diagnostics import servers
-from redea.tools.diagnostics.syntax import check
+from redea.tools import diagnostics
+from redea.tools.diagnostics import check
 from redea.tools.files.edit import EDIT
 from redea.tools.files.write import WRITE
 from tests.files.desk import open_desk
@@ -44,7 +44,7 @@ while header := sys.stdin.buffer.readline():
 @pytest.fixture
 def patient(monkeypatch):
     """Keeps the tests right on a busy machine, where a server may need more than a second."""
-    monkeypatch.setattr(servers, "PATIENCE", 60)
+    monkeypatch.setattr(diagnostics, "PATIENCE", 60)
 
 
 def install_ty(desk):

@@ -4,9 +4,7 @@ import random
 import pytest
 
 from redea.tools.contract import Refused
-from redea.tools.files.hunks import Miss, patched
-from redea.tools.files.patch import PATCH
-from redea.tools.files.patch_format import parse
+from redea.tools.files.patch import PATCH, Miss, parse, patched
 from redea.tools.files.read import READ
 from redea.tools.files.text import decode
 from tests.policy.samples import noise

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 from redea.errors import UsageError
-from redea.inference import prices
-from redea.inference.catalog import explain, key_variables, listing, pick_model, resolve
+from redea.inference import catalog
+from redea.inference.catalog import explain, key_variables, list_providers, pick_model, resolve
 from redea.inference.profile import Profile
 from redea.inference.rules import QUIRKS, bundled
 from redea.inference.wire import require_key
@@ -29,7 +29,7 @@ def test_the_model_is_the_named_one_else_that_of_a_key_else_a_local_one():
     assert pick_model(chosen(name="groq/x"), keys) == "groq/x"
     assert pick_model(NONE, keys).startswith("openai/")
     assert resolve(pick_model(NONE, {}), NONE, {}).embedded
-    assert [row.provider for row in listing(NONE, keys) if row.chosen] == ["openai"]
+    assert [row.provider for row in list_providers(NONE, keys) if row.chosen] == ["openai"]
     with pytest.raises(UsageError, match="--model"):
         pick_model(chosen(base_url="http://127.0.0.1:1/v1"), {})
 
@@ -108,7 +108,7 @@ def test_a_users_rule_outranks_the_bundled_ones_and_each_value_has_an_origin():
     assert said["body.speed"] == ("fast", "your settings: api=anthropic")
     assert said["body.thinking"][1] == "hosts.toml: api=anthropic model=claude-opus-5*"
     assert said["tool_protocol"] == ("xml", "setting model.tool_protocol")
-    assert said["price"][1] == prices.SOURCE
+    assert said["price"][1] == catalog.PRICE_SOURCE
     assert said["grammar"] == ("unknown", "default")
 
 
@@ -143,7 +143,7 @@ def test_the_manuals_provider_and_rules_work():
     environ = {"ACME_API_KEY": "k"}
     profile = resolve(pick_model(settings, environ), settings, environ)
     assert (profile.provider, profile.window, profile.key_required) == ("acme", 131_072, True)
-    assert prices.price_of(profile, settings).output == 2
+    assert catalog.price_of(profile, settings).output == 2
     assert body_of(profile, [])["temperature"] == 0.2
     assert {"ACME_API_KEY", "GOOGLE_API_KEY"} <= key_variables(settings)
 
@@ -171,7 +171,7 @@ def test_effort_is_sent_in_each_models_own_terms(name, effort, field, sent):
 
 
 def test_no_bundled_rules_tie_for_any_listed_model():
-    lines = prices.TABLE.read_text().splitlines()
+    lines = catalog.PRICE_TABLE.read_text().splitlines()
     models = {line.split("\t")[1].rpartition("/")[2] for line in lines if line[0] != "#"}
     ruled = {rule.model.replace("*", "") for rule in bundled().rules}
     for provider in bundled().providers:
@@ -180,10 +180,10 @@ def test_no_bundled_rules_tie_for_any_listed_model():
 
 
 def test_every_default_model_and_its_summariser_has_a_window_and_a_price():
-    for row in listing(NONE, {}):
+    for row in list_providers(NONE, {}):
         if row.default_model:
             main = profile_of(row.provider)
             assert msgspec.convert(msgspec.to_builtins(main), Profile) == main
             for model in (main.model, main.summariser or main.model):
                 profile = profile_of(f"{row.provider}/{model}")
-                assert profile.window and prices.price_of(profile, NONE), profile
+                assert profile.window and catalog.price_of(profile, NONE), profile

@@ -14,7 +14,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from pydantic import TypeAdapter
 
-from redea.inference.contract import Demand
+from redea.inference.contract import Constraints
 from redea.inference.wire import encoder
 from redea.session.messages import Assistant, Call, Image, Reasoning, Result, Results, Text, User
 from tests.support import scripted_model
@@ -167,7 +167,7 @@ def test_every_history_is_accepted_and_only_ever_grows(name, history):
 def test_demands_and_effort_fit_the_sdks_types(name):
     profile = profile_of(name, effort="high", force_tool="yes")
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-    body = body_of(profile, [User("Go")], Demand(tool="bash", schema=schema))
+    body = body_of(profile, [User("Go")], Constraints(tool="bash", schema=schema))
     check_against_sdk(profile.api, body)
     assert "bash" in json.dumps(body["tool_choice"])
     assert '"required": ["n"]' in json.dumps(body)

@@ -3,7 +3,7 @@
 import genai_prices
 import pytest
 
-from redea.inference.prices import TABLE, price_of
+from redea.inference.catalog import PRICE_TABLE, price_of
 from redea.inference.profile import Price
 from redea.session.messages import Usage
 from redea.settings.declare import Settings
@@ -14,7 +14,7 @@ NONE = Settings()
 
 
 def test_the_table_is_what_the_script_makes():
-    assert TABLE.read_text() == render(), "run scripts/update_prices.py"
+    assert PRICE_TABLE.read_text() == render(), "run scripts/update_prices.py"
 
 
 @pytest.mark.parametrize(

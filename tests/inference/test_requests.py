@@ -5,7 +5,7 @@ from hashlib import sha256
 
 import pytest
 
-from redea.inference.contract import Demand, ProviderError
+from redea.inference.contract import Constraints, ProviderError
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION, encoder
 from redea.session.messages import Assistant, Call, Image, Reasoning, Result, Results, Text, User
@@ -79,11 +79,11 @@ def test_a_picture_that_cannot_be_sent_becomes_a_note(provider, changes, stored,
 
 
 def test_a_demand_is_sent_only_where_it_is_known_to_work():
-    demand = Demand(tool="bash", schema={"type": "object"}, grammar='root ::= "a"')
+    demand = Constraints(tool="bash", schema={"type": "object"}, grammar='root ::= "a"')
     unknown, able = profile_of("openai-chat/new"), profile_of("llamacpp/any", force_tool="yes")
     assert body_of(unknown, [], demand) == body_of(unknown, [])
     assert body_of(able, [], demand).keys() - body_of(able, []).keys() == {"tool_choice", "grammar"}
-    assert "tool_choice" not in body_of(able, [], Demand(tool="not_offered"))
+    assert "tool_choice" not in body_of(able, [], Constraints(tool="not_offered"))
     assert "tool_choice" not in body_of(profile_of("anthropic/claude-opus-5-6"), [], demand)
 
 
@@ -97,7 +97,11 @@ def test_the_digest_tells_apart_requests_that_differ_anywhere(provider):
         return built.request(demand).digest
 
     others = [request(system="Other"), request(tools=[]), request(text="Stop")]
-    others += [request(demand=Demand(tool="bash")), request(effort="low"), request(model="new")]
+    others += [
+        request(demand=Constraints(tool="bash")),
+        request(effort="low"),
+        request(model="new"),
+    ]
     assert request() == request()
     assert len({request(), *others}) == 7
 

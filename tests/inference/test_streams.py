@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from redea.inference.codecs.reading import MAX_EVENT_BYTES
 from redea.inference.contract import ProviderError, Reply
-from redea.inference.sse import MAX_EVENT_BYTES
 from redea.session.messages import Assistant, Call, Reasoning, Text, Usage, User
 from tests.support.inference import Canned, answers, body_of, profile_of, reply_to, sse
 

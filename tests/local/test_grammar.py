@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from redea.inference.contract import Demand
+from redea.inference.contract import Constraints
 from redea.inference.text import grammar
 from redea.session.messages import Call
 from tests.local.models import TOKENS, make_model, talking
@@ -33,7 +33,7 @@ async def test_forced_calls_are_sound(tmp_path, protocol, names):
     async with talking(tmp_path / "m", tmp_path, tools=TOOLS, **quirks) as ask:
         for name in names:
             for prompt in "ab":
-                [call] = (await ask(prompt, Demand(tool=name))).blocks
+                [call] = (await ask(prompt, Constraints(tool=name))).blocks
                 assert isinstance(call, Call) and (call.name, call.problem) == (name, None)
                 jsonschema.validate(json.loads(call.arguments), SCHEMAS[name])
 
@@ -45,4 +45,4 @@ async def test_llama_cpp_takes_each_whole_grammar(tmp_path, protocol):
     async with talking(tmp_path / "m", tmp_path, body=body) as ask:
         for root in (grammar.choice(), grammar.free(protocol)):
             rules = grammar.grammar(protocol, SCHEMAS, root=root)
-            assert (await ask(demand=Demand(grammar=rules))).blocks
+            assert (await ask(demand=Constraints(grammar=rules))).blocks

@@ -11,14 +11,14 @@ from urllib.request import urlopen
 
 import pytest
 
-from redea.inference.contract import Demand, ProviderError
+from redea.inference.contract import Constraints, ProviderError
 from redea.inference.local.server import Server
 from redea.inference.local.source import Source
 from redea.inference.local.weights import locate
 from tests.local.models import hub, make_model, talking, wait_until_gone, workers
 
-LETTERS = Demand(grammar="root ::= [a-z]{8}")
-ENDLESS = Demand(grammar="root ::= [a-z] root")
+LETTERS = Constraints(grammar="root ::= [a-z]{8}")
+ENDLESS = Constraints(grammar="root ::= [a-z] root")
 
 
 @pytest.fixture

@@ -386,11 +386,10 @@ def test_an_untrusted_project_can_only_tighten_the_mode():
 
 def test_nothing_is_parsed_in_auto_without_rules():
     script = """if True:
-        import sys
-        from redea.policy.judge import Policy, Settings, Subject
+        from redea.policy.judge import Policy, Settings, Subject, analyse
         policy = Policy(Settings(), "auto", "/", ())
         subject = Subject("bash", "ls", (), (), "/", False)
         print(policy.paths_to_resolve(subject), policy.judge(subject).decision)
-        print("tree_sitter" in sys.modules)"""
+        print(analyse.cache_info().misses > 0)"""
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.split() == ["()", "allow", "False"]

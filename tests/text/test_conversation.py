@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from redea.inference.connect import open_encoder, open_model, with_tools
-from redea.inference.contract import Demand
+from redea.inference.contract import Constraints
 from redea.inference.profile import Profile
-from redea.inference.text.prompt import render_call
+from redea.inference.text.encoder import render_call
 from redea.inference.transport import HttpTransport
 from redea.session.messages import Assistant, Call, Reasoning, Result, Results, Text, User
 from redea.settings.declare import Settings
@@ -110,10 +110,10 @@ def test_a_request_without_tools_is_left_alone():
 
 def test_demands_replace_the_grammar():
     chosen = profile(tool_protocol="xml", grammar="yes", json_schema="yes", force_tool="yes")
-    forced = body(chosen, demand=Demand(tool="ping"))
+    forced = body(chosen, demand=Constraints(tool="ping"))
     assert "ping" in forced["grammar"] and "write" not in forced["grammar"]
     assert "tool_choice" not in forced
-    shaped = body(chosen, demand=Demand(schema={"type": "object"}))
+    shaped = body(chosen, demand=Constraints(schema={"type": "object"}))
     assert "response_format" in shaped and "grammar" not in shaped
 
 

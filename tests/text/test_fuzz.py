@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from redea.inference.text.parser import Stream, parse
-from redea.inference.text.printed import printed_calls
-from redea.inference.text.prompt import render_call
+from redea.inference.text.encoder import render_call
+from redea.inference.text.model import printed_calls
+from redea.inference.text.parser import ProseStream, parse
 from redea.session.messages import Call, Text
 from tests.text.toolbox import SCHEMAS, TOOLS, calls, prose
 
@@ -83,7 +83,7 @@ def test_any_reply_gives_sound_blocks(seed):
 def test_what_streams_is_the_start_of_the_prose_however_the_reply_is_cut_up(label, seed):
     chance = random.Random(seed)
     for _ in range(200):
-        text, stream, shown, at = some_reply(chance), Stream(label), "", 0
+        text, stream, shown, at = some_reply(chance), ProseStream(label), "", 0
         while at < len(text):
             size = chance.choice([1, 2, 5, 40])
             shown, at = shown + stream.feed(text[at : at + size]), at + size

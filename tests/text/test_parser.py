@@ -1,6 +1,6 @@
 import pytest
 
-from redea.inference.text.parser import Stream, parse
+from redea.inference.text.parser import ProseStream, parse
 from tests.text.toolbox import SCHEMAS, calls, prose
 
 XML = '<tool name="write"><path>a.txt</path><content>hello</content></tool>'
@@ -202,12 +202,12 @@ def test_a_malformed_call_keeps_the_models_own_text():
 
 @pytest.mark.parametrize("call", [XML, f"```json\n{JSON}\n```", f"<tool_call>{JSON}</tool_call>"])
 def test_prose_streams_at_once_and_markup_never(call):
-    stream = Stream()
+    stream = ProseStream()
     assert [stream.feed(character) for character in "Hi.\n"] == list("Hi.\n")
     assert "".join(stream.feed(character) for character in call) == ""
 
 
 def test_code_in_an_answer_streams_too():
     text = "Use `x[i] < y`:\n```python\n" + "total = total + 1\n" * 10
-    stream = Stream()
+    stream = ProseStream()
     assert "".join(map(stream.feed, text)) == text

@@ -1,7 +1,7 @@
 import pytest
 
 from redea.errors import UsageError
-from redea.inference import semantic
+from redea.inference import answers
 from redea.inference.profile import Profile
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -22,7 +22,7 @@ def profile(**quirks):
     ],
 )
 def test_a_call_is_forced_where_it_can_be_and_asked_for_elsewhere(quirks, forced):
-    order = semantic.order_to_call("todo", profile(**quirks))
+    order = answers.instruction_to_call("todo", profile(**quirks))
     assert order == (None if forced else "Call the tool `todo` now.")
 
 
@@ -30,8 +30,8 @@ def test_a_call_is_forced_where_it_can_be_and_asked_for_elsewhere(quirks, forced
     "text", ['{"n": 1}', '```json\n{"n": 1}\n```', 'Here:\n```\n{"n": 1}\n```\n']
 )
 def test_a_fitting_answer_stands(text):
-    assert semantic.misfit(text, SCHEMA) is None
-    assert semantic.answer_json(text) == '{"n": 1}'
+    assert answers.schema_mismatch(text, SCHEMA) is None
+    assert answers.answer_json(text) == '{"n": 1}'
 
 
 @pytest.mark.parametrize(
@@ -48,18 +48,18 @@ def test_a_fitting_answer_stands(text):
     ids=lambda value: value[:20],
 )
 def test_a_misfit_earns_brief_and_precise_feedback(text, told):
-    feedback = semantic.misfit(text, SCHEMA)
+    feedback = answers.schema_mismatch(text, SCHEMA)
     assert told in feedback and len(feedback) < 500
 
 
 def test_a_bad_schema_is_the_users_error():
-    semantic.check_schema(SCHEMA)
+    answers.check_schema(SCHEMA)
     with pytest.raises(UsageError, match=r"invalid at \$\.type"):
-        semantic.check_schema({"type": "thing"})
+        answers.check_schema({"type": "thing"})
 
 
 def test_a_reference_to_another_document_is_not_followed(tmp_path):
     other = tmp_path / "other.json"
     other.write_text("{}")
     with pytest.raises(UsageError, match="does not hold"):
-        semantic.misfit("1", {"$ref": other.as_uri()})
+        answers.schema_mismatch("1", {"$ref": other.as_uri()})

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from redea.config.declarations import BUILTIN_TOOLS, ROLE
 from redea.config.paths import find_paths
+from redea.directors.builtin import SCHEMA
 from redea.directors.contract import Director
-from redea.directors.settings import SCHEMA
 from redea.engine import forking
 from redea.engine.decisions import decision
 from redea.engine.host import Host

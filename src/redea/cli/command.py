@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from redea.config.loading import REGISTRY
 from redea.config.paths import find_paths
-from redea.directors.settings import SCHEMA
+from redea.directors.builtin import SCHEMA
 from redea.engine.opening import check_id
 from redea.engine.world import Services, open_store
 from redea.errors import UsageError

@@ -23,7 +23,7 @@ from redea.cli.ending import STATUSES, report, shown
 from redea.cli.progress import Progress
 from redea.cli.prompts import IMAGE, has_unread_input, read_prompt
 from redea.config.loading import REGISTRY, recordable
-from redea.directors.settings import GOAL, SCHEMA, VERIFY
+from redea.directors.builtin import GOAL, SCHEMA, VERIFY
 from redea.engine.controller import Controller
 from redea.engine.dispatching import is_submitted
 from redea.engine.folding import load

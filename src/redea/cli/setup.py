@@ -91,7 +91,7 @@ async def models(args: Arguments) -> int:
     name = catalog.pick_model(settings, os.environ)
     quirks = catalog.explain(name, settings, os.environ)
     named = args.name or vars(args)[MODEL.key]
-    providers = [] if named else catalog.listing(settings, os.environ)
+    providers = [] if named else catalog.list_providers(settings, os.environ)
     if args.json:
         fields = {q.field: {"value": q.value, "rule": q.rule} for q in quirks}
         print(as_json({"model": name, "quirks": fields, "providers": providers}))

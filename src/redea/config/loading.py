@@ -10,8 +10,7 @@ from msgspec import Struct
 from redea.config import declarations as engine
 from redea.config.paths import Paths
 from redea.config.trust import CONFIG, is_trusted
-from redea.context import settings as context
-from redea.directors import settings as directors
+from redea.directors import builtin as directors
 from redea.errors import UsageError
 from redea.extensions import settings as extensions
 from redea.files import decode, read_settings_file
@@ -33,7 +32,6 @@ REGISTRY: Registry = {
         policy,
         sandbox,
         session,
-        context,
         engine,
         tools,
         directors,

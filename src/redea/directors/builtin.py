@@ -1,31 +1,98 @@
 """The built-in Directors. They use nothing that a user's own cannot."""
 
 import itertools
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
+from msgspec import Meta
 
-from redea.directors import settings as on
 from redea.directors.contract import Continue, Director, Done, Fail, Pass, Tell, Turn, Verdict
-from redea.settings.declare import Setting, Settings
+from redea.inference.answers import answer_json, check_schema, schema_mismatch
+from redea.settings.declare import Setting, Settings, always, lower
+
+VERIFY: Setting[str | None] = Setting(
+    "verify.command",
+    str,
+    None,
+    "The run is done only when this command passes in the sandbox.",
+    flag="--verify",
+    metavar="COMMAND",
+    inherited=False,
+)
+ATTEMPTS: Setting[int] = Setting(
+    "verify.attempts",
+    Annotated[int, Meta(ge=1)],
+    5,
+    "How often the model may fail the command, or the judge of a goal, before the run fails.",
+    guard=lower,
+)
+GOAL: Setting[str | None] = Setting(
+    "goal",
+    str,
+    None,
+    "The run is done only when a separate request to the model judges this to hold.",
+    flag="--goal",
+    metavar="TEXT",
+    inherited=False,
+)
+PLAN: Setting[bool] = Setting(
+    "plan",
+    bool,
+    False,
+    "Change nothing until a person has approved the model's plan.",
+    flag="--plan",
+    inherited=False,
+)
+FORCE: Setting[str | None] = Setting(
+    "tools.force", str, None, "The tool that the model must call first.", inherited=False
+)
+REMINDERS: Setting[bool] = Setting(
+    "guards.todos",
+    bool,
+    True,
+    "Remind the model once if it wants to stop with to-dos open.",
+    guard=always,
+)
+LOOP_GUARD: Setting[bool] = Setting(
+    "guards.loops",
+    bool,
+    True,
+    "Nudge, and then stop, a run that repeats the same calls with the same results.",
+)
 
 _TRIES = 4
 # Those that leave the stack when they are done, each with the setting that asks for it again.
-FINISHING: dict[str, Setting[Any]] = {"Plan": on.PLAN, "Goal": on.GOAL, "Force": on.FORCE}
+ONE_SHOT_SETTINGS: dict[str, Setting[Any]] = {"Plan": PLAN, "Goal": GOAL, "Force": FORCE}
+
+
+def _check_schema(schema: dict[str, Any] | None) -> None:
+    check_schema(schema or {})
+
+
+SCHEMA: Setting[dict[str, Any] | None] = Setting(
+    "answer.schema",
+    dict[str, Any],
+    None,
+    "The answer is JSON that fits this JSON Schema. The flag takes a file that holds one.",
+    flag="--schema",
+    metavar="FILE",
+    check=_check_schema,
+    inherited=False,
+)
 
 
 def from_settings(settings: Settings) -> tuple[list[Director], list[Director]]:
     """Those that go outside a user's own Directors, and those that go inside them."""
-    schema, command, goal = settings[on.SCHEMA], settings[on.VERIFY], settings[on.GOAL]
-    tool, attempts = settings[on.FORCE], settings[on.ATTEMPTS]
+    schema, command, goal = settings[SCHEMA], settings[VERIFY], settings[GOAL]
+    tool, attempts = settings[FORCE], settings[ATTEMPTS]
     outer = [
-        LoopGuard() if settings[on.LOOP_GUARD] else None,
+        LoopGuard() if settings[LOOP_GUARD] else None,
         Schema(schema) if schema is not None else None,
         Verify(command, attempts) if command else None,
         Goal(goal, attempts) if goal else None,
-        Reminder() if settings[on.REMINDERS] else None,
+        Reminder() if settings[REMINDERS] else None,
     ]
-    inner = [Plan() if settings[on.PLAN] else None, Force(tool) if tool else None]
+    inner = [Plan() if settings[PLAN] else None, Force(tool) if tool else None]
     return [d for d in outer if d], [d for d in inner if d]
 
 
@@ -102,10 +169,8 @@ class Schema(Director):
         return Tell(schema=self.schema) if self.misses else None
 
     def on_stop(self, turn: Turn) -> Verdict:
-        from redea.inference.semantic import answer_json, misfit
-
         misses, self.misses = self.misses + 1, 0
-        if (fault := misfit(turn.answer, self.schema)) is None:
+        if (fault := schema_mismatch(turn.answer, self.schema)) is None:
             return Pass(answer_json(turn.answer))
         if misses >= _TRIES:
             return Fail(f"The model was asked {_TRIES} times. {fault}")

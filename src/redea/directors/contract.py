@@ -57,7 +57,7 @@ class Tell(Struct, frozen=True):
     schema: Mapping[str, Any] | None = None  # the reply must be JSON that fits this, likewise
 
 
-class Step(Struct, frozen=True):
+class FinishedCall(Struct, frozen=True):
     """A finished call."""
 
     name: str
@@ -66,12 +66,12 @@ class Step(Struct, frozen=True):
     text: str
 
 
-class Ran(Struct, frozen=True):
+class CheckResult(Struct, frozen=True):
     passed: bool
     output: str
 
 
-class Decision(Struct, frozen=True):
+class ApprovalAnswer(Struct, frozen=True):
     approved: bool
     actor: str
     reason: str
@@ -100,17 +100,17 @@ class Turn(Protocol):
     def changes(self) -> int:
         """A number that rises whenever a file of the workspace is seen to change."""
 
-    def recent(self) -> Iterator[Sequence[Step]]:
+    def recent(self) -> Iterator[Sequence[FinishedCall]]:
         """The calls of each reply since the user last spoke, newest first, as far as they are
         still in the window."""
 
-    async def run(self, command: str) -> Ran:
+    async def run(self, command: str) -> CheckResult:
         """Run a check in the sandbox, from the workspace's root. A crash may repeat it."""
 
     async def ask(self, question: str) -> str:
         """Ask the model in a separate request, which sees the end of the transcript."""
 
-    async def approve(self, summary: str, text: str) -> Decision:
+    async def approve(self, summary: str, text: str) -> ApprovalAnswer:
         """Ask a person about exactly this text. Until they answer, the run waits, and the hook
         starts again afterwards."""
 

@@ -5,12 +5,11 @@ from typing import Any
 
 from redea.config.declarations import AGENTS, BUILTIN_TOOLS, ROLE, SUBAGENT, TASK_DEPTH
 from redea.config.loading import REGISTRY
-from redea.context.settings import SUMMARISER
-from redea.directors import settings as directors
+from redea.directors import builtin as directors
 from redea.engine.bench import Bench
 from redea.errors import UsageError
 from redea.inference.catalog import provider_of
-from redea.inference.settings import BASE_URL, EFFORT, MODEL, PRICE, TOOL_PROTOCOL
+from redea.inference.settings import BASE_URL, EFFORT, MODEL, PRICE, SUMMARISER, TOOL_PROTOCOL
 from redea.policy.settings import MODE
 from redea.project.markdown import AgentFile, find_agents
 from redea.session.settings import FALLBACK

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from redea.context.cutoff import silent_cut
+from redea.context.truncation import truncation_warning
 from redea.engine.log import Log
 from redea.engine.models import Models
 from redea.engine.requests import Requests
@@ -42,7 +42,9 @@ async def ask(services: Services, log: Log, models: Models, requests: Requests) 
                 AssistantMessage(text, (), request.digest, name, interrupted=True, seconds=seconds)
             )
         raise
-    warning = silent_cut(state.history, reply.usage.input, models.profile(name).window_remedy or "")
+    warning = truncation_warning(
+        state.history, reply.usage.input, models.profile(name).window_remedy or ""
+    )
     log.record(
         AssistantMessage(
             reply.text,

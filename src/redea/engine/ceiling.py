@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from redea.config.loading import REGISTRY, Configuration, recordable
-from redea.directors.settings import GOAL, PLAN, SCHEMA, VERIFY
+from redea.directors.builtin import GOAL, PLAN, SCHEMA, VERIFY
 from redea.engine.models import Models
 from redea.engine.opening import Options, mode_of, settings_of, workspace_of
 from redea.engine.world import Services

@@ -2,9 +2,17 @@
 
 from msgspec.structs import astuple, replace
 
-from redea.context import summary
-from redea.context.briefing import briefing, running_jobs
-from redea.context.compaction import choose_cut
+from redea.context.compaction import (
+    SUMMARISER_PROMPT,
+    LogLine,
+    briefing,
+    choose_cut,
+    fallback_summary,
+    log_lines,
+    running_jobs,
+    summary_requests,
+    updated_memory,
+)
 from redea.engine.folding import branch
 from redea.engine.log import Log
 from redea.engine.models import Models
@@ -66,21 +74,21 @@ class Compactor:
         log, state = self._log, self._log.state
         self._log.observer.delta(Delta("status", "Summarising older messages"))
         first = state.history.messages[0]
-        entries: list[summary.Entry] = []
+        entries: list[LogLine] = []
         said = []
         head, after = log.ledger.seq, max(state.memory.until - 1, first.seq)
         async for original in branch(self._services.store, log.session, log.ledger, head, after):
             if original.seq >= event.keep_from:
                 break
-            entries += summary.entries(original)
+            entries += log_lines(original)
             if isinstance(original, UserMessage):
                 said.append(original.text)
         goal = first.text if isinstance(first, User) else ""
         replies = await self._ask(entries, goal, event.focus, tokens) if entries else []
         answers = [reply.text for _, reply in replies or []]
         if replies is None:
-            answers = [summary.without_a_model(entries)]
-        memory = summary.remember(state.memory, said, answers, tokens, event.keep_from)
+            answers = [fallback_summary(entries)]
+        memory = updated_memory(state.memory, said, answers, tokens, event.keep_from)
         rules = [f"deny {rule}" for rule in self._settings[DENY]]
         rules += [f"ask before {rule}" for rule in self._settings[ASK]]
         costs = [self._models.cost(name, reply) for name, reply in replies or []]
@@ -95,7 +103,7 @@ class Compactor:
         )
 
     async def _ask(
-        self, entries: list[summary.Entry], goal: str, focus: str, tokens: int
+        self, entries: list[LogLine], goal: str, focus: str, tokens: int
     ) -> list[tuple[str, Reply]] | None:
         """Each summariser gets one try for a piece. None if none of them answers at all."""
         epoch = self._log.state.epoch
@@ -106,7 +114,7 @@ class Compactor:
             [tokens, *(self._models.profile(name).window or DEFAULT_WINDOW for name in names)]
         )
         replies = []
-        for piece in summary.pieces(entries, goal, focus, tokens, reader):
+        for piece in summary_requests(entries, goal, focus, tokens, reader):
             while names and (reply := await self._attempt(names[0], piece)) is None:
                 names.pop(0)
             if not names or reply is None:
@@ -116,7 +124,7 @@ class Compactor:
 
     async def _attempt(self, name: str, piece: str) -> Reply | None:
         try:
-            reply = await self._models.aside(name, summary.SYSTEM, piece, self._log.observer)
+            reply = await self._models.aside(name, SUMMARISER_PROMPT, piece, self._log.observer)
         except ProviderError as error:
             self._log.record(Alert(f"{name} could not summarise: {error}"))
             return None

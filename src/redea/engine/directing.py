@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from redea.context.compaction import log_lines
 from redea.context.truncation import clip
 from redea.directors import hosting
 from redea.directors.builtin import from_settings
-from redea.directors.contract import Decision, Director, Ran, Step
+from redea.directors.contract import ApprovalAnswer, CheckResult, Director, FinishedCall
 from redea.engine.bench import Bench
 from redea.engine.folding import branch
 from redea.engine.models import Models
@@ -87,9 +88,9 @@ class Directing:
             return ruling
         if ruling.tool not in self._bench.tools:
             return Ruling("fail", ruling.state, f"There is no tool `{ruling.tool}` to force.")
-        from redea.inference.semantic import order_to_call
+        from redea.inference.answers import instruction_to_call
 
-        words = order_to_call(ruling.tool, self._models.profile(epoch.model))
+        words = instruction_to_call(ruling.tool, self._models.profile(epoch.model))
         return replace(ruling, text="\n".join(filter(None, [ruling.text, words])))
 
     async def on_stop(self, index: int) -> None:
@@ -152,30 +153,29 @@ class _Turn:
     def changes(self) -> int:
         return self._bench.log.ledger.changes
 
-    def recent(self) -> Iterator[Sequence[Step]]:
+    def recent(self) -> Iterator[Sequence[FinishedCall]]:
         for later, earlier in itertools.pairwise(reversed(self._state.history.messages)):
             if isinstance(later, User) and not later.by_harness:
                 return
             if isinstance(later, Results) and isinstance(earlier, Assistant):
                 calls = (block for block in earlier.blocks if isinstance(block, Call))
                 pairs = zip(calls, later.results, strict=False)
-                yield [Step(c.name, c.arguments, r.status, r.text) for c, r in pairs]
+                yield [FinishedCall(c.name, c.arguments, r.status, r.text) for c, r in pairs]
 
-    async def run(self, command: str) -> Ran:
+    async def run(self, command: str) -> CheckResult:
         from redea.engine.chores import run_command
 
         passed, output, _ = await run_command(self._bench, command, self._bench.workspace)
-        return Ran(passed, output)
+        return CheckResult(passed, output)
 
     async def ask(self, question: str) -> str:
-        from redea.context import summary
 
         bench, log = self._bench, self._bench.log
         assert self._state.epoch is not None
         await log.commit()
         head, name = log.ledger.seq, self._state.epoch.model
         events = branch(bench.services.store, log.session, log.ledger, head, head - _JUDGED_EVENTS)
-        lines = [f"{x.speaker}: {x.text}" async for e in events for x in summary.entries(e)]
+        lines = [f"{x.speaker}: {x.text}" async for e in events for x in log_lines(e)]
         transcript = clip("\n".join(lines), min(window(self._state, bench.settings), 60_000))
         began = bench.services.now()
         try:
@@ -187,12 +187,12 @@ class _Turn:
         log.record(SideRequest(reply.usage, cost, bench.services.now() - began))
         return reply.text
 
-    async def approve(self, summary: str, text: str) -> Decision:
+    async def approve(self, summary: str, text: str) -> ApprovalAnswer:
         if self._hook != "on_stop":
             raise RedeaError(f"{self._name} can ask for approval only in on_stop.")
         digest = digest_of(msgspec.json.encode([self._name, summary, text]))
         if decided := self._state.direction.decisions.get(digest):
-            return Decision(decided.approved, decided.actor, decided.reason)
+            return ApprovalAnswer(decided.approved, decided.actor, decided.reason)
         redact = self._bench.redactor.text
         reason = f"{self._name} asks."
         request = ApprovalRequested("", "director", redact(summary), reason, digest, redact(text))

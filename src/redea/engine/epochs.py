@@ -10,7 +10,7 @@ from redea.context.prompt import Environment, Instructions, render_instructions,
 from redea.engine.bench import Bench
 from redea.engine.toolbox import Toolbox
 from redea.inference.profile import Profile
-from redea.inference.wire import ENCODER_VERSION, codec
+from redea.inference.wire import ENCODER_VERSION
 from redea.project.instructions import find_instructions
 from redea.sandbox.settings import BACKEND
 from redea.session.events import Alert, Epoch, Notice
@@ -38,7 +38,6 @@ async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) ->
     if bench.coding:
         found, left_out = find_instructions(bench.project, bench.services.paths.config)
         instructions = [Instructions(i.path, bench.redactor.text(i.text)) for i in found]
-        codec(profile)  # it loads while the box starts
         box = await bench.sandbox.probe()
         confined, read_only = box.confined, bench.mode == "read-only"
         env = Environment(box.system, box.shell, box.workspace, box.programs, confined, read_only)

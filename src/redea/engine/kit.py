@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from redea.config.loading import REGISTRY, recordable
-from redea.directors.builtin import FINISHING
-from redea.directors.settings import PLAN
+from redea.directors.builtin import ONE_SHOT_SETTINGS, PLAN
 from redea.engine.bench import Bench
 from redea.engine.directing import Directing
 from redea.engine.epochs import align
@@ -87,7 +86,11 @@ class Kit:
     def asked_for_again(self) -> list[str]:
         """The Directors that finish, and that these flags name once more."""
         given = {layer.label for layer in self._options.layers}
-        return [name for name, on in FINISHING.items() if self.settings.origin(on).label in given]
+        return [
+            name
+            for name, on in ONE_SHOT_SETTINGS.items()
+            if self.settings.origin(on).label in given
+        ]
 
     @property
     def may_change_mode(self) -> bool:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from redea.context.settings import SUMMARISER
 from redea.engine.world import Observer, Services
 from redea.errors import UsageError
 from redea.inference import catalog
+from redea.inference.catalog import price_of
 from redea.inference.connect import check_model, open_encoder, open_model, with_tools
 from redea.inference.contract import Delta, Model, Reply, Transport
-from redea.inference.prices import price_of
 from redea.inference.profile import Price, Profile
+from redea.inference.settings import SUMMARISER
 from redea.session.messages import ToolSpec, User
 from redea.session.settings import FALLBACK, MAX_COST
 from redea.settings.declare import Settings

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from redea.inference.connect import open_encoder
-from redea.inference.contract import Demand, Encoder, Request
+from redea.inference.contract import Constraints, Encoder, Request
 from redea.inference.profile import Profile
 from redea.session.history import History, images_of, without_images
 from redea.session.state import State
@@ -39,4 +39,4 @@ class Requests:
         self._encoder.extend(messages, images)
         self._encoded += len(messages)
         wish = state.direction.demand
-        return self._encoder.request(Demand(wish.tool, wish.schema) if wish else None)
+        return self._encoder.request(Constraints(wish.tool, wish.schema) if wish else None)

@@ -174,19 +174,19 @@ class _Turn:
     def todos(self) -> Sequence[tuple[str, str]]:
         return list(self._get(list[tuple[str, str]], "todos"))
 
-    def recent(self) -> Iterator[Sequence[c.Step]]:
+    def recent(self) -> Iterator[Sequence[c.FinishedCall]]:
         back = 0
-        while (calls := self._get(list[c.Step] | None, "recent", str(back))) is not None:
+        while (calls := self._get(list[c.FinishedCall] | None, "recent", str(back))) is not None:
             yield calls
             back += 1
 
-    async def run(self, command: str) -> c.Ran:
-        ran: c.Ran = self._get(c.Ran, "run", command)
+    async def run(self, command: str) -> c.CheckResult:
+        ran: c.CheckResult = self._get(c.CheckResult, "run", command)
         return ran
 
     async def ask(self, question: str) -> str:
         return str(self._get(str, "ask", question))
 
-    async def approve(self, summary: str, text: str) -> c.Decision:
-        decision: c.Decision = self._get(c.Decision, "approve", summary, text)
+    async def approve(self, summary: str, text: str) -> c.ApprovalAnswer:
+        decision: c.ApprovalAnswer = self._get(c.ApprovalAnswer, "approve", summary, text)
         return decision

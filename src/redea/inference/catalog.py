@@ -1,5 +1,7 @@
 """From a model's name to its profile, with the origin of every value."""
 
+import re
+import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
@@ -7,13 +9,13 @@ from urllib.parse import urlsplit
 import msgspec
 
 from redea.errors import UsageError
-from redea.inference import prices
-from redea.inference.profile import Effort, Profile
-from redea.inference.rules import Provider, Table, bundled, suggestion
+from redea.inference.profile import Effort, Price, Profile
+from redea.inference.rules import DATA, Provider, Table, bundled, suggestion
 from redea.inference.settings import (
     BASE_URL,
     EFFORT,
     MODEL,
+    PRICE,
     PROVIDERS,
     RULES,
     TOOL_PROTOCOL,
@@ -26,8 +28,12 @@ Environ = Mapping[str, str]
 Found = dict[str, tuple[Any, str]]  # by field: the value, and what said so
 LEVELS: tuple[Effort, ...] = get_args(Effort)
 
+PRICE_TABLE = DATA / "prices.tsv"
+PRICE_SOURCE = "prices.tsv, from genai-prices"
+FREE = Price(input=0, output=0)
 
-class Listed(msgspec.Struct, frozen=True):
+
+class ProviderInfo(msgspec.Struct, frozen=True):
     provider: str
     api: str
     base_url: str
@@ -37,10 +43,15 @@ class Listed(msgspec.Struct, frozen=True):
     chosen: bool
 
 
-class Explained(NamedTuple):
+class ExplainedField(NamedTuple):
     field: str
     value: Any
     rule: str
+
+
+class PriceEntry(msgspec.Struct, array_like=True):
+    window: int | None
+    prices: list[tuple[str, Price]]  # each with the day on which it starts, earliest first
 
 
 def pick_model(settings: Settings, environ: Environ) -> str:
@@ -71,11 +82,11 @@ def resolve(name: str, settings: Settings, environ: Environ) -> Profile:
     return _profile(_find(name, settings, environ))
 
 
-def explain(name: str, settings: Settings, environ: Environ) -> list[Explained]:
+def explain(name: str, settings: Settings, environ: Environ) -> list[ExplainedField]:
     """Each field of the model's profile as plain data, with the rule that set it."""
     found = _find(name, settings, environ)
     profile = _profile(found)
-    priced = prices.find_price(profile, settings)
+    priced = find_price(profile, settings)
     if priced and priced[0] is not profile.price:
         found["price"] = priced
     rows = []
@@ -83,11 +94,11 @@ def explain(name: str, settings: Settings, environ: Environ) -> list[Explained]:
         keys = [key for key in found if key.partition(".")[0] == field]
         for key in keys or [field]:
             value, rule = found.get(key, (getattr(profile, field), "default"))
-            rows.append(Explained(key, msgspec.to_builtins(value), rule))
+            rows.append(ExplainedField(key, msgspec.to_builtins(value), rule))
     return rows
 
 
-def listing(settings: Settings, environ: Environ) -> list[Listed]:
+def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
     """The providers, in the order in which their keys are tried."""
     table = _table(settings)
     chosen = provider_of(pick_model(settings, environ))
@@ -95,13 +106,35 @@ def listing(settings: Settings, environ: Environ) -> list[Listed]:
     for name, provider in table.providers.items():
         own = _own(table, name)
         address = own.get("base_url", ""), own.get("key_env", ()), _key_set(own, environ)
-        rows.append(Listed(name, provider.api, *address, provider.default_model, name == chosen))
+        rows.append(
+            ProviderInfo(name, provider.api, *address, provider.default_model, name == chosen)
+        )
     return rows
 
 
 def key_variables(settings: Settings) -> set[str]:
     """Every variable that may hold a provider's key."""
     return {name for rule in _table(settings).rules for name in rule.values.get("key_env", ())}
+
+
+def price_of(profile: Profile, settings: Settings) -> Price | None:
+    found = find_price(profile, settings)
+    return found[0] if found else None
+
+
+def find_price(profile: Profile, settings: Settings) -> tuple[Price, str] | None:
+    """The price, and where it comes from."""
+    chosen = settings[MODEL] in (None, profile.provider, f"{profile.provider}/{profile.model}")
+    if chosen and (price := settings[PRICE]):
+        return price, f"setting {PRICE.key}"
+    if profile.price:
+        return profile.price, "a rule"
+    if profile.embedded:
+        return FREE, "an embedded model"
+    entry = _entry(profile)
+    today = time.strftime("%Y-%m-%d", time.gmtime())
+    current = [price for start, price in entry.prices if start <= today] if entry else []
+    return (current[-1], PRICE_SOURCE) if current else None
 
 
 def _table(settings: Settings) -> Table:
@@ -137,8 +170,8 @@ def _find(name: str, settings: Settings, environ: Environ) -> Found:
     found |= {"provider": (host, "the name"), "model": (model, "the name")}
     found["api"] = provider.api, f"provider {host}"
     ruled = _profile(found)
-    if "window" not in found and (window := prices.listed_window(ruled)):
-        found["window"] = window, prices.SOURCE
+    if "window" not in found and (window := listed_window(ruled)):
+        found["window"] = window, PRICE_SOURCE
     if effort := settings[EFFORT]:
         found["effort"] = effort, f"setting {EFFORT.key}"
     if protocol := settings[TOOL_PROTOCOL]:
@@ -203,3 +236,20 @@ def _address(ruled: Profile, provider: Provider, settings: Settings, environ: En
         return {"base_url": (url, origin)}
     needs_key = bool(ruled.key_env)
     return {"base_url": (url, origin), "key_required": (needs_key, "the provider's own address")}
+
+
+def listed_window(profile: Profile) -> int | None:
+    entry = _entry(profile)
+    return entry.window if entry else None
+
+
+def _entry(profile: Profile) -> PriceEntry | None:
+    if not profile.price_list:
+        return None
+    table, model = PRICE_TABLE.read_bytes(), profile.model.lower()
+    for name in (model, re.sub(r"-20\d\d-?\d\d-?\d\d$", "", model)):  # a dated snapshot
+        key = f"\n{profile.price_list}\t{name}\t".encode(errors="replace")
+        if (start := table.find(key)) >= 0:
+            line = table[start + len(key) : table.index(b"\n", start + len(key))]
+            return msgspec.json.decode(line, type=PriceEntry)
+    return None

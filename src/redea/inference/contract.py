@@ -9,8 +9,10 @@ from msgspec import Struct
 from redea.errors import RedeaError
 from redea.session.messages import Call, Json, Message, Reasoning, Stop, Text, Usage
 
+ReplyBlock = Text | Reasoning | Call
 
-class Demand(Struct, frozen=True):
+
+class Constraints(Struct, frozen=True):
     """Native constraints on one reply. Each is sent only where the profile says that it works."""
 
     tool: str | None = None
@@ -26,7 +28,7 @@ class Request(Struct, frozen=True):
 
 
 class Reply(Struct, frozen=True):
-    blocks: tuple[Text | Reasoning | Call, ...]
+    blocks: tuple[ReplyBlock, ...]
     stop: Stop
     usage: Usage
     model: str  # the one that really answered
@@ -80,7 +82,7 @@ class Encoder(Protocol):
     def extend(self, messages: Sequence[Message], images: Mapping[str, bytes]) -> None:
         """Append messages. `images` holds the bytes of their pictures, by blob."""
 
-    def request(self, demand: Demand | None = None) -> Request: ...
+    def request(self, demand: Constraints | None = None) -> Request: ...
 
 
 class Model(Protocol):

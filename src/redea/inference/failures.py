@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from redea.inference.contract import Failure, ProviderError
@@ -173,8 +174,6 @@ def _retry_after(header: Header, text: str) -> float | None:
 
 
 def _seconds(value: str, unit: float) -> float | None:
-    from email.utils import mktime_tz, parsedate_tz  # slow to import, and rarely needed
-
     try:
         date = parsedate_tz(value)
         seconds = mktime_tz(date) - time.time() if date else float(value) * unit

@@ -5,6 +5,7 @@ import marshal
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product
@@ -123,8 +124,6 @@ def _packed(paths: Iterable[Path]) -> bytes:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    from difflib import get_close_matches  # kept off the launch path
-
     close = get_close_matches(word, list(choices), 1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

@@ -59,6 +59,12 @@ TOOL_PROTOCOL: Setting[Literal["native", "xml", "json"] | None] = Setting(
     None,
     "How the model calls tools. By default, as the table of models says.",
 )
+SUMMARISER: Setting[str | None] = Setting(
+    "context.summariser",
+    str,
+    None,
+    "The PROVIDER/MODEL that writes summaries. By default a cheaper model of the same provider.",
+)
 SILENCE_TIMEOUT: Setting[float] = Setting(
     "model.silence_timeout",
     Annotated[float, Meta(gt=0, le=86_400)],

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
-from importlib import import_module
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple
 
 from redea.errors import UsageError
+from redea.inference.codecs import anthropic, chat, responses
+from redea.inference.codecs.encoding import BaseEncoder
 from redea.inference.codecs.reading import BaseReader
 from redea.inference.contract import (
     Delta,
@@ -18,7 +19,7 @@ from redea.inference.contract import (
     Transport,
 )
 from redea.inference.failures import classify
-from redea.inference.profile import Profile
+from redea.inference.profile import Api, Profile
 from redea.session.messages import ToolSpec
 
 ENCODER_VERSION = 1
@@ -28,18 +29,21 @@ MAX_ERROR_BYTES = 64_000
 DRAIN_SECONDS = 0.25
 
 
-class _Codec(Protocol):
-    PATH: str
-    Encoder: Callable[[Profile, str, Sequence[ToolSpec], str], Encoder]
-    Reader: Callable[[Request, str, Callable[[Delta], None]], BaseReader[Any]]
+class _Codec(NamedTuple):
+    path: str  # follows the base URL
+    encoder: type[BaseEncoder]
+    reader: type[BaseReader[Any]]
 
 
-def codec(profile: Profile) -> _Codec:
-    return cast(_Codec, import_module(f"redea.inference.codecs.{profile.api}"))
+_CODECS: dict[Api, _Codec] = {
+    "anthropic": _Codec(anthropic.PATH, anthropic.Encoder, anthropic.Reader),
+    "chat": _Codec(chat.PATH, chat.Encoder, chat.Reader),
+    "responses": _Codec(responses.PATH, responses.Encoder, responses.Reader),
+}
 
 
 def encoder(profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str) -> Encoder:
-    return codec(profile).Encoder(profile, system, tools, cache_key)
+    return _CODECS[profile.api].encoder(profile, system, tools, cache_key)
 
 
 def require_key(profile: Profile, environ: Mapping[str, str]) -> None:
@@ -59,8 +63,8 @@ def _key(profile: Profile, environ: Mapping[str, str]) -> tuple[str, str]:
 class HttpModel:
     def __init__(self, profile: Profile, transport: Transport, environ: Mapping[str, str]) -> None:
         self._profile, self._transport, self._environ = profile, transport, environ
-        self._codec = codec(profile)
-        base, path = profile.base_url.rstrip("/"), self._codec.PATH
+        self._codec = _CODECS[profile.api]
+        base, path = profile.base_url.rstrip("/"), self._codec.path
         self._url = (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path
         self._key_name, self._key = _key(profile, environ)
         self._headers = {"content-type": "application/json", **profile.headers}
@@ -70,7 +74,7 @@ class HttpModel:
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
         require_key(self._profile, self._environ)
-        reader = self._codec.Reader(request, self._profile.model, on_delta)
+        reader = self._codec.reader(request, self._profile.model, on_delta)
         try:
             async with self._transport.post(self._url, self._headers, request.body) as response:
                 if response.status != 200:

@@ -5,21 +5,32 @@ judged alone, and the strictest answer holds for the whole call.
 """
 
 import posixpath
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, NamedTuple
 
-from redea.policy.acts import Act, Anything, Place, Run, Touch, UseTool
+from redea.policy.partial_words import Match, known, readable
 from redea.policy.rules import CommandRule, PathRule, Rule, parse_rule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
-from redea.policy.wild import Match, known
+from redea.policy.shell.analysis import Analysis, analyse
 from redea.settings.declare import Settings
 
-if TYPE_CHECKING:
-    from redea.policy.shell.analysis import Analysis
-
 _MOST_PATHS = 256
+
+_SHOWN = 200
+
+_WITH_SUBCOMMANDS = """apt apt-get brew bun bundle cargo conda deno docker dotnet gh git go gradle
+    helm just kubectl make mvn npm pip pip3 pnpm podman poetry ruff systemctl terraform uv yarn"""
+# Subcommands that say little until the next word.
+_GROUPS = "run exec x dlx pip tool compose pr issue repo release api stash remote config -m"
+_MILD = """cat cd cmp cut date diff du echo false file grep head jq ls mkdir mypy nl printf pwd
+    pytest sleep stat tail test tr true tsc wc which"""
+# A rule of one word also names a tool, and these would run anything at all.
+_TOO_WIDE = """bash edit job read recall search task todo write sh dash zsh env sudo xargs eval exec
+    source . find rm git python python3 node perl ruby npx uvx"""
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,107 @@ class Verdict:
     reason: str = ""
     rules: tuple[str, ...] = ()  # what approving for the session would grant
     approvers: tuple[str, ...] = ()  # empty if anyone may
+
+
+class Place(NamedTuple):
+    workspace: str
+    resolved: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class UseTool:
+    name: str
+    needs_allowing: bool = False
+
+    def caught_by(self, rule: Rule, place: Place) -> Match:
+        return Match.YES if self.covered_by(rule, place) else Match.NO
+
+    def covered_by(self, rule: Rule, place: Place) -> bool:
+        return isinstance(rule, CommandRule) and rule.names_tool(self.name)
+
+    def offer(self, place: Place, *, exact: bool) -> str | None:
+        return self.name if re.fullmatch(r"[\w.:-]+", self.name) else None
+
+    def __str__(self) -> str:
+        return f"the tool {self.name}"
+
+
+@dataclass(frozen=True)
+class Run:
+    words: tuple[str, ...]
+    variables: tuple[str, ...] = ()
+    needs_allowing: bool = True
+
+    def caught_by(self, rule: Rule, place: Place) -> Match:
+        if not isinstance(rule, CommandRule):
+            return Match.NO
+        if rule.covers(self.variables + self.words):
+            return Match.YES
+        return rule.catches(self.words) if self.words else Match.NO
+
+    def covered_by(self, rule: Rule, place: Place) -> bool:
+        return isinstance(rule, CommandRule) and rule.covers(self.variables + self.words)
+
+    def offer(self, place: Place, *, exact: bool) -> str | None:
+        return command_offer(self.words, self.variables, exact=exact)
+
+    def __str__(self) -> str:
+        return _quoted(" ".join(self.variables + self.words))
+
+
+@dataclass(frozen=True)
+class Touch:
+    access: str  # "read", "edit", or "remove", which is an edit of all that is inside too
+    path: str  # resolved
+    written: str  # before links were followed
+    sure: bool = True
+    needs_allowing: bool = False
+
+    @property
+    def _kind(self) -> str:
+        return "read" if self.access == "read" else "edit"
+
+    def caught_by(self, rule: Rule, place: Place) -> Match:
+        if not isinstance(rule, PathRule) or rule.access != self._kind:
+            return Match.NO
+        match = max(rule.catches(path, *place) for path in {self.path, self.written})
+        if self.access == "remove" and not rule.floats:
+            match = max(match, rule.lies_in(self.written, place.workspace))
+        return match if self.sure else min(match, Match.MAYBE)
+
+    def covered_by(self, rule: Rule, place: Place) -> bool:
+        if not isinstance(rule, PathRule) or rule.access != self._kind:
+            return False
+        return rule.covers(self.path, place.workspace)
+
+    def offer(self, place: Place, *, exact: bool) -> str | None:
+        return path_offer(self._kind, self.path, place.workspace, exact=exact)
+
+    def __str__(self) -> str:
+        return f"{'reading' if self.access == 'read' else 'changing'} {_quoted(self.path)}"
+
+
+@dataclass(frozen=True)
+class Anything:
+    """Whatever a command does beyond what could be made out."""
+
+    doubt: str
+    needs_allowing: bool = True
+
+    def caught_by(self, rule: Rule, place: Place) -> Match:
+        return Match.MAYBE
+
+    def covered_by(self, rule: Rule, place: Place) -> bool:
+        return False
+
+    def offer(self, place: Place, *, exact: bool) -> str | None:
+        return None
+
+    def __str__(self) -> str:
+        return f"this command, since {self.doubt}"
+
+
+Act = UseTool | Run | Touch | Anything
 
 
 @dataclass(frozen=True)
@@ -74,7 +186,7 @@ class Policy:
         allows = self._asks and any(isinstance(rule, PathRule) for rule in self._allow)
         paths = [rule.root(self._workspace) for rule in limits]
         if subject.command is not None and (limits or allows):
-            paths += _paths(_analyse(subject.command, subject.cwd))[:_MOST_PATHS]
+            paths += _paths(analyse(subject.command, subject.cwd))[:_MOST_PATHS]
         touches = subject.command is not None or subject.reads or subject.edits
         return tuple(dict.fromkeys(paths)) if touches else ()
 
@@ -103,7 +215,7 @@ class Policy:
         yield from (Touch("edit", path, path, needs_allowing=True) for path in subject.edits)
         if subject.command is None:
             return
-        analysis = _analyse(subject.command, subject.cwd)
+        analysis = analyse(subject.command, subject.cwd)
         yield from (Run(*part) for part in analysis.parts)
         for access, path, sure, needs_allowing in analysis.uses:
             written = posixpath.normpath(path) if known(path) or ".." not in path else path
@@ -152,7 +264,7 @@ class Policy:
 
 def named_paths(command: str, cwd: str) -> tuple[str, ...]:
     """The files that a command may name. A change to one of them makes an approval lapse."""
-    return tuple(_paths(_analyse(command, cwd))[:_MOST_PATHS])
+    return tuple(_paths(analyse(command, cwd))[:_MOST_PATHS])
 
 
 def _example(grant: Rule, act: Act, place: Place) -> Act:
@@ -165,11 +277,51 @@ def _example(grant: Rule, act: Act, place: Place) -> Act:
     return Touch(grant.access, widest, widest)
 
 
-def _paths(analysis: "Analysis") -> list[str]:
+def _paths(analysis: Analysis) -> list[str]:
     return list(dict.fromkeys(use.path for use in analysis.uses if known(use.path)))
 
 
-def _analyse(command: str, cwd: str) -> "Analysis":
-    from redea.policy.shell.analysis import analyse
+def _quoted(text: str) -> str:
+    """Safe to show to a person: the text comes from the model."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in readable(text[:_SHOWN]))
+    return f"`{shown}{'…' * (len(text) > _SHOWN)}`"
 
-    return analyse(command, cwd)
+
+def command_offer(words: Sequence[str], variables: Sequence[str], *, exact: bool) -> str | None:
+    """A program and its subcommand where that says what is done, and else the whole command."""
+    if not exact and words:
+        words = words[: _telling(words)]
+    spelled = [*variables, *words]
+    if not words or not words[0] or (len(words) == 1 and words[0] in _TOO_WIDE.split()):
+        return None
+    rule = shlex.join(spelled)
+    return (
+        rule if len(rule) <= 160 and rule.isprintable() and not re.search(r"[*?]", rule) else None
+    )
+
+
+def path_offer(access: str, path: str, workspace: str, *, exact: bool) -> str | None:
+    """A file's folder if that is an ordinary one inside the workspace, and else the file."""
+    if not known(path) or not path.isprintable() or re.search(r"[*?]|\{.*,|\s$", path):
+        return None
+    if f"{workspace}/".startswith(path.rstrip("/") + "/"):
+        return None  # a rule for a folder covers all that is in it
+    if not path.startswith(workspace + "/"):
+        return f"{access}({path})"
+    relative = path.removeprefix(workspace + "/")
+    folder = posixpath.dirname(relative)
+    if folder and not exact and re.match(r"\w", folder):
+        return f"{access}({folder}/**)"
+    return f"{access}(./{relative})"
+
+
+def _telling(words: Sequence[str]) -> int:
+    if words[0] in _MILD.split():
+        return 1
+    if words[0] not in _WITH_SUBCOMMANDS.split() and not words[0].startswith("python"):
+        return len(words)
+    count = 2
+    while count <= len(words) and words[count - 1] in _GROUPS.split():
+        count += 1
+    plain = count <= len(words) and re.fullmatch(r"[A-Za-z][\w:./-]*", words[count - 1])
+    return count if plain and words[count - 1] not in _TOO_WIDE.split() else len(words)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from redea.policy.wild import ANY, GLOB, MANY, Match, ends, fits, known, with_home
+from redea.policy.partial_words import ANY, GLOB, MANY, Match, ends, fits, known, with_home
 
 _FORMS = 'A rule is a command ("git push"), a tool ("bash"), "read(PATH)" or "edit(PATH)".'
 _SAME_OPTION = {"--force": "-f", "--recursive": "-r", "-R": "-r"}

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from redea.policy.rules import parse_rule
 from redea.settings.declare import Setting, always, subset
 
 Mode = Literal["read-only", "ask", "auto"]
@@ -21,8 +22,6 @@ def _tighter(current: Mode | None, wanted: Mode | None) -> bool:
 
 
 def _check_rules(rules: Sequence[str]) -> None:
-    from redea.policy.rules import parse_rule
-
     for rule in rules:
         parse_rule(rule)
 

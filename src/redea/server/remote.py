@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.errors import RedeaError, UsageError
+from redea.inference.codecs.reading import EventSplitter
 from redea.inference.contract import Delta, ProviderError
 from redea.inference.settings import SILENCE_TIMEOUT
-from redea.inference.sse import EventSplitter
 from redea.inference.transport import HttpTransport
 from redea.server.refusals import Problem, Refusal
 from redea.session.commands import Approve, Command, Interrupt, Prompt, Set

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from msgspec.structs import replace
 
 from redea.config.loading import REGISTRY
-from redea.directors.settings import GOAL, PLAN
+from redea.directors.builtin import GOAL, PLAN
 from redea.engine.dispatching import is_due
 from redea.engine.folding import Folded, branch
 from redea.engine.host import Host

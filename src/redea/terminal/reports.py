@@ -60,7 +60,7 @@ def changed_settings(settings: Settings) -> str:
 
 def models(services: Services, settings: Settings) -> dict[str, str]:
     found = {settings[MODEL] or "": "in use"}
-    for provider in catalog.listing(settings, services.environ):
+    for provider in catalog.list_providers(settings, services.environ):
         if provider.default_model and (provider.key_set or not provider.key_env):
             why = f"{provider.key_env[0]} is set" if provider.key_env else "needs no key"
             found.setdefault(f"{provider.provider}/{provider.default_model}", why)

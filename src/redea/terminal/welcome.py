@@ -56,7 +56,7 @@ def explain_model(
     with contextlib.suppress(OSError):
         if told.read_bytes() == name.encode():
             return
-    providers = catalog.listing(settings, services.environ)
+    providers = catalog.list_providers(settings, services.environ)
     chosen = next(provider for provider in providers if provider.chosen)
     if keys := [variable for variable in chosen.key_env if services.environ.get(variable)]:
         why = f"Using {name}, because {keys[0]} is set."

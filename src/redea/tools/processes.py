@@ -19,6 +19,14 @@ _SHOWN = 2000  # of each piece, for those who watch
 _SPOOL = 4 * (HEAD + TAIL)
 _ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-~]|[=>78])"
 
+_CAUSES = {
+    "deadline": "timed out, and was killed with all that it started",
+    "memory": "was killed for exceeding the memory cap (sandbox.memory)",
+    "processes": "was killed for exceeding the process cap",
+    "kill": "was killed",
+}
+LOST = "was lost with its sandbox; how far it got is unknown"
+
 
 def terminal_text(data: bytes) -> str:
     """Text as a terminal would have left it: no colours, and each progress bar's last state."""
@@ -80,15 +88,6 @@ class Output:
 
     def discard(self) -> None:
         self._spool.discard()
-
-
-_CAUSES = {
-    "deadline": "timed out, and was killed with all that it started",
-    "memory": "was killed for exceeding the memory cap (sandbox.memory)",
-    "processes": "was killed for exceeding the process cap",
-    "kill": "was killed",
-}
-LOST = "was lost with its sandbox; how far it got is unknown"
 
 
 def describe_exit(end: Exit | None) -> str:

@@ -7,10 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from redea.inference.codecs import Block
 from redea.inference.codecs.encoding import BaseEncoder, Item, Picture, call_arguments, call_name
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short, damaged
-from redea.inference.contract import Delta, ProviderError, Reply, Request
+from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import closed_schema
 from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
 
@@ -38,7 +37,7 @@ class Encoder(BaseEncoder):
     def user(self, text: str, pictures: Sequence[Picture]) -> Json:
         return {"role": "user", "content": [*map(_image, pictures), _text(text)]}
 
-    def assistant(self, blocks: Sequence[Block]) -> Iterable[Json]:
+    def assistant(self, blocks: Sequence[ReplyBlock]) -> Iterable[Json]:
         yield {"role": "assistant", "content": [self._block(block) for block in blocks]}
 
     def results(self, message: Results) -> Iterable[Item]:
@@ -64,7 +63,7 @@ class Encoder(BaseEncoder):
             return {}
         return {"output_config": {"format": {"type": "json_schema", "schema": fitted}}}
 
-    def _block(self, block: Block) -> Json:
+    def _block(self, block: ReplyBlock) -> Json:
         match block:
             case Text():
                 return _text(block.text)
@@ -187,7 +186,7 @@ class Reader(BaseReader[_Event]):
         self._counts |= {name: count for name, count in counts.items() if count}
 
 
-def _closed(opened: _Open) -> Block | None:
+def _closed(opened: _Open) -> ReplyBlock | None:
     start, text = opened.start, "".join(opened.pieces)
     match start.type:
         case "text" if text:

@@ -1,18 +1,29 @@
 """Requests for Chat Completions, and for the many servers that imitate it."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta, Struct
 
-from redea.inference.codecs import Block
-from redea.inference.codecs.chat_stream import Reader
 from redea.inference.codecs.encoding import BaseEncoder, Item, Picture, call_arguments, call_name
+from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
+from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
-from redea.session.messages import Call, Json, Reasoning, Results, Text, ToolSpec
-
-__all__ = ["PATH", "Encoder", "Reader"]
+from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
 
 PATH = "/chat/completions"
+
+STOPS: dict[str, Stop] = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "model_context_window_exceeded": "length",
+    "content_filter": "refusal",
+    "sensitive": "refusal",
+}
+GAVE_UP = ("error", "network_error", "insufficient_system_resource", "abort", "malformed_function")
 
 
 class Encoder(BaseEncoder):
@@ -28,7 +39,7 @@ class Encoder(BaseEncoder):
     def user(self, text: str, pictures: Sequence[Picture]) -> Json:
         return {"role": "user", "content": self._content(text, pictures)}
 
-    def assistant(self, blocks: Sequence[Block]) -> Iterable[Json]:
+    def assistant(self, blocks: Sequence[ReplyBlock]) -> Iterable[Json]:
         text = "\n\n".join(block.text for block in blocks if isinstance(block, Text))
         message: Json = {"role": "assistant", "content": text}
         if self.profile.reasoning_field:
@@ -87,3 +98,192 @@ class Encoder(BaseEncoder):
         signed = self.native(call) or (self.profile.unsigned_call if first else {})
         ordered: Json = msgspec.to_builtins(signed, order="sorted")
         return {"id": self.call_id(call.id), "type": "function", "function": function} | ordered
+
+
+class _Cached(Struct):
+    cached_tokens: Tokens = None
+    cache_write_tokens: Tokens = None
+
+
+class _Usage(Struct):
+    prompt_tokens: Tokens = None
+    completion_tokens: Tokens = None
+    total_tokens: Tokens = None
+    prompt_tokens_details: _Cached | None = None
+    prompt_cache_hit_tokens: Tokens = None
+    cached_tokens: Tokens = None
+    cost: Annotated[float, Meta(ge=0)] | Json | None = None
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | Json | None = None
+
+
+class _Fragment(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+    extra_content: Json | None = None
+
+
+class _Piece(Struct):
+    text: str | None = None
+    thinking: "str | list[_Piece] | None" = None
+
+
+class _Delta(Struct):
+    content: str | list[_Piece] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[Json] | None = None
+    tool_calls: list[_Fragment] | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Chunk(Struct):
+    model: str | None = None
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _OpenCall(Struct):
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = []
+    native: Json | None = None
+
+
+class Reader(BaseReader[_Chunk]):
+    event_type = _Chunk
+
+    def __init__(self, request: Request, model: str, on_delta: Callable[[Delta], None]) -> None:
+        super().__init__(request, model, on_delta)
+        self._text: list[str] = []
+        self._thought: list[str] = []
+        self._native: Json = {}  # how the reasoning arrived, and so how it must go back
+        self._calls: list[_OpenCall] = []
+        self._by_index: dict[int | None, _OpenCall] = {}
+        self._usage = _Usage()
+        self._finish = ""
+        self._refused = False
+
+    def take(self, event: _Chunk) -> None:
+        choice = event.choices[0] if event.choices else _Choice()
+        if error := event.error or choice.error:
+            raise self.error(error)
+        self.model = event.model or self.model
+        self._usage = event.usage or choice.usage or self._usage
+        self._finish = (choice.finish_reason or self._finish).lower()
+        if choice.delta:
+            self._grow(choice.delta)
+
+    def reply(self) -> Reply:
+        blocks = self._blocks()
+        # Some servers give no reason and others no [DONE], but one of them ends every reply.
+        if not self._finish and not (self.done and blocks):
+            raise cut_short()
+        if self._finish.startswith(GAVE_UP):
+            raise ProviderError("transient", f"The provider gave up: {self._finish[:80]!a}.")
+        if self._finish == "model_context_window_exceeded" and not blocks:
+            raise self.error(self._finish)
+        stop = "refusal" if self._refused else STOPS.get(self._finish, "end")
+        cost = self._usage.cost if isinstance(self._usage.cost, float) else None
+        return self.assemble(blocks, stop, _counted(self._usage), cost)
+
+    def _grow(self, delta: _Delta) -> None:
+        if delta.reasoning_content:
+            self._think("reasoning_content", delta.reasoning_content)
+        elif delta.reasoning:
+            self._think("reasoning", delta.reasoning)
+        for detail in delta.reasoning_details or ():
+            _add_detail(self._native.setdefault("details", []), detail)
+        content = delta.content
+        for piece in content if isinstance(content, list) else [_Piece(content)]:
+            inner = piece.thinking if isinstance(piece.thinking, list) else [_Piece(piece.thinking)]
+            self._think("content", "".join(part.text or "" for part in inner))
+            self._say(piece.text)
+        self._say(delta.refusal)
+        self._refused |= bool(delta.refusal)
+        for fragment in delta.tool_calls or ():
+            self._grow_call(fragment)
+
+    def _say(self, text: str | None) -> None:
+        if text:
+            self._text.append(text)
+            self.show("text", text)
+
+    def _think(self, field: str, text: str) -> None:
+        if text:
+            self._native["field"] = field
+            self._thought.append(text)
+            self.show("reasoning", text)
+
+    def _grow_call(self, fragment: _Fragment) -> None:
+        function = fragment.function or _Function()
+        arguments = function.arguments or ""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        call = self._by_index.get(fragment.index)
+        if call is None or (function.name and _begins_another(call, fragment.id, arguments)):
+            call = self._by_index[fragment.index] = self._by_index[None] = _OpenCall()
+            self._calls.append(call)
+        call.id = call.id or fragment.id or ""
+        call.name = call.name or function.name or ""
+        call.arguments.append(arguments)
+        if fragment.extra_content:
+            call.native = {"chat": {"extra_content": fragment.extra_content}}
+
+    def _blocks(self) -> list[ReplyBlock]:
+        blocks: list[ReplyBlock] = []
+        if self._native:
+            blocks.append(Reasoning("".join(self._thought), native={"chat": self._native}))
+        if self._text:
+            blocks.append(Text("".join(self._text)))
+        for call in self._calls:
+            if (arguments := "".join(call.arguments)) or call.name:
+                blocks.append(Call(call.id, call.name, arguments, native=call.native))
+        return blocks
+
+
+def _begins_another(call: _OpenCall, call_id: str | None, arguments: str) -> bool:
+    """For servers that give every call the same index, or none, and perhaps the same id too."""
+    if not call.name:
+        return False
+    if call_id and call.id and call_id != call.id:
+        return True
+    if not arguments.startswith("{"):
+        return False
+    try:
+        return isinstance(json.loads("".join(call.arguments)), dict)
+    except ValueError:
+        return False
+
+
+def _add_detail(details: list[Json], detail: Json) -> None:
+    """OpenRouter streams one signed block as many details, and wants it back as one."""
+    last = details[-1] if details else {}
+    field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(detail.get("type")))
+    same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+    if not field or not same or last.get("signature"):
+        details.append(dict(detail))
+        return
+    text = f"{last.get(field) or ''}{detail.get(field) or ''}"
+    last |= {key: value for key, value in detail.items() if value} | {field: text}
+
+
+def _counted(usage: _Usage) -> Usage:
+    details = usage.prompt_tokens_details or _Cached()
+    prompt = usage.prompt_tokens or 0
+    # Some servers leave reasoning out of the completion's count, but not out of the total.
+    output = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - prompt)
+    read = details.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens or 0
+    return Usage(prompt, output, read, details.cache_write_tokens or 0)

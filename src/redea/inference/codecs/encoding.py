@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 from msgspec import Struct
 
-from redea.inference.codecs import Block
-from redea.inference.contract import Demand, Request
+from redea.inference.contract import Constraints, ReplyBlock, Request
 from redea.inference.profile import Profile
 from redea.inference.schemas import tool_schema
 from redea.session.messages import (
@@ -98,7 +97,7 @@ class BaseEncoder(ABC):
     def user(self, text: str, pictures: Sequence[Picture]) -> Json: ...
 
     @abstractmethod
-    def assistant(self, blocks: Sequence[Block]) -> Iterable[Json]: ...
+    def assistant(self, blocks: Sequence[ReplyBlock]) -> Iterable[Json]: ...
 
     @abstractmethod
     def results(self, message: Results) -> Iterable[Item]: ...
@@ -112,7 +111,7 @@ class BaseEncoder(ABC):
     def defaults(self) -> Json:
         return {}
 
-    def replays(self, block: Block) -> bool:
+    def replays(self, block: ReplyBlock) -> bool:
         if isinstance(block, Reasoning):
             return self.profile.replay_reasoning != "never" and bool(self.native(block))
         return says_something(block)
@@ -127,7 +126,7 @@ class BaseEncoder(ABC):
                 self._add(item)
         self._images = {}
 
-    def request(self, demand: Demand | None = None) -> Request:
+    def request(self, demand: Constraints | None = None) -> Request:
         options = merged(self._options, self._demanded(demand)) if demand else self._options
         tail = b"]," + encode(options)[1:] if options else b"]}"
         body, ends, digest = self._body, self._ends, self._hash.copy()
@@ -155,7 +154,7 @@ class BaseEncoder(ABC):
 
     # For the formats
 
-    def native(self, block: Block) -> Json:
+    def native(self, block: ReplyBlock) -> Json:
         """What this format's reader kept for a block. Another format's means nothing here."""
         kept: Json = (block.native or {}).get(self.profile.api, {})
         return kept
@@ -244,7 +243,7 @@ class BaseEncoder(ABC):
         ordered: Json = msgspec.to_builtins(options, order="sorted")
         return {key: value for key, value in ordered.items() if key not in profile.omit}
 
-    def _demanded(self, demand: Demand) -> Json:
+    def _demanded(self, demand: Constraints) -> Json:
         fields: Json = {}
         if demand.tool and demand.tool in self._tools and self.profile.force_tool == "yes":
             fields |= self.force(demand.tool)
@@ -255,7 +254,7 @@ class BaseEncoder(ABC):
         return fields
 
 
-def says_something(block: Block) -> bool:
+def says_something(block: ReplyBlock) -> bool:
     return isinstance(block, Call) or (isinstance(block, Text) and bool(block.text.strip()))
 
 

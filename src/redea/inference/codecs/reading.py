@@ -7,16 +7,16 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from redea.inference.codecs import Block
-from redea.inference.contract import Delta, ProviderError, Reply, Request
+from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.failures import classify
-from redea.inference.sse import EventSplitter
 from redea.session.messages import Call, Stop, Usage, valid
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 Event = TypeVar("Event")
 
 MAX_STREAM_BYTES = 256_000_000
+
+MAX_EVENT_BYTES = 32_000_000
 
 
 class BaseReader(ABC, Generic[Event]):
@@ -61,10 +61,10 @@ class BaseReader(ABC, Generic[Event]):
         return classify(None, body, seq_at=self._request.seq_at)
 
     def assemble(
-        self, blocks: Sequence[Block], stop: Stop, usage: Usage, cost: float | None = None
+        self, blocks: Sequence[ReplyBlock], stop: Stop, usage: Usage, cost: float | None = None
     ) -> Reply:
         """Gives each call an id of its own, and arguments if it was complete without any."""
-        whole: list[Block] = []
+        whole: list[ReplyBlock] = []
         ids = {""}
         for place, block in enumerate(blocks):
             if isinstance(block, Call):
@@ -122,3 +122,44 @@ def _not_json(word: str) -> Any:
 
 def _finite(number: str) -> float:
     return msgspec.json.decode(number, type=float)
+
+
+class EventSplitter:
+    """Takes bytes cut anywhere, in time that is linear in their number."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that this chunk completes."""
+        if not chunk:
+            return []
+        rest = chunk.removeprefix(b"\n") if self._after_return else chunk
+        self._after_return = chunk.endswith(b"\r")
+        *lines, unfinished = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += unfinished
+        events = [event for line in lines if (event := self._take(line))]
+        if self._size + len(self._line) > MAX_EVENT_BYTES:
+            raise ProviderError("transient", f"An event exceeded {MAX_EVENT_BYTES:,} bytes.")
+        return events
+
+    def finish(self) -> list[bytes]:
+        """The last event of a server that leaves out the final blank line."""
+        return self.feed(b"\n\n")
+
+    def _take(self, line: bytes) -> bytes | None:
+        if not line:
+            event, self._size = b"\n".join(self._data).strip(), 0
+            self._data.clear()
+            return event
+        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+        if name == b"data":
+            self._data.append(value.removeprefix(b" "))
+            self._size += len(line)
+        return None

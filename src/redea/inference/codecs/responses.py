@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from redea.inference.codecs import Block
 from redea.inference.codecs.encoding import BaseEncoder, Item, Picture, call_arguments, call_name
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
-from redea.inference.contract import Delta, Reply, Request
+from redea.inference.contract import Delta, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
 from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
 
@@ -33,12 +32,12 @@ class Encoder(BaseEncoder):
     def user(self, text: str, pictures: Sequence[Picture]) -> Json:
         return {"role": "user", "content": _content(text, pictures)}
 
-    def replays(self, block: Block) -> bool:
+    def replays(self, block: ReplyBlock) -> bool:
         # Reasoning is refused without the item that followed it, even if that one was blank.
         blank_item = isinstance(block, Text) and "id" in self.native(block)
         return blank_item or super().replays(block)
 
-    def assistant(self, blocks: Sequence[Block]) -> Iterable[Json]:
+    def assistant(self, blocks: Sequence[ReplyBlock]) -> Iterable[Json]:
         # An item's id ties it to the reasoning before it, so without that the id must go too.
         tied = any(isinstance(block, Reasoning) for block in blocks)
         for block in blocks:
@@ -197,7 +196,7 @@ def _kept(raw: Json, *keys: str) -> Json | None:
     return {"responses": kept} if kept else None
 
 
-def _block(item: _Item, raw: Json) -> Block | None:
+def _block(item: _Item, raw: Json) -> ReplyBlock | None:
     match item.type:
         case "message":
             text = "".join(part.text or part.refusal or "" for part in item.content or ())

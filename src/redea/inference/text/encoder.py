@@ -1,25 +1,67 @@
 """An encoder that offers the provider no tools, and writes calls and results as plain turns."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from redea.inference import wire
-from redea.inference.contract import Demand, Request
+from redea.inference.contract import Constraints, Request
 from redea.inference.profile import Profile
 from redea.inference.text import grammar
-from redea.inference.text.examples import example_turns
-from redea.inference.text.prompt import instructions, render_call, render_result
-from redea.inference.text.schemas import schemas_of
+from redea.inference.text.grammar import ANSWER
+from redea.inference.text.schemas import Schemas, dumps, parameters, schemas_of, types
+from redea.inference.text.syntax import render_json_call, render_xml_call
 from redea.session.messages import (
     Assistant,
     Call,
+    Json,
     Message,
     Reasoning,
+    Result,
     Results,
     Text,
     ToolSpec,
     User,
 )
+
+_SYNTAX = {
+    "xml": "Write values as they are, with no escapes; write lists and objects as JSON.",
+    "json": "",
+}
+
+Step = tuple[str, Json, str]  # a tool, its arguments and its result
+
+# The smallest models favour whichever tool is shown most often, so each tool has one task.
+_EXAMPLES: list[tuple[str, list[Step], str]] = [
+    (
+        "Where is the name retry_limit used?",
+        [("search", {"pattern": "retry_limit"}, "src/net.c:12:int retry_limit = 3;")],
+        "It is used in src/net.c.",
+    ),
+    ("What does CPU stand for?", [], "Central processing unit."),
+    (
+        "Replace Monday with Friday in plan.md",
+        [
+            ("read", {"path": "plan.md"}, "1\t# Plan\n2\tWe ship on Monday."),
+            ("edit", {"path": "plan.md", "old": "Monday", "new": "Friday"}, "Edited."),
+        ],
+        "I replaced Monday with Friday in plan.md.",
+    ),
+    (
+        "Run du -sh docs",
+        [("bash", {"command": "du -sh docs"}, "48K\tdocs")],
+        "The output is 48K.",
+    ),
+    (
+        "What port is set in server.ini?",
+        [("read", {"path": "server.ini"}, "1\t[server]\n2\tport = 8042")],
+        "The port is 8042.",
+    ),
+    (
+        "Make a file called memo.md with the text Buy milk",
+        [("write", {"path": "memo.md", "content": "Buy milk\n"}, "Created.")],
+        "I created memo.md.",
+    ),
+]
 
 
 class TextEncoder:
@@ -40,14 +82,16 @@ class TextEncoder:
     def extend(self, messages: Sequence[Message], images: Mapping[str, bytes]) -> None:
         self._inner.extend([self._as_text(message) for message in messages], images)
 
-    def request(self, demand: Demand | None = None) -> Request:
+    def request(self, demand: Constraints | None = None) -> Request:
         """The inner encoder drops whichever constraint its profile lacks."""
-        demand = demand or Demand()
+        demand = demand or Constraints()
         if demand.tool and demand.tool in self._schemas and self._grammar:
             only = {demand.tool: self._schemas[demand.tool]}
-            demand = Demand(grammar=grammar.grammar(self._profile.tool_protocol, only, root="call"))
+            demand = Constraints(
+                grammar=grammar.grammar(self._profile.tool_protocol, only, root="call")
+            )
         elif demand.schema is None and demand.grammar is None:
-            demand = Demand(grammar=self._grammar)
+            demand = Constraints(grammar=self._grammar)
         return self._inner.request(demand)
 
     def _as_text(self, message: Message) -> Message:
@@ -79,3 +123,68 @@ class TextEncoder:
         if call.problem or not isinstance(arguments, dict):
             return call.arguments  # as the model wrote it, since the feedback speaks of that
         return render_call(self._profile.tool_protocol, call.name, arguments)
+
+
+def render_call(protocol: str, name: str, arguments: Json) -> str:
+    render = render_xml_call if protocol == "xml" else render_json_call
+    return render(name, arguments)
+
+
+def render_result(result: Result) -> str:
+    status = "" if result.status == "ok" else f' status="{result.status}"'
+    # Output must not be able to close its own element and go on as the user.
+    text = result.text.replace("</result", "<\\/result")
+    return f"<result name={json.dumps(result.name)}{status}>\n{text}\n</result>"
+
+
+def instructions(protocol: str, tools: Sequence[ToolSpec], *, examples: bool) -> str:
+    listed = "\n".join(map(_described, tools))
+    shape = render_call(protocol, "TOOL", {"PARAMETER": "value"})
+    ending = (
+        f'Make one call at a time. When the task is done, reply "{ANSWER} ...". '
+        "The first tasks below are only examples."
+        if examples
+        else "End your reply after its calls: their results come in the next message. "
+        "To mention a call without making it, put it between single backticks."
+    )
+    usage = " ".join(filter(None, [_SYNTAX[protocol], ending]))
+    return f"Tools (? marks an optional parameter):\n{listed}\n\nTo call a tool:\n{shape}\n{usage}"
+
+
+def _described(tool: ToolSpec) -> str:
+    needed = tool.schema.get("required") or ()
+    known = parameters(tool.schema)
+    signature = ", ".join(
+        name + ("" if name in needed else "?") + _typed(each) for name, each in known.items()
+    )
+    lines = [f"- {tool.name}({signature}): {tool.description}"]
+    lines += [f"  {n}: {each['description']}" for n, each in known.items() if "description" in each]
+    if definitions := tool.schema.get("$defs"):
+        lines.append(f"  $defs: {dumps(definitions)}")
+    return "\n".join(lines)
+
+
+def _typed(schema: Json) -> str:
+    kinds = types(schema)
+    if values := schema.get("enum"):
+        return ": " + "|".join(map(dumps, values))
+    if "array" in kinds or "object" in kinds:
+        return ": " + dumps({key: each for key, each in schema.items() if key != "description"})
+    return "" if kinds in ([], ["string"]) else ": " + "|".join(kinds)
+
+
+def example_turns(schemas: Schemas) -> Iterator[Message]:
+    """Only those examples that the tools on offer could really carry out."""
+    for task, steps, answer in _EXAMPLES:
+        if not all(_possible(step, schemas) for step in steps):
+            continue
+        yield User(task)
+        for name, arguments, result in steps:
+            yield Assistant((Call(id="", name=name, arguments=dumps(arguments)),))
+            yield Results((Result("", name, "ok", result),))
+        yield Assistant((Text(answer),))
+
+
+def _possible(step: Step, schemas: Schemas) -> bool:
+    name, arguments, _ = step
+    return name in schemas and arguments.keys() <= parameters(schemas[name]).keys()

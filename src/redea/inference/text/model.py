@@ -1,14 +1,27 @@
 """A model whose calls are read out of its text."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from redea.inference.contract import Delta, Model, Reply, Request
 from redea.inference.text.grammar import ANSWER
-from redea.inference.text.parser import Stream, parse
+from redea.inference.text.parser import ProseStream, parse
 from redea.inference.text.schemas import schemas_of
 from redea.session.messages import Call, Reasoning, Text, ToolSpec
+
+_QUOTING = re.compile(
+    r"\b(?:examples?|e\.g|for instance|such as|like (?:this|so)|looks? like|written as|"
+    r"(?:you|it|one|model|call) (?:would|could|can|might))\b|"
+    r"\b(?:syntax|format|form|shape)(?: is\b|:| for\b| of\b)",
+    re.I,
+)
+_INTENDING = re.compile(r"\b(?:I(?:['\u2019]ll| will| need to|['\u2019]m going to)|let me)\b", re.I)
+_ASK_AGAIN = (
+    "You printed this call as text, so nothing ran. To run it, make a real tool call. "
+    "If it is only an example, answer again and say that it is."
+)
 
 
 class TextModel:
@@ -19,7 +32,7 @@ class TextModel:
         self._label = ANSWER if labelled else ""
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
-        stream = Stream(self._label)
+        stream = ProseStream(self._label)
 
         def forward(delta: Delta) -> None:
             if delta.kind != "text":
@@ -43,3 +56,22 @@ class TextModel:
 
     async def close(self) -> None:
         await self._inner.close()
+
+
+def printed_calls(text: str, tools: Sequence[ToolSpec], cut: bool) -> list[Call]:
+    """A reply that is nothing but calls runs. Among prose, a call is asked for again."""
+    schemas = schemas_of(tools)
+    blocks = parse(text, schemas, cut)
+    calls = [block for block in blocks if isinstance(block, Call)]
+    prose = [block.text for block in blocks if isinstance(block, Text) and block.text.strip()]
+    if not prose:
+        return calls
+    known = [call for call in calls if call.name in schemas]
+    if not known:
+        return []
+    lead = blocks[0].text if isinstance(blocks[0], Text) else ""
+    ends_with_call = isinstance(blocks[-1], Call) or not blocks[-1].text.strip()
+    meant = ends_with_call or not lead.strip() or _INTENDING.search(lead)
+    if not meant or _QUOTING.search(" ".join(prose)):
+        return []
+    return [replace(known[0], problem=known[0].problem or _ASK_AGAIN)]

@@ -6,9 +6,16 @@ anything else first, is a quotation.
 
 import re
 
-from redea.inference.text import json_calls, xml_calls
-from redea.inference.text.reading import UNNAMED, Read, malformed
 from redea.inference.text.schemas import Schemas, coerce, dumps
+from redea.inference.text.syntax import (
+    UNNAMED,
+    ParsedCall,
+    json_end,
+    json_reach,
+    malformed_call,
+    read_json_calls,
+    read_xml_call,
+)
 from redea.session.messages import Call, Text
 
 _TAG = r"<(?:tool(?=\s+name\b|\s*=|>)|function(?=\s*=|\s+name\b)|invoke(?=\s+name\b))"
@@ -57,16 +64,16 @@ def parse(text: str, schemas: Schemas, cut: bool = False) -> list[Text | Call]:
     return [*blocks, Text(rest)] if rest else blocks
 
 
-def _read(text: str, found: re.Match[str], schemas: Schemas, cut: bool) -> list[Read]:
+def _read(text: str, found: re.Match[str], schemas: Schemas, cut: bool) -> list[ParsedCall]:
     reads = []
     if found["xml"]:
-        reads = [xml_calls.read(text, found.start("xml"), schemas, cut)]
+        reads = [read_xml_call(text, found.start("xml"), schemas, cut)]
     elif found["json"]:
-        reads = json_calls.read(text, found.start("json"), schemas, cut)
+        reads = read_json_calls(text, found.start("json"), schemas, cut)
     if not reads and "<tool_call>" in (found["wrapper"] or found["before"] or ""):
         end = text.find("</tool_call>", found.start())
         problem = "This <tool_call> holds no call that can be read. Use the format you were given."
-        return [Read(UNNAMED, end if end >= 0 else len(text), problem=problem)]
+        return [ParsedCall(UNNAMED, end if end >= 0 else len(text), problem=problem)]
     return reads
 
 
@@ -77,9 +84,9 @@ def _skip(text: str, found: re.Match[str]) -> int:
         return closing + len(ticks[0]) if closing >= 0 else found.end()
     if found["json"]:
         start = found.start("json")
-        if end := json_calls.extent(text, start):
+        if end := json_end(text, start):
             return end
-        stop = json_calls.reach(text, start)
+        stop = json_reach(text, start)
         tag = re.compile(_TAG).search(text, start, stop)
         return tag.start() if tag else stop
     return found.end()
@@ -90,14 +97,14 @@ def _past(pattern: re.Pattern[str], text: str, at: int) -> int:
     return found.end() if found else at
 
 
-def _call(read: Read, source: str, schemas: Schemas) -> Call:
+def _call(read: ParsedCall, source: str, schemas: Schemas) -> Call:
     if read.arguments is None:
-        return malformed(read.name, source.strip(), read.problem or "")
+        return malformed_call(read.name, source.strip(), read.problem or "")
     arguments = coerce(read.arguments, schemas.get(read.name, {}))
     return Call(id="", name=read.name, arguments=dumps(arguments))
 
 
-class Stream:
+class ProseStream:
     """Lets prose through as it arrives, and holds back whatever is or may become a call."""
 
     def __init__(self, label: str = "") -> None:

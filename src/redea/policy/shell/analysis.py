@@ -9,19 +9,21 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from redea.policy.shell.operands import Access, files_of
-from redea.policy.shell.redirects import (
+from redea.policy.partial_words import ANY, known
+from redea.policy.shell.programs import ASSIGNMENT, Access, files_of, inside
+from redea.policy.shell.syntax import (
     REDIRECTS,
     body_of,
+    delimiter,
     input_of,
     opens_with,
+    parse,
+    parse_checked,
     target_of,
+    text,
     words_after,
+    words_of,
 )
-from redea.policy.shell.syntax import delimiter, parse, parse_checked, text
-from redea.policy.shell.words import words_of
-from redea.policy.shell.wrappers import ASSIGNMENT, inside
-from redea.policy.wild import ANY, known
 
 _PARSED = 1 << 20  # bytes in all, since text inside text is parsed again
 _STEPS = 50_000

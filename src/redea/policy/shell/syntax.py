@@ -5,11 +5,13 @@ than bash does, which would hide a command from the rules. Those cases are repai
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
+
+from redea.policy.partial_words import ANY, GLOB, MANY, with_home
 
 _QUOTED = ("string", "raw_string", "ansi_c_string", "heredoc_body", "comment")
 _ONE_LINE = (
@@ -23,6 +25,14 @@ _ONE_LINE = (
 _PIPED_HEREDOC = rb"""( <<-? ?(?:\w+|'\w+'|"\w+"))( 2>(?:&1|/dev/null))(?= \|)"""
 _REPAIRS = 4
 _NODES = 50_000
+
+# Braces, commas and brackets count only outside quotes, so those are set apart for a while.
+_LIVE = str.maketrans("{,}[*?", "\x04\x05\x06\x07" + GLOB + GLOB)
+_SPENT = str.maketrans("\x04\x05\x06\x07", "{,}[")
+_MOST = 64
+_C_ESCAPES = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
+
+REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 
 
 @cache
@@ -153,3 +163,161 @@ def _ends_as_in_bash(heredoc: Node, source: bytes) -> bool:
         body = re.sub(rb"(?s)\\(.)", lambda pair: b"" if pair[1] == b"\n" else pair[0], body)
     last = re.search(rb"\n%s%s(?:\n|\Z)" % (indent, re.escape(word.encode())), body)
     return last is not None and last.end() == len(body) and not re.search(r"[\s;&|<>()]", word)
+
+
+def words_of(nodes: Iterable[Node]) -> list[str]:
+    """The grammar sometimes splits a word, so nodes that touch are joined."""
+    groups: list[list[Node]] = []
+    for node in nodes:
+        if groups and groups[-1][-1].end_byte == node.start_byte:
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    return [_finished(word) for group in groups for word in _expanded(_joined(group))]
+
+
+def _joined(nodes: list[Node]) -> str:
+    pieces = []
+    for node, following in zip(nodes, [*nodes[1:], None], strict=True):
+        if node.type == "$" and following:
+            pieces.append("" if following.type == "string" else MANY)
+        else:
+            pieces.append(_value(node))
+    return "".join(pieces)
+
+
+def _value(node: Node) -> str:
+    source = text(node)
+    match node.type:
+        case "command_name" | "concatenation" | "variable_assignment" | "translated_string":
+            return _joined(node.children)
+        case "raw_string":
+            return source[1:-1]
+        case "ansi_c_string":
+            return _c_string(source[2:-1])
+        case "string":
+            return _double_quoted(node)
+        case "process_substitution":
+            return "/dev/fd/63"
+        case "``":
+            return ""
+        case "brace_expression":
+            return ANY
+    return _bare(source) if not node.child_count else _variable(source, MANY)
+
+
+def _variable(source: str, unknown: str) -> str:
+    name = source.strip().strip("${}")
+    if name in ("HOME", "PWD", "(pwd)"):
+        return "~" if name == "HOME" else "."
+    if source.startswith("$((") or name in ("?", "#", ""):
+        return "0"  # some number, which no rule is about
+    return MANY if "@" in source[:80] and source.startswith(("$@", "${")) else unknown
+
+
+def _bare(source: str) -> str:
+    pieces = re.split(r"(?s)\\(.)", source)
+    if any(re.search(r"`|\$[\w({@*]", piece) for piece in pieces[::2]):
+        return MANY
+    pieces[::2] = [piece.translate(_LIVE) for piece in pieces[::2]]
+    return "".join(piece for piece in pieces if piece != "\n")
+
+
+def _double_quoted(node: Node) -> str:
+    source, pieces, done = node.text or b"", [], 1
+    for child in node.named_children:
+        if child.type != "string_content":
+            start = child.start_byte - node.start_byte
+            pieces += [_unescaped(source[done:start]), _variable(text(child), ANY)]
+            done = child.end_byte - node.start_byte
+    return "".join([*pieces, _unescaped(source[done:-1])])
+
+
+def _unescaped(source: bytes) -> str:
+    def resolve(found: re.Match[str]) -> str:
+        return ANY if found[1] is None else found[1].strip("\n")
+
+    return re.sub(r'\\([$`"\\\n])|`|\$[\w({]', resolve, source.decode(errors="replace"))
+
+
+def _c_string(source: str) -> str:
+    def resolve(found: re.Match[str]) -> str:
+        code = found[1]
+        if code[0] in "01234567" or (code[0] in "xuU" and len(code) > 1):
+            number = int(code[1:], 16) if code[0] in "xuU" else int(code, 8)
+            return chr(number) if 8 <= number < 128 else ANY
+        return ANY if code in "acx" else _C_ESCAPES.get(code, found[0])
+
+    digit = "[0-9a-fA-F]"
+    escape = rf"(?s)\\([0-7]{{1,3}}|x{digit}{{1,2}}|u{digit}{{1,4}}|U{digit}{{1,8}}|.)"
+    head, unknown, _ = re.sub(escape, resolve, source).partition(ANY)
+    return head + unknown  # a NUL would end the text
+
+
+def _expanded(word: str) -> list[str]:
+    done, pending = [], [word]
+    for _ in range(2 * _MOST):
+        word = pending.pop()
+        if group := re.search("\x04([^\x04\x06]*)\x06", word):
+            inside = group[1]
+            choices = inside.split("\x05") if "\x05" in inside else [_single(inside)]
+            head, tail = word[: group.start()], word[group.end() :]
+            # A word that braces leave empty is dropped.
+            pending += filter(None, [head + choice + tail for choice in reversed(choices[:_MOST])])
+            if len(choices) > _MOST:
+                break
+        else:
+            done.append(word)
+        if not pending:
+            return done
+    return [MANY]
+
+
+def _single(inside: str) -> str:
+    return ANY if re.fullmatch(r"-?\w+\.\.-?\w+(\.\.-?\d+)?", inside) else f"{{{inside}}}"
+
+
+def _finished(word: str) -> str:
+    if 0 <= (start := word.find("\x07")) < (end := word.rfind("]")):
+        word = word[:start] + "/".join(GLOB * (word.count("/", start, end) + 1)) + word[end + 1 :]
+    word = word.translate(_SPENT)
+    return with_home(word)
+
+
+def opens_with(node: Node, token: str) -> bool:
+    return any(child.type == token for child in node.children[:2])
+
+
+def target_of(redirect: Node) -> list[Node]:
+    """The nodes that touch each other after the operator."""
+    nodes = redirect.children_by_field_name("destination")
+    if any(child.type in ("<&-", ">&-") for child in redirect.children):
+        return []
+    count = 1
+    while count < len(nodes) and nodes[count - 1].end_byte == nodes[count].start_byte:
+        count += 1
+    return nodes[:count]
+
+
+def words_after(redirect: Node) -> list[Node]:
+    if redirect.type == "file_redirect":
+        return redirect.children_by_field_name("destination")[len(target_of(redirect)) :]
+    nested = [child for child in redirect.children if child.type in REDIRECTS]
+    words = redirect.children_by_field_name("argument")
+    return words + [word for child in nested for word in words_after(child)]
+
+
+def body_of(heredoc: Node) -> str:
+    return "".join(text(child) for child in heredoc.children if child.type == "heredoc_body")
+
+
+def input_of(redirects: Sequence[Node]) -> str:
+    """A command's standard input, as far as it is written out."""
+    written = [node for node in redirects if node.type != "file_redirect"]
+    from_file = any(opens_with(node, "<") or opens_with(node, "<&") for node in redirects)
+    if len(written) != 1 or from_file or text(written[0])[0] != "<":
+        return ANY
+    if written[0].type == "herestring_redirect":
+        return " ".join(words_of(written[0].named_children))
+    body = body_of(written[0])
+    return body + MANY if delimiter(written[0])[1] and re.search(r"[$`\\]", body) else body

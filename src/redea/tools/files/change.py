@@ -1,22 +1,31 @@
 """What `write`, `edit` and `apply_patch` share: the checks before a change, and its recovery."""
 
+import re
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from difflib import SequenceMatcher, get_close_matches
 from functools import cached_property, partial
 
 from msgspec import Struct
 
 from redea.errors import RedeaError
+from redea.policy.redaction import MARK, Redactor
 from redea.sandbox.contract import Command, FileChanged, FileError, PathInfo
 from redea.session.facts import Changed
 from redea.session.files import digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
+from redea.tools.diagnostics import Revision, report
 from redea.tools.files.diff import unified
 from redea.tools.files.paths import absolute, missing, short
 from redea.tools.files.text import Document, decode, split_lines
 
 LARGEST = 16 << 20
 _VIEWED_FILES, _VIEWED = 1 << 20, 20_000
+
+_SHOWN = 24
+_WIDTH = 240
 
 
 class Change(Struct, frozen=True, dict=True):
@@ -29,6 +38,48 @@ class Change(Struct, frozen=True, dict=True):
     def fact(self) -> Changed:
         after = None if self.data is None else digest_of(self.data)
         return Changed(self.old.path, self.old.digest, after)
+
+
+class Hidden:
+    def __init__(self, redactor: Redactor, text: str) -> None:
+        self._text = text
+        self._spans = redactor.marks(text)
+        self._values: dict[str, set[str]] = {}
+        for start, end, mark in self._spans:
+            self._values.setdefault(mark, set()).add(text[start:end])
+
+    def restore(self, text: str) -> str:
+        """Put this file's values in the place of their marks."""
+        return re.sub(MARK, self._value, text) if self._values else text
+
+    def cuts(self, offset: int) -> bool:
+        """Whether the offset lies inside a secret, where the model cannot have meant it."""
+        index = bisect_left(self._spans, (offset,))
+        return index > 0 and offset < self._spans[index - 1][1]
+
+    def check(self, after: str) -> str:
+        """Refuse new content in which a mark has displaced a value. Returns a note, or nothing."""
+        pattern = r"(?i)\[redacted[^\]\n]{0,80}\]?"
+        known = set(re.findall(pattern, self._text))
+        added = [mark for mark in re.findall(pattern, after) if mark not in known]
+        if not added:
+            return ""
+        for mark, values in self._values.items():
+            if any(after.count(value) < self._text.count(value) for value in values):
+                raise Refused(
+                    f"This would put {added[0]} in the place of a real secret. "
+                    f"To keep the secret, write its mark exactly: {mark}"
+                )
+        return f"Note: {added[0]} was written as plain text. It stands for no secret of this file."
+
+    def _value(self, mark: re.Match[str]) -> str:
+        values = self._values.get(mark[0], {mark[0]})
+        if len(values) > 1 or (mark[0] in self._values and mark[0] in self._text):
+            raise Refused(
+                f"{mark[0]} stands for more than one text in this file. "
+                "Edit the text around it, leaving the mark itself out."
+            )
+        return next(iter(values))
 
 
 async def look_to_change(ctx: Context, path: str) -> PathInfo:
@@ -162,9 +213,6 @@ async def _copy_mode(ctx: Context, source: str, target: str) -> None:
 
 
 async def _problems(ctx: Context, changes: list[Change]) -> list[str]:
-    from redea.tools.diagnostics.report import report
-    from redea.tools.diagnostics.servers import Revision
-
     def text(data: bytes | None) -> str | None:
         return document.text if data is not None and (document := decode(data)) else None
 
@@ -214,3 +262,79 @@ def _diff_lines(ctx: Context, document: Document | None) -> list[str]:
     if lines and not text.endswith("\n"):
         lines[-1] += "\n\\ No newline at end of file"
     return lines
+
+
+def nearest(text: str, wanted: str) -> str:
+    lines, sought = split_lines(text), split_lines(wanted.strip("\n"))
+    if sought and all(re.match(r" *\d+\t", line) for line in sought):
+        return "Leave out the line numbers that `read` adds."
+    start = _best_start([_gist(line) for line in lines], [_gist(line) for line in sought])
+    if start is None:
+        return "Nothing in the file is close. Read it again."
+    window = lines[start : start + len(sought)]
+    if len(sought) == 1:
+        return _report(window, start, 0, sought[0])
+    for index, (have, want) in enumerate(zip(window, sought, strict=False)):
+        # The text may begin and end in the middle of a line.
+        begins = index == 0 and have.endswith(want)
+        ends = index == len(sought) - 1 and have.startswith(want)
+        if not (have == want or begins or ends):
+            return _report(window, start, index, want)
+    return _report(window, start, 0, None)
+
+
+def _gist(line: str) -> str:
+    return "".join(line.split()).lower()
+
+
+def _best_start(lines: list[str], sought: list[str]) -> int | None:
+    """Each line that both sides have votes for the place where the text would begin."""
+    places: dict[str, list[int]] = {line: [] for line in sought if line}
+    for number, line in enumerate(lines):
+        if line in places and len(places[line]) < 50:
+            places[line].append(number)
+    votes: Counter[int] = Counter()
+    for index, line in enumerate(sought[:200]):
+        for number in places.get(line, ()):
+            votes[max(0, number - index)] += len(line)
+    longest = max(sought, key=len, default="")
+    if votes and votes.most_common(1)[0][1] * 3 >= len(longest):
+        return votes.most_common(1)[0][0]
+    similar = _similar(lines, longest[:_WIDTH]) if longest else None
+    return None if similar is None else max(0, similar - sought.index(longest))
+
+
+def _similar(lines: list[str], sought: str) -> int | None:
+    for number, line in enumerate(lines):
+        if sought in line:
+            return number
+    pieces = {sought[at : at + 3] for at in range(0, len(sought), 2 + len(sought) // 16)}
+    heads = [line[:_WIDTH] for line in lines]
+    likely = sorted(set(heads), key=lambda line: (-sum(p in line for p in pieces), line))[:20]
+    close = get_close_matches(sought, likely, 1, 0.5)
+    return heads.index(close[0]) if close else None
+
+
+def _report(window: list[str], start: int, index: int, want: str | None) -> str:
+    first = max(0, index - _SHOWN // 2)
+    report = ["The nearest text:"]
+    for number, line in enumerate(window[first : first + _SHOWN], start + first + 1):
+        report.append(f"{number}\t{line[:_WIDTH]}")
+    if want is None:
+        return "\n".join([*report, "It differs in the line breaks before or after it."])
+    have = window[index]
+    if len(have) > _WIDTH or len(want) > _WIDTH:
+        same = SequenceMatcher(None, have[:100_000], want[:2000]).find_longest_match()
+        skip = max(0, same.size - _WIDTH // 2)
+        have, want = have[same.a + skip :], want[same.b + skip :]
+    report += [
+        f"Line {start + index + 1} differs:",
+        f"  file:  {_visible(have[:_WIDTH], want)}",
+        f"  yours: {_visible(want[:_WIDTH], have)}",
+    ]
+    return "\n".join(report)
+
+
+def _visible(line: str, other: str) -> str:
+    """Quoted, with escapes for white space and for characters that may only look alike."""
+    return repr(line) if set(line) <= set(other) else ascii(line)

@@ -1,6 +1,7 @@
 """Unified diffs in bounded time."""
 
 from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
 
 _MATCHED = 2000  # lines; difflib's time grows with the square, or worse
 
@@ -39,8 +40,6 @@ def shared_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
 
 
 def _differences(old: Sequence[str], new: Sequence[str]) -> Iterator[Stretch]:
-    from difflib import SequenceMatcher
-
     head, tail = shared_ends(old, new)
     end, new_end = len(old) - tail, len(new) - tail
     if max(end, new_end) - head <= _MATCHED:

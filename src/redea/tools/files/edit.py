@@ -9,9 +9,17 @@ from redea.sandbox.contract import PathInfo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
-from redea.tools.files.change import LARGEST, Change, look_to_change, open_text, propose, reconcile
+from redea.tools.files.change import (
+    LARGEST,
+    Change,
+    Hidden,
+    look_to_change,
+    nearest,
+    open_text,
+    propose,
+    reconcile,
+)
 from redea.tools.files.diff import shared_ends
-from redea.tools.files.hidden import Hidden
 from redea.tools.files.paths import short
 from redea.tools.files.text import decode, plain
 from redea.tools.files.write import overwrite
@@ -49,8 +57,6 @@ async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> C
     found = _occurrences(text, old, hidden, overlapping=not arguments.all)
     starts = list(islice(found, _MOST + 1 if arguments.all else 11))
     if not starts:
-        from redea.tools.files.nearest import nearest
-
         hint = nearest(ctx.redactor.text(text), plain(arguments.old))
         raise Refused(f"`old` is not in {name}. {hint}")
     where = _lines(text, starts)

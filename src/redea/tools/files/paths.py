@@ -1,6 +1,7 @@
 """Paths as the model writes them, and as it is shown them."""
 
 import posixpath
+from difflib import get_close_matches
 
 from redea.sandbox.contract import PathInfo
 from redea.tools.contract import Context, Refused
@@ -29,8 +30,6 @@ async def look_again(ctx: Context, path: str, limit: int = 0) -> PathInfo:
 
 
 async def missing(ctx: Context, path: str) -> Refused:
-    from difflib import get_close_matches
-
     folder, name = posixpath.split(path)
     names = (await ctx.sandbox.look(folder)).names if ctx.readable(folder) else ()
     near = [short(ctx, posixpath.join(folder, n)) for n in get_close_matches(name, names, 3, 0.7)]

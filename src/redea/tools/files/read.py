@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.errors import RedeaError
+from redea.policy.redaction import LONGEST_KEY, LONGEST_TOKEN
 from redea.sandbox.contract import PathInfo
 from redea.session.facts import Fact, Seen, Shown
 from redea.session.messages import ToolSpec
@@ -14,11 +15,14 @@ from redea.tools import images
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.files.diff import unified
-from redea.tools.files.excerpt import WHOLE, Excerpt, excerpt
 from redea.tools.files.paths import absolute, look_again, missing, short
+from redea.tools.files.text import SNIFFED, Encoding, decode, legible, sniff, split_lines
 
-_NOTES = 320  # bytes of the budget that are kept for what is said about a page
+_NOTE_BYTES = 320  # bytes of the budget that are kept for what is said about a page
 _WORTH_A_REFERENCE = 200
+
+WHOLE = 2 << 20  # a larger file is fetched a piece at a time
+_LOOK_BACK = (400, 100, 25, 0)  # lines; fewer are tried where they are too long to fetch
 
 
 class ReadArguments(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,12 +31,58 @@ class ReadArguments(Struct, frozen=True, forbid_unknown_fields=True):
     limit: int | None = None
 
 
+class Excerpt(Struct, frozen=True):
+    lines: list[str]
+    total: int | None  # the number of lines in the file, if its end was seen
+    encoding: Encoding
+
+
 async def plan(ctx: Context, arguments: ReadArguments) -> Action:
     if min(arguments.offset or 0, arguments.limit or 0) < 0:
         raise Refused("`offset` is a line number, from 1, and `limit` a number of lines.")
     path = await ctx.sandbox.resolve(absolute(ctx, arguments.path))
     first = min(arguments.offset or 1, 1 << 48)
     return Action(partial(_read, ctx, path, first, arguments.limit or None), reads=(path,))
+
+
+READ = Tool(
+    ToolSpec(
+        "read",
+        "Read a file (numbered lines), image or folder. `offset` is the first line.",
+        schema_of(ReadArguments),
+    ),
+    ReadArguments,
+    plan,
+    effect="read",
+    kind="read",
+    title_from=("path",),
+    confined=True,
+)
+
+
+async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excerpt | None:
+    """Lines from `first` on: more than `size` bytes, unless the file ends. None if it is binary."""
+    if entry.data is not None:
+        if (document := decode(entry.data)) is None:
+            return None
+        lines = split_lines(ctx.redactor.text(document.text))
+        return Excerpt(lines[first - 1 :], len(lines), document.encoding)
+    if (encoding := _sniff_cut(await ctx.sandbox.lines(entry.path, 1, SNIFFED))) is None:
+        return None
+    # Only the lines before them can tell that these are the middle of a private key.
+    for start in dict.fromkeys(max(1, first - back) for back in _LOOK_BACK):
+        limit = 4 * (LONGEST_KEY + size + LONGEST_TOKEN)
+        data = await ctx.sandbox.lines(entry.path, start, limit)
+        text, ended = ctx.redactor.text(_piece(data, encoding, start)), len(data) < limit
+        # A secret that the limit cut in two would not be recognised.
+        lines = split_lines(text if ended else text[:-LONGEST_TOKEN])
+        wanted = lines[first - start :]
+        if ended or sum(map(len, wanted)) + len(wanted) > size:
+            break
+    known = ended and (bool(lines) or start == 1)
+    if not ended and len(wanted) > 1:
+        wanted.pop()
+    return Excerpt(wanted, start - 1 + len(lines) if known else None, encoding)
 
 
 async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outcome:
@@ -51,7 +101,7 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
     if not part.lines:
         length = f"only {part.total}" if part.total else f"fewer than {first}"
         raise Refused(f"There is no line {first}: {name} has {length} lines.")
-    page = _fit(part.lines[:limit], first, ctx.budget - _NOTES)
+    page = _fit(part.lines[:limit], first, ctx.budget - _NOTE_BYTES)
     last = first + len(page) - 1
     notes = _notes(part, first, last)
     if recalled := await _recall(ctx, path, page, first, ends=last == part.total):
@@ -129,22 +179,22 @@ def _listing(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> st
     title = f"{short(ctx, entry.path)} is a folder"
     if not entry.names:
         return f"{title}, and empty."
-    names = _fit(list(entry.names[first - 1 :][:limit]), first, ctx.budget - _NOTES)
+    names = _fit(list(entry.names[first - 1 :][:limit]), first, ctx.budget - _NOTE_BYTES)
     after = first + len(names)
     more = [f"[Go on with offset={after}.]"] if after <= len(entry.names) else []
     return "\n".join([f"{title}:", *names, *more])
 
 
-READ = Tool(
-    ToolSpec(
-        "read",
-        "Read a file (numbered lines), image or folder. `offset` is the first line.",
-        schema_of(ReadArguments),
-    ),
-    ReadArguments,
-    plan,
-    effect="read",
-    kind="read",
-    title_from=("path",),
-    confined=True,
-)
+def _sniff_cut(data: bytes) -> Encoding | None:
+    """Half a character at the end must not count against UTF-8."""
+    return sniff(data[:-3] + data[-3:].rstrip(bytes(range(128, 256))))
+
+
+def _piece(data: bytes, encoding: Encoding, start: int) -> str:
+    if start == 1:
+        data = data.removeprefix(encoding.bom)
+    elif encoding.wide:  # the sandbox cuts after the byte 0x0A, which may not end the character
+        data = data[len("\n".encode(encoding.name).partition(b"\n")[2]) :]
+    if encoding == Encoding():  # a file that began as ASCII may turn out to be something else
+        encoding = _sniff_cut(data) or encoding
+    return legible(data.decode(encoding.name, "replace"))

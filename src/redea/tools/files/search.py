@@ -13,12 +13,12 @@ from redea.sandbox.contract import FileError, SearchHit, SearchQuery
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Tool
-from redea.tools.files.excerpt import WHOLE, excerpt
 from redea.tools.files.paths import absolute, short
+from redea.tools.files.read import WHOLE, excerpt
 from redea.tools.files.text import plain
 
 _WIDTH = 300
-_NOTES = 120
+_NOTE_BYTES = 120
 _LIKE_A_KEY = r"[A-Za-z0-9+/]{60}|^\W{0,16}(?:[A-Za-z0-9+/=]{4}){2,}(?:\\n)?\W{0,4}$"
 
 
@@ -41,7 +41,7 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
     if not found.hits and (apart := normalize("NFD", query.pattern)) != query.pattern:
         with suppress(FileError):
             found = await ctx.sandbox.search(replace(query, pattern=apart))
-    lines, room, more = [], ctx.budget - _NOTES, found.more
+    lines, room, more = [], ctx.budget - _NOTE_BYTES, found.more
     for path, hits in groupby(found.hits, lambda hit: hit.path):
         # The path that was asked for has been judged already, perhaps by a person.
         if path != query.path and not ctx.readable(path):

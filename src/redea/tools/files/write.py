@@ -6,8 +6,14 @@ from redea.sandbox.contract import PathInfo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
-from redea.tools.files.change import Change, check_current, look_to_change, propose, reconcile
-from redea.tools.files.hidden import Hidden
+from redea.tools.files.change import (
+    Change,
+    Hidden,
+    check_current,
+    look_to_change,
+    propose,
+    reconcile,
+)
 from redea.tools.files.paths import short
 from redea.tools.files.text import Document, decode, plain, split_lines
 

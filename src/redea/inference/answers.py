@@ -1,7 +1,7 @@
-"""What "call this tool" and "fit this schema" need where a model has no native means.
+"""Forcing a tool call and checking an answer against a schema, for models with no native way to.
 
-A request carries a `Demand`, which each codec sends only if the profile says that it works. The
-Directors that make these demands check the reply and retry, with the words from here.
+A request carries `Constraints`, which a codec sends only if the profile says that they work. The
+Directors that ask for them therefore check each reply, and retry with the messages from here.
 """
 
 import json
@@ -17,7 +17,7 @@ _PROBLEM_LENGTH = 300
 _FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)\n```[ \t]*$", re.S | re.M)
 
 
-def order_to_call(tool: str, profile: Profile) -> str | None:
+def instruction_to_call(tool: str, profile: Profile) -> str | None:
     """None if a flag or a grammar will see to it."""
     means = profile.force_tool if profile.tool_protocol == "native" else profile.grammar
     return None if means == "yes" else f"Call the tool `{tool}` now."
@@ -39,7 +39,7 @@ def check_schema(schema: Json) -> None:
         raise UsageError(f"The schema is invalid at {error.json_path}: {error.message}.") from None
 
 
-def misfit(text: str, schema: Json) -> str | None:
+def schema_mismatch(text: str, schema: Json) -> str | None:
     from referencing.exceptions import Unresolvable
 
     try:

@@ -1,12 +1,19 @@
-"""A session's language servers: which to start, and how long to wait for them."""
+"""What the model is told about the problems that its change introduced."""
 
+import ast
 import asyncio
 import contextlib
+import json
 import posixpath
+import re
+import sys
 import time
+import tomllib
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from xml.parsers import expat
 
 import msgspec
 
@@ -14,16 +21,18 @@ from redea.errors import RedeaError
 from redea.policy.settings import MODE
 from redea.sandbox.contract import Command, Sandbox
 from redea.settings.declare import Settings
-from redea.tools.diagnostics.server import Server
-from redea.tools.diagnostics.syntax import Problem
-from redea.tools.diagnostics.wire import Declined
+from redea.tools.contract import Context
+from redea.tools.lsp import Declined, Problem, Server
 from redea.tools.settings import DIAGNOSTICS, SERVERS
+
+_MOST = 8
+_WIDTH = 240
 
 PATIENCE = 0.9  # seconds for which a step waits
 _DEADLINE = 60  # seconds for one check, after which its server is stopped
 _BACKLOG = 16
 _STARTS = 2
-_LARGEST = 1 << 20
+_MAX_SERVER_CHARACTERS = 1 << 20
 _LISTING = 50_000
 
 _PYTHON = ("ty server", "basedpyright-langserver --stdio", "pyright-langserver --stdio", "pylsp")
@@ -42,6 +51,11 @@ _KNOWN: dict[str, tuple[str, Sequence[str]]] = {
     "rb": ("ruby", ()),
 }
 
+_MAX_PARSED_CHARACTERS = (
+    400_000  # characters; a syntax tree takes a hundred times the memory of its source
+)
+_JSON_WITH_COMMENTS = r"(^|/)(\.vscode|\.devcontainer|\.zed)/|(^|/)([tj]sconfig|\.)[^/]*$"
+
 
 class Revision(NamedTuple):
     path: str
@@ -53,6 +67,33 @@ class Finding(NamedTuple):
     path: str
     problems: list[Problem]
     late: bool = False  # it is about an earlier step
+
+
+async def report(
+    ctx: Context, revisions: Sequence[Revision], name: Callable[[str], str]
+) -> list[str]:
+    findings, sound = [], []
+    for revision in revisions:
+        path, before, after = revision
+        if after is not None and (problem := introduced(path, before, after)):
+            findings.append(Finding(path, [problem._replace(message=f"syntax: {problem.message}")]))
+        else:
+            sound.append(revision)
+    try:
+        findings += await ctx.service(Servers).check(sound)
+    except RedeaError as error:  # the change itself has been made, and must be reported as made
+        return [f"(The change could not be checked: {error})"]
+    lines = []
+    for late, title in ((False, "New problems:"), (True, "An earlier change had these problems:")):
+        found = [
+            f"{name(finding.path)}:{line}: {' '.join(ctx.redactor.text(message).split())[:_WIDTH]}"
+            for finding in findings
+            if finding.late == late
+            for line, message in finding.problems
+        ]
+        more = [f"and {len(found) - _MOST} more"] if len(found) > _MOST else []
+        lines += [title, *found[:_MOST], *more] if found else []
+    return lines
 
 
 class Servers:
@@ -86,7 +127,7 @@ class Servers:
     async def _script(self, revision: Revision) -> str | None:
         extension = _extension(revision.path)
         size = max(len(revision.before or ""), len(revision.after or ""))
-        if not self._settings[DIAGNOSTICS] or size > _LARGEST:
+        if not self._settings[DIAGNOSTICS] or size > _MAX_SERVER_CHARACTERS:
             return None
         if (script := self._settings[SERVERS].get(extension)) is None:
             commands = _KNOWN.get(extension, ("", ()))[1]
@@ -167,3 +208,102 @@ async def _changed_within(sandbox: Sandbox, seconds: float) -> list[str] | None:
 
 def _extension(path: str) -> str:
     return posixpath.splitext(path)[1][1:].lower()
+
+
+def introduced(path: str, before: str | None, after: str) -> Problem | None:
+    """The first syntax error of the new text, unless the old text had the same."""
+    problem = check(path, after)
+    if problem and before is not None:
+        earlier = check(path, before)
+        if earlier and _gist(earlier) == _gist(problem):
+            return None
+    return problem
+
+
+def check(path: str, text: str) -> Problem | None:
+    checker = _CHECKERS.get(posixpath.splitext(path)[1].lower())
+    if checker is _json and re.search(_JSON_WITH_COMMENTS, path):
+        text = _without_comments(text)
+    if checker is None or not text.strip() or len(text) > _MAX_PARSED_CHARACTERS:
+        return None
+    try:
+        return checker(text)
+    except (RecursionError, MemoryError, ValueError):  # too deep, or a number too long, to tell
+        return None
+
+
+def _gist(problem: Problem) -> str:
+    return re.sub(r"\d+", "", problem.message)
+
+
+def _python(text: str) -> Problem | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ast.parse(text)
+    except SyntaxError as error:
+        # The project may be written for a later Python than the one that redea runs on.
+        version = "{}.{}".format(*sys.version_info)
+        return Problem(error.lineno or 1, f"{error.msg} (as Python {version})")
+    return None
+
+
+def _json(text: str) -> Problem | None:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return Problem(error.lineno, f"{error.msg} (column {error.colno})")
+    return None
+
+
+def _without_comments(text: str) -> str:
+    def blank(found: re.Match[str]) -> str:
+        return found[1] or re.sub(r"[^\n]", " ", found[0])
+
+    string = r'("(?:[^"\\\n]|\\.)*+"?)'
+    text = re.sub(string + r"|//.*|/\*[\s\S]*?(?:\*/|\Z)", blank, text)
+    return re.sub(string + r"|,(?=\s*+[\]}])", blank, text)
+
+
+def _toml(text: str) -> Problem | None:
+    try:
+        tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        message, _, place = str(error).rpartition(" (at ")
+        line = re.match(r"line (\d+)", place)
+        return Problem(int(line[1]) if line else text.rstrip().count("\n") + 1, message)
+    return None
+
+
+def _yaml(text: str) -> Problem | None:
+    if re.search(r"(?<!\$)\{\{|\{%|<%", text):  # a template, which is YAML only once rendered
+        return None
+    import yaml
+
+    try:
+        for _ in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            pass
+    except yaml.MarkedYAMLError as error:
+        return Problem(error.problem_mark.line + 1 if error.problem_mark else 1, str(error.problem))
+    except yaml.YAMLError as error:
+        return Problem(1, str(error).partition("\n")[0])
+    return None
+
+
+def _xml(text: str) -> Problem | None:
+    parser = expat.ParserCreate()
+    parser.DefaultHandler = lambda data: None  # which also turns off the expansion of entities
+    try:
+        parser.Parse(text, True)
+    except expat.ExpatError as error:
+        return Problem(error.lineno, expat.errors.messages[error.code])
+    return None
+
+
+_CHECKERS: dict[str, Callable[[str], Problem | None]] = {
+    **dict.fromkeys([".py", ".pyi"], _python),
+    **dict.fromkeys([".json", ".ipynb"], _json),
+    **dict.fromkeys([".yaml", ".yml"], _yaml),
+    **dict.fromkeys([".xml", ".svg", ".csproj"], _xml),
+    ".jsonc": lambda text: _json(_without_comments(text)),
+    ".toml": _toml,
+}

@@ -1,0 +1,263 @@
+"""What reading a call yields, in either syntax."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from redea.inference.text.schemas import Schemas, dumps, parameters
+from redea.session.messages import Call, Json
+
+NAME = r"[\w.:-]{1,128}"
+UNNAMED = "unknown"
+CUT_OFF = "The reply reached the output limit inside this call. Do the work in smaller calls."
+
+_NAME_KEYS = ("name", "tool", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_TOKEN = re.compile(rf'{_STRING}|[{{}}\[\]"]|```', re.S)
+_REPAIRABLE = re.compile(rf"{_STRING}|,(?=\s*[}}\]])|\b(?:True|False|None)\b", re.S)
+_REPAIRS = {",": " ", "True": "true", "False": "false", "None": "null"}
+_ESCAPE = re.compile(r'\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|(\'))?')
+_NAMES = re.compile(rf"""["'](?:{"|".join(_NAME_KEYS)})["']\s*:\s*["']({NAME})["']""")
+_HAS_ARGUMENTS = re.compile(rf"""["'](?:{"|".join(_ARGUMENT_KEYS)})["']\s*:""")
+_SHAPE = 'Write {"name": "TOOL", "arguments": {...}}.'
+
+_NAMED = rf"""(?:\s+name)?\s*=\s*["']?({NAME})["']?\s*"""
+_XML_OPEN = re.compile(rf"<(?:tool|function|invoke){_NAMED}(/?)>")
+_XML_CLOSE = re.compile(r"\s*</(?:tool|function|invoke)\s*>")
+_ARGUMENT = re.compile(rf"\s*<(?:(parameter|param|arg){_NAMED}|({NAME})\s*)(/?)>")
+_END = re.compile(r"\s*(?:```\s*)?\Z")
+_CDATA = re.compile(r"\s*<!\[CDATA\[(.*)\]\]>\s*", re.S)
+_SPLIT_END = "]]]]><![CDATA[>"  # XML's way to put "]]>" in a CDATA section
+_CALL_TAG = re.compile(rf"{_XML_OPEN.pattern}|(?P<close></(?:tool|function|invoke)\s*>)")
+
+
+@dataclass(frozen=True)
+class ParsedCall:
+    """One call, and the position in the text just after it."""
+
+    name: str
+    end: int
+    arguments: Json | None = None
+    problem: str | None = None
+
+
+def malformed_call(name: str, text: str, problem: str) -> Call:
+    """The call keeps the model's own text, so that the feedback has something to point at."""
+    return Call(id="", name=name, arguments=text, problem=problem)
+
+
+def render_json_call(name: str, arguments: Json) -> str:
+    return f"```json\n{dumps({'name': name, 'arguments': arguments})}\n```"
+
+
+def json_end(text: str, start: int) -> int | None:
+    """Where the object or array that opens at `start` ends, if it does."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        if token[0] in ('"', "```"):  # a string that never ends, or the end of the fence
+            return None
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if depth == 0:
+            return token.end()
+    return None
+
+
+def json_reach(text: str, start: int) -> int:
+    """How far the value at `start` goes, even if it is never closed."""
+    return json_end(text, start) or _end_of_fence(text, start)
+
+
+def read_json_calls(text: str, start: int, schemas: Schemas, cut: bool) -> list[ParsedCall]:
+    """The calls in the JSON value at `start`: none if it is only data."""
+    stop = json_reach(text, start)
+    source = text[start:stop]
+    try:
+        value = json.loads(_REPAIRABLE.sub(_repaired, source), strict=False)
+    except (ValueError, RecursionError) as error:
+        named = _NAMES.search(source)
+        if not named or not (named[1] in schemas or _HAS_ARGUMENTS.search(source)):
+            return []
+        # A stray quote can end the value early, and what follows is still part of the call.
+        stop = _end_of_fence(text, stop)
+        problem = CUT_OFF if cut and stop == len(text) else _explained(error)
+        return [ParsedCall(named[1], stop, problem=problem)]
+    if isinstance(value, dict) and isinstance(value.get("tool_calls"), list):
+        value = value["tool_calls"]
+    calls = [
+        _call_in_json(each, stop, schemas)
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    return [call for call in calls if call] if all(calls) else []
+
+
+def _call_in_json(value: object, end: int, schemas: Schemas) -> ParsedCall | None:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if not isinstance(value, dict) or "description" in value:  # a tool's definition is data
+        return None
+    name = next((value[key] for key in _NAME_KEYS if isinstance(value.get(key), str)), None)
+    key = next((key for key in _ARGUMENT_KEYS if key in value), None)
+    if name is None:
+        return (
+            ParsedCall(UNNAMED, end, problem=f"No tool is named. {_SHAPE}")
+            if _bare(value)
+            else None
+        )
+    shaped = isinstance(value.get("arguments"), dict) and re.fullmatch(NAME, name)
+    if name not in schemas and not shaped:
+        return None
+    if key is None:
+        return _flat(name, value, end, schemas[name])
+    arguments = _decoded(value[key])
+    if not isinstance(arguments, dict):
+        return ParsedCall(name, end, problem=f'"{key}" must be an object. {_SHAPE}')
+    return ParsedCall(name, end, arguments)
+
+
+def _bare(value: Json) -> bool:
+    return list(value) == ["arguments"] and isinstance(value["arguments"], dict)
+
+
+def _flat(name: str, value: Json, end: int, schema: Json) -> ParsedCall | None:
+    """Arguments beside the name make a call only if they are just what the tool takes."""
+    arguments = {key: each for key, each in value.items() if key not in _NAME_KEYS}
+    needed, known = set(schema.get("required") or ()), set(schema.get("properties") or ())
+    fits = needed <= set(arguments) <= known and (arguments or not known)
+    return ParsedCall(name, end, arguments) if fits else None
+
+
+def _decoded(arguments: object) -> object:
+    if not isinstance(arguments, str):
+        return {} if arguments is None else arguments
+    try:
+        return json.loads(arguments, strict=False)
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _repaired(token: re.Match[str]) -> str:
+    """Mend only what has one reading: a last comma, Python's constants, an undefined escape."""
+    if token[0] in _REPAIRS:
+        return _REPAIRS[token[0]]
+    return _ESCAPE.sub(lambda escape: escape[0] if escape[1] else escape[2] or "\\\\", token[0])
+
+
+def _explained(error: Exception) -> str:
+    if not isinstance(error, json.JSONDecodeError):
+        return f"The JSON is nested too deeply, or a number is too long. {_SHAPE}"
+    if not error.doc[error.pos :].strip():
+        return f"The JSON ends before every {{ and [ is closed. {_SHAPE}"
+    near = error.doc[max(0, error.pos - 30) : error.pos + 20].strip()
+    return (
+        f"The JSON is invalid: {error.msg.removesuffix(' at')} near `{near}`. "
+        'Use double quotes, and write \\" for a quote inside a string.'
+    )
+
+
+def _end_of_fence(text: str, start: int) -> int:
+    closing = re.compile(r"^[ \t]*```|</tool_call>", re.M).search(text, start)
+    return closing.start() if closing else len(text)
+
+
+def render_xml_call(name: str, arguments: Json) -> str:
+    given = [(key, value) for key, value in arguments.items() if value is not None]
+    body = "".join(f"<{key}>{_spelled(key, value)}</{key}>" for key, value in given)
+    return f'<tool name="{name}">{body}</tool>'
+
+
+def _spelled(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        return dumps(value).replace("</", "<\\/")
+    marks = (f"<{key}", f"</{key}", "</tool", "</function", "</invoke", "<![CDATA[")
+    if value.startswith("\n") or any(mark in value for mark in marks):
+        return f"<![CDATA[{value.replace(']]>', _SPLIT_END)}]]>"
+    return value
+
+
+def read_xml_call(text: str, start: int, schemas: Schemas, cut: bool) -> ParsedCall:
+    """Read the call that opens at `start`. `cut` says that the text stops at the output limit."""
+    opening = _XML_OPEN.match(text, start)
+    if not opening:
+        return _broken(text, start, UNNAMED, 'A call must begin with <tool name="NAME">.', cut)
+    name, at = opening[1], opening.end()
+    if opening[2]:
+        return ParsedCall(name, at, {})
+    unused = set(parameters(schemas.get(name, {})))
+    arguments: Json = {}
+    while not _XML_OPEN.match(text, at) and (tag := _ARGUMENT.match(text, at)):
+        key, element = tag[2] or tag[3], tag[1] or tag[3]
+        if key in arguments:
+            problem = f"<{key}> is given twice. Give each call a <tool> of its own."
+            return _broken(text, at, name, problem, cut)
+        unused.discard(key)
+        span = (tag.end(), tag.end()) if tag[4] else _closing(text, tag.end(), element, unused)
+        if span is None:
+            return _broken(text, at, name, f"<{element}> is not closed by </{element}>.", cut)
+        arguments[key], at = _unwrapped(key, text[tag.end() : span[0]]), span[1]
+    if closing := _XML_CLOSE.match(text, at):
+        return ParsedCall(name, closing.end(), arguments)
+    if arguments and not cut and _END.match(text, at):
+        return ParsedCall(name, at, arguments)
+    found = text[at : at + 200].strip()[:40]
+    example = next(iter(parameters(schemas.get(name, {}))), "NAME")
+    problem = f"Expected an argument, as in <{example}>...</{example}>, or </tool>"
+    return _broken(text, at, name, f"{problem}, but found {dumps(found)}.", cut)
+
+
+def _closing(text: str, start: int, element: str, unused: set[str]) -> tuple[int, int] | None:
+    """Find the tag that ends a raw value, which may itself hold such tags."""
+    if text.startswith("<![CDATA[", start) and (end := text.find(f"]]></{element}>", start)) > 0:
+        return end + 3, end + len(f"]]></{element}>")
+    depth, first, fitting = 0, None, None
+    tags = re.compile(rf"<(/?){re.escape(element)}(?:[\s=][^<>]*)?>")
+    for tag in tags.finditer(text, start, _before_next_call(text, start)):
+        if not tag[1]:
+            # After a fitting end, this is more likely another argument than a nested tag.
+            if fitting and depth < 0:
+                break
+            depth += 1
+            continue
+        depth -= 1
+        first = first or tag.span()
+        if _may_follow(text, tag.end(), unused):
+            if depth < 0:
+                return tag.span()
+            fitting = fitting or tag.span()
+        elif depth < 0 and _ARGUMENT.match(text, tag.end()):
+            fitting = fitting or tag.span()  # before an argument that the tool does not have
+    return fitting or first
+
+
+def _before_next_call(text: str, start: int) -> int:
+    """A value that was left open must not swallow the calls after it, though it may quote some."""
+    open_calls = 1
+    for tag in _CALL_TAG.finditer(text, start):
+        if open_calls <= 0 and not tag["close"]:
+            return tag.start()
+        open_calls += -1 if tag["close"] else not tag[2]
+    return len(text)
+
+
+def _may_follow(text: str, at: int, unused: set[str]) -> bool:
+    if _XML_CLOSE.match(text, at) or _END.match(text, at):
+        return True
+    tag = _ARGUMENT.match(text, at)
+    return bool(tag and (tag[1] or tag[3] in unused))
+
+
+def _unwrapped(key: str, value: str) -> str:
+    if section := _CDATA.fullmatch(value):
+        return section[1].replace(_SPLIT_END, "]]>")
+    if not value.startswith("\n"):
+        return value
+    # A value on lines of its own: the line breaks around it are layout, but a file keeps its last.
+    return value[1:] if key == "content" else value[1:].removesuffix("\n")
+
+
+def _broken(text: str, at: int, name: str, problem: str, cut: bool) -> ParsedCall:
+    closing = re.compile(r"</(?:tool|function|invoke)\s*>").search(text, at)
+    if closing is None:
+        return ParsedCall(name, len(text), problem=CUT_OFF if cut else problem)
+    return ParsedCall(name, closing.end(), problem=problem)

@@ -1,1 +1,0 @@
-"""The problems that a change to a file introduced."""

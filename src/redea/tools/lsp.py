@@ -1,0 +1,268 @@
+"""Asks one language server what errors a new version of a file has that the old one had not."""
+
+import asyncio
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from redea.errors import RedeaError
+from redea.sandbox.contract import Command, Process, Sandbox
+
+_ERROR = 1
+_CREATED, _CHANGED, _DELETED = 1, 2, 3
+_SETTLE = 0.15  # seconds of silence after which a server that pushes is taken to have finished
+_SILENT = 5.0  # some push nothing if nothing changed
+_CAPABILITIES = {
+    "textDocument": {"diagnostic": {}, "publishDiagnostics": {"versionSupport": True}},
+    "workspace": {"configuration": True},
+}
+
+_MAX_MESSAGE_BYTES = 8 << 20
+
+
+class Problem(NamedTuple):
+    line: int  # from 1
+    message: str
+
+
+class ServerFailed(RedeaError):
+    pass
+
+
+class Declined(RedeaError):
+    """The server answered a request with an error, and is still there."""
+
+
+class Server:
+    def __init__(self) -> None:
+        self._connection = Connection(self._notice)
+        self._pulls = False
+        self._uri, self._version = "", 0
+        self._pushed: list[Problem] = []
+        self._news = asyncio.Event()
+
+    async def start(self, sandbox: Sandbox, script: str, workspace: str) -> None:
+        await self._connection.open(sandbox, script, workspace)
+        root = _uri(workspace)
+        greeting = {
+            "processId": None,
+            "rootUri": root,
+            "workspaceFolders": [{"uri": root, "name": "workspace"}],
+            "capabilities": _CAPABILITIES,
+        }
+        reply = await self._connection.request("initialize", greeting)
+        offers = msgspec.convert(reply, dict[str, Any]).get("capabilities")
+        self._pulls = isinstance(offers, dict) and offers.get("diagnosticProvider") is not None
+        await self._connection.notify("initialized", {})
+
+    async def introduced(self, path: str, language: str, before: str, after: str) -> list[Problem]:
+        self._uri, self._pushed = _uri(path), []
+        document = {"uri": self._uri}
+        try:
+            opened = {**self._next_version(), "languageId": language, "text": before or after}
+            await self._connection.notify("textDocument/didOpen", {"textDocument": opened})
+            if not before:
+                return await self._errors()
+            old = await self._errors()
+            change = {"textDocument": self._next_version(), "contentChanges": [{"text": after}]}
+            await self._connection.notify("textDocument/didChange", change)
+            return _beyond(await self._errors(), after, old, before)
+        finally:
+            # While a file is open the server ignores the disk, where a command may change it.
+            await self._connection.notify("textDocument/didClose", {"textDocument": document})
+
+    async def changed(self, paths: Sequence[str], *, removed: bool = False) -> None:
+        kinds = (_DELETED,) if removed else (_CREATED, _CHANGED)
+        changes = [{"uri": _uri(path), "type": kind} for path in paths for kind in kinds]
+        await self._connection.notify("workspace/didChangeWatchedFiles", {"changes": changes})
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    def _next_version(self) -> dict[str, object]:
+        self._version += 1
+        self._news.clear()
+        return {"uri": self._uri, "version": self._version}
+
+    async def _errors(self) -> list[Problem]:
+        if self._pulls:
+            asked = {"textDocument": {"uri": self._uri}}
+            reply = await self._connection.request("textDocument/diagnostic", asked)
+            return msgspec.convert(reply or {}, _Report).errors()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), _SILENT)
+            while True:
+                self._news.clear()
+                await asyncio.wait_for(self._news.wait(), _SETTLE)
+        return self._pushed
+
+    def _notice(self, method: str, params: object) -> None:
+        if method == "textDocument/publishDiagnostics":
+            report = msgspec.convert(params, _Report)
+            if unquote(report.uri) == unquote(self._uri) and report.version in (
+                None,
+                self._version,
+            ):
+                self._pushed = report.errors()
+                self._news.set()
+
+
+class _Position(msgspec.Struct):
+    line: int
+
+
+class _Range(msgspec.Struct):
+    start: _Position
+
+
+class _Diagnostic(msgspec.Struct):
+    range: _Range
+    message: str
+    severity: int | None = None
+
+
+class _Report(msgspec.Struct):
+    uri: str = ""
+    version: int | None = None
+    diagnostics: list[_Diagnostic] = []  # as pushed
+    items: list[_Diagnostic] = []  # as pulled
+
+    def errors(self) -> list[Problem]:
+        found = (one for one in self.diagnostics + self.items if one.severity in (None, _ERROR))
+        return sorted(Problem(one.range.start.line + 1, one.message) for one in found)
+
+
+def _uri(path: str) -> str:
+    return f"file://{quote(path)}"
+
+
+def _beyond(new: list[Problem], after: str, old: list[Problem], before: str) -> list[Problem]:
+    """Lines move, so errors are paired by message: first those whose line still reads the same."""
+    new_lines, old_lines = (dict(enumerate(text.split("\n"), 1)) for text in (after, before))
+    unpaired = Counter((problem.message, old_lines.get(problem.line)) for problem in old)
+    surplus = Counter(problem.message for problem in new)
+    surplus.subtract(problem.message for problem in old)
+    found = []
+    for problem in new:
+        key = (problem.message, new_lines.get(problem.line))
+        unpaired[key] -= 1
+        if unpaired[key] < 0 < surplus[problem.message]:
+            surplus[problem.message] -= 1
+            found.append(problem)
+    return found
+
+
+class _Message(msgspec.Struct):
+    id: int | str | None = None
+    method: str | None = None
+    params: Any = None
+    result: Any = None
+    error: Any = None
+
+
+class Connection:
+    def __init__(self, on_notice: Callable[[str, Any], None]) -> None:
+        self._on_notice = on_notice
+        self._process: Process | None = None
+        self._buffer = bytearray()
+        self._count = 0
+        self._replies: dict[int | str | None, asyncio.Future[_Message]] = {}
+        self._asked: asyncio.Queue[_Message] = asyncio.Queue(100)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._failed = False
+
+    async def open(self, sandbox: Sandbox, script: str, cwd: str) -> None:
+        command = Command(script, cwd, input="pipe", stderr=False)
+        self._process = await sandbox.spawn(command, self._receive)
+        self._tasks = [asyncio.create_task(work) for work in (self._watch(), self._answer())]
+
+    async def request(self, method: str, params: object) -> Any:
+        number = self._count = self._count + 1
+        reply = self._replies[number] = asyncio.get_running_loop().create_future()
+        try:
+            await self._send({"id": number, "method": method, "params": params})
+            message = await reply
+        finally:
+            del self._replies[number]
+        if self._failed:
+            raise ServerFailed("The language server has stopped.")
+        if message.error is not None:
+            raise Declined(method)
+        return message.result
+
+    async def notify(self, method: str, params: object) -> None:
+        await self._send({"method": method, "params": params})
+
+    async def close(self) -> None:
+        self._fail()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if process := self._process:
+            self._process = None
+            await process.kill()
+
+    async def _send(self, message: dict[str, object]) -> None:
+        if self._failed or self._process is None:
+            raise ServerFailed("The language server has stopped.")
+        body = msgspec.json.encode({"jsonrpc": "2.0", **message})
+        await self._process.write(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+
+    async def _receive(self, data: bytes) -> None:
+        if self._failed:
+            return
+        self._buffer += data
+        try:
+            while (body := self._next_body()) is not None:
+                self._dispatch(msgspec.json.decode(body, type=_Message))
+        except (ValueError, RecursionError, msgspec.MsgspecError, asyncio.QueueFull):
+            self._fail()
+
+    def _next_body(self) -> bytes | None:
+        end = self._buffer.find(b"\r\n\r\n", 0, 4096)
+        if end < 0 and len(self._buffer) < 4096:
+            return None
+        length = re.search(rb"(?i)content-length: *(\d{1,9})", self._buffer[: max(end, 0)])
+        if length is None or int(length[1]) > _MAX_MESSAGE_BYTES:
+            raise ValueError("not a frame")
+        stop = end + 4 + int(length[1])
+        if len(self._buffer) < stop:
+            return None
+        body = bytes(self._buffer[end + 4 : stop])
+        del self._buffer[:stop]
+        return body
+
+    def _dispatch(self, message: _Message) -> None:
+        if message.method is None:
+            if (reply := self._replies.get(message.id)) and not reply.done():
+                reply.set_result(message)
+        elif message.id is None:
+            self._on_notice(message.method, message.params)
+        else:
+            # Not answered here: while the sink waits, the server is held back and might not read.
+            self._asked.put_nowait(message)
+
+    async def _answer(self) -> None:
+        while message := await self._asked.get():
+            items = message.params.get("items") if isinstance(message.params, dict) else None
+            defaults = [None] * len(items) if isinstance(items, list) else None
+            await self._send({"id": message.id, "result": defaults})
+
+    async def _watch(self) -> None:
+        try:
+            if self._process:
+                await self._process.exited()
+        finally:
+            self._fail()
+
+    def _fail(self) -> None:
+        self._failed = True
+        self._buffer.clear()
+        for reply in self._replies.values():
+            if not reply.done():
+                reply.set_result(_Message())
