@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from redea.tools.files.diff import unified
+from redea.diff import unified
 
 
 @pytest.mark.parametrize("size", [0, 1, 5, 40, 5000])

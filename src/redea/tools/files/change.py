@@ -9,6 +9,7 @@ from functools import cached_property, partial
 
 from msgspec import Struct
 
+from redea.diff import unified
 from redea.errors import RedeaError
 from redea.policy.redaction import MARK, Redactor
 from redea.sandbox.contract import Command, FileChanged, FileError, PathInfo
@@ -17,7 +18,6 @@ from redea.session.files import digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.diagnostics import Revision, report
-from redea.tools.files.diff import unified
 from redea.tools.files.paths import absolute, missing, short
 from redea.tools.files.text import Document, decode, split_lines
 

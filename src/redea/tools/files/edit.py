@@ -19,7 +19,6 @@ from redea.tools.files.change import (
     propose,
     reconcile,
 )
-from redea.tools.files.diff import shared_ends
 from redea.tools.files.paths import short
 from redea.tools.files.text import decode, plain
 from redea.tools.files.write import overwrite
@@ -69,7 +68,7 @@ async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> C
         raise Refused(f"`old` is in {name} over {_MOST:,} times. Change it with bash.")
     if len(starts) * (len(new) - len(old)) > LARGEST:
         raise Refused(f"{name} would be over {LARGEST >> 20} MB.")
-    head, tail = shared_ends(old, new)  # mere context, whose bytes must not be rewritten
+    head, tail = _shared_ends(old, new)  # mere context, whose bytes must not be rewritten
     middle = new[head : len(new) - tail]
     changes = [(at + head, at + len(old) - tail, middle) for at in starts]
     data = document.encode(document.spliced(changes))
@@ -85,6 +84,14 @@ def _occurrences(text: str, old: str, hidden: Hidden, *, overlapping: bool) -> I
         if whole:
             yield start
         start = text.find(old, start + (len(old) if whole and not overlapping else 1))
+
+
+def _shared_ends(old: str, new: str) -> tuple[int, int]:
+    """Count the characters that both begin with, and then those that both end with."""
+    most = min(len(old), len(new))
+    head = next((at for at in range(most) if old[at] != new[at]), most)
+    tail = next((at for at in range(most - head) if old[~at] != new[~at]), most - head)
+    return head, tail
 
 
 def _lines(text: str, starts: list[int]) -> str:

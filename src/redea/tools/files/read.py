@@ -6,6 +6,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from redea.diff import unified
 from redea.errors import RedeaError
 from redea.policy.redaction import LONGEST_KEY, LONGEST_TOKEN
 from redea.sandbox.contract import PathInfo
@@ -14,7 +15,6 @@ from redea.session.messages import ToolSpec
 from redea.tools import images
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
-from redea.tools.files.diff import unified
 from redea.tools.files.paths import absolute, look_again, missing, short
 from redea.tools.files.text import SNIFFED, Encoding, decode, legible, sniff, split_lines
 
