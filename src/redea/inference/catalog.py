@@ -10,7 +10,7 @@ import msgspec
 
 from redea.errors import UsageError
 from redea.inference.profile import Effort, Price, Profile
-from redea.inference.rules import DATA, Provider, Table, bundled, suggestion
+from redea.inference.rules import DATA, Provider, RuleTable, bundled, suggestion
 from redea.inference.settings import (
     BASE_URL,
     EFFORT,
@@ -137,13 +137,13 @@ def find_price(profile: Profile, settings: Settings) -> tuple[Price, str] | None
     return (current[-1], PRICE_SOURCE) if current else None
 
 
-def _table(settings: Settings) -> Table:
+def _table(settings: Settings) -> RuleTable:
     if not settings[PROVIDERS] and not settings[RULES]:
         return bundled()
     return bundled().extended("your settings", settings[PROVIDERS], settings[RULES], by_user=True)
 
 
-def _own(table: Table, provider: str) -> Json:
+def _own(table: RuleTable, provider: str) -> Json:
     """What the provider's own tables say. The user's comes last."""
     rules = (r for r in table.rules if r.provider == provider and not r.model and not r.api)
     return {field: value for rule in rules for field, value in rule.values.items()}
@@ -183,7 +183,7 @@ def _find(name: str, settings: Settings, environ: Environ) -> Found:
     return found
 
 
-def _split(name: str, table: Table) -> tuple[str, str]:
+def _split(name: str, table: RuleTable) -> tuple[str, str]:
     host, _, model = name.strip().partition("/")
     if host not in table.providers:
         raise UsageError(
@@ -195,7 +195,7 @@ def _split(name: str, table: Table) -> tuple[str, str]:
     return host, model
 
 
-def _guess(name: str, table: Table) -> str:
+def _guess(name: str, table: RuleTable) -> str:
     host, slash, _ = name.partition("/")
     if not slash:  # most likely a model without its provider
         for provider, entry in table.providers.items():

@@ -1,9 +1,8 @@
 """The table of providers and quirks: reading it, and finding which rules decide for a model."""
 
 import json
-import marshal
-import os
 import re
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -15,11 +14,8 @@ from typing import Any, NamedTuple, get_args
 import msgspec
 
 from redea.errors import UsageError
-from redea.inference import profile
 from redea.inference.profile import Api, Profile
-from redea.memo import memoized
 from redea.session.messages import Json
-from redea.settings.layers import parse_toml
 
 DATA = Path(__file__).parent / "data"
 APIS = get_args(Api)
@@ -75,7 +71,7 @@ def _matches(pattern: str, model: str) -> bool:
     return any(name.startswith(start) and fnmatchcase(name, literal) for name in names)
 
 
-class Table:
+class RuleTable:
     def __init__(self, providers: Mapping[str, Provider], rules: Sequence[Rule]) -> None:
         self.providers, self.rules = providers, rules
 
@@ -84,7 +80,9 @@ class Table:
         api = self.providers[provider].api
         return _strongest(rule for rule in self.rules if rule.selects(api, provider, model))
 
-    def extended(self, source: str, providers: Json, rules: list[Json], by_user: bool) -> "Table":
+    def extended(
+        self, source: str, providers: Json, rules: list[Json], by_user: bool
+    ) -> "RuleTable":
         known, added = dict(self.providers), []
         for name, entry in providers.items():
             known[name] = _provider(f"{source}, provider {name}", name, entry, known.get(name))
@@ -100,27 +98,18 @@ class Table:
         for group in alike.values():
             if len(group) > 1:
                 _strongest(group)  # raises if they disagree
-        return Table(known, [*self.rules, *added])
+        return RuleTable(known, [*self.rules, *added])
 
 
 @cache
-def bundled() -> Table:
-    """Reading and checking the TOML takes 15 ms, so the result is kept beside the bytecode."""
-    paths = [DATA / name for name in sorted(os.listdir(DATA)) if name.endswith(".toml")]
-    kept = os.path.join(os.path.dirname(__spec__.cached or __file__), "rules.table")
-    sources = [*map(str, paths), __file__, profile.__file__]
-    providers, rules = marshal.loads(memoized(kept, sources, lambda: _packed(paths)))
-    return Table({n: Provider(*row) for n, row in providers.items()}, list(map(Rule._make, rules)))
-
-
-def _packed(paths: Iterable[Path]) -> bytes:
-    table = Table({}, [])
-    for path in paths:
-        document = parse_toml(path.read_text("utf-8"))
+def bundled() -> RuleTable:
+    """Return the table that ships with redea."""
+    table = RuleTable({}, [])
+    for path in sorted(DATA.glob("*.toml")):
+        document = tomllib.loads(path.read_text("utf-8"))
         providers, rules = document.get("providers", {}), document.get("rules", [])
         table = table.extended(path.name, providers, rules, by_user=False)
-    rows = {name: msgspec.structs.astuple(provider) for name, provider in table.providers.items()}
-    return marshal.dumps((rows, list(map(tuple, table.rules))))
+    return table
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
