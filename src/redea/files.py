@@ -1,17 +1,48 @@
-"""Small text files, such as settings, which anyone may have written."""
+"""Turns bytes into text, and reads and writes small files such as settings.
 
-import codecs
+Every file, argument and piped prompt is decoded through `encoding_of`. A command's output is not:
+it is always UTF-8.
+"""
+
 import os
 import stat
 from pathlib import Path
 
 from redea.errors import RedeaError, UsageError
 
-_SETTINGS = 1 << 20
+_MAX_SETTINGS_BYTES = 1 << 20
+# Each of these can be taken for plain ASCII's encoding, and would then misread it: the first three
+# give escape bytes a meaning, and the last reads a backslash as a yen sign. cp932 covers Shift-JIS.
+_NEVER_GUESSED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004")
+
+
+def encoding_of(data: bytes) -> str | None:
+    """Return the name of the codec that the data is in, or None if it does not look like text."""
+    import chardet  # heavy: with its models, 85 ms and 30 MB
+
+    return chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO,
+        exclude_encodings=_NEVER_GUESSED,
+        max_bytes=len(data) + 1,
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
+
+
+def decode(data: bytes) -> str:
+    """Return the data as text, without a byte order mark and with LF for every line ending."""
+    if not data:
+        return ""
+    text = data.decode(encoding_of(data) or "utf-8", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_regular(path: str | os.PathLike[str], limit: int) -> bytes | None:
-    """Up to `limit` bytes, or None unless it is a regular file. A pipe never blocks this."""
+    """Return up to `limit` bytes of a file, or None if it is missing or not a regular file.
+
+    A named pipe at the path does not block this.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError):
@@ -25,32 +56,19 @@ def read_regular(path: str | os.PathLike[str], limit: int) -> bytes | None:
         os.close(descriptor)
 
 
-def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", errors="replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        text = data.decode("utf-8-sig", errors="replace")
-        # UTF-8 with a flaw has more good characters than bad ones. A legacy encoding has none.
-        bad = text.count("\ufffd")
-        if bad and bad * 2 > len(text) - len(text.encode("ascii", "ignore")):
-            text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def read_settings_file(path: Path) -> bytes | None:
+    """Return a file's bytes, or None if there is none. Raises if it is unreadable or too large."""
     try:
-        data = read_regular(path, _SETTINGS + 1)
+        data = read_regular(path, _MAX_SETTINGS_BYTES + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Correct or remove it.") from None
-    if data and len(data) > _SETTINGS:
+    if data and len(data) > _MAX_SETTINGS_BYTES:
         raise UsageError(f"{path} is over the limit of 1 MB. Shorten or remove it.")
     return data
 
 
 def write_settings_file(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Whole or not at all, and durably."""
+    """Replace a file atomically and sync it to disk, making its folder if needed."""
     fresh = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

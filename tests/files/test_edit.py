@@ -24,7 +24,7 @@ EDITS = [
     (b"1\r\nb\nc\r\n2\r\n", "1\nb\nc\n2", "x\nb\nc\ny", b"x\r\nb\nc\r\ny\r\n"),
     (b"\xef\xbb\xbfa\n", "a", "é", b"\xef\xbb\xbf\xc3\xa9\n"),
     (b"caf\xe9 \x81\n", "café", "thé €", b"th\xe9 \x80 \x81\n"),
-    (b"\xc3\xa9\xc3\xa9 \xff a\n", "é \ufffd a", "e \ufffd b", b"\xc3\xa9e \xff b\n"),
+    (b"\xc3\xa9\xc3\xa9 a \xc3", "é a \ufffd", "e b \ufffd", b"\xc3\xa9e b \xc3"),
     (b"# coding: koi8-r\n\xc4\xc1\n", "да", "нет", b"# coding: koi8-r\n\xce\xc5\xd4\n"),
     ("a\r\nb\r\n".encode("utf-16"), "b", "b\n😀", "a\r\nb\r\n😀\r\n".encode("utf-16")),
     ("one\ntwo\n".encode("utf-16-be"), "two", "2", "one\n2\n".encode("utf-16-be")),
@@ -69,9 +69,9 @@ async def test_overwriting_keeps_the_encoding_and_line_ends(desk, bom, encoding)
 
 
 async def test_a_character_that_the_encoding_lacks_is_refused(desk):
-    path = desk.put("f", b"caf\xe9\n")
+    path = desk.put("f", b"caf\xe9 cr\xe8me\n")
     assert "cp1252" in await desk.refused(EDIT, path="f", old="caf", new="😀")
-    assert path.read_bytes() == b"caf\xe9\n"
+    assert path.read_bytes() == b"caf\xe9 cr\xe8me\n"
 
 
 async def test_mode_and_links_survive(desk):

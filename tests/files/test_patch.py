@@ -6,7 +6,7 @@ import pytest
 from redea.tools.contract import Refused
 from redea.tools.files.patch import PATCH, Miss, parse, patched
 from redea.tools.files.read import READ
-from redea.tools.files.text import decode
+from redea.tools.files.text import document_of
 from tests.policy.samples import noise
 
 CLASSES = "class A:\n  def f():\n    pass\nclass B:\n  def f():\n    pass\n"
@@ -17,7 +17,7 @@ def patch(*lines):
 
 
 def applied(data, hunks):
-    return patched(decode(data), parse(patch("*** Update File: f", hunks))[0].hunks)
+    return patched(document_of(data), parse(patch("*** Update File: f", hunks))[0].hunks)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,9 @@ def test_a_damaged_patch_is_refused_or_applied_and_never_crashes(seed):
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(pieces) + text[at + rng.randrange(3) :]
         try:
-            outcomes.add(type(patched(decode("\n".join(before).encode()), parse(text)[0].hunks)))
+            outcomes.add(
+                type(patched(document_of("\n".join(before).encode()), parse(text)[0].hunks))
+            )
         except (Refused, Miss) as error:
             outcomes.add(type(error))
     assert outcomes == {bytes, Refused, Miss}

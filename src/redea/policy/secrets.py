@@ -3,9 +3,10 @@
 Hiding a harmless value does damage too: every `postgres` or `3000` in every output would go.
 """
 
-import codecs
 import re
 from collections.abc import Iterator, Mapping
+
+from redea.files import decode
 
 SHORTEST = 6
 
@@ -76,11 +77,9 @@ def secrets_in_dotenv(data: bytes) -> dict[str, str]:
 
 
 def _decoded(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
-    if "\ufffd" in text:  # a command's output shows such a file one way, and `read` another
-        text += "\n" + data.decode("cp1252", "replace")
-    return re.sub(r"\r\n?", "\n", text)
+    """Return the file as `read` shows it, and then as a command's output does if that differs."""
+    as_output = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", "replace"))
+    return "\n".join(dict.fromkeys([decode(data), as_output]))
 
 
 def _words(name: str) -> str:

@@ -18,10 +18,10 @@ from redea.session.files import digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.diagnostics import Revision, report
-from redea.tools.files.paths import absolute, missing, short
-from redea.tools.files.text import Document, decode, split_lines
+from redea.tools.files.paths import absolute, display_path, not_found
+from redea.tools.files.text import Document, document_of, split_lines
 
-LARGEST = 16 << 20
+MAX_FILE_BYTES = 16 << 20
 _VIEWED_FILES, _VIEWED = 1 << 20, 20_000
 
 _SHOWN = 24
@@ -40,7 +40,7 @@ class Change(Struct, frozen=True, dict=True):
         return Changed(self.old.path, self.old.digest, after)
 
 
-class Hidden:
+class FileSecrets:
     def __init__(self, redactor: Redactor, text: str) -> None:
         self._text = text
         self._spans = redactor.marks(text)
@@ -83,17 +83,17 @@ class Hidden:
 
 
 async def look_to_change(ctx: Context, path: str) -> PathInfo:
-    return await ctx.sandbox.look(absolute(ctx, path), limit=LARGEST)
+    return await ctx.sandbox.look(absolute(ctx, path), limit=MAX_FILE_BYTES)
 
 
 def check_current(ctx: Context, entry: PathInfo) -> None:
-    name = short(ctx, entry.path)
+    name = display_path(ctx, entry.path)
     if entry.kind in ("folder", "other"):
         raise Refused(f"{name} is {'a folder' if entry.kind == 'folder' else 'no regular file'}.")
     if entry.kind == "missing":
         return
     if entry.data is None:
-        raise Refused(f"{name} is over {LARGEST >> 20} MB. Change it with bash.")
+        raise Refused(f"{name} is over {MAX_FILE_BYTES >> 20} MB. Change it with bash.")
     if ctx.seen.get(entry.path, entry.digest) != entry.digest:
         raise _stale(name)
 
@@ -101,9 +101,15 @@ def check_current(ctx: Context, entry: PathInfo) -> None:
 async def open_text(ctx: Context, entry: PathInfo) -> Document:
     check_current(ctx, entry)
     if entry.data is None:
-        raise await missing(ctx, entry.path)
-    if (document := decode(entry.data)) is None:
-        raise Refused(f"{short(ctx, entry.path)} is not a text file. Change it with bash.")
+        raise await not_found(ctx, entry.path)
+    if (document := document_of(entry.data)) is None:
+        raise Refused(f"{display_path(ctx, entry.path)} is not a text file. Change it with bash.")
+    # Some encodings, such as cp932, have two spellings of a character and write only one of them.
+    if document.encode(document.raw) != entry.data:
+        raise Refused(
+            f"{display_path(ctx, entry.path)} cannot be written back as {document.encoding.name} "
+            "without changing other bytes. Change it with bash."
+        )
     return document
 
 
@@ -126,8 +132,10 @@ async def propose(
         # Even a miss tells something about a file, so the rules come first.
         return Action(partial(_refuse, refusal), reads=read, edits=paths)
     for change in changes:
-        if len(change.data or b"") > LARGEST:
-            raise Refused(f"{short(ctx, change.old.path)} would be over {LARGEST >> 20} MB.")
+        if len(change.data or b"") > MAX_FILE_BYTES:
+            raise Refused(
+                f"{display_path(ctx, change.old.path)} would be over {MAX_FILE_BYTES >> 20} MB."
+            )
     files = [[c.fact.path, c.fact.before, c.fact.after] for c in changes]
     return Action(
         partial(_apply, ctx, changes),
@@ -155,17 +163,17 @@ async def reconcile(ctx: Context, intent: Json) -> Outcome | None:
         digest = (await ctx.sandbox.look(fact.path)).digest
         if digest not in (fact.before, fact.after):
             raise RedeaError(
-                f"{short(ctx, fact.path)} is neither as it was before the call nor as the call "
-                "would have left it. Read it to see where it stands."
+                f"{display_path(ctx, fact.path)} is neither as it was before the call nor as "
+                "the call would have left it. Read it to see where it stands."
             )
         if fact.before != fact.after:
             (landed if digest == fact.after else waiting).append(fact)
     if not landed:
         return None
-    done = ", ".join(short(ctx, fact.path) for fact in landed)
+    done = ", ".join(display_path(ctx, fact.path) for fact in landed)
     if not waiting:
         return Outcome(f"Changed {done}.", facts=tuple(landed))
-    rest = ", ".join(short(ctx, fact.path) for fact in waiting)
+    rest = ", ".join(display_path(ctx, fact.path) for fact in waiting)
     text = f"The call was cut short. Changed: {done}. Not changed, so still to do: {rest}."
     return Outcome(text, "error", tuple(landed))
 
@@ -181,7 +189,9 @@ async def _apply(ctx: Context, changes: list[Change]) -> Outcome:
             await _put(ctx, change.fact.path, change.data, change.fact.before)
         except FileError as error:
             stale = isinstance(error, FileChanged)
-            return await _undo(ctx, done, _stale(short(ctx, change.fact.path)) if stale else error)
+            return await _undo(
+                ctx, done, _stale(display_path(ctx, change.fact.path)) if stale else error
+            )
         done.append(change)
         if change.origin:
             await _copy_mode(ctx, change.origin.path, change.fact.path)
@@ -214,12 +224,12 @@ async def _copy_mode(ctx: Context, source: str, target: str) -> None:
 
 async def _problems(ctx: Context, changes: list[Change]) -> list[str]:
     def text(data: bytes | None) -> str | None:
-        return document.text if data is not None and (document := decode(data)) else None
+        return document.text if data is not None and (document := document_of(data)) else None
 
     revisions = [
         Revision(c.old.path, text((c.origin or c.old).data), text(c.data)) for c in changes
     ]
-    return await report(ctx, revisions, partial(short, ctx))
+    return await report(ctx, revisions, partial(display_path, ctx))
 
 
 async def _put(ctx: Context, path: str, data: bytes | None, expect: str | None) -> None:
@@ -236,7 +246,7 @@ async def _undo(ctx: Context, done: list[Change], cause: Exception) -> Outcome:
             await _put(ctx, change.fact.path, change.old.data, change.fact.after)
         except FileError:
             stuck.append(change.fact)
-    names = ", ".join(short(ctx, fact.path) for fact in stuck)
+    names = ", ".join(display_path(ctx, fact.path) for fact in stuck)
     state = f"Already changed, and could not be put back: {names}" if stuck else "Nothing changed."
     return Outcome(f"{cause}\n{state}", "error", tuple(stuck))
 
@@ -247,7 +257,7 @@ def _stale(name: str) -> Refused:
 
 def _preview(ctx: Context, change: Change) -> str:
     name = change.old.path.removeprefix(ctx.workspace.rstrip("/") + "/").lstrip("/")
-    sides = [decode(data or b"") for data in (change.old.data, change.data)]
+    sides = [document_of(data or b"") for data in (change.old.data, change.data)]
     before, after = (_diff_lines(ctx, side) for side in sides)
     header = [
         "--- /dev/null" if change.old.data is None else f"--- a/{name}",

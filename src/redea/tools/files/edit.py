@@ -10,17 +10,17 @@ from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
-    LARGEST,
+    MAX_FILE_BYTES,
     Change,
-    Hidden,
+    FileSecrets,
     look_to_change,
     nearest,
     open_text,
     propose,
     reconcile,
 )
-from redea.tools.files.paths import short
-from redea.tools.files.text import decode, plain
+from redea.tools.files.paths import display_path
+from redea.tools.files.text import document_of, normalized
 from redea.tools.files.write import overwrite
 
 _MOST = 50_000
@@ -46,9 +46,9 @@ async def plan(ctx: Context, arguments: EditArguments) -> Action:
 
 async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> Change:
     document = await open_text(ctx, entry)
-    text, name = document.text, short(ctx, entry.path)
-    hidden = Hidden(ctx.redactor, text)
-    old, new = (hidden.restore(plain(side)) for side in (arguments.old, arguments.new))
+    text, name = document.text, display_path(ctx, entry.path)
+    hidden = FileSecrets(ctx.redactor, text)
+    old, new = (hidden.restore(normalized(side)) for side in (arguments.old, arguments.new))
     if not old:
         raise Refused("`old` is empty. Give the text to replace, or use write for a whole file.")
     if old == new:
@@ -56,7 +56,7 @@ async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> C
     found = _occurrences(text, old, hidden, overlapping=not arguments.all)
     starts = list(islice(found, _MOST + 1 if arguments.all else 11))
     if not starts:
-        hint = nearest(ctx.redactor.text(text), plain(arguments.old))
+        hint = nearest(ctx.redactor.text(text), normalized(arguments.old))
         raise Refused(f"`old` is not in {name}. {hint}")
     where = _lines(text, starts)
     if len(starts) > 1 and not arguments.all:
@@ -66,18 +66,18 @@ async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> C
         )
     if len(starts) > _MOST:
         raise Refused(f"`old` is in {name} over {_MOST:,} times. Change it with bash.")
-    if len(starts) * (len(new) - len(old)) > LARGEST:
-        raise Refused(f"{name} would be over {LARGEST >> 20} MB.")
+    if len(starts) * (len(new) - len(old)) > MAX_FILE_BYTES:
+        raise Refused(f"{name} would be over {MAX_FILE_BYTES >> 20} MB.")
     head, tail = _shared_ends(old, new)  # mere context, whose bytes must not be rewritten
     middle = new[head : len(new) - tail]
     changes = [(at + head, at + len(old) - tail, middle) for at in starts]
     data = document.encode(document.spliced(changes))
-    note = hidden.check(after.text) if "[" in new and (after := decode(data)) else ""
+    note = hidden.check(after.text) if "[" in new and (after := document_of(data)) else ""
     count = f" in {len(starts)} places," if len(starts) > 1 else ""
     return Change(entry, data, f"Edited {name}{count} at {where}. {note}".strip())
 
 
-def _occurrences(text: str, old: str, hidden: Hidden, *, overlapping: bool) -> Iterator[int]:
+def _occurrences(text: str, old: str, hidden: FileSecrets, *, overlapping: bool) -> Iterator[int]:
     start = text.find(old)
     while start >= 0:
         whole = not (hidden.cuts(start) or hidden.cuts(start + len(old)))

@@ -13,9 +13,9 @@ from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
-    LARGEST,
+    MAX_FILE_BYTES,
     Change,
-    Hidden,
+    FileSecrets,
     check_current,
     look_to_change,
     nearest,
@@ -23,8 +23,8 @@ from redea.tools.files.change import (
     propose,
     reconcile,
 )
-from redea.tools.files.paths import absolute, missing, short
-from redea.tools.files.text import Document, decode, plain, split_lines
+from redea.tools.files.paths import absolute, display_path, not_found
+from redea.tools.files.text import Document, document_of, normalized, split_lines
 from redea.tools.files.write import overwrite
 
 _FILE = r"\*\*\* (Add|Update|Delete) File:(.*)"
@@ -64,7 +64,7 @@ class Miss(Exception):
 
 
 async def plan(ctx: Context, arguments: PatchArguments) -> Action:
-    sections = parse(plain(arguments.input))
+    sections = parse(normalized(arguments.input))
     added = {section.path for section in sections if section.verb == "Add"}
     # To delete a file and add it again is how these models rewrite one.
     sections = [one for one in sections if not (one.verb == "Delete" and one.path in added)]
@@ -103,20 +103,20 @@ async def _look(ctx: Context, sections: list[Section]) -> dict[str, PathInfo]:
             if any(entry.path == other.path for other in entries.values()):
                 raise Refused(f"The patch names {path} twice. Give all its hunks in one section.")
             entries[path] = entry
-        if sum(len(entry.data or b"") for entry in entries.values()) > 2 * LARGEST:
+        if sum(len(entry.data or b"") for entry in entries.values()) > 2 * MAX_FILE_BYTES:
             raise Refused("The files of this patch are too large to change at once. Split it.")
     return entries
 
 
 async def _changes(ctx: Context, section: Section, entries: dict[str, PathInfo]) -> list[Change]:
     entry = entries[section.path]
-    name = short(ctx, entry.path)
+    name = display_path(ctx, entry.path)
     if section.verb == "Add":
         content = "".join(f"{text}\n" for hunk in section.hunks for _, text in hunk.lines)
         return [overwrite(ctx, entry, content)]
     check_current(ctx, entry)
     if entry.data is None:
-        raise await missing(ctx, entry.path)
+        raise await not_found(ctx, entry.path)
     data, note = await _updated(ctx, entry, section) if section.hunks else (entry.data, "")
     target = entries[section.move_to or section.path]
     if section.verb == "Update" and target is entry:
@@ -125,14 +125,14 @@ async def _changes(ctx: Context, section: Section, entries: dict[str, PathInfo])
     if section.verb == "Delete":
         return [Change(entry, None, f"Deleted {name}.")]
     if target.kind != "missing":
-        raise Refused(f"{name} cannot move to {short(ctx, target.path)}, which exists.")
-    report = f"Moved {name} to {short(ctx, target.path)}. {note}".strip()
+        raise Refused(f"{name} cannot move to {display_path(ctx, target.path)}, which exists.")
+    report = f"Moved {name} to {display_path(ctx, target.path)}. {note}".strip()
     return [Change(target, data, report, origin=entry), Change(entry, None, "")]
 
 
 async def _updated(ctx: Context, entry: PathInfo, section: Section) -> tuple[bytes, str]:
-    document, name = await open_text(ctx, entry), short(ctx, entry.path)
-    hidden = Hidden(ctx.redactor, document.text)
+    document, name = await open_text(ctx, entry), display_path(ctx, entry.path)
+    hidden = FileSecrets(ctx.redactor, document.text)
     hunks = [
         replace(
             hunk,
@@ -150,7 +150,7 @@ async def _updated(ctx: Context, entry: PathInfo, section: Section) -> tuple[byt
         raise Refused(f"Nothing changed: hunk {miss.number} does not fit {name}. {hint}") from None
     except Refused as refusal:
         raise Refused(f"Nothing changed. In {name}: {refusal}") from None
-    return data, hidden.check(after.text) if (after := decode(data)) else ""
+    return data, hidden.check(after.text) if (after := document_of(data)) else ""
 
 
 async def _check_no_link(ctx: Context, path: str, entry: PathInfo) -> None:

@@ -16,7 +16,7 @@ def absolute(ctx: Context, path: str) -> str:
     return posixpath.join(ctx.cwd, path)
 
 
-def short(ctx: Context, path: str) -> str:
+def display_path(ctx: Context, path: str) -> str:
     """A name that the model can hand back as it is."""
     return path.removeprefix(ctx.cwd.rstrip("/") + "/")
 
@@ -25,13 +25,17 @@ async def look_again(ctx: Context, path: str, limit: int = 0) -> PathInfo:
     """Look at a resolved path, which rules have judged and which must not lead elsewhere now."""
     entry = await ctx.sandbox.look(path, limit=limit)
     if entry.path != path:
-        raise Refused(f"{short(ctx, path)} has just become a link. Try again.")
+        raise Refused(f"{display_path(ctx, path)} has just become a link. Try again.")
     return entry
 
 
-async def missing(ctx: Context, path: str) -> Refused:
+async def not_found(ctx: Context, path: str) -> Refused:
     folder, name = posixpath.split(path)
     names = (await ctx.sandbox.look(folder)).names if ctx.readable(folder) else ()
-    near = [short(ctx, posixpath.join(folder, n)) for n in get_close_matches(name, names, 3, 0.7)]
+    near = [
+        display_path(ctx, posixpath.join(folder, n)) for n in get_close_matches(name, names, 3, 0.7)
+    ]
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
-    return Refused(f"{short(ctx, path)} does not exist (the working folder is {ctx.cwd}).{hint}")
+    return Refused(
+        f"{display_path(ctx, path)} does not exist (the working folder is {ctx.cwd}).{hint}"
+    )

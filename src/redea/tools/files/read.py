@@ -15,13 +15,20 @@ from redea.session.messages import ToolSpec
 from redea.tools import images
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
-from redea.tools.files.paths import absolute, look_again, missing, short
-from redea.tools.files.text import SNIFFED, Encoding, decode, legible, sniff, split_lines
+from redea.tools.files.paths import absolute, display_path, look_again, not_found
+from redea.tools.files.text import (
+    SAMPLE_BYTES,
+    Encoding,
+    displayable,
+    document_of,
+    file_encoding,
+    split_lines,
+)
 
 _NOTE_BYTES = 320  # bytes of the budget that are kept for what is said about a page
 _WORTH_A_REFERENCE = 200
 
-WHOLE = 2 << 20  # a larger file is fetched a piece at a time
+MAX_FETCHED_WHOLE = 2 << 20  # a larger file is fetched a piece at a time
 _LOOK_BACK = (400, 100, 25, 0)  # lines; fewer are tried where they are too long to fetch
 
 
@@ -63,11 +70,11 @@ READ = Tool(
 async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excerpt | None:
     """Lines from `first` on: more than `size` bytes, unless the file ends. None if it is binary."""
     if entry.data is not None:
-        if (document := decode(entry.data)) is None:
+        if (document := document_of(entry.data)) is None:
             return None
         lines = split_lines(ctx.redactor.text(document.text))
         return Excerpt(lines[first - 1 :], len(lines), document.encoding)
-    if (encoding := _sniff_cut(await ctx.sandbox.lines(entry.path, 1, SNIFFED))) is None:
+    if (encoding := _sniff_cut(await ctx.sandbox.lines(entry.path, 1, SAMPLE_BYTES))) is None:
         return None
     # Only the lines before them can tell that these are the middle of a private key.
     for start in dict.fromkeys(max(1, first - back) for back in _LOOK_BACK):
@@ -86,9 +93,9 @@ async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excer
 
 
 async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outcome:
-    entry, name = await look_again(ctx, path, WHOLE), short(ctx, path)
+    entry, name = await look_again(ctx, path, MAX_FETCHED_WHOLE), display_path(ctx, path)
     if entry.kind == "missing":
-        raise await missing(ctx, path)
+        raise await not_found(ctx, path)
     if entry.kind == "other":
         raise Refused(f"{name} is a device, socket or pipe, which cannot be read as a file.")
     if entry.kind == "folder":
@@ -112,7 +119,7 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
 
 
 async def _binary(ctx: Context, entry: PathInfo) -> Outcome:
-    name = short(ctx, entry.path)
+    name = display_path(ctx, entry.path)
     if not images.is_image(entry.data or await ctx.sandbox.lines(entry.path, 1, 16)):
         return Outcome(f"{name} is a binary file of {entry.size:,} bytes. Inspect it with bash.")
     if not ctx.vision:
@@ -163,7 +170,7 @@ async def _recall(ctx: Context, path: str, page: list[str], first: int, *, ends:
         return ""
     *earlier, edge = blob.decode().split("\n")
     earlier = earlier[first - shown.first :]
-    span = f"lines {first}-{first + len(page) - 1} of {short(ctx, path)}"
+    span = f"lines {first}-{first + len(page) - 1} of {display_path(ctx, path)}"
     if earlier == page or (not ends and earlier[: len(page)] == page):
         return f"Unchanged: {span} are as your last full read above shows them."
     # Where a page stops short of the file's end, lines that merely slid out would look deleted.
@@ -176,7 +183,7 @@ async def _recall(ctx: Context, path: str, page: list[str], first: int, *, ends:
 
 
 def _listing(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> str:
-    title = f"{short(ctx, entry.path)} is a folder"
+    title = f"{display_path(ctx, entry.path)} is a folder"
     if not entry.names:
         return f"{title}, and empty."
     names = _fit(list(entry.names[first - 1 :][:limit]), first, ctx.budget - _NOTE_BYTES)
@@ -187,7 +194,7 @@ def _listing(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> st
 
 def _sniff_cut(data: bytes) -> Encoding | None:
     """Half a character at the end must not count against UTF-8."""
-    return sniff(data[:-3] + data[-3:].rstrip(bytes(range(128, 256))))
+    return file_encoding(data[:-3] + data[-3:].rstrip(bytes(range(128, 256))))
 
 
 def _piece(data: bytes, encoding: Encoding, start: int) -> str:
@@ -197,4 +204,4 @@ def _piece(data: bytes, encoding: Encoding, start: int) -> str:
         data = data[len("\n".encode(encoding.name).partition(b"\n")[2]) :]
     if encoding == Encoding():  # a file that began as ASCII may turn out to be something else
         encoding = _sniff_cut(data) or encoding
-    return legible(data.decode(encoding.name, "replace"))
+    return displayable(data.decode(encoding.name, "replace"))

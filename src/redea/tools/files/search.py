@@ -13,9 +13,9 @@ from redea.sandbox.contract import FileError, SearchHit, SearchQuery
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Tool
-from redea.tools.files.paths import absolute, short
-from redea.tools.files.read import WHOLE, excerpt
-from redea.tools.files.text import plain
+from redea.tools.files.paths import absolute, display_path
+from redea.tools.files.read import MAX_FETCHED_WHOLE, excerpt
+from redea.tools.files.text import normalized
 
 _WIDTH = 300
 _NOTE_BYTES = 120
@@ -62,7 +62,7 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
 
 
 async def _describe(ctx: Context, hits: list[SearchHit], pattern: str) -> list[str]:
-    name = plain(short(ctx, hits[0].path))
+    name = normalized(display_path(ctx, hits[0].path))
     if not hits[0].line:
         return [name]
     texts = await _redacted(ctx, hits)
@@ -84,11 +84,11 @@ def _around_match(text: str, pattern: str) -> str:
 
 async def _redacted(ctx: Context, hits: list[SearchHit]) -> list[str]:
     """A line of a private key can be told only by the lines before it, so those are fetched."""
-    texts = [ctx.redactor.text(plain(hit.text)).replace("\r", " ") for hit in hits]
+    texts = [ctx.redactor.text(normalized(hit.text)).replace("\r", " ") for hit in hits]
     suspects = [at for at, text in enumerate(texts) if re.search(_LIKE_A_KEY, text)]
     if not suspects:
         return texts
-    entry = await ctx.sandbox.look(hits[0].path, limit=WHOLE)
+    entry = await ctx.sandbox.look(hits[0].path, limit=MAX_FETCHED_WHOLE)
     lines: list[str] = []
     first = 1
     for at in range(suspects[0], len(hits)):

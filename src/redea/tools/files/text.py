@@ -1,4 +1,8 @@
-"""A file's bytes as text and back, so that whatever a change does not touch stays as it was."""
+"""Decodes a file for the model, and encodes it again so that untouched bytes stay as they were.
+
+The model sees only valid Unicode with LF line endings. The file keeps its encoding, its byte order
+mark, its own line endings, and any bytes that do not decode.
+"""
 
 import codecs
 import re
@@ -7,24 +11,30 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from redea.files import encoding_of
 from redea.tools.contract import Refused
 
-_BOMS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it begins with
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_DECLARED = rb"""(?i)(?:coding|charset)\s*[:=]\s*["']?([a-z][\w.-]{1,30})"""
-_STRAY = "[\ud800-\udfff]"  # how bytes that the encoding cannot explain are carried
-SNIFFED = 8192
+SAMPLE_BYTES = 8192  # how much of a file's start is looked at to tell whether it is binary
+# These codecs drop a byte order mark and write one of their own, which may be the other one. Each
+# is replaced by the codec for the file's byte order.
+_BOMS = {
+    "utf-8-sig": {codecs.BOM_UTF8: "utf-8"},
+    "utf-16": {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"},
+    "utf-32": {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF32_BE: "utf-32-be"},
+}
+_UNDECODED = "[\ud800-\udfff]"  # bytes that do not decode are carried as lone surrogates
 
 
 class Encoding(Struct, frozen=True):
+    """A codec's name, and the byte order mark that the file begins with."""
+
     name: str = "utf-8"
     bom: bytes = b""
-    guessed: bool = False
+
+    @property
+    def guessed(self) -> bool:
+        """Whether the bytes may be in another encoding. Legacy ones are hard to tell apart."""
+        return not self.name.startswith("utf")
 
     @property
     def wide(self) -> bool:
@@ -32,16 +42,19 @@ class Encoding(Struct, frozen=True):
 
     @property
     def errors(self) -> str:
+        """The error handler with which bytes that do not decode survive a round trip."""
         return "surrogatepass" if self.wide else "surrogateescape"
 
 
 class Document(Struct, frozen=True, dict=True):
-    raw: str = ""  # with the file's own line ends and stray bytes
+    """A text file's content, both as it is stored (`raw`) and as the model sees it (`text`)."""
+
+    raw: str = ""  # with the file's own line endings and undecoded bytes
     encoding: Encoding = Encoding()
 
     @cached_property
     def newline(self) -> str:
-        """The line end that the file mostly uses."""
+        """The line ending that the file mostly uses."""
         feeds = self.raw.count("\n")
         if not feeds:
             return "\r" if "\r" in self.raw else "\n"
@@ -49,27 +62,35 @@ class Document(Struct, frozen=True, dict=True):
 
     @cached_property
     def text(self) -> str:
-        """What the model sees and matches: valid Unicode, in which every line end is LF."""
-        return legible(self.raw.replace("\r", "\n") if self.newline == "\r" else self.raw)
+        """The content that the model sees and matches against: valid Unicode with LF endings."""
+        return displayable(self.raw.replace("\r", "\n") if self.newline == "\r" else self.raw)
 
     def spliced(self, changes: list[tuple[int, int, str]]) -> str:
-        """`raw` with stretches of `text`, given in order, replaced."""
+        """Return `raw` with changes made. Each is (start, end, new text), in order.
+
+        The offsets are those of `text`.
+        """
         pieces: list[str] = []
         done = 0
         offsets = self._raw_offsets([edge for change in changes for edge in change[:2]])
         for (_, _, new), start, end in zip(changes, offsets[::2], offsets[1::2], strict=True):
-            replacement = _like(self.raw[start:end], new, self._newline_at(start))
+            replacement = _in_file_style(self.raw[start:end], new, self._newline_at(start))
             pieces += self.raw[done:start], replacement
             done = end
         return "".join([*pieces, self.raw[done:]])
 
     def rewritten(self, text: str) -> bytes:
-        """The file with new content. The model is never shown a CRLF, so one of its is meant."""
+        """Return the file's bytes with `text` as its whole content.
+
+        The model is never shown a CRLF, so if `text` has one it is deliberate and nothing is
+        converted.
+        """
         if self.encoding.bom:
             text = text.removeprefix("\ufeff")
-        return self.encode(text if "\r\n" in text else _like(self.raw, text, self.newline))
+        return self.encode(text if "\r\n" in text else _in_file_style(self.raw, text, self.newline))
 
     def encode(self, raw: str) -> bytes:
+        """Return `raw` in the file's encoding. Raises Refused for a character that it lacks."""
         try:
             return self.encoding.bom + raw.encode(self.encoding.name, self.encoding.errors)
         except UnicodeEncodeError as error:
@@ -79,6 +100,7 @@ class Document(Struct, frozen=True, dict=True):
             ) from None
 
     def _raw_offsets(self, offsets: list[int]) -> list[int]:
+        """Convert ascending offsets in `text` to offsets in `raw`, where a CRLF counts twice."""
         found, dropped = [], 0
         pair = self.raw.find("\r\n")
         for offset in offsets:
@@ -89,29 +111,31 @@ class Document(Struct, frozen=True, dict=True):
         return found
 
     def _newline_at(self, offset: int) -> str:
-        feed = self.raw.find("\n", offset, offset + SNIFFED)
+        feed = self.raw.find("\n", offset, offset + SAMPLE_BYTES)
         if feed < 0:
             return self.newline
         return "\r\n" if self.raw[feed - 1 : feed] == "\r" else "\n"
 
 
-def plain(text: str) -> str:
+def normalized(text: str) -> str:
+    """Return the text with LF for CRLF, and U+FFFD for each undecoded byte."""
     text = text.replace("\r\n", "\n")
-    return text if text.isascii() else re.sub(_STRAY, "\ufffd", text)
+    return text if text.isascii() else re.sub(_UNDECODED, "\ufffd", text)
 
 
-def legible(text: str) -> str:
-    return plain(text).replace("\0", "\ufffd")
+def displayable(text: str) -> str:
+    """Return the text as `normalized` does, with U+FFFD for NUL as well."""
+    return normalized(text).replace("\0", "\ufffd")
 
 
 def split_lines(text: str) -> list[str]:
-    """Unlike `str.splitlines`, this counts lines as compilers and grep do."""
+    """Split at LF alone, as compilers and grep do and `str.splitlines` does not."""
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def decode(data: bytes) -> Document | None:
-    """None for a file that is not text."""
-    if (encoding := sniff(data)) is None:
+def document_of(data: bytes) -> Document | None:
+    """Decode a file's bytes. Returns None if the file is binary."""
+    if (encoding := file_encoding(data)) is None:
         return None
     try:
         raw = data.removeprefix(encoding.bom).decode(encoding.name, encoding.errors)
@@ -120,58 +144,48 @@ def decode(data: bytes) -> Document | None:
     return Document(raw, encoding)
 
 
-def sniff(data: bytes) -> Encoding | None:
-    for bom, name in _BOMS:
+def file_encoding(data: bytes) -> Encoding | None:
+    """Return the encoding in which to read a file and write it back, or None if it is binary."""
+    name = encoding_of(data) if data else None
+    if name is None:
+        return None if _is_binary(data[:SAMPLE_BYTES]) else Encoding()
+    for bom, ordered in _BOMS.get(name, {}).items():
         if data.startswith(bom):
-            return Encoding(name, bom)
-    head = data[:SNIFFED]
-    # Logs and exports may hold a NUL or two. Binary data has many, or other control bytes too.
-    if b"\0" in head and (head.count(0) * 20 > len(head) or re.search(rb"[\1-\6\16-\32]", head)):
-        return _unmarked_utf16(head)
-    if data.isascii():
-        return Encoding()
-    valid = data.decode("utf-8", "ignore")
-    strays = len(data) - len(valid.encode())
-    if strays <= len(valid) - len(valid.encode("ascii", "ignore")):
-        return Encoding()
-    return _declared(data) or Encoding("cp1252", guessed=True)
+            return Encoding(ordered, bom)
+    found = Encoding(name)
+    # An ASCII file has no encoding to keep, so what is added to it is written as UTF-8.
+    return Encoding() if data.isascii() and not found.wide else found
 
 
-def _unmarked_utf16(head: bytes) -> Encoding | None:
-    for name, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        mostly_latin = head[high::2].count(0) * 4 > len(head) > head[low::2].count(0) * 20
-        if mostly_latin and not re.search("[\0-\10\16-\32]", head.decode(name, "ignore")):
-            return Encoding(name)
-    return None
+def _is_binary(head: bytes) -> bool:
+    """Tell binary data from text with control characters, such as a coloured log.
+
+    A log may hold a NUL or two. Binary data has many, or other control bytes as well.
+    """
+    controls = re.search(rb"[\x01-\x06\x0e-\x1a]", head) is not None
+    return b"\0" in head and (head.count(0) * 20 > len(head) or controls)
 
 
-def _declared(data: bytes) -> Encoding | None:
-    """The encoding that a Python, XML or HTML file names, if the bytes survive it."""
-    if not (declaration := re.search(_DECLARED, data[:1024])):
-        return None
-    try:
-        name = codecs.lookup(declaration[1].decode()).name
-        return Encoding(name) if data.decode(name).encode(name) == data else None
-    except (LookupError, UnicodeError):
-        return None
+def _in_file_style(before: str, new: str, newline: str) -> str:
+    """Return `new`, which replaces `before`, with the file's line endings and undecoded bytes.
 
-
-def _like(before: str, new: str, newline: str) -> str:
-    """New text in a file's manner. A line that was there before keeps its exact form."""
+    A line that `before` also has keeps its exact form.
+    """
     if "\r" not in before and "\ufffd" not in new:
         return new.replace("\n", newline)
-    strays = re.findall(f"{_STRAY}|[\0\ufffd]", before)
-    if strays and len(strays) == new.count("\ufffd"):
-        in_order = iter(strays)
+    undecoded = re.findall(f"{_UNDECODED}|[\0\ufffd]", before)
+    if undecoded and len(undecoded) == new.count("\ufffd"):
+        in_order = iter(undecoded)
         new = re.sub("\ufffd", lambda _: next(in_order), new)
     forms: defaultdict[str, deque[str]] = defaultdict(deque)
     for line in _with_ends(before):
-        forms[legible(line)].append(line)
+        forms[displayable(line)].append(line)
     return "".join(
-        same.popleft() if (same := forms.get(legible(line))) else line.replace("\n", newline)
+        same.popleft() if (same := forms.get(displayable(line))) else line.replace("\n", newline)
         for line in _with_ends(new)
     )
 
 
 def _with_ends(text: str) -> list[str]:
+    """Split into lines that keep their endings."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)

@@ -8,14 +8,14 @@ from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
     Change,
-    Hidden,
+    FileSecrets,
     check_current,
     look_to_change,
     propose,
     reconcile,
 )
-from redea.tools.files.paths import short
-from redea.tools.files.text import Document, decode, plain, split_lines
+from redea.tools.files.paths import display_path
+from redea.tools.files.text import Document, document_of, normalized, split_lines
 
 
 class WriteArguments(Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,13 +25,13 @@ class WriteArguments(Struct, frozen=True, forbid_unknown_fields=True):
 
 def overwrite(ctx: Context, entry: PathInfo, content: str) -> Change:
     check_current(ctx, entry)
-    document = decode(entry.data or b"") or Document()
-    hidden = Hidden(ctx.redactor, document.text)
+    document = document_of(entry.data or b"") or Document()
+    hidden = FileSecrets(ctx.redactor, document.text)
     content = hidden.restore(content)
-    note = hidden.check(plain(content))
+    note = hidden.check(normalized(content))
     count = len(split_lines(content))
     verb = "Created" if entry.kind == "missing" else "Replaced all of"
-    report = f"{verb} {short(ctx, entry.path)} ({count} line{'s' * (count != 1)}). {note}"
+    report = f"{verb} {display_path(ctx, entry.path)} ({count} line{'s' * (count != 1)}). {note}"
     return Change(entry, document.rewritten(content), report.strip())
 
 
