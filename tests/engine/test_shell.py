@@ -1,6 +1,6 @@
 import uuid
 
-from redea.tools.processes import HEAD, TAIL
+from redea.tools.processes import HEAD_BYTES, TAIL_BYTES
 from tests.support.cli import bash, call, processes_with, say
 
 
@@ -111,7 +111,9 @@ def test_endless_output_is_capped_with_its_start_and_end(redea):
     ]
     redea.run(script)
     assert "first" in "".join(redea.texts()) and "last\n" in redea.texts()[1]
-    assert b"bytes were not kept" in redea.stored() and len(redea.stored()) < 4 * (HEAD + TAIL)
+    assert b"bytes were not kept" in redea.stored() and len(redea.stored()) < 4 * (
+        HEAD_BYTES + TAIL_BYTES
+    )
 
 
 def test_a_denied_path_is_explained_to_the_model_and_the_user(redea):

@@ -7,7 +7,7 @@ import pytest
 
 from redea.settings.declare import Settings
 from redea.tools import diagnostics
-from redea.tools.diagnostics import check
+from redea.tools.diagnostics import check_syntax
 from redea.tools.files.edit import EDIT
 from redea.tools.files.write import WRITE
 from tests.files.desk import open_desk
@@ -44,7 +44,7 @@ while header := sys.stdin.buffer.readline():
 @pytest.fixture
 def patient(monkeypatch):
     """Keeps the tests right on a busy machine, where a server may need more than a second."""
-    monkeypatch.setattr(diagnostics, "PATIENCE", 60)
+    monkeypatch.setattr(diagnostics, "WAIT_SECONDS", 60)
 
 
 def install_ty(desk):
@@ -65,14 +65,14 @@ def install_ty(desk):
     ],
 )
 def test_syntax(name, good, bad):
-    assert check(f"/{name}", good) is None
-    assert check(f"/{name}", bad).line == 2
+    assert check_syntax(f"/{name}", good) is None
+    assert check_syntax(f"/{name}", bad).line == 2
 
 
 @pytest.mark.parametrize("name", ["a.py", "a.json", "a.toml", "a.yaml", "a.xml", "a.jsonc"])
 def test_odd_text_does_not_break_a_checker(name):
     for text in ("a = " + "[" * 100_000, "[" * 100_000, "-" * 100_000 + "1", "\0", "9" * 9000):
-        problem = check(name, text)
+        problem = check_syntax(name, text)
         assert problem is None or problem.message
 
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from redea.tools.contract import Refused
-from redea.tools.files.patch import PATCH, Miss, parse, patched
+from redea.tools.files.patch import PATCH, HunkNotFound, parse, patched
 from redea.tools.files.read import READ
 from redea.tools.files.text import document_of
 from tests.policy.samples import noise
@@ -159,6 +159,6 @@ def test_a_damaged_patch_is_refused_or_applied_and_never_crashes(seed):
             outcomes.add(
                 type(patched(document_of("\n".join(before).encode()), parse(text)[0].hunks))
             )
-        except (Refused, Miss) as error:
+        except (Refused, HunkNotFound) as error:
             outcomes.add(type(error))
-    assert outcomes == {bytes, Refused, Miss}
+    assert outcomes == {bytes, Refused, HunkNotFound}

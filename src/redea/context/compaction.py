@@ -1,4 +1,13 @@
-"""Where a compaction cuts, and whether masking is enough."""
+"""Makes room in the context window.
+
+`choose_cut` picks the recent messages to keep. It masks the output in older ones if that frees
+enough room, and otherwise has them summarised. `summary_requests` and `updated_memory` turn those
+messages into notes, and `briefing` writes the message that replaces them.
+
+Each part of a session is summarised once, from its original events. A summary is never summarised
+again, so errors do not compound. When room runs out the oldest summary is dropped, and `recall`
+still finds its source.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,13 +23,13 @@ from redea.session.limits import COMPACT_AT
 from redea.session.messages import Assistant, Call, Message, Results, User
 from redea.session.state import State
 
-# Shares of the window. All that is kept must be cached anew, and brings the next compaction
-# nearer, so little is.
-_RECENT = 0.1
-_AFTER_MASKING = 0.35
-_KEPT_AT_MOST = 0.45
-_STEPS_OF_ROOM = 6
-_SMALLEST_RESULT = 400
+# Shares of the window. They are small, because whatever is kept must be cached again and brings the
+# next compaction nearer.
+_RECENT_SHARE = 0.1
+_MAX_SHARE_AFTER_MASKING = 0.35
+_MAX_KEPT_SHARE = 0.45
+_MIN_STEPS_OF_ROOM = 6
+_MIN_RESULT_BYTES = 400
 
 SUMMARISER_PROMPT = """\
 You write notes for a coding agent whose older conversation is being removed. You get a part of \
@@ -36,61 +45,68 @@ are needed to go on.
 
 Write "none" under an empty heading. Be brief."""
 
-_MOST_PIECES = 6
-_ENTRY_BYTES = 4000
-# Bytes for each token of the window. A token is about four, so together a third of the window.
-_SAID, _CONSTRAINTS, _DECISIONS, _SUMMARIES = 0.4, 0.4, 0.25, 0.25
-_HEADING = re.compile(r"(?im)^[#* ]*(constraints|decisions|progress)[* ]*(?::[* ]*|$)")
-_SENTENCE = re.compile(r"(?<=[.!?])\s+|\n")
-_RULE = re.compile(
-    r"(?i)\b(never|always|must|only|avoid|not|no|don['\u2019]t|should|keep|use|prefer|rule)\b"
-)
+_MAX_SUMMARY_REQUESTS = 6
+_LINE_BYTES = 4000
+# The room for each part of the memory, in bytes for each token of the window. A token is about four
+# bytes, so together they take a third of it.
+_SAID_ROOM, _CONSTRAINTS_ROOM, _DECISIONS_ROOM, _SUMMARIES_ROOM = 0.4, 0.4, 0.25, 0.25
+_HEADING = r"(?im)^[#* ]*(constraints|decisions|progress)[* ]*(?::[* ]*|$)"
+_SENTENCE = r"(?<=[.!?])\s+|\n"
+_RULE = r"(?i)\b(never|always|must|only|avoid|not|no|don['\u2019]t|should|keep|use|prefer|rule)\b"
 
-_FILES = 60
-_ENDED_JOBS = 5
+_MAX_LISTED_FILES = 60
+_MAX_LISTED_JOBS = 5
 
 
 class Cut(Struct, frozen=True):
-    keep_from: int
-    trimmed: dict[int, str]
-    summarise: bool
+    """What a compaction will do."""
+
+    keep_from: int  # the `seq` of the first recent message, which stays
+    trimmed: dict[int, str]  # shorter texts for recent results that are too large, by `seq`
+    summarise: bool  # older messages are summarised; otherwise only their output is masked
 
 
 class LogLine(Struct, frozen=True):
+    """One entry of the transcript that a summariser reads."""
+
     speaker: str
     text: str
 
 
 def choose_cut(state: State, window: int, *, asked: bool) -> Cut:
-    """A person who asks for a compaction gets a summary of all that can go."""
+    """Decide what to keep. If the user `asked` for it, all that can go is summarised."""
     history = state.history
     end = (state.head or 0) + 1
     if asked and state.stop is not None:
         return Cut(end, {}, summarise=True)
-    start = _recent(history, 0 if asked else window * _RECENT)
+    start = _start_of_recent(history, 0 if asked else window * _RECENT_SHARE)
     tail = history.messages[start:]
     keep_from = tail[0].seq if tail else end
     first = weigh(history.messages[0])
-    excess = history.tokens(first + sum(map(weigh, tail))) - window * _KEPT_AT_MOST
+    excess = history.tokens(first + sum(map(weigh, tail))) - window * _MAX_KEPT_SHARE
     trimmed = _trim(tail, int(excess * BYTES_PER_TOKEN)) if excess > 0 else {}
 
     masked = compacted(history.messages, keep_from, "", trimmed)
     after = history.tokens(sum(map(weigh, masked)))
     room = window * COMPACT_AT - after
-    if not asked and after <= window * _AFTER_MASKING and room >= _STEPS_OF_ROOM * _step(history):
+    if (
+        not asked
+        and after <= window * _MAX_SHARE_AFTER_MASKING
+        and room >= _MIN_STEPS_OF_ROOM * _tokens_per_step(history)
+    ):
         return Cut(keep_from, trimmed, summarise=False)
     kept = history.tokens(first + sum(map(weigh, masked[start:])))
-    if kept > window * (COMPACT_AT - _RECENT) and not state.open_calls:
+    if kept > window * (COMPACT_AT - _RECENT_SHARE) and not state.open_calls:
         # The last step alone is too large. What the user has just said stays, if it can be sent.
         unseen = [m for m in tail if isinstance(m, User) and m.seq > history.accepted]
-        fits = history.tokens(first + sum(map(weigh, unseen))) < window * (1 - _RECENT)
+        fits = history.tokens(first + sum(map(weigh, unseen))) < window * (1 - _RECENT_SHARE)
         keep = unseen and unseen[-1] is tail[-1] and fits and not state.futile
         return Cut(unseen[0].seq if keep else end, {}, summarise=True)
     return Cut(keep_from, trimmed, summarise=start > 1)
 
 
-def _recent(history: History, tokens: float) -> int:
-    """Where the messages that stay begin: at the last reply, or earlier if there is room."""
+def _start_of_recent(history: History, tokens: float) -> int:
+    """Return the index of the first message to keep: the last reply, or earlier ones that fit."""
     messages = history.messages
     replies = (i for i in range(len(messages) - 1, 0, -1) if isinstance(messages[i], Assistant))
     start = next(replies, 1)
@@ -103,50 +119,50 @@ def _recent(history: History, tokens: float) -> int:
     return start
 
 
-def _step(history: History) -> float:
-    """The tokens that a step has added lately."""
+def _tokens_per_step(history: History) -> float:
+    """Return the average number of tokens that the latest steps added."""
     lately = history.messages[1:][-10:]
     steps = sum(isinstance(message, Assistant) for message in lately)
     return (history.tokens(sum(map(weigh, lately))) - history.tokens(0)) / max(steps, 1)
 
 
 def _trim(messages: list[Message], excess: int) -> dict[int, str]:
+    """Shorten the largest results to save about `excess` bytes, and return their texts by `seq`."""
     results = [r for m in messages if isinstance(m, Results) for r in m.results]
     if not results:
         return {}
-    share = max((sum(size(r.text) for r in results) - excess) // len(results), _SMALLEST_RESULT)
+    share = max((sum(size(r.text) for r in results) - excess) // len(results), _MIN_RESULT_BYTES)
     return {r.seq: fit(r.text, share, r.seq) for r in results if size(r.text) > share}
 
 
 def log_lines(event: e.Event) -> Iterator[LogLine]:
+    """Yield what an event adds to a summariser's transcript, clipped."""
     match event:
         case e.UserMessage():
             yield LogLine("USER", event.text)
         case e.AssistantMessage():
             if event.text.strip():
-                yield LogLine("AGENT", clip(event.text, _ENTRY_BYTES))
+                yield LogLine("AGENT", clip(event.text, _LINE_BYTES))
             for block in event.blocks:
                 if isinstance(block, Call):
-                    yield LogLine(
-                        "CALL", clip(f"{block.name} {block.arguments}", _ENTRY_BYTES // 4)
-                    )
+                    yield LogLine("CALL", clip(f"{block.name} {block.arguments}", _LINE_BYTES // 4))
         case e.ToolResult():
-            yield LogLine(f"RESULT ({event.status})", clip(event.text, _ENTRY_BYTES // 2))
+            yield LogLine(f"RESULT ({event.status})", clip(event.text, _LINE_BYTES // 2))
         case e.JobEnded() | e.Settled() if event.text:
-            yield LogLine("HARNESS", clip(event.text, _ENTRY_BYTES // 4))
+            yield LogLine("HARNESS", clip(event.text, _LINE_BYTES // 4))
 
 
 def summary_requests(
-    log: Sequence[LogLine], goal: str, focus: str, window: int, reader: int
+    log: Sequence[LogLine], goal: str, focus: str, window: int, summariser_window: int
 ) -> list[str]:
-    """The log as a few requests for a summariser whose window is `reader` tokens."""
-    room = reader * 3 // 2
+    """Split the transcript into a few prompts, each of which fits the summariser's window."""
+    room = summariser_window * 3 // 2
     lead = f"The agent's task: {clip(goal, room // 10)}\n"
     if focus:
         lead += f"The user wants the notes to focus on: {clip(focus, room // 10)}\n"
     lead += f"Write at most {max(_narrative_room(window) // 16, 40)} words. The log:\n"
-    # Output gives way first, and the user's words last.
-    share = max(_MOST_PIECES * room // max(len(log), 1), 120)
+    # The user's words get all the room that they need, and the other lines an equal share.
+    share = max(_MAX_SUMMARY_REQUESTS * room // max(len(log), 1), 120)
     found, lines, used = [], [lead], 0
     for entry in log:
         line = f"{entry.speaker}: {clip(entry.text, room if entry.speaker == 'USER' else share)}"
@@ -160,7 +176,7 @@ def summary_requests(
 
 
 def fallback_summary(log: Sequence[LogLine]) -> str:
-    """The last things that the agent said and did."""
+    """List the last things that the agent said and did, for when no model could summarise."""
     said = [clip(entry.text, 400) for entry in log if entry.speaker == "AGENT"][-3:]
     calls = [entry.text[:120] for entry in log if entry.speaker == "CALL"]
     lines = [f"No summary could be written for {len(calls)} calls. The last of them:", *calls[-8:]]
@@ -170,34 +186,35 @@ def fallback_summary(log: Sequence[LogLine]) -> str:
 def updated_memory(
     memory: e.Memory, said: Iterable[str], answers: Iterable[str], window: int, until: int
 ) -> e.Memory:
+    """Add the user's messages and the summariser's answers to the memory, within its room."""
     constraints, decisions = list(memory.constraints), list(memory.decisions)
     summaries = list(memory.summaries)
     for answer in answers:
-        lead, *rest = _HEADING.split(answer)
+        lead, *rest = re.split(_HEADING, answer)
         sections = {name.lower(): text for name, text in zip(rest[::2], rest[1::2], strict=True)}
         constraints += _items(sections.get("constraints", ""))
         decisions += _items(sections.get("decisions", ""))
         if narrative := f"{lead.strip()}\n{sections.get('progress', '').strip()}".strip():
             summaries.append(clip(narrative, _narrative_room(window)))
 
-    room = int(window * _SAID)
+    room = int(window * _SAID_ROOM)
     everything = [*memory.said, *said]
     kept = _newest([clip(text, room // 2, "recall finds them") for text in everything], room)
     for text in everything:
         if text not in kept:  # a summariser may have missed its rules, or there was none
-            sentences = [s.strip() for s in _SENTENCE.split(text) if _RULE.search(s)]
+            sentences = [s.strip() for s in re.split(_SENTENCE, text) if re.search(_RULE, s)]
             constraints += [s for s in sentences if len(s) <= 400][:20]
     return e.Memory(
         kept,
-        _oldest_and_newest(constraints, int(window * _CONSTRAINTS)),
-        _oldest_and_newest(decisions, int(window * _DECISIONS)),
+        _oldest_and_newest(constraints, int(window * _CONSTRAINTS_ROOM)),
+        _oldest_and_newest(decisions, int(window * _DECISIONS_ROOM)),
         _newest(summaries, _narrative_room(window)),
         until,
     )
 
 
 def _narrative_room(window: int) -> int:
-    return min(int(window * _SUMMARIES), 24_000)
+    return min(int(window * _SUMMARIES_ROOM), 24_000)
 
 
 def _items(section: str) -> list[str]:
@@ -206,6 +223,7 @@ def _items(section: str) -> list[str]:
 
 
 def _newest(texts: Sequence[str], room: int) -> tuple[str, ...]:
+    """Return the last distinct texts that fit in `room` bytes."""
     kept = []
     for text in dict.fromkeys(reversed(texts)):
         room -= size(text)
@@ -216,16 +234,20 @@ def _newest(texts: Sequence[str], room: int) -> tuple[str, ...]:
 
 
 def _oldest_and_newest(texts: Sequence[str], room: int) -> tuple[str, ...]:
-    """Ground rules come early and corrections late, so an overflow drops the middle."""
+    """Return the texts that fit, dropping the middle: rules come early and corrections late."""
     unique = list(dict.fromkeys(texts))
     oldest = _newest(unique[::-1], room // 2)[::-1]
     return oldest + _newest(unique[len(oldest) :], room - sum(map(size, oldest)))
 
 
 def briefing(state: State, ledger: Ledger, memory: Memory, rules: Sequence[str]) -> str:
+    """Return the message that replaces the summarised conversation.
+
+    All but the memory is restated from the state, so a careless summary cannot lose it.
+    """
     changed = [path.removeprefix(f"{state.workspace}/") for path in state.changed]
-    if len(changed) > _FILES:
-        changed[:-_FILES] = [f"{len(changed) - _FILES} earlier ones"]
+    if len(changed) > _MAX_LISTED_FILES:
+        changed[:-_MAX_LISTED_FILES] = [f"{len(changed) - _MAX_LISTED_FILES} earlier ones"]
     ended = [
         f"job {number} {job.end.ending}: {job.origin.command[:200]}"
         for number, job in state.jobs.items()
@@ -240,7 +262,7 @@ def briefing(state: State, ledger: Ledger, memory: Memory, rules: Sequence[str])
         _section("What happened, oldest first", memory.summaries),
         _section("Finished to-dos", (t.text for t in state.todos if t.status == "done")),
         _section("Files changed", [", ".join(changed)] if changed else []),
-        _section("Ended jobs", ended[-_ENDED_JOBS:]),
+        _section("Ended jobs", ended[-_MAX_LISTED_JOBS:]),
         _section(
             "Open to-dos", (f"{t.text} ({t.status})" for t in state.todos if t.status != "done")
         ),

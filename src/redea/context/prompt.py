@@ -1,4 +1,4 @@
-"""The system prompt: ordered blocks, rendered once for each epoch."""
+"""The system prompt. It is rendered once for each epoch, so that the provider can cache it."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,8 @@ _READ_ONLY = "The workspace is read-only: investigate and answer, but change not
 
 
 class Environment(Struct, frozen=True):
+    """What the prompt says about the place where commands run."""
+
     system: str
     shell: str
     workspace: str
@@ -32,6 +34,8 @@ class Environment(Struct, frozen=True):
 
 
 class Instructions(Struct, frozen=True):
+    """The text of a file such as AGENTS.md."""
+
     path: str
     text: str
 
@@ -39,7 +43,7 @@ class Instructions(Struct, frozen=True):
 def system_prompt(
     role: str | None, env: Environment | None, instructions: Sequence[Instructions], *, short: bool
 ) -> str:
-    """An agent with none of the coding tools has no environment."""
+    """Return the system prompt. `env` is None for an agent without the coding tools."""
     if env is None:
         return f"{role or _GENERAL_ROLE}\n\n{_GENERAL_RULES}"
     blocks = [role or _ROLE, *([_SHORT_RULES] if short else [_RULES, _TOOLS, _environment(env)])]
@@ -60,5 +64,5 @@ def _environment(env: Environment) -> str:
 
 
 def render_instructions(instructions: Sequence[Instructions]) -> str:
-    """Outermost first, so that the nearest file has the last word."""
+    """Join instruction files. Give the outermost first, so that the nearest one overrides it."""
     return "\n\n".join(f"Instructions from {i.path}:\n{i.text.strip()}" for i in instructions)

@@ -1,10 +1,13 @@
-"""The one place that shortens text for the model."""
+"""Shortens text for the model, and notices when a server has shortened the prompt by itself."""
 
 from redea.session.history import BYTES_PER_TOKEN, History
 
 
 def clip(text: str, budget: int, handle: str = "") -> str:
-    """At most about `budget` bytes: a third from the head and two thirds from the tail."""
+    """Shorten text to about `budget` bytes: a third from its start and two thirds from its end.
+
+    A note replaces the middle. `handle` is added to it, to say how to get the rest.
+    """
     if len(text) * 4 <= budget or len(data := text.encode()) <= budget:
         return text
     room = max(budget - len(handle) - 40, 0)
@@ -19,15 +22,16 @@ def clip(text: str, budget: int, handle: str = "") -> str:
 
 
 def fit(text: str, budget: int, seq: int) -> str:
-    """Event `seq`'s text, with the way to get the rest."""
+    """Clip the text of event `seq`, with a note on how `recall` gets the rest."""
     return clip(text, budget, f"recall(id={seq}) has them")
 
 
 def truncation_warning(history: History, reported: int, remedy: str) -> str | None:
-    """A warning, given the history that was just sent and the server's count for it.
+    """Return a warning if the server seems to have dropped part of the prompt.
 
-    Tokenisers differ too much for a low count to prove anything alone. It must also have stopped
-    growing, or sit just under a power of two, where servers put their limits.
+    `reported` is its count of tokens for the history that was just sent. Tokenisers differ too much
+    for a low count alone to prove anything. It must also have stopped growing, or sit just under a
+    power of two, where servers put their limits.
     """
     weight = history.fixed + history.weight
     sent = weight // BYTES_PER_TOKEN

@@ -1,4 +1,4 @@
-"""The built-in Directors. They use nothing that a user's own cannot."""
+"""The built-in Directors, and the settings that put them on the stack."""
 
 import itertools
 from typing import Annotated, Any, ClassVar
@@ -60,8 +60,8 @@ LOOP_GUARD: Setting[bool] = Setting(
     "Nudge, and then stop, a run that repeats the same calls with the same results.",
 )
 
-_TRIES = 4
-# Those that leave the stack when they are done, each with the setting that asks for it again.
+_MAX_TRIES = 4
+# The Directors that leave the stack when they are done, by class name, each with its setting.
 ONE_SHOT_SETTINGS: dict[str, Setting[Any]] = {"Plan": PLAN, "Goal": GOAL, "Force": FORCE}
 
 
@@ -82,7 +82,7 @@ SCHEMA: Setting[dict[str, Any] | None] = Setting(
 
 
 def from_settings(settings: Settings) -> tuple[list[Director], list[Director]]:
-    """Those that go outside a user's own Directors, and those that go inside them."""
+    """Return the Directors that go outside the user's own, and those that go inside them."""
     schema, command, goal = settings[SCHEMA], settings[VERIFY], settings[GOAL]
     tool, attempts = settings[FORCE], settings[ATTEMPTS]
     outer = [
@@ -97,6 +97,8 @@ def from_settings(settings: Settings) -> tuple[list[Director], list[Director]]:
 
 
 class Verify(Director):
+    """Lets the run end only when a command passes."""
+
     def __init__(self, command: str, attempts: int) -> None:
         self.command, self.attempts, self.failures = command, attempts, 0
         self.passed_at: int | None = None
@@ -105,7 +107,7 @@ class Verify(Director):
         before = turn.changes
         ran = await turn.run(self.command)
         if ran.passed and turn.changes != before:
-            # The check, or a job beside it, changed files. The pass must be for those.
+            # The check, or a job beside it, changed files. It must pass for the new ones too.
             ran = await turn.run(self.command)
         if ran.passed:
             self.failures, self.passed_at = 0, turn.changes
@@ -118,6 +120,8 @@ class Verify(Director):
 
 
 class Goal(Director):
+    """Lets the run end only when a separate request to the model judges that a goal is met."""
+
     def __init__(self, goal: str, attempts: int) -> None:
         self.goal, self.attempts, self.failures, self.told = goal, attempts, 0, False
 
@@ -140,6 +144,8 @@ class Goal(Director):
 
 
 class Plan(Director):
+    """Keeps the session read-only until a person approves the model's plan."""
+
     read_only: ClassVar[bool] = True
 
     def __init__(self) -> None:
@@ -157,6 +163,8 @@ class Plan(Director):
 
 
 class Schema(Director):
+    """Lets the run end only with an answer that fits a JSON schema."""
+
     def __init__(self, schema: dict[str, Any]) -> None:
         self.schema, self.misses = schema, 0
         self.told_for: str | None = None
@@ -172,8 +180,8 @@ class Schema(Director):
         misses, self.misses = self.misses + 1, 0
         if (fault := schema_mismatch(turn.answer, self.schema)) is None:
             return Pass(answer_json(turn.answer))
-        if misses >= _TRIES:
-            return Fail(f"The model was asked {_TRIES} times. {fault}")
+        if misses >= _MAX_TRIES:
+            return Fail(f"The model was asked {_MAX_TRIES} times. {fault}")
         self.misses = misses
         return Continue(f"{fault}\nAnswer again, with JSON alone. The schema:\n{self._text}")
 
@@ -183,6 +191,8 @@ class Schema(Director):
 
 
 class Force(Director):
+    """Makes the model call one tool before anything else."""
+
     def __init__(self, tool: str) -> None:
         self.tool, self.asked, self.called = tool, 0, False
 
@@ -192,9 +202,11 @@ class Force(Director):
         if self.called:
             return None
         self.asked += 1
-        if self.asked > _TRIES:
+        if self.asked > _MAX_TRIES:
             self.asked = 0
-            return Fail(f"The model was asked {_TRIES} times to call `{self.tool}`, and did not.")
+            return Fail(
+                f"The model was asked {_MAX_TRIES} times to call `{self.tool}`, and did not."
+            )
         return Tell(tool=self.tool)
 
     def on_stop(self, turn: Turn) -> Verdict:
@@ -202,6 +214,8 @@ class Force(Director):
 
 
 class Reminder(Director):
+    """Reminds the model of its open to-dos when it wants to stop, once for each."""
+
     def __init__(self) -> None:
         self.reminded: list[str] = []
 
@@ -215,7 +229,10 @@ class Reminder(Director):
 
 
 class LoopGuard(Director):
-    """Watches for a cycle of up to three replies whose calls and results come round unchanged."""
+    """Warns, and then stops, a model that repeats the same calls with the same results.
+
+    It detects cycles of up to three replies. NUDGE and STOP count the cycle's repetitions.
+    """
 
     NUDGE: ClassVar[int] = 4
     STOP: ClassVar[int] = 8
@@ -226,7 +243,7 @@ class LoopGuard(Director):
     def before_request(self, turn: Turn) -> str | Fail | None:
         recent = list(itertools.islice(turn.recent(), 6))
         period = next((n for n in (1, 2, 3) if recent[:n] == recent[n : 2 * n] != []), 0)
-        # Waiting for a job looks the same each time, and so does a command that does its work.
+        # Waiting for a job is no loop, and neither is a command that changes files each time.
         if not period or any(step.name == "job" for steps in recent[:period] for step in steps):
             self.rounds = self.changes = 0
             return None

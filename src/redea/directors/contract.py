@@ -7,16 +7,16 @@ from msgspec import Struct
 
 
 class Pass(Struct, frozen=True):
-    """No objection. The next Director out is asked, and this one stays.
+    """No objection. This Director stays on the stack, and the next one out is asked.
 
-    `answer` replaces the model's.
+    `answer`, if given, replaces the model's answer.
     """
 
     answer: str | None = None
 
 
 class Continue(Struct, frozen=True):
-    """The model goes on, and is told this."""
+    """The model must continue, and is told this message."""
 
     message: str
 
@@ -34,7 +34,7 @@ class Push(Struct, frozen=True):
 class Done(Struct, frozen=True):
     """This Director leaves the stack, and the next one out is asked.
 
-    With `message`, the model goes on instead, and is told it.
+    With `message`, the model continues instead, and is told it.
     """
 
     message: str | None = None
@@ -54,11 +54,11 @@ class Tell(Struct, frozen=True):
 
     message: str = ""
     tool: str | None = None  # the reply must call this, where the model can be made to
-    schema: Mapping[str, Any] | None = None  # the reply must be JSON that fits this, likewise
+    schema: Mapping[str, Any] | None = None  # the reply must be JSON that fits this schema
 
 
 class FinishedCall(Struct, frozen=True):
-    """A finished call."""
+    """A call and its result."""
 
     name: str
     arguments: str
@@ -67,11 +67,15 @@ class FinishedCall(Struct, frozen=True):
 
 
 class CheckResult(Struct, frozen=True):
+    """What `Turn.run` returns."""
+
     passed: bool
     output: str
 
 
 class ApprovalAnswer(Struct, frozen=True):
+    """What `Turn.approve` returns."""
+
     approved: bool
     actor: str
     reason: str
@@ -90,19 +94,21 @@ class Turn(Protocol):
 
     @property
     def steps(self) -> int:
-        """The model's replies so far."""
+        """How many replies the model has made so far."""
 
     @property
     def todos(self) -> Sequence[tuple[str, str]]:
-        """The text and status of each."""
+        """The text and status of each to-do."""
 
     @property
     def changes(self) -> int:
         """A number that rises whenever a file of the workspace is seen to change."""
 
     def recent(self) -> Iterator[Sequence[FinishedCall]]:
-        """The calls of each reply since the user last spoke, newest first, as far as they are
-        still in the window."""
+        """Yield the calls of each reply since the user's last message, newest reply first.
+
+        It stops at what has been compacted.
+        """
 
     async def run(self, command: str) -> CheckResult:
         """Run a check in the sandbox, from the workspace's root. A crash may repeat it."""
@@ -111,8 +117,10 @@ class Turn(Protocol):
         """Ask the model in a separate request, which sees the end of the transcript."""
 
     async def approve(self, summary: str, text: str) -> ApprovalAnswer:
-        """Ask a person about exactly this text. Until they answer, the run waits, and the hook
-        starts again afterwards."""
+        """Ask a person to approve exactly this text.
+
+        The run waits until they answer, and then the hook is called again from its start.
+        """
 
 
 class Director:

@@ -1,40 +1,47 @@
-"""Decides whether a call runs, is asked about or is refused.
+"""Decides whether a call is allowed, needs approval or is denied.
 
-A call is taken apart into acts: the use of the tool, each command and each file. Every act is
-judged alone, and the strictest answer holds for the whole call.
+A call is split into acts: the use of the tool, each command that it runs and each file that it
+touches. Each act is matched against the rules, and the strictest result holds for the whole call.
+
+Every act has three methods. `caught_by` matches a deny or ask rule, and `covered_by` an allow rule.
+`offer` returns a rule that a person could grant, to allow such acts from then on. An act with
+`needs_allowing` is asked about in `ask` mode unless a rule covers it.
 """
 
 import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from redea.policy.partial_words import Match, known, readable
+from msgspec import Struct
+
+from redea.policy.partial_words import Match, is_known, printable
 from redea.policy.rules import CommandRule, PathRule, Rule, parse_rule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
 from redea.policy.shell.analysis import Analysis, analyse
 from redea.settings.declare import Settings
 
-_MOST_PATHS = 256
+_MAX_PATHS = 256
 
-_SHOWN = 200
+_MAX_QUOTED_CHARACTERS = 200
 
 _WITH_SUBCOMMANDS = """apt apt-get brew bun bundle cargo conda deno docker dotnet gh git go gradle
     helm just kubectl make mvn npm pip pip3 pnpm podman poetry ruff systemctl terraform uv yarn"""
 # Subcommands that say little until the next word.
 _GROUPS = "run exec x dlx pip tool compose pr issue repo release api stash remote config -m"
-_MILD = """cat cd cmp cut date diff du echo false file grep head jq ls mkdir mypy nl printf pwd
+# Programs that are offered with any arguments.
+_LOW_RISK = """cat cd cmp cut date diff du echo false file grep head jq ls mkdir mypy nl printf pwd
     pytest sleep stat tail test tr true tsc wc which"""
 # A rule of one word also names a tool, and these would run anything at all.
 _TOO_WIDE = """bash edit job read recall search task todo write sh dash zsh env sudo xargs eval exec
     source . find rm git python python3 node perl ruby npx uvx"""
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(Struct, frozen=True):
+    """The call to judge."""
+
     tool: str
     command: str | None
     reads: tuple[str, ...]  # resolved paths
@@ -43,124 +50,132 @@ class Subject:
     harmless: bool  # the tool changes nothing outside the session
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
+    """The decision on a call."""
+
     decision: Literal["allow", "ask", "deny"]
     reason: str = ""
     rules: tuple[str, ...] = ()  # what approving for the session would grant
     approvers: tuple[str, ...] = ()  # empty if anyone may
 
 
-class Place(NamedTuple):
+class RuleContext(NamedTuple):
+    """What a path rule needs in order to match."""
+
     workspace: str
-    resolved: Mapping[str, str]
+    resolved: Mapping[str, str]  # where paths lead once their links are followed
 
 
-@dataclass(frozen=True)
-class UseTool:
+class ToolUse(Struct, frozen=True):
+    """The act of calling a tool."""
+
     name: str
     needs_allowing: bool = False
 
-    def caught_by(self, rule: Rule, place: Place) -> Match:
-        return Match.YES if self.covered_by(rule, place) else Match.NO
+    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
+        return Match.YES if self.covered_by(rule, context) else Match.NO
 
-    def covered_by(self, rule: Rule, place: Place) -> bool:
+    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
         return isinstance(rule, CommandRule) and rule.names_tool(self.name)
 
-    def offer(self, place: Place, *, exact: bool) -> str | None:
+    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
         return self.name if re.fullmatch(r"[\w.:-]+", self.name) else None
 
     def __str__(self) -> str:
         return f"the tool {self.name}"
 
 
-@dataclass(frozen=True)
-class Run:
+class CommandRun(Struct, frozen=True):
+    """The act of running one simple command, with the variables that are set for it."""
+
     words: tuple[str, ...]
     variables: tuple[str, ...] = ()
     needs_allowing: bool = True
 
-    def caught_by(self, rule: Rule, place: Place) -> Match:
+    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
         if not isinstance(rule, CommandRule):
             return Match.NO
         if rule.covers(self.variables + self.words):
             return Match.YES
         return rule.catches(self.words) if self.words else Match.NO
 
-    def covered_by(self, rule: Rule, place: Place) -> bool:
+    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
         return isinstance(rule, CommandRule) and rule.covers(self.variables + self.words)
 
-    def offer(self, place: Place, *, exact: bool) -> str | None:
+    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
         return command_offer(self.words, self.variables, exact=exact)
 
     def __str__(self) -> str:
         return _quoted(" ".join(self.variables + self.words))
 
 
-@dataclass(frozen=True)
-class Touch:
+class FileAccess(Struct, frozen=True):
+    """The act of reading or changing a path."""
+
     access: str  # "read", "edit", or "remove", which is an edit of all that is inside too
     path: str  # resolved
     written: str  # before links were followed
-    sure: bool = True
+    sure: bool = True  # False if the command may mean another path, depending on a `cd`
     needs_allowing: bool = False
 
     @property
     def _kind(self) -> str:
         return "read" if self.access == "read" else "edit"
 
-    def caught_by(self, rule: Rule, place: Place) -> Match:
+    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
         if not isinstance(rule, PathRule) or rule.access != self._kind:
             return Match.NO
-        match = max(rule.catches(path, *place) for path in {self.path, self.written})
-        if self.access == "remove" and not rule.floats:
-            match = max(match, rule.lies_in(self.written, place.workspace))
+        match = max(rule.catches(path, *context) for path in {self.path, self.written})
+        if self.access == "remove" and not rule.in_any_folder:
+            match = max(match, rule.lies_in(self.written, context.workspace))
         return match if self.sure else min(match, Match.MAYBE)
 
-    def covered_by(self, rule: Rule, place: Place) -> bool:
+    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
         if not isinstance(rule, PathRule) or rule.access != self._kind:
             return False
-        return rule.covers(self.path, place.workspace)
+        return rule.covers(self.path, context.workspace)
 
-    def offer(self, place: Place, *, exact: bool) -> str | None:
-        return path_offer(self._kind, self.path, place.workspace, exact=exact)
+    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
+        return path_offer(self._kind, self.path, context.workspace, exact=exact)
 
     def __str__(self) -> str:
         return f"{'reading' if self.access == 'read' else 'changing'} {_quoted(self.path)}"
 
 
-@dataclass(frozen=True)
-class Anything:
-    """Whatever a command does beyond what could be made out."""
+class UnknownEffect(Struct, frozen=True):
+    """Whatever else a command does, where the analysis could not follow it."""
 
     doubt: str
     needs_allowing: bool = True
 
-    def caught_by(self, rule: Rule, place: Place) -> Match:
+    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
         return Match.MAYBE
 
-    def covered_by(self, rule: Rule, place: Place) -> bool:
+    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
         return False
 
-    def offer(self, place: Place, *, exact: bool) -> str | None:
+    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
         return None
 
     def __str__(self) -> str:
         return f"this command, since {self.doubt}"
 
 
-Act = UseTool | Run | Touch | Anything
+Act = ToolUse | CommandRun | FileAccess | UnknownEffect
 
 
-@dataclass(frozen=True)
-class _Question:
+class _ReasonToAsk(Struct, frozen=True):
+    """Why one act needs approval."""
+
     act: Act
     reason: str
     rule: Rule | None = None  # None if only the mode asks
-    grantable: bool = True
+    grantable: bool = True  # whether a granted rule could stop it from being asked again
 
 
 class Policy:
+    """The rules and the mode of one session. `grants` are the rules that people have approved."""
+
     def __init__(
         self,
         settings: Settings,
@@ -178,119 +193,134 @@ class Policy:
         self._allow = [*map(parse_rule, settings[ALLOW]), *self._grants]
         # Without a sandbox, only a person can keep a command from writing.
         self._asks = mode == "ask" or (mode == "read-only" and not confined)
-        self._idle = not self._asks and not self._deny and not self._ask
+        self._allows_all = not self._asks and not self._deny and not self._ask
 
     def paths_to_resolve(self, subject: Subject) -> tuple[str, ...]:
-        """The paths whose links `judge` needs followed: the command's, and the rules' own."""
+        """Return the paths whose links the caller must follow and pass to `judge`.
+
+        They are those that the command names, and the roots of the path rules.
+        """
         limits = [rule for rule in self._deny + self._ask if isinstance(rule, PathRule)]
         allows = self._asks and any(isinstance(rule, PathRule) for rule in self._allow)
         paths = [rule.root(self._workspace) for rule in limits]
         if subject.command is not None and (limits or allows):
-            paths += _paths(analyse(subject.command, subject.cwd))[:_MOST_PATHS]
+            paths += _paths(analyse(subject.command, subject.cwd))[:_MAX_PATHS]
         touches = subject.command is not None or subject.reads or subject.edits
         return tuple(dict.fromkeys(paths)) if touches else ()
 
     def judge(
         self, subject: Subject, resolved: Mapping[str, str] = MappingProxyType({})
     ) -> Verdict:
+        """Decide on a call. `resolved` maps each of `paths_to_resolve` to where it leads."""
         if self._mode == "read-only" and subject.edits:
             return Verdict("deny", "The mode is read-only, so no file can be changed.")
-        if self._idle:
+        if self._allows_all:
             return Verdict("allow")
-        place = Place(self._workspace, resolved)
+        context = RuleContext(self._workspace, resolved)
         acts = list(dict.fromkeys(self._acts(subject, resolved)))
         for act in acts:
             for rule in self._deny:
-                if act.caught_by(rule, place) is Match.YES:
+                if act.caught_by(rule, context) is Match.YES:
                     return Verdict("deny", f"The rule `{rule.text}` in policy.deny forbids {act}.")
-        tool = UseTool(subject.tool)
+        tool = ToolUse(subject.tool)
         asks = self._asks and not subject.harmless
-        asks = asks and not any(tool.covered_by(rule, place) for rule in self._allow)
-        questions = [found for act in acts for found in self._questions(act, place, asks=asks)]
-        return self._asking(questions, place) if questions else Verdict("allow")
+        asks = asks and not any(tool.covered_by(rule, context) for rule in self._allow)
+        reasons = [found for act in acts for found in self._reasons_to_ask(act, context, asks=asks)]
+        return self._ask_verdict(reasons, context) if reasons else Verdict("allow")
 
     def _acts(self, subject: Subject, resolved: Mapping[str, str]) -> Iterator[Act]:
-        yield UseTool(subject.tool, needs_allowing=subject.command is None and not subject.edits)
-        yield from (Touch("read", path, path) for path in subject.reads)
-        yield from (Touch("edit", path, path, needs_allowing=True) for path in subject.edits)
+        yield ToolUse(subject.tool, needs_allowing=subject.command is None and not subject.edits)
+        yield from (FileAccess("read", path, path) for path in subject.reads)
+        yield from (FileAccess("edit", path, path, needs_allowing=True) for path in subject.edits)
         if subject.command is None:
             return
         analysis = analyse(subject.command, subject.cwd)
-        yield from (Run(*part) for part in analysis.parts)
+        yield from (CommandRun(*part) for part in analysis.commands)
         for access, path, sure, needs_allowing in analysis.uses:
-            written = posixpath.normpath(path) if known(path) or ".." not in path else path
-            yield Touch(access, resolved.get(path, written), written, sure, needs_allowing)
+            written = posixpath.normpath(path) if is_known(path) or ".." not in path else path
+            yield FileAccess(access, resolved.get(path, written), written, sure, needs_allowing)
         if analysis.doubt:
-            yield Anything(analysis.doubt)
-        elif resolved and len(_paths(analysis)) > _MOST_PATHS:
-            yield Anything("it names too many files")
+            yield UnknownEffect(analysis.doubt)
+        elif resolved and len(_paths(analysis)) > _MAX_PATHS:
+            yield UnknownEffect("it names too many files")
 
-    def _questions(self, act: Act, place: Place, *, asks: bool) -> Iterator[_Question]:
+    def _reasons_to_ask(
+        self, act: Act, context: RuleContext, *, asks: bool
+    ) -> Iterator[_ReasonToAsk]:
         for rule in self._deny:
-            if act.caught_by(rule, place):
+            if act.caught_by(rule, context):
                 reason = f"The rule `{rule.text}` in policy.deny may apply to {act}."
-                yield _Question(act, reason, rule, grantable=False)
+                yield _ReasonToAsk(act, reason, rule, grantable=False)
         for rule in self._ask:
-            if (match := act.caught_by(rule, place)) and not self._answered(act, rule, place):
+            if (match := act.caught_by(rule, context)) and not self._is_granted(act, rule, context):
                 applies = "applies" if match is Match.YES else "may apply"
                 reason = f"The rule `{rule.text}` asks first, and {applies} to {act}."
-                yield _Question(act, reason, rule, grantable=match is Match.YES)
-        if asks and act.needs_allowing and not any(act.covered_by(r, place) for r in self._allow):
-            yield _Question(act, f"The mode is {self._mode}, and no rule allows {act}.")
+                yield _ReasonToAsk(act, reason, rule, grantable=match is Match.YES)
+        if asks and act.needs_allowing and not any(act.covered_by(r, context) for r in self._allow):
+            yield _ReasonToAsk(act, f"The mode is {self._mode}, and no rule allows {act}.")
 
-    def _answered(self, act: Act, asking: Rule, place: Place) -> bool:
-        """A grant answers a rule only if it is as narrow: `git` does not answer `git push`."""
+    def _is_granted(self, act: Act, asking: Rule, context: RuleContext) -> bool:
+        """Return whether a grant overrides an ask rule for this act.
+
+        The grant must be as narrow as the rule: granting `git` does not override `git push`.
+        """
         return any(
-            act.covered_by(grant, place)
-            and _example(grant, act, place).caught_by(asking, place) is Match.YES
+            act.covered_by(grant, context)
+            and _widest_act(grant, act, context).caught_by(asking, context) is Match.YES
             for grant in self._grants
         )
 
-    def _asking(self, questions: list[_Question], place: Place) -> Verdict:
-        questions.sort(key=lambda question: question.rule is None)
-        asked = {question.rule for question in questions}
+    def _ask_verdict(self, reasons: list[_ReasonToAsk], context: RuleContext) -> Verdict:
+        """Combine the reasons into one request, with who may answer it and what it could grant."""
+        reasons.sort(key=lambda question: question.rule is None)
+        asked = {question.rule for question in reasons}
         lists = [names for rule, names in self._approvers if rule in asked]
         approvers = [n for n in lists[0] if all(n in names for names in lists)] if lists else []
         if lists and not approvers:
             reason = "No one is named by all the rules in policy.approvers that apply to this call."
             return Verdict("deny", f"{reason} Make it in separate steps.")
-        ruled = {question.act for question in questions if question.rule}
+        ruled = {question.act for question in reasons if question.rule}
         offers = [
-            q.act.offer(place, exact=q.act in ruled) if q.grantable else None for q in questions
+            q.act.offer(context, exact=q.act in ruled) if q.grantable else None for q in reasons
         ]
         rules = tuple(dict.fromkeys(filter(None, offers))) if all(offers) else ()
-        return Verdict("ask", questions[0].reason, rules, tuple(approvers))
+        return Verdict("ask", reasons[0].reason, rules, tuple(approvers))
 
 
 def named_paths(command: str, cwd: str) -> tuple[str, ...]:
-    """The files that a command may name. A change to one of them makes an approval lapse."""
-    return tuple(_paths(analyse(command, cwd))[:_MOST_PATHS])
+    """Return the files that a command may name. An approval lapses if one of them changes."""
+    return tuple(_paths(analyse(command, cwd))[:_MAX_PATHS])
 
 
-def _example(grant: Rule, act: Act, place: Place) -> Act:
-    """The widest act that a grant covers."""
+def _widest_act(grant: Rule, act: Act, context: RuleContext) -> Act:
+    """Return the most general act of this kind that a grant covers."""
     if isinstance(grant, CommandRule):
-        if not isinstance(act, Run):
+        if not isinstance(act, CommandRun):
             return act
-        return Run(grant.words[len(act.variables) :])
-    widest = grant.absolute(place.workspace)
-    return Touch(grant.access, widest, widest)
+        return CommandRun(grant.words[len(act.variables) :])
+    widest = grant.absolute(context.workspace)
+    return FileAccess(grant.access, widest, widest)
 
 
 def _paths(analysis: Analysis) -> list[str]:
-    return list(dict.fromkeys(use.path for use in analysis.uses if known(use.path)))
+    return list(dict.fromkeys(use.path for use in analysis.uses if is_known(use.path)))
 
 
 def _quoted(text: str) -> str:
-    """Safe to show to a person: the text comes from the model."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in readable(text[:_SHOWN]))
-    return f"`{shown}{'…' * (len(text) > _SHOWN)}`"
+    """Quote text from the model so that it is safe to show to a person."""
+    shown = "".join(
+        c if c.isprintable() else repr(c)[1:-1] for c in printable(text[:_MAX_QUOTED_CHARACTERS])
+    )
+    return f"`{shown}{'…' * (len(text) > _MAX_QUOTED_CHARACTERS)}`"
 
 
 def command_offer(words: Sequence[str], variables: Sequence[str], *, exact: bool) -> str | None:
-    """A program and its subcommand where that says what is done, and else the whole command."""
+    """Return a rule that would allow this command, or None if no safe one can be written.
+
+    Unless `exact`, it is only the program and its subcommand where those say what is done.
+    """
     if not exact and words:
-        words = words[: _telling(words)]
+        words = words[: _significant_words(words)]
     spelled = [*variables, *words]
     if not words or not words[0] or (len(words) == 1 and words[0] in _TOO_WIDE.split()):
         return None
@@ -301,8 +331,11 @@ def command_offer(words: Sequence[str], variables: Sequence[str], *, exact: bool
 
 
 def path_offer(access: str, path: str, workspace: str, *, exact: bool) -> str | None:
-    """A file's folder if that is an ordinary one inside the workspace, and else the file."""
-    if not known(path) or not path.isprintable() or re.search(r"[*?]|\{.*,|\s$", path):
+    """Return a rule that would allow this access, or None if no safe one can be written.
+
+    Unless `exact`, it covers the file's folder if that is an ordinary one in the workspace.
+    """
+    if not is_known(path) or not path.isprintable() or re.search(r"[*?]|\{.*,|\s$", path):
         return None
     if f"{workspace}/".startswith(path.rstrip("/") + "/"):
         return None  # a rule for a folder covers all that is in it
@@ -315,8 +348,9 @@ def path_offer(access: str, path: str, workspace: str, *, exact: bool) -> str | 
     return f"{access}(./{relative})"
 
 
-def _telling(words: Sequence[str]) -> int:
-    if words[0] in _MILD.split():
+def _significant_words(words: Sequence[str]) -> int:
+    """Count the leading words that say what a command does, such as two for `git status -s`."""
+    if words[0] in _LOW_RISK.split():
         return 1
     if words[0] not in _WITH_SUBCOMMANDS.split() and not words[0].startswith("python"):
         return len(words)

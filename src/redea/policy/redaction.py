@@ -1,7 +1,11 @@
-"""Replaces secrets with marks such as `[redacted:API_KEY]`.
+"""Replaces secrets with marks such as `[redacted:API_KEY]`, in a whole text or in a stream.
+
+A secret is either a value that the redactor was given, or is recognised by its form: a vendor's
+token or a private key. Such a form has a public prefix and a secret body. Only the body is hidden,
+so a stream need not hold back text just because a prefix might be starting.
 
 Within one redactor a mark stands for one value, so that an edit can put the value back. No mark
-covers a line break, so line numbers hold.
+covers a line break, so line numbers stay right.
 """
 
 import re
@@ -11,18 +15,21 @@ from hashlib import sha256
 
 from msgspec import Struct
 
-from redea.policy.secrets import SHORTEST
+from redea.policy.secrets import MIN_SECRET_LENGTH
 
 MARK = r"\[redacted(?::[\w.:#-]{1,80})?\]"
-_MARGIN = 16  # where kept text was cut, `task-` may have become `sk-`, so nothing there counts
+_MARGIN = 16  # matches this near a buffer's start are ignored: a cut can turn `task-` into `sk-`
 
-LONGEST_PREFIX = 48
-LONGEST_TOKEN = 8200
-LONGEST_KEY = 32_768
-_GAP = 256  # between a key's lines: room for line numbers, paths and the headers of a PGP key
+_MAX_PREFIX_BYTES = 48
+MAX_TOKEN_BYTES = 8200
+MAX_KEY_BYTES = 32_768
+_MAX_KEY_LINE_GAP = (
+    256  # between a key's lines: room for line numbers, paths and the headers of a PGP key
+)
 
 _WORD = rb"[\w-]"
 _PLAIN = rb"[A-Za-z0-9]"
+# Each has a label, its prefixes, and a pattern for the body.
 _TOKENS: tuple[tuple[str, bytes, bytes], ...] = (
     ("api-key", b"sk-ant- sk-proj- sk-svcacct- sk-admin- sk-or-", _WORD + b"{20,512}"),
     ("api-key", b"sk- xai- gsk_ pplx-", _PLAIN + b"{32,512}"),
@@ -38,7 +45,7 @@ _TOKENS: tuple[tuple[str, bytes, bytes], ...] = (
     ("google-key", b"AIza", _WORD + rb"{35}(?![\w-])"),
     ("jwt", b".eyJ", _WORD + rb"{8,7000}+\." + _WORD + b"{16,1024}"),
 )
-# Enough follows for a body, or may yet; and this is not the end of a word such as `task-`.
+# A body follows or may still arrive, and the prefix is not the end of a word such as `task-`.
 _PLAUSIBLE = rb"(?=[\w.-]{16}|[\w.-]*\Z)(?<![aeiou]sk-)(?<![aeiou]sk-or-)(?<![aeiou]sk-admin-)"
 _TOKEN_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum() or chr(byte) in "_.-")
 _BASE64_BYTES = bytes(byte for byte in range(128) if chr(byte).isalnum() or chr(byte) in "+/=")
@@ -54,22 +61,26 @@ _KEY_LAST_LINE = (
 _compiled = cache(re.compile)
 
 
-class Span(Struct, frozen=True):
+class _Secret(Struct, frozen=True):
+    """The position of a secret in the data."""
+
     start: int
     end: int
     label: str
     context: int  # where the text begins that shows this to be a secret
-    named: bool = False
+    named: bool = False  # it is a given value, and was not recognised by its form
 
 
-class Undecided(Struct, frozen=True):
-    """More input may reveal a secret from `start` on. Telling needs the text from `context` on."""
+class _Undecided(Struct, frozen=True):
+    """A secret may begin at `start`. Deciding takes more input, and the text from `context` on."""
 
     start: int
     context: int
 
 
 class Redactor:
+    """Hides the given secrets, by name, and any others that have a known form."""
+
     def __init__(self, secrets: Mapping[str, str]) -> None:
         self._labels: dict[bytes, str] = {}
         self._uses: dict[str, int] = {}
@@ -85,6 +96,7 @@ class Redactor:
                     self._labels[form] = stem if count == 1 else f"{stem}#{count}"
 
     def text(self, text: str) -> str:
+        """Return the text with a mark in place of each secret."""
         pieces: list[str] = []
         done = 0
         for start, end, mark in self.marks(text):
@@ -93,9 +105,11 @@ class Redactor:
         return "".join([*pieces, text[done:]])
 
     def marks(self, text: str) -> list[tuple[int, int, str]]:
-        """The stretches of the text that are secret, in order and apart, each with its mark."""
+        """Return (start, end, mark) for each secret in the text, in order and without overlaps."""
         data = text.encode("utf-8", "surrogatepass")
-        spans = [span for span in _find(data, self._labels, final=True) if isinstance(span, Span)]
+        spans = [
+            span for span in _find(data, self._labels, final=True) if isinstance(span, _Secret)
+        ]
         found: list[tuple[int, int, str]] = []
         done = characters = 0
         for span in _in_order(spans):
@@ -109,29 +123,30 @@ class Redactor:
             done = span.end
         return found
 
-    def stream(self) -> "Stream":
-        return Stream(self._labels)
+    def stream(self) -> "RedactingStream":
+        return RedactingStream(self._labels)
 
 
-class Stream:
-    """Gives the same result as `Redactor.text`, however the input is cut into chunks."""
+class RedactingStream:
+    """Redacts a stream, with the same result as `Redactor.text` however it is cut into chunks."""
 
     def __init__(self, labels: Mapping[bytes, str]) -> None:
         self._labels = labels
-        # What is held back, after as much earlier input as judging it needs, after a margin.
+        # A margin, then the earlier input that is needed as context, then what is held back.
         self._kept = b"\n" * _MARGIN
-        self._done = _MARGIN  # how much of that was already given out
+        self._done = _MARGIN  # how much of that has already been returned
 
     def feed(self, data: bytes) -> bytes:
+        """Return what can be shown so far. Bytes that may begin a secret are held back."""
         return self._advance(self._kept + data, final=False)
 
     def flush(self) -> bytes:
         return self._advance(self._kept, final=True)
 
     def _advance(self, data: bytes, *, final: bool) -> bytes:
-        hold, keep, spans = len(data), len(data) - LONGEST_PREFIX, []
+        hold, keep, spans = len(data), len(data) - _MAX_PREFIX_BYTES, []
         for found in _find(data, self._labels, final=final):
-            if isinstance(found, Undecided):
+            if isinstance(found, _Undecided):
                 hold, keep = min(hold, found.start), min(keep, found.context)
             elif found.start >= _MARGIN:
                 spans.append(found)
@@ -151,30 +166,33 @@ class Stream:
         return b"".join(pieces)
 
 
-def _find(data: bytes, labels: Mapping[bytes, str], *, final: bool) -> Iterator[Span | Undecided]:
-    yield from find_shapes(data, final=final)
+def _find(
+    data: bytes, labels: Mapping[bytes, str], *, final: bool
+) -> Iterator[_Secret | _Undecided]:
+    """Yield the secrets in the data. `final` says that no more input will follow."""
+    yield from _find_by_form(data, final=final)
     for secret, label in labels.items():
         start = data.find(secret)
         while start >= 0:
-            yield Span(start, start + len(secret), label, start, named=True)
+            yield _Secret(start, start + len(secret), label, start, named=True)
             start = data.find(secret, start + 1)
         if not final and (start := _beginning(data, secret)) >= 0:
-            yield Undecided(start, start)
+            yield _Undecided(start, start)
 
 
 def _beginning(data: bytes, secret: bytes) -> int:
-    """Where the data ends with the first part of the secret, or -1."""
+    """Return the offset of a start of the secret that the data ends with, or -1."""
     start = data.find(secret[0], max(0, len(data) - len(secret) + 1))
     while start >= 0 and not secret.startswith(data[start:]):
         start = data.find(secret[0], start + 1)
     return start
 
 
-def _in_order(spans: list[Span]) -> list[Span]:
+def _in_order(spans: list[_Secret]) -> list[_Secret]:
     return sorted(spans, key=lambda span: (span.start, -span.end, not span.named))
 
 
-def _mark(data: bytes, span: Span) -> str:
+def _mark(data: bytes, span: _Secret) -> str:
     if span.named:  # it may be a short password, which a fingerprint would give away
         return f"[redacted:{span.label}]"
     return f"[redacted:{span.label}:{sha256(data[span.start : span.end]).hexdigest()[:6]}]"
@@ -185,30 +203,30 @@ def _length(data: bytes) -> int:
 
 
 def _forms(value: str) -> Iterator[bytes]:
-    """Each line of a value: as it is, as inside a JSON string, and as inside a URL."""
+    """Yield each line of a value as it is, escaped for a JSON string, and escaped for a URL."""
     for line in value.encode("utf-8", "surrogatepass").splitlines():
         line = line.strip()
-        if len(line) >= SHORTEST and not re.fullmatch(rb"-----[A-Z0-9 ]+-----", line):
+        if len(line) >= MIN_SECRET_LENGTH and not re.fullmatch(rb"-----[A-Z0-9 ]+-----", line):
             yield line
             yield re.sub(rb'["\\]', rb"\\\g<0>", line)
             yield re.sub(rb"[^\w.~-]", lambda byte: b"%%%02X" % byte[0][0], line)
 
 
-def find_shapes(data: bytes, *, final: bool) -> Iterator[Span | Undecided]:
+def _find_by_form(data: bytes, *, final: bool) -> Iterator[_Secret | _Undecided]:
     # Most prompts hold no word as long as a token, and then the scanners are never compiled.
     if not final or len(data) > 4096 or _compiled(rb"[\w.-]{16}").search(data):
         yield from _tokens(data, final)
     if b"-" in data and b"PRIVATE KEY" in data:
         for header in _compiled(_KEY_HEADER).finditer(data):
-            yield from _key(data, header, final)
+            yield from _private_key(data, header, final)
 
 
 @cache
 def _scanners() -> list[tuple[bytes, re.Pattern[bytes], list[tuple[str, bytes]]]]:
-    """One pattern for each of a few uncommon bytes, of which every prefix has one.
+    """Compile the patterns that find tokens' prefixes, grouped by an uncommon byte in the prefix.
 
-    `re` runs through text many times faster when a pattern starts with a fixed byte, so each
-    starts in the middle of its prefixes and looks behind for the rest.
+    `re` is many times faster when a pattern starts with a fixed byte. So each pattern starts at
+    that byte, and looks behind and ahead for the rest of its prefixes.
     """
     by_pivot: dict[bytes, list[tuple[bytes, bytes, str, bytes]]] = {}
     for label, prefixes, body in _TOKENS:
@@ -225,44 +243,46 @@ def _scanners() -> list[tuple[bytes, re.Pattern[bytes], list[tuple[str, bytes]]]
     return scanners
 
 
-def _tokens(data: bytes, final: bool) -> Iterator[Span | Undecided]:
-    growing = len(data) + 1 if final else _trailing(data, _TOKEN_BYTES, LONGEST_TOKEN)
+def _tokens(data: bytes, final: bool) -> Iterator[_Secret | _Undecided]:
+    growing = len(data) + 1 if final else _trailing(data, _TOKEN_BYTES, MAX_TOKEN_BYTES)
     for pivot, scanner, shapes in _scanners():
         for prefix in scanner.finditer(data) if pivot in data else ():
             choice = prefix.lastindex or 1
             start = prefix.end(choice)
             if start >= growing:
-                yield Undecided(start, start - LONGEST_PREFIX)
+                yield _Undecided(start, start - _MAX_PREFIX_BYTES)
                 break
             label, body = shapes[choice - 1]
             if found := _compiled(body).match(data, start):
-                yield Span(start, found.end(), label, start - LONGEST_PREFIX)
+                yield _Secret(start, found.end(), label, start - _MAX_PREFIX_BYTES)
 
 
-def _key(data: bytes, header: re.Match[bytes], final: bool) -> Iterator[Span | Undecided]:
-    """A key's lines one by one, so that the text around them, line breaks included, stays."""
-    limit = header.end() + LONGEST_KEY
+def _private_key(
+    data: bytes, header: re.Match[bytes], final: bool
+) -> Iterator[_Secret | _Undecided]:
+    """Yield each line of a key as a secret of its own, so that the text between them stays."""
+    limit = header.end() + MAX_KEY_BYTES
     position = header.end()
-    spans: list[Span] = []
+    spans: list[_Secret] = []
     while (line := _compiled(_KEY_LINE).search(data, position, limit)) and (
-        line.start() - position <= _GAP
+        line.start() - position <= _MAX_KEY_LINE_GAP
     ):
         if line[1] is None:
             last = spans and _compiled(_KEY_LAST_LINE).search(data, position, line.start())
             yield from spans
             if last:
-                yield Span(*last.span(1), "private-key", header.start())
+                yield _Secret(*last.span(1), "private-key", header.start())
             return
-        spans.append(Span(*line.span(), "private-key", header.start()))
+        spans.append(_Secret(*line.span(), "private-key", header.start()))
         position = line.end()
-    if final or len(data) >= min(limit, position + _GAP + 32):
+    if final or len(data) >= min(limit, position + _MAX_KEY_LINE_GAP + 32):
         yield from spans
     else:
         first = spans[0].start if spans else _trailing(data, _BASE64_BYTES, 32)
-        yield Undecided(first, header.start())
+        yield _Undecided(first, header.start())
 
 
 def _trailing(data: bytes, alphabet: bytes, longest: int) -> int:
-    """Where the run of these bytes that ends the data begins."""
+    """Return the offset of the run of `alphabet` bytes with which the data ends."""
     tail = data[-longest:]
     return len(data) - len(tail) + len(tail.rstrip(alphabet))

@@ -1,25 +1,28 @@
-"""Rules, and what each matches.
+"""Parses rules such as `git push` and `edit(src/**)`, and matches them.
 
-Every rule matches in two ways. To restrict, it catches whatever could be meant, and says when it
-cannot be sure. To allow, it covers only what plainly fits.
+A rule matches in two ways. `catches` is for deny and ask rules: it matches whatever could be meant,
+and gives MAYBE where it cannot tell. `covers` is for allow rules: it matches only what certainly
+fits.
 """
 
 import posixpath
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
-from redea.policy.partial_words import ANY, GLOB, MANY, Match, ends, fits, known, with_home
+from msgspec import Struct
 
-_FORMS = 'A rule is a command ("git push"), a tool ("bash"), "read(PATH)" or "edit(PATH)".'
+from redea.policy.partial_words import ANY, GLOB, MANY, Match, fits, is_known, known_ends, with_home
+
+_RULE_HELP = 'A rule is a command ("git push"), a tool ("bash"), "read(PATH)" or "edit(PATH)".'
 _SAME_OPTION = {"--force": "-f", "--recursive": "-r", "-R": "-r"}
 _SAME_TOOL = {"write": "edit", "apply_patch": "edit"}
 
 
-@dataclass(frozen=True)
-class CommandRule:
+class CommandRule(Struct, frozen=True):
+    """A rule for the commands that begin with these words. A single word also names a tool."""
+
     text: str
     words: tuple[str, ...]
 
@@ -30,12 +33,14 @@ class CommandRule:
         return len(self.words) == 1 and any(fits(name, self.words[0]) for name in names)
 
     def covers(self, words: Sequence[str]) -> bool:
+        """Return whether the command begins with exactly the rule's words."""
         return len(words) >= len(self.words) and all(
             fits(word, pattern) is Match.YES
             for word, pattern in zip(words, self.words, strict=False)
         )
 
     def catches(self, words: Sequence[str]) -> Match:
+        """Match the program wherever it is installed, and the rule's options in any position."""
         program, *wanted = self.words
         if MANY in words[0]:
             return Match.MAYBE
@@ -43,18 +48,25 @@ class CommandRule:
         if not named:
             return Match.NO
         options = [_has_option(words[1:], word) for word in wanted if _is_option(word)]
-        return min([named, _leads(words[1:], [w for w in wanted if not _is_option(w)]), *options])
+        return min(
+            [
+                named,
+                _starts_with_operands(words[1:], [w for w in wanted if not _is_option(w)]),
+                *options,
+            ]
+        )
 
 
-@dataclass(frozen=True)
-class PathRule:
+class PathRule(Struct, frozen=True):
+    """A rule for reading or for editing the paths that match a pattern, and all below them."""
+
     text: str
     access: str  # "read" or "edit"
     pattern: str
 
     @property
-    def floats(self) -> bool:
-        """A bare name applies in every folder."""
+    def in_any_folder(self) -> bool:
+        """Whether the pattern is a bare name, which applies in every folder."""
         return "/" not in self.pattern.rstrip("/") and self.pattern.rstrip("/") not in (
             "",
             ".",
@@ -63,14 +75,17 @@ class PathRule:
         )
 
     def root(self, workspace: str) -> str:
-        """The longest path without wildcards that the pattern begins with."""
+        """Return the longest path without wildcards that the pattern begins with."""
         return re.sub(r"/[^/]*[*?].*", "", self.absolute(workspace), flags=re.S) or "/"
 
     def covers(self, path: str, workspace: str) -> bool:
-        pattern = f"{workspace}/**/{self.pattern}" if self.floats else self.absolute(workspace)
-        return known(path) and _within(path, pattern) is Match.YES
+        pattern = (
+            f"{workspace}/**/{self.pattern}" if self.in_any_folder else self.absolute(workspace)
+        )
+        return is_known(path) and _within(path, pattern) is Match.YES
 
     def catches(self, path: str, workspace: str, resolved: Mapping[str, str]) -> Match:
+        """Match a path. `resolved` says where the rule's own root leads, if that is a link."""
         pattern, root = self.absolute(workspace), self.root(workspace)
         if ANY in path or MANY in path:
             # The unknown part may hold slashes and dots, so only the last name tells anything.
@@ -78,13 +93,13 @@ class PathRule:
         found = _within(path, pattern)
         if resolved.get(root, root) != root:
             found = max(found, _within(path, resolved[root] + pattern.removeprefix(root)))
-        if self.floats:
+        if self.in_any_folder:
             # The folders above the workspace are not what a rule such as `edit(src)` is about.
             found = max(found, _within(path.removeprefix(workspace + "/"), f"**/{self.pattern}"))
         return found
 
     def lies_in(self, folder: str, workspace: str) -> Match:
-        """Whether all that the rule is about is inside this folder."""
+        """Tell whether everything that the rule matches is inside this folder."""
         names, root = folder.rstrip("/").split("/"), self.root(workspace).split("/")
         if len(names) > len(root):
             return Match.NO
@@ -102,19 +117,19 @@ Rule = CommandRule | PathRule
 
 @lru_cache(maxsize=1024)
 def parse_rule(text: str) -> Rule:
-    """Raises ValueError for a rule that could never match as its author meant."""
+    """Parse a rule. Raises ValueError for one that could never match as its author meant."""
     if re.search(r"[\x00-\x08\x0a-\x1f]", text):
-        raise ValueError(f"The rule {text!r} has a control character. {_FORMS}")
+        raise ValueError(f"The rule {text!r} has a control character. {_RULE_HELP}")
     if call := re.fullmatch(r"\s*(\w+)\s*\((.*)\)\s*", text):
         return _path_rule(text, call[1], call[2].strip())
     if re.search(r"[;&|<>()`$]", re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", text)):
-        raise ValueError(f"The rule {text!r} is not one plain command. {_FORMS}")
+        raise ValueError(f"The rule {text!r} is not one plain command. {_RULE_HELP}")
     try:
         words = shlex.split(text)
     except ValueError:
         raise ValueError(f"The rule {text!r} has an open quote or a stray backslash.") from None
     if not words or not words[0]:
-        raise ValueError(f"A rule is empty. {_FORMS}")
+        raise ValueError(f"A rule is empty. {_RULE_HELP}")
     while len(words) > 1 and words[-1] == "*":
         words.pop()
     return CommandRule(text, tuple(words))
@@ -122,7 +137,7 @@ def parse_rule(text: str) -> Rule:
 
 def _path_rule(text: str, access: str, pattern: str) -> PathRule:
     if access.lower() not in ("read", "edit", "write") or not pattern:
-        raise ValueError(f"The rule {text!r} is not understood. {_FORMS}")
+        raise ValueError(f"The rule {text!r} is not understood. {_RULE_HELP}")
     if re.search(r"\{.*,.*\}|^[!\"']", pattern):
         raise ValueError(
             f"The rule {text!r} is not understood. A path takes the wildcards *, ? and **, "
@@ -135,10 +150,10 @@ def _is_option(word: str) -> bool:
     return len(word) > 1 and word[0] in "-+"
 
 
-def _leads(words: Sequence[str], wanted: Sequence[str]) -> Match:
-    """Whether these are the first arguments that are not options, nor the values of options."""
+def _starts_with_operands(words: Sequence[str], wanted: Sequence[str]) -> Match:
+    """Tell whether `wanted` are the first arguments, apart from options and their values."""
     best = Match.NO
-    states = {0: Match.YES}  # how many of the wanted words are behind us, and how surely
+    states = {0: Match.YES}  # for each count of wanted words matched so far, how certainly
     for previous, word in zip(["", *words], words, strict=False):
         best = max(best, states.pop(len(wanted), Match.NO))
         if MANY in word and states:
@@ -149,7 +164,7 @@ def _leads(words: Sequence[str], wanted: Sequence[str]) -> Match:
         if _is_option(previous) and "=" not in previous and previous != "--":
             skippable = Match.YES
         elif GLOB in word or word.startswith(ANY) or previous.startswith(ANY):
-            skippable = Match.MAYBE if not ends(word)[0] or known(word) else Match.NO
+            skippable = Match.MAYBE if not known_ends(word)[0] or is_known(word) else Match.NO
         after = {count: min(sure, skippable) for count, sure in states.items()}
         for count, sure in states.items():
             step = min(sure, fits(word, wanted[count]))
@@ -159,19 +174,20 @@ def _leads(words: Sequence[str], wanted: Sequence[str]) -> Match:
 
 
 def _has_option(words: Sequence[str], option: str) -> Match:
-    """Options count wherever they stand, bundled (`-fd`), abbreviated or with a value."""
+    """Tell whether an option is given: anywhere, bundled (`-fd`), abbreviated or with a value."""
     words = words[: words.index("--")] if "--" in words else words
-    given = {same for word in words if known(word) for same in _spelled_out(word)}
+    given = {same for word in words if is_known(word) for same in _option_forms(word)}
     abbreviated = any(len(w) > 3 and w[:2] == "--" and option.startswith(w) for w in words)
-    needed = _spelled_out(option)[-1:] if "=" in option else _spelled_out(option)
+    needed = _option_forms(option)[-1:] if "=" in option else _option_forms(option)
     if abbreviated or all(any(fits(have, want) for have in given) for want in needed):
         return Match.YES
-    unsure = (word for word in words if not known(word) and word[0] != GLOB)
-    could_be = any(MANY in word or ends(word)[0][:1] in ("", "-") for word in unsure)
+    unsure = (word for word in words if not is_known(word) and word[0] != GLOB)
+    could_be = any(MANY in word or known_ends(word)[0][:1] in ("", "-") for word in unsure)
     return Match.MAYBE if could_be else Match.NO
 
 
-def _spelled_out(word: str) -> list[str]:
+def _option_forms(word: str) -> list[str]:
+    """Return the options that a word gives, with bundles split and synonyms unified."""
     if re.fullmatch(r"-[A-Za-z0-9]+", word):
         return [_SAME_OPTION.get(f"-{letter}", f"-{letter}") for letter in word[1:]]
     name = word.partition("=")[0]
@@ -179,7 +195,7 @@ def _spelled_out(word: str) -> list[str]:
 
 
 def _within(path: str, pattern: str) -> Match:
-    """Whether the path, or a folder above it, fits the pattern."""
+    """Tell whether the path, or a folder above it, fits the pattern."""
     wanted = [part for part in pattern.split("/") if part]
     states, best = {0: Match.YES}, Match.NO
     for name in [*filter(None, path.split("/")), None]:

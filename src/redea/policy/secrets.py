@@ -1,6 +1,7 @@
-"""Which values in an environment or a `.env` file are secret.
+"""Finds the secret values in an environment or a `.env` file.
 
-Hiding a harmless value does damage too: every `postgres` or `3000` in every output would go.
+Hiding a harmless value does damage too, since every `postgres` or `3000` in every output would be
+redacted. So placeholders, short values and plain identifiers are left out.
 """
 
 import re
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 from redea.files import decode
 
-SHORTEST = 6
+MIN_SECRET_LENGTH = 6
 
 _SECRET_NAME = (
     r"(?:^|_)(?:[A-Z]*(?:SECRET|TOKEN|PASSWORD|PASSWD)|(?:API|ACCESS|PRIVATE|SECRET)?KEY"
@@ -28,12 +29,12 @@ _PLACEHOLDER = (
     r"|(.)\1*|<.*>|\$\{.*\}|\$[A-Z_]+|[\d.:]+\.[\d.:]+|(?:~|\.{0,2})/[\w./-]{0,200}"
 )
 # `KEY` alone also means the key of a map or a table, whose value is a name from the source code.
-_OPENS_SOMETHING = (
+_CREDENTIAL_KEY_NAME = (
     r"(?:^|_)(?:API|ACCESS|PRIVATE|PRIV|ENCRYPT(?:ION)?|DECRYPT(?:ION)?|ENC|CRYPTO?|CIPHER|AES|HMAC"
     r"|JWT|SIGN(?:ING)?|MASTER|ADMIN|ROOT|APP|APPLICATION|LICEN[CS]E|CLIENT|CONSUMER|SERVICE|ACCOUNT"
     r"|SUBSCRIPTION|DEPLOY|SSH|SHARED|WEBHOOK|SECURITY|OPENAI|ANTHROPIC|AZURE|AWS|STRIPE)_"
 )
-_OF_DATA = (
+_DATA_KEY_NAME = (
     r"(?:^|_)(?:CACHE|SORT|ORDER|GROUP|STORAGE|PARTITION|PRIMARY|FOREIGN|RANGE|SHARD|INDEX|LOOKUP"
     r"|ROUTING|ROW|ID)_KEYS?$"
 )
@@ -41,6 +42,8 @@ _WORD = r"(?:[a-z]{1,14}+|[A-Z][a-z]{1,13}+|[A-Z]{1,14}+(?![a-z]))"
 _IDENTIFIER = rf"_{{0,2}}{_WORD}(?:[_.:,-]?{_WORD}){{0,5}}(?:[_.:-]?v?\d{{1,2}})?"
 _URL_PASSWORD = r"://[^\s/:@]*+:([^\s/]{1,512})@"
 _URL_PARAMETER = r"[?&](?:ssl)?password=([^\s&]{1,512})"
+# More lenient than a .env library, which would drop `NAME: value`, a quoted value that more text
+# follows, and the lines after an unclosed quote. A secret is hidden even if no program can load it.
 _ASSIGNMENT = (
     r"""(?m)^[ \t]*+(?:export[ \t]++)?([\w.-]++)[ \t]*+[=:][ \t]*+"""
     r"""(?:"((?:[^"\\]|\\[\s\S])*+)"|'([^']*+)'|(.*))"""
@@ -48,25 +51,25 @@ _ASSIGNMENT = (
 
 
 def secrets_in_environ(environ: Mapping[str, str]) -> dict[str, str]:
-    """Values whose names say that they are secret, and passwords inside URLs."""
+    """Return, by name, the values whose names say that they are secret, and URLs' passwords."""
     return dict(
         found
         for name, value in environ.items()
-        for found in _declared(name, value)
-        # Any other name here may be the variable of a provider that the user has added.
-        if not (re.search(_OF_DATA, _words(name)) and _is_identifier(name, value))
+        for found in _secrets_by_name(name, value)
+        # Stricter than for a .env file: any other `…_KEY` may belong to a user's own provider.
+        if not (re.search(_DATA_KEY_NAME, _words(name)) and _is_identifier(name, value))
     )
 
 
 def secrets_in_dotenv(data: bytes) -> dict[str, str]:
-    """As for an environment, and also values that look random, whatever their names."""
+    """Return what `secrets_in_environ` would, and also any value that looks random."""
     labels: dict[str, str] = {}
     taken: set[str] = set()
     for name, double, single, bare in re.findall(_ASSIGNMENT, _decoded(data)):
         value = double or single or re.split(r"(?:^|\s)#", bare)[0].strip()
         if _is_identifier(name, value):
             continue
-        found = list(_declared(name, value)) or list(_random(name, value))
+        found = list(_secrets_by_name(name, value)) or list(_random_parts(name, value))
         if found and "\\" in double:
             # A program prints the value with its escapes resolved; `cat` prints it as written.
             found.append((name, re.sub(r"\\([\\\"$])", r"\1", double.replace("\\n", "\n"))))
@@ -83,19 +86,20 @@ def _decoded(data: bytes) -> str:
 
 
 def _words(name: str) -> str:
+    """Return a name in UPPER_SNAKE_CASE."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
 
 
 def _is_identifier(name: str, value: str) -> bool:
-    """As in `SORT_KEY=created_at`: plain words, under a name that says no more than "key"."""
+    """Return whether this is like `SORT_KEY=created_at`: plain words, named only as a "key"."""
     rest, keys = re.subn(r"(?<=_)KEYS?(?=_|$)", "", _words(name))
-    if not keys or re.search(_SECRET_NAME, rest) or re.search(_OPENS_SOMETHING, rest):
+    if not keys or re.search(_SECRET_NAME, rest) or re.search(_CREDENTIAL_KEY_NAME, rest):
         return False
     runs = re.findall(r"[A-Za-z0-9]+", value)
     return bool(re.fullmatch(_IDENTIFIER, value)) and not any(map(_looks_random, runs))
 
 
-def _declared(name: str, value: str) -> Iterator[tuple[str, str]]:
+def _secrets_by_name(name: str, value: str) -> Iterator[tuple[str, str]]:
     words = _words(name)
     if "://" in value and (
         password := re.search(_URL_PASSWORD, value) or re.search(_URL_PARAMETER, value)
@@ -108,7 +112,8 @@ def _declared(name: str, value: str) -> Iterator[tuple[str, str]]:
         yield name, value.strip()
 
 
-def _random(name: str, value: str) -> Iterator[tuple[str, str]]:
+def _random_parts(name: str, value: str) -> Iterator[tuple[str, str]]:
+    """Yield the value if it looks random. Of a URL, path or phrase, yield only the random parts."""
     runs = [run for run in re.findall(r"[A-Za-z0-9]{12,}", value) if _looks_random(run)]
     if "://" in value or " " in value or value.startswith(("/", "~", ".")):
         yield from ((name, run) for run in runs)
@@ -117,13 +122,13 @@ def _random(name: str, value: str) -> Iterator[tuple[str, str]]:
 
 
 def _looks_random(run: str) -> bool:
-    """Words change between capitals, small letters and digits seldom, and keys all the time."""
+    """Return whether the text often switches between capitals, small letters and digits."""
     return len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", run)) >= max(4, len(run) // 4)
 
 
 def _harmless(value: str) -> bool:
     value = value.strip()
-    if len(value) < SHORTEST:
+    if len(value) < MIN_SECRET_LENGTH:
         return True
     random_path = value.startswith("/") and len(value) > 20 and _looks_random(value)
     return not random_path and re.fullmatch(_PLACEHOLDER, value) is not None

@@ -1,4 +1,4 @@
-"""The mode, and the rules."""
+"""The settings for the mode and for the allow, ask and deny rules."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -12,12 +12,14 @@ Mode = Literal["read-only", "ask", "auto"]
 
 
 class Approvers(Struct, frozen=True, forbid_unknown_fields=True):
+    """An ask rule whose requests only these people can answer."""
+
     rule: str
     by: Annotated[tuple[str, ...], Meta(min_length=1)]
 
 
 def _tighter(current: Mode | None, wanted: Mode | None) -> bool:
-    # No mode may turn out to mean `ask`, so `auto` is never known to be tighter.
+    # An unset mode means `ask` without a sandbox, so `auto` is never known to be tighter.
     return wanted == "read-only" or (wanted == "ask" and current != "read-only")
 
 

@@ -1,4 +1,4 @@
-"""The `bash` tool."""
+"""The `bash` tool. A command that is slow, or that leaves processes running, becomes a job."""
 
 import asyncio
 import contextlib
@@ -27,74 +27,10 @@ class BashArguments(Struct):
 async def plan(ctx: Context, arguments: BashArguments) -> Action:
     if not arguments.command.strip() or "\0" in arguments.command:
         raise Refused("`command` must be shell text: not empty, and without NUL characters.")
-    await ctx.sandbox.probe()  # a box that cannot start must not look like an unknown outcome
+    await ctx.sandbox.probe()  # fail now if the sandbox cannot start, while nothing has run
     if ctx.cwd != ctx.workspace and not await _is_folder(ctx, ctx.cwd):
-        return Action(lambda: _go_home(ctx), harmless=True)
+        return Action(lambda: _return_to_workspace(ctx), harmless=True)
     return Action(lambda: _run(ctx, arguments), command=arguments.command)
-
-
-async def _is_folder(ctx: Context, path: str) -> bool:
-    try:
-        return (await ctx.sandbox.look(path)).kind == "folder"
-    except FileError:
-        return False
-
-
-async def _go_home(ctx: Context) -> Outcome:
-    """`rm -rf ./*` was meant, judged and approved for that folder, and for no other."""
-    text = f"Not run: the working directory {ctx.cwd} is gone. It is {ctx.workspace} again."
-    return Outcome(text, "error", (Moved(ctx.workspace),))
-
-
-async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
-    background = arguments.background or arguments.terminal
-    command = Command(
-        arguments.command,
-        ctx.cwd,
-        {"REDEA_IDEMPOTENCY_KEY": ctx.key},
-        arguments.timeout or (None if background else ctx.settings[DEADLINE]),
-        "terminal" if arguments.terminal else "pipe" if background else "closed",
-    )
-    output = ctx.output()
-    process = await ctx.sandbox.spawn(command, output.write)
-    output.expect()
-    patience = None if arguments.timeout else ctx.settings[PATIENCE]
-    end = None if background else await _wait(process, patience)
-    if end and not end.survivors:
-        output.finish()
-    text = output.take()
-    lines, facts = [text.rstrip("\n")], list[Fact]()
-    alerts = list(end.notes) if end else []
-    failed = bool(end and (end.status or end.ended_by))
-    if end and failed:
-        lines.append(f"[The command {describe_exit(end)}.]")
-    # Git may exit with 0 although it could not write its protected config.
-    if failed or "resource busy" in text[-16_384:]:
-        with contextlib.suppress(SandboxError):  # the outcome is known, whatever the box does now
-            alerts += filter(None, [await ctx.sandbox.explain(text[-16_384:])])
-    if end and end.cwd and end.cwd != ctx.cwd:
-        facts.append(Moved(end.cwd))
-        lines.append(f"[The working directory is now {end.cwd}.]")
-    if end is None or end.survivors:
-        job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
-        facts.append(job)
-        subject = "What it left running goes on" if end else "Running in the background"
-        lines.append(f"[{subject} as job {job.job}. You will be told when it ends.]")
-    lines += (f"[{alert}]" for alert in alerts)
-    text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
-    return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
-
-
-async def _wait(process: Process, patience: float | None) -> Exit | None:
-    try:
-        async with asyncio.timeout(patience):
-            return await process.exited()
-    except TimeoutError:
-        return None
-    except asyncio.CancelledError:
-        with contextlib.suppress(SandboxError):
-            await process.kill()
-        raise
 
 
 BASH = Tool(
@@ -110,3 +46,68 @@ BASH = Tool(
     title_from=("command",),
     confined=True,
 )
+
+
+async def _is_folder(ctx: Context, path: str) -> bool:
+    try:
+        return (await ctx.sandbox.look(path)).kind == "folder"
+    except FileError:
+        return False
+
+
+async def _return_to_workspace(ctx: Context) -> Outcome:
+    """Run nothing, because a command such as `rm -rf ./*` was meant for the missing folder."""
+    text = f"Not run: the working directory {ctx.cwd} is gone. It is {ctx.workspace} again."
+    return Outcome(text, "error", (Moved(ctx.workspace),))
+
+
+async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
+    background = arguments.background or arguments.terminal
+    command = Command(
+        arguments.command,
+        ctx.cwd,
+        {"REDEA_IDEMPOTENCY_KEY": ctx.key},
+        arguments.timeout or (None if background else ctx.settings[DEADLINE]),
+        "terminal" if arguments.terminal else "pipe" if background else "closed",
+    )
+    output = ctx.output()
+    process = await ctx.sandbox.spawn(command, output.write)
+    output.open_spool()
+    patience = None if arguments.timeout else ctx.settings[PATIENCE]
+    end = None if background else await _wait(process, patience)
+    if end and not end.survivors:
+        output.finish()
+    text = output.take()
+    lines, facts = [text.rstrip("\n")], list[Fact]()
+    alerts = list(end.notes) if end else []
+    failed = bool(end and (end.status or end.ended_by))
+    if end and failed:
+        lines.append(f"[The command {describe_exit(end)}.]")
+    # Git may exit with 0 although it could not write its protected config.
+    if failed or "resource busy" in text[-16_384:]:
+        with contextlib.suppress(SandboxError):  # the outcome is known, whatever fails now
+            alerts += filter(None, [await ctx.sandbox.explain(text[-16_384:])])
+    if end and end.cwd and end.cwd != ctx.cwd:
+        facts.append(Moved(end.cwd))
+        lines.append(f"[The working directory is now {end.cwd}.]")
+    if end is None or end.survivors:
+        job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
+        facts.append(job)
+        subject = "What it left running goes on" if end else "Running in the background"
+        lines.append(f"[{subject} as job {job.job}. You will be told when it ends.]")
+    lines += (f"[{alert}]" for alert in alerts)
+    text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
+    return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
+
+
+async def _wait(process: Process, patience: float | None) -> Exit | None:
+    """Wait for the command's exit, or return None after `patience` seconds. Cancelling kills it."""
+    try:
+        async with asyncio.timeout(patience):
+            return await process.exited()
+    except TimeoutError:
+        return None
+    except asyncio.CancelledError:
+        with contextlib.suppress(SandboxError):
+            await process.kill()
+        raise

@@ -1,7 +1,8 @@
-"""What a tool is.
+"""The interface between the engine and a tool.
 
-A call has two halves. `plan` only looks, and says what would happen; that is what rules judge,
-a person approves and the journal records. Only then does the engine call the action's `run`.
+A call has two steps. The tool's `plan` changes nothing, and returns an `Action` that says what
+would happen. The rules judge that action, a person may be asked to approve it, and the log records
+it. Only then does the engine call the action's `run`, which returns an `Outcome`.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -21,42 +22,46 @@ ToolKind = Literal["read", "edit", "execute", "search", "think", "other"]
 
 
 class Refused(Exception):
-    """The call did nothing. The message tells the model why, and what to do instead."""
+    """Raised when a call did nothing. The message tells the model why, and what to do instead."""
 
 
 class Suspended(Exception):
-    """The call has stopped at a safe place. It is planned and run again when it can go on."""
+    """Raised when a call must wait. The engine plans and runs it again once it can continue."""
 
     def __init__(self, until: float | None = None) -> None:
-        self.until = until
+        self.until = until  # the time at which to try again, if it waits for one
 
 
 class Outcome(Struct, frozen=True):
-    text: str
+    """The result of a call."""
+
+    text: str  # what the model is told
     status: ResultStatus = "ok"
-    facts: tuple[Fact, ...] = ()
+    facts: tuple[Fact, ...] = ()  # changes to the session's state, recorded with the result
     images: tuple[Image, ...] = ()
-    alerts: tuple[str, ...] = ()  # what the user must be told as well
-    notes: str | None = None  # the harness's remarks to the model, which are no part of the value
-    string: bool = False  # a function returned this very text, and not a value that it spells
-    view: Json | None = None  # for actors: {"type": "diff" | "markdown" | "table" | …, …}
+    alerts: tuple[str, ...] = ()  # warnings for the user
+    notes: str | None = None  # remarks from the harness to the model, kept apart from the value
+    string: bool = False  # `text` is a string that a function returned, and not JSON for a value
+    view: Json | None = None  # how clients show it: {"type": "diff" | "markdown" | "table", …}
 
 
 class Action(Struct, frozen=True):
+    """What a planned call would do, and the function that does it."""
+
     run: Callable[[], Awaitable[Outcome]]
     command: str | None = None  # shell text that will run
-    reads: tuple[str, ...] = ()  # resolved paths
+    reads: tuple[str, ...] = ()  # paths, with links resolved
     edits: tuple[str, ...] = ()
-    preview: Callable[[], str] | None = None  # the exact diff, made only if someone is asked
+    preview: Callable[[], str] | None = None  # makes the diff or text that an approver is shown
     intent: Json = field(default_factory=dict)  # recorded before `run`, and given to `reconcile`
     harmless: bool = False  # it changes only the session, so no mode asks about it
-    needs_approval: bool = False  # in every mode, unless a person has granted it
-    choices: tuple[str, ...] | None = None  # it is a question, and a person may pick one of these
-    target: str | None = None  # the name that rules match, where one tool stands for many
+    needs_approval: bool = False  # it is asked about in every mode, unless already granted
+    choices: tuple[str, ...] | None = None  # it is a question for the user, with these answers
+    target: str | None = None  # the name that rules match, if not the tool's own
 
 
 class Context(Protocol):
-    """A call's view of its session."""
+    """What a call may use of its session."""
 
     @property
     def sandbox(self) -> Sandbox: ...
@@ -78,61 +83,70 @@ class Context(Protocol):
     def cwd(self) -> str: ...
     @property
     def budget(self) -> int:
-        """Bytes of text that reach the model uncut."""
+        """How many bytes of a result reach the model before it is truncated."""
 
     @property
-    def vision(self) -> bool: ...
+    def vision(self) -> bool:
+        """Whether the model can see images."""
+
     @property
     def seen(self) -> Mapping[str, str]:
-        """The digest of the version of each file that the model knows."""
+        """For each path, the digest of the version that the model last read or wrote."""
 
     @property
-    def shown(self) -> Mapping[str, Shown]: ...
+    def shown(self) -> Mapping[str, Shown]:
+        """For each path, the last page that `read` sent in full and the model still has."""
 
     @property
     def jobs(self) -> Jobs: ...
 
     @property
-    def session(self) -> str: ...
+    def session(self) -> str:
+        """The session's id."""
 
     def stored(self, scope: str) -> Json:
-        """An extension's state, which must not be changed: return a `Stored` fact instead."""
+        """Return an extension's state. To change it, return a `Stored` fact; do not mutate it."""
 
     def on_host(self, path: str) -> str:
-        """Where code outside the sandbox finds this path. It differs in a subagent's view."""
+        """Return the path as seen from outside the sandbox, which differs for a subagent's copy."""
 
     def progress(self, text: str) -> None:
-        """Show watchers what the call is doing. It is bounded, redacted and not recorded."""
+        """Show watchers what the call is doing. The text is clipped, redacted and not recorded."""
 
     def output(self) -> Output:
-        """Where the call puts what it prints, so that a crash or an interrupt keeps it."""
+        """Return the buffer for what the call prints, which survives a crash or an interrupt."""
 
     def events(self, after: int) -> AsyncIterator[Event]:
-        """The session's log, compacted or not."""
+        """Yield the events that follow `after` on this branch, including compacted ones."""
 
     def readable(self, path: str) -> bool:
-        """Whether rules let the model read this resolved path without asking."""
+        """Return whether the rules let the model read this resolved path without asking."""
 
     def keep(self, data: bytes) -> str:
         """Store a blob along with the call's result, and return its digest."""
 
     async def fetch(self, blob: str) -> bytes | None:
-        """A blob's bytes, or None if it is damaged or gone."""
+        """Return a blob's bytes, or None if it is damaged or gone."""
 
     def service(self, kind: Callable[..., Any]) -> Any:
-        """The one `kind(sandbox, settings)` of this session; `close()` is awaited at the end."""
+        """Return the session's one instance of `kind(sandbox, settings)`, made on first use.
+
+        Its `close()` is awaited when the session closes.
+        """
 
 
 class Tool(Struct, frozen=True):
+    """A tool's declaration: what the model is told, its code, and how the engine treats it."""
+
     spec: ToolSpec
-    arguments: type  # a msgspec Struct, into which the engine converts the model's arguments
+    arguments: type  # a msgspec Struct, into which the model's arguments are converted
     plan: Callable[[Context, Any], Awaitable[Action]]
-    effect: EffectClass = "opaque"
-    # After a crash or a lost reply: the outcome if the call landed, None if running it is safe.
-    # Raises if it cannot tell.
+    effect: EffectClass = "opaque"  # decides what recovery does with an unfinished call
+    # Called with the recorded intent after a crash or a lost reply. Returns the outcome if the call
+    # took effect, returns None if it is safe to run, and raises if it cannot tell.
     reconcile: Callable[[Context, Json], Awaitable[Outcome | None]] | None = None
     confined: bool = False  # all that it does goes through the sandbox, or stays in the session
-    parallel: bool = False  # it may run beside others of its reply, as `read` tools always do
-    durable: bool = False  # it keeps its own log, so it goes on after any number of crashes
+    parallel: bool = False  # it may run beside the reply's other calls, as `read` effects always do
+    durable: bool = False  # it records its own progress, so it resumes after any number of crashes
     kind: ToolKind = "other"  # how an editor shows its calls
     title_from: tuple[str, ...] = ()  # the arguments whose values make the title of a call

@@ -1,4 +1,9 @@
-"""What the model is told about the problems that its change introduced."""
+"""Tells the model which errors its change to a file introduced.
+
+A syntax check comes first, and needs nothing installed. If the file parses, a language server in
+the sandbox checks it too. A step waits only briefly for that, and a late answer is reported with
+the next change.
+"""
 
 import ast
 import asyncio
@@ -22,23 +27,24 @@ from redea.policy.settings import MODE
 from redea.sandbox.contract import Command, Sandbox
 from redea.settings.declare import Settings
 from redea.tools.contract import Context
-from redea.tools.lsp import Declined, Problem, Server
+from redea.tools.lsp import LanguageServer, Problem, RequestDeclined
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 
-_MOST = 8
-_WIDTH = 240
+_MAX_REPORTED = 8
+_MAX_MESSAGE_CHARACTERS = 240
 
-PATIENCE = 0.9  # seconds for which a step waits
-_DEADLINE = 60  # seconds for one check, after which its server is stopped
-_BACKLOG = 16
-_STARTS = 2
+WAIT_SECONDS = 0.9  # how long a step waits for language servers
+_CHECK_SECONDS = 60  # a server that takes longer for one check is stopped
+_MAX_PENDING_CHECKS = 16
+_MAX_STARTS = 2  # a server that keeps failing is given up
 _MAX_SERVER_CHARACTERS = 1 << 20
-_LISTING = 50_000
+_MAX_LISTING_BYTES = 50_000
 
 _PYTHON = ("ty server", "basedpyright-langserver --stdio", "pyright-langserver --stdio", "pylsp")
 _TYPESCRIPT = ("typescript-language-server --stdio",)
 _CLANG = ("clangd --background-index=false",)  # the index would be written into the workspace
-_KNOWN: dict[str, tuple[str, Sequence[str]]] = {
+# By file extension: the protocol's name for the language, and the commands to try in order.
+_DEFAULT_SERVERS: dict[str, tuple[str, Sequence[str]]] = {
     **dict.fromkeys(["py", "pyi"], ("python", _PYTHON)),
     **dict.fromkeys(["ts", "mts", "cts"], ("typescript", _TYPESCRIPT)),
     **dict.fromkeys(["js", "mjs", "cjs"], ("javascript", _TYPESCRIPT)),
@@ -58,12 +64,16 @@ _JSON_WITH_COMMENTS = r"(^|/)(\.vscode|\.devcontainer|\.zed)/|(^|/)([tj]sconfig|
 
 
 class Revision(NamedTuple):
+    """A file's text before and after a change."""
+
     path: str
-    before: str | None  # None is no file
+    before: str | None  # None if there is no file
     after: str | None
 
 
 class Finding(NamedTuple):
+    """The new problems in one file."""
+
     path: str
     problems: list[Problem]
     late: bool = False  # it is about an earlier step
@@ -72,48 +82,58 @@ class Finding(NamedTuple):
 async def report(
     ctx: Context, revisions: Sequence[Revision], name: Callable[[str], str]
 ) -> list[str]:
-    findings, sound = [], []
+    """Return the lines that list the new problems. `name` formats a path for the model."""
+    findings, parsable = [], []
     for revision in revisions:
         path, before, after = revision
-        if after is not None and (problem := introduced(path, before, after)):
+        if after is not None and (problem := _new_syntax_error(path, before, after)):
             findings.append(Finding(path, [problem._replace(message=f"syntax: {problem.message}")]))
         else:
-            sound.append(revision)
+            parsable.append(revision)
     try:
-        findings += await ctx.service(Servers).check(sound)
+        findings += await ctx.service(_ServerPool).check(parsable)
     except RedeaError as error:  # the change itself has been made, and must be reported as made
         return [f"(The change could not be checked: {error})"]
     lines = []
     for late, title in ((False, "New problems:"), (True, "An earlier change had these problems:")):
         found = [
-            f"{name(finding.path)}:{line}: {' '.join(ctx.redactor.text(message).split())[:_WIDTH]}"
+            f"{name(finding.path)}:{line}: {_brief(ctx.redactor.text(message))}"
             for finding in findings
             if finding.late == late
             for line, message in finding.problems
         ]
-        more = [f"and {len(found) - _MOST} more"] if len(found) > _MOST else []
-        lines += [title, *found[:_MOST], *more] if found else []
+        more = [f"and {len(found) - _MAX_REPORTED} more"] if len(found) > _MAX_REPORTED else []
+        lines += [title, *found[:_MAX_REPORTED], *more] if found else []
     return lines
 
 
-class Servers:
+def _brief(message: str) -> str:
+    return " ".join(message.split())[:_MAX_MESSAGE_CHARACTERS]
+
+
+class _ServerPool:
+    """A session's language servers, each started on first use and known by its shell script."""
+
     def __init__(self, sandbox: Sandbox, settings: Settings) -> None:
         self._sandbox, self._settings = sandbox, settings
-        self._running: dict[str, Server] = {}
-        self._informed: dict[str, float] = {}  # when each last heard of all changes
+        self._running: dict[str, LanguageServer] = {}
+        self._synced_at: dict[str, float] = {}  # when each was last told of all changed files
         self._starts: defaultdict[str, int] = defaultdict(int)
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._checks: dict[asyncio.Task[list[Problem]], str] = {}
 
     async def check(self, revisions: Sequence[Revision]) -> list[Finding]:
-        """What is ready in time. The rest goes on, and comes with a later answer."""
+        """Start checking these files, and return the findings that are ready in time.
+
+        The other checks continue, and a later call returns them.
+        """
         begun = set()
         for revision in revisions:
-            if (script := await self._script(revision)) and len(self._checks) < _BACKLOG:
+            if (script := await self._script(revision)) and len(self._checks) < _MAX_PENDING_CHECKS:
                 begun.add(task := asyncio.create_task(self._check(script, revision)))
                 self._checks[task] = revision.path
         if begun:
-            await asyncio.wait(begun, timeout=PATIENCE)
+            await asyncio.wait(begun, timeout=WAIT_SECONDS)
         done = [task for task in self._checks if task.done()]
         return [Finding(self._checks.pop(task), task.result(), task not in begun) for task in done]
 
@@ -125,12 +145,13 @@ class Servers:
         await asyncio.gather(*self._checks, return_exceptions=True)
 
     async def _script(self, revision: Revision) -> str | None:
+        """Return the script that starts this file's server, or None if none should check it."""
         extension = _extension(revision.path)
         size = max(len(revision.before or ""), len(revision.after or ""))
         if not self._settings[DIAGNOSTICS] or size > _MAX_SERVER_CHARACTERS:
             return None
         if (script := self._settings[SERVERS].get(extension)) is None:
-            commands = _KNOWN.get(extension, ("", ()))[1]
+            commands = _DEFAULT_SERVERS.get(extension, ("", ()))[1]
             # A server may run the project's own code, which no one has approved.
             if not commands or self._settings[MODE] == "ask":
                 return None
@@ -138,34 +159,35 @@ class Servers:
                 return None
             tries = (f"command -v {c.split()[0]} >/dev/null && exec {c}" for c in commands)
             script = "; ".join(['PATH="$PWD/.venv/bin:$PWD/node_modules/.bin:$PATH"', *tries])
-        return script if script in self._running or self._starts[script] < _STARTS else None
+        return script if script in self._running or self._starts[script] < _MAX_STARTS else None
 
     async def _check(self, script: str, revision: Revision) -> list[Problem]:
-        async with self._turns[script]:
+        async with self._locks[script]:
             try:
-                async with asyncio.timeout(_DEADLINE):
+                async with asyncio.timeout(_CHECK_SECONDS):
                     return await self._ask(script, revision)
-            except Declined:
+            except RequestDeclined:
                 return []
             except (RedeaError, TimeoutError, msgspec.ValidationError):
                 await self._stop(script)
                 return []
 
     async def _ask(self, script: str, revision: Revision) -> list[Problem]:
+        """Return the file's new problems, starting its server if needed."""
         path, before, after = revision
         fresh = script not in self._running
-        if fresh and (self._starts[script] >= _STARTS or after is None):
+        if fresh and (self._starts[script] >= _MAX_STARTS or after is None):
             return []
         server = await self._start(script) if fresh else self._running[script]
         await server.changed([path], removed=after is None)
         if after is None:
             return []
-        language = _KNOWN.get(_extension(path), (_extension(path), ()))[0]
+        language = _DEFAULT_SERVERS.get(_extension(path), (_extension(path), ()))[0]
         problems = await server.introduced(path, language, before or "", after)
         if fresh or not problems:
             return problems
-        # The server knows nothing of what commands have changed, and that may be all that is wrong.
-        since, self._informed[script] = self._informed[script], time.monotonic()
+        # The errors may only come from files that a command changed, so report those and ask again.
+        since, self._synced_at[script] = self._synced_at[script], time.monotonic()
         changed = await _changed_within(self._sandbox, time.monotonic() - since)
         if changed is None:
             await self._stop(script)
@@ -177,10 +199,10 @@ class Servers:
             return problems
         return await server.introduced(path, language, before or "", after)
 
-    async def _start(self, script: str) -> Server:
+    async def _start(self, script: str) -> LanguageServer:
         self._starts[script] += 1
-        self._informed[script] = time.monotonic()
-        server = self._running[script] = Server()
+        self._synced_at[script] = time.monotonic()
+        server = self._running[script] = LanguageServer()
         await server.start(self._sandbox, script, (await self._sandbox.probe()).workspace)
         return server
 
@@ -191,36 +213,39 @@ class Servers:
 
 
 async def _changed_within(sandbox: Sandbox, seconds: float) -> list[str] | None:
-    """The files of the workspace that changed lately, or None if there are very many."""
+    """Return the workspace's files that changed in that time, or None if there are too many."""
     output = bytearray()
 
     async def collect(data: bytes) -> None:
-        output.extend(data[: _LISTING - len(output)])
+        output.extend(data[: _MAX_LISTING_BYTES - len(output)])
 
     script = (
         'find "$PWD" -name .git -prune -o -name __pycache__ -prune -o -type f '
-        f"-newerct '{int(seconds) + 2} seconds ago' -print | head -c {_LISTING}"
+        f"-newerct '{int(seconds) + 2} seconds ago' -print | head -c {_MAX_LISTING_BYTES}"
     )
     command = Command(script, (await sandbox.probe()).workspace, deadline=10, stderr=False)
     await (await sandbox.spawn(command, collect)).exited()
-    return output.decode(errors="replace").splitlines() if len(output) < _LISTING else None
+    return (
+        output.decode(errors="replace").splitlines() if len(output) < _MAX_LISTING_BYTES else None
+    )
 
 
 def _extension(path: str) -> str:
     return posixpath.splitext(path)[1][1:].lower()
 
 
-def introduced(path: str, before: str | None, after: str) -> Problem | None:
-    """The first syntax error of the new text, unless the old text had the same."""
-    problem = check(path, after)
+def _new_syntax_error(path: str, before: str | None, after: str) -> Problem | None:
+    """Return the first syntax error of the new text, unless the old text had the same."""
+    problem = check_syntax(path, after)
     if problem and before is not None:
-        earlier = check(path, before)
-        if earlier and _gist(earlier) == _gist(problem):
+        earlier = check_syntax(path, before)
+        if earlier and _without_numbers(earlier) == _without_numbers(problem):
             return None
     return problem
 
 
-def check(path: str, text: str) -> Problem | None:
+def check_syntax(path: str, text: str) -> Problem | None:
+    """Return the first syntax error, if the file's type has a parser. Nothing is run or loaded."""
     checker = _CHECKERS.get(posixpath.splitext(path)[1].lower())
     if checker is _json and re.search(_JSON_WITH_COMMENTS, path):
         text = _without_comments(text)
@@ -232,7 +257,7 @@ def check(path: str, text: str) -> Problem | None:
         return None
 
 
-def _gist(problem: Problem) -> str:
+def _without_numbers(problem: Problem) -> str:
     return re.sub(r"\d+", "", problem.message)
 
 
@@ -256,6 +281,8 @@ def _json(text: str) -> Problem | None:
 
 
 def _without_comments(text: str) -> str:
+    """Blank out comments and trailing commas, so that positions stay the same."""
+
     def blank(found: re.Match[str]) -> str:
         return found[1] or re.sub(r"[^\n]", " ", found[0])
 
@@ -277,7 +304,7 @@ def _toml(text: str) -> Problem | None:
 def _yaml(text: str) -> Problem | None:
     if re.search(r"(?<!\$)\{\{|\{%|<%", text):  # a template, which is YAML only once rendered
         return None
-    import yaml
+    import yaml  # heavy
 
     try:
         for _ in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):

@@ -1,4 +1,4 @@
-"""Makes a picture fit for any model, once, as it enters a session."""
+"""Converts an image, as it enters a session, to a size and format that every model accepts."""
 
 import re
 import warnings
@@ -10,13 +10,13 @@ from redea.errors import RedeaError
 from redea.session.files import digest_of
 from redea.session.messages import Image
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Pillow is heavy, so it is imported only when there is an image
     from PIL.Image import Image as Picture
 
 LARGEST_FILE = 16 << 20
-MOST_PIXELS = 64_000_000
-LONGEST_SIDE = 1568
-LARGEST_RESULT = 1 << 20
+_MAX_PIXELS = 64_000_000
+_MAX_SIDE = 1568
+_MAX_ENCODED_BYTES = 1 << 20
 # Pillow reads many more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 _SIGNATURE = rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
@@ -27,18 +27,21 @@ def is_image(head: bytes) -> bool:
 
 
 def prepare(data: bytes) -> tuple[bytes, Image]:
-    """An upright PNG or JPEG within the limits, without the original's metadata."""
+    """Return the image as an upright PNG or JPEG within the limits, and its description.
+
+    The original's metadata is dropped. Raises RedeaError for data that cannot be used.
+    """
     if len(data) > LARGEST_FILE:
         raise RedeaError(f"The image is over {LARGEST_FILE >> 20} MB. Scale it down first.")
     if not is_image(data):
         raise RedeaError("This is no PNG, JPEG, GIF, WebP, BMP or TIFF image. Convert it to one.")
-    picture = _load(_without_damaged_extras(data) if data.startswith(b"\x89PNG") else data)
+    picture = _load(_without_damaged_chunks(data) if data.startswith(b"\x89PNG") else data)
     encoded, media_type = _encode(picture, photo=data.startswith(b"\xff\xd8"))
     return encoded, Image(digest_of(encoded), media_type, *picture.size, len(encoded))
 
 
-def _without_damaged_extras(png: bytes) -> bytes:
-    """Viewers skip an ancillary chunk whose checksum is wrong, where Pillow gives up."""
+def _without_damaged_chunks(png: bytes) -> bytes:
+    """Drop optional chunks with a wrong checksum. Viewers skip them, but Pillow gives up."""
     kept, start, at = bytearray(), 0, 8
     while (end := at + 12 + int.from_bytes(png[at : at + 4])) <= len(png):
         chunk, checksum = png[at + 4 : end - 4], int.from_bytes(png[end - 4 : end])
@@ -58,16 +61,16 @@ def _load(data: bytes) -> "Picture":
     try:
         with warnings.catch_warnings(action="ignore"):
             picture: Picture = Pillow.open(BytesIO(data), formats=_FORMATS)
-            if picture.width * picture.height > MOST_PIXELS:
+            if picture.width * picture.height > _MAX_PIXELS:
                 raise Pillow.DecompressionBombError
-            picture.draft("RGB", (LONGEST_SIDE, LONGEST_SIDE))
+            picture.draft("RGB", (_MAX_SIDE, _MAX_SIDE))
             ImageOps.exif_transpose(picture, in_place=True)
             picture = _in_plain_colours(picture)
-            picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE), Pillow.Resampling.LANCZOS)
+            picture.thumbnail((_MAX_SIDE, _MAX_SIDE), Pillow.Resampling.LANCZOS)
             picture.info.clear()
             return picture
     except Pillow.DecompressionBombError:
-        limit = f"{MOST_PIXELS // 10**6} million pixels"
+        limit = f"{_MAX_PIXELS // 10**6} million pixels"
         raise RedeaError(f"The image has over {limit}. Scale it down or crop it first.") from None
     except Exception as error:  # the decoders raise almost any kind on damaged input
         raise RedeaError("The image is damaged or cut short. Export it again.") from error
@@ -82,14 +85,18 @@ def _in_plain_colours(picture: "Picture") -> "Picture":
 
 
 def _encode(picture: "Picture", *, photo: bool) -> tuple[bytes, str]:
+    """Return the bytes and media type: PNG, or JPEG for a photo or if the PNG is too large."""
     from PIL import Image as Pillow
 
-    if not photo and len(data := _saved(picture, "PNG")) <= LARGEST_RESULT:
+    if not photo and len(data := _saved(picture, "PNG")) <= _MAX_ENCODED_BYTES:
         return data, "image/png"
     if picture.mode == "RGBA":
         picture = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture)
     for quality in (88, 70, 45, 20):
-        if len(data := _saved(picture.convert("RGB"), "JPEG", quality=quality)) <= LARGEST_RESULT:
+        if (
+            len(data := _saved(picture.convert("RGB"), "JPEG", quality=quality))
+            <= _MAX_ENCODED_BYTES
+        ):
             break
     return data, "image/jpeg"
 

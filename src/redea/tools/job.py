@@ -1,4 +1,4 @@
-"""The `job` tool."""
+"""The `job` tool, with which the model lists, reads, writes to and kills background jobs."""
 
 import asyncio
 from typing import Annotated, Literal
@@ -11,8 +11,8 @@ from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import LiveJob, describe_exit, terminal_text
 from redea.tools.settings import PATIENCE
 
-_ANSWER_TIME = 0.3
-_WRITE_TIME = 5.0
+_REPLY_SECONDS = 0.3  # how long to wait for output after writing to a job
+_WRITE_SECONDS = 5.0  # how long a job gets to read its input
 
 
 class JobArguments(Struct):
@@ -27,14 +27,28 @@ async def plan(ctx: Context, arguments: JobArguments) -> Action:
         if arguments.action == "list" or arguments.id is None:
             return Outcome(_listing(ctx))
         if job := ctx.jobs.live.get(arguments.id):
-            return await _act(ctx, arguments, job)
-        return await _ended(ctx, arguments.id, failed=arguments.action == "write")
+            return await _act_on_live_job(ctx, arguments, job)
+        return await _report_ended_job(ctx, arguments.id, failed=arguments.action == "write")
 
     if arguments.action != "list" and arguments.id not in ctx.jobs.known():
         raise Refused(f"`id` must be the number of a job.\n{_listing(ctx)}")
     # The job may be a shell, so what is typed into it is judged as a command.
     typed = arguments.input if arguments.action == "write" and arguments.input.strip() else None
     return Action(run, command=typed, harmless=arguments.action != "write")
+
+
+JOB = Tool(
+    ToolSpec(
+        "job",
+        "Manage background jobs, which die when the run ends. Writing nothing closes the input.",
+        schema_of(JobArguments),
+    ),
+    JobArguments,
+    plan,
+    kind="execute",
+    title_from=("action", "id"),
+    confined=True,
+)
 
 
 def _listing(ctx: Context) -> str:
@@ -51,7 +65,7 @@ def _status(job: LiveJob | None) -> str:
     return describe_exit(job.end.result()) if job.end.done() else "is running"
 
 
-async def _act(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
+async def _act_on_live_job(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
     note = ""
     match arguments.action:
         case "wait":
@@ -60,11 +74,11 @@ async def _act(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
             await job.kill()
         case "write":
             try:
-                async with asyncio.timeout(_WRITE_TIME):
+                async with asyncio.timeout(_WRITE_SECONDS):
                     await job.process.write(arguments.input.encode(), close=not arguments.input)
             except TimeoutError:
                 note = " It has not read all of the input."
-            await asyncio.wait([job.end], timeout=arguments.timeout or _ANSWER_TIME)
+            await asyncio.wait([job.end], timeout=arguments.timeout or _REPLY_SECONDS)
     if (
         job.end.done()
         and arguments.action != "kill"
@@ -76,24 +90,10 @@ async def _act(ctx: Context, arguments: JobArguments, job: LiveJob) -> Outcome:
     return Outcome(f"{text}\n[Job {arguments.id} {_status(job)}.{note}]")
 
 
-async def _ended(ctx: Context, number: int, *, failed: bool) -> Outcome:
+async def _report_ended_job(ctx: Context, number: int, *, failed: bool) -> Outcome:
     end = ctx.jobs.known()[number].end
-    if end is None:  # only a subagent can be without a process and not be over
+    if end is None:  # only a paused subagent has neither a process nor an end
         return Outcome(f"[Job {number} is paused, and you will be told when it ends.]")
     data = await ctx.fetch(end.output) if end.output else None
     text = terminal_text(data or b"").rstrip("\n") or "(no output)"
     return Outcome(f"{text}\n[Job {number} {end.ending}.]", "error" if failed else "ok")
-
-
-JOB = Tool(
-    ToolSpec(
-        "job",
-        "Manage background jobs, which die when the run ends. Writing nothing closes the input.",
-        schema_of(JobArguments),
-    ),
-    JobArguments,
-    plan,
-    kind="execute",
-    title_from=("action", "id"),
-    confined=True,
-)

@@ -1,4 +1,7 @@
-"""Asks one language server what errors a new version of a file has that the old one had not."""
+"""A minimal client of the Language Server Protocol, which asks what errors a change introduced.
+
+The server runs in the sandbox and may run the project's code, so its output is bounded and checked.
+"""
 
 import asyncio
 import contextlib
@@ -15,8 +18,8 @@ from redea.sandbox.contract import Command, Process, Sandbox
 
 _ERROR = 1
 _CREATED, _CHANGED, _DELETED = 1, 2, 3
-_SETTLE = 0.15  # seconds of silence after which a server that pushes is taken to have finished
-_SILENT = 5.0  # some push nothing if nothing changed
+_SETTLE_SECONDS = 0.15  # a server that pushes diagnostics is done after this much silence
+_FIRST_PUSH_SECONDS = 5.0  # some push nothing if nothing changed, so the wait has a limit
 _CAPABILITIES = {
     "textDocument": {"diagnostic": {}, "publishDiagnostics": {"versionSupport": True}},
     "workspace": {"configuration": True},
@@ -31,36 +34,41 @@ class Problem(NamedTuple):
 
 
 class ServerFailed(RedeaError):
-    pass
+    """The server has exited, or has broken the protocol."""
 
 
-class Declined(RedeaError):
-    """The server answered a request with an error, and is still there."""
+class RequestDeclined(RedeaError):
+    """The server answered a request with an error, and is still running."""
 
 
-class Server:
+class LanguageServer:
+    """One running language server. It checks one file at a time."""
+
     def __init__(self) -> None:
-        self._connection = Connection(self._notice)
-        self._pulls = False
+        self._connection = _JsonRpc(self._on_notification)
+        self._pulls = False  # it answers requests for diagnostics, instead of pushing them
         self._uri, self._version = "", 0
         self._pushed: list[Problem] = []
-        self._news = asyncio.Event()
+        self._published = asyncio.Event()
 
     async def start(self, sandbox: Sandbox, script: str, workspace: str) -> None:
         await self._connection.open(sandbox, script, workspace)
         root = _uri(workspace)
-        greeting = {
+        parameters = {
             "processId": None,
             "rootUri": root,
             "workspaceFolders": [{"uri": root, "name": "workspace"}],
             "capabilities": _CAPABILITIES,
         }
-        reply = await self._connection.request("initialize", greeting)
-        offers = msgspec.convert(reply, dict[str, Any]).get("capabilities")
-        self._pulls = isinstance(offers, dict) and offers.get("diagnosticProvider") is not None
+        reply = await self._connection.request("initialize", parameters)
+        capabilities = msgspec.convert(reply, dict[str, Any]).get("capabilities")
+        self._pulls = (
+            isinstance(capabilities, dict) and capabilities.get("diagnosticProvider") is not None
+        )
         await self._connection.notify("initialized", {})
 
     async def introduced(self, path: str, language: str, before: str, after: str) -> list[Problem]:
+        """Return the errors that the file has with the text `after` and not with `before`."""
         self._uri, self._pushed = _uri(path), []
         document = {"uri": self._uri}
         try:
@@ -71,12 +79,13 @@ class Server:
             old = await self._errors()
             change = {"textDocument": self._next_version(), "contentChanges": [{"text": after}]}
             await self._connection.notify("textDocument/didChange", change)
-            return _beyond(await self._errors(), after, old, before)
+            return _new_problems(await self._errors(), after, old, before)
         finally:
             # While a file is open the server ignores the disk, where a command may change it.
             await self._connection.notify("textDocument/didClose", {"textDocument": document})
 
     async def changed(self, paths: Sequence[str], *, removed: bool = False) -> None:
+        """Tell the server that these files have changed on disk."""
         kinds = (_DELETED,) if removed else (_CREATED, _CHANGED)
         changes = [{"uri": _uri(path), "type": kind} for path in paths for kind in kinds]
         await self._connection.notify("workspace/didChangeWatchedFiles", {"changes": changes})
@@ -86,7 +95,7 @@ class Server:
 
     def _next_version(self) -> dict[str, object]:
         self._version += 1
-        self._news.clear()
+        self._published.clear()
         return {"uri": self._uri, "version": self._version}
 
     async def _errors(self) -> list[Problem]:
@@ -95,13 +104,13 @@ class Server:
             reply = await self._connection.request("textDocument/diagnostic", asked)
             return msgspec.convert(reply or {}, _Report).errors()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), _SILENT)
+            await asyncio.wait_for(self._published.wait(), _FIRST_PUSH_SECONDS)
             while True:
-                self._news.clear()
-                await asyncio.wait_for(self._news.wait(), _SETTLE)
+                self._published.clear()
+                await asyncio.wait_for(self._published.wait(), _SETTLE_SECONDS)
         return self._pushed
 
-    def _notice(self, method: str, params: object) -> None:
+    def _on_notification(self, method: str, params: object) -> None:
         if method == "textDocument/publishDiagnostics":
             report = msgspec.convert(params, _Report)
             if unquote(report.uri) == unquote(self._uri) and report.version in (
@@ -109,7 +118,7 @@ class Server:
                 self._version,
             ):
                 self._pushed = report.errors()
-                self._news.set()
+                self._published.set()
 
 
 class _Position(msgspec.Struct):
@@ -141,8 +150,12 @@ def _uri(path: str) -> str:
     return f"file://{quote(path)}"
 
 
-def _beyond(new: list[Problem], after: str, old: list[Problem], before: str) -> list[Problem]:
-    """Lines move, so errors are paired by message: first those whose line still reads the same."""
+def _new_problems(new: list[Problem], after: str, old: list[Problem], before: str) -> list[Problem]:
+    """Return the errors in `new` that `old` does not account for.
+
+    Line numbers shift, so errors are paired by message, starting with those whose line's text is
+    the same.
+    """
     new_lines, old_lines = (dict(enumerate(text.split("\n"), 1)) for text in (after, before))
     unpaired = Counter((problem.message, old_lines.get(problem.line)) for problem in old)
     surplus = Counter(problem.message for problem in new)
@@ -165,14 +178,16 @@ class _Message(msgspec.Struct):
     error: Any = None
 
 
-class Connection:
-    def __init__(self, on_notice: Callable[[str, Any], None]) -> None:
-        self._on_notice = on_notice
+class _JsonRpc:
+    """JSON-RPC over the standard streams of a process in the sandbox."""
+
+    def __init__(self, on_notification: Callable[[str, Any], None]) -> None:
+        self._on_notification = on_notification
         self._process: Process | None = None
         self._buffer = bytearray()
         self._count = 0
         self._replies: dict[int | str | None, asyncio.Future[_Message]] = {}
-        self._asked: asyncio.Queue[_Message] = asyncio.Queue(100)
+        self._server_requests: asyncio.Queue[_Message] = asyncio.Queue(100)
         self._tasks: list[asyncio.Task[None]] = []
         self._failed = False
 
@@ -192,7 +207,7 @@ class Connection:
         if self._failed:
             raise ServerFailed("The language server has stopped.")
         if message.error is not None:
-            raise Declined(method)
+            raise RequestDeclined(method)
         return message.result
 
     async def notify(self, method: str, params: object) -> None:
@@ -224,6 +239,7 @@ class Connection:
             self._fail()
 
     def _next_body(self) -> bytes | None:
+        """Take the next complete message from the buffer, or return None if there is none yet."""
         end = self._buffer.find(b"\r\n\r\n", 0, 4096)
         if end < 0 and len(self._buffer) < 4096:
             return None
@@ -242,13 +258,14 @@ class Connection:
             if (reply := self._replies.get(message.id)) and not reply.done():
                 reply.set_result(message)
         elif message.id is None:
-            self._on_notice(message.method, message.params)
+            self._on_notification(message.method, message.params)
         else:
-            # Not answered here: while the sink waits, the server is held back and might not read.
-            self._asked.put_nowait(message)
+            # Answering here could deadlock: the server is paused while its output is handled.
+            self._server_requests.put_nowait(message)
 
     async def _answer(self) -> None:
-        while message := await self._asked.get():
+        """Answer each request from the server with null, which means "use your defaults"."""
+        while message := await self._server_requests.get():
             items = message.params.get("items") if isinstance(message.params, dict) else None
             defaults = [None] * len(items) if isinstance(items, list) else None
             await self._send({"id": message.id, "result": defaults})

@@ -13,32 +13,28 @@ from redea.sandbox.contract import Exit, Process, SandboxError
 from redea.session.facts import Backgrounded
 from redea.session.state import Job
 
-HEAD = 1 << 18
-TAIL = 3 * HEAD
-_SHOWN = 2000  # of each piece, for those who watch
-_SPOOL = 4 * (HEAD + TAIL)
+# Of a long output, only this much of the start and of the end is kept.
+HEAD_BYTES = 1 << 18
+TAIL_BYTES = 3 * HEAD_BYTES
+_LIVE_BYTES = 2000  # how much of each chunk watchers are shown
+_MAX_SPOOL_BYTES = 4 * (HEAD_BYTES + TAIL_BYTES)
 _ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-~]|[=>78])"
 
-_CAUSES = {
+_KILL_CAUSES = {
     "deadline": "timed out, and was killed with all that it started",
     "memory": "was killed for exceeding the memory cap (sandbox.memory)",
     "processes": "was killed for exceeding the process cap",
     "kill": "was killed",
 }
-LOST = "was lost with its sandbox; how far it got is unknown"
-
-
-def terminal_text(data: bytes) -> str:
-    """Text as a terminal would have left it: no colours, and each progress bar's last state."""
-    text = data.decode(errors="replace").replace("\0", "\ufffd")
-    if "\x1b" in text:
-        text = re.sub(_ESCAPES, "", text)
-    if "\r" in text:
-        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return text
+_LOST = "was lost with its sandbox; how far it got is unknown"
 
 
 class Output:
+    """Collects a command's output, redacting it as it arrives and keeping its start and end.
+
+    It is mirrored in a spool on disk, from which recovery reads it after a crash.
+    """
+
     def __init__(self, redactor: Redactor, spool: Spool, show: Callable[[bytes], None]) -> None:
         self._show = show
         self._stream = redactor.stream()
@@ -49,8 +45,8 @@ class Output:
         self._total = 0
         self._taken = 0
 
-    def expect(self) -> None:
-        """Making the spool's file takes time, which is free while the command starts."""
+    def open_spool(self) -> None:
+        """Create the spool's file now, so that the time for that overlaps the command's start."""
         self._spool.append(b"")
 
     async def write(self, data: bytes) -> None:
@@ -59,30 +55,32 @@ class Output:
     def _keep(self, data: bytes) -> None:
         if not data:
             return
-        self._show(data[-_SHOWN:])
+        self._show(data[-_LIVE_BYTES:])
         self._total += len(data)
-        room = HEAD - len(self._head)
+        room = HEAD_BYTES - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
-        del self._tail[:-TAIL]
+        del self._tail[:-TAIL_BYTES]
         self._spooled += len(data)
-        if self._spooled <= _SPOOL:
+        if self._spooled <= _MAX_SPOOL_BYTES:
             self._spool.append(data)
         else:
             self._spool.replace(kept := self.since(0))
             self._spooled = len(kept)
 
     def finish(self) -> None:
+        """Take in the last bytes, which the redactor held back in case they began a secret."""
         self._keep(self._stream.flush())
 
     def since(self, start: int) -> bytes:
+        """Return the output from byte `start` on, with a note in place of what was not kept."""
         tail_start = self._total - len(self._tail)
         lost = tail_start - max(start, len(self._head))
         gap = f"\n[… {lost:,} bytes were not kept …]\n".encode() if lost > 0 else b""
         return bytes(self._head[start:] + gap + self._tail[max(start - tail_start, 0) :])
 
     def take(self) -> str:
-        """What has arrived since the last time."""
+        """Return the text that has arrived since the last call of this method."""
         start, self._taken = self._taken, self._total
         return terminal_text(self.since(start))
 
@@ -90,17 +88,13 @@ class Output:
         self._spool.discard()
 
 
-def describe_exit(end: Exit | None) -> str:
-    if end is None:
-        return LOST
-    return _CAUSES[end.ended_by] if end.ended_by else f"ended with exit status {end.status}"
-
-
 class LiveJob(Struct):
+    """A background job's process, and the task that waits for its end."""
+
     process: Process
     output: Output
     end: "asyncio.Task[Exit | None]"
-    reported: bool = False  # a call has reported its end
+    reported: bool = False  # a call has already told the model that it ended
 
     async def kill(self) -> None:
         with contextlib.suppress(SandboxError):
@@ -109,17 +103,26 @@ class LiveJob(Struct):
 
 
 class Jobs:
+    """The processes of a session's background jobs.
+
+    The log says which jobs exist, and `known` returns those. `live` holds the ones that this
+    process runs. `on_end` is called whenever one of them ends.
+    """
+
     def __init__(self, known: Callable[[], Mapping[int, Job]], on_end: Callable[[], None]) -> None:
         self._on_end = on_end
         self.known = known
         self.live: dict[int, LiveJob] = {}
 
     def adopt(self, process: Process, output: Output, command: str, key: str) -> Backgrounded:
+        """Make a running command a new job, and return the fact that records it."""
         number = max([*self.known(), *self.live], default=0) + 1
         self.attach(number, process, output)
         return Backgrounded(number, command, key)
 
     def attach(self, number: int, process: Process, output: Output) -> None:
+        """Watch a process as the job with this number."""
+
         async def watch() -> Exit | None:
             try:
                 return await process.gone()
@@ -132,10 +135,27 @@ class Jobs:
         self.live[number].end.add_done_callback(lambda _: self._on_end())
 
     def reap(self) -> dict[int, LiveJob]:
-        """Take out the commands that have ended. Subagents are left to whoever started them."""
+        """Remove and return the commands that have ended. Subagents are left to the engine."""
         known = self.known()
         ended = [n for n, job in self.live.items() if job.end.done() and not known[n].origin.agent]
         return {number: self.live.pop(number) for number in ended}
 
     async def kill_all(self) -> None:
         await asyncio.gather(*(job.kill() for job in self.live.values()))
+
+
+def terminal_text(data: bytes) -> str:
+    """Decode output as a terminal would leave it: without colours or overwritten lines."""
+    text = data.decode(errors="replace").replace("\0", "\ufffd")
+    if "\x1b" in text:
+        text = re.sub(_ESCAPES, "", text)
+    if "\r" in text:
+        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return text
+
+
+def describe_exit(end: Exit | None) -> str:
+    """Say how a command ended, as a phrase to follow its subject. None means it was lost."""
+    if end is None:
+        return _LOST
+    return _KILL_CAUSES[end.ended_by] if end.ended_by else f"ended with exit status {end.status}"

@@ -1,4 +1,4 @@
-"""The `todo` tool."""
+"""The `todo` tool, which replaces the session's to-do list."""
 
 from typing import Annotated, Literal
 
@@ -9,8 +9,8 @@ from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of, shown_as
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 
-_LONGEST = 500
-# Models bring the words of other harnesses.
+_MAX_ITEM_CHARACTERS = 500
+# Models also use the words that other harnesses have taught them.
 _STATUSES: dict[str, Literal["open", "doing", "done"]] = {
     "open": "open",
     "pending": "open",
@@ -23,6 +23,8 @@ _STATUSES: dict[str, Literal["open", "doing", "done"]] = {
 
 
 class TodoItem(Struct):
+    """An item in any form that is accepted. The model is shown the stricter `Todo`."""
+
     text: str = ""
     content: str = ""
     status: str = "open"
@@ -30,17 +32,6 @@ class TodoItem(Struct):
 
 class TodoArguments(Struct):
     items: Annotated[list[Annotated[TodoItem | str, shown_as(Todo)]], Meta(max_length=100)]
-
-
-def _todo(given: TodoItem | str) -> Todo:
-    item = TodoItem(given) if isinstance(given, str) else given
-    text = (item.text or item.content).strip()
-    if not 0 < len(text) <= _LONGEST or item.status not in _STATUSES:
-        raise Refused(
-            f"Each item needs a `text` of up to {_LONGEST} characters, "
-            "and a `status` of open, doing or done."
-        )
-    return Todo(text, _STATUSES[item.status])
 
 
 async def plan(ctx: Context, arguments: TodoArguments) -> Action:
@@ -65,3 +56,14 @@ TODO = Tool(
     kind="think",
     confined=True,
 )
+
+
+def _todo(given: TodoItem | str) -> Todo:
+    item = TodoItem(given) if isinstance(given, str) else given
+    text = (item.text or item.content).strip()
+    if not 0 < len(text) <= _MAX_ITEM_CHARACTERS or item.status not in _STATUSES:
+        raise Refused(
+            f"Each item needs a `text` of up to {_MAX_ITEM_CHARACTERS} characters, "
+            "and a `status` of open, doing or done."
+        )
+    return Todo(text, _STATUSES[item.status])

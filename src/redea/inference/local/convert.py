@@ -1,12 +1,12 @@
 """Turn a folder of safetensors into a GGUF file, holding one tensor in memory at a time."""
 
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Precision
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from redea.errors import UsageError
@@ -19,8 +19,7 @@ VERSION = 1  # raise it when the same input should give other bytes
 QUANTISATIONS = ("Q8_0", "Q4_0", "F16")
 
 
-@dataclass(frozen=True)
-class _Planned:
+class _Planned(Struct, frozen=True):
     tensor: Tensor
     name: str
     precision: Precision

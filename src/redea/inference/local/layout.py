@@ -1,6 +1,5 @@
 """What a model's small files say about it, checked before its weights are fetched."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -83,8 +82,7 @@ class _Index(Struct):
     weight_map: dict[str, str]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     config: Config
     splitter: str
     tokens: list[tuple[str, TokenType]]

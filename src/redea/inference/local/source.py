@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from redea.errors import UsageError
 
@@ -17,8 +18,7 @@ _REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     place: Path | str  # on disk, or a repository on the hub
     quantisation: str | None = None
 

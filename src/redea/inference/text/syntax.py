@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from redea.inference.text.schemas import Schemas, dumps, parameters
 from redea.session.messages import Call, Json
@@ -33,8 +34,7 @@ _SPLIT_END = "]]]]><![CDATA[>"  # XML's way to put "]]>" in a CDATA section
 _CALL_TAG = re.compile(rf"{_XML_OPEN.pattern}|(?P<close></(?:tool|function|invoke)\s*>)")
 
 
-@dataclass(frozen=True)
-class ParsedCall:
+class ParsedCall(Struct, frozen=True):
     """One call, and the position in the text just after it."""
 
     name: str

@@ -1,1 +1,5 @@
-"""Works out what a shell command would run and which files it names, without running it."""
+"""Works out which commands a shell script would run and which files it names, without running it.
+
+`analysis` walks the tree that `syntax` parses, and asks `programs` about each command. Whatever
+cannot be followed with certainty is reported as a doubt, and is never assumed to be harmless.
+"""

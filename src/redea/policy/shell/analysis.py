@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from redea.policy.partial_words import ANY, known
-from redea.policy.shell.programs import ASSIGNMENT, Access, files_of, inside
+from redea.policy.partial_words import ANY, is_known
+from redea.policy.shell.programs import ASSIGNMENT, Access, files_of, nested_in
 from redea.policy.shell.syntax import (
     REDIRECTS,
     body_of,
@@ -25,9 +25,9 @@ from redea.policy.shell.syntax import (
     words_of,
 )
 
-_PARSED = 1 << 20  # bytes in all, since text inside text is parsed again
-_STEPS = 50_000
-_FOLDERS = 8
+_MAX_PARSED_BYTES = 1 << 20  # bytes in all, since text inside text is parsed again
+_MAX_STEPS = 50_000
+_MAX_FOLDERS = 8
 _KEYWORDS = "{ } [[ ]] if then elif else fi for select in while until do done case esac function"
 _COMMANDS = ("command", "declaration_command", "unset_command")
 _STREAMS = r"/dev/(null|zero|u?random|tty|std(in|out|err)|fd/\d+)"
@@ -38,23 +38,27 @@ _HARMLESS_VARIABLE = (
 )
 
 
-class Part(NamedTuple):
+class SimpleCommand(NamedTuple):
+    """One command that the script may run."""
+
     words: tuple[str, ...]
     variables: tuple[str, ...] = ()  # those set for it that are not known to be harmless
     needs_allowing: bool = True
 
 
-class Use(NamedTuple):
+class FileUse(NamedTuple):
+    """One file that the script may use."""
+
     access: Access
     path: str  # absolute, but not normalised
-    sure: bool = True  # False if it is so only should a `cd` have failed or been skipped
+    sure: bool = True  # False if this is the path only when a `cd` fails or is skipped
     needs_allowing: bool = False
 
 
 @dataclass
 class Analysis:
-    parts: list[Part] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
+    commands: list[SimpleCommand] = field(default_factory=list)
+    uses: list[FileUse] = field(default_factory=list)
     doubt: str = ""  # why more may run than is listed
 
 
@@ -64,6 +68,7 @@ class _TooLarge(Exception):
 
 @lru_cache(maxsize=8)
 def analyse(command: str, cwd: str) -> Analysis:
+    """Analyse a script that starts in the folder `cwd`."""
     walker = _Walker(cwd)
     try:
         if re.search(r"[\x00-\x07]", command):
@@ -75,18 +80,20 @@ def analyse(command: str, cwd: str) -> Analysis:
 
 
 class _Walker:
+    """Visits a syntax tree, keeping track of the working folder and of a budget for the work."""
+
     def __init__(self, cwd: str) -> None:
         self.found = Analysis()
         self._folders = [cwd]  # where the shell may be, the likeliest first
-        self._bytes, self._steps = _PARSED, _STEPS
-        self._vouched = False
-        self._redirects: dict[int, list[Node]] = {}
+        self._bytes, self._steps = _MAX_PARSED_BYTES, _MAX_STEPS
+        self._covered = False  # inside a command whose rule also allows what it runs
+        self._redirects: dict[int, list[Node]] = {}  # by the id of their command's node
 
     def doubt(self, reason: str) -> None:
         self.found.doubt = self.found.doubt or reason
 
     def script(self, source: str) -> None:
-        if not known(source):
+        if not is_known(source):
             self.doubt("it runs text that is only made as it runs")
             source = re.sub(r"[\x01-\x03]", "$_", source)
         # Bash runs these even from quoted text, once that is used as a number or a prompt.
@@ -100,6 +107,7 @@ class _Walker:
         self._redirects = outer
 
     def _charged(self, source: str) -> bytes:
+        """Take the text's length from the budget, and return it as bytes."""
         self._bytes -= len(source) + 64
         if self._bytes < 0:
             raise _TooLarge
@@ -147,7 +155,10 @@ class _Walker:
                 self._run([f"{text(variable)}={ANY}"])
 
     def _attach(self, statement: Node) -> None:
-        """The grammar hangs a redirection, and any words after it, on a whole list or pipeline."""
+        """Assign a redirection to the last command before it.
+
+        The grammar attaches it, and any words after it, to the whole list or pipeline.
+        """
         last = statement.child_by_field_name("body")
         while last and last.type in ("list", "pipeline", "negated_command", "redirected_statement"):
             body = last.child_by_field_name("body")
@@ -173,43 +184,46 @@ class _Walker:
         nodes += [word for redirect in redirects for word in words_after(redirect)]
         self._run(words_of(sorted(nodes, key=lambda word: word.start_byte)), input_of(redirects))
 
-    def _run(self, words: Sequence[str], given: str = ANY, variables: tuple[str, ...] = ()) -> None:
+    def _run(self, words: Sequence[str], stdin: str = ANY, variables: tuple[str, ...] = ()) -> None:
+        """Record a command, its files, and whatever it runs in its turn."""
         self._spend(len(words))
         count = next((at for at, w in enumerate(words) if not re.match(ASSIGNMENT, w)), len(words))
         variables += tuple(w for w in words[:count] if not re.match(_HARMLESS_VARIABLE, w))
         if not (words := words[count:]):
             if variables:
-                self.found.parts.append(Part((), variables, not self._vouched))
+                self.found.commands.append(SimpleCommand((), variables, not self._covered))
             return None
         if words[0] in _KEYWORDS.split():
             self.doubt("it cannot be parsed with certainty")
-            return self._run(words[1:], given, variables)
-        inner = inside(words)
+            return self._run(words[1:], stdin, variables)
+        inner = nested_in(words)
         passes_on = inner is not None and inner.transparent and not (variables and inner.scripts)
-        self.found.parts.append(Part(tuple(words), variables, not (self._vouched or passes_on)))
+        self.found.commands.append(
+            SimpleCommand(tuple(words), variables, not (self._covered or passes_on))
+        )
         if inner is None or words[0] == "find" or not (inner.commands or inner.scripts):
             for access, path in files_of(words):
                 self._use(access, path)
         if words[0] in ("cd", "pushd", "popd"):
-            self._move(words)
+            self._change_folder(words)
         if inner is not None:
-            vouched, self._vouched = self._vouched, self._vouched or inner.vouches
+            covered, self._covered = self._covered, self._covered or inner.covers_nested
             for command in inner.commands:
-                self._run(command, given, variables)
-            for script in [*inner.scripts, *([given] if inner.reads_script else [])]:
+                self._run(command, stdin, variables)
+            for script in [*inner.scripts, *([stdin] if inner.reads_script else [])]:
                 self.script(script)
-            self._vouched = vouched
+            self._covered = covered
         return None
 
-    def _move(self, words: Sequence[str]) -> None:
+    def _change_folder(self, words: Sequence[str]) -> None:
         target = next((word for word in words[1:] if not re.match(r"-.", word)), None)
         if target is None and words[0] == "cd":
             target = posixpath.expanduser("~")
-        if target is None or target == "-" or not known(target):
+        if target is None or target == "-" or not is_known(target):
             target = "/" + ANY
         moved = [posixpath.normpath(posixpath.join(old, target)) for old in self._folders]
         folders = list(dict.fromkeys(moved + self._folders))
-        self._folders = folders if len(folders) <= _FOLDERS else [folders[0], "/" + ANY]
+        self._folders = folders if len(folders) <= _MAX_FOLDERS else [folders[0], "/" + ANY]
 
     def _use(self, access: Access, word: str, *, needs_allowing: bool = False) -> None:
         if not word or len(word) > 4096 or "\n" in word or re.fullmatch(_STREAMS, word):
@@ -217,7 +231,7 @@ class _Walker:
         paths = dict.fromkeys(posixpath.join(folder, word) for folder in self._folders)
         self._spend(len(paths))
         for index, path in enumerate(paths):
-            self.found.uses.append(Use(access, path, index == 0, needs_allowing))
+            self.found.uses.append(FileUse(access, path, index == 0, needs_allowing))
 
     def _substitutions(self, source: str, *, quoted: bool, whole: bool = False) -> None:
         """Find the substitutions in text that the grammar leaves unparsed, or parses wrongly."""
@@ -234,6 +248,7 @@ class _Walker:
             self.doubt("it cannot be parsed with certainty")
 
     def _backquoted(self, source: str, start: int) -> int:
+        """Analyse the substitution that begins at `start`, and return where it ends."""
         found = re.compile(r"(?s)((?:[^`\\]|\\.)*+)`").match(source, start)
         if found is None:
             self.doubt("it has an unmatched backquote")
@@ -246,7 +261,7 @@ class _Walker:
         return found.end()
 
     def _parenthesised(self, source: str, start: int) -> int:
-        """The substitution ends at the first `)` up to which it parses."""
+        """Analyse a substitution up to the first `)` at which it parses, and return that end."""
         end = start
         while (end := source.find(")", end) + 1) > 0:
             candidate = f"_=$({source[start:end]}"

@@ -1,20 +1,21 @@
-"""Programs that run other commands."""
+"""What is known about particular programs: which run other commands, and which files they use."""
 
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice, pairwise, takewhile
 from typing import Literal, NamedTuple
 
-from redea.policy.partial_words import ANY, GLOB, MANY, known
+from msgspec import Struct
+
+from redea.policy.partial_words import ANY, GLOB, MANY, is_known
 
 SHELLS = frozenset(["sh", "bash", "dash", "ash", "ksh", "mksh", "zsh", "fish", "csh", "tcsh"])
 ASSIGNMENT = r"[A-Za-z_]\w*(\[.*\])?\+?="
 
 _RUNNERS = """doas pkexec runuser setsid ionice strace ltrace valgrind unshare nsenter fakeroot
     busybox toybox npx bunx uvx xvfb-run unbuffer setpriv prlimit systemd-run caffeinate"""
-_READINGS = 8
+_MAX_READINGS = 8
 # Options with which a wrapper does something of its own, such as write a file.
 _ACTIVE = {"time": r"-\w*o|--[oa]", "env": r"-\w*C|--c", "xargs": r"--pr"}
 
@@ -32,19 +33,24 @@ _COPIERS = ("cp", "install", "ln", "mv", "rsync")
 _OUTPUT_OPTIONS = ("-o", "--output", "--outfile", "--output-file", "--output-document")
 
 
-@dataclass(frozen=True)
-class Wrapper:
-    valued: str | None = None  # the short options that take a value; None if that is not known
-    operands: int = 0  # that come before the command
+class Wrapper(Struct, frozen=True):
+    """How to find the command in the arguments of a program that runs one, such as `sudo`."""
+
+    value_options: str | None = (
+        None  # the short options that take a value; None if that is not known
+    )
+    operands: int = 0  # how many come before the command
     transparent: bool = False  # it adds no power, so only the command inside needs allowing
 
 
-class Inner(NamedTuple):
+class Nested(NamedTuple):
+    """What a command runs in its turn."""
+
     commands: Sequence[Sequence[str]] = ()
     scripts: Sequence[str] = ()  # shell text
     reads_script: bool = False  # from standard input
-    transparent: bool = False
-    vouches: bool = True  # to allow this program is to allow whatever it runs
+    transparent: bool = False  # as for a Wrapper
+    covers_nested: bool = True  # a rule that allows the outer command allows these too
 
 
 _WRAPPERS: dict[str, Wrapper] = {
@@ -67,8 +73,8 @@ _WRAPPERS: dict[str, Wrapper] = {
 _WATCH = Wrapper("nq")
 
 
-def inside(words: Sequence[str]) -> Inner | None:
-    """What this command runs in its turn, if that can be told from its words."""
+def nested_in(words: Sequence[str]) -> Nested | None:
+    """Return what this command runs in its turn, or None if it is not known to run anything."""
     name, arguments = posixpath.basename(words[0]), words[1:]
     if name in SHELLS:
         return _shell(arguments, plain=words[0] in ("sh", "bash"))
@@ -86,10 +92,11 @@ def inside(words: Sequence[str]) -> Inner | None:
         commands = [_with_input(command, arguments) for command in commands]
     active = name in _ACTIVE and any(re.match(_ACTIVE[name], word) for word in arguments[:4])
     transparent = wrapper.transparent and bool(commands) and words[0] == name and not active
-    return Inner(commands, transparent=transparent, vouches=not wrapper.transparent)
+    return Nested(commands, transparent=transparent, covers_nested=not wrapper.transparent)
 
 
 def files_of(words: Sequence[str]) -> Iterator[tuple[Access, str]]:
+    """Yield the words of a command that may be files, each with what it would do to that file."""
     name, arguments = posixpath.basename(words[0]), list(words[1:])
     if "/" in words[0]:
         yield "read", words[0]
@@ -115,51 +122,55 @@ def files_of(words: Sequence[str]) -> Iterator[tuple[Access, str]]:
             yield "edit", word
 
 
-def _special(name: str, arguments: Sequence[str]) -> Inner | None:
+def _special(name: str, arguments: Sequence[str]) -> Nested | None:
+    """Handle the programs whose arguments a Wrapper cannot describe."""
     operands = [word for word in arguments if not word.startswith("-")]
     match name:
         case "eval":
             script = " ".join(arguments[1:] if arguments[:1] == ["--"] else arguments)
-            return Inner(scripts=[script], transparent=True, vouches=False)
+            return Nested(scripts=[script], transparent=True, covers_nested=False)
         case "trap" if len(operands) > 1:
-            return Inner(scripts=operands[:1], vouches=False)
+            return Nested(scripts=operands[:1], covers_nested=False)
         case "watch":
-            return Inner(scripts=list(map(" ".join, _commands(arguments, _WATCH))))
+            return Nested(scripts=list(map(" ".join, _commands(arguments, _WATCH))))
         case "command" if arguments and re.fullmatch(r"-p?[vV]p?", arguments[0]):
-            return Inner()
+            return Nested()
         case "source" | "." if operands and _is_input(operands[0]):
-            return Inner(scripts=[ANY], vouches=False)
+            return Nested(scripts=[ANY], covers_nested=False)
         case "find":
-            return Inner(list(_executed(arguments)), vouches=False)
+            return Nested(list(_executed(arguments)), covers_nested=False)
         case "su" | "runuser" | "script" | "flock" | "npx" | "sg" if found := _script_in(arguments):
-            return Inner(scripts=found)
+            return Nested(scripts=found)
         case "env" if any(re.match(r"-[iv0]*S|--s", word) for word in arguments[:4]):
-            return Inner(scripts=[ANY], vouches=False)
+            return Nested(scripts=[ANY], covers_nested=False)
         case "git" if any(word.lower().startswith("alias.") and "=" in word for word in arguments):
-            return Inner([["git", MANY]], vouches=False)
+            return Nested([["git", MANY]], covers_nested=False)
         case "parallel" | "alias" | "enable" | "fc":
-            return Inner(scripts=[ANY], vouches=False)
+            return Nested(scripts=[ANY], covers_nested=False)
         case "hash" | "mapfile" | "readarray" if {"-p", "-C"} & {word[:2] for word in arguments}:
-            return Inner(scripts=[ANY], vouches=False)
+            return Nested(scripts=[ANY], covers_nested=False)
     if re.fullmatch(r"python[\d.]*", name) and "-m" in arguments[:-1]:
-        return Inner([arguments[list(arguments).index("-m") + 1 :]])
-    return Inner([["git", name[4:], *arguments]]) if name.startswith("git-") else None
+        return Nested([arguments[list(arguments).index("-m") + 1 :]])
+    return Nested([["git", name[4:], *arguments]]) if name.startswith("git-") else None
 
 
 def _commands(words: Sequence[str], wrapper: Wrapper) -> list[Sequence[str]]:
-    starts = list(islice(_starts(words, wrapper), _READINGS + 1))
-    return [words[at:] for at in starts] if len(starts) <= _READINGS else [[MANY]]
+    starts = list(islice(_starts(words, wrapper), _MAX_READINGS + 1))
+    return [words[at:] for at in starts] if len(starts) <= _MAX_READINGS else [[MANY]]
 
 
 def _starts(words: Sequence[str], wrapper: Wrapper) -> Iterator[int]:
-    """Where the command may begin. Where an option may or may not take a value, both are tried."""
+    """Yield each index at which the command may begin.
+
+    Where an option may or may not take a value, both readings are tried.
+    """
     places = {0}
     for at, word in enumerate(words):
         if at not in places:
             continue
         if word == "--" or not word.startswith("-"):
             start = at + (word == "--") + wrapper.operands
-            if MANY in word or (not known(word) and wrapper.operands and word[0] == ANY):
+            if MANY in word or (not is_known(word) and wrapper.operands and word[0] == ANY):
                 yield at
             start += start < len(words) and words[start] == "--"
             if start < len(words):
@@ -167,33 +178,36 @@ def _starts(words: Sequence[str], wrapper: Wrapper) -> Iterator[int]:
             continue
         if MANY in word or (at + 1 < len(words) and MANY in words[at + 1]):
             yield at + (MANY not in word)
-        places.update(at + step for step in _steps(word, wrapper.valued))
+        places.update(at + step for step in _steps(word, wrapper.value_options))
 
 
-def _steps(option: str, valued: str | None) -> tuple[int, ...]:
-    if option.startswith("--") or valued is None or not known(option):
+def _steps(option: str, value_options: str | None) -> tuple[int, ...]:
+    """Return how many words an option may take up, counting itself."""
+    if option.startswith("--") or value_options is None or not is_known(option):
         return (1,) if "=" in option else (1, 2)
-    takes = next((at for at, letter in enumerate(option) if letter in valued), None)
+    takes = next((at for at, letter in enumerate(option) if letter in value_options), None)
     return (2,) if takes == len(option) - 1 else (1,)
 
 
 def _with_odd_variables(command: Sequence[str]) -> list[str]:
-    """To `env`, any leading word with an equals sign sets a variable, whatever its name."""
+    """Mark leading words that `env` takes as variables although the shell would not."""
     count = len(list(takewhile(lambda word: "=" in word, command)))
     variables = [word if re.match(ASSIGNMENT, word) else f"ODD={word}" for word in command[:count]]
     return [*variables, *command[count:]]
 
 
 def _with_input(command: Sequence[str], arguments: Sequence[str]) -> list[str]:
+    """Return the command that `xargs` runs, with unknown words where its input goes."""
     options = arguments[: len(arguments) - len(command)]
     for option, following in zip(options, arguments[1:], strict=False):
         if found := re.fullmatch(r"(?s)-[0rtpx]*([Ii])(.*)|--rep\w*=?(.*)", option):
             mark = found[2] or found[3] or (following if found[1] == "I" else "{}")
-            return [word.replace(mark, ANY) for word in command] if known(mark) else [MANY]
+            return [word.replace(mark, ANY) for word in command] if is_known(mark) else [MANY]
     return [*command, MANY]
 
 
 def _executed(arguments: Sequence[str]) -> Iterator[list[str]]:
+    """Yield the commands that `find` runs."""
     command: list[str] | None = None
     for word in arguments:
         if command is None:
@@ -213,13 +227,13 @@ def _script_in(arguments: Sequence[str]) -> list[str]:
     return given + [word.partition("=")[2] for word in arguments if word.startswith("--command=")]
 
 
-def _shell(arguments: Sequence[str], *, plain: bool) -> Inner:
+def _shell(arguments: Sequence[str], *, plain: bool) -> Nested:
     at, flags = 0, ""
-    while at < len(arguments) and arguments[at].startswith(("-", "+")) and known(arguments[at]):
+    while at < len(arguments) and arguments[at].startswith(("-", "+")) and is_known(arguments[at]):
         option = arguments[at]
         at += 1
         if option in ("--version", "--help"):
-            return Inner()
+            return Nested()
         if option.startswith("--"):
             at += option in ("--rcfile", "--init-file")
             plain = plain and option == "--"
@@ -228,19 +242,20 @@ def _shell(arguments: Sequence[str], *, plain: bool) -> Inner:
             at += option.count("o") + option.count("O")
     operand = arguments[at] if at < len(arguments) else None
     if "c" in flags:
-        return Inner(scripts=[operand or ""], transparent=plain, vouches=False)
+        return Nested(scripts=[operand or ""], transparent=plain, covers_nested=False)
     if operand is None or "s" in flags:
-        return Inner(reads_script=True, vouches=False)
-    return Inner(scripts=[ANY], vouches=False) if _is_input(operand) else Inner()
+        return Nested(reads_script=True, covers_nested=False)
+    return Nested(scripts=[ANY], covers_nested=False) if _is_input(operand) else Nested()
 
 
 def _is_input(path: str) -> bool:
-    """Whether a script may come from the command line itself and not from a file."""
-    unknown = not known(path.replace(GLOB, "")) and not known(posixpath.basename(path))
+    """Return whether a script's path may be a pipe or a device, and not a file."""
+    unknown = not is_known(path.replace(GLOB, "")) and not is_known(posixpath.basename(path))
     return unknown or path.startswith(("/dev/", "/proc/"))
 
 
 def _git(arguments: list[str]) -> tuple[str, list[str]]:
+    """Return git's arguments without a commit message. `git rm` and the like count as `rm`."""
     pairs = zip(["", *arguments], arguments, strict=False)
     kept = [word for option, word in pairs if not re.fullmatch(r"-[a-z]*m|--message", option)]
     if kept[:1] in (["rm"], ["mv"], ["restore"]):

@@ -1,7 +1,8 @@
-"""Parses with tree-sitter-bash, and checks the tree where that grammar departs from bash.
+"""Parses a script with tree-sitter-bash, and reads words and redirections from the tree.
 
-The grammar was made for editors. It accepts some text without an error and yet reads it otherwise
-than bash does, which would hide a command from the rules. Those cases are repaired or doubted.
+That grammar was made for editors. It accepts some text without an error and yet reads it
+differently from bash, which could hide a command from the rules. `parse_checked` repairs those
+cases or reports them.
 """
 
 import re
@@ -23,13 +24,14 @@ _ONE_LINE = (
     "concatenation",
 )
 _PIPED_HEREDOC = rb"""( <<-? ?(?:\w+|'\w+'|"\w+"))( 2>(?:&1|/dev/null))(?= \|)"""
-_REPAIRS = 4
-_NODES = 50_000
+_MAX_REPAIRS = 4
+_MAX_NODES = 50_000
 
-# Braces, commas and brackets count only outside quotes, so those are set apart for a while.
-_LIVE = str.maketrans("{,}[*?", "\x04\x05\x06\x07" + GLOB + GLOB)
-_SPENT = str.maketrans("\x04\x05\x06\x07", "{,}[")
-_MOST = 64
+# Braces, commas and brackets are special only outside quotes. There they become control characters
+# until the word is expanded.
+_MARK_UNQUOTED = str.maketrans("{,}[*?", "\x04\x05\x06\x07" + GLOB + GLOB)
+_UNMARK = str.maketrans("\x04\x05\x06\x07", "{,}[")
+_MAX_BRACE_CHOICES = 64
 _C_ESCAPES = dict(zip("abeEfnrtv\\'\"?", "\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
 
 REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
@@ -49,20 +51,20 @@ def text(node: Node) -> str:
 
 
 def parse_checked(source: bytes) -> tuple[Node, bool]:
-    """The tree, and whether it can be taken as what bash would see."""
+    """Return the tree, and whether bash would certainly read the script in the same way."""
     root = parse(source)
-    for _ in range(_REPAIRS):
-        if root.descendant_count > _NODES:
+    for _ in range(_MAX_REPAIRS):
+        if root.descendant_count > _MAX_NODES:
             break
         if (repaired := _repaired(root, source)) == source:
             sound = not root.has_error and _gaps_are_blank(root, source)
-            return root, sound and all(_plausible(node, source) for node in _nodes(root))
+            return root, sound and all(_parsed_as_in_bash(node, source) for node in _nodes(root))
         source, root = repaired, parse(repaired)
     return root, False
 
 
 def delimiter(heredoc: Node) -> tuple[str, bool]:
-    """A here-document's last line, and whether the shell expands its body."""
+    """Return the word that ends a here-document, and whether the shell expands its body."""
     start = next((text(node) for node in heredoc.children if node.type == "heredoc_start"), "")
     word = re.sub(r"""["'\\]""", "", start)
     return word, word == start
@@ -79,7 +81,7 @@ def _nodes(root: Node) -> Iterator[Node]:
 
 
 def _tokens(root: Node) -> Iterator[Node]:
-    """The leaves in order, with quoted text as one."""
+    """Yield the leaves in order, with each quoted text as one."""
     pending = [root]
     while pending:
         node = pending.pop()
@@ -90,7 +92,7 @@ def _tokens(root: Node) -> Iterator[Node]:
 
 
 def _repaired(root: Node, source: bytes) -> bytes:
-    """Respell, with the same meaning, what the grammar gets wrong.
+    """Rewrite what the grammar gets wrong into text with the same meaning.
 
     It splits a word at a continued line, joins a line that starts with a backslash to the one
     before, drops the dash of `python - <<EOF`, and rejects `<<EOF 2>&1 | tail`.
@@ -111,7 +113,10 @@ def _repaired(root: Node, source: bytes) -> bytes:
 
 
 def _gaps_are_blank(root: Node, source: bytes) -> bool:
-    """The grammar also skips carriage returns and escaped spaces, which to bash are letters."""
+    """Return whether the grammar skipped only white space between tokens.
+
+    It also skips carriage returns and escaped spaces, which bash takes as part of a word.
+    """
     done = 0
     for token in _tokens(root):
         if source[done : token.start_byte].strip(b" \t\n"):
@@ -120,7 +125,7 @@ def _gaps_are_blank(root: Node, source: bytes) -> bool:
     return not source[done:].strip(b" \t\n")
 
 
-def _plausible(node: Node, source: bytes) -> bool:
+def _parsed_as_in_bash(node: Node, source: bytes) -> bool:
     start, end, kind = node.start_byte, node.end_byte, node.type
     if kind == "comment":
         return start == 0 or source[start - 1] in b" \t\n;&|("
@@ -166,14 +171,17 @@ def _ends_as_in_bash(heredoc: Node, source: bytes) -> bool:
 
 
 def words_of(nodes: Iterable[Node]) -> list[str]:
-    """The grammar sometimes splits a word, so nodes that touch are joined."""
+    """Return the words that the shell makes of these nodes, with quotes and braces resolved.
+
+    The grammar sometimes splits a word, so nodes that touch are joined.
+    """
     groups: list[list[Node]] = []
     for node in nodes:
         if groups and groups[-1][-1].end_byte == node.start_byte:
             groups[-1].append(node)
         else:
             groups.append([node])
-    return [_finished(word) for group in groups for word in _expanded(_joined(group))]
+    return [_finished(word) for group in groups for word in _expand_braces(_joined(group))]
 
 
 def _joined(nodes: list[Node]) -> str:
@@ -207,6 +215,7 @@ def _value(node: Node) -> str:
 
 
 def _variable(source: str, unknown: str) -> str:
+    """Return what an expansion gives, if that can be told, and else the `unknown` marker."""
     name = source.strip().strip("${}")
     if name in ("HOME", "PWD", "(pwd)"):
         return "~" if name == "HOME" else "."
@@ -219,7 +228,7 @@ def _bare(source: str) -> str:
     pieces = re.split(r"(?s)\\(.)", source)
     if any(re.search(r"`|\$[\w({@*]", piece) for piece in pieces[::2]):
         return MANY
-    pieces[::2] = [piece.translate(_LIVE) for piece in pieces[::2]]
+    pieces[::2] = [piece.translate(_MARK_UNQUOTED) for piece in pieces[::2]]
     return "".join(piece for piece in pieces if piece != "\n")
 
 
@@ -254,17 +263,20 @@ def _c_string(source: str) -> str:
     return head + unknown  # a NUL would end the text
 
 
-def _expanded(word: str) -> list[str]:
+def _expand_braces(word: str) -> list[str]:
+    """Expand `a{b,c}` to `ab` and `ac`. Too many results become one unknown word."""
     done, pending = [], [word]
-    for _ in range(2 * _MOST):
+    for _ in range(2 * _MAX_BRACE_CHOICES):
         word = pending.pop()
         if group := re.search("\x04([^\x04\x06]*)\x06", word):
             inside = group[1]
-            choices = inside.split("\x05") if "\x05" in inside else [_single(inside)]
+            choices = inside.split("\x05") if "\x05" in inside else [_lone_brace(inside)]
             head, tail = word[: group.start()], word[group.end() :]
             # A word that braces leave empty is dropped.
-            pending += filter(None, [head + choice + tail for choice in reversed(choices[:_MOST])])
-            if len(choices) > _MOST:
+            pending += filter(
+                None, [head + choice + tail for choice in reversed(choices[:_MAX_BRACE_CHOICES])]
+            )
+            if len(choices) > _MAX_BRACE_CHOICES:
                 break
         else:
             done.append(word)
@@ -273,23 +285,26 @@ def _expanded(word: str) -> list[str]:
     return [MANY]
 
 
-def _single(inside: str) -> str:
+def _lone_brace(inside: str) -> str:
+    """Resolve braces without a comma: a range such as `{1..9}` is unknown, and the rest is text."""
     return ANY if re.fullmatch(r"-?\w+\.\.-?\w+(\.\.-?\d+)?", inside) else f"{{{inside}}}"
 
 
 def _finished(word: str) -> str:
+    """Turn a bracket expression into a glob, unmark the other characters, and expand `~`."""
     if 0 <= (start := word.find("\x07")) < (end := word.rfind("]")):
         word = word[:start] + "/".join(GLOB * (word.count("/", start, end) + 1)) + word[end + 1 :]
-    word = word.translate(_SPENT)
+    word = word.translate(_UNMARK)
     return with_home(word)
 
 
 def opens_with(node: Node, token: str) -> bool:
+    """Return whether the node begins with this token, perhaps after a file descriptor's number."""
     return any(child.type == token for child in node.children[:2])
 
 
 def target_of(redirect: Node) -> list[Node]:
-    """The nodes that touch each other after the operator."""
+    """Return the nodes that make up the first word after a redirection's operator."""
     nodes = redirect.children_by_field_name("destination")
     if any(child.type in ("<&-", ">&-") for child in redirect.children):
         return []
@@ -300,6 +315,7 @@ def target_of(redirect: Node) -> list[Node]:
 
 
 def words_after(redirect: Node) -> list[Node]:
+    """Return the arguments that follow a redirection, which the grammar puts inside it."""
     if redirect.type == "file_redirect":
         return redirect.children_by_field_name("destination")[len(target_of(redirect)) :]
     nested = [child for child in redirect.children if child.type in REDIRECTS]
@@ -312,7 +328,7 @@ def body_of(heredoc: Node) -> str:
 
 
 def input_of(redirects: Sequence[Node]) -> str:
-    """A command's standard input, as far as it is written out."""
+    """Return a command's standard input if the script spells it out, and else an unknown word."""
     written = [node for node in redirects if node.type != "file_redirect"]
     from_file = any(opens_with(node, "<") or opens_with(node, "<&") for node in redirects)
     if len(written) != 1 or from_file or text(written[0])[0] != "<":

@@ -1,4 +1,9 @@
-"""What `write`, `edit` and `apply_patch` share: the checks before a change, and its recovery."""
+"""What `write`, `edit` and `apply_patch` share.
+
+Each of them computes `FileChange`s, and `propose` makes the action that applies them, all or none.
+The action's intent holds each file's digest before and after, which is how `reconcile` tells after
+a crash whether the change was made.
+"""
 
 import re
 from bisect import bisect_left
@@ -22,16 +27,19 @@ from redea.tools.files.paths import absolute, display_path, not_found
 from redea.tools.files.text import Document, document_of, split_lines
 
 MAX_FILE_BYTES = 16 << 20
-_VIEWED_FILES, _VIEWED = 1 << 20, 20_000
+_MAX_DIFFED_BYTES = 1 << 20  # clients are shown no diff for larger files
+_MAX_DIFF_CHARACTERS = 20_000
 
-_SHOWN = 24
-_WIDTH = 240
+_HINT_LINES = 24
+_HINT_WIDTH = 240
 
 
-class Change(Struct, frozen=True, dict=True):
+class FileChange(Struct, frozen=True, dict=True):
+    """The new content of one file."""
+
     old: PathInfo
     data: bytes | None  # None removes the file
-    report: str
+    report: str  # what the model is told
     origin: PathInfo | None = None  # the file that this one was, before a move
 
     @cached_property
@@ -41,6 +49,8 @@ class Change(Struct, frozen=True, dict=True):
 
 
 class FileSecrets:
+    """The secrets in one file, which the model knows only by their redaction marks."""
+
     def __init__(self, redactor: Redactor, text: str) -> None:
         self._text = text
         self._spans = redactor.marks(text)
@@ -49,16 +59,19 @@ class FileSecrets:
             self._values.setdefault(mark, set()).add(text[start:end])
 
     def restore(self, text: str) -> str:
-        """Put this file's values in the place of their marks."""
+        """Replace each of this file's marks in the text with its secret."""
         return re.sub(MARK, self._value, text) if self._values else text
 
     def cuts(self, offset: int) -> bool:
-        """Whether the offset lies inside a secret, where the model cannot have meant it."""
+        """Return whether the offset lies inside a secret."""
         index = bisect_left(self._spans, (offset,))
         return index > 0 and offset < self._spans[index - 1][1]
 
     def check(self, after: str) -> str:
-        """Refuse new content in which a mark has displaced a value. Returns a note, or nothing."""
+        """Refuse new content in which a garbled mark has replaced a secret.
+
+        Returns a note for the model if the content adds a mark that replaces nothing, and else "".
+        """
         pattern = r"(?i)\[redacted[^\]\n]{0,80}\]?"
         known = set(re.findall(pattern, self._text))
         added = [mark for mark in re.findall(pattern, after) if mark not in known]
@@ -83,10 +96,12 @@ class FileSecrets:
 
 
 async def look_to_change(ctx: Context, path: str) -> PathInfo:
+    """Look at a path from the model, and fetch its content unless it is too large to change."""
     return await ctx.sandbox.look(absolute(ctx, path), limit=MAX_FILE_BYTES)
 
 
 def check_current(ctx: Context, entry: PathInfo) -> None:
+    """Refuse what is not a file, is too large, or has changed since the model saw it."""
     name = display_path(ctx, entry.path)
     if entry.kind in ("folder", "other"):
         raise Refused(f"{name} is {'a folder' if entry.kind == 'folder' else 'no regular file'}.")
@@ -99,6 +114,7 @@ def check_current(ctx: Context, entry: PathInfo) -> None:
 
 
 async def open_text(ctx: Context, entry: PathInfo) -> Document:
+    """Return the content of an existing text file, or refuse if it cannot be edited safely."""
     check_current(ctx, entry)
     if entry.data is None:
         raise await not_found(ctx, entry.path)
@@ -116,20 +132,24 @@ async def open_text(ctx: Context, entry: PathInfo) -> Document:
 async def propose(
     ctx: Context,
     entries: Sequence[PathInfo],
-    work_out: Callable[[], Awaitable[list[Change]]],
+    compute_changes: Callable[[], Awaitable[list[FileChange]]],
     *,
     reads: bool,
 ) -> Action:
-    """The action that changes these files. `reads` says that the answer reveals their content."""
+    """Return the action that changes these files.
+
+    `reads` says that the result or an error may reveal their content, so rules on reading apply
+    too.
+    """
     paths = tuple(entry.path for entry in entries)
     read = tuple(entry.path for entry in entries if reads and entry.kind == "file")
-    closed = {path for path in paths if not ctx.readable(path)}
+    unreadable = {path for path in paths if not ctx.readable(path)}
     try:
-        changes = await work_out()
+        changes = await compute_changes()
     except Refused as refusal:
-        if closed.isdisjoint(read):
+        if unreadable.isdisjoint(read):
             raise
-        # Even a miss tells something about a file, so the rules come first.
+        # Even an error reveals something of a file, so it waits until the rules allow the read.
         return Action(partial(_refuse, refusal), reads=read, edits=paths)
     for change in changes:
         if len(change.data or b"") > MAX_FILE_BYTES:
@@ -151,11 +171,8 @@ def intended_digests(intent: Json) -> set[str]:
     return {fact.after for fact in _intended(intent) if fact.after}
 
 
-def _intended(intent: Json) -> list[Changed]:
-    return [Changed(*file) for file in intent.get("files", ())]
-
-
 async def reconcile(ctx: Context, intent: Json) -> Outcome | None:
+    """Tell from the files' digests how far an interrupted call got. See `Tool.reconcile`."""
     facts = _intended(intent)
     landed: list[Changed] = []
     waiting: list[Changed] = []
@@ -178,12 +195,36 @@ async def reconcile(ctx: Context, intent: Json) -> Outcome | None:
     return Outcome(text, "error", tuple(landed))
 
 
+def nearest_text_hint(text: str, wanted: str) -> str:
+    """Show the model what the file has in place of the text that it could not find."""
+    lines, sought = split_lines(text), split_lines(wanted.strip("\n"))
+    if sought and all(re.match(r" *\d+\t", line) for line in sought):
+        return "Leave out the line numbers that `read` adds."
+    start = _best_start([_squeezed(line) for line in lines], [_squeezed(line) for line in sought])
+    if start is None:
+        return "Nothing in the file is close. Read it again."
+    window = lines[start : start + len(sought)]
+    if len(sought) == 1:
+        return _hint(window, start, 0, sought[0])
+    for index, (have, want) in enumerate(zip(window, sought, strict=False)):
+        # The text may begin and end in the middle of a line.
+        begins = index == 0 and have.endswith(want)
+        ends = index == len(sought) - 1 and have.startswith(want)
+        if not (have == want or begins or ends):
+            return _hint(window, start, index, want)
+    return _hint(window, start, 0, None)
+
+
+def _intended(intent: Json) -> list[Changed]:
+    return [Changed(*file) for file in intent.get("files", ())]
+
+
 async def _refuse(refusal: Refused) -> Outcome:
     raise refusal
 
 
-async def _apply(ctx: Context, changes: list[Change]) -> Outcome:
-    done: list[Change] = []
+async def _apply(ctx: Context, changes: list[FileChange]) -> Outcome:
+    done: list[FileChange] = []
     for change in changes:
         try:
             await _put(ctx, change.fact.path, change.data, change.fact.before)
@@ -201,14 +242,18 @@ async def _apply(ctx: Context, changes: list[Change]) -> Outcome:
     return Outcome("\n".join(lines), facts=facts, view=_view(ctx, changes))
 
 
-def _view(ctx: Context, changes: list[Change]) -> Json | None:
-    """The change as a patch for clients to show, if it is small enough to be cheap."""
+def _view(ctx: Context, changes: list[FileChange]) -> Json | None:
+    """Return the changes as a patch for clients to show, or None if it is large or unreadable."""
     size = sum(len(c.old.data or b"") + len(c.data or b"") for c in changes)
-    if size > _VIEWED_FILES or not all(ctx.readable(c.old.path) for c in changes):
+    if size > _MAX_DIFFED_BYTES or not all(ctx.readable(c.old.path) for c in changes):
         return None
     patch = "".join(_preview(ctx, change) for change in changes)
-    if len(patch) > _VIEWED:
-        return {"type": "diff", "patch": patch[: patch.rfind("\n", 0, _VIEWED) + 1], "cut": True}
+    if len(patch) > _MAX_DIFF_CHARACTERS:
+        return {
+            "type": "diff",
+            "patch": patch[: patch.rfind("\n", 0, _MAX_DIFF_CHARACTERS) + 1],
+            "cut": True,
+        }
     return {"type": "diff", "patch": patch}
 
 
@@ -222,7 +267,9 @@ async def _copy_mode(ctx: Context, source: str, target: str) -> None:
     await (await ctx.sandbox.spawn(command, discard)).exited()
 
 
-async def _problems(ctx: Context, changes: list[Change]) -> list[str]:
+async def _problems(ctx: Context, changes: list[FileChange]) -> list[str]:
+    """Return the lines that report errors which the changes introduced."""
+
     def text(data: bytes | None) -> str | None:
         return document.text if data is not None and (document := document_of(data)) else None
 
@@ -239,7 +286,8 @@ async def _put(ctx: Context, path: str, data: bytes | None, expect: str | None) 
         await ctx.sandbox.remove(path, expect=expect)
 
 
-async def _undo(ctx: Context, done: list[Change], cause: Exception) -> Outcome:
+async def _undo(ctx: Context, done: list[FileChange], cause: Exception) -> Outcome:
+    """Put back the files that were already changed when `cause` stopped the call."""
     stuck = []
     for change in reversed(done):
         try:
@@ -255,7 +303,8 @@ def _stale(name: str) -> Refused:
     return Refused(f"{name} has changed since you last saw it. Read it again, then retry.")
 
 
-def _preview(ctx: Context, change: Change) -> str:
+def _preview(ctx: Context, change: FileChange) -> str:
+    """Return a change as a redacted unified diff."""
     name = change.old.path.removeprefix(ctx.workspace.rstrip("/") + "/").lstrip("/")
     sides = [document_of(data or b"") for data in (change.old.data, change.data)]
     before, after = (_diff_lines(ctx, side) for side in sides)
@@ -274,31 +323,15 @@ def _diff_lines(ctx: Context, document: Document | None) -> list[str]:
     return lines
 
 
-def nearest(text: str, wanted: str) -> str:
-    lines, sought = split_lines(text), split_lines(wanted.strip("\n"))
-    if sought and all(re.match(r" *\d+\t", line) for line in sought):
-        return "Leave out the line numbers that `read` adds."
-    start = _best_start([_gist(line) for line in lines], [_gist(line) for line in sought])
-    if start is None:
-        return "Nothing in the file is close. Read it again."
-    window = lines[start : start + len(sought)]
-    if len(sought) == 1:
-        return _report(window, start, 0, sought[0])
-    for index, (have, want) in enumerate(zip(window, sought, strict=False)):
-        # The text may begin and end in the middle of a line.
-        begins = index == 0 and have.endswith(want)
-        ends = index == len(sought) - 1 and have.startswith(want)
-        if not (have == want or begins or ends):
-            return _report(window, start, index, want)
-    return _report(window, start, 0, None)
-
-
-def _gist(line: str) -> str:
+def _squeezed(line: str) -> str:
     return "".join(line.split()).lower()
 
 
 def _best_start(lines: list[str], sought: list[str]) -> int | None:
-    """Each line that both sides have votes for the place where the text would begin."""
+    """Return the line at which the sought text most likely begins, or None if nothing is close.
+
+    Each line that both texts have votes for a start, with its length as the weight.
+    """
     places: dict[str, list[int]] = {line: [] for line in sought if line}
     for number, line in enumerate(lines):
         if line in places and len(places[line]) < 50:
@@ -310,41 +343,43 @@ def _best_start(lines: list[str], sought: list[str]) -> int | None:
     longest = max(sought, key=len, default="")
     if votes and votes.most_common(1)[0][1] * 3 >= len(longest):
         return votes.most_common(1)[0][0]
-    similar = _similar(lines, longest[:_WIDTH]) if longest else None
+    similar = _similar(lines, longest[:_HINT_WIDTH]) if longest else None
     return None if similar is None else max(0, similar - sought.index(longest))
 
 
 def _similar(lines: list[str], sought: str) -> int | None:
+    """Return the index of the line that is most like `sought`, or None if none is close."""
     for number, line in enumerate(lines):
         if sought in line:
             return number
     pieces = {sought[at : at + 3] for at in range(0, len(sought), 2 + len(sought) // 16)}
-    heads = [line[:_WIDTH] for line in lines]
+    heads = [line[:_HINT_WIDTH] for line in lines]
     likely = sorted(set(heads), key=lambda line: (-sum(p in line for p in pieces), line))[:20]
     close = get_close_matches(sought, likely, 1, 0.5)
     return heads.index(close[0]) if close else None
 
 
-def _report(window: list[str], start: int, index: int, want: str | None) -> str:
-    first = max(0, index - _SHOWN // 2)
+def _hint(window: list[str], start: int, index: int, want: str | None) -> str:
+    """Show the file's lines from `start`, and how the one at `index` differs from `want`."""
+    first = max(0, index - _HINT_LINES // 2)
     report = ["The nearest text:"]
-    for number, line in enumerate(window[first : first + _SHOWN], start + first + 1):
-        report.append(f"{number}\t{line[:_WIDTH]}")
+    for number, line in enumerate(window[first : first + _HINT_LINES], start + first + 1):
+        report.append(f"{number}\t{line[:_HINT_WIDTH]}")
     if want is None:
         return "\n".join([*report, "It differs in the line breaks before or after it."])
     have = window[index]
-    if len(have) > _WIDTH or len(want) > _WIDTH:
+    if len(have) > _HINT_WIDTH or len(want) > _HINT_WIDTH:
         same = SequenceMatcher(None, have[:100_000], want[:2000]).find_longest_match()
-        skip = max(0, same.size - _WIDTH // 2)
+        skip = max(0, same.size - _HINT_WIDTH // 2)
         have, want = have[same.a + skip :], want[same.b + skip :]
     report += [
         f"Line {start + index + 1} differs:",
-        f"  file:  {_visible(have[:_WIDTH], want)}",
-        f"  yours: {_visible(want[:_WIDTH], have)}",
+        f"  file:  {_visible(have[:_HINT_WIDTH], want)}",
+        f"  yours: {_visible(want[:_HINT_WIDTH], have)}",
     ]
     return "\n".join(report)
 
 
 def _visible(line: str, other: str) -> str:
-    """Quoted, with escapes for white space and for characters that may only look alike."""
+    """Quote a line, escaping white space and characters that may only look like the other's."""
     return repr(line) if set(line) <= set(other) else ascii(line)

@@ -1,4 +1,8 @@
-"""The `apply_patch` tool."""
+"""The `apply_patch` tool, which takes the patch format that OpenAI's models are trained on.
+
+`parse` reads a patch into one `Section` for each file. Hunks have no line numbers, so `patched`
+finds each by its lines, and refuses one that fits in more than one place.
+"""
 
 import posixpath
 import re
@@ -14,11 +18,11 @@ from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
     MAX_FILE_BYTES,
-    Change,
+    FileChange,
     FileSecrets,
     check_current,
     look_to_change,
-    nearest,
+    nearest_text_hint,
     open_text,
     propose,
     reconcile,
@@ -27,14 +31,15 @@ from redea.tools.files.paths import absolute, display_path, not_found
 from redea.tools.files.text import Document, document_of, normalized, split_lines
 from redea.tools.files.write import overwrite
 
-_FILE = r"\*\*\* (Add|Update|Delete) File:(.*)"
+_FILE_HEADER = r"\*\*\* (Add|Update|Delete) File:(.*)"
 _WRAPPING = r"\s*(```\w*|(apply_patch\s*)?<<\s*['\"]?\w+['\"]?|[A-Z]+|)\s*"
 
 _TYPOGRAPHY = str.maketrans(
     "\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2014\u2212\xa0", "''\"\"----- "
 )
-# The models expect a near match to do. Lines that they only quote still keep the file's form.
-_LENIENCY: tuple[Callable[[str], str], ...] = (
+# Ways to compare lines, strictest first, since these models expect a near match to be accepted.
+# A context line keeps the form that it has in the file.
+_NORMALIZERS: tuple[Callable[[str], str], ...] = (
     str,
     str.rstrip,
     lambda line: line.translate(_TYPOGRAPHY).strip(),
@@ -46,19 +51,23 @@ class PatchArguments(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Hunk(Struct):
-    anchors: list[str] = field(default_factory=list)  # lines that come earlier, outermost first
+    anchors: list[str] = field(default_factory=list)  # the lines after `@@`, outermost first
     lines: list[tuple[str, str]] = field(default_factory=list)  # each with " ", "-" or "+"
     at_end: bool = False
 
 
 class Section(Struct):
-    verb: str
+    """The part of a patch that is about one file."""
+
+    verb: str  # "Add", "Update" or "Delete"
     path: str
     move_to: str | None = None
     hunks: list[Hunk] = field(default_factory=list)
 
 
-class Miss(Exception):
+class HunkNotFound(Exception):
+    """The lines of hunk `number` are not in the file, or are only `earlier` than it may apply."""
+
     def __init__(self, number: int, wanted: Sequence[str], *, earlier: bool = False) -> None:
         self.number, self.wanted, self.earlier = number, "\n".join(wanted), earlier
 
@@ -70,12 +79,12 @@ async def plan(ctx: Context, arguments: PatchArguments) -> Action:
     sections = [one for one in sections if not (one.verb == "Delete" and one.path in added)]
     entries = await _look(ctx, sections)
 
-    async def work_out() -> list[Change]:
+    async def compute_changes() -> list[FileChange]:
         changes = [change for one in sections for change in await _changes(ctx, one, entries)]
         # Removals come last, so that a crash on the way loses no content.
         return sorted(changes, key=lambda change: change.data is None)
 
-    return await propose(ctx, list(entries.values()), work_out, reads=True)
+    return await propose(ctx, list(entries.values()), compute_changes, reads=True)
 
 
 PATCH = Tool(
@@ -95,6 +104,7 @@ PATCH = Tool(
 
 
 async def _look(ctx: Context, sections: list[Section]) -> dict[str, PathInfo]:
+    """Look at every file that the patch names, and return them by the path as written."""
     entries: dict[str, PathInfo] = {}
     for section in sections:
         same = section.move_to in (None, section.path)
@@ -108,7 +118,9 @@ async def _look(ctx: Context, sections: list[Section]) -> dict[str, PathInfo]:
     return entries
 
 
-async def _changes(ctx: Context, section: Section, entries: dict[str, PathInfo]) -> list[Change]:
+async def _changes(
+    ctx: Context, section: Section, entries: dict[str, PathInfo]
+) -> list[FileChange]:
     entry = entries[section.path]
     name = display_path(ctx, entry.path)
     if section.verb == "Add":
@@ -120,54 +132,58 @@ async def _changes(ctx: Context, section: Section, entries: dict[str, PathInfo])
     data, note = await _updated(ctx, entry, section) if section.hunks else (entry.data, "")
     target = entries[section.move_to or section.path]
     if section.verb == "Update" and target is entry:
-        return [Change(entry, data, f"Updated {name}. {note}".strip())]
+        return [FileChange(entry, data, f"Updated {name}. {note}".strip())]
     await _check_no_link(ctx, section.path, entry)
     if section.verb == "Delete":
-        return [Change(entry, None, f"Deleted {name}.")]
+        return [FileChange(entry, None, f"Deleted {name}.")]
     if target.kind != "missing":
         raise Refused(f"{name} cannot move to {display_path(ctx, target.path)}, which exists.")
     report = f"Moved {name} to {display_path(ctx, target.path)}. {note}".strip()
-    return [Change(target, data, report, origin=entry), Change(entry, None, "")]
+    return [FileChange(target, data, report, origin=entry), FileChange(entry, None, "")]
 
 
 async def _updated(ctx: Context, entry: PathInfo, section: Section) -> tuple[bytes, str]:
+    """Return the file's bytes after a section's hunks, and a note for the model if there is one."""
     document, name = await open_text(ctx, entry), display_path(ctx, entry.path)
-    hidden = FileSecrets(ctx.redactor, document.text)
+    secrets = FileSecrets(ctx.redactor, document.text)
     hunks = [
         replace(
             hunk,
-            anchors=list(map(hidden.restore, hunk.anchors)),
-            lines=[(sign, hidden.restore(text)) for sign, text in hunk.lines],
+            anchors=list(map(secrets.restore, hunk.anchors)),
+            lines=[(sign, secrets.restore(text)) for sign, text in hunk.lines],
         )
         for hunk in section.hunks
     ]
     try:
         data = patched(document, hunks)
-    except Miss as miss:
+    except HunkNotFound as miss:
         hint = "Its text is earlier in the file. Hunks go in order and do not overlap."
         if not miss.earlier:
-            hint = nearest(ctx.redactor.text(document.text), ctx.redactor.text(miss.wanted))
+            hint = nearest_text_hint(
+                ctx.redactor.text(document.text), ctx.redactor.text(miss.wanted)
+            )
         raise Refused(f"Nothing changed: hunk {miss.number} does not fit {name}. {hint}") from None
     except Refused as refusal:
         raise Refused(f"Nothing changed. In {name}: {refusal}") from None
-    return data, hidden.check(after.text) if (after := document_of(data)) else ""
+    return data, secrets.check(after.text) if (after := document_of(data)) else ""
 
 
 async def _check_no_link(ctx: Context, path: str, entry: PathInfo) -> None:
-    """The sandbox follows links, so it would remove the file that one points to."""
+    """Refuse a link, because the sandbox would follow it and remove the file that it points to."""
     folder, name = posixpath.split(absolute(ctx, path))
     if posixpath.join(await ctx.sandbox.resolve(folder), name) != entry.path:
         raise Refused(f"{path} is a link. Move or delete it with bash.")
 
 
 def parse(patch: str) -> list[Section]:
+    """Split a patch into sections. Raises Refused, naming the line, if it is malformed."""
     sections: list[Section] = []
     for number, line in _body(patch):
         try:
-            if header := re.fullmatch(_FILE, line):
+            if header := re.fullmatch(_FILE_HEADER, line):
                 sections.append(Section(header[1], header[2].strip()))
             elif sections:
-                _extend(sections[-1], line)
+                _parse_line(sections[-1], line)
             elif line.strip():
                 raise ValueError(
                     "expected `*** Add File:`, `*** Update File:` or `*** Delete File:`"
@@ -177,11 +193,12 @@ def parse(patch: str) -> list[Section]:
     if not sections:
         raise Refused("The patch names no file.")
     for section in sections:
-        _finish(section)
+        _tidy_section(section)
     return sections
 
 
 def _body(patch: str) -> list[tuple[int, str]]:
+    """Return the numbered lines between `*** Begin Patch` and `*** End Patch`."""
     lines = patch.replace("\r\n", "\n").split("\n")
     begin = next((at for at, line in enumerate(lines) if line.strip() == "*** Begin Patch"), None)
     ends = [at for at, line in enumerate(lines) if line.strip() == "*** End Patch"]
@@ -196,7 +213,8 @@ def _body(patch: str) -> list[tuple[int, str]]:
     return list(enumerate(lines, 1))[begin + 1 : ends[-1]]
 
 
-def _extend(section: Section, line: str) -> None:
+def _parse_line(section: Section, line: str) -> None:
+    """Add one line of the patch to its section. Raises ValueError if it does not belong there."""
     hunks = section.hunks
     if section.verb == "Delete":
         if line.strip():
@@ -224,8 +242,11 @@ def _extend(section: Section, line: str) -> None:
         hunks[-1].lines.append((line[:1], line[1:]))
 
 
-def _finish(section: Section) -> None:
-    """A bare empty line is an empty line of the file, or at the end of a hunk mere spacing."""
+def _tidy_section(section: Section) -> None:
+    """Resolve empty lines that have no sign, and refuse an update that changes nothing.
+
+    Such a line is an empty line of the file, except at the end of a hunk, where it is only spacing.
+    """
     bare = "+" if section.verb == "Add" else " "
     for hunk in section.hunks:
         while hunk.lines and not hunk.lines[-1][0]:
@@ -238,52 +259,59 @@ def _finish(section: Section) -> None:
 
 
 def patched(document: Document, hunks: Sequence[Hunk]) -> bytes:
-    unfinished = bool(document.text) and not document.text.endswith("\n")
-    if unfinished:
+    """Return the file's bytes with the hunks applied."""
+    lacks_newline = bool(document.text) and not document.text.endswith("\n")
+    if lacks_newline:
         document = Document(document.raw + document.newline, document.encoding)
     lines = split_lines(document.text)
     offsets = [0, *accumulate(len(line) + 1 for line in lines)]
     changes = [
         (offsets[start], offsets[end], new)
-        for hunk, place in zip(hunks, _places(_Lines(lines), hunks), strict=True)
+        for hunk, place in zip(hunks, _hunk_positions(_LineFinder(lines), hunks), strict=True)
         for start, end, new in _replacements(hunk, place)
     ]
     raw = document.spliced(changes)
-    if unfinished:
+    if lacks_newline:
         raw = raw[:-2] if raw.endswith("\r\n") else raw[:-1]
     return document.encode(raw)
 
 
-class _Lines:
-    """A file's lines, in which a run of lines is found in linear time."""
+class _LineFinder:
+    """Finds a run of lines in a file in linear time."""
 
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
         self._forms: dict[int, tuple[str, list[int]]] = {}
 
     def find(self, wanted: Sequence[str], start: int, levels: range = range(3)) -> tuple[int, int]:
-        """The first place from `start` on, or -1, and how lenient the match had to be."""
+        """Return the first matching line from `start` on, or -1, and the normalizer's index."""
         for level in levels:
-            tidy = _LENIENCY[level]
+            normalize = _NORMALIZERS[level]
             if level not in self._forms:
-                lines = list(map(tidy, self.lines))
+                lines = list(map(normalize, self.lines))
                 offsets = [0, *accumulate(len(line) + 1 for line in lines)]
                 self._forms[level] = "\n".join(["", *lines, ""]), offsets
             text, offsets = self._forms[level]
-            found = text.find("\n".join(["", *map(tidy, wanted), ""]), offsets[start])
+            found = text.find("\n".join(["", *map(normalize, wanted), ""]), offsets[start])
             if found >= 0:
                 return start + text.count("\n", offsets[start], found), level
         return -1, 0
 
     def anchor(self, wanted: str, start: int) -> int:
+        """Return the first line from `start` on that is `wanted`, or else contains it, or -1."""
         if (found := self.find([wanted], start, range(2, 3))[0]) >= 0:
             return found
         return next((at for at in range(start, len(self.lines)) if wanted in self.lines[at]), -1)
 
 
-def _places(file: _Lines, hunks: Sequence[Hunk]) -> list[int]:
+def _hunk_positions(file: _LineFinder, hunks: Sequence[Hunk]) -> list[int]:
+    """Return the line at which each hunk applies.
+
+    A hunk that has a second match is ambiguous, unless the next hunk's position rules that match
+    out.
+    """
     places: list[int] = []
-    cursor, rival = 0, None  # where the previous hunk would end, were it put at its next match
+    cursor, other_end = 0, None  # where the previous hunk would end, were it put at its next match
     for number, hunk in enumerate(hunks, 1):
         old = [text for sign, text in hunk.lines if sign != "+"]
         start = _after_anchors(file, hunk, cursor, number)
@@ -293,27 +321,28 @@ def _places(file: _Lines, hunks: Sequence[Hunk]) -> list[int]:
         if place < 0 and hunk.anchors and start > cursor:  # the anchor may be quoted again
             place, level = file.find(old, start - 1)
         if place < 0:
-            raise Miss(number, old, earlier=file.find(old, 0)[0] >= 0)
-        if rival is not None and rival <= place:
+            raise HunkNotFound(number, old, earlier=file.find(old, 0)[0] >= 0)
+        if other_end is not None and other_end <= place:
             raise _ambiguous(number - 1)
-        rival = None
+        other_end = None
         if old and not hunk.anchors and any(sign != " " for sign, _ in hunk.lines):
             other = file.find(old, place + 1, range(level, level + 1))[0]
-            rival = other + len(old) if other >= 0 else None
+            other_end = other + len(old) if other >= 0 else None
         places.append(place)
         cursor = place + len(old)
-    if rival is not None:
+    if other_end is not None:
         raise _ambiguous(len(hunks))
     return places
 
 
-def _after_anchors(file: _Lines, hunk: Hunk, cursor: int, number: int) -> int:
+def _after_anchors(file: _LineFinder, hunk: Hunk, cursor: int, number: int) -> int:
+    """Return the line after the hunk's last anchor, searching from `cursor`."""
     for anchor in hunk.anchors:
         if (found := file.anchor(anchor, cursor)) >= 0:
             cursor = found + 1
         elif file.anchor(anchor, 0) < 0 or all(sign == "+" for sign, _ in hunk.lines):
-            # One that an earlier hunk has passed, such as the name of a class, is no mistake.
-            raise Miss(number, [anchor], earlier=file.anchor(anchor, 0) >= 0)
+            # An anchor that an earlier hunk has passed, such as a class's name, is accepted.
+            raise HunkNotFound(number, [anchor], earlier=file.anchor(anchor, 0) >= 0)
     return cursor
 
 
@@ -325,6 +354,7 @@ def _ambiguous(number: int) -> Refused:
 
 
 def _replacements(hunk: Hunk, place: int) -> Iterator[tuple[int, int, str]]:
+    """Yield (first line, end line, new text) for each run of changed lines in a hunk."""
     for quoted, group in groupby(hunk.lines, lambda line: line[0] == " "):
         lines = list(group)
         end = place + sum(sign != "+" for sign, _ in lines)

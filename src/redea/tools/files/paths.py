@@ -1,4 +1,4 @@
-"""Paths as the model writes them, and as it is shown them."""
+"""Converts between the paths that the model reads and writes, and the sandbox's absolute ones."""
 
 import posixpath
 from difflib import get_close_matches
@@ -8,6 +8,7 @@ from redea.tools.contract import Context, Refused
 
 
 def absolute(ctx: Context, path: str) -> str:
+    """Return a path from the model as an absolute one. Raises Refused if it cannot be one."""
     if not path or "\0" in path or len(path) > 4096:
         raise Refused("Give a path, such as src/main.py.")
     if path == "~" or path.startswith("~/"):
@@ -17,12 +18,15 @@ def absolute(ctx: Context, path: str) -> str:
 
 
 def display_path(ctx: Context, path: str) -> str:
-    """A name that the model can hand back as it is."""
+    """Return the path relative to the working directory if it is inside, and else whole."""
     return path.removeprefix(ctx.cwd.rstrip("/") + "/")
 
 
 async def look_again(ctx: Context, path: str, limit: int = 0) -> PathInfo:
-    """Look at a resolved path, which rules have judged and which must not lead elsewhere now."""
+    """Look at a path that `plan` resolved, and refuse if it has become a link since.
+
+    The rules judged the resolved path, so it must not lead anywhere else.
+    """
     entry = await ctx.sandbox.look(path, limit=limit)
     if entry.path != path:
         raise Refused(f"{display_path(ctx, path)} has just become a link. Try again.")
@@ -30,6 +34,7 @@ async def look_again(ctx: Context, path: str, limit: int = 0) -> PathInfo:
 
 
 async def not_found(ctx: Context, path: str) -> Refused:
+    """Return the error for a missing file, which suggests similar names in its folder."""
     folder, name = posixpath.split(path)
     names = (await ctx.sandbox.look(folder)).names if ctx.readable(folder) else ()
     near = [

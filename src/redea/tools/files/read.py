@@ -1,4 +1,4 @@
-"""The `read` tool."""
+"""The `read` tool, which shows a page of a file, an image or a folder's listing."""
 
 import asyncio
 from functools import partial
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from redea.diff import unified
 from redea.errors import RedeaError
-from redea.policy.redaction import LONGEST_KEY, LONGEST_TOKEN
+from redea.policy.redaction import MAX_KEY_BYTES, MAX_TOKEN_BYTES
 from redea.sandbox.contract import PathInfo
 from redea.session.facts import Fact, Seen, Shown
 from redea.session.messages import ToolSpec
@@ -25,11 +25,11 @@ from redea.tools.files.text import (
     split_lines,
 )
 
-_NOTE_BYTES = 320  # bytes of the budget that are kept for what is said about a page
-_WORTH_A_REFERENCE = 200
+_NOTE_BYTES = 320  # the part of the budget that is reserved for the notes after a page
+_MIN_REFERENCED_CHARACTERS = 200  # a shorter page is simply sent again
 
 MAX_FETCHED_WHOLE = 2 << 20  # a larger file is fetched a piece at a time
-_LOOK_BACK = (400, 100, 25, 0)  # lines; fewer are tried where they are too long to fetch
+_LOOK_BACK_LINES = (400, 100, 25, 0)  # fewer are tried if the lines are too long to fetch
 
 
 class ReadArguments(Struct, frozen=True, forbid_unknown_fields=True):
@@ -39,6 +39,8 @@ class ReadArguments(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Excerpt(Struct, frozen=True):
+    """Redacted lines from a file."""
+
     lines: list[str]
     total: int | None  # the number of lines in the file, if its end was seen
     encoding: Encoding
@@ -68,21 +70,26 @@ READ = Tool(
 
 
 async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excerpt | None:
-    """Lines from `first` on: more than `size` bytes, unless the file ends. None if it is binary."""
+    """Return the lines from `first` on, in a file of any size, or None if it is binary.
+
+    They come to more than `size` bytes, unless the file ends first.
+    """
     if entry.data is not None:
         if (document := document_of(entry.data)) is None:
             return None
         lines = split_lines(ctx.redactor.text(document.text))
         return Excerpt(lines[first - 1 :], len(lines), document.encoding)
-    if (encoding := _sniff_cut(await ctx.sandbox.lines(entry.path, 1, SAMPLE_BYTES))) is None:
+    if (
+        encoding := _encoding_of_piece(await ctx.sandbox.lines(entry.path, 1, SAMPLE_BYTES))
+    ) is None:
         return None
-    # Only the lines before them can tell that these are the middle of a private key.
-    for start in dict.fromkeys(max(1, first - back) for back in _LOOK_BACK):
-        limit = 4 * (LONGEST_KEY + size + LONGEST_TOKEN)
+    # Start earlier, since only the preceding lines show that these are part of a private key.
+    for start in dict.fromkeys(max(1, first - back) for back in _LOOK_BACK_LINES):
+        limit = 4 * (MAX_KEY_BYTES + size + MAX_TOKEN_BYTES)
         data = await ctx.sandbox.lines(entry.path, start, limit)
-        text, ended = ctx.redactor.text(_piece(data, encoding, start)), len(data) < limit
+        text, ended = ctx.redactor.text(_decode_piece(data, encoding, start)), len(data) < limit
         # A secret that the limit cut in two would not be recognised.
-        lines = split_lines(text if ended else text[:-LONGEST_TOKEN])
+        lines = split_lines(text if ended else text[:-MAX_TOKEN_BYTES])
         wanted = lines[first - start :]
         if ended or sum(map(len, wanted)) + len(wanted) > size:
             break
@@ -102,7 +109,7 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
         return Outcome(_listing(ctx, entry, first, limit))
     facts: tuple[Fact, ...] = (Seen(path, entry.digest),) if entry.digest else ()
     if (part := await excerpt(ctx, entry, first, ctx.budget)) is None:
-        return replace(await _binary(ctx, entry), facts=facts)
+        return replace(await _read_binary(ctx, entry), facts=facts)
     if part.total == 0:
         return Outcome(f"{name} is empty.", facts=facts)
     if not part.lines:
@@ -111,14 +118,14 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
     page = _fit(part.lines[:limit], first, ctx.budget - _NOTE_BYTES)
     last = first + len(page) - 1
     notes = _notes(part, first, last)
-    if recalled := await _recall(ctx, path, page, first, ends=last == part.total):
-        return Outcome(recalled + notes, facts=facts)
+    if shorter := await _relative_to_earlier_page(ctx, path, page, first, ends=last == part.total):
+        return Outcome(shorter + notes, facts=facts)
     blob = ctx.keep("\n".join([*page, "end" if last == part.total else "more"]).encode())
     numbered = "\n".join(f"{number}\t{line}" for number, line in enumerate(page, first))
     return Outcome(numbered + notes, facts=(*facts, Shown(path, first, last, blob)))
 
 
-async def _binary(ctx: Context, entry: PathInfo) -> Outcome:
+async def _read_binary(ctx: Context, entry: PathInfo) -> Outcome:
     name = display_path(ctx, entry.path)
     if not images.is_image(entry.data or await ctx.sandbox.lines(entry.path, 1, 16)):
         return Outcome(f"{name} is a binary file of {entry.size:,} bytes. Inspect it with bash.")
@@ -136,7 +143,7 @@ async def _binary(ctx: Context, entry: PathInfo) -> Outcome:
 
 
 def _fit(lines: list[str], first: int, room: int) -> list[str]:
-    """As many whole lines as there is room for. Only a line that fills a page alone is cut."""
+    """Return as many whole lines as fit in `room` bytes. A line is cut only if it fills a page."""
     left = room
     for count, line in enumerate(lines):
         left -= len(f"{first + count}\t{line}\n".encode())
@@ -158,13 +165,16 @@ def _notes(part: Excerpt, first: int, last: int) -> str:
     return notes
 
 
-async def _recall(ctx: Context, path: str, page: list[str], first: int, *, ends: bool) -> str:
-    """The page in terms of an earlier one that is still in view, if that is much shorter.
+async def _relative_to_earlier_page(
+    ctx: Context, path: str, page: list[str], first: int, *, ends: bool
+) -> str:
+    """Describe the page as "unchanged" or as a diff from one that the model still has.
 
-    No fact is recorded for such an answer, so it always refers to a page that was sent in full.
+    Returns "" if that would not be much shorter. `ends` says that the page reaches the file's end.
+    Such an answer records no `Shown` fact, so the earlier page is always one that was sent in full.
     """
     shown, size = ctx.shown.get(path), sum(map(len, page))
-    if shown is None or size < _WORTH_A_REFERENCE or not shown.first <= first <= shown.last:
+    if shown is None or size < _MIN_REFERENCED_CHARACTERS or not shown.first <= first <= shown.last:
         return ""
     if (blob := await ctx.fetch(shown.blob)) is None:
         return ""
@@ -192,16 +202,17 @@ def _listing(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> st
     return "\n".join([f"{title}:", *names, *more])
 
 
-def _sniff_cut(data: bytes) -> Encoding | None:
-    """Half a character at the end must not count against UTF-8."""
+def _encoding_of_piece(data: bytes) -> Encoding | None:
+    """Return the encoding of part of a file, ignoring a character that the end cuts in two."""
     return file_encoding(data[:-3] + data[-3:].rstrip(bytes(range(128, 256))))
 
 
-def _piece(data: bytes, encoding: Encoding, start: int) -> str:
+def _decode_piece(data: bytes, encoding: Encoding, start: int) -> str:
+    """Decode bytes that were fetched from line `start` on."""
     if start == 1:
         data = data.removeprefix(encoding.bom)
     elif encoding.wide:  # the sandbox cuts after the byte 0x0A, which may not end the character
         data = data[len("\n".encode(encoding.name).partition(b"\n")[2]) :]
     if encoding == Encoding():  # a file that began as ASCII may turn out to be something else
-        encoding = _sniff_cut(data) or encoding
+        encoding = _encoding_of_piece(data) or encoding
     return displayable(data.decode(encoding.name, "replace"))

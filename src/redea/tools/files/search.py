@@ -1,4 +1,4 @@
-"""The `search` tool."""
+"""The `search` tool. The sandbox searches, and this filters, redacts and formats the hits."""
 
 import re
 from contextlib import suppress
@@ -17,8 +17,8 @@ from redea.tools.files.paths import absolute, display_path
 from redea.tools.files.read import MAX_FETCHED_WHOLE, excerpt
 from redea.tools.files.text import normalized
 
-_WIDTH = 300
-_NOTE_BYTES = 120
+_MAX_LINE_CHARACTERS = 300
+_NOTE_BYTES = 120  # the part of the budget that is reserved for the notes after the hits
 _LIKE_A_KEY = r"[A-Za-z0-9+/]{60}|^\W{0,16}(?:[A-Za-z0-9+/=]{4}){2,}(?:\\n)?\W{0,4}$"
 
 
@@ -35,6 +35,22 @@ async def plan(ctx: Context, arguments: SearchArguments) -> Action:
     return Action(partial(_search, ctx, query), reads=(path,))
 
 
+SEARCH = Tool(
+    ToolSpec(
+        "search",
+        "Find lines by regex `pattern`, or without one list files. `glob` filters names, "
+        "like *.py. Skips ignored files.",
+        schema_of(SearchArguments),
+    ),
+    SearchArguments,
+    plan,
+    effect="read",
+    kind="search",
+    title_from=("pattern", "path", "glob"),
+    confined=True,
+)
+
+
 async def _search(ctx: Context, query: SearchQuery) -> Outcome:
     found = await ctx.sandbox.search(query)
     # Text from a Mac may spell an accented letter as two characters, which no model would type.
@@ -46,7 +62,7 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
         # The path that was asked for has been judged already, perhaps by a person.
         if path != query.path and not ctx.readable(path):
             continue
-        for line in await _describe(ctx, list(hits), query.pattern):
+        for line in await _result_lines(ctx, list(hits), query.pattern):
             room -= len(line.encode()) + 1
             if room >= 0:
                 lines.append(line)
@@ -61,7 +77,8 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
     return Outcome("\n".join(lines) or f"{nothing}. Ignored files are left out.")
 
 
-async def _describe(ctx: Context, hits: list[SearchHit], pattern: str) -> list[str]:
+async def _result_lines(ctx: Context, hits: list[SearchHit], pattern: str) -> list[str]:
+    """Format the hits of one file."""
     name = normalized(display_path(ctx, hits[0].path))
     if not hits[0].line:
         return [name]
@@ -73,17 +90,29 @@ async def _describe(ctx: Context, hits: list[SearchHit], pattern: str) -> list[s
 
 
 def _around_match(text: str, pattern: str) -> str:
-    """The pattern might take for ever, so it runs only in the sandbox. Its words will do here."""
-    if len(text) <= _WIDTH:
+    """Shorten a long line to the part around the match.
+
+    The model's regex could run for ever, so it runs only in the sandbox. This looks for its longest
+    word instead.
+    """
+    if len(text) <= _MAX_LINE_CHARACTERS:
         return text
     words = sorted(re.findall(r"\w+", re.sub(r"\\.", " ", pattern.lower())), key=len, reverse=True)
     found = next((at for word in words if (at := text.lower().find(word)) >= 0), 0)
-    start = max(0, found - _WIDTH // 3)
-    return "…" * (start > 0) + text[start : start + _WIDTH] + "…" * (len(text) > start + _WIDTH)
+    start = max(0, found - _MAX_LINE_CHARACTERS // 3)
+    return (
+        "…" * (start > 0)
+        + text[start : start + _MAX_LINE_CHARACTERS]
+        + "…" * (len(text) > start + _MAX_LINE_CHARACTERS)
+    )
 
 
 async def _redacted(ctx: Context, hits: list[SearchHit]) -> list[str]:
-    """A line of a private key can be told only by the lines before it, so those are fetched."""
+    """Return the redacted text of each hit in one file.
+
+    Only the preceding lines show that a line is part of a private key, so those are fetched for any
+    hit that looks like one.
+    """
     texts = [ctx.redactor.text(normalized(hit.text)).replace("\r", " ") for hit in hits]
     suspects = [at for at, text in enumerate(texts) if re.search(_LIKE_A_KEY, text)]
     if not suspects:
@@ -99,19 +128,3 @@ async def _redacted(ctx: Context, hits: list[SearchHit]) -> list[str]:
         if number - first < len(lines) and "[redacted:" in lines[number - first]:
             texts[at] = lines[number - first]
     return texts
-
-
-SEARCH = Tool(
-    ToolSpec(
-        "search",
-        "Find lines by regex `pattern`, or without one list files. `glob` filters names, "
-        "like *.py. Skips ignored files.",
-        schema_of(SearchArguments),
-    ),
-    SearchArguments,
-    plan,
-    effect="read",
-    kind="search",
-    title_from=("pattern", "path", "glob"),
-    confined=True,
-)

@@ -1,4 +1,4 @@
-"""The `write` tool."""
+"""The `write` tool, which creates a file or replaces all of its content."""
 
 from msgspec import Struct
 
@@ -7,7 +7,7 @@ from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
-    Change,
+    FileChange,
     FileSecrets,
     check_current,
     look_to_change,
@@ -23,27 +23,15 @@ class WriteArguments(Struct, frozen=True, forbid_unknown_fields=True):
     content: str
 
 
-def overwrite(ctx: Context, entry: PathInfo, content: str) -> Change:
-    check_current(ctx, entry)
-    document = document_of(entry.data or b"") or Document()
-    hidden = FileSecrets(ctx.redactor, document.text)
-    content = hidden.restore(content)
-    note = hidden.check(normalized(content))
-    count = len(split_lines(content))
-    verb = "Created" if entry.kind == "missing" else "Replaced all of"
-    report = f"{verb} {display_path(ctx, entry.path)} ({count} line{'s' * (count != 1)}). {note}"
-    return Change(entry, document.rewritten(content), report.strip())
-
-
 async def plan(ctx: Context, arguments: WriteArguments) -> Action:
     if arguments.path.endswith("/"):
         raise Refused(f"{arguments.path} names a folder. Give the path of a file.")
     entry = await look_to_change(ctx, arguments.path)
 
-    async def work_out() -> list[Change]:
+    async def compute_changes() -> list[FileChange]:
         return [overwrite(ctx, entry, arguments.content)]
 
-    return await propose(ctx, [entry], work_out, reads=False)
+    return await propose(ctx, [entry], compute_changes, reads=False)
 
 
 WRITE = Tool(
@@ -56,3 +44,16 @@ WRITE = Tool(
     title_from=("path",),
     confined=True,
 )
+
+
+def overwrite(ctx: Context, entry: PathInfo, content: str) -> FileChange:
+    """Return the change that gives a file this content, in the file's encoding and line endings."""
+    check_current(ctx, entry)
+    document = document_of(entry.data or b"") or Document()
+    secrets = FileSecrets(ctx.redactor, document.text)
+    content = secrets.restore(content)
+    note = secrets.check(normalized(content))
+    count = len(split_lines(content))
+    verb = "Created" if entry.kind == "missing" else "Replaced all of"
+    report = f"{verb} {display_path(ctx, entry.path)} ({count} line{'s' * (count != 1)}). {note}"
+    return FileChange(entry, document.rewritten(content), report.strip())
