@@ -9,7 +9,7 @@ import pytest
 
 from redea.errors import UsageError
 from redea.inference.local.cache import make_once
-from redea.inference.local.server import Server
+from redea.inference.local.model import WorkerProcess
 from redea.inference.local.source import Source
 from redea.inference.local.weights import locate
 from tests.local.models import HEAD, HEADS, KV_HEADS, make_model
@@ -66,7 +66,7 @@ async def test_a_converted_model_computes_what_its_checkpoint_does(
     tmp_path, kind, quantisation, tolerance
 ):
     expected = expected_log_probabilities(make_model(tmp_path / "m", kind, shards=2))
-    server = Server(f"{tmp_path}/m:{quantisation}", 256, tmp_path / "cache", {})
+    server = WorkerProcess(f"{tmp_path}/m:{quantisation}", 256, tmp_path / "cache", {})
     try:
         url = await server.start(lambda status: None)
         body = json.dumps(

@@ -43,6 +43,6 @@ async def test_llama_cpp_takes_each_whole_grammar(tmp_path, protocol):
     make_model(tmp_path / "m")
     body = {"seed": 1, "logit_bias": NOT_ASCII}
     async with talking(tmp_path / "m", tmp_path, body=body) as ask:
-        for root in (grammar.choice(), grammar.free(protocol)):
+        for root in (grammar.call_or_answer(), grammar.prose_then_calls(protocol)):
             rules = grammar.grammar(protocol, SCHEMAS, root=root)
             assert (await ask(demand=Constraints(grammar=rules))).blocks

@@ -12,7 +12,7 @@ from urllib.request import urlopen
 import pytest
 
 from redea.inference.contract import Constraints, ProviderError
-from redea.inference.local.server import Server
+from redea.inference.local.model import WorkerProcess
 from redea.inference.local.source import Source
 from redea.inference.local.weights import locate
 from tests.local.models import hub, make_model, talking, wait_until_gone, workers
@@ -67,7 +67,7 @@ async def test_a_relative_file_in_a_folder_that_has_modules_of_its_own(gguf, mon
 
 
 async def test_the_server_wants_its_key(gguf, tmp_path):
-    server = Server(str(gguf), 256, tmp_path, {})
+    server = WorkerProcess(str(gguf), 256, tmp_path, {})
     try:
         url = await server.start(lambda status: None)
         with pytest.raises(HTTPError, match="401"):

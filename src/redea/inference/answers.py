@@ -14,24 +14,24 @@ from redea.session.messages import Json
 
 _PROBLEMS_SHOWN = 5
 _PROBLEM_LENGTH = 300
-_FENCED = re.compile(r"^```\w*[ \t]*\n(.*?)\n```[ \t]*$", re.S | re.M)
+_FENCED = r"(?sm)^```\w*[ \t]*\n(.*?)\n```[ \t]*$"
 
 
 def instruction_to_call(tool: str, profile: Profile) -> str | None:
-    """None if a flag or a grammar will see to it."""
+    """Return words that tell the model to call a tool, or None if a constraint forces it."""
     means = profile.force_tool if profile.tool_protocol == "native" else profile.grammar
     return None if means == "yes" else f"Call the tool `{tool}` now."
 
 
 def answer_json(text: str) -> str:
-    """The JSON in an answer, without the fence that models like to put around it."""
-    fenced = _FENCED.findall(text)
+    """Return the JSON in an answer, without the code fence that models like to put around it."""
+    fenced = re.findall(_FENCED, text)
     return (fenced[0] if len(fenced) == 1 else text).strip()
 
 
 def check_schema(schema: Json) -> None:
-    """Refuse a bad schema before any tokens are spent on it."""
-    from jsonschema import SchemaError
+    """Raise UsageError for an invalid schema, before any tokens are spent on it."""
+    from jsonschema import SchemaError  # heavy
 
     try:
         _validator(schema).check_schema(schema)
@@ -40,7 +40,8 @@ def check_schema(schema: Json) -> None:
 
 
 def schema_mismatch(text: str, schema: Json) -> str | None:
-    from referencing.exceptions import Unresolvable
+    """Return what is wrong with an answer, for the model, or None if it fits the schema."""
+    from referencing.exceptions import Unresolvable  # heavy
 
     try:
         value = json.loads(answer_json(text), parse_constant=_refuse)
@@ -54,7 +55,7 @@ def schema_mismatch(text: str, schema: Json) -> str | None:
 
 
 def _validator(schema: Json) -> Any:
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator  # heavy
     from jsonschema.validators import validator_for
     from referencing import Registry
 
@@ -65,7 +66,7 @@ def _validator(schema: Json) -> Any:
 
 
 def _shortened(message: str) -> str:
-    """A message begins with the offending value, which may be long, and ends with the rule."""
+    """Cut the middle of a message, which begins with the bad value and ends with the rule."""
     half = _PROBLEM_LENGTH // 2
     return message if len(message) <= _PROBLEM_LENGTH else f"{message[:half]}...{message[-half:]}"
 

@@ -1,4 +1,8 @@
-"""From a model's name to its profile, with the origin of every value."""
+"""Resolves a model's name to its profile and its price, and says where each value came from.
+
+Values come from the rules, the settings and the environment. Prices and windows that those do not
+give come from a bundled table.
+"""
 
 import re
 import time
@@ -25,47 +29,53 @@ from redea.session.messages import Json
 from redea.settings.declare import Settings
 
 Environ = Mapping[str, str]
-Found = dict[str, tuple[Any, str]]  # by field: the value, and what said so
-LEVELS: tuple[Effort, ...] = get_args(Effort)
+_Fields = dict[str, tuple[Any, str]]  # by field: the value, and where it came from
+_EFFORT_LEVELS: tuple[Effort, ...] = get_args(Effort)
 
 PRICE_TABLE = DATA / "prices.tsv"
 PRICE_SOURCE = "prices.tsv, from genai-prices"
-FREE = Price(input=0, output=0)
+_FREE = Price(input=0, output=0)
 
 
 class ProviderInfo(msgspec.Struct, frozen=True):
+    """One provider, as `list_providers` describes it."""
+
     provider: str
     api: str
     base_url: str
     key_env: tuple[str, ...]
     key_set: bool
     default_model: str | None
-    chosen: bool
+    chosen: bool  # it serves the model that would be used
 
 
 class ExplainedField(NamedTuple):
+    """One value of a profile, and the rule or setting that it came from."""
+
     field: str
     value: Any
     rule: str
 
 
 class PriceEntry(msgspec.Struct, array_like=True):
+    """One model's line in the table of prices."""
+
     window: int | None
     prices: list[tuple[str, Price]]  # each with the day on which it starts, earliest first
 
 
 def pick_model(settings: Settings, environ: Environ) -> str:
-    """The model that the user named, else the default of the first provider that can be used."""
+    """Return the model that the user named, or the default of the first usable provider."""
     if name := settings[MODEL]:
         return name
     table = _table(settings)
     offers = [
-        (f"{name}/{provider.default_model}", _own(table, name))
+        (f"{name}/{provider.default_model}", _provider_values(table, name))
         for name, provider in table.providers.items()
         if provider.default_model
     ]
-    keyed = [name for name, own in offers if _key_set(own, environ)]
-    embedded = [name for name, own in offers if own.get("embedded")]
+    keyed = [name for name, values in offers if _key_set(values, environ)]
+    embedded = [name for name, values in offers if values.get("embedded")]
     if not keyed and (settings[BASE_URL] or not embedded):
         raise UsageError(
             "Say which model to ask for, such as --model openai-chat/NAME or "
@@ -79,12 +89,13 @@ def provider_of(model: str | None) -> str:
 
 
 def resolve(name: str, settings: Settings, environ: Environ) -> Profile:
-    return _profile(_find(name, settings, environ))
+    """Return the profile of the model PROVIDER/MODEL. Raises UsageError for a wrong name."""
+    return _profile(_find_fields(name, settings, environ))
 
 
 def explain(name: str, settings: Settings, environ: Environ) -> list[ExplainedField]:
-    """Each field of the model's profile as plain data, with the rule that set it."""
-    found = _find(name, settings, environ)
+    """Return each field of the model's profile as plain data, with the rule that set it."""
+    found = _find_fields(name, settings, environ)
     profile = _profile(found)
     priced = find_price(profile, settings)
     if priced and priced[0] is not profile.price:
@@ -99,13 +110,13 @@ def explain(name: str, settings: Settings, environ: Environ) -> list[ExplainedFi
 
 
 def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
-    """The providers, in the order in which their keys are tried."""
+    """Return the providers, in the order in which their keys are tried."""
     table = _table(settings)
     chosen = provider_of(pick_model(settings, environ))
     rows = []
     for name, provider in table.providers.items():
-        own = _own(table, name)
-        address = own.get("base_url", ""), own.get("key_env", ()), _key_set(own, environ)
+        values = _provider_values(table, name)
+        address = values.get("base_url", ""), values.get("key_env", ()), _key_set(values, environ)
         rows.append(
             ProviderInfo(name, provider.api, *address, provider.default_model, name == chosen)
         )
@@ -113,7 +124,7 @@ def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
 
 
 def key_variables(settings: Settings) -> set[str]:
-    """Every variable that may hold a provider's key."""
+    """Return the name of every variable that may hold a provider's key."""
     return {name for rule in _table(settings).rules for name in rule.values.get("key_env", ())}
 
 
@@ -123,15 +134,15 @@ def price_of(profile: Profile, settings: Settings) -> Price | None:
 
 
 def find_price(profile: Profile, settings: Settings) -> tuple[Price, str] | None:
-    """The price, and where it comes from."""
+    """Return the price and its origin: the settings, else a rule, else the bundled table."""
     chosen = settings[MODEL] in (None, profile.provider, f"{profile.provider}/{profile.model}")
     if chosen and (price := settings[PRICE]):
         return price, f"setting {PRICE.key}"
     if profile.price:
         return profile.price, "a rule"
     if profile.embedded:
-        return FREE, "an embedded model"
-    entry = _entry(profile)
+        return _FREE, "an embedded model"
+    entry = _price_entry(profile)
     today = time.strftime("%Y-%m-%d", time.gmtime())
     current = [price for start, price in entry.prices if start <= today] if entry else []
     return (current[-1], PRICE_SOURCE) if current else None
@@ -143,17 +154,17 @@ def _table(settings: Settings) -> RuleTable:
     return bundled().extended("your settings", settings[PROVIDERS], settings[RULES], by_user=True)
 
 
-def _own(table: RuleTable, provider: str) -> Json:
-    """What the provider's own tables say. The user's comes last."""
+def _provider_values(table: RuleTable, provider: str) -> Json:
+    """Return the values that apply to all of a provider's models. The user's override ours."""
     rules = (r for r in table.rules if r.provider == provider and not r.model and not r.api)
     return {field: value for rule in rules for field, value in rule.values.items()}
 
 
-def _key_set(own: Json, environ: Environ) -> bool:
-    return any(environ.get(name, "").strip() for name in own.get("key_env", ()))
+def _key_set(values: Json, environ: Environ) -> bool:
+    return any(environ.get(name, "").strip() for name in values.get("key_env", ()))
 
 
-def _profile(found: Found) -> Profile:
+def _profile(found: _Fields) -> Profile:
     fields: Json = {}
     for key, (value, _) in sorted(found.items()):
         field, dot, inner = key.partition(".")
@@ -161,25 +172,25 @@ def _profile(found: Found) -> Profile:
     return msgspec.convert(fields, Profile)
 
 
-def _find(name: str, settings: Settings, environ: Environ) -> Found:
+def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
     table = _table(settings)
     host, model = _split(name, table)
     provider = table.providers[host]
     rules = table.decide(host, model)
-    found: Found = {field: (rule.values[field], str(rule)) for field, rule in rules.items()}
+    found: _Fields = {field: (rule.values[field], str(rule)) for field, rule in rules.items()}
     found |= {"provider": (host, "the name"), "model": (model, "the name")}
     found["api"] = provider.api, f"provider {host}"
-    ruled = _profile(found)
-    if "window" not in found and (window := listed_window(ruled)):
+    from_rules = _profile(found)
+    if "window" not in found and (window := _listed_window(from_rules)):
         found["window"] = window, PRICE_SOURCE
     if effort := settings[EFFORT]:
         found["effort"] = effort, f"setting {EFFORT.key}"
     if protocol := settings[TOOL_PROTOCOL]:
         found["tool_protocol"] = protocol, f"setting {TOOL_PROTOCOL.key}"
     if "effort" in found:
-        found["effort"] = _nearest_effort(*found["effort"], ruled.efforts)
-    if not ruled.embedded:
-        found |= _address(ruled, provider, settings, environ)
+        found["effort"] = _nearest_effort(*found["effort"], from_rules.efforts)
+    if not from_rules.embedded:
+        found |= _address(from_rules, provider, settings, environ)
     return found
 
 
@@ -187,7 +198,7 @@ def _split(name: str, table: RuleTable) -> tuple[str, str]:
     host, _, model = name.strip().partition("/")
     if host not in table.providers:
         raise UsageError(
-            f"Unknown provider in the model's name {name!r}.{_guess(name, table)} "
+            f"Unknown provider in the model's name {name!r}.{_name_hint(name, table)} "
             f"A name is PROVIDER/MODEL, and the providers are {', '.join(table.providers)}."
         )
     if not (model := model or table.providers[host].default_model or ""):
@@ -195,7 +206,7 @@ def _split(name: str, table: RuleTable) -> tuple[str, str]:
     return host, model
 
 
-def _guess(name: str, table: RuleTable) -> str:
+def _name_hint(name: str, table: RuleTable) -> str:
     host, slash, _ = name.partition("/")
     if not slash:  # most likely a model without its provider
         for provider, entry in table.providers.items():
@@ -207,43 +218,52 @@ def _guess(name: str, table: RuleTable) -> str:
 def _nearest_effort(
     wanted: Effort | None, origin: str, accepted: tuple[Effort, ...] | None
 ) -> tuple[Effort | None, str]:
+    """Return the accepted level that is nearest to the wanted one, and its origin."""
     if wanted is None or accepted is None or wanted in accepted:
         return wanted, origin
     if not accepted:
         return None, f"{origin} says {wanted}, but this model takes no effort"
-    goal = LEVELS.index(wanted)
+    goal = _EFFORT_LEVELS.index(wanted)
     # A level that is out of reach is rounded up, so that asking for some reasoning never gets none.
-    nearest = min(accepted, key=lambda e: (abs(LEVELS.index(e) - goal), -LEVELS.index(e)))
+    nearest = min(
+        accepted, key=lambda e: (abs(_EFFORT_LEVELS.index(e) - goal), -_EFFORT_LEVELS.index(e))
+    )
     return nearest, f"nearest to {wanted} ({origin})"
 
 
-def _address(ruled: Profile, provider: Provider, settings: Settings, environ: Environ) -> Found:
-    url, origin = ruled.base_url, f"provider {ruled.provider}"
-    if settings[BASE_URL] and provider_of(pick_model(settings, environ)) == ruled.provider:
+def _address(
+    from_rules: Profile, provider: Provider, settings: Settings, environ: Environ
+) -> _Fields:
+    """Return the base URL. A key is required only at the provider's own address."""
+    url, origin = from_rules.base_url, f"provider {from_rules.provider}"
+    if settings[BASE_URL] and provider_of(pick_model(settings, environ)) == from_rules.provider:
         url, origin = settings[BASE_URL] or "", f"setting {BASE_URL.key}"
     elif provider.base_url_env and environ.get(provider.base_url_env):
         url, origin = environ[provider.base_url_env], f"variable {provider.base_url_env}"
     if not url:
         variable = f" or {provider.base_url_env}" if provider.base_url_env else ""
-        raise UsageError(f"{ruled.provider} has no address. Give it with --base-url{variable}.")
+        raise UsageError(
+            f"{from_rules.provider} has no address. Give it with --base-url{variable}."
+        )
     try:
         check_url(url)
     except ValueError as error:
         raise UsageError(f"The base URL from {origin} is wrong: {error}.") from None
     url = url.rstrip("/")
     url += "" if urlsplit(url).path else provider.base_url_path
-    if url != ruled.base_url.rstrip("/"):
+    if url != from_rules.base_url.rstrip("/"):
         return {"base_url": (url, origin)}
-    needs_key = bool(ruled.key_env)
+    needs_key = bool(from_rules.key_env)
     return {"base_url": (url, origin), "key_required": (needs_key, "the provider's own address")}
 
 
-def listed_window(profile: Profile) -> int | None:
-    entry = _entry(profile)
+def _listed_window(profile: Profile) -> int | None:
+    entry = _price_entry(profile)
     return entry.window if entry else None
 
 
-def _entry(profile: Profile) -> PriceEntry | None:
+def _price_entry(profile: Profile) -> PriceEntry | None:
+    """Find a model in the table of prices by searching its bytes, and parse only that line."""
     if not profile.price_list:
         return None
     table, model = PRICE_TABLE.read_bytes(), profile.model.lower()

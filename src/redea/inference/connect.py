@@ -1,6 +1,7 @@
-"""Compose the encoder and the model that a profile calls for.
+"""Builds the encoder and the model that a profile calls for.
 
-The text and local packages are imported only when needed, to keep the usual launch quick.
+A model is a stack of wrappers. At the bottom is an HTTP or an embedded model, `ThinkingModel` goes
+around that, and `with_tools` adds the reading of tool calls.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ from redea.session.messages import Call, Reasoning, Text, ToolSpec
 
 _SIGNS_OF_A_CALL = ('"name"', "'name'", '"tool', "<tool", "<function", "<invoke")
 
-OPEN, CLOSE = "<think>", "</think>"
+_THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
 def check_model(profile: Profile, environ: Mapping[str, str]) -> None:
@@ -32,6 +33,7 @@ def check_model(profile: Profile, environ: Mapping[str, str]) -> None:
 def open_encoder(
     profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str
 ) -> Encoder:
+    """Return an encoder for one epoch, with tools in the provider's format or as text."""
     if profile.tool_protocol == "native" or not tools:
         return wire.encoder(profile, system, tools, cache_key)
     return TextEncoder(profile, system, tools, cache_key)
@@ -43,7 +45,10 @@ def open_model(
     environ: Mapping[str, str],
     cache: Path,
 ) -> Model:
-    """Nothing starts until the first `complete`. `cache` is a folder for converted models."""
+    """Return the model, which starts nothing until its first request.
+
+    `cache` is a folder for converted weights.
+    """
     model: Model
     if profile.embedded:
         model = LocalModel(profile, transport, environ, cache)
@@ -53,7 +58,10 @@ def open_model(
 
 
 def with_tools(model: Model, profile: Profile, tools: Sequence[ToolSpec]) -> Model:
-    """One server can so answer requests with different tools, or with none."""
+    """Wrap a model so that calls of these tools are read from the text of its replies.
+
+    This is a separate step so that one embedded server can answer requests with different tools.
+    """
     if not tools:
         return model
     if profile.tool_protocol == "native":
@@ -62,7 +70,7 @@ def with_tools(model: Model, profile: Profile, tools: Sequence[ToolSpec]) -> Mod
 
 
 class _NativeModel:
-    """Sees to it that a call printed as text is not taken for the answer."""
+    """Wraps a model with native tools, so that a call printed as text is not its answer."""
 
     def __init__(self, inner: Model, tools: Sequence[ToolSpec]) -> None:
         self._inner, self._tools = inner, tools
@@ -83,20 +91,23 @@ class _NativeModel:
 
 
 class ThinkingModel:
-    """What a model only thought is neither its answer nor a call to run."""
+    """Turns a <think> block at the start of a reply's text into reasoning.
+
+    Some servers leave it in the text, where it would be taken for the answer, or for calls to run.
+    """
 
     def __init__(self, inner: Model) -> None:
         self._inner = inner
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
-        stream = _Stream(on_delta)
+        stream = _ThinkingStream(on_delta)
         reply = await self._inner.complete(request, stream.feed)
         stream.flush()
         for at, block in enumerate(reply.blocks):
             if isinstance(block, Text) and block.text.strip():
-                if not block.text.lstrip().startswith(OPEN):
+                if not block.text.lstrip().startswith(_THINK_OPEN):
                     break
-                blocks = (*reply.blocks[:at], *_split(block), *reply.blocks[at + 1 :])
+                blocks = (*reply.blocks[:at], *_split_thinking(block), *reply.blocks[at + 1 :])
                 return replace(reply, blocks=blocks)
         return reply
 
@@ -104,57 +115,64 @@ class ThinkingModel:
         await self._inner.close()
 
 
-def _split(block: Text) -> list[Text | Reasoning | Call]:
-    """A block that is never closed is thought to its end."""
-    inside, _, said = block.text.lstrip().removeprefix(OPEN).partition(CLOSE)
+def _split_thinking(block: Text) -> list[Text | Reasoning | Call]:
+    """Split text into reasoning and answer. If the tag is never closed, all is reasoning."""
+    inside, _, answer = block.text.lstrip().removeprefix(_THINK_OPEN).partition(_THINK_CLOSE)
     thought = Reasoning(inside.strip(), native={"chat": {"inline": True}})
-    return [thought, replace(block, text=said.lstrip())] if said.strip() else [thought]
+    return [thought, replace(block, text=answer.lstrip())] if answer.strip() else [thought]
 
 
-class _Stream:
-    """Holds back only what may yet turn out to be a tag."""
+class _ThinkingStream:
+    """Does the same to deltas as they arrive, holding back only what may be part of a tag.
+
+    `_state` is the method that takes the next text.
+    """
 
     def __init__(self, on_delta: Callable[[Delta], None]) -> None:
         self._on_delta = on_delta
         self._held = ""
-        self._take = self._begin
+        self._state = self._at_start
 
     def feed(self, delta: Delta) -> None:
         if delta.kind == "text":
-            self._take(delta.text)
+            self._state(delta.text)
         else:
             self._on_delta(delta)
 
     def flush(self) -> None:
         if self._held:
-            self._on_delta(Delta("reasoning" if self._take == self._think else "text", self._held))
+            self._on_delta(
+                Delta("reasoning" if self._state == self._in_thinking else "text", self._held)
+            )
 
-    def _begin(self, text: str) -> None:
+    def _at_start(self, text: str) -> None:
         text, self._held = self._held + text, ""
-        if text.lstrip().startswith(OPEN):
-            self._take = self._think
-            self._think(text.lstrip().removeprefix(OPEN))
-        elif OPEN.startswith(text.lstrip()):
+        if text.lstrip().startswith(_THINK_OPEN):
+            self._state = self._in_thinking
+            self._in_thinking(text.lstrip().removeprefix(_THINK_OPEN))
+        elif _THINK_OPEN.startswith(text.lstrip()):
             self._held = text
         else:
-            self._take = self._say
-            self._say(text)
+            self._state = self._in_answer
+            self._in_answer(text)
 
-    def _think(self, text: str) -> None:
-        thought, closed, said = (self._held + text).partition(CLOSE)
-        part = next((n for n in range(1, len(CLOSE)) if thought.endswith(CLOSE[:n])), 0)
+    def _in_thinking(self, text: str) -> None:
+        thought, closed, answer = (self._held + text).partition(_THINK_CLOSE)
+        part = next(
+            (n for n in range(1, len(_THINK_CLOSE)) if thought.endswith(_THINK_CLOSE[:n])), 0
+        )
         end = len(thought) - (0 if closed else part)
         self._held = thought[end:]
         if end:
             self._on_delta(Delta("reasoning", thought[:end]))
         if closed:
-            self._take = self._pause
-            self._pause(said)
+            self._state = self._after_thinking
+            self._after_thinking(answer)
 
-    def _pause(self, text: str) -> None:
+    def _after_thinking(self, text: str) -> None:
         if text.strip():
-            self._take = self._say
-            self._say(text.lstrip())
+            self._state = self._in_answer
+            self._in_answer(text.lstrip())
 
-    def _say(self, text: str) -> None:
+    def _in_answer(self, text: str) -> None:
         self._on_delta(Delta("text", text))

@@ -1,4 +1,4 @@
-"""What the engine asks of a model, whichever provider serves it."""
+"""The interfaces through which the engine uses a model, whichever provider serves it."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -13,21 +13,25 @@ ReplyBlock = Text | Reasoning | Call
 
 
 class Constraints(Struct, frozen=True):
-    """Native constraints on one reply. Each is sent only where the profile says that it works."""
+    """What one reply must be. Each field is sent only if the profile says that it works."""
 
-    tool: str | None = None
-    schema: Json | None = None
+    tool: str | None = None  # a call of this tool
+    schema: Json | None = None  # JSON that fits this schema
     grammar: str | None = None  # GBNF
 
 
 class Request(Struct, frozen=True):
+    """An encoded request."""
+
     body: bytes
-    digest: str  # of everything in `body`, and computed at the cost of the new messages alone
-    # The `seq` of the message behind an index in the provider's list, to place a rejection.
+    digest: str  # identifies `body`; it is computed incrementally
+    # Maps an index in the provider's list of messages to a `seq`, for errors that name one.
     seq_at: Callable[[int], int | None] | None = None
 
 
 class Reply(Struct, frozen=True):
+    """A model's complete reply."""
+
     blocks: tuple[ReplyBlock, ...]
     stop: Stop
     usage: Usage
@@ -40,11 +44,16 @@ class Reply(Struct, frozen=True):
 
 
 class Delta(Struct, frozen=True):
-    # A status says what the wait is for, and replaces the last. Output is a command's. A failure
-    # is one that could not be recorded, such as that of the store.
+    """Something to show while work is under way. It is never recorded.
+
+    "text" and "reasoning" are pieces of a reply, and "output" is a piece of a command's output.
+    A "status" says what is being waited for, and replaces the previous one. A "failure" is an
+    error that could not be recorded, such as one of the store itself.
+    """
+
     kind: Literal["text", "reasoning", "status", "output", "failure"]
     text: str
-    call: str = ""
+    call: str = ""  # the id of the call that it is about, if any
 
 
 Failure = Literal[
@@ -60,6 +69,8 @@ Failure = Literal[
 
 
 class ProviderError(RedeaError):
+    """A request failed. `failure` says how, and so what the engine can do about it."""
+
     def __init__(
         self,
         failure: Failure,
@@ -82,12 +93,13 @@ class Encoder(Protocol):
     def extend(self, messages: Sequence[Message], images: Mapping[str, bytes]) -> None:
         """Append messages. `images` holds the bytes of their pictures, by blob."""
 
-    def request(self, demand: Constraints | None = None) -> Request: ...
+    def request(self, constraints: Constraints | None = None) -> Request:
+        """Return the request for all the messages so far."""
 
 
 class Model(Protocol):
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
-        """Make one attempt. Raises ProviderError; retrying is the engine's business."""
+        """Send a request once, and return the reply. Raises ProviderError; the engine retries."""
 
     async def close(self) -> None: ...
 
@@ -102,7 +114,7 @@ class Response(Protocol):
 
 
 class Transport(Protocol):
-    """HTTP. Failures to connect or to read, and silence, are raised as ProviderError."""
+    """An HTTP client. It raises ProviderError if it cannot connect or read, or times out."""
 
     def post(
         self, url: str, headers: Mapping[str, str], body: bytes

@@ -1,4 +1,4 @@
-"""What a provider's error means. Nothing outside this file reads an error's wording."""
+"""Classifies a provider's error response. No other module reads the wording of one."""
 
 import json
 import math
@@ -74,9 +74,9 @@ def classify(
     header: Header = lambda name: None,
     seq_at: SeqAt | None = None,
 ) -> ProviderError:
-    """`status` is None for an error that came inside a stream."""
-    message, facts, code = _read(body)
-    text = f"{message}\n{facts}".lower()
+    """Return the error that a response describes. `status` is None for one inside a stream."""
+    message, details, code = _parse_body(body)
+    text = f"{message}\n{details}".lower()
     failure = _failure(status or code, text)
     match header("x-should-retry"):
         case "true" if failure in ("fatal", "rejected"):
@@ -121,12 +121,12 @@ def _failure(status: int | None, text: str) -> Failure:
         return "image"
     if status is None:
         return "rejected" if says(r"invalid_|policy") else "transient"
-    # What is left is laid on the conversation, which is the part that the engine can mend.
+    # Any other bad request is blamed on the conversation, which is what the engine can change.
     return "rejected" if status in (400, 422) else "fatal"
 
 
-def _read(body: bytes) -> tuple[str, str, int | None]:
-    """The message for people, the error's other fields as text, and a status among them."""
+def _parse_body(body: bytes) -> tuple[str, str, int | None]:
+    """Return an error's message, its other fields as text, and an HTTP status among them."""
     text = body.decode(errors="replace")
     try:
         error: Any = json.loads(text)
@@ -138,13 +138,13 @@ def _read(body: bytes) -> tuple[str, str, int | None]:
         upstream = fields.get("metadata")  # a router's note of what its own provider said
         if isinstance(upstream, dict) and upstream.get("raw"):
             message = f"{message}: {upstream['raw']}"
-        facts = " ".join(f"{key}:{value}" for key, value in fields.items() if value is not None)
-        message = str(message) or facts
+        details = " ".join(f"{key}:{value}" for key, value in fields.items() if value is not None)
+        message = str(message) or details
     except (ValueError, RecursionError):
         return _tidy(re.sub(r"<[^<>]*>", " ", text)), "", None
     code = fields.get("code")
     status = code if isinstance(code, int) and 400 <= code < 600 else None
-    return _tidy(message), facts[:MAX_MESSAGE], status
+    return _tidy(message), details[:MAX_MESSAGE], status
 
 
 def _tidy(message: str) -> str:
@@ -153,6 +153,7 @@ def _tidy(message: str) -> str:
 
 
 def _number(patterns: Iterable[str], text: str) -> int | None:
+    """Return the number that the first matching pattern captures."""
     for pattern in patterns:
         if (match := re.search(pattern, text)) and (digits := match[1].replace(",", "")):
             return int(digits)
@@ -160,7 +161,7 @@ def _number(patterns: Iterable[str], text: str) -> int | None:
 
 
 def _window(text: str) -> int | None:
-    """The room for input, which is less than the window where the reply's share is set aside."""
+    """Return the room for input that an error names: the window less the reply's share."""
     room = (_number(WINDOWS, text) or 0) - (_number(RESERVED, text) or 0)
     return room if room > 0 else None
 
@@ -174,6 +175,7 @@ def _retry_after(header: Header, text: str) -> float | None:
 
 
 def _seconds(value: str, unit: float) -> float | None:
+    """Parse a Retry-After header, which is a number or a date."""
     try:
         date = parsedate_tz(value)
         seconds = mktime_tz(date) - time.time() if date else float(value) * unit

@@ -1,7 +1,7 @@
-"""Everything that is known about one model on one provider. An epoch records it whole.
+"""A `Profile` holds all that is known about one model on one provider. Each epoch records one.
 
-Stored profiles must open for ever, so every field added here needs a default that keeps the
-bytes of older requests as they were.
+Stored profiles must still open and encode to the same bytes, so a new field needs a default that
+changes nothing.
 """
 
 from typing import Annotated, Literal
@@ -18,7 +18,7 @@ Rate = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class Rates(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """USD for a million tokens. Cached tokens without a rate of their own cost as input does."""
+    """Prices in USD for a million tokens. A cache rate that is None is the same as `input`."""
 
     input: Rate
     output: Rate
@@ -27,6 +27,8 @@ class Rates(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknow
 
 
 class Tier(Rates, frozen=True, kw_only=True):
+    """Other rates for long prompts."""
+
     above: Count  # a prompt of more tokens than this pays these rates for the whole request
 
 
@@ -34,6 +36,7 @@ class Price(Rates, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...] = ()
 
     def cost(self, usage: Usage) -> float:
+        """Return the cost of one request in USD."""
         reached = [tier for tier in self.tiers if usage.input > tier.above]
         rates: Rates = max(reached, key=lambda tier: tier.above) if reached else self
         read = rates.input if rates.cache_read is None else rates.cache_read
@@ -44,6 +47,8 @@ class Price(Rates, frozen=True, kw_only=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a model can do, how to reach it, and the quirks of its server."""
+
     provider: str
     model: str
     api: Api

@@ -1,4 +1,9 @@
-"""The table of providers and quirks: reading it, and finding which rules decide for a model."""
+"""Reads and checks the table of providers and quirks, and finds the rules that apply to a model.
+
+A rule selects models by API, provider and name pattern, and sets fields of their `Profile`. For
+each field the most specific rule wins, and a user's rule beats any bundled one. docs/models.md
+describes the format.
+"""
 
 import json
 import re
@@ -18,17 +23,17 @@ from redea.inference.profile import Api, Profile
 from redea.session.messages import Json
 
 DATA = Path(__file__).parent / "data"
-APIS = get_args(Api)
-MERGED = ("headers", "body")  # tables whose keys are decided one by one
-DEFAULTS = msgspec.structs.asdict(Profile(provider="", model="", api="chat"))
-NULLABLE = {field for field, default in DEFAULTS.items() if default is None}
-QUIRKS = DEFAULTS.keys() - {"provider", "model", "api", "key_required"}
-HEADER = r"[A-Za-z0-9_-]+: [ -~]*"
-KEY_HEADERS = {"authorization", "x-api-key", "api-key", "x-goog-api-key"}
+_APIS = get_args(Api)
+_TABLE_FIELDS = ("headers", "body")  # tables whose keys are decided one by one
+_DEFAULTS = msgspec.structs.asdict(Profile(provider="", model="", api="chat"))
+_NULLABLE = {field for field, default in _DEFAULTS.items() if default is None}
+QUIRKS = _DEFAULTS.keys() - {"provider", "model", "api", "key_required"}
+_HEADER = r"[A-Za-z0-9_-]+: [ -~]*"
+_KEY_HEADERS = {"authorization", "x-api-key", "api-key", "x-goog-api-key"}
 
 
 class Provider(msgspec.Struct, frozen=True):
-    """What a provider's table says apart from quirks."""
+    """The fields of a provider's entry that are not part of a `Profile`."""
 
     api: str
     default_model: str | None = None
@@ -36,13 +41,15 @@ class Provider(msgspec.Struct, frozen=True):
     base_url_path: str = ""  # added to an address that is only a host
 
 
-class Rule(NamedTuple):
+class QuirkRule(NamedTuple):
+    """Values for the models that match all three selectors. An empty selector matches any."""
+
     source: str
     by_user: bool
     api: str
     provider: str
     model: str
-    values: Json
+    values: Json  # by field, or by "headers.NAME" and "body.KEY"
 
     def __str__(self) -> str:
         selectors = {"api": self.api, "provider": self.provider, "model": self.model}
@@ -50,7 +57,7 @@ class Rule(NamedTuple):
         return f"{self.source}: {named or 'every model'}"
 
     @property
-    def rank(self) -> tuple[int, ...]:
+    def specificity(self) -> tuple[int, ...]:
         exact = bool(self.model) and "*" not in self.model
         letters = len(self.model.replace("*", ""))
         return self.by_user, exact, letters, bool(self.provider), bool(self.api)
@@ -72,27 +79,32 @@ def _matches(pattern: str, model: str) -> bool:
 
 
 class RuleTable:
-    def __init__(self, providers: Mapping[str, Provider], rules: Sequence[Rule]) -> None:
+    """Providers by name, and all rules."""
+
+    def __init__(self, providers: Mapping[str, Provider], rules: Sequence[QuirkRule]) -> None:
         self.providers, self.rules = providers, rules
 
-    def decide(self, provider: str, model: str) -> dict[str, Rule]:
-        """The rule that decides each field."""
+    def decide(self, provider: str, model: str) -> dict[str, QuirkRule]:
+        """Return, for each field that some rule sets for this model, the rule that wins."""
         api = self.providers[provider].api
         return _strongest(rule for rule in self.rules if rule.selects(api, provider, model))
 
     def extended(
         self, source: str, providers: Json, rules: list[Json], by_user: bool
     ) -> "RuleTable":
+        """Return a table with these entries added. Raises UsageError if they are invalid."""
         known, added = dict(self.providers), []
         for name, entry in providers.items():
             known[name] = _provider(f"{source}, provider {name}", name, entry, known.get(name))
             quirks = {k: v for k, v in entry.items() if k not in Provider.__struct_fields__}
-            values = _values(f"{source}, provider {name}", quirks, Provider.__struct_fields__)
-            added.append(Rule(source, by_user, "", name, "", values))
+            values = _checked_values(
+                f"{source}, provider {name}", quirks, Provider.__struct_fields__
+            )
+            added.append(QuirkRule(source, by_user, "", name, "", values))
         for number, entry in enumerate(rules, 1):
             where = f"{source}, rule {number}"
-            added += [Rule(source, by_user, *row) for row in _rows(where, entry, known)]
-        alike: dict[tuple[object, ...], list[Rule]] = {}
+            added += [QuirkRule(source, by_user, *row) for row in _rows(where, entry, known)]
+        alike: dict[tuple[object, ...], list[QuirkRule]] = {}
         for rule in (*self.rules, *added):
             alike.setdefault((rule.by_user, rule.api, rule.provider, rule.model), []).append(rule)
         for group in alike.values():
@@ -113,16 +125,22 @@ def bundled() -> RuleTable:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean …?" with the closest choice, or "" if none is close."""
     close = get_close_matches(word, list(choices), 1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def _strongest(rules: Iterable[Rule]) -> dict[str, Rule]:
-    winners: dict[str, Rule] = {}
-    for rule in sorted(rules, key=lambda rule: rule.rank, reverse=True):
+def _strongest(rules: Iterable[QuirkRule]) -> dict[str, QuirkRule]:
+    """Return the most specific rule for each field. Raises if two equal ones disagree."""
+    winners: dict[str, QuirkRule] = {}
+    for rule in sorted(rules, key=lambda rule: rule.specificity, reverse=True):
         for field, value in rule.values.items():
             winner = winners.setdefault(field, rule)
-            if winner is not rule and winner.rank == rule.rank and winner.values[field] != value:
+            if (
+                winner is not rule
+                and winner.specificity == rule.specificity
+                and winner.values[field] != value
+            ):
                 raise UsageError(
                     f"Two equally specific rules disagree on {field}: ({winner}) and ({rule}). "
                     "Remove one, or make one more specific."
@@ -134,8 +152,8 @@ def _provider(where: str, name: str, entry: Json, earlier: Provider | None) -> P
     if not name or "/" in name:
         raise UsageError(f"In {where}: a provider's name cannot be empty or hold a slash.")
     fields = (msgspec.structs.asdict(earlier) if earlier else {}) | entry
-    if fields.get("api") not in APIS:
-        raise UsageError(f"In {where}: set api to one of {', '.join(APIS)}.")
+    if fields.get("api") not in _APIS:
+        raise UsageError(f"In {where}: set api to one of {', '.join(_APIS)}.")
     try:
         return msgspec.convert(fields, Provider)
     except msgspec.ValidationError as error:
@@ -145,12 +163,12 @@ def _provider(where: str, name: str, entry: Json, earlier: Provider | None) -> P
 def _rows(
     where: str, entry: Json, providers: Mapping[str, Provider]
 ) -> Iterator[tuple[str, str, str, Json]]:
-    """A selector may be a list, which stands for one rule for each of its members."""
+    """Yield (api, provider, model, values) for each combination of an entry's selectors."""
     quirks = dict(entry)
-    apis = _selector(where, "api", quirks.pop("api", ""), APIS)
+    apis = _selector(where, "api", quirks.pop("api", ""), _APIS)
     names = _selector(where, "provider", quirks.pop("provider", ""), providers)
     models = _selector(where, "model", quirks.pop("model", ""), None)
-    values = _values(where, quirks, ("api", "provider", "model"))
+    values = _checked_values(where, quirks, ("api", "provider", "model"))
     for api, provider, model in product(apis, names, models):
         yield api, provider, model.lower(), values
 
@@ -165,11 +183,12 @@ def _selector(where: str, key: str, given: Any, known: Iterable[str] | None) -> 
     return members
 
 
-def _values(where: str, quirks: Json, other_keys: Iterable[str]) -> Json:
+def _checked_values(where: str, quirks: Json, other_keys: Iterable[str]) -> Json:
+    """Check a rule's fields against `Profile`, and return them with the tables flattened."""
     for key in sorted(quirks.keys() - QUIRKS):
         hint = suggestion(key, [*QUIRKS, *other_keys])
         raise UsageError(f"In {where}: unknown field {key!r}.{hint}")
-    values = {k: None if v == "unknown" and k in NULLABLE else v for k, v in quirks.items()}
+    values = {k: None if v == "unknown" and k in _NULLABLE else v for k, v in quirks.items()}
     try:
         checked = msgspec.convert({"provider": "", "model": "", "api": "chat"} | values, Profile)
     except msgspec.ValidationError as error:
@@ -178,15 +197,15 @@ def _values(where: str, quirks: Json, other_keys: Iterable[str]) -> Json:
         json.dumps(quirks, allow_nan=False)
     except (TypeError, ValueError):
         raise UsageError(f"In {where}: a date, nan or inf cannot be sent as JSON.") from None
-    if any(not re.fullmatch(HEADER, f"{k}: {v}") for k, v in checked.headers.items()):
+    if any(not re.fullmatch(_HEADER, f"{k}: {v}") for k, v in checked.headers.items()):
         raise UsageError(f"In {where}: a header must be one line of ASCII.")
-    if KEY_HEADERS & {name.lower() for name in checked.headers}:
+    if _KEY_HEADERS & {name.lower() for name in checked.headers}:
         raise UsageError(
             f"In {where}: headers are recorded with the session, so they cannot hold a key. "
             "Name its variable in key_env and its header in key_header."
         )
-    flat = {key: getattr(checked, key) for key in values if key not in MERGED}
-    for table in MERGED:
+    flat = {key: getattr(checked, key) for key in values if key not in _TABLE_FIELDS}
+    for table in _TABLE_FIELDS:
         flat |= {f"{table}.{key}": value for key, value in getattr(checked, table).items()}
     plain: Json = msgspec.to_builtins(flat)
     return plain

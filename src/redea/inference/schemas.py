@@ -1,7 +1,7 @@
-"""JSON Schema in the dialects that providers take.
+"""Translates JSON schemas into the subsets that providers accept.
 
-A tool's schema only guides the model, and arguments are checked against the original, so a
-translation may say less than its source. It must never forbid what the source needs.
+A tool's schema only guides the model, and arguments are checked against the original. So a
+translation may allow more than its source, but must never forbid what the source needs.
 """
 
 from collections.abc import Callable, Collection
@@ -23,6 +23,7 @@ MAX_INLINED = 200  # references that refer to others can multiply without bound
 
 
 def tool_schema(schema: Json, quirks: Collection[str]) -> Json:
+    """Return a tool's schema as a provider with these quirks accepts it."""
     if "no_refs" in quirks or "$ref" in schema:
         schema = _inlined(schema)
     if "plain_root" in quirks and any(key in schema for key in COMBINED):
@@ -33,13 +34,13 @@ def tool_schema(schema: Json, quirks: Collection[str]) -> Json:
 
 
 def closed_schema(schema: Json) -> Json | None:
-    """For a provider that takes few keywords and no open objects. None if it cannot be said."""
+    """Translate for a provider that takes few keywords and no open objects, or return None."""
     closed = _rewritten(_inlined(schema), _close)
     return closed if all(_is_closed(node) for node in _nodes(closed)) else None
 
 
 def is_strict(schema: Json) -> bool:
-    """Whether OpenAI's strict mode takes the schema as it is."""
+    """Return whether OpenAI's strict mode takes the schema as it is."""
     return schema.get("type") == "object" and all(
         node.keys() <= STRICT_KEYWORDS
         and ("$ref" in node or _is_closed(node))
@@ -49,7 +50,10 @@ def is_strict(schema: Json) -> bool:
 
 
 def _with_children(node: Json, change: Callable[[Json], Json]) -> Json:
-    """Only keywords that hold schemas are entered: a property may well be named `const`."""
+    """Return the node with `change` applied to each schema directly inside it.
+
+    Only keywords that hold schemas are entered, since a property may itself be named `const`.
+    """
 
     def each(value: object) -> object:
         if isinstance(value, list):
@@ -81,7 +85,7 @@ def _nodes(schema: Json) -> list[Json]:
 
 
 def _inlined(root: Json) -> Json:
-    """A reference that is recursive, or leads outside the schema, becomes "anything"."""
+    """Replace references with their targets. A recursive or external one allows anything."""
     budget = MAX_INLINED
 
     def expand(node: Json, trail: tuple[str, ...]) -> Json:
@@ -106,7 +110,7 @@ def _target(root: Json, reference: str) -> Json:
 
 
 def _plain_root(schema: Json) -> Json:
-    """Offers the properties of every alternative, and requires what all of them require."""
+    """Merge the root's alternatives into one object, which requires what they all require."""
     plain = {key: value for key, value in schema.items() if key not in COMBINED}
     required = _members(plain, "required", str)
     own = plain["properties"] if isinstance(plain.get("properties"), dict) else {}
@@ -127,7 +131,7 @@ def _plain_root(schema: Json) -> Json:
 
 
 def _members(node: Json, keyword: str, kind: type[T]) -> list[T]:
-    """Tools come from anywhere, so their schemas may be malformed."""
+    """Return the members of a list that have the right type. A tool's schema may be malformed."""
     given = node.get(keyword)
     return [m for m in given if isinstance(m, kind)] if isinstance(given, list) else []
 

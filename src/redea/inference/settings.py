@@ -1,4 +1,4 @@
-"""Which model to use, and what the user knows about it that the bundled tables do not."""
+"""The settings that choose a model, and that add to or override what is known about it."""
 
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -10,7 +10,7 @@ from redea.settings.declare import Setting
 
 
 def check_url(url: str | None) -> None:
-    """The messages never quote the URL, since a wrong one may hold a secret."""
+    """Raise ValueError for a bad base URL. The message never quotes it: it may hold a secret."""
     if not url:
         return
     try:

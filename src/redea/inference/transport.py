@@ -1,4 +1,4 @@
-"""HTTP for every provider: pooled connections, the user's proxy and the user's authorities."""
+"""The HTTP client, with pooled connections and the user's proxy and certificate authorities."""
 
 import ipaddress
 import re
@@ -26,11 +26,13 @@ CERTIFICATE = rb"(?s)-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----"
 
 
 class HttpTransport:
+    """Implements `Transport`. Proxies and certificates are named by the variables in `environ`."""
+
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._silence = settings[SILENCE_TIMEOUT]
         self._environ = environ
         self._clients: dict[tuple[bool, str | None], Client] = {}
-        # Building a client reads the system's certificates for 8 ms, without Python's lock.
+        # Building a client takes 8 ms to read the system's certificates, and releases the GIL.
         self._first = threading.Thread(target=self._prepare, args=[settings[BASE_URL] or "https:"])
         self._first.start()
 
@@ -43,7 +45,10 @@ class HttpTransport:
     async def request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes
     ) -> AsyncIterator["_Response"]:
-        """Cancelling returns at once, and hangs up as soon as the server has begun to answer."""
+        """Send a request, and yield its response as soon as the headers have arrived.
+
+        Cancelling returns at once, and closes the connection once the server has begun to answer.
+        """
         self._first.join()
         try:
             request = self._client(url).request(method, url).headers(headers).body_bytes(body)
@@ -59,7 +64,7 @@ class HttpTransport:
             await self._clients.popitem()[1].close()
 
     def _prepare(self, url: str) -> None:
-        with suppress(UsageError, PyreqwestError, ValueError):  # a request meets it again
+        with suppress(UsageError, PyreqwestError, ValueError):  # the first request will raise it
             self._client(url)
 
     def _client(self, url: str) -> Client:
@@ -84,6 +89,7 @@ class HttpTransport:
         return builder.build()
 
     def _variable(self, *names: str) -> str | None:
+        """Return the first of these variables that is set, as given or in upper case."""
         spellings = (spelling for name in names for spelling in (name, name.upper()))
         return next((name for name in spellings if self._environ.get(name)), None)
 
@@ -91,6 +97,7 @@ class HttpTransport:
         return self._environ.get("no_proxy") or self._environ.get("NO_PROXY", "")
 
     def _proxy_variable(self, url: str) -> str | None:
+        """Return the name of the variable whose proxy applies to this URL, if any."""
         parts = urlsplit(url)
         name = self._variable(f"{parts.scheme}_proxy", "all_proxy")
         # The library applies "*" to names alone, and people mean addresses too.
@@ -119,6 +126,7 @@ class HttpTransport:
         return certificates
 
     def _failure(self, url: str, error: PyreqwestError) -> ProviderError:
+        """Convert the library's error to one that names the cause and the remedy."""
         host = urlsplit(url).netloc
         causes = (getattr(error, "details", None) or {}).get("causes") or []
         cause = causes[-1]["message"] if causes else error.message

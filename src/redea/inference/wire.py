@@ -1,4 +1,4 @@
-"""A model behind HTTP: the codec that its profile names, over a transport."""
+"""A model behind HTTP, which sends a request to the profile's URL and reads the stream."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -43,10 +43,12 @@ _CODECS: dict[Api, _Codec] = {
 
 
 def encoder(profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str) -> Encoder:
+    """Return the encoder for the profile's API."""
     return _CODECS[profile.api].encoder(profile, system, tools, cache_key)
 
 
 def require_key(profile: Profile, environ: Mapping[str, str]) -> None:
+    """Raise UsageError if a required key is missing, or if the key cannot be sent."""
     name, key = _key(profile, environ)
     if profile.key_required and not key:
         names = " or ".join(profile.key_env)
@@ -56,11 +58,14 @@ def require_key(profile: Profile, environ: Mapping[str, str]) -> None:
 
 
 def _key(profile: Profile, environ: Mapping[str, str]) -> tuple[str, str]:
+    """Return the name and value of the first key variable that is set, or two empty strings."""
     given = ((name, environ.get(name, "").strip()) for name in profile.key_env)
     return next(((name, key) for name, key in given if key), ("", ""))
 
 
 class HttpModel:
+    """Implements `Model` for a server that speaks one of the APIs in `codecs`."""
+
     def __init__(self, profile: Profile, transport: Transport, environ: Mapping[str, str]) -> None:
         self._profile, self._transport, self._environ = profile, transport, environ
         self._codec = _CODECS[profile.api]
@@ -78,10 +83,10 @@ class HttpModel:
         try:
             async with self._transport.post(self._url, self._headers, request.body) as response:
                 if response.status != 200:
-                    raise await self._refusal(response, request)
+                    raise await self._error_of(response, request)
                 return await self._read(response, reader, request)
         except ProviderError as error:
-            raise self._explained(error) from None
+            raise self._with_remedy(error) from None
 
     async def close(self) -> None:
         """The transport is shared, so its owner closes it."""
@@ -101,7 +106,7 @@ class HttpModel:
             raise ProviderError("fatal", f"{self._url} sent no stream. Check the base URL.")
         return reader.finish()
 
-    async def _refusal(self, response: Response, request: Request) -> ProviderError:
+    async def _error_of(self, response: Response, request: Request) -> ProviderError:
         body = b""
         async for chunk in response.chunks():
             body += chunk
@@ -109,14 +114,14 @@ class HttpModel:
                 break
         if response.status == 400 and not body and self._profile.silent_overflow:
             return ProviderError("overflow", "HTTP 400 with no reason, as for a prompt too long.")
-        body = self._hidden(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
+        body = self._without_key(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
         error = classify(response.status, body, response.header, request.seq_at)
         if error.failure == "fatal" and response.status in (301, 302, 307, 308, 404, 405):
             return ProviderError("fatal", f"{error} (Check the model's name and {self._url}.)")
         return error
 
-    def _explained(self, error: ProviderError) -> ProviderError:
-        message = f"{self._profile.provider}: {self._hidden(str(error))}"
+    def _with_remedy(self, error: ProviderError) -> ProviderError:
+        message = f"{self._profile.provider}: {self._without_key(str(error))}"
         if error.failure == "auth" and self._key:
             message += f" (Check the key in {self._key_name}.)"
         elif error.failure == "auth":
@@ -124,13 +129,13 @@ class HttpModel:
         error.args = (message,)
         return error
 
-    def _hidden(self, text: str) -> str:
-        """Servers quote a key that they refuse. One this short is a placeholder, not a secret."""
+    def _without_key(self, text: str) -> str:
+        """Hide the key, which servers quote when they refuse it. A short one is a placeholder."""
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
 async def _drain(chunks: AsyncIterator[bytes]) -> None:
-    """Read to the end, so that the connection can be used again. The reply is already whole."""
+    """Read to the end of a complete reply's stream, so that the connection can be used again."""
     with suppress(TimeoutError, ProviderError):
         async with asyncio.timeout(DRAIN_SECONDS):
             async for _ in chunks:

@@ -1,1 +1,7 @@
-"""The wire formats, without I/O: each has an encoder of requests and a reader of streams."""
+"""The providers' APIs. Each module has a `PATH`, an `Encoder` of requests and a `Reader` of
+streams.
+
+- Codecs do no I/O.
+- An encoder accepts any history, and makes a request that the provider accepts.
+- A reader accepts any bytes, and ends with a `Reply` or a `ProviderError`.
+"""

@@ -7,7 +7,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from redea.inference.codecs.encoding import BaseEncoder, Item, Picture, call_arguments, call_name
+from redea.inference.codecs.encoding import (
+    BaseEncoder,
+    Picture,
+    WireMessage,
+    call_arguments,
+    call_name,
+)
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short, damaged
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import closed_schema
@@ -40,7 +46,7 @@ class Encoder(BaseEncoder):
     def assistant(self, blocks: Sequence[ReplyBlock]) -> Iterable[Json]:
         yield {"role": "assistant", "content": [self._block(block) for block in blocks]}
 
-    def results(self, message: Results) -> Iterable[Item]:
+    def results(self, message: Results) -> Iterable[WireMessage]:
         answers: list[Json] = []
         after: list[Json] = []
         for result in message.results:
@@ -52,12 +58,12 @@ class Encoder(BaseEncoder):
                 answers.append(answer | {"is_error": True, "content": [_text(text)]})
                 after += map(_image, pictures)
         if answers:
-            yield Item("tool", {"role": "user", "content": answers + after}, message.seq)
+            yield WireMessage("tool", {"role": "user", "content": answers + after}, message.seq)
 
-    def force(self, tool: str) -> Json:
+    def force_tool(self, tool: str) -> Json:
         return {"tool_choice": {"type": "tool", "name": tool}}
 
-    def shape(self, schema: Json) -> Json:
+    def answer_format(self, schema: Json) -> Json:
         fitted = closed_schema(schema) if self.profile.answer_schemas == "closed" else schema
         if fitted is None:
             return {}
@@ -124,7 +130,9 @@ class _Event(Struct):
     error: Any = None
 
 
-class _Open(Struct):
+class _OpenBlock(Struct):
+    """A content block that is still arriving."""
+
     start: _Part
     pieces: list[str] = []
     signature: str = ""
@@ -135,19 +143,19 @@ class Reader(BaseReader[_Event]):
 
     def __init__(self, request: Request, model: str, on_delta: Callable[[Delta], None]) -> None:
         super().__init__(request, model, on_delta)
-        self._blocks: dict[int, _Open] = {}
+        self._blocks: dict[int, _OpenBlock] = {}
         self._counts: dict[str, int] = {}
         self._stop: str | None = None
 
     def take(self, event: _Event) -> None:
         match event:
             case _Event(type="content_block_delta", delta=_Part() as delta):
-                self._grow(event.index, delta)
+                self._add_delta(event.index, delta)
             case _Event(type="content_block_start", content_block=_Part() as start):
                 if event.index in self._blocks:
                     raise damaged("a block began twice")
-                self._blocks[event.index] = _Open(start)
-                self._grow(event.index, start)
+                self._blocks[event.index] = _OpenBlock(start)
+                self._add_delta(event.index, start)
             case _Event(type="message_start", message=_Message() as message):
                 self.model = message.model or self.model
                 self._count(message.usage)
@@ -173,7 +181,7 @@ class Reader(BaseReader[_Event]):
         usage = Usage(prompt, self._counts.get("output_tokens", 0), read, written)
         return self.assemble(blocks, STOPS.get(self._stop or "", "end"), usage)
 
-    def _grow(self, index: int, part: _Part) -> None:
+    def _add_delta(self, index: int, part: _Part) -> None:
         if (opened := self._blocks.get(index)) is None:
             raise damaged("a block grew before it began")
         opened.pieces.append(part.text or part.thinking or part.partial_json or "")
@@ -186,7 +194,7 @@ class Reader(BaseReader[_Event]):
         self._counts |= {name: count for name, count in counts.items() if count}
 
 
-def _closed(opened: _Open) -> ReplyBlock | None:
+def _closed(opened: _OpenBlock) -> ReplyBlock | None:
     start, text = opened.start, "".join(opened.pieces)
     match start.type:
         case "text" if text:

@@ -1,4 +1,7 @@
-"""Requests for Chat Completions, and for the many servers that imitate it."""
+"""OpenAI's Chat Completions API, and the many servers that imitate it.
+
+Their streams differ in nearly every field, so the reader takes each as optional.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +10,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from redea.inference.codecs.encoding import BaseEncoder, Item, Picture, call_arguments, call_name
+from redea.inference.codecs.encoding import (
+    BaseEncoder,
+    Picture,
+    WireMessage,
+    call_arguments,
+    call_name,
+)
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
@@ -52,22 +61,24 @@ class Encoder(BaseEncoder):
             message["tool_calls"] = [self._call(call, call is calls[0]) for call in calls]
         yield message
 
-    def results(self, message: Results) -> Iterable[Item]:
-        shown: list[Item] = []  # a tool's message may hold only text, so pictures follow them all
+    def results(self, message: Results) -> Iterable[WireMessage]:
+        shown: list[
+            WireMessage
+        ] = []  # a tool's message may hold only text, so pictures follow them all
         for result in message.results:
             text, pictures = self.output(result)
             call_id = self.call_id(result.call)
             answer = {"role": "tool", "tool_call_id": call_id, "content": self._content(text, ())}
-            yield Item("tool", answer, message.seq)
+            yield WireMessage("tool", answer, message.seq)
             if pictures:
                 caption = f"From the result of tool call {call_id}:"
-                shown.append(Item("user", self.user(caption, pictures), message.seq))
+                shown.append(WireMessage("user", self.user(caption, pictures), message.seq))
         yield from shown
 
-    def force(self, tool: str) -> Json:
+    def force_tool(self, tool: str) -> Json:
         return {"tool_choice": {"type": "function", "function": {"name": tool}}}
 
-    def shape(self, schema: Json) -> Json:
+    def answer_format(self, schema: Json) -> Json:
         form: Json = {"name": "answer", "schema": schema}
         if self.profile.answer_schemas == "strict_flag":
             if schema.get("type") != "object":  # refused even when not strict
@@ -76,13 +87,14 @@ class Encoder(BaseEncoder):
         return {"response_format": {"type": "json_schema", "json_schema": form}}
 
     def _content(self, text: str, pictures: Sequence[Picture]) -> str | list[Json]:
-        """A plain string where possible, since some servers take nothing else."""
+        """Return a message's content, as a string if possible: some servers take nothing else."""
         if not pictures and not self.profile.cache_marks:
             return text
         images = [{"type": "image_url", "image_url": {"url": p.url}} for p in pictures]
         return [*images, {"type": "text", "text": text}]
 
     def _reasoning(self, block: Reasoning, text: str) -> Json:
+        """Return the fields that send reasoning back in the form in which it arrived."""
         native = self.native(block)
         if self.profile.replay_reasoning == "think_tags" or native.get("inline"):
             return {"content": f"<think>\n{block.text}\n</think>\n\n{text}"}
@@ -184,7 +196,7 @@ class Reader(BaseReader[_Chunk]):
         self._usage = event.usage or choice.usage or self._usage
         self._finish = (choice.finish_reason or self._finish).lower()
         if choice.delta:
-            self._grow(choice.delta)
+            self._add_delta(choice.delta)
 
     def reply(self) -> Reply:
         blocks = self._blocks()
@@ -199,7 +211,7 @@ class Reader(BaseReader[_Chunk]):
         cost = self._usage.cost if isinstance(self._usage.cost, float) else None
         return self.assemble(blocks, stop, _counted(self._usage), cost)
 
-    def _grow(self, delta: _Delta) -> None:
+    def _add_delta(self, delta: _Delta) -> None:
         if delta.reasoning_content:
             self._think("reasoning_content", delta.reasoning_content)
         elif delta.reasoning:
@@ -214,7 +226,7 @@ class Reader(BaseReader[_Chunk]):
         self._say(delta.refusal)
         self._refused |= bool(delta.refusal)
         for fragment in delta.tool_calls or ():
-            self._grow_call(fragment)
+            self._add_call_fragment(fragment)
 
     def _say(self, text: str | None) -> None:
         if text:
@@ -227,7 +239,7 @@ class Reader(BaseReader[_Chunk]):
             self._thought.append(text)
             self.show("reasoning", text)
 
-    def _grow_call(self, fragment: _Fragment) -> None:
+    def _add_call_fragment(self, fragment: _Fragment) -> None:
         function = fragment.function or _Function()
         arguments = function.arguments or ""
         if not isinstance(arguments, str):
@@ -255,7 +267,10 @@ class Reader(BaseReader[_Chunk]):
 
 
 def _begins_another(call: _OpenCall, call_id: str | None, arguments: str) -> bool:
-    """For servers that give every call the same index, or none, and perhaps the same id too."""
+    """Return whether a named fragment starts a new call, and does not continue this one.
+
+    Some servers give every call the same index, or none, and perhaps the same id too.
+    """
     if not call.name:
         return False
     if call_id and call.id and call_id != call.id:
@@ -269,7 +284,7 @@ def _begins_another(call: _OpenCall, call_id: str | None, arguments: str) -> boo
 
 
 def _add_detail(details: list[Json], detail: Json) -> None:
-    """OpenRouter streams one signed block as many details, and wants it back as one."""
+    """Add a reasoning detail. OpenRouter streams one signed block as many, but wants one back."""
     last = details[-1] if details else {}
     field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(detail.get("type")))
     same = all(last.get(key) == detail.get(key) for key in ("type", "index"))

@@ -1,4 +1,9 @@
-"""What every encoder shares: encoding each message once, and making any history acceptable."""
+"""The base class of encoders, which builds requests incrementally.
+
+Each message is encoded once and appended to the body, and a request is that body plus its options.
+Where a provider would refuse the history, as for an empty message or two user turns in a row,
+filler is added.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -31,7 +36,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 EMPTY_MESSAGE = "(empty message)"
 EMPTY_OUTPUT = "(no output)"
-GO_ON = "Continue."
+CONTINUE = "Continue."
 ACKNOWLEDGED = "Understood."
 CACHE_MARK = b',"cache_control":{"type":"ephemeral"}}]}'
 BLOCKS_END = b"}]}"
@@ -39,7 +44,7 @@ BLOCKS_END = b"}]}"
 encode = msgspec.json.encode
 
 
-class Item(Struct, frozen=True):
+class WireMessage(Struct, frozen=True):
     """One member of the provider's list of messages."""
 
     role: Role
@@ -48,8 +53,10 @@ class Item(Struct, frozen=True):
 
 
 class Picture(Struct, frozen=True):
+    """An image, ready to be sent."""
+
     media_type: str
-    data: str
+    data: str  # base64
 
     @property
     def url(self) -> str:
@@ -57,6 +64,8 @@ class Picture(Struct, frozen=True):
 
 
 class BaseEncoder(ABC):
+    """Implements `Encoder`. A subclass says how its API spells each part of a request."""
+
     list_field: ClassVar[str] = "messages"
     id_length: ClassVar[int] = 64
 
@@ -76,15 +85,15 @@ class BaseEncoder(ABC):
         opening = self.system(system, head) if system.strip() else None
         self._body = bytearray(encode(head | {self.list_field: []})[:-2])
         self._hash = sha256(self._body)
-        self._ends: list[int] = []  # of each part of the list
+        self._ends: list[int] = []  # the offset at which each encoded message ends
         self._seqs: list[int | None] = []
         self._role: Role = "system"
-        self._answered = -1  # the part with which the request before the last reply ended
+        self._previous_end = -1  # the index of the message that ended the previous request
         if opening:
-            self._add(Item("system", opening))
+            self._add(WireMessage("system", opening))
         self._system_end = len(self._ends) - 1
 
-    # What a format must say
+    # What each API defines
 
     @abstractmethod
     def system(self, text: str, head: Json) -> Json | None:
@@ -100,21 +109,25 @@ class BaseEncoder(ABC):
     def assistant(self, blocks: Sequence[ReplyBlock]) -> Iterable[Json]: ...
 
     @abstractmethod
-    def results(self, message: Results) -> Iterable[Item]: ...
+    def results(self, message: Results) -> Iterable[WireMessage]: ...
 
     @abstractmethod
-    def force(self, tool: str) -> Json: ...
+    def force_tool(self, tool: str) -> Json:
+        """Return the options that make the model call this tool."""
 
     @abstractmethod
-    def shape(self, schema: Json) -> Json: ...
+    def answer_format(self, schema: Json) -> Json:
+        """Return the options that make the reply fit a schema, or {} if the API cannot."""
 
     def defaults(self) -> Json:
+        """Return the options that every request has, unless the profile overrides them."""
         return {}
 
     def replays(self, block: ReplyBlock) -> bool:
+        """Return whether a block of an earlier reply is sent back to the provider."""
         if isinstance(block, Reasoning):
             return self.profile.replay_reasoning != "never" and bool(self.native(block))
-        return says_something(block)
+        return is_visible(block)
 
     # The Encoder protocol
 
@@ -122,24 +135,28 @@ class BaseEncoder(ABC):
         self._images = images
         for message in messages:
             for item in self._items(message):
-                self._bridge(item.role)
+                self._keep_roles_alternating(item.role)
                 self._add(item)
         self._images = {}
 
-    def request(self, demand: Constraints | None = None) -> Request:
-        options = merged(self._options, self._demanded(demand)) if demand else self._options
+    def request(self, constraints: Constraints | None = None) -> Request:
+        options = (
+            merged(self._options, self._constraint_options(constraints))
+            if constraints
+            else self._options
+        )
         tail = b"]," + encode(options)[1:] if options else b"]}"
         body, ends, digest = self._body, self._ends, self._hash.copy()
         if self._role in ("system", "assistant"):
-            # No model may be handed a turn to finish. `_items` says the same before its reply.
-            digest.update(nudge := self._encoded(self.user(GO_ON, ())))
+            # A request must end with the user's turn. `_items` adds the same one before the reply.
+            digest.update(nudge := self._encoded(self.user(CONTINUE, ())))
             body, ends = body + nudge, [*ends, len(body) + len(nudge)]
         pieces: list[bytes | memoryview] = []
         view, done = memoryview(body), 0
         if self.profile.cache_marks:
             # The last mark writes the cache. The one before it finds the previous entry however
             # many blocks came between, and the first serves other sessions and later epochs.
-            for index in sorted({self._system_end, self._answered, len(ends) - 1} - {-1}):
+            for index in sorted({self._system_end, self._previous_end, len(ends) - 1} - {-1}):
                 if body.endswith(BLOCKS_END, 0, end := ends[index]):
                     pieces += view[done : end - len(BLOCKS_END)], CACHE_MARK
                     done = end
@@ -149,17 +166,18 @@ class BaseEncoder(ABC):
         return Request(b"".join(pieces), digest.hexdigest(), self._seq_at)
 
     def _seq_at(self, index: int) -> int | None:
-        """None for a message that is not in the log, such as an example."""
+        """Return the `seq` of a message, or None if it is not in the log, as for an example."""
         return (self._seqs[index] or None) if 0 <= index < len(self._seqs) else None
 
-    # For the formats
+    # Helpers for subclasses
 
     def native(self, block: ReplyBlock) -> Json:
-        """What this format's reader kept for a block. Another format's means nothing here."""
+        """Return the provider's own data that this API's reader kept with a block."""
         kept: Json = (block.native or {}).get(self.profile.api, {})
         return kept
 
     def call_id(self, given: str) -> str:
+        """Return an id that the provider accepts: the given one, or one derived from it."""
         if self._valid_id(given):
             return given
         digest = sha256(given.encode()).digest()
@@ -170,10 +188,10 @@ class BaseEncoder(ABC):
     def content(
         self, text: str, images: Sequence[Image], empty: str
     ) -> tuple[str, Sequence[Picture]]:
-        """Text that is never blank, with a note for each picture that cannot be sent."""
+        """Return text that is never blank, and the pictures. One that is not sent gets a note."""
         lines, pictures = [text] if text.strip() else [], []
         for image in images:
-            if reason := self._unseen(image):
+            if reason := self._why_not_sent(image):
                 lines.append(f"[A {image.width}x{image.height} image is left out: {reason}.]")
                 continue
             data = b2a_base64(self._images[image.blob], newline=False).decode()
@@ -184,41 +202,43 @@ class BaseEncoder(ABC):
         empty = EMPTY_OUTPUT if result.status == "ok" else f"({result.status}, with no output)"
         return self.content(result.text, result.images, empty)
 
-    def _unseen(self, image: Image) -> str | None:
+    def _why_not_sent(self, image: Image) -> str | None:
         if self.profile.vision == "no":
             return "this model cannot see"
         if image.media_type not in self.profile.image_types:
             return f"this model does not take {image.media_type}"
         return None if self._images.get(image.blob) else "it is no longer stored"
 
-    def _items(self, message: Message) -> Iterable[Item]:
+    def _items(self, message: Message) -> Iterable[WireMessage]:
         match message:
             case User():
                 content = self.content(message.text, message.images, EMPTY_MESSAGE)
-                return [Item("user", self.user(*content), message.seq)]
+                return [WireMessage("user", self.user(*content), message.seq)]
             case Results():
                 return self.results(message)
             case Assistant():
                 blocks = [block for block in message.blocks if self.replays(block)]
                 # Reasoning that leads to nothing is refused, as is a message without content.
-                while blocks and not says_something(blocks[-1]):
+                while blocks and not is_visible(blocks[-1]):
                     blocks.pop()
                 if not blocks:
                     return []
                 if self._role in ("system", "assistant"):
-                    self._add(Item("user", self.user(GO_ON, ())))
-                self._answered = len(self._ends) - 1
-                return [Item("assistant", value, message.seq) for value in self.assistant(blocks)]
+                    self._add(WireMessage("user", self.user(CONTINUE, ())))
+                self._previous_end = len(self._ends) - 1
+                return [
+                    WireMessage("assistant", value, message.seq) for value in self.assistant(blocks)
+                ]
 
-    def _bridge(self, role: Role) -> None:
+    def _keep_roles_alternating(self, role: Role) -> None:
         if self.profile.alternate_roles and role == "user" and self._role in ("user", "tool"):
             for value in self.assistant([Text(ACKNOWLEDGED)]):
-                self._add(Item("assistant", value))
+                self._add(WireMessage("assistant", value))
 
     def _encoded(self, value: Json) -> bytes:
         return b"," + encode(value) if self._ends else encode(value)
 
-    def _add(self, item: Item) -> None:
+    def _add(self, item: WireMessage) -> None:
         part = self._encoded(item.value)
         self._body += part
         self._ends.append(len(self._body))
@@ -243,30 +263,38 @@ class BaseEncoder(ABC):
         ordered: Json = msgspec.to_builtins(options, order="sorted")
         return {key: value for key, value in ordered.items() if key not in profile.omit}
 
-    def _demanded(self, demand: Constraints) -> Json:
+    def _constraint_options(self, constraints: Constraints) -> Json:
         fields: Json = {}
-        if demand.tool and demand.tool in self._tools and self.profile.force_tool == "yes":
-            fields |= self.force(demand.tool)
-        if demand.grammar and self.profile.grammar == "yes":
-            fields["grammar"] = demand.grammar  # a server takes this or a schema, not both
-        elif demand.schema is not None and self.profile.json_schema == "yes":
-            fields |= self.shape(demand.schema)
+        if (
+            constraints.tool
+            and constraints.tool in self._tools
+            and self.profile.force_tool == "yes"
+        ):
+            fields |= self.force_tool(constraints.tool)
+        if constraints.grammar and self.profile.grammar == "yes":
+            fields["grammar"] = constraints.grammar  # a server takes this or a schema, not both
+        elif constraints.schema is not None and self.profile.json_schema == "yes":
+            fields |= self.answer_format(constraints.schema)
         return fields
 
 
-def says_something(block: ReplyBlock) -> bool:
+def is_visible(block: ReplyBlock) -> bool:
+    """Return whether a block is a call, or text that is not blank."""
     return isinstance(block, Call) or (isinstance(block, Text) and bool(block.text.strip()))
 
 
 def call_name(call: Call) -> str:
-    """A model can call a name that no tool could have, and providers refuse it in the history."""
+    """Return the call's name in a form that providers accept, whatever the model wrote."""
     if call.name.isascii() and call.name.isidentifier():
         return call.name[:64]
     return re.sub(r"[^\w-]", "_", call.name, flags=re.ASCII)[:64] or "unnamed"
 
 
 def call_arguments(call: Call) -> str:
-    """A JSON object, since servers parse these. The call's result says what was wrong."""
+    """Return the call's arguments, or "{}" if they are not a JSON object.
+
+    Servers parse them, and would refuse the request. The call's result says what was wrong.
+    """
     try:
         sound = isinstance(msgspec.json.decode(call.arguments), dict)
     except (msgspec.DecodeError, RecursionError):
@@ -275,6 +303,7 @@ def call_arguments(call: Call) -> str:
 
 
 def merged(base: Json, extra: Json) -> Json:
+    """Merge two dicts recursively. Values in `extra` win."""
     result = dict(base)
     for key, value in extra.items():
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)

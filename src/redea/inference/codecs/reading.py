@@ -1,4 +1,4 @@
-"""What every stream reader shares. Whatever arrives, the outcome is a Reply or a ProviderError."""
+"""The base class of stream readers, and the splitting of a stream into server-sent events."""
 
 import json
 from abc import ABC, abstractmethod
@@ -20,6 +20,8 @@ MAX_EVENT_BYTES = 32_000_000
 
 
 class BaseReader(ABC, Generic[Event]):
+    """Reads one reply. Call `feed` with each chunk, and then `finish`."""
+
     event_type: type[Event]
 
     def __init__(self, request: Request, model: str, on_delta: Callable[[Delta], None]) -> None:
@@ -29,14 +31,15 @@ class BaseReader(ABC, Generic[Event]):
         self._request, self._on_delta = request, on_delta
         self._splitter = EventSplitter()
         self._bytes = 0
-        self._needs_mending = False
+        self._has_split_characters = False
 
     @abstractmethod
-    def take(self, event: Event) -> None: ...
+    def take(self, event: Event) -> None:
+        """Handle one event of the stream."""
 
     @abstractmethod
     def reply(self) -> Reply:
-        """Raises if the stream was cut."""
+        """Return the reply that the events add up to. Raises if the stream ended early."""
 
     def feed(self, chunk: bytes) -> None:
         self._bytes += len(chunk)
@@ -47,23 +50,25 @@ class BaseReader(ABC, Generic[Event]):
     def finish(self) -> Reply:
         self._read(self._splitter.finish())
         reply = self.reply()
-        if not self._needs_mending:
+        if not self._has_split_characters:
             return reply
         text = json.dumps(msgspec.to_builtins(reply), ensure_ascii=False)
         return msgspec.json.decode(valid(text), type=Reply)
 
     def show(self, kind: Literal["text", "reasoning"], text: str) -> None:
+        """Pass a piece of the reply on to whoever is watching."""
         if text:
-            self._on_delta(Delta(kind, valid(text) if self._needs_mending else text))
+            self._on_delta(Delta(kind, valid(text) if self._has_split_characters else text))
 
     def error(self, error: object) -> ProviderError:
+        """Classify an error that arrived as an event."""
         body = json.dumps({"error": error}).encode()
         return classify(None, body, seq_at=self._request.seq_at)
 
     def assemble(
         self, blocks: Sequence[ReplyBlock], stop: Stop, usage: Usage, cost: float | None = None
     ) -> Reply:
-        """Gives each call an id of its own, and arguments if it was complete without any."""
+        """Build the reply, giving each call a unique id and a complete empty call "{}"."""
         whole: list[ReplyBlock] = []
         ids = {""}
         for place, block in enumerate(blocks):
@@ -99,7 +104,7 @@ class BaseReader(ABC, Generic[Event]):
             pass
         # Servers that count in UTF-16 can split a character between two events. The lenient
         # parser keeps the halves, and `finish` joins them.
-        self._needs_mending = True
+        self._has_split_characters = True
         try:
             text = data.decode(errors="replace")
             plain = json.loads(text, parse_constant=_not_json, parse_float=_finite)
@@ -125,7 +130,10 @@ def _finite(number: str) -> float:
 
 
 class EventSplitter:
-    """Takes bytes cut anywhere, in time that is linear in their number."""
+    """Splits a stream of server-sent events, cut anywhere, in linear time.
+
+    Only each event's data is kept, since every provider repeats the event's name in it.
+    """
 
     def __init__(self) -> None:
         self._line = bytearray()
@@ -134,7 +142,7 @@ class EventSplitter:
         self._after_return = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The data of each event that this chunk completes."""
+        """Return the data of each event that this chunk completes."""
         if not chunk:
             return []
         rest = chunk.removeprefix(b"\n") if self._after_return else chunk
@@ -150,7 +158,7 @@ class EventSplitter:
         return events
 
     def finish(self) -> list[bytes]:
-        """The last event of a server that leaves out the final blank line."""
+        """Return the last event, if the server left out the final blank line."""
         return self.feed(b"\n\n")
 
     def _take(self, line: bytes) -> bytes | None:

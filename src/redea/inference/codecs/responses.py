@@ -6,7 +6,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from redea.inference.codecs.encoding import BaseEncoder, Item, Picture, call_arguments, call_name
+from redea.inference.codecs.encoding import (
+    BaseEncoder,
+    Picture,
+    WireMessage,
+    call_arguments,
+    call_name,
+)
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
@@ -55,17 +61,17 @@ class Encoder(BaseEncoder):
                 case Call():
                     yield self._call(block) | (native if tied else {})
 
-    def results(self, message: Results) -> Iterable[Item]:
+    def results(self, message: Results) -> Iterable[WireMessage]:
         for result in message.results:
             text, pictures = self.output(result)
             item = {"type": "function_call_output", "call_id": self.call_id(result.call)}
             output = _content(text, pictures) if pictures else text
-            yield Item("tool", {**item, "output": output}, message.seq)
+            yield WireMessage("tool", {**item, "output": output}, message.seq)
 
-    def force(self, tool: str) -> Json:
+    def force_tool(self, tool: str) -> Json:
         return {"tool_choice": {"type": "function", "name": tool}}
 
-    def shape(self, schema: Json) -> Json:
+    def answer_format(self, schema: Json) -> Json:
         if schema.get("type") != "object":  # refused even when not strict
             return {}
         strict = self.profile.answer_schemas == "strict_flag" and is_strict(schema)
@@ -133,7 +139,7 @@ class _Item(Struct):
 
 
 class Reader(BaseReader[_Event]):
-    """Deltas are only shown. The reply is made of finished items, which must go back whole."""
+    """Builds the reply from finished items, which are sent back whole. Deltas are only shown."""
 
     event_type = _Event
 

@@ -1,4 +1,4 @@
-"""Cache files that are whole or absent, whatever is killed and however many processes race."""
+"""Makes cache files that are whole or absent, even if processes are killed or race."""
 
 import fcntl
 import hashlib
@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from redea.errors import RedeaError
-from redea.inference.local.source import Report, in_units
+from redea.inference.local.source import Report, format_size
 
 
-def entry(cache: Path, label: str, identity: object, suffix: str) -> Path:
-    """A path that a person can recognise and that only this `identity` maps to."""
+def cache_path(cache: Path, label: str, identity: object, suffix: str) -> Path:
+    """Return a path that shows `label` to a person, and is unique to `identity`."""
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
     readable = re.sub(r"[^\w.-]+", "--", label, flags=re.ASCII)[-100:]
     return cache / f"{readable}-{digest}{suffix}"
@@ -52,6 +52,6 @@ def require_space(folder: Path, size: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < size:
         raise RedeaError(
-            f"The model needs {in_units(size)} in {folder}, which has {in_units(free)} free. "
+            f"The model needs {format_size(size)} in {folder}, which has {format_size(free)} free. "
             "Make room, or choose a smaller model."
         )

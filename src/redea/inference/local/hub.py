@@ -1,4 +1,4 @@
-"""Fetch a model from the Hugging Face hub into the hub's usual cache."""
+"""Downloads a model from the Hugging Face hub into the hub's usual cache."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,18 +13,20 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from redea.errors import RedeaError
 from redea.inference.local.cache import require_space
-from redea.inference.local.source import Report, in_units
+from redea.inference.local.source import Report, format_size
 
-_TIMEOUT = 30
-_ABANDONED_AFTER = 600
-_WORTH_SHOWING = 20_000_000  # bytes; the files that describe a model come to less
-_OTHERS = (
+_TIMEOUT_SECONDS = 30
+_ABANDONED_SECONDS = 600
+_MIN_PROGRESS_BYTES = 20_000_000  # bytes; the files that describe a model come to less
+_ALTERNATIVES = (
     "choose another model with --model: a file (local/./model.gguf), a smaller one "
     "(local/HuggingFaceTB/SmolLM2-1.7B-Instruct), or a hosted one with its provider's key set."
 )
 
 
 class Repository:
+    """A model's repository on the hub. If the hub cannot be reached, its cached files are used."""
+
     def __init__(self, name: str, report: Report) -> None:
         self.name = name
         self.report = report
@@ -35,7 +37,9 @@ class Repository:
     def _list(self) -> dict[str, int]:
         self.report(f"Looking up {self.name}")
         try:
-            info = huggingface_hub.model_info(self.name, files_metadata=True, timeout=_TIMEOUT)
+            info = huggingface_hub.model_info(
+                self.name, files_metadata=True, timeout=_TIMEOUT_SECONDS
+            )
         except Exception as error:  # the client's errors share no base class
             if self.cached:
                 return {name: file.stat().st_size for name, file in self.cached.items()}
@@ -45,25 +49,27 @@ class Repository:
     def fetch(self, names: Sequence[str]) -> Path:
         """Download the files, and return the folder that their names are relative to."""
         if missing := [name for name in names if name not in self.sizes]:
-            raise RedeaError(f"{self.name} lacks {', '.join(missing)}. Try again, or {_OTHERS}")
+            raise RedeaError(
+                f"{self.name} lacks {', '.join(missing)}. Try again, or {_ALTERNATIVES}"
+            )
         wanted = [name for name in names if name not in self.cached]
         self.sizes |= {name: self._measure(name) for name in wanted if not self.sizes[name]}
         total = sum(self.sizes[name] for name in wanted)
-        _sweep(self.home)
+        _remove_partial_downloads(self.home)
         require_space(Path(constants.HF_HUB_CACHE), total)
         done = 0
         paths = []
         for name in names:
             paths.append(self._download(name, done, total))
             done += self.sizes[name] if name in wanted else 0
-        _sweep(self.home)
+        _remove_partial_downloads(self.home)
         return paths[0].parents[names[0].count("/")]
 
     def _measure(self, name: str) -> int:
-        """Mirrors may list files without their sizes."""
+        """Ask for one file's size, which a mirror may leave out of the listing."""
         url = huggingface_hub.hf_hub_url(self.name, name)
         try:
-            return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT).size or 0
+            return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
         except Exception as error:
             raise self._explain(error) from error
 
@@ -73,9 +79,9 @@ class Repository:
         def show(count: int) -> None:
             nonlocal most
             most = max(most, count)  # one file may have two bars, for the network and the disk
-            if total >= _WORTH_SHOWING:
+            if total >= _MIN_PROGRESS_BYTES:
                 percent = min(100, 100 * (before + most) // total)
-                self.report(f"Downloading {self.name} ({in_units(total)}): {percent}%")
+                self.report(f"Downloading {self.name} ({format_size(total)}): {percent}%")
 
         show(0)
         try:
@@ -88,12 +94,12 @@ class Repository:
         if status in (401, 403, 404):
             return RedeaError(
                 f"{constants.ENDPOINT} does not offer {self.name} (HTTP {status}). Check the name, "
-                f"set HF_TOKEN if the model is gated or private, or {_OTHERS}"
+                f"set HF_TOKEN if the model is gated or private, or {_ALTERNATIVES}"
             )
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         return RedeaError(
             f"Could not fetch {self.name} from {constants.ENDPOINT}: {cause}. "
-            f"Check the connection and try again, or {_OTHERS}"
+            f"Check the connection and try again, or {_ALTERNATIVES}"
         )
 
 
@@ -104,17 +110,17 @@ def _cached_files(home: Path) -> dict[str, Path]:
     return {str(file.relative_to(snapshot)): file for file in snapshot.rglob("*") if file.is_file()}
 
 
-def _sweep(home: Path) -> None:
+def _remove_partial_downloads(home: Path) -> None:
     """Delete what killed downloads left, which the client neither resumes nor removes."""
     for file in home.glob("blobs/*.incomplete"):
         with suppress(FileNotFoundError):
             arrived = file.with_name(file.name.partition(".")[0]).exists()
-            if arrived or time.time() - file.stat().st_mtime > _ABANDONED_AFTER:
+            if arrived or time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
                 file.unlink()
 
 
 def _bar(show: Callable[[int], None]) -> Any:
-    """A stand-in for the client's progress bars that passes on each one's count of bytes."""
+    """Return a class to replace the client's progress bars, which passes each count to `show`."""
 
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a local model's name refers to, and which of its files hold the weights."""
+"""Parses a local model's name, and chooses which of its files hold the weights."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -14,20 +14,22 @@ Report = Callable[[str], None]
 FORMS = "local/ORG/REPO, local/ORG/REPO:Q4_K_M, local//path/to/folder or local/./file.gguf"
 PREFERRED = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0", "F16", "BF16")
 
-_REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_REPO = r"(?a)(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?"
+_SHARD = r"-\d{5}-of-(\d{5})(?=\.gguf$)"
 
 
 class Source(Struct, frozen=True):
+    """Where a model is, and which build of it is wanted. Its repr is part of a cache key."""
+
     place: Path | str  # on disk, or a repository on the hub
     quantisation: str | None = None
 
 
 def parse(name: str) -> Source:
-    """`name` is what follows `local/`."""
+    """Parse what follows `local/` in a model's name."""
     if name.startswith(("/", "./", "../", "~/")):
         return _on_disk(name)
-    if match := _REPO.fullmatch(name):
+    if match := re.fullmatch(_REPO, name):
         return Source(match[1], match[2])
     raise UsageError(f"local/{name} names no model. Write {FORMS}.")
 
@@ -43,12 +45,12 @@ def _on_disk(name: str) -> Source:
 
 
 def choose_gguf(files: Iterable[str], source: Source) -> list[str]:
-    """The parts of the wanted GGUF model, in order, or nothing if safetensors are to be used."""
+    """Return the parts of the wanted GGUF model in order, or none to use the safetensors."""
     names = sorted(files)
     models: dict[str, list[str]] = {}
     for name in names:
         if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name, re.I):
-            models.setdefault(_SHARD.sub("", name), []).append(name)
+            models.setdefault(re.sub(_SHARD, "", name), []).append(name)
     for wanted in [source.quantisation] if source.quantisation else PREFERRED:
         pattern = re.compile(rf"(^|[-._/]){re.escape(wanted)}(\.gguf)?$", re.I)
         if found := [model for model in models if pattern.search(model)]:
@@ -68,7 +70,8 @@ def choose_gguf(files: Iterable[str], source: Source) -> list[str]:
 
 
 def _whole(parts: list[str], source: Source) -> list[str]:
-    if (shard := _SHARD.search(parts[0])) and int(shard[1]) != len(parts):
+    """Return the parts of a split model, or raise if some are missing."""
+    if (shard := re.search(_SHARD, parts[0])) and int(shard[1]) != len(parts):
         raise UsageError(
             f"{source.place} has {len(parts)} of the {int(shard[1])} parts of {parts[0]}. "
             "Fetch the others."
@@ -76,5 +79,5 @@ def _whole(parts: list[str], source: Source) -> list[str]:
     return parts
 
 
-def in_units(size: int) -> str:
+def format_size(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

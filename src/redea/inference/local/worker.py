@@ -1,4 +1,7 @@
-"""The process that prepares a model and serves it until its standard input closes."""
+"""The process that prepares a model and serves it until its standard input closes.
+
+It reads one `WorkerJob`, and answers with `WorkerMessage`s, each as a line of JSON.
+"""
 
 import os
 import sys
@@ -7,53 +10,80 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+from msgspec import Struct
 
 from redea.errors import RedeaError
-from redea.inference.local.messages import Failed, Job, News, Ready, Status
-from redea.inference.local.source import in_units, parse
+from redea.inference.local.source import format_size, parse
 from redea.inference.local.weights import locate
+
+
+class WorkerJob(Struct, frozen=True):
+    name: str  # what follows `local/`
+    cache: str
+    context: int  # tokens of prompt and reply together
+    key: str  # sent here because other users can read a command line
+
+
+class Progress(Struct, frozen=True, tag=True):
+    text: str
+
+
+class Ready(Struct, frozen=True, tag=True):
+    url: str
+
+
+class Failed(Struct, frozen=True, tag=True):
+    text: str
+
+
+WorkerMessage = Progress | Ready | Failed
+
 
 _PROMPT_CACHE_MIB = 1024  # for conversations that take turns; llama.cpp's own default is 8 GiB
 _ERRORS_ONLY = 1
-_LOG_DELAY = 0.1  # a thread writes that log
+_LOG_DELAY = 0.1  # seconds for llama.cpp's logging thread to finish
 
 
-class Host:
+class _Reporter:
+    """Sends messages to redea's process, without repeating a progress message."""
+
     def __init__(self, pipe: BinaryIO) -> None:
         self.pipe = pipe
         self.last = ""
 
-    def tell(self, news: News) -> None:
-        self.pipe.write(msgspec.json.encode(news) + b"\n")
+    def send(self, message: WorkerMessage) -> None:
+        self.pipe.write(msgspec.json.encode(message) + b"\n")
 
     def report(self, text: str) -> None:
         if text != self.last:
             self.last = text
-            self.tell(Status(text))
+            self.send(Progress(text))
 
 
 def main() -> None:
-    host = Host(os.fdopen(os.dup(1), "wb", buffering=0))
-    os.dup2(2, 1)  # so that nothing a library prints is taken for news
-    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
+    reporter = _Reporter(os.fdopen(os.dup(1), "wb", buffering=0))
+    os.dup2(2, 1)  # so that nothing a library prints is taken for a message
+    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerJob)
     try:
-        file = locate(parse(job.name), Path(job.cache), host.report)
-        host.report(f"Loading the model ({in_units(file.stat().st_size)})")
+        file = locate(parse(job.name), Path(job.cache), reporter.report)
+        reporter.report(f"Loading the model ({format_size(file.stat().st_size)})")
         server = _serve(file, job)
     except RedeaError as error:
-        host.tell(Failed(str(error)))
+        reporter.send(Failed(str(error)))
     except Exception as error:
-        host.tell(Failed(f"Could not prepare local/{job.name}: {type(error).__name__}: {error}"))
+        reporter.send(
+            Failed(f"Could not prepare local/{job.name}: {type(error).__name__}: {error}")
+        )
     else:
-        host.tell(Ready(server.listening_address))
+        reporter.send(Ready(server.listening_address))
     os.read(0, 1)
     os._exit(0)  # without waiting for llama.cpp's threads
 
 
-def _serve(file: Path, job: Job) -> Any:
+def _serve(file: Path, job: WorkerJob) -> Any:
     # OpenMP's threads spin for long by default, which is ruinous while a build shares the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    import xllamacpp  # type: ignore[import-untyped]
+    import xllamacpp  # type: ignore[import-untyped]  # heavy
 
     params = xllamacpp.CommonParams()
     params.model.path = str(file)

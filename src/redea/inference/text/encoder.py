@@ -1,4 +1,7 @@
-"""An encoder that offers the provider no tools, and writes calls and results as plain turns."""
+"""An encoder that offers the provider no tools, and writes calls and results as ordinary turns.
+
+Every word here ends up in requests, so a change needs a new `wire.ENCODER_VERSION`.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,10 +31,10 @@ _SYNTAX = {
     "json": "",
 }
 
-Step = tuple[str, Json, str]  # a tool, its arguments and its result
+_ExampleCall = tuple[str, Json, str]  # a tool, its arguments and its result
 
 # The smallest models favour whichever tool is shown most often, so each tool has one task.
-_EXAMPLES: list[tuple[str, list[Step], str]] = [
+_EXAMPLES: list[tuple[str, list[_ExampleCall], str]] = [
     (
         "Where is the name retry_limit used?",
         [("search", {"pattern": "retry_limit"}, "src/net.c:12:int retry_limit = 3;")],
@@ -65,15 +68,17 @@ _EXAMPLES: list[tuple[str, list[Step], str]] = [
 
 
 class TextEncoder:
+    """Implements `Encoder` by rewriting messages as text for the API's own encoder."""
+
     def __init__(
         self, profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str
     ) -> None:
         self._profile = profile
         self._schemas = schemas_of(tools)
         protocol = profile.tool_protocol
-        told = instructions(protocol, tools, examples=profile.examples)
-        self._inner = wire.encoder(profile, f"{system}\n\n{told}".lstrip(), (), cache_key)
-        root = grammar.choice() if profile.examples else grammar.free(protocol)
+        tool_prompt = instructions(protocol, tools, examples=profile.examples)
+        self._inner = wire.encoder(profile, f"{system}\n\n{tool_prompt}".lstrip(), (), cache_key)
+        root = grammar.call_or_answer() if profile.examples else grammar.prose_then_calls(protocol)
         constrained = profile.grammar == "yes"
         self._grammar = grammar.grammar(protocol, self._schemas, root=root) if constrained else None
         if profile.examples:
@@ -82,17 +87,17 @@ class TextEncoder:
     def extend(self, messages: Sequence[Message], images: Mapping[str, bytes]) -> None:
         self._inner.extend([self._as_text(message) for message in messages], images)
 
-    def request(self, demand: Constraints | None = None) -> Request:
-        """The inner encoder drops whichever constraint its profile lacks."""
-        demand = demand or Constraints()
-        if demand.tool and demand.tool in self._schemas and self._grammar:
-            only = {demand.tool: self._schemas[demand.tool]}
-            demand = Constraints(
+    def request(self, constraints: Constraints | None = None) -> Request:
+        """Return the request, constrained by a grammar unless the caller asks for a schema."""
+        constraints = constraints or Constraints()
+        if constraints.tool and constraints.tool in self._schemas and self._grammar:
+            only = {constraints.tool: self._schemas[constraints.tool]}
+            constraints = Constraints(
                 grammar=grammar.grammar(self._profile.tool_protocol, only, root="call")
             )
-        elif demand.schema is None and demand.grammar is None:
-            demand = Constraints(grammar=self._grammar)
-        return self._inner.request(demand)
+        elif constraints.schema is None and constraints.grammar is None:
+            constraints = Constraints(grammar=self._grammar)
+        return self._inner.request(constraints)
 
     def _as_text(self, message: Message) -> Message:
         match message:
@@ -105,17 +110,20 @@ class TextEncoder:
                 thoughts = [block for block in blocks if isinstance(block, Reasoning)]
                 said = [block for block in blocks if not isinstance(block, Reasoning)]
                 if self._profile.examples or any(isinstance(block, Call) for block in said):
-                    return Assistant((*thoughts, Text(self._spoken(said))), message.seq)
+                    return Assistant((*thoughts, Text(self._reply_text(said))), message.seq)
                 return message
 
-    def _spoken(self, blocks: Sequence[Text | Call]) -> str:
-        """Calls go back in the form that was asked for, so that a slip does not become a habit."""
-        parts = (b.text.strip() if isinstance(b, Text) else self._written(b) for b in blocks)
+    def _reply_text(self, blocks: Sequence[Text | Call]) -> str:
+        """Write a reply with its calls in the syntax that was asked for, not as they came.
+
+        A model would copy its own earlier slips.
+        """
+        parts = (b.text.strip() if isinstance(b, Text) else self._call_text(b) for b in blocks)
         text = "\n".join(filter(None, parts))
         answers = text and all(isinstance(block, Text) for block in blocks)
         return f"{grammar.ANSWER} {text}" if answers else text
 
-    def _written(self, call: Call) -> str:
+    def _call_text(self, call: Call) -> str:
         try:
             arguments = json.loads(call.arguments)
         except (ValueError, RecursionError):
@@ -138,6 +146,7 @@ def render_result(result: Result) -> str:
 
 
 def instructions(protocol: str, tools: Sequence[ToolSpec], *, examples: bool) -> str:
+    """Return the part of the system prompt that lists the tools and says how to call them."""
     listed = "\n".join(map(_described, tools))
     shape = render_call(protocol, "TOOL", {"PARAMETER": "value"})
     ending = (
@@ -174,7 +183,10 @@ def _typed(schema: Json) -> str:
 
 
 def example_turns(schemas: Schemas) -> Iterator[Message]:
-    """Only those examples that the tools on offer could really carry out."""
+    """Yield the example conversations that the tools on offer could really carry out.
+
+    A small model copies the shape of a conversation better than it follows a rule.
+    """
     for task, steps, answer in _EXAMPLES:
         if not all(_possible(step, schemas) for step in steps):
             continue
@@ -185,6 +197,6 @@ def example_turns(schemas: Schemas) -> Iterator[Message]:
         yield Assistant((Text(answer),))
 
 
-def _possible(step: Step, schemas: Schemas) -> bool:
+def _possible(step: _ExampleCall, schemas: Schemas) -> bool:
     name, arguments, _ = step
     return name in schemas and arguments.keys() <= parameters(schemas[name]).keys()

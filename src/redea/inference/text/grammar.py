@@ -23,19 +23,19 @@ _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
 def grammar(protocol: str, schemas: Schemas, *, root: str) -> str:
-    """`root` is a rule in terms of `call`."""
+    """Return a grammar for these tools. `root` is its top rule, which may refer to `call`."""
     build = _xml_call if protocol == "xml" else _json_call
     calls = " | ".join(f"({build(name, schema)})" for name, schema in schemas.items())
     return f"root ::= {root}\ncall ::= {calls}{_VALUES}"
 
 
-def choice() -> str:
-    """One call or a labelled answer: left to itself, a small model chats about the task."""
+def call_or_answer() -> str:
+    """Return a root for one call or a labelled answer, which keeps a small model from chatting."""
     return rf"call | {_literal(ANSWER)} [^\x00]+"
 
 
-def free(protocol: str) -> str:
-    """Prose, then any number of calls. What opens like a call has to be one."""
+def prose_then_calls(protocol: str) -> str:
+    """Return a root for prose and then any number of calls. What opens like a call must be one."""
     opening = "<tool " if protocol == "xml" else '{"name": '
     return rf'{_without(opening)} (call ("\n" call)*)?'
 
@@ -93,7 +93,7 @@ def _of_type(kind: str, schema: Json) -> str:
 
 
 def _without(phrase: str) -> str:
-    """Any text that does not hold `phrase`, whose first character does not recur in it."""
+    """Return a rule for any text without `phrase`, whose first character must not recur in it."""
     lead = _code(phrase[0])
     tail = ""
     for character in reversed(phrase[1:]):

@@ -1,4 +1,4 @@
-"""A model whose calls are read out of its text."""
+"""Reads tool calls out of the text of a model's replies."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,13 +11,12 @@ from redea.inference.text.parser import ProseStream, parse
 from redea.inference.text.schemas import schemas_of
 from redea.session.messages import Call, Reasoning, Text, ToolSpec
 
-_QUOTING = re.compile(
-    r"\b(?:examples?|e\.g|for instance|such as|like (?:this|so)|looks? like|written as|"
+_QUOTING = (
+    r"(?i)\b(?:examples?|e\.g|for instance|such as|like (?:this|so)|looks? like|written as|"
     r"(?:you|it|one|model|call) (?:would|could|can|might))\b|"
-    r"\b(?:syntax|format|form|shape)(?: is\b|:| for\b| of\b)",
-    re.I,
+    r"\b(?:syntax|format|form|shape)(?: is\b|:| for\b| of\b)"
 )
-_INTENDING = re.compile(r"\b(?:I(?:['\u2019]ll| will| need to|['\u2019]m going to)|let me)\b", re.I)
+_INTENDING = r"(?i)\b(?:I(?:['\u2019]ll| will| need to|['\u2019]m going to)|let me)\b"
 _ASK_AGAIN = (
     "You printed this call as text, so nothing ran. To run it, make a real tool call. "
     "If it is only an example, answer again and say that it is."
@@ -25,6 +24,8 @@ _ASK_AGAIN = (
 
 
 class TextModel:
+    """Wraps a model without native tools. Its prose is streamed, and its markup becomes calls."""
+
     def __init__(self, inner: Model, tools: Sequence[ToolSpec], *, labelled: bool) -> None:
         """A `labelled` model begins its answers with a label, which the user should not see."""
         self._inner = inner
@@ -59,7 +60,11 @@ class TextModel:
 
 
 def printed_calls(text: str, tools: Sequence[ToolSpec], cut: bool) -> list[Call]:
-    """A reply that is nothing but calls runs. Among prose, a call is asked for again."""
+    """Return the calls that a model with native tools printed as text instead of making.
+
+    A reply that is nothing but calls runs them. A call among prose is returned with a problem that
+    asks for it again, unless the prose seems only to quote it.
+    """
     schemas = schemas_of(tools)
     blocks = parse(text, schemas, cut)
     calls = [block for block in blocks if isinstance(block, Call)]
@@ -71,7 +76,7 @@ def printed_calls(text: str, tools: Sequence[ToolSpec], cut: bool) -> list[Call]
         return []
     lead = blocks[0].text if isinstance(blocks[0], Text) else ""
     ends_with_call = isinstance(blocks[-1], Call) or not blocks[-1].text.strip()
-    meant = ends_with_call or not lead.strip() or _INTENDING.search(lead)
-    if not meant or _QUOTING.search(" ".join(prose)):
+    meant = ends_with_call or not lead.strip() or re.search(_INTENDING, lead)
+    if not meant or re.search(_QUOTING, " ".join(prose)):
         return []
     return [replace(known[0], problem=known[0].problem or _ASK_AGAIN)]

@@ -1,7 +1,7 @@
-"""Split a reply into prose and calls, while it streams or all at once.
+"""Splits a reply into prose and calls, while it streams or all at once.
 
-Either syntax is read whichever was asked for. Markup in backticks, or in a fence that holds
-anything else first, is a quotation.
+Markup in backticks, or in a code fence that holds anything else first, is a quotation and not a
+call.
 """
 
 import re
@@ -28,22 +28,25 @@ _OPENING = (
 )
 _QUOTATION = r"`{3,}|(?P<ticks>`{1,2})(?!`)[^\n]{1,2000}?(?<!`)(?P=ticks)(?!`)"
 
-_OPENS = re.compile(_OPENING, re.I)
-_CANDIDATE = re.compile(rf"(?=[<`{{\[])(?:{_OPENING}|{_QUOTATION})", re.I)
-_SUSPECT = re.compile(r"[<`{\[]")
+_OPENS = f"(?i){_OPENING}"
+_CANDIDATE = rf"(?i)(?=[<`{{\[])(?:{_OPENING}|{_QUOTATION})"
+_SUSPECT = r"[<`{\[]"
 _LONGEST_OPENING = 48  # characters, not counting white space
-_AFTER_CALL = re.compile(r"(?:\s*</(?:tool_call|function_calls)>)?")
-_FENCE_END = re.compile(r"\s*`{3,}(?![`\w])")
-_INVENTED_RESULT = re.compile(r"<(?:result|tool_response|tool_result)\b")
+_AFTER_CALL = r"(?:\s*</(?:tool_call|function_calls)>)?"
+_FENCE_END = r"\s*`{3,}(?![`\w])"
+_INVENTED_RESULT = r"<(?:result|tool_response|tool_result)\b"
 
 
 def parse(text: str, schemas: Schemas, cut: bool = False) -> list[Text | Call]:
-    """Prose comes back exactly as written. `cut` says that the text stops at the output limit."""
+    """Split a whole reply, keeping prose exactly as written.
+
+    `cut` says that the text stops at the output limit.
+    """
     blocks: list[Text | Call] = []
     prose_from = at = 0
     fenced = False
-    while found := _CANDIDATE.search(text, at):
-        if blocks and _INVENTED_RESULT.search(text, at, found.start()):
+    while found := re.compile(_CANDIDATE).search(text, at):
+        if blocks and re.compile(_INVENTED_RESULT).search(text, at, found.start()):
             break
         reads = _read(text, found, schemas, cut)
         if not reads:
@@ -55,11 +58,11 @@ def parse(text: str, schemas: Schemas, cut: bool = False) -> list[Text | Call]:
         blocks += [_call(read, source, schemas) for read in reads]
         fenced = fenced or found[0].startswith("`")
         at = _past(_AFTER_CALL, text, reads[-1].end)
-        if fenced and _FENCE_END.match(text, at):
+        if fenced and re.compile(_FENCE_END).match(text, at):
             fenced, at = False, _past(_FENCE_END, text, at)
         prose_from = at
-    # A model that goes on to imagine its call's result builds the rest of the reply on fiction.
-    invented = _INVENTED_RESULT.search(text, prose_from) if blocks else None
+    # If the model went on to invent its call's result, all that follows rests on that, so drop it.
+    invented = re.compile(_INVENTED_RESULT).search(text, prose_from) if blocks else None
     rest = text[prose_from : invented.start() if invented else None]
     return [*blocks, Text(rest)] if rest else blocks
 
@@ -78,7 +81,7 @@ def _read(text: str, found: re.Match[str], schemas: Schemas, cut: bool) -> list[
 
 
 def _skip(text: str, found: re.Match[str]) -> int:
-    """The end of something that is not a call. A fence that is never closed hides nothing."""
+    """Return the end of something that is not a call. An unclosed fence is not skipped."""
     if ticks := re.match("`{3,}", found[0]):
         closing = text.find(ticks[0], found.end())
         return closing + len(ticks[0]) if closing >= 0 else found.end()
@@ -92,8 +95,8 @@ def _skip(text: str, found: re.Match[str]) -> int:
     return found.end()
 
 
-def _past(pattern: re.Pattern[str], text: str, at: int) -> int:
-    found = pattern.match(text, at)
+def _past(pattern: str, text: str, at: int) -> int:
+    found = re.compile(pattern).match(text, at)
     return found.end() if found else at
 
 
@@ -105,38 +108,39 @@ def _call(read: ParsedCall, source: str, schemas: Schemas) -> Call:
 
 
 class ProseStream:
-    """Lets prose through as it arrives, and holds back whatever is or may become a call."""
+    """Passes prose on as it arrives, and holds back whatever is or may become a call."""
 
     def __init__(self, label: str = "") -> None:
         """A reply may begin with `label`, which is left out."""
         self._label = label
         self._begun = not label
         self._held = ""
-        self._calling = False
+        self._holding_rest = False
         self.shown = 0  # how much has been let through
 
     def unlabelled(self, text: str) -> str:
         return text.lstrip().removeprefix(self._label).lstrip() if self._label else text
 
     def feed(self, chunk: str) -> str:
-        if self._calling:
+        """Return the prose that can be shown now."""
+        if self._holding_rest:
             return ""
         self._held += chunk
         if not self._begun:
             if self._label.startswith(self._held.strip()):
                 return ""
             self._held, self._begun = self.unlabelled(self._held), True
-        safe = self._safe()
+        safe = self._showable_length()
         prose, self._held = self._held[:safe], self._held[safe:]
         self.shown += safe
         return prose
 
-    def _safe(self) -> int:
-        for suspect in _SUSPECT.finditer(self._held):
+    def _showable_length(self) -> int:
+        for suspect in re.finditer(_SUSPECT, self._held):
             ahead = self._held[suspect.start() : suspect.start() + 400]
             undecided = len("".join(ahead.split())) < _LONGEST_OPENING
             # From here on, prose and calls are told apart when the reply is whole.
-            self._calling = bool(_OPENS.match(ahead)) or (undecided and len(ahead) == 400)
-            if undecided or self._calling:
+            self._holding_rest = bool(re.match(_OPENS, ahead)) or (undecided and len(ahead) == 400)
+            if undecided or self._holding_rest:
                 return suspect.start()
         return len(self._held)

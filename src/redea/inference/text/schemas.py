@@ -1,4 +1,4 @@
-"""What the text protocols need to know about the tools' JSON schemas."""
+"""Reads the tools' JSON schemas for the text protocols, and converts values to their types."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,14 +25,14 @@ def schemas_of(tools: Sequence[ToolSpec]) -> Schemas:
 
 
 def parameters(schema: Json) -> Json:
-    """Each parameter's own schema, required ones first."""
+    """Return each parameter's own schema, required ones first."""
     found, needed = schema.get("properties") or {}, schema.get("required") or ()
     names = sorted(found, key=lambda name: name not in needed)
     return {name: _followed(found[name], schema) for name in names}
 
 
 def types(schema: Json) -> list[str]:
-    """The JSON types that a value may have; none if the schema does not say."""
+    """Return the JSON types that a value may have, or none if the schema does not say."""
     if kind := schema.get("type"):
         return [kind] if isinstance(kind, str) else list(kind)
     if values := schema.get("enum"):
@@ -44,7 +44,7 @@ def types(schema: Json) -> list[str]:
 
 
 def coerce(arguments: Json, schema: Json) -> Json:
-    """Mend values whose meaning is plain though their type is wrong, such as "10" for 10."""
+    """Convert values whose meaning is clear although their type is wrong, such as "10" for 10."""
     known = parameters(schema)
     return {
         name: _coerced(value, types(known[name])) if name in known else value
@@ -53,7 +53,7 @@ def coerce(arguments: Json, schema: Json) -> Json:
 
 
 def dumps(value: object) -> str:
-    """Readable JSON. A lone surrogate becomes its escape, so the text is valid Unicode."""
+    """Return readable JSON. A lone surrogate becomes its escape, so the text is valid Unicode."""
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
@@ -77,6 +77,7 @@ def _fits(value: object, wanted: list[str]) -> bool:
 
 
 def _followed(schema: object, root: Json) -> Json:
+    """Return the schema with its `$ref`, if it has one, resolved within `root`."""
     if not isinstance(schema, dict):  # `true` is a schema too
         return {}
     reference = str(schema.get("$ref", ""))

@@ -1,4 +1,13 @@
-"""What reading a call yields, in either syntax."""
+"""Writes and reads one call, in each of the two syntaxes.
+
+JSON, fenced or not: `{"name": "read", "arguments": {"path": "a.txt"}}`
+
+XML: `<tool name="read"><path>a.txt</path></tool>`
+
+The second only looks like XML: its values are raw, so that code needs no escapes. The spellings
+that models were trained on, `<function=x><parameter=y>` and `<invoke name="x"><parameter
+name="y">`, are read as well.
+"""
 
 import json
 import re
@@ -16,35 +25,35 @@ _NAME_KEYS = ("name", "tool", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 _STRING = r'"(?:[^"\\]|\\.)*+"'
-_TOKEN = re.compile(rf'{_STRING}|[{{}}\[\]"]|```', re.S)
-_REPAIRABLE = re.compile(rf"{_STRING}|,(?=\s*[}}\]])|\b(?:True|False|None)\b", re.S)
+_TOKEN = rf'(?s){_STRING}|[{{}}\[\]"]|```'
+_REPAIRABLE = rf"(?s){_STRING}|,(?=\s*[}}\]])|\b(?:True|False|None)\b"
 _REPAIRS = {",": " ", "True": "true", "False": "false", "None": "null"}
-_ESCAPE = re.compile(r'\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|(\'))?')
-_NAMES = re.compile(rf"""["'](?:{"|".join(_NAME_KEYS)})["']\s*:\s*["']({NAME})["']""")
-_HAS_ARGUMENTS = re.compile(rf"""["'](?:{"|".join(_ARGUMENT_KEYS)})["']\s*:""")
+_ESCAPE = r'\\(?:(["\\/bfnrt]|u[0-9a-fA-F]{4})|(\'))?'
+_NAMES = rf"""["'](?:{"|".join(_NAME_KEYS)})["']\s*:\s*["']({NAME})["']"""
+_HAS_ARGUMENTS = rf"""["'](?:{"|".join(_ARGUMENT_KEYS)})["']\s*:"""
 _SHAPE = 'Write {"name": "TOOL", "arguments": {...}}.'
 
 _NAMED = rf"""(?:\s+name)?\s*=\s*["']?({NAME})["']?\s*"""
-_XML_OPEN = re.compile(rf"<(?:tool|function|invoke){_NAMED}(/?)>")
-_XML_CLOSE = re.compile(r"\s*</(?:tool|function|invoke)\s*>")
-_ARGUMENT = re.compile(rf"\s*<(?:(parameter|param|arg){_NAMED}|({NAME})\s*)(/?)>")
-_END = re.compile(r"\s*(?:```\s*)?\Z")
-_CDATA = re.compile(r"\s*<!\[CDATA\[(.*)\]\]>\s*", re.S)
+_XML_OPEN = rf"<(?:tool|function|invoke){_NAMED}(/?)>"
+_XML_CLOSE = r"\s*</(?:tool|function|invoke)\s*>"
+_ARGUMENT = rf"\s*<(?:(parameter|param|arg){_NAMED}|({NAME})\s*)(/?)>"
+_END = r"\s*(?:```\s*)?\Z"
+_CDATA = r"(?s)\s*<!\[CDATA\[(.*)\]\]>\s*"
 _SPLIT_END = "]]]]><![CDATA[>"  # XML's way to put "]]>" in a CDATA section
-_CALL_TAG = re.compile(rf"{_XML_OPEN.pattern}|(?P<close></(?:tool|function|invoke)\s*>)")
+_CALL_TAG = rf"{_XML_OPEN}|(?P<close></(?:tool|function|invoke)\s*>)"
 
 
 class ParsedCall(Struct, frozen=True):
-    """One call, and the position in the text just after it."""
+    """One call, with either its arguments or the problem that it has."""
 
     name: str
-    end: int
+    end: int  # the position in the text just after it
     arguments: Json | None = None
     problem: str | None = None
 
 
 def malformed_call(name: str, text: str, problem: str) -> Call:
-    """The call keeps the model's own text, so that the feedback has something to point at."""
+    """Return a call that runs nothing. It keeps the model's text, which the feedback is about."""
     return Call(id="", name=name, arguments=text, problem=problem)
 
 
@@ -53,9 +62,9 @@ def render_json_call(name: str, arguments: Json) -> str:
 
 
 def json_end(text: str, start: int) -> int | None:
-    """Where the object or array that opens at `start` ends, if it does."""
+    """Return where the object or array that opens at `start` ends, or None if it does not."""
     depth = 0
-    for token in _TOKEN.finditer(text, start):
+    for token in re.compile(_TOKEN).finditer(text, start):
         if token[0] in ('"', "```"):  # a string that never ends, or the end of the fence
             return None
         depth += (token[0] in "{[") - (token[0] in "}]")
@@ -65,19 +74,19 @@ def json_end(text: str, start: int) -> int | None:
 
 
 def json_reach(text: str, start: int) -> int:
-    """How far the value at `start` goes, even if it is never closed."""
+    """Return where the value at `start` ends, or else where its fence or the text does."""
     return json_end(text, start) or _end_of_fence(text, start)
 
 
 def read_json_calls(text: str, start: int, schemas: Schemas, cut: bool) -> list[ParsedCall]:
-    """The calls in the JSON value at `start`: none if it is only data."""
+    """Return the calls in the JSON value at `start`, or none if it is only data."""
     stop = json_reach(text, start)
     source = text[start:stop]
     try:
-        value = json.loads(_REPAIRABLE.sub(_repaired, source), strict=False)
+        value = json.loads(re.sub(_REPAIRABLE, _repaired, source), strict=False)
     except (ValueError, RecursionError) as error:
-        named = _NAMES.search(source)
-        if not named or not (named[1] in schemas or _HAS_ARGUMENTS.search(source)):
+        named = re.search(_NAMES, source)
+        if not named or not (named[1] in schemas or re.search(_HAS_ARGUMENTS, source)):
             return []
         # A stray quote can end the value early, and what follows is still part of the call.
         stop = _end_of_fence(text, stop)
@@ -121,7 +130,7 @@ def _bare(value: Json) -> bool:
 
 
 def _flat(name: str, value: Json, end: int, schema: Json) -> ParsedCall | None:
-    """Arguments beside the name make a call only if they are just what the tool takes."""
+    """Read arguments that stand beside the name, but only if they are just what the tool takes."""
     arguments = {key: each for key, each in value.items() if key not in _NAME_KEYS}
     needed, known = set(schema.get("required") or ()), set(schema.get("properties") or ())
     fits = needed <= set(arguments) <= known and (arguments or not known)
@@ -138,10 +147,13 @@ def _decoded(arguments: object) -> object:
 
 
 def _repaired(token: re.Match[str]) -> str:
-    """Mend only what has one reading: a last comma, Python's constants, an undefined escape."""
+    """Repair only what has one meaning: a trailing comma, Python's constants, a bad escape.
+
+    Libraries for this also guess. They close a call that was cut off, and change what strings hold.
+    """
     if token[0] in _REPAIRS:
         return _REPAIRS[token[0]]
-    return _ESCAPE.sub(lambda escape: escape[0] if escape[1] else escape[2] or "\\\\", token[0])
+    return re.sub(_ESCAPE, lambda escape: escape[0] if escape[1] else escape[2] or "\\\\", token[0])
 
 
 def _explained(error: Exception) -> str:
@@ -178,7 +190,7 @@ def _spelled(key: str, value: object) -> str:
 
 def read_xml_call(text: str, start: int, schemas: Schemas, cut: bool) -> ParsedCall:
     """Read the call that opens at `start`. `cut` says that the text stops at the output limit."""
-    opening = _XML_OPEN.match(text, start)
+    opening = re.compile(_XML_OPEN).match(text, start)
     if not opening:
         return _broken(text, start, UNNAMED, 'A call must begin with <tool name="NAME">.', cut)
     name, at = opening[1], opening.end()
@@ -186,7 +198,9 @@ def read_xml_call(text: str, start: int, schemas: Schemas, cut: bool) -> ParsedC
         return ParsedCall(name, at, {})
     unused = set(parameters(schemas.get(name, {})))
     arguments: Json = {}
-    while not _XML_OPEN.match(text, at) and (tag := _ARGUMENT.match(text, at)):
+    while not re.compile(_XML_OPEN).match(text, at) and (
+        tag := re.compile(_ARGUMENT).match(text, at)
+    ):
         key, element = tag[2] or tag[3], tag[1] or tag[3]
         if key in arguments:
             problem = f"<{key}> is given twice. Give each call a <tool> of its own."
@@ -196,9 +210,9 @@ def read_xml_call(text: str, start: int, schemas: Schemas, cut: bool) -> ParsedC
         if span is None:
             return _broken(text, at, name, f"<{element}> is not closed by </{element}>.", cut)
         arguments[key], at = _unwrapped(key, text[tag.end() : span[0]]), span[1]
-    if closing := _XML_CLOSE.match(text, at):
+    if closing := re.compile(_XML_CLOSE).match(text, at):
         return ParsedCall(name, closing.end(), arguments)
-    if arguments and not cut and _END.match(text, at):
+    if arguments and not cut and re.compile(_END).match(text, at):
         return ParsedCall(name, at, arguments)
     found = text[at : at + 200].strip()[:40]
     example = next(iter(parameters(schemas.get(name, {}))), "NAME")
@@ -225,15 +239,18 @@ def _closing(text: str, start: int, element: str, unused: set[str]) -> tuple[int
             if depth < 0:
                 return tag.span()
             fitting = fitting or tag.span()
-        elif depth < 0 and _ARGUMENT.match(text, tag.end()):
+        elif depth < 0 and re.compile(_ARGUMENT).match(text, tag.end()):
             fitting = fitting or tag.span()  # before an argument that the tool does not have
     return fitting or first
 
 
 def _before_next_call(text: str, start: int) -> int:
-    """A value that was left open must not swallow the calls after it, though it may quote some."""
+    """Return where the next call begins, which a value that was left open must not run into.
+
+    Calls that are quoted inside the value do not count.
+    """
     open_calls = 1
-    for tag in _CALL_TAG.finditer(text, start):
+    for tag in re.compile(_CALL_TAG).finditer(text, start):
         if open_calls <= 0 and not tag["close"]:
             return tag.start()
         open_calls += -1 if tag["close"] else not tag[2]
@@ -241,14 +258,15 @@ def _before_next_call(text: str, start: int) -> int:
 
 
 def _may_follow(text: str, at: int, unused: set[str]) -> bool:
-    if _XML_CLOSE.match(text, at) or _END.match(text, at):
+    """Return whether the text at `at` could follow a value: another argument, or the end."""
+    if re.compile(_XML_CLOSE).match(text, at) or re.compile(_END).match(text, at):
         return True
-    tag = _ARGUMENT.match(text, at)
+    tag = re.compile(_ARGUMENT).match(text, at)
     return bool(tag and (tag[1] or tag[3] in unused))
 
 
 def _unwrapped(key: str, value: str) -> str:
-    if section := _CDATA.fullmatch(value):
+    if section := re.fullmatch(_CDATA, value):
         return section[1].replace(_SPLIT_END, "]]>")
     if not value.startswith("\n"):
         return value
@@ -257,6 +275,7 @@ def _unwrapped(key: str, value: str) -> str:
 
 
 def _broken(text: str, at: int, name: str, problem: str, cut: bool) -> ParsedCall:
+    """Return a call with a problem, which extends to its closing tag or to the end of the text."""
     closing = re.compile(r"</(?:tool|function|invoke)\s*>").search(text, at)
     if closing is None:
         return ParsedCall(name, len(text), problem=CUT_OFF if cut else problem)
