@@ -3,10 +3,10 @@
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Struct
 from tree_sitter import Node
 
 from redea.policy.partial_words import ANY, is_known
@@ -55,10 +55,9 @@ class FileUse(NamedTuple):
     needs_allowing: bool = False
 
 
-@dataclass
-class Analysis:
-    commands: list[SimpleCommand] = field(default_factory=list)
-    uses: list[FileUse] = field(default_factory=list)
+class Analysis(Struct):
+    commands: list[SimpleCommand] = []
+    uses: list[FileUse] = []
     doubt: str = ""  # why more may run than is listed
 
 
