@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
+from redea.files import decode
 from redea.policy.redaction import Redactor
 from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
 from tests.policy.samples import TOKENS, key_lines, noise, private_key
@@ -166,10 +167,12 @@ def test_a_dotenv_gives_only_its_secrets(encoding, newline):
     assert list(found.values()) == [noise(20), "two words#1", noise(24), noise(25), noise(21)]
 
 
-def test_a_dotenv_in_a_legacy_encoding_is_hidden_however_it_is_decoded():
-    data = "DB_PASSWORD=senha-três\n".encode("cp1252")
+@pytest.mark.parametrize(("encoding", "word"), [("cp1252", "três"), ("cp1251", "пароль")])
+def test_a_dotenv_in_a_legacy_encoding_is_hidden_however_it_is_decoded(encoding, word):
+    data = f"DB_PASSWORD=senha-{word}\n".encode(encoding)
     redactor = Redactor(secrets_in_dotenv(data))
-    assert "senha" not in redactor.text(data.decode("cp1252") + data.decode(errors="replace"))
+    shown = decode(data) + data.decode("cp1252") + data.decode(errors="replace")
+    assert "senha" not in redactor.text(shown)
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,13 @@ def secrets_in_dotenv(data: bytes) -> dict[str, str]:
 
 
 def _decoded(data: bytes) -> str:
-    """Return the file as `read` shows it, and then as a command's output does if that differs."""
-    as_output = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig", "replace"))
-    return "\n".join(dict.fromkeys([decode(data), as_output]))
+    """Return the file's text in each form in which the model could see it, one after another."""
+    # `read` detects the encoding, a command's output is UTF-8, and the sandbox's own search falls
+    # back on cp1252.
+    forms = [decode(data), data.decode("utf-8-sig", "replace")]
+    if "\ufffd" in forms[1]:
+        forms.append(data.decode("cp1252", "replace"))
+    return re.sub(r"\r\n?", "\n", "\n".join(dict.fromkeys(forms)))
 
 
 def _words(name: str) -> str:
