@@ -1,5 +1,6 @@
 """Starting a stub's interpreter, here or elsewhere, and the code to send it."""
 
+import contextlib
 import functools
 import marshal
 import os
@@ -7,11 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from redea.memo import memoized
 from redea.processes import ChildProcess, isolated_python
 from redea.sandbox.contract import SandboxError
 
@@ -74,7 +75,7 @@ def sources() -> bytes:
 
 def bytecode(cache: str) -> bytes:
     """Kept in the cache, since an installation may have no bytecode and compiling takes 40 ms."""
-    return memoized(f"{cache}/stub", files().values(), compiled)
+    return _memoized(f"{cache}/stub", files().values(), compiled)
 
 
 @functools.cache
@@ -83,3 +84,22 @@ def compiled() -> bytes:
     boot = codes.pop(f"{PACKAGES[-1]}.boot")
     modules = {name: marshal.dumps(code) for name, code in codes.items()}
     return marshal.dumps((boot, {**modules, **dict.fromkeys(PACKAGES, "")}))
+
+
+def _memoized(path: str, sources: Iterable[str], make: Callable[[], bytes]) -> bytes:
+    """What `make` returns for these files. A copy that is stale, torn or unwritable costs only
+    the time to make it again."""
+    stamps = [(name, (found := os.stat(name)).st_mtime_ns, found.st_size) for name in sources]
+    key = f"{sys.version} {stamps!a}\n".encode()
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        kept_key, kept_sum, data = file.read(len(key)), file.read(4), file.read()
+        if kept_key == key and kept_sum == _checksum(data):
+            return data
+    data = make()
+    with contextlib.suppress(OSError), open(path, "wb") as file:
+        file.write(key + _checksum(data) + data)
+    return data
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "big")
