@@ -6,9 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redea.project.front_matter import parse
 from redea.project.instructions import nested_instructions
-from redea.project.markdown import SlashCommand, expand, find_agents, find_commands, find_skills
+from redea.project.markdown import (
+    SlashCommand,
+    expand,
+    find_agents,
+    find_commands,
+    find_skills,
+    parse_document,
+)
 
 
 @pytest.fixture
@@ -170,7 +176,7 @@ def test_plain_front_matter_does_not_load_yaml(put, places):
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.sampled_from([*"\n \t:\"'[]{}-|>&*!#?a\0", "\\ud800", "\\UFFFFFFFF", "---"])))
 def test_any_front_matter_gives_text(pieces):
-    document = parse(f"---\nkey:{''.join(pieces)}\n---\nbody")
+    document = parse_document(f"---\nkey:{''.join(pieces)}\n---\nbody")
     assert document.text("key").encode().decode() == document.text("key")
     assert all(isinstance(item, str) for item in document.items("key") or ())
     assert document.body.endswith("body")

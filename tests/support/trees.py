@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from redea.session.files import Change, Version
-from redea.workspace.manifests import Builder, put_missing
+from redea.workspace.manifests import ManifestBuilder, put_missing
 
 NAMES = ["a", "b", "c.txt", "d d", "é", os.fsdecode(b"\xff\xfe"), 'q"\\\t', "new\nline", "-x "]
 LINES = [
@@ -122,6 +122,6 @@ def disturb(root, random):
 
 async def save_tree(blobs, tree):
     nodes = {}
-    top = Builder(nodes).build(tree, 0)
+    top = ManifestBuilder(nodes).build(tree, 0)
     await put_missing(blobs, nodes)
     return top.digest

@@ -2,7 +2,7 @@ import pytest
 
 from redea.settings.declare import Settings
 from redea.workspace.recording import recorder
-from redea.workspace.recording.watcher import Blind
+from redea.workspace.recording.watcher import NullWatcher
 from tests.support.trees import MemoryBlobs
 
 
@@ -20,7 +20,7 @@ def blobs():
 @pytest.fixture(params=["watching", "scanning"])
 def either_way(request, monkeypatch):
     if request.param == "scanning":
-        monkeypatch.setattr(recorder, "open_watcher", lambda root: Blind())
+        monkeypatch.setattr(recorder, "open_watcher", lambda root: NullWatcher())
 
 
 @pytest.fixture
@@ -35,9 +35,9 @@ async def record(root, blobs, tmp_path):
         )
 
         async def look(**options):
-            noticed = await made.changes(**options)
-            await store.put(noticed.blobs)
-            return noticed
+            result = await made.changes(**options)
+            await store.put(result.blobs)
+            return result
 
         made.look = look
         opened.append(made)

@@ -27,8 +27,8 @@ def paths(changes):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the files that were read."""
-    names, content = [], disk.content
-    monkeypatch.setattr(disk, "content", lambda *a: names.append(a[1]) or content(*a))
+    names, content = [], disk.read_content
+    monkeypatch.setattr(disk, "read_content", lambda *a: names.append(a[1]) or content(*a))
     return names
 
 

@@ -1,4 +1,4 @@
-"""AGENTS.md and CLAUDE.md: the user's own, and those above and inside the workspace."""
+"""Finds AGENTS.md and CLAUDE.md files: the user's own, and those above and in the workspace."""
 
 import os
 from pathlib import Path
@@ -6,37 +6,39 @@ from pathlib import Path
 from redea.context.prompt import Instructions
 from redea.files import decode, read_regular
 
-LIMIT = 65_536
+MAX_FILE_BYTES = 65_536
 _NAMES = ("AGENTS.md", "CLAUDE.md")
 
 
 class LeftOut(Exception):
-    """Why a file is not used."""
+    """A file is not used. The message gives the reason."""
 
 
 def find_instructions(workspace: str, config: Path) -> tuple[list[Instructions], list[str]]:
-    """The files, outermost first, and warnings about those that were cut or left out."""
+    """Return the files, outermost first, and warnings about those cut or left out."""
     found, warnings = [], []
     for folder in dict.fromkeys([config, *reversed(Path(workspace).parents), Path(workspace)]):
         path = next((folder / n for n in _NAMES if os.path.isfile(folder / n)), None)
         if path is None:
             continue
         try:
-            if folder != config and (objection := _objection(path, workspace)):
+            if folder != config and (objection := _reason_to_leave_out(path, workspace)):
                 warnings.append(f"{path} was left out: {objection}.")
                 continue
-            data = read_regular(path, LIMIT + 1) or b""
+            data = read_regular(path, MAX_FILE_BYTES + 1) or b""
         except OSError as error:
             warnings.append(f"{path} was left out: {error.strerror}.")
             continue
-        if len(data) > LIMIT:
-            warnings.append(f"Only the first {LIMIT // 1024} KB of {path} are used. Shorten it.")
-        if text := decode(data[:LIMIT]).strip():
+        if len(data) > MAX_FILE_BYTES:
+            warnings.append(
+                f"Only the first {MAX_FILE_BYTES // 1024} KB of {path} are used. Shorten it."
+            )
+        if text := decode(data[:MAX_FILE_BYTES]).strip():
             found.append(Instructions(str(path), text))
     return found, warnings
 
 
-def _objection(path: Path, workspace: str) -> str | None:
+def _reason_to_leave_out(path: Path, workspace: str) -> str | None:
     # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
     target = path.resolve()
     if path.is_symlink() and not (target.is_relative_to(path.parent) and target.suffix == ".md"):
@@ -47,7 +49,7 @@ def _objection(path: Path, workspace: str) -> str | None:
 
 
 def nested_instructions(workspace: str, path: str) -> list[Instructions]:
-    """Those in the folders strictly below the workspace and down to `path`, outermost first."""
+    """Return the files in the folders from below the workspace down to `path`, in order."""
     folder, touched = Path(workspace), Path(os.path.normpath(os.path.join(workspace, path)))
     if not touched.is_relative_to(folder):
         return []
@@ -61,18 +63,21 @@ def nested_instructions(workspace: str, path: str) -> list[Instructions]:
             data = read_markdown(file, workspace)
         except LeftOut:
             continue
-        if text := decode(data[:LIMIT]).strip():
-            cut = "\n[The file goes on. Read it for the rest.]" if len(data) > LIMIT else ""
+        if text := decode(data[:MAX_FILE_BYTES]).strip():
+            cut = (
+                "\n[The file goes on. Read it for the rest.]" if len(data) > MAX_FILE_BYTES else ""
+            )
             found.append(Instructions(str(file), text + cut))
     return found
 
 
 def read_markdown(path: Path, within: str | None) -> bytes:
+    """Read up to one byte over the limit. With `within`, links must stay in that folder."""
     # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
     target = Path(os.path.realpath(path))
     if within and not (target.is_relative_to(os.path.realpath(within)) and target.suffix == ".md"):
         raise LeftOut("it is a link to something other than a Markdown file in the project")
     try:
-        return read_regular(target, LIMIT + 1) or b""
+        return read_regular(target, MAX_FILE_BYTES + 1) or b""
     except OSError as error:
         raise LeftOut(error.strerror) from None

@@ -1,7 +1,13 @@
-"""The Markdown files that users keep for agents: skills, commands and agents."""
+"""Finds and reads the Markdown files that define skills, slash commands and agents.
+
+Their front matter is often not valid YAML: `description: Use when: asked` is common, and other
+harnesses accept it. So each key is parsed by itself, and one flaw costs at most one value. Plain
+values need no YAML parser, which keeps that library off the launch path.
+"""
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,13 +15,16 @@ from pathlib import Path
 from msgspec import Struct
 
 from redea.files import decode
-from redea.project.front_matter import Document, parse
-from redea.project.instructions import LIMIT, LeftOut, read_markdown
+from redea.project.instructions import MAX_FILE_BYTES, LeftOut, read_markdown
 
-MOST = 200  # files of one kind in one folder
-_DESCRIPTION = 1024
+MAX_FILES = 200  # files of one kind in one folder
+_MAX_DESCRIPTION_CHARS = 1024
 _NAME = r"\w[\w.:+-]{0,127}"
 _PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
+_FRONT_MATTER = r"(?ms)\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
+_KEY = r"(?m)^([A-Za-z][\w-]*)[ \t]*:(?!//)"
+_ITEM = r"[\w*.-]+(?:\([^()]*\))?"
+_MAX_VALUE_CHARS = 8192
 _CLAUDE_TOOLS = {
     "glob": "search",
     "grep": "search",
@@ -33,35 +42,41 @@ _CLAUDE_TOOLS = {
 
 
 class Skill(Struct, frozen=True):
+    """Instructions that the model reads on demand. Only the description is in its prompt."""
+
     name: str
     description: str
     path: str  # of its SKILL.md, with links resolved, so that a sandbox can be given its folder
 
 
 class SlashCommand(Struct, frozen=True):
+    """A prompt template that the user runs as `/name`."""
+
     name: str
     description: str
     template: str
 
 
 class AgentFile(Struct, frozen=True):
+    """The definition of a kind of subagent."""
+
     name: str
     description: str
     instructions: str
     tools: tuple[str, ...] | None  # None: whatever its parent has
-    barred: tuple[str, ...]  # both by redea's names, if it has such a tool
+    barred: tuple[str, ...]  # like `tools`, in redea's names where it has such a tool
     model: str | None
 
 
 def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
-    """The skills by name, a project's hiding the user's, and warnings about those left out."""
+    """Return the skills, sorted by name, and warnings. A project's skill hides the user's."""
     skills: dict[str, Skill] = {}
     warnings = []
     for folder, within in _folders("skills", workspace, home):
         paths = [p for name in _listing(folder) if os.path.isfile(p := folder / name / "SKILL.md")]
-        if len(paths) > MOST:
-            warnings.append(f"Only the first {MOST} skills in {folder} are used.")
-        for path in paths[:MOST]:
+        if len(paths) > MAX_FILES:
+            warnings.append(f"Only the first {MAX_FILES} skills in {folder} are used.")
+        for path in paths[:MAX_FILES]:
             try:
                 skill = _skill(path, within)
                 skills.setdefault(skill.name, skill)
@@ -70,16 +85,8 @@ def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
     return [skills[name] for name in sorted(skills)], list(dict.fromkeys(warnings))
 
 
-def _skill(path: Path, within: str | None) -> Skill:
-    document = parse(decode(read_markdown(path, within)[:LIMIT]))
-    name = _name(document, path.parent.name)
-    if not (description := _description(document)):
-        raise LeftOut("it has no description")
-    return Skill(name, description, os.path.realpath(path))
-
-
 def find_commands(workspace: str, home: Path, config: Path) -> dict[str, SlashCommand]:
-    """By name, without the slash. `git/sync.md` is `git:sync`."""
+    """Return the commands by name, without the slash. `git/sync.md` is `git:sync`."""
     commands: dict[str, SlashCommand] = {}
     for path, document in _documents("commands", workspace, home, config):
         name = "-".join(":".join(path.with_suffix("").parts).split())
@@ -89,7 +96,7 @@ def find_commands(workspace: str, home: Path, config: Path) -> dict[str, SlashCo
 
 
 def expand(command: SlashCommand, argument: str) -> str:
-    """The prompt. What was typed is appended if the template has no place for it."""
+    """Return a command's prompt. The argument is appended if the template has no place for it."""
     argument = argument.strip()
     words = _words(argument)
 
@@ -100,20 +107,8 @@ def expand(command: SlashCommand, argument: str) -> str:
     return text if filled or not argument else f"{text}\n\n{argument}"
 
 
-def _words(argument: str) -> list[str]:
-    import shlex
-
-    lexer = shlex.shlex(argument, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
-    if re.search(r"\w'\w", argument):  # an apostrophe, not a quotation
-        lexer.quotes = '"'
-    try:
-        return list(islice(lexer, 9))
-    except ValueError:
-        return argument.split()
-
-
 def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile]:
+    """Return the agent definitions by name. A project's hides the user's."""
     agents: dict[str, AgentFile] = {}
     for path, document in _documents("agents", workspace, home, config):
         if not document.fields and path.stem.lower() == "readme":
@@ -131,7 +126,80 @@ def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile
     return agents
 
 
+class MarkdownDocument(Struct, frozen=True):
+    """A Markdown file, split into its front matter and its body."""
+
+    fields: dict[str, str]  # the source of each value, by its key in lower case
+    body: str
+
+    def text(self, key: str) -> str:
+        source = self.fields.get(key.lower(), "")
+        return value.strip() if isinstance(value := _parse_value(source), str) else source.strip()
+
+    def items(self, key: str) -> list[str] | None:
+        """Return a list written in YAML or with commas, or None if it is absent or blank."""
+        if not (value := _parse_value(self.fields.get(key.lower(), ""))) and value != []:
+            return None
+        if isinstance(value, dict):  # `write: false`
+            return [name for name, on in value.items() if on not in ("false", "no")]
+        if isinstance(value, list):
+            value = ", ".join(item for item in value if isinstance(item, str))
+        return [item for item in re.findall(_ITEM, re.sub(r"\s#.*", "", str(value))) if item != "-"]
+
+
+def parse_document(text: str) -> MarkdownDocument:
+    if not (block := re.match(_FRONT_MATTER, text)):
+        return MarkdownDocument({}, text.strip())
+    head = re.sub(r"(?m)^#.*\n", "", block[1])
+    indent = len(head.lstrip("\n")) - len(head.lstrip())
+    _, *parts = re.split(_KEY, re.sub(rf"(?m)^[ \t]{{0,{indent}}}", "", head) if indent else head)
+    fields = {
+        key.lower(): value[:_MAX_VALUE_CHARS]
+        for key, value in zip(parts[::2], parts[1::2], strict=True)
+    }
+    if not fields and head.strip():  # two horizontal rules
+        return MarkdownDocument({}, text.strip())
+    return MarkdownDocument(fields, text[block.end() :].strip())
+
+
+def _parse_value(source: str) -> object:
+    """Parse one value as YAML if it looks like YAML. Otherwise, or on an error, keep its text."""
+    plain = source.strip()
+    if not plain or (plain[0] not in "\"'|>[{-" and not source.lstrip(" \t").startswith("\n")):
+        return plain
+    import yaml  # slow to import, and most values are plain
+
+    try:
+        value = yaml.load(f"key: {source}", yaml.BaseLoader)["key"]
+        if isinstance(value, str):
+            value.encode()  # an escape may have made half a surrogate pair
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
+        return plain
+    return value
+
+
+def _skill(path: Path, within: str | None) -> Skill:
+    document = parse_document(decode(read_markdown(path, within)[:MAX_FILE_BYTES]))
+    name = _name(document, path.parent.name)
+    if not (description := _description(document)):
+        raise LeftOut("it has no description")
+    return Skill(name, description, os.path.realpath(path))
+
+
+def _words(argument: str) -> list[str]:
+    """Split an argument into the words for `$1` to `$9`, honouring quotes."""
+    lexer = shlex.shlex(argument, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
+    if re.search(r"\w'\w", argument):  # an apostrophe, not a quotation
+        lexer.quotes = '"'
+    try:
+        return list(islice(lexer, 9))
+    except ValueError:
+        return argument.split()
+
+
 def _tools(given: Iterable[str]) -> tuple[str, ...]:
+    """Translate tool names, such as Claude Code's, into redea's."""
     names = (item.partition("(")[0].strip().lower() for item in given)
     ours = ("mcp" if name.startswith("mcp__") else _CLAUDE_TOOLS.get(name, name) for name in names)
     return tuple(dict.fromkeys(ours))
@@ -140,7 +208,7 @@ def _tools(given: Iterable[str]) -> tuple[str, ...]:
 def _folders(
     kind: str, workspace: str, home: Path, config: Path | None = None
 ) -> Iterator[tuple[Path, str | None]]:
-    """Strongest first, each with the folder that its links must stay in."""
+    """Yield the folders to search, strongest first, each with where its links must stay."""
     if config:
         yield Path(workspace, ".redea", kind), workspace
     yield from ((Path(workspace, owner, kind), workspace) for owner in (".agents", ".claude"))
@@ -157,7 +225,7 @@ def _listing(folder: Path) -> list[str]:
 
 
 def _walk(folder: Path, depth: int = 3) -> Iterator[Path]:
-    for name in _listing(folder)[:MOST]:
+    for name in _listing(folder)[:MAX_FILES]:
         if name.endswith(".md"):
             yield folder / name
         elif depth > 1 and (depth == 3 or not os.path.islink(folder / name)):
@@ -166,24 +234,27 @@ def _walk(folder: Path, depth: int = 3) -> Iterator[Path]:
 
 def _documents(
     kind: str, workspace: str, home: Path, config: Path
-) -> Iterator[tuple[Path, Document]]:
+) -> Iterator[tuple[Path, MarkdownDocument]]:
+    """Yield each file of a kind, with its path relative to the folder that was searched."""
     for folder, within in _folders(kind, workspace, home, config):
-        for path in islice(_walk(folder), MOST):
+        for path in islice(_walk(folder), MAX_FILES):
             try:
                 data = read_markdown(path, within)
             except LeftOut:
                 continue
-            if 0 < len(data) <= LIMIT:  # half a prompt could mean something else than the whole
-                yield path.relative_to(folder), parse(decode(data))
+            if (
+                0 < len(data) <= MAX_FILE_BYTES
+            ):  # half a prompt could mean something else than the whole
+                yield path.relative_to(folder), parse_document(decode(data))
 
 
-def _name(document: Document, fallback: str) -> str:
+def _name(document: MarkdownDocument, fallback: str) -> str:
     for given in (document.text("name"), fallback):
         if re.fullmatch(_NAME, name := "-".join(given.split())):
             return name
     raise LeftOut("its name must be letters, digits and hyphens")
 
 
-def _description(document: Document) -> str:
+def _description(document: MarkdownDocument) -> str:
     first_line = document.body.partition("\n")[0].lstrip("# ")
-    return " ".join((document.text("description") or first_line).split())[:_DESCRIPTION]
+    return " ".join((document.text("description") or first_line).split())[:_MAX_DESCRIPTION_CHARS]

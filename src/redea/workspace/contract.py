@@ -1,4 +1,4 @@
-"""What the engine asks of whatever watches a workspace."""
+"""The recorder's interface, this package's errors, and small functions over recorded changes."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Protocol
@@ -8,7 +8,7 @@ from msgspec import Struct
 from redea.errors import RedeaError
 from redea.session.files import Change, Version
 
-Tree = dict[str, Version]
+Tree = dict[str, Version]  # by path, in the log's spelling
 
 
 class RecordingError(RedeaError):
@@ -28,52 +28,57 @@ class BadRecord(RedeaError):
 
 
 class Blobs(Protocol):
-    """Bytes by their SHA-256. The store is one."""
+    """Storage for bytes, keyed by their SHA-256. The session store implements it."""
 
     async def blob(self, digest: str) -> bytes | None: ...
 
     async def missing(self, digests: Collection[str]) -> set[str]: ...
 
     async def put(self, blobs: Mapping[str, bytes]) -> None:
-        """Durable on return."""
+        """Store the blobs. They are durable when this returns."""
 
 
 class ScanResult(Struct, frozen=True):
+    """What changed in the workspace since the last scan."""
+
     changes: tuple[Change, ...] = ()
     blobs: Mapping[str, bytes] = {}  # small new contents, to commit with the event
     ignored: tuple[str, ...] = ()  # ignored files and folders that were seen to change
-    # What was there all along, and is recorded from now on. These belong in the tree, ahead of
-    # `changes`, but nobody made them: undoing one would delete the user's file.
+    # Files that existed but were ignored, and are recorded from now on. They belong in the tree,
+    # ahead of `changes`, but nobody created them: undoing one would delete the user's file.
     adopted: tuple[Change, ...] = ()
 
 
 class Recorder(Protocol):
+    """Watches one workspace, and reports how its files change."""
+
     async def baseline(self) -> str:
-        """The digest of the first tree's manifest, once it and all its contents are stored."""
+        """Return the first tree's manifest, once it and all its contents are stored."""
 
     async def changes(self, also: Collection[str] = ()) -> ScanResult:
-        """What differs from the last look. If this is cancelled, the next look reports it.
+        """Return what changed since the last scan. If cancelled, the next scan reports it.
 
         Name a path in `also` before writing to it. It is recorded from then on, even if it is
-        ignored. That is no change, but its bytes are stored, so the look after the write gives
-        its true before and after. A path is absolute or as in a `Change`; one outside the
-        workspace is passed over.
+        ignored. That is no change, but its bytes are stored, so the scan after the write gives its
+        true before and after. A path is absolute or as in a `Change`; one outside the workspace is
+        skipped.
         """
 
     async def since(self, manifest: str) -> ScanResult:
-        """What differs from a tree that an earlier recorder knew. Call it before any look.
+        """Return what differs from a tree that an earlier recorder knew. Call it before any scan.
 
-        Unlike the differences between two manifests, this never takes a file that only one of
-        the recorders ignored for a deleted or a created one.
+        Unlike the differences between two manifests, this never takes a file that only one of the
+        recorders ignored for a deleted or a created one.
         """
 
     async def unrecorded(self) -> list[str]:
-        """As of the last look: what is ignored, each `.git`, and files that were not kept."""
+        """Return the ignored paths, each `.git` and the files not kept, as of the last scan."""
 
     async def close(self) -> None: ...
 
 
 def has_bytes(version: Version | None) -> bool:
+    """Return whether the store holds a blob for this version."""
     return version is not None and version.kind != "folder" and version.kept
 
 
@@ -82,12 +87,12 @@ def is_folder(version: Version | None) -> bool:
 
 
 def restorable(change: Change) -> bool:
-    """The store holds both sides, so it can be applied and undone."""
+    """Return whether both sides were kept, so that the change can be applied and undone."""
     return all(version is None or version.kept for version in (change.before, change.after))
 
 
 def net(changes: Iterable[Change]) -> list[Change]:
-    """One change a path, from its first `before` to its last `after`, in the order of paths."""
+    """Combine the changes to each path into one, sorted by path. Drop those that cancel out."""
     found: dict[str, Change] = {}
     for change in changes:
         first = found.get(change.path)
@@ -95,7 +100,8 @@ def net(changes: Iterable[Change]) -> list[Change]:
     return [change for _, change in sorted(found.items()) if change.before != change.after]
 
 
-async def stored(blobs: Blobs, path: str, version: Version) -> bytes:
+async def stored_content(blobs: Blobs, path: str, version: Version) -> bytes:
+    """Return a version's bytes. Raises BadRecord if the store has lost them."""
     data = await blobs.blob(version.digest)
     if data is None:
         raise BadRecord(

@@ -1,4 +1,8 @@
-"""Reading what one name in an open folder holds now."""
+"""Reads and writes below a root folder without ever following a symbolic link.
+
+A sandboxed command can swap a folder for a link at any moment, to lead the host outside. So each
+folder is opened from its parent's descriptor, and a file is named by an open folder and a name.
+"""
 
 import asyncio
 import contextlib
@@ -16,6 +20,35 @@ from redea.workspace.paths import split
 
 MB = 1 << 20
 LINK_MODE = 0o777
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
+
+T = TypeVar("T")
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def open_folder(root: str, folder: str, *, create: bool = False) -> int:
+    """Return a descriptor for a folder below the root. The caller closes it."""
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    for name in folder.split("/") if folder else ():
+        try:
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=descriptor)
+            inner = os.open(name, FOLDER_FLAGS, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+        descriptor = inner
+    return descriptor
+
+
+@contextlib.contextmanager
+def opened_folder(root: str, folder: str, *, create: bool = False) -> Iterator[int]:
+    descriptor = open_folder(root, folder, create=create)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def lstat(folder: int, name: str) -> os.stat_result | None:
@@ -29,33 +62,36 @@ def is_recordable(info: os.stat_result) -> bool:
     return stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
-def unkept(info: os.stat_result) -> Version:
-    """Stands for bytes that were not read. It survives a rename."""
+def unkept_version(info: os.stat_result) -> Version:
+    """Return a version for a file whose bytes were not read. Renaming does not change it."""
     digest = digest_of(b"unkept %d %d" % (info.st_size, info.st_mtime_ns))
     return Version("file", digest, info.st_mode & 0o777, kept=False)
 
 
-def read(folder: int, name: str, info: os.stat_result, limit: int) -> tuple[Version, bytes]:
-    """A file's set-id bits are left out, so that no record can make a set-id program."""
+def read_version(folder: int, name: str, info: os.stat_result, limit: int) -> tuple[Version, bytes]:
+    """Return the version and the bytes of one name. A file over `limit` bytes is not kept.
+
+    A file's set-id bits are left out, so that no record can make a set-id program.
+    """
     if stat.S_ISDIR(info.st_mode):
         return Version("folder", "", stat.S_IMODE(info.st_mode)), b""
     try:
         if stat.S_ISLNK(info.st_mode):
             target = os.fsencode(os.readlink(name, dir_fd=folder))
             return Version("link", digest_of(target), LINK_MODE), target
-        data = content(folder, name, limit) if stat.S_ISREG(info.st_mode) else None
+        data = read_content(folder, name, limit) if stat.S_ISREG(info.st_mode) else None
     except OSError as error:
-        # It is shut to us, or was swapped just now, which the next look will see.
-        if error.errno not in (*ABSENT, errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENXIO):
+        # We may not read it, or it was swapped just now, which the next scan will see.
+        if error.errno not in (*NOT_THERE, errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENXIO):
             raise
         data = None
     if data is None:
-        return unkept(info), b""
+        return unkept_version(info), b""
     return Version("file", digest_of(data), info.st_mode & 0o777), data
 
 
-def content(folder: int, name: str, limit: int) -> bytes | None:
-    """None unless it is a regular file within the limit."""
+def read_content(folder: int, name: str, limit: int) -> bytes | None:
+    """Return a file's bytes, or None unless it is a regular file within the limit."""
     descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     try:
         info = os.fstat(descriptor)
@@ -72,53 +108,20 @@ def content(folder: int, name: str, limit: int) -> bytes | None:
 
 
 def read_path(root: str, path: str, limit: int) -> tuple[Version | None, bytes]:
+    """Return the version and the bytes at a path below the root. None means nothing is there."""
     above, name = split(path)
     try:
         with opened_folder(root, above) as folder:
             info = lstat(folder, name)
-            return read(folder, name, info, limit) if info else (None, b"")
+            return read_version(folder, name, info, limit) if info else (None, b"")
     except OSError as error:
-        if error.errno not in ABSENT:
+        if error.errno not in NOT_THERE:
             raise
         return None, b""
 
 
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-
-
-ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
-
-
-def open_folder(root: str, folder: str, *, create: bool = False) -> int:
-    """Each step starts from the last one's descriptor, so no swap can lead it astray."""
-    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-    for name in folder.split("/") if folder else ():
-        try:
-            if create:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=descriptor)
-            inner = os.open(name, FOLDER, dir_fd=descriptor)
-        finally:
-            os.close(descriptor)
-        descriptor = inner
-    return descriptor
-
-
-@contextlib.contextmanager
-def opened_folder(root: str, folder: str, *, create: bool = False) -> Iterator[int]:
-    descriptor = open_folder(root, folder, create=create)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-# MERGED: The small acts of writing below a root, none of which follows a link.
-T = TypeVar("T")
-
-
 async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
-    """Nothing goes on writing after a cancelled caller has left."""
+    """Run `work` in a thread. If cancelled, wait for it, so that nothing goes on writing."""
     future = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
     try:
         return await asyncio.shield(future)
@@ -127,14 +130,14 @@ async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
             await asyncio.wait([future])
 
 
-def beside(root: str, paths: Iterable[str]) -> Iterator[tuple[str, int, str]]:
-    """Each path whose folder is there, with that folder open, and its name."""
+def each_in_folder(root: str, paths: Iterable[str]) -> Iterator[tuple[str, int, str]]:
+    """Yield each path with its open folder and its name. Skip those whose folder is gone."""
     for path in paths:
         above, name = split(path)
         try:
             folder = open_folder(root, above)
         except OSError as error:
-            if error.errno not in ABSENT:
+            if error.errno not in NOT_THERE:
                 raise
             continue
         try:
@@ -144,6 +147,7 @@ def beside(root: str, paths: Iterable[str]) -> Iterator[tuple[str, int, str]]:
 
 
 def write(folder: int, name: str, version: Version, data: bytes, *, sync: bool) -> None:
+    """Create a file, link or folder, which must not exist yet. A folder's mode is set later."""
     if version.kind == "folder":
         os.mkdir(name, 0o700, dir_fd=folder)
     elif version.kind == "link":
@@ -161,8 +165,8 @@ def write(folder: int, name: str, version: Version, data: bytes, *, sync: bool) 
             os.close(descriptor)
 
 
-def give(folder: int, name: str, owner: os.stat_result) -> None:
-    """Root, at work in a user's folder, must not leave files that the user cannot edit."""
+def set_owner(folder: int, name: str, owner: os.stat_result) -> None:
+    """As root, set a file's owner, so as not to leave files that the user cannot edit."""
     if os.geteuid() == 0:
         with contextlib.suppress(OSError):
             os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
@@ -171,8 +175,8 @@ def give(folder: int, name: str, owner: os.stat_result) -> None:
 def chmod(folder: int, name: str, mode: int) -> None:
     try:
         os.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
-    except (NotImplementedError, ValueError):  # a link, or a C library that cannot promise
-        descriptor = os.open(name, FOLDER, dir_fd=folder)
+    except (NotImplementedError, ValueError):  # a link, or a C library without this option
+        descriptor = os.open(name, FOLDER_FLAGS, dir_fd=folder)
         try:
             os.fchmod(descriptor, mode)
         finally:
@@ -180,7 +184,7 @@ def chmod(folder: int, name: str, mode: int) -> None:
 
 
 def empty_folder(root: str) -> None:
-    """Remove all that is below a folder of our own, however shut or deep."""
+    """Remove everything below a folder of our own, whatever its permissions or depth."""
     pending = [""]
     while pending:
         with opened_folder(root, pending[-1]) as folder, os.scandir(folder) as listing:
@@ -203,6 +207,7 @@ def empty_folder(root: str) -> None:
 
 
 def sync_all(root: str) -> None:
+    """Flush the file system that holds the root to disk."""
     if sys.platform != "linux":
         os.sync()
         return
@@ -216,12 +221,9 @@ def remove_folder(folder: Path) -> None:
         folder.rmdir()
 
 
-# MERGED: The Linux calls that Python does not wrap. Import this only on Linux.
-_library = ctypes.CDLL(None, use_errno=True)
-
-
 def call_libc(name: str, *arguments: object) -> int:
-    result: int = getattr(_library, name)(*arguments)
+    """Call a C function that Python does not wrap. Raises OSError if it fails."""
+    result: int = getattr(_libc, name)(*arguments)
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))

@@ -1,9 +1,12 @@
-"""Manifests: trees of files, stored as blobs that share their structure.
+"""Stores trees of files as manifests, which are blobs that share their structure.
 
-A manifest is a trie on a hash of each path, which begins with a hash of the path's folder so that
-neighbours stay together. Equal trees have equal manifests, and a change rewrites a few small
-nodes, even in a huge folder. A node is checked against its place when it is read, so a forged
-manifest can neither name a path outside the root nor repeat a node to blow itself up.
+A manifest is a trie, and is named by the digest of its top node. A path's key is a hash of its
+folder followed by a hash of the whole path, so that neighbours stay together. Each level consumes
+one hex digit, and a node's `prefix` is the digits that lead to it. Equal trees have equal
+manifests, and a change rewrites a few small nodes, even in a huge folder.
+
+A node is checked against its prefix when it is read, so a forged manifest can neither name a path
+outside the root nor repeat a node to expand without bound.
 """
 
 import asyncio
@@ -22,19 +25,24 @@ from redea.workspace.paths import checked_path, split
 
 V = TypeVar("V")
 
-_LEAF = 64  # the most entries in one
-_SHELF = 2  # above this depth, every node branches, so a tree can be built a shelf at a time
-_FOLDER_DIGITS = 5
+_MAX_LEAF_ENTRIES = 64
+# Above this depth every node branches. The subtrees at it are buckets, built one at a time.
+_BUCKET_DEPTH = 2
+_FOLDER_DIGITS = 5  # how much of a key comes from the folder
 _DIGEST = re.compile("[0-9a-f]{64}")
 
 
-class Child(Struct, frozen=True, array_like=True):
+class NodeRef(Struct, frozen=True, array_like=True):
+    """A node's digest, and the number of paths below it."""
+
     digest: str
     count: Annotated[int, Meta(ge=1)]
 
 
 class _Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    children: dict[Annotated[str, Meta(pattern=r"\A[0-9a-f]\Z")], Child] = {}
+    """A branch, which has `children`, or a leaf, which has `entries`."""
+
+    children: dict[Annotated[str, Meta(pattern=r"\A[0-9a-f]\Z")], NodeRef] = {}
     entries: Tree = {}
 
 
@@ -42,39 +50,44 @@ _encode = msgspec.json.Encoder(order="deterministic").encode
 _decode = msgspec.json.Decoder(_Node).decode
 
 
-def shelf_of(folder: str) -> str:
-    return _folder_key(folder)[:_SHELF]
+def bucket_of(folder: str) -> str:
+    """Return the prefix of the bucket that holds a folder's entries."""
+    return _folder_key(folder)[:_BUCKET_DEPTH]
 
 
-class Builder:
-    """Builds a manifest without the whole tree in memory. Store `nodes` as they pile up."""
+class ManifestBuilder:
+    """Builds a manifest without the whole tree in memory. It adds new blobs to `nodes`."""
 
     def __init__(self, nodes: dict[str, bytes]) -> None:
         self._nodes = nodes
-        self._shelves: dict[str, dict[str, Child]] = {}
+        self._buckets: dict[str, dict[str, NodeRef]] = {}
 
-    def add(self, shelf: str, top: Child) -> None:
-        self._shelves.setdefault(shelf[0], {})[shelf[1]] = top
+    def add(self, bucket: str, top: NodeRef) -> None:
+        self._buckets.setdefault(bucket[0], {})[bucket[1]] = top
 
     def finish(self) -> str:
-        children = {digit: self.seal(_Node(below)) for digit, below in self._shelves.items()}
-        return self.seal(_Node(children)).digest
+        """Join the buckets that were added, and return the manifest."""
+        children = {digit: self.add_node(_Node(below)) for digit, below in self._buckets.items()}
+        return self.add_node(_Node(children)).digest
 
-    def build(self, entries: Tree, depth: int) -> Child:
-        if depth >= _SHELF and len(entries) <= _LEAF:
-            return self.seal(_Node(entries=entries))
+    def build(self, entries: Tree, depth: int) -> NodeRef:
+        """Build the subtree for entries whose keys share their first `depth` digits."""
+        if depth >= _BUCKET_DEPTH and len(entries) <= _MAX_LEAF_ENTRIES:
+            return self.add_node(_Node(entries=entries))
         groups = _grouped(entries, depth)
-        return self.seal(_Node({d: self.build(group, depth + 1) for d, group in groups.items()}))
+        return self.add_node(
+            _Node({d: self.build(group, depth + 1) for d, group in groups.items()})
+        )
 
-    def seal(self, node: _Node) -> Child:
+    def add_node(self, node: _Node) -> NodeRef:
         data = _encode(node)
         self._nodes[digest := digest_of(data)] = data
-        return Child(digest, _count(node))
+        return NodeRef(digest, _count(node))
 
 
-def build_shelf(entries: Tree, nodes: dict[str, bytes]) -> Child | None:
-    """From all that is in the folders of one shelf."""
-    return Builder(nodes).build(entries, _SHELF) if entries else None
+def build_bucket(entries: Tree, nodes: dict[str, bytes]) -> NodeRef | None:
+    """Build one bucket from all its entries, adding its blobs to `nodes`."""
+    return ManifestBuilder(nodes).build(entries, _BUCKET_DEPTH) if entries else None
 
 
 async def load_tree(blobs: Blobs, manifest: str) -> Tree:
@@ -82,7 +95,7 @@ async def load_tree(blobs: Blobs, manifest: str) -> Tree:
 
 
 async def reachable(blobs: Blobs, manifest: str) -> set[str]:
-    """Every blob that the manifest needs: its own nodes, and the contents that were kept."""
+    """Return every blob that a manifest needs: its own nodes, and the contents that were kept."""
     found = {manifest}
     async for node in _walk(blobs, await _load(blobs, manifest, ""), ""):
         found.update(child.digest for child in node.children.values())
@@ -91,17 +104,20 @@ async def reachable(blobs: Blobs, manifest: str) -> set[str]:
 
 
 async def differences(blobs: Blobs, old_manifest: str, new_manifest: str) -> list[Change]:
+    """Return the changes that lead from one manifest to another, sorted by path."""
     changes: list[Change] = []
 
-    async def compare(old: str | None, new: str | None, place: str) -> None:
+    async def compare(old: str | None, new: str | None, prefix: str) -> None:
         if old == new:
             return
-        left, right = await _load(blobs, old, place), await _load(blobs, new, place)
+        left, right = await _load(blobs, old, prefix), await _load(blobs, new, prefix)
         if left.children and right.children:
             for digit in left.children.keys() | right.children.keys():
-                await compare(_below(left, digit), _below(right, digit), place + digit)
+                await compare(
+                    _child_digest(left, digit), _child_digest(right, digit), prefix + digit
+                )
             return
-        before, after = await _entries(blobs, left, place), await _entries(blobs, right, place)
+        before, after = await _entries(blobs, left, prefix), await _entries(blobs, right, prefix)
         pairs = (Change(path, before.get(path), after.get(path)) for path in before | after)
         changes.extend(change for change in pairs if change.before != change.after)
 
@@ -110,22 +126,24 @@ async def differences(blobs: Blobs, old_manifest: str, new_manifest: str) -> lis
 
 
 async def amend(blobs: Blobs, manifest: str, changes: Iterable[Change]) -> str:
-    """The manifest with each change's `after` in place, in order. `before` is not consulted."""
+    """Store and return a manifest with each change's `after` in place. `before` is ignored."""
     nodes: dict[str, bytes] = {}
-    builder, source = Builder(nodes), _Staged(blobs, nodes)
+    builder, source = ManifestBuilder(nodes), _StagedBlobs(blobs, nodes)
 
-    async def rewrite(digest: str | None, place: str, edits: Mapping[str, Version | None]) -> Child:
-        node = await _load(blobs, digest, place)
+    async def rewrite(
+        digest: str | None, prefix: str, edits: Mapping[str, Version | None]
+    ) -> NodeRef:
+        node = await _load(blobs, digest, prefix)
         if not node.children:
             entries = {path: new for path, new in {**node.entries, **edits}.items() if new}
-            return builder.build(entries, len(place))
-        for digit, group in _grouped(edits, len(place)).items():
-            node.children[digit] = await rewrite(_below(node, digit), place + digit, group)
+            return builder.build(entries, len(prefix))
+        for digit, group in _grouped(edits, len(prefix)).items():
+            node.children[digit] = await rewrite(_child_digest(node, digit), prefix + digit, group)
             if not node.children[digit].count:
                 del node.children[digit]
-        if len(place) >= _SHELF and _count(node) <= _LEAF:
-            node = _Node(entries=await _entries(source, node, place))
-        return builder.seal(node)
+        if len(prefix) >= _BUCKET_DEPTH and _count(node) <= _MAX_LEAF_ENTRIES:
+            node = _Node(entries=await _entries(source, node, prefix))
+        return builder.add_node(node)
 
     edits = {change.path: change.after for change in changes}
     for path, version in edits.items():
@@ -136,21 +154,22 @@ async def amend(blobs: Blobs, manifest: str, changes: Iterable[Change]) -> str:
 
 
 async def lookup(blobs: Blobs, manifest: str, path: str) -> Version | None:
-    node, place = await _load(blobs, manifest, ""), ""
+    node, prefix = await _load(blobs, manifest, ""), ""
     for digit in _key(path):
         if not node.children:
             break
-        node = await _load(blobs, _below(node, digit), place := place + digit)
+        node = await _load(blobs, _child_digest(node, digit), prefix := prefix + digit)
     return node.entries.get(path)
 
 
 async def put_missing(blobs: Blobs, contents: Mapping[str, bytes]) -> None:
+    """Store those of the blobs that the store does not have yet."""
     if contents and (missing := await blobs.missing(contents)):
         await blobs.put({digest: contents[digest] for digest in missing})
 
 
 def check(path: str, version: Version | None) -> str:
-    """The system's spelling of the path, if the recorder could have made this entry."""
+    """Return the decoded path. Raises BadRecord unless the recorder could have made this entry."""
     match version:
         case None:
             sound = True
@@ -165,8 +184,8 @@ def check(path: str, version: Version | None) -> str:
     return checked_path(path)
 
 
-class _Staged:
-    """The store, with nodes that are not in it yet."""
+class _StagedBlobs:
+    """Reads from the store, and from nodes that are not in it yet."""
 
     def __init__(self, blobs: Blobs, nodes: Mapping[str, bytes]) -> None:
         self._blobs, self._nodes = blobs, nodes
@@ -175,7 +194,8 @@ class _Staged:
         return self._nodes.get(digest) or await self._blobs.blob(digest)
 
 
-async def _load(blobs: Blobs | _Staged, digest: str | None, place: str) -> _Node:
+async def _load(blobs: Blobs | _StagedBlobs, digest: str | None, prefix: str) -> _Node:
+    """Read and check the node at a prefix. No digest gives an empty node."""
     if digest is None:
         return _Node()
     await asyncio.sleep(0)  # a local store never suspends, and a large tree has many nodes
@@ -183,7 +203,7 @@ async def _load(blobs: Blobs | _Staged, digest: str | None, place: str) -> _Node
         node = _decode(await blobs.blob(digest) or b"")
     except (msgspec.DecodeError, UnicodeError):
         node = None
-    if node is None or not _belongs(node, place):
+    if node is None or not _is_valid_at(node, prefix):
         raise BadRecord(
             f"Part {digest[:12]!r} of a record of the workspace is missing from the store or "
             "damaged. Run `redea doctor`, or choose another event."
@@ -191,32 +211,32 @@ async def _load(blobs: Blobs | _Staged, digest: str | None, place: str) -> _Node
     return node
 
 
-def _belongs(node: _Node, place: str) -> bool:
+def _is_valid_at(node: _Node, prefix: str) -> bool:
     if node.children:
-        return not node.entries and len(place) < _FOLDER_DIGITS + 32
+        return not node.entries and len(prefix) < _FOLDER_DIGITS + 32
     for path, version in node.entries.items():
         check(path, version)
-    placed = all(_key(path).startswith(place) for path in node.entries)
-    return placed and bool(node.entries or not place)
+    placed = all(_key(path).startswith(prefix) for path in node.entries)
+    return placed and bool(node.entries or not prefix)
 
 
-async def _walk(blobs: Blobs | _Staged, node: _Node, place: str) -> AsyncIterator[_Node]:
-    pending = [(child.digest, place + digit) for digit, child in node.children.items()]
+async def _walk(blobs: Blobs | _StagedBlobs, node: _Node, prefix: str) -> AsyncIterator[_Node]:
+    pending = [(child.digest, prefix + digit) for digit, child in node.children.items()]
     yield node
     while pending:
-        digest, place = pending.pop()
-        yield (node := await _load(blobs, digest, place))
-        pending += ((child.digest, place + digit) for digit, child in node.children.items())
+        digest, prefix = pending.pop()
+        yield (node := await _load(blobs, digest, prefix))
+        pending += ((child.digest, prefix + digit) for digit, child in node.children.items())
 
 
-async def _entries(blobs: Blobs | _Staged, top: _Node, place: str) -> Tree:
+async def _entries(blobs: Blobs | _StagedBlobs, top: _Node, prefix: str) -> Tree:
     tree: Tree = {}
-    async for node in _walk(blobs, top, place):
+    async for node in _walk(blobs, top, prefix):
         tree.update(node.entries)
     return tree
 
 
-def _below(node: _Node, digit: str) -> str | None:
+def _child_digest(node: _Node, digit: str) -> str | None:
     return node.children[digit].digest if digit in node.children else None
 
 
@@ -225,6 +245,7 @@ def _count(node: _Node) -> int:
 
 
 def _grouped(entries: Mapping[str, V], depth: int) -> dict[str, dict[str, V]]:
+    """Group entries by the digit of their key at `depth`."""
     groups: dict[str, dict[str, V]] = {}
     for path, value in entries.items():
         key = _folder_key(split(path)[0]) if depth < _FOLDER_DIGITS else _key(path)

@@ -1,4 +1,4 @@
-"""Merging a child's changes, three ways, into the files that its parent has now."""
+"""Merges a subagent's changes, three ways, into the files that its parent has now."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -7,58 +7,62 @@ from msgspec import Struct
 
 from redea.diff import Edit, edits, is_text, lines_of
 from redea.session.files import Change, Version, digest_of
-from redea.workspace.contract import Blobs, is_folder, restorable, stored
+from redea.workspace.contract import Blobs, is_folder, restorable, stored_content
 from redea.workspace.disk import read_path
 from redea.workspace.manifests import put_missing
-from redea.workspace.restore import LARGEST, Plan
+from redea.workspace.restore import MAX_FILE_BYTES, RestorePlan
 
-_SHOWN_PLACES, _SHOWN_LINES, _SHOWN_WIDTH = 5, 30, 300
+_MAX_CONFLICTS_SHOWN, _MAX_LINES_SHOWN, _MAX_LINE_BYTES = 5, 30, 300
 
 
-class Conflict(Struct, frozen=True):
+class MergeConflict(Struct, frozen=True):
     path: str
-    reason: str  # a sentence for the parent, who is "you"
-    detail: str = ""  # the clashing lines, as the files have them: redact before showing
+    reason: str  # a sentence addressed to the parent's model
+    detail: str = ""  # the conflicting lines, as the files have them: redact before showing
 
 
-class Merged(Struct, frozen=True):
+class MergeResult(Struct, frozen=True):
     changes: tuple[Change, ...] = ()  # to apply; none if there is a conflict
-    conflicts: tuple[Conflict, ...] = ()
+    conflicts: tuple[MergeConflict, ...] = ()
 
 
-class _Clash(Exception):
-    """Its arguments are a conflict's reason and detail."""
+class _CannotMerge(Exception):
+    """Raised with a conflict's reason and, optionally, its detail."""
 
 
-async def merge(changes: Iterable[Change], root: str, blobs: Blobs) -> Merged:
-    """Each change's `before` is the base. Merged contents are stored, and nothing is applied.
+async def merge(changes: Iterable[Change], root: str, blobs: Blobs) -> MergeResult:
+    """Return the changes to apply to `root`, or the conflicts. Nothing on disk is changed.
 
-    A change whose bytes were not kept is passed over.
+    Each change's `before` is the base. Merged contents are stored. A change whose bytes were not
+    kept is skipped.
     """
     merged: list[Change] = []
     conflicts = []
-    for path, change in Plan(root, changes).changes.items():
+    for path, change in RestorePlan(root, changes).changes.items():
         if not restorable(change):
             continue
         try:
-            now, data = await asyncio.to_thread(read_path, root, path, LARGEST)
-            if (result := await _merged(change, now, data, blobs)) != now:
+            now, data = await asyncio.to_thread(read_path, root, path, MAX_FILE_BYTES)
+            if (result := await _merge_versions(change, now, data, blobs)) != now:
                 merged.append(Change(change.path, now, result))
-        except _Clash as clash:
-            conflicts.append(Conflict(change.path, *clash.args))
+        except _CannotMerge as clash:
+            conflicts.append(MergeConflict(change.path, *clash.args))
         except OSError as error:
-            conflicts.append(Conflict(change.path, f"It cannot be read: {error.strerror}."))
+            conflicts.append(MergeConflict(change.path, f"It cannot be read: {error.strerror}."))
     reason = (
         "Something of yours is in the way: a file, link or read-only folder above it, "
         "or files in the folder that it replaces."
     )
-    obstructed = await asyncio.to_thread(Plan(root, merged).conflicts)
-    conflicts += (Conflict(path, reason) for path in obstructed)
+    obstructed = await asyncio.to_thread(RestorePlan(root, merged).conflicts)
+    conflicts += (MergeConflict(path, reason) for path in obstructed)
     conflicts.sort(key=lambda conflict: conflict.path)
-    return Merged(() if conflicts else tuple(merged), tuple(conflicts))
+    return MergeResult(() if conflicts else tuple(merged), tuple(conflicts))
 
 
-async def _merged(change: Change, now: Version | None, data: bytes, blobs: Blobs) -> Version | None:
+async def _merge_versions(
+    change: Change, now: Version | None, data: bytes, blobs: Blobs
+) -> Version | None:
+    """Return the merged version of one path, where the parent has `now` and `data`."""
     base, theirs = change.before, change.after
     if now in (base, theirs):
         return theirs
@@ -67,20 +71,23 @@ async def _merged(change: Change, now: Version | None, data: bytes, blobs: Blobs
     if is_folder(base) and all(side is None or is_folder(side) for side in (now, theirs)):
         return None  # which removes it only if it ends up empty_folder
     if now and not now.kept:
-        raise _Clash("Your file is too large to merge, or cannot be read.")
+        raise _CannotMerge("Your file is too large to merge, or cannot be read.")
     if not (now and theirs and now.kind == theirs.kind == "file"):
-        raise _Clash(f"You {_deed(base, now)}, and the subagent {_deed(base, theirs)}.")
+        raise _CannotMerge(
+            f"You {_describe_change(base, now)}, and the subagent {_describe_change(base, theirs)}."
+        )
     if base and base.kind != "file":
         base = None
-    old = await stored(blobs, change.path, base) if base else b""
-    new = await stored(blobs, change.path, theirs)
-    content = await asyncio.to_thread(_merged_bytes, old, data, new)
+    old = await stored_content(blobs, change.path, base) if base else b""
+    new = await stored_content(blobs, change.path, theirs)
+    content = await asyncio.to_thread(_merge_contents, old, data, new)
     await put_missing(blobs, {digest_of(content): content, now.digest: data})
     start = base.mode if base else now.mode & theirs.mode
+    # Each bit of the mode changes if either side changed it.
     return Version("file", digest_of(content), start ^ ((start ^ now.mode) | (start ^ theirs.mode)))
 
 
-def _deed(base: Version | None, side: Version | None) -> str:
+def _describe_change(base: Version | None, side: Version | None) -> str:
     if side is None:
         return "deleted it"
     if base is None:
@@ -88,11 +95,11 @@ def _deed(base: Version | None, side: Version | None) -> str:
     return f"changed the {side.kind}" if side.kind == base.kind else f"made it a {side.kind}"
 
 
-def _merged_bytes(base: bytes, ours: bytes, theirs: bytes) -> bytes:
+def _merge_contents(base: bytes, ours: bytes, theirs: bytes) -> bytes:
     if ours in (base, theirs) or theirs == base:
         return theirs if ours == base else ours
     if not all(map(is_text, (base, ours, theirs))):
-        raise _Clash("You and the subagent both changed this binary file.")
+        raise _CannotMerge("You and the subagent both changed this binary file.")
     old, mine, other = map(lines_of, (base, ours, theirs))
     result: list[bytes] = []
     clashes, at = [], 0
@@ -105,15 +112,15 @@ def _merged_bytes(base: bytes, ours: bytes, theirs: bytes) -> bytes:
         at = left.end
     if clashes:
         places = "one place" if len(clashes) == 1 else f"{len(clashes)} places"
-        raise _Clash(
+        raise _CannotMerge(
             f"You and the subagent changed the same or neighbouring lines, in {places}.",
-            "".join(_shown(*clash) for clash in clashes[:_SHOWN_PLACES]),
+            "".join(_format_conflict(*clash) for clash in clashes[:_MAX_CONFLICTS_SHOWN]),
         )
     return b"".join(result + old[at:])
 
 
 def _regions(ours: list[Edit], theirs: list[Edit]) -> Iterator[tuple[Edit, Edit]]:
-    """Each stretch of the base where edits overlap or touch, as one edit for each side."""
+    """Yield each stretch of the base where edits overlap or touch, as one edit for each side."""
     pending = sorted([*((edit, 0) for edit in ours), *((edit, 1) for edit in theirs)], reverse=True)
     shifts = [0, 0]
     while pending:
@@ -126,7 +133,7 @@ def _regions(ours: list[Edit], theirs: list[Edit]) -> Iterator[tuple[Edit, Edit]
         yield left, right
 
 
-def _shown(line: int, yours: list[bytes], base: list[bytes], its: list[bytes]) -> str:
+def _format_conflict(line: int, yours: list[bytes], base: list[bytes], its: list[bytes]) -> str:
     return (
         f"<<<<<<< yours, from line {line}\n{_excerpt(yours)}||||||| when the subagent started\n"
         f"{_excerpt(base)}=======\n{_excerpt(its)}>>>>>>> the subagent's\n"
@@ -134,12 +141,12 @@ def _shown(line: int, yours: list[bytes], base: list[bytes], its: list[bytes]) -
 
 
 def _excerpt(lines: list[bytes]) -> str:
-    """A line is whole or absent, since half of a secret would get past redaction."""
+    """Shorten lines for display. None is cut, since half a secret would get past redaction."""
     shown = [
         line.decode(errors="replace").rstrip("\r\n")
-        if len(line) <= _SHOWN_WIDTH
+        if len(line) <= _MAX_LINE_BYTES
         else f"[a line of {len(line)} bytes]"
-        for line in lines[:_SHOWN_LINES]
+        for line in lines[:_MAX_LINES_SHOWN]
     ]
-    shown += [f"[{len(lines) - _SHOWN_LINES} more lines]"] * (len(lines) > _SHOWN_LINES)
+    shown += [f"[{len(lines) - _MAX_LINES_SHOWN} more lines]"] * (len(lines) > _MAX_LINES_SHOWN)
     return "".join(f"{line}\n" for line in shown)

@@ -1,4 +1,4 @@
-"""Changes as a patch that `git apply` takes."""
+"""Formats recorded changes as a patch that `git apply` accepts."""
 
 import asyncio
 import base64
@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 
 from redea.diff import hunks, is_text, lines_of
 from redea.session.files import Change, Version
-from redea.workspace.contract import Blobs, is_folder, net, restorable, stored
+from redea.workspace.contract import Blobs, is_folder, net, restorable, stored_content
 from redea.workspace.paths import checked_path, parents
 
 Redact = Callable[[str], str]
 
-_CONTEXT = 3
-_ODD = re.compile(rb"[^ !#-\[\]-~]")
-_LENGTHS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+_CONTEXT_LINES = 3
+_NEEDS_QUOTING = re.compile(rb"[^ !#-\[\]-~]")
+_LENGTH_LETTERS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
 async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None = None) -> bytes:
-    """Comments at the top name the files that were left out or redacted.
+    """Return the patch. Comments at its top name the files that were left out or redacted.
 
     The format has no empty folders, and no modes beyond whether a file is executable.
     """
@@ -31,18 +31,21 @@ async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None =
     renames = _renames(files)
     parts = [_rename(old, new) for new, old in renames.items()]
     renamed = {*renames, *renames.values()}
-    for change in (half for whole in files if whole.path not in renamed for half in _halves(whole)):
+    for change in (
+        half for whole in files if whole.path not in renamed for half in _split_kind_change(whole)
+    ):
         old, new = [
-            await stored(blobs, change.path, version) if version else b""
+            await stored_content(blobs, change.path, version) if version else b""
             for version in (change.before, change.after)
         ]
-        part, redacted = await asyncio.to_thread(_part, change, old, new, redact)
+        part, redacted = await asyncio.to_thread(_file_patch, change, old, new, redact)
         parts.append(part)
         notes += [_note(b"Redacted, so it may not apply", change.path)] * redacted
     return b"".join([*notes, *parts])
 
 
 def _as_file(version: Version | None) -> Version | None:
+    """Return a version with git's mode, or None for a folder."""
     if version is None or is_folder(version):
         return None
     mode = 0o120000 if version.kind == "link" else 0o100755 if version.mode & 0o100 else 0o100644
@@ -50,18 +53,20 @@ def _as_file(version: Version | None) -> Version | None:
 
 
 def _note(text: bytes, path: str) -> bytes:
-    return b"# %s: %s\n" % (text, _name(b"", path))
+    return b"# %s: %s\n" % (text, _quoted_name(b"", path))
 
 
-def _name(side: bytes, path: str) -> bytes:
+def _quoted_name(side: bytes, path: str) -> bytes:
     name = side + os.fsencode(checked_path(path))
-    if not _ODD.search(name) and b" " not in name:  # git misreads some bare names with spaces
+    if (
+        not _NEEDS_QUOTING.search(name) and b" " not in name
+    ):  # git misreads some bare names with spaces
         return name
-    return b'"%s"' % _ODD.sub(lambda match: b"\\%03o" % ord(match[0]), name)
+    return b'"%s"' % _NEEDS_QUOTING.sub(lambda match: b"\\%03o" % ord(match[0]), name)
 
 
 def _renames(files: list[Change]) -> dict[str, str]:
-    """Old paths by new, for files that moved unchanged and do not trade places with a folder."""
+    """Map new paths to old, for files that moved unchanged and do not swap with a folder."""
     paths = {change.path for change in files}
     folders = {above for path in paths for above in parents(path)}
     plain = [c for c in files if c.path not in folders and paths.isdisjoint(parents(c.path))]
@@ -74,19 +79,22 @@ def _renames(files: list[Change]) -> dict[str, str]:
 
 def _rename(old: str, new: str) -> bytes:
     return b"diff --git %s %s\nsimilarity index 100%%\nrename from %s\nrename to %s\n" % (
-        *(_name(b"a/", old), _name(b"b/", new)),
-        *(_name(b"", old), _name(b"", new)),
+        *(_quoted_name(b"a/", old), _quoted_name(b"b/", new)),
+        *(_quoted_name(b"", old), _quoted_name(b"", new)),
     )
 
 
-def _halves(change: Change) -> list[Change]:
+def _split_kind_change(change: Change) -> list[Change]:
+    """Split a change between file and link into a deletion and a creation, as git does."""
     if change.before and change.after and change.before.kind != change.after.kind:
         return [Change(change.path, change.before, None), Change(change.path, None, change.after)]
     return [change]
 
 
-def _part(change: Change, old: bytes, new: bytes, redact: Redact | None) -> tuple[bytes, bool]:
-    """One file's part of the patch, and whether redacting altered it."""
+def _file_patch(
+    change: Change, old: bytes, new: bytes, redact: Redact | None
+) -> tuple[bytes, bool]:
+    """Return one file's part of the patch, and whether redacting altered it."""
     whole = _render(change, old, new)
     if redact is None:
         return whole, False
@@ -101,7 +109,7 @@ def _part(change: Change, old: bytes, new: bytes, redact: Redact | None) -> tupl
 
 def _render(change: Change, old: bytes, new: bytes) -> bytes:
     before, after = change.before, change.after
-    left, right = _name(b"a/", change.path), _name(b"b/", change.path)
+    left, right = _quoted_name(b"a/", change.path), _quoted_name(b"b/", change.path)
     head = b""
     if before and after and before.mode != after.mode:
         head = b"old mode %o\nnew mode %o\n" % (before.mode, after.mode)
@@ -117,12 +125,12 @@ def _render(change: Change, old: bytes, new: bytes) -> bytes:
         body += b"".join(_hunks(lines_of(old), lines_of(new)))
     else:
         body = b"index %s..%s\n" % (_object_id(before, old), _object_id(after, new))
-        body += b"GIT binary patch\n" + _literal(new) + _literal(old)
+        body += b"GIT binary patch\n" + _binary_literal(new) + _binary_literal(old)
     return b"diff --git %s %s\n%s%s" % (left, right, head, body) if head or body else b""
 
 
 def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    for hunk in hunks(old, new, _CONTEXT):
+    for hunk in hunks(old, new, _CONTEXT_LINES):
         yield f"{hunk.header}\n".encode()
         for mark, line in hunk.lines:
             yield mark.encode() + line
@@ -137,8 +145,9 @@ def _object_id(version: Version | None, data: bytes) -> bytes:
     return name.hexdigest().encode()
 
 
-def _literal(data: bytes) -> bytes:
+def _binary_literal(data: bytes) -> bytes:
+    """Encode content in git's binary format: deflated, then base 85 in rows of 52 bytes."""
     packed = zlib.compress(data)
     pieces = (packed[at : at + 52] for at in range(0, len(packed), 52))
-    rows = (b"%c%s\n" % (_LENGTHS[len(p)], base64.b85encode(p, pad=True)) for p in pieces)
+    rows = (b"%c%s\n" % (_LENGTH_LETTERS[len(p)], base64.b85encode(p, pad=True)) for p in pieces)
     return b"literal %d\n%s\n" % (len(data), b"".join(rows))

@@ -1,4 +1,8 @@
-"""Paths below a root: their spelling in the log, and reaching them without following a link."""
+"""Relative paths below a workspace's root, and how the log spells them.
+
+A file name can hold any bytes, but the log holds only valid Unicode. So the log spells each byte
+that is not UTF-8 as a NUL and two hex digits, which no real name contains. The root itself is "".
+"""
 
 import contextlib
 import os
@@ -7,13 +11,13 @@ from collections.abc import Iterator
 
 from redea.workspace.contract import BadRecord
 
-_INVISIBLE = "[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]"  # to HFS+
+_INVISIBLE = "[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]"  # HFS+ ignores these in names
 _SURROGATE = "[\udc80-\udcff]"
 _ESCAPE = b"\0([89a-f][0-9a-f])"
 
 
 def system_spelling(path: str) -> str:
-    """The system's spelling of a path from the sandbox, which uses UTF-8 in any locale."""
+    """Respell a path from the sandbox, which uses UTF-8 in any locale, for this process."""
     try:
         os.fsencode(path)
     except UnicodeEncodeError:
@@ -22,7 +26,7 @@ def system_spelling(path: str) -> str:
 
 
 def encode_path(path: str) -> str:
-    """The log's spelling of a path from the system."""
+    """Return the log's spelling of a path."""
     if path.isascii():
         return path
     text = os.fsencode(system_spelling(path)).decode(errors="surrogateescape")
@@ -30,31 +34,31 @@ def encode_path(path: str) -> str:
 
 
 def decode_path(path: str) -> str:
-    """The system's spelling of a path that this process logged."""
+    """Undo `encode_path`, for a path that this process encoded and so can trust."""
     if path.isascii() and "\0" not in path:
         return path
     return os.fsdecode(re.sub(_ESCAPE, lambda match: bytes([int(match[1], 16)]), path.encode()))
 
 
 def checked_path(path: str) -> str:
-    """The system's spelling of a logged path, which must stay below the root and out of git."""
+    """Decode a path from a record. Raises BadRecord if it leaves the root or enters .git."""
     with contextlib.suppress(UnicodeError):
         found = decode_path(path)
         if (
             "\0" not in found
             and encode_path(found) == path
-            and all(map(_is_name, found.split("/")))
+            and all(map(_is_allowed_name, found.split("/")))
         ):
             return found
     raise BadRecord(f"The record names {path[:200]!r}, which is not a path that redea restores.")
 
 
-def _is_name(name: str) -> bool:
+def _is_allowed_name(name: str) -> bool:
     return name not in ("", ".", "..") and not is_git(name)
 
 
 def is_git(name: str) -> bool:
-    """Also the names that some file systems take for `.git`."""
+    """Return whether a name is `.git`, or one that some file systems take for it."""
     return (name if name.isascii() else re.sub(_INVISIBLE, "", name)).lower() == ".git"
 
 
@@ -68,6 +72,6 @@ def split(path: str) -> tuple[str, str]:
 
 
 def parents(path: str) -> Iterator[str]:
-    """Innermost first, without the root."""
+    """Yield the folders above a path, innermost first, without the root."""
     while path := path.rpartition("/")[0]:
         yield path

@@ -1,4 +1,4 @@
-"""Making the files on disk match a record.
+"""Makes the files on disk match a record, by applying changes or by checking out a whole tree.
 
 Applying needs no journal of its own. Each step is atomic, and each state on the way is one that
 the check accepts, so after a crash the same changes are simply applied again.
@@ -25,17 +25,17 @@ from redea.workspace.contract import (
     is_folder,
     net,
     restorable,
-    stored,
+    stored_content,
 )
 from redea.workspace.disk import (
-    FOLDER,
+    FOLDER_FLAGS,
     MB,
-    beside,
     chmod,
+    each_in_folder,
     empty_folder,
-    give,
     opened_folder,
     run_in_thread,
+    set_owner,
     sync_all,
     write,
 )
@@ -43,11 +43,12 @@ from redea.workspace.manifests import check
 from redea.workspace.paths import checked_path, encode_path, join, parents, split
 from redea.workspace.settings import LARGEST_FILE_MB, MAX_FILE_MB
 
-_Filled = list[tuple[str, Version, bytes]]
+_Batch = list[tuple[str, Version, bytes]]
+MAX_FILE_BYTES = LARGEST_FILE_MB * MB
 
 
 def current_version(root: str, path: str) -> Version | None:
-    """What is at a path now, as a recorder that keeps files of the default size sees it."""
+    """Return what is at a path now, as a recorder with the default size limit sees it."""
     try:
         return disk.read_path(root, checked_path(path), MAX_FILE_MB.default * MB)[0]
     except OSError as error:
@@ -55,28 +56,28 @@ def current_version(root: str, path: str) -> Version | None:
 
 
 def conflicts(root: str, changes: Iterable[Change]) -> list[str]:
-    """The paths that hold neither their `before` nor their `after`, or that are obstructed."""
-    return Plan(root, changes).conflicts()
+    """Return the paths that hold neither their `before` nor their `after`, or are obstructed."""
+    return RestorePlan(root, changes).conflicts()
 
 
 async def apply(root: str, changes: Iterable[Change], blobs: Blobs) -> list[str]:
     """Turn each `before` into its `after`. Returns the folders left for what else they hold."""
-    plan = Plan(root, changes)
+    plan = RestorePlan(root, changes)
     if lost := [change.path for change in plan.changes.values() if not restorable(change)]:
         raise RestoreError(
-            f"Nothing was changed, since the bytes of {_some(lost)} were too large to keep or "
+            f"Nothing was changed, since the bytes of {_list_some(lost)} were too large to keep or "
             f"could not be read. Raise `{MAX_FILE_MB.key}` to keep such files in future."
         )
     if clashing := await run_in_thread(plan.conflicts):
         raise RestoreError(
-            f"Nothing was changed, since {_some(clashing)} changed in the meantime, or something "
-            "is in the way. Move that aside or undo it, then try again."
+            f"Nothing was changed, since {_list_some(clashing)} changed in the meantime, or "
+            "something is in the way. Move that aside or undo it, then try again."
         )
     wanted = {path: change.after for path, change in plan.changes.items() if change.after}
     try:
-        await _secure(plan, blobs)
+        await _verify_contents(plan, blobs)
         await run_in_thread(_clear, plan)
-        async for batch in _filled(wanted, blobs):
+        async for batch in _batches(wanted, blobs):
             await run_in_thread(_replace, plan, batch)
         return await run_in_thread(_finish, plan)
     except OSError as error:
@@ -95,9 +96,9 @@ async def checkout(tree: Tree, folder: str | os.PathLike[str], blobs: Blobs) -> 
         if os.listdir(root):
             raise RestoreError(f"{root} is not empty. Choose a new or empty folder.")
         try:
-            async for batch in _filled(wanted, blobs):
+            async for batch in _batches(wanted, blobs):
                 await run_in_thread(_create, root, batch)
-            await run_in_thread(_seal, root, wanted)
+            await run_in_thread(_finish_checkout, root, wanted)
         except BaseException:
             await run_in_thread(empty_folder, root)
             raise
@@ -108,28 +109,32 @@ async def checkout(tree: Tree, folder: str | os.PathLike[str], blobs: Blobs) -> 
     return sorted(path for path, version in tree.items() if not version.kept)
 
 
-def _some(paths: list[str]) -> str:
+def _list_some(paths: list[str]) -> str:
     return ", ".join(map(repr, paths[:5])) + (f" and {len(paths) - 5} more" * (len(paths) > 5))
 
 
-async def _secure(plan: Plan, blobs: Blobs) -> None:
-    """Whatever is about to be written or removed must be in the store, and sound."""
+async def _verify_contents(plan: RestorePlan, blobs: Blobs) -> None:
+    """Check that all new contents are in the store, and store what is about to be replaced."""
     for path, change in plan.changes.items():
         await asyncio.sleep(0)
         if change.after and has_bytes(change.after):
             await _content(blobs, path, change.after)
-        if change.before and has_bytes(change.before) and not await _holds(blobs, change.before):
-            now, data = await run_in_thread(disk.read_path, plan.root, path, LARGEST)
-            if now == change.before:
+        if (
+            change.before
+            and has_bytes(change.before)
+            and not await _is_stored(blobs, change.before)
+        ):
+            current, data = await run_in_thread(disk.read_path, plan.root, path, MAX_FILE_BYTES)
+            if current == change.before:
                 await blobs.put({change.before.digest: data})
 
 
-async def _holds(blobs: Blobs, version: Version) -> bool:
+async def _is_stored(blobs: Blobs, version: Version) -> bool:
     return await blobs.blob(version.digest) is not None
 
 
 async def _content(blobs: Blobs, path: str, version: Version) -> bytes:
-    data = await stored(blobs, encode_path(path), version) if has_bytes(version) else b""
+    data = await stored_content(blobs, encode_path(path), version) if has_bytes(version) else b""
     if version.kind == "link" and (not 0 < len(data) < 4096 or b"\0" in data):
         raise BadRecord(
             f"The record of the link {encode_path(path)!r} is not one that redea makes."
@@ -137,9 +142,9 @@ async def _content(blobs: Blobs, path: str, version: Version) -> bytes:
     return data
 
 
-async def _filled(wanted: Tree, blobs: Blobs) -> AsyncIterator[_Filled]:
-    """The entries with their contents, a little at a time, each folder before what it holds."""
-    batch: _Filled = []
+async def _batches(wanted: Tree, blobs: Blobs) -> AsyncIterator[_Batch]:
+    """Yield the entries with their contents, a few at a time, each folder before what it holds."""
+    batch: _Batch = []
     size = 0
     for path in sorted(wanted):
         data = await _content(blobs, path, wanted[path])
@@ -151,62 +156,65 @@ async def _filled(wanted: Tree, blobs: Blobs) -> AsyncIterator[_Filled]:
     yield batch
 
 
-def _clear(plan: Plan) -> None:
-    """Open up the folders, then remove what goes or changes between folder and file."""
-    for _, folder, name in beside(plan.root, plan.changes):
+def _clear(plan: RestorePlan) -> None:
+    """Make the folders writable, then remove what is deleted or changes between folder and file."""
+    for _, folder, name in each_in_folder(plan.root, plan.changes):
         info = disk.lstat(folder, name)
         if info and stat.S_ISDIR(info.st_mode) and ~info.st_mode & 0o700:
             chmod(folder, name, stat.S_IMODE(info.st_mode) | 0o700)
-    for path, folder, name in beside(plan.root, reversed(plan.changes)):
-        if disk.lstat(folder, temporary(name)):
-            os.unlink(temporary(name), dir_fd=folder)
+    for path, folder, name in each_in_folder(plan.root, reversed(plan.changes)):
+        if disk.lstat(folder, _temporary_name(name)):
+            os.unlink(_temporary_name(name), dir_fd=folder)
         info, after = disk.lstat(folder, name), plan.changes[path].after
         if not info or (after and is_folder(after) == stat.S_ISDIR(info.st_mode)):
             continue
-        _expect(plan, path)
+        _recheck(plan, path)
         if not stat.S_ISDIR(info.st_mode):
             os.unlink(name, dir_fd=folder)
         elif after or not plan.names(path):
             os.rmdir(name, dir_fd=folder)
 
 
-def _replace(plan: Plan, batch: _Filled) -> None:
+def _replace(plan: RestorePlan, batch: _Batch) -> None:
+    """Create folders, and swap each file or link into place from a temporary name."""
     for path, version, data in batch:
         above, name = split(path)
         with opened_folder(plan.root, above, create=True) as folder:
             owner = disk.lstat(folder, name)
-            if owner and (is_folder(version) or plan.now(path) == version):
+            if owner and (is_folder(version) or plan.current(path) == version):
                 continue
-            made = name if is_folder(version) else temporary(name)
+            made = name if is_folder(version) else _temporary_name(name)
             try:
                 write(folder, made, version, data, sync=True)
-                give(folder, made, owner or os.fstat(folder))
+                set_owner(folder, made, owner or os.fstat(folder))
                 if made != name:
-                    _expect(plan, path)
+                    _recheck(plan, path)
                     os.replace(made, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:
                 with contextlib.suppress(OSError):
-                    os.unlink(temporary(name), dir_fd=folder)
+                    os.unlink(_temporary_name(name), dir_fd=folder)
                 raise
 
 
-def _expect(plan: Plan, path: str) -> None:
-    """The first check may be seconds old by now."""
+def _recheck(plan: RestorePlan, path: str) -> None:
+    """Raise if a path has changed since the first check, which may be seconds old."""
     if not plan.accepts(path):
         raise OSError(errno.EBUSY, "someone else has just changed a file", path)
 
 
-def _finish(plan: Plan) -> list[str]:
-    """Sync the folders and give them their modes, innermost first."""
+def _finish(plan: RestorePlan) -> list[str]:
+    """Sync the folders and set their modes, innermost first. Returns those that were not empty."""
     left = []
     touched = {above for path in plan.changes for above in parents(path)}
-    for path, folder, name in beside(plan.root, sorted({*touched, *plan.changes}, reverse=True)):
+    for path, folder, name in each_in_folder(
+        plan.root, sorted({*touched, *plan.changes}, reverse=True)
+    ):
         info, change = disk.lstat(folder, name), plan.changes.get(path)
         if not info or not stat.S_ISDIR(info.st_mode):
             continue
         if change and not change.after:
             left.append(change.path)
-        descriptor = os.open(name, FOLDER, dir_fd=folder)
+        descriptor = os.open(name, FOLDER_FLAGS, dir_fd=folder)
         try:
             version = change and (change.after or change.before)
             if version and version.mode != stat.S_IMODE(info.st_mode):
@@ -220,6 +228,7 @@ def _finish(plan: Plan) -> list[str]:
 
 
 def _checked(tree: Tree) -> Tree:
+    """Return a tree's kept entries by decoded path. Raises BadRecord for an impossible tree."""
     wanted = {check(path, version): version for path, version in tree.items() if version.kept}
     for path in wanted:
         if any(above in wanted and not is_folder(wanted[above]) for above in parents(path)):
@@ -229,41 +238,40 @@ def _checked(tree: Tree) -> Tree:
     return wanted
 
 
-def _create(root: str, batch: _Filled) -> None:
+def _create(root: str, batch: _Batch) -> None:
     for above, entries in itertools.groupby(batch, lambda entry: split(entry[0])[0]):
         with opened_folder(root, above, create=True) as folder:
             for path, version, data in entries:
                 write(folder, split(path)[1], version, data, sync=False)
 
 
-def _seal(root: str, wanted: Tree) -> None:
+def _finish_checkout(root: str, wanted: Tree) -> None:
     folders = sorted((path for path in wanted if is_folder(wanted[path])), reverse=True)
-    for path, folder, name in beside(root, folders):
+    for path, folder, name in each_in_folder(root, folders):
         chmod(folder, name, wanted[path].mode)
     sync_all(root)
 
 
-# MERGED: Whether a set of changes can be applied to the files as they are now.
-LARGEST = LARGEST_FILE_MB * MB
-
-
-def temporary(name: str) -> str:
-    """Always the same for a name, so that a second attempt finds what the first one left."""
+def _temporary_name(name: str) -> str:
+    """Return a fixed temporary name, so that a second attempt finds what the first left."""
     return f".redea-{digest_of(os.fsencode(name))[:24]}.tmp"
 
 
-class Plan:
+class RestorePlan:
+    """A set of checked changes, and the test of whether they fit the files as they are now."""
+
     def __init__(self, root: str, changes: Iterable[Change]) -> None:
         self.root = root
-        self.changes: dict[str, Change] = {}  # by the system's spelling, folders first
+        self.changes: dict[str, Change] = {}  # by decoded path, folders first
         for change in net(changes):
             check(change.path, change.before)
             self.changes[check(change.path, change.after)] = change
 
     def conflicts(self) -> list[str]:
-        return [change.path for path, change in self.changes.items() if not self._is_clear(path)]
+        return [change.path for path, change in self.changes.items() if not self._can_apply(path)]
 
-    def now(self, path: str, limit: int = LARGEST) -> Version | None:
+    def current(self, path: str, limit: int = MAX_FILE_BYTES) -> Version | None:
+        """Return what is at a path now. With a limit of -1, no file is read."""
         return disk.read_path(self.root, path, limit)[0]
 
     def names(self, path: str) -> list[str]:
@@ -271,59 +279,73 @@ class Plan:
             return os.listdir(folder)
 
     def accepts(self, path: str) -> bool:
-        """It holds its `before`, its `after`, or what an interrupted attempt leaves between."""
-        change, now = self.changes[path], self.now(path, -1)
+        """Return whether a path is as before, as after, or as an interrupted attempt left it."""
+        change, current = self.changes[path], self.current(path, -1)
         ends = (change.before, change.after)
         folders = [end.mode for end in ends if end and is_folder(end)]
-        if now is None:
+        if current is None:
             return None in ends or len(folders) == 1
-        if is_folder(now):
-            return len(folders) == 1 or any(now.mode in (mode, mode | 0o700) for mode in folders)
-        return now in ends or self.now(path) in ends
+        if is_folder(current):
+            return len(folders) == 1 or any(
+                current.mode in (mode, mode | 0o700) for mode in folders
+            )
+        return current in ends or self.current(path) in ends
 
-    def _is_clear(self, path: str) -> bool:
+    def _can_apply(self, path: str) -> bool:
         after = self.changes[path].after
         try:
             if not self.accepts(path):
                 return False
-            now = self.now(path, -1)
-            if after and is_folder(now) and not is_folder(after) and not self._empties(path):
+            current = self.current(path, -1)
+            if (
+                after
+                and is_folder(current)
+                and not is_folder(after)
+                and not self._will_be_empty(path)
+            ):
                 return False
-            return (not after and not now) or self._is_reachable(path) or self.now(path) == after
+            return (
+                (not after and not current)
+                or self._is_reachable(path)
+                or self.current(path) == after
+            )
         except PermissionError:
-            # An attempt that got as far as shutting a folder had finished with what it holds.
-            return any(self._is_shut_as_wanted(above) for above in parents(path))
+            # An earlier attempt that made a folder unreadable had finished with what it holds.
+            return any(self._is_locked_as_recorded(above) for above in parents(path))
         except OSError:  # such as a name that is too long
             return False
 
-    def _is_shut_as_wanted(self, path: str) -> bool:
+    def _is_locked_as_recorded(self, path: str) -> bool:
         try:
             change = self.changes.get(path)
             return (
-                change is not None and is_folder(now := self.now(path, -1)) and now == change.after
+                change is not None
+                and is_folder(current := self.current(path, -1))
+                and current == change.after
             )
         except OSError:
             return False
 
-    def _empties(self, top: str) -> bool:
+    def _will_be_empty(self, top: str) -> bool:
+        """Return whether the changes delete everything below a folder."""
         pending = [top]
         while pending:
             folder = pending.pop()
             for path in (join(folder, name) for name in self.names(folder)):
                 if path not in self.changes or self.changes[path].after:
                     return False
-                if is_folder(self.now(path, -1)):
+                if is_folder(self.current(path, -1)):
                     pending.append(path)
         return True
 
     def _is_reachable(self, path: str) -> bool:
-        """Its folder is one that can be written, or will be."""
+        """Return whether a path's folder can be written, or will be once it is made."""
         needed = self.changes[path].after is not None
         for above in parents(path):
             if change := self.changes.get(above):
                 return not needed or is_folder(change.after)
-            if now := self.now(above, -1):
-                return is_folder(now) and self._is_writable(above, path)
+            if current := self.current(above, -1):
+                return is_folder(current) and self._is_writable(above, path)
         return self._is_writable("", path)
 
     def _is_writable(self, above: str, path: str) -> bool:

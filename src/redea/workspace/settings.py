@@ -1,4 +1,4 @@
-"""What is recorded of the workspace. An untrusted project can change none of it."""
+"""The settings that limit recording. An untrusted project can change none of them."""
 
 from typing import Annotated
 

@@ -1,10 +1,10 @@
-"""Putting one view together.
+"""Makes and mounts one copy.
 
-Where overlays work, a view is a layer for changes over a cached checkout of the recorded tree.
-Small unrecorded things are copied into the layer. Large ones are borrowed from the parent, each
-folder under a layer of its own. Elsewhere a view is a copy.
+Where overlays work, a copy is a writable layer over a cached checkout of the recorded tree. Small
+unrecorded files and folders are copied into the layer. Large ones are *borrowed*: mounted from the
+parent, each folder under a layer of its own. Elsewhere every file is copied.
 
-A view exists once its description is on disk. Until then, making it starts over.
+A copy exists once its description is on disk. Until then, making it starts over.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +31,10 @@ from redea.processes import isolated_python
 from redea.session.files import Change, digest_of
 from redea.workspace.contract import Blobs
 from redea.workspace.disk import (
-    ABSENT,
     MB,
-    beside,
+    NOT_THERE,
     chmod,
+    each_in_folder,
     lstat,
     opened_folder,
     run_in_thread,
@@ -44,119 +43,148 @@ from redea.workspace.disk import (
 from redea.workspace.paths import decode_path, encode_path, join, split
 from redea.workspace.restore import apply
 
-DESCRIPTION = "view.json"
-_SMALL_NAMES, _SMALL_BYTES = 64, 2 * MB
-_MOST_BORROWED = 200
+DESCRIPTION_FILE = "view.json"
+_MAX_NAMES_COPIED, _MAX_BYTES_COPIED = 64, 2 * MB  # an unrecorded path with more is borrowed
+_MAX_BORROWED = 200
+_FICLONE = 0x40049409
+# Read once, as redea may be installed inside the workspace, where a command could rewrite it.
+_HELPER_SOURCE = Path(__file__).with_name("mount_helper.py").read_text()
 
 
-class Description(Struct):
-    checkout: str | None = None  # None for a copy
+class MountRefused(Exception):
+    """This system, or this file system, will not mount the copy."""
+
+
+class CopyDescription(Struct):
+    """How to mount a copy again. It is stored in the copy's folder."""
+
+    checkout: str | None = None  # the manifest under the overlay, or None for a plain copy
     borrowed: list[str] = []
 
 
-def read_description(home: Path) -> Description | None:
+def read_description(folder: Path) -> CopyDescription | None:
+    """Return the description of the copy in a folder, or None if it has no whole copy."""
     try:
-        return msgspec.json.decode((home / DESCRIPTION).read_bytes(), type=Description)
+        return msgspec.json.decode((folder / DESCRIPTION_FILE).read_bytes(), type=CopyDescription)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
-@dataclass
-class Layering:
-    home: Path
-    place: str  # the real workspace
-    source: str  # the parent's files, for the host
-    above: int | None  # the namespace of the parent's view
-    checkouts: Path
-    _holder: Holder | None = None
+class CopyBuilder:
+    """Fills and mounts the copy that is kept in `folder`.
+
+    `source` is where the host finds the parent's files, and `parent_namespace` is the process that
+    keeps them mounted, if the parent works on a copy too.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        workspace: str,
+        source: str,
+        parent_namespace: int | None,
+        checkouts: Path,
+    ) -> None:
+        self.folder, self.workspace, self.source = folder, workspace, source
+        self.parent_namespace, self.checkouts = parent_namespace, checkouts
+        self._helper: MountHelper | None = None
 
     @property
     def namespace(self) -> int | None:
-        return self._holder.pid if self._holder else None
+        return self._helper.pid if self._helper else None
 
-    def root(self, description: Description) -> str:
-        overlaid = f"/proc/{self.namespace}/root{self.place}"
-        return overlaid if description.checkout else str(self.home / "files")
+    def root(self, description: CopyDescription) -> str:
+        """Return where the host finds the copy's files."""
+        overlaid = f"/proc/{self.namespace}/root{self.workspace}"
+        return overlaid if description.checkout else str(self.folder / "files")
 
-    def cache(self, description: Description) -> Path:
-        """A checkout's files have the same stamps in every view, so one stat cache serves all."""
+    def cache(self, description: CopyDescription) -> Path:
+        """Return the recorder's cache folder. All copies on one checkout can share it."""
         return (
-            self.checkouts / description.checkout if description.checkout else self.home
+            self.checkouts / description.checkout if description.checkout else self.folder
         ) / "cache"
 
-    def start(self) -> Holder:
-        self._holder = self._holder or Holder()
-        return self._holder
+    def start_helper(self) -> MountHelper:
+        self._helper = self._helper or MountHelper()
+        return self._helper
 
     async def unmount(self) -> None:
-        holder, self._holder = self._holder, None
-        if holder:
-            await holder.close()
+        helper, self._helper = self._helper, None
+        if helper:
+            await helper.close()
 
     async def probe(self) -> None:
-        """Raises `Refused` where overlays do not work, before a checkout is wasted."""
-        (self.home / "empty").mkdir()
+        """Raise `MountRefused` if overlays do not work here, before a checkout is wasted."""
+        (self.folder / "empty").mkdir()
         try:
-            await self.start().mount(None, self.place, self.home / "empty", self.home / "layer")
+            await self.start_helper().mount(
+                None, self.workspace, self.folder / "empty", self.folder / "layer"
+            )
         finally:
             await self.unmount()
 
-    async def mount(self, description: Description) -> None:
-        """A copy that cannot be mounted stays at its own path."""
+    async def mount(self, description: CopyDescription) -> None:
+        """Mount an existing copy. A plain one that cannot be mounted stays at its own path."""
         try:
             await self._mount_base(description)
             await self._borrow(description.borrowed)
-        except Refused:
+        except MountRefused:
             await self.unmount()
             if description.checkout:
                 raise
 
-    async def overlay(
+    async def make_overlay(
         self, checkout: str, changes: list[Change], unrecorded: Sequence[str], blobs: Blobs
     ) -> None:
-        small, large = await run_in_thread(_by_size, self.source, unrecorded)
-        await self._mount_base(description := Description(checkout))
+        """Make the copy from a checkout, the changes since, and the unrecorded paths."""
+        small, large = await run_in_thread(_split_by_size, self.source, unrecorded)
+        await self._mount_base(description := CopyDescription(checkout))
         await apply(self.root(description), changes, blobs)
         refused = await self._borrow(large)
         await _copy(self.source, self.root(description), [*small, *refused], ())
         description.borrowed = [path for path in large if decode_path(path) not in refused]
-        await run_in_thread(self._describe, description)
+        await run_in_thread(self._write_description, description)
 
-    async def copy(self, private: Collection[str]) -> None:
-        (self.home / "files").mkdir()
-        await _copy(self.source, str(self.home / "files"), [""], private)
-        await run_in_thread(sync_all, str(self.home))
-        await run_in_thread(self._describe, Description())
+    async def make_plain(self, private: Collection[str]) -> None:
+        """Make the copy by copying every file, apart from those in `private`."""
+        (self.folder / "files").mkdir()
+        await _copy(self.source, str(self.folder / "files"), [""], private)
+        await run_in_thread(sync_all, str(self.folder))
+        await run_in_thread(self._write_description, CopyDescription())
 
-    async def _mount_base(self, description: Description) -> None:
-        lower, layer = self.home / "files", None
+    async def _mount_base(self, description: CopyDescription) -> None:
+        lower, layer = self.folder / "files", None
         if description.checkout:
-            lower, layer = self.checkouts / description.checkout / "files", self.home / "layer"
-        await self.start().mount(self.above, self.place, lower, layer)
+            lower, layer = self.checkouts / description.checkout / "files", self.folder / "layer"
+        await self.start_helper().mount(self.parent_namespace, self.workspace, lower, layer)
 
     async def _borrow(self, paths: list[str]) -> list[str]:
-        layers = {decode_path(p): f"{self.home}/layer-{digest_of(p.encode())[:16]}" for p in paths}
-        return await self.start().borrow(layers)
+        layers = {
+            decode_path(p): f"{self.folder}/layer-{digest_of(p.encode())[:16]}" for p in paths
+        }
+        return await self.start_helper().borrow(layers)
 
-    def _describe(self, description: Description) -> None:
-        with (self.home / DESCRIPTION).open("wb") as file:
+    def _write_description(self, description: CopyDescription) -> None:
+        with (self.folder / DESCRIPTION_FILE).open("wb") as file:
             file.write(msgspec.json.encode(description))
             file.flush()
             os.fsync(file.fileno())
-        with opened_folder(str(self.home), "") as folder:
+        with opened_folder(str(self.folder), "") as folder:
             os.fsync(folder)
 
 
-def _by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], list[str]]:
-    """What to copy, in the system's spelling, and what to borrow, in the log's."""
+def _split_by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the paths to copy, decoded, and those to borrow, in the log's spelling."""
     small: list[str] = []
     large: list[str] = []
     for path in map(decode_path, unrecorded):
-        if split(path)[1] == "__pycache__":  # void anyway, since a checkout's times are new
+        if split(path)[1] == "__pycache__":  # stale anyway, since a checkout's times are new
             continue
-        found = [info for _, info in itertools.islice(walk(source, path, ()), _SMALL_NAMES)]
+        found = [info for _, info in itertools.islice(_walk(source, path, ()), _MAX_NAMES_COPIED)]
         size = sum(info.st_size for info in found if stat.S_ISREG(info.st_mode))
-        if (len(found) == _SMALL_NAMES or size > _SMALL_BYTES) and len(large) < _MOST_BORROWED:
+        if (len(found) == _MAX_NAMES_COPIED or size > _MAX_BYTES_COPIED) and len(
+            large
+        ) < _MAX_BORROWED:
             large.append(encode_path(path))
         else:
             small.append(path)
@@ -164,42 +192,45 @@ def _by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], list[st
 
 
 async def _copy(source: str, target: str, tops: list[str], private: Collection[str]) -> None:
-    steps = (step for top in tops for step in copy(source, target, top, private))
+    steps = (step for top in tops for step in _copy_tree(source, target, top, private))
     try:
-        while await run_in_thread(_for_a_while, steps):
+        while await run_in_thread(_run_for_a_while, steps):
             pass
     finally:
         steps.close()
 
 
-def _for_a_while(steps: Iterator[None]) -> bool:
+def _run_for_a_while(steps: Iterator[None]) -> bool:
+    """Run steps for a moment, so that a copy can be cancelled. Returns True if more remain."""
     deadline = time.monotonic() + 0.05
     return any(time.monotonic() > deadline for _ in steps)
 
 
-# MERGED: Starting and ending the process that holds a view's mounts.
-# Read once, as redea may be installed inside the workspace, where a command could rewrite it.
-_SOURCE = Path(__file__).with_name("mount_helper.py").read_text()
+class MountHelper:
+    """The host's handle on a `mount_helper` process.
 
+    It starts at once, so that its interpreter boots while the caller works out what to mount.
+    """
 
-class Refused(Exception):
-    """This system, or this file system, will not mount the view."""
-
-
-class Holder:
     def __init__(self) -> None:
-        """The interpreter starts at once, while the caller works out what to mount."""
         self._process = isolated_python(
-            _SOURCE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            _HELPER_SOURCE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
         self.pid = self._process.pid
 
-    async def mount(self, parent: int | None, place: str, lower: Path, layer: Path | None) -> None:
-        """Show `lower` at `place`, under a layer for changes if one is given."""
-        await run_in_thread(self._ask, (parent, place, str(lower), str(layer) if layer else None))
+    async def mount(
+        self, parent: int | None, workspace: str, lower: Path, layer: Path | None
+    ) -> None:
+        """Show `lower` at `workspace`, under a writable layer if one is given."""
+        await run_in_thread(
+            self._ask, (parent, workspace, str(lower), str(layer) if layer else None)
+        )
 
     async def borrow(self, layers: dict[str, str]) -> list[str]:
-        """The second and last request. Returns the paths that could not be mounted."""
+        """Mount the parent's paths under these layers. Returns those that were refused.
+
+        This is the helper's second and last request.
+        """
         return await run_in_thread(self._ask, layers)
 
     def _ask(self, request: Any) -> list[str]:
@@ -211,7 +242,7 @@ class Holder:
         except (OSError, EOFError, ValueError):
             answer = "the program that mounts it ended early"
         if not isinstance(answer, list):
-            raise Refused(answer)
+            raise MountRefused(answer)
         return answer
 
     async def close(self) -> None:
@@ -220,32 +251,28 @@ class Holder:
             await run_in_thread(self._process.communicate)  # unmounting syncs the file system
 
 
-# MERGED: Copying between two roots without following a link in either, sharing blocks where it can.
-_CLONE = 0x40049409  # FICLONE
-
-
-def walk(root: str, top: str, private: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """`top` and all below it, folders first. What is shut or gone is left out."""
+def _walk(root: str, top: str, private: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield `top` and all below it, folders first. What is unreadable or gone is left out."""
     folders = [] if top else [""]
-    with _passing_over(), opened_folder(root, split(top)[0]) as folder:
+    with _skip_unreachable(), opened_folder(root, split(top)[0]) as folder:
         if top and (info := lstat(folder, split(top)[1])):
             yield top, info
             folders += [top] * stat.S_ISDIR(info.st_mode)
     while folders:
-        with _passing_over(), opened_folder(root, above := folders.pop()) as folder:
+        with _skip_unreachable(), opened_folder(root, above := folders.pop()) as folder:
             for name in os.listdir(folder):
                 if (path := join(above, name)) not in private and (info := lstat(folder, name)):
                     yield path, info
                     folders += [path] * stat.S_ISDIR(info.st_mode)
 
 
-def copy(source: str, target: str, top: str, private: Collection[str]) -> Iterator[None]:
-    """Pauses after each file. Times are kept, so that build tools see nothing to do."""
+def _copy_tree(source: str, target: str, top: str, private: Collection[str]) -> Iterator[None]:
+    """Copy `top`, pausing after each file. Times are kept, so build tools see nothing to do."""
     modes = {}
-    for path, info in walk(source, top, private):
+    for path, info in _walk(source, top, private):
         above, name = split(path)
         with (
-            _passing_over(),
+            _skip_unreachable(),
             opened_folder(source, above) as old,
             opened_folder(target, above, create=True) as new,
         ):
@@ -257,8 +284,8 @@ def copy(source: str, target: str, top: str, private: Collection[str]) -> Iterat
             elif stat.S_ISREG(info.st_mode):
                 _copy_file(old, new, name)
         yield
-    for path, folder, name in beside(target, reversed(modes)):
-        with _passing_over():
+    for path, folder, name in each_in_folder(target, reversed(modes)):
+        with _skip_unreachable():
             chmod(folder, name, modes[path])
 
 
@@ -278,15 +305,16 @@ def _copy_file(old: int, new: int, name: str) -> None:
 
 
 def _clone(source: int, target: int) -> bool:
+    """Make the target share the source's blocks. Returns False if the file system cannot."""
     with contextlib.suppress(OSError):
-        return sys.platform == "linux" and fcntl.ioctl(target, _CLONE, source) == 0
+        return sys.platform == "linux" and fcntl.ioctl(target, _FICLONE, source) == 0
     return False
 
 
 @contextlib.contextmanager
-def _passing_over() -> Iterator[None]:
+def _skip_unreachable() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (*ABSENT, errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR):
+        if error.errno not in (*NOT_THERE, errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR):
             raise

@@ -1,4 +1,4 @@
-"""A subagent's own view of its parent's files: finding, opening and removing it."""
+"""Finds, opens and removes the copies of one workspace, and the checkouts that they share."""
 
 import asyncio
 import contextlib
@@ -16,45 +16,54 @@ from redea.session.files import Change, Version, digest_of
 from redea.settings.declare import Settings
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, Recorder, net
-from redea.workspace.copies.builder import DESCRIPTION, Layering, Refused, read_description
+from redea.workspace.copies.builder import (
+    DESCRIPTION_FILE,
+    CopyBuilder,
+    MountRefused,
+    read_description,
+)
 from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
 from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.restore import checkout
 
+_MAX_CHANGES_FROM_CHECKOUT = 200  # with more, a new checkout is made
+
 
 class CopyError(RedeaError):
-    """A view cannot be made, opened or removed."""
+    """A copy cannot be made, opened or removed."""
 
 
 class ParentFiles(Struct, frozen=True):
-    """The parent's files, just after a look."""
+    """The parent's files just after a scan, from which a new copy is made."""
 
-    manifest: str  # with the later changes and adoptions amended
+    manifest: str  # the baseline, amended with all changes and adoptions since
     unrecorded: Sequence[str]  # from its recorder
 
 
 @dataclass
 class Copy:
+    """An open copy. No other process can open or remove it meanwhile."""
+
     root: str  # where the host finds the files while it is open, to merge and apply into
-    path: str  # where the child sees them: the workspace of its session and its sandbox
+    path: str  # where the subagent sees them: the workspace of its session and its sandbox
     namespace: int | None  # for the sandbox: the process whose mounts show them there
     borrowed: Sequence[str]  # these can be emptied, but not removed; files are read-only
     cache: Path  # for its recorder
     _stack: contextlib.AsyncExitStack = field(repr=False)
 
     async def close(self) -> None:
-        """Close its sandbox, its recorder and its children's views first. The files stay."""
+        """Unmount it, keeping its files. First close its sandbox, recorder and child copies."""
         await self._stack.aclose()
 
 
 class Copies:
-    """The views of one workspace. Their `folder` holds work, so it is no disposable cache."""
+    """The copies of one workspace, which are kept in `folder` and named after their subagents."""
 
     def __init__(self, workspace: str, folder: Path, blobs: Blobs, private: Sequence[str]) -> None:
-        self._place, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
+        self._workspace, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
         self._blobs, self._private = blobs, [*private, str(folder)]
-        self._checkouts = Checkouts(self._folder / "checkouts", blobs)
-        below = (os.path.relpath(os.path.realpath(path), self._place) for path in self._private)
+        self._checkouts = _Checkouts(self._folder / "checkouts", blobs)
+        below = (os.path.relpath(os.path.realpath(path), self._workspace) for path in self._private)
         self._hidden = {path for path in below if path.split("/")[0] != ".."}
         # A mount on the workspace would cover a store that is inside it.
         self._mountable = sys.platform == "linux" and not self._hidden
@@ -71,59 +80,69 @@ class Copies:
         parent: Copy | None = None,
         mount: bool = True,
     ) -> Copy:
-        """Reopen the view of this name, or else make it from `origin`.
+        """Reopen the copy of this name, or else make it from `origin`.
 
-        `parent` is the parent's own view, if it has one. Without `mount`, which is for the native
-        sandbox, a new view is a copy at a path of its own.
+        `parent` is the parent's own copy, if it has one. Pass `mount` only if the sandbox can show
+        a copy at the workspace's path. Without it, a new copy is a plain one at a path of its own.
         """
-        home = self.folder_of(name)
+        folder = self.folder_of(name)
         mount = mount and self._mountable and (not parent or parent.namespace is not None)
-        source, above = (parent.root, parent.namespace) if parent else (self._place, None)
-        layering = Layering(home, self._place, source, above, self._checkouts.folder)
-        with _explained():
+        source, above = (parent.root, parent.namespace) if parent else (self._workspace, None)
+        builder = CopyBuilder(folder, self._workspace, source, above, self._checkouts.folder)
+        with _as_copy_error():
             async with contextlib.AsyncExitStack() as stack:
-                stack.enter_context(_owning(home))
-                stack.push_async_callback(layering.unmount)
-                if not read_description(home) and origin:
-                    await self._make(layering, origin, mount)
-                if not (description := read_description(home)):
+                stack.enter_context(_lock_copy(folder))
+                stack.push_async_callback(builder.unmount)
+                if not read_description(folder) and origin:
+                    await self._make(builder, origin, mount)
+                if not (description := read_description(folder)):
                     raise CopyError(f"The files of subagent {name} are gone. Start a new one.")
                 if description.checkout and not mount:
-                    raise Refused("this session does not use the native sandbox")
-                if mount and not layering.namespace:
-                    await layering.mount(description)
-                root = layering.root(description)
+                    raise MountRefused("this session does not use the native sandbox")
+                if mount and not builder.namespace:
+                    await builder.mount(description)
+                root = builder.root(description)
                 return Copy(
                     root,
-                    self._place if layering.namespace else root,
-                    layering.namespace,
+                    self._workspace if builder.namespace else root,
+                    builder.namespace,
                     description.borrowed,
-                    layering.cache(description),
+                    builder.cache(description),
                     stack.pop_all(),
                 )
 
-    def recorder(self, view: Copy, settings: Settings) -> Recorder:
+    def recorder(self, copy: Copy, settings: Settings) -> Recorder:
+        """Start a recorder for an open copy."""
         return open_recorder(
-            view.root, self._blobs, view.cache, settings, private=self._private, place=self._place
+            copy.root,
+            self._blobs,
+            copy.cache,
+            settings,
+            private=self._private,
+            workspace=self._workspace,
         )
 
     async def remove(self, name: str) -> None:
-        """It must be closed."""
-        with _explained():
+        """Delete a copy, which must be closed."""
+        with _as_copy_error():
             await remove_copy(self.folder_of(name))
 
     async def sweep(self, keep: Sequence[str] | None = None, spare_checkouts: int = 1) -> None:
-        """Remove half-made views, closed ones that are not in `keep` if it is given, and the
-        checkouts that no view needs, apart from the `spare` that were used last."""
+        """Remove half-made copies and, if `keep` is given, the closed ones that it does not name.
+
+        Then remove the checkouts that no copy needs, apart from the `spare_checkouts` used last.
+        """
         wanted = None if keep is None else set(map(self.folder_of, keep))
-        with _explained():
-            for home in self._homes():
-                if not read_description(home) or (wanted is not None and home not in wanted):
+        with _as_copy_error():
+            for folder in self._copy_folders():
+                if not read_description(folder) or (wanted is not None and folder not in wanted):
                     with contextlib.suppress(CopyError):
-                        await remove_copy(home)
+                        await remove_copy(folder)
             await self._checkouts.sweep(
                 lambda: {
-                    d.checkout for d in map(read_description, self._homes()) if d and d.checkout
+                    d.checkout
+                    for d in map(read_description, self._copy_folders())
+                    if d and d.checkout
                 },
                 spare_checkouts,
             )
@@ -131,42 +150,44 @@ class Copies:
     def folder_of(self, name: str) -> Path:
         return self._folder / f"view-{digest_of(name.encode())[:24]}"
 
-    def _homes(self) -> list[Path]:
+    def _copy_folders(self) -> list[Path]:
         return list(self._folder.glob("view-*"))
 
-    async def _make(self, layering: Layering, origin: ParentFiles, mount: bool) -> None:
-        await run_in_thread(empty_folder, str(layering.home))
+    async def _make(self, builder: CopyBuilder, origin: ParentFiles, mount: bool) -> None:
+        await run_in_thread(empty_folder, str(builder.folder))
         if mount and self._overlays:
             try:
-                layering.start()
+                builder.start_helper()
                 async with self._checkouts.using():
                     checkout, changes = await self._checkout(origin.manifest)
-                    await layering.overlay(checkout, changes, origin.unrecorded, self._blobs)
+                    await builder.make_overlay(checkout, changes, origin.unrecorded, self._blobs)
                 return
-            except Refused:
-                await layering.unmount()
-                await run_in_thread(empty_folder, str(layering.home))
-        await layering.copy(self._hidden)
+            except MountRefused:
+                await builder.unmount()
+                await run_in_thread(empty_folder, str(builder.folder))
+        await builder.make_plain(self._hidden)
 
     async def _checkout(self, manifest: str) -> tuple[str, list[Change]]:
+        """Return a checkout and the changes from it to the manifest, making one if need be."""
         if found := await self._checkouts.find(manifest):
             return found
-        with _owning(home := self.folder_of(os.urandom(8).hex())):
+        with _lock_copy(folder := self.folder_of(os.urandom(8).hex())):
             try:
-                await Layering(home, self._place, self._place, None, home).probe()
-            except Refused:
+                await CopyBuilder(folder, self._workspace, self._workspace, None, folder).probe()
+            except MountRefused:
                 self._overlays = False
                 raise
             finally:
-                await run_in_thread(remove_folder, home)
+                await run_in_thread(remove_folder, folder)
         return await self._checkouts.make(manifest)
 
 
 @contextlib.contextmanager
-def _owning(home: Path) -> Iterator[None]:
-    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    home.mkdir(mode=0o700, exist_ok=True)
-    descriptor = os.open(home, os.O_RDONLY)
+def _lock_copy(folder: Path) -> Iterator[None]:
+    """Create and lock a copy's folder. Raises CopyError if it is in use."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -177,18 +198,20 @@ def _owning(home: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-async def remove_copy(home: Path) -> None:
-    """Raises ViewError if the view is open."""
-    with _owning(home):
-        (home / DESCRIPTION).unlink(missing_ok=True)  # first, so that half a view is none
-        await run_in_thread(remove_folder, home)
+async def remove_copy(folder: Path) -> None:
+    """Delete the copy in a folder. Raises CopyError if it is open."""
+    with _lock_copy(folder):
+        (folder / DESCRIPTION_FILE).unlink(
+            missing_ok=True
+        )  # first, so that half a copy never passes for one
+        await run_in_thread(remove_folder, folder)
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_copy_error() -> Iterator[None]:
     try:
         yield
-    except Refused as refusal:
+    except MountRefused as refusal:
         raise CopyError(
             f"A subagent's files cannot be mounted again: {refusal}. "
             "Resume with the sandbox, and on the system, that it started with."
@@ -200,23 +223,21 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-# MERGED: Cached checkouts of recorded trees. They never change, so that overlays can stand on them.
-NEAR = 200  # the most changes that are written into a view, rather than checking out anew
+class _Checkouts:
+    """Cached checkouts of recorded trees, named by manifest. Overlays need them unchanged."""
 
-
-class Checkouts:
     def __init__(self, folder: Path, blobs: Blobs) -> None:
         self.folder, self._blobs = folder, blobs
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[None]:
-        """Nothing is swept meanwhile."""
-        async with locked(self.folder / "using.lock", fcntl.LOCK_SH):
+        """Keep checkouts from being swept during the block."""
+        async with _locked(self.folder / "using.lock", fcntl.LOCK_SH):
             yield
 
     async def make(self, manifest: str) -> tuple[str, list[Change]]:
-        """As `find`, which it tries once more after waiting for any other maker."""
-        async with locked(self.folder / "making.lock", fcntl.LOCK_EX):
+        """Check out a manifest, unless another process did while this one waited its turn."""
+        async with _locked(self.folder / "making.lock", fcntl.LOCK_EX):
             if found := await self.find(manifest):
                 return found
             partial = self.folder / "partial"
@@ -228,11 +249,11 @@ class Checkouts:
         return manifest, []
 
     async def find(self, manifest: str) -> tuple[str, list[Change]] | None:
-        """A checkout, and the few changes that lead from it to the manifest."""
+        """Return a checkout that is close to the manifest, and the changes that lead there."""
         for name in sorted(self._names(), key=manifest.__ne__)[:3]:
             with contextlib.suppress(BadRecord):  # the store has dropped its manifest
                 changes = await manifests.differences(self._blobs, name, manifest)
-                if len(changes) <= NEAR:
+                if len(changes) <= _MAX_CHANGES_FROM_CHECKOUT:
                     os.utime(self.folder / name)
                     return name, net(
                         Change(c.path, _kept(c.before), _kept(c.after)) for c in changes
@@ -240,12 +261,12 @@ class Checkouts:
         return None
 
     def _names(self) -> list[str]:
-        """The last used first."""
+        """Return the checkouts' names, the most recently used first."""
         found = [path for path in self.folder.iterdir() if len(path.name) == 64]
         return [path.name for path in sorted(found, key=lambda path: -path.stat().st_mtime)]
 
     async def sweep(self, needed: Callable[[], Collection[str]], spare_checkouts: int) -> None:
-        async with locked(self.folder / "using.lock", fcntl.LOCK_EX):
+        async with _locked(self.folder / "using.lock", fcntl.LOCK_EX):
             await run_in_thread(remove_folder, partial := self.folder / "partial")
             wanted = needed()
             for name in [name for name in self._names() if name not in wanted][spare_checkouts:]:
@@ -258,7 +279,7 @@ def _kept(version: Version | None) -> Version | None:
 
 
 @contextlib.asynccontextmanager
-async def locked(path: Path, kind: int) -> AsyncIterator[None]:
+async def _locked(path: Path, kind: int) -> AsyncIterator[None]:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with path.open("ab") as file:
         while True:

@@ -1,8 +1,8 @@
-"""A program that mounts a view at the workspace's path, in namespaces of its own, and holds them.
+"""A script that mounts a copy at the workspace's path in new namespaces, and keeps them open.
 
-The host reaches the view through this process's root in /proc, and a sandbox starts by joining
-its namespaces. It ends when its input does, so it cannot outlive the host. It is run as a script,
-on Linux only, and imports little so as to start quickly.
+The host reaches the copy through this process's root in /proc, and a sandbox starts by joining its
+namespaces. `builder.MountHelper` starts it and sends it two marshalled requests. It runs only on
+Linux, and imports little so as to start quickly.
 """
 
 import ctypes
@@ -15,34 +15,36 @@ NEW_MOUNTS, NEW_USER = 1 << 17, 1 << 28
 READ_ONLY, NO_SETUID, NO_DEVICES, BIND, RECURSIVE, SLAVE = 1, 2, 4, 1 << 12, 1 << 14, 1 << 19
 MOUNT_SETATTR, AT_FDCWD = 442, -100
 
-library = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: int | bytes | None) -> None:
     values = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
-    if getattr(library, name)(*values) < 0:
+    if getattr(libc, name)(*values) < 0:
         raise OSError(code := ctypes.get_errno(), f"{name}: {os.strerror(code)}")
 
 
 def isolate(parent: int | None) -> None:
+    """Enter a new mount namespace, which starts from that of the process `parent` if given."""
     if parent:
         for kind in [os.open(f"/proc/{parent}/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]:
             call("setns", kind, 0)
     else:
-        maps = {"uid_map": os.geteuid(), "gid_map": os.getegid()}
+        user, group = os.geteuid(), os.getegid()
         call("unshare", NEW_USER)
-        for name, text in {
-            "setgroups": "deny",
-            **{n: f"{i} {i} 1" for n, i in maps.items()},
-        }.items():
+        maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+        for name, text in maps.items():
             with open(f"/proc/self/{name}", "wb", buffering=0) as file:
                 file.write(text.encode())
     call("unshare", NEW_MOUNTS)
     call("mount", None, b"/", None, RECURSIVE | SLAVE, None)
 
 
-def reach(start: int, path: str, create: int = 0) -> int:
-    """Follows no link: an agent could have led one to anything that the user can read."""
+def open_below(start: int, path: str, create: int = 0) -> int:
+    """Open a path below a folder. With `create`, a mode, make it first if it is missing.
+
+    No link is followed: an agent could have pointed one at anything that the user can read.
+    """
     descriptor = os.dup(start)
     names = path.split("/")
     for depth, name in enumerate(names, 1):
@@ -61,17 +63,21 @@ def reach(start: int, path: str, create: int = 0) -> int:
     return descriptor
 
 
-def named(descriptor: int) -> bytes:
+def fd_path(descriptor: int) -> bytes:
     return b"/proc/self/fd/%d" % descriptor
 
 
 def overlay(lower: int, layer: str, target: bytes) -> None:
-    """Layers are named by descriptor, which needs no escaping."""
+    """Mount `lower` at `target` under a writable layer. Descriptors' paths need no escaping."""
     if not os.path.isdir(f"{layer}/work"):
         os.makedirs(f"{layer}/upper", stat.S_IMODE(os.fstat(lower).st_mode) | 0o700, exist_ok=True)
         os.mkdir(f"{layer}/work")
     upper, work = (os.open(f"{layer}/{name}", os.O_PATH) for name in ("upper", "work"))
-    options = b"lowerdir=%s,upperdir=%s,workdir=%s" % (named(lower), named(upper), named(work))
+    options = b"lowerdir=%s,upperdir=%s,workdir=%s" % (
+        fd_path(lower),
+        fd_path(upper),
+        fd_path(work),
+    )
     try:
         call(
             "mount", b"overlay", target, b"overlay", NO_SETUID | NO_DEVICES, options + b",userxattr"
@@ -81,60 +87,54 @@ def overlay(lower: int, layer: str, target: bytes) -> None:
         os.close(work)
 
 
-def borrow(real: int, view: int, path: str, layer: str) -> None:
+def borrow(real: int, copy: int, path: str, layer: str) -> None:
     """Show the parent's own folder under a layer for changes, or its own file read-only."""
-    source = reach(real, path)
+    source = open_below(real, path)
     mode = os.fstat(source).st_mode
-    target = reach(view, path, create=mode)
+    target = open_below(copy, path, create=mode)
     if stat.S_ISDIR(mode):
-        overlay(source, layer, named(target))
+        overlay(source, layer, fd_path(target))
     else:
-        call("mount", named(source), named(target), None, BIND, None)
+        call("mount", fd_path(source), fd_path(target), None, BIND, None)
         change = (READ_ONLY | NO_SETUID | NO_DEVICES).to_bytes(8, sys.byteorder) + bytes(24)
         try:
-            call(
-                "syscall",
-                MOUNT_SETATTR,
-                AT_FDCWD,
-                named(target := reach(view, path)),
-                0,
-                change,
-                32,
-            )
+            target = open_below(copy, path)  # the new mount, and not what it covers
+            call("syscall", MOUNT_SETATTR, AT_FDCWD, fd_path(target), 0, change, len(change))
         except OSError:
-            call("umount2", named(target), 2)
+            call("umount2", fd_path(target), 2)
             raise
     os.close(source)
     os.close(target)
 
 
 def answer(problem: str | list[str]) -> None:
+    """Reply with the reason for a failure, or else with the paths that could not be mounted."""
     marshal.dump(problem, sys.stdout.buffer)
     sys.stdout.flush()
 
 
 def main() -> None:
-    """First the view itself, then what it borrows. The host fills it in between."""
-    parent, place, lower, layer = marshal.load(sys.stdin.buffer)
+    """Mount the copy itself, and then what it borrows. The host fills it in between."""
+    parent, workspace, lower, layer = marshal.load(sys.stdin.buffer)
     try:
         isolate(parent)
-        real = os.open(place, os.O_PATH)
+        real = os.open(workspace, os.O_PATH)
         if layer:
-            overlay(os.open(lower, os.O_PATH), layer, os.fsencode(place))
+            overlay(os.open(lower, os.O_PATH), layer, os.fsencode(workspace))
         else:
-            call("mount", os.fsencode(lower), os.fsencode(place), None, BIND, None)
+            call("mount", os.fsencode(lower), os.fsencode(workspace), None, BIND, None)
     except OSError as error:
         answer(str(error.strerror))
         return
     answer([])
-    view, refused = os.open(place, os.O_PATH), []
+    copy, refused = os.open(workspace, os.O_PATH), []
     for path, layer in marshal.load(sys.stdin.buffer).items():
         try:
-            borrow(real, view, path, layer)
+            borrow(real, copy, path, layer)
         except OSError:
             refused.append(path)
     answer(refused)
-    os.execv("/bin/sh", ["redea-view", "-c", "read _"])  # a tenth of Python's memory
+    os.execv("/bin/sh", ["redea-view", "-c", "read _"])  # waits, in a tenth of Python's memory
 
 
 if __name__ == "__main__":

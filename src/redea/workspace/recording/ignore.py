@@ -1,197 +1,75 @@
-"""Ignore files, as git reads them.
-
-Each file becomes a few regular expressions, since trying its patterns one by one on every path
-would be most of a baseline's cost. None of them can backtrack without bound.
-"""
+"""Finds the ignore files that apply in each folder of a workspace. `redea.globs` matches them."""
 
 import contextlib
-import functools
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
-from redea.workspace.disk import MB, content, opened_folder
+from redea.globs import IgnoreFile, is_ignored, parse_ignore_file
+from redea.workspace.disk import FOLDER_FLAGS, MB, opened_folder, read_content
+from redea.workspace.paths import join
 
-NAME = ".gitignore"
-
-_TOKEN = re.compile(r"\*+|\[[!^]?+\]?+(?:\[:\w+:\]|\\.|[^\]\\])*+\]|\\.|.", re.S)
-_ENDING = re.compile(r"\*[^*?\[\\/]*")
-_MEMBER = re.compile(r"\[:(\w+):\]|(\\.|.)(?:-(\\.|.))?", re.S)
-_CLASSES = {
-    "alnum": "a-zA-Z0-9",
-    "alpha": "a-zA-Z",
-    "blank": r" \t",
-    "cntrl": r"\x00-\x1f\x7f",
-    "digit": "0-9",
-    "graph": "!-~",
-    "lower": "a-z",
-    "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r" \t\n\r",
-    "upper": "A-Z",
-    "xdigit": "0-9a-fA-F",
-}
+GITIGNORE = ".gitignore"
 
 
-class _Run(NamedTuple):
-    """Neighbouring patterns with one verdict. The pairs are for a file, and for a folder."""
+class IgnoreRules(NamedTuple):
+    """The ignore files that apply in one folder."""
 
-    ignores: bool
-    endings: tuple[str, ...]  # for the likes of `*.o`, the commonest and the slowest to match
-    names: tuple[re.Pattern[str], ...]
-    paths: tuple[re.Pattern[str], ...]
-
-
-class _Layer(NamedTuple):
-    cut: int  # how much of a path leads to the ignore file's folder
-    lead: str  # for a file above the root, the way from there to the root
-    runs: tuple[_Run, ...]
-
-
-class Rules(NamedTuple):
-    """What holds in one folder."""
-
-    layers: tuple[_Layer, ...] = ()  # strongest first
+    files: tuple[IgnoreFile, ...] = ()  # strongest first
     everything: bool = False  # the folder itself is ignored
 
-    def ignores(self, path: str, folder: bool) -> bool:
-        if self.everything:
-            return True
-        name = path.rpartition("/")[2]
-        for cut, lead, runs in self.layers:
-            for ignores, endings, names, paths in runs:
-                named = name.endswith(endings) or names[folder].fullmatch(name)
-                if named or paths[folder].fullmatch(lead + path[cut:]):
-                    return ignores
-        return False
+    def ignores(self, path: str, is_folder: bool) -> bool:
+        return self.everything or is_ignored(self.files, path, is_folder)
 
-    def adding(self, folder: str, text: bytes, lead: str = "") -> "Rules":
-        if self.everything or not text:
+    def with_file(self, folder: str, content: bytes, prefix: str = "") -> "IgnoreRules":
+        """Add the ignore file of `folder`. For one above the root, `prefix` leads to the root."""
+        if self.everything or not content:
             return self
-        return Rules((_Layer(len(folder) + bool(folder), lead, _parse(text)), *self.layers))
+        return IgnoreRules((parse_ignore_file(content, join(folder, ""), prefix), *self.files))
 
 
-EVERYTHING = Rules(everything=True)
+IGNORE_EVERYTHING = IgnoreRules(everything=True)
 
 
-def entering(outer: Rules, folder: str, descriptor: int, text: bytes | None = None) -> Rules:
-    """The rules in an open folder, given those around it. `text` stands for its ignore file."""
+def rules_in(
+    outer: IgnoreRules, folder: str, descriptor: int, content: bytes | None = None
+) -> IgnoreRules:
+    """Return the rules in an open folder, given its parent's. `content` replaces its .gitignore."""
     if outer.everything:
         return outer
-    if os.access(".git", os.F_OK, dir_fd=descriptor):  # another repository's rules end here
-        outer = Rules().adding(folder, _excluded(descriptor))
-    return outer.adding(folder, _text(descriptor, NAME) if text is None else text)
+    if os.access(".git", os.F_OK, dir_fd=descriptor):  # an outer repository's rules end here
+        outer = IgnoreRules().with_file(folder, _read_excludes(descriptor))
+    return outer.with_file(folder, _read(descriptor, GITIGNORE) if content is None else content)
 
 
-def around(root: str) -> Rules:
-    """The rules of a repository that holds the root, unless it disowns the root."""
+def rules_above(root: str) -> IgnoreRules:
+    """Return the rules of a repository that holds the root, apart from files that ignore it all."""
     above = list(Path(root).parents)
     top = next((n for n, folder in enumerate(above) if os.path.lexists(folder / ".git")), -1)
-    rules = Rules()
+    rules = IgnoreRules()
     for folder in reversed(above[: top + 1]):
-        lead = f"{Path(root).relative_to(folder)}/"
+        prefix = f"{Path(root).relative_to(folder)}/"
+        folders_to_root = [str(step) for step in Path(prefix, "x").parents][:-1]
         with contextlib.suppress(OSError), opened_folder(str(folder), "") as descriptor:
-            for text in (_excluded(descriptor), _text(descriptor, NAME)):
-                way = [str(step) for step in Path(lead, "x").parents][:-1]
-                if not any(Rules().adding("", text).ignores(step, True) for step in way):
-                    rules = rules.adding("", text, lead)
+            for content in (_read_excludes(descriptor), _read(descriptor, GITIGNORE)):
+                alone = IgnoreRules().with_file("", content)
+                if not any(alone.ignores(step, True) for step in folders_to_root):
+                    rules = rules.with_file("", content, prefix)
     return rules
 
 
-def _text(folder: int, name: str) -> bytes:
+def _read(folder: int, name: str) -> bytes:
     try:
-        return content(folder, name, MB) or b""
+        return read_content(folder, name, MB) or b""
     except OSError:
         return b""
 
 
-def _excluded(folder: int) -> bytes:
+def _read_excludes(folder: int) -> bytes:
+    """Return the content of .git/info/exclude, reached without following a link."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         for name in (".git", "info"):
-            folder = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+            folder = os.open(name, FOLDER_FLAGS, dir_fd=folder)
             stack.callback(os.close, folder)
-        return _text(folder, "exclude")
+        return _read(folder, "exclude")
     return b""
-
-
-@functools.lru_cache(maxsize=64)
-def _parse(text: bytes) -> tuple[_Run, ...]:
-    runs: list[tuple[bool, list[str], list[tuple[bool, bool, str]]]] = []
-    for line in os.fsdecode(text.removeprefix(b"\xef\xbb\xbf")).split("\n"):
-        line = line.removesuffix("\r")
-        bare = line.rstrip(" ")
-        escaped = (len(bare) - len(bare.rstrip("\\"))) % 2
-        line = line[: len(bare) + escaped]
-        glob = line.removeprefix("!").removesuffix("/")
-        if not glob or line.startswith("#"):
-            continue
-        if not runs or runs[-1][0] == line.startswith("!"):
-            runs.append((not line.startswith("!"), [], []))
-        if _ENDING.fullmatch(line.removeprefix("!")):
-            runs[-1][1].append(glob[1:])
-        else:
-            runs[-1][2].append(("/" in glob, line.endswith("/"), _translate(glob)))
-    return tuple(
-        _Run(ignores, tuple(endings), _either(rest, anchored=False), _either(rest, anchored=True))
-        for ignores, endings, rest in reversed(runs)
-    )
-
-
-def _either(patterns: list[tuple[bool, bool, str]], anchored: bool) -> tuple[re.Pattern[str], ...]:
-    chosen = [(only_folders, text) for kind, only_folders, text in patterns if kind == anchored]
-    files = [text for only_folders, text in chosen if not only_folders]
-    return tuple(
-        re.compile("|".join(texts) or "(?!)", re.S) for texts in (files, [t for _, t in chosen])
-    )
-
-
-def _translate(glob: str) -> str:
-    if "/" not in glob:
-        return _segment(glob)
-    *folders, last = glob.removeprefix("/").split("/")
-    stretches = [""]
-    for segment in folders:
-        if _is_any_depth(segment):
-            stretches.append("")
-        else:
-            stretches[-1] += _segment(segment) + "/"
-    stretches[-1] += ".+" if _is_any_depth(last) else _segment(last)
-    return _joined(stretches, "(?:[^/]*+/)*")
-
-
-def _is_any_depth(segment: str) -> bool:
-    return len(segment) > 1 and not segment.strip("*")
-
-
-def _segment(glob: str) -> str:
-    stretches = [""]
-    for token in _TOKEN.findall(glob):
-        if token[0] == "*":
-            stretches.append("")
-        elif token in ("[", "\\"):  # unfinished, and git then matches nothing
-            return "(?!)"
-        elif token[0] == "[":
-            stretches[-1] += _bracket(token[1:-1])
-        else:
-            stretches[-1] += "[^/]" if token == "?" else re.escape(token[-1])
-    return _joined(stretches, "[^/]*")
-
-
-def _joined(stretches: list[str], gap: str) -> str:
-    """Between two gaps, the earliest match is as good as any, so no later one is tried."""
-    first, *rest = stretches
-    middle = "".join(f"(?>{gap}?{stretch})" for stretch in rest[:-1])
-    return first + middle + (gap + rest[-1] if rest else "")
-
-
-def _bracket(body: str) -> str:
-    negated = body.startswith(("!", "^"))
-    members = ""
-    for named, low, high in _MEMBER.findall(body[negated:]):
-        if named and named not in _CLASSES:
-            return "(?!)"
-        members += _CLASSES[named] if named else re.escape(low[-1])
-        if high and high[-1] > low[-1]:
-            members += f"-{re.escape(high[-1])}"
-    return f"(?!/)[{'^' * negated}{members}]"

@@ -1,4 +1,8 @@
-"""What was last seen of each name, packed small, and its disposable copy on disk."""
+"""The index of what was last seen at each path, and the caches that speed up the next baseline.
+
+Entries are packed into bytes, since a workspace may have 200,000. Each has a *stamp*, a hash of the
+file's `stat`, and a file whose stamp is unchanged is not read again. Both caches are disposable.
+"""
 
 import contextlib
 import hashlib
@@ -18,57 +22,59 @@ from redea.workspace import manifests
 from redea.workspace.contract import Blobs, Tree
 from redea.workspace.paths import encode_path, join
 
-Steps = Iterator[None]
-Listing = dict[bytes, bytes]  # a packed `Seen` for each name
+Steps = Iterator[None]  # work that pauses now and then
+Listing = dict[bytes, bytes]  # a packed `IndexEntry` for each name in a folder
 
-_SEEN = struct.Struct("<BH?Iq32s")
+_ENTRY = struct.Struct("<BH?Iq32s")  # kind, mode, kept, size, stamp, digest
 _KINDS: tuple[Literal["file", "link", "folder"], ...] = ("file", "link", "folder")
-_IGNORED = len(_KINDS)
-_PACKED_UP_TO = 128  # a larger listing stays a dictionary, so that one change in it is cheap
+_FOLDER, _IGNORED = _KINDS.index("folder"), len(_KINDS)
+_MAX_PACKED_NAMES = 128  # a larger listing stays a dictionary, so that one change in it is cheap
 _INDEX_FORMAT = b"redea stat cache 1"
 _MANIFEST_CACHE_FORMAT = b"redea shelves 1"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Listing).decode
 
-UNSURE = 0  # a stamp that matches nothing
+NO_STAMP = 0  # a stamp that matches nothing
 
 
-class Seen(NamedTuple):
+class IndexEntry(NamedTuple):
+    """What was last seen of one name."""
+
     version: Version | None  # None for what is ignored
-    stamp: int = UNSURE
+    stamp: int = NO_STAMP
     size: int = 0  # of the bytes that are kept
 
     def pack(self) -> bytes:
         if (version := self.version) is None:
-            return _SEEN.pack(_IGNORED, 0, False, 0, self.stamp, b"")
+            return _ENTRY.pack(_IGNORED, 0, False, 0, self.stamp, b"")
         kind, digest = _KINDS.index(version.kind), bytes.fromhex(version.digest)
-        return _SEEN.pack(kind, version.mode, version.kept, self.size, self.stamp, digest)
+        return _ENTRY.pack(kind, version.mode, version.kept, self.size, self.stamp, digest)
 
 
-def unpack(packed: bytes) -> Seen:
-    kind, mode, kept, size, stamp, digest = _SEEN.unpack(packed)
+def unpack(packed: bytes) -> IndexEntry:
+    kind, mode, kept, size, stamp, digest = _ENTRY.unpack(packed)
     if kind == _IGNORED:
-        return Seen(None, stamp)
+        return IndexEntry(None, stamp)
     text = "" if _KINDS[kind] == "folder" else digest.hex()
-    return Seen(Version(_KINDS[kind], text, mode, kept), stamp, size)
+    return IndexEntry(Version(_KINDS[kind], text, mode, kept), stamp, size)
 
 
 def stamp_in(packed: bytes) -> int:
-    """The stamp of a recorded file or link."""
-    kind, _, _, _, stamp, _ = _SEEN.unpack(packed)
-    return int(stamp) if kind < 2 else UNSURE
+    """Return the stamp of a recorded file or link, and NO_STAMP for anything else."""
+    kind, _, _, _, stamp, _ = _ENTRY.unpack(packed)
+    return int(stamp) if kind < _FOLDER else NO_STAMP
 
 
-def claim_in(packed: bytes) -> bytes | None:
-    """The digest of bytes that the store is believed to hold, and that will not be read again."""
-    kind, _, kept, _, stamp, digest = _SEEN.unpack(packed)
-    return digest if kind < 2 and kept and stamp else None
+def stored_digest_in(packed: bytes) -> bytes | None:
+    """Return the digest of a file that will not be read again, so the store must hold it."""
+    kind, _, kept, _, stamp, digest = _ENTRY.unpack(packed)
+    return digest if kind < _FOLDER and kept and stamp else None
 
 
-def size_if_same(packed: bytes, folder: int, name: bytes) -> int:
-    """The size of a file that was kept, has no other name and has not changed since, or else 0."""
-    kind, _, kept, size, stamp, _ = _SEEN.unpack(packed)
-    if kind >= 2 or not kept:
+def size_if_unchanged(packed: bytes, folder: int, name: bytes) -> int:
+    """Return the size of a kept file that is unchanged and has no hard link, or else 0."""
+    kind, _, kept, size, stamp, _ = _ENTRY.unpack(packed)
+    if kind >= _FOLDER or not kept:
         return 0
     try:
         info = os.lstat(name, dir_fd=folder)
@@ -78,11 +84,11 @@ def size_if_same(packed: bytes, folder: int, name: bytes) -> int:
 
 
 def is_kept(packed: bytes) -> bool:
-    return bool(_SEEN.unpack(packed)[2])
+    return bool(_ENTRY.unpack(packed)[2])
 
 
 def size_in(packed: bytes) -> int:
-    return int(_SEEN.unpack(packed)[3])
+    return int(_ENTRY.unpack(packed)[3])
 
 
 def stamp_of(info: os.stat_result) -> int:
@@ -91,18 +97,21 @@ def stamp_of(info: os.stat_result) -> int:
 
 
 def identity_of(info: os.stat_result) -> int:
-    """The stamp of what is ignored. It survives a rename, but not the reuse of an inode."""
+    """Return a stamp for an ignored name. It survives a rename, but not the reuse of an inode."""
     return hash((info.st_ino, info.st_size, info.st_mtime_ns))
 
 
 def settled_stamp(info: os.stat_result) -> int:
-    """Take this before reading. While the clock's tick lasts, a change may leave no trace."""
+    """Return the stamp to store, which is NO_STAMP for a file that changed just now.
+
+    Take it before reading. A second change within one tick of the clock would leave it the same.
+    """
     tick = 50_000_000 if info.st_ctime_ns % 10_000_000 else 2_100_000_000
     unsure = stat.S_ISDIR(info.st_mode) or time.time_ns() - info.st_ctime_ns < tick
-    return UNSURE if unsure else stamp_of(info)
+    return NO_STAMP if unsure else stamp_of(info)
 
 
-class Index:
+class FileIndex:
     """The listing of each folder that was entered."""
 
     def __init__(self) -> None:
@@ -115,12 +124,12 @@ class Index:
         return iter(list(self._listings))
 
     def get(self, folder: str) -> Listing:
-        """To change it, `put` it back."""
+        """Return a folder's listing. After changing it, `put` it back."""
         listing = self._listings.get(folder, {})
         return _decode(listing) if isinstance(listing, bytes) else listing
 
     def put(self, folder: str, listing: Listing) -> None:
-        small = len(listing) <= _PACKED_UP_TO
+        small = len(listing) <= _MAX_PACKED_NAMES
         # The encoder's result has room to spare, which a copy does not.
         self._listings[folder] = bytes(memoryview(_encode(listing))) if small else listing
 
@@ -130,7 +139,7 @@ class Index:
         return listing
 
     def save(self, path: Path, limit: int) -> None:
-        """Two sessions may write at once. If they garble it, its checksum fails."""
+        """Write the cache. If two sessions garble it by writing at once, its checksum fails."""
         fresh = path.with_suffix(".new")
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -146,7 +155,8 @@ class Index:
             fresh.replace(path)
 
     @classmethod
-    def load(cls, path: Path, limit: int) -> "Index":
+    def load(cls, path: Path, limit: int) -> "FileIndex":
+        """Read the cache. It is empty if damaged, or if saved with another file size limit."""
         index, checksum = cls(), _new_checksum(limit)
         with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -163,49 +173,57 @@ def _new_checksum(limit: int) -> "hashlib._Hash":
     return hashlib.sha256(b"%s %d" % (_INDEX_FORMAT, limit))
 
 
-class _Built(Struct, array_like=True):
-    top: manifests.Child | None  # None if all in it is ignored
+class _BuiltBucket(Struct, array_like=True):
+    """One bucket of a manifest: its top node, and the digests of all its nodes."""
+
+    top: manifests.NodeRef | None  # None if all in it is ignored
     nodes: list[str]
 
 
-class Shelves:
-    """The cache is by the content of the listings, so it cannot be out of step with them."""
+class ManifestCache:
+    """Turns the index into a manifest, reusing the buckets that are as they were last time.
+
+    A bucket is keyed by the content of its listings, so the cache cannot be out of step with them.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._before: dict[bytes, _Built] = {}
-        self._now: dict[bytes, _Built] = {}
+        self._before: dict[bytes, _BuiltBucket] = {}
+        self._now: dict[bytes, _BuiltBucket] = {}
 
     def load(self) -> None:
         with contextlib.suppress(OSError):
             data = self._path.read_bytes()
             if data[:32] == _checksum(data[32:]):
-                self._before = msgspec.msgpack.decode(data[32:], type=dict[bytes, _Built])
+                self._before = msgspec.msgpack.decode(data[32:], type=dict[bytes, _BuiltBucket])
 
     async def forget_lost(self, blobs: Blobs) -> None:
-        """Only the store knows whether it still has the nodes."""
+        """Drop the buckets whose nodes the store no longer has."""
         lost = await blobs.missing([n for built in self._before.values() for n in built.nodes])
         self._before = {
             k: built for k, built in self._before.items() if lost.isdisjoint(built.nodes)
         }
 
     def build(
-        self, index: Index, builder: manifests.Builder, keep: Callable[[dict[str, bytes]], None]
+        self,
+        index: FileIndex,
+        builder: manifests.ManifestBuilder,
+        keep: Callable[[dict[str, bytes]], None],
     ) -> Steps:
-        """New nodes go to the scanner's contents."""
-        shelves: dict[str, list[str]] = {}
+        """Add every bucket to `builder`, and pass the new nodes to `keep`."""
+        buckets: dict[str, list[str]] = {}
         for folder in sorted(index):
-            shelves.setdefault(manifests.shelf_of(encode_path(folder)), []).append(folder)
-        for shelf, folders in shelves.items():
-            key = _key(index, folders)
+            buckets.setdefault(manifests.bucket_of(encode_path(folder)), []).append(folder)
+        for bucket, folders in buckets.items():
+            key = _bucket_key(index, folders)
             if (built := self._before.get(key)) is None:
                 nodes: dict[str, bytes] = {}
-                top = manifests.build_shelf(_entries(index, folders), nodes)
-                built = _Built(top, list(nodes))
+                top = manifests.build_bucket(_bucket_entries(index, folders), nodes)
+                built = _BuiltBucket(top, list(nodes))
                 keep(nodes)
             self._now[key] = built
             if built.top:
-                builder.add(shelf, built.top)
+                builder.add(bucket, built.top)
             yield
 
     def save(self) -> None:
@@ -219,14 +237,14 @@ def _checksum(data: bytes) -> bytes:
     return hashlib.sha256(_MANIFEST_CACHE_FORMAT + data).digest()
 
 
-def _key(index: Index, folders: list[str]) -> bytes:
+def _bucket_key(index: FileIndex, folders: list[str]) -> bytes:
     key = hashlib.sha256()
     for folder in folders:
         key.update(_encode((os.fsencode(folder), sorted(index.get(folder).items()))))
     return key.digest()
 
 
-def _entries(index: Index, folders: list[str]) -> Tree:
+def _bucket_entries(index: FileIndex, folders: list[str]) -> Tree:
     return {
         encode_path(join(folder, os.fsdecode(name))): version
         for folder in folders

@@ -1,4 +1,4 @@
-"""Whatever says where to look for changes."""
+"""Reports which paths may have changed, so that a scan need not visit the whole tree."""
 
 import contextlib
 import ctypes
@@ -9,26 +9,30 @@ import sys
 from typing import Protocol
 
 from redea.workspace import disk
-from redea.workspace.disk import ABSENT
+from redea.workspace.disk import NOT_THERE
 from redea.workspace.paths import join, split
 
 
 class Watcher(Protocol):
+    """Collects the paths that are touched in the folders that it is told to watch."""
+
     def folder(self, path: str, descriptor: int) -> None:
         """Watch the names in an open folder."""
 
     def file(self, path: str, folder: int) -> bool:
-        """Watch a file that has other names too. True if none of them was known."""
+        """Watch a file that has hard links. Returns True if none of its names was known."""
 
     def forget(self, path: str) -> None: ...
 
     def drain(self) -> set[str] | None:
-        """The paths that were touched since the last time, or None if any may have been."""
+        """Return the paths touched since the last call, or None if any may have been."""
 
     def close(self) -> None: ...
 
 
-class Blind:
+class NullWatcher:
+    """Watches nothing, so every scan visits the whole tree."""
+
     def folder(self, path: str, descriptor: int) -> None:
         pass
 
@@ -47,35 +51,34 @@ class Blind:
 
 def open_watcher(root: str) -> Watcher:
     if sys.platform != "linux":
-        return Blind()
-    return Inotify(root)
+        return NullWatcher()
+    return InotifyWatcher(root)
 
 
-# MERGED: Which names changed, from Linux's inotify. Import this only on Linux.
 # Modify, attrib, close-write, both moves, create, delete, delete-self and move-self. A write
 # through a mapping raises nothing itself, but close-write follows when the mapping ends.
 _CHANGES = 0xFCE
 _MOVED_OR_GONE, _UNMOUNT, _OVERFLOW, _ENDED = 0xC00, 0x2000, 0x4000, 0x8000
 _DONT_FOLLOW, _EXCLUDE_UNLINKED = 0x02000000, 0x04000000
 _EVENT = struct.Struct("iIII")
-_BUFFER = 1 << 16
+_READ_BYTES = 1 << 16
 # NFS, SMB, CIFS, SMB2, FUSE, 9P, Ceph, AFS, VirtualBox and Lustre change unseen by this kernel.
-_REMOTE = (
+_REMOTE_FILE_SYSTEMS = (
     *(0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x65735546),
     *(0x01021997, 0x00C36400, 0x5346414F, 0x786F4256, 0x0BD00BD0),
 )
 
 
-class Inotify:
-    """Once a watch is refused, it lets all of them go and asks for a scan every time."""
+class InotifyWatcher:
+    """Uses Linux's inotify. Once a watch is refused, it acts as a `NullWatcher`."""
 
     def __init__(self, root: str) -> None:
         self._descriptor: int | None = None
-        self._folders: dict[int, str] = {}
+        self._folders: dict[int, str] = {}  # by the number of their watch
         self._numbers: dict[str, int] = {}
         self._files: dict[int, tuple[str, ...]] = {}
         with contextlib.suppress(OSError):
-            if file_system(root) not in _REMOTE and os.path.isdir("/proc/self/fd"):
+            if file_system(root) not in _REMOTE_FILE_SYSTEMS and os.path.isdir("/proc/self/fd"):
                 self._descriptor = disk.call_libc("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
 
     def folder(self, path: str, descriptor: int) -> None:
@@ -109,7 +112,7 @@ class Inotify:
                     "inotify_add_watch", self._descriptor, os.fsencode(path), mask
                 )
             except OSError as error:
-                if error.errno not in (*ABSENT, errno.EACCES):
+                if error.errno not in (*NOT_THERE, errno.EACCES):
                     self.close()
         return None
 
@@ -133,14 +136,16 @@ class Inotify:
                     paths.update(self._files.get(number, ()))
                 if mask & _ENDED:
                     self._files.pop(number, None)
-            if len(data) < _BUFFER // 2:  # the queue ran dry, and a busy writer must not hold us
+            if (
+                len(data) < _READ_BYTES // 2
+            ):  # it is drained, and a busy writer must not keep us here
                 break
         return None if lost else paths
 
     @staticmethod
     def _read(descriptor: int) -> bytes:
         try:
-            return os.read(descriptor, _BUFFER)
+            return os.read(descriptor, _READ_BYTES)
         except BlockingIOError:
             return b""
 
@@ -151,7 +156,7 @@ class Inotify:
 
 
 def file_system(path: str) -> int:
-    """The magic number of the file system's type."""
+    """Return the magic number of the type of the file system that holds a path."""
     buffer = (ctypes.c_long * 32)()
     disk.call_libc("statfs", os.fsencode(path), buffer)
     return int(buffer[0]) & 0xFFFFFFFF

@@ -126,7 +126,7 @@ async def test_where_mounts_are_refused_it_is_a_copy(
 ):
     start = await origin(await record())
     await (await views.open("earlier", start)).close()
-    monkeypatch.setattr(builder, "_SOURCE", "raise SystemExit")
+    monkeypatch.setattr(builder, "_HELPER_SOURCE", "raise SystemExit")
     view = await views.open("child", start)
     assert view.namespace is None and picture(view.path) == picture(root)
     with pytest.raises(CopyError, match="cannot be mounted again"):
