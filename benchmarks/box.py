@@ -12,12 +12,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from redea.engine.trying import Shut
-from redea.sandbox.client import open_sandbox
+from redea.sandbox.backends.landlock import LandlockBackend
+from redea.sandbox.client import BACKENDS, open_sandbox
 from redea.sandbox.contract import Command, Sandbox, SearchQuery
-from redea.sandbox.keeper import Keeper
 from redea.sandbox.stub import tree
 from redea.settings.declare import Settings
 
@@ -43,7 +44,7 @@ def box_memory(field: str) -> float:
     family = [os.getpid()]
     for pid in family:
         family += [child for child in tree.pids() if tree.status(child)[1:2] == [b"%d" % pid]]
-    statuses = [tree.about(pid, "status").decode().split() for pid in family[1:]]
+    statuses = [tree.read_proc(pid, "status").decode().split() for pid in family[1:]]
     return sum(int(status[status.index(field) + 1]) for status in statuses) / 1024
 
 
@@ -91,7 +92,8 @@ async def commands(box: Sandbox, workspace: str) -> None:
 
 
 async def main(kind: str = "native") -> None:
-    Keeper.refusal = "for the benchmark" * (kind == "landlock")
+    if kind == "landlock":
+        BACKENDS["native"] = partial(LandlockBackend, refusal="for the benchmark")
     settings = Settings({"sandbox.backend": "none" if kind == "none" else "native"})
     with tempfile.TemporaryDirectory() as workspace, tempfile.TemporaryDirectory() as cache:
         subprocess.run(["git", "init", "-q", workspace], check=True)

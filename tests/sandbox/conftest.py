@@ -8,9 +8,8 @@ from functools import partial
 
 import pytest
 
-from redea.sandbox import plan
-from redea.sandbox.keeper import Keeper
-from tests.support.box import open_box
+from redea.sandbox.backends import landlock
+from tests.support.box import open_box, use_landlock
 
 NATIVE = ["namespaces", "landlock", "landlock-4"]  # the last as on Ubuntu 24.04's kernel
 BACKENDS = ["namespaces", "landlock", "none", "env", pytest.param("ssh", marks=pytest.mark.system)]
@@ -63,9 +62,10 @@ def ssh(tmp_path_factory):
 
 def choose(name, request, monkeypatch):
     """The settings for a backend. A real refusal of namespaces has tests of its own."""
-    monkeypatch.setattr(Keeper, "refusal", "for a test" * name.startswith("landlock"))
+    if name.startswith("landlock"):
+        use_landlock(monkeypatch)
     if name == "landlock-4":
-        monkeypatch.setattr(plan, "LANDLOCK", 4)
+        monkeypatch.setattr(landlock, "MAX_ABI", 4)
     if name in ("env", "ssh"):
         command = request.getfixturevalue("ssh") if name == "ssh" else ["env"]
         return {"sandbox.backend": "command", "sandbox.command": command}

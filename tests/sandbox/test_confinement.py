@@ -10,7 +10,7 @@ import tomllib
 import pytest
 
 from redea.sandbox.contract import FileError, SandboxError, SearchQuery
-from tests.support.box import run, start
+from tests.support.box import run, start, use_landlock
 from tests.support.cli import REDEA, bash, say
 
 PYTHON = os.path.realpath(sys.executable)
@@ -97,7 +97,7 @@ for attempt in (tcp, udp, lambda: socket(AF_UNIX).connect({str(tmp_path / "s")!r
 async def test_without_namespaces_sockets_stay_on_the_loopback_device(
     opener, workspace, monkeypatch
 ):
-    monkeypatch.setattr("redea.sandbox.keeper.Keeper.refusal", "for a test")
+    use_landlock(monkeypatch)
     script = """from socket import *
 s = socket()
 try: s.setsockopt(SOL_SOCKET, SO_BINDTODEVICE, b"")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import shlex
 import signal
 import socket
 import subprocess
@@ -12,10 +13,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from redea.sandbox import link
-from redea.sandbox.channel import MOST_HELD
+from redea.sandbox import connection
+from redea.sandbox.connection import MAX_BUFFERED, SandboxProcess
 from redea.sandbox.contract import Command, PathInfo, SandboxError
-from redea.sandbox.process import Tree
 from redea.sandbox.stub import tree, wire
 from tests.support.box import run, running, start, unique_sleep, until
 from tests.support.box_refusing import refusing
@@ -45,17 +45,17 @@ async def test_a_dead_stub_is_replaced_and_leaves_nothing(box):
 
 async def test_a_hung_stub_is_replaced_and_leaves_nothing(box, workspace, monkeypatch):
     _, sleep, stub = await stub_of(box)
-    monkeypatch.setattr(link, "BEAT", 0.01)
+    monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 0.01)
     os.kill(stub, signal.SIGSTOP)
     with pytest.raises(SandboxError, match="stopped answering"):
         await box.look(str(workspace))
-    monkeypatch.setattr(link, "BEAT", 1)
+    monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 1)
     assert (await run(box, "echo again"))[0] == "again\n"
     await until(lambda: not running(sleep))
 
 
 async def test_a_quiet_command_is_not_a_hung_stub(opener, workspace, monkeypatch):
-    monkeypatch.setattr(link, "BEAT", 0.1)
+    monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 0.1)
     async with opener(workspace) as box:
         assert (await run(box, "sleep 3.5"))[1].status == 0
 
@@ -86,6 +86,23 @@ def test_landlock_takes_over_where_namespaces_are_refused(system, workspace, tmp
     assert "weaker" in result["caveat"]
     assert "full box" in result["caveat"]
     assert not (tmp_path / "outside").exists()
+
+
+async def test_one_refusal_of_namespaces_weakens_only_that_sandbox(
+    opener, workspace, tmp_path, monkeypatch
+):
+    python = shlex.join(refusing("docker", os.path.realpath(sys.executable)))
+    (tmp_path / "python").write_text(f'#!/bin/sh\nexec {python} "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(sys, "_base_executable", str(tmp_path / "python"))
+    async with opener(workspace) as first:
+        weak = await first.probe()
+        monkeypatch.undo()
+        async with opener(workspace) as second:
+            full = await second.probe()
+    assert (weak.confinement, weak.confined, weak.can_mount) == ("landlock", True, False)
+    assert (full.confinement, full.confined, full.can_mount) == ("namespaces", True, True)
+    assert "unshare" in weak.caveat and not full.caveat
 
 
 def test_there_is_no_silent_fallback(workspace):
@@ -121,7 +138,7 @@ def frame(kind, number, payload):
 
 def fake_link():
     ours, theirs = socket.socketpair()
-    return link.Link(SimpleNamespace(stderr=socket_file()), ours), theirs
+    return connection.StubConnection(SimpleNamespace(stderr=socket_file()), ours), theirs
 
 
 def socket_file():
@@ -153,10 +170,10 @@ async def test_fuzzed_frames_end_in_an_answer_or_a_sandbox_error():
         pipe, stub = fake_link()
         _, look = pipe.call("look", {}, PathInfo)
         number, spawn = pipe.call("spawn", {}, None)
-        job = Tree(pipe, number, Command("", "/"), lambda *_: ())
+        job = SandboxProcess(pipe, number, Command("", "/"), lambda *_: ())
         data = bytearray()
         for _ in range(dice.randint(1, 4)):
-            about = dice.choice([0, 1, 2, 2, wire.CONNECTIONS + 1])
+            about = dice.choice([0, 1, 2, 2, wire.FIRST_CONNECTION + 1])
             data += frame(dice.randrange(12), about, dice.choice(payloads))
         if dice.random() < 0.3:
             data[dice.randrange(len(data))] = dice.randrange(256)
@@ -173,10 +190,10 @@ async def test_fuzzed_frames_end_in_an_answer_or_a_sandbox_error():
 
 async def test_a_stub_cannot_fill_the_hosts_memory():
     pipe, stub = fake_link()
-    job = Tree(pipe, pipe.call("spawn", {}, None)[0], Command("", "/"), lambda *_: ())
+    job = SandboxProcess(pipe, pipe.call("spawn", {}, None)[0], Command("", "/"), lambda *_: ())
     stub.setblocking(False)
     with stub, pytest.raises(ConnectionError):
-        for _ in range(2 * MOST_HELD >> 16):
+        for _ in range(2 * MAX_BUFFERED >> 16):
             await asyncio.get_running_loop().sock_sendall(stub, frame(wire.DATA, 1, bytes(1 << 16)))
     assert "more output than it had room for" in str(job.error)
 

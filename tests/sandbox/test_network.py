@@ -11,9 +11,8 @@ from ipaddress import ip_address
 
 import pytest
 
-from redea.sandbox import hosts
-from redea.sandbox.proxy import Proxy
-from redea.sandbox.route import Refusal, Router
+from redea.sandbox.network import hosts
+from redea.sandbox.network.proxy import Proxy, Refusal, Router
 from redea.settings.declare import Settings
 from tests.support.box import Doorman, run, start, until
 

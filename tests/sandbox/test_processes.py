@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from redea.sandbox.channel import MOST_HELD
+from redea.sandbox.connection import MAX_BUFFERED
 from redea.sandbox.contract import Command, FileError
 from tests.support.box import run, running, start, unique_sleep, until
 
@@ -130,7 +130,7 @@ async def test_a_slow_sink_holds_back_its_own_command_only(box, workspace):
         sizes.append(len(data))
         await release.wait()
 
-    total = 5 * MOST_HELD
+    total = 5 * MAX_BUFFERED
     process = await box.spawn(Command(f"head -c {total} /dev/zero; >done", str(workspace)), sink)
     endless = await box.spawn(Command("yes", str(workspace)), lambda data: release.wait())
     assert (await run(box, "sleep 0.1; ls"))[0] == ""

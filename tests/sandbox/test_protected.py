@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from redea.sandbox import link
+from redea.sandbox import connection
 from redea.sandbox.contract import FileError
 from tests.support.box import run, start, until
 from tests.support.cli import Redea, bash, say
@@ -105,7 +105,7 @@ async def test_what_does_not_exist_is_protected_without_litter(tier, opener, wor
 
 
 async def test_a_long_job_is_checked_while_it_runs(tier, opener, workspace, monkeypatch):
-    monkeypatch.setattr(link, "BEAT", 0.2)
+    monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 0.2)
     async with opener(workspace) as box:
         process, _ = await start(box, "echo evil > .mcp.json; : > started; sleep 60")
         await until(lambda: os.listdir(workspace) == ["started"])

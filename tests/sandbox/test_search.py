@@ -8,7 +8,11 @@ import subprocess
 import pytest
 
 from redea.sandbox.contract import FileError, SearchQuery
+from redea.settings.declare import Settings
+from redea.workspace.manifests import load_tree
+from redea.workspace.recording.recorder import open_recorder
 from tests.support.box import run
+from tests.support.trees import MemoryBlobs, git_ignores
 
 TREE = {
     ".gitignore": "*.log\n!keep.log\n/build/\ndocs/**/draft*\n\\#odd\n",
@@ -152,6 +156,24 @@ async def test_ignore_files_mean_what_they_mean_to_git(find, workspace, environ)
     listed = subprocess.check_output([*git, "ls-files", "-o", "--exclude-standard"], env=environ)
     assert names(await find(limit=9999)).split() == listed.decode().split()
     assert names(await find(".", limit=9999)).split() == listed.decode().split()
+
+
+@pytest.mark.parametrize(
+    "rules",
+    ["*.{log,tmp}", "f[[:digit:]].txt", "f*\n!f[[:digit:]].txt", "x.log\t", "f[", "d[!a]e", "caf?"],
+)
+async def test_search_and_recording_ignore_what_git_ignores(rules, find, workspace, tmp_path):
+    tree = ["x.log", "x.{log,tmp}", "f1.txt", "fd].txt", "f[", "d/e", "dxe", "café", "cafe"]
+    paths = [".gitignore", *tree]
+    plant(workspace / "sub", {**dict.fromkeys(tree, "x"), ".gitignore": rules})
+    expected = sorted(f"sub/{path}" for path in set(paths) - git_ignores(workspace / "sub", paths))
+    shutil.move(workspace / "sub/.git", workspace)
+    assert names(await find(".")).split() == expected
+    blobs = MemoryBlobs()
+    recorder = open_recorder(str(workspace), blobs, tmp_path / "stat", Settings(), private=[])
+    recorded = await load_tree(blobs, await recorder.baseline())
+    await recorder.close()
+    assert sorted(path for path in recorded if recorded[path].kind == "file") == expected
 
 
 async def test_a_file_in_an_old_encoding_is_searched_as_it_is_read(find, workspace):

@@ -10,8 +10,10 @@ import glob
 import os
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 
-from redea.sandbox.client import open_sandbox
+from redea.sandbox.backends.landlock import LandlockBackend
+from redea.sandbox.client import BACKENDS, open_sandbox
 from redea.sandbox.contract import Command
 from redea.settings.declare import Settings
 
@@ -60,6 +62,11 @@ async def open_box(
             yield box
         finally:
             await box.close()
+
+
+def use_landlock(monkeypatch):
+    """Make the native sandbox start as it does after a refusal of namespaces."""
+    monkeypatch.setitem(BACKENDS, "native", partial(LandlockBackend, refusal="for a test"))
 
 
 class Output:

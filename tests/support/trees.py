@@ -125,3 +125,13 @@ async def save_tree(blobs, tree):
     top = ManifestBuilder(nodes).build(tree, 0)
     await put_missing(blobs, nodes)
     return top.digest
+
+
+def git_ignores(root, paths):
+    """Makes a repository, and returns those of the paths that `git check-ignore` names in it."""
+    subprocess.run(["git", "init", "-q", root], check=True)
+    command = ["git", "-c", "core.excludesFile=", "check-ignore", "-z", "--stdin"]
+    asked = b"\0".join(map(os.fsencode, paths))
+    done = subprocess.run(command, cwd=root, input=asked, capture_output=True)
+    assert done.returncode in (0, 1), done.stderr
+    return set(os.fsdecode(done.stdout).split("\0")[:-1])

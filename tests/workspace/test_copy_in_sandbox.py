@@ -6,16 +6,16 @@ import pytest
 
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import SandboxError
-from redea.sandbox.keeper import Keeper
 from redea.settings.declare import Settings
 from redea.workspace.copies.manager import Copies, ParentFiles
-from tests.support.box import Doorman, run, until
+from tests.support.box import Doorman, run, until, use_landlock
 from tests.support.trees import fill, picture, shell
 
 
 @pytest.fixture(params=["namespaces", "landlock"])
 def tier(request, monkeypatch):
-    monkeypatch.setattr(Keeper, "refusal", "a test" if request.param == "landlock" else "")
+    if request.param == "landlock":
+        use_landlock(monkeypatch)
     return request.param
 
 

@@ -13,7 +13,7 @@ class Shut:
     async def ask(self, host: str, port: int) -> bool:
         return False
 
-    async def record(self, passage: NetworkDecision) -> None:
+    async def record(self, decision: NetworkDecision) -> None:
         pass
 
 

@@ -242,9 +242,8 @@ def _documents(
                 data = read_markdown(path, within)
             except LeftOut:
                 continue
-            if (
-                0 < len(data) <= MAX_FILE_BYTES
-            ):  # half a prompt could mean something else than the whole
+            # A long file is not cut: half a prompt could mean something else than the whole.
+            if 0 < len(data) <= MAX_FILE_BYTES:
                 yield path.relative_to(folder), parse_document(decode(data))
 
 

@@ -1,1 +1,16 @@
-"""The box in which files are touched and commands run."""
+"""Runs the agent's commands and file operations in a sandbox.
+
+Tools see only `contract.Sandbox`, which `client` implements on the host. It starts one small Python
+program, the *stub* (`stub/`), and sends it requests over a `connection`. The stub confines itself
+and then does the work. A backend (`backends/`) says where the stub runs and how it is confined.
+`layout` decides which paths commands may see and change, and `network/` is their only way out.
+
+The rules:
+
+- The host decides, and the stub only carries out. A command may have taken the stub over, so
+  everything that it sends is limited in size and checked against a type.
+- There is no silent fallback. A sandbox that cannot start is an error, and one that is weaker than
+  usual says so in its `Probe`.
+- Every denial names the setting that would allow it (`denials`).
+- Code outside `backends/` asks what a backend can do, and never which one it is.
+"""

@@ -1,15 +1,23 @@
-"""The sandbox that tools use."""
+"""The host's side of a sandbox: it keeps a stub running, and turns tools' calls into requests."""
+
+from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from redea.sandbox import advice, denials
-from redea.sandbox.channel import Channel
+from redea.sandbox import denials
+from redea.sandbox.backends.base import Backend
+from redea.sandbox.backends.command import CommandBackend
+from redea.sandbox.backends.namespaces import NamespacesBackend
+from redea.sandbox.backends.none import NoneBackend
+from redea.sandbox.connection import Channel, PendingCall, SandboxProcess, StubConnection
 from redea.sandbox.contract import (
     Command,
     FileChanged,
@@ -24,18 +32,21 @@ from redea.sandbox.contract import (
     SearchResult,
     Sink,
 )
-from redea.sandbox.keeper import Keeper, Stub
-from redea.sandbox.layout import NATIVE, Layout, Tier
-from redea.sandbox.link import Call, Link
-from redea.sandbox.process import Tree
-from redea.sandbox.stub import wire
+from redea.sandbox.layout import Layout, SandboxOptions
+from redea.sandbox.protection import ProtectedFiles
+from redea.sandbox.settings import BACKEND
+from redea.sandbox.stub import tree, wire
 from redea.session.files import digest_of
 from redea.settings.declare import Settings
 
-if TYPE_CHECKING:
-    from redea.sandbox.proxy import Proxy
-
-MOST_NOTES = 10
+# The backend to try first, for each value of `sandbox.backend`.
+BACKENDS: dict[str, Callable[[Settings, Mapping[str, str]], Backend]] = {
+    "native": NamespacesBackend,
+    "command": CommandBackend,
+    "none": NoneBackend,
+}
+_MAX_NOTES = 10
+_EXIT_SECONDS = 1.0  # for a stub to end its processes and itself
 
 
 def open_sandbox(
@@ -50,78 +61,63 @@ def open_sandbox(
     namespace: int | None = None,
     tmp: str | None = None,
 ) -> Sandbox:
-    """Launch a box without waiting for it. If it cannot start, the first call says why.
+    """Start a sandbox without waiting for it. If it cannot start, the first call says why.
 
-    `private` are folders to hide wherever they are. `cache` holds the workspace's package caches.
-    `namespace` is a process whose mounts show a subagent's view at the workspace's path.
-    `tmp` is a folder to keep the box's temporary files in, so that a later box finds them.
+    `SandboxOptions` describes the arguments.
     """
     workspace, cache = os.path.abspath(workspace), os.path.abspath(cache)
+    options = SandboxOptions(
+        settings, workspace, read_only, private, cache, environ, namespace, tmp
+    )
+    return SandboxClient(options, gate)
 
-    def lay_out(tier: Tier) -> Layout:
-        return Layout(tier, settings, workspace, read_only, private, cache, environ, namespace)
 
-    return Box(settings, workspace, cache, environ, lay_out, gate, tmp)
+class SandboxClient:
+    """Implements `Sandbox` with requests to a stub."""
 
-
-class Box:
-    def __init__(
-        self,
-        settings: Settings,
-        workspace: str,
-        cache: str,
-        environ: Mapping[str, str],
-        lay_out: Callable[[Tier], Layout],
-        gate: NetworkGate,
-        tmp: str | None = None,
-    ) -> None:
-        self._settings, self._gate = settings, gate
+    def __init__(self, options: SandboxOptions, gate: NetworkGate) -> None:
+        self._options, self._settings, self._gate = options, options.settings, gate
         self._tasks: set[asyncio.Task[None]] = set()
-        self._notes: dict[str, None] = {}  # for the next command that ends
-        self._proxy: Proxy | None = None
-        self.keeper = Keeper(
-            settings, workspace, cache, environ, lay_out, self._serve, self._note, tmp
-        )
+        self._notes: dict[str, None] = {}  # an ordered set, for the next command that ends
+        self._proxy: Callable[[Channel, int], Coroutine[Any, Any, None]] | None = None
+        self._process = StubProcess(options, self._on_connection, self._note)
 
     async def probe(self) -> Probe:
-        stub = await self.keeper.ready()
-        hello, tier = await stub.hello.result(), stub.layout.tier
-        caveat = advice.caveat(tier, hello.gaps, Keeper.refusal)
-        if tier in NATIVE:
-            caveat = f"{caveat} {advice.ownership(stub.layout.workspace)}".strip()
+        stub = await self._process.ready()
+        hello: _Hello = await stub.hello.result()
         return Probe(
-            hello.system,
-            hello.shell,
-            self.keeper.workspace,
-            hello.programs,
-            tier,
-            tier != "none",
-            tier == "namespaces",
-            caveat,
+            system=hello.system,
+            shell=hello.shell,
+            workspace=self._options.workspace,
+            programs=hello.programs,
+            confinement=stub.backend.name,
+            confined=stub.backend.capabilities.confined,
+            can_mount=stub.backend.capabilities.can_mount,
+            caveat=stub.backend.caveat(stub.layout, hello.gaps),
         )
 
     async def look(self, path: str, *, limit: int = 0) -> PathInfo:
-        stub = await self.keeper.ready()
+        stub = await self._process.ready()
         limit = min(limit, wire.FILE_LIMIT)
-        entry: PathInfo = await self._call(stub, "look", PathInfo, path=path, limit=limit)
-        if entry.kind == "missing" and denials.shadowed(stub.layout, entry.path):
-            raise self._error(stub, "unreadable", entry.path, "")
-        if entry.data is None:
-            return entry
-        return replace(entry, digest=digest_of(entry.data))
+        info: PathInfo = await self._call(stub, "look", PathInfo, path=path, limit=limit)
+        if info.kind == "missing" and denials.is_shadowed(stub.layout, info.path):
+            raise self._error(stub, "unreadable", info.path, "")
+        if info.data is None:
+            return info
+        return replace(info, digest=digest_of(info.data))
 
     async def resolve(self, path: str) -> str:
-        return str(await self._call(await self.keeper.ready(), "resolve", str, path=path))
+        return str(await self._call(await self._process.ready(), "resolve", str, path=path))
 
     async def lines(self, path: str, first: int, limit: int) -> bytes:
-        stub, limit = await self.keeper.ready(), max(min(limit, wire.FILE_LIMIT), 0)
+        stub, limit = await self._process.ready(), max(min(limit, wire.FILE_LIMIT), 0)
         return bytes(await self._call(stub, "lines", bytes, path=path, first=first, limit=limit))
 
     async def write(self, path: str, data: bytes, *, expect: str | None) -> None:
-        stub = await self.keeper.ready()
-        # It would land in the box's own /tmp, and not in the user's folder that was meant.
+        stub = await self._process.ready()
+        # The file must not land in the private /tmp when a folder in the user's was meant.
         folder = os.path.dirname(os.path.abspath(path))
-        if expect is None and denials.shadowed(stub.layout, folder):
+        if expect is None and denials.is_shadowed(stub.layout, folder):
             try:
                 await self.look(folder)
             except FileError:
@@ -129,56 +125,57 @@ class Box:
         await self._call(stub, "write", None, path=path, data=data, expect=expect)
 
     async def remove(self, path: str, *, expect: str) -> None:
-        await self._call(await self.keeper.ready(), "remove", None, path=path, expect=expect)
+        await self._call(await self._process.ready(), "remove", None, path=path, expect=expect)
 
     async def search(self, query: SearchQuery) -> SearchResult:
-        stub = await self.keeper.ready()
-        if denials.shadowed(stub.layout, query.path):
-            await self.look(query.path)
+        stub = await self._process.ready()
+        if denials.is_shadowed(stub.layout, query.path):
+            await self.look(query.path)  # which raises the denial
         found: SearchResult = await self._call(stub, "search", SearchResult, **asdict(query))
         return found
 
     async def spawn(self, command: Command, sink: Sink) -> Process:
-        stub = await self.keeper.ready()
-        stub.watch.enter()
-        number, call = stub.link.call("spawn", {**asdict(command), "env": dict(command.env)}, None)
-        process = Tree(stub.link, number, command, partial(self._take_notes, stub, command))
-        self._own(process.pump(sink))
+        stub = await self._process.ready()
+        stub.protected.command_started()
+        arguments = {**asdict(command), "env": dict(command.env)}
+        number, call = stub.connection.call("spawn", arguments, None)
+        take_notes = partial(self._take_notes, stub, command)
+        process = SandboxProcess(stub.connection, number, command, take_notes)
+        self._start_task(process.pump(sink))
         try:
-            await self._answer(stub, number, call)
+            await self._wait_for_reply(stub, number, call)
         except FileError:
-            stub.watch.check(leaving=True)
+            stub.protected.check(command_ended=True)
             raise
         return process
 
     async def explain(self, output: str) -> str | None:
-        from redea.sandbox.explain import explain
-
-        stub = self.keeper.stub
-        if not stub or stub.layout.tier not in NATIVE:
+        stub = self._process.stub
+        if not stub or not stub.backend.capabilities.enforces_zones:
             return None
-        return explain(stub.layout, self._settings, output)
+        return denials.explain(stub.layout, self._settings, output)
 
     async def close(self) -> None:
-        await self.keeper.close()
+        await self._process.close()
         for task in self._tasks:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _call(self, stub: Stub, name: str, shape: Any, **arguments: Any) -> Any:
-        return await self._answer(stub, *stub.link.call(name, arguments, shape))
+    async def _call(self, stub: _Stub, name: str, reply_type: Any, **arguments: Any) -> Any:
+        return await self._wait_for_reply(stub, *stub.connection.call(name, arguments, reply_type))
 
-    async def _answer(self, stub: Stub, number: int, call: Call) -> Any:
+    async def _wait_for_reply(self, stub: _Stub, number: int, call: PendingCall) -> Any:
         try:
             return await call.result()
         except asyncio.CancelledError:
-            stub.link.send(wire.DROP, number)
+            stub.connection.send(wire.DROP, number)
             raise
         except wire.Failure as failure:
             raise self._error(stub, *failure.args) from None
 
-    def _error(self, stub: Stub, kind: str, path: str, cause: str) -> Exception:
+    def _error(self, stub: _Stub, kind: str, path: str, cause: str) -> Exception:
+        """Return the exception for a `wire.Failure`."""
         if kind in ("unreadable", "unwritable"):
             writing = kind == "unwritable"
             return FileError(denials.denial(stub.layout, self._settings, path, writing=writing))
@@ -187,26 +184,158 @@ class Box:
         error = {"changed": FileChanged, "lost": SandboxError}.get(kind, FileError)
         return error(f"{path}: {cause}." if path else f"{cause}.")
 
-    def _own(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _serve(self, link: Link, number: int, port: int) -> None:
+    def _on_connection(self, connection: StubConnection, number: int, port: int) -> None:
+        """Hand a command's network connection to the proxy."""
         if not self._proxy:
-            from redea.sandbox.proxy import Proxy
+            # It imports h11, which takes 15 ms that most sessions need not spend.
+            from redea.sandbox.network.proxy import Proxy
 
-            self._proxy = Proxy(self._settings, self.keeper.environ, self._gate, self._note)
-        self._own(self._proxy.serve(Channel(link, number), port % 65536))
+            self._proxy = Proxy(self._settings, self._options.environ, self._gate, self._note).serve
+        self._start_task(self._proxy(Channel(connection, number), port % 65536))
 
     def _note(self, *notes: str) -> None:
-        self._notes = dict.fromkeys([*self._notes, *notes][-MOST_NOTES:])
+        self._notes = dict.fromkeys([*self._notes, *notes][-_MAX_NOTES:])
 
     def _take_notes(
-        self, stub: Stub, command: Command, last: bool, strays: list[str]
+        self, stub: _Stub, command: Command, ended: bool, new_in_home: list[str]
     ) -> tuple[str, ...]:
-        self._note(*stub.watch.check(leaving=last), *denials.lost(stub.layout, strays))
-        if not command.stderr:  # nobody hears this one's complaints
+        """Check the protected files, and return the notes that go with a command's exit."""
+        self._note(*stub.protected.check(command_ended=ended))
+        self._note(*denials.misplaced_files(stub.layout, new_in_home))
+        if not command.stderr:  # nobody would see this command's notes, so they wait for the next
             return ()
         notes, self._notes = tuple(self._notes), {}
         return notes
+
+
+class StubProcess:
+    """Keeps one stub running, and starts another on the next call after it has been lost.
+
+    If the system refuses the backend at the first start, the backend's fallback takes over, for
+    this sandbox only. Once a stub has started, a restart never weakens what `probe` reported.
+    """
+
+    def __init__(
+        self,
+        options: SandboxOptions,
+        on_connection: Callable[[StubConnection, int, int], None],
+        note: Callable[..., None],
+    ) -> None:
+        self._options, self._on_connection, self._note = options, on_connection, note
+        self._backend = BACKENDS[options.settings[BACKEND]](options.settings, options.environ)
+        self._id = int.from_bytes(os.urandom(4)) >> 2 | 1  # marks the sandbox's processes
+        self._reapers: set[asyncio.Task[None]] = set()
+        self._has_started = self._closed = False
+        self.stub: _Stub | None = None
+        with contextlib.suppress(SandboxError):  # the first call tries again, and raises
+            self._launch()
+
+    async def ready(self) -> _Stub:
+        """Return a stub that has set itself up, starting one if need be."""
+        if self.stub and self.stub.connection.error and self._reapers:
+            await asyncio.wait(self._reapers)
+        if self._closed:
+            raise SandboxError("The sandbox was closed.")
+        stub = self.stub if self.stub and not self.stub.connection.error else self._launch()
+        try:
+            await stub.hello.result()
+        except wire.Failure as failure:
+            if self._fall_back(stub):
+                return await self.ready()
+            raise SandboxError(stub.backend.start_error(failure.args[2])) from None
+        self._has_started = True
+        return stub
+
+    async def close(self) -> None:
+        self._closed = True
+        if self.stub:
+            self.stub.connection.abort("was closed")
+        if self._reapers:
+            await asyncio.wait(self._reapers)
+
+    def _launch(self) -> _Stub:
+        backend, options = self._backend, self._options
+        backend.check_available()
+        # The interpreter starts first, so that it boots while its plan is made.
+        connection = backend.launch(options.workspace)
+        try:
+            os.makedirs(f"{options.cache}/box", mode=0o700, exist_ok=True)
+            layout = Layout(options, backend.capabilities)
+            plan = backend.plan(layout, options.tmp)
+        except (OSError, SandboxError) as error:
+            connection.abort("was not needed")
+            connection.process.kill()
+            connection.process.wait()
+            cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error
+            raise SandboxError(f"The sandbox cannot start: {cause}") from None
+        plan.update(sandbox_id=self._id, restarted=self._has_started)
+        hello = connection.send_plan(plan, _Hello)
+        protected = ProtectedFiles(layout, f"{options.cache}/kept")
+        stub = self.stub = _Stub(backend, layout, connection, protected, hello)
+        if plan["proxy_env"]:
+            connection.on_open = partial(self._on_connection, connection)
+        connection.on_heartbeat = lambda: self._note(*protected.check(command_ended=False))
+        connection.on_end = partial(self._on_exit, stub)
+        hello.outcome.add_done_callback(lambda _: self._fall_back(stub))
+        return stub
+
+    def _fall_back(self, stub: _Stub) -> bool:
+        """Abandon a stub that failed to start. Returns whether another backend takes over.
+
+        This runs as soon as the stub answers, and again for each caller that was waiting.
+        """
+        failure = stub.hello.outcome.result()
+        if not isinstance(failure, wire.Failure):
+            return False
+        stub.connection.abort("failed")
+        kind, _, cause = failure.args
+        if kind != "refused" or self._has_started or not (fallback := stub.backend.fallback(cause)):
+            return False
+        if stub is self.stub and not self._closed:
+            self._backend = fallback
+            with contextlib.suppress(SandboxError):
+                self._launch()
+        return True
+
+    def _on_exit(self, stub: _Stub) -> None:
+        reaper = asyncio.create_task(self._reap(stub))
+        self._reapers.add(reaper)
+        reaper.add_done_callback(self._reapers.discard)
+
+    async def _reap(self, stub: _Stub) -> None:
+        """Wait for a disconnected stub to exit, or kill it and what it left running."""
+        process, loop = stub.connection.process, asyncio.get_running_loop()
+        deadline = loop.time() + (0 if stub.connection.hung else _EXIT_SECONDS)
+        try:
+            while process.poll() is None and loop.time() < deadline:
+                await asyncio.sleep(0.001)
+        finally:
+            process.kill()
+            crashed = process.wait() != 0 and stub.connection.started
+            if crashed and not stub.backend.capabilities.kills_orphans:
+                tree.kill_marked(self._id)
+            self._note(*stub.protected.all_commands_ended())
+
+
+class _Hello(Struct):
+    """A stub's reply to its plan."""
+
+    system: str
+    shell: str
+    programs: tuple[str, ...]
+    gaps: tuple[str, ...]  # what this kernel cannot enforce, by names that the backend knows
+
+
+class _Stub(Struct):
+    """One start of the stub, and what belongs to it."""
+
+    backend: Backend
+    layout: Layout
+    connection: StubConnection
+    protected: ProtectedFiles
+    hello: PendingCall

@@ -9,7 +9,7 @@ from redea.errors import RedeaError
 
 
 class SandboxError(RedeaError):
-    """The box cannot start, or its stub died, hung or broke the protocol.
+    """The sandbox cannot start, or its stub died, hung or broke the protocol.
 
     What was asked of it may or may not have happened. The next request starts a new stub.
     """
@@ -23,20 +23,33 @@ class FileChanged(FileError):
     """The file was not the version that the writer expected."""
 
 
+class Capabilities(Struct, frozen=True):
+    """What a backend can do. The rest of the package asks this, and never which backend it is."""
+
+    confined: bool = True  # commands are kept from the user's files and network
+    remote: bool = False  # they run on another system, whose files the host cannot see
+    enforces_zones: bool = False  # the kernel holds them to the layout, path by path
+    # The sandbox has its own mounts: a private /tmp and home, and read-only protected files.
+    can_mount: bool = False
+    kills_orphans: bool = False  # the kernel ends every command when the stub dies
+
+
 class Probe(Struct, frozen=True):
     """The environment as seen from inside."""
 
     system: str
     shell: str
     workspace: str
-    programs: tuple[str, ...]
-    confinement: str
-    confined: bool
-    can_mount: bool
-    caveat: str = ""  # what is weaker here than in the full box, and how to get that
+    programs: tuple[str, ...]  # the well-known ones that are on the path
+    confinement: str  # the backend's name, to show to people
+    confined: bool  # False if commands run with all of the user's rights
+    can_mount: bool  # a subagent's copy can be mounted at the workspace's path
+    caveat: str = ""  # what is weaker here than in the full sandbox, and how to get that
 
 
 class PathInfo(Struct, frozen=True):
+    """What is at a path."""
+
     path: str  # with links resolved
     kind: Literal["file", "folder", "missing", "other"]
     size: int = 0
@@ -46,6 +59,8 @@ class PathInfo(Struct, frozen=True):
 
 
 class SearchQuery(Struct, frozen=True):
+    """A search below a folder, or in one file."""
+
     path: str
     pattern: str = ""  # a regular expression; empty to list file names
     glob: str = ""
@@ -53,17 +68,23 @@ class SearchQuery(Struct, frozen=True):
 
 
 class SearchHit(Struct, frozen=True):
+    """A matching line or, for a query without a pattern, a file."""
+
     path: str
     line: int = 0
     text: str = ""
 
 
 class SearchResult(Struct, frozen=True):
+    """The first hits of a search, and whether there are more."""
+
     hits: tuple[SearchHit, ...]  # ordered by path, then line
     more: bool
 
 
 class Command(Struct, frozen=True):
+    """A shell script to run."""
+
     script: str
     cwd: str  # if this is gone, `spawn` raises FileError and nothing runs
     env: Mapping[str, str] = {}
@@ -73,6 +94,8 @@ class Command(Struct, frozen=True):
 
 
 class Exit(Struct, frozen=True):
+    """How a command ended."""
+
     status: int  # as a shell reports it: 128 plus the number of a fatal signal
     cwd: str | None = None  # where the shell ended
     ended_by: Literal["deadline", "memory", "processes", "kill"] | None = None
@@ -87,7 +110,7 @@ class Process(Protocol):
         """Wait for the shell. All that it printed has reached the sink by then."""
 
     async def gone(self) -> Exit:
-        """Wait for the last process of the tree."""
+        """Wait until the shell and every process that it started have ended."""
 
     async def write(self, data: bytes, *, close: bool = False) -> None: ...
 
@@ -100,7 +123,7 @@ Sink = Callable[[bytes], Awaitable[None]]
 
 
 class NetworkDecision(Struct, frozen=True):
-    """The proxy's decision on a connection."""
+    """The proxy's decision on one connection."""
 
     host: str
     port: int
@@ -109,26 +132,29 @@ class NetworkDecision(Struct, frozen=True):
 
 
 class NetworkGate(Protocol):
-    """The session's say in the proxy's decisions."""
+    """How the proxy asks the session about a connection, and has its decisions recorded."""
 
     async def ask(self, host: str, port: int) -> bool:
-        """May the box reach this host, which `network.allow` does not list?"""
+        """Return whether commands may reach a host that `network.allow` does not list."""
 
-    async def record(self, passage: NetworkDecision) -> None:
-        """Called before any byte leaves. If it raises, the connection is refused."""
+    async def record(self, decision: NetworkDecision) -> None:
+        """Record a decision, before any byte leaves. If this raises, the connection is refused."""
 
 
 class Sandbox(Protocol):
-    async def probe(self) -> Probe: ...
+    """Runs commands and file operations. Methods raise FileError or SandboxError."""
+
+    async def probe(self) -> Probe:
+        """Wait for the sandbox to start, and describe it."""
 
     async def look(self, path: str, *, limit: int = 0) -> PathInfo:
         """Resolve and describe a path. A file's bytes come along if they are within `limit`."""
 
     async def resolve(self, path: str) -> str:
-        """Follow links, and read nothing."""
+        """Return a path with its links resolved, without reading anything."""
 
     async def lines(self, path: str, first: int, limit: int) -> bytes:
-        """Up to `limit` bytes from the start of line `first` (from 1), in a file of any size."""
+        """Return up to `limit` bytes from the start of line `first` (from 1), of any file."""
 
     async def write(self, path: str, data: bytes, *, expect: str | None) -> None:
         """Replace or create a file, atomically and synced, if its digest is `expect`.
@@ -143,6 +169,6 @@ class Sandbox(Protocol):
     async def spawn(self, command: Command, sink: Sink) -> Process: ...
 
     async def explain(self, output: str) -> str | None:
-        """If a command's output names a path that the box denies: which, and the remedy."""
+        """Return which path or host in a command's output the sandbox denies, and the remedy."""
 
     async def close(self) -> None: ...

@@ -1,22 +1,34 @@
-"""Saying what the box refused, with a remedy that works as typed."""
+"""Explains what the sandbox denied, with a remedy that works as typed."""
 
+import contextlib
 import json
 import os
+import re
 import shlex
 
 from redea.sandbox.layout import Layout
-from redea.sandbox.settings import ENV, HIDE, READ
+from redea.sandbox.settings import ENV, HIDE, NETWORK_ALLOW, READ
 from redea.sandbox.stub import zones
 from redea.settings.declare import Setting, Settings
 
-
-def grant(settings: Settings, setting: Setting[tuple[str, ...]], *more: str) -> str:
-    """The flag that adds to a list and keeps what it has."""
-    values = json.dumps([*settings[setting], *more], ensure_ascii=False)
-    return "--set " + shlex.quote(f"{setting.key}={values}")
+_ERROR_TEXT = (
+    r"(?i)(?P<write>read-only file system|EROFS|resource busy|EBUSY)"
+    r"|(?P<either>permission denied|not permitted|EACCES|EPERM)"
+    r"|no such file|not found|ENOENT|does not exist|can(?:no|')t (?:open|cd|find|create)"
+)
+_PATH = r"""(?<!\w)['"`\u2018]([^'"`\u2019]+)['"\u2019]|([^\s'"`\u2018\u2019:,;()=]+)"""
+_HOME = r"^(~|.*/redea-[0-9a-f]{12}/home)(?=/)"  # the second is the private home under Landlock
+_LOOPBACK = r"(?:localhost|127\.0\.0\.1)\W{0,3}(?:port.)?([0-9]{1,5})\b"
+_UNANSWERED = r"(?i)refused|failed to connect|couldn't connect|timed ?out"
+_UNRESOLVED = r"(?i)could not resolve host|failure in name resolution|EAI_AGAIN"
+_TRACKED_ADVICE = (
+    "Git tracks it and cannot check it from here, so name the files to add, commit or stash. "
+    "If the file is unchanged, the user can end this by running `git status` outside the sandbox."
+)
 
 
 def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> str:
+    """Return the message for a path that may not be read, or written."""
     zone = zones.zone(layout.zones, path)
     if zone == zones.HIDDEN:
         if any(zones.within(path, secret) for secret in layout.secrets):
@@ -39,7 +51,7 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
             f"{path} may be new in a folder that holds hidden files. Without namespaces, what is "
             "made there is readable only from the next command on, so run the command again."
         )
-    add = f"--add-dir {shlex.quote(nearest_folder(path))}"
+    add = f"--add-dir {shlex.quote(_nearest_folder(path))}"
     if writing:
         return f"{path} is not writable in the sandbox. The user can allow it with {add}."
     return (
@@ -48,17 +60,38 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
     )
 
 
-def nearest_folder(path: str) -> str:
-    while path != "/" and not os.path.isdir(path):
-        path = zones.parent(path)
-    return path
+def explain(layout: Layout, settings: Settings, output: str) -> str | None:
+    """Find a denial in a command's error messages, and return its explanation.
+
+    The messages only suggest paths. Each is checked against the layout, so a file that is simply
+    missing is not blamed on the sandbox.
+    """
+    for line in reversed(output[-20_000:].splitlines()):
+        kinds = {match.lastgroup for match in re.finditer(_ERROR_TEXT, line)}
+        words = [quoted or bare for quoted, bare in re.findall(_PATH, line[:2000])] if kinds else []
+        for word in reversed(words):
+            path = _as_path(layout, word.rstrip("."))
+            if path and (found := _find_denied(layout, path, kinds)):
+                reason = denial(layout, settings, found[0], writing=found[1])
+                by_git = found[0] in layout.tracked and line.startswith(("error:", "fatal:"))
+                return f"{reason} {_TRACKED_ADVICE}" if by_git else reason
+    return _explain_network(settings, output)
 
 
-def lost(layout: Layout, strays: list[str]) -> list[str]:
-    """Programs may keep state in the box's home. Anything else was meant for the real one."""
+def grant(settings: Settings, setting: Setting[tuple[str, ...]], *more: str) -> str:
+    """Return the flag that adds values to a list setting and keeps those that it has."""
+    values = json.dumps([*settings[setting], *more], ensure_ascii=False)
+    return "--set " + shlex.quote(f"{setting.key}={values}")
+
+
+def misplaced_files(layout: Layout, new_in_home: list[str]) -> list[str]:
+    """Return a note on the new files in the private home that were meant for the real one.
+
+    Programs may keep their state there, so a dot file counts only if the user has one of that name.
+    """
     meant = [
         f"~/{name}"
-        for name in strays
+        for name in new_in_home
         if name.isprintable()
         and (not name.startswith(".") or os.path.isfile(f"{layout.home}/{name}"))
     ]
@@ -69,7 +102,77 @@ def lost(layout: Layout, strays: list[str]) -> list[str]:
     return [note] if meant else []
 
 
-def shadowed(layout: Layout, path: str) -> bool:
-    """Whether the user has something at a path where the box has its own /tmp."""
-    own = layout.tier == "namespaces" and layout.zone(path) == zones.TEMPORARY
+def is_shadowed(layout: Layout, path: str) -> bool:
+    """Return whether the user has something at a path that the private /tmp covers."""
+    own = layout.capabilities.can_mount and layout.zone(path) == zones.TEMPORARY
     return own and path not in layout.zones and os.path.lexists(path)
+
+
+def _nearest_folder(path: str) -> str:
+    while path != "/" and not os.path.isdir(path):
+        path = zones.parent(path)
+    return path
+
+
+def _explain_network(settings: Settings, output: str) -> str | None:
+    """Explain a connection that bypassed the proxy. The proxy explains its own refusals."""
+    for line in output[-20_000:].splitlines():
+        place = re.search(_LOOPBACK, line)
+        if place and re.search(_UNANSWERED, line) and int(place[1]) in _listening_ports():
+            return (
+                f"Port {place[1]} of the user's machine is outside the sandbox, which has its own "
+                "localhost. The user can allow it with "
+                f"{grant(settings, NETWORK_ALLOW, f'127.0.0.1:{place[1]}')}."
+            )
+        if re.search(_UNRESOLVED, line):
+            return (
+                "The sandbox has no DNS and no direct network. Programs must use the proxy in "
+                f"HTTPS_PROXY, which reaches the hosts in {NETWORK_ALLOW.key}."
+            )
+    return None
+
+
+def _listening_ports() -> set[int]:
+    ports = set()
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as file:
+            rows = (line.split() for line in file)
+            ports |= {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
+    return ports
+
+
+def _as_path(layout: Layout, word: str) -> str | None:
+    if not word or word.startswith("//") or not word.isprintable():
+        return None
+    word = re.sub(_HOME, lambda _: layout.home, word)
+    path = os.path.realpath(os.path.join(layout.workspace, word))
+    named = "/" in word or os.path.lexists(path) or ("." in word and " " not in word)
+    return path if named else None
+
+
+def _find_denied(layout: Layout, path: str, kinds: set[str | None]) -> tuple[str, bool] | None:
+    """Return the path that the sandbox denied, and whether for writing.
+
+    `kinds` are the groups of `_ERROR_TEXT` that matched, with None for "not found".
+    """
+    zone, exists, folder = layout.zone(path), os.path.lexists(path), zones.parent(path)
+    refused, can_mount = bool(kinds - {None}), layout.capabilities.can_mount
+    if zone == zones.HIDDEN:
+        return (path, False) if refused or exists else None
+    if zone == zones.WRITE:
+        hiding = not can_mount and any(map(os.path.lexists, layout.nested_hidden))
+        return (path, True) if refused and (path in layout.pinned or hiding) else None
+    if zone in (zones.READ, zones.PROTECTED):
+        # With mounts a write says "read-only", so "permission denied" is the file's own mode.
+        by_sandbox = refused and not can_mount and not path.startswith("/proc/")
+        return (path, True) if "write" in kinds or by_sandbox else None
+    if zone == zones.TEMPORARY and not can_mount:
+        return None
+    if exists and "write" not in kinds and path not in layout.zones:
+        return path, False
+    if refused and (zone == zones.OUTSIDE or folder in layout.temporary_parents):
+        return path, True
+    inside = folder in ("/", layout.home) or any(
+        zones.within(place, folder) for place in layout.zones
+    )
+    return (folder, False) if not inside and os.path.isdir(folder) else None

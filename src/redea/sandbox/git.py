@@ -1,4 +1,7 @@
-"""What git needs inside the box, and which of its files must not change there."""
+"""Works out what git needs inside the sandbox, and which of its files must not change there.
+
+Git runs the programs that its hooks and config name, and the user runs git outside the sandbox.
+"""
 
 import fnmatch
 import os
@@ -8,100 +11,63 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 
-Entries = list[tuple[str, str]]
+ConfigEntries = list[tuple[str, str]]
 
 # Keys that name no program, no other file and no credential.
-HARMLESS = (
+_HARMLESS_KEYS = (
     r"user\.(name|email)|(author|committer)\.(name|email)|init\.defaultbranch|pull\.(rebase|ff)"
     r"|core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|eol"
     r"|autocrlf|safecrlf|precomposeunicode|quotepath|sparsecheckout|sparsecheckoutcone)"
     r"|extensions\.(objectformat|refstorage)|(commit|tag)\.gpgsign|push\.default|gc\.auto"
     r"|merge\.conflictstyle|advice\.\w+|remote\..+\.(url|fetch)|branch\..+\.(remote|merge|rebase)"
 )
-PERSONAL = (
+# Other global keys that are copied inside. Files that they name become readable.
+_PERSONAL_KEYS = (
     r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+|core\.(excludes|attributes)file"
 )
 
 
-class Repository(Struct):
+class RepositoryAccess(Struct):
+    """What a sandbox needs for the repository that holds a folder."""
+
     readable: list[str] = field(default_factory=list)
     writable: list[str] = field(default_factory=list)
     protected: list[str] = field(default_factory=list)
-    personal: Entries = field(default_factory=list)  # the user's own settings that may go inside
+    settings: ConfigEntries = field(default_factory=list)  # the user's own, to copy inside
 
 
-def harmless(key: str, value: str) -> bool:
-    return bool(re.fullmatch(HARMLESS, key)) and "::" not in value and not value.startswith("-")
-
-
-def tracking(key: str, value: str) -> bool:
-    """A branch's upstream, on a remote that is given by name and not by address."""
-    return bool(re.fullmatch(r"branch\..+\.(remote=[\w-]+|merge=refs/\S+)", f"{key}={value}"))
-
-
-def run(arguments: list[str], environ: Mapping[str, str], data: bytes = b"") -> list[str]:
-    """Ask git itself, which knows its includes. Listing settings runs nothing that they name."""
-    try:
-        done = subprocess.run(
-            ["git", *arguments], input=data, env=environ, capture_output=True, timeout=5, cwd="/"
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    return os.fsdecode(done.stdout).split("\0")[:-1]
-
-
-def entry(text: str) -> tuple[str, str]:
-    key, separator, value = text.partition("\n")
-    return key, value if separator else "true"
-
-
-def parse(data: bytes, environ: Mapping[str, str]) -> Entries:
-    return [entry(text) for text in run(["config", "-zl", "--file", "-"], environ, data)]
-
-
-def render(entries: Iterable[tuple[str, str]]) -> bytes:
-    def quoted(text: str) -> str:
-        return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", r"\n") + '"'
-
-    lines = []
-    for key, value in entries:
-        section, _, rest = key.partition(".")
-        subsection, dot, name = rest.rpartition(".")
-        lines.append(f"[{section}{dot and ' ' + quoted(subsection)}]\n\t{name} = {quoted(value)}\n")
-    return os.fsencode("".join(lines))
-
-
-def survey(folder: str, home: str, environ: Mapping[str, str]) -> Repository:
+def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAccess:
+    """Find the repository that holds a folder, and what its config names. Git reads the config."""
     top = next((path for path in upwards(folder) if os.path.lexists(f"{path}/.git")), folder)
     # A repository of dotfiles must not open the home folder.
-    if top in upwards(home) or not git_folder(top):
+    if top in upwards(home) or not _git_folder(top):
         top = folder
-    found = Repository(readable=[top] if top != folder else [])
+    found = RepositoryAccess(readable=[top] if top != folder else [])
     for own in dict.fromkeys((folder, top)):
-        if store := git_folder(own):
-            found.writable.append(store)
-        if os.path.isfile(f"{own}/.git") or (store and not store.startswith(f"{own}/")):
+        if gitdir := _git_folder(own):
+            found.writable.append(gitdir)
+        if os.path.isfile(f"{own}/.git") or (gitdir and not gitdir.startswith(f"{own}/")):
             found.protected.append(f"{own}/.git")
-        found.protected += controls(store or f"{own}/.git")
-    listing = run(["-C", folder, "config", "-zl", "--show-scope", "--show-origin"], environ)
+        found.protected += _control_files(gitdir or f"{own}/.git")
+    listing = _run(["-C", folder, "config", "-zl", "--show-scope", "--show-origin"], environ)
     for scope, origin, text in zip(listing[::3], listing[1::3], listing[2::3], strict=False):
-        key, value = entry(text)
+        key, value = _split_entry(text)
         path = re.sub("^~(?=/)", lambda _: home, value)
         if key == "core.hookspath":
             found.protected.append(os.path.join(top, path))
         elif fnmatch.fnmatch(key, "include*.path"):
             source = os.path.join(top, origin.removeprefix("file:"))
             found.protected.append(os.path.join(os.path.dirname(source), path))
-        elif scope == "global" and re.fullmatch(PERSONAL, key):
-            found.personal.append((key, path))
+        elif scope == "global" and re.fullmatch(_PERSONAL_KEYS, key):
+            found.settings.append((key, path))
             found.readable += [path] * (key.startswith(("core", "http")) and path.startswith("/"))
-        elif scope == "global" and harmless(key, value) and not key.startswith("remote"):
-            found.personal.append((key, value))
+        elif scope == "global" and is_harmless(key, value) and not key.startswith("remote"):
+            found.settings.append((key, value))
     return found
 
 
 def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> list[str]:
-    """What git tracks at or below these paths, each in the checkout nearest to it."""
+    """Return what git tracks at or below these paths, each in the checkout nearest to it."""
     by_top: dict[str, list[str]] = {}
     for path in paths:
         above = upwards(os.path.dirname(path))
@@ -114,18 +80,48 @@ def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> list[str]:
         path
         for top, asked in by_top.items()
         for start in range(0, len(asked), 500)
-        for name in run(["-C", top, *words, *asked[start : start + 500]], offline)
+        for name in _run(["-C", top, *words, *asked[start : start + 500]], offline)
         if (path := os.path.join(top, name)) == os.path.normpath(path)
     ]
 
 
+def is_harmless(key: str, value: str) -> bool:
+    """Return whether a config entry can neither run a program nor reveal a credential."""
+    return (
+        bool(re.fullmatch(_HARMLESS_KEYS, key)) and "::" not in value and not value.startswith("-")
+    )
+
+
+def is_upstream(key: str, value: str) -> bool:
+    """Return whether an entry sets a branch's upstream, on a remote given by name."""
+    return bool(re.fullmatch(r"branch\..+\.(remote=[\w-]+|merge=refs/\S+)", f"{key}={value}"))
+
+
+def parse_config(data: bytes, environ: Mapping[str, str]) -> ConfigEntries:
+    return [_split_entry(text) for text in _run(["config", "-zl", "--file", "-"], environ, data)]
+
+
+def render_config(entries: Iterable[tuple[str, str]]) -> bytes:
+    def quoted(text: str) -> str:
+        return '"' + re.sub(r'["\\]', r"\\\g<0>", text).replace("\n", r"\n") + '"'
+
+    lines = []
+    for key, value in entries:
+        section, _, rest = key.partition(".")
+        subsection, dot, name = rest.rpartition(".")
+        lines.append(f"[{section}{dot and ' ' + quoted(subsection)}]\n\t{name} = {quoted(value)}\n")
+    return os.fsencode("".join(lines))
+
+
 def upwards(path: str) -> Iterator[str]:
+    """Yield a path, then each folder above it."""
     yield path
     while path != "/":
         yield (path := os.path.dirname(path))
 
 
-def text_of(path: str) -> str:
+def read_text(path: str) -> str:
+    """Return the start of a file, or "" if it cannot be read. This never waits on a pipe."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return os.fsdecode(file.read(1 << 16) or b"").replace("\0", "")
@@ -133,61 +129,78 @@ def text_of(path: str) -> str:
         return ""
 
 
-def pointer(folder: str, name: str) -> str:
-    target = text_of(f"{folder}/{name}").removeprefix("gitdir: ").strip()
+def _run(arguments: list[str], environ: Mapping[str, str], data: bytes = b"") -> list[str]:
+    """Run git on the host, and return its NUL-separated output. None of our uses runs a hook."""
+    try:
+        done = subprocess.run(
+            ["git", *arguments], input=data, env=environ, capture_output=True, timeout=5, cwd="/"
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return os.fsdecode(done.stdout).split("\0")[:-1]
+
+
+def _split_entry(text: str) -> tuple[str, str]:
+    key, separator, value = text.partition("\n")
+    return key, value if separator else "true"
+
+
+def _read_pointer(folder: str, name: str) -> str:
+    """Return the real path that a file such as `.git` or `commondir` names."""
+    target = read_text(f"{folder}/{name}").removeprefix("gitdir: ").strip()
     return os.path.realpath(os.path.join(folder, target)) if target else ""
 
 
-def work_tree(store: str) -> str:
-    named = re.search(r"(?m)^\s*worktree = (.+)$", text_of(f"{store}/config"))
-    return os.path.realpath(os.path.join(store, named[1].strip('"'))) if named else ""
+def _work_tree(gitdir: str) -> str:
+    named = re.search(r"(?m)^\s*worktree = (.+)$", read_text(f"{gitdir}/config"))
+    return os.path.realpath(os.path.join(gitdir, named[1].strip('"'))) if named else ""
 
 
-def git_folder(top: str) -> str | None:
-    """Where a checkout's history is.
+def _git_folder(top: str) -> str | None:
+    """Return the folder that holds a checkout's history.
 
-    A `.git` file can come with a download and point anywhere, so what it points at must point
-    back, or at least be nobody else's.
+    A `.git` file can come with a download and point anywhere, so what it points at must point back,
+    or at least belong to no other checkout.
     """
     link = f"{top}/.git"
     if os.path.isdir(link) and not os.path.islink(link):
         return link
-    store = os.path.realpath(link) if os.path.isdir(link) else pointer(top, ".git")
-    if not store or not os.path.isfile(f"{store}/HEAD"):
+    gitdir = os.path.realpath(link) if os.path.isdir(link) else _read_pointer(top, ".git")
+    if not gitdir or not os.path.isfile(f"{gitdir}/HEAD"):
         return None
-    if common := pointer(store, "commondir"):
-        linked = os.path.dirname(store) == f"{common}/worktrees"
-        return common if linked and pointer(store, "gitdir") == link else None
-    if tree := work_tree(store):
-        return store if tree == top else None
-    separate = re.search(r"bare = false", text_of(f"{store}/config"))
-    return store if separate and os.path.basename(store) != ".git" else None
+    if common := _read_pointer(gitdir, "commondir"):
+        linked = os.path.dirname(gitdir) == f"{common}/worktrees"
+        return common if linked and _read_pointer(gitdir, "gitdir") == link else None
+    if tree := _work_tree(gitdir):
+        return gitdir if tree == top else None
+    separate = re.search(r"bare = false", read_text(f"{gitdir}/config"))
+    return gitdir if separate and os.path.basename(gitdir) != ".git" else None
 
 
-def controls(store: str) -> list[str]:
-    """The files that tell git what to run, or where to find those that do."""
-    found = [f"{store}/{name}" for name in ("config", "hooks", "config.worktree", "commondir")]
-    for linked in subfolders(f"{store}/worktrees"):
+def _control_files(gitdir: str) -> list[str]:
+    """Return the files that tell git what to run, or where to find those that do."""
+    found = [f"{gitdir}/{name}" for name in ("config", "hooks", "config.worktree", "commondir")]
+    for linked in _subfolders(f"{gitdir}/worktrees"):
         found += [f"{linked}/{name}" for name in ("config.worktree", "commondir", "gitdir")]
-        found += filter(os.path.isfile, [pointer(linked, "gitdir")])
-        for module in modules(f"{linked}/modules"):
-            found += controls(module)
-    for module in modules(f"{store}/modules"):
-        found += controls(module)
-    if (tree := work_tree(store)) and os.path.isfile(f"{tree}/.git"):
+        found += filter(os.path.isfile, [_read_pointer(linked, "gitdir")])
+        for module in _submodule_folders(f"{linked}/modules"):
+            found += _control_files(module)
+    for module in _submodule_folders(f"{gitdir}/modules"):
+        found += _control_files(module)
+    if (tree := _work_tree(gitdir)) and os.path.isfile(f"{tree}/.git"):
         found.append(f"{tree}/.git")
     return found
 
 
-def modules(folder: str) -> Iterator[str]:
-    for path in subfolders(folder):
+def _submodule_folders(folder: str) -> Iterator[str]:
+    for path in _subfolders(folder):
         if os.path.isfile(f"{path}/HEAD"):
             yield path
         else:  # a submodule's name may have slashes
-            yield from modules(path)
+            yield from _submodule_folders(path)
 
 
-def subfolders(folder: str) -> list[str]:
+def _subfolders(folder: str) -> list[str]:
     try:
         with os.scandir(folder) as entries:
             return [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]

@@ -1,107 +1,176 @@
-"""Deciding what the box can see and change."""
+"""Decides which paths a sandbox can see and change, by assigning each to a zone (`stub.zones`)."""
+
+from __future__ import annotations
 
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from redea.sandbox import git, places
-from redea.sandbox.contract import SandboxError
+from msgspec import Struct
+
+from redea.globs import compile_glob
+from redea.sandbox import git
+from redea.sandbox.contract import Capabilities, SandboxError
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.zones import HIDDEN, HOME, PROTECTED, TEMPORARY, WRITE, within
-from redea.sandbox.survey import (
-    Resolver,
-    for_root_only,
-    is_installation,
-    listing,
-    matching,
-    named_paths,
-)
 from redea.settings.declare import Settings
 
-Tier = Literal["namespaces", "landlock", "command", "none"]
-NATIVE = ("namespaces", "landlock")
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+# What is readable by default. Relative paths in these tables start at the home folder.
+_SYSTEM = words("""
+    /usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /sys /snap /nix/store /nix/var/nix/profiles
+    /gnu/store /run/current-system /home/linuxbrew/.linuxbrew /var/lib/dpkg /var/lib/apt/lists
+    /var/lib/rpm /var/lib/alternatives /var/lib/ca-certificates /var/cache/fontconfig
+""")
+
+_TOOLCHAINS = words("""
+    .pyenv .rbenv .nodenv .goenv .jenv .nvm .fnm .volta .asdf .rustup .cargo/bin .ghcup .opam .elan
+    .juliaup .sdkman/candidates .bun/bin .deno/bin .dotnet .pixi/bin .pixi/envs .rye .nix-profile
+    .npm-global .conda/envs .virtualenvs .local/bin .local/lib .local/pipx/venvs
+    .local/share/pipx/venvs .local/share/uv/python .local/share/uv/tools .local/share/fnm
+    .local/share/mise/installs .local/share/mise/shims .local/share/virtualenvs
+    .local/share/pypoetry/venv .cache/pypoetry/virtualenvs .cache/ms-playwright anaconda3 miniconda3
+    miniforge3 mambaforge micromamba go/bin .tool-versions .config/git/ignore .config/git/attributes
+""")
+
+# The home folder is hidden as a whole. These stay hidden when it, or a part of it, is granted.
+_CREDENTIALS = words("""
+    .ssh .gnupg .aws .azure .kube .docker .netrc .git-credentials .pypirc .pgpass .my.cnf
+    .vault-token .terraform.d .password-store .pki .mozilla .thunderbird .oci .s3cfg .boto
+    .bash_history .zsh_history .python_history .psql_history .Xauthority .claude .claude.json .codex
+    .gemini .cargo/credentials .cargo/credentials.toml .gem/credentials .m2/settings.xml
+    .gradle/gradle.properties .yarnrc.yml .cache/huggingface/token .cache/huggingface/stored_tokens
+    .config/gh .config/glab-cli .config/gcloud .config/op .config/git/credentials .config/rclone
+    .config/sops .config/containers/auth.json .config/pypoetry/auth.toml .config/google-chrome
+    .config/chromium .config/BraveSoftware .local/share/keyrings .local/share/uv/credentials
+    .local/share/fish/fish_history /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow-
+    /etc/security/opasswd /etc/sudoers /etc/sudoers.d /etc/ssh /etc/ssl/private /etc/pki/tls/private
+    /etc/krb5.keytab /etc/letsencrypt /etc/wireguard /etc/NetworkManager/system-connections
+    /etc/kubernetes /etc/rancher /etc/docker /etc/apt/auth.conf /etc/apt/auth.conf.d
+    /etc/environment /run/user /run/secrets /run/docker.sock /run/dbus /run/systemd /run/containerd
+""")
+
+# Files that make something run outside the sandbox later, and so are protected: in a project, and
+# in a home folder that was made writable.
+_PROJECT_HOOKS = (".redea", ".mcp.json")
+_HOME_HOOKS = words("""
+    .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .zshrc .zshenv .zprofile
+    .zlogin .gitconfig .config/git/config .config/fish/config.fish .config/fish/conf.d
+    .config/autostart .config/systemd .config/environment.d .npmrc .config/pip/pip.conf
+    .pip/pip.conf .config/uv/uv.toml .cargo/config.toml
+""")
+
+# Variables that are passed on, and whose paths become readable.
+PATH_VARIABLES = words("""
+    SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS PIP_CERT
+    GIT_SSL_CAINFO GIT_SSL_CAPATH CARGO_HTTP_CAINFO NIX_SSL_CERT_FILE NPM_CONFIG_CAFILE
+    npm_config_cafile PIP_FIND_LINKS PIP_CONSTRAINT UV_FIND_LINKS UV_CONSTRAINT VIRTUAL_ENV
+    CONDA_PREFIX PYENV_ROOT RBENV_ROOT NVM_DIR VOLTA_HOME ASDF_DIR ASDF_DATA_DIR RUSTUP_HOME GOROOT
+    JAVA_HOME DOTNET_ROOT ANDROID_HOME CUDA_HOME UV_PYTHON_INSTALL_DIR LOCALE_ARCHIVE PYTHONPATH
+    NODE_PATH CPATH LIBRARY_PATH LD_LIBRARY_PATH PKG_CONFIG_PATH CMAKE_PREFIX_PATH
+""")
+
+
+class SandboxOptions(Struct, frozen=True):
+    """What one sandbox is made from."""
+
+    settings: Settings
+    workspace: str
+    read_only: bool
+    private: Sequence[str]  # redea's own folders, to hide wherever they are
+    cache: str  # holds the workspace's package caches
+    environ: Mapping[str, str]
+    namespace: int | None  # a process whose mounts show a subagent's copy at the workspace's path
+    tmp: str | None  # keeps the temporary files, so that a later sandbox finds them
+
+    def __repr__(self) -> str:
+        return f"SandboxOptions({self.workspace})"  # the environment holds keys
 
 
 class Layout:
-    """Every path here has its links resolved."""
+    """The zones of one sandbox, and the lists that backends need to enforce them.
 
-    def __init__(
-        self,
-        tier: Tier,
-        settings: Settings,
-        workspace: str,
-        read_only: bool,
-        private: Sequence[str],
-        cache: str,
-        environ: Mapping[str, str],
-        namespace: int | None = None,
-    ) -> None:
-        self.tier, self.read_only, self.namespace = tier, read_only, namespace
-        if namespace and tier not in NATIVE:
+    Every path here has its links resolved.
+    """
+
+    def __init__(self, options: SandboxOptions, capabilities: Capabilities) -> None:
+        settings, environ, workspace = options.settings, options.environ, options.workspace
+        self.capabilities = capabilities
+        self.read_only, self.namespace = options.read_only, options.namespace
+        if self.namespace and not capabilities.enforces_zones:
             raise SandboxError("a mounted view needs the native backend.")
-        self.top = f"/proc/{namespace}/root" if namespace else ""  # leads the host to a view
-        self._resolve = Resolver().resolve
+        # What the host puts before a path to reach the file that the sandbox sees there.
+        self.host_prefix = f"/proc/{self.namespace}/root" if self.namespace else ""
+        self._resolve = _PathResolver().resolve
         self.zones: dict[str, str] = {}
         self.links: dict[str, str] = {}  # other names of the zones, to be made inside
         self.given_home = environ.get("HOME") or os.path.expanduser("~")
         self.home = self._real(self.given_home)
         self.workspace = self._real(workspace)
-        if tier != "command" and not os.path.isdir(self.workspace):
+        if not capabilities.remote and not os.path.isdir(self.workspace):
             raise SandboxError(f"the workspace {workspace} is not a folder.")
-        self.cache = self._resolve(cache) + "/box"
-        self.private = [self._resolve(path) for path in (*private, cache)]
+        self.cache = self._resolve(options.cache) + "/box"
+        self.private = [self._resolve(path) for path in (*options.private, options.cache)]
         self.secrets = [path for pattern in settings[HIDE] for path in self._matches(pattern)]
         self.protected: list[str] = []
-        self.personal: git.Entries = []
+        self.git_settings: git.ConfigEntries = []  # the user's own, to copy inside
         roots = [self.workspace, *(self._folder(path) for path in settings[ADD_DIRS])]
         self._roots = [*roots, self.cache]
-        # The host runs git, so not one that a command could have put on the path.
+        # The host runs git, and must not run one that a command could have put on the path.
         folders = [path for path in environ.get("PATH", os.defpath).split(":") if path[:1] == "/"]
-        safe = [path for path in folders if not self._within_reach(path)]
+        safe = [path for path in folders if not self._commands_can_redirect(path)]
         self.git_environ = {**environ, "PATH": ":".join(safe or [os.defpath])}
-        if tier in NATIVE:
+        if capabilities.enforces_zones:
             self._show_system(folders, environ)
         else:
-            self.zones["/"] = zones.READ if read_only else WRITE
+            self.zones["/"] = zones.READ if self.read_only else WRITE
         readable = [self._real(self._absolute(path)) for path in settings[READ]]
         self._grant(roots, readable)
         self._hide([*roots, *readable])
-        self.pinned = self._pins()
-        hidden = {*self.secrets, *self.nested} if tier in NATIVE else ()
+        self.pinned = self._pinned_folders()
+        hidden = {*self.secrets, *self.nested_hidden} if capabilities.enforces_zones else ()
+        # The hidden files that git tracks, which need stand-ins.
         self.tracked = git.tracked(filter(os.path.lexists, hidden), self.git_environ)
-        # The folders that hold a granted one, where they are part of the box's own /tmp or home.
+        # The folders that hold a granted one, where they are part of the private /tmp or home.
         above = set(map(zones.parent, roots)) - self.zones.keys()
-        self.corridors = sorted(path for path in above if self.zone(path) in (HOME, TEMPORARY))
+        self.temporary_parents = sorted(
+            path for path in above if self.zone(path) in (HOME, TEMPORARY)
+        )
 
     def zone(self, path: str) -> str:
         return zones.zone(self.zones, path)
 
     @property
-    def nested(self) -> list[str]:
-        """What is hidden inside a writable folder."""
+    def nested_hidden(self) -> list[str]:
+        """The hidden paths that are inside a writable folder."""
         writable = [path for path, kind in self.zones.items() if kind == WRITE]
         hidden = [path for path, kind in self.zones.items() if kind == HIDDEN]
-        return [path for path in hidden if within_any(path, writable)]
+        return [path for path in hidden if _within_any(path, writable)]
 
     def show(self, paths: Iterable[str]) -> None:
+        """Make paths readable, unless they have a zone already or would reveal the whole home."""
         for path in filter(os.path.exists, paths):
-            if self._within_reach(path):
+            if self._commands_can_redirect(path):
                 continue
             real = self._real(path)
             if self.zone(real) in (zones.OUTSIDE, HOME, TEMPORARY) and not within(self.home, real):
                 self.zones.setdefault(real, zones.READ)
 
-    def _within_reach(self, path: str) -> bool:
-        """Whether a command could have chosen where a path leads, as with `.venv/bin`."""
+    def _commands_can_redirect(self, path: str) -> bool:
+        """Return whether a command could have chosen where a path leads, like `.venv/bin`."""
         steps = [real := self._resolve(path)]
         if real != path:
             steps += map(self._resolve, git.upwards(os.path.abspath(path)))
-        return any(within_any(step, self._roots) for step in steps)
+        return any(_within_any(step, self._roots) for step in steps)
 
     def _real(self, path: str) -> str:
+        """Resolve a path, and remember the name that it was given by."""
         real = self._resolve(path)
         if real != os.path.abspath(path):
             self.links[os.path.abspath(path)] = real
@@ -112,65 +181,69 @@ class Layout:
 
     def _folder(self, path: str) -> str:
         real = self._real(self._absolute(path))
-        if self.tier != "command" and not os.path.isdir(real):
+        if not self.capabilities.remote and not os.path.isdir(real):
             raise SandboxError(f"{real} is not a folder. Create it, or drop it from --add-dir.")
         return real
 
     def _matches(self, pattern: str) -> list[str]:
-        """A plain path counts before it exists."""
+        """Return the paths that a pattern of `sandbox.hide` names. A plain one need not exist."""
         literal = self._absolute(pattern)
         start = re.sub(r"[^/]*[*?\[{].*", "", pattern, flags=re.DOTALL)
         found = [literal] if os.path.lexists(literal) or start == pattern else []
         if start != pattern:
-            inside = matching(self.top + self._absolute(start), pattern[len(start) :].rstrip("/"))
-            found += (path.removeprefix(self.top) for path in inside)
+            inside = _glob(
+                self.host_prefix + self._absolute(start), pattern[len(start) :].rstrip("/")
+            )
+            found += (path.removeprefix(self.host_prefix) for path in inside)
         return sorted(set(map(self._resolve, found)))
 
     def _show_system(self, path: list[str], environ: Mapping[str, str]) -> None:
-        if self.tier == "namespaces":
+        """Make the system, the toolchains and the folders on the path readable."""
+        if self.capabilities.can_mount:
             self.zones.update(dict.fromkeys(("/tmp", "/var/tmp", "/dev/shm"), TEMPORARY))
-            possible = os.path.isdir(self.home) or not within_any(self.home, places.SYSTEM)
+            possible = os.path.isdir(self.home) or not _within_any(self.home, _SYSTEM)
             if possible and self.home != "/":
                 self.zones.setdefault(self.home, HOME)
         self.zones.update({"/proc": zones.READ, "/dev": zones.READ})
-        self.show(places.SYSTEM)
-        self.show(os.path.join(self.home, name) for name in places.TOOLCHAINS)
+        self.show(_SYSTEM)
+        self.show(os.path.join(self.home, name) for name in _TOOLCHAINS)
         self.show([sys.base_prefix, "/etc/resolv.conf"])
-        self.show(filter(is_installation, map(os.path.dirname, path)))
+        self.show(filter(_is_installation, map(os.path.dirname, path)))
         self.show(path)
-        self.show(named_paths(environ))
+        self.show(_paths_in_variables(environ))
 
     def _grant(self, roots: list[str], readable: list[str]) -> None:
+        """Assign the zones for the workspace, the user's grants and their repositories."""
         writable = list(roots)
-        for root in roots if self.tier != "none" else ():
-            repository = git.survey(root, self.home, self.git_environ)
-            self.personal = self.personal or repository.personal
+        for root in roots if self.capabilities.confined else ():
+            repository = git.inspect(root, self.home, self.git_environ)
+            self.git_settings = self.git_settings or repository.settings
             if root == self.workspace:
                 self.show(repository.readable)
                 writable += repository.writable
             self.protected += repository.protected
-            self.protected += [os.path.join(root, name) for name in places.PROJECT_HOOKS]
-        self.zones.update({path: zones.READ for path in readable if not within_any(path, roots)})
+            self.protected += [os.path.join(root, name) for name in _PROJECT_HOOKS]
+        self.zones.update({path: zones.READ for path in readable if not _within_any(path, roots)})
         # Toolchains in a granted folder are a part of it, unless that folder is all of home.
         for root in writable:
             inner = [path for path in self.zones if within(path, root)]
             for path in () if within(self.home, root) else inner:
                 del self.zones[path]
-        if within_any(self.home, [*roots, *readable]) and self.zones.get(self.home) == HOME:
+        if _within_any(self.home, [*roots, *readable]) and self.zones.get(self.home) == HOME:
             del self.zones[self.home]
         for path in sorted(writable):
             if self.zone(path) != WRITE or path in roots:
                 self.zones[path] = zones.READ if self.read_only else WRITE
-        if self.tier in NATIVE:
+        if self.capabilities.enforces_zones:
             self.zones[self.cache] = WRITE
-            self.protected += [os.path.join(self.home, name) for name in places.HOME_HOOKS]
+            self.protected += [os.path.join(self.home, name) for name in _HOME_HOOKS]
         self._protect()
 
     def _protect(self) -> None:
-        """Both a link and what it leads to, as for a hook that links to a script in the tree."""
+        """Protect the listed paths that are writable. For a link, also protect its target."""
         names = {os.path.abspath(path) for path in self.protected}
         for folder in filter(os.path.isdir, list(names)):
-            entries = [os.path.join(folder, name) for name in listing(folder)]
+            entries = [os.path.join(folder, name) for name in list_folder(folder)]
             names.update(filter(os.path.islink, entries))
         real = {self._resolve(name) for name in names}
         real |= {os.path.join(self._resolve(os.path.dirname(name)), os.path.basename(name))
@@ -182,11 +255,12 @@ class Layout:
                 self.protected.append(path)
 
     def _hide(self, granted: list[str]) -> None:
-        known = [os.path.join(self.home, name) for name in places.CREDENTIALS]
+        """Hide redea's own folders, known credentials and what `sandbox.hide` names."""
+        known = [os.path.join(self.home, name) for name in _CREDENTIALS]
         present = [self._resolve(path) for path in known if os.path.exists(path)]
-        credentials = present if self.tier in NATIVE else []
-        if self.tier in NATIVE and os.geteuid() == 0:
-            credentials += for_root_only("/etc")
+        credentials = present if self.capabilities.enforces_zones else []
+        if self.capabilities.enforces_zones and os.geteuid() == 0:
+            credentials += _readable_by_root_only("/etc")
         for path in (*self.private, *credentials):
             if path not in granted:
                 self.zones[path] = HIDDEN
@@ -199,12 +273,83 @@ class Layout:
             self.zones[secret] = HIDDEN
         self.protected = [path for path in self.protected if self.zone(path) == PROTECTED]
 
-    def _pins(self) -> list[str]:
-        """The writable folders above what is protected or hidden, whose renaming would free it."""
+    def _pinned_folders(self) -> list[str]:
+        """Return the folders that must not be renamed, since that would free what they guard."""
         guarded = [path for path, kind in self.zones.items() if kind in (PROTECTED, HIDDEN)]
         above = {folder for path in guarded for folder in git.upwards(zones.parent(path))}
         return sorted(path for path in above - {"/"} if self.zone(zones.parent(path)) == WRITE)
 
 
-def within_any(path: str, folders: Iterable[str]) -> bool:
+def _within_any(path: str, folders: Iterable[str]) -> bool:
     return any(within(path, folder) for folder in folders)
+
+
+class _PathResolver:
+    """A caching `os.path.realpath`, since a layout's hundreds of paths share a few folders."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+
+    def resolve(self, path: str) -> str:
+        if path not in self._known:
+            folder, _, name = path.rpartition("/")
+            plain = folder.startswith("/") and name not in ("", ".", "..")
+            real = f"{self.resolve(folder).rstrip('/')}/{name}" if plain else path
+            settled = plain and not os.path.islink(real)
+            self._known[path] = real if settled else os.path.realpath(real)
+        return self._known[path]
+
+
+def list_folder(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _glob(folder: str, pattern: str) -> Iterator[str]:
+    """Yield the paths below a folder that match. Unlike `glob`, this follows no links."""
+    try:
+        regex = compile_glob(f"/{pattern}")
+    except re.error as error:
+        raise SandboxError(f"{HIDE.key} has the bad glob {pattern}: {error.msg}.") from None
+    for top, folders, files in os.walk(folder):
+        above = os.path.join(top, "").removeprefix(os.path.join(folder, ""))
+        names = {name for name in (*folders, *files) if regex.fullmatch(above + name)}
+        yield from (os.path.join(top, name) for name in names)
+        deeper = "**" in pattern or above.count("/") < pattern.count("/")
+        folders[:] = [name for name in folders if deeper and name not in (*names, ".git")]
+
+
+def _is_installation(prefix: str) -> bool:
+    """Return whether the folder above a `bin` holds its libraries, and is not a project."""
+    names = set(list_folder(prefix))
+    libraries = names & {"lib", "libexec", "pyvenv.cfg", "conda-meta"}
+    return bool(libraries) and ".git" not in names and os.path.basename(prefix) != ".local"
+
+
+def _paths_in_variables(environ: Mapping[str, str]) -> list[str]:
+    """Return the certificates, toolchains and package folders that variables point at."""
+    return [
+        path.removeprefix("file://")
+        for name in PATH_VARIABLES
+        for path in re.split(r"\s+|:(?!//)", environ.get(name, ""))
+        if path.startswith(("/", "file:///"))
+    ]
+
+
+def _readable_by_root_only(folder: str, depth: int = 2) -> list[str]:
+    """Return what others may not read. Root owns it, so it can even without capabilities."""
+    found = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_symlink():
+                    continue
+                if not entry.stat().st_mode & 0o004:
+                    found.append(entry.path)
+                elif depth > 1 and entry.is_dir():
+                    found += _readable_by_root_only(entry.path, depth - 1)
+    except OSError:
+        pass
+    return found

@@ -1,18 +1,18 @@
-"""The settings of the box and of its way out."""
+"""The settings of the sandbox and of its network access."""
 
 import re
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from redea.sandbox.hosts import PRESETS, Allowlist
+from redea.sandbox.network.hosts import PRESETS, Allowlist
 from redea.settings.declare import Setting, always, lower, subset
 
-Backend = Literal["native", "command", "none"]
+BackendName = Literal["native", "command", "none"]
 
 
 def size(text: str) -> float:
-    """Bytes, where no text is no limit."""
+    """Return a size such as "2GB" in bytes. No text means no limit."""
     if not text:
         return float("inf")
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(?:I?B)?", text.strip().upper())
@@ -24,24 +24,24 @@ def size(text: str) -> float:
     return value
 
 
-def paths(values: tuple[str, ...]) -> None:
+def _check_paths(values: tuple[str, ...]) -> None:
     if any(not value or "\0" in value for value in values):
         raise ValueError("give paths that are not empty")
 
 
-def variables(values: tuple[str, ...]) -> None:
+def _check_variables(values: tuple[str, ...]) -> None:
     for value in values:
         if not re.fullmatch(r"[\w*]+|\w+=[^\0]*", value):
             raise ValueError(f"give NAME, PREFIX_* or NAME=VALUE, not {value!r}")
 
 
-def smaller(current: str, wanted: str) -> bool:
+def _smaller(current: str, wanted: str) -> bool:
     return size(wanted) <= size(current)
 
 
-BACKEND: Setting[Backend] = Setting(
+BACKEND: Setting[BackendName] = Setting(
     "sandbox.backend",
-    Backend,
+    BackendName,
     "native",
     "What confines commands and file tools: Linux itself, `sandbox.command`, or nothing.",
     flag="--sandbox",
@@ -61,7 +61,7 @@ ADD_DIRS: Setting[tuple[str, ...]] = Setting(
     "Folders that are writable besides the workspace.",
     flag="--add-dir",
     metavar="DIR",
-    check=paths,
+    check=_check_paths,
     guard=subset,
 )
 READ: Setting[tuple[str, ...]] = Setting(
@@ -69,7 +69,7 @@ READ: Setting[tuple[str, ...]] = Setting(
     tuple[str, ...],
     (),
     "Files and folders that are readable besides the system and toolchains.",
-    check=paths,
+    check=_check_paths,
     guard=subset,
 )
 HIDE: Setting[tuple[str, ...]] = Setting(
@@ -77,7 +77,7 @@ HIDE: Setting[tuple[str, ...]] = Setting(
     tuple[str, ...],
     (),
     "Files and folders that the agent can never read, as paths or globs from the workspace.",
-    check=paths,
+    check=_check_paths,
     guard=always,
     accumulates=True,
 )
@@ -86,7 +86,7 @@ ENV: Setting[tuple[str, ...]] = Setting(
     tuple[str, ...],
     (),
     "More variables for commands: `NAME` or `PREFIX_*` passes yours on, `NAME=VALUE` sets one.",
-    check=variables,
+    check=_check_variables,
     guard=subset,
 )
 MEMORY: Setting[str] = Setting(
@@ -95,7 +95,7 @@ MEMORY: Setting[str] = Setting(
     "",
     'The memory that a command and all its children may use, such as "2GB". No cap by default.',
     check=size,
-    guard=smaller,
+    guard=_smaller,
 )
 PROCESSES: Setting[int] = Setting(
     "sandbox.processes",

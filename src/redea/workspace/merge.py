@@ -16,12 +16,16 @@ _MAX_CONFLICTS_SHOWN, _MAX_LINES_SHOWN, _MAX_LINE_BYTES = 5, 30, 300
 
 
 class MergeConflict(Struct, frozen=True):
+    """Why one path cannot be merged."""
+
     path: str
     reason: str  # a sentence addressed to the parent's model
     detail: str = ""  # the conflicting lines, as the files have them: redact before showing
 
 
 class MergeResult(Struct, frozen=True):
+    """Either the changes that carry out a merge, or its conflicts."""
+
     changes: tuple[Change, ...] = ()  # to apply; none if there is a conflict
     conflicts: tuple[MergeConflict, ...] = ()
 

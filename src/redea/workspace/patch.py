@@ -58,9 +58,8 @@ def _note(text: bytes, path: str) -> bytes:
 
 def _quoted_name(side: bytes, path: str) -> bytes:
     name = side + os.fsencode(checked_path(path))
-    if (
-        not _NEEDS_QUOTING.search(name) and b" " not in name
-    ):  # git misreads some bare names with spaces
+    # Git misreads some bare names with spaces.
+    if not _NEEDS_QUOTING.search(name) and b" " not in name:
         return name
     return b'"%s"' % _NEEDS_QUOTING.sub(lambda match: b"\\%03o" % ord(match[0]), name)
 

@@ -109,6 +109,105 @@ async def checkout(tree: Tree, folder: str | os.PathLike[str], blobs: Blobs) -> 
     return sorted(path for path, version in tree.items() if not version.kept)
 
 
+class RestorePlan:
+    """A set of checked changes, and the test of whether they fit the files as they are now."""
+
+    def __init__(self, root: str, changes: Iterable[Change]) -> None:
+        self.root = root
+        self.changes: dict[str, Change] = {}  # by decoded path, folders first
+        for change in net(changes):
+            check(change.path, change.before)
+            self.changes[check(change.path, change.after)] = change
+
+    def conflicts(self) -> list[str]:
+        return [change.path for path, change in self.changes.items() if not self._can_apply(path)]
+
+    def current(self, path: str, limit: int = MAX_FILE_BYTES) -> Version | None:
+        """Return what is at a path now. With a limit of -1, no file is read."""
+        return disk.read_path(self.root, path, limit)[0]
+
+    def names(self, path: str) -> list[str]:
+        with opened_folder(self.root, path) as folder:
+            return os.listdir(folder)
+
+    def accepts(self, path: str) -> bool:
+        """Return whether a path is as before, as after, or as an interrupted attempt left it."""
+        change, current = self.changes[path], self.current(path, -1)
+        ends = (change.before, change.after)
+        folders = [end.mode for end in ends if end and is_folder(end)]
+        if current is None:
+            return None in ends or len(folders) == 1
+        if is_folder(current):
+            return len(folders) == 1 or any(
+                current.mode in (mode, mode | 0o700) for mode in folders
+            )
+        return current in ends or self.current(path) in ends
+
+    def _can_apply(self, path: str) -> bool:
+        after = self.changes[path].after
+        try:
+            if not self.accepts(path):
+                return False
+            current = self.current(path, -1)
+            if (
+                after
+                and is_folder(current)
+                and not is_folder(after)
+                and not self._will_be_empty(path)
+            ):
+                return False
+            return (
+                (not after and not current)
+                or self._is_reachable(path)
+                or self.current(path) == after
+            )
+        except PermissionError:
+            # An earlier attempt that made a folder unreadable had finished with what it holds.
+            return any(self._is_locked_as_recorded(above) for above in parents(path))
+        except OSError:  # such as a name that is too long
+            return False
+
+    def _is_locked_as_recorded(self, path: str) -> bool:
+        try:
+            change = self.changes.get(path)
+            return (
+                change is not None
+                and is_folder(current := self.current(path, -1))
+                and current == change.after
+            )
+        except OSError:
+            return False
+
+    def _will_be_empty(self, top: str) -> bool:
+        """Return whether the changes delete everything below a folder."""
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            for path in (join(folder, name) for name in self.names(folder)):
+                if path not in self.changes or self.changes[path].after:
+                    return False
+                if is_folder(self.current(path, -1)):
+                    pending.append(path)
+        return True
+
+    def _is_reachable(self, path: str) -> bool:
+        """Return whether a path's folder can be written, or will be once it is made."""
+        needed = self.changes[path].after is not None
+        for above in parents(path):
+            if change := self.changes.get(above):
+                return not needed or is_folder(change.after)
+            if current := self.current(above, -1):
+                return is_folder(current) and self._is_writable(above, path)
+        return self._is_writable("", path)
+
+    def _is_writable(self, above: str, path: str) -> bool:
+        change = self.changes[path]
+        if above == split(path)[0] and is_folder(change.before) and is_folder(change.after):
+            return True
+        with opened_folder(self.root, above) as folder:
+            return os.access(".", os.W_OK | os.X_OK, dir_fd=folder)
+
+
 def _list_some(paths: list[str]) -> str:
     return ", ".join(map(repr, paths[:5])) + (f" and {len(paths) - 5} more" * (len(paths) > 5))
 
@@ -255,102 +354,3 @@ def _finish_checkout(root: str, wanted: Tree) -> None:
 def _temporary_name(name: str) -> str:
     """Return a fixed temporary name, so that a second attempt finds what the first left."""
     return f".redea-{digest_of(os.fsencode(name))[:24]}.tmp"
-
-
-class RestorePlan:
-    """A set of checked changes, and the test of whether they fit the files as they are now."""
-
-    def __init__(self, root: str, changes: Iterable[Change]) -> None:
-        self.root = root
-        self.changes: dict[str, Change] = {}  # by decoded path, folders first
-        for change in net(changes):
-            check(change.path, change.before)
-            self.changes[check(change.path, change.after)] = change
-
-    def conflicts(self) -> list[str]:
-        return [change.path for path, change in self.changes.items() if not self._can_apply(path)]
-
-    def current(self, path: str, limit: int = MAX_FILE_BYTES) -> Version | None:
-        """Return what is at a path now. With a limit of -1, no file is read."""
-        return disk.read_path(self.root, path, limit)[0]
-
-    def names(self, path: str) -> list[str]:
-        with opened_folder(self.root, path) as folder:
-            return os.listdir(folder)
-
-    def accepts(self, path: str) -> bool:
-        """Return whether a path is as before, as after, or as an interrupted attempt left it."""
-        change, current = self.changes[path], self.current(path, -1)
-        ends = (change.before, change.after)
-        folders = [end.mode for end in ends if end and is_folder(end)]
-        if current is None:
-            return None in ends or len(folders) == 1
-        if is_folder(current):
-            return len(folders) == 1 or any(
-                current.mode in (mode, mode | 0o700) for mode in folders
-            )
-        return current in ends or self.current(path) in ends
-
-    def _can_apply(self, path: str) -> bool:
-        after = self.changes[path].after
-        try:
-            if not self.accepts(path):
-                return False
-            current = self.current(path, -1)
-            if (
-                after
-                and is_folder(current)
-                and not is_folder(after)
-                and not self._will_be_empty(path)
-            ):
-                return False
-            return (
-                (not after and not current)
-                or self._is_reachable(path)
-                or self.current(path) == after
-            )
-        except PermissionError:
-            # An earlier attempt that made a folder unreadable had finished with what it holds.
-            return any(self._is_locked_as_recorded(above) for above in parents(path))
-        except OSError:  # such as a name that is too long
-            return False
-
-    def _is_locked_as_recorded(self, path: str) -> bool:
-        try:
-            change = self.changes.get(path)
-            return (
-                change is not None
-                and is_folder(current := self.current(path, -1))
-                and current == change.after
-            )
-        except OSError:
-            return False
-
-    def _will_be_empty(self, top: str) -> bool:
-        """Return whether the changes delete everything below a folder."""
-        pending = [top]
-        while pending:
-            folder = pending.pop()
-            for path in (join(folder, name) for name in self.names(folder)):
-                if path not in self.changes or self.changes[path].after:
-                    return False
-                if is_folder(self.current(path, -1)):
-                    pending.append(path)
-        return True
-
-    def _is_reachable(self, path: str) -> bool:
-        """Return whether a path's folder can be written, or will be once it is made."""
-        needed = self.changes[path].after is not None
-        for above in parents(path):
-            if change := self.changes.get(above):
-                return not needed or is_folder(change.after)
-            if current := self.current(above, -1):
-                return is_folder(current) and self._is_writable(above, path)
-        return self._is_writable("", path)
-
-    def _is_writable(self, above: str, path: str) -> bool:
-        change = self.changes[path]
-        if above == split(path)[0] and is_folder(change.before) and is_folder(change.after):
-            return True
-        with opened_folder(self.root, above) as folder:
-            return os.access(".", os.W_OK | os.X_OK, dir_fd=folder)

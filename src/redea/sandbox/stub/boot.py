@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Importer:
-    """Modules are bytecode for the host's own interpreter, and source for any other."""
+    """Imports the modules that the host sent, as bytecode or as source. A package is empty."""
 
     def __init__(self, modules: dict[str, bytes | str]) -> None:
         self.modules = modules
@@ -36,6 +36,6 @@ class Importer:
 
 def boot(modules: dict[str, bytes | str]) -> None:
     sys.meta_path.insert(0, Importer(modules))
-    from redea.sandbox.stub.main import main
+    from redea.sandbox.stub.main import main  # which only that importer can find
 
     main()

@@ -1,4 +1,4 @@
-"""File operations. The kernel enforces the zones; checking them first gives a better message."""
+"""The file operations. The kernel enforces the zones, but checking first gives better errors."""
 
 from __future__ import annotations
 
@@ -14,76 +14,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
-BLOCK = 1 << 20
-LARGE = 4 << 20  # work on a larger file is left to a worker
-MOST_NAMES = 1000
+BLOCK_SIZE = 1 << 20
+LARGE_FILE = 4 << 20  # work on a larger file is left to a worker
+MAX_NAMES = 1000
 
 
-def resolve(path: str) -> str:
-    if not path.startswith("/"):
-        raise Failure("file", path, "not an absolute path")
-    real = os.path.realpath(path)
-    if real.encode(errors="replace").decode() != real:
-        raise Failure("file", real, "the name is not valid UTF-8; use a shell command for it")
-    return real
-
-
-def readable(areas: dict[str, str], path: str) -> str:
-    real = resolve(path)
-    zone = zones.zone(areas, real)
-    if zone in (zones.HIDDEN, zones.OUTSIDE) or (zone == zones.HOME and not os.path.exists(real)):
-        raise Failure("unreadable", real, "")
-    return real
-
-
-def writable(areas: dict[str, str], path: str) -> str:
-    real = resolve(path)
-    zone, folder = zones.zone(areas, real), zones.parent(real)
-    while zone == zones.TEMPORARY and not os.path.exists(folder):
-        folder = zones.parent(folder)
-    if zone != zones.WRITE and not (zone == zones.TEMPORARY and os.access(folder, os.W_OK)):
-        raise Failure("unwritable", real, "")
-    return real
-
-
-def is_large(path: str) -> bool:
-    try:
-        return os.stat(path).st_size > LARGE
-    except (OSError, ValueError):
-        return False
-
-
-def open_file(path: str) -> BinaryIO:
-    """Never waits, as opening a named pipe would."""
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    if not stat.S_ISREG(os.fstat(fd).st_mode):
-        os.close(fd)
-        raise Failure("file", path, "not a regular file")
-    return open(fd, "rb")
-
-
-def digest(file: BinaryIO) -> str:
-    # OpenSSL is faster and takes 4 MB, which only a worker may spend.
-    light = "_sha2" if sys.version_info >= (3, 12) else "_sha256"
-    try:
-        module = __import__("hashlib" if os.fstat(file.fileno()).st_size > LARGE else light)
-    except ImportError:
-        module = __import__("hashlib")
-    state = module.sha256()
-    while block := file.read(BLOCK):
-        state.update(block)
-    return str(state.hexdigest())
-
-
-def look(areas: dict[str, str], path: str, limit: int) -> dict[str, Any]:
-    real = readable(areas, path)
+def look(zone_map: dict[str, str], path: str, limit: int) -> dict[str, Any]:
+    """Return the fields of a `PathInfo`."""
+    real = readable(zone_map, path)
     try:
         info = os.stat(real)
     except (FileNotFoundError, NotADirectoryError):
         return {"path": real, "kind": "missing"}
     if stat.S_ISDIR(info.st_mode):
         with os.scandir(real) as entries:
-            found = sorted(entries, key=lambda entry: entry.name)[:MOST_NAMES]
+            found = sorted(entries, key=lambda entry: entry.name)[:MAX_NAMES]
         names = [entry.name + "/" * os.path.isdir(entry) for entry in found]
         return {"path": real, "kind": "folder", "names": names}
     if not stat.S_ISREG(info.st_mode):
@@ -95,10 +40,10 @@ def look(areas: dict[str, str], path: str, limit: int) -> dict[str, Any]:
         return {"path": real, "kind": "file", "digest": digest(file), "size": file.tell()}
 
 
-def lines(areas: dict[str, str], path: str, first: int, limit: int) -> bytes:
-    with open_file(readable(areas, path)) as file:
+def lines(zone_map: dict[str, str], path: str, first: int, limit: int) -> bytes:
+    with open_file(readable(zone_map, path)) as file:
         skip = first - 1
-        while skip > 0 and (block := file.read(BLOCK)):
+        while skip > 0 and (block := file.read(BLOCK_SIZE)):
             count = block.count(b"\n")
             if count >= skip:
                 file.seek(-len(block.split(b"\n", skip)[-1]), os.SEEK_CUR)
@@ -106,7 +51,93 @@ def lines(areas: dict[str, str], path: str, first: int, limit: int) -> bytes:
         return file.read(limit)
 
 
-def expected(path: str, expect: str | None) -> os.stat_result | None:
+def write(zone_map: dict[str, str], path: str, data: bytes, expect: str | None) -> None:
+    real = writable(zone_map, path)
+    old = check_expected(real, expect)
+    if old and not os.access(real, os.W_OK):
+        raise Failure("file", real, "its permissions do not allow writing")
+    if old and old.st_nlink > 1 and is_protected(zone_map, old):
+        raise Failure("file", real, "it is another name of a protected file")
+    made = make_folders(os.path.dirname(real))
+    try:
+        # Replacing the file would break its hard links.
+        if (old and old.st_nlink > 1) or not replace(real, data, old):
+            overwrite(real, data)
+    except BaseException:
+        for folder in reversed(made):
+            os.rmdir(folder)
+        raise
+    for changed in (*made, real):
+        sync_folder(os.path.dirname(changed))
+
+
+def remove(zone_map: dict[str, str], path: str, expect: str) -> None:
+    real = writable(zone_map, path)
+    check_expected(real, expect)
+    os.unlink(real)
+    sync_folder(os.path.dirname(real))
+
+
+def resolve(path: str) -> str:
+    if not path.startswith("/"):
+        raise Failure("file", path, "not an absolute path")
+    real = os.path.realpath(path)
+    if real.encode(errors="replace").decode() != real:
+        raise Failure("file", real, "the name is not valid UTF-8; use a shell command for it")
+    return real
+
+
+def readable(zone_map: dict[str, str], path: str) -> str:
+    """Return a path's real name, or fail if its zone may not be read."""
+    real = resolve(path)
+    zone = zones.zone(zone_map, real)
+    if zone in (zones.HIDDEN, zones.OUTSIDE) or (zone == zones.HOME and not os.path.exists(real)):
+        raise Failure("unreadable", real, "")
+    return real
+
+
+def writable(zone_map: dict[str, str], path: str) -> str:
+    """Return a path's real name, or fail if its zone may not be written."""
+    real = resolve(path)
+    zone, folder = zones.zone(zone_map, real), zones.parent(real)
+    while zone == zones.TEMPORARY and not os.path.exists(folder):
+        folder = zones.parent(folder)
+    if zone != zones.WRITE and not (zone == zones.TEMPORARY and os.access(folder, os.W_OK)):
+        raise Failure("unwritable", real, "")
+    return real
+
+
+def is_large(path: str) -> bool:
+    try:
+        return os.stat(path).st_size > LARGE_FILE
+    except (OSError, ValueError):
+        return False
+
+
+def open_file(path: str) -> BinaryIO:
+    """Open a regular file for reading. This never waits, as opening a named pipe would."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise Failure("file", path, "not a regular file")
+    return open(fd, "rb")
+
+
+def digest(file: BinaryIO) -> str:
+    # OpenSSL is faster and takes 4 MB, which only a worker may spend.
+    light = "_sha2" if sys.version_info >= (3, 12) else "_sha256"
+    try:
+        module = __import__("hashlib" if os.fstat(file.fileno()).st_size > LARGE_FILE else light)
+    except ImportError:
+        module = __import__("hashlib")
+    state = module.sha256()
+    while block := file.read(BLOCK_SIZE):
+        state.update(block)
+    return str(state.hexdigest())
+
+
+def check_expected(path: str, expect: str | None) -> os.stat_result | None:
+    """Fail unless the file's digest is `expect`. Returns its status, or None if it is new."""
     try:
         with open_file(path) as file:
             if expect is None:
@@ -120,28 +151,9 @@ def expected(path: str, expect: str | None) -> os.stat_result | None:
         return None
 
 
-def write(areas: dict[str, str], path: str, data: bytes, expect: str | None) -> None:
-    real = writable(areas, path)
-    old = expected(real, expect)
-    if old and not os.access(real, os.W_OK):
-        raise Failure("file", real, "its permissions do not allow writing")
-    if old and old.st_nlink > 1 and is_protected(areas, old):
-        raise Failure("file", real, "it is another name of a protected file")
-    made = make_folders(os.path.dirname(real))
-    try:
-        # A new inode would part the file from its other names.
-        if (old and old.st_nlink > 1) or not replace(real, data, old):
-            overwrite(real, data)
-    except BaseException:
-        for folder in reversed(made):
-            os.rmdir(folder)
-        raise
-    for changed in (*made, real):
-        sync(os.path.dirname(changed))
-
-
-def is_protected(areas: dict[str, str], info: os.stat_result) -> bool:
-    paths = [path for path, zone in areas.items() if zone == zones.PROTECTED]
+def is_protected(zone_map: dict[str, str], info: os.stat_result) -> bool:
+    """Return whether a file is a hard link to a protected one."""
+    paths = [path for path, zone in zone_map.items() if zone == zones.PROTECTED]
     paths += [
         f"{top}/{name}" for path in paths for top, _, names in os.walk(path) for name in names
     ]
@@ -149,6 +161,7 @@ def is_protected(areas: dict[str, str], info: os.stat_result) -> bool:
 
 
 def make_folders(folder: str) -> list[str]:
+    """Create a folder and its parents, and return those that were missing."""
     if os.path.isdir(folder):
         return []
     made = make_folders(os.path.dirname(folder))
@@ -157,7 +170,7 @@ def make_folders(folder: str) -> list[str]:
 
 
 def replace(path: str, data: bytes, old: os.stat_result | None) -> bool:
-    """Swap in a complete copy. False if a copy cannot stand in for the old file."""
+    """Swap in a complete copy. Returns False if a copy cannot stand in for the old file."""
     draft = f"{os.path.dirname(path)}/.redea-{os.urandom(6).hex()}.tmp"
     try:
         fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
@@ -165,7 +178,7 @@ def replace(path: str, data: bytes, old: os.stat_result | None) -> bool:
             file.write(data)
             file.flush()
             if old:
-                inherit(fd, path, old)
+                copy_metadata(fd, path, old)
             os.fsync(fd)
         if version(old) != version(os.stat(path) if os.path.lexists(path) else None):
             raise Failure("changed", path, "it changed while it was being written")
@@ -184,7 +197,7 @@ def version(info: os.stat_result | None) -> object:
     return info and (info.st_ino, info.st_size, info.st_mtime_ns)
 
 
-def inherit(fd: int, path: str, old: os.stat_result) -> None:
+def copy_metadata(fd: int, path: str, old: os.stat_result) -> None:
     new = os.fstat(fd)
     if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
         os.fchown(fd, old.st_uid, old.st_gid)
@@ -218,7 +231,7 @@ def write_at(fd: int, data: bytes, offset: int) -> None:
         done += os.pwrite(fd, memoryview(data)[done:], offset + done)
 
 
-def sync(folder: str) -> None:
+def sync_folder(folder: str) -> None:
     try:
         fd = os.open(folder, os.O_RDONLY)
         try:
@@ -227,10 +240,3 @@ def sync(folder: str) -> None:
             os.close(fd)
     except OSError:  # some file systems cannot, and the change has been made
         return
-
-
-def remove(areas: dict[str, str], path: str, expect: str) -> None:
-    real = writable(areas, path)
-    expected(real, expect)
-    os.unlink(real)
-    sync(os.path.dirname(real))

@@ -1,4 +1,4 @@
-"""The system calls that Python does not wrap."""
+"""The Linux system calls that Python does not wrap, made through `_ctypes`."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_SECUREBITS = 1, 4, 24
 PR_GET_SECUREBITS, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 27, 36, 38
 NO_ROOT_PRIVILEGE = 0b11  # SECBIT_NOROOT, locked
 CAP_SYS_ADMIN = 21
+SET_DEFAULT_SIGNALS, SET_MASK, SET_SESSION = 0x04, 0x08, 0x80  # flags of posix_spawn
 FUNCTIONS: dict[str, Any] = {}
 ARRAYS: dict[object, Any] = {}
 
 
+# These five classes are the parts of `ctypes` that are needed, since it is slow to import.
 class Long(C._SimpleCData):  # type: ignore[misc]
     _type_ = "l"
 
@@ -42,7 +44,7 @@ class Library:
 
 
 def call(name: str, *arguments: object, about: str = "") -> int:
-    """Call the C library, and raise on failure."""
+    """Call a C function. On failure, raise an OSError whose file name is `about`."""
     if name not in FUNCTIONS:
         FUNCTIONS[name] = Function((name, Library))
     values = [Long(value) if isinstance(value, int) else value for value in arguments]
@@ -63,16 +65,17 @@ def prctl(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
 
 
-def words(size: int, *values: int) -> bytes:
+def pack_ints(size: int, *values: int) -> bytes:
+    """Return integers of `size` bytes each, laid out as in a C struct."""
     return b"".join(value.to_bytes(size, sys.byteorder) for value in values)
 
 
-def program(code: bytes) -> bytes:
-    """A `sock_fprog`, valid for as long as `code` lives."""
-    return words(2, len(code) // 8, 0, 0, 0) + bytes(Pointer(code))
+def filter_program(code: bytes) -> bytes:
+    """Return a `sock_fprog`, which is valid for as long as `code` lives."""
+    return pack_ints(2, len(code) // 8, 0, 0, 0) + bytes(Pointer(code))
 
 
-def put(path: str, data: bytes) -> None:
+def write_file(path: str, data: bytes) -> None:
     try:
         with open(path, "wb", buffering=0) as file:
             file.write(data)
@@ -80,25 +83,25 @@ def put(path: str, data: bytes) -> None:
         raise OSError(error.errno, error.strerror, path) from None
 
 
-def join(process: int) -> None:
-    """See the files as another process does, whose mounts are in a user namespace of its own."""
+def join_namespaces(process: int) -> None:
+    """Join another process's user and mount namespaces, to see the files as it does."""
     for fd in [os.open(f"/proc/{process}/ns/{kind}", os.O_RDONLY) for kind in ("user", "mnt")]:
         call("setns", fd, 0)
         os.close(fd)
 
 
-def supervise() -> None:
-    """Inherit orphans, hear of the host's death, and be the first to go when memory runs out."""
+def become_supervisor() -> None:
+    """Adopt orphans, get SIGTERM if the parent dies, and go first when memory runs out."""
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, TERM)
     try:
-        put("/proc/self/oom_score_adj", b"500")
+        write_file("/proc/self/oom_score_adj", b"500")
     except OSError:
         return
 
 
 def drop_privileges(keep: int = 0) -> None:
-    """No program started from here has a capability. This process keeps those in `keep`."""
+    """Ensure that no child can have a capability. This process keeps those in `keep`."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     try:
         prctl(PR_SET_SECUREBITS, NO_ROOT_PRIVILEGE)
@@ -107,5 +110,38 @@ def drop_privileges(keep: int = 0) -> None:
     except OSError:  # past the last capability, or there were none to give up
         if keep and not call("prctl", PR_GET_SECUREBITS, 0, 0, 0, 0) & NO_ROOT_PRIVILEGE:
             raise
-    call("capset", words(4, 0x20080522, 0), words(4, keep, keep, 0, 0, 0, 0))
+    call("capset", pack_ints(4, 0x20080522, 0), pack_ints(4, keep, keep, 0, 0, 0, 0))
     prctl(PR_SET_DUMPABLE, 0)  # commands can neither trace the stub nor open its pipes
+
+
+def spawn(path: str, argv: list[str], env: dict[str, str], actions: list[tuple[Any, ...]]) -> int:
+    """Start a program in a new session, as `os.posix_spawn` would.
+
+    The Pythons of uv and conda are built against a C library too old for its `setsid` option, and
+    refuse that whichever library they run on.
+    """
+    arguments, variables = strings(argv), strings([f"{name}={env[name]}" for name in env])
+    options, files, signals, pid = array(Long, 64), array(Long, 32), array(Long, 16), array(Int, 1)
+    call("posix_spawnattr_init", options)
+    call("sigfillset", signals)
+    call("posix_spawnattr_setsigdefault", options, signals)
+    call("posix_spawnattr_setflags", options, SET_DEFAULT_SIGNALS | SET_MASK | SET_SESSION)
+    call("posix_spawn_file_actions_init", files)
+    for kind, fd, other, *rest in actions:
+        if kind == os.POSIX_SPAWN_OPEN:
+            call("posix_spawn_file_actions_addopen", files, fd, os.fsencode(other), *rest)
+        else:
+            call("posix_spawn_file_actions_adddup2", files, fd, other)
+    code = call("posix_spawn", pid, os.fsencode(path), files, options, arguments, variables)
+    call("posix_spawn_file_actions_destroy", files)
+    if code:
+        raise OSError(code, os.strerror(code))
+    return int(pid[0])
+
+
+def strings(texts: list[str]) -> Any:
+    """Return a C array of strings that ends with a null pointer."""
+    encoded = os.fsencode("\0".join(texts)).split(b"\0")
+    if len(encoded) != len(texts):
+        raise ValueError("embedded null byte")
+    return array(Pointer, len(texts) + 1, *encoded)

@@ -1,7 +1,8 @@
-"""The stub's event loop, its end of the pipe to the host, and streams with back-pressure."""
+"""The stub's event loop, and the streams that it carries to the host with back-pressure."""
 
 from __future__ import annotations
 
+import _socket
 import os
 import select
 import time
@@ -12,15 +13,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-CHUNK = 1 << 17
+READ_BYTES = 1 << 17
 
 
 class Loop:
+    """A `poll` loop, since asyncio is slow to import. It owns the pipes to the host."""
+
     def __init__(self) -> None:
         self.readers: dict[int, Callable[[], object]] = {}
         self.writers: dict[int, Callable[[], object]] = {}
         self.timers: dict[Callable[[], object], float] = {}
-        self.children: dict[int, Callable[[int], object]] = {}  # told their exit status
+        self.children: dict[int, Callable[[int], object]] = {}  # called with the exit status
         self.streams: dict[int, Stream] = {}
         self.outbox = bytearray()
         # Commands must not inherit the host's pipes, and `dup` makes copies that they do not.
@@ -55,7 +58,7 @@ class Loop:
         self.writers.pop(fd, None)
         os.close(fd)
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         if self.outbox:
             self.flush()
         poll = select.poll()
@@ -75,7 +78,7 @@ class Loop:
                 action()
 
     def reap(self) -> bool:
-        """Collect the children that ended, and say whether any are left."""
+        """Collect the children that have ended, and return whether any are left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -89,7 +92,7 @@ class Loop:
 
 
 class Stream:
-    """Bytes between the host and two descriptors, of which the second may be absent (-1)."""
+    """Carries bytes from `source` to the host, and from the host to `sink`, which may be -1."""
 
     def __init__(self, loop: Loop, number: int, source: int, sink: int) -> None:
         self.loop, self.number, self.source, self.sink = loop, number, source, sink
@@ -102,13 +105,14 @@ class Stream:
         self.grant(wire.WINDOW)
 
     def grant(self, size: int) -> None:
+        """Add credit from the host, and so resume reading."""
         self.credit += size
         if self.credit > 0 and self.source >= 0:
             self.loop.readers[self.source] = self.read
 
     def read(self) -> int:
         try:
-            data = os.read(self.source, CHUNK)
+            data = os.read(self.source, READ_BYTES)
         except BlockingIOError:
             return 0
         except OSError:  # how a terminal or a reset connection ends
@@ -124,7 +128,7 @@ class Stream:
 
     def drain(self) -> None:
         """Send what has been written so far, with credit or without."""
-        left = wire.DRAIN
+        left = wire.DRAIN_LIMIT
         while left > 0 and self.source >= 0 and (size := self.read()):
             left -= size
 
@@ -133,6 +137,7 @@ class Stream:
         self.source = -1
 
     def take(self, data: bytes, end: bool = False) -> None:
+        """Accept bytes from the host. With `end`, the sink is closed once they are written."""
         self.pending += data
         self.ending |= end
         self.write()
@@ -144,7 +149,7 @@ class Stream:
             done = 0
         except OSError:
             done = len(self.pending)
-            self.unheard()
+            self.on_broken_sink()
         if done:
             del self.pending[:done]
             self.loop.send(wire.CREDIT, self.number, wire.pack(done))
@@ -157,8 +162,8 @@ class Stream:
         elif self.ending and self.sink >= 0:
             self.end_sink()
 
-    def unheard(self) -> None:
-        """Nobody reads any more, so what is pending is thrown away."""
+    def on_broken_sink(self) -> None:
+        """React to a sink that nobody reads any more. What was pending is thrown away."""
 
     def end_sink(self) -> None:
         self.loop.close(self.sink)
@@ -174,3 +179,58 @@ class Stream:
             self.loop.close(fd)
         self.source = self.sink = -1
         self.loop.streams.pop(self.number, None)
+
+
+class RelayedConnection(Stream):
+    """A command's TCP connection, carried to the host's proxy."""
+
+    def end_source(self) -> None:
+        super().end_source()
+        self.loop.send(wire.END, self.number)
+
+    def on_broken_sink(self) -> None:
+        self.dropped = True
+        self.loop.send(wire.DROP, self.number)
+
+    def end_sink(self) -> None:
+        end = _socket.socket(fileno=self.sink)
+        try:
+            end.shutdown(_socket.SHUT_WR)
+        except OSError:
+            pass
+        finally:
+            end.detach()
+        super().end_sink()
+
+
+class Relay:
+    """Accepts connections for the proxy or, if `target` is not 0, for that port on the host."""
+
+    number = wire.FIRST_CONNECTION
+
+    def __init__(self, loop: Loop, listener: _socket.socket, port: int, target: int) -> None:
+        self.loop, self.listener, self.target = loop, listener, target
+        listener.bind((b"127.0.0.1", port))  # text would import the IDNA codec
+        listener.listen(1024)
+        listener.setblocking(False)
+        self.port: int = listener.getsockname()[1]
+        self.listen()
+
+    def listen(self) -> None:
+        self.loop.readers[self.listener.fileno()] = self.accept
+
+    def accept(self) -> None:
+        if (
+            sum(number >= wire.FIRST_CONNECTION for number in self.loop.streams)
+            >= wire.MAX_CONNECTIONS
+        ):
+            del self.loop.readers[self.listener.fileno()]
+            self.loop.after(0.05, self.listen)
+            return
+        try:
+            fd, _ = self.listener._accept()  # type: ignore[attr-defined]
+        except OSError:
+            return
+        Relay.number += 1
+        self.loop.send(wire.OPEN, self.number, wire.pack(self.target))
+        RelayedConnection(self.loop, self.number, fd, os.dup(fd))

@@ -1,4 +1,4 @@
-"""The stub's life: read the plan, enter the box, answer calls, and take everything down with it."""
+"""The stub's entry point. It reads the plan, confines itself, and answers calls until the end."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ import sys
 from redea.sandbox.stub import files, tree, wire
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.jobs import Jobs
-from redea.sandbox.stub.loop import Loop
-from redea.sandbox.stub.relay import Relay
-from redea.sandbox.stub.worker import Worker, attempt
+from redea.sandbox.stub.loop import Loop, Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,23 +29,75 @@ FILE_CALLS: dict[str, Callable[..., object]] = {
 }
 
 
+def main() -> None:
+    size = int.from_bytes(sys.stdin.buffer.read(4), "big")
+    plan = marshal.loads(sys.stdin.buffer.read(size))
+    loop, confinement, stub = Loop(), make_confinement(plan), None
+    try:
+        stub = start(loop, plan, confinement)
+        loop.send(wire.REPLY, 0, wire.pack(stub.probe()))
+        while True:
+            loop.run_once()
+    except wire.Failure as failure:
+        loop.send(wire.FAIL, 0, wire.pack(failure.args))
+        loop.flush()
+    except SystemExit:
+        pass
+    finally:
+        if stub:
+            stub.jobs.close()
+    os._exit(0)
+
+
+def make_confinement(plan: dict[str, Any]) -> Confinement:
+    # Each stub imports only the one that it uses.
+    if plan["confinement"] == "namespaces":
+        from redea.sandbox.stub.namespaces import Namespaces
+
+        return Namespaces(plan)
+    if plan["confinement"] == "landlock":
+        from redea.sandbox.stub.landlock import Landlock
+
+        return Landlock(plan)
+    return Confinement(plan)
+
+
+def start(loop: Loop, plan: dict[str, Any], confinement: Confinement) -> Stub:
+    if plan["restarted"]:
+        tree.kill_marked(plan["sandbox_id"])
+    try:
+        if tree.LINUX:
+            if plan["namespace"]:
+                linux.join_namespaces(plan["namespace"])
+            linux.become_supervisor()
+        confinement.enter(loop)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        raise wire.Failure("start", "", cause) from None
+    confinement.new_in_home()  # what is there already is not a command's doing
+    tree.mark(plan["sandbox_id"], tree.NO_JOB)
+    return Stub(loop, plan, confinement)
+
+
 class Stub:
-    def __init__(self, loop: Loop, plan: dict[str, Any], box: Confinement) -> None:
-        self.loop, self.plan, self.box = loop, plan, box
+    """Reads the host's frames and carries them out."""
+
+    def __init__(self, loop: Loop, plan: dict[str, Any], confinement: Confinement) -> None:
+        self.loop, self.plan, self.confinement = loop, plan, confinement
         self.inbox = bytearray()
         self.workers: dict[int, Worker] = {}
-        self.env = environment(plan, open_doors(loop, plan, box))
-        self.jobs = Jobs(loop, box, self.which("bash") or "/bin/sh", self.env)
-        self.alarm, ring = os.pipe()
-        os.set_blocking(ring, False)
-        signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
+        self.env = environment(plan, start_relays(loop, plan, confinement))
+        self.jobs = Jobs(loop, confinement, self.which("bash") or "/bin/sh", self.env)
+        self.signal_pipe, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        # The first process of a namespace is deaf to signals that it does not handle.
+        # As the first process of a namespace, it cannot be sent signals that it does not handle.
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL if os.getpid() == 1 else lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        loop.readers[self.alarm] = self.on_signal
-        loop.readers[loop.source] = self.on_host
+        loop.readers[self.signal_pipe] = self.on_signal
+        loop.readers[loop.source] = self.on_input
 
     def which(self, program: str) -> str | None:
         for folder in self.env.get("PATH", "").split(":"):
@@ -64,15 +114,16 @@ class Stub:
             "system": f"{distribution() or system.sysname} {system.machine}",
             "shell": self.jobs.shell,
             "programs": [name for name in self.plan["programs"] if self.which(name)],
-            "gaps": self.box.gaps,
+            "gaps": self.confinement.gaps,
         }
 
     def on_signal(self) -> None:
-        if set(os.read(self.alarm, 4096)) - {signal.SIGCHLD}:
+        """Reap children on SIGCHLD, and exit on any other signal."""
+        if set(os.read(self.signal_pipe, 4096)) - {signal.SIGCHLD}:
             raise SystemExit
         self.jobs.on_child()
 
-    def on_host(self) -> None:
+    def on_input(self) -> None:
         try:
             data = os.read(self.loop.source, 1 << 17)
         except BlockingIOError:
@@ -82,12 +133,12 @@ class Stub:
         if not data:
             raise SystemExit
         self.inbox += data
-        while len(self.inbox) >= wire.HEADER:
-            size, kind, number = wire.parse(self.inbox[: wire.HEADER])
-            if len(self.inbox) < wire.HEADER + size:
+        while len(self.inbox) >= wire.HEADER_SIZE:
+            size, kind, number = wire.parse_header(self.inbox[: wire.HEADER_SIZE])
+            if len(self.inbox) < wire.HEADER_SIZE + size:
                 return
-            payload = bytes(self.inbox[wire.HEADER : wire.HEADER + size])
-            del self.inbox[: wire.HEADER + size]
+            payload = bytes(self.inbox[wire.HEADER_SIZE : wire.HEADER_SIZE + size])
+            del self.inbox[: wire.HEADER_SIZE + size]
             self.on_frame(kind, number, payload)
 
     def on_frame(self, kind: int, number: int, payload: bytes) -> None:
@@ -98,7 +149,7 @@ class Stub:
             self.loop.send(wire.PING, 0)
         elif kind == wire.DROP and number in self.workers:
             self.workers.pop(number).cancel()
-        elif kind == wire.DROP and number < wire.CONNECTIONS:
+        elif kind == wire.DROP and number < wire.FIRST_CONNECTION:
             self.jobs.kill(number)
         elif stream is None:
             return
@@ -110,8 +161,9 @@ class Stub:
             stream.take(payload, end=kind == wire.END)
 
     def call(self, number: int, name: str, arguments: dict[str, Any]) -> None:
+        """Answer a call at once or, if it may be slow, from a worker."""
         path = arguments.get("path", "")
-        action = self.searcher() if name == "search" else FILE_CALLS.get(name, files.look)
+        action = self.load_search() if name == "search" else FILE_CALLS.get(name, files.look)
 
         def work() -> object:
             if name == "spawn":
@@ -119,7 +171,7 @@ class Stub:
                 return None
             if name == "resolve":
                 return files.resolve(path)
-            return self.box.run(action, self.plan["zones"], **arguments)
+            return self.confinement.run(action, self.plan["zones"], **arguments)
 
         if name == "search" or (name in FILE_CALLS and files.is_large(path)):
             self.workers = {key: one for key, one in self.workers.items() if one.source >= 0}
@@ -131,32 +183,73 @@ class Stub:
             if name not in ("write", "remove"):  # a change is never cut short
                 self.workers[number] = worker
         else:
-            kind, payload = attempt(work, path)
+            kind, payload = make_reply(work, path)
             self.loop.send(kind, number, payload)
 
-    def searcher(self) -> Callable[..., object]:
-        """Imported here and not in the worker, so that only the first search pays for it."""
+    def load_search(self) -> Callable[..., object]:
+        # Imported here and not in the worker, so that only the first search pays for `re`.
         from redea.sandbox.stub.search import search
 
-        return lambda areas, **query: search(areas, self.which("rg"), **query)
+        return lambda zone_map, **query: search(zone_map, self.which("rg"), **query)
 
 
-def open_doors(loop: Loop, plan: dict[str, Any], box: Confinement) -> int:
-    """Return the proxy's port, or 0 if there is none."""
-    if not plan["proxied"] or "network" in box.gaps:
+class Worker:
+    """Runs slow work in a fork, which can be killed and leaves the stub free to answer."""
+
+    def __init__(self, loop: Loop, number: int, work: Callable[[], object], path: str) -> None:
+        self.loop, self.number, self.path = loop, number, path
+        self.answer = bytearray()
+        self.source, sink = os.pipe()
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                run_worker(sink, work, path)
+            finally:
+                os._exit(0)
+        os.close(sink)
+        os.set_blocking(self.source, False)
+        loop.readers[self.source] = self.read
+
+    def read(self) -> None:
+        try:
+            data = os.read(self.source, 1 << 20)
+        except BlockingIOError:
+            return
+        self.answer += data
+        if data:
+            return
+        self.loop.close(self.source)
+        self.source = -1
+        size, kind, _ = wire.parse_header(self.answer[: wire.HEADER_SIZE])
+        if len(self.answer) == wire.HEADER_SIZE + size:
+            self.loop.send(kind, self.number, bytes(self.answer[wire.HEADER_SIZE :]))
+        else:
+            failure = ("lost", self.path, "the process that worked on it was killed")
+            self.loop.send(wire.FAIL, self.number, wire.pack(failure))
+        self.answer.clear()
+
+    def cancel(self) -> None:
+        if self.source >= 0:
+            tree.signal(-self.pid) or tree.signal(self.pid)
+
+
+def start_relays(loop: Loop, plan: dict[str, Any], confinement: Confinement) -> int:
+    """Listen for commands' connections. Returns the proxy's port, or 0 if there is none."""
+    if not plan["proxy_env"] or "network" in confinement.gaps:
         return 0
-    for port in plan["forwarded"]:
-        box.forward(loop, port)
-    return Relay(loop, box.socket(), 0, 0).port
+    for port in plan["forwarded_ports"]:
+        confinement.forward(loop, port)
+    return Relay(loop, confinement.socket(), 0, 0).port
 
 
 def environment(plan: dict[str, Any], port: int) -> dict[str, str]:
-    """The host builds it, except in a container or on another machine, which has its own."""
-    own = os.environ.items() if plan["tier"] == "command" else ()
-    env = {name: value for name, value in own if name not in plan["unset"]}
+    """Return the variables for commands. On a remote system they start from the stub's own."""
+    env = {}
+    if (unwanted := plan["inherit_env_except"]) is not None:
+        env = {name: value for name, value in os.environ.items() if name not in unwanted}
     env.update(plan["env"])
     if port:
-        env.update({name: value.format(port=port) for name, value in plan["proxied"].items()})
+        env.update({name: value.format(port=port) for name, value in plan["proxy_env"].items()})
     return env
 
 
@@ -169,50 +262,31 @@ def distribution() -> str:
     return named[0][12:].strip(b"\"'\n").decode(errors="replace")[:80] if named else ""
 
 
-def confinement(plan: dict[str, Any]) -> Confinement:
-    if plan["tier"] == "namespaces":
-        from redea.sandbox.stub.namespaces import Namespaces
-
-        return Namespaces(plan)
-    if plan["tier"] == "landlock":
-        from redea.sandbox.stub.landlock import Landlock
-
-        return Landlock(plan)
-    return Confinement(plan)
-
-
-def start(loop: Loop, plan: dict[str, Any], box: Confinement) -> Stub:
-    if plan["restarted"]:
-        tree.sweep(plan["box"])
+def make_reply(work: Callable[[], object], path: str) -> tuple[int, bytes]:
+    """Run the work, and return the kind and payload of the frame that answers its call."""
     try:
-        if tree.LINUX:
-            if plan["namespace"]:
-                linux.join(plan["namespace"])
-            linux.supervise()
-        box.enter(loop)
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        raise wire.Failure("start", "", cause) from None
-    box.strays()
-    tree.mark(plan["box"], tree.NOBODY)
-    return Stub(loop, plan, box)
-
-
-def main() -> None:
-    size = int.from_bytes(sys.stdin.buffer.read(4), "big")
-    plan = marshal.loads(sys.stdin.buffer.read(size))
-    loop, box, stub = Loop(), confinement(plan), None
-    try:
-        stub = start(loop, plan, box)
-        loop.send(wire.REPLY, 0, wire.pack(stub.probe()))
-        while True:
-            loop.turn()
+        return wire.REPLY, wire.pack(work())
     except wire.Failure as failure:
-        loop.send(wire.FAIL, 0, wire.pack(failure.args))
-        loop.flush()
-    except SystemExit:
-        pass
-    finally:
-        if stub:
-            stub.jobs.close()
-    os._exit(0)
+        return wire.FAIL, wire.pack(failure.args)
+    except OSError as error:
+        return wire.FAIL, wire.pack(("file", path, error.strerror or str(error)))
+    except (ValueError, OverflowError, RecursionError, MemoryError) as error:
+        return wire.FAIL, wire.pack(("file", path, str(error) or type(error).__name__))
+    except Exception as error:  # a fault of ours, which need not cost the running jobs
+        return wire.FAIL, wire.pack(("lost", path, f"the sandbox failed with {error!r}"))
+
+
+def run_worker(sink: int, work: Callable[[], object], path: str) -> None:
+    """In the fork, do the work and write its reply to `sink`."""
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    # A copy of a job's input or of the host's pipe would keep it from ever ending.
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd > 2 and fd != sink:
+            os.closerange(fd, fd + 1)
+    kind, payload = make_reply(work, path)
+    with open(sink, "wb") as pipe:
+        pipe.write(wire.header(len(payload), kind, 0))
+        pipe.write(payload)

@@ -1,4 +1,8 @@
-"""The full box: new user, mount, process, network and IPC namespaces around a root of our own."""
+"""Confines the stub in new user, mount, process, network and IPC namespaces.
+
+The stub builds a new root from the plan's zones, with the machine's files under OLD and the new
+root under NEW, and then pivots into it. What is in no zone does not exist there.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import _socket
 import os
 import stat
 
-from redea.sandbox.stub import linux, seccomp, stand_ins, zones
+from redea.sandbox.stub import linux, seccomp, zones
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.wire import Failure
@@ -31,77 +35,83 @@ DEVICE_LINKS.update(stdin="/proc/self/fd/0", stdout="/proc/self/fd/1", stderr="/
 
 
 class Namespaces(Confinement):
+    """Enforces the zones with mounts."""
+
     def enter(self, loop: Loop) -> None:
         try:
             isolate()
-            stage()
+            pivot_to_staging()
         except OSError as error:
             raise Failure("refused", "", f"{error.filename}: {error.strerror}") from None
-        self.build()
+        self.build_root()
         os.chdir(NEW)
         linux.call("pivot_root", b".", b".")
         linux.call("umount2", b".", DETACH)
         os.chdir("/")
-        self.link()
-        for path in (*self.covered, "/dev", *({"/"} - self.plan["zones"].keys())):
+        self.make_links()
+        for path in (*self.hidden_folders, "/dev", *({"/"} - self.plan["zones"].keys())):
             restrict(path, READ_ONLY, 0)
-        self.covers = {os.stat(path).st_dev for path in (BLANK, *self.covered, *self.masked)}
-        self.guarded = [path for path in self.plan["locked"] if os.path.exists(path)]
-        self.renew()
+        self.cover_devices = {
+            os.stat(path).st_dev for path in (BLANK, *self.hidden_folders, *self.stand_ins)
+        }
+        self.protected = [path for path in self.plan["protected"] if os.path.exists(path)]
+        self.renew_mounts()
         # Mounting stays possible for the stub alone, to renew lost mounts.
         linux.drop_privileges(keep=1 << linux.CAP_SYS_ADMIN)
         if seccomp.CALLS:
             seccomp.install(seccomp.in_namespaces())
-        self.furnish()
-        for path in self.plan["corridors"]:  # what is put beside the workspace would be lost
+        self.write_config_files()
+        # What is put beside the workspace, in the private /tmp or home, would be lost.
+        for path in self.plan["read_only_parents"]:
             os.chmod(path, 0o555)
 
-    def build(self) -> None:
-        areas, size = self.plan["zones"], self.plan["memory"]
+    def build_root(self) -> None:
+        """Mount each zone under NEW, outermost first."""
+        zone_map, size = self.plan["zones"], self.plan["memory"]
         scratch = f",size={int(size)}" if size < float("inf") else ""
-        self.covered: list[str] = []
-        self.masked: list[str] = []
-        if areas.get("/") in (zones.READ, zones.WRITE):
-            bind(OLD, NEW, areas["/"] == zones.READ)
-        system(scratch)
+        self.hidden_folders: list[str] = []
+        self.stand_ins: list[str] = []
+        if zone_map.get("/") in (zones.READ, zones.WRITE):
+            bind(OLD, NEW, zone_map["/"] == zones.READ)
+        mount_proc_and_dev(scratch)
         pin(self.plan["pinned"])
-        for path, zone in sorted(areas.items()):
+        for path, zone in sorted(zone_map.items()):
             if path in ("/", "/proc", "/dev", "/dev/shm") or zone == zones.PROTECTED:
                 continue
             if path == "/tmp" and zone == zones.TEMPORARY and self.plan["tmp"]:
                 bind(OLD + self.plan["tmp"], NEW + path, False)
-                clear_ways([*areas, *self.plan["links"]])
+                clear_links_in_tmp([*zone_map, *self.plan["links"]])
             elif zone in (zones.TEMPORARY, zones.HOME):
                 tmpfs(NEW + path, ("mode=700" if zone == zones.HOME else "mode=1777") + scratch)
             elif zone != zones.HIDDEN:
                 if os.path.exists(OLD + path):
                     bind(OLD + path, NEW + path, zone == zones.READ)
             elif os.path.isdir(NEW + path):
-                self.cover(path)
+                self.hide_folder(path)
             elif os.path.exists(NEW + path):
-                self.mask(path)
+                self.hide_file(path)
         for number, (path, text) in enumerate(self.plan["substitutes"].items()):
             if os.path.isfile(NEW + path):
-                linux.put(f"/{number}", text)
+                linux.write_file(f"/{number}", text)
                 bind(f"/{number}", NEW + path, True)
 
-    def cover(self, folder: str) -> None:
+    def hide_folder(self, folder: str) -> None:
         start = folder + "/"
         names = [path[len(start) :] for path in self.plan["tracked"] if path.startswith(start)]
         # Git takes a file that it may not look for as unchanged, should it come to track one here.
-        shut = folder in self.plan["secrets"] and not names
-        tmpfs(NEW + folder, "mode=0" if shut else "mode=111")
-        stand_ins.fill(OLD + folder, NEW + folder, names)
-        self.covered.append(folder)
+        closed = folder in self.plan["secrets"] and not names
+        tmpfs(NEW + folder, "mode=0" if closed else "mode=111")
+        fill_with_stand_ins(OLD + folder, NEW + folder, names)
+        self.hidden_folders.append(folder)
 
-    def mask(self, path: str) -> None:
-        own = f"/hidden-{len(self.masked)}"
-        tracked = path in self.plan["tracked"] and stand_ins.make(OLD + path, own)
+    def hide_file(self, path: str) -> None:
+        own = f"/hidden-{len(self.stand_ins)}"
+        tracked = path in self.plan["tracked"] and make_stand_in(OLD + path, own)
         bind(own if tracked else NEW + BLANK, NEW + path, True)
-        self.masked += [path] * tracked
+        self.stand_ins += [path] * tracked
 
-    def link(self) -> None:
-        """Give what is in the box the other names that it has outside, such as /bin."""
+    def make_links(self) -> None:
+        """Give the zones the other names that they have outside, such as /bin."""
         for path, target in sorted(self.plan["links"].items()):
             zone = zones.zone(self.plan["zones"], os.path.realpath(path))
             if zone in (zones.OUTSIDE, zones.HOME, zones.TEMPORARY) and not os.path.lexists(path):
@@ -109,30 +119,31 @@ class Namespaces(Confinement):
                 os.symlink(target, path)
 
     def run(self, work: Callable[..., T], *args: object, **options: object) -> T:
-        self.renew()
+        self.renew_mounts()
         return work(*args, **options)
 
-    def renew(self) -> None:
-        """Replacing a file from outside, as editors and git do, takes its mount away."""
-        for path in self.guarded:
+    def renew_mounts(self) -> None:
+        """Mount again over files that were replaced from outside, as editors and git do."""
+        for path in self.protected:
             if os.path.exists(path) and not os.statvfs(path).f_flag & os.ST_RDONLY:
                 bind(path, path, True)
         for path in self.plan["secrets"]:
-            if not os.path.exists(path) or os.stat(path).st_dev in self.covers:
+            if not os.path.exists(path) or os.stat(path).st_dev in self.cover_devices:
                 continue
             if os.path.isdir(path):
                 mount("tmpfs", path, "tmpfs", READ_ONLY, "mode=0")
-                self.covers.add(os.stat(path).st_dev)
+                self.cover_devices.add(os.stat(path).st_dev)
             else:
                 bind(BLANK, path, True)
 
 
 def isolate() -> None:
+    """Enter the new namespaces. This forks, and only the child returns."""
     user, group = os.geteuid(), os.getegid()
     linux.call("unshare", NEW_USER | NEW_PIDS)
-    linux.put("/proc/self/setgroups", b"deny")
-    linux.put("/proc/self/uid_map", b"%d %d 1" % (user, user))
-    linux.put("/proc/self/gid_map", b"%d %d 1" % (group, group))
+    linux.write_file("/proc/self/setgroups", b"deny")
+    linux.write_file("/proc/self/uid_map", b"%d %d 1" % (user, user))
+    linux.write_file("/proc/self/gid_map", b"%d %d 1" % (group, group))
     linux.prctl(linux.PR_SET_PDEATHSIG, linux.KILL)
     lifeline, held = os.pipe()
     if os.fork():
@@ -145,13 +156,13 @@ def isolate() -> None:
     linux.prctl(linux.PR_SET_PDEATHSIG, linux.KILL)
     linux.call("unshare", NEW_MOUNTS | NEW_NET | NEW_IPC)
     probe = _socket.socket()
-    request = (b"lo".ljust(16, b"\0") + linux.words(2, UP)).ljust(40, b"\0")
+    request = (b"lo".ljust(16, b"\0") + linux.pack_ints(2, UP)).ljust(40, b"\0")
     linux.call("ioctl", probe.fileno(), SIOCSIFFLAGS, request, about="loopback")
     probe.close()
 
 
-def stage() -> None:
-    """Move to a bare root that has the machine's files under OLD and the box's under NEW."""
+def pivot_to_staging() -> None:
+    """Move to a bare root, with the machine's files under OLD and nothing yet under NEW."""
     mount(None, "/", None, RECURSIVE | SLAVE)
     tmpfs("/tmp", "mode=755")
     os.chdir("/tmp")
@@ -165,9 +176,9 @@ def stage() -> None:
     restrict("/proc", NO_SETUID)  # fails before Linux 5.12
 
 
-def system(scratch: str) -> None:
+def mount_proc_and_dev(scratch: str) -> None:
     bind("/proc", NEW + "/proc", False)
-    # These obey the user id, with capabilities or without, and root may go by another id here.
+    # The kernel's settings check only the user id, and root may go by another id here.
     if os.geteuid() == 0 or os.access("/proc/sys/kernel/core_pattern", os.W_OK):
         for name in os.listdir("/proc"):
             path = f"{NEW}/proc/{name}"
@@ -186,8 +197,8 @@ def system(scratch: str) -> None:
     os.close(os.open(NEW + BLANK, os.O_CREAT, 0))
 
 
-def clear_ways(paths: list[str]) -> None:
-    """An earlier box may have left a link in /tmp, which would lead a mount there astray."""
+def clear_links_in_tmp(paths: list[str]) -> None:
+    """Remove the links that an earlier stub left in /tmp, which would misdirect a mount."""
     for path in paths:
         place = NEW + "/tmp"
         for name in path.split("/")[2:] if path.startswith("/tmp/") else ():
@@ -201,18 +212,18 @@ def clear_ways(paths: list[str]) -> None:
 
 
 def pin(folders: list[str]) -> None:
-    """Keep folders from being renamed, which would let another take their place.
+    """Keep folders from being renamed, which would let others take their places.
 
-    That holds for a folder with anything mounted on it, even through a view that nobody can
-    reach. A mount in plain view would also keep files from being moved in and out.
+    A folder with anything mounted on it cannot be renamed, even if the mount is on a second path to
+    it that nobody can reach. A visible mount would also keep files from being moved in and out.
     """
-    views = NEW + "/dev/.pinned"
+    hidden_mounts = NEW + "/dev/.pinned"
     for number, folder in enumerate(folders):
         if os.path.isdir(OLD + folder):
-            bind(OLD + os.path.dirname(folder), f"{views}/{number}", True)
-            tmpfs(f"{views}/{number}/{os.path.basename(folder)}", "mode=0")
-    tmpfs(views, "mode=0")
-    restrict(views, READ_ONLY, 0)
+            bind(OLD + os.path.dirname(folder), f"{hidden_mounts}/{number}", True)
+            tmpfs(f"{hidden_mounts}/{number}/{os.path.basename(folder)}", "mode=0")
+    tmpfs(hidden_mounts, "mode=0")
+    restrict(hidden_mounts, READ_ONLY, 0)
 
 
 def mount(source: str | None, target: str, kind: str | None, flags: int, data: str = "") -> None:
@@ -238,6 +249,46 @@ def bind(source: str, target: str, read_only: bool) -> None:
 
 
 def restrict(target: str, flags: int, depth: int = AT_RECURSIVE) -> None:
-    change = linux.words(8, flags, 0, 0, 0)
+    """Add flags to a mount and, by default, to those below it."""
+    change = linux.pack_ints(8, flags, 0, 0, 0)
     arguments = (AT_FDCWD, os.fsencode(target), depth, change, len(change))
     linux.call("syscall", MOUNT_SETATTR, *arguments, about="mount_setattr")
+
+
+def make_stand_in(real: str, path: str) -> bool:
+    """Make a stand-in for a hidden file that git tracks. Returns False if the file is gone.
+
+    Git would otherwise take the file for deleted. The stand-in has the real size and time, so git
+    sees no change. It holds nothing and nobody may open it, so where git looks closer it fails, and
+    commits no wrong content.
+    """
+    try:
+        info = os.lstat(real)
+        target = os.readlink(real) if stat.S_ISLNK(info.st_mode) else None
+    except OSError:
+        return False
+    if target:
+        os.symlink(target, path)
+    elif stat.S_ISDIR(info.st_mode):  # a submodule
+        os.mkdir(path, 0o111)
+    else:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, info.st_mode & stat.S_IXUSR)
+        os.ftruncate(fd, info.st_size)
+        os.close(fd)
+    os.utime(path, ns=(0, info.st_mtime_ns), follow_symlinks=False)
+    return True
+
+
+def fill_with_stand_ins(real: str, cover: str, names: list[str]) -> None:
+    """Put stand-ins in the mount over a hidden folder. None of its folders can be listed."""
+    for name in names:
+        path = cover
+        for step in name.split("/")[:-1]:
+            path += "/" + step
+            if os.path.islink(path):
+                break
+            if not os.path.lexists(path):
+                os.mkdir(path, 0o111)
+        else:
+            if not os.path.lexists(f"{cover}/{name}"):
+                make_stand_in(f"{real}/{name}", f"{cover}/{name}")

@@ -1,8 +1,8 @@
-"""Finding every process that a job started, with no cgroup and no supervisor process.
+"""Finds every process that a job started, with no cgroup and no supervisor process.
 
 Linux has ignored the limit on file locks since 2.4, yet children inherit it through fork, exec,
-setsid and a cleared environment. So each job's shell starts with a limit that names the box and
-the job. A process that changes its own mark is still known by its parent or its session.
+setsid and a cleared environment. So each job's shell starts with a *mark*: a limit that encodes the
+sandbox and the job. A process that changes its own mark is still known by its parent or session.
 """
 
 from __future__ import annotations
@@ -12,31 +12,65 @@ import resource
 import sys
 
 LINUX = sys.platform == "linux"
-LOCKS = 10
+RLIMIT_LOCKS = 10
 KILL = 9
-PAGE = resource.getpagesize()
-NOBODY = 0  # the job of a process that descends from the stub and cannot be placed
+PAGE_SIZE = resource.getpagesize()
+NO_JOB = 0  # the job of a process that descends from the stub and cannot be placed
+MEMORY_FIELDS = (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")  # the kernel can drop pages of files
 
 
-def mark(box: int, job: int, pid: int = 0) -> None:
-    """Mark a process, by default this one, and so the children that it starts from now on."""
-    if LINUX and resource.getrlimit(LOCKS)[1] == resource.RLIM_INFINITY:
-        resource.prlimit(pid, LOCKS, (box << 32 | job, resource.RLIM_INFINITY))
+class ProcessFinder:
+    """Assigns the machine's processes to this sandbox's jobs."""
+
+    def __init__(self, sandbox: int) -> None:
+        self.sandbox = sandbox
+        self.unrelated: set[int] = set()  # remembered, as a machine may have thousands
+
+    def by_job(self, sessions: dict[int, int]) -> dict[int, list[int]]:
+        """Return the processes of each job, given the job of each shell's session."""
+        if not LINUX:
+            return {job: [-pid] for pid, job in sessions.items() if signal(-pid, 0)}
+        me, everyone = os.getpid(), pids()
+        jobs = {pid: job_of(self.sandbox, pid) for pid in everyone if pid != me}
+        unsure = {pid for pid, job in jobs.items() if job is None} - self.unrelated
+        lineage = {pid: fields for pid in unsure if (fields := status(pid))}
+        placed = True
+        while placed:
+            placed = False
+            for pid, fields in list(lineage.items()):
+                parent = int(fields[1])
+                job = sessions.get(int(fields[3]), NO_JOB if parent == me else jobs.get(parent))
+                if job is not None:
+                    jobs[pid], placed = job, True
+                    del lineage[pid]
+        self.unrelated = {pid for pid, job in jobs.items() if job is None}
+        members: dict[int, list[int]] = {}
+        for pid, job in jobs.items():
+            if job is not None:
+                members.setdefault(job, []).append(pid)
+        return members
 
 
-def marked(box: int, pid: int) -> int | None:
+def mark(sandbox: int, job: int) -> None:
+    """Mark this process, and so the children that it starts from now on."""
+    if LINUX and resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
+        resource.prlimit(0, RLIMIT_LOCKS, (sandbox << 32 | job, resource.RLIM_INFINITY))
+
+
+def job_of(sandbox: int, pid: int) -> int | None:
+    """Return the job that a process is marked with, or None if it is not this sandbox's."""
     try:
-        value = resource.prlimit(pid, LOCKS)[0]
+        value = resource.prlimit(pid, RLIMIT_LOCKS)[0]
     except OSError:
         return None
-    return value & 0xFFFFFFFF if value >> 32 == box else None
+    return value & 0xFFFFFFFF if value >> 32 == sandbox else None
 
 
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()] if LINUX else []
 
 
-def about(pid: int, name: str) -> bytes:
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.read(8192)
@@ -45,11 +79,12 @@ def about(pid: int, name: str) -> bytes:
 
 
 def status(pid: int) -> list[bytes]:
-    """State, parent, group, session and so on; nothing if the process is gone."""
-    return about(pid, "stat").rpartition(b")")[2].split()
+    """Return a process's state, parent, group, session and so on, or nothing if it is gone."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def signal(pid: int, number: int = KILL) -> bool:
+    """Send a signal, and return whether that worked."""
     try:
         os.kill(pid, number)
     except OSError:
@@ -57,58 +92,25 @@ def signal(pid: int, number: int = KILL) -> bool:
     return True
 
 
-def sweep(box: int) -> None:
-    """Kill what a dead stub of this box left running."""
+def kill_marked(sandbox: int) -> None:
+    """Kill what a dead stub of this sandbox left running."""
     killed = {os.getpid()}
-    while left := [pid for pid in pids() if pid not in killed and marked(box, pid) is not None]:
+    while left := [pid for pid in pids() if pid not in killed and job_of(sandbox, pid) is not None]:
         killed.update(left)
         for pid in left:
             signal(pid)
 
 
-def resident(members: list[int]) -> int:
-    """Quick, and too high where processes share pages."""
-    return PAGE * sum(int((about(pid, "statm") or b"0 0").split()[1]) for pid in members)
+def resident_memory(members: list[int]) -> int:
+    """Return the bytes in use. This is quick, but too high where processes share pages."""
+    return PAGE_SIZE * sum(int((read_proc(pid, "statm") or b"0 0").split()[1]) for pid in members)
 
 
-def proportional(members: list[int]) -> int:
-    """Memory in use, with each shared page counted once. Address space only reserved is free."""
+def proportional_memory(members: list[int]) -> int:
+    """Return the bytes in use, with each shared page counted once."""
     total = 0
     for pid in members:
-        fields = about(pid, "smaps_rollup").split()
-        shares = [int(fields[at + 1]) for at, name in enumerate(fields) if name in COUNTED]
-        total += 1024 * sum(shares) if b"Pss_Anon:" in fields else resident([pid])
+        fields = read_proc(pid, "smaps_rollup").split()
+        shares = [int(fields[at + 1]) for at, name in enumerate(fields) if name in MEMORY_FIELDS]
+        total += 1024 * sum(shares) if b"Pss_Anon:" in fields else resident_memory([pid])
     return total
-
-
-COUNTED = (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")  # the kernel can drop pages of files
-
-
-class Census:
-    def __init__(self, box: int) -> None:
-        self.box = box
-        self.strangers: set[int] = set()  # remembered, as a machine may have thousands
-
-    def take(self, sessions: dict[int, int]) -> dict[int, list[int]]:
-        """The processes of each job, given the job of each shell's session."""
-        if not LINUX:
-            return {job: [-pid] for pid, job in sessions.items() if signal(-pid, 0)}
-        me, everyone = os.getpid(), pids()
-        jobs = {pid: marked(self.box, pid) for pid in everyone if pid != me}
-        unsure = {pid for pid, job in jobs.items() if job is None} - self.strangers
-        lineage = {pid: fields for pid in unsure if (fields := status(pid))}
-        placed = True
-        while placed:
-            placed = False
-            for pid, fields in list(lineage.items()):
-                parent = int(fields[1])
-                job = sessions.get(int(fields[3]), NOBODY if parent == me else jobs.get(parent))
-                if job is not None:
-                    jobs[pid], placed = job, True
-                    del lineage[pid]
-        self.strangers = {pid for pid, job in jobs.items() if job is None}
-        members: dict[int, list[int]] = {}
-        for pid, job in jobs.items():
-            if job is not None:
-                members.setdefault(job, []).append(pid)
-        return members

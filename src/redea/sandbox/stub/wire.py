@@ -7,31 +7,49 @@ are MessagePack, which it checks against a type.
 
 from __future__ import annotations
 
-HEADER = 9
-CALL, REPLY, FAIL, DATA, CREDIT, END, DROP, OPEN, EXITED, GONE, PING = range(11)
+HEADER_SIZE = 9
+(
+    CALL,  # from the host: a name and its arguments
+    REPLY,  # a call's result; number 0 answers the plan
+    FAIL,  # the arguments of a call's `Failure`
+    DATA,  # bytes of a stream, in either direction
+    CREDIT,  # the other side may send this many more bytes
+    END,  # no more data will follow
+    DROP,  # cancel a call, kill a command, or close a connection
+    OPEN,  # a command has connected to the proxy or to a forwarded port
+    EXITED,  # a command's shell has ended, and left processes running
+    GONE,  # a command's last process has ended
+    PING,  # from the host, and echoed by the stub
+) = range(11)
 
 FILE_LIMIT = 64 << 20  # the most bytes of a file that one reply carries
 FRAME_LIMIT = FILE_LIMIT + (1 << 20)
 WINDOW = 1 << 19  # bytes of a stream that may be on their way before the receiver gives credit
-DRAIN = 1 << 20  # a pipe holds no more, and is emptied without credit when its writer ends
-CONNECTIONS = 1 << 31  # numbers from here on are connections to the proxy, which the stub picks
-MOST_CONNECTIONS = 256
+DRAIN_LIMIT = 1 << 20  # what a pipe can hold, which is sent without credit when its writer ends
+FIRST_CONNECTION = 1 << 31  # the stub numbers network connections from here on
+MAX_CONNECTIONS = 256
 
 
 class Failure(Exception):
-    """A call failed: its kind, the path concerned and the cause."""
+    """A call failed. The arguments are the kind of failure, the path concerned and the cause.
+
+    The kinds are `unreadable` and `unwritable` for the zones, `changed` for an unexpected version,
+    `command` and `file` for other errors, and `lost` if the outcome is unknown. A plan can fail
+    with `refused`, if the system does not allow this confinement, or with `start`.
+    """
 
 
 def header(size: int, kind: int, number: int) -> bytes:
-    return (size << 40 | kind << 32 | number).to_bytes(HEADER, "big")
+    return (size << 40 | kind << 32 | number).to_bytes(HEADER_SIZE, "big")
 
 
-def parse(head: bytes | bytearray) -> tuple[int, int, int]:
+def parse_header(head: bytes | bytearray) -> tuple[int, int, int]:
     value = int.from_bytes(head, "big")
     return value >> 40, value >> 32 & 0xFF, value & 0xFFFFFFFF
 
 
 def pack(value: object) -> bytes:
+    """Encode a value as MessagePack, which the standard library lacks."""
     if value is None:
         return b"\xc0"
     if isinstance(value, bool):

@@ -1,14 +1,14 @@
-"""What the box may do where. The deepest zone that holds a path decides."""
+"""The zones, which say what the sandbox may do at each path. The deepest one that holds it wins."""
 
 from __future__ import annotations
 
 WRITE = "write"
 READ = "read"
-PROTECTED = "protected"  # read-only inside a writable folder, because it runs outside the box
+PROTECTED = "protected"  # read-only inside a writable folder, because it runs outside the sandbox
 HIDDEN = "hidden"
-TEMPORARY = "temporary"  # an empty folder of the box's own
+TEMPORARY = "temporary"  # a private folder that starts empty
 HOME = "home"  # the same, standing in for the home folder
-OUTSIDE = "outside"
+OUTSIDE = "outside"  # in no zone, and so not visible
 
 
 def zone(zones: dict[str, str], path: str) -> str:

@@ -173,39 +173,6 @@ class CopyBuilder:
             os.fsync(folder)
 
 
-def _split_by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return the paths to copy, decoded, and those to borrow, in the log's spelling."""
-    small: list[str] = []
-    large: list[str] = []
-    for path in map(decode_path, unrecorded):
-        if split(path)[1] == "__pycache__":  # stale anyway, since a checkout's times are new
-            continue
-        found = [info for _, info in itertools.islice(_walk(source, path, ()), _MAX_NAMES_COPIED)]
-        size = sum(info.st_size for info in found if stat.S_ISREG(info.st_mode))
-        if (len(found) == _MAX_NAMES_COPIED or size > _MAX_BYTES_COPIED) and len(
-            large
-        ) < _MAX_BORROWED:
-            large.append(encode_path(path))
-        else:
-            small.append(path)
-    return small, large
-
-
-async def _copy(source: str, target: str, tops: list[str], private: Collection[str]) -> None:
-    steps = (step for top in tops for step in _copy_tree(source, target, top, private))
-    try:
-        while await run_in_thread(_run_for_a_while, steps):
-            pass
-    finally:
-        steps.close()
-
-
-def _run_for_a_while(steps: Iterator[None]) -> bool:
-    """Run steps for a moment, so that a copy can be cancelled. Returns True if more remain."""
-    deadline = time.monotonic() + 0.05
-    return any(time.monotonic() > deadline for _ in steps)
-
-
 class MountHelper:
     """The host's handle on a `mount_helper` process.
 
@@ -249,6 +216,39 @@ class MountHelper:
         if self._process.returncode is None:
             self._process.kill()
             await run_in_thread(self._process.communicate)  # unmounting syncs the file system
+
+
+def _split_by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the paths to copy, decoded, and those to borrow, in the log's spelling."""
+    small: list[str] = []
+    large: list[str] = []
+    for path in map(decode_path, unrecorded):
+        if split(path)[1] == "__pycache__":  # stale anyway, since a checkout's times are new
+            continue
+        found = [info for _, info in itertools.islice(_walk(source, path, ()), _MAX_NAMES_COPIED)]
+        size = sum(info.st_size for info in found if stat.S_ISREG(info.st_mode))
+        if (len(found) == _MAX_NAMES_COPIED or size > _MAX_BYTES_COPIED) and len(
+            large
+        ) < _MAX_BORROWED:
+            large.append(encode_path(path))
+        else:
+            small.append(path)
+    return small, large
+
+
+async def _copy(source: str, target: str, tops: list[str], private: Collection[str]) -> None:
+    steps = (step for top in tops for step in _copy_tree(source, target, top, private))
+    try:
+        while await run_in_thread(_run_for_a_while, steps):
+            pass
+    finally:
+        steps.close()
+
+
+def _run_for_a_while(steps: Iterator[None]) -> bool:
+    """Run steps for a moment, so that a copy can be cancelled. Returns True if more remain."""
+    deadline = time.monotonic() + 0.05
+    return any(time.monotonic() > deadline for _ in steps)
 
 
 def _walk(root: str, top: str, private: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:

@@ -182,45 +182,12 @@ class Copies:
         return await self._checkouts.make(manifest)
 
 
-@contextlib.contextmanager
-def _lock_copy(folder: Path) -> Iterator[None]:
-    """Create and lock a copy's folder. Raises CopyError if it is in use."""
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CopyError("A subagent's files are in use. Stop its session first.") from None
-        yield
-    finally:
-        os.close(descriptor)
-
-
 async def remove_copy(folder: Path) -> None:
     """Delete the copy in a folder. Raises CopyError if it is open."""
     with _lock_copy(folder):
-        (folder / DESCRIPTION_FILE).unlink(
-            missing_ok=True
-        )  # first, so that half a copy never passes for one
+        # The description goes first, so that half a copy never passes for one.
+        (folder / DESCRIPTION_FILE).unlink(missing_ok=True)
         await run_in_thread(remove_folder, folder)
-
-
-@contextlib.contextmanager
-def _as_copy_error() -> Iterator[None]:
-    try:
-        yield
-    except MountRefused as refusal:
-        raise CopyError(
-            f"A subagent's files cannot be mounted again: {refusal}. "
-            "Resume with the sandbox, and on the system, that it started with."
-        ) from None
-    except OSError as error:
-        raise CopyError(
-            f"Cannot keep a subagent's files: {error.strerror} ({error.filename}). "
-            "Check that redea's folder is writable and has room, or run `redea gc`."
-        ) from error
 
 
 class _Checkouts:
@@ -272,6 +239,38 @@ class _Checkouts:
             for name in [name for name in self._names() if name not in wanted][spare_checkouts:]:
                 (self.folder / name).rename(partial)  # half a checkout must never pass for one
                 await run_in_thread(remove_folder, partial)
+
+
+@contextlib.contextmanager
+def _lock_copy(folder: Path) -> Iterator[None]:
+    """Create and lock a copy's folder. Raises CopyError if it is in use."""
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CopyError("A subagent's files are in use. Stop its session first.") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _as_copy_error() -> Iterator[None]:
+    try:
+        yield
+    except MountRefused as refusal:
+        raise CopyError(
+            f"A subagent's files cannot be mounted again: {refusal}. "
+            "Resume with the sandbox, and on the system, that it started with."
+        ) from None
+    except OSError as error:
+        raise CopyError(
+            f"Cannot keep a subagent's files: {error.strerror} ({error.filename}). "
+            "Check that redea's folder is writable and has room, or run `redea gc`."
+        ) from error
 
 
 def _kept(version: Version | None) -> Version | None:

@@ -51,6 +51,117 @@ class IndexEntry(NamedTuple):
         return _ENTRY.pack(kind, version.mode, version.kept, self.size, self.stamp, digest)
 
 
+class FileIndex:
+    """The listing of each folder that was entered."""
+
+    def __init__(self) -> None:
+        self._listings: dict[str, bytes | Listing] = {}
+
+    def __contains__(self, folder: str) -> bool:
+        return folder in self._listings
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._listings))
+
+    def get(self, folder: str) -> Listing:
+        """Return a folder's listing. After changing it, `put` it back."""
+        listing = self._listings.get(folder, {})
+        return _decode(listing) if isinstance(listing, bytes) else listing
+
+    def put(self, folder: str, listing: Listing) -> None:
+        small = len(listing) <= _MAX_PACKED_NAMES
+        # The encoder's result has room to spare, which a copy does not.
+        self._listings[folder] = bytes(memoryview(_encode(listing))) if small else listing
+
+    def pop(self, folder: str) -> Listing:
+        listing = self.get(folder)
+        self._listings.pop(folder, None)
+        return listing
+
+    def save(self, path: Path, limit: int) -> None:
+        """Write the cache. If two sessions garble it by writing at once, its checksum fails."""
+        fresh = path.with_suffix(".new")
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            checksum = _new_checksum(limit)
+            with open(fresh, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                for folder, listing in self._listings.items():
+                    name = os.fsencode(folder)
+                    body = listing if isinstance(listing, bytes) else _encode(listing)
+                    record = struct.pack("<II", len(name), len(body)) + name + body
+                    checksum.update(record)
+                    file.write(record)
+                file.write(bytes(8) + checksum.digest())
+            fresh.replace(path)
+
+    @classmethod
+    def load(cls, path: Path, limit: int) -> "FileIndex":
+        """Read the cache. It is empty if damaged, or if saved with another file size limit."""
+        index, checksum = cls(), _new_checksum(limit)
+        with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            while 0 < sum(lengths := struct.unpack("<II", head := file.read(8))) < size:
+                name, body = map(file.read, lengths)
+                checksum.update(head + name + body)
+                index._listings[os.fsdecode(name)] = body
+            if file.read(33) == checksum.digest():
+                return index
+        return cls()
+
+
+class ManifestCache:
+    """Turns the index into a manifest, reusing the buckets that are as they were last time.
+
+    A bucket is keyed by the content of its listings, so the cache cannot be out of step with them.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._before: dict[bytes, _BuiltBucket] = {}
+        self._now: dict[bytes, _BuiltBucket] = {}
+
+    def load(self) -> None:
+        with contextlib.suppress(OSError):
+            data = self._path.read_bytes()
+            if data[:32] == _checksum(data[32:]):
+                self._before = msgspec.msgpack.decode(data[32:], type=dict[bytes, _BuiltBucket])
+
+    async def forget_lost(self, blobs: Blobs) -> None:
+        """Drop the buckets whose nodes the store no longer has."""
+        lost = await blobs.missing([n for built in self._before.values() for n in built.nodes])
+        self._before = {
+            k: built for k, built in self._before.items() if lost.isdisjoint(built.nodes)
+        }
+
+    def build(
+        self,
+        index: FileIndex,
+        builder: manifests.ManifestBuilder,
+        keep: Callable[[dict[str, bytes]], None],
+    ) -> Steps:
+        """Add every bucket to `builder`, and pass the new nodes to `keep`."""
+        buckets: dict[str, list[str]] = {}
+        for folder in sorted(index):
+            buckets.setdefault(manifests.bucket_of(encode_path(folder)), []).append(folder)
+        for bucket, folders in buckets.items():
+            key = _bucket_key(index, folders)
+            if (built := self._before.get(key)) is None:
+                nodes: dict[str, bytes] = {}
+                top = manifests.build_bucket(_bucket_entries(index, folders), nodes)
+                built = _BuiltBucket(top, list(nodes))
+                keep(nodes)
+            self._now[key] = built
+            if built.top:
+                builder.add(bucket, built.top)
+            yield
+
+    def save(self) -> None:
+        if self._now.keys() != self._before.keys():
+            data = _encode(self._now)
+            with contextlib.suppress(OSError):
+                self._path.write_bytes(_checksum(data) + data)
+
+
 def unpack(packed: bytes) -> IndexEntry:
     kind, mode, kept, size, stamp, digest = _ENTRY.unpack(packed)
     if kind == _IGNORED:
@@ -111,64 +222,6 @@ def settled_stamp(info: os.stat_result) -> int:
     return NO_STAMP if unsure else stamp_of(info)
 
 
-class FileIndex:
-    """The listing of each folder that was entered."""
-
-    def __init__(self) -> None:
-        self._listings: dict[str, bytes | Listing] = {}
-
-    def __contains__(self, folder: str) -> bool:
-        return folder in self._listings
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(self._listings))
-
-    def get(self, folder: str) -> Listing:
-        """Return a folder's listing. After changing it, `put` it back."""
-        listing = self._listings.get(folder, {})
-        return _decode(listing) if isinstance(listing, bytes) else listing
-
-    def put(self, folder: str, listing: Listing) -> None:
-        small = len(listing) <= _MAX_PACKED_NAMES
-        # The encoder's result has room to spare, which a copy does not.
-        self._listings[folder] = bytes(memoryview(_encode(listing))) if small else listing
-
-    def pop(self, folder: str) -> Listing:
-        listing = self.get(folder)
-        self._listings.pop(folder, None)
-        return listing
-
-    def save(self, path: Path, limit: int) -> None:
-        """Write the cache. If two sessions garble it by writing at once, its checksum fails."""
-        fresh = path.with_suffix(".new")
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            checksum = _new_checksum(limit)
-            with open(fresh, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                for folder, listing in self._listings.items():
-                    name = os.fsencode(folder)
-                    body = listing if isinstance(listing, bytes) else _encode(listing)
-                    record = struct.pack("<II", len(name), len(body)) + name + body
-                    checksum.update(record)
-                    file.write(record)
-                file.write(bytes(8) + checksum.digest())
-            fresh.replace(path)
-
-    @classmethod
-    def load(cls, path: Path, limit: int) -> "FileIndex":
-        """Read the cache. It is empty if damaged, or if saved with another file size limit."""
-        index, checksum = cls(), _new_checksum(limit)
-        with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            while 0 < sum(lengths := struct.unpack("<II", head := file.read(8))) < size:
-                name, body = map(file.read, lengths)
-                checksum.update(head + name + body)
-                index._listings[os.fsdecode(name)] = body
-            if file.read(33) == checksum.digest():
-                return index
-        return cls()
-
-
 def _new_checksum(limit: int) -> "hashlib._Hash":
     return hashlib.sha256(b"%s %d" % (_INDEX_FORMAT, limit))
 
@@ -178,59 +231,6 @@ class _BuiltBucket(Struct, array_like=True):
 
     top: manifests.NodeRef | None  # None if all in it is ignored
     nodes: list[str]
-
-
-class ManifestCache:
-    """Turns the index into a manifest, reusing the buckets that are as they were last time.
-
-    A bucket is keyed by the content of its listings, so the cache cannot be out of step with them.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._before: dict[bytes, _BuiltBucket] = {}
-        self._now: dict[bytes, _BuiltBucket] = {}
-
-    def load(self) -> None:
-        with contextlib.suppress(OSError):
-            data = self._path.read_bytes()
-            if data[:32] == _checksum(data[32:]):
-                self._before = msgspec.msgpack.decode(data[32:], type=dict[bytes, _BuiltBucket])
-
-    async def forget_lost(self, blobs: Blobs) -> None:
-        """Drop the buckets whose nodes the store no longer has."""
-        lost = await blobs.missing([n for built in self._before.values() for n in built.nodes])
-        self._before = {
-            k: built for k, built in self._before.items() if lost.isdisjoint(built.nodes)
-        }
-
-    def build(
-        self,
-        index: FileIndex,
-        builder: manifests.ManifestBuilder,
-        keep: Callable[[dict[str, bytes]], None],
-    ) -> Steps:
-        """Add every bucket to `builder`, and pass the new nodes to `keep`."""
-        buckets: dict[str, list[str]] = {}
-        for folder in sorted(index):
-            buckets.setdefault(manifests.bucket_of(encode_path(folder)), []).append(folder)
-        for bucket, folders in buckets.items():
-            key = _bucket_key(index, folders)
-            if (built := self._before.get(key)) is None:
-                nodes: dict[str, bytes] = {}
-                top = manifests.build_bucket(_bucket_entries(index, folders), nodes)
-                built = _BuiltBucket(top, list(nodes))
-                keep(nodes)
-            self._now[key] = built
-            if built.top:
-                builder.add(bucket, built.top)
-            yield
-
-    def save(self) -> None:
-        if self._now.keys() != self._before.keys():
-            data = _encode(self._now)
-            with contextlib.suppress(OSError):
-                self._path.write_bytes(_checksum(data) + data)
 
 
 def _checksum(data: bytes) -> bytes:

@@ -82,11 +82,8 @@ class _Recorder:
         self._task = self._start(self._take_baseline())
 
     async def baseline(self) -> str:
-        if (
-            self._failure_raised
-            and not isinstance(self._failure, Unrecordable)
-            and not self._closed
-        ):
+        for_good = self._closed or isinstance(self._failure, Unrecordable)
+        if self._failure_raised and not for_good:
             self._failure, self._failure_raised = None, False
             self._task = self._start(self._take_baseline())
         await self._wait_for_scanner()
@@ -103,9 +100,8 @@ class _Recorder:
 
     async def since(self, manifest: str) -> ScanResult:
         differing = await manifests.differences(self._blobs, manifest, await self.baseline())
-        revealed = await self._formerly_ignored(
-            manifest, [c for c in differing if c.before is None]
-        )
+        created = [change for change in differing if change.before is None]
+        revealed = await self._formerly_ignored(manifest, created)
         now = await self.changes(also=[c.path for c in differing if c.after is None])
         known = {change.path for change in differing}
         changes = [

@@ -12,6 +12,19 @@ from redea.workspace import disk
 from redea.workspace.disk import NOT_THERE
 from redea.workspace.paths import join, split
 
+# Modify, attrib, close-write, both moves, create, delete, delete-self and move-self. A write
+# through a mapping raises nothing itself, but close-write follows when the mapping ends.
+_CHANGES = 0xFCE
+_MOVED_OR_GONE, _UNMOUNT, _OVERFLOW, _ENDED = 0xC00, 0x2000, 0x4000, 0x8000
+_DONT_FOLLOW, _EXCLUDE_UNLINKED = 0x02000000, 0x04000000
+_EVENT = struct.Struct("iIII")
+_READ_BYTES = 1 << 16
+# NFS, SMB, CIFS, SMB2, FUSE, 9P, Ceph, AFS, VirtualBox and Lustre change unseen by this kernel.
+_REMOTE_FILE_SYSTEMS = (
+    *(0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x65735546),
+    *(0x01021997, 0x00C36400, 0x5346414F, 0x786F4256, 0x0BD00BD0),
+)
+
 
 class Watcher(Protocol):
     """Collects the paths that are touched in the folders that it is told to watch."""
@@ -28,6 +41,12 @@ class Watcher(Protocol):
         """Return the paths touched since the last call, or None if any may have been."""
 
     def close(self) -> None: ...
+
+
+def open_watcher(root: str) -> Watcher:
+    if sys.platform != "linux":
+        return NullWatcher()
+    return InotifyWatcher(root)
 
 
 class NullWatcher:
@@ -47,26 +66,6 @@ class NullWatcher:
 
     def close(self) -> None:
         pass
-
-
-def open_watcher(root: str) -> Watcher:
-    if sys.platform != "linux":
-        return NullWatcher()
-    return InotifyWatcher(root)
-
-
-# Modify, attrib, close-write, both moves, create, delete, delete-self and move-self. A write
-# through a mapping raises nothing itself, but close-write follows when the mapping ends.
-_CHANGES = 0xFCE
-_MOVED_OR_GONE, _UNMOUNT, _OVERFLOW, _ENDED = 0xC00, 0x2000, 0x4000, 0x8000
-_DONT_FOLLOW, _EXCLUDE_UNLINKED = 0x02000000, 0x04000000
-_EVENT = struct.Struct("iIII")
-_READ_BYTES = 1 << 16
-# NFS, SMB, CIFS, SMB2, FUSE, 9P, Ceph, AFS, VirtualBox and Lustre change unseen by this kernel.
-_REMOTE_FILE_SYSTEMS = (
-    *(0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x65735546),
-    *(0x01021997, 0x00C36400, 0x5346414F, 0x786F4256, 0x0BD00BD0),
-)
 
 
 class InotifyWatcher:
@@ -136,9 +135,7 @@ class InotifyWatcher:
                     paths.update(self._files.get(number, ()))
                 if mask & _ENDED:
                     self._files.pop(number, None)
-            if (
-                len(data) < _READ_BYTES // 2
-            ):  # it is drained, and a busy writer must not keep us here
+            if len(data) < _READ_BYTES // 2:  # it ran dry, and a busy writer must not keep us here
                 break
         return None if lost else paths
 

@@ -1,4 +1,4 @@
-"""A workspace's later sessions describe the box from memory, and boot it while the model thinks."""
+"""Each session describes the sandbox that it really got, whatever earlier sessions had."""
 
 import json
 import subprocess

@@ -1,0 +1,346 @@
+"""The HTTP and CONNECT proxy through which sandboxed commands reach the network.
+
+`Proxy` speaks HTTP to the command. `Router` decides whether it may connect, and connects.
+"""
+
+import asyncio
+import base64
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from http import HTTPStatus
+from typing import NamedTuple, Protocol
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import h11
+
+from redea.sandbox.contract import NetworkDecision, NetworkGate
+from redea.sandbox.denials import grant
+from redea.sandbox.network import hosts
+from redea.sandbox.network.hosts import Address, Allowlist
+from redea.sandbox.settings import NETWORK_ALLOW
+from redea.settings.declare import Settings
+
+_REQUEST_HEAD_SECONDS = 60
+_HOP_BY_HOP = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
+
+
+Resolver = Callable[[str], Awaitable[list[Address]]]
+_CONNECT_SECONDS = 10  # seconds for each address
+
+
+class ProxyClient(Protocol):
+    """A connection from inside the sandbox."""
+
+    async def read(self) -> bytes: ...
+    async def send(self, data: bytes) -> bool: ...
+    def close(self) -> None: ...
+
+
+class Refusal(Exception):
+    """A connection is not made. The client gets this HTTP status and reason."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        self.status, self.reason = status, reason
+
+
+class Upstream(NamedTuple):
+    """A connection to a server, or to the user's own proxy."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    proxy_headers: list[tuple[bytes, bytes]] | None = None  # if it leads to the user's own proxy
+
+
+async def lookup(host: str) -> list[Address]:
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return [address for *_, place in found if (address := hosts.address(str(place[0])))]
+
+
+class Proxy:
+    """Serves the connections of one sandbox. Each refusal is also passed to `note`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        gate: NetworkGate,
+        note: Callable[[str], None],
+        resolver: Resolver = lookup,
+    ) -> None:
+        self._router = Router(settings, environ, gate, resolver)
+        self._note = note
+
+    async def serve(self, client: ProxyClient, port: int = 0) -> None:
+        """Serve one connection. With a port, it is forwarded to the host's loopback there."""
+        try:
+            if port:
+                await _tunnel(client, await self._router.connect_loopback(port), b"")
+            else:
+                await self._serve(client)
+        except Refusal as refusal:
+            self._note(refusal.reason)
+            await client.send(b"" if port else _error_response(refusal.status, refusal.reason))
+        except (OSError, h11.ProtocolError):  # either side hung up, or broke off a body
+            pass
+        finally:
+            client.close()
+
+    async def _serve(self, client: ProxyClient) -> None:
+        parser = h11.Connection(h11.SERVER)
+        try:
+            async with asyncio.timeout(_REQUEST_HEAD_SECONDS):
+                request = await _next_event(parser, client)
+            if not isinstance(request, h11.Request):
+                return
+            host, port, path = _target(request)
+        except (h11.RemoteProtocolError, ValueError) as error:
+            await client.send(
+                _error_response(400, f"The sandbox's proxy cannot read this: {error}.")
+            )
+            return
+        upstream = await self._router.connect(host, port, path is None)
+        if path is None:
+            await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            await _tunnel(client, upstream, parser.trailing_data[0])
+        else:
+            authority = hosts.join(host, port).removesuffix(":80")
+            await _exchange(
+                client,
+                upstream,
+                _forward_request(parser, client, upstream, request, authority, path),
+            )
+
+
+class Router:
+    """Decides on each connection, has the decision recorded, and connects."""
+
+    def __init__(
+        self, settings: Settings, environ: Mapping[str, str], gate: NetworkGate, resolver: Resolver
+    ) -> None:
+        self._settings, self._environ = settings, environ
+        self._gate, self._resolver = gate, resolver
+        self._allowlist = Allowlist(settings[NETWORK_ALLOW])
+        self._asking: dict[tuple[str, int], asyncio.Future[bool]] = {}
+
+    async def connect(self, host: str, port: int, tunnel: bool) -> Upstream:
+        addresses = await self.admit(host, port)
+        try:
+            if proxy := self._users_proxy(host, tunnel):
+                return await _through_proxy(proxy, hosts.join(host, port) if tunnel else None)
+            return await _dial([str(address) for address in addresses], port)
+        except (OSError, ValueError, EOFError, asyncio.LimitOverrunError) as error:
+            cause = str(error) or "no answer"
+            reason = f"{hosts.join(host, port)} is allowed, but cannot be reached: {cause}."
+            raise Refusal(502, reason) from None
+
+    async def connect_loopback(self, port: int) -> Upstream:
+        by_address = self._allowlist.lists("127.0.0.1", port)
+        return await self.connect("127.0.0.1" if by_address else "localhost", port, True)
+
+    async def admit(self, host: str, port: int) -> list[Address]:
+        """Return the addresses that may be used, once that is recorded, or raise Refusal."""
+        try:
+            try:
+                addresses, reason = await self._decide(host, port)
+            except Refusal as refusal:
+                await self._gate.record(NetworkDecision(host, port, False, refusal.reason))
+                raise
+            await self._gate.record(NetworkDecision(host, port, True, reason))
+        except Refusal:
+            raise
+        except Exception as error:
+            reason = f"{hosts.join(host, port)} was refused, as no decision was recorded: {error}"
+            raise Refusal(403, reason) from None
+        return addresses
+
+    async def _decide(self, host: str, port: int) -> tuple[list[Address], str]:
+        """Return the addresses that may be used, and the reason why."""
+        where, literal = hosts.join(host, port), hosts.address(host)
+        listed = self._allowlist.lists(host, port)
+        # A name is looked up only once it is allowed, because the look-up itself could leak data.
+        if not listed and (hosts.is_local(host) or not await self._ask(host, port)):
+            entry = where if hosts.is_local(host) or port not in (80, 443) else host
+            entry = next((name for name, its in hosts.REGISTRIES.items() if entry in its), entry)
+            raise self._refusal(f"The sandbox refused a connection to {where}.", entry)
+        addresses = [literal] if literal else await self._resolver(host)
+        admitted = [found for found in addresses if self._allowlist.admits(host, found, port)]
+        if addresses and not admitted:
+            private = hosts.join(str(addresses[0]), port)
+            cause = f"The sandbox refused {where}, which is at the private address {addresses[0]}."
+            raise self._refusal(cause, private)
+        return admitted, f"listed in {NETWORK_ALLOW.key}" if listed else "approved"
+
+    def _refusal(self, cause: str, entry: str) -> Refusal:
+        remedy = grant(self._settings, NETWORK_ALLOW, entry)
+        return Refusal(403, f"{cause} The user can allow it with {remedy}.")
+
+    async def _ask(self, host: str, port: int) -> bool:
+        """Ask the session. Connections that open at once to one host share the question."""
+        if (host, port) in self._asking:
+            return await asyncio.shield(self._asking[host, port])
+        shared = self._asking[host, port] = asyncio.get_running_loop().create_future()
+        answer = False
+        try:
+            answer = await self._gate.ask(host, port)
+        finally:
+            del self._asking[host, port]
+            shared.set_result(answer)
+        return answer
+
+    def _users_proxy(self, host: str, tunnel: bool) -> SplitResult | None:
+        def variable(name: str) -> str:
+            return self._environ.get(name) or self._environ.get(name.upper(), "")
+
+        url = variable("https_proxy" if tunnel else "http_proxy") or variable("all_proxy")
+        literal = hosts.address(host)
+        own = host == "localhost" or (literal and literal.is_loopback)
+        if not url or own or _is_exempt(host, variable("no_proxy")):
+            return None
+        return urlsplit(url if "://" in url else f"http://{url}")
+
+
+class _Target(NamedTuple):
+    """Where a request wants to go."""
+
+    host: str
+    port: int
+    path: str | None  # None for a tunnel
+
+
+def _target(request: h11.Request) -> _Target:
+    text = request.target.decode("ascii")
+    if request.method == b"CONNECT":
+        host, port = hosts.split(text)
+        return _Target(host, port or 443, None)
+    url = urlsplit(text)
+    if url.scheme != "http":
+        raise ValueError("this is a proxy, which takes CONNECT or a whole http:// address")
+    host, port = hosts.split(url.netloc)
+    return _Target(host, port or 80, (url.path or "/") + f"?{url.query}" * ("?" in text))
+
+
+async def _next_event(parser: h11.Connection, client: ProxyClient) -> object:
+    while (event := parser.next_event()) is h11.NEED_DATA:
+        parser.receive_data(await client.read())
+    return event
+
+
+async def _forward_request(
+    parser: h11.Connection,
+    client: ProxyClient,
+    upstream: Upstream,
+    request: h11.Request,
+    authority: str,
+    path: str,
+) -> None:
+    """Send one request, encoded anew, so that no unchecked one can follow it."""
+    chunked = any(name == b"transfer-encoding" for name, _ in request.headers)
+    dropped = (*_HOP_BY_HOP, b"content-length") if chunked else _HOP_BY_HOP
+    headers = [
+        (b"Host", authority.encode()),
+        (b"Connection", b"close"),
+        *(upstream.proxy_headers or ()),
+    ]
+    headers += [pair for pair in request.headers.raw_items() if pair[0].lower() not in dropped]
+    where = path if upstream.proxy_headers is None else f"http://{authority}{path}"
+    writer = h11.Connection(h11.CLIENT)
+    event: object = h11.Request(method=request.method, target=where, headers=headers)
+    while isinstance(event, h11.Request | h11.Data):
+        upstream.writer.write(writer.send(event))
+        await upstream.writer.drain()
+        event = await _next_event(parser, client)
+    upstream.writer.write(writer.send(h11.EndOfMessage()))
+    await client.read()  # its end, or a second request, which must come on a new connection
+    upstream.writer.write_eof()
+
+
+async def _tunnel(client: ProxyClient, upstream: Upstream, early: bytes) -> None:
+    async def upload() -> None:
+        upstream.writer.write(early)
+        while data := await client.read():
+            upstream.writer.write(data)
+            await upstream.writer.drain()
+        upstream.writer.write_eof()
+
+    await _exchange(client, upstream, upload())
+
+
+async def _exchange(
+    client: ProxyClient, upstream: Upstream, upload: Coroutine[None, None, None]
+) -> None:
+    """Run the upload, and pass the server's bytes to the client until the server has finished."""
+
+    def stop_if_broken(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and isinstance(task.exception(), h11.ProtocolError):
+            upstream.writer.transport.abort()
+
+    sending = asyncio.create_task(upload)
+    sending.add_done_callback(stop_if_broken)
+    try:
+        while (data := await upstream.reader.read(1 << 17)) and await client.send(data):
+            pass
+    finally:
+        sending.cancel()
+        upstream.writer.transport.abort()
+        await asyncio.wait([sending])
+
+
+def _error_response(status: int, reason: str) -> bytes:
+    body = f"{reason}\n".encode(errors="replace")
+    head = (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nConnection: close\r\n"
+        f"Content-Type: text/plain; charset=utf-8\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    return head.encode() + body
+
+
+def _is_exempt(host: str, no_proxy: str) -> bool:
+    """Return whether the user's NO_PROXY covers a host."""
+    for entry in no_proxy.lower().replace(",", " ").split():
+        name = entry.lstrip("*.").rsplit(":", entry.count(":") == 1)[0]
+        with contextlib.suppress(ValueError):
+            if "/" in entry and Allowlist([entry]).lists(host, 0):
+                return True
+        if entry == "*" or host == name or host.endswith(f".{name}"):
+            return True
+    return False
+
+
+async def _dial(addresses: list[str], port: int, *, tls: bool = False) -> Upstream:
+    last_error = OSError("the name does not resolve")
+    for address in sorted(dict.fromkeys(addresses), key=lambda text: ":" in text):
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                opened = await asyncio.open_connection(address, port, limit=1 << 17, ssl=tls)
+        except OSError as error:
+            last_error = error
+        else:
+            return Upstream(*opened)
+    raise last_error
+
+
+async def _through_proxy(proxy: SplitResult, tunnel_to: str | None) -> Upstream:
+    """Connect to the user's own proxy, whose password stays out of the sandbox."""
+    if proxy.scheme not in ("http", "https") or not proxy.hostname:
+        raise ValueError("your proxy variables name no http:// or https:// proxy")
+    tls = proxy.scheme == "https"
+    reader, writer, _ = await _dial([proxy.hostname], proxy.port or (443 if tls else 80), tls=tls)
+    login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}".encode()
+    headers = [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login))] * (login != b":")
+    if not tunnel_to:
+        return Upstream(reader, writer, headers)
+    lines = [f"CONNECT {tunnel_to} HTTP/1.1\r\nHost: {tunnel_to}".encode()]
+    writer.write(b"\r\n".join([*lines, *map(b": ".join, headers), b"", b""]))
+    try:
+        async with asyncio.timeout(3 * _CONNECT_SECONDS):
+            status = (await reader.readuntil(b"\r\n\r\n"))[9:12]
+        if status != b"200":
+            raise OSError(f"your proxy answered {int(status)}")
+    except BaseException:
+        writer.transport.abort()
+        raise
+    return Upstream(reader, writer)
