@@ -15,11 +15,11 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from redea.engine.trying import Shut
 from redea.sandbox.backends.landlock import LandlockBackend
 from redea.sandbox.client import BACKENDS, open_sandbox
 from redea.sandbox.contract import Command, Sandbox, SearchQuery
 from redea.sandbox.stub import tree
+from redea.service.checks import NoNetwork
 from redea.settings.declare import Settings
 
 OUTPUT = 500_000_000
@@ -100,7 +100,7 @@ async def main(kind: str = "native") -> None:
         Path(workspace, "a").write_text("x\n")
 
         def opener() -> Sandbox:
-            options = {"private": [], "cache": cache, "environ": os.environ, "gate": Shut()}
+            options = {"private": [], "cache": cache, "environ": os.environ, "gate": NoNetwork()}
             return open_sandbox(settings, workspace, read_only=False, **options)
 
         await launches(opener)

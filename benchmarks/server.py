@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from redea.config.paths import find_paths
 from redea.engine.log import own
-from redea.engine.world import Services, open_store
+from redea.engine.services import Services, open_store
 from redea.session import events as e
 from redea.session.messages import Call, Text, Usage
 from tests.support.cli import REDEA, Redea, bash, say

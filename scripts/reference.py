@@ -2,14 +2,12 @@
 
 import argparse
 import re
-from importlib import import_module
-from keyword import iskeyword
 from pathlib import Path
 
 import msgspec
 
-from redea.cli.command import SETTING_FLAGS, parser_for
-from redea.cli.main import COMMANDS
+from redea.cli.command import SETTING_FLAGS
+from redea.cli.table import COMMANDS, load_command
 from redea.config.loading import REGISTRY
 from redea.settings.declare import always, never
 from redea.settings.layers import choices
@@ -40,8 +38,7 @@ def settings() -> str:
 
 
 def parser_of(name: str) -> argparse.ArgumentParser:
-    module = import_module(f"redea.cli.{COMMANDS[name][0]}")
-    return parser_for(name, "", getattr(module, name + "_" * iskeyword(name)))
+    return load_command(name).parser()
 
 
 def describe(name: str) -> str:

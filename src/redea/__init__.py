@@ -7,8 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from redea.api.blocking import run
-    from redea.api.harness import Harness, Result, Rewind, Session
+    from redea.api import Harness, Result, Rewind, Session, run
     from redea.directors.contract import (
         Continue,
         Director,
@@ -63,20 +62,14 @@ __all__ = [
     "tool",
     "workflow",
 ]
-# Cheapest first: an extension file that only declares things never loads the engine.
-_HOMES = (
-    "errors",
-    "directors.contract",
-    "extensions.declare",
-    "extensions.flow",
-    "api.harness",
-    "api.blocking",
-)
+# Python imports this file before any module of redea, the command line and the extensions' worker
+# included. So each name is loaded on first use, from the first of these modules that has it.
+_MODULES = ("errors", "directors.contract", "extensions.declare", "extensions.flow", "api")
 
 
 def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := import_module(f"redea.{home}"), name):
+    for module_name in _MODULES if name in __all__ else ():
+        if hasattr(module := import_module(f"redea.{module_name}"), name):
             return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'redea' has no attribute {name!r}")
 

@@ -1,6 +1,7 @@
 """Text and numbers for people."""
 
 import re
+from collections.abc import Sequence
 
 # Controls, and the marks that reorder text or hide it, which could disguise a command.
 _UNSAFE = (
@@ -22,6 +23,11 @@ def one_line(text: str, width: int) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def abridged(items: Sequence[str], most: int) -> list[str]:
+    """The first items, and a last one that counts the rest."""
+    return [*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])]
 
 
 def duration(seconds: float) -> str:

@@ -143,3 +143,13 @@ def test_diffs_of_new_files_and_of_lines_that_look_like_headers():
     old = "--- a/q\n+++ b/q\n@@ -1 +1 @@\n--- a\n+++ b\n"
     found = [(d.path, d.old_text, d.new_text) for d in diffs(new + old, "/w")]
     assert found == [("/w/n", None, "x"), ("/w/q", "-- a\n", "++ b\n")]
+
+
+async def test_compact_undo_restores_the_history(redea):
+    flags = redea.serve([bash("seq 2000"), say("Counted.")])
+    async with connected(redea, flags) as (_, agent):
+        session = (await agent.new_session(cwd=str(redea.workspace), mcp_servers=[])).session_id
+        for text in ("Count.", "/compact", "/compact undo"):
+            await prompt(agent, session, text)
+    kinds = [event["kind"] for event in redea.events(session=session)]
+    assert [kind for kind in kinds if "compaction" in kind] == ["compaction", "compaction_undone"]

@@ -8,7 +8,7 @@ import pytest
 
 import redea as lib
 from redea.journal.contract import StoreError
-from redea.testing.crashing import Crash, _Doomed
+from redea.testing.crashing import Crash, _CrashingHarness
 from redea.testing.scripted import ScriptedModel, call
 from tests.engine.test_rewind import tree
 
@@ -47,7 +47,7 @@ async def test_after_a_rewind_the_tree_is_that_of_the_moment(redea, monkeypatch,
         """Crash at a random write, perhaps, and then do it again as a new process would."""
         for point in (chance.choice([0, chance.randrange(1, 12)]), 0):
             with contextlib.suppress(StoreError):
-                async with _Doomed(
+                async with _CrashingHarness(
                     Crash(point, str(redea.home)), workspace=root, **options
                 ) as harness:
                     await work(harness)

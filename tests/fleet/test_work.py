@@ -110,6 +110,8 @@ def test_people_steer_from_anywhere_and_a_waiting_session_holds_no_slot(fleet, r
     assert not fleet.events("unwanted", "placed")
     assert redea("resume", "slow").stdout == "Late.\n"
     assert outside.hits["hold/slow"] == 1
+    assert "at the next step" in redea("send", "unwanted", "Do it after all.").stderr
+    assert redea("wait", "unwanted").stdout == "Never.\n"
     fleet.assert_healthy()
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from redea.config.paths import find_paths
-from redea.engine.world import open_store
+from redea.engine.services import open_store
 from redea.errors import RedeaError
-from redea.fleet.services import free_port
+from redea.fleet.trial import free_port
 from tests.support.cli import bash, call, say
 from tests.support.postgres import PASSWORD
 from tests.support.server import Server, read_until

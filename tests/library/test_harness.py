@@ -176,3 +176,14 @@ def test_a_subagents_tool_works_on_the_subagents_files(program, redea):
     }
     lib.run("Go.", tools=[save], session="s", **program(scripts))
     assert "+saved" in redea("diff", "s").stdout and "saved" in redea.sent(-2)
+
+
+async def test_decide_answers_the_models_question(program, redea):
+    options = program([call("ask", question="Which colour?"), say("Noted.")])
+    async with lib.Harness(settings={"run.attended": True}, **options) as harness:
+        session = await harness.start("Paint it.", session="s")
+        async for event in session.events():
+            if event.kind == "approval_requested":
+                await session.decide(True, reason="Blue")
+        assert (await session.wait()).text == "Noted."
+    assert redea.texts() == ["The user answered: Blue"]

@@ -1,7 +1,7 @@
 import pytest
 
 from redea.config.paths import find_paths
-from redea.engine.world import Services
+from redea.engine.services import Services
 from redea.journal.sqlite import SqliteStore
 from tests.support.cli import Redea
 

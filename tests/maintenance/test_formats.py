@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from redea.engine.folding import load
-from redea.engine.replay import replay
+from redea.engine.history.replay import replay
+from redea.engine.log import load
 from redea.journal import database
 from redea.journal.postgres import formats
 from redea.journal.postgres.store import PostgresStore

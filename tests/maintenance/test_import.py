@@ -7,7 +7,7 @@ import pytest
 from msgspec import json as codec
 from msgspec.structs import replace
 
-from redea.engine.folding import load, state_at
+from redea.engine.log import load, state_at
 from redea.errors import RedeaError, UsageError
 from redea.maintenance.archive import BadArchive, Writer
 from redea.maintenance.importing import import_archive

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from redea.engine.replay import replay
+from redea.engine.history.replay import replay
 from redea.errors import UsageError
 from redea.maintenance.secret import MARK, Secret
 from redea.session import events as e

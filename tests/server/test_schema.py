@@ -1,5 +1,7 @@
 """The API against its own OpenAPI document, with Schemathesis."""
 
+import json
+
 import hypothesis
 import schemathesis
 from schemathesis.checks import not_a_server_error
@@ -10,6 +12,7 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from redea.server.app import ROUTES
+from redea.server.routing import openapi_document
 from tests.support.cli import call, say
 
 CHECKS = [
@@ -24,7 +27,10 @@ def test_generated_requests_get_documented_answers_and_none_without_a_token(serv
     server = serve([call("write", path="a", content="a"), say("Ok.")], "--rate", "10000")
     server.begin()
     server.await_status("done")
-    schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+    public = [route for route in ROUTES if route.public]
+    assert server.ask("/openapi.json").body == json.loads(json.dumps(openapi_document(public)))
+    schema = schemathesis.openapi.from_dict(openapi_document(ROUTES))  # the page's routes too
+    schema.config.update(base_url=server.url)
     schema.validate()
     schema.config.generation.update(with_security_parameters=False)
     operations = [found.ok() for found in schema.get_all_operations()]

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 
+from redea.config.options import Options
 from redea.config.paths import find_paths
-from redea.engine.host import Host
-from redea.engine.opening import Options
-from redea.engine.world import Services, open_store
+from redea.engine.services import Services, open_store
 from redea.server import streams
-from redea.server.records import Records
+from redea.server.tokens import TokenStore
+from redea.service.local import LocalClient
+from redea.service.manager import Start
 from redea.session.commands import Prompt
 from redea.settings.layers import Layer
 from tests.support.cli import say
@@ -21,7 +22,7 @@ async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch
     options = Options(
         str(redea.workspace), [Layer("test", {"model": model, "model.base_url": url})]
     )
-    host = Host(services, options)
+    sessions = LocalClient(services, options)
 
     async def never():
         await asyncio.Future()
@@ -30,13 +31,13 @@ async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch
         if message.get("body", b"").startswith(b"id:"):
             await never()
 
-    with contextlib.closing(Records(paths.data)) as records:
-        hub = streams.Streams(host, records)
+    with contextlib.closing(TokenStore(paths.data)) as records:
+        hub = streams.Streams(sessions, records)
         response = hub.open(records.issue("spectator", None, None, 600)[1], "s", 0, "events")
         client = asyncio.create_task(response({}, never, send))
         sweeping = asyncio.create_task(hub.sweep())
-        await host.start("s", Prompt("Hi.", id="1", actor="ana"))
-        assert (await host.wait("s")).outcome == "done"
+        await sessions.start("s", Start(Prompt("Hi.", id="1", actor="ana")))
+        assert (await sessions.wait("s")).outcome == "done"
         assert len(hub.clients) == 1
         monkeypatch.setattr(streams, "STALL", 0)
         await client

@@ -11,7 +11,7 @@ from tests.simulation.simulation import Simulation
 
 def attempt(seed):
     try:
-        return Simulation(seed).run().seen, None
+        return Counter(record.kind for _, record in Simulation(seed).run().durable), None
     except Exception:
         return Counter(), f"seed {seed} failed:\n{traceback.format_exc(-6)}"
 

@@ -1,9 +1,12 @@
-"""The real engine in a world that one seed decides, with the promises checked throughout."""
+"""The real session service and engine in a world that one seed decides, with the promises checked
+throughout.
+"""
 
 import asyncio
 import contextlib
 import itertools
 import json
+import math
 import os
 import random
 import tempfile
@@ -12,21 +15,22 @@ from pathlib import Path
 
 import msgspec
 
+from redea.config.options import Options
 from redea.config.paths import Paths
-from redea.engine import forking
-from redea.engine.controller import Controller
-from redea.engine.folding import Folded, branch, load
-from redea.engine.log import own
-from redea.engine.opening import Options
-from redea.engine.replay import replay
-from redea.engine.rewinding import Wish, rewind_unowned
-from redea.engine.world import Services
+from redea.engine.history.replay import replay
+from redea.engine.log import Folded, branch, load
+from redea.engine.services import Services
+from redea.errors import RedeaError
+from redea.inference.contract import Delta
 from redea.journal import records
 from redea.journal.contract import events
+from redea.service.local import LocalClient
+from redea.service.manager import Start
 from redea.session import commands
 from redea.session.messages import Call, ToolSpec
 from redea.settings.layers import Layer
 from redea.tools.contract import Action, Outcome, Tool
+from redea.views.rewinds import RewindRequest
 from tests.simulation.parts import Box, Crashed, Loop, Provider, Store
 
 EPOCHS = {"epoch", "compaction", "compaction_undone", "set_aside", "rewound", "forked"}
@@ -52,7 +56,6 @@ class Simulation:
         self.violations, self.acknowledged, self.durable = [], [], []
         self.files, self.effects, self.keys, self.receipts = {}, Counter(), {}, set()
         self.prefixes, self.said, self.todos = {}, [], {}
-        self.seen = Counter()
 
     # ------------------------------------------------------------- what the parts call
 
@@ -156,13 +159,6 @@ class Simulation:
 
         return Tool(ToolSpec(name, name, {"type": "object"}), dict, plan, effect, look_up)
 
-    def event(self, event):
-        self.acknowledged.append((self.session, event))
-        self.seen[event.kind] += 1
-
-    def delta(self, delta):
-        pass
-
     # ------------------------------------------------------------------ the user's part
 
     def run(self):
@@ -211,74 +207,122 @@ class Simulation:
             api = self.random.choice(["anthropic", "openai", "openai-chat"])
             values |= {"model.name": f"{api}/sim", "model.base_url": "http://sim.invalid/v1"}
         if fresh:
-            values |= {"policy.ask": ["deploy"], "recording.enabled": False, "run.grace": 0.1}
+            values |= {
+                "policy.ask": ["deploy"],
+                "recording.enabled": False,
+                "run.grace": 0.1,
+                "mode": "auto",
+            }
             values |= {"context.window": self.window} if self.random.random() < 0.7 else {}
         tools = [self._service("charge", "idempotent"), self._service("publish", "reconciled")]
         return Options(str(self.root), [Layer("the simulation", values)], tools)
 
     async def _life(self, services):
-        """One process. True if the session is done."""
-        if self.faulty and await services.store.head(self.session) > 8:
-            await self._go_back(services)
-        async with own(services, self.session, self) as log:
-            fresh = not log.ledger.seq
-            first = commands.Prompt("Goal", id="first", actor="user") if fresh else None
-            async with contextlib.aclosing(
-                Controller(services, log, self._options(fresh))
-            ) as driver:
-                user = asyncio.create_task(self._meddle(services, driver))
-                try:
-                    ended = await driver.run(first)
-                finally:
-                    user.cancel()
-                    await asyncio.gather(user, return_exceptions=True)
-            self.todos[log.ledger.seq] = log.state.todos, log.state.grants.copy()
-            await self._answer(services, log.state)
-            if ended.outcome == "failed" and not self.faulty:
-                self.violate(f"a run failed with nothing wrong: {ended.text}")
-            return ended.outcome == "done" and not await services.store.inbox(self.session)
+        """One process, which is a script or an open terminal. True if the session is done."""
+        linger = self.random.choice([0, 0, math.inf])
+        fresh = not await services.store.head(self.session)
+        client = LocalClient(services, self._options(fresh), linger=linger)
+        tasks = []
+        try:
+            if self.faulty and await client.head(self.session) > 8:
+                await self._go_back(client)
+            tasks.append(asyncio.create_task(self._watch(client, await client.head(self.session))))
+            first = commands.Prompt("Goal", id="first", actor="user")
+            await client.start(self.session, Start(first, only_if_new=True))
+            tasks.append(asyncio.create_task(self._attend(client)))
+            tasks.append(user := asyncio.create_task(self._meddle(client)))
+            await client.wait(self.session)
+            user.cancel()
+            await asyncio.wait([user])
+            ended = await self._finish(client, linger)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await client.close()
+        folded = await load(services.store, self.session)
+        self.todos[folded.ledger.seq] = folded.state.todos, folded.state.grants
+        await self._answer(client, client.post)
+        if ended.outcome == "failed" and not self.faulty:
+            self.violate(f"a run failed with nothing wrong: {ended.text}")
+        return ended.outcome == "done" and not await services.store.inbox(self.session)
 
-    async def _go_back(self, services):
-        chance, head = self.random.random(), await services.store.head(self.session)
+    async def _watch(self, client, after):
+        async for item in client.watch(session := self.session, after):
+            if not isinstance(item, Delta):
+                self.acknowledged.append((session, item))
+
+    async def _finish(self, client, linger):
+        """Perhaps send one more message, and check what `wait` says and what reopening keeps."""
+        if self.faulty and self.random.random() < 0.2:
+            await self._say(client, queue=False)
+        await client.open(self.session)
+        ended = await client.wait(self.session)
+        inbox = await client.services.store.inbox(self.session)
+        if ended.outcome == "done" and any(isinstance(x.command, commands.Prompt) for x in inbox):
+            self.violate("`wait` gave an answer from before the latest message")
+        if linger:
+            await client.send(self.session, commands.Set({"mode": "ask"}, **self._envelope()))
+            await client.wait(self.session)
+            await client.leave(self.session)
+            await client.open(self.session)
+            ended = await client.wait(self.session)
+            if (await client.status(self.session)).mode != "ask":
+                self.violate("returning to the session undid a change of its mode")
+        return ended
+
+    async def _go_back(self, client):
+        chance, head = self.random.random(), await client.head(self.session)
         target = self.random.choice([*self.todos, self.random.randrange(4, head + 1)])
         if chance < 0.15:
-            await rewind_unowned(services, self.session, Wish(target, "user"), self, preview=False)
-            state = (await load(services.store, self.session)).state
+            await client.rewind(self.session, RewindRequest(target, "user"), preview=False)
+            state = (await load(client.services.store, self.session)).state
             if self.todos.get(target, (state.todos, state.grants)) != (state.todos, state.grants):
                 self.violate(f"the rewind to {target} did not restore its state")
         elif chance < 0.2:
-            await forking.fork(services, self.session, target, name := f"fork{self.serial()}", None)
-            self.session, self.todos = name, {}
+            forked = await client.fork(self.session, target, f"fork{self.serial()}")
+            self.session, self.todos = forked.id, {}
 
     def _envelope(self):
         return {"id": str(self.serial()), "actor": "user"}
 
-    async def _answer(self, services, state):
-        for request in list(state.approvals):
-            scope = self.random.choice(["once", "once", "session"])
-            yes = commands.Approve(request, scope, **self._envelope())
-            sent = yes if self.random.random() < 0.7 else commands.Deny(request, **self._envelope())
-            for _ in range(2):
-                await services.store.send(self.session, sent, {})
+    async def _say(self, client, queue):
+        self.said.append((self.session, text := f"Also {self.serial()}"))
+        await client.send(self.session, commands.Prompt(text, queue=queue, **self._envelope()))
 
-    async def _meddle(self, services, driver):
+    async def _answer(self, client, send):
+        for request in (await client.status(self.session)).approvals:
+            scope = self.random.choice(["once", "once", "session"])
+            yes = commands.Approve(request.seq, scope, **self._envelope())
+            no = commands.Deny(request.seq, **self._envelope())
+            sent = yes if self.random.random() < 0.7 else no
+            for _ in range(2):
+                with contextlib.suppress(RedeaError):  # it may have been decided meanwhile
+                    await send(self.session, sent)
+
+    async def _meddle(self, client):
         while self.faulty:
             await asyncio.sleep(self.random.expovariate(1 / 1.5))
-            chance, sent = self.random.random(), None
-            if self.dead or chance < 0.15:
-                driver.interrupt()
+            chance = self.random.random()
+            if chance < 0.1:
+                await client.interrupt_all()
             elif chance < 0.25:
-                sent = commands.Interrupt(**self._envelope())
+                await client.send(self.session, commands.Interrupt(**self._envelope()))
             elif chance < 0.35:
-                driver.stop()
+                await client.close(graceful=True)
             elif chance < 0.55 and len(self.said) < 4:
-                self.said.append((self.session, f"Also {self.serial()}"))
-                sent = commands.Prompt(self.said[-1][1], queue=chance < 0.45, **self._envelope())
+                await self._say(client, queue=chance < 0.45)
             elif chance < 0.65:
-                sent = commands.Compact(undo=chance < 0.58, **self._envelope())
-            if sent:
-                await services.store.send(self.session, sent, {})
-            await self._answer(services, driver.log.state)
+                compact = commands.Compact(undo=chance < 0.58, **self._envelope())
+                await client.send(self.session, compact)
+
+    async def _attend(self, client):
+        while self.faulty:
+            await asyncio.sleep(self.random.expovariate(1 / 1.5))
+            if self.dead:
+                await client.interrupt_all()
+            else:
+                await self._answer(client, client.send)
 
     # --------------------------------------------------------------------- the audit
 

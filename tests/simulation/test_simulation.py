@@ -1,6 +1,7 @@
 import pytest
 
-from redea.engine import authority, recovery
+from redea.engine import recovery
+from redea.engine.approval import Permissions
 from redea.engine.log import Log
 from redea.session.events import ToolResult
 from tests.simulation.simulation import Simulation, Violation
@@ -39,7 +40,7 @@ def skip_the_sync_of_tool_started(patch):
 
 
 def repeat_opaque_calls(patch):
-    async def absent(bench, progress):
+    async def absent(runtime, call_state):
         return "absent"
 
     patch.setattr(recovery, "_find", absent)
@@ -61,7 +62,7 @@ def ignore_the_rules(patch):
     async def no_objection(*_):
         return None
 
-    patch.setattr(authority, "objection", no_objection)
+    patch.setattr(Permissions, "objection", no_objection)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from redea.config.paths import find_paths
-from redea.engine.changes import patch_of
-from redea.engine.world import Services
+from redea.engine.history.changes import patch_of
+from redea.engine.services import Services
 from tests.support.cli import bash, call, say
 
 FAULTS = ("kill", "pause", "postgres", "kill", "temporal", "terminate")

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 
 from redea.config.paths import find_paths
-from redea.engine.replay import replay
-from redea.engine.world import open_store
+from redea.engine.history.replay import replay
+from redea.engine.services import open_store
 from redea.journal import contract as journal
 from tests.support.scripted_model import ScriptedModel
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from redea.config.paths import find_paths
-from redea.engine.world import open_store
-from redea.fleet.services import Postgres, Temporal
+from redea.engine.services import open_store
+from redea.fleet.trial import Postgres, Temporal
 from redea.journal import contract as journal
 from tests.support.cli import REDEA, until
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from redea.fleet import services
+from redea.fleet import trial
 
 PASSWORD = "pw-4f9a1c7e2b"
 _SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 
 
-class Postgres(services.Postgres):
+class Postgres(trial.Postgres):
     """Use it in a `with` block. Only benchmarks need `durable`, which syncs the disk."""
 
     def __init__(self, *, durable=False):

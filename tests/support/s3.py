@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from redea.fleet.services import free_port
+from redea.fleet.trial import free_port
 from tests.support.cli import until
 
 KEY, SECRET = "dummy-access", "dummy-9c1e7a4f0b5d"

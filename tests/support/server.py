@@ -7,7 +7,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from redea.server.records import Records
+from redea.server.tokens import TokenStore
 from tests.support.cli import until
 
 
@@ -50,7 +50,7 @@ class Server:
         return printed
 
     def token(self, role, name=None, session=None, seconds=3600):
-        with contextlib.closing(Records(self.redea.home)) as records:
+        with contextlib.closing(TokenStore(self.redea.home)) as records:
             return records.issue(role, name, session, seconds)[0]
 
     def _open(self, method, path, body, token, headers):

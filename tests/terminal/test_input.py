@@ -210,7 +210,7 @@ def test_the_other_commands(redea, launch):
     for line, *shown in (
         ("/help", "/rewind", "/greet", "shift-tab"),
         ("/jobs", "is running", "sleep 99"),
-        ("/cost", "Tokens", "Cache hits"),
+        ("/cost", "Tokens", "hit rate"),
         ("/set context.window=50000", IDLE),
         ("/set context.windw=1", "Did you mean `context.window`?"),
         ("/context", "of 50,000 tokens", "system prompt"),

@@ -13,7 +13,7 @@ from redea.journal.contract import Batch
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
 from redea.settings.declare import Settings
-from redea.tracing.settings import tracer_for
+from redea.tracing.settings import NO_TRACER, open_tracer
 from tests.support.cli import until
 from tests.tracing.story import CHILD, PARENT
 
@@ -34,8 +34,7 @@ async def append(store, session, events):
 
 
 async def trace(store, environ, session="s", until_then=None):
-    tracer = tracer_for(Settings(), environ, store, session)
-    await tracer.start()
+    tracer = open_tracer(Settings(), environ, store, session)
     tracer.event(PARENT[0])
     if until_then:
         await asyncio.to_thread(until, until_then)
@@ -53,7 +52,7 @@ async def trace(store, environ, session="s", until_then=None):
     ],
 )
 def test_off(settings, environ):
-    assert tracer_for(Settings(settings), environ, None, "s") is None
+    assert open_tracer(Settings(settings), environ, None, "s") is NO_TRACER
 
 
 async def test_each_span_is_sent_once_over_several_processes(store, receiver):

@@ -1,1 +1,5 @@
-"""The Agent Client Protocol, through which editors drive sessions."""
+"""Serves editors over the Agent Client Protocol.
+
+`agent` answers the protocol's methods, and each `Conversation` ties one session to the editor.
+Standard output carries only the protocol.
+"""

@@ -1,4 +1,4 @@
-"""The protocol's methods."""
+"""Answers the protocol's methods."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,16 @@ from msgspec.structs import replace
 from redea import __version__
 from redea.acp import content
 from redea.acp.conversation import Conversation
-from redea.engine.host import Host
-from redea.engine.opening import Options, check_id
-from redea.engine.world import Services
+from redea.config.options import Options, check_session_id
 from redea.errors import RedeaError, UsageError
+from redea.service.local import LocalClient
 
 _INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
 
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
-    """Editors show an error's message, so that is where the cause and the remedy go."""
+    """Turn our errors into the protocol's, whose message the editor shows."""
     try:
         yield
     except RedeaError as error:
@@ -33,14 +32,14 @@ def _explained() -> Iterator[None]:
         raise RequestError(code, str(error)) from None
 
 
-class Redea:
-    def __init__(self, services: Services, options: Options) -> None:
-        self._services, self._options = services, options
-        self._client: Client
+class EditorAgent:
+    def __init__(self, client: LocalClient, options: Options) -> None:
+        self._client, self._options = client, options
+        self._editor: Client
         self._conversations: dict[str, Conversation] = {}
 
     def on_connect(self, conn: Client) -> None:
-        self._client = conn
+        self._editor = conn
 
     async def initialize(self, protocol_version: int, **_: Any) -> s.InitializeResponse:
         return s.InitializeResponse(
@@ -66,7 +65,7 @@ class Redea:
         with _explained():
             if earlier := self._conversations.pop(session_id, None):
                 await earlier.close()
-            opened = await self._open(check_id(session_id), cwd, mcp_servers or ())
+            opened = await self._open(check_session_id(session_id), cwd, mcp_servers or ())
         return s.LoadSessionResponse(modes=opened[1])
 
     async def _open(
@@ -75,7 +74,8 @@ class Redea:
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise UsageError(f"`cwd` must be the absolute path of a folder, and {cwd} is not.")
         options = replace(self._options, workspace=cwd, mcp_servers=content.servers(servers))
-        conversation = Conversation(self._client, Host(self._services, options, linger=math.inf))
+        client = LocalClient(self._client.services, options, linger=math.inf)
+        conversation = Conversation(self._editor, client)
         try:
             modes = await conversation.open(session)
         except BaseException:
@@ -108,9 +108,9 @@ class Redea:
         await asyncio.gather(*(each.close() for each in self._conversations.values()))
 
 
-async def serve(services: Services, options: Options) -> None:
-    """On standard input and output, until the editor closes them or ends the process."""
-    agent = Redea(services, options)
+async def serve(client: LocalClient, options: Options) -> None:
+    """Serve on standard input and output, until the editor closes them or ends the process."""
+    agent = EditorAgent(client, options)
     # The SDK answers "method not found" for the optional methods that are left out.
     serving = asyncio.create_task(run_agent(cast(Agent, agent)))
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -1,4 +1,4 @@
-"""What an editor sends, in redea's terms."""
+"""Translates the prompts and MCP servers that an editor sends."""
 
 import base64
 from collections.abc import Sequence

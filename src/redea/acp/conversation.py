@@ -1,34 +1,34 @@
-"""One session, as an editor sees it."""
+"""Ties one session to the editor: prompts go in, and updates and permission requests come out."""
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-from acp import Client, RequestError
+from acp import Client as Editor
+from acp import RequestError
 from acp import schema as s
+from acp.schema import PermissionOption
 
-from redea.acp import content, permissions
+from redea.acp import content
 from redea.acp.updates import Translator, Update, subject
-from redea.engine.host import Host
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
+from redea.service.client import envelope, slash_command, split_slash
+from redea.service.local import LocalClient
 from redea.session import events as e
-from redea.session.commands import Command, Compact, Interrupt, Prompt, Set, Slash
-from redea.terminal.local import LocalLink
-from redea.views.standing import MODES, changes_for
+from redea.session.commands import Approve, Command, Deny, Interrupt, Prompt, Set
+from redea.session.events import ApprovalRequested
+from redea.views.status import MODES, changes_for
 
-_SLASH = re.compile(r"/([\w:.-]+)\s*(.*)", re.S)
 _STOPS: dict[str, Any] = {"interrupted": "cancelled", "limit": "max_turn_requests"}
-_NEWS = (e.RunStarted, e.RunEnded, e.Epoch, e.AssistantMessage, e.Compaction)
+_CHANGE_THE_STATUS = (e.RunStarted, e.RunEnded, e.Epoch, e.AssistantMessage, e.Compaction)
 _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 
 
 class Conversation:
-    def __init__(self, client: Client, host: Host) -> None:
-        self._client, self._host, self._link = client, host, LocalLink(host)
-        self._envelope = host.services.envelope
+    def __init__(self, editor: Editor, client: LocalClient) -> None:
+        self._editor, self._client = editor, client
         self.id = self._mode = ""
         self._seen = 0
         self._ended: e.RunEnded | None = None
@@ -40,13 +40,13 @@ class Conversation:
         self._follower: asyncio.Task[None]
 
     async def open(self, session: str | None) -> s.SessionModeState:
-        """A stored session is replayed. Nothing in it runs before the next prompt."""
-        self.id = session or await self._link.new()
+        """Start a session, or replay a stored one, which runs nothing before the next prompt."""
+        self.id = session or await self._client.new()
         if session:
-            await self._host.hold(session)
-        standing = await self._link.standing(self.id)
-        translator, self._mode = Translator(standing.workspace), standing.named_mode
-        for event in await self._link.events(self.id, 0):
+            await self._client.open(session)
+        status = await self._client.status(self.id)
+        translator, self._mode = Translator(status.workspace), status.named_mode
+        for event in await self._client.events(self.id, 0):
             self._seen = event.seq
             for update in translator.updates(event):
                 await self._tell(update)
@@ -58,7 +58,7 @@ class Conversation:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await self._host.close()
+        await self._client.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -66,11 +66,11 @@ class Conversation:
         return task
 
     async def _tell(self, update: Update) -> None:
-        await self._client.session_update(session_id=self.id, update=update)
+        await self._editor.session_update(session_id=self.id, update=update)
 
     async def _commands(self) -> dict[str, str]:
         own = {"compact": "Summarise older messages"}
-        return await self._link.names(self.id, "commands") | own
+        return await self._client.names(self.id, "commands") | own
 
     async def _offer_commands(self, after: float = 0) -> None:
         await asyncio.sleep(after)
@@ -80,7 +80,7 @@ class Conversation:
 
     async def _follow(self, translator: Translator) -> None:
         try:
-            async for item in self._link.watch(self.id, self._seen):
+            async for item in self._client.watch(self.id, self._seen):
                 if not isinstance(item, e.UserMessage):  # the editor shows those itself
                     for update in translator.updates(item):
                         await self._tell(update)
@@ -92,13 +92,14 @@ class Conversation:
             self._progressed.set()
 
     async def _react(self, event: e.Event) -> None:
+        """After an event, update the editor's permission requests, mode and usage."""
         if isinstance(event, e.RunEnded):
             self._ended = event
         elif isinstance(event, e.ExtensionsLoaded):
             await self._offer_commands()
-        if not isinstance(event, _NEWS + _REQUESTS):
+        if not isinstance(event, _CHANGE_THE_STATUS + _REQUESTS):
             return
-        now = await self._link.standing(self.id)
+        now = await self._client.status(self.id)
         waiting = {r.seq: r for r in now.approvals if now.running and r.seq <= event.seq}
         for seq in self._asking.keys() - waiting.keys():  # answered, here or elsewhere
             self._asking.pop(seq).cancel()
@@ -112,10 +113,10 @@ class Conversation:
             await self._tell(s.UsageUpdate(used=now.tokens, size=now.window, cost=cost))
 
     async def _ask(self, request: e.ApprovalRequested, workspace: str) -> None:
-        offered = permissions.options(request, self._envelope())
+        offered = _options(request)
         chosen = None
         with contextlib.suppress(RequestError, ValueError):
-            reply = await self._client.request_permission(
+            reply = await self._editor.request_permission(
                 session_id=self.id,
                 tool_call=subject(request, workspace),
                 options=[option for option, _ in offered],
@@ -123,28 +124,24 @@ class Conversation:
             chosen = getattr(reply.outcome, "option_id", None)
         # Without a clear answer nothing is allowed, and the run must not wait for ever.
         answer = next((command for option, command in offered if option.option_id == chosen), None)
-        await asyncio.shield(self._link.send(self.id, answer or Interrupt(**self._envelope()), {}))
+        await asyncio.shield(self._client.send(self.id, answer or Interrupt(**envelope()), {}))
 
     async def prompt(self, blocks: Sequence[object]) -> s.PromptResponse:
         async with self._turn:
             self._ended, self._cancelled = None, False
             text, images, blobs = content.message(blocks)
-            command: Command = Prompt(text, images, **self._envelope())
-            if (found := _SLASH.fullmatch(text)) and found[1] in await self._commands():
-                command = (
-                    Compact(found[2], **self._envelope())
-                    if found[1] == "compact"
-                    else Slash(found[1], found[2], **self._envelope())
-                )
+            command: Command = Prompt(text, images, **envelope())
+            if (slash := split_slash(text)) and slash[0] in await self._commands():
+                command = slash_command(*slash)
             if not self._cancelled:
-                await self._link.send(self.id, command, blobs)
-                await self._rest()
+                await self._client.send(self.id, command, blobs)
+                await self._wait_until_reported()
             return s.PromptResponse(stop_reason=self._stop_reason())
 
-    async def _rest(self) -> None:
-        """Until the work is over, and the editor has been told all of it."""
-        await self._host.wait(self.id)
-        head = await self._host.services.store.head(self.id)
+    async def _wait_until_reported(self) -> None:
+        """Wait until the work is over, and the editor has been told all of it."""
+        await self._client.wait(self.id)
+        head = await self._client.head(self.id)
         while self._seen < head and not self._follower.done():
             self._progressed.clear()
             await self._progressed.wait()
@@ -162,11 +159,46 @@ class Conversation:
     async def cancel(self) -> None:
         if self._turn.locked():
             self._cancelled = True
-            await self._link.send(self.id, Interrupt(**self._envelope()), {})
+            await self._client.send(self.id, Interrupt(**envelope()), {})
 
     async def set_mode(self, mode: str) -> None:
         if mode not in MODES:
             raise UsageError(f"There is no mode `{mode[:40]}`. Choose from {', '.join(MODES)}.")
         self._mode = mode
         for values in changes_for(mode):
-            await self._link.send(self.id, Set(values, **self._envelope()), {})
+            await self._client.send(self.id, Set(values, **envelope()), {})
+
+
+# The protocol has no field for a typed answer.
+_IN_THE_CHAT = "They will answer in their next message. End your turn with the question."
+
+
+def _options(request: ApprovalRequested) -> list[tuple[PermissionOption, Approve | Deny]]:
+    """Each option, with the command that choosing it sends."""
+    seq, rules = request.seq, ", ".join(request.rules)
+    rows: list[tuple[str, str, Any, Approve | Deny]]
+    if request.name == "ask":
+        rows = [
+            (f"choice-{n}", choice, "allow_once", Approve(seq, answer=choice, **envelope()))
+            for n, choice in enumerate(request.choices)
+        ]
+        later = Deny(seq, _IN_THE_CHAT, **envelope())
+        rows.append(("deny", "Answer in the chat", "reject_once", later))
+    else:
+        session, always = (
+            Approve(seq, "session", **envelope()),
+            Approve(seq, "always", **envelope()),
+        )
+        wider: list[tuple[str, str, Any, Approve | Deny]] = [
+            ("session", f"Allow for this session: {rules}", "allow_always", session),
+            ("always", f"Always allow in this project: {rules}", "allow_always", always),
+        ]
+        rows = [
+            ("once", "Allow", "allow_once", Approve(seq, **envelope())),
+            *(wider if rules else ()),
+            ("deny", "Deny", "reject_once", Deny(seq, **envelope())),
+        ]
+    return [
+        (PermissionOption(option_id=key, name=name, kind=kind), command)
+        for key, name, kind, command in rows
+    ]

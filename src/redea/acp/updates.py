@@ -1,4 +1,4 @@
-"""Events and deltas as the protocol's session updates."""
+"""Translates events and live text into the protocol's session updates."""
 
 import os
 import re
@@ -14,8 +14,7 @@ from redea.session.messages import Call, Reasoning, arguments_of
 from redea.text import fenced
 from redea.tools.catalog import describe, kind_of
 from redea.tools.processes import terminal_text
-from redea.views.calls import diff_of
-from redea.views.transcript import Transcript
+from redea.views.transcript import diff_of, remarks
 
 Update = (
     s.UserMessageChunk
@@ -45,7 +44,7 @@ def _verbatim(text: str) -> list[Any]:
 
 
 def diffs(patch: str, workspace: str) -> list[Any]:
-    """The old and the new text of each hunk."""
+    """The old and the new text of each hunk of a patch."""
     found: list[s.FileEditToolCallContent] = []
     before = path = last = ""
     old = new = 0
@@ -91,9 +90,10 @@ def subject(request: e.ApprovalRequested, workspace: str) -> s.ToolCallUpdate:
 
 
 class Translator:
+    """Gives the updates for each item. It remembers what was streamed, so as not to repeat it."""
+
     def __init__(self, workspace: str) -> None:
         self._workspace = workspace
-        self._remarks = Transcript(output_lines=None)
         self._streamed: list[str] = []
         self._thought = False
         self._outputs: dict[str, str] = {}
@@ -123,7 +123,7 @@ class Translator:
             case _:
                 if isinstance(item, e.RequestFailed):
                     self._streamed = []
-                if text := "\n".join(line.text for line in self._remarks.lines(item)):
+                if text := "\n".join(map(str, remarks(item))):
                     yield s.AgentMessageChunk(content=words(f"\n\n{fenced(text)}\n\n"))
 
     def _delta(self, delta: Delta) -> Iterator[Update]:

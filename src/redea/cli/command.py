@@ -1,4 +1,4 @@
-"""What every command shares: its arguments, its settings and its store."""
+"""What all commands share: how one is declared, its common arguments, and how it prints."""
 
 import argparse
 import asyncio
@@ -8,25 +8,24 @@ import io
 import os
 import re
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from redea.config.loading import REGISTRY
-from redea.config.paths import find_paths
+from redea.cli.table import COMMANDS, TERMINAL
+from redea.config.loading import REGISTRY, from_layers
+from redea.config.options import check_session_id
 from redea.directors.builtin import SCHEMA
-from redea.engine.opening import check_id
-from redea.engine.world import Services, open_store
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.files import decode, read_settings_file
-from redea.journal.contract import Store
 from redea.sandbox.settings import ADD_DIRS
+from redea.service.local import LocalClient
 from redea.settings.declare import Setting
-from redea.settings.layers import Layer, Typed, choices, is_list, merge
+from redea.settings.layers import Layer, Typed, choices, is_list
 from redea.text import safe
 
 Arguments = argparse.Namespace
@@ -36,15 +35,49 @@ _BREAKS_LINES = "[\x7f-\x9f\u2028\u2029]"
 
 
 class Command(Struct, frozen=True):
-    work: Callable[[Arguments], Awaitable[int]]
+    """A function, and the arguments that it takes on the command line."""
+
+    work: Callable[[Arguments], Coroutine[None, None, int]]
     arguments: Sequence[Argument]
+
+    def parser(self) -> argparse.ArgumentParser:
+        name = self.work.__name__.rstrip("_")
+        prog = f"redea {name}" if name in COMMANDS else "redea"
+        parser = argparse.ArgumentParser(
+            prog,
+            description=COMMANDS.get(name, TERMINAL)[1],
+            allow_abbrev=False,
+            formatter_class=functools.partial(argparse.HelpFormatter, width=80),
+        )
+        for names, options in (*self.arguments, _SET):
+            parser.add_argument(*names, **options)
+        return parser
+
+    def invoke(self, words: list[str]) -> int:
+        """Parse the arguments, run the command, and return its exit status."""
+        parser = self.parser()
+        args, rest = parser.parse_known_args(words)
+        if rest:  # this parser lets a prompt follow flags, but loses the meaning of `--`
+            args = (
+                parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
+            )
+        args.layers = _layers(args)
+        from_layers(*args.layers)  # a mistake is reported even by a command that needs no setting
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        return asyncio.run(self.work(args))
 
 
 def argument(*names: str, **options: Any) -> Argument:
+    """The arguments for `ArgumentParser.add_argument`."""
     return names, options
 
 
-def command(*arguments: Argument) -> Callable[[Callable[[Arguments], Awaitable[int]]], Command]:
+def command(
+    *arguments: Argument,
+) -> Callable[[Callable[[Arguments], Coroutine[None, None, int]]], Command]:
+    """A decorator that makes a function a command with these arguments."""
     return lambda work: Command(work, arguments)
 
 
@@ -67,35 +100,8 @@ SETTING_FLAGS = [_flag(setting, setting.flag) for setting in REGISTRY.values() i
 _SET = argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting")
 
 
-def parser_for(name: str, summary: str, chosen: Command) -> argparse.ArgumentParser:
-    # Without a width, argparse imports three compression libraries to ask the terminal for one.
-    layout = functools.partial(argparse.HelpFormatter, width=80)
-    parser = argparse.ArgumentParser(
-        f"redea {name}".strip(), description=summary, allow_abbrev=False, formatter_class=layout
-    )
-    for names, options in (*chosen.arguments, _SET):
-        parser.add_argument(*names, **options)
-    return parser
-
-
-def invoke(name: str, summary: str, chosen: Command, words: list[str]) -> int:
-    parser = parser_for(name, summary, chosen)
-    args, rest = parser.parse_known_args(words)
-    if rest:  # the slower parser lets a prompt follow flags, but loses the meaning of `--`
-        args = parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
-    args.layers = _layers(args)
-    merge(REGISTRY, args.layers)  # a mistake is reported even by a command that needs no setting
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-
-    async def work() -> int:
-        return await chosen.work(args)
-
-    return asyncio.run(work())
-
-
 def _layers(args: Arguments) -> list[Layer]:
+    """The settings that `--set` and the other flags give."""
     layers = []
     for pair in args.set:
         key, equals, text = pair.partition("=")
@@ -122,24 +128,15 @@ def _schema(path: str) -> object:
 
 
 def text_of(word: str) -> str:
-    """An argument as text, even if the shell's encoding is not ours."""
+    """A command-line argument as text, even if the shell's encoding is not UTF-8."""
     return word if word.isprintable() else decode(os.fsencode(word))
 
 
-@contextlib.asynccontextmanager
-async def opened() -> AsyncIterator[Services]:
-    paths = find_paths(os.environ)
-    store = await open_store(paths, os.environ)
-    try:
-        yield Services(store, paths, dict(os.environ))
-    finally:
-        await store.close()
-
-
-async def find_session(store: Store, given: str) -> str:
-    if await store.head(check_id(given)):
+async def find_session(client: LocalClient, given: str) -> str:
+    """The session with this id, or the one generated id that starts with it."""
+    if await client.head(check_session_id(given)):
         return given
-    matches = [found.id for found in await store.sessions() if found.id.startswith(given)]
+    matches = [name for name in await client.session_ids() if name.startswith(given)]
     if len(matches) == 1 and len(given) >= 4 and re.fullmatch("[0-9a-f]{12}", matches[0]):
         return matches[0]
     advice = (
@@ -148,21 +145,23 @@ async def find_session(store: Store, given: str) -> str:
     raise UsageError(f"There is no session {given}. {advice}")
 
 
-async def chosen_session(store: Store, given: str | None, last: bool, folder: str = ".") -> str:
+async def chosen_session(
+    client: LocalClient, given: str | None, last: bool, folder: str = "."
+) -> str:
+    """The session that ID names, or with --last the latest one in this folder."""
     if last == (given is not None):
         raise UsageError("Give either a session's ID or --last. `redea sessions` lists them.")
     if given is not None:
-        return await find_session(store, given)
-    from redea.engine.listing import latest
-
+        return await find_session(client, given)
     workspace = os.path.realpath(folder)
-    if not (here := await latest(store, workspace)):
-        raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists them all.")
-    return here[0].id
+    for row in await client.sessions(workspace):
+        if row.workspace == workspace:
+            return row.id
+    raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists them all.")
 
 
 def as_json(value: object) -> str:
-    """One line, whatever a reader takes for a line break, and harmless on a terminal."""
+    """JSON that is one line for any reader, and harmless on a terminal."""
     text = msgspec.json.encode(value).decode()
     return re.sub(_BREAKS_LINES, lambda found: f"\\u{ord(found[0]):04x}", text)
 
@@ -177,6 +176,6 @@ def warn(*lines: str) -> None:
 
 
 def remark(line: str) -> None:
-    """For a process that lasts, and so must outlive whoever reads its standard error."""
+    """As `warn`, for a long-lived process that must outlive whoever reads its standard error."""
     with contextlib.suppress(OSError):
         print(safe(line), file=sys.stderr, flush=True)

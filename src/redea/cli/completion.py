@@ -1,11 +1,11 @@
-"""Completion in a shell. The script asks redea each time, so it never goes out of date."""
+"""`completion`: completes redea's words in a shell, by asking redea each time."""
 
 import argparse
-from importlib import import_module
-from keyword import iskeyword
 
-from redea.cli.command import Arguments, argument, command, opened, parser_for, say
-from redea.cli.main import COMMANDS
+from redea.cli.command import Arguments, argument, command, say
+from redea.cli.table import COMMANDS, load_command
+from redea.config.loading import REGISTRY
+from redea.service.local import open_client
 
 _SCRIPTS = {
     "bash": """_redea() {
@@ -46,8 +46,7 @@ async def _candidates(before: list[str], typed: str) -> list[str]:
     if not before and not typed.startswith("-"):
         return list(COMMANDS)
     name = before[0] if before and before[0] in COMMANDS else "terminal"
-    module = import_module(f"redea.cli.{COMMANDS.get(name, ('interactive',))[0]}")
-    actions = parser_for(name, "", getattr(module, name + "_" * iskeyword(name)))._actions
+    actions = load_command(name).parser()._actions
     if typed.startswith("-"):
         return [flag for action in actions for flag in action.option_strings]
     last = before[-1]
@@ -58,11 +57,9 @@ async def _candidates(before: list[str], typed: str) -> list[str]:
 
 
 async def _values(action: argparse.Action) -> list[str]:
-    from redea.config.loading import REGISTRY
-
     if action.metavar == "ID":
-        async with opened() as services:
-            return [listing.id for listing in await services.store.sessions()]
+        async with open_client() as client:
+            return await client.session_ids()
     if action.metavar == "KEY=VALUE":
         return sorted(REGISTRY)
     spelled = str(action.metavar)

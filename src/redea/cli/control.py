@@ -1,87 +1,78 @@
-"""The commands that tell a session something. They all travel through its inbox."""
+"""The commands that tell a session something. None of them makes a run in this process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from redea.cli.command import SESSION, Arguments, argument, command, find_session, opened, text_of
+from redea.cli.command import SESSION, Arguments, argument, command, find_session, text_of
 from redea.cli.progress import Progress
 from redea.cli.prompts import IMAGE, read_prompt
-from redea.engine import decisions
-from redea.engine.dispatching import is_unfinished
-from redea.engine.folding import Folded, load
-from redea.engine.inbox import commands_for
-from redea.engine.opening import Options
-from redea.engine.sending import deliver
-from redea.engine.world import Services
+from redea.config.options import Options
 from redea.errors import RedeaError, UsageError
-from redea.journal.contract import events
+from redea.inference.contract import Delta
+from redea.service.client import envelope
+from redea.service.local import LocalClient, open_client
+from redea.session import events as e
 from redea.session.commands import Approve, Command, Compact, Deny, Interrupt, Settle
-from redea.session.events import Alert, ApprovalRequested, Compaction, Event
+from redea.views.status import Status
 from redea.views.transcript import Line
 
-_PATIENCE = 5.0
+_DELIVERY_TIME = 5.0  # seconds to wait for a session's owner to take a command
+_BRIEF_DELIVERY_TIME = 0.2  # for a command that it takes only between steps
 _REQUEST = argument("--request", type=int, metavar="N", help="by default, the oldest")
+_RESULTS = (e.ApprovalDecided, e.Settled, e.Alert, e.Compaction, e.CompactionUndone)
 
 
 class _Target:
-    def __init__(self, services: Services, session: str, folded: Folded, args: Arguments) -> None:
-        self.services, self.session, self._args = services, session, args
-        self.state, self.ledger = folded.state, folded.ledger
-        self.waits_on_fleet = bool(self.ledger.task) and self.state.outcome == "waiting"
-        self.envelope = services.envelope()
-        self.progress = Progress(session)
+    """The session that a command names, with its status from before the command."""
 
-    @classmethod
-    async def find(cls, services: Services, args: Arguments) -> "_Target":
-        session = await find_session(services.store, args.id)
-        return cls(services, session, await load(services.store, session), args)
+    def __init__(self, client: LocalClient, session: str, status: Status) -> None:
+        self.client, self.session, self.status = client, session, status
+        self._progress = Progress(session)
 
     def tell(self, text: str) -> None:
-        self.progress.show(Line("plain", text))
+        self._progress.show(Line("plain", text))
 
-    def words(self, given: str) -> str:
-        return self.services.redactor().text(text_of(given))
+    async def deliver(self, sent: Command, seconds: float = _DELIVERY_TIME) -> bool:
+        """Have the command applied, and show what it did. Returns whether that was in time."""
+        waiting = asyncio.create_task(self._show_waits())
+        try:
+            applied = await self.client.deliver(self.session, sent, seconds)
+        finally:
+            waiting.cancel()
+        async for event in self.client.all_events(self.session, self.status.seq):
+            if isinstance(event, _RESULTS):
+                self._progress.add(event)
+        return applied
 
-    async def deliver(self, sent: Command, patience: float = _PATIENCE) -> bool:
-        options = Options(layers=self._args.layers)
-        return await deliver(self.services, self.session, sent, self.progress, options, patience)
+    async def _show_waits(self) -> None:
+        async for item in self.client.watch(self.session, self.status.seq):
+            if isinstance(item, Delta):
+                self._progress.add(item)
 
-    async def news(self) -> list[Event]:
-        return [event async for event in events(self.services.store, self.session, self.ledger.seq)]
-
-    async def is_on_its_way(self) -> bool:
-        """Whether the fleet will run it, though no worker may have it now."""
-        if self.ledger.task is None:
-            return False
-        mail = await commands_for(self.services.store, self.session)
-        return is_unfinished(self.state, mail, self.services.now())
-
-    def request(self) -> ApprovalRequested:
-        if parent := self.state.parent_session:
-            raise UsageError(f"{self.session} is a subagent. Answer in its parent, {parent}.")
-        pending, wanted = self.state.approvals, self._args.request
-        if not pending:
-            raise RedeaError(f"Nothing in session {self.session} is waiting for a decision.")
-        if wanted is not None and wanted not in pending:
-            waiting = ", ".join(map(str, pending))
-            raise RedeaError(
-                f"Request {wanted} is not waiting for a decision. These are: {waiting}."
-            )
-        return pending[wanted or min(pending)]
-
-    async def decide(self, sent: Approve | Deny) -> int:
-        decided = decisions.decision(self.state, sent)
-        if isinstance(sent, Approve) and decided.scope != sent.scope:
+    async def decide(self, request: e.ApprovalRequested, sent: Approve | Deny) -> int:
+        if isinstance(sent, Approve) and sent.scope != "once" and not request.rules:
             self.tell("No rule is safe to grant for this request, so the approval is for once.")
-        self.tell(f"Request {sent.request}: {self.state.approvals[sent.request].summary}")
+        self.tell(f"Request {request.seq}: {request.summary}")
         if not await self.deliver(sent):
             self.tell("The decision waits in the inbox for the session's owner.")
-        elif self.waits_on_fleet:
+        elif self.status.remote and self.status.waiting:
             self.tell(f"A worker goes on with it. To follow: redea wait {self.session}")
-        elif await self.services.store.owner(self.session) is None:
-            program = self.state.workflow or (self.state.epoch and self.state.epoch.functions)
-            how = "run its program again" if program else f"redea resume {self.session}"
-            self.tell(f"To go on: {how}")
+        elif await self.client.owner(self.session) is None:
+            resume = f"redea resume {self.session}"
+            self.tell(
+                f"To go on: {'run its program again' if self.status.needs_program else resume}"
+            )
         return 0
+
+
+@contextlib.asynccontextmanager
+async def _target(args: Arguments) -> AsyncIterator[_Target]:
+    async with open_client(Options(layers=args.layers)) as client:
+        session = await find_session(client, args.id)
+        yield _Target(client, session, await client.status(session))
 
 
 @command(
@@ -96,19 +87,17 @@ class _Target:
     argument("--answer", default="", metavar="TEXT", help="if the request is a question"),
 )
 async def approve(args: Arguments) -> int:
-    async with opened() as services:
-        target = await _Target.find(services, args)
-        answer = target.words(args.answer)
-        sent = Approve(target.request().seq, args.scope, answer, **target.envelope)
-        return await target.decide(sent)
+    async with _target(args) as target:
+        request = target.status.request(target.session, args.request)
+        sent = Approve(request.seq, args.scope, text_of(args.answer), **envelope())
+        return await target.decide(request, sent)
 
 
 @command(SESSION, _REQUEST, argument("--reason", default="", metavar="TEXT", help="for the model"))
 async def deny(args: Arguments) -> int:
-    async with opened() as services:
-        target = await _Target.find(services, args)
-        reason = target.words(args.reason)
-        return await target.decide(Deny(target.request().seq, reason, **target.envelope))
+    async with _target(args) as target:
+        request = target.status.request(target.session, args.request)
+        return await target.decide(request, Deny(request.seq, text_of(args.reason), **envelope()))
 
 
 @command(
@@ -118,38 +107,36 @@ async def deny(args: Arguments) -> int:
     argument("--note", default="", metavar="TEXT", help="for the model"),
 )
 async def settle(args: Arguments) -> int:
-    async with opened() as services:
-        target = await _Target.find(services, args)
-        unknown = target.ledger.unknown
-        if not unknown:
+    async with _target(args) as target:
+        if not (unknown := target.status.unknown):
             raise RedeaError(f"No call in session {target.session} has an unknown outcome.")
         if args.call not in unknown and (args.call is not None or len(unknown) > 1):
-            calls = "".join(f"\n  {seq}: {started.summary}" for seq, started in unknown.items())
+            calls = "".join(f"\n  {seq}: {summary}" for seq, summary in unknown.items())
             raise UsageError(f"Choose one of these with --call:{calls}")
-        happened, note = args.verdict == "happened", target.words(args.note)
-        sent = Settle(args.call or min(unknown), happened, note, **target.envelope)
-        if not await target.deliver(sent, patience=0.2):
+        happened = args.verdict == "happened"
+        sent = Settle(args.call or min(unknown), happened, text_of(args.note), **envelope())
+        if not await target.deliver(sent, _BRIEF_DELIVERY_TIME):
             target.tell("The session will take it at its next step.")
         return 0
 
 
 @command(SESSION)
 async def interrupt(args: Arguments) -> int:
-    async with opened() as services:
-        target = await _Target.find(services, args)
-        owner = await services.store.owner(target.session)
-        if not (owner or target.waits_on_fleet or await target.is_on_its_way()):
-            target.tell(f"Session {target.session} is not running.")
-        elif not await target.deliver(Interrupt(**target.envelope)):
-            if not target.ledger.task:
+    async with _target(args) as target:
+        client, session, status = target.client, target.session, target.status
+        owner = await client.owner(session)
+        if not (owner or (status.remote and (status.busy or status.waiting))):
+            target.tell(f"Session {session} is not running.")
+        elif not await target.deliver(Interrupt(**envelope())):
+            if not status.remote:
                 raise RedeaError(
                     f"The session's owner, {owner}, does not answer. It is safe to kill."
                 )
             target.tell("Its worker does not answer. The next one to take it will stop it.")
-        elif target.ledger.task or target.state.running or await target.news():
-            target.tell(f"Interrupted session {target.session}.")
+        elif status.busy or await client.head(session) > status.seq:
+            target.tell(f"Interrupted session {session}.")
         else:
-            target.tell(f"Session {target.session} is not running, though {owner} has it open.")
+            target.tell(f"Session {session} is not running, though {owner} has it open.")
         return 0
 
 
@@ -160,17 +147,15 @@ async def interrupt(args: Arguments) -> int:
     IMAGE,
 )
 async def send(args: Arguments) -> int:
-    async with opened() as services:
-        target = await _Target.find(services, args)
-        prompt, blobs = read_prompt(services, args, args.text)
+    async with _target(args) as target:
+        client, session = target.client, target.session
+        prompt, blobs = read_prompt(args, args.text)
         assert prompt is not None
-        await services.store.send(
-            target.session, replace(prompt, text=target.words(prompt.text)), blobs
-        )
-        if not (await services.store.owner(target.session) or await target.is_on_its_way()):
-            target.tell(f"Nothing is running, so it waits for: redea resume {target.session}")
-        else:
+        await client.post(session, replace(prompt, queue=args.queue), blobs)
+        if await client.owner(session) or (await client.status(session)).busy:
             target.tell(f"It enters {'after this task' if args.queue else 'at the next step'}.")
+        else:
+            target.tell(f"Nothing is running, so it waits for: redea resume {session}")
         return 0
 
 
@@ -180,19 +165,12 @@ async def send(args: Arguments) -> int:
     argument("--undo", action="store_true", help="restore what the last compaction replaced"),
 )
 async def compact(args: Arguments) -> int:
-    async with opened() as services:
-        target = await _Target.find(services, args)
-        if args.undo and target.state.replaced is None:
+    async with _target(args) as target:
+        status = target.status
+        if args.undo and not status.compacted:
             raise RedeaError(f"Session {target.session} has no compaction to undo.")
-        sent = Compact(target.words(args.focus), args.undo, **target.envelope)
-        owner = await services.store.owner(target.session)
-        at_rest = not (target.state.running or target.ledger.task)
-        if await target.deliver(sent, patience=_PATIENCE if at_rest else 0.2):
-            for event in await target.news() if owner else ():  # which did it, and not this process
-                if isinstance(event, Alert | Compaction):
-                    target.progress.event(event)
-        elif target.ledger.task:
-            target.tell("A worker will do it before the next step.")
-        else:
-            target.tell("The session's owner will do it before its next step.")
+        sent = Compact(text_of(args.focus), args.undo, **envelope())
+        seconds = _BRIEF_DELIVERY_TIME if status.running or status.remote else _DELIVERY_TIME
+        if not await target.deliver(sent, seconds):
+            target.tell("Whichever process runs the session will do it before its next step.")
         return 0

@@ -16,19 +16,18 @@ from redea.cli.command import (
     argument,
     as_json,
     command,
-    opened,
     remark,
     text_of,
 )
 from redea.cli.prompts import IMAGE, read_prompt
 from redea.config.declarations import FLEET_FOLDER
 from redea.config.paths import find_paths
-from redea.engine.opening import Options
-from redea.engine.world import Services
 from redea.errors import UsageError
 from redea.files import decode
+from redea.fleet import trial
 from redea.fleet.tasks import Submission, Submitter, Task
 from redea.inference.settings import MODEL
+from redea.service.local import LocalClient, open_client
 from redea.settings.layers import Layer
 
 _LARGEST_FILE = 64 << 20
@@ -65,14 +64,14 @@ async def submit(args: Arguments) -> int:
     _require_store()
     if args.tasks is not None and args.prompt is not None:
         raise UsageError("Give either a prompt or --tasks FILE.")
-    async with opened() as services:
-        prompt, blobs = read_prompt(services, args, args.prompt)
+    async with open_client() as client:
+        prompt, blobs = read_prompt(args, args.prompt)
         flags = _from_flags(args, prompt.text if prompt else None)
         tasks = {"": flags} if args.tasks is None else dict(_from_file(args.tasks, flags))
         named = {MODEL.key: model} if (model := os.environ.get("REDEA_MODEL")) else {}
         layers = [Layer("$REDEA_MODEL", named), *args.layers]
-        submitter = Submitter(services, layers, prompt.images if prompt else ())
-        checked = await _checked(services, submitter, tasks)
+        submitter = Submitter(client.services, layers, prompt.images if prompt else ())
+        checked = await _checked(client, submitter, tasks)
         for session, task in checked.items():
             new = task is not None and await submitter.submit(task, blobs)
             print(as_json({"id": session, "new": new}) if args.json else session, flush=True)
@@ -82,13 +81,16 @@ async def submit(args: Arguments) -> int:
 
 
 async def _checked(
-    services: Services, submitter: Submitter, tasks: dict[str, Task]
+    client: LocalClient, submitter: Submitter, tasks: dict[str, Task]
 ) -> dict[str, Submission | None]:
-    """All of them before any is submitted, so that a bad line leaves nothing half done."""
+    """Check every task before any is submitted, so that a bad line leaves nothing half done.
+
+    A task whose session exists maps to None.
+    """
     checked: dict[str, Submission | None] = {}
     for place, task in tasks.items():
-        session = services.new_id() if task.session is None else task.session
         try:
+            session = client.session_name(task.session)
             if session in checked:
                 raise UsageError(f"An earlier line also names the session {session}.")
             exists = await submitter.exists(session)
@@ -117,7 +119,10 @@ def _from_flags(args: Arguments, prompt: str | None) -> Task:
 
 
 def _from_file(path: str, flags: Task) -> Iterator[tuple[str, Task]]:
-    """Flags fill in what a line leaves out. With --session, lines are named by their number."""
+    """Each task of a file, with the place to name in an error.
+
+    Flags fill in what a line leaves out. With --session, lines are named by their number.
+    """
     try:
         with open(0 if path == "-" else os.path.expanduser(path), "rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -150,16 +155,16 @@ async def worker(args: Arguments) -> int:
     _require_store()
     if not 1 <= args.slots <= 1000:
         raise UsageError("--slots takes a number from 1 to 1,000.")
-    from redea.fleet.worker import work
+    from redea.fleet.worker import work  # loads temporalio, an optional extra
 
     folder = {FLEET_FOLDER.key: os.path.abspath(args.workspace)} if args.workspace else {}
-    async with opened() as services:
+    async with open_client() as client:
         # The folder that a worker happens to start in is no project of its own.
-        (empty := services.paths.cache / "no-project").mkdir(
+        (empty := client.services.paths.cache / "no-project").mkdir(
             mode=0o700, parents=True, exist_ok=True
         )
-        options = Options(str(empty), [*args.layers, Layer("-C", folder)])
-        return 128 + await work(services, options, args.slots, remark)
+        layers = [*args.layers, Layer("-C", folder)]
+        return 128 + await work(client.services, str(empty), layers, args.slots, remark)
 
 
 @command(
@@ -172,8 +177,6 @@ async def fleet(args: Arguments) -> int:
     _require_extra()
     if not 0 <= args.workers <= 16:
         raise UsageError("--workers takes a number from 0 to 16.")
-    from redea.fleet import trial
-
     usual = find_paths(os.environ).data / "trial"
     if os.geteuid() == 0:  # PostgreSQL then runs as nobody, who cannot enter root's folders
         usual = Path(f"/var/tmp/redea-trial-{zlib.crc32(bytes(usual)):08x}")

@@ -1,4 +1,4 @@
-"""The commands that go back in time, or compare with it."""
+"""`rewind`, `fork` and `diff`: go back to an earlier event, or compare with the start."""
 
 import os
 import sys
@@ -13,19 +13,14 @@ from redea.cli.command import (
     chosen_session,
     command,
     find_session,
-    opened,
     say,
     warn,
 )
-from redea.engine import forking
-from redea.engine.changes import patch_of
-from redea.engine.folding import load
-from redea.engine.opening import check_id
-from redea.engine.rewinding import REMEDY, Wish, rewind_unowned
-from redea.engine.world import Unobserved, local_user
+from redea.config.paths import local_user
 from redea.errors import UsageError
+from redea.service.local import open_client
 from redea.text import safe
-from redea.views.rewinds import describe_rewind
+from redea.views.rewinds import CONFLICT_REMEDY, RewindRequest, describe_rewind
 
 
 @command(
@@ -41,22 +36,27 @@ from redea.views.rewinds import describe_rewind
 async def rewind(args: Arguments) -> int:
     if args.conversation_only and args.files_only:
         raise UsageError("Give --conversation-only or --files-only, not both.")
-    async with opened() as services:
-        session = await find_session(services.store, args.id)
-        folded = await load(services.store, session)
-        root = folded.state.workspace
-        keep = [os.path.relpath(os.path.join(root, path), root) for path in args.keep]
-        what = not args.files_only, not args.conversation_only
-        wish = Wish(args.seq, local_user(), *what, keep, args.restore_uncertain)
-        found = await rewind_unowned(services, session, wish, Unobserved(), preview=not args.yes)
+    async with open_client() as client:
+        session = await find_session(client, args.id)
+        before = await client.status(session)
+        root = before.workspace
+        request = RewindRequest(
+            args.seq,
+            local_user(),
+            conversation=not args.files_only,
+            files=not args.conversation_only,
+            keep=[os.path.relpath(os.path.join(root, path), root) for path in args.keep],
+            restore_uncertain=args.restore_uncertain,
+        )
+        found = await client.rewind(session, request, preview=not args.yes)
     if args.json:
         print(as_json(found))
         return int(bool(found.conflicts))
-    say(describe_rewind(found, conversation=wish.conversation, done=args.yes))
+    say(describe_rewind(found, conversation=request.conversation, done=args.yes))
     if found.conflicts:
-        say(REMEDY)
+        say(CONFLICT_REMEDY)
     elif args.yes:
-        say(f"To undo this: redea rewind {session} {folded.ledger.seq} --yes")
+        say(f"To undo this: redea rewind {session} {before.seq} --yes")
     else:
         say("This is a preview. Add --yes to do it.")
     return int(bool(found.conflicts))
@@ -69,19 +69,19 @@ async def rewind(args: Arguments) -> int:
     argument("-C", "--workspace", metavar="DIR", help="a new folder for the files as they were"),
 )
 async def fork(args: Arguments) -> int:
-    async with opened() as services:
-        source = await find_session(services.store, args.id)
-        name = services.new_id() if args.session is None else check_id(args.session)
-        warn(*await forking.fork(services, source, args.seq, name, args.workspace))
-    print(name)
+    async with open_client() as client:
+        source = await find_session(client, args.id)
+        forked = await client.fork(source, args.seq, args.session, args.workspace)
+    warn(*forked.warnings)
+    print(forked.id)
     return 0
 
 
 @command(*SESSION_OR_LAST, argument("--raw", action="store_true", help="do not redact secrets"))
 async def diff(args: Arguments) -> int:
-    async with opened() as services:
-        session = await chosen_session(services.store, args.id, args.last)
-        data, warnings = await patch_of(services, session, redacted=not args.raw)
+    async with open_client() as client:
+        session = await chosen_session(client, args.id, args.last)
+        data, warnings = await client.diff(session, redacted=not args.raw)
     warn(*warnings)
     if sys.stdout.isatty():
         print(safe(data.decode(errors="backslashreplace")), end="")

@@ -9,17 +9,16 @@ from redea.cli.command import (
     WORKSPACE,
     Arguments,
     argument,
+    chosen_session,
     command,
     find_session,
-    opened,
     say,
     text_of,
 )
 from redea.config.declarations import ATTENDED
-from redea.engine.host import Host
-from redea.engine.opening import Options, check_id, workspace_of
+from redea.config.options import Options, check_session_id, check_workspace
 from redea.errors import UsageError
-from redea.session.state import State
+from redea.service.local import open_client
 from redea.settings.layers import Layer
 
 
@@ -46,43 +45,20 @@ async def terminal(args: Arguments) -> int:
     if args.last + (args.resume is not None) + (args.session is not None) > 1:
         raise UsageError("Give only one of -c, -r and --session.")
     require_terminal()
-    from redea.terminal.app import run_terminal
-    from redea.terminal.history import FileHistory
-    from redea.terminal.local import LocalLink
-    from redea.terminal.screen import Screen
-    from redea.terminal.welcome import ask_for_trust, explain_model
+    from redea.terminal.app import run_local_terminal  # loads prompt_toolkit and rich
 
-    options = _options(args)
-    workspace = workspace_of(State(), options)
-    name = None if args.session is None else check_id(args.session)
-    async with opened() as services:
-        session = await find_session(services.store, args.resume) if args.resume else None
-        if name and await services.store.head(name):
-            session, name = name, None
-        host = Host(services, options, linger=math.inf)
-        link = LocalLink(host, name)
-        if args.last and not (session := next((row.id for row in await link.sessions()), None)):
-            raise UsageError(f"No session has worked in {workspace}. `redea sessions` lists all.")
-
-        async def welcome(screen: Screen) -> None:
-            standing = await link.standing(session) if session else None
-            here = standing.workspace if standing else workspace
-            if not (standing and standing.afar):
-                await ask_for_trust(services, here, options.layers, screen)
-            if not session:
-                explain_model(services, here, options.layers, screen)
-
-        try:
-            session = await run_terminal(
-                link,
-                session,
-                text_of(" ".join(args.prompt)).strip(),
-                pick=args.resume == "",
-                history=FileHistory(services.paths.project(workspace) / "history", host.redact),
-                welcome=welcome,
-            )
-        finally:
-            await host.close()
+    workspace = check_workspace(args.workspace)
+    name = None if args.session is None else check_session_id(args.session)
+    async with open_client(_options(args), linger=math.inf) as client:
+        session = await find_session(client, args.resume) if args.resume else None
+        if args.last:
+            session = await chosen_session(client, None, last=True, folder=workspace)
+        elif name:
+            session = name if await client.head(name) else await client.new(name)
+        prompt = text_of(" ".join(args.prompt)).strip()
+        session = await run_local_terminal(
+            client, workspace, args.layers, session, prompt, pick=args.resume == ""
+        )
     if session and sys.stdout.isatty():
         say(f"\nTo go on with this session: redea -r {session}")
     return 0
@@ -90,9 +66,9 @@ async def terminal(args: Arguments) -> int:
 
 @command(*SETTING_FLAGS)
 async def acp(args: Arguments) -> int:
-    from redea.acp.agent import serve
+    from redea.acp.agent import serve  # loads the protocol's SDK
 
     args.workspace = None  # the editor names one for each session
-    async with opened() as services:
-        await serve(services, _options(args))
+    async with open_client() as client:
+        await serve(client, _options(args))
     return 0

@@ -29,7 +29,7 @@ _ADD = "Use `redea mcp add NAME URL` or `redea mcp add NAME -- COMMAND [ARGUMENT
 
 
 class _Optional(argparse.Action):
-    """Unlike `?` and `*`, it may come after flags, where argparse would have left those empty."""
+    """A positional argument that may be left out, and that unlike `?` may come after flags."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -39,7 +39,7 @@ class _Optional(argparse.Action):
         setattr(args, self.dest, values)
 
 
-class _Known:
+class _KnownServers:
     """The servers that a run here would find, and those that it would after `redea trust`."""
 
     def __init__(self, args: Arguments) -> None:
@@ -152,7 +152,7 @@ def _pairs(given: list[str], separators: str, usage: str) -> dict[str, str]:
 async def _remove(args: Arguments) -> None:
     document = config.read_document(path := _file(args))
     if args.name not in document["mcpServers"]:
-        known = _Known(args)
+        known = _KnownServers(args)
         origin = (known.untrusted.get(args.name) or known.named(args.name)).origin
         advice = " Add --project." if origin.endswith(f"/{PROJECT_FILE}") else ""
         raise UsageError(f"{path} has no {args.name}. It comes from {origin}.{advice}")
@@ -162,7 +162,7 @@ async def _remove(args: Arguments) -> None:
 
 
 async def _login(args: Arguments) -> None:
-    known = _Known(args)
+    known = _KnownServers(args)
     server = known.named(args.name).server
     from redea.mcp.connection import Surroundings
     from redea.mcp.login import log_in, log_out
@@ -176,7 +176,7 @@ async def _login(args: Arguments) -> None:
 
 
 async def _list(args: Arguments) -> int:
-    known = _Known(args)
+    known = _KnownServers(args)
     if args.name and args.name not in known.untrusted:
         known.named(args.name)
     redactor = Redactor(known.servers(known.untrusted).secrets())

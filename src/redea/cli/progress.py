@@ -1,4 +1,6 @@
-"""A run as it happens, on standard error."""
+"""Shows a run as it happens, on standard error. With `--json`, its events also go to standard
+output.
+"""
 
 import os
 import sys
@@ -22,7 +24,8 @@ def is_terminal(stream: TextIO) -> bool:
 
 
 def paint(line: Line, stream: TextIO) -> str:
-    text = safe(line.text)
+    """A line as safe text, in its tone's colour if the stream is a terminal."""
+    text = safe(str(line))
     if line.tone in _COLOURS and is_terminal(stream) and not os.environ.get("NO_COLOR"):
         return f"\x1b[{_COLOURS[line.tone]}m{text}\x1b[0m"
     return text
@@ -40,24 +43,32 @@ def _emit(stream: TextIO, text: str) -> OSError | None:
 
 
 class Progress:
-    def __init__(self, session: str, *, json: bool = False) -> None:
-        self._json = json
+    """Prints the transcript. On a terminal, live text and one status line are shown as well."""
+
+    def __init__(self, session: str, *, json: bool = False, can_save_rules: bool = True) -> None:
+        self._json, self._can_save_rules = json, can_save_rules
         self._live = is_terminal(sys.stderr)
-        self.transcript = Transcript(output_lines=4)
+        self._transcript = Transcript(output_lines=4)
         self._open = ""  # the kind of delta whose line is unfinished
         self._streamed = False
         self._status_at = -_STATUS_EVERY
         self._status = ""
         self._session = session
         self._last_failure = ""
-        self.streamed_answer = self.on_fleet = False
+        self.streamed_answer = False
         self.lost: str | None = None  # why events could not be printed
 
-    def event(self, event: e.Event) -> None:
-        error = _emit(sys.stdout, as_json(event) + "\n") if self._json else None
+    def add(self, item: e.Event | Delta) -> None:
+        if isinstance(item, Delta):
+            self._show_delta(item)
+            return
+        error = _emit(sys.stdout, as_json(item) + "\n") if self._json else None
         if error and not isinstance(error, BrokenPipeError):
             self.lost = error.strerror
-        lines = list(self.transcript.lines(event))
+        self.show_event(item)
+
+    def show_event(self, event: e.Event) -> None:
+        lines = list(self._transcript.lines(event))
         if isinstance(event, e.AssistantMessage):
             calls = any(isinstance(block, Call) for block in event.blocks)
             if self._streamed or not (calls or event.interrupted or self._json):
@@ -71,11 +82,11 @@ class Progress:
         elif isinstance(event, e.UserMessage):
             lines = [Line("user", f"> {one_line(event.text, 200)}")]
         elif isinstance(event, e.ApprovalRequested):
-            lines += self.how_to_answer(event)
+            lines += self._how_to_answer(event)
         if lines or self._open:
             self.show(*lines)
 
-    def how_to_answer(self, request: e.ApprovalRequested) -> list[Line]:
+    def _how_to_answer(self, request: e.ApprovalRequested) -> list[Line]:
         session = self._session
         approve = f"redea approve {session} --request {request.seq}"
         if request.name == "ask":
@@ -85,20 +96,22 @@ class Progress:
         lines = [f"  Allow it once{only}: {approve}"]
         if request.rules:
             rules = ", ".join(f"`{rule}`" for rule in request.rules)
-            lasting = "" if self.on_fleet else ", or --scope always"
+            lasting = ", or --scope always" if self._can_save_rules else ""
             lines.append(f"  Allow {rules} from now on: add --scope session{lasting}")
         lines.append(f"  Refuse it: redea deny {session} --request {request.seq} --reason TEXT")
         return [Line("plain", line) for line in lines]
 
     def unshown(self, ending: str) -> str:
-        """A run's last words, without the failure that stands just above them."""
+        """The text of a run's end, without the failure that was printed just before it."""
         return ending.removeprefix(self._last_failure).strip()
 
     def show(self, *lines: Line) -> None:
         _emit(sys.stderr, self._end_line() + "".join(f"{paint(x, sys.stderr)}\n" for x in lines))
         self._status_at = -_STATUS_EVERY
 
-    def delta(self, delta: Delta) -> None:
+    def _show_delta(self, delta: Delta) -> None:
+        if delta.kind == "failure":  # `wait` raises it
+            return
         if delta.kind == "output":
             if not (self._live and (lines := terminal_text(delta.text.encode()).strip())):
                 return
@@ -122,6 +135,7 @@ class Progress:
         )
 
     def _log_status(self, text: str) -> None:
+        """Print a status, unless it only updates one that was printed a moment ago."""
         subject = text.split(" ")[0]
         if subject != self._status or time.monotonic() > self._status_at + _STATUS_EVERY:
             self.show(Line("quiet", text))

@@ -1,4 +1,4 @@
-"""The user's message, from arguments, standard input and image files."""
+"""Reads the user's message from arguments, standard input and image files."""
 
 import fcntl
 import os
@@ -6,9 +6,9 @@ import sys
 import termios
 
 from redea.cli.command import Arguments, argument, text_of
-from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
 from redea.files import decode, read_regular
+from redea.service.client import envelope
 from redea.session.commands import Prompt
 from redea.tools.images import LARGEST_FILE, prepare
 
@@ -16,9 +16,7 @@ IMAGE = argument("--image", action="append", default=[], metavar="FILE", help="a
 _TEXT_LIMIT = 4 << 20
 
 
-def read_prompt(
-    services: Services, args: Arguments, given: str | None
-) -> tuple[Prompt | None, dict[str, bytes]]:
+def read_prompt(args: Arguments, given: str | None) -> tuple[Prompt | None, dict[str, bytes]]:
     """The prompt, and the bytes of its images by blob."""
     if given is None:
         if args.image:
@@ -35,12 +33,11 @@ def read_prompt(
             raise UsageError(f"--image {path}: {error}") from None
         images.append(image)
         blobs[image.blob] = data
-    queue = bool(vars(args).get("queue"))
-    return Prompt(text, tuple(images), queue, **services.envelope()), blobs
+    return Prompt(text, tuple(images), **envelope()), blobs
 
 
 def has_unread_input() -> bool:
-    """Reading it unasked would hang on an idle pipe, and eat the lines of a shell's loop."""
+    """Whether a pipe holds input. Reading it unasked could hang, or eat a shell loop's lines."""
     try:
         waiting = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
     except OSError:

@@ -1,4 +1,4 @@
-"""The commands that only read sessions."""
+"""The commands that only read sessions: `sessions`, `show`, `log`, `stats` and `replay`."""
 
 import os
 import sys
@@ -15,17 +15,13 @@ from redea.cli.command import (
     as_json,
     chosen_session,
     command,
-    opened,
     say,
 )
 from redea.cli.progress import paint
-from redea.engine import replay as replaying
-from redea.engine.folding import Folded, branch, load
-from redea.engine.listing import latest
-from redea.journal.contract import events
-from redea.text import count, dollars, duration, one_line, table
-from redea.views.branches import branches, draw
-from redea.views.stats import Stats, Tally
+from redea.service.local import open_client
+from redea.text import count, one_line, table
+from redea.views.branches import draw
+from redea.views.stats import Stats, stats_rows
 from redea.views.transcript import Line, Transcript
 
 _VERDICTS = {
@@ -43,9 +39,8 @@ _VERDICTS = {
 )
 async def sessions(args: Arguments) -> int:
     workspace = os.path.realpath(args.workspace) if args.workspace else None
-    async with opened() as services:
-        rows = await latest(services.store, None, subagents=args.all)
-    rows = [row for row in rows if workspace in (None, row.workspace, row.repo)]
+    async with open_client() as client:
+        rows = await client.sessions(workspace, subagents=args.all)
     if args.json:
         print(as_json(rows))
     elif rows:
@@ -73,17 +68,16 @@ def _when(moment: float) -> str:
 async def show(args: Arguments) -> int:
     transcript = Transcript(output_lines=None if args.full or args.json else 12)
     items = []
-    async with opened() as services:
-        session = await chosen_session(services.store, args.id, args.last)
-        ledger = (await load(services.store, session)).ledger
+    async with open_client() as client:
+        session = await chosen_session(client, args.id, args.last)
         if args.tree:
-            found = branches([event async for event in events(services.store, session)], ledger)
+            found = await client.branches(session)
             say(as_json(found) if args.json else draw(found))
             return 0
-        async for event in branch(services.store, session, ledger, ledger.seq):
+        for event in await client.events(session):
             lines = transcript.retold(event)
             if lines and args.json:
-                text = "\n".join(line.text for line in lines)
+                text = "\n".join(map(str, lines))
                 items.append({"seq": event.seq, "kind": event.kind, "text": text})
             elif lines:
                 block = "\n".join(paint(line, sys.stdout) for line in lines)
@@ -96,9 +90,9 @@ async def show(args: Arguments) -> int:
 
 @command(*SESSION_OR_LAST, JSON)
 async def log(args: Arguments) -> int:
-    async with opened() as services:
-        session = await chosen_session(services.store, args.id, args.last)
-        async for event in events(services.store, session):
+    async with open_client() as client:
+        session = await chosen_session(client, args.id, args.last)
+        async for event in client.all_events(session):
             if args.json:
                 print(as_json(event))
                 continue
@@ -114,13 +108,8 @@ async def log(args: Arguments) -> int:
 
 @command(*SESSION_OR_LAST, JSON)
 async def stats(args: Arguments) -> int:
-    tally, folded = Tally(), Folded()
-    async with opened() as services:
-        session = await chosen_session(services.store, args.id, args.last)
-        async for event in events(services.store, session):
-            tally.add(event)
-            await folded.follow(services.store, session, event)
-    found = tally.result(folded.state)
+    async with open_client() as client:
+        found = await client.stats(await chosen_session(client, args.id, args.last))
     if args.json:
         print(as_json(found))
     else:
@@ -129,17 +118,8 @@ async def stats(args: Arguments) -> int:
 
 
 def _figures(found: Stats) -> str:
-    work = [count(found.steps, "step"), count(found.calls, "call")]
-    work += [count(found.retries, "failed request"), count(found.compactions, "compaction")]
-    cache = f"{found.cache_read_tokens:,} tokens read, {found.cache_write_tokens:,} written"
-    children = f"{count(found.subagent_steps, 'step')}, {dollars(found.subagent_cost)} more"
     rows = [
-        ["Work", ", ".join(work)],
-        ["Tokens", f"{found.input_tokens:,} in, {found.output_tokens:,} out"],
-        ["Cost", "unknown: set model.price" if found.cost is None else dollars(found.cost)],
-        *([["Subagents", children]] if found.subagent_steps else []),
-        ["Time", ", ".join(f"{name} {duration(spent)}" for name, spent in found.seconds.items())],
-        ["Cache", f"{found.cache_hit_rate:.0%} hit rate: {cache}"],
+        *stats_rows(found),
         *(["", f"{tokens:>9,} missed: {cause}"] for cause, tokens in found.cache_misses.items()),
         ["Window", f"about {sum(found.context.values()):,} tokens"],
         *(["", f"{tokens:>9,} {source}"] for source, tokens in found.context.items()),
@@ -149,9 +129,9 @@ def _figures(found: Stats) -> str:
 
 @command(*SESSION_OR_LAST, JSON)
 async def replay(args: Arguments) -> int:
-    async with opened() as services:
-        session = await chosen_session(services.store, args.id, args.last)
-        checks = [check async for check in replaying.replay(services.store, session)]
+    async with open_client() as client:
+        session = await chosen_session(client, args.id, args.last)
+        checks = await client.replay(session)
     verdicts = Counter(check.verdict for check in checks)
     if args.json:
         print(as_json(checks))

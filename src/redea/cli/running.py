@@ -1,12 +1,12 @@
-"""`run` and `resume`."""
+"""`run`, `resume` and `wait`: follow a session until its work ends, and report how it ended."""
 
-import _signal  # type: ignore[import-not-found]
 import asyncio
 import contextlib
 import os
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
 
 from redea.cli.command import (
     SESSION_OR_LAST,
@@ -17,25 +17,23 @@ from redea.cli.command import (
     as_json,
     chosen_session,
     command,
-    opened,
+    find_session,
+    remark,
+    say,
+    warn,
 )
-from redea.cli.ending import STATUSES, report, shown
-from redea.cli.progress import Progress
+from redea.cli.progress import Progress, is_terminal
 from redea.cli.prompts import IMAGE, has_unread_input, read_prompt
-from redea.config.loading import REGISTRY, recordable
-from redea.directors.builtin import GOAL, SCHEMA, VERIFY
-from redea.engine.controller import Controller
-from redea.engine.dispatching import is_submitted
-from redea.engine.folding import load
-from redea.engine.inbox import letters
-from redea.engine.log import Log, own
-from redea.engine.opening import Options, check_id
-from redea.engine.world import Services
 from redea.errors import RedeaError, UsageError
-from redea.journal.records import reworded
-from redea.session.commands import Prompt, Resume
-from redea.settings.layers import merge
-from redea.views.transcript import Line
+from redea.service.local import LocalClient, NotRunning, open_client
+from redea.service.manager import Start
+from redea.session.events import RunEnded
+from redea.text import count, dollars, duration, one_line, safe
+from redea.views.transcript import Line, how_to_settle
+
+EXIT_STATUS = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
+_TERMINATED = 143
+_QUEUED_HINT_AFTER = 5.0  # seconds
 
 _PROMPT = argument("prompt", nargs="?", metavar="PROMPT", help="what to do; - reads standard input")
 _EVENTS = argument("--json", action="store_true", help="print events instead of the answer")
@@ -47,117 +45,161 @@ _SHARED = (_PROMPT, WORKSPACE, IMAGE, _EVENTS, *SETTING_FLAGS)
     *_SHARED,
 )
 async def run(args: Arguments) -> int:
-    async with opened() as services:
-        session = services.new_id() if args.session is None else check_id(args.session)
-        piped = (
-            sys.stdin and not sys.stdin.isatty() and not await services.store.read(session, 0, 1)
-        )
+    async with open_client() as client:
+        session = client.session_name(args.session)
+        exists = bool(await client.head(session))
+        piped = sys.stdin and not sys.stdin.isatty() and not exists
         given = "-" if args.prompt is None and piped else args.prompt
-        prompt, blobs = read_prompt(services, args, given)
+        prompt, blobs = read_prompt(args, given)
         if given != "-" and has_unread_input():
-            print("Standard input is not read. To send it, pass - as the prompt.", file=sys.stderr)
-        return await _drive(services, session, args, prompt, blobs, once=True)
+            warn("Standard input is not read. To send it, pass - as the prompt.")
+        if not (exists or prompt):
+            raise UsageError('Say what to do: redea run "PROMPT".')
+        if exists and prompt:
+            note = f"Session {session} exists, so the prompt is not sent."
+            warn(f"{note} To send one: redea resume {session} PROMPT")
+        start = Start(prompt, blobs, only_if_new=True, layers=args.layers, workspace=args.workspace)
+        return await _start_and_follow(client, session, start, json=args.json)
 
 
 @command(*SESSION_OR_LAST, *_SHARED)
 async def resume(args: Arguments) -> int:
     # With --last, a lone word is the prompt.
     given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
-    async with opened() as services:
-        session = await chosen_session(services.store, given, args.last, args.workspace or ".")
-        prompt, blobs = read_prompt(services, args, words)
-        return await _drive(services, session, args, prompt, blobs, once=False)
+    async with open_client() as client:
+        session = await chosen_session(client, given, args.last, args.workspace or ".")
+        start = Start(*read_prompt(args, words), layers=args.layers, workspace=args.workspace)
+        return await _start_and_follow(client, session, start, json=args.json)
 
 
-async def _drive(
-    services: Services,
-    session: str,
-    args: Arguments,
-    prompt: Prompt | None,
-    blobs: Mapping[str, bytes],
-    *,
-    once: bool,
-) -> int:
-    if await is_submitted(services.store, session):
-        return await _leave_to_fleet(services, session, args, None if once else prompt, blobs)
-    progress = Progress(session, json=args.json)
-    async with own(services, session, progress) as log:
-        if not (log.ledger.seq or prompt):
-            raise UsageError('Say what to do: redea run "PROMPT".')
-        if log.ledger.seq and prompt and once:
-            note = f"Session {session} exists, so the prompt is not sent. To send one: redea resume"
-            progress.show(Line("quiet", f"{note} {session} PROMPT"))
-            prompt = None
-        ended, begun = log.state.ended, log.ledger.seq
-        news = prompt or _adds_a_check(args, log) or await letters(services, log)
-        if ended and ended.outcome == "done" and not news:
-            print(as_json(ended) if args.json else shown(ended.text))
-            return 0
-        controller = Controller(services, log, Options(args.workspace, args.layers))
-        async with contextlib.aclosing(controller):
-            signals = _Signals(controller)
-            ended = await controller.run(prompt, blobs)
-        report(session, log, ended, progress, begun, json=args.json)
+@command(
+    argument("ids", nargs="+", metavar="ID", help="with several, print a line as each one ends"),
+    _EVENTS,
+)
+async def wait(args: Arguments) -> int:
+    async with open_client() as client:
+        sessions = list(dict.fromkeys([await find_session(client, given) for given in args.ids]))
+        async with _explaining_delays(client, sessions):
+            if len(sessions) == 1:
+                return await _follow(client, sessions[0], 0, json=args.json)
+            ends = (_print_end(client, session, json=args.json) for session in sessions)
+            return next(filter(None, await asyncio.gather(*ends)), 0)
+
+
+async def _start_and_follow(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
+    seen = await client.head(session)
+    await client.start(session, start)
+    if session in client.held:
+        signals = _Signals(client)
+        status = await _follow(client, session, seen, json=json)
+        return (
+            _TERMINATED if signals.terminated and status == EXIT_STATUS["interrupted"] else status
+        )
+    # Nothing runs here, so a signal stops only the waiting.
+    if (await client.status(session)).running:
+        later = " New settings apply from its next step." * bool(start.layers)
+        warn(f"Session {session} is under way.{later}")
+    async with _explaining_delays(client, [session]):
+        return await _follow(client, session, seen, json=json)
+
+
+async def _follow(client: LocalClient, session: str, seen: int, *, json: bool) -> int:
+    """Show the events after `seen`, and then how the session stands. Returns the exit status."""
+    progress = Progress(session, json=json, can_save_rules=not await client.is_remote(session))
+    async for item in client.follow(session, seen):
+        progress.add(item)
+    ended = await client.wait(session)
+    if json and ended.seq <= seen:
+        print(as_json(ended))
+    elif ended.outcome == "done" and not json:
+        _print_answer(ended.text, progress)
+    await _report(client, session, ended, progress, seen)
     if progress.lost:
         raise RedeaError(f"Events could not be printed: {progress.lost}. `redea log` has them.")
-    stopped = signals.stopped and ended.outcome == "interrupted"
-    return 143 if stopped else STATUSES[ended.outcome]
+    return EXIT_STATUS[ended.outcome]
 
 
-async def _leave_to_fleet(
-    services: Services,
-    session: str,
-    args: Arguments,
-    prompt: Prompt | None,
-    blobs: Mapping[str, bytes],
-) -> int:
-    from redea.cli.waiting import follow
-
-    if args.workspace:
-        raise UsageError(f"Session {session} runs on the fleet. To work here: redea fork -C DIR.")
-    seen = await load(services.store, session)
-    if prompt:
-        redacted = reworded(prompt, services.redactor().text)
-        await services.store.send(session, redacted, blobs)
-    values = recordable(merge(REGISTRY, args.layers)[0])
-    if prompt or values or seen.state.outcome != "done":
-        await services.store.send(session, Resume(values, **services.envelope()), {})
-    if seen.state.running:
-        later = " New settings apply from its next step." * bool(values)
-        print(f"Session {session} is under way.{later}", file=sys.stderr)
-    return await follow(services, session, seen, json=args.json)
+def _print_answer(answer: str, progress: Progress) -> None:
+    if not (is_terminal(sys.stdout) and progress.streamed_answer):
+        print((safe(answer) if sys.stdout.isatty() else answer).removesuffix("\n"), flush=True)
 
 
-def _adds_a_check(args: Arguments, log: Log) -> bool:
-    given = recordable(merge(REGISTRY, args.layers)[0])
-    keys = given.keys() & {VERIFY.key, GOAL.key, SCHEMA.key}
-    return any(given[key] != log.state.settings.get(key) for key in keys)
+async def _report(
+    client: LocalClient, session: str, ended: RunEnded, progress: Progress, seen: int
+) -> None:
+    """Say why the run stopped, what is still open, and what it has spent."""
+    status = await client.status(session)
+    if ended.outcome not in ("done", "waiting") and (text := progress.unshown(ended.text)):
+        progress.show(Line("bad" if ended.outcome == "failed" else "warning", text))
+    for note in await client.notes_on_result(session, ended):
+        progress.show(Line("warning", note))
+    for request in status.approvals:
+        if request.seq <= seen:  # later ones were shown as they came
+            progress.show_event(request)
+    for seq, summary in status.unknown.items():
+        progress.show(Line("warning", how_to_settle(session, seq, summary)))
+    facts = [ended.outcome, count(status.spent.steps, "step"), duration(status.spent.seconds)]
+    facts += [dollars(status.spent.cost)] if status.spent.cost else []
+    facts.append(f"session {session}" if ended.outcome == "done" else f"redea resume {session}")
+    progress.show(Line("quiet", " · ".join(facts)))
+
+
+async def _print_end(client: LocalClient, session: str, *, json: bool) -> int:
+    try:
+        ended = await client.wait(session)
+    except NotRunning as error:
+        ended = RunEnded(session, "failed", str(error))
+    room = 100 if ended.outcome == "done" else 600  # a failure's remedy comes last
+    say(as_json(ended) if json else f"{session}  {ended.outcome}  {one_line(ended.text, room)}")
+    return EXIT_STATUS[ended.outcome]
+
+
+@contextlib.asynccontextmanager
+async def _explaining_delays(client: LocalClient, sessions: list[str]) -> AsyncIterator[None]:
+    """Say why nothing happens, so that a queue or an outage is not taken for a failed task."""
+
+    async def hint() -> None:
+        await asyncio.sleep(_QUEUED_HINT_AFTER)
+        if not any([await client.owner(session) for session in sessions]):
+            remark("Queued, until a `redea worker` has a free slot.")
+
+    client.services.store.outlast_outages(remark)
+    hinting = asyncio.create_task(hint())
+    try:
+        yield
+    finally:
+        hinting.cancel()
 
 
 class _Signals:
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
-        self._loop = asyncio.get_running_loop()
-        self._interrupted = self.stopped = False
-        # Not the loop's handlers: a second Ctrl-C must work even while the loop is stuck.
-        # The public wrapper would describe the handler that it replaces, and import for 5 ms.
-        _signal.signal(signal.SIGINT, self._interrupt)
-        signal.signal(signal.SIGTERM, self._stop)
+    """Makes Ctrl-C interrupt the run, and SIGTERM or SIGHUP stop it after its step."""
+
+    def __init__(self, client: LocalClient) -> None:
+        self._client, self._loop = client, asyncio.get_running_loop()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._interrupted = self.terminated = False
+        # These are not the loop's handlers, since a second Ctrl-C must work while the loop is
+        # stuck.
+        signal.signal(signal.SIGINT, self._interrupt)
+        signal.signal(signal.SIGTERM, self._terminate)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # which `nohup` asks for
-            signal.signal(signal.SIGHUP, self._stop)
-        # A signal may be given to another thread, and must then wake the loop in this one.
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        signal.set_wakeup_fd(told, warn_on_full_buffer=False)
-        self._loop.add_reader(heard, os.read, heard, 512)
+            signal.signal(signal.SIGHUP, self._terminate)
+        # A signal may be delivered to another thread, and must then wake the loop in this one.
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._loop.add_reader(reader, os.read, reader, 512)
 
     def _interrupt(self, *_: object) -> None:
         if self._interrupted or self._loop.is_closed():
             os._exit(130)
-        self._interrupted, self.stopped = True, False
-        self._loop.call_soon_threadsafe(self._controller.interrupt)
+        self._interrupted, self.terminated = True, False
+        self._soon(self._client.interrupt_all)
 
-    def _stop(self, *_: object) -> None:
-        self.stopped = not self._interrupted
+    def _terminate(self, *_: object) -> None:
+        self.terminated = not self._interrupted
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._controller.stop)
+            self._soon(partial(self._client.close, graceful=True))
+
+    def _soon(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._tasks.append(asyncio.create_task(work())))

@@ -14,14 +14,16 @@ from redea.cli.command import (
     as_json,
     command,
     find_session,
-    opened,
     remark,
     say,
     text_of,
 )
-from redea.engine.opening import Options, check_id
+from redea.cli.interactive import require_terminal
+from redea.config.options import check_session_id, check_workspace
 from redea.errors import UsageError
-from redea.server.records import DAY, Records
+from redea.server.remote import RemoteClient
+from redea.server.tokens import DAY, TokenStore
+from redea.service.local import open_client
 from redea.text import table
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": DAY}
@@ -55,12 +57,11 @@ async def serve(args: Arguments) -> int:
         raise UsageError("--public-url takes an address such as https://agent.example.org.")
     if args.tls_key and not args.tls_cert:
         raise UsageError("--tls-key needs --tls-cert.")
-    from redea.server import listening
+    from redea.server import listening  # loads uvicorn and starlette
 
     where = args.host, args.port, args.public_url, args.tls_cert, args.tls_key
     how = listening.Listening(*where, _seconds("--idle", args.idle), args.rate)
-    async with opened() as services:
-        await listening.serve(services, Options(args.workspace, args.layers), how, remark)
+    await listening.serve(check_workspace(args.workspace), args.layers, how, remark)
     return 0
 
 
@@ -76,40 +77,40 @@ async def serve(args: Arguments) -> int:
 async def token(args: Arguments) -> int:
     if bool(args.role) + args.list + (args.revoke is not None) != 1:
         raise UsageError("Give one of --role driver, --role spectator, --list and --revoke ID.")
-    async with opened() as services:
-        session = args.session if args.session is None else check_id(args.session)
+    async with open_client() as client:
+        session = args.session if args.session is None else check_session_id(args.session)
         with contextlib.suppress(UsageError):  # it may be for a session that is yet to begin
-            session = session and await find_session(services.store, session)
-        with contextlib.closing(Records(services.paths.data)) as records:
+            session = session and await find_session(client, session)
+        with contextlib.closing(TokenStore(client.services.paths.data)) as tokens:
             if args.role:
                 name, seconds = (
                     args.name and text_of(args.name),
                     _seconds("--expires", args.expires),
                 )
-                secret, made = records.issue(args.role, name, session, seconds)
+                secret, made = tokens.issue(args.role, name, session, seconds)
                 print(as_json({"secret": secret, "token": made}) if args.json else secret)
             elif args.list:
-                say(as_json(records.tokens()) if args.json else _listed(records))
+                say(as_json(tokens.in_force()) if args.json else _listed(tokens))
             else:
-                _revoke(records, args.revoke)
+                _revoke(tokens, args.revoke)
     return 0
 
 
-def _listed(records: Records) -> str:
+def _listed(tokens: TokenStore) -> str:
     rows = [["ID", "NAME", "ROLE", "SESSION", "EXPIRES"]]
-    for found in records.tokens():
+    for found in tokens.in_force():
         expires = time.strftime("%Y-%m-%d %H:%M", time.localtime(found.expires))
         rows.append([found.id, found.name, found.role, found.session or "all", expires])
     return table(rows)
 
 
-def _revoke(records: Records, given: str) -> None:
-    secret = records.find(given)
-    found = [each for each in records.tokens() if given in (each.id, each.name) or each == secret]
+def _revoke(tokens: TokenStore, given: str) -> None:
+    secret = tokens.find(given)
+    found = [each for each in tokens.in_force() if given in (each.id, each.name) or each == secret]
     if not found:
         raise UsageError("No token in force has that id or name. `redea token --list` shows them.")
     for each in found:
-        records.revoke(each)
+        tokens.revoke(each)
         say(f"Revoked {each.id} ({each.name}), and any links that it shared.")
 
 
@@ -121,16 +122,14 @@ def _revoke(records: Records, given: str) -> None:
     argument("--session", dest="resume", metavar="ID", help="the same as -r ID"),
 )
 async def attach(args: Arguments) -> int:
-    from redea.cli.interactive import require_terminal
-    from redea.server.remote import RemoteLink
-    from redea.terminal.app import run_terminal
+    from redea.terminal.app import run_terminal  # loads prompt_toolkit and rich
 
-    async with contextlib.aclosing(RemoteLink(args.url, os.environ)) as link:
-        may_start = await link.connect()
+    async with contextlib.aclosing(RemoteClient(args.url, os.environ)) as client:
+        may_start = await client.connect()
         require_terminal()
-        session = args.resume or link.session
+        session = args.resume or client.session
         pick = args.resume == "" or not (session or may_start)
-        session = await run_terminal(link, session and check_id(session), pick=pick)
+        session = await run_terminal(client, session and check_session_id(session), pick=pick)
     if session:
         say(f"\nSession {session} goes on at the server. Add `-r {session}` to return to it.")
     return 0

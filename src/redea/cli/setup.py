@@ -1,9 +1,13 @@
-"""The commands that show or change how redea is set up."""
+"""`config`, `models`, `trust` and `doctor`: show, change and check how redea is set up."""
 
 import os
+import sys
+from collections.abc import Awaitable, Callable
 
 import msgspec
+from msgspec import Struct
 
+from redea import __version__
 from redea.cli.command import (
     JSON,
     SETTING_FLAGS,
@@ -15,22 +19,26 @@ from redea.cli.command import (
     say,
     warn,
 )
+from redea.cli.progress import paint
 from redea.config import trust as trusting
 from redea.config.loading import REGISTRY, configure
+from redea.config.options import check_workspace
 from redea.config.paths import find_paths
-from redea.engine.opening import Options, workspace_of
-from redea.errors import UsageError
+from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.inference import catalog
 from redea.inference.settings import MODEL
-from redea.session.state import State
+from redea.inference.wire import require_key
+from redea.service.checks import check_sandbox
+from redea.service.local import open_client
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
-from redea.text import one_line, table
+from redea.text import abridged, count, one_line, table
+from redea.views.transcript import Line, Tone
 
 
 def workspace_given(args: Arguments) -> str:
-    return workspace_of(State(), Options(args.workspace))
+    return check_workspace(args.workspace)
 
 
 def settings_given(args: Arguments) -> Settings:
@@ -125,3 +133,78 @@ async def trust(args: Arguments) -> int:
     else:
         say(f"Nothing in {workspace} {'is trusted now' if args.revoke else 'needs trust'}.")
     return 0
+
+
+_SHOWN_PROBLEMS = 20
+_MARKS: dict[str, tuple[str, Tone]] = {
+    "ok": ("✓", "plain"),
+    "warning": ("!", "warning"),
+    "problem": ("✗", "bad"),
+}
+
+
+class Finding(Struct):
+    check: str
+    status: str
+    text: str
+
+
+class _Checks:
+    """The checks of `doctor`. Each returns what it found and a caveat, or raises."""
+
+    def __init__(self, args: Arguments) -> None:
+        self._args = args
+        self._places = find_paths(os.environ)
+        self._workspace = workspace_given(args)
+        self._settings = Settings()
+
+    async def settings(self) -> tuple[str, str]:
+        found = configure(self._places, os.environ, self._workspace, {}, self._args.layers)
+        self._settings = found.settings
+        return f"valid; yours go in {self._places.config_file}", " ".join(found.warnings)
+
+    async def store(self) -> tuple[str, str]:
+        async with open_client() as client:
+            problems = await client.services.store.check()
+            sessions = count(len(await client.services.store.sessions()), "session")
+        if problems:
+            listed = "".join(f"\n    {problem}" for problem in abridged(problems, _SHOWN_PROBLEMS))
+            raise RedeaError(f"these records are damaged, and all else still opens:{listed}")
+        if not os.access(self._places.data, os.W_OK):
+            raise RedeaError(f"{self._places.data} is not writable. Set REDEA_HOME elsewhere.")
+        return f"{client.services.store.name}: every record of {sessions} matches its hash", ""
+
+    async def model(self) -> tuple[str, str]:
+        name = catalog.pick_model(self._settings, os.environ)
+        profile = catalog.resolve(name, self._settings, os.environ)
+        require_key(profile, os.environ)
+        if profile.embedded:
+            return name, "A small local model manages only simple tasks. Set a provider's key."
+        return f"{name} at {profile.base_url} (not contacted)", ""
+
+    async def sandbox(self) -> tuple[str, str]:
+        probe = await check_sandbox(self._places, os.environ, self._settings, self._workspace)
+        unconfined = "" if probe.confined else "Commands run with all of your rights."
+        return f"{probe.confinement}; sees {', '.join(probe.programs)}", probe.caveat or unconfined
+
+
+async def _try(check: Callable[[], Awaitable[tuple[str, str]]]) -> Finding:
+    try:
+        text, caveat = await check()
+    except RedeaError as error:
+        return Finding(check.__name__, "problem", str(error))
+    return Finding(check.__name__, "warning" if caveat else "ok", f"{text}\n    {caveat}".strip())
+
+
+@command(JSON, WORKSPACE, *SETTING_FLAGS)
+async def doctor(args: Arguments) -> int:
+    parts = _Checks(args)
+    findings = [Finding("redea", "ok", f"{__version__} on Python {sys.version.split()[0]}")]
+    findings += [await _try(c) for c in (parts.settings, parts.store, parts.model, parts.sandbox)]
+    if args.json:
+        print(as_json(findings))
+    else:
+        for finding in findings:
+            mark, tone = _MARKS[finding.status]
+            print(paint(Line(tone, f"{mark} {finding.check}: {finding.text}"), sys.stdout))
+    return int(any(finding.status == "problem" for finding in findings))

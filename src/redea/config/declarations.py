@@ -1,10 +1,10 @@
-"""Settings of the driver."""
+"""The settings of runs, subagents, workers and the store, which no lower package declares."""
 
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from redea.settings.declare import Setting, lower
+from redea.settings.declare import Setting, lower, subset
 from redea.tools.catalog import NAMES
 
 
@@ -62,13 +62,16 @@ QUOTA: Setting[str | None] = Setting(
     'The size that `redea gc` brings the store down to, such as "5GB". By default, any.',
     recorded=False,
 )
+# These configure a worker or a command, so a session refuses a change to them.
+PROCESS_SETTINGS = (ENGINE, FLEET_FOLDER, FLEET_REPOS, FLEET_WORKFLOWS, QUOTA)
+
 BUILTIN_TOOLS: Setting[tuple[str, ...] | None] = Setting(
     "tools.builtin",
     tuple[str, ...],
     None,
     "The built-in tools to offer. By default all; with none, there is no sandbox or recording.",
     check=_check_tools,
-    guard=lambda current, wanted: current is None or set(wanted) <= set(current),
+    guard=lambda current, wanted: current is None or subset(current, wanted),
 )
 ROLE: Setting[str | None] = Setting(
     "prompt.role",

@@ -1,74 +1,70 @@
-"""The settings that apply in a workspace, gathered from every layer."""
+"""Collects every setting, and merges the layers that apply in a workspace."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from redea.config import declarations as engine
+from redea.config import declarations
 from redea.config.paths import Paths
 from redea.config.trust import CONFIG, is_trusted
 from redea.directors import builtin as directors
 from redea.errors import UsageError
 from redea.extensions import settings as extensions
 from redea.files import decode, read_settings_file
+from redea.inference import catalog
 from redea.inference import settings as inference
+from redea.inference.catalog import price_of
+from redea.inference.connect import check_model
+from redea.inference.settings import BASE_URL, MODEL, PRICE, SUMMARISER
 from redea.mcp import settings as mcp
 from redea.policy import settings as policy
+from redea.policy.settings import MODE, Mode, default_mode
 from redea.sandbox import settings as sandbox
+from redea.sandbox.settings import BACKEND
 from redea.session import settings as session
-from redea.settings.declare import Setting, Settings
-from redea.settings.layers import Layer, Registry, Typed, merge, parse_toml
+from redea.session.settings import FALLBACK, MAX_COST
+from redea.settings.declare import Setting, Settings, declared_in
+from redea.settings.layers import Layer, Registry, Typed, merge, narrow, parse_toml
 from redea.tools import settings as tools
 from redea.tracing import settings as tracing
 from redea.workspace import settings as recording
 
 REGISTRY: Registry = {
     setting.key: setting
-    for module in (
-        inference,
-        policy,
-        sandbox,
-        session,
-        engine,
-        tools,
-        directors,
-        recording,
-        extensions,
-        tracing,
-        mcp,
+    for setting in declared_in(
+        *(inference, policy, sandbox, session, declarations),
+        *(tools, directors, recording, extensions, tracing, mcp),
     )
-    for setting in vars(module).values()
-    if isinstance(setting, Setting)
 }
 
 
 class Configuration(Struct, frozen=True):
     settings: Settings
-    warnings: list[str]
-    wishes: Mapping[str, Any] = {}
+    warnings: Sequence[str] = ()  # for the user
+    wishes: Mapping[str, Any] = {}  # what a fleet's task asked for, granted or not
 
 
 def configure(
-    folders: Paths,
+    paths: Paths,
     environ: Mapping[str, str],
     workspace: str,
     recorded: Mapping[str, Any],
     given: Sequence[Layer],
 ) -> Configuration:
-    """A session's recorded settings outrank files and variables, and give way to `given`."""
+    """Merge, weakest first: the user's file, the project's, variables, `recorded` and `given`."""
     project = Path(workspace, CONFIG)
-    data = read_settings_file(project) if project != folders.config_file else None
-    trusted = data is None or is_trusted(folders, workspace, {CONFIG: data})
+    data = read_settings_file(project) if project != paths.config_file else None
+    trusted = data is None or is_trusted(paths, workspace, {CONFIG: data})
+    own = _parse(paths.config_file, read_settings_file(paths.config_file))
     settings, withheld = merge(
         REGISTRY,
         [
-            _file_layer(
-                folders.config_file, read_settings_file(folders.config_file), "other", trusted=True
-            ),
-            _file_layer(project, data, "project", trusted=trusted),
+            Layer(str(paths.config_file), own, "other"),
+            Layer(str(project), _parse(project, data), "project", trusted),
             *(
                 Layer(f"${s.env}", {s.key: Typed(environ[s.env])}, "other")
                 for s in REGISTRY.values()
@@ -84,23 +80,99 @@ def configure(
     return Configuration(settings, [warning] if withheld else [])
 
 
-def _file_layer(
-    path: Path, data: bytes | None, kind: Literal["project", "other"], *, trusted: bool
-) -> Layer:
+def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
     try:
-        return Layer(str(path), parse_toml(decode(data or b"")), kind, trusted)
+        return parse_toml(decode(data)) if data else {}
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct or remove it.") from None
 
 
+def configure_session(
+    paths: Paths,
+    environ: Mapping[str, str],
+    workspace: str,
+    recorded: Mapping[str, Any],
+    given: Sequence[Layer],
+) -> Configuration:
+    """As `configure`, and also fix the model and its address.
+
+    Variables may have chosen those, and a later run in another shell must find the same ones.
+    """
+    found = configure(paths, environ, workspace, recorded, given)
+    model = catalog.pick_model(found.settings, environ)
+    if model != (before := recorded.get(MODEL.key, model)):
+        stale = _tied_to_model(before, model)
+        recorded = {key: value for key, value in recorded.items() if key not in stale}
+        found = configure(paths, environ, workspace, recorded, given)
+    provider, _, name = model.partition("/")
+    if name.startswith(("./", "../")):  # a model in a file
+        model = f"{provider}/{os.path.abspath(name)}"
+    settings = found.settings.replaced({MODEL.key: model})
+    if settings[BASE_URL] is None:
+        address = catalog.resolve(model, settings, environ).base_url
+        if address != catalog.resolve(model, settings, {}).base_url:
+            settings = settings.replaced({BASE_URL.key: address})
+    return Configuration(settings, found.warnings)
+
+
+def _tied_to_model(before: str | None, after: str | None) -> set[str]:
+    """The keys of the settings that do not carry over from one model to the other."""
+    if catalog.provider_of(before) != catalog.provider_of(after):
+        return {PRICE.key, BASE_URL.key}  # one provider's key must not go to another's server
+    return {PRICE.key} if before != after else set()
+
+
+def narrowed(
+    limit: Settings, wanted: Settings, free: Collection[Setting[Any]]
+) -> tuple[Settings, list[str]]:
+    """`limit`, changed by each wanted value that is in `free` or gives no more authority.
+
+    A subagent's settings and a fleet task's are both made this way. Also returns the refused keys.
+    """
+    settings, refused = narrow(REGISTRY, limit, wanted, free)
+    stale = _tied_to_model(limit[MODEL], settings[MODEL]) - (wanted.values.keys() - refused)
+    values = {key: value for key, value in settings.values.items() if key not in stale}
+    return Settings(values, settings.origins), refused
+
+
+def check_models(settings: Settings, environ: Mapping[str, str]) -> None:
+    """Refuse now a missing key or price, which would otherwise fail after the user has left."""
+    for name in filter(None, [settings[MODEL], settings[FALLBACK], settings[SUMMARISER]]):
+        profile = catalog.resolve(name, settings, environ)
+        check_model(profile, environ)
+        if settings[MAX_COST] is not None and price_of(profile, settings) is None:
+            raise UsageError(
+                f"--max-cost needs the price of {name}, which is unknown. Give it in dollars "
+                "for a million tokens: --set 'model.price={input = 3, output = 15}'."
+            )
+
+
+def mode_of(settings: Settings) -> Mode:
+    """The mode that the settings choose. A Director can still make a session read-only."""
+    return settings[MODE] or default_mode(settings[BACKEND])
+
+
+def from_layers(*layers: Layer) -> Settings:
+    """The checked values of these layers alone, without any file or variable."""
+    return merge(REGISTRY, layers)[0]
+
+
 def recordable(settings: Settings) -> dict[str, Any]:
-    """What a project's file may set only with trust is left out, and so ends with that trust."""
+    """The values that a session records, as JSON.
+
+    What a project's file may set only with trust is left out, so that it ends with that trust.
+    """
 
     def lasts(setting: Setting[Any]) -> bool:
         harmless = setting.accumulates or setting.guard(setting.default, settings[setting])
-        by_project = settings.origin(setting).kind == "project"
-        return setting.recorded and (harmless or not by_project)
+        return setting.recorded and (harmless or settings.origin(setting).kind != "project")
 
     values = {key: value for key, value in settings.values.items() if lasts(REGISTRY[key])}
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(values))
     return plain
+
+
+def unrecorded(settings: Settings) -> Layer:
+    """The values that belong to the process and not to a session, such as `run.attended`."""
+    values = settings.values.items()
+    return Layer("this run", {k: v for k, v in values if not REGISTRY[k].recorded}, "other")

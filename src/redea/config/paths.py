@@ -1,6 +1,7 @@
-"""Where redea keeps things on this machine."""
+"""Where redea keeps things on this machine, and whose account it runs under."""
 
 import os
+import pwd
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +12,13 @@ from redea.session.files import digest_of
 
 
 class Paths(Struct, frozen=True):
+    """The user's folders for redea's settings, data and caches."""
+
     config: Path
     data: Path
     cache: Path
     home: Path
-    scratch: Path | None = None  # on a worker: for all that one session keeps, beside the others'
+    scratch: Path | None = None  # on a worker, one session's folder, which replaces the last two
 
     @property
     def config_file(self) -> Path:
@@ -23,23 +26,23 @@ class Paths(Struct, frozen=True):
 
     @property
     def private(self) -> list[str]:
-        """What no sandbox may see."""
+        """The folders that no sandbox may see."""
         others = [self.scratch.parent] if self.scratch else []
         return list(dict.fromkeys(map(str, (self.config, self.data, self.cache, *others))))
 
     def project(self, workspace: str) -> Path:
-        """What the user has decided about a project, kept where the project cannot reach it."""
+        """The folder for the user's decisions about a project, out of the project's reach."""
         return self.config / "projects" / _name(workspace)
 
     def recording(self, workspace: str) -> Path:
         return (self.scratch or self.cache) / "recording" / _name(workspace)
 
     def views(self, workspace: str) -> Path:
-        """The files of writing subagents."""
+        """The folder for the copies of a workspace that subagents work in."""
         return (self.scratch or self.data) / "views" / _name(workspace)
 
     def tmp(self, session: str) -> Path:
-        """What the session's sandbox has as /tmp."""
+        """The folder that the session's sandbox has as /tmp."""
         return (self.scratch or self.cache) / "tmp" / _name(session)
 
     def packages(self, workspace: str) -> Path:
@@ -47,6 +50,7 @@ class Paths(Struct, frozen=True):
 
 
 def find_paths(environ: Mapping[str, str]) -> Paths:
+    """The folders that REDEA_HOME names, or else the platform's usual ones."""
     home = Path(environ.get("HOME") or os.path.expanduser("~"))
     if chosen := environ.get("REDEA_HOME"):
         folder = Path(os.path.realpath(os.path.expanduser(chosen)))
@@ -65,6 +69,14 @@ def find_paths(environ: Mapping[str, str]) -> Paths:
         base("XDG_CACHE_HOME", ".cache"),
         home,
     )
+
+
+def local_user() -> str:
+    """The name of the account that this process runs as. No variable can change it."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid {os.getuid()}"
 
 
 def _name(workspace: str) -> str:

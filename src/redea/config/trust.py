@@ -1,9 +1,10 @@
-"""What the user has decided about a project: that its files may be obeyed, and saved rules."""
+"""Keeps what the user has decided about a project: that its files are trusted, and saved rules."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
+import tomli_w
 
 from redea.config.paths import Paths
 from redea.errors import UsageError
@@ -12,12 +13,13 @@ from redea.session.files import digest_of
 from redea.settings.layers import parse_toml
 
 CONFIG = ".redea/config.toml"
+EXTENSION_FOLDER = ".redea/extensions"
 
 
 def gated_files(workspace: str) -> dict[str, bytes]:
-    """The project's files that could run code on the host or widen access."""
+    """The contents of the project's files that could run code on the host or widen access."""
     root = Path(workspace)
-    paths = [root / CONFIG, root / ".mcp.json", *sorted(root.glob(".redea/extensions/**/*.py"))]
+    paths = [root / CONFIG, root / ".mcp.json", *sorted(root.glob(f"{EXTENSION_FOLDER}/**/*.py"))]
     contents = {str(path.relative_to(root)): read_settings_file(path) for path in paths}
     return {name: data for name, data in contents.items() if data is not None}
 
@@ -28,7 +30,10 @@ def _fingerprint(files: dict[str, bytes]) -> bytes:
 
 
 def is_trusted(folders: Paths, workspace: str, read: Mapping[str, bytes] | None = None) -> bool:
-    """Pass files as they were read, so that they cannot change between check and use."""
+    """Whether the user has trusted the project's files as they are now.
+
+    Pass in `read` the files that will be used, so that they cannot change between check and use.
+    """
     if (known := read_settings_file(folders.project(workspace) / "trusted")) is None:
         return False
     return known == _fingerprint({**gated_files(workspace), **(read or {})})
@@ -43,6 +48,7 @@ def rules_file(folders: Paths, workspace: str) -> Path:
 
 
 def saved_rules(folders: Paths, workspace: str) -> list[str]:
+    """The rules that the user has approved for good in this workspace."""
     path = rules_file(folders, workspace)
     try:
         rules = parse_toml(decode(read_settings_file(path) or b"")).get("allow", [])
@@ -53,7 +59,4 @@ def saved_rules(folders: Paths, workspace: str) -> list[str]:
 
 def save_rules(folders: Paths, workspace: str, rules: Iterable[str]) -> None:
     every = dict.fromkeys([*saved_rules(folders, workspace), *rules])
-    lines = [
-        f"  {msgspec.json.encode(rule).decode()},\n".replace("\x7f", "\\u007f") for rule in every
-    ]
-    write_settings_file(rules_file(folders, workspace), f"allow = [\n{''.join(lines)}]\n".encode())
+    write_settings_file(rules_file(folders, workspace), tomli_w.dumps({"allow": [*every]}).encode())

@@ -1,26 +1,43 @@
-"""One call, from the model's proposal to its recorded result."""
+"""Takes one tool call from the model's proposal to its recorded result.
+
+The order is fixed: parse the arguments, let the tool plan, judge the plan, commit `tool_started`,
+run, record the changes to files, and record the result.
+"""
 
 import asyncio
 import re
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from redea.context.prompt import render_instructions
 from redea.context.truncation import fit
-from redea.engine import authority
-from redea.engine.bench import Bench
-from redea.engine.call_context import CallContext
+from redea.engine.log import branch
+from redea.engine.runtime import Runtime
+from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.journal.records import reworded
-from redea.sandbox.contract import FileError, SandboxError
-from redea.session.events import Alert, Learned, ToolResult, ToolStarted, ToolSuspended
-from redea.session.facts import Backgrounded
+from redea.policy.judge import Subject
+from redea.project.instructions import nested_instructions
+from redea.sandbox.contract import FileError, Sandbox, SandboxError
+from redea.sandbox.settings import ADD_DIRS, BACKEND
+from redea.session.events import (
+    Alert,
+    Event,
+    Learned,
+    Notice,
+    ToolResult,
+    ToolStarted,
+    ToolSuspended,
+)
+from redea.session.facts import Backgrounded, Shown
 from redea.session.files import digest_of
-from redea.session.messages import Call, valid
+from redea.session.messages import Call, Json, valid
 from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
 from redea.tools.catalog import describe
-from redea.tools.contract import Action, Outcome, Refused, Suspended
+from redea.tools.contract import Action, Outcome, Refused, Suspended, Tool
+from redea.tools.processes import Output
 
 # None of these proves that nothing happened, so each is handled as a crash is.
 _LOST_REPLY = (SandboxError, TimeoutError, ConnectionError)
@@ -28,127 +45,229 @@ _LOST_REPLY = (SandboxError, TimeoutError, ConnectionError)
 _CHANGES_GIT = (
     r"\bgit\b.{0,200}\b(add|commit|merge|rebase|reset|stash|checkout|switch|tag|pull|rm|mv|am)\b"
 )
+_PROGRESS_LENGTH = 2000  # characters
+_PROGRESS_EVERY = 0.05  # seconds
 
 
-def key_of(bench: Bench, progress: CallState) -> str:
-    if progress.started and progress.started.key:
-        return progress.started.key
-    state = bench.log.state
+class CallContext:
+    """The `Context` that a tool is given for one call."""
+
+    def __init__(self, runtime: Runtime, key: str, call: str = "") -> None:
+        state = runtime.log.state
+        self._runtime = runtime
+        self.key, self.call, self.session = key, call, runtime.log.session
+        self.settings, self.redactor, self.jobs = runtime.settings, runtime.redactor, runtime.jobs
+        self.workspace, self.cwd, self.budget = state.workspace, state.cwd, runtime.output_budget
+        self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
+        self.seen: Mapping[str, str] = state.seen
+        self.shown: Mapping[str, Shown] = state.shown
+        self.keep, self.fetch, self.service = (
+            runtime.log.keep,
+            runtime.log.fetch,
+            runtime.tool_server,
+        )
+        self.printed: Output | None = None
+        self._last_progress = 0.0
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self._runtime.sandbox
+
+    def stored(self, scope: str) -> Json:
+        return self._runtime.log.state.stored.get(scope, {})
+
+    def on_host(self, path: str) -> str:
+        inside = f"{path}/".startswith(f"{self.workspace}/")
+        return self._runtime.files.root + path[len(self.workspace) :] if inside else path
+
+    def progress(self, text: str) -> None:
+        if (now := self._runtime.services.now()) >= self._last_progress + _PROGRESS_EVERY:
+            self._last_progress = now
+            text = self.redactor.text(text[-8 * _PROGRESS_LENGTH :])[-_PROGRESS_LENGTH:]
+            self._runtime.log.observer.delta(Delta("status", text, self.call))
+
+    def output(self) -> Output:
+        if self.printed is None:
+            spool = self._runtime.services.store.spool(self.key)
+            self.printed = Output(self.redactor, spool, self._show)
+        return self.printed
+
+    def _show(self, tail: bytes) -> None:
+        # The output of a background job is not shown once its call has ended.
+        if not self.call or self._runtime.log.state.open_call(self.call):
+            self._runtime.log.observer.delta(
+                Delta("output", tail.decode(errors="replace"), self.call)
+            )
+
+    def events(self, after: int) -> AsyncIterator[Event]:
+        log = self._runtime.log
+        return branch(self._runtime.services.store, log.session, log.ledger, log.ledger.seq, after)
+
+    def readable(self, path: str) -> bool:
+        if ".env" in path:  # a search may reach one that no earlier look found
+            self._runtime.learn_secrets(also=[path])
+        subject = Subject("read", None, (path,), (), self.cwd, harmless=True)
+        return self._runtime.permissions.policy.judge(subject).decision == "allow"
+
+
+def _idempotency_key(runtime: Runtime, call_state: CallState) -> str:
+    """A key that every attempt at this call shares, and no other call has."""
+    if call_state.started and call_state.started.key:
+        return call_state.started.key
+    state = runtime.log.state
     # A workflow proposes a step again under its old id, if the first attempt did not land.
-    place = progress.call.id if state.workflow else f"{progress.proposed} {progress.index}"
-    return digest_of(f"{state.nonce} {bench.log.session} {place}".encode())[:32]
+    place = call_state.call.id if state.workflow else f"{call_state.proposed} {call_state.index}"
+    return digest_of(f"{state.nonce} {runtime.log.session} {place}".encode())[:32]
 
 
-async def execute_all(bench: Bench, calls: list[CallState]) -> None:
+async def execute_calls(runtime: Runtime, calls: list[CallState]) -> None:
+    """Run these calls at once. Each ends with a result, a request for approval, or still open."""
     if len(calls) == 1:
-        await _execute(bench, calls[0])
+        await _execute(runtime, calls[0])
         return
     try:
         async with asyncio.TaskGroup() as group:
-            for progress in calls:
-                group.create_task(_execute(bench, progress))
+            for call_state in calls:
+                group.create_task(_execute(runtime, call_state))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 
 
-async def _execute(bench: Bench, progress: CallState) -> None:
-    log, call = bench.log, progress.call
-    ctx = CallContext(bench, key_of(bench, progress), call.id)
+async def _execute(runtime: Runtime, call_state: CallState) -> None:
+    log, call = runtime.log, call_state.call
+    ctx = CallContext(runtime, _idempotency_key(runtime, call_state), call.id)
     try:
-        tool, arguments = parse(call, bench.tools)
+        tool, arguments = parse(call, runtime.tools.by_name)
     except Malformed as error:
         log.record(ToolResult(call.id, call.name, "error", str(error)[:2000], malformed=True))
         return
-    bench.learn_secrets()
+    runtime.learn_secrets()
     try:
         action = await tool.plan(ctx, arguments)
     except (SandboxError, StoreError):
         raise
     except Exception as error:
-        finish(bench, progress, ctx, _failed(error))
+        record_result(runtime, call, ctx, _failed(error))
         return
-    objection = await authority.objection(bench, progress, tool, action)
-    if verdict := objection or await _veto(bench, ctx, call):
-        log.record(verdict)
+    objection = await runtime.permissions.objection(ctx, call_state, tool, action)
+    if refusal := objection or await _run_before_hooks(runtime, ctx, call):
+        log.record(refusal)
         return
-    bench.learn_secrets(also=[*action.reads, *action.edits])
-    reads_only = tool.effect == "read" or (action.harmless and not action.command)
-    edits = action.edits if reads_only or (action.edits and not action.command) else None
-    if edits != ():
-        await bench.look_before(action.edits)
-    started = ToolStarted(
-        call.id,
-        call.name,
-        bench.redactor.text(describe(call)),
-        tool.effect,
-        ctx.key,
-        action.intent,
-        progress.started.attempt + 1 if progress.started else 1,
-        edits,
-        not reads_only and not (tool.confined and bench.contains(action)),
-        bool(re.search(_CHANGES_GIT, action.command or "")),
-    )
-    if (outcome := await _run(bench, ctx, log.record(started), action)) is None:
+    runtime.learn_secrets(also=[*action.reads, *action.edits])
+    started = _start_event(runtime, call_state, ctx.key, tool, action)
+    if started.edits != ():
+        await runtime.recording.look_before(action.edits)
+    if (outcome := await _run(runtime, ctx, log.record(started), action)) is None:
         return
     try:
-        if bench.extensions:
-            outcome = await bench.extensions.after_call(ctx, call, outcome)
+        outcome = await _run_after_hooks(runtime, ctx, call, outcome)
     except asyncio.CancelledError:
         # A hook may be there to hold text back, so none is given, but the status stands.
         outcome = replace(outcome, text="[Interrupted before its output was checked.]")
         raise
     finally:  # whatever stops the run from here on, the outcome is known and must not be lost
-        await uninterrupted(_conclude(bench, progress, ctx, action, outcome))
+        await _shielded(_conclude(runtime, call, started, ctx, action, outcome))
 
 
-async def _veto(bench: Bench, ctx: CallContext, call: Call) -> ToolResult | None:
-    if bench.extensions is None:
-        return None
-    reason, facts = await bench.extensions.before_call(ctx, call)
-    if facts:
-        bench.log.record(Learned(facts))
-    if reason is None:
-        return None
-    return ToolResult(
-        call.id, call.name, "denied", bench.redactor.text(f"Not run. {reason}")[:4000]
+def _start_event(
+    runtime: Runtime, call_state: CallState, key: str, tool: Tool, action: Action
+) -> ToolStarted:
+    call, settings = call_state.call, runtime.settings
+    only_reads = tool.effect == "read" or (action.harmless and not action.command)
+    if action.command is None:
+        stays_inside = all(path.startswith(f"{runtime.files.path}/") for path in action.edits)
+    else:
+        stays_inside = settings[BACKEND] == "native" and not settings[ADD_DIRS]
+    return ToolStarted(
+        call.id,
+        call.name,
+        runtime.redactor.text(describe(call)),
+        tool.effect,
+        key,
+        action.intent,
+        attempt=call_state.started.attempt + 1 if call_state.started else 1,
+        edits=action.edits if only_reads or (action.edits and not action.command) else None,
+        outside=not only_reads and not (tool.confined and stays_inside),
+        git=bool(
+            action.command and "git" in action.command and re.search(_CHANGES_GIT, action.command)
+        ),
     )
 
 
+async def _run_before_hooks(runtime: Runtime, ctx: CallContext, call: Call) -> ToolResult | None:
+    """A denial, if an extension's `before_call` hook refuses the call."""
+    if (extensions := runtime.plugins.extensions) is None:
+        return None
+    reason, facts = await extensions.before_call(ctx, call)
+    if facts:
+        runtime.log.record(Learned(facts))
+    if reason is None:
+        return None
+    text = runtime.redactor.text(f"Not run. {reason}")[:4000]
+    return ToolResult(call.id, call.name, "denied", text)
+
+
+async def _run_after_hooks(
+    runtime: Runtime, ctx: CallContext, call: Call, outcome: Outcome
+) -> Outcome:
+    if (extensions := runtime.plugins.extensions) is None:
+        return outcome
+    changed = await extensions.after_call(ctx, call, outcome)
+    if outcome.value_length is None or changed.text.startswith(outcome.text):
+        return replace(changed, value_length=outcome.value_length)
+    return replace(changed, value_length=len(changed.text))  # the hook's text is the value now
+
+
 async def _run(
-    bench: Bench, ctx: CallContext, started: ToolStarted, action: Action
+    runtime: Runtime, ctx: CallContext, started: ToolStarted, action: Action
 ) -> Outcome | None:
+    """Commit the call's start and run it. None means that it stays open, with no known outcome."""
     try:
-        await bench.log.commit()
+        await runtime.log.commit()
         return await action.run()
     except StoreError:
         raise
     except Suspended as pause:
-        bench.log.record(ToolSuspended(started.call, pause.until))
+        runtime.log.record(ToolSuspended(started.call, pause.until))
     except (asyncio.CancelledError, *_LOST_REPLY) as error:
         # The call stays open. Recovery settles it from the log and the spool, as after a crash.
         if ctx.printed:
             ctx.printed.finish()
         if isinstance(error, asyncio.CancelledError):
             raise
-        cause = bench.redactor.text(str(error) or type(error).__name__)
-        bench.log.record(Alert(f"No reply came from {started.name}: {cause}"))
+        cause = runtime.redactor.text(str(error) or type(error).__name__)
+        runtime.log.record(Alert(f"No reply came from {started.name}: {cause}"))
     except Exception as error:
         return _failed(error)
     return None
 
 
 async def _conclude(
-    bench: Bench, progress: CallState, ctx: CallContext, action: Action, outcome: Outcome
+    runtime: Runtime,
+    call: Call,
+    started: ToolStarted,
+    ctx: CallContext,
+    action: Action,
+    outcome: Outcome,
 ) -> None:
-    assert progress.started is not None
-    if progress.started.edits != ():
+    if started.edits != ():
         # Ahead of the result, so that a rewind to the result keeps the call's changes.
-        await bench.look_after([progress.started])
-    finish(bench, progress, ctx, outcome)
-    bench.tell_of_instructions([*action.reads, *action.edits])
+        await runtime.recording.look_after([started])
+    record_result(runtime, call, ctx, outcome)
+    _tell_nested_instructions(runtime, [*action.reads, *action.edits])
 
 
-async def uninterrupted(work: Coroutine[None, None, None]) -> None:
+def _tell_nested_instructions(runtime: Runtime, paths: Iterable[str]) -> None:
+    """Show a folder's own AGENTS.md when the model first touches something in that folder."""
+    for path in paths:
+        for found in nested_instructions(runtime.files.path, path):
+            if (topic := f"instructions {found.path}") not in runtime.log.state.told:
+                text = runtime.redactor.text(render_instructions([found]))
+                runtime.log.record(Notice(text, topic))
+
+
+async def _shielded(work: Coroutine[None, None, None]) -> None:
+    """Finish `work` even if the caller is cancelled, and only then pass the cancellation on."""
     task = asyncio.create_task(work)
     try:
         await asyncio.shield(task)
@@ -163,29 +282,27 @@ def _failed(error: Exception) -> Outcome:
     return Outcome(f"{type(error).__name__}: {error}", "error")
 
 
-def finish(bench: Bench, progress: CallState, ctx: CallContext, outcome: Outcome) -> None:
-    """Every tool's text is redacted and cut here, before the log or anyone else sees it."""
-    log, call = bench.log, progress.call
+def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outcome) -> None:
+    """Redact and cut a call's text, and record it. Nothing sees a tool's output before this."""
+    log, redact = runtime.log, runtime.redactor.text
     if ctx.printed:  # the command may have written a .env file and then printed it
-        bench.learn_secrets()
-    told = bench.gate.take_refusals()  # the user has seen these, as connections
-    refusals = [f"[{r}]" for r in told if r not in outcome.text]
-    text, whole = capture(bench, "\n".join([outcome.text, *refusals]))
+        runtime.learn_secrets()
+    refused = runtime.permissions.network.take_refusals()
+    notes = [f"[{reason}]" for reason in refused if reason not in outcome.text]
+    whole = redact(valid("\n".join([outcome.text, *notes])))
+    text = fit(whole, runtime.output_budget, log.next_seq)
+    blob = None if text is whole else log.keep(whole.encode())
     result = ToolResult(
-        call.id, call.name, outcome.status, text, outcome.images, outcome.facts, whole
+        call.id, call.name, outcome.status, text, outcome.images, outcome.facts, blob
     )
+    if notes or outcome.value_length is not None:
+        value = redact(valid(outcome.text[: outcome.value_length]))
+        result = replace(result, value_length=len(value))
     if outcome.view is not None:
-        result = reworded(replace(result, view=outcome.view), bench.redactor.text)
+        result = reworded(replace(result, view=outcome.view), redact)
     log.record(result)
     for alert in outcome.alerts:
-        if alert not in told:
-            log.record(Alert(bench.redactor.text(alert)))
+        if alert not in refused:  # the user has seen those, as `connection` events
+            log.record(Alert(redact(alert)))
     if ctx.printed and not any(isinstance(fact, Backgrounded) for fact in outcome.facts):
         log.after_commit(ctx.printed.discard)
-
-
-def capture(bench: Bench, text: str) -> tuple[str, str | None]:
-    """The text for the next event, and a blob with all of it if it had to be cut."""
-    text = bench.redactor.text(valid(text))
-    fitted = fit(text, bench.budget, bench.log.next_seq)
-    return fitted, None if fitted is text else bench.log.keep(text.encode())

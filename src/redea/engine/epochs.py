@@ -1,22 +1,29 @@
-"""Keeping the start of the prompt fixed, and telling the model what has changed since."""
+"""Keeps the start of the prompt fixed, and tells the model in notices what has changed since.
+
+An epoch holds the system prompt and the tools. A new one discards the provider's cache, so it
+begins only when requests cannot go on without it.
+"""
 
 import time
 
 import msgspec
 from msgspec.structs import replace
 
-from redea.config.declarations import ROLE
+from redea.config.declarations import ATTENDED, BUILTIN_TOOLS, ROLE, TASK_DEPTH
 from redea.context.prompt import Environment, Instructions, render_instructions, system_prompt
-from redea.engine.bench import Bench
-from redea.engine.toolbox import Toolbox
+from redea.engine.approval import question_tool
+from redea.engine.runtime import Runtime
+from redea.engine.subagents import Subagents
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.project.instructions import find_instructions
 from redea.sandbox.settings import BACKEND
 from redea.session.events import Alert, Epoch, Notice
 from redea.session.files import digest_of
+from redea.tools.catalog import builtin_tools
+from redea.tools.contract import Tool
 
-# The fields that make an epoch when they change, and the reason that each gives.
+# The fields whose change begins an epoch, and the reason that is recorded for each.
 _CAUSES = {
     "model": "model",
     "mode": "mode",
@@ -30,63 +37,104 @@ _CAUSES = {
 }
 
 
-async def align(bench: Bench, toolbox: Toolbox, model: str, profile: Profile) -> None:
-    """Begin an epoch if this model and these tools cannot go on with the recorded one."""
-    log, short = bench.log, profile.prompt == "short"
-    tools, env, warnings = toolbox.tools(profile), None, list(bench.warnings)
-    instructions: list[Instructions] = []
-    if bench.coding:
-        found, left_out = find_instructions(bench.project, bench.services.paths.config)
-        instructions = [Instructions(i.path, bench.redactor.text(i.text)) for i in found]
-        box = await bench.sandbox.probe()
-        confined, read_only = box.confined, bench.mode == "read-only"
-        env = Environment(box.system, box.shell, box.workspace, box.programs, confined, read_only)
-        warnings += [box.caveat, *left_out]
+async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
+    """Choose the tools and render the prompt. Begin an epoch if the recorded one differs."""
+    log, settings, model = runtime.log, runtime.settings, runtime.models.current
+    profile = runtime.models.profile(model)
+    short = profile.prompt == "short"
+    tools = _choose_tools(runtime, profile, subagents.tool)
+    runtime.tools.offer(tools)
+    environment, instructions, warnings = await _survey(runtime)
     rendered = render_instructions(instructions)
     wanted = Epoch(
-        "start",
-        model,
-        bench.mode,
-        bench.settings[BACKEND],
-        bench.workspace,
+        reason="start",
+        model=model,
+        mode=runtime.mode,
+        backend=settings[BACKEND],
+        workspace=runtime.files.path,
         # Where a model is served from does not change what it is sent.
-        msgspec.json.decode(msgspec.json.encode(replace(profile, base_url=""))),
-        ENCODER_VERSION,
-        system_prompt(bench.settings[ROLE], env, instructions, short=short),
-        tuple(tool.spec for tool in tools),
-        {tool.spec.name: tool.effect for tool in tools},
-        _version(rendered),
-        tuple(tool.spec.name for tool in tools if tool.parallel),
-        tuple(tool.spec.name for tool in bench.options.tools),
-        bench.settings[ROLE] or "",
+        profile=msgspec.json.decode(msgspec.json.encode(replace(profile, base_url=""))),
+        encoder=ENCODER_VERSION,
+        system=system_prompt(settings[ROLE], environment, instructions, short=short),
+        tools=tuple(tool.spec for tool in tools),
+        effects={tool.spec.name: tool.effect for tool in tools},
+        instructions=_version(rendered),
+        parallel=tuple(tool.spec.name for tool in tools if tool.parallel),
+        functions=tuple(tool.spec.name for tool in runtime.options.tools),
+        role=settings[ROLE] or "",
     )
-    if (known := log.state.epoch) is None:
-        log.record(wanted)
-    elif causes := [c for f, c in _CAUSES.items() if getattr(wanted, f) != getattr(known, f)]:
-        log.record(replace(wanted, reason=causes[0]))
-    for warning in filter(None, warnings):
+    if (epoch := log.state.epoch) is None:
+        epoch = log.record(wanted)
+    elif causes := [c for f, c in _CAUSES.items() if getattr(wanted, f) != getattr(epoch, f)]:
+        epoch = log.record(replace(wanted, reason=causes[0]))
+    for warning in filter(None, [*runtime.plugins.warnings, *warnings]):
         if warning not in log.state.alerted:
-            log.record(Alert(warning, warning))
-
-    today = time.strftime("%Y-%m-%d", time.localtime(bench.services.now()))
-    _tell(bench, "date", "" if short else f"Today is {today}.")
-    if bench.view and (borrowed := ", ".join(bench.view.borrowed[:20])):
-        _tell(bench, "view", f"These cannot be removed or replaced in your copy: {borrowed}")
-    for topic, text in toolbox.news().items():
-        _tell(bench, topic, text)
-    assert log.state.epoch is not None
+            log.record(Alert(warning, topic=warning))
+    for topic, text in _changing_facts(runtime, subagents, with_date=not short).items():
+        _tell_if_changed(runtime, topic, text)
     told = log.state.told.get("instructions")
-    if _version(rendered) != (told.version if told else log.state.epoch.instructions):
+    if _version(rendered) != (told.version if told else epoch.instructions):
         text = f"The project instructions changed.\n{rendered or 'There are none now.'}"
         log.record(Notice(text, "instructions", _version(rendered)))
 
 
+def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
+    """The tools that suit the model, the mode and the settings, in the order they are offered."""
+    settings, plugins = runtime.settings, runtime.plugins
+    read_only, few = runtime.mode == "read-only", profile.prompt == "short"
+    tools = builtin_tools(read_only=read_only, patches=profile.edit_format == "patch", few=few)
+    if settings[TASK_DEPTH] and not few:
+        tools.append(task)
+    question_is_open = any(open.call.name == "ask" for open in runtime.log.state.open_calls)
+    attended = settings[ATTENDED] or runtime.options.approval_wait
+    if question_is_open or (attended and not (few or runtime.parent)):
+        tools.append(question_tool(runtime.log))
+    if (wanted := settings[BUILTIN_TOOLS]) is not None:
+        names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
+        tools = [tool for tool in tools if tool.spec.name in names]
+    added = [*runtime.options.tools, *plugins.offer.tools]
+    if plugins.mcp and (not runtime.parent or wanted is None or "mcp" in wanted):
+        added.append(plugins.mcp.tool)
+    return tools + [tool for tool in added if not read_only or tool.effect == "read"]
+
+
+async def _survey(runtime: Runtime) -> tuple[Environment | None, list[Instructions], list[str]]:
+    """What the system prompt says about the sandbox and the project, and warnings for the user."""
+    if not runtime.is_coding:
+        return None, [], []
+    found, left_out = find_instructions(runtime.files.project, runtime.services.paths.config)
+    instructions = [Instructions(i.path, runtime.redactor.text(i.text)) for i in found]
+    box = await runtime.sandbox.probe()
+    confined, read_only = box.confined, runtime.mode == "read-only"
+    environment = Environment(
+        box.system, box.shell, box.workspace, box.programs, confined, read_only
+    )
+    return environment, instructions, [*runtime.skills[1], box.caveat, *left_out]
+
+
+def _changing_facts(runtime: Runtime, subagents: Subagents, *, with_date: bool) -> dict[str, str]:
+    """By topic, what the model must know that can change without a new epoch."""
+    facts, tools, mcp = {}, runtime.tools.by_name, runtime.plugins.mcp
+    if with_date:
+        today = time.strftime("%Y-%m-%d", time.localtime(runtime.services.now()))
+        facts["date"] = f"Today is {today}."
+    if borrowed := ", ".join(runtime.files.borrowed[:20]):
+        facts["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
+    skills = runtime.skills[0] if runtime.is_coding else ()
+    listed = "".join(f"\n- {skill.name}: {skill.description} ({skill.path})" for skill in skills)
+    return facts | {
+        "skills": listed and f"Skills. When one fits the task, read its file first:{listed}",
+        "servers": mcp.summary() if mcp and "mcp" in tools else "",
+        "agents": subagents.describe() if "task" in tools else "",
+    }
+
+
+def _tell_if_changed(runtime: Runtime, topic: str, text: str) -> None:
+    told = runtime.log.state.told.get(topic)
+    if (told.version if told else _version("")) != _version(text):
+        words = runtime.redactor.text(text) or f"There are no {topic} any more."
+        runtime.log.record(Notice(words, topic, _version(text)))
+
+
 def _version(text: str) -> str:
     return digest_of(text.encode(errors="replace"))[:16]
-
-
-def _tell(bench: Bench, topic: str, text: str) -> None:
-    told = bench.log.state.told.get(topic)
-    if (told.version if told else _version("")) != _version(text) and (text or topic != "date"):
-        words = bench.redactor.text(text) or f"There are no {topic} any more."
-        bench.log.record(Notice(words, topic, _version(text)))

@@ -1,20 +1,27 @@
-"""Taking commands from a session's inbox, each at the first moment when it can apply."""
+"""Takes commands from a session's inbox, each at the first moment when it can apply.
 
-from collections.abc import Callable
+Any process can add to the inbox. Only the session's owner takes from it, and a command leaves it in
+the same commit as the events that it caused, so a crash neither loses nor repeats one.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from redea.config.trust import save_rules
-from redea.engine import decisions
-from redea.engine.bench import Bench
 from redea.engine.log import Log
-from redea.engine.world import Services
+from redea.engine.recovery import settlement
+from redea.engine.runtime import Runtime
+from redea.engine.services import Services
+from redea.engine.user_commands import command_files
 from redea.errors import RedeaError
-from redea.journal.contract import Fenced, InboxEntry, Store, StoreError
-from redea.project.markdown import expand, find_commands
+from redea.journal.contract import Fenced, StoreError
+from redea.project.markdown import expand
 from redea.session.commands import (
     Approve,
     Command,
+    Decision,
     Deny,
     Interrupt,
     Prompt,
@@ -23,155 +30,205 @@ from redea.session.commands import (
     Settle,
     UserCommand,
 )
-from redea.session.events import Alert, ApprovalDecided, ToolResult, UserMessage
+from redea.session.effects import INTERRUPTED, End
+from redea.session.events import (
+    Alert,
+    ApprovalDecided,
+    RunEnded,
+    RunStarted,
+    Settled,
+    ToolResult,
+    UserMessage,
+)
+from redea.session.ledger import Ledger
+from redea.session.schedule import should_run, will_run
+from redea.session.state import State
 from redea.text import one_line
 
 
-async def commands_for(store: Store, session: str) -> list[Command]:
-    """For someone who does not own the session. Its owner asks `letters`."""
-    return [letter.command for letter in await store.inbox(session)]
-
-
-async def letters(services: Services, log: Log) -> list[InboxEntry]:
-    waiting = await services.store.inbox(log.session)
-    return [letter for letter in waiting if not log.has_taken(letter.command.id)]
-
-
-async def has_due_prompt(services: Services, log: Log) -> bool:
-    """A queued one waits for its task to be done, and must not restart one that was stopped."""
-    idle = log.state.stop == "end" and not log.state.open_calls
-    commands = (letter.command for letter in await letters(services, log))
-    return any(isinstance(c, Prompt) and (idle or not c.queue) for c in commands)
-
-
-async def apply(
-    services: Services, log: Log, command: Approve | Deny | Settle
-) -> ApprovalDecided | None:
-    decided = None
-    try:
-        if isinstance(command, Settle):
-            log.record(decisions.settled(log.ledger, command))
-        else:
-            decided = decisions.decision(log.state, command)
-            if relay := log.state.approvals[command.request].relay:
-                # First, and under the same id, so that a crash can neither lose nor double it.
-                passed = replace(command, request=relay.request)
-                passed = replace(passed, scope="once") if isinstance(passed, Approve) else passed
-                await services.store.send(relay.session, passed, {})
-            if log.has_taken(command.id):
-                return None
-            if decided.scope == "always":
-                save_rules(services.paths, log.state.workspace, decided.rules)
-            decided = log.record(decided)
-    except StoreError:
-        raise
-    except RedeaError as error:
-        log.record(Alert(str(error)))
-        decided = None
-    log.take(command.id)
-    return decided
-
-
 class Inbox:
-    def __init__(self, bench: Bench, interrupt: Callable[[], None]) -> None:
-        self._services, self._log, self._bench = bench.services, bench.log, bench
-        self._interrupt = interrupt
-        self._resumes: set[str] = set()  # these would undo a later interrupt
+    """The driver's side of the inbox."""
+
+    def __init__(self, runtime: Runtime, interrupt: Callable[[], None]) -> None:
+        self._runtime, self._log, self._interrupt = runtime, runtime.log, interrupt
 
     async def listen(self) -> None:
-        """Take the commands that cannot wait for the running effect to end."""
+        """During a run, take interrupts and approvals, which cannot wait for an effect to end."""
         seen: set[str] = set()
         try:
             while True:
-                await self._services.store.await_mail(self._log.lease)
-                for letter in await letters(self._services, self._log):
-                    await self._take_urgent(letter)
-                    if letter.command.id not in seen:
-                        seen.add(letter.command.id)
-                        self._bench.woken.set()
+                await self._runtime.services.store.await_mail(self._log.lease)
+                waiting = {command.id for command in await self._take_urgent()}
+                if not waiting <= seen:
+                    seen |= waiting
+                    self._runtime.woken.set()
                 await self._log.commit()  # also what subagents have reported meanwhile
-        except Fenced:  # its successor has the session, and nothing here can be recorded
+        except Fenced:  # another process has the session, and nothing here can be recorded
             self._interrupt()
         except StoreError:
             pass  # the driver meets it too, at its next step
 
-    async def _take_urgent(self, letter: InboxEntry) -> None:
-        log, command = self._log, letter.command
-        if log.has_taken(command.id):  # the listener and the driver both look
-            return
-        if isinstance(command, Interrupt):
-            log.take(command.id)
-            if letter.fence == log.lease.fence:  # otherwise it was meant for an earlier owner
-                for earlier in self._resumes:
-                    log.take(earlier)
-                self._interrupt()
-        elif isinstance(command, Resume):
-            self._resumes.add(command.id)
-        elif isinstance(command, Approve | Deny) and (
-            decided := await apply(self._services, log, command)
-        ):
-            log.after_commit(lambda: self._bench.gate.answer(decided))
+    async def _take_urgent(self) -> list[Command]:
+        """Act on interrupts and approvals. Returns all the commands that were waiting."""
+        log, entries = self._log, await self._log.inbox_entries()
+        commands = [entry.command for entry in entries]
+        for place, entry in enumerate(entries):
+            command = entry.command
+            if log.has_taken(command.id):  # the listener and the driver both look
+                continue
+            if isinstance(command, Interrupt):
+                log.take(command.id)
+                if entry.fence == log.lease.fence:  # otherwise it was meant for an earlier owner
+                    take_resumes(log, commands[:place])
+                    self._interrupt()
+            elif isinstance(command, Approve | Deny) and (
+                decided := await apply_decision(self._runtime.services, log, command)
+            ):
+                log.after_commit(partial(self._runtime.permissions.network.answer, decided))
+        return commands
 
     async def take(self, *, prompts: bool = True) -> UserCommand | Set | None:
-        """Between effects. Returns the first command that takes time to carry out."""
-        for letter in await letters(self._services, self._log):
-            await self._take_urgent(letter)
-            command, state = letter.command, self._log.state
+        """Between effects, take what applies at once. Returns the first command that takes time."""
+        log = self._log
+        for command in await self._take_urgent():
+            if log.has_taken(command.id):
+                continue
             if isinstance(command, Settle):
-                await apply(self._services, self._log, command)
+                await apply_decision(self._runtime.services, log, command)
+            elif isinstance(command, Resume) and not log.state.running:
+                continue  # it stays until a run begins
+            elif isinstance(command, Resume) and not command.values:
+                log.take(command.id)
             elif isinstance(command, Set):
                 return command
-            elif state.open_calls or state.crashed:
-                continue
+            elif log.state.open_calls or log.state.crashed:
+                continue  # nothing may come between a call and its result
             elif isinstance(command, UserCommand):
                 return command
             elif isinstance(command, Prompt) and prompts and not command.queue:
-                self.say(command)
+                self.take_prompt(command)
         return None
 
-    async def make_way(self) -> None:
-        """As a run begins: a message from since the last one outranks the calls that it left."""
-        log = self._log
-        commands = [letter.command for letter in await letters(self._services, log)]
-        steers = any(isinstance(command, Prompt) and not command.queue for command in commands)
-        if not (steers and log.state.open_calls) or log.state.workflow:
-            return
-        if log.state.approvals or any(isinstance(command, Approve | Deny) for command in commands):
-            log.record(Alert("Your message waits until the open request is approved or denied."))
-            return
-        for progress in log.state.open_calls:
-            if not (progress.started or progress.decision):
-                text = "Not run: the user sent a new message first."
-                log.record(ToolResult(progress.call.id, progress.call.name, "cancelled", text))
-
-    async def queued(self) -> Prompt | None:
-        commands = (letter.command for letter in await letters(self._services, self._log))
-        return next((command for command in commands if isinstance(command, Prompt)), None)
-
-    def say(self, prompt: Prompt) -> None:
+    def take_prompt(self, prompt: Prompt) -> None:
+        """Make a prompt the user's next message. One that names a command file is expanded."""
         self._log.take(prompt.id)
         if self._log.state.workflow:
             self._log.record(Alert("A workflow takes no messages."))
             return
-        text = self._bench.redactor.text(self._expanded(prompt.text))
-        self._log.record(UserMessage(text, prompt.images, prompt.actor))
+        text = prompt.text
+        if text.startswith("/") and not self._runtime.parent:
+            name, _, argument = text[1:].partition(" ")
+            found = command_files(self._runtime).get(name)
+            text = expand(found, argument) if found else text
+        self._log.record(
+            UserMessage(self._runtime.redactor.text(text), prompt.images, prompt.actor)
+        )
 
-    def _expanded(self, text: str) -> str:
-        """A prompt that names a Markdown slash command stands for it."""
-        if not text.startswith("/") or self._bench.options.lineage:
-            return text
-        name, _, argument = text[1:].partition(" ")
-        places = self._services.paths
-        command = find_commands(self._bench.workspace, places.home, places.config).get(name)
-        return expand(command, argument) if command else text
+    async def next_prompt(self) -> Prompt | None:
+        """The oldest prompt that waits, queued or not."""
+        return next((c for c in await self._log.inbox() if isinstance(c, Prompt)), None)
 
-    async def mention_queued(self) -> None:
-        for letter in await letters(self._services, self._log):
-            if isinstance(prompt := letter.command, Prompt) and prompt.queue:
-                text = one_line(self._bench.redactor.text(prompt.text), 200)
+    async def cancel_superseded_calls(self) -> None:
+        """As a run begins, let a new message cancel the calls that the last run never started."""
+        log, commands = self._log, await self._log.inbox()
+        steered = any(isinstance(command, Prompt) and not command.queue for command in commands)
+        if not (steered and log.state.open_calls) or log.state.workflow:
+            return
+        if log.state.approvals or any(isinstance(command, Approve | Deny) for command in commands):
+            log.record(Alert("Your message waits until the open request is approved or denied."))
+            return
+        for call_state in log.state.open_calls:
+            if not (call_state.started or call_state.decision):
+                call, text = call_state.call, "Not run: the user sent a new message first."
+                log.record(ToolResult(call.id, call.name, "cancelled", text))
+
+    async def end_run(self) -> None:
+        """Take the interrupts that came too late, and say which prompts are still queued."""
+        commands = await self._log.inbox()
+        _take_through_last_interrupt(self._log, commands)
+        for prompt in commands:
+            if isinstance(prompt, Prompt) and prompt.queue:
+                text = one_line(self._runtime.redactor.text(prompt.text), 200)
                 self._log.record(Alert(f"Still queued for when a task is done: {text}"))
 
-    async def drop_interrupts(self) -> None:
-        for letter in await letters(self._services, self._log):
-            if isinstance(letter.command, Interrupt):
-                self._log.take(letter.command.id)
+
+def check_decision(state: State, ledger: Ledger, command: Decision) -> ApprovalDecided | Settled:
+    """The event that a person's decision causes. Raises if it cannot apply, so senders ask too."""
+    if isinstance(command, Settle):
+        if (started := ledger.unknown.get(command.started)) is None:
+            raise RedeaError(f"Event {command.started} is not a call with an unknown outcome.")
+        return settlement(started, command.happened, command.actor, command.note)
+    if (request := state.approvals.get(command.request)) is None:
+        raise RedeaError(f"Request {command.request} is not waiting for a decision.")
+    if isinstance(command, Deny):
+        return ApprovalDecided(request.seq, False, command.actor, reason=command.reason)
+    if request.approvers and command.actor not in request.approvers:
+        raise RedeaError(
+            f"Only {' or '.join(request.approvers)} may approve request {request.seq}, "
+            f"and this approval came from {command.actor}."
+        )
+    scope = command.scope if request.rules else "once"
+    rules = () if scope == "once" else request.rules
+    return ApprovalDecided(request.seq, True, command.actor, scope, command.answer, rules)
+
+
+async def apply_decision(services: Services, log: Log, command: Decision) -> ApprovalDecided | None:
+    """Take a decision and record it, or an alert if it no longer applies. It needs no runtime."""
+    decided = None
+    try:
+        event = check_decision(log.state, log.ledger, command)
+        if isinstance(command, Approve | Deny) and (
+            relay := log.state.approvals[command.request].relay
+        ):
+            # The subagent's copy goes first, under the same id, so a crash cannot lose or double
+            # it.
+            passed = replace(command, request=relay.request)
+            passed = replace(passed, scope="once") if isinstance(passed, Approve) else passed
+            await services.store.send(relay.session, passed, {})
+        if log.has_taken(command.id):
+            return None
+        if isinstance(event, ApprovalDecided) and event.scope == "always":
+            save_rules(services.paths, log.state.workspace, event.rules)
+        recorded = log.record(event)
+        decided = recorded if isinstance(recorded, ApprovalDecided) else None
+    except StoreError:
+        raise
+    except RedeaError as error:
+        log.record(Alert(str(error)))
+    log.take(command.id)
+    return decided
+
+
+async def apply_interrupts(log: Log, now: float, *, supervised: bool) -> None:
+    """Between runs, let an interrupt stop the run that would otherwise start."""
+    commands = await log.inbox()
+    if not (earlier := _take_through_last_interrupt(log, commands)):
+        return
+    # Workers would go on with a waiting task, so stopping one must be recorded as well.
+    would_run = will_run(log.state, earlier, now, supervised=supervised)
+    would_run = would_run or (supervised and log.state.outcome == "waiting")
+    if would_run and not should_run(log.state, commands[len(earlier) :], now):
+        record_empty_run(log, INTERRUPTED)
+    await log.commit()
+
+
+def _take_through_last_interrupt(log: Log, commands: Sequence[Command]) -> Sequence[Command]:
+    """Take each interrupt, and the resumes that it overrules. Returns all up to the last one."""
+    places = [place for place, command in enumerate(commands) if isinstance(command, Interrupt)]
+    earlier = commands[: places[-1] + 1] if places else ()
+    take_resumes(log, earlier)
+    for place in places:
+        log.take(commands[place].id)
+    return earlier
+
+
+def take_resumes(log: Log, commands: Iterable[Command]) -> None:
+    for command in commands:
+        if isinstance(command, Resume):
+            log.take(command.id)
+
+
+def record_empty_run(log: Log, end: End) -> None:
+    """Record a run that takes no step. If the one before it crashed, the next recovers that."""
+    log.record(RunStarted(log.state.workspace, log.crashed_at() if log.state.running else None))
+    log.record(RunEnded(log.session, end.outcome, end.text, end.wake_at))

@@ -1,34 +1,131 @@
-"""A session's log, and the state and ledger that are folded from it.
+"""Reads a session's log from the store, and appends to it.
 
-`record` only stages an event. The driver commits before it does anything to the world and before
-anyone hears of the event, so several events share one sync and no promise is weakened.
+Anyone can `load` a session. Appending needs a `Log`, which `own` gives to one process at a time.
+
+`Log.record` folds an event into the state at once, but only stages it for the store. The driver
+commits before it acts on an event and before anyone is told of it, so several events share one
+sync.
 """
 
 import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from redea.engine.folding import Folded, from_snapshot
-from redea.engine.world import Observer, Services, Unobserved, local_user
+from redea import __version__
+from redea.config.paths import local_user
+from redea.engine.services import Services
+from redea.inference.contract import Delta
 from redea.journal import records
-from redea.journal.contract import Batch, Lease, StoreError
+from redea.journal.contract import Batch, InboxEntry, Lease, Store, StoreError, events
+from redea.session import fold
+from redea.session.commands import Command
 from redea.session.events import Event, Rewound, RunEnded, RunStarted
 from redea.session.files import digest_of
-from redea.session.ledger import Ledger
+from redea.session.ledger import Ledger, enter
 from redea.session.messages import valid
 from redea.session.state import State
 from redea.tracing.settings import Tracer
+from redea.views.status import Row, row
+
+_SNAPSHOT_FORMAT = f"{__version__} {fold.VERSION}\n".encode()
+
+
+class Folded(msgspec.Struct):
+    """A session's state and ledger, as of some event."""
+
+    state: State = msgspec.field(default_factory=State)
+    ledger: Ledger = msgspec.field(default_factory=Ledger)
+
+    def apply(self, event: Event) -> None:
+        fold.evolve(self.state, event)
+        enter(self.ledger, event)
+
+    async def follow(self, store: Store, session: str, event: Event) -> None:
+        """Apply the next stored event. A rewind first restores the state of its target."""
+        if isinstance(event, Rewound) and event.conversation:
+            self.state = await state_at(store, session, self.ledger, event.to)
+        self.apply(event)
+
+    async def catch_up(self, store: Store, session: str) -> None:
+        async for event in events(store, session, self.ledger.seq):
+            await self.follow(store, session, event)
+
+    def snapshot(self) -> bytes:
+        return _SNAPSHOT_FORMAT + msgspec.msgpack.encode(self)
+
+
+async def branch(
+    store: Store, session: str, ledger: Ledger, end: int, after: int = 0
+) -> AsyncIterator[Event]:
+    """The events from the first to `end`, without those of other branches."""
+    for part in ledger.path(end):
+        if part.stop - 1 > after:
+            async for event in events(store, session, max(part.start - 1, after)):
+                if event.seq not in part:
+                    break
+                yield event
+
+
+async def state_at(store: Store, session: str, ledger: Ledger, seq: int) -> State:
+    """The state just after an event."""
+    state = State()
+    async for event in branch(store, session, ledger, seq):
+        fold.evolve(state, event)
+    return state
+
+
+async def from_snapshot(store: Store, session: str) -> Folded:
+    """The session as of its snapshot, or an empty one if this version cannot read that."""
+    snapshot = await store.snapshot(session)
+    if snapshot and snapshot.startswith(_SNAPSHOT_FORMAT):
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(snapshot[len(_SNAPSHOT_FORMAT) :], type=Folded)
+    return Folded()
+
+
+async def load(store: Store, session: str) -> Folded:
+    """The session as it is now. One that does not exist has `ledger.seq` 0."""
+    folded = await from_snapshot(store, session)
+    await folded.catch_up(store, session)
+    return folded
+
+
+async def session_rows(store: Store) -> dict[str, Row]:
+    """A summary of every session, by id."""
+    return {s.id: row(s.id, s.first, s.last, s.owner) for s in await store.sessions()}
+
+
+class Observer(Protocol):
+    """Is told of a session's progress as it happens."""
+
+    def event(self, event: Event) -> None:
+        """Called once the event is durable."""
+
+    def delta(self, delta: Delta) -> None:
+        """Called with live text, which is never stored."""
+
+
+class _NoObserver:
+    def event(self, event: Event) -> None:
+        pass
+
+    def delta(self, delta: Delta) -> None:
+        pass
+
 
 E = TypeVar("E", bound=Event)
 
-_SNAPSHOT_EVERY = 400
+_SNAPSHOT_EVERY = 400  # events
 
 
 class Log:
+    """The log of a session that this process owns, with the state that it folds into."""
+
     def __init__(
         self, services: Services, lease: Lease, folded: Folded, snapshot_at: int, observer: Observer
     ) -> None:
@@ -41,9 +138,9 @@ class Log:
         self._batch = Batch()
         self._staged: list[Event] = []
         self._afterwards: list[Callable[[], None]] = []
-        self._taken: set[str] = set()
+        self._taken: set[str] = set()  # the ids of commands
         self._committing = asyncio.Lock()
-        self._ran = False
+        self._ran = False  # this owner has started a run
         self._last_written = self.ledger.time if self.ledger.running else 0.0
         self._failure: StoreError | None = None
 
@@ -60,7 +157,7 @@ class Log:
         return self.ledger.seq + 1
 
     def crashed_at(self) -> float | None:
-        """When the work of a run that never recorded its end was last under way."""
+        """When a run that never recorded its end was last known to be alive."""
         state = self.state
         if self._ran and state.crashed:
             return state.crashed_at
@@ -73,6 +170,7 @@ class Log:
         return max(seen, self._last_written)  # a busy process may write between two heartbeats
 
     def record(self, event: E) -> E:
+        """Number and stage an event, fold it into the state, and return it."""
         event = replace(event, seq=self.next_seq, parent=self.state.head, time=self._services.now())
         try:
             record = records.pack(self.session, event)
@@ -86,18 +184,19 @@ class Log:
         return event
 
     def branch(self, state: State, event: Rewound) -> None:
-        """Go on from an earlier state."""
+        """Record a rewind, and go on from the earlier state."""
         self._folded.state = state
         self._snapshot_at = -(1 << 60)  # so that nobody has to fold up to the target again
         self.record(event)
 
     def inherit(self, events: Sequence[Event], folded: Folded) -> None:
-        """Begin an empty log with the events of another. A damaged one becomes a gap."""
+        """Begin an empty log with the events of another. A damaged event becomes a gap."""
         sound = (event for event in events if event.kind != "damaged")
         self._batch.records += (records.pack(self.session, event) for event in sound)
         self._folded = folded
 
     def keep(self, data: bytes) -> str:
+        """Stage a blob for the next commit. Returns its digest."""
         digest = digest_of(data)
         self._batch.blobs[digest] = data
         return digest
@@ -107,17 +206,26 @@ class Log:
             return self._batch.blobs.get(digest) or await self._services.store.blob(digest)
 
     def take(self, command: str) -> None:
-        """The command leaves the inbox in the same commit as the events that it caused."""
+        """Remove a command from the inbox, in the same commit as the events that it caused."""
         self._batch.taken.add(command)
         self._taken.add(command)
 
     def has_taken(self, command: str) -> bool:
         return command in self._taken
 
+    async def inbox_entries(self) -> list[InboxEntry]:
+        entries = await self._services.store.inbox(self.session)
+        return [entry for entry in entries if entry.command.id not in self._taken]
+
+    async def inbox(self) -> list[Command]:
+        """The commands that wait, oldest first, without those that are already taken."""
+        return [entry.command for entry in await self.inbox_entries()]
+
     def after_commit(self, action: Callable[[], None]) -> None:
         self._afterwards.append(action)
 
     async def commit(self) -> None:
+        """Write all that is staged in one transaction, and then tell the observers."""
         async with self._committing:
             if self._failure:  # the state is ahead of the store, so nothing may build on it
                 raise self._failure
@@ -145,7 +253,7 @@ class Log:
                     self.tracer.event(event)
 
     def _snapshot_is_due(self) -> bool:
-        """Rarely enough that writing one costs each event a constant."""
+        """Snapshots get rarer as they grow, so that their cost for each event stays constant."""
         since = self.ledger.seq - self._snapshot_at
         if self._staged and isinstance(self._staged[-1], RunEnded):
             return since > _SNAPSHOT_EVERY // 4
@@ -156,7 +264,7 @@ class Log:
 async def own(
     services: Services, session: str, observer: Observer | None = None
 ) -> AsyncIterator[Log]:
-    """Become a session's one writer. This never acts."""
+    """Become the one process that may append to a session. Raises Owned if another is."""
     owner = f"process {os.getpid()} of {local_user()} on {os.uname().nodename}"
     lease = await services.store.acquire(session, owner)
     log = None
@@ -164,7 +272,7 @@ async def own(
         folded = await from_snapshot(services.store, session)
         snapshot_at = folded.ledger.seq
         await folded.catch_up(services.store, session)
-        log = Log(services, lease, folded, snapshot_at, observer or Unobserved())
+        log = Log(services, lease, folded, snapshot_at, observer or _NoObserver())
         yield log
     finally:
         await services.store.release(lease, log.crashed_at() if log else lease.predecessor_seen)

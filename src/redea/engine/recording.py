@@ -1,4 +1,9 @@
-"""Putting the workspace's changes in the log, each with its author."""
+"""TokenStore the changes to a workspace's files in the log, each with its author.
+
+A "look" asks the recorder what has changed since the last one. The driver looks before and after
+each call that can write, so what changes in between is that call's work, and the rest is a
+background job's or someone else's. The first look records a baseline of the whole tree.
+"""
 
 import asyncio
 import contextlib
@@ -7,48 +12,79 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from redea.engine.log import Log
-from redea.engine.world import Services
 from redea.errors import RedeaError
-from redea.journal.contract import StoreError
-from redea.session.events import Alert, Baseline, FilesChanged, FilesPlanned, RecordingFailed
+from redea.journal.contract import Store, StoreError
+from redea.session.events import (
+    Alert,
+    Baseline,
+    FilesChanged,
+    FilesPlanned,
+    RecordingFailed,
+    ToolStarted,
+)
 from redea.session.files import Change
-from redea.settings.declare import Settings
 from redea.tools.files.change import intended_digests
+from redea.workspace import restore
 from redea.workspace.contract import BadRecord, Recorder, RecordingError, ScanResult, Unrecordable
+from redea.workspace.manifests import amend
 from redea.workspace.paths import decode_path, encode_path, parents
-from redea.workspace.settings import ENABLED
 
 Author = Literal["call", "job", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
-_QUICK = 0.3
+_QUICK_BASELINE = 0.3  # seconds
 _HEARTBEAT = 0.1  # how long a process may have outlived its last sign of life
 
 
 class Recording:
+    """Watches one folder for a session, and applies its rewinds and merges."""
+
     def __init__(
         self,
-        services: Services,
         log: Log,
-        settings: Settings,
+        store: Store,
         root: str,
-        opener: Callable[[], Recorder] | None = None,
+        open_recorder: Callable[[], Recorder] | None,
+        other_author: Callable[[], Author],
+        *,
+        private: bool,
+        always_recorded: Collection[str],
     ) -> None:
-        self._services, self._log, self.root = services, log, root
-        self._open = opener or (lambda: services.recorder(services, root, settings))
-        self._is_view = opener is not None
-        self.enabled = settings[ENABLED]
+        """Without `open_recorder`, nothing is recorded. `private` means that nobody else writes."""
+        self.log, self._store, self.root = log, store, root
+        self._open_recorder, self._other_author = open_recorder, other_author
+        self._private, self._always_recorded = private, always_recorded
         self._recorder: Recorder | None = None
-        self._based = False
+        self._has_baseline = False
         self._looking = asyncio.Lock()
-        self.latest: dict[str, list[str]] = {}  # the paths that the latest call changed
-        self.also: Collection[str] = ()  # paths from the root, to record even if they are ignored
-        self.merging = asyncio.Lock()
+        self._latest_call: dict[str, list[str]] = {}  # its id, and the paths that it changed
+        self.merging = asyncio.Lock()  # one subagent's work is merged at a time
+
+    @property
+    def enabled(self) -> bool:
+        return self._open_recorder is not None
 
     def start(self) -> Recorder | None:
-        """Begin the baseline in the background."""
-        if self._recorder is None and self.enabled:
-            self._recorder = self._open()
+        """Begin the baseline in the background, unless that has begun or recording is off."""
+        if self._recorder is None and self._open_recorder:
+            self._recorder = self._open_recorder()
         return self._recorder
+
+    async def look_before(self, edits: Sequence[str] = ()) -> None:
+        """Look before something writes. `edits` are paths to record even if they are ignored."""
+        running = self.log.state.running_calls
+        writer = next((started.call for started in running if started.edits is None), "")
+        await self.look("call" if writer else self._other_author(), call=writer, also=edits)
+
+    async def look_after(self, calls: Sequence[ToolStarted]) -> None:
+        """Look after these calls have run, and give them the changes that they can have made."""
+        unbounded = [started for started in calls if started.edits is None]
+        only = None if unbounded else [path for started in calls for path in started.edits or ()]
+        call = next((started.call for started in [*unbounded, *calls]), "")
+        await self.look("call", call=call, only=only, others=self._other_author())
+
+    def changed_by(self, call: str) -> list[str]:
+        """The paths that this call changed, if it is the latest to have changed any."""
+        return self._latest_call.get(call, [])
 
     async def look(
         self,
@@ -59,20 +95,22 @@ class Recording:
         others: Author = "outside",
         also: Collection[str] = (),
     ) -> None:
-        """Record what has changed since the last look. With `only`, those paths are certainly the
-        author's, and the rest are the work of `others`."""
+        """Record what has changed since the last look, as the work of `by`.
+
+        With `only`, those paths are certainly that author's, and the rest are the work of `others`.
+        """
         async with self._looking:
             if (recorder := self.start()) is None:
                 return
             try:
-                if not self._based:
-                    await self._base(recorder)
-                    also = [*also, *await self._passed_over(recorder)]
+                if not self._has_baseline:
+                    await self._record_baseline(recorder)
+                    also = [*also, *await self._missing_from_baseline(recorder)]
                 noticed = await recorder.changes(also)
             except RecordingError as error:
                 await self._fail(error)
                 return
-            self._keep(noticed)
+            self._store_contents(noticed)
             if only is None:
                 self._record(by, noticed.changes, call, "inferred", noticed.ignored)
             else:
@@ -80,28 +118,30 @@ class Recording:
                 self._record(others, rest, "", "inferred")
                 self._record(by, ours, call, "certain")
 
-    async def _passed_over(self, recorder: Recorder) -> list[str]:
-        """`also` may name a whole repository, of which the baseline lacks only a few files."""
-        left = set(map(decode_path, await recorder.unrecorded() if self.also else ()))
-        return [p for p in self.also if p in left or not left.isdisjoint(parents(p))]
+    async def _missing_from_baseline(self, recorder: Recorder) -> list[str]:
+        """The paths that must always be recorded, but that the baseline passed over."""
+        left = set(map(decode_path, await recorder.unrecorded() if self._always_recorded else ()))
+        return [p for p in self._always_recorded if p in left or not left.isdisjoint(parents(p))]
 
-    async def base_if_quick(self) -> None:
-        """A run that wrote nothing has no baseline, which a fork of it would need."""
-        if self._based or self._log.state.crashed or (recorder := self.start()) is None:
+    async def record_baseline_if_quick(self) -> None:
+        """Give a run that wrote nothing a baseline too, since a fork of it would need one."""
+        if self._has_baseline or self.log.state.crashed or (recorder := self.start()) is None:
             return
         with contextlib.suppress(TimeoutError, RecordingError):
-            await asyncio.wait_for(recorder.baseline(), _QUICK)
+            await asyncio.wait_for(recorder.baseline(), _QUICK_BASELINE)
             await self.look("outside")
 
-    async def last_look(self, by: Author) -> None:
-        if self._based:
-            await self.look(by)
+    async def look_if_watching(self) -> None:
+        """Record the latest changes, unless that would mean waiting for a baseline."""
+        author = self._other_author()
+        if self._has_baseline:
+            await self.look(author)
 
-    def _keep(self, noticed: ScanResult) -> None:
+    def _store_contents(self, noticed: ScanResult) -> None:
         for data in noticed.blobs.values():
-            self._log.keep(data)
+            self.log.keep(data)
         if noticed.adopted:
-            self._log.record(FilesChanged("adopted", noticed.adopted))
+            self.log.record(FilesChanged("adopted", noticed.adopted))
 
     def _record(
         self,
@@ -114,15 +154,17 @@ class Recording:
         if by == "outside":
             call, authorship, ignored = "", "certain", ()
         if call and changes:
-            self.latest = {call: [*self.latest.get(call, []), *(c.path for c in changes)]}
+            self._latest_call = {
+                call: [*self._latest_call.get(call, []), *(c.path for c in changes)]
+            }
         if changes or ignored:
-            self._log.record(FilesChanged(by, tuple(changes), call, authorship, ignored))
+            self.log.record(FilesChanged(by, tuple(changes), call, authorship, ignored))
 
     def _split(
         self, changes: Sequence[Change], paths: Collection[str]
     ) -> tuple[list[Change], list[Change]]:
-        """Those that writing these paths explains, new folders above them included."""
-        base = self._log.state.workspace
+        """The changes that writing these paths explains, new folders included, and the rest."""
+        base = self.log.state.workspace
         names = [encode_path(os.path.relpath(path, base)) for path in paths]
         explained = {
             c.path for c in changes if any(f"{n}/".startswith(f"{c.path}/") for n in names)
@@ -130,28 +172,23 @@ class Recording:
         ours = [change for change in changes if change.path in explained]
         return ours, [change for change in changes if change.path not in explained]
 
-    async def _base(self, recorder: Recorder) -> None:
-        from redea.workspace.manifests import amend
-
-        ledger = self._log.ledger
+    async def _record_baseline(self, recorder: Recorder) -> None:
+        ledger = self.log.ledger
         manifest = await recorder.baseline()
         if ledger.manifest:
             try:
-                known = await amend(
-                    self._services.store, ledger.manifest, ledger.amendments.values()
-                )
-                self._account_for(await recorder.since(known))
+                known = await amend(self._store, ledger.manifest, ledger.amendments.values())
+                self._attribute_unwatched(await recorder.since(known))
             except BadRecord as error:
-                self._log.record(RecordingFailed(f"Changes since the last run are lost: {error}"))
-        self._log.record(Baseline(manifest))
-        self._based = True
+                self.log.record(RecordingFailed(f"Changes since the last run are lost: {error}"))
+        self.log.record(Baseline(manifest))
+        self._has_baseline = True
 
-    def _account_for(self, noticed: ScanResult) -> None:
-        """What changed while nobody watched is someone else's, unless a crash left work running."""
-        self._keep(noticed)
-        state = self._log.state
-        running = [p.started for p in state.calls if p.running and p.started]
-        running = [started for started in running if started.effect != "read"]
+    def _attribute_unwatched(self, noticed: ScanResult) -> None:
+        """Record what changed between runs: someone else's work, unless a crash cut ours off."""
+        self._store_contents(noticed)
+        state = self.log.state
+        running = [started for started in state.running_calls if started.effect != "read"]
         jobs = (state.crashed or state.running) and any(not j.end for j in state.jobs.values())
         call = running[0].call if running else ""
         rest = list(noticed.changes)
@@ -173,10 +210,13 @@ class Recording:
             self._record("call" if call else "job", changes, call, authorship)
 
     def _authorship(self, change: Change) -> Authorship | None:
-        """Commands die with their host, so a file that changed after that is not their work."""
-        if self._is_view:  # which nobody else writes to
+        """How sure it is that a crashed run made this change. None if it cannot have.
+
+        Commands die with the harness, so a file that changed after the crash is not their work.
+        """
+        if self._private:
             return "inferred"
-        if (died := self._log.crashed_at()) is None:
+        if (died := self.log.crashed_at()) is None:
             return "uncertain"
         path = os.path.join(self.root, decode_path(change.path))
         while not os.path.lexists(path):  # a removal shows only in the time of its folder
@@ -186,37 +226,36 @@ class Recording:
         return None if change.after and change.after.kind != "folder" else "uncertain"
 
     async def _fail(self, error: RecordingError) -> None:
-        self._log.record(RecordingFailed(str(error)))
-        self.enabled = not isinstance(error, Unrecordable)
+        self.log.record(RecordingFailed(str(error)))
+        if isinstance(error, Unrecordable):
+            self._open_recorder = None
         await self.close()
 
-    async def carry_out(self, plan: FilesPlanned) -> None:
-        """Change files as a reconciled effect. The plan must be in the log."""
-        from redea.workspace import restore
-
-        await self._log.commit()
+    async def apply(self, plan: FilesPlanned) -> None:
+        """Make the changes of a rewind or merge that is in the log. It is safe to repeat."""
+        await self.log.commit()
         # After a crash, someone may have changed one of these since. Their work stays.
         blocked = set(restore.conflicts(self.root, plan.changes))
         changes = tuple(change for change in plan.changes if change.path not in blocked)
         async with self._looking:
             try:
-                await restore.apply(self.root, changes, self._services.store)
+                await restore.apply(self.root, changes, self._store)
             except RedeaError as error:
                 if isinstance(error, StoreError):
                     raise
-                self._log.record(Alert(f"The {plan.by} could not be finished: {error}"))
+                self.log.record(Alert(f"The {plan.by} could not be finished: {error}"))
                 changes = tuple(
                     c for c in changes if restore.current_version(self.root, c.path) == c.after
                 )
-            self._log.record(FilesChanged(plan.by, changes))
-            await self._absorb({change.path for change in changes})
+            self.log.record(FilesChanged(plan.by, changes))
+            await self._skip_own_writes({change.path for change in changes})
         if blocked:
             listed = ", ".join(sorted(blocked)[:20])
-            self._log.record(Alert(f"The {plan.by} left these as someone changed them: {listed}"))
+            self.log.record(Alert(f"The {plan.by} left these as someone changed them: {listed}"))
 
-    async def _absorb(self, ours: set[str]) -> None:
-        """The recorder sees our own writes too, and they must not count a second time."""
-        if not (self._based and self._recorder):
+    async def _skip_own_writes(self, ours: set[str]) -> None:
+        """Take the recorder past our own writes, which are already recorded."""
+        if not (self._has_baseline and self._recorder):
             await self.close()  # a baseline under way may hold either version
             return
         try:
@@ -224,12 +263,12 @@ class Recording:
         except RecordingError as error:
             await self._fail(error)
             return
-        self._keep(noticed)
-        known = self._log.ledger.amendments
+        self._store_contents(noticed)
+        known = self.log.ledger.amendments
         rest = [c for c in noticed.changes if c.path not in ours or c.after != known[c.path].after]
         self._record("outside", rest, "", "certain")
 
     async def close(self) -> None:
-        recorder, self._recorder, self._based = self._recorder, None, False
+        recorder, self._recorder, self._has_baseline = self._recorder, None, False
         if recorder:
             await recorder.close()

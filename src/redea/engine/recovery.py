@@ -1,18 +1,20 @@
-"""Settling calls that started and have no result: after a crash, a lost reply or an interrupt."""
+"""Gives a result to each call that started and has none: after a crash, a lost reply or a stop.
+
+A call is repeated only if its effect class makes that safe. Otherwise its outcome is called
+unknown.
+"""
 
 import asyncio
 from typing import Literal
 
-from redea.engine.bench import Bench
-from redea.engine.call_context import CallContext
-from redea.engine.calls import finish
-from redea.engine.decisions import settlement
-from redea.engine.job_events import lose_jobs
+from redea.engine.calls import CallContext, record_result
+from redea.engine.runtime import Runtime
 from redea.journal.contract import StoreError
 from redea.session.events import (
     Learned,
     Mention,
     Recovered,
+    Settled,
     ToolResult,
     ToolStarted,
     ToolSuspended,
@@ -22,123 +24,148 @@ from redea.tools.catalog import describe
 from redea.tools.contract import Outcome
 from redea.tools.processes import terminal_text
 
-_ATTEMPTS = 3
-_LOOK_UP_TIME = 30.0
-_HURRIED_LOOK_UP_TIME = 1.0
+_MAX_ATTEMPTS = 3
+_LOOK_UP_TIME = 30.0  # seconds
+_LOOK_UP_TIME_AT_STOP = 1.0
+_LISTED_FILES = 30
 _UNKNOWN = (
     "The outcome is unknown: this call started, but contact with it was lost before it finished. "
     "It may have taken effect wholly, partly or not at all, and was not run again. "
     "Check before you repeat it."
 )
 
+# What became of a call: its outcome, "absent" if running it again is safe, or "unknown".
 Finding = Outcome | Literal["absent", "unknown"]
 
 
-async def recover(bench: Bench) -> None:
-    log = bench.log
-    running = [progress for progress in log.state.calls if progress.running]
-    reused = [progress for progress in log.state.calls if progress.result]
+async def recover(runtime: Runtime) -> None:
+    """Find out what became of the calls that were running, and record that."""
+    log = runtime.log
+    running = [call_state for call_state in log.state.calls if call_state.running]
+    reused = [call_state for call_state in log.state.calls if call_state.result]
     if any(not j.end for j in log.state.jobs.values()) or any(map(_can_write, running)):
-        await bench.look_after([p.started for p in running if p.started])
+        await runtime.recording.look_after(log.state.running_calls)
     # Nothing is recorded until all is known, so that one commit holds the results and the report.
-    findings = [await _find(bench, progress) for progress in running]
+    findings = [await _find(runtime, call_state) for call_state in running]
     kept = log.ledger.finished
     repeated, verified, unknown = list[CallState](), list[CallState](), list[CallState]()
-    for progress, finding in zip(running, findings, strict=True):
+    for call_state, finding in zip(running, findings, strict=True):
         if isinstance(finding, Outcome):
-            verified.append(progress)
-            _close(bench, progress, finding)
+            verified.append(call_state)
+            _close(runtime, call_state, finding)
         elif finding == "absent":
-            repeated.append(progress)
+            repeated.append(call_state)
         else:
-            unknown.append(progress)
-            _close(bench, progress, Outcome(_UNKNOWN, "unknown"))
-    lose_jobs(bench)
+            unknown.append(call_state)
+            _close(runtime, call_state, Outcome(_UNKNOWN, "unknown"))
+    runtime.jobs.record_lost()
 
     def named(calls: list[CallState]) -> tuple[Mention, ...]:
-        return tuple(Mention(p.call.id, bench.redactor.text(describe(p.call))) for p in calls)
+        return tuple(Mention(p.call.id, runtime.redactor.text(describe(p.call))) for p in calls)
 
     log.record(Recovered(named(reused), named(repeated), named(verified), named(unknown), kept))
 
 
-def _can_write(progress: CallState) -> bool:
-    return progress.started is not None and progress.started.effect != "read"
+def _can_write(call_state: CallState) -> bool:
+    return call_state.started is not None and call_state.started.effect != "read"
 
 
-async def _find(bench: Bench, progress: CallState) -> Finding:
-    started = progress.started
+async def _find(runtime: Runtime, call_state: CallState) -> Finding:
+    started = call_state.started
     assert started is not None
     finding: Finding = "unknown"
     if started.effect in ("read", "idempotent"):
         finding = "absent"
     elif started.effect == "reconciled":
-        finding = await _look_up(bench, started, _LOOK_UP_TIME)
+        finding = await _look_up(runtime, started, _LOOK_UP_TIME)
     # A call that brings the harness down each time must not keep the session from going on.
-    tool = bench.tools.get(started.name)
-    tired = started.attempt >= _ATTEMPTS and not (tool and tool.durable)
-    return "unknown" if finding == "absent" and tired else finding
+    tool = runtime.tools.by_name.get(started.name)
+    tried_enough = started.attempt >= _MAX_ATTEMPTS and not (tool and tool.durable)
+    return "unknown" if finding == "absent" and tried_enough else finding
 
 
-async def _look_up(bench: Bench, started: ToolStarted, patience: float) -> Finding:
-    tool = bench.tools.get(started.name)
+async def _look_up(runtime: Runtime, started: ToolStarted, seconds: float) -> Finding:
+    """Ask the tool's `reconcile` whether the call took effect."""
+    tool = runtime.tools.by_name.get(started.name)
     if tool is None or tool.reconcile is None:
         return "unknown"
     try:
-        async with asyncio.timeout(patience):
-            return await tool.reconcile(CallContext(bench, started.key), started.intent) or "absent"
+        async with asyncio.timeout(seconds):
+            return (
+                await tool.reconcile(CallContext(runtime, started.key), started.intent) or "absent"
+            )
     except StoreError:
         raise
     except Exception:
         return "unknown"
 
 
-def _close(bench: Bench, progress: CallState, outcome: Outcome) -> None:
-    assert progress.started is not None
-    key = progress.started.key
-    if outcome.status in ("unknown", "cancelled") and (files := bench.changed_by(progress.call.id)):
+def _close(runtime: Runtime, call_state: CallState, outcome: Outcome) -> None:
+    """Record a result. One that is in doubt also says what the call changed and printed."""
+    assert call_state.started is not None
+    call, key = call_state.call, call_state.started.key
+    in_doubt = outcome.status in ("unknown", "cancelled")
+    if in_doubt and (paths := runtime.recording.changed_by(call.id)):
+        more = f" and {len(paths) - _LISTED_FILES} more" if len(paths) > _LISTED_FILES else ""
+        files = ", ".join(paths[:_LISTED_FILES]) + more
         outcome = Outcome(f"{outcome.text}\nFiles that it changed: {files}", outcome.status)
     if key:  # a start that is only presumed, after damage, has none
-        spool = bench.services.store.spool(key)
-        bench.log.after_commit(spool.discard)
-        if outcome.status in ("unknown", "cancelled") and (printed := terminal_text(spool.read())):
+        spool = runtime.services.store.spool(key)
+        runtime.log.after_commit(spool.discard)
+        if in_doubt and (printed := terminal_text(spool.read())):
             outcome = Outcome(f"{outcome.text}\nIts output so far:\n{printed}", outcome.status)
-    finish(bench, progress, CallContext(bench, key), outcome)
+    record_result(runtime, call, CallContext(runtime, key), outcome)
 
 
-async def cancel(bench: Bench, why: str, *, unstarted: bool) -> None:
-    """Give one result to each call that was stopped, and if asked to each that never started."""
-    open_calls = bench.log.state.open_calls
-    if writers := [p.started for p in open_calls if p.running and p.started and _can_write(p)]:
-        await bench.look_after(writers)
-    for progress in open_calls:
-        call, started = progress.call, progress.started
-        durable = call.name in bench.tools and bench.tools[call.name].durable
-        if started and durable and not unstarted:
-            bench.log.record(ToolSuspended(call.id))
-        elif started and (progress.running or (unstarted and durable)):
-            _close(bench, progress, await _stopped(bench, started, why))
-        elif unstarted and started and started.effect != "read":
-            _close(bench, progress, Outcome(_UNKNOWN, "unknown"))  # it was due to be repeated
-        elif unstarted:
-            bench.log.record(ToolResult(call.id, call.name, "cancelled", f"Not run: {why}."))
+async def cancel_open_calls(runtime: Runtime, *, by_user: bool) -> None:
+    """As a run ends early, give a result to each call that it stopped.
+
+    A user's interrupt also cancels the calls that never started. Otherwise those run on resume.
+    """
+    why = "the user interrupted the run" if by_user else "the run had to stop"
+    state = runtime.log.state
+    if writers := [started for started in state.running_calls if started.effect != "read"]:
+        await runtime.recording.look_after(writers)
+    for call_state in state.open_calls:
+        call, started = call_state.call, call_state.started
+        tool = runtime.tools.by_name.get(call.name)
+        durable = tool is not None and tool.durable
+        if started and durable and not by_user:
+            runtime.log.record(ToolSuspended(call.id))
+        elif started and (call_state.running or (by_user and durable)):
+            _close(runtime, call_state, await _stopped(runtime, started, why))
+        elif by_user and started and started.effect != "read":
+            _close(runtime, call_state, Outcome(_UNKNOWN, "unknown"))  # it was due to be repeated
+        elif by_user:
+            runtime.log.record(ToolResult(call.id, call.name, "cancelled", f"Not run: {why}."))
 
 
-async def _stopped(bench: Bench, started: ToolStarted, why: str) -> Outcome:
+async def _stopped(runtime: Runtime, started: ToolStarted, why: str) -> Outcome:
+    """The outcome of a call that was cancelled while it ran."""
     if started.effect == "read":
         return Outcome(f"Stopped: {why}.", "cancelled")
     if started.effect == "reconciled":
-        finding = await _look_up(bench, started, _HURRIED_LOOK_UP_TIME)
+        finding = await _look_up(runtime, started, _LOOK_UP_TIME_AT_STOP)
         # "Absent" says that a second attempt is safe, not that the first can no longer land.
         return finding if isinstance(finding, Outcome) else Outcome(_UNKNOWN, "unknown")
     return Outcome(f"Stopped while running: {why}. It may have partly taken effect.", "cancelled")
 
 
-async def look_again(bench: Bench) -> None:
-    """Settle the unknown outcomes whose look-up has come back."""
-    for started in list(bench.log.ledger.unknown.values()):
-        finding = await _look_up(bench, started, _LOOK_UP_TIME)
-        if finding != "unknown":
-            note = bench.redactor.text(finding.text)[:8000] if isinstance(finding, Outcome) else ""
-            if isinstance(finding, Outcome) and finding.facts:
-                bench.log.record(Learned(finding.facts))
-            bench.log.record(settlement(started, finding != "absent", "a look-up", note))
+async def look_up_unknown(runtime: Runtime) -> None:
+    """Try again the look-up of each call whose outcome is unknown, and settle those that answer."""
+    for started in list(runtime.log.ledger.unknown.values()):
+        finding, note = await _look_up(runtime, started, _LOOK_UP_TIME), ""
+        if finding == "unknown":
+            continue
+        if isinstance(finding, Outcome):
+            note = runtime.redactor.text(finding.text)[:8000]
+            if finding.facts:
+                runtime.log.record(Learned(finding.facts))
+        runtime.log.record(settlement(started, finding != "absent", "a look-up", note))
+
+
+def settlement(started: ToolStarted, happened: bool, actor: str, note: str) -> Settled:
+    """The event that says whether a call with an unknown outcome took effect."""
+    verdict = "did take effect" if happened else "did not take effect"
+    text = f"The call `{started.summary}` {verdict}, according to {actor}. {note}".strip()
+    return Settled(started.seq, started.call, happened, actor, text, note)

@@ -1,24 +1,31 @@
-"""The `task` tool. A subagent is an ordinary session, named after the call that began it, so
-starting that call again only resumes it."""
+"""Runs the `task` tool. A subagent is an ordinary session with a driver of its own.
+
+It is named after the call that started it, so running that call again after a crash only resumes
+it.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from functools import cached_property, partial
 
 import msgspec
 from msgspec.structs import replace
 
+from redea.config.agents import agent_settings, describe_agents
 from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
-from redea.engine.agents import Agents
-from redea.engine.bench import Bench
-from redea.engine.call_context import CallContext
-from redea.engine.job_events import record_end
+from redea.config.loading import Configuration
+from redea.config.options import Options
+from redea.engine.calls import CallContext
 from redea.engine.log import Log, own
-from redea.engine.opening import Lineage, Options
+from redea.engine.runtime import Parent, Runtime
+from redea.engine.services import Services
+from redea.engine.workspaces import InPlace, OwnCopy, Workspace
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.policy.settings import MODE
+from redea.project.markdown import AgentFile, find_agents
 from redea.sandbox.contract import Exit
 from redea.sandbox.settings import HIDE
 from redea.session import events as e
@@ -29,173 +36,197 @@ from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
 from redea.tools.session_tools import Task, task_tool
 
+RunChild = Callable[
+    [Services, Log, Options, Workspace, Parent, Prompt | None], Awaitable[e.RunEnded]
+]
+
 
 class Subagents:
-    def __init__(self, bench: Bench) -> None:
-        self._bench, self._log = bench, bench.log
-        self._agents = Agents(bench)
-        self._slots = asyncio.Semaphore(bench.settings[TASK_PARALLEL])
-        self._background: dict[int, _Background] = {}
-        self.summary = self._agents.summary
+    """Starts, resumes and merges the subagents of one session."""
+
+    def __init__(self, runtime: Runtime, run_child: RunChild) -> None:
+        self._runtime, self._log, self._run_child = runtime, runtime.log, run_child
+        self._working = 0
+        self._slot_freed = asyncio.Event()
+        self._background: dict[int, _BackgroundTask] = {}  # by job number
         self.tool = task_tool(self._plan)
 
-    def _name(self, key: str) -> str:
+    @cached_property
+    def _agent_files(self) -> dict[str, AgentFile]:
+        paths = self._runtime.services.paths
+        return find_agents(self._runtime.files.project, paths.home, paths.config)
+
+    def describe(self) -> str:
+        """The named agents, for the model."""
+        return describe_agents(self._runtime.settings, self._agent_files)
+
+    def _settings_for(self, task: Task) -> Settings:
+        parent = self._runtime.settings.replaced({MODE.key: self._runtime.mode})
+        return agent_settings(task.agent, parent, self._agent_files)
+
+    def _session_name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"
 
     async def _plan(self, ctx: Context, task: Task) -> Action:
         try:
-            self._agents.settings(task.agent)
+            self._settings_for(task)
         except UsageError as error:
             raise Refused(str(error)) from None
-        name, children = self._name(ctx.key), self._log.ledger.children
-        if name not in children and len(children) >= self._bench.settings[TASK_TOTAL]:
-            raise Refused("This session has started all the subagents that task.total allows.")
+        name, children = self._session_name(ctx.key), self._log.ledger.children
         if name not in children:
+            if len(children) >= ctx.settings[TASK_TOTAL]:
+                raise Refused("This session has started all the subagents that task.total allows.")
             self._log.record(e.ChildSpent(name, 0, 0.0))
+        run = self._run_in_background if task.background else self._run_in_foreground
+        # Starting one needs no approval, since each of its calls is judged under the same rules.
+        return Action(partial(run, ctx, task), harmless=True)
 
-        async def in_the_foreground() -> Outcome:
-            ended = await self._work(ctx.key, ctx.call, task)
-            if self._is_paused(ended):
-                raise Suspended
-            return await self._report(ended, task)
+    async def _run_in_foreground(self, ctx: Context, task: Task) -> Outcome:
+        ended = await self._run(ctx.key, ctx.call, task)
+        if self._is_paused(ended):
+            raise Suspended
+        return await self._merge_and_report(ended, task)
 
-        async def in_the_background() -> Outcome:
-            async with self._options(ctx.key, task):
-                pass  # this takes its view of the files as they are right now
-            work = _Background(self._work(ctx.key, ctx.key, task))
-            job = ctx.jobs.adopt(work, ctx.output(), f"task {task.prompt[:200]}", ctx.key)
-            self._background[job.job] = work
-            text = f"The subagent works as job {job.job}. You will be told its answer."
-            return Outcome(text, facts=(replace(job, agent=msgspec.json.encode(task).decode()),))
+    async def _run_in_background(self, ctx: Context, task: Task) -> Outcome:
+        workspace = await self._workspace(self._session_name(ctx.key), task)
+        if isinstance(workspace, OwnCopy):
+            async with workspace.open():
+                pass  # this makes the copy now, before the parent changes more files
+        work = _BackgroundTask(self._run(ctx.key, ctx.key, task))
+        job = ctx.jobs.adopt(work, ctx.output(), f"task {task.prompt[:200]}", ctx.key)
+        self._background[job.job] = work
+        text = f"The subagent works as job {job.job}. You will be told its answer."
+        return Outcome(text, facts=(replace(job, agent=msgspec.json.encode(task).decode()),))
 
-        # Its calls are judged one by one, under the same rules.
-        return Action(in_the_background if task.background else in_the_foreground, harmless=True)
+    async def _workspace(self, name: str, task: Task) -> Workspace:
+        """A copy of our files for a subagent that can write, or else our own."""
+        runtime = self._runtime
+        if not runtime.is_coding or self._settings_for(task)[MODE] == "read-only":
+            return InPlace(runtime.files)
+        mount = (await runtime.sandbox.probe()).can_mount
+        return OwnCopy(runtime.services, name, runtime.files, runtime.recording, mount=mount)
 
-    def _exhausted(self) -> End | None:
-        bench, log = self._bench, self._log
-        spent = exhausted(log.state, log.ledger, bench.settings, bench.services.now())
-        return spent or (bench.options.lineage.exhausted() if bench.options.lineage else None)
-
-    def _is_paused(self, ended: e.RunEnded) -> bool:
-        return ended.outcome == "waiting" or (ended.outcome == "limit" and bool(self._exhausted()))
-
-    def _writes(self, task: Task) -> bool:
-        return self._bench.coding and self._agents.settings(task.agent)[MODE] != "read-only"
-
-    @contextlib.asynccontextmanager
-    async def _options(
-        self, key: str, task: Task, child: Log | None = None
-    ) -> AsyncIterator[Options]:
-        bench, kin = self._bench, self._bench.options.lineage
-        view, views = bench.view, kin.views if kin else None
-        async with contextlib.AsyncExitStack() as stack:
-            if self._writes(task):
-                from redea.engine.child_files import view_for, views_of
-
-                view = await stack.enter_async_context(view_for(bench, self._name(key), child))
-                views = views_of(bench)
-            settings, workspace = (
-                self._agents.settings(task.agent),
-                view.path if view else bench.workspace,
-            )
-            if workspace != bench.workspace:  # what is hidden in the parent is hidden in the copy
-                moved = (path.replace(f"{bench.workspace}/", "", 1) for path in settings[HIDE])
-                settings = Settings({**settings.values, HIDE.key: (*settings[HIDE], *moved)})
-            lineage = Lineage(
-                self._log.session,
-                key,
-                kin.root_nonce if kin else self._log.state.nonce,
-                bench.project,
-                settings,
-                lambda: bench.grants,
-                self._log.state.extensions,
-                self._exhausted,
-                view,
-                views,
-            )
-            given = bench.options
-            yield Options(
-                workspace,
-                tools=given.tools,
-                lineage=lineage,
-                mcp_servers=given.mcp_servers,
-                ceiling=given.ceiling,
-            )
-
-    async def _work(self, key: str, call: str, task: Task) -> e.RunEnded:
-        from redea.engine.controller import Controller
-
-        services, name = self._bench.services, self._name(key)
-        link = _Link(self._log, name, call)
+    async def _run(self, key: str, call: str, task: Task) -> e.RunEnded:
+        """Start or resume a subagent, and wait until its run ends."""
+        runtime, name = self._runtime, self._session_name(key)
+        reporter = _ChildReporter(self._log, name, call)
         await self._log.commit()
-        async with self._slots, link.committing(), own(services, name, link) as child:
-            link.child = child
-            link.report()
-            if (ended := child.state.ended) and ended.outcome == "done":
+        async with (
+            self._slot(),
+            reporter.committing(),
+            own(runtime.services, name, reporter) as log,
+        ):
+            reporter.follow(log)
+            if (ended := log.state.ended) and ended.outcome == "done":
                 return ended
-            first = None if child.ledger.seq else Prompt(task.prompt, id=key, actor="parent")
+            prompt = None if log.ledger.seq else Prompt(task.prompt, id=key, actor="parent")
             try:
-                async with (
-                    self._options(key, task, child) as options,
-                    contextlib.aclosing(Controller(services, child, options)) as driver,
-                ):
-                    return await driver.run(first)
+                workspace, options = await self._workspace(name, task), self._options(task)
+                parent = self._as_parent(key)
+                return await self._run_child(
+                    runtime.services, log, options, workspace, parent, prompt
+                )
             except StoreError:
                 raise
             except RedeaError as error:
                 return e.RunEnded(name, "failed", str(error))
 
-    async def _report(self, ended: e.RunEnded, task: Task) -> Outcome:
+    @contextlib.asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        """Wait until fewer than `task.parallel` subagents are working."""
+        while self._working >= self._runtime.settings[TASK_PARALLEL]:
+            self._slot_freed.clear()
+            await self._slot_freed.wait()
+        self._working += 1
+        try:
+            yield
+        finally:
+            self._working -= 1
+            self._slot_freed.set()
+
+    def _options(self, task: Task) -> Options:
+        ours, settings = self._runtime.options, self._settings_for(task)
+        # A copy may lie at another path, and what is hidden in our folder must be hidden there too.
+        inside = (path.removeprefix(f"{self._runtime.files.path}/") for path in settings[HIDE])
+        if hidden := tuple(dict.fromkeys([*settings[HIDE], *inside])):
+            settings = settings.replaced({HIDE.key: hidden})
+        return Options(
+            tools=ours.tools,
+            mcp_servers=ours.mcp_servers,
+            hostile_project=ours.hostile_project,
+            configure=lambda state, layers: Configuration(settings),
+        )
+
+    def _as_parent(self, key: str) -> Parent:
+        runtime, state = self._runtime, self._log.state
+        root_nonce = runtime.parent.root_nonce if runtime.parent else state.nonce
+        grants = runtime.permissions.grants
+        return Parent(self._log.session, key, root_nonce, state.extensions, grants, self._exhausted)
+
+    def _exhausted(self) -> End | None:
+        """How a subagent must stop if our budget, or that of a session above us, is used up."""
+        runtime, log = self._runtime, self._log
+        spent = exhausted(log.state, log.ledger, runtime.settings, runtime.services.now())
+        return spent or (runtime.parent.exhausted() if runtime.parent else None)
+
+    def _is_paused(self, ended: e.RunEnded) -> bool:
+        """Whether it can go on later, after an approval or with a larger budget."""
+        return ended.outcome == "waiting" or (ended.outcome == "limit" and bool(self._exhausted()))
+
+    async def _merge_and_report(self, ended: e.RunEnded, task: Task) -> Outcome:
         if ended.outcome != "done":
             text = f"The subagent ended as {ended.outcome}, and nothing was merged.\n{ended.text}"
             return Outcome(text, "error")
-        if not self._writes(task):
-            return Outcome(ended.text)
-        from redea.engine.child_files import merge_back
+        workspace, runtime = await self._workspace(ended.session, task), self._runtime
+        merge = await workspace.merge(runtime.services.store, ended.session, runtime.recording)
+        text = f"{ended.text}\n\n{merge.report}" if merge.report else ended.text
+        return Outcome(text, "ok" if merge.is_complete else "error", value_length=len(ended.text))
 
-        merged, note = await merge_back(self._bench, ended.session)
-        return Outcome(
-            f"{ended.text}\n\n{note}" if note else ended.text, "ok" if merged else "error"
-        )
-
-    async def tend(self) -> None:
-        """Between steps: deliver what background subagents have finished, and resume the rest."""
-        bench, state = self._bench, self._log.state
+    async def collect_and_resume(self) -> None:
+        """Between steps, report the background subagents that have ended, and resume the rest."""
+        runtime, state = self._runtime, self._log.state
+        self._slot_freed.set()  # `task.parallel` may have been raised
         for number, job in state.subagents.items():
             task, key = msgspec.json.decode(job.origin.agent, type=Task), job.origin.key
             if (work := self._background.get(number)) and work.task.done():
-                del self._background[number], bench.jobs.live[number]
-                if work.task.cancelled():
-                    record_end(bench, number, "was killed", b"", None)
-                elif not self._is_paused(ended := work.task.result()):
-                    outcome = await self._report(ended, task)
-                    how = "has finished" if outcome.status == "ok" else "has failed"
-                    record_end(
-                        bench, number, how, outcome.text.encode(), outcome.text, bench.budget
-                    )
+                del self._background[number], runtime.jobs.live[number]
+                await self._report_job(number, work.task, task)
             asking = any(request.call == key for request in state.approvals.values())
             if not (job.end or number in self._background or asking or self._exhausted()):
-                self._background[number] = work = _Background(self._work(key, key, task))
-                bench.jobs.attach(number, work, CallContext(bench, key).output())
+                self._background[number] = work = _BackgroundTask(self._run(key, key, task))
+                runtime.jobs.attach(number, work, CallContext(runtime, key).output())
 
-    async def halt(self, *, for_good: bool) -> None:
+    async def _report_job(self, number: int, work: "asyncio.Task[e.RunEnded]", task: Task) -> None:
+        jobs = self._runtime.jobs
+        if work.cancelled():
+            jobs.record_end(number, "was killed", b"", None)
+        elif not self._is_paused(ended := work.result()):
+            outcome = await self._merge_and_report(ended, task)
+            how = "has finished" if outcome.status == "ok" else "has failed"
+            room = self._runtime.output_budget
+            jobs.record_end(number, how, outcome.text.encode(), outcome.text, room)
+
+    async def stop(self, *, for_good: bool) -> None:
         """Stop the background subagents. The next run resumes them, unless this is for good."""
-        await self.close()
-        for number in self._log.state.subagents if for_good else ():
-            record_end(self._bench, number, "was stopped by the user's interrupt", b"", "")
-        for request in list(self._log.state.approvals.values()) if for_good else ():
+        await self.kill()
+        if not for_good:
+            return
+        for number in self._log.state.subagents:
+            self._runtime.jobs.record_end(number, "was stopped by the user's interrupt", b"", "")
+        for request in list(self._log.state.approvals.values()):
             if request.relay:
                 self._log.record(e.ApprovalWithdrawn(request.seq))
 
-    async def close(self) -> None:
+    async def kill(self) -> None:
+        """Interrupt the background subagents, and record nothing in our own log."""
         await asyncio.gather(*(work.kill() for work in self._background.values()))
         for number in self._background:
-            self._bench.jobs.live.pop(number, None)
+            self._runtime.jobs.live.pop(number, None)
         self._background.clear()
 
 
-class _Background:
-    """A subagent as the `job` tool sees it."""
+class _BackgroundTask:
+    """A subagent behind the `Process` interface, so that the `job` tool can wait for or kill it."""
 
     def __init__(self, work: Coroutine[None, None, e.RunEnded]) -> None:
         self.task = asyncio.create_task(work)
@@ -214,17 +245,21 @@ class _Background:
         await asyncio.gather(self.task, return_exceptions=True)
 
 
-class _Link:
-    """Shows the parent what its child spends, asks and does."""
+class _ChildReporter:
+    """Observes a subagent, and records in its parent what it spends, asks and does outside."""
 
     def __init__(self, parent: Log, name: str, call: str) -> None:
         self._parent, self._name, self._call = parent, name, call
-        self.child: Log | None = None
+        self._child: Log
         self._urgent = asyncio.Event()
+
+    def follow(self, child: Log) -> None:
+        self._child = child
+        self._update_parent()
 
     @contextlib.asynccontextmanager
     async def committing(self) -> AsyncIterator[None]:
-        """The parent may be idle for long, and a question or an outside effect cannot wait."""
+        """Commit the parent's log at each question or outside effect, as it may be idle."""
 
         async def commit() -> None:
             with contextlib.suppress(StoreError):  # the parent's driver meets it too
@@ -238,35 +273,34 @@ class _Link:
         finally:
             task.cancel()
 
-    def _tell(self, event: e.Event) -> None:
-        self._parent.record(event)
-        self._urgent.set()
-
     def event(self, event: e.Event) -> None:
-        self.report()
+        self._update_parent()
         if isinstance(event, e.ToolStarted):
             self._parent.observer.delta(Delta("status", f"subagent: {event.summary}", self._call))
-        if isinstance(event, e.ToolStarted) and (event.outside or event.git):
-            self._tell(e.ChildActed(self._name, f"`{event.summary}`"))
+            if event.outside or event.git:
+                self._record(e.ChildActed(self._name, f"`{event.summary}`"))
         elif isinstance(event, e.Connection | e.ChildActed):
-            self._tell(event)
+            self._record(event)
 
     def delta(self, delta: Delta) -> None:
         if delta.kind == "status":
             self._parent.observer.delta(replace(delta, call=self._call))
 
-    def report(self) -> None:
-        parent, child = self._parent, self.child
-        assert child is not None
+    def _record(self, event: e.Event) -> None:
+        self._parent.record(event)
+        self._urgent.set()
+
+    def _update_parent(self) -> None:
+        """Copy the child's totals and its waiting requests to the parent."""
+        parent, child = self._parent, self._child
         spent = child.ledger.spent.steps, child.ledger.spent.cost
         if parent.ledger.children.get(self._name) != spent:
             parent.record(e.ChildSpent(self._name, *spent))
-        pending = child.state.approvals
-        for request in pending.values():
+        for request in child.state.approvals.values():
             if (relay := e.Relay(self._name, request.seq)) not in parent.ledger.relayed:
-                summary = f"subagent: {request.summary.removeprefix('subagent: ')}"
-                self._tell(replace(request, call=self._call, summary=summary, relay=relay))
+                summary = request.summary if request.relay else f"subagent: {request.summary}"
+                self._record(replace(request, call=self._call, summary=summary, relay=relay))
         for request in list(parent.state.approvals.values()):
-            relay = request.relay or e.Relay("", 0)
-            if relay.session == self._name and relay.request not in pending:
-                self._tell(e.ApprovalWithdrawn(request.seq))
+            is_ours = request.relay and request.relay.session == self._name
+            if request.relay and is_ours and request.relay.request not in child.state.approvals:
+                self._record(e.ApprovalWithdrawn(request.seq))

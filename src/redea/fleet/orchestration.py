@@ -1,6 +1,7 @@
-"""All that Temporal runs. It sees ids and outcomes, and never prompts, output or keys.
+"""The workflows that Temporal runs. They see ids and outcomes, and never prompts, output or keys.
 
-Histories that are in flight replay this code, so a change to it needs `workflow.patched`.
+Temporal replays this code for workflows in flight. After a change to it, the upgrade step is to
+drain the workers and let those workflows end, so that no `workflow.patched` branches are needed.
 """
 
 import contextlib
@@ -15,19 +16,21 @@ SESSIONS, SWEEPS = "redea", "redea-sweep"  # task queues; a sweep takes no sessi
 SWEEP_ID = "redea/sweep"  # which no session can be called
 DRIVE, SWEEP = "redea.drive", "redea.sweep"
 SILENCE = timedelta(seconds=7)  # after which a worker is taken for dead
-_EVER = timedelta(days=3650)
-_PERSIST = RetryPolicy(backoff_coefficient=1.3, maximum_interval=timedelta(seconds=3))
+_FOR_EVER = timedelta(days=3650)
+_KEEP_RETRYING = RetryPolicy(backoff_coefficient=1.3, maximum_interval=timedelta(seconds=3))
 
 
 @dataclass
 class Rest:
+    """How a session stands after a worker's turn, and when its timer is due."""
+
     outcome: str
     wake_in: float | None = None
 
 
 @workflow.defn(name="redea.session")
 class Session:
-    """Its id is the session's. It lasts while there is a run to drive or a timer to wait for."""
+    """Has its session's id, and lasts while the session has a run or a timer pending."""
 
     def __init__(self) -> None:
         self._woken = False
@@ -43,7 +46,7 @@ class Session:
             try:
                 rest = await self._drive(begun, RetryPolicy(maximum_attempts=1))
             except ActivityError:  # a plain retry would go to the back of the queue
-                rest = await self._drive(True, _PERSIST)
+                rest = await self._drive(True, _KEEP_RETRYING)
             begun = True
             if rest.wake_in is None and not self._woken:
                 return rest.outcome
@@ -58,7 +61,7 @@ class Session:
             DRIVE,
             workflow.info().workflow_id,
             result_type=Rest,
-            start_to_close_timeout=_EVER,
+            start_to_close_timeout=_FOR_EVER,
             heartbeat_timeout=SILENCE,
             retry_policy=retries,
             priority=Priority(priority_key=1 if begun else 3),  # begun work goes first
@@ -73,5 +76,8 @@ class Sweep:
     @workflow.run
     async def run(self) -> None:
         await workflow.execute_activity(
-            SWEEP, start_to_close_timeout=_EVER, heartbeat_timeout=SILENCE, retry_policy=_PERSIST
+            SWEEP,
+            start_to_close_timeout=_FOR_EVER,
+            heartbeat_timeout=SILENCE,
+            retry_policy=_KEEP_RETRYING,
         )

@@ -1,4 +1,4 @@
-"""Pinning a commit, and checking it out. A repository is hostile, so nothing that it names runs."""
+"""Pins a ref to a commit, and checks it out. A repository is hostile, so nothing in it is run."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ class _Stalled(GitError):
 async def _running(
     environ: Mapping[str, str], *words: str | Path, seconds: float
 ) -> AsyncIterator[asyncio.StreamReader]:
-    """Gives git's output, which must be read to its end."""
+    """Start git and give its output, which must be read to its end."""
     kept = {
         k: v for k, v in environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     }
@@ -86,7 +86,7 @@ async def _running(
 
 
 async def _extend(limit: asyncio.Timeout, progress: int, seconds: float) -> None:
-    """For as long as git reports progress."""
+    """Put the time limit off for as long as git reports progress."""
     size = 0
     while True:
         await asyncio.sleep(1)
@@ -100,7 +100,7 @@ async def _git(environ: Mapping[str, str], *words: str | Path, seconds: float = 
 
 
 async def pin(environ: Mapping[str, str], repo: str, ref: str) -> tuple[str, str]:
-    """The repository as a worker will name it, and the commit that `ref` stands for now."""
+    """Return the repository as a worker will name it, and the commit that `ref` stands for now."""
     if _CREDENTIALS.match(repo):
         raise UsageError(
             "The repository's URL holds credentials, which would be stored. Leave them out, and "
@@ -147,7 +147,7 @@ class Mirrors:
         self._failures: dict[Path, tuple[float, str, str]] = {}
 
     async def check_out(self, repo: str, commit: str, target: Path) -> bytes:
-        """Returns the tracked paths, each ended by a NUL."""
+        """Check a commit out at `target`. Returns its paths, each ended by a NUL."""
         self._check(repo, commit)
         name = hashlib.sha256(os.fsencode(f"{len(commit)} {repo}")).hexdigest()[:32]
         mirror, asked = self._folder / name, time.monotonic()
@@ -196,11 +196,11 @@ class Mirrors:
                 if pause is None or isinstance(error, _Stalled):
                     raise
                 await asyncio.sleep(pause)
-        await self._weigh(mirror, commit)
+        await self._check_size(mirror, commit)
         await _git(environ, "-C", mirror, "update-ref", pinned, commit)
 
-    async def _weigh(self, mirror: Path, commit: str) -> None:
-        """A few objects that repeat each other can describe more than any disk holds."""
+    async def _check_size(self, mirror: Path, commit: str) -> None:
+        """Refuse a commit over the limits. A few objects can describe more than any disk holds."""
         files, room = self._settings[MAX_FILES], self._settings[MAX_TOTAL_MB] << 20
         words = "-C", mirror, "ls-tree", "-r", "-t", "-l", commit
         async with _running(self._environ, *words, seconds=_LOCAL_TIME) as listing:
@@ -243,7 +243,7 @@ async def _init(environ: Mapping[str, str], commit: str, folder: Path, *flags: s
 
 
 async def _clone(environ: Mapping[str, str], mirror: Path, commit: str, target: Path) -> bytes:
-    """It gets this commit's history and no other, and shares no file with the mirror."""
+    """Make a clone that has only this commit's history, and shares no file with the mirror."""
     await _init(environ, commit, target)
     own = target / ".git"
     if (mirror / "shallow").exists():

@@ -1,4 +1,4 @@
-"""Handing tasks to the fleet. This only writes to the journal, where workers find them."""
+"""Checks tasks and hands them to the fleet. That only writes to the journal, where workers look."""
 
 import os
 from collections.abc import Mapping
@@ -7,19 +7,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from redea import __version__
-from redea.config.loading import REGISTRY, recordable
-from redea.engine.dispatching import is_submitted
-from redea.engine.log import own
-from redea.engine.opening import check_id
-from redea.engine.world import Services, local_user
+from redea.config.loading import from_layers, recordable
+from redea.config.paths import local_user
+from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.fleet.repositories import pin
-from redea.journal.contract import Owned
+from redea.service.schedulers import is_task, submit_task
 from redea.session import events as e
-from redea.session.commands import Resume
 from redea.session.messages import Image
-from redea.settings.layers import Layer, merge
+from redea.settings.layers import Layer
 
 
 class Task(Struct, frozen=True, forbid_unknown_fields=True):
@@ -44,15 +40,17 @@ class Submission(Struct, frozen=True):
 
 
 class Submitter:
+    """Checks and stores tasks, which share these settings and images."""
+
     def __init__(self, services: Services, layers: list[Layer], images: tuple[Image, ...]) -> None:
         self._services, self._layers, self._images = services, layers, images
         self._pins: dict[tuple[str, str], tuple[str, str]] = {}
         self._redact = services.redactor().text
 
     async def exists(self, session: str) -> bool:
-        if not await self._services.store.head(check_id(session)):
+        if not await self._services.store.head(session):
             return False
-        if await is_submitted(self._services.store, session):
+        if await is_task(self._services.store, session):
             return True
         raise UsageError(
             f"Session {session} exists, and is no task of the fleet. Use another name."
@@ -73,7 +71,7 @@ class Submitter:
         return isinstance(first, e.UserMessage) and first.text == self._redact(task.prompt or "")
 
     def _settings(self, task: Task) -> dict[str, Any]:
-        return recordable(merge(REGISTRY, [*self._layers, Layer("settings", task.settings)])[0])
+        return recordable(from_layers(*self._layers, Layer("settings", task.settings)))
 
     async def check(self, task: Task, session: str) -> Submission:
         if (task.workflow is None) == (task.prompt is None) or not (
@@ -101,20 +99,8 @@ class Submitter:
         return Submission(session, origin, settings, message)
 
     async def submit(self, task: Submission, blobs: Mapping[str, bytes]) -> bool:
-        """False if someone else has just submitted a session of this name."""
+        """Store a task. False if someone else has just submitted a session of this name."""
         services = self._services
-        try:
-            async with own(services, task.session) as log:
-                if log.ledger.seq:
-                    return False
-                # First, so that no crash leaves a task that nothing calls a worker to.
-                await services.store.send(task.session, Resume({}, **services.envelope()), {})
-                for data in blobs.values():
-                    log.keep(data)
-                log.record(e.SessionStarted(task.session, "", services.new_id(), __version__))
-                for event in (task.origin, e.Configured({}, task.settings), task.first):
-                    log.record(event)
-                await log.commit()
-        except Owned:
-            return False
-        return True
+        return await submit_task(
+            services, task.session, task.origin, task.settings, task.first, blobs
+        )

@@ -1,11 +1,15 @@
-"""`redea worker`: Temporal's worker around the driver."""
+"""`redea worker`: takes tasks from Temporal, and tells Temporal of sessions that have commands.
+
+Senders only write to an inbox, which one worker at a time watches. So they need no access to
+Temporal, and there is no second write for them to crash before.
+"""
 
 import asyncio
 import contextlib
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -17,43 +21,49 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
 
+from redea.config.ceiling import WorkerCeiling
 from redea.config.declarations import ATTENDED, ENGINE
-from redea.engine.ceiling import Ceiling
-from redea.engine.opening import Options, mode_of
-from redea.engine.trying import try_sandbox
-from redea.engine.world import Services
+from redea.config.loading import mode_of
+from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
 from redea.extensions.settings import EXTENSIONS
-from redea.fleet import folders
+from redea.fleet import checkouts
 from redea.fleet import orchestration as plan
-from redea.fleet.driving import Driver
-from redea.fleet.sweeping import TASK_TIMEOUT, sweep, wake_unfinished
+from redea.fleet.orchestration import SESSIONS, Session
+from redea.fleet.turns import TaskRunner
 from redea.inference.settings import MODEL
-from redea.journal.contract import Owned, StoreError
+from redea.journal.contract import Owned, Store, StoreError
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
+from redea.service.checks import check_sandbox
+from redea.session.events import RunEnded, RunStarted, Submitted
 from redea.settings.declare import Settings
+from redea.settings.layers import Layer
 from redea.workspace.settings import ENABLED
 
-_BEAT = 2.0  # each is a write to Temporal's database, for each running session
+_HEARTBEAT = 2.0  # each is a write to Temporal's database, for each running session
 _CONNECT_TIME = 10.0
-_ROUND = 30.0
+_CLEAN_UP_EVERY = 30.0
 _FIRST_SWEEPS = 3  # a sweep that is this new to Temporal may mean that it has lost its data
-_FAREWELL = 10.0  # for telling Temporal, which may be down, that the sessions are free
+_SHUTDOWN_TIME = 10.0  # for telling Temporal, which may be down, that the sessions are free
 
 Report = Callable[[str], None]
 
 
 class Activities:
-    def __init__(self, services: Services, driver: Driver, client: Client, report: Report) -> None:
-        self._services, self._driver, self._client, self._report = services, driver, client, report
+    """What Temporal's workflows ask a worker to do."""
+
+    def __init__(
+        self, services: Services, runner: TaskRunner, client: Client, report: Report
+    ) -> None:
+        self._services, self._runner, self._client, self._report = services, runner, client, report
         self.drives: set[asyncio.Task[object]] = set()
 
     @activity.defn(name=plan.DRIVE)
     async def drive(self, session: str) -> plan.Rest:
-        work = asyncio.create_task(self._driver.drive(session))
+        work = asyncio.create_task(self._runner.take_turn(session))
         self.drives.add(work)
         work.add_done_callback(self.drives.discard)
-        async with self._attended(f"Session {session}"):
+        async with self._heartbeating(f"Session {session}"):
             # Temporal gives up on a worker that it has not heard, as when it restarts. The journal
             # says who owns the session, so the run goes on, and the next attempt finds it taken.
             while not work.done():
@@ -67,19 +77,19 @@ class Activities:
 
     @activity.defn(name=plan.SWEEP)
     async def sweep(self) -> None:
-        async with self._attended("The sweep"):
+        async with self._heartbeating("The sweep"):
             if activity.info().attempt <= _FIRST_SWEEPS:
                 await wake_unfinished(self._services.store, self._client)
             await sweep(self._services.store, self._client)
 
     @contextlib.asynccontextmanager
-    async def _attended(self, subject: str) -> AsyncIterator[None]:
-        """Beats meanwhile, and keeps the words of an error on this machine."""
+    async def _heartbeating(self, subject: str) -> AsyncIterator[None]:
+        """Send heartbeats meanwhile. Temporal learns only the type of an error, never its text."""
 
         async def beat() -> None:
             while True:
                 activity.heartbeat()
-                await asyncio.sleep(_BEAT)
+                await asyncio.sleep(_HEARTBEAT)
 
         beating = asyncio.create_task(beat())
         try:
@@ -97,42 +107,46 @@ class Activities:
         raise ApplicationError(failure, type=failure) from None
 
 
-async def work(services: Services, options: Options, slots: int, report: Report) -> int:
-    """Until a signal, whose number this returns."""
-    ceiling = Ceiling(services, options)
+async def work(
+    services: Services, workspace: str, layers: Sequence[Layer], slots: int, report: Report
+) -> int:
+    """Take tasks until a signal comes, and return its number."""
+    ceiling = WorkerCeiling(services.paths, services.environ, workspace, layers)
     settings = ceiling.settings
     _check(settings)
     services.store.outlast_outages(report)  # or it would lose what its running commands have done
-    driver = Driver(services, ceiling, report)
-    probe = await try_sandbox(services.paths, services.environ, settings, ceiling.workspace)
-    client = await _connect(services, settings, driver.name)
-    activities = Activities(services, driver, client, report)
+    runner = TaskRunner(services, ceiling, report)
+    probe = await check_sandbox(services.paths, services.environ, settings, ceiling.workspace)
+    client = await _connect(services, settings, runner.name)
+    activities = Activities(services, runner, client, report)
     workers = _workers(client, activities, slots)
     stop = _on_signal(report)
     running = [asyncio.create_task(worker.run()) for worker in workers]
-    chores = asyncio.create_task(_keep_house(services, client, driver))
+    upkeep = asyncio.create_task(_clean_up_regularly(services, client, runner))
     mode = mode_of(settings)
     for line in filter(None, [probe.caveat, *ceiling.warnings]):
         report(line)
-    report(f"{settings[MODEL]} · {mode} mode · sandbox {settings[BACKEND]} · {ceiling.budgets}")
-    report(f"Ready, with {slots} slot{'s' * (slots > 1)}, as {driver.name}.")
+    budgets = ceiling.describe_budgets()
+    report(f"{settings[MODEL]} · {mode} mode · sandbox {settings[BACKEND]} · {budgets}")
+    report(f"Ready, with {slots} slot{'s' * (slots > 1)}, as {runner.name}.")
     try:
-        endings: list[asyncio.Future[Any]] = [stop, chores, *running]
+        endings: list[asyncio.Future[Any]] = [stop, upkeep, *running]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        chores.cancel()
+        upkeep.cancel()
         leaving = [asyncio.create_task(worker.shutdown()) for worker in workers]
-        driver.drain()
+        await runner.drain()
         while activities.drives:
             await asyncio.wait(activities.drives)
-        await asyncio.wait(leaving, timeout=_FAREWELL)
+        await asyncio.wait(leaving, timeout=_SHUTDOWN_TIME)
     if stop.done():
         return stop.result()
-    cause = next(task.exception() for task in [*running, chores] if task.done())
+    cause = next(task.exception() for task in [*running, upkeep] if task.done())
     raise RedeaError(f"Temporal refused this worker: {_reason(cause)}. Check TEMPORAL_NAMESPACE.")
 
 
 def _check(settings: Settings) -> None:
+    """Refuse settings that cannot work on a worker."""
     if settings[ATTENDED] or not settings[ENABLED]:
         raise UsageError(
             f"A worker needs {ENABLED.key}, to rebuild workspaces, and never waits for a person "
@@ -187,7 +201,7 @@ def _workers(client: Client, activities: Activities, slots: int) -> list[Worker]
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
             disable_eager_activity_execution=True,  # it would pass the queue's priorities by
-            max_heartbeat_throttle_interval=timedelta(seconds=_BEAT),
+            max_heartbeat_throttle_interval=timedelta(seconds=_HEARTBEAT),
             graceful_shutdown_timeout=timedelta(days=grace),
             debug_mode=True,  # or a pause counts as a deadlock
         )
@@ -208,12 +222,12 @@ async def _ensure_sweep(client: Client) -> None:
     )
 
 
-async def _keep_house(services: Services, client: Client, driver: Driver) -> None:
+async def _clean_up_regularly(services: Services, client: Client, runner: TaskRunner) -> None:
     while True:
         with contextlib.suppress(StoreError):
-            await folders.release_outdated(driver.root, services.store)
-        await asyncio.to_thread(folders.sweep, driver.root)
-        await asyncio.sleep(_ROUND)
+            await checkouts.release_outdated(runner.root, services.store)
+        await asyncio.to_thread(checkouts.sweep, runner.root)
+        await asyncio.sleep(_CLEAN_UP_EVERY)
         with contextlib.suppress(RPCError):
             await _ensure_sweep(client)
 
@@ -232,3 +246,54 @@ def _on_signal(report: Report) -> asyncio.Future[int]:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, handle, number)
     return stop
+
+
+# How long a worker that dies while it holds a workflow's task delays that.
+TASK_TIMEOUT = timedelta(seconds=4)
+_WAKES_AT_ONCE = 16
+_SWEEP_PAUSE = 0.05
+_SUBMITTING = 0.5  # seconds to wait for a task whose command came before its events
+
+
+async def sweep(store: Store, client: Client) -> None:
+    """For ever, signal the workflow of each task that has a new command.
+
+    A second signal does no harm, so a sweep that takes over needs no state from the last one.
+    """
+    known: dict[str, int] = {}
+    untold: dict[str, bool] = {}  # whether each has begun
+    while True:
+        mail = await store.mail()
+        known = {session: last for session, last in known.items() if mail.get(session) == last}
+        for session in sorted(mail.keys() - known.keys(), key=mail.__getitem__):
+            # A task is four events, and a fifth means that it has begun.
+            if first := await store.read(session, 1, 4):
+                known[session] = mail[session]
+                if isinstance(first[0], Submitted):
+                    untold[session] = len(first) > 3
+        # An approval must not wait for thousands of new tasks to be announced.
+        batch = sorted(untold, key=untold.__getitem__, reverse=True)[:_WAKES_AT_ONCE]
+        await asyncio.gather(*(_wake(client, session, untold.pop(session)) for session in batch))
+        if not untold:
+            await asyncio.sleep(_SWEEP_PAUSE)
+            await (asyncio.sleep(_SUBMITTING) if len(known) < len(mail) else store.await_any_mail())
+
+
+async def wake_unfinished(store: Store, client: Client) -> None:
+    """Signal the tasks that have no command, but were running or wait for a timer."""
+    for listing in await store.sessions():
+        if any(isinstance(event, Submitted) for event in listing.first):
+            edges = [event for event in listing.last if isinstance(event, RunStarted | RunEnded)]
+            if edges and (isinstance(edges[-1], RunStarted) or edges[-1].wake_at):
+                await _wake(client, listing.id, True)
+
+
+async def _wake(client: Client, session: str, begun: bool) -> None:
+    await client.start_workflow(
+        Session.run,
+        begun,
+        id=session,
+        task_queue=SESSIONS,
+        task_timeout=TASK_TIMEOUT,
+        start_signal="wake",
+    )

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from redea.engine import listing
-from redea.engine.folding import load
-from redea.engine.world import Services
+from redea.engine.log import load, session_rows
+from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.journal.contract import Lease, Owned, events
 from redea.journal.records import pack
@@ -14,7 +13,7 @@ from redea.maintenance import folders, kin
 from redea.maintenance.purging import remove_family
 from redea.maintenance.references import Marks, without_files
 from redea.maintenance.sweeping import spool_keys, sweep_blobs
-from redea.views.listing import Row
+from redea.views.status import Row
 
 _DAY = 86_400
 _CACHE_LIFE = 30 * _DAY
@@ -76,7 +75,7 @@ class _Collector:
 
     async def survey(self) -> None:
         self._spools = await self._store.spools()  # first, so that each one's call is in a log
-        self._known = known = await listing.rows(self._store)
+        self._known = known = await session_rows(self._store)
         for root in (name for name in known if kin.root_of(known, name) == name):
             folded = await load(self._store, root)
             state, family = folded.state, kin.family(known, root)
@@ -183,7 +182,7 @@ class _Collector:
                     spool.discard()
 
     async def sweep_folders(self) -> None:
-        services, now = self._services, await listing.rows(self._store)
+        services, now = self._services, await session_rows(self._store)
         busy = {row.workspace for row in now.values() if row.owner}
         changed = {r.workspace for r in now.values() if r != self._known.get(r.id)}
         in_use = {services.paths.views(workspace) for workspace in busy | changed}
@@ -210,7 +209,7 @@ class _Collector:
         """A session that is not done keeps its /tmp for as long as a cache lasts."""
         services, found = self._services, folders.tmps(self._services)
         rows = {
-            services.paths.tmp(row.id): row for row in (await listing.rows(self._store)).values()
+            services.paths.tmp(row.id): row for row in (await session_rows(self._store)).values()
         }
         for tmp in found:
             if row := rows.get(tmp):

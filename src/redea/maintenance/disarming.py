@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from redea.engine.dispatching import as_history
+from redea.engine.history.fork import as_ordinary
 from redea.inference.profile import Profile
 from redea.session import events as e
 from redea.session.events import Frame
@@ -60,7 +60,7 @@ def _placed(event: e.Event, here: Destination) -> e.Event:
 def _powerless(event: e.Event, here: Destination) -> e.Event:
     match event:
         case e.Submitted():
-            return as_history(event)
+            return as_ordinary(event)
         case e.Configured():
             return replace(event, values={}, wishes={})
         case e.Epoch():

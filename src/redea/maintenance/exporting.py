@@ -9,9 +9,8 @@ from typing import IO, Literal
 
 from msgspec.structs import replace
 
-from redea.engine import listing
-from redea.engine.folding import branch, load
-from redea.engine.world import Services
+from redea.engine.log import branch, load, session_rows
+from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.journal.contract import Store, events
 from redea.maintenance import kin
@@ -80,7 +79,7 @@ async def export(
     if form == "archive":
         with contextlib.closing(Writer(file)) as writer:
             return await _Archiver(services.store, writer).write(session, files)
-    names = kin.family(await listing.rows(services.store), session)
+    names = kin.family(await session_rows(services.store), session)
     if form == "atif":
         file.write(await _trajectory(services, names))
     else:
@@ -102,7 +101,7 @@ async def _trajectory(services: Services, names: list[str]) -> bytes:
     for name in names:
         folded = await load(services.store, name)
         whole = [event async for event in events(services.store, name)]
-        logs.append(atif.Log(name, whole, folded.ledger.path(folded.ledger.seq)))
+        logs.append(atif.SessionLog(name, whole, folded.ledger.path(folded.ledger.seq)))
         workspaces.add(folded.state.workspace)
     return atif.render(logs, _redactor(services, *workspaces).text)
 
@@ -116,8 +115,8 @@ async def _chapter(services: Services, session: str) -> documents.Chapter:
         if isinstance(event, e.UserMessage) and not event.images:
             lines = [Line("user", event.text)]
         if lines:
-            text = redactor.text("\n".join(line.text for line in lines))
-            entries.append(documents.Entry(event.seq, event.kind, lines[0].tone, text))
+            text = redactor.text("\n".join(map(str, lines)))
+            entries.append(documents.Paragraph(event.seq, event.kind, lines[0].tone, text))
     return documents.Chapter(session, entries)
 
 
@@ -132,7 +131,7 @@ class _Archiver:
 
     async def write(self, session: str, files: bool) -> list[str]:
         recorded = False
-        for name in kin.family(await listing.rows(self._store), session):
+        for name in kin.family(await session_rows(self._store), session):
             log = []
             async for event in events(self._store, name):
                 event = event if files else refs.without_files(event, "was left out of an export")

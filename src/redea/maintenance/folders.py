@@ -6,7 +6,7 @@ import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from redea.engine.world import Services
+from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.maintenance.secret import Secret
 from redea.workspace.copies.builder import read_description

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from redea.engine.folding import Folded
-from redea.engine.opening import check_id
-from redea.engine.world import Services
+from redea.config.options import check_session_id
+from redea.engine.log import Folded
+from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.journal.contract import Store
 from redea.journal.records import Record, pack
@@ -72,7 +72,7 @@ async def _name(services: Services, chosen: str | None, own: str) -> str:
     if chosen is None:
         free = _PLAIN_NAME.fullmatch(own) and not await services.store.head(own)
         return own if free else services.new_id()
-    if await services.store.head(check_id(chosen)):
+    if await services.store.head(check_session_id(chosen)):
         raise UsageError(f"Session {chosen} exists. Choose another name with --session.")
     return chosen
 

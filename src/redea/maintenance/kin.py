@@ -4,10 +4,10 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Iterable
 
-from redea.engine.world import local_user
+from redea.config.paths import local_user
 from redea.journal.contract import Lease, Store, events, owned
 from redea.session.events import Forked
-from redea.views.listing import Row
+from redea.views.status import Row
 
 
 def family(known: dict[str, Row], session: str) -> list[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from redea.engine import listing
-from redea.engine.world import Services
+from redea.engine.log import session_rows
+from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.journal.contract import Lease, events
 from redea.maintenance import folders, kin
@@ -25,7 +25,7 @@ class Erasure:
 
 async def doomed_with(services: Services, session: str) -> list[str]:
     """What `purge_session` would erase."""
-    known = await listing.rows(services.store)
+    known = await session_rows(services.store)
     if (root := kin.root_of(known, session)) != session:
         raise UsageError(f"{session} is a subagent. Purge {root} instead.")
     kin.require_idle(known, doomed := kin.family(known, session))
@@ -34,7 +34,7 @@ async def doomed_with(services: Services, session: str) -> list[str]:
 
 async def purge_session(services: Services, session: str) -> list[str]:
     store, doomed = services.store, await doomed_with(services, session)
-    known = await listing.rows(store)
+    known = await session_rows(store)
     await remove_family(services, doomed)
     others = {row.workspace for name, row in known.items() if name not in doomed}
     for cache in folders.caches(services, {known[name].workspace for name in doomed} - others):
@@ -80,7 +80,7 @@ async def _view_names(services: Services, sessions: Collection[str]) -> set[str]
 async def purge_secret(services: Services, text: str, session: str | None = None) -> Erasure:
     """From one session with its family and forks, or from all."""
     store, secret, erasure = services.store, Secret(text), Erasure()
-    known = await listing.rows(store)
+    known = await session_rows(store)
     scope = await kin.with_forks(store, known, session) if session else list(known)
     kin.require_idle(known, scope)
     scrubber = Scrubber(store, secret)

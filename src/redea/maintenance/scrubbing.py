@@ -6,7 +6,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from redea.config.loading import REGISTRY
-from redea.engine.folding import Folded
+from redea.engine.log import Folded
 from redea.errors import UsageError
 from redea.journal.contract import Lease, Store, events
 from redea.journal.records import Record, pack

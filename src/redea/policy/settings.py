@@ -18,6 +18,11 @@ class Approvers(Struct, frozen=True, forbid_unknown_fields=True):
     by: Annotated[tuple[str, ...], Meta(min_length=1)]
 
 
+def default_mode(backend: str) -> Mode:
+    """The mode of a session that chooses none, which depends on its sandbox."""
+    return "ask" if backend == "none" else "auto"
+
+
 def _tighter(current: Mode | None, wanted: Mode | None) -> bool:
     # An unset mode means `ask` without a sandbox, so `auto` is never known to be tighter.
     return wanted == "read-only" or (wanted == "ask" and current != "read-only")

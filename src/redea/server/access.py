@@ -1,20 +1,20 @@
-"""The routes about tokens, and about the server itself."""
+"""The routes about tokens and shares, and about the server itself."""
 
 import contextlib
-import os
-import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from redea import __version__
+from redea.server.errors import Refusal
 from redea.server.reading import Kind
-from redea.server.records import DAY, Token
-from redea.server.refusals import Refusal
-from redea.server.routing import Call, route
+from redea.server.routing import ApiCall, route
+from redea.server.tokens import DAY, Token
 from redea.session.messages import Json
-from redea.views.standing import Status
+from redea.views.status import Status
 
 
 class Me(Struct):
@@ -23,39 +23,39 @@ class Me(Struct):
     new_session: Status | None  # how one would begin, if this token can start one
 
 
-@route("GET", "/v1/me")
-async def get_me(call: Call) -> Me:
+@route("GET", "/v1/me", public=False)
+async def get_me(call: ApiCall) -> Me:
     """What this token is, and what a new session would have."""
     if call.token.role != "driver" or call.token.session:
         return Me(call.token, __version__, None)
     async with _draft(call) as draft:
-        return Me(call.token, __version__, await call.service.link.standing(draft))
+        return Me(call.token, __version__, await call.client.status(draft))
 
 
-@route("GET", "/v1/names/{kind}", driver=True, everywhere=True)
-async def list_first_names(call: Call, query: Kind) -> dict[str, str]:
+@route("GET", "/v1/names/{kind}", public=False, driver=True, everywhere=True)
+async def list_first_names(call: ApiCall, query: Kind) -> dict[str, str]:
     """What a client can offer for completion before a session begins."""
     async with _draft(call) as draft:
-        return await call.service.link.names(draft, query.kind)
+        return await call.client.names(draft, query.kind)
 
 
 @contextlib.asynccontextmanager
-async def _draft(call: Call) -> AsyncIterator[str]:
-    draft = await call.service.link.new()
+async def _draft(call: ApiCall) -> AsyncIterator[str]:
+    draft = await call.client.new()
     try:
         yield draft
     finally:
-        await call.service.link.leave(draft)
+        await call.client.leave(draft)
 
 
 class Values(Struct):
     values: Json
 
 
-@route("POST", "/v1/settings/check", driver=True)
-async def check_settings(call: Call, body: Values) -> Values:
+@route("POST", "/v1/settings/check", public=False, driver=True)
+async def check_settings(call: ApiCall, body: Values) -> Values:
     """Whether a session may have these settings. Nothing is changed."""
-    call.service.ceiling.check(body.values)
+    call.server.ceiling.check_change(body.values)
     return body
 
 
@@ -70,19 +70,19 @@ class Share(Struct):
 
 
 @route("POST", "/v1/sessions/{id}/shares", driver=True, status=201)
-async def create_share(call: Call, body: NewShare) -> Share:
+async def create_share(call: ApiCall, body: NewShare) -> Share:
     """Make a spectator's token for this session. It ends when the caller's does, at the latest."""
-    records = call.service.records
-    return Share(*records.issue("spectator", body.name, call.session, body.seconds, call.token))
+    tokens = call.server.tokens
+    return Share(*tokens.issue("spectator", body.name, call.session, body.seconds, call.token))
 
 
-def _shares(call: Call) -> list[Token]:
-    tokens = call.service.records.tokens()
+def _shares(call: ApiCall) -> list[Token]:
+    tokens = call.server.tokens.in_force()
     return [t for t in tokens if t.role == "spectator" and t.session == call.session]
 
 
 @route("GET", "/v1/sessions/{id}/shares", driver=True)
-async def list_shares(call: Call) -> list[Token]:
+async def list_shares(call: ApiCall) -> list[Token]:
     """The spectators' tokens for this session."""
     return _shares(call)
 
@@ -92,33 +92,27 @@ class Which(Struct):
 
 
 @route("DELETE", "/v1/sessions/{id}/shares/{share}", driver=True)
-async def revoke_share(call: Call, query: Which) -> Token:
+async def revoke_share(call: ApiCall, query: Which) -> Token:
     """Revoke a spectator's token, and end its streams."""
     if not (found := next((token for token in _shares(call) if token.id == query.share), None)):
         raise Refusal(404, f"This session has no share {query.share}.")
-    call.service.records.revoke(found)
+    call.server.tokens.revoke(found)
     return found
 
 
 @route("GET", "/metrics", everywhere=True, media="text/plain")
-async def get_metrics(call: Call) -> str:
+async def get_metrics(call: ApiCall) -> str:
     """Metrics for Prometheus."""
-    service = call.service
-    held, streams = service.host.held, service.streams
-    responses = {f'{{status="{status}"}}': n for status, n in sorted(service.responses.items())}
-    running = sum(map(service.host.is_busy, held))
-    metrics: dict[str, tuple[str, dict[str, float]]] = {
-        "redea_sessions_running": ("Sessions with a run under way.", {"": running}),
-        "redea_sessions_held": ("Sessions in memory, idle ones included.", {"": len(held)}),
-        "redea_streams_open": ("Open event streams.", {"": len(streams.clients)}),
-        "redea_streams_dropped_total": ("Clients dropped as too slow.", {"": streams.dropped}),
-        "redea_http_responses_total": ("Responses by status.", {**responses}),
-        "process_cpu_seconds_total": ("The server's own CPU time.", {"": time.process_time()}),
-        "process_open_fds": ("Open file descriptors.", {"": len(os.listdir("/dev/fd"))}),
-    }
-    lines = []
-    for name, (about, samples) in metrics.items():
-        kind = "counter" if name.endswith("_total") else "gauge"
-        lines += [f"# HELP {name} {about}", f"# TYPE {name} {kind}"]
-        lines += [f"{name}{labels} {value}" for labels, value in samples.items()]
-    return "\n".join([*lines, ""])
+    server, registry = call.server, CollectorRegistry()
+    ProcessCollector(registry=registry)
+    gauge, counter = partial(Gauge, registry=registry), partial(Counter, registry=registry)
+    gauge("redea_sessions_running", "Sessions with a run under way.").set(len(call.client.busy))
+    gauge("redea_sessions_held", "Sessions in memory, idle ones included.").set(
+        len(call.client.held)
+    )
+    gauge("redea_streams_open", "Open event streams.").set(len(server.streams.clients))
+    counter("redea_streams_dropped", "Clients dropped as too slow.").inc(server.streams.dropped)
+    responses = counter("redea_http_responses", "Responses by status.", ["status"])
+    for status, number in sorted(server.responses.items()):
+        responses.labels(status).inc(number)
+    return generate_latest(registry).decode()

@@ -12,11 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from redea.server import access, driving, openapi, reading
+from redea.server import access, driving, reading
+from redea.server.errors import Refusal
 from redea.server.guard import Guard
-from redea.server.refusals import Refusal
-from redea.server.routing import Route, refused
-from redea.server.service import Service
+from redea.server.routing import Route, openapi_document, refused
+from redea.server.state import ServerState
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -30,22 +30,22 @@ _MEDIA = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg"
 
 
 def application(
-    service: Service, *, names: Collection[str], public_url: str | None, rate: float
+    server: ServerState, *, names: Collection[str], public_url: str | None, rate: float
 ) -> ASGIApp:
     async def health(request: Request) -> Response:
-        status, code = ("draining", 503) if service.host.draining else ("ok", 200)
+        status, code = ("draining", 503) if server.draining else ("ok", 200)
         return Response(msgspec.json.encode({"status": status}), code, None, "application/json")
 
     opened = {"/health": health, "/openapi.json": _fixed(_document, "application/json"), **_page()}
     routes = [routing.Route(path, endpoint) for path, endpoint in opened.items()]
-    routes += [routing.Route(r.path, r.endpoint(service), methods=[r.method]) for r in ROUTES]
+    routes += [routing.Route(r.path, r.endpoint(server), methods=[r.method]) for r in ROUTES]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
-    return Guard(app, service, open_paths=opened, names=names, public_url=public_url, rate=rate)
+    return Guard(app, server, open_paths=opened, names=names, public_url=public_url, rate=rate)
 
 
 def _document() -> bytes:
-    return msgspec.json.encode(openapi.document(ROUTES))
+    return msgspec.json.encode(openapi_document([route for route in ROUTES if route.public]))
 
 
 def _page() -> dict[str, Endpoint]:

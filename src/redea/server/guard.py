@@ -1,4 +1,4 @@
-"""What every request passes first. A path is closed unless it is named as open."""
+"""Checks every request's host name, origin, token and rate before any route sees it."""
 
 import ipaddress
 import time
@@ -9,10 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from redea.errors import RedeaError
-from redea.server.records import Token
-from redea.server.refusals import Refusal
+from redea.server.errors import Refusal
 from redea.server.routing import refused
-from redea.server.service import Service
+from redea.server.state import ServerState
+from redea.server.tokens import Token
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -32,7 +32,9 @@ _FAILURES = 20.0  # a second, from one address
 _CALLERS = 10_000
 
 
-class _Buckets:
+class _RateLimit:
+    """Allows each caller `rate` requests a second, with bursts."""
+
     def __init__(self, rate: float) -> None:
         self._rate = rate
         self._paid_until: dict[str, float] = {}
@@ -48,21 +50,23 @@ class _Buckets:
 
 
 class Guard:
+    """ASGI middleware. Every path needs a token, except those in `open_paths`."""
+
     def __init__(
         self,
         app: ASGIApp,
-        service: Service,
+        server: ServerState,
         *,
         open_paths: Collection[str],
         names: Collection[str],
         public_url: str | None,
         rate: float,
     ) -> None:
-        self._app, self._service, self._open_paths = app, service, open_paths
+        self._app, self._service, self._open_paths = app, server, open_paths
         public = urlsplit(public_url or "")
         self._names = {"localhost", *map(str.lower, names), public.hostname or "localhost"}
         self._public_origin = f"{public.scheme}://{public.netloc}".lower()
-        self._requests, self._failures = _Buckets(rate), _Buckets(_FAILURES)
+        self._requests, self._failures = _RateLimit(rate), _RateLimit(_FAILURES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def sending(message: Message) -> None:
@@ -73,14 +77,14 @@ class Guard:
 
         headers, app = Headers(scope=scope), self._app
         try:
-            self._check_place(headers)
+            self._check_origin(headers)
             if scope["path"] not in self._open_paths:
                 scope["token"] = self._token(headers, (scope.get("client") or ("",))[0])
         except RedeaError as error:
             app = refused(error)
         await app(scope, receive, sending)
 
-    def _check_place(self, headers: Headers) -> None:
+    def _check_origin(self, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         if not self._is_ours(host):
             raise Refusal(403, "The server does not go by this name. Start it with --public-url.")
@@ -89,7 +93,7 @@ class Guard:
             raise Refusal(403, "Pages of other sites may not use this server.")
 
     def _is_ours(self, host: str) -> bool:
-        """Another site can make its name resolve to this machine, but cannot be an address."""
+        """Whether this is one of our names or an address. Any other name may be DNS rebinding."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
             return name in self._names or bool(ipaddress.ip_address(name))
@@ -98,7 +102,7 @@ class Guard:
 
     def _token(self, headers: Headers, address: str) -> Token:
         scheme, _, secret = headers.get("authorization", "").partition(" ")
-        token = self._service.records.find(secret.strip()) if scheme.lower() == "bearer" else None
+        token = self._service.tokens.find(secret.strip()) if scheme.lower() == "bearer" else None
         if token is None:
             self._failures.take(address)
             raise Refusal(

@@ -1,4 +1,4 @@
-"""The server's process: its socket, its greeting and its end."""
+"""Runs the server's process: opens its socket, prints its greeting, and shuts it down in order."""
 
 import asyncio
 import contextlib
@@ -10,23 +10,27 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import segno
 import uvicorn
 from starlette.types import ASGIApp
 
-from redea.engine.opening import Options, mode_of
-from redea.engine.world import Services, local_user
+from redea.config.ceiling import ServerCeiling
+from redea.config.loading import mode_of
+from redea.config.options import Options
+from redea.config.paths import find_paths, local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.settings import MODEL
 from redea.sandbox.settings import BACKEND
 from redea.server.app import application
-from redea.server.ceiling import Ceiling
-from redea.server.records import DAY, Records
-from redea.server.service import Service
+from redea.server.state import ServerState
 from redea.server.streams import STALL
+from redea.server.tokens import DAY, TokenStore
+from redea.service.local import open_client
+from redea.settings.layers import Layer
 from redea.text import safe
 
 _SIGN_IN_DAYS = 7
@@ -46,40 +50,48 @@ class Listening:
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
-        """Runs stop first, so that their watchers see them do it."""
+        """Leave signals to `serve`, which stops the runs first so that watchers see them end."""
         return contextlib.nullcontext()
 
 
 async def serve(
-    services: Services, options: Options, how: Listening, report: Callable[[str], None]
+    workspace: str, layers: Sequence[Layer], how: Listening, report: Callable[[str], None]
 ) -> None:
+    """Serve a workspace until SIGINT or SIGTERM."""
     _allow_many_files()
-    ceiling = Ceiling(services, options)
-    with contextlib.closing(Records(services.paths.data)) as records, _listen(how) as listener:
-        service = Service(services, ceiling, records, how.idle)
-        machine = socket.gethostname()
-        names = [how.host, machine, f"{machine}.local"]
-        app = application(service, names=names, public_url=how.public_url, rate=how.rate)
-        server, stop = _Server(_configure(app, how)), _on_signal(report)
-        tasks = [
-            asyncio.create_task(server.serve([listener])),
-            asyncio.create_task(service.streams.sweep()),
-            asyncio.create_task(stop.wait()),
-        ]
-        try:
-            _greet(service, how, listener, report)
-            for line in [*ceiling.warnings, *await service.host.recover()]:
-                report(line)
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            await service.host.drain()
-            await asyncio.sleep(0.05)  # the last events are on their way to watchers
-            service.streams.close()
-            server.should_exit = True
-            for task in tasks[1:]:
-                task.cancel()
-            await tasks[0]
-            await service.host.drain()  # whatever a request that was under way has begun
+    paths = find_paths(os.environ)
+    ceiling = ServerCeiling(paths, os.environ, workspace, layers)
+    options = Options(
+        workspace, approval_wait=how.idle, supervised=True, configure=ceiling.configure
+    )
+    async with open_client(options, linger=how.idle) as client:
+        with contextlib.closing(TokenStore(paths.data)) as tokens, _listen(how) as listener:
+            await _serve(ServerState(client, ceiling, tokens), how, listener, report)
+
+
+async def _serve(
+    server: ServerState, how: Listening, listener: socket.socket, report: Callable[[str], None]
+) -> None:
+    machine = socket.gethostname()
+    names = [how.host, machine, f"{machine}.local"]
+    app = application(server, names=names, public_url=how.public_url, rate=how.rate)
+    http, stop = _Server(_configure(app, how)), _on_signal(report)
+    serving = asyncio.create_task(http.serve([listener]))
+    others = [asyncio.create_task(server.streams.sweep()), asyncio.create_task(stop.wait())]
+    try:
+        _greet(server, how, listener, report)
+        for line in [*server.ceiling.warnings, *await server.recover()]:
+            report(line)
+        await asyncio.wait([serving, *others], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await server.drain()
+        await asyncio.sleep(0.05)  # the last events are on their way to watchers
+        server.streams.close()
+        http.should_exit = True
+        for task in others:
+            task.cancel()
+        await serving
+        await server.drain()  # whatever a request that was under way has begun
 
 
 def _on_signal(report: Callable[[str], None]) -> asyncio.Event:
@@ -146,21 +158,19 @@ def _configure(app: ASGIApp, how: Listening) -> uvicorn.Config:
 
 
 def _greet(
-    service: Service, how: Listening, listener: socket.socket, report: Callable[[str], None]
+    server: ServerState, how: Listening, listener: socket.socket, report: Callable[[str], None]
 ) -> None:
     address, port = listener.getsockname()[:2]
-    bound, settings = ipaddress.ip_address(address), service.ceiling.settings
+    bound, settings = ipaddress.ip_address(address), server.ceiling.settings
     name = _own_address() if bound.is_unspecified else how.host
     scheme = "https" if how.certificate else "http"
     url = how.public_url or f"{scheme}://{f'[{name}]' if ':' in name else name}:{port}"
-    secret, token = service.records.issue("driver", local_user(), None, _SIGN_IN_DAYS * DAY)
+    secret, token = server.tokens.issue("driver", local_user(), None, _SIGN_IN_DAYS * DAY)
     link = f"{url.rstrip('/')}/#token={secret}"
-    print(safe(f"Serving {service.ceiling.workspace} on port {port}"))
+    print(safe(f"Serving {server.ceiling.workspace} on port {port}"))
     print(safe(f"{settings[MODEL]} · {mode_of(settings)} mode · sandbox {settings[BACKEND]}"))
-    print(f"Each session stops at: {service.ceiling.budgets}\n\nSign in: {link}\n")
+    print(f"Each session stops at: {server.ceiling.describe_budgets()}\n\nSign in: {link}\n")
     if how.public_url or not bound.is_loopback:
-        import segno
-
         segno.make(link, error="l").terminal(compact=True)
     print(f"The link works for {_SIGN_IN_DAYS} days, or until: redea token --revoke {token.id}")
     sys.stdout.flush()
@@ -169,7 +179,7 @@ def _greet(
 
 
 def _own_address() -> str:
-    """That of the interface with the default route, or else this machine's name."""
+    """The address of the interface with the default route, or else this machine's name."""
     with contextlib.suppress(OSError, StopIteration), socket.socket() as unused:
         routes = map(str.split, Path("/proc/net/route").read_text().splitlines())
         interface = next(route[0] for route in routes if route[1] == "00000000")

@@ -1,4 +1,4 @@
-"""The routes that only look."""
+"""The routes that only read."""
 
 import time
 from typing import Annotated
@@ -8,23 +8,21 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from redea.engine.changes import patch_of
 from redea.errors import UsageError
-from redea.server.records import DAY
-from redea.server.refusals import Refusal
-from redea.server.routing import Call, Seq, route
+from redea.server.errors import Refusal
+from redea.server.routing import ApiCall, Seq, route
 from redea.server.streams import frame, seen_by
+from redea.server.tokens import DAY
+from redea.service.client import Names, Report
 from redea.session import events as e
-from redea.terminal.link import Names, Report
 from redea.text import one_line
-from redea.views.branches import Branch, branches
-from redea.views.items import Item, items
-from redea.views.listing import Row, row
-from redea.views.standing import Status
-from redea.views.stats import Stats, Tally
+from redea.views.branches import Branch
+from redea.views.stats import Stats
+from redea.views.status import Row, Status, Subagent, row
+from redea.views.transcript import Item, items
 
 _Limit = Annotated[int, Meta(ge=1, le=1000)]
-_SNAPSHOT = 200  # events
+_TRANSCRIPT_PAGE = 200  # events
 
 
 class Paging(Struct):
@@ -39,7 +37,7 @@ class Sessions(Struct):
 
 
 @route("GET", "/v1/sessions")
-async def list_sessions(call: Call, query: Paging) -> Sessions:
+async def list_sessions(call: ApiCall, query: Paging) -> Sessions:
     """Sessions, with those that need a person first."""
     only, now = call.token.session, time.time()
 
@@ -47,20 +45,14 @@ async def list_sessions(call: Call, query: Paging) -> Sessions:
         stuck = found.status in ("crashed", "failed", "limit") and found.updated > now - DAY
         return {"waiting": 0, "running": 2}.get(found.status, 1 if stuck else 3), -found.updated
 
-    rows = [r for r in await call.service.rows() if (r.id == only if only else not r.parent)]
+    rows = [r for r in await call.server.rows() if (r.id == only if only else not r.parent)]
     end = query.offset + query.limit
     page = [_row_for(call, found) for found in sorted(rows, key=urgency)[query.offset : end]]
     return Sessions(page, len(rows), end if end < len(rows) else None)
 
 
-def _row_for(call: Call, found: Row) -> Row:
+def _row_for(call: ApiCall, found: Row) -> Row:
     return found if call.token.role == "driver" else replace(found, workspace="", owner=None)
-
-
-class Subagent(Struct):
-    id: str
-    steps: int
-    cost: float
 
 
 class Overview(Struct):
@@ -75,30 +67,24 @@ class Overview(Struct):
 
 
 @route("GET", "/v1/sessions/{id}")
-async def get_session(call: Call) -> Overview:
+async def get_session(call: ApiCall) -> Overview:
     """Where a session stands: what it waits for, its to-dos, jobs and subagents."""
-    service, session = call.service, call.session
-    standing, folded = await service.standing(session), await service.host.folded(session)
-    state, ledger = folded.state, folded.ledger
-    first = await service.services.store.read(session, 0, 4)
-    status: str = state.ended.outcome if state.ended else "crashed" if state.running else "idle"
-    if standing.busy and state.running:
-        status = "waiting" if state.approvals else "running"
-    ours = ledger.task is not None or state.workspace == service.ceiling.workspace
-    drivable = ours and not state.parent_session
-    if call.token.role != "driver":
-        asked = (seen_by(call.token, request) for request in standing.approvals)
+    session = call.session
+    status, first = await call.client.status(session), await call.client.read(session, 0, 4)
+    is_driver = call.token.role == "driver"
+    if not is_driver:
+        asked = (seen_by(call.token, request) for request in status.approvals)
         shown = tuple(request for request in asked if isinstance(request, e.ApprovalRequested))
-        standing, drivable = replace(standing, workspace="", approvals=shown), False
+        status = replace(status, workspace="", approvals=shown)
     return Overview(
         session,
-        status,
+        status.phase,
         one_line(row(session, first, first, None).prompt, 200),
-        state.parent_session or None,
-        drivable,
-        ledger.spent.steps,
-        [Subagent(name, *spent) for name, spent in ledger.children.items()],
-        standing,
+        status.parent or None,
+        is_driver and call.server.may_drive(status),
+        status.spent.steps,
+        list(status.subagents),
+        status,
     )
 
 
@@ -106,7 +92,7 @@ class After(Struct):
     after: Seq = 0
 
 
-def _resumed_at(call: Call) -> int | None:
+def _resumed_at(call: ApiCall) -> int | None:
     if not (given := call.request.headers.get("last-event-id")):
         return None
     try:
@@ -117,14 +103,14 @@ def _resumed_at(call: Call) -> int | None:
 
 
 @route("GET", "/v1/sessions/{id}/events", media="text/event-stream")
-async def stream_events(call: Call, query: After) -> Response:
+async def stream_events(call: ApiCall, query: After) -> Response:
     """The session's events, from the first and then live.
 
     Each has its `seq` as its id. Messages named `delta` carry live text and have no id.
     """
     resumed = _resumed_at(call)
     after = query.after if resumed is None else resumed
-    return call.service.streams.open(call.token, call.session, after, "events")
+    return call.server.streams.open(call.token, call.session, after, "events")
 
 
 class LogPaging(Struct):
@@ -134,16 +120,16 @@ class LogPaging(Struct):
 
 
 @route("GET", "/v1/sessions/{id}/log")
-async def read_log(call: Call, query: LogPaging) -> list[e.Event]:
+async def read_log(call: ApiCall, query: LogPaging) -> list[e.Event]:
     """A page of events. An empty one is the end."""
     after, limit = query.after, query.limit
     if query.branch:
-        ledger = (await call.service.host.folded(call.session)).ledger
-        if not (parts := [part for part in ledger.path(ledger.seq) if part[-1] > after]):
+        ranges = await call.client.branch_ranges(call.session)
+        if not (parts := [part for part in ranges if part[-1] > after]):
             return []
         after = max(after, parts[0].start - 1)
         limit = min(limit, parts[0][-1] - after)
-    found = await call.service.services.store.read(call.session, after, limit)
+    found = await call.client.read(call.session, after, limit)
     return [seen_by(call.token, event) for event in found]
 
 
@@ -157,32 +143,29 @@ class Transcript(Struct):
     earlier: int | None  # the `until` of the page before
 
 
-async def _transcript(call: Call, until: int) -> Transcript:
-    store = call.service.services.store
-    ledger = (await call.service.host.folded(call.session)).ledger
-    head = min(await store.head(call.session), ledger.seq)
-    until = min(until, head) or head
+async def _transcript(call: ApiCall, until: int) -> Transcript:
+    ranges = await call.client.branch_ranges(call.session, until)
     found: list[e.Event] = []
-    for part in reversed(ledger.path(until)):
-        if wanted := part[max(len(part) - (_SNAPSHOT - len(found)), 0) :]:
-            found[:0] = await store.read(call.session, wanted.start - 1, len(wanted))
+    for part in reversed(ranges):
+        if wanted := part[max(len(part) - (_TRANSCRIPT_PAGE - len(found)), 0) :]:
+            found[:0] = await call.client.read(call.session, wanted.start - 1, len(wanted))
     shown = [item for event in found for item in items(seen_by(call.token, event))]
-    return Transcript(shown, until, found[0].parent if found else None)
+    return Transcript(shown, ranges[-1][-1], found[0].parent if found else None)
 
 
 @route("GET", "/v1/sessions/{id}/transcript")
-async def read_transcript(call: Call, query: Before) -> Transcript:
+async def read_transcript(call: ApiCall, query: Before) -> Transcript:
     """A page of the transcript, counted from its end."""
     return await _transcript(call, query.until)
 
 
 @route("GET", "/v1/sessions/{id}/view", media="text/event-stream")
-async def stream_view(call: Call) -> Response:
+async def stream_view(call: ApiCall) -> Response:
     """A `snapshot` of the transcript's last page, and then the `items` of each event.
 
     With Last-Event-ID there is no snapshot. Messages named `delta` have no id.
     """
-    streams = call.service.streams
+    streams = call.server.streams
     if (after := _resumed_at(call)) is not None:
         return streams.open(call.token, call.session, after, "items")
     last = await _transcript(call, 0)
@@ -199,29 +182,25 @@ class Step(Struct):
 
 
 @route("GET", "/v1/sessions/{id}/steps")
-async def list_steps(call: Call, query: After) -> list[Step]:
+async def list_steps(call: ApiCall, query: After) -> list[Step]:
     """The tokens and cost of each model reply, on all branches."""
     return [
         Step(x.seq, x.usage.input, x.usage.cache_read, x.usage.output, x.cost)
-        async for x in call.service.events(call.session, query.after)
+        async for x in call.client.all_events(call.session, query.after)
         if isinstance(x, e.AssistantMessage) and not x.interrupted
     ]
 
 
 @route("GET", "/v1/sessions/{id}/stats")
-async def get_stats(call: Call) -> Stats:
+async def get_stats(call: ApiCall) -> Stats:
     """Tokens, cost, time and cache hits."""
-    tally = Tally()
-    async for event in call.service.events(call.session):
-        tally.add(event)
-    return tally.result((await call.service.host.folded(call.session)).state)
+    return await call.client.stats(call.session)
 
 
 @route("GET", "/v1/sessions/{id}/branches")
-async def list_branches(call: Call) -> list[Branch]:
+async def list_branches(call: ApiCall) -> list[Branch]:
     """The tree that rewinds have made, with the prompts on each branch."""
-    found = [event async for event in call.service.events(call.session)]
-    tree = branches(found, (await call.service.host.folded(call.session)).ledger)
+    tree = await call.client.branches(call.session)
     return [replace(b, prompts=[(n, one_line(text, 200)) for n, text in b.prompts]) for b in tree]
 
 
@@ -231,9 +210,9 @@ class Diff(Struct):
 
 
 @route("GET", "/v1/sessions/{id}/diff", driver=True)
-async def get_diff(call: Call) -> Diff:
+async def get_diff(call: ApiCall) -> Diff:
     """The session's own changes as a patch, with secrets redacted."""
-    patch, warnings = await patch_of(call.service.services, call.session, redacted=True)
+    patch, warnings = await call.client.diff(call.session)
     return Diff(patch.decode(errors="backslashreplace"), warnings)
 
 
@@ -242,27 +221,22 @@ class At(Struct):
 
 
 @route("GET", "/v1/sessions/{id}/output/{seq}", media="text/plain")
-async def get_output(call: Call, query: At) -> str:
+async def get_output(call: ApiCall, query: At) -> str:
     """All the output of a call or a job, by the `seq` of its result."""
-    # Blobs are never named by digest: files are kept unredacted in the same store.
-    store = call.service.services.store
-    match await store.read(call.session, query.seq - 1, 1):
-        case [e.ToolResult(output=None) as result]:
-            return result.text
-        case [e.ToolResult(output=str(digest)) | e.JobEnded(output=str(digest))]:
-            if (data := await store.blob(digest)) is not None:
-                return data.decode(errors="replace")
-    raise Refusal(404, f"Event {query.seq} has no output.")
+    # No route takes a blob's digest, since the same store holds files that are not redacted.
+    if (output := await call.client.output(call.session, query.seq)) is None:
+        raise Refusal(404, f"Event {query.seq} has no output.")
+    return output
 
 
 class Topic(Struct):
     topic: Report
 
 
-@route("GET", "/v1/sessions/{id}/reports/{topic}", driver=True, media="text/plain")
-async def get_report(call: Call, query: Topic) -> str:
+@route("GET", "/v1/sessions/{id}/reports/{topic}", public=False, driver=True, media="text/plain")
+async def get_report(call: ApiCall, query: Topic) -> str:
     """What the terminal's commands of these names print."""
-    text = await call.service.link.report(call.session, query.topic)
+    text = await call.client.report(call.session, query.topic)
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -270,7 +244,7 @@ class Kind(Struct):
     kind: Names
 
 
-@route("GET", "/v1/sessions/{id}/names/{kind}", driver=True)
-async def list_names(call: Call, query: Kind) -> dict[str, str]:
+@route("GET", "/v1/sessions/{id}/names/{kind}", public=False, driver=True)
+async def list_names(call: ApiCall, query: Kind) -> dict[str, str]:
     """What a client can offer for completion."""
-    return await call.service.link.names(call.session, query.kind)
+    return await call.client.names(call.session, query.kind)

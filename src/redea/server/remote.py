@@ -1,10 +1,10 @@
-"""The terminal's link to a server, for `redea attach`."""
+"""The `Client` for the sessions of a server, which `redea attach` gives to the terminal."""
 
 import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import TypeVar
 from urllib.parse import parse_qs, urlsplit
 
@@ -16,26 +16,25 @@ from redea.inference.codecs.reading import EventSplitter
 from redea.inference.contract import Delta, ProviderError
 from redea.inference.settings import SILENCE_TIMEOUT
 from redea.inference.transport import HttpTransport
-from redea.server.refusals import Problem, Refusal
+from redea.server.errors import Problem, Refusal
+from redea.service.client import NOT_BEGUN, Forked, Names, Report
 from redea.session.commands import Approve, Command, Interrupt, Prompt, Set
 from redea.session.events import Event
 from redea.session.messages import Json
 from redea.settings.declare import Settings
-from redea.terminal.link import Names, Report
-from redea.views.listing import Row
-from redea.views.rewinds import Preview
-from redea.views.standing import Status
+from redea.views.rewinds import Preview, RewindRequest
 from redea.views.stats import Stats
+from redea.views.status import Row, Status
 
 T = TypeVar("T")
 
 _SILENCE = 45.0  # three of the server's keep-alives
 _PAUSES = (0.2, 0.5, 1.0, 2.0, 4.0)
-_PASSING = (429, 502, 503, 504)
-_NOT_BEGUN = "Nothing has happened in this session yet. Send a message first."
+_TRANSIENT_STATUSES = (429, 502, 503, 504)
+_NOT_BEGUN = f"{NOT_BEGUN} Send a message first."
 
 
-class RemoteLink:
+class RemoteClient:
     def __init__(self, url: str, environ: Mapping[str, str]) -> None:
         """`url` is a sign-in link, a shared link, or an address with REDEA_TOKEN."""
         try:
@@ -52,17 +51,16 @@ class RemoteLink:
         self._base = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}/v1"
         self._headers = {"authorization": f"Bearer {secret}", "content-type": "application/json"}
         self._http = HttpTransport(Settings({SILENCE_TIMEOUT.key: _SILENCE}), environ)
-        self._fresh: Status | None = None
+        self._new_session: Status | None = None
         self._drafts: dict[str, tuple[Json, asyncio.Event]] = {}
         self._known: dict[str, Status] = {}
-        self._prompted: set[str] = set()
 
     async def connect(self) -> bool:
-        """Whether this token can start sessions."""
-        me = await self._ask("/me", Json, repeat=False)
+        """Check the token. Returns whether it can start sessions."""
+        me = await self._request("/me", Json, repeat=False)
         self.session = self.session or me["token"]["session"]
-        self._fresh = msgspec.convert(me["new_session"], Status | None)
-        return self._fresh is not None
+        self._new_session = msgspec.convert(me["new_session"], Status | None)
+        return self._new_session is not None
 
     async def aclose(self) -> None:
         await self._http.close()
@@ -79,10 +77,10 @@ class RemoteLink:
             async for chunk in response.chunks():
                 yield chunk
 
-    async def _ask(
+    async def _request(
         self, path: str, kind: type[T], body: Json | None = None, *, repeat: bool = True
     ) -> T:
-        """Repeating is safe for what only reads, and for what carries an id."""
+        """Make a request. With `repeat`, which is safe if it only reads or has an id, retry it."""
         pauses = list(_PAUSES if repeat else ())
         while True:
             try:
@@ -93,7 +91,7 @@ class RemoteLink:
             except (msgspec.DecodeError, UnicodeError):
                 raise RedeaError("The answer is not from a redea of this version.") from None
             except RedeaError as error:
-                if not (pauses and _may_pass(error)):
+                if not (pauses and _is_transient(error)):
                     raise
             await asyncio.sleep(pauses.pop(0))
 
@@ -103,43 +101,37 @@ class RemoteLink:
         return f"/sessions/{session}{rest}"
 
     async def new(self) -> str:
-        if self._fresh is None:
+        if self._new_session is None:
             raise RedeaError("This token cannot start sessions.")
         self._drafts[session := os.urandom(6).hex()] = {}, asyncio.Event()
         return session
 
     async def open(self, session: str) -> None:
-        found = await self._ask(self._at(session), Json)
-        steered = found["status"] == "interrupted" and session in self._prompted
-        unfinished = found["status"] in ("crashed", "waiting") and not found["standing"]["busy"]
-        if found["drivable"] and (steered or unfinished):
-            await self._ask(self._at(session, "/commands"), Json, {"kind": "resume"})
+        """Do nothing, since the server opens a session when it is sent a command."""
 
     async def leave(self, session: str) -> None:
         self._drafts.pop(session, None)
-        self._prompted.discard(session)
 
-    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> None:
+    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
         if isinstance(command, Approve) and command.scope == "always":
             raise RedeaError("A rule cannot be saved for good from afar. Allow it for the session.")
         body = msgspec.to_builtins(command)
         if isinstance(command, Prompt):
             body["images"] = [blobs[image.blob] for image in command.images]
-            self._prompted.add(session)
         if (draft := self._drafts.get(session)) is None:
-            await self._ask(self._at(session, "/commands"), Json, body)
+            await self._request(self._at(session, "/commands"), Json, body)
         elif isinstance(command, Set):
-            await self._ask("/settings/check", Json, {"values": command.values})
+            await self._request("/settings/check", Json, {"values": command.values})
             draft[0].update(command.values)
         elif isinstance(command, Prompt):
             new = {"id": session, "prompt": command.text, "images": body["images"]}
-            await self._ask("/sessions", Json, {**new, "settings": draft[0]})
+            await self._request("/sessions", Json, {**new, "settings": draft[0]})
             self._drafts.pop(session, None)
             draft[1].set()
         elif not isinstance(command, Interrupt):
             raise RedeaError(_NOT_BEGUN)
 
-    async def watch(self, session: str, after: int) -> AsyncIterator[Event | Delta]:
+    async def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
         if draft := self._drafts.get(session):
             await draft[1].wait()
         while True:
@@ -151,22 +143,24 @@ class RemoteLink:
                             after = after if isinstance(item, Delta) else item.seq
                             yield item
             except RedeaError as error:
-                if not _may_pass(error):
+                if not _is_transient(error):
                     raise
                 yield Delta("status", "Reconnecting to the server")
             await asyncio.sleep(0.5)
 
-    async def events(self, session: str, after: int) -> list[Event]:
+    async def events(self, session: str, after: int = 0) -> list[Event]:
         found: list[Event] = []
         while session not in self._drafts and (
-            page := await self._ask(self._at(session, f"/log?branch=true&{after=}"), list[Event])
+            page := await self._request(
+                self._at(session, f"/log?branch=true&{after=}"), list[Event]
+            )
         ):
             found += page
             after = page[-1].seq
         return found
 
-    async def standing(self, session: str) -> Status:
-        if (draft := self._drafts.get(session)) and (fresh := self._fresh):
+    async def status(self, session: str) -> Status:
+        if (draft := self._drafts.get(session)) and (fresh := self._new_session):
             chosen = draft[0]
             return replace(
                 fresh,
@@ -176,38 +170,37 @@ class RemoteLink:
                 goal=chosen.get("goal") or fresh.goal,
             )
         try:
-            found = await self._ask(self._at(session), Json, repeat=session not in self._known)
+            found = await self._request(self._at(session), Json, repeat=session not in self._known)
             given = {**found["standing"], "afar": True, "watching": not found["drivable"]}
             self._known[session] = msgspec.convert(given, Status, str_keys=True)
         except RedeaError as error:  # the terminal outlasts a restart of the server
-            if not (session in self._known and _may_pass(error)):
+            if not (session in self._known and _is_transient(error)):
                 raise
         return self._known[session]
 
     async def stats(self, session: str) -> Stats:
-        return await self._ask(self._at(session, "/stats"), Stats)
+        return await self._request(self._at(session, "/stats"), Stats)
 
     async def report(self, session: str, topic: Report) -> str:
-        return await self._ask(self._at(session, f"/reports/{topic}"), str)
+        return await self._request(self._at(session, f"/reports/{topic}"), str)
 
     async def names(self, session: str, kind: Names) -> dict[str, str]:
         path = f"/names/{kind}" if session in self._drafts else self._at(session, f"/names/{kind}")
         with contextlib.suppress(RedeaError):  # completion can do without
-            return await self._ask(path, dict[str, str], repeat=False)
+            return await self._request(path, dict[str, str], repeat=False)
         return {}
 
-    async def sessions(self) -> list[Row]:
-        found = await self._ask("/sessions?limit=1000", Json)
+    async def recent_sessions(self) -> list[Row]:
+        found = await self._request("/sessions?limit=1000", Json)
         return sorted(msgspec.convert(found["sessions"], list[Row]), key=lambda row: -row.updated)
 
-    async def rewind(
-        self, session: str, to: int, *, conversation: bool, files: bool, preview: bool
-    ) -> Preview:
-        body = {"seq": to, "conversation": conversation, "files": files, "preview": preview}
-        return await self._ask(self._at(session, "/rewind"), Preview, body, repeat=False)
+    async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
+        body = {**msgspec.to_builtins(request), "seq": request.to, "preview": preview}
+        del body["to"], body["actor"]  # the server takes the actor from the token
+        return await self._request(self._at(session, "/rewind"), Preview, body, repeat=False)
 
-    async def fork(self, session: str) -> str:
-        return str((await self._ask(self._at(session, "/fork"), Json, {}, repeat=False))["id"])
+    async def fork(self, session: str) -> Forked:
+        return await self._request(self._at(session, "/fork"), Forked, {}, repeat=False)
 
 
 def _item(data: bytes) -> Event | Delta:
@@ -220,7 +213,7 @@ def _item(data: bytes) -> Event | Delta:
     return item
 
 
-def _may_pass(error: RedeaError) -> bool:
+def _is_transient(error: RedeaError) -> bool:
     if isinstance(error, ProviderError):
         return error.failure == "transient"
-    return isinstance(error, Refusal) and error.status in _PASSING
+    return isinstance(error, Refusal) and error.status in _TRANSIENT_STATUSES

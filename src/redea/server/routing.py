@@ -1,6 +1,7 @@
-"""A route is declared once. Its checks, its parsing and its OpenAPI entry all follow from that."""
+"""Declares a route once, and derives its checks, its parsing and its OpenAPI entry from that."""
 
-from collections.abc import Awaitable, Callable
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, get_type_hints
 
@@ -9,24 +10,34 @@ from msgspec import Meta
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from redea.engine.opening import check_id
+from redea import __version__
+from redea.config.ceiling import AboveCeiling
+from redea.config.options import SESSION_ID, check_session_id
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import StoreError
-from redea.server.records import Token
-from redea.server.refusals import Problem, Refusal
-from redea.server.service import Service
+from redea.server.errors import Problem, Refusal
+from redea.server.state import ServerState
+from redea.server.tokens import Token
+from redea.service.local import LocalClient
 from redea.session.events import SessionStarted
+from redea.session.messages import Json
 
 BODY_LIMIT = 8 << 20
 Seq = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-SessionId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:@+-]{0,127}$")]
+SessionId = Annotated[str, Meta(pattern=f"^{SESSION_ID}$")]
 
 
 @dataclass(frozen=True)
-class Call:
-    service: Service
+class ApiCall:
+    """One authenticated request."""
+
+    server: ServerState
     token: Token
     request: Request
+
+    @property
+    def client(self) -> LocalClient:
+        return self.server.client
 
     @property
     def session(self) -> str:
@@ -45,17 +56,18 @@ class Route:
     everywhere: bool = False  # a token for one session may not
     status: int = 200
     media: str = "application/json"
+    public: bool = True  # if not, only our own clients use it, and /openapi.json leaves it out
 
     @property
     def types(self) -> dict[str, Any]:
         return get_type_hints(self.handler, include_extras=True)
 
-    def endpoint(self, service: Service) -> Callable[[Request], Awaitable[Response]]:
+    def endpoint(self, server: ServerState) -> Callable[[Request], Awaitable[Response]]:
         types = self.types
 
         async def respond(request: Request) -> Response:
             try:
-                call = Call(service, request.scope["token"], request)
+                call = ApiCall(server, request.scope["token"], request)
                 await self._admit(call)
                 result = await self.handler(call, **await _arguments(request, types))
             except RedeaError as error:
@@ -67,17 +79,17 @@ class Route:
 
         return respond
 
-    async def _admit(self, call: Call) -> None:
+    async def _admit(self, call: ApiCall) -> None:
         if self.driver and call.token.role != "driver":
             raise Refusal(403, "This needs a driver's token. A spectator can only watch.")
         if self.everywhere and call.token.session:
             raise Refusal(403, f"This token is for session {call.token.session} alone.")
-        if self.method != "GET" and call.service.host.draining:
+        if self.method != "GET" and call.server.draining:
             raise Refusal(503, "The server is stopping. Try again when it is back.")
         if "{id}" in self.path:
-            if not await _covers(call, check_id(call.session)):
+            if not await _covers(call, check_session_id(call.session)):
                 raise Refusal(403, f"This token is for session {call.token.session} alone.")
-            if not await call.service.services.store.head(call.session):
+            if not await call.client.head(call.session):
                 raise Refusal(404, f"There is no session {call.session}.")
 
 
@@ -85,12 +97,12 @@ def route(method: str, path: str, **options: Any) -> Callable[[Handler], Route]:
     return lambda handler: Route(method, path, handler, **options)
 
 
-async def _covers(call: Call, session: str) -> bool:
-    """A token for one session also covers its subagents."""
+async def _covers(call: ApiCall, session: str) -> bool:
+    """Whether the token is for this session, for one above it, or for all."""
     seen = set()
     while call.token.session not in (None, session):
         seen.add(session)
-        first = await call.service.services.store.read(session, 0, 1)
+        first = await call.client.read(session, 0, 1)
         session = first[0].parent_session if first and isinstance(first[0], SessionStarted) else ""
         if not session or session in seen:
             return False
@@ -126,8 +138,99 @@ async def _body(request: Request) -> bytes:
 
 
 def refused(error: RedeaError) -> Response:
-    status = 400 if isinstance(error, UsageError) else 503 if isinstance(error, StoreError) else 409
+    """The response for an error."""
+    kinds = {UsageError: 400, AboveCeiling: 403, StoreError: 503}
+    status = next((code for kind, code in kinds.items() if isinstance(error, kind)), 409)
     status = error.status if isinstance(error, Refusal) else status
     headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(status)
     text = str(error).encode(errors="backslashreplace").decode()
     return Response(msgspec.json.encode(Problem(text)), status, headers, "application/json")
+
+
+_FAILURES = {
+    "400": "The request is not valid.",
+    "401": "The token is missing, expired or revoked.",
+    "403": "The token, the origin or the server's settings do not allow this.",
+    "404": "There is no such thing.",
+    "409": "The session's present state does not allow this.",
+    "413": "The body is too large.",
+    "429": "Too many requests.",
+    "503": "The server is stopping, or cannot use its store.",
+}
+
+
+class _Schemas:
+    """Collects types, and fills their schemas in later, since shared ones are named together."""
+
+    def __init__(self) -> None:
+        self._wanted: list[tuple[Any, Json]] = []
+
+    def of(self, kind: Any) -> Json:
+        place: Json = {}
+        self._wanted.append((kind, place))
+        return place
+
+    def fill(self) -> Json:
+        kinds = [kind for kind, _ in self._wanted]
+        schemas, named = msgspec.json.schema_components(
+            kinds, ref_template="#/components/schemas/{name}"
+        )
+        for (_, place), schema in zip(self._wanted, schemas, strict=True):
+            place.update(schema)
+        return named
+
+
+def openapi_document(routes: Sequence[Route]) -> Json:
+    schemas, paths = _Schemas(), dict[str, Json]()
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
+    about = "Only the page, this document and `/health` are served without a token."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "redea", "version": __version__, "description": about},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {
+            "schemas": schemas.fill(),
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, schemas: _Schemas) -> Json:
+    types, problem = route.types, {"application/json": {"schema": schemas.of(Problem)}}
+    answer = schemas.of(types["return"] if route.media == "application/json" else str)
+    summary, _, details = (inspect.getdoc(route.handler) or "").partition("\n")
+    needs = ["Needs a driver's token."] * route.driver
+    needs += ["Needs a token for all sessions."] * route.everywhere
+    operation: Json = {
+        "operationId": route.handler.__name__,
+        "summary": summary,
+        "description": " ".join([*details.split(), *needs]),
+        "parameters": _parameters(route, schemas),
+        "responses": {
+            str(route.status): {
+                "description": summary,
+                "content": {route.media: {"schema": answer}},
+            },
+            **{code: {"description": why, "content": problem} for code, why in _FAILURES.items()},
+        },
+    }
+    if "body" in types:
+        content = {"application/json": {"schema": schemas.of(types["body"])}}
+        operation["requestBody"] = {"required": True, "content": content}
+    return operation
+
+
+def _parameters(route: Route, schemas: _Schemas) -> list[Json]:
+    def one(name: str, place: str, kind: Any) -> Json:
+        return {"name": name, "in": place, "required": place == "path", "schema": schemas.of(kind)}
+
+    found = [one("id", "path", SessionId)] if "{id}" in route.path else []
+    if query := route.types.get("query"):
+        for field in msgspec.structs.fields(query):
+            place = "path" if f"{{{field.name}}}" in route.path else "query"
+            found.append(one(field.name, place, field.type))
+    if route.media == "text/event-stream":
+        found.append(one("Last-Event-ID", "header", Seq))
+    return found

@@ -12,14 +12,14 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from redea.engine.host import Host
 from redea.errors import RedeaError
 from redea.inference.contract import Delta
-from redea.server.records import Records, Token
-from redea.server.refusals import Refusal
+from redea.server.errors import Refusal
+from redea.server.tokens import Token, TokenStore
+from redea.service.local import LocalClient
 from redea.session.events import Event
-from redea.views.items import items
 from redea.views.spectating import for_spectator
+from redea.views.transcript import items
 
 Form = Literal["events", "items"]
 
@@ -36,6 +36,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def frame(value: object, *, name: str = "", seq: int | None = None) -> bytes:
+    """One server-sent event."""
     head = (f"id: {seq}\n" if seq is not None else "") + (name and f"event: {name}\n")
     # Some clients split lines at these too.
     data = _encode(value)
@@ -46,6 +47,7 @@ def frame(value: object, *, name: str = "", seq: int | None = None) -> bytes:
 
 
 def seen_by(token: Token, event: Event) -> Event:
+    """An event as this token's holder may see it."""
     return event if token.role == "driver" else for_spectator(event)
 
 
@@ -57,8 +59,10 @@ class _Client:
 
 
 class Streams:
-    def __init__(self, host: Host, records: Records) -> None:
-        self._host, self._records = host, records
+    """The open event streams."""
+
+    def __init__(self, client: LocalClient, tokens: TokenStore) -> None:
+        self._client, self._tokens = client, tokens
         self.clients: set[_Client] = set()
         self.dropped = 0
         self._open: Counter[str] = Counter()
@@ -78,8 +82,8 @@ class Streams:
         self, token: Token, session: str, after: int, form: Form, first: bytes
     ) -> AsyncIterator[bytes]:
         yield first
-        async with contextlib.aclosing(self._host.watch(session, after)) as news:  # type: ignore[type-var]
-            async for item in news:
+        async with contextlib.aclosing(self._client.watch(session, after)) as watched:
+            async for item in watched:
                 if isinstance(item, Delta):
                     if token.role == "driver" or item.kind in ("text", "status", "output"):
                         yield self._frame(item, token, form)
@@ -151,7 +155,7 @@ class Streams:
         while True:
             await asyncio.sleep(_SWEEP)
             try:
-                valid = {token.id for token in self._records.tokens()} if self.clients else set()
+                valid = {token.id for token in self._tokens.in_force()} if self.clients else set()
             except RedeaError:
                 valid = set()
             for client in self.clients:

@@ -143,5 +143,10 @@ class State(Struct):
         """The calls of the latest reply that have no result yet."""
         return [call_state for call_state in self.calls if call_state.result is None]
 
+    @property
+    def running_calls(self) -> list[ToolStarted]:
+        """The start of each call that was running when the log was last written."""
+        return [call.started for call in self.calls if call.running and call.started]
+
     def open_call(self, call: str) -> CallState | None:
         return next((p for p in self.open_calls if p.call.id == call), None)

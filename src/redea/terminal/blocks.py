@@ -1,17 +1,21 @@
-"""What finished things look like."""
+"""Draws messages, results, requests and the status lines as rows."""
 
+import os
+import time
 from collections.abc import Sequence
 
 from msgspec import json
 from rich.text import Text
 
+from redea import __version__
 from redea.session import events as e
 from redea.session.facts import Planned, Todo
 from redea.terminal import markdown
 from redea.terminal.code import Highlighter, diff_rows, is_diff
-from redea.terminal.rows import ACCENT, Rows, cut, hung, indented, plain
-from redea.text import count
-from redea.views.calls import diff_of
+from redea.terminal.rows import ACCENT, Rows, cut, hung, indented, plain, spread
+from redea.text import count, dollars, duration, one_line
+from redea.views.status import Status
+from redea.views.transcript import diff_of
 
 _OUTPUT_LINES = 5
 _DIFF_ROWS = 30
@@ -20,7 +24,7 @@ _MARKS = {"ok": "green", "error": "red"}
 _TODOS = {"open": ("☐", ""), "doing": ("◐", f"bold {ACCENT}"), "done": ("☑", "dim")}
 
 
-def said(event: e.UserMessage, width: int) -> Rows:
+def user_message(event: e.UserMessage, width: int) -> Rows:
     lines = event.text.strip("\n").split("\n")
     text = plain("\n".join(lines[:_PROMPT_LINES])[:10_000], "bold")
     if len(text) < len(event.text.strip("\n")) and (lines[_PROMPT_LINES:] or len(text) >= 10_000):
@@ -35,6 +39,7 @@ def note(text: str, style: str, width: int) -> Rows:
 
 
 def heading(summary: str, mark: Text, width: int, most: int = 2) -> Rows:
+    """A call's title, on at most `most` rows."""
     name, _, rest = summary.partition(" ")
     title = name.capitalize() if name.isalpha() else name
     text = Text.assemble(plain(title, "bold"), plain("" if name == "todo" else f" {rest}"))
@@ -42,6 +47,7 @@ def heading(summary: str, mark: Text, width: int, most: int = 2) -> Rows:
 
 
 def beneath(rows: Rows) -> Rows:
+    """Rows indented under a heading."""
     return indented(rows, plain("  └ ", "dim"), "    ")
 
 
@@ -74,6 +80,7 @@ def result(event: e.ToolResult, summary: str, width: int, *, diff: bool) -> tupl
 
 
 def output(lines: list[str], width: int, status: str = "") -> tuple[Rows, bool]:
+    """The first line and the last few, and whether any were left out."""
     if status and len(lines) <= 2 and sum(map(len, lines)) < 600:  # the reason must be readable
         return hung(plain("\n".join(lines), _MARKS.get(status, "yellow")), width), False
     hidden = len(lines) - _OUTPUT_LINES
@@ -85,6 +92,7 @@ def output(lines: list[str], width: int, status: str = "") -> tuple[Rows, bool]:
 
 
 def whole(event: e.ToolResult, summary: str, width: int) -> Rows:
+    """A result with nothing left out."""
     rows = hung(plain(event.text.rstrip()), width - 4)
     if patch := diff_of(event):
         rows += diff_rows(patch, width - 4)
@@ -94,7 +102,7 @@ def whole(event: e.ToolResult, summary: str, width: int) -> Rows:
 
 
 def request(event: e.ApprovalRequested, width: int) -> Rows:
-    """All of what is to be decided. It goes into the scrollback, so no length is a problem."""
+    """All that a request is about. It goes into the scrollback, so it is never cut."""
     mark, preview = plain("? ", "bold yellow"), event.preview.rstrip("\n")
     if event.name == "ask":
         return hung(plain(preview, "bold"), width, mark)
@@ -109,3 +117,60 @@ def request(event: e.ApprovalRequested, width: int) -> Rows:
     else:
         body = []
     return rows + indented(body, plain("  │ ", "yellow"), plain("  │ ", "yellow"))
+
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_MODE_STYLES = {"auto": "green", "ask": "yellow", "plan": ACCENT, "read-only": "blue"}
+
+
+def spinner() -> str:
+    return _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
+
+
+def short(path: str) -> str:
+    """A path with the home folder as `~`."""
+    home = os.path.expanduser("~")
+    return f"~{path[len(home) :]}" if f"{path}/".startswith(f"{home}/") else path
+
+
+def banner(status: Status, width: int) -> Rows:
+    boxed = status.sandbox != "none"
+    box = plain(f"{status.sandbox} sandbox", "dim") if boxed else plain("no sandbox", "yellow")
+    rows = [
+        plain("redea ", f"bold {ACCENT}") + plain(__version__, "dim"),
+        plain(f"{status.model or 'No model yet'} · ", "dim") + box,
+        plain(short(status.workspace), "dim"),
+    ]
+    return [cut(plain("▌ ", ACCENT) + row, width) for row in rows]
+
+
+def activity(status: Status, note: str, seconds: float, width: int) -> Text:
+    """The line with the spinner, which says what is being waited for."""
+    doing = next((todo.text for todo in status.todos if todo.status == "doing"), "")
+    label = cut(plain(one_line(note or doing or "Working", 200), ACCENT), max(width - 32, 12))
+    clock = plain(f"  {duration(int(seconds))} · esc to interrupt", "dim")
+    return cut(plain(f"{spinner()} ", ACCENT) + label + clock, width)
+
+
+def footer(status: Status, mode: str, cache_hits: float | None, width: int) -> Text:
+    """The line under the input: the mode, the model, the context in use and the cost."""
+    left = plain(f"  {mode} mode", _MODE_STYLES.get(mode, ""))
+    used = status.tokens / status.window
+    jobs = sum(not job.ending for job in status.jobs)
+    model = plain(status.model.partition("/")[2], "dim")
+    # In a narrow window, the last of these is dropped first.
+    facts = [
+        plain(f"{used:.0%} context", "yellow" if used >= 0.7 else "dim"),
+        plain(dollars(status.cost) if status.cost else "", "dim"),
+        plain(count(jobs, "job") if jobs else "", ACCENT),
+        plain("goal set" if status.goal else "", ACCENT),
+        model,
+        plain("" if cache_hits is None else f"{cache_hits:.0%} cached", "dim"),
+    ]
+    facts = [fact for fact in facts if fact]
+    while facts and len(left) + sum(len(fact) + 3 for fact in facts) > width:
+        facts.pop()
+    right = plain(" · ", "dim").join(sorted(facts, key=lambda fact: fact is not model))
+    if len(left) + len(right) + 14 <= width:
+        left += plain(" (shift-tab)", "dim")
+    return spread(left, right, width)

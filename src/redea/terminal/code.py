@@ -2,21 +2,20 @@
 
 import re
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.util import ClassNotFound
 from rich.text import Text
 
 from redea.terminal.rows import Rows, hung, plain
-
-if TYPE_CHECKING:
-    from pygments.lexer import Lexer
 
 _CONTEXT = 4000  # characters of an unfinished string or comment that are read again for each line
 _LONGEST = 500
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _BINARY = re.compile(r"(?m)^GIT binary patch\n(?:literal \d+\n(?:\S+\n)*\n?)+")
 _FILE = re.compile(r'diff --git .*? ("[^"]*"|\S+)')
-_FATES = {"new file mode": " (new)", "deleted file mode": " (removed)"}
+_FILE_NOTES = {"new file mode": " (new)", "deleted file mode": " (removed)"}
 _STYLES = {
     "Comment": "dim italic",
     "Keyword": "magenta",
@@ -35,10 +34,7 @@ _STYLES = {
 
 
 @lru_cache(32)
-def lexer_for(language: str) -> "Lexer | None":
-    from pygments.lexers import get_lexer_by_name
-    from pygments.util import ClassNotFound
-
+def lexer_for(language: str) -> Lexer | None:
     try:
         return get_lexer_by_name(language, stripnl=False) if language else None
     except ClassNotFound:
@@ -76,7 +72,7 @@ def is_diff(text: str) -> bool:
 
 
 def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
-    """With line numbers. A hunk's counts tell a removed `-- x` from the next file's header."""
+    """A patch with line numbers. A hunk's counts tell a removed `-- x` from a file's header."""
     rows: Rows = []
     old = new = old_left = new_left = hunks = 0
     before, named = "", False
@@ -94,8 +90,8 @@ def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
             rows += [plain("   ⋮", "dim")] * bool(hunks)
             hunks += 1
         elif found := _FILE.fullmatch(line):  # the only header of an empty or a binary file
-            fate, named = _FATES.get(following.rpartition(" ")[0], ""), True
-            rows += [Text(), *(_title(found[1], fate, width) if names else [])]
+            note, named = _FILE_NOTES.get(following.rpartition(" ")[0], ""), True
+            rows += [Text(), *(_title(found[1], note, width) if names else [])]
         elif line.startswith("--- "):
             before, hunks = line[4:], 0
         elif line.startswith("+++ "):
@@ -103,7 +99,7 @@ def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
             note = " (removed)" if gone else " (new)" if before == "/dev/null" else ""
             rows += _title(before if gone else line[4:], note, width) if names and not named else []
             named = False
-        elif not line.startswith(("index ", "diff ", *_FATES)):
+        elif not line.startswith(("index ", "diff ", *_FILE_NOTES)):
             rows += hung(plain(line, "dim"), width)
     return rows
 

@@ -1,8 +1,12 @@
-"""The text being typed, with its pastes and its completions."""
+"""The text being typed, with its pastes, its completions and its history."""
 
+import contextlib
 import heapq
+import json
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 from prompt_toolkit.buffer import Buffer
 from prompt_toolkit.document import Document
@@ -35,6 +39,8 @@ def ranked(query: str, names: Mapping[str, str]) -> list[str]:
 
 
 class Composer:
+    """The input buffer. A long paste is shown as a mark, and `text` puts it back."""
+
     def __init__(self, history: History) -> None:
         self.buffer = Buffer(history=history, multiline=True, tempfile_suffix=".md")
         self.buffer.on_text_changed += lambda _: self.suggest()
@@ -53,6 +59,7 @@ class Composer:
         self.options = []
 
     def take(self, *, remember: bool = True) -> str:
+        """Empty the input and return its text."""
         text, history = self.text, self.buffer.history
         if remember and text.strip() and history.get_strings()[-1:] != [text]:
             history.append_string(text)
@@ -71,6 +78,7 @@ class Composer:
         self.options = []
 
     def suggest(self) -> None:
+        """Work out the completions for the text before the cursor."""
         before = self.buffer.document.text_before_cursor
         self._kind, self._typed, self.index = "", "", 0
         if found := _COMMAND.fullmatch(before):
@@ -94,7 +102,7 @@ class Composer:
         self.buffer.insert_text(name + ("=" if kind == "settings" else " " * (name[-1] != "/")))
 
     def accept(self) -> bool:
-        """Enter, while there may be completions. Says whether the text is ready to be sent."""
+        """Handle Enter, which may pick a completion. Returns whether the text should be sent."""
         if not self.options or (self.options[self.index].key == self._typed):
             return True
         kind, name = self._kind, self.options[self.index].key
@@ -104,3 +112,37 @@ class Composer:
         ready = kind in ("commands", "modes", "models") and name.startswith(self._typed)
         self.complete()
         return ready
+
+
+_HISTORY_BYTES = 1 << 19  # bytes from the end of the file
+_LONGEST_REMEMBERED = 20_000
+
+
+class FileHistory(History):
+    """What was typed in a workspace, as one JSON string a line so that terminals can share it.
+
+    A failure to read or write it costs only the history.
+    """
+
+    def __init__(self, path: Path, redact: Callable[[str], str]) -> None:
+        super().__init__()
+        self._path, self._redact = path, redact
+
+    def load_history_strings(self) -> Iterator[str]:
+        lines = []
+        with contextlib.suppress(OSError), self._path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _HISTORY_BYTES, 0))
+            lines = file.read().splitlines()
+        for line in lines[:-1001:-1]:
+            with contextlib.suppress(ValueError):
+                if isinstance(entry := json.loads(line), str):
+                    yield entry
+
+    def store_string(self, string: str) -> None:
+        if len(string) > _LONGEST_REMEMBERED:
+            return
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            with open(os.open(self._path, flags, 0o600), "w") as file:
+                file.write(json.dumps(self._redact(string)) + "\n")

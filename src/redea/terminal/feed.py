@@ -1,4 +1,4 @@
-"""Events and deltas become blocks, which are printed once, and a live tail."""
+"""Turns a session's events and live text into blocks that are printed once, and a live tail."""
 
 import time
 from collections import deque
@@ -19,14 +19,14 @@ from redea.terminal.rows import ACCENT, TONES, Rows, cut, hung, indented, plain
 from redea.text import duration
 from redea.tools.catalog import describe
 from redea.tools.processes import terminal_text
-from redea.views.transcript import Transcript
+from redea.views.transcript import remarks
 
-_KEPT = 1200  # characters of live output or reasoning
+_LIVE_CHARACTERS = 1200  # characters of live output or reasoning
 _LIVE_LINES = 5
 _LIVE_CALLS = 8
 
 
-class Paper(Protocol):
+class Printer(Protocol):
     @property
     def width(self) -> int: ...
 
@@ -37,19 +37,21 @@ class Paper(Protocol):
 class _Running:
     summary: str
     output: str = ""
+    command: str = ""  # a person's own
 
 
 class Feed:
-    def __init__(self, paper: Paper) -> None:
-        self._paper = paper
-        self._remarks = Transcript(output_lines=None)
+    """Prints what is finished, and keeps what is still under way for `tail`."""
+
+    def __init__(self, printer: Printer) -> None:
+        self._printer = printer
         self._summaries: dict[str, str] = {}
         self._running: dict[str, _Running] = {}
         self._previewed: set[str] = set()
         self._questions: set[int] = set()
         self._reply = Markdown()
         self._streamed: list[str] = []
-        self._speaking = False  # some of the reply has been printed
+        self._reply_begun = False  # some of the reply has been printed
         self._thought: list[str] = []
         self._thought_tail, self._thought_since = "", 0.0
         self._folded: deque[Callable[[], Rows]] = deque(maxlen=50)
@@ -59,6 +61,7 @@ class Feed:
         self.cache_hits: float | None = None
 
     async def prepare(self, item: e.Event | Delta) -> None:
+        """Load, off the event loop, whatever drawing this item will need."""
         if isinstance(item, Delta) and item.kind == "text":
             await self._reply.prepare(item.text)
 
@@ -69,8 +72,8 @@ class Feed:
             self.status = ""
             self._event(item)
 
-    def rest(self) -> None:
-        """Nothing is under way, so a person's own command that is still open was cut short."""
+    def on_idle(self) -> None:
+        """Close a person's own command that is still open, since it must have been cut short."""
         if "" in self._running:
             self._own_command("Interrupted.")
         self.status = ""
@@ -78,19 +81,19 @@ class Feed:
     def unfold(self) -> None:
         """Print the latest thing that was cut short, and next time the one before it."""
         if self._folded:
-            self._paper.print(self._folded.pop()())
+            self._printer.print(self._folded.pop()())
 
     def _delta(self, delta: Delta) -> None:
         running = self._running.get(delta.call)
         if delta.kind == "text":
             self._fold_thought()
             self._streamed.append(delta.text)
-            self._speak(self._reply.feed(delta.text, self._paper.width - 2))
+            self._print_reply(self._reply.feed(delta.text, self._printer.width - 2))
             self.status = ""
         elif delta.kind == "reasoning":
             self._thought_since = self._thought_since or time.monotonic()
             self._thought.append(delta.text)
-            self._thought_tail = (self._thought_tail + delta.text)[-_KEPT:]
+            self._thought_tail = (self._thought_tail + delta.text)[-_LIVE_CHARACTERS:]
             self.status = "Thinking"
         elif delta.kind == "failure":
             self._end_reply()
@@ -98,17 +101,17 @@ class Feed:
             self._note(delta.text, "red")
         elif running and (delta.call or delta.kind == "output"):
             text = delta.text if delta.kind == "output" else f"{delta.text}\n"
-            running.output = (running.output + text.removeprefix("subagent: "))[-_KEPT:]
+            running.output = (running.output + text.removeprefix("subagent: "))[-_LIVE_CHARACTERS:]
         elif delta.kind == "status" and not running:
             self.status = delta.text
 
     def _event(self, event: e.Event) -> None:
-        paper, width = self._paper, self._paper.width
+        printer, width = self._printer, self._printer.width
         match event:
             case e.UserMessage():
-                paper.print(blocks.said(event, width))
+                printer.print(blocks.user_message(event, width))
             case e.AssistantMessage():
-                self._conclude(event)
+                self._finish_reply(event)
             case e.ToolStarted():
                 self._running[event.call] = _Running(event.summary)
                 self._summaries[event.call] = event.summary
@@ -119,9 +122,9 @@ class Feed:
             case e.ApprovalDecided():
                 self._decided(event)
             case e.Alert() if event.command:
-                self._running[""] = _Running(f"! {event.command}")
+                self._running[""] = _Running(f"! {event.command}", command=event.command)
             case e.Notice(shown=True) if "" in self._running:
-                self._own_command(event.text)
+                self._own_command(event.command_output or event.text)
             case e.RequestFailed():
                 self._end_reply()
                 self._failure = event.text
@@ -134,22 +137,22 @@ class Feed:
                 self._remark(event)
 
     def _remark(self, event: e.Event) -> None:
-        width = self._paper.width
-        lines = self._remarks.lines(event)
-        self._paper.print([r for x in lines for r in blocks.note(x.text, TONES[x.tone], width)])
+        width = self._printer.width
+        lines = remarks(event)
+        self._printer.print([r for x in lines for r in blocks.note(str(x), TONES[x.tone], width)])
 
     def _note(self, text: str, style: str) -> None:
-        self._paper.print(blocks.note(text, style, self._paper.width))
+        self._printer.print(blocks.note(text, style, self._printer.width))
 
-    def _speak(self, rows: Rows) -> None:
+    def _print_reply(self, rows: Rows) -> None:
         if rows:
-            first, self._speaking = not self._speaking, True
-            self._paper.print(indented(rows, "● " if first else "  ", "  "), gap=first)
+            first, self._reply_begun = not self._reply_begun, True
+            self._printer.print(indented(rows, "● " if first else "  ", "  "), gap=first)
 
     def _end_reply(self) -> None:
         self._fold_thought()
-        self._speak(self._reply.close(self._paper.width - 2))
-        self._reply, self._streamed, self._speaking = Markdown(), [], False
+        self._print_reply(self._reply.close(self._printer.width - 2))
+        self._reply, self._streamed, self._reply_begun = Markdown(), [], False
 
     def _fold_thought(self) -> None:
         if not self._thought:
@@ -159,22 +162,26 @@ class Feed:
         if text:
             seconds = time.monotonic() - since
             took = f" for {duration(seconds)}" if since and seconds >= 1 else ""
-            self._paper.print([cut(plain(f"✻ Thought{took} (ctrl-o)", "dim"), self._paper.width)])
-            self._folded.append(lambda: hung(plain(text, "dim italic"), self._paper.width, "✻ "))
+            self._printer.print(
+                [cut(plain(f"✻ Thought{took} (ctrl-o)", "dim"), self._printer.width)]
+            )
+            self._folded.append(lambda: hung(plain(text, "dim italic"), self._printer.width, "✻ "))
 
-    def _conclude(self, event: e.AssistantMessage) -> None:
+    def _finish_reply(self, event: e.AssistantMessage) -> None:
         streamed = "".join(self._streamed)
         if not (streamed or self._thought):
             self._thought = [b.text for b in event.blocks if isinstance(b, Reasoning)]
         self._fold_thought()
         if event.text.startswith(streamed):
-            self._speak(self._reply.feed(event.text[len(streamed) :], self._paper.width - 2))
+            self._print_reply(
+                self._reply.feed(event.text[len(streamed) :], self._printer.width - 2)
+            )
         elif "".join(streamed.split()) != "".join(event.text.split()):
             # Deltas can be missed, as by a client that joins midway. The event is the truth.
-            if self._speaking:
+            if self._reply_begun:
                 self._end_reply()
             self._reply = Markdown()
-            self._speak(self._reply.feed(event.text, self._paper.width - 2))
+            self._print_reply(self._reply.feed(event.text, self._printer.width - 2))
         self._end_reply()
         self.answer = event.text if event.text.strip() else self.answer
         self._summaries |= {b.id: describe(b) for b in event.blocks if isinstance(b, Call)}
@@ -188,10 +195,10 @@ class Feed:
         self._previewed.discard(event.call)
         if event.name == "ask" and seen:
             return
-        rows, folded = blocks.result(event, summary, self._paper.width, diff=not seen)
-        self._paper.print(rows)
+        rows, folded = blocks.result(event, summary, self._printer.width, diff=not seen)
+        self._printer.print(rows)
         if folded or event.view:
-            self._folded.append(lambda: blocks.whole(event, summary, self._paper.width))
+            self._folded.append(lambda: blocks.whole(event, summary, self._printer.width))
 
     def _request(self, event: e.ApprovalRequested) -> None:
         self._previewed.add(event.call)
@@ -199,7 +206,7 @@ class Feed:
             self._questions.add(event.seq)
         if event.name == "director" and event.preview.strip() == self.answer.strip():
             event = replace(event, preview="")
-        self._paper.print(blocks.request(event, self._paper.width))
+        self._printer.print(blocks.request(event, self._printer.width))
 
     def _decided(self, event: e.ApprovalDecided) -> None:
         verb = "approved" if event.approved else "denied"
@@ -208,15 +215,14 @@ class Feed:
         span = "for good" if event.scope == "always" else "for this session"
         rules = f", allowing {', '.join(event.rules)} {span}" if event.rules else ""
         text = f"{event.actor} {verb}{rules}{event.reason and f': {event.reason}'}"
-        rows = hung(plain(text, "green" if event.approved else "yellow"), self._paper.width - 4)
-        self._paper.print(blocks.beneath(rows), gap=False)
+        rows = hung(plain(text, "green" if event.approved else "yellow"), self._printer.width - 4)
+        self._printer.print(blocks.beneath(rows), gap=False)
 
-    def _own_command(self, notice: str) -> None:
-        command = self._running.pop("").summary[2:]
-        text = notice.removeprefix(f"The user ran `{command}`:\n")
+    def _own_command(self, text: str) -> None:
+        command = self._running.pop("").command
         title = partial(hung, plain(command, "bold"), first=plain("! ", "bold magenta"))
-        width = self._paper.width
-        self._paper.print(title(width) + blocks.beneath(hung(plain(text), width - 4)))
+        width = self._printer.width
+        self._printer.print(title(width) + blocks.beneath(hung(plain(text), width - 4)))
 
     def _end_run(self, event: e.RunEnded) -> None:
         self._end_reply()
@@ -227,13 +233,13 @@ class Feed:
             self._note(text, "red" if event.outcome == "failed" else "yellow")
 
     def tail(self, spinner: str) -> Rows:
-        """What may still change."""
-        width = self._paper.width
+        """The rows that may still change: reasoning, the reply's end and the running calls."""
+        width = self._printer.width
         rows: Rows = []
         if thought := " ".join(self._thought_tail[-4 * width :].split()):
             rows += [Text(), *hung(plain(thought, "dim italic"), width, "  ")[-3:]]
         if reply := self._reply.tail(width - 2):
-            first = not self._speaking
+            first = not self._reply_begun
             rows += [Text()] * first + indented(reply, "● " if first else "  ", "  ")
         calls = list(self._running.values())
         for call in calls[:_LIVE_CALLS]:

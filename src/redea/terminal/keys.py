@@ -1,8 +1,8 @@
 """What each key does, beyond the editing keys of Emacs and readline."""
 
+import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from prompt_toolkit.application import get_app
 from prompt_toolkit.filters import Condition, has_focus
@@ -16,35 +16,24 @@ from prompt_toolkit.key_binding import (
 )
 from prompt_toolkit.keys import Keys
 
+from redea.service.client import envelope
+from redea.session.commands import Interrupt
+from redea.session.messages import valid
 from redea.terminal.menu import Menu
 from redea.terminal.screen import Screen
+from redea.terminal.session import Terminal
+from redea.terminal.slash import handle_input
 
-if TYPE_CHECKING:
-    from redea.terminal.app import Terminal
-
-HELP = {
-    "enter": "Send. During a run, steer it",
-    "tab": "Complete. During a run, queue the message for afterwards",
-    "ctrl-j": "New line; also alt-enter, shift-enter, or \\ and enter",
-    "esc": "Interrupt. Twice: rewind",
-    "shift-tab": "Change the mode",
-    "@path": "Name a file, or attach an image",
-    "!command": "Run a command in the sandbox, and show the model",
-    "ctrl-r": "Search the history",
-    "ctrl-g": "Edit the message in $EDITOR",
-    "ctrl-o": "Show folded output or reasoning",
-    "ctrl-c": "Clear the message, or interrupt. Twice: quit",
-}
 _BURST = 0.05  # seconds within which keys come from a paste and not from fingers
 
 
 @Condition
 def _alone() -> bool:
-    """No other key came with this one, as it would with Alt or in a paste."""
+    """Whether no other key came with this one, as others would with Alt or in a paste."""
     return not get_app().key_processor.input_queue
 
 
-def bindings(terminal: "Terminal") -> KeyBindingsBase:
+def bindings(terminal: Terminal) -> KeyBindingsBase:
     for shift_enter in ("\x1b[13;2u", "\x1b[27;2;13~"):
         ANSI_SEQUENCES[shift_enter] = Keys.ControlJ
     screen = terminal.screen
@@ -58,7 +47,7 @@ def bindings(terminal: "Terminal") -> KeyBindingsBase:
     )
 
 
-def _editing(terminal: "Terminal") -> KeyBindings:
+def _editing(terminal: Terminal) -> KeyBindings:
     keys, composer = KeyBindings(), terminal.screen.composer
     buffer, offering = composer.buffer, Condition(lambda: bool(composer.options))
     pasted_at = 0.0
@@ -73,7 +62,7 @@ def _editing(terminal: "Terminal") -> KeyBindings:
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         elif composer.accept():
-            terminal.submit(queue=False)
+            _submit(terminal, queue=False)
 
     @keys.add("tab")
     def _(event: KeyPressEvent) -> None:
@@ -82,7 +71,7 @@ def _editing(terminal: "Terminal") -> KeyBindings:
         elif composer.options:
             composer.complete()
         elif terminal.busy:
-            terminal.submit(queue=True)
+            _submit(terminal, queue=True)
 
     @keys.add("up")
     def _(event: KeyPressEvent) -> None:
@@ -108,12 +97,24 @@ def _editing(terminal: "Terminal") -> KeyBindings:
     return keys
 
 
-def _steering(terminal: "Terminal") -> KeyBindings:
-    keys = KeyBindings()
+def _submit(terminal: Terminal, *, queue: bool) -> None:
+    """Take what was typed, as the answer to an open question or else as new input."""
+    composer, question = terminal.screen.composer, terminal.screen.question
+    if not composer.text.strip():
+        return
+    text = valid(composer.take(remember=not question)).lstrip("\n").rstrip()
+    if question and not question[1].done():
+        question[1].set_result(text)
+    else:
+        terminal.spawn(handle_input(terminal, text, queue=queue))
+
+
+def _steering(terminal: Terminal) -> KeyBindings:
+    keys, escapes = KeyBindings(), _Escapes(terminal)
     empty = Condition(lambda: not terminal.screen.composer.buffer.text)
-    keys.add("escape", eager=_alone)(lambda _: terminal.escapes.escape())
-    keys.add("c-c")(lambda _: terminal.escapes.cancel())
-    keys.add(Keys.SIGINT)(lambda _: terminal.escapes.cancel())
+    keys.add("escape", eager=_alone)(lambda _: escapes.escape())
+    keys.add("c-c")(lambda _: escapes.cancel())
+    keys.add(Keys.SIGINT)(lambda _: escapes.cancel())
     keys.add("c-d", filter=empty)(lambda _: terminal.quit())
     keys.add("s-tab")(lambda _: terminal.modes.cycle())
     keys.add("c-o")(lambda _: terminal.feed.unfold())
@@ -145,3 +146,58 @@ def _choosing(screen: Screen) -> KeyBindings:
     bind(lambda menu: menu.close(None), "escape", "c-c")
     bind(lambda menu: None, Keys.BracketedPaste)
     return keys
+
+
+_DOUBLE_PRESS = 1.5  # seconds within which a second press counts
+
+
+class _Escapes:
+    """Esc and Ctrl-C, which back out of whatever is nearest, and do more when pressed twice."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal, self._composer = terminal, terminal.screen.composer
+        self._pressed = ""
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def escape(self) -> None:
+        if self._composer.options:
+            self._composer.options = []
+        elif not self._interrupt() and self._again("esc"):
+            if self._composer.text:
+                self._composer.take()
+            else:
+                self._terminal.spawn(handle_input(self._terminal, "/rewind"))
+
+    def cancel(self) -> None:
+        if self._composer.text:
+            self._composer.take()
+        elif self._again("ctrl-c"):
+            self._terminal.quit()
+        else:
+            self._interrupt()
+
+    def _again(self, key: str) -> bool:
+        """Whether this key was also the last one, a moment ago."""
+        again = self._pressed == key
+        self._forget()
+        if not again:
+            self._pressed = key
+            then = "quit" if key == "ctrl-c" else "clear" if self._composer.text else "rewind"
+            self._terminal.key_hint = f"{key} again to {then}"
+            self._expiry = asyncio.get_running_loop().call_later(_DOUBLE_PRESS, self._forget)
+        return again
+
+    def _forget(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._pressed = self._terminal.key_hint = ""
+        self._terminal.screen.refresh()
+
+    def _interrupt(self) -> bool:
+        """Cancel an open question or the run. Returns whether there was either."""
+        terminal = self._terminal
+        if (question := terminal.screen.question) and not question[1].done():
+            question[1].set_result(None)
+        elif terminal.busy:
+            terminal.spawn(terminal.send(Interrupt(**envelope())))
+        return bool(question) or terminal.busy

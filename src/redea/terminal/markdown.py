@@ -1,23 +1,21 @@
-"""Markdown that is drawn while it arrives.
+"""Draws Markdown while it arrives.
 
-A row is handed over as soon as nothing later can change it, so the unfinished rest stays small
-however long the reply, the paragraph or the block of code may be.
+A row is given out as soon as nothing later can change it, so the unfinished rest stays small
+however long the reply, the paragraph or the block of code is.
 """
 
 import asyncio
 import re
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
-from typing import TYPE_CHECKING
 
+from markdown_it import MarkdownIt
+from rich import box
+from rich.table import Table
 from rich.text import Text
 
 from redea.terminal.code import Highlighter, lexer_for
 from redea.terminal.rows import ACCENT, Rows, console, cut, indented, plain, wrapped
-
-if TYPE_CHECKING:
-    from markdown_it import MarkdownIt
 
 _PIECE = 400  # characters of one line that may wait for its end
 _TABLE_ROWS = 100
@@ -31,9 +29,7 @@ _EMPHASIS = {"strong": "bold", "em": "italic", "s": "strike", "a": "underline"}
 
 
 @cache
-def parser() -> "MarkdownIt":
-    from markdown_it import MarkdownIt
-
+def parser() -> MarkdownIt:
     return MarkdownIt("commonmark", {"html": False}).enable("strikethrough")
 
 
@@ -62,7 +58,7 @@ class _Line:
     first: Text
     rest: Text
     style: str = ""
-    carried: Text | None = None  # the last, short row of the part that has been handed over
+    carried: Text | None = None  # the last, short row of the part that has been given out
 
 
 def _open_line(source: str) -> tuple[_Line, str]:
@@ -70,8 +66,8 @@ def _open_line(source: str) -> tuple[_Line, str]:
         style = "bold underline" if len(found[1]) == 1 else "bold"
         return _Line(Text(), Text(), style), source[found.end() :]
     if found := _ITEM.match(source):
-        box = {"[ ]": "☐", "[x]": "☑"}.get((found[3] or "").strip().lower())
-        mark = f"{' ' * min(len(found[1]), 12)}{box or (found[2] if found[2][1:] else '•')} "
+        tick = {"[ ]": "☐", "[x]": "☑"}.get((found[3] or "").strip().lower())
+        mark = f"{' ' * min(len(found[1]), 12)}{tick or (found[2] if found[2][1:] else '•')} "
         return _Line(Text(mark), Text(" " * len(mark))), source[found.end() :]
     if found := _QUOTE.match(source):
         bar = plain("▎ ", "dim")
@@ -89,19 +85,16 @@ class Markdown:
         self._begun = self._gap = False
 
     def feed(self, text: str, width: int) -> Rows:
-        """The rows that are now final."""
+        """Take more text, and return the rows that are now final."""
         *lines, self._pending = (self._pending + text).split("\n")
         rows = [row for line in lines for row in self._finish(line.removesuffix("\r"), width)]
         if len(self._pending) > _PIECE and not self._is_tabular(self._pending):
             rows += self._end_table(width)
-            rows += self._hand_over(width)
+            rows += self._flush_long_line(width)
         return rows
 
     async def prepare(self, text: str) -> None:
-        """Load what this text will need in a thread, since that takes longer than a key may."""
-        if not parser.cache_info().currsize:
-            await asyncio.to_thread(parser)
-            await asyncio.to_thread(import_module, "rich.table")
+        """Load the lexers that this text will need in a thread, so that no key waits for them."""
         for line in (self._pending + text).split("\n")[:-1]:
             if (found := _FENCE.match(line)) and found[3]:
                 await asyncio.to_thread(lexer_for, found[3].lower())
@@ -137,7 +130,7 @@ class Markdown:
         return rows
 
     def _is_markup(self, source: str) -> bool:
-        """Takes in a line that has no row of its own."""
+        """Whether a line is a fence or a blank, which changes the state and has no row."""
         if self._fence:
             marker = self._fence[0]
             if source.strip().startswith(marker) and not source.strip().strip(marker[0]):
@@ -168,7 +161,8 @@ class Markdown:
         line, text = self._compose(source, final=final)
         return indented(wrapped(text, width - len(line.first)), line.first, line.rest)
 
-    def _hand_over(self, width: int) -> Rows:
+    def _flush_long_line(self, width: int) -> Rows:
+        """The finished rows of a line that has no end yet, split where no markup is open."""
         at = self._pending.rfind(" ")
         head = self._pending[: max(at, 0)].rstrip()
         balanced = not (head.count("`") % 2 or head.count("**") % 2)
@@ -188,9 +182,6 @@ class Markdown:
 
 
 def _table(lines: list[str], width: int) -> Rows:
-    from rich import box
-    from rich.table import Table
-
     headed = len(lines) > 1 and bool(_DIVIDER.fullmatch(lines[1]))
     cells = [re.split(r"(?<!\\)\|", line.strip().removesuffix("|"))[1:] for line in lines]
     columns = max(map(len, cells))

@@ -1,4 +1,4 @@
-"""A list to choose from."""
+"""A menu of options, which the user picks from by key or by searching."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Option(NamedTuple):
 
 
 def window(count: int, index: int, size: int) -> range:
-    """The places to show, so that the chosen one is among them."""
+    """The range of options to show, so that the chosen one is among them."""
     first = max(min(index - size // 2, count - size), 0)
     return range(first, min(first + size, count))
 
@@ -51,7 +51,7 @@ class Menu:
         unasked: bool = False,
         escape: str = "cancel",
     ) -> None:
-        """A menu that comes `unasked` takes no keys until the user has had time to see it."""
+        """A menu that the user did not ask for takes no keys until they have had time to see it."""
         self._title, self._options, self._note, self._escape = title, options, note, escape
         self.search, self.armed = search, not unasked
         self.answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()

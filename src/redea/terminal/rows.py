@@ -28,12 +28,12 @@ TONES = {
 
 @cache
 def console() -> Console:
-    """It measures and wraps, and never prints."""
+    """A console that only measures and wraps text, and never prints."""
     return Console(color_system="standard", markup=False, emoji=False, highlight=False)
 
 
 def plain(text: str, style: str = "") -> Text:
-    """The one door for text that others wrote. No code or markup in it has any effect."""
+    """Text that others wrote, made safe: no escape code or markup in it has any effect."""
     return Text.assemble((safe(text).expandtabs(4), style))
 
 
@@ -47,7 +47,7 @@ def wrapped(text: Text, width: int) -> Rows:
 
 
 def hung(text: Text, width: int, first: Text | str = "", rest: Text | str | None = None) -> Rows:
-    """Wrapped text behind a mark. Later rows are indented as far as the first."""
+    """Text wrapped with a hanging indent, after the mark `first`."""
     indent = len(first)
     later = " " * indent if rest is None else rest
     rows = wrapped(text, width - indent)
@@ -55,6 +55,7 @@ def hung(text: Text, width: int, first: Text | str = "", rest: Text | str | None
 
 
 def cut(text: Text, width: int) -> Text:
+    """The first line, shortened to fit."""
     row = text.split("\n")[0] if "\n" in text.plain else text.copy()
     row.truncate(max(width, 1), overflow="ellipsis")
     return row
@@ -65,7 +66,7 @@ def indented(rows: Iterable[Text], first: Text | str, rest: Text | str) -> Rows:
 
 
 def spread(left: Text, right: Text, width: int) -> Text:
-    """One row with both ends filled. The right end gives way."""
+    """One row with text at both ends. If they do not both fit, the right one is dropped."""
     room = width - left.cell_len - right.cell_len
     return Text.assemble(left, " " * room, right) if room >= 2 else cut(left, width)
 

@@ -1,12 +1,15 @@
-"""The screen: scrollback that is only added to, and under it the few rows that are redrawn."""
+"""Draws the screen: scrollback that is only added to, and below it a few rows that are redrawn."""
 
 import asyncio
 import contextlib
 import os
+import select
+import sys
 import time
 from collections.abc import Callable, Iterator
 
 from prompt_toolkit.application import Application
+from prompt_toolkit.data_structures import Size
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import History
@@ -14,12 +17,12 @@ from prompt_toolkit.layout import ConditionalContainer, Dimension, HSplit, Layou
 from prompt_toolkit.layout.controls import BufferControl, UIContent, UIControl
 from prompt_toolkit.layout.processors import AfterInput
 from prompt_toolkit.output import ColorDepth
+from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.widgets import SearchToolbar
 from rich.text import Text
 
 from redea.terminal.composer import Composer
 from redea.terminal.menu import Menu, columns
-from redea.terminal.output import FrameOutput
 from redea.terminal.rows import Rows, as_ansi, as_fragments, cut, plain
 
 _FRAME = 1 / 30
@@ -49,6 +52,8 @@ class _RowsControl(UIControl):
 
 
 class Screen:
+    """The input, the menus and the live rows, as a prompt_toolkit application."""
+
     def __init__(self, history: History) -> None:
         self.composer = Composer(history)
         self.menu: Menu | None = None
@@ -87,6 +92,7 @@ class Screen:
         return self.menu is not None and self.menu.armed
 
     def print(self, rows: Rows, *, gap: bool = True) -> None:
+        """Add rows to the scrollback, after a blank line if `gap`."""
         if rows:
             gap, self._blank = gap and not self._blank, False
             self._unprinted.append("\r\n" * gap + as_ansi(rows, colour=self._colour))
@@ -107,6 +113,7 @@ class Screen:
         self._due = self._due or asyncio.get_running_loop().call_later(_FRAME, redraw)
 
     async def choose(self, menu: Menu) -> int | None:
+        """Show a menu. Returns the index of the chosen option, or None for Esc."""
         async with self._turn:
             self.menu = menu
             try:
@@ -118,7 +125,7 @@ class Screen:
                 self._focus(self._input)
 
     async def _await_quiet(self, menu: Menu) -> None:
-        """Until then keys go on into the draft, so none that was meant for it can answer."""
+        """Arm the menu once typing stops, so that no key meant for the draft answers it."""
         self.app.invalidate()
         frame, since = self.app.render_counter, time.monotonic()
         while not menu.armed:
@@ -131,7 +138,7 @@ class Screen:
                 menu.armed = self._last_key <= since
 
     async def ask(self, question: str) -> str | None:
-        """A line of text, or None for Esc. The draft comes back afterwards."""
+        """Ask for a line of text. Returns None for Esc. The draft comes back afterwards."""
         async with self._turn:
             self.question = question, asyncio.get_running_loop().create_future()
             try:
@@ -167,7 +174,7 @@ class Screen:
             self._unprinted.clear()
 
     def _parts(self) -> dict[str, Rows]:
-        """Together they stay shorter than the window, or their top would enter the scrollback."""
+        """The redrawn rows. They must stay shorter than the window, or they would scroll away."""
         width, height, composer = self.width, self._output.get_size().rows, self.composer
         under = [cut(self.footer(), width)]
         if self.menu and self.menu.armed:
@@ -221,3 +228,46 @@ class Screen:
         above, under = self._part("above"), self._part("under")
         spare = Window(height=Dimension(preferred=0))
         return Layout(HSplit([above, self._menu_window, typing, search, under, spare]), self._input)
+
+
+def _size() -> Size:
+    try:
+        columns, rows = os.get_terminal_size(sys.stdout.fileno())
+    except OSError:
+        columns = rows = 0
+    return Size(rows or 24, columns or 80)
+
+
+class FrameOutput(Vt100_Output):
+    """Writes each frame to the terminal in one piece, so that nothing flickers."""
+
+    def __init__(self) -> None:
+        # Asking where the cursor is would cost a round trip for each printed row.
+        super().__init__(sys.stdout, _size, os.environ.get("TERM"), enable_cpr=False)
+        self._held = False
+
+    def begin_frame(self) -> None:
+        if not self._held:
+            self._held = True
+            self.write_raw("\x1b[?2026h")  # synchronised output, which others ignore
+
+    def end_frame(self) -> None:
+        self._held = False
+        self.write_raw("\x1b[?2026l")
+        self.flush()
+
+    def erase_down(self) -> None:
+        # From the second column: at the top left, tmux would first copy our rows to its history.
+        self.write_raw("\x1b[K\x1b[C\x1b[J\x1b[D")
+
+    def flush(self) -> None:
+        if self._held:
+            return
+        data = memoryview("".join(self._buffer).encode(self.encoding(), "replace"))
+        self._buffer = []
+        with contextlib.suppress(OSError):  # the window is gone, but the session must still close
+            while data:
+                try:
+                    data = data[os.write(self.fileno(), data) :]
+                except BlockingIOError:
+                    select.select([], [self.fileno()], [])

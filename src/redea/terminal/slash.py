@@ -1,27 +1,30 @@
-"""The slash commands that are the terminal's own."""
+"""Handles what the user enters: a message, a `!` command or a slash command."""
 
 import asyncio
 import base64
 import os
 import shutil
 import subprocess
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from difflib import get_close_matches
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import cast
 
+from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
-from redea.session.commands import Compact
+from redea.service.client import Names, Report, envelope, slash_command, split_slash
+from redea.session.commands import Shell
+from redea.session.events import UserMessage
 from redea.settings.layers import Typed
-from redea.terminal import keys, travel
 from redea.terminal.code import diff_rows
-from redea.terminal.link import Report
 from redea.terminal.menu import Menu, Option
-from redea.terminal.rows import ACCENT, hung, indented, plain
-from redea.text import dollars, duration, one_line, table
-from redea.views.standing import MODES
-
-if TYPE_CHECKING:
-    from redea.terminal.app import Terminal
+from redea.terminal.rows import ACCENT, cut, hung, indented, plain
+from redea.terminal.session import Terminal
+from redea.text import duration, one_line, table
+from redea.views.rewinds import RewindRequest, describe_rewind
+from redea.views.stats import stats_rows
+from redea.views.status import MODES
 
 _REVIEW = (
     "Review {}. Change nothing. Read enough of the surrounding code to be sure of each point. "
@@ -33,6 +36,19 @@ _INIT = (
     "test and lint it, how it is laid out, and which conventions a newcomer would get wrong. "
     "Try the commands that you list, and keep it to one page."
 )
+_KEYS = {
+    "enter": "Send. During a run, steer it",
+    "tab": "Complete. During a run, queue the message for afterwards",
+    "ctrl-j": "New line; also alt-enter, shift-enter, or \\ and enter",
+    "esc": "Interrupt. Twice: rewind",
+    "shift-tab": "Change the mode",
+    "@path": "Name a file, or attach an image",
+    "!command": "Run a command in the sandbox, and show the model",
+    "ctrl-r": "Search the history",
+    "ctrl-g": "Edit the message in $EDITOR",
+    "ctrl-o": "Show folded output or reasoning",
+    "ctrl-c": "Clear the message, or interrupt. Twice: quit",
+}
 _CLIPBOARDS = {
     "WAYLAND_DISPLAY": ["wl-copy"],
     "DISPLAY": ["xclip", "-selection", "clipboard"],
@@ -40,34 +56,67 @@ _CLIPBOARDS = {
 }
 
 
-async def _help(terminal: "Terminal", _: str) -> None:
+async def handle_input(terminal: Terminal, text: str, *, queue: bool = False) -> None:
+    await terminal.entered.wait()
+    slash, composer = split_slash(text), terminal.screen.composer
+    try:
+        async with terminal.input_lock:
+            await terminal.modes.flush()
+            if slash:
+                await _run_slash(terminal, *slash)
+            elif text.startswith("!") and text[1:].strip():
+                await terminal.send(Shell(text[1:].strip(), **envelope()))
+            else:
+                await terminal.prompt(text, queue=queue)
+    except RedeaError:
+        if not (composer.text or slash):
+            composer.put(text)  # so that nothing typed is lost
+        raise
+
+
+async def _run_slash(terminal: Terminal, name: str, argument: str) -> None:
+    if name not in ("quit", "exit"):
+        echo = plain(one_line(f"❯ /{name} {argument}", 200), "dim")
+        terminal.screen.print([cut(echo, terminal.screen.width)])
+    if own := COMMANDS.get(ALIASES.get(name, name)):
+        await own[0](terminal, argument)
+        return
+    known = await terminal.client.names(terminal.session, "commands")
+    # Extensions name their commands once they are loaded, which is when the session begins.
+    if name not in known and terminal.status.seq:
+        close = get_close_matches(name, [*COMMANDS, *known], n=1)
+        advice = f"Did you mean /{close[0]}?" if close else "/help lists them."
+        raise UsageError(f"There is no command /{name}. {advice}")
+    await terminal.send(slash_command(name, argument))
+
+
+async def _help(terminal: Terminal, _: str) -> None:
     width = terminal.screen.width
-    described = BUILT_IN | await terminal.link.names(terminal.session, "commands") | BUILT_IN
-    for group in ({f"/{name}": text for name, text in described.items()}, keys.HELP):
+    described = BUILT_IN | await terminal.client.names(terminal.session, "commands") | BUILT_IN
+    for group in ({f"/{name}": text for name, text in described.items()}, _KEYS):
         entries = ((plain(f"  {name:<13} ", ACCENT), plain(text)) for name, text in group.items())
         terminal.screen.print([row for name, text in entries for row in hung(text, width, name)])
 
 
-async def _compact(terminal: "Terminal", focus: str) -> None:
-    undo = focus == "undo"
-    await terminal.send(Compact("" if undo else focus, undo, **terminal.envelope()))
+async def _compact(terminal: Terminal, focus: str) -> None:
+    await terminal.send(slash_command("compact", focus))
 
 
-async def _pick(terminal: "Terminal", title: str, names: dict[str, str], note: str = "") -> str:
+async def _pick(terminal: Terminal, title: str, names: dict[str, str], note: str = "") -> str:
     options = [Option(*entry) for entry in names.items()]
     chosen = await terminal.screen.choose(Menu(title, options, note=note))
     return "" if chosen is None else options[chosen].label
 
 
-async def _model(terminal: "Terminal", name: str) -> None:
+async def _model(terminal: Terminal, name: str) -> None:
     if not name:
-        names = await terminal.link.names(terminal.session, "models")
+        names = await terminal.client.names(terminal.session, "models")
         name = await _pick(terminal, "Which model?", names, "For any other: /model PROVIDER/MODEL")
     if name:
         await terminal.set({"model.name": name})
 
 
-async def _mode(terminal: "Terminal", name: str) -> None:
+async def _mode(terminal: Terminal, name: str) -> None:
     if name and name not in MODES:
         raise UsageError(f"There is no mode `{name[:40]}`. Choose from {', '.join(MODES)}.")
     if name := name or await _pick(terminal, "Which mode?", MODES):
@@ -75,16 +124,16 @@ async def _mode(terminal: "Terminal", name: str) -> None:
         await terminal.modes.flush()
 
 
-async def _plan(terminal: "Terminal", task: str) -> None:
+async def _plan(terminal: Terminal, task: str) -> None:
     leaving = terminal.modes.shown == "plan" and not task
-    await _mode(terminal, terminal.standing.mode if leaving else "plan")
+    await _mode(terminal, terminal.status.mode if leaving else "plan")
     if task:
         await terminal.prompt(task)
 
 
-async def _goal(terminal: "Terminal", goal: str) -> None:
+async def _goal(terminal: Terminal, goal: str) -> None:
     if not goal:
-        now = terminal.standing.goal
+        now = terminal.status.goal
         terminal.say(f"Goal: {now}\n/goal off drops it." if now else "No goal is set: /goal TEXT")
         return
     await terminal.set({"goal": ""})  # a goal that was met stays met until it has been dropped
@@ -93,55 +142,46 @@ async def _goal(terminal: "Terminal", goal: str) -> None:
         await terminal.prompt(goal)
 
 
-async def _review(terminal: "Terminal", what: str) -> None:
+async def _review(terminal: Terminal, what: str) -> None:
     await terminal.prompt(_REVIEW.format(what or "the uncommitted changes"))
 
 
-async def _init(terminal: "Terminal", wishes: str) -> None:
-    await terminal.prompt(f"{_INIT} {wishes}".strip())
+async def _init(terminal: Terminal, extra: str) -> None:
+    await terminal.prompt(f"{_INIT} {extra}".strip())
 
 
-async def _report(topic: Report, terminal: "Terminal", _: str) -> None:
-    terminal.say(await terminal.link.report(terminal.session, topic), "")
+async def _report(topic: Report, terminal: Terminal, _: str) -> None:
+    terminal.say(await terminal.client.report(terminal.session, topic), "")
 
 
-async def _diff(terminal: "Terminal", _: str) -> None:
-    if not (patch := await terminal.link.report(terminal.session, "diff")):
+async def _diff(terminal: Terminal, _: str) -> None:
+    if not (patch := await terminal.client.report(terminal.session, "diff")):
         terminal.say("This session has changed no files.")
         return
     rows = diff_rows(patch, terminal.screen.width - 2)
     terminal.screen.print(indented(rows[not rows[0] :], "  ", "  "))
 
 
-async def _context(terminal: "Terminal", _: str) -> None:
-    sources, now = (await terminal.link.stats(terminal.session)).context, terminal.standing
+async def _context(terminal: Terminal, _: str) -> None:
+    sources, now = (await terminal.client.stats(terminal.session)).context, terminal.status
     most = max(sources.values(), default=0) or 1
     rows = [[s, f"{n:>9,}", "▇" * round(20 * n / most)] for s, n in sources.items()]
     total = f"{now.tokens:,} of {now.window:,} tokens ({now.tokens / now.window:.0%})"
     terminal.say(f"{total}\n{table(rows)}".strip(), "")
 
 
-async def _cost(terminal: "Terminal", _: str) -> None:
-    stats = await terminal.link.stats(terminal.session)
-    known = "" if stats.cost is not None else ", without models whose price is unknown"
-    times = (f"{name} {duration(seconds)}" for name, seconds in stats.seconds.items())
-    rows = [
-        ["Cost", dollars(terminal.standing.cost) + known],
-        ["Steps", f"{stats.steps:,}, and {stats.subagent_steps:,} by subagents"],
-        ["Tokens", f"{stats.input_tokens:,} in, {stats.output_tokens:,} out"],
-        ["Cache hits", f"{stats.cache_hit_rate:.0%}"],
-        ["Time", ", ".join(times)],
-    ]
-    terminal.say(f"{table(rows)}\n{stats.warning or ''}".strip(), "")
+async def _cost(terminal: Terminal, _: str) -> None:
+    stats = await terminal.client.stats(terminal.session)
+    terminal.say(f"{table(stats_rows(stats))}\n{stats.warning or ''}".strip(), "")
 
 
-async def _jobs(terminal: "Terminal", _: str) -> None:
-    jobs = terminal.standing.jobs
+async def _jobs(terminal: Terminal, _: str) -> None:
+    jobs = terminal.status.jobs
     rows = [[str(j.number), j.ending or "is running", one_line(j.command, 80)] for j in jobs]
     terminal.say(table(rows) if rows else "There are no jobs.", "")
 
 
-async def _set(terminal: "Terminal", pair: str) -> None:
+async def _set(terminal: Terminal, pair: str) -> None:
     if not pair:
         await _report("settings", terminal, "")
         return
@@ -151,9 +191,9 @@ async def _set(terminal: "Terminal", pair: str) -> None:
     await terminal.set({key.strip(): next(Typed(text.strip()).readings())})
 
 
-async def _export(terminal: "Terminal", name: str) -> None:
+async def _export(terminal: Terminal, name: str) -> None:
     form: Report = "html" if name.lower().endswith((".html", ".htm")) else "markdown"
-    text = await terminal.link.report(terminal.session, form)
+    text = await terminal.client.report(terminal.session, form)
     path = os.path.abspath(os.path.expanduser(name or f"redea-{terminal.session}.md"))
     try:
         with open(path, "x", encoding="utf-8") as file:
@@ -163,7 +203,7 @@ async def _export(terminal: "Terminal", name: str) -> None:
     terminal.say(f"Wrote the conversation to {path}")
 
 
-async def _copy(terminal: "Terminal", _: str) -> None:
+async def _copy(terminal: Terminal, _: str) -> None:
     if not (data := terminal.feed.answer.encode()):
         raise RedeaError("There is no reply to copy yet.")
     terminal.screen.emit(f"\x1b]52;c;{base64.b64encode(data).decode()}\a")  # works over ssh too
@@ -175,17 +215,124 @@ async def _copy(terminal: "Terminal", _: str) -> None:
     terminal.say("Sent the last reply to the clipboard.")
 
 
-async def _quit(terminal: "Terminal", _: str) -> None:
+async def _quit(terminal: Terminal, _: str) -> None:
     terminal.quit()
 
 
-COMMANDS: dict[str, tuple[Callable[["Terminal", str], Awaitable[None]], str]] = {
+# Whether the conversation goes back, and whether the files do.
+_REWIND_CHOICES = {
+    "Rewind the conversation and the files": (True, True),
+    "Rewind the conversation only": (True, False),
+    "Rewind the files only": (False, True),
+}
+
+
+def _ago(then: float) -> str:
+    seconds = max(time.time() - then, 0)
+    if seconds >= 86400:
+        return time.strftime("%d %b %Y", time.localtime(then))
+    return f"{' '.join(duration(int(seconds)).split()[:2])} ago"
+
+
+async def _require_idle(terminal: Terminal) -> None:
+    await terminal.settle()
+    if terminal.busy:
+        raise RedeaError("A run is under way. Press Esc to interrupt it first.")
+
+
+async def new(terminal: Terminal, _: str) -> None:
+    await _require_idle(terminal)
+    await terminal.enter(None)
+
+
+async def pick_session(terminal: Terminal) -> str | None:
+    rows = [row for row in await terminal.client.recent_sessions() if row.id != terminal.session]
+    if not rows:
+        terminal.say("There is no earlier session in this workspace.")
+        return None
+    options = [
+        Option(r.prompt or "(no prompt)", f"{r.id} · {r.status} · {_ago(r.updated)}") for r in rows
+    ]
+    chosen = await terminal.screen.choose(Menu("Resume a session", options, search=True))
+    return None if chosen is None else rows[chosen].id
+
+
+async def resume(terminal: Terminal, given: str) -> None:
+    await _require_idle(terminal)
+    known = [row.id for row in await terminal.client.recent_sessions() if row.id.startswith(given)]
+    session = (known[0] if len(known) == 1 else given) if given else await pick_session(terminal)
+    if session == terminal.session and terminal.status.running:  # its run was cut off
+        await terminal.take_up()
+    elif session and session != terminal.session:
+        await terminal.enter(session)
+
+
+async def fork(terminal: Terminal, _: str) -> None:
+    await _require_idle(terminal)
+    source = terminal.session
+    await terminal.enter((await terminal.client.fork(source)).id, replay=False)
+    terminal.say(f"This is now the fork {terminal.session}. /resume {source} goes back.")
+
+
+async def _prompts(terminal: Terminal) -> list[UserMessage]:
+    await _require_idle(terminal)
+    events = await terminal.client.events(terminal.session, 0)
+    if not (prompts := [event for event in events if isinstance(event, UserMessage)]):
+        raise RedeaError("There is no message to go back to.")
+    return prompts[::-1]
+
+
+async def rewind(terminal: Terminal, given: str) -> None:
+    if given:
+        await _require_idle(terminal)
+        if not given.isdecimal() or len(given) > 12:
+            raise UsageError("/rewind takes the number of an event, as /tree shows them.")
+        await _go_back(terminal, int(given), "")
+        return
+    prompts = await _prompts(terminal)
+    options = [Option(prompt.text, _ago(prompt.time)) for prompt in prompts]
+    menu = Menu("Rewind to before which message?", options, search=True)
+    if (chosen := await terminal.screen.choose(menu)) is not None:
+        await _go_back(terminal, prompts[chosen].seq - 1, prompts[chosen].text)
+
+
+async def undo(terminal: Terminal, _: str) -> None:
+    last = (await _prompts(terminal))[0]
+    await _go_back(terminal, last.seq - 1, last.text)
+
+
+async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
+    """Preview a rewind, ask what should go back, and put `prompt` in the input for another try."""
+    client, session, head = terminal.client, terminal.session, terminal.status.seq
+    found = await client.rewind(session, RewindRequest(seq, local_user()), preview=True)
+    terminal.say(describe_rewind(found, conversation=True, done=False), "")
+    ways = (
+        list(_REWIND_CHOICES)[1:2]
+        if found.conflicts
+        else list(_REWIND_CHOICES)[: 3 if found.changes else 1]
+    )
+    advice = f"To keep some files and rewind the rest: redea rewind {session} {seq} --keep PATH"
+    menu = Menu("Rewind?", [*map(Option, ways), Option("No")], note=advice * bool(found.conflicts))
+    if (chosen := await terminal.screen.choose(menu)) is None or chosen == len(ways):
+        terminal.say("Nothing was changed.")
+        return
+    conversation, files = _REWIND_CHOICES[ways[chosen]]
+    await client.rewind(
+        session, RewindRequest(seq, local_user(), conversation, files), preview=False
+    )
+    await terminal.settle()
+    terminal.say(f"To undo this: /rewind {head}")
+    if conversation and not terminal.screen.composer.text:
+        terminal.screen.composer.put(prompt)
+
+
+COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "help": (_help, "List the commands and keys"),
-    "new": (travel.new, "Start a new session"),
-    "resume": (travel.resume, "Go to an earlier session"),
-    "fork": (travel.fork, "Go on in a copy of this session"),
-    "rewind": (travel.rewind, "Go back to an earlier message, files included"),
-    "undo": (travel.undo, "Take back the last message and all that it caused"),
+    "new": (new, "Start a new session"),
+    "resume": (resume, "Go to an earlier session"),
+    "fork": (fork, "Go on in a copy of this session"),
+    "rewind": (rewind, "Go back to an earlier message, files included"),
+    "undo": (undo, "Take back the last message and all that it caused"),
     "tree": (partial(_report, "tree"), "Show the branches that rewinds have made"),
     "compact": (_compact, "Summarise older messages, with a focus if given; or `undo`"),
     "model": (_model, "Change the model"),
@@ -207,3 +354,33 @@ COMMANDS: dict[str, tuple[Callable[["Terminal", str], Awaitable[None]], str]] = 
 }
 BUILT_IN = {name: description for name, (_, description) in COMMANDS.items()}
 ALIASES = {"clear": "new", "exit": "quit", "status": "cost"}
+
+_COMPLETIONS_FRESH_FOR = 5.0
+
+
+class Completions:
+    """The names that completion offers. They are fetched in the background when first wanted."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._lists: dict[str, Mapping[str, str]] = {"commands": BUILT_IN, "modes": MODES}
+        self._fetched: dict[str, float] = {}
+
+    def get(self, kind: str) -> Mapping[str, str]:
+        stale = (
+            time.monotonic()
+            > self._fetched.get(kind, -_COMPLETIONS_FRESH_FOR) + _COMPLETIONS_FRESH_FOR
+        )
+        if stale and kind != "modes" and self._terminal.session:
+            self._fetched[kind] = time.monotonic()
+            self._terminal.spawn(self._fetch(cast(Names, kind)))
+        return self._lists.get(kind, {})
+
+    async def _fetch(self, kind: Names) -> None:
+        terminal = self._terminal
+        found = await terminal.client.names(terminal.session, kind)
+        own = BUILT_IN if kind == "commands" else {}
+        if (merged := own | found | own) != self._lists.get(kind):
+            self._lists[kind] = merged
+            terminal.screen.composer.suggest()
+            terminal.screen.refresh()

@@ -1,18 +1,17 @@
-"""Crashing an agent before and after each of its writes to the journal."""
+"""Crashes an agent before and after each of its writes to the journal, and resumes it."""
 
 import itertools
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
-from redea.api.blocking import block_on
-from redea.api.harness import Harness, Result, Task
-from redea.config.paths import find_paths
-from redea.engine.world import Services
+from redea.api import Harness, Result, Task, block_on
 from redea.journal.contract import Batch, Lease, StoreError
 from redea.journal.sqlite import SqliteStore
+from redea.service.local import LocalClient, open_client
 
 
 class _Crashed(StoreError):
@@ -39,10 +38,10 @@ class Crash:
         """
 
         async def attempt() -> Result:
-            async with _Doomed(self, **options) as harness:
+            async with _CrashingHarness(self, **options) as harness:
                 started = await harness.start(prompt, session=session)
                 result = await started.wait()
-                while approve and (await harness._host.folded(session)).state.approvals:
+                while approve and (await harness._client.status(session)).approvals:
                     await started.decide(True)
                     result = await started.wait()
                 return result
@@ -52,41 +51,44 @@ class Crash:
         except _Crashed:
             return block_on(attempt())
 
-    def _pass(self, place: str) -> bool:
+    def _is_due(self, place: str) -> bool:
         self._passed += 1
         if self._passed == self._point:
             self.place = place
         return self._passed == self._point
 
 
-class _DyingStore(SqliteStore):
-    """Nothing is written after the crash, and the driver acts only on what is written."""
+class _CrashingStore(SqliteStore):
+    """A store that fails at one chosen point, and writes nothing afterwards.
+
+    The driver acts only on what is written, so that is as good as killing the process.
+    """
 
     crash: Crash
     dead = False
 
     async def append(self, lease: Lease, batch: Batch) -> None:
         kinds = ", ".join(record.kind for record in batch.records)
-        self._risk(f"before writing {kinds}")
+        self._maybe_crash(f"before writing {kinds}")
         await super().append(lease, batch)
-        self._risk(f"after writing {kinds}")
+        self._maybe_crash(f"after writing {kinds}")
 
-    def _risk(self, place: str) -> None:
-        if self.dead or self.crash._pass(place):
+    def _maybe_crash(self, place: str) -> None:
+        if self.dead or self.crash._is_due(place):
             self.dead = True
             raise _Crashed(f"A simulated crash {self.crash.place}.")
 
 
-class _Doomed(Harness):
+class _CrashingHarness(Harness):
     def __init__(self, crash: Crash, **options: Any) -> None:
         super().__init__(**options)
         self._crash = crash
 
-    async def _services(self) -> Services:
+    async def _connect(self) -> AbstractAsyncContextManager[LocalClient]:
         environ = {**os.environ, "REDEA_HOME": self._crash._home}
-        store = await _DyingStore.open(Path(self._crash._home))
+        store = await _CrashingStore.open(Path(self._crash._home))
         store.crash = self._crash
-        return Services(store, find_paths(environ), environ)
+        return open_client(self._options, environ=environ, store=store)
 
 
 def crashes() -> Iterator[Crash]:

@@ -40,7 +40,7 @@ class Outcome(Struct, frozen=True):
     facts: tuple[Fact, ...] = ()  # changes to the session's state, recorded with the result
     images: tuple[Image, ...] = ()
     alerts: tuple[str, ...] = ()  # warnings for the user
-    notes: str | None = None  # remarks from the harness to the model, kept apart from the value
+    value_length: int | None = None  # where the value ends in `text`, if notes for the model follow
     string: bool = False  # `text` is a string that a function returned, and not JSON for a value
     view: Json | None = None  # how clients show it: {"type": "diff" | "markdown" | "table", …}
 

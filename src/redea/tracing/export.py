@@ -78,11 +78,8 @@ class Exporter:
         self._content = content
         self._follower: _Follower | None = None
         self._news, self._closing = asyncio.Event(), asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._keep_sending())
         self._problem = ""
-
-    async def start(self) -> None:
-        self._task = self._task or asyncio.create_task(self._keep_sending())
 
     def event(self, event: Event) -> None:
         self._news.set()

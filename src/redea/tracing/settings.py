@@ -35,8 +35,6 @@ CONTENT: Setting[bool] = Setting(
 
 
 class Tracer(Protocol):
-    async def start(self) -> None: ...
-
     def event(self, event: Event) -> None:
         """Called once the event is durable. Never blocks."""
 
@@ -44,12 +42,23 @@ class Tracer(Protocol):
         """Send what is left, if that takes only a moment. The store must still be open."""
 
 
-def tracer_for(
+class _NoTracer:
+    def event(self, event: Event) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+NO_TRACER = _NoTracer()
+
+
+def open_tracer(
     settings: Settings, environ: Mapping[str, str], store: Store, session: str
-) -> Tracer | None:
-    """A session's tracer also traces its subagents, so theirs have nothing to do."""
+) -> Tracer:
+    """Start to export a session and its subagents, if a collector is set."""
     if not (url := _url(settings[ENDPOINT], environ)):
-        return None
+        return NO_TRACER
     from redea.tracing.export import Exporter
     from redea.tracing.otlp import Collector
 

@@ -15,7 +15,9 @@ _NOTES = (
 )
 
 
-class Log(msgspec.Struct, frozen=True):
+class SessionLog(msgspec.Struct, frozen=True):
+    """All of a session's events, and the ranges of `seq` that are on its present branch."""
+
     session: str
     events: Sequence[e.Event]  # all of them
     branch: Sequence[range]
@@ -25,33 +27,36 @@ class Log(msgspec.Struct, frozen=True):
         return next((x for x in self.events if isinstance(x, e.SessionStarted)), None)
 
 
-def render(family: Sequence[Log], redact: Callable[[str], str]) -> bytes:
-    """`family` is a session, and then its subagents at any depth."""
-    document = _tidied(_trajectory(family[0], family), redact)
+def render(family: Sequence[SessionLog], redact: Callable[[str], str]) -> bytes:
+    """The ATIF document for `family`, which is a session and then its subagents at any depth."""
+    document = _redacted(_trajectory(family[0], family), redact)
     return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
-def _tidied(value: Any, redact: Callable[[str], str]) -> Any:
-    """Each string is redacted by itself, since JSON's escapes would disguise a secret."""
+def _redacted(value: Any, redact: Callable[[str], str]) -> Any:
+    """Redact each string by itself, since JSON's escapes would disguise a secret."""
     if isinstance(value, dict):
-        return {key: _tidied(each, redact) for key, each in value.items()}
+        return {key: _redacted(each, redact) for key, each in value.items()}
     if isinstance(value, list):
-        return [_tidied(each, redact) for each in value]
+        return [_redacted(each, redact) for each in value]
     return redact(value) if isinstance(value, str) else value
 
 
 def _given(**fields: Any) -> Json:
+    """The fields that have a value."""
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 
-def _children(log: Log, family: Sequence[Log]) -> list[Log]:
-    return [kin for kin in family if kin.start and kin.start.parent_session == log.session]
+def _children(log: SessionLog, family: Sequence[SessionLog]) -> list[SessionLog]:
+    return [other for other in family if other.start and other.start.parent_session == log.session]
 
 
-def _trajectory(log: Log, family: Sequence[Log]) -> Json:
+def _trajectory(log: SessionLog, family: Sequence[SessionLog]) -> Json:
     branch = [x for x in log.events if any(x.seq in part for part in log.branch)]
     children = _children(log, family)
-    steps = _steps(branch, {kin.start.parent_call: kin.session for kin in children if kin.start})
+    steps = _steps(
+        branch, {other.start.parent_call: other.session for other in children if other.start}
+    )
     epoch = next((x for x in branch if isinstance(x, e.Epoch)), None)
     tools = [
         {"name": tool.name, "description": tool.description, "parameters": tool.schema}
@@ -77,7 +82,7 @@ def _trajectory(log: Log, family: Sequence[Log]) -> Json:
 
 
 def _steps(branch: Sequence[e.Event], subagents: dict[str, str]) -> list[Json]:
-    """`subagents` are by the key of the call that made each."""
+    """A branch as ATIF steps. `subagents` maps a call's key to the session that it started."""
     steps: list[Json] = []
     proposers: dict[str, Json] = {}
     keys: dict[str, str] = {}
@@ -163,7 +168,8 @@ def _result(event: e.ToolResult, subagent: str | None) -> Json:
 _Paid = e.AssistantMessage | e.SideRequest | e.Compaction
 
 
-def _paid(log: Log, family: Sequence[Log]) -> Iterator[_Paid]:
+def _paid(log: SessionLog, family: Sequence[SessionLog]) -> Iterator[_Paid]:
+    """Every request of a session and its subagents that used tokens."""
     yield from (x for x in log.events if isinstance(x, _Paid) and (x.usage.input or x.usage.output))
     for child in _children(log, family):
         yield from _paid(child, family)

@@ -1,4 +1,4 @@
-"""The tree that rewinds make of a session."""
+"""The tree of branches that rewinds make of a session."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from redea.text import one_line
 
 
 class Branch(Struct):
+    """A run of events with no rewind between them."""
+
     first: int
     last: int
     parent: int | None  # the event from which it grows
@@ -33,6 +35,7 @@ def branches(events: Sequence[e.Event], ledger: Ledger) -> list[Branch]:
 
 
 def draw(tree: Sequence[Branch]) -> str:
+    """The tree as indented text."""
     lines, stack = [], [(tree[0], 0)]
     while stack:
         branch, depth = stack.pop()

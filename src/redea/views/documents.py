@@ -20,10 +20,10 @@ pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: .85r
 .warning { color: #b7791f } .bad { color: #e53e3e }
 summary { cursor: pointer; font-size: .85rem }
 """
-_FOLD_FROM = 12
+_FOLD_FROM_LINES = 12
 
 
-class Entry(NamedTuple):
+class Paragraph(NamedTuple):
     seq: int
     kind: str
     tone: Tone
@@ -31,10 +31,10 @@ class Entry(NamedTuple):
 
 
 class Chapter(NamedTuple):
-    """The first is the session, and the rest are its subagents."""
+    """One session's transcript. A document has the session first, and then its subagents."""
 
     session: str
-    entries: Sequence[Entry]
+    paragraphs: Sequence[Paragraph]
 
 
 def markdown(chapters: Sequence[Chapter]) -> str:
@@ -42,12 +42,16 @@ def markdown(chapters: Sequence[Chapter]) -> str:
     for number, chapter in enumerate(chapters):
         parts.append(f"# {'Subagent' if number else 'Session'} `{chapter.session}`")
         rest: list[str] = []
-        for entry in chapter.entries:
-            if speaker := _SPEAKERS.get(entry.kind):
-                parts += [*_fenced(rest), f"## {speaker} ({entry.seq})", *_fenced([entry.text])]
+        for paragraph in chapter.paragraphs:
+            if speaker := _SPEAKERS.get(paragraph.kind):
+                parts += [
+                    *_fenced(rest),
+                    f"## {speaker} ({paragraph.seq})",
+                    *_fenced([paragraph.text]),
+                ]
                 rest = []
             else:
-                rest.append(entry.text)
+                rest.append(paragraph.text)
         parts += _fenced(rest)
     return "\n\n".join(parts) + "\n"
 
@@ -66,13 +70,18 @@ def html(chapters: Sequence[Chapter]) -> str:
     ]
     for number, chapter in enumerate(chapters):
         parts.append(f"<h1>{'Subagent' if number else 'Session'} {escape(chapter.session)}</h1>")
-        parts += (_article(entry, f"e{number}-{entry.seq}") for entry in chapter.entries)
+        parts += (
+            _article(paragraph, f"e{number}-{paragraph.seq}") for paragraph in chapter.paragraphs
+        )
     return "\n".join([*parts, "</body>\n</html>\n"])
 
 
-def _article(entry: Entry, anchor: str) -> str:
-    body = f"<pre>{escape(safe(entry.text))}</pre>"
-    if entry.kind == "tool_result" and (lines := entry.text.count("\n") + 1) > _FOLD_FROM:
+def _article(paragraph: Paragraph, anchor: str) -> str:
+    body = f"<pre>{escape(safe(paragraph.text))}</pre>"
+    if (
+        paragraph.kind == "tool_result"
+        and (lines := paragraph.text.count("\n") + 1) > _FOLD_FROM_LINES
+    ):
         body = f"<details><summary>{lines:,} lines</summary>{body}</details>"
-    link = f'<a href="#{anchor}">{entry.seq}</a>'
-    return f'<article id="{anchor}" class="{entry.tone}">{link}{body}</article>'
+    link = f'<a href="#{anchor}">{paragraph.seq}</a>'
+    return f'<article id="{anchor}" class="{paragraph.tone}">{link}{body}</article>'

@@ -1,24 +1,30 @@
-"""What a rewind does and what it cannot undo, for people."""
+"""A rewind as clients see it: the request, its preview, and what it cannot undo."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from redea.session import events as e
 from redea.session.files import Change
+from redea.text import abridged
 
-_LISTED = 200
+_LISTED = 200  # items under one heading
+CONFLICT_REMEDY = (
+    "Leave a file as it is with --keep PATH, restore the uncertain ones with "
+    "--restore-uncertain, or leave all files alone with --conversation-only."
+)
 
 
 class Loss(NamedTuple):
-    """Something that the record of the files does not hold, so nothing can undo or carry it."""
+    """An effect that the record of the files does not hold, so no rewind or merge covers it."""
 
     kind: Literal["outside", "git", "files"]  # beyond the workspace, git's own data, or within it
     text: str
 
 
 def losses(event: e.Event) -> Iterator[Loss]:
+    """The effects of this event that are not recorded."""
     match event:
         case e.FilesChanged() if event.ours:
             yield from (Loss("files", f"changes to {p}, which is ignored") for p in event.ignored)
@@ -36,7 +42,20 @@ def losses(event: e.Event) -> Iterator[Loss]:
             yield Loss("outside", f"requests to {event.host}:{event.port}")
 
 
+class RewindRequest(Struct, frozen=True):
+    """What someone wants to go back: the conversation, the files, or both."""
+
+    to: int  # the `seq` of the last event to keep
+    actor: str
+    conversation: bool = True
+    files: bool = True
+    keep: Collection[str] = ()  # paths to leave as they are
+    restore_uncertain: bool = False
+
+
 class Preview(Struct):
+    """What a rewind would do, or has done."""
+
     to: int
     changes: list[Change] = field(default_factory=list)  # from what is there to what was
     inferred: list[str] = field(default_factory=list)  # seen to change while our command ran
@@ -63,8 +82,6 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
         ("These waiting requests are cancelled for good", found.cancelled),
         ("Conflicts", [f"{path}: {why}" for path, why in found.conflicts.items()]),
     ):
-        more = [f"and {len(items) - _LISTED:,} more"] if len(items) > _LISTED else []
-        lines += (
-            [f"{title}:", *(f"  {item}" for item in [*items[:_LISTED], *more])] if items else []
-        )
+        if items:
+            lines += [f"{title}:", *(f"  {item}" for item in abridged(items, _LISTED))]
     return "\n".join(lines)

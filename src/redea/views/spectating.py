@@ -12,15 +12,16 @@ from redea.session import events as e
 from redea.session.facts import Backgrounded, Planned
 from redea.session.messages import Reasoning
 
-_WHOLE = {
+_SHOWN = {
     *("kind", "type", "session", "parent_session", "child", "source", "actor", "version", "topic"),
     *("text", "summary", "preview", "choices", "reason", "note", "focus", "ending", "failure"),
     *("id", "call", "name", "arguments", "problem", "command", "items", "output", "host", "was"),
     *("model", "mode", "backend", "workflow", "usage", "rules", "approvers", "relay", "events"),
     *("reused", "repeated", "verified", "unknown", "outcome", "status", "stop", "scope", "effect"),
-    *("what", "method", "hook", "verdict", "by", "authorship"),
+    *("what", "method", "hook", "verdict", "by", "authorship", "command_output"),
 }
-_PARTLY = {"blocks", "facts", "ruling"}
+_SCREENED = {"blocks", "facts", "ruling"}
+# Hidden fields that become None. Others become the empty value of their type.
 _OPTIONAL = {"native", "memory", "view", "pushed"}
 
 
@@ -42,8 +43,8 @@ def _screened(value: Any) -> Any:
 
 
 def _field(name: str, value: Any) -> Any:
-    if name in _WHOLE or value is None or isinstance(value, int | float):
+    if name in _SHOWN or value is None or isinstance(value, int | float):
         return value
-    if name in _PARTLY:
+    if name in _SCREENED:
         return _screened(value)
     return None if name in _OPTIONAL else type(value)()

@@ -1,20 +1,22 @@
-"""What a session has used, and why the cache missed."""
+"""A session's statistics: what it has spent, where its time went, and why the cache missed."""
 
 from collections import Counter
 
 from msgspec import Struct, field, json
+from msgspec.structs import replace
 
 from redea.session import events as e
 from redea.session.history import BYTES_PER_TOKEN, size, weigh
-from redea.session.ledger import follows_idleness
-from redea.session.messages import Assistant, Results, Usage
+from redea.session.ledger import Spent, follows_idleness
+from redea.session.messages import Assistant, Results
 from redea.session.state import State
+from redea.text import count, dollars, duration
 
 HEALTHY_HIT_RATE = 0.7
 
 
 class Stats(Struct):
-    steps: int = 0
+    steps: int = 0  # its own, as are the tokens and the cost
     calls: int = 0
     retries: int = 0
     compactions: int = 0
@@ -26,6 +28,8 @@ class Stats(Struct):
     cost: float | None = 0.0  # None if some model's price is unknown
     subagent_steps: int = 0
     subagent_cost: float = 0.0
+    total_steps: int = 0  # with its subagents', as budgets and status lines count
+    total_cost: float = 0.0  # likewise, as far as prices are known
     seconds: dict[str, float] = field(default_factory=dict)
     context: dict[str, int] = field(default_factory=dict)  # tokens in the window, by source
     cache_misses: dict[str, int] = field(default_factory=dict)  # tokens, by cause
@@ -33,32 +37,30 @@ class Stats(Struct):
 
 
 class Tally:
-    """Takes each event in turn, at a constant cost."""
+    """Gathers, event by event, the statistics that the ledger does not keep."""
 
     def __init__(self) -> None:
-        self._stats = Stats()
-        self._seconds = dict.fromkeys(("model", "tools", "waiting", "harness"), 0.0)
-        self._misses: Counter[str] = Counter()
+        self._reset()
         self._running: set[str] = set()
-        self._children: dict[str, e.ChildSpent] = {}
         self._time = 0.0
         self._retrying = self._active = False
         self._last_reply: e.AssistantMessage | None = None
-        self._rewrite = ""
+        self._rewrite = ""  # what has changed the request's prefix since the last reply
         self._cache_life: float | None = None
 
+    def _reset(self) -> None:
+        self._stats = Stats()
+        self._seconds = dict.fromkeys(("model", "tools", "waiting", "harness"), 0.0)
+        self._misses: Counter[str] = Counter()
+
     def add(self, event: e.Event) -> None:
-        self._clock(event)
+        self._count_time(event)
         stats = self._stats
         match event:
             case e.AssistantMessage() if not event.interrupted:
-                stats.steps += 1
-                self._spend(event.usage, event.cost)
-                self._blame(event)
-            case e.SideRequest():
-                self._spend(event.usage, event.cost)
-            case e.ChildSpent():
-                self._children[event.child] = event
+                self._explain_misses(event)
+            case e.Forked():  # what came before stays on the source's account
+                self._reset()
             case e.RequestFailed():
                 stats.retries += 1
             case e.ToolStarted():
@@ -72,7 +74,6 @@ class Tally:
                 self._running.clear()
             case e.Compaction():
                 stats.compactions += 1
-                self._spend(event.usage, event.cost if event.usage.input else 0.0)
                 if event.usage.input:
                     self._misses["writing summaries"] += event.usage.input - event.usage.cache_read
                 self._rewrite = "compaction"
@@ -82,7 +83,8 @@ class Tally:
             case e.SetAside() | e.CompactionUndone() | e.Erased() | e.Rewound():
                 self._rewrite = f"the {event.kind.replace('_', ' ')} epoch at event {event.seq}"
 
-    def _clock(self, event: e.Event) -> None:
+    def _count_time(self, event: e.Event) -> None:
+        """Give the time since the last event to the model, the tools, a wait or the harness."""
         if isinstance(event, e.Damaged):
             return
         gap, self._time = max(event.time - self._time, 0.0), event.time
@@ -95,15 +97,8 @@ class Tally:
         if isinstance(event, e.RunStarted | e.RunEnded | e.Rewound | e.Forked):
             self._active = isinstance(event, e.RunStarted)
 
-    def _spend(self, usage: Usage, cost: float | None) -> None:
-        stats = self._stats
-        stats.input_tokens += usage.input
-        stats.output_tokens += usage.output
-        stats.cache_read_tokens += usage.cache_read
-        stats.cache_write_tokens += usage.cache_write
-        stats.cost = None if stats.cost is None or cost is None else stats.cost + cost
-
-    def _blame(self, reply: e.AssistantMessage) -> None:
+    def _explain_misses(self, reply: e.AssistantMessage) -> None:
+        """Give each token of this request that was not cached to its likeliest cause."""
         last, usage = self._last_reply, reply.usage
         missed = max(usage.input - usage.cache_read, 0)
         avoidable = max(min(last.usage.input, usage.input) - usage.cache_read, 0) if last else 0
@@ -119,15 +114,24 @@ class Tally:
             self._misses[cause] += avoidable
         self._last_reply, self._rewrite = reply, ""
 
-    def result(self, state: State) -> Stats:
-        stats = self._stats
-        stats.seconds = {name: round(seconds, 3) for name, seconds in self._seconds.items()}
-        stats.subagent_steps = sum(child.steps for child in self._children.values())
-        stats.subagent_cost = sum(child.cost for child in self._children.values())
-        stats.context = _context(state)
-        stats.cache_misses = dict((+self._misses).most_common())
-        if stats.input_tokens:
-            stats.cache_hit_rate = round(stats.cache_read_tokens / stats.input_tokens, 4)
+    def result(self, state: State, spent: Spent) -> Stats:
+        stats = replace(
+            self._stats,
+            steps=spent.steps - spent.subagent_steps,
+            input_tokens=spent.usage.input,
+            output_tokens=spent.usage.output,
+            cache_read_tokens=spent.usage.cache_read,
+            cache_write_tokens=spent.usage.cache_write,
+            cache_hit_rate=round(spent.cache_hit_rate, 4),
+            cost=None if spent.unpriced else spent.cost - spent.subagent_cost,
+            subagent_steps=spent.subagent_steps,
+            subagent_cost=spent.subagent_cost,
+            total_steps=spent.steps,
+            total_cost=spent.cost,
+            seconds={name: round(seconds, 3) for name, seconds in self._seconds.items()},
+            context=_context(state),
+            cache_misses=dict((+self._misses).most_common()),
+        )
         if stats.steps > 1 and stats.cache_misses and stats.cache_hit_rate < HEALTHY_HIT_RATE:
             total = sum(stats.cache_misses.values())
             causes = [c for c, tokens in stats.cache_misses.items() if tokens >= total / 10]
@@ -139,7 +143,28 @@ class Tally:
         return stats
 
 
+def stats_rows(stats: Stats) -> list[list[str]]:
+    """What was spent, as the rows of a table."""
+    work = [count(stats.total_steps, "step"), count(stats.calls, "call")]
+    work += [count(stats.retries, "failed request"), count(stats.compactions, "compaction")]
+    cost = dollars(stats.total_cost)
+    if stats.cost is None:
+        known = f"at least {cost}" if stats.total_cost else "unknown"
+        cost = f"{known}: set model.price"
+    share = f"{count(stats.subagent_steps, 'step')} and {dollars(stats.subagent_cost)} of that"
+    cache = f"{stats.cache_read_tokens:,} tokens read, {stats.cache_write_tokens:,} written"
+    return [
+        ["Work", ", ".join(work)],
+        ["Cost", cost],
+        *([["Subagents", share]] if stats.subagent_steps else []),
+        ["Tokens", f"{stats.input_tokens:,} in, {stats.output_tokens:,} out"],
+        ["Time", ", ".join(f"{name} {duration(spent)}" for name, spent in stats.seconds.items())],
+        ["Cache", f"{stats.cache_hit_rate:.0%} hit rate: {cache}"],
+    ]
+
+
 def _context(state: State) -> dict[str, int]:
+    """The tokens in the context window, by where they came from."""
     weights: Counter[str] = Counter()
     if state.epoch:
         weights["system prompt"] = size(state.epoch.system)

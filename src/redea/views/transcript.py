@@ -1,13 +1,19 @@
-"""Events as lines for people. Each actor decides what a tone looks like."""
+"""The transcript: events as people read them.
+
+`Transcript` gives lines of text, for a log that is printed in order. `items` gives the same content
+as entries, for a client that does its own layout. Each client decides what a tone looks like.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
+from redea.diff import unified
 from redea.session import events as e
+from redea.session.events import ToolResult
 from redea.session.facts import Planned
-from redea.session.messages import Call
+from redea.session.messages import Call, Reasoning, arguments_of
 from redea.text import count, one_line
 from redea.tools.catalog import describe
 
@@ -18,9 +24,15 @@ _MARKS = {"open": "☐", "doing": "◐", "done": "☑"}
 class Line(Struct, frozen=True):
     tone: Tone
     text: str
+    mark: str = ""  # a sign to put before the text, where the tone alone might not stand out
+
+    def __str__(self) -> str:
+        return f"{self.mark} {self.text}" if self.mark else self.text
 
 
 class Transcript:
+    """Turns each event into lines. Tool output is cut to `output_lines`, unless that is None."""
+
     def __init__(self, *, output_lines: int | None) -> None:
         self._output_lines = output_lines
         self._proposed: dict[str, Call] = {}
@@ -48,13 +60,11 @@ class Transcript:
                 yield Line("warning", f"? Request {event.seq} needs approval: {event.summary}")
                 yield Line("quiet", f"  {event.reason}")
                 yield from _preview(event)
-            case e.Recovered():
-                yield from _recovered(event)
             case _:
-                yield from _remark(event)
+                yield from remarks(event)
 
     def retold(self, event: e.Event) -> list[Line]:
-        """For a reader who was not there, and so is also told how each run ended."""
+        """The lines for a reader who did not watch, and so is also told how each run ended."""
         if not isinstance(event, e.RunEnded):
             return list(self.lines(event))
         detail = "" if event.outcome == "done" else f": {event.text}"
@@ -83,6 +93,12 @@ class Transcript:
             yield Line("bad" if event.status == "error" else "warning", f"  ✗ {event.status}")
 
 
+def how_to_settle(session: str, seq: int, summary: str) -> str:
+    """A reminder of a call whose outcome is unknown."""
+    settle = f"redea settle {session} --call {seq} happened|not-happened"
+    return f"Still unknown: {summary}\n  Once you know: {settle}"
+
+
 def _preview(request: e.ApprovalRequested) -> Iterator[Line]:
     if request.summary.endswith(request.preview):
         return
@@ -102,8 +118,11 @@ def _recovered(event: e.Recovered) -> Iterator[Line]:
         yield from (Line("warning", f"  {label}: {call.summary}") for call in calls)
 
 
-def _remark(event: e.Event) -> Iterator[Line]:
+def remarks(event: e.Event) -> Iterator[Line]:
+    """The lines for an event that is not a message or a part of a call."""
     match event:
+        case e.Recovered():
+            yield from _recovered(event)
         case e.Epoch() if event.reason == "start":
             yield Line("quiet", f"{event.model} · {event.mode} mode · sandbox {event.backend}")
         case e.Epoch():
@@ -113,13 +132,13 @@ def _remark(event: e.Event) -> Iterator[Line]:
         case e.Placed():
             yield Line("quiet", f"Taken by {event.worker}.")
         case e.Alert() | e.SetAside() | e.RequestFailed():
-            yield Line("warning", f"! {event.text}")
+            yield Line("warning", event.text, "!")
         case e.Notice() if event.shown:
             yield Line("quiet", event.text)
         case e.Directed() if event.ruling.text and event.ruling.verdict != "fail":
             yield Line("quiet", f"{event.name}: {one_line(event.ruling.text, 300)}")
         case e.RecordingFailed():
-            yield Line("warning", f"! Changes to files are not being recorded: {event.text}")
+            yield Line("warning", f"Changes to files are not being recorded: {event.text}", "!")
         case e.FilesChanged(by="rewind" | "merge"):
             yield Line("quiet", f"The {event.by} changed {count(len(event.changes), 'path')}.")
         case e.Rewound():
@@ -139,7 +158,7 @@ def _remark(event: e.Event) -> Iterator[Line]:
         case e.JobEnded():
             yield Line("quiet", f"Job {event.job} {event.ending}.")
         case e.Connection() if not event.allowed:
-            yield Line("warning", f"! {event.reason}")
+            yield Line("warning", event.reason, "!")
         case e.Compaction():
             sizes = f"{event.tokens_before:,} → {event.tokens_after:,} tokens"
             yield Line("quiet", f"Compacted ({event.method}): {sizes}.")
@@ -148,4 +167,97 @@ def _remark(event: e.Event) -> Iterator[Line]:
         case e.Erased():
             yield Line("quiet", f"Erased a text from {count(len(event.events), 'event')}.")
         case e.Damaged():
-            yield Line("bad", f"! Event {event.seq} ({event.was}) is damaged.")
+            yield Line("bad", f"Event {event.seq} ({event.was}) is damaged.", "!")
+
+
+_DETAIL = 20_000  # characters of a call's input
+
+
+class Item(Struct, frozen=True, omit_defaults=True):
+    """One entry of a transcript. A client joins the entries of one call by `call`."""
+
+    seq: int
+    type: Literal[
+        "user", "reply", "reasoning", "call", "started", "result", "files", "note", "end", "rewound"
+    ]
+    text: str = ""
+    call: str = ""
+    name: str = ""  # of the tool, or of the person
+    status: str = ""  # a result's status, a run's outcome or a note's tone
+    detail: str = ""  # a call's input
+    diff: bool = False  # the detail is a diff
+    more: bool = False  # the text was cut, and the whole output is kept
+    parent: int | None = None  # where to go back to, to take back a message
+
+
+def items(event: e.Event) -> Iterator[Item]:
+    """An event's entries. They depend on no other event, so a transcript can be read from its end."""
+    seq = event.seq
+    match event:
+        case e.UserMessage():
+            text = event.text + "\n[image]" * len(event.images)
+            yield Item(seq, "user", text, name=event.actor, parent=event.parent)
+        case e.AssistantMessage():
+            yield from _reply(event)
+        case e.Proposed():
+            yield from (_call(seq, call) for call in event.calls.values())
+        case e.ToolStarted():
+            yield Item(seq, "started", event.summary, event.call, event.name)
+        case e.ToolResult():
+            more = event.output is not None
+            yield Item(seq, "result", event.text, event.call, event.name, event.status, more=more)
+        case e.FilesChanged() if event.ours and event.changes:
+            yield Item(seq, "files", "\n".join(change.path for change in event.changes[:200]))
+        case e.ApprovalRequested():
+            if event.relay or not event.call:  # otherwise the call's own entry says it
+                yield Item(seq, "note", f"Request {seq}: {event.summary}", status="quiet")
+        case e.JobEnded():
+            text = f"Job {event.job} {event.ending}."
+            yield Item(seq, "note", text, status="quiet", more=event.output is not None)
+        case e.RunEnded():
+            text = "" if event.outcome == "done" else event.text
+            yield Item(seq, "end", text, status=event.outcome)
+        case e.Rewound(conversation=True):
+            yield Item(seq, "rewound", f"{event.actor} rewound to event {event.to}.")
+        case _:
+            for line in remarks(event):
+                yield Item(seq, "note", line.text, status=line.tone)
+
+
+def _reply(event: e.AssistantMessage) -> Iterator[Item]:
+    if thought := "\n\n".join(b.text for b in event.blocks if isinstance(b, Reasoning)).strip():
+        yield Item(event.seq, "reasoning", thought)
+    if event.text.strip():
+        yield Item(event.seq, "reply", event.text, status="interrupted" * event.interrupted)
+    yield from (_call(event.seq, block) for block in event.blocks if isinstance(block, Call))
+
+
+def _call(seq: int, call: Call) -> Item:
+    text = describe(call).removeprefix(f"{call.name} ")
+    match call.name, arguments_of(call):
+        case "todo", {"items": list(todos)}:
+            done = sum(isinstance(todo, dict) and todo.get("status") == "done" for todo in todos)
+            text, detail, diff = f"{done} of {len(todos)} done", call.arguments, False
+        case "edit", {"old": str(old), "new": str(new)}:
+            detail, diff = _diff(old, new), True
+        case "write", {"content": str(new)}:
+            detail, diff = _diff("", new), True
+        case ("bash", {"command": str(detail)}) | ("task", {"prompt": str(detail)}):
+            diff = False
+        case _:
+            detail, diff = call.arguments, False
+    detail = detail if len(detail) <= _DETAIL else f"{detail[:_DETAIL]}\n…"
+    return Item(seq, "call", text, call.id, call.name, detail=detail, diff=diff)
+
+
+def _diff(old: str, new: str) -> str:
+    """The two texts as one hunk, without its header."""
+    before, after = old.splitlines(), new.splitlines()
+    return "\n".join(unified(before, after, context=len(before))[1:])
+
+
+def diff_of(result: ToolResult) -> str:
+    """The patch that a file tool attached to its result, if any."""
+    view = result.view or {}
+    patch = view.get("patch") if view.get("type") == "diff" else None
+    return patch if isinstance(patch, str) else ""

@@ -6,14 +6,14 @@ import { button, count, dollars, fill, h, redraw, svg, tokens } from "./dom.js";
 const [WIDTH, HEIGHT, POINTS] = [280, 52, 280];
 const MARKS = { open: "○", doing: "◐", done: "●" };
 
-function plot(title, values, format, top = values.reduce((a, b) => Math.max(a, b), 0)) {
+function plot(title, total, values, format, top = values.reduce((a, b) => Math.max(a, b), 0)) {
   const points = Math.min(Math.max(values.length, 2), POINTS);
   const stepAt = (share) => Math.round(Math.min(Math.max(share, 0), 1) * (values.length - 1));
   const line = Array.from({ length: points }, (_, n) => {
     const share = n / (points - 1);
     return `${(share * WIDTH).toFixed(1)},${(HEIGHT - (values[stepAt(share)] / (top || 1)) * (HEIGHT - 3)).toFixed(1)}`;
   }).join(" ");
-  const latest = format(values.at(-1));
+  const latest = format(total);
   const figure = h("b", null, latest);
 
   function onpointermove(event) {
@@ -36,12 +36,14 @@ function plot(title, values, format, top = values.reduce((a, b) => Math.max(a, b
   );
 }
 
-function plots(steps) {
-  let spent = 0;
+// The curves are this session's own replies. The figures are the server's, as the header shows them.
+function plots(steps, { tokens: context, spent }) {
+  let sum = 0;
+  const { input, cache_read } = spent.usage;
   return [
-    plot("Context", steps.map((step) => step.input), (n) => `${tokens(n)} tokens`),
-    steps.some((step) => step.cost !== null) && plot("Cost", steps.map((step) => (spent += step.cost ?? 0)), dollars),
-    plot("Cache hits", steps.map((step) => step.cached / (step.input || 1)), (n) => `${Math.round(n * 100)}%`, 1),
+    plot("Context", context, steps.map((step) => step.input), (n) => `${tokens(n)} tokens`),
+    steps.some((step) => step.cost !== null) && plot("Cost", spent.cost, steps.map((step) => (sum += step.cost ?? 0)), dollars),
+    plot("Cache hits", cache_read / (input || 1), steps.map((step) => step.cached / (step.input || 1)), (n) => `${Math.round(n * 100)}%`, 1),
   ];
 }
 
@@ -71,12 +73,14 @@ export class Details {
     this.element = h("aside.details", { "aria-label": "Details" }, Object.values(this.parts));
   }
 
-  async update({ standing: { todos, jobs, goal }, subagents }) {
+  async update({ standing, subagents }) {
+    const { todos, jobs, goal, spent } = standing;
     if (!this.element.offsetWidth) return; // it is closed, and the rest reads the whole log
     redraw(this.parts.work, { todos, jobs, subagents, goal }, work);
     const more = await api(`${this.path}/steps?after=${this.steps.at(-1)?.seq ?? 0}`);
     this.steps = this.steps.concat(more);
-    if (more.length) fill(this.parts.plots, h("h2", null, count(this.steps.length, "step")), plots(this.steps));
+    const figures = () => [h("h2", null, count(spent.steps, "step")), plots(this.steps, standing)];
+    if (this.steps.length) redraw(this.parts.plots, [this.steps.length, standing.tokens, spent.steps, spent.cost], figures);
     if (!this.treeIsStale) return;
     this.treeIsStale = false;
     const tree = await api(`${this.path}/branches`);

@@ -1,1 +1,0 @@
-"""The library: what `import redea` offers."""

@@ -1,0 +1,165 @@
+"""`export`, `import`, `purge` and `gc`: move sessions, erase from them, and free space."""
+
+import os
+import sys
+from getpass import getpass
+from typing import get_args
+
+from redea.cli.command import (
+    JSON,
+    SESSION_OR_LAST,
+    Arguments,
+    argument,
+    as_json,
+    chosen_session,
+    command,
+    find_session,
+    say,
+    text_of,
+    warn,
+)
+from redea.config.declarations import QUOTA
+from redea.config.loading import configure
+from redea.errors import RedeaError, UsageError
+from redea.files import decode
+from redea.maintenance import collecting, exporting, importing, purging
+from redea.maintenance.secret import LONGEST
+from redea.service.local import open_client
+from redea.text import count
+
+
+@command(
+    *SESSION_OR_LAST,
+    argument("-o", "--output", metavar="FILE", help="by default, standard output"),
+    argument("--format", choices=get_args(exporting.Format), help="by default, as FILE's suffix"),
+    argument("--no-files", action="store_true", help="leave recorded files out of the archive"),
+)
+async def export(args: Arguments) -> int:
+    files, form = not args.no_files, args.format or exporting.format_of(args.output or "")
+    async with open_client() as client:
+        session = await chosen_session(client, args.id, args.last)
+        if args.output not in (None, "-"):
+            warn(
+                *await exporting.export_file(
+                    client.services, session, args.output, form, files=files
+                )
+            )
+        elif form == "archive" and sys.stdout.isatty():
+            raise UsageError("An archive is binary. Name a file with -o, or use --format markdown.")
+        else:
+            try:
+                warn(
+                    *await exporting.export(
+                        client.services, session, sys.stdout.buffer, form, files=files
+                    )
+                )
+                sys.stdout.flush()
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                raise RedeaError(f"Cannot write the export: {error.strerror}.") from None
+    return 0
+
+
+@command(
+    argument("file", metavar="FILE", help="an archive from `redea export`"),
+    argument("--session", metavar="NEW", help="name the session"),
+    argument("-C", "--workspace", metavar="DIR", help="its folder; a new one gets its files"),
+)
+async def import_(args: Arguments) -> int:
+    async with open_client() as client:
+        imported = await importing.import_archive(
+            client.services, args.file, args.session, args.workspace
+        )
+    warn(*imported.notes)
+    print(imported.session)
+    return 0
+
+
+@command(
+    argument("id", nargs="?", metavar="ID", help="the session; with --secret, all by default"),
+    argument("--secret", metavar="TEXT", help="erase only this text; - reads standard input"),
+    argument("-y", "--yes", action="store_true", help="erase the session; without this, a preview"),
+)
+async def purge(args: Arguments) -> int:
+    if args.id is None and args.secret is None:
+        raise UsageError("Name a session to erase, or a text with --secret.")
+    async with open_client() as client:
+        session = None if args.id is None else await find_session(client, args.id)
+        if args.secret is not None:
+            return _report_erasure(
+                await purging.purge_secret(client.services, _secret(args.secret), session)
+            )
+        assert session is not None
+        doomed = await (purging.purge_session if args.yes else purging.doomed_with)(
+            client.services, session
+        )
+    children = f" and its {count(len(doomed) - 1, 'subagent')}" if len(doomed) > 1 else ""
+    what = f"session {session}{children}"
+    say(f"Erased {what}." if args.yes else f"This erases {what} for good. Add --yes to do it.")
+    return 0
+
+
+def _secret(given: str) -> str:
+    if given != "-":
+        return text_of(given)
+    if sys.stdin.isatty():
+        return getpass("The secret: ")
+    return decode(sys.stdin.buffer.read(8 * LONGEST))
+
+
+def _report_erasure(erasure: purging.Erasure) -> int:
+    lines = [f"Erased it from {count(n, 'event')} of {x}." for x, n in erasure.sessions.items()]
+    lines += [f"Removed {count(erasure.blobs, 'blob')} that held it."] * bool(erasure.blobs)
+    lines += [f"Erased it from {count(erasure.spools, 'spool')}."] * bool(erasure.spools)
+    lines += [f"Removed {path}." for path in erasure.folders]
+    advice = (
+        "Revoke it all the same, since a provider may have seen it. Your own files were not "
+        "touched, and one that still holds it will be recorded again."
+    )
+    say("\n".join([*lines, advice]) if lines else "The text was not found.")
+    warn(*[f"It is still in {x}. Purge it again with no ID and no run." for x in erasure.left])
+    return int(bool(erasure.left))
+
+
+@command(
+    argument("--quota", metavar="SIZE", help="such as 5GB; by default, `storage.quota`"),
+    argument("--dry-run", action="store_true", help="only say what would go"),
+    argument("--delete-sessions", action="store_true", help="whole ones too, to meet the quota"),
+    JSON,
+)
+async def gc(args: Arguments) -> int:
+    async with open_client() as client:
+        settings = configure(
+            client.services.paths, client.services.environ, os.getcwd(), {}, args.layers
+        ).settings
+        size = settings[QUOTA] if args.quota is None else args.quota
+        quota = None if size is None else collecting.parse_size(size)
+        if args.delete_sessions and quota is None:
+            raise UsageError("--delete-sessions needs a quota. Give one with --quota.")
+        sessions = args.delete_sessions
+        report = await collecting.collect(
+            client.services, quota, dry=args.dry_run, sessions=sessions
+        )
+    say(as_json(report) if args.json else _describe(report, args.dry_run))
+    if quota is not None and report.after > quota:
+        rest = "conversations, which --delete-sessions removes, and " * (not sessions)
+        warn(f"That is over the quota of {_size(quota)}. The rest is {rest}unfinished work.")
+    return 0
+
+
+def _describe(report: collecting.Report, dry: bool) -> str:
+    blobs = f"{count(report.blobs, 'unused blob')} ({_size(report.blob_bytes)})"
+    gone = [blobs] if report.blobs else []
+    gone += [count(report.spools, "stale spool")] * bool(report.spools)
+    gone += [f"{path} ({_size(n)})" for path, n in report.folders.items()]
+    gone += [f"the file records of {x} ({_size(n)})" for x, n in report.file_records.items()]
+    gone += [f"the whole session {x} ({_size(n)})" for x, n in report.sessions.items()]
+    lines = [f"{'Would remove' if dry else 'Removed'} {item}." for item in gone]
+    total = f"The store {'would hold about' if dry else 'holds'} {_size(report.after)}."
+    return "\n".join([*(lines or ["There is nothing to remove."]), total])
+
+
+def _size(size: int) -> str:
+    unit = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**unit:.4g} {('bytes', 'KB', 'MB', 'GB', 'TB')[unit]}"

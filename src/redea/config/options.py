@@ -1,0 +1,58 @@
+"""What a caller chooses for a session, and the settings that follow from that."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from redea.config.loading import Configuration
+from redea.directors.contract import Director
+from redea.errors import UsageError
+from redea.extensions.flow import Workflow
+from redea.mcp.settings import Server
+from redea.session.state import State
+from redea.settings.layers import Layer
+from redea.tools.contract import Tool
+
+SESSION_ID = r"[A-Za-z0-9_][A-Za-z0-9_.:@+-]{0,127}"
+
+
+class Options(Struct, frozen=True, eq=False):
+    """What the process that runs a session supplies. Only the layers' values are recorded."""
+
+    workspace: str | None = None  # for a new session, or to move one
+    layers: Sequence[Layer] = ()
+    tools: Sequence[Tool] = ()
+    directors: Sequence[Director] = ()
+    workflow: Workflow | None = None
+    mcp_servers: Mapping[str, Server] | None = None  # an editor's, which may hold secrets
+    keep_jobs: bool = False  # jobs outlive a run, until the session is closed
+    approval_wait: float = 0.0  # seconds that a run waits for a person before it ends as waiting
+    supervised: bool = False  # a server runs it, and goes on with it after a restart
+    hostile_project: bool = False  # load none of the project's code, and grant no host
+    # Replaces the usual layering where a server, a worker or a parent limits the settings.
+    configure: Callable[[State, Sequence[Layer]], Configuration] | None = None
+
+    def __repr__(self) -> str:
+        return f"Options({self.workspace})"  # layers and servers may hold secrets
+
+
+def check_session_id(session: str) -> str:
+    if not re.fullmatch(SESSION_ID, session):
+        raise UsageError(
+            f"`{session[:60]}` cannot name a session. Use up to 128 letters, digits and _.:@+-."
+        )
+    return session
+
+
+def check_workspace(given: str | None) -> str:
+    """The real path of a workspace, which is the current folder by default."""
+    workspace = os.path.realpath(given or ".")
+    if not os.path.isdir(workspace):
+        raise UsageError(
+            f"The workspace {workspace} is not a folder. Put it back, or run or resume with -C DIR."
+        )
+    if not workspace.isprintable():
+        raise UsageError(f"The workspace's path {workspace!a} is not plain text. Rename it.")
+    return workspace

@@ -1,0 +1,195 @@
+"""Decides whether a call or a connection may go ahead: by the rules, or by a person's approval."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from redea.config.declarations import ATTENDED
+from redea.config.loading import mode_of
+from redea.context.truncation import clip
+from redea.engine.log import Log
+from redea.policy.judge import Policy, Subject, Verdict, named_paths
+from redea.policy.settings import Mode
+from redea.sandbox.contract import FileError, NetworkDecision
+from redea.sandbox.settings import BACKEND
+from redea.session.events import ApprovalDecided, ApprovalRequested, Connection, ToolResult
+from redea.session.files import digest_of
+from redea.session.state import CallState
+from redea.settings.declare import Settings
+from redea.tools.catalog import describe
+from redea.tools.contract import Action, Context, Outcome, Tool
+from redea.tools.session_tools import Question, ask_tool
+
+_MAX_PREVIEW = 200_000  # bytes
+_MAX_OPEN_HOST_QUESTIONS = 20
+_REFUSALS_TOLD = 5
+
+
+class Permissions:
+    """The rules and grants that are in force in one session."""
+
+    def __init__(
+        self,
+        log: Log,
+        settings: Callable[[], Settings],
+        saved: Sequence[str],
+        inherited: Callable[[], Sequence[str]],
+        *,
+        grants_hosts: bool,
+    ) -> None:
+        self._log, self._settings = log, settings
+        self._saved, self._inherited, self._grants_hosts = saved, inherited, grants_hosts
+        self._cached: tuple[object, Policy] | None = None
+        self.network = NetworkApproval(log, settings, self.grants)
+
+    @property
+    def mode(self) -> Mode:
+        return "read-only" if self._log.state.direction.read_only else mode_of(self._settings())
+
+    def grants(self) -> list[str]:
+        """The rules that approvals have allowed: for good, in a parent, and in this session."""
+        grants = [*self._saved, *self._inherited(), *self._log.state.grants]
+        # A worker never asks about a host, so nothing in a log may open one.
+        return [rule for rule in grants if self._grants_hosts or not rule.startswith("network(")]
+
+    @property
+    def policy(self) -> Policy:
+        settings, workspace, grants = self._settings(), self._log.state.workspace, self.grants()
+        basis = settings, self.mode, workspace, grants
+        if self._cached is None or self._cached[0] != basis:
+            confined = settings[BACKEND] != "none"
+            self._cached = basis, Policy(settings, self.mode, workspace, grants, confined=confined)
+        return self._cached[1]
+
+    async def objection(
+        self, ctx: Context, call_state: CallState, tool: Tool, action: Action
+    ) -> ToolResult | ApprovalRequested | None:
+        """A denial or a request for approval to record, or None if the planned call may run."""
+        call = call_state.call
+        verdict = await self._judge(ctx, call.name, tool, action)
+        if verdict.decision == "deny":
+            return ToolResult(call.id, call.name, "denied", f"Not run. {verdict.reason}")
+        if verdict.decision == "allow":
+            return None
+        digest, reason = await _fingerprint(ctx, call_state, action), verdict.reason
+        if (request := call_state.request) and (decision := call_state.decision):
+            entitled = not verdict.approvers or decision.actor in verdict.approvers
+            if decision.approved and entitled and request.digest == digest:
+                return None
+            reason = f"The earlier approval lapsed, because what it concerned has changed. {reason}"
+        redact = ctx.redactor.text
+        preview = action.preview() if action.preview else action.command or call.arguments
+        return ApprovalRequested(
+            call.id,
+            call.name,
+            redact(describe(call)),
+            reason,
+            digest,
+            clip(redact(preview), _MAX_PREVIEW),
+            verdict.rules,
+            verdict.approvers,
+            choices=tuple(map(redact, action.choices or ())),
+        )
+
+    async def _judge(self, ctx: Context, name: str, tool: Tool, action: Action) -> Verdict:
+        policy, harmless = self.policy, action.harmless or tool.effect == "read"
+        subject = Subject(
+            action.target or name, action.command, action.reads, action.edits, ctx.cwd, harmless
+        )
+        resolved = {}
+        for path in policy.paths_to_resolve(subject):
+            with contextlib.suppress(FileError):
+                resolved[path] = await ctx.sandbox.resolve(path)
+        verdict = policy.judge(subject, resolved)
+        if verdict.decision != "deny" and action.choices is not None:
+            return Verdict("ask", "The model asks.")
+        if verdict.decision == "allow" and action.needs_approval and name not in self.grants():
+            # A workflow's approval is of one artifact, so there is nothing wider to grant.
+            rules = () if self._log.state.workflow else (name,)
+            return Verdict("ask", f"`{name}` always needs approval.", rules)
+        return verdict
+
+
+async def _fingerprint(ctx: Context, call_state: CallState, action: Action) -> str:
+    """A digest of the call and of the files that it names. An approval holds for this alone."""
+    paths = [*action.reads, *action.edits, *named_paths(action.command or "", ctx.cwd)]
+    files = []
+    for path in dict.fromkeys(paths):
+        with contextlib.suppress(FileError):
+            entry = await ctx.sandbox.look(path)
+            files.append((entry.path, entry.kind, entry.digest))
+    facts = [call_state.call.name, call_state.call.arguments, ctx.cwd, action.intent, ascii(files)]
+    return digest_of(msgspec.json.encode(facts))
+
+
+def question_tool(log: Log) -> Tool:
+    """The `ask` tool. A question is recorded as a request for approval, whose reason answers it."""
+
+    async def plan(ctx: Context, asked: Question) -> Action:
+        async def run() -> Outcome:
+            call_state = log.state.open_call(ctx.call)
+            assert call_state and call_state.decision
+            return Outcome(f"The user answered: {call_state.decision.reason or 'yes'}")
+
+        return Action(run, preview=lambda: asked.question, harmless=True, choices=asked.choices)
+
+    return ask_tool(plan)
+
+
+class NetworkApproval:
+    """Answers the sandbox's proxy about hosts that are not listed, and records its connections."""
+
+    def __init__(
+        self, log: Log, settings: Callable[[], Settings], grants: Callable[[], Sequence[str]]
+    ) -> None:
+        self._log, self._settings, self._grants = log, settings, grants
+        self._questions: dict[str, tuple[int, asyncio.Future[bool]]] = {}  # by rule
+        self._refusals: dict[str, None] = {}
+        self._denied: set[str] = set()  # so that a program that retries does not ask again
+
+    async def ask(self, host: str, port: int) -> bool:
+        """Whether the sandbox may reach this host. If someone attends the run, they are asked."""
+        rule = f"network({host}:{port})"
+        if rule in self._grants():
+            return True
+        if rule in self._denied or not (self._settings()[ATTENDED] and self._log.state.running):
+            return False
+        if rule not in self._questions:  # a package manager opens many connections at once
+            if len(self._questions) >= _MAX_OPEN_HOST_QUESTIONS:
+                return False
+            summary, reason = f"connect to {host}:{port}", "network.allow does not list it"
+            request = ApprovalRequested("", "network", summary, reason, rules=(rule,))
+            answer = asyncio.get_running_loop().create_future()
+            self._questions[rule] = self._log.record(request).seq, answer
+        _, answer = self._questions[rule]
+        await self._log.commit()
+        return await asyncio.shield(answer)
+
+    def answer(self, decision: ApprovalDecided) -> None:
+        """Pass a committed decision to the connections that wait for it, if any do."""
+        for rule, (request, answer) in list(self._questions.items()):
+            if decision.request == request:
+                del self._questions[rule]
+                if not decision.approved:
+                    self._denied.add(rule)
+                answer.set_result(decision.approved)
+
+    def end_run(self) -> None:
+        """Refuse the connections that still wait, and forget this run's denials."""
+        for _, answer in self._questions.values():
+            answer.set_result(False)
+        self._questions.clear()
+        self._denied.clear()
+
+    async def record(self, passage: NetworkDecision) -> None:
+        self._log.record(Connection(passage.host, passage.port, passage.allowed, passage.reason))
+        if not passage.allowed:
+            self._refusals[passage.reason] = None
+        await self._log.commit()
+
+    def take_refusals(self) -> list[str]:
+        """The reasons for recent refusals. Programs often hide them, so results repeat them."""
+        refusals, self._refusals = list(self._refusals), {}
+        return refusals[:_REFUSALS_TOLD]

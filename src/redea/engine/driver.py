@@ -1,0 +1,453 @@
+"""The loop that runs a session: ask `decide` for the next effect, carry it out, and repeat.
+
+Each effect appends events to the log, which folds them into the state that `decide` reads next.
+After a crash the same loop simply starts on the stored state.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any, assert_never
+
+from msgspec.structs import replace
+
+from redea import __version__
+from redea.config.declarations import ATTENDED, GRACE
+from redea.config.options import Options
+from redea.directors.builtin import PLAN
+from redea.engine.calls import execute_calls
+from redea.engine.compaction import Compactor
+from redea.engine.directing import DirectorStack
+from redea.engine.epochs import update_epoch
+from redea.engine.history.rewind import plan_rewind, rewind
+from redea.engine.inbox import Inbox
+from redea.engine.log import Log
+from redea.engine.model_request import RequestBuilder, request_reply
+from redea.engine.recovery import cancel_open_calls, look_up_unknown, recover
+from redea.engine.runtime import Parent, Runtime
+from redea.engine.services import Services
+from redea.engine.subagents import Subagents
+from redea.engine.user_commands import run_user_command
+from redea.engine.workflows import WorkflowRunner
+from redea.engine.workspaces import Workspace
+from redea.errors import RedeaError, UsageError
+from redea.inference.contract import Delta
+from redea.journal.contract import StoreError
+from redea.session import effects as fx
+from redea.session import events as e
+from redea.session.commands import Prompt, Resume, Set, Slash, UserCommand
+from redea.session.decide import decide
+from redea.session.limits import out_of_time, time_left
+from redea.text import duration
+from redea.views.rewinds import Preview, RewindRequest
+
+_SHORT_TIMER = 10.0  # seconds of waiting that are not worth ending the run for
+
+_Work = Callable[[], Coroutine[Any, Any, fx.End | None]]
+
+
+@contextlib.asynccontextmanager
+async def open_driver(
+    services: Services,
+    log: Log,
+    options: Options,
+    workspace: Workspace,
+    parent: Parent | None = None,
+) -> AsyncIterator["Driver"]:
+    """Open a session's files and build its runtime. A session that cannot run leaves no trace."""
+    _check_program(log, options, parent)
+    async with workspace.open(log) as files:
+        if files.scratch:
+            services = replace(services, paths=replace(services.paths, scratch=files.scratch))
+        driver = Driver(Runtime(services, log, options, files, parent))
+        async with contextlib.aclosing(driver):
+            yield driver
+
+
+async def _run_child(
+    services: Services,
+    log: Log,
+    options: Options,
+    workspace: Workspace,
+    parent: Parent,
+    prompt: Prompt | None,
+) -> e.RunEnded:
+    """Run a subagent, which is a session like any other."""
+    async with open_driver(services, log, options, workspace, parent) as driver:
+        await driver.begin(prompt)
+        return await driver.run()
+
+
+class Driver:
+    """Runs one session, which this process owns. It can make any number of runs."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.log = runtime, runtime.log
+        self._now = runtime.services.now
+        self._effects = _EffectRunner(runtime)
+        self._inbox = Inbox(runtime, self.interrupt)
+        self._requests = RequestBuilder(self.log.fetch)
+        self._directors = DirectorStack(runtime)
+        self._subagents = Subagents(runtime, _run_child)
+        workflow = runtime.options.workflow
+        self._workflow = WorkflowRunner(workflow, runtime) if workflow else None
+        self._prepared_mode: str | None = None  # None until `prepare`, and after a rewind
+
+    # A run
+
+    async def begin(self, prompt: Prompt | None = None, blobs: Mapping[str, bytes] = {}) -> None:
+        """Record the start of a run, and of the session if it is new. `run` must follow."""
+        log, runtime, is_new = self.log, self.runtime, self.log.ledger.seq == 0
+        await self._start_parts()
+        if is_new:
+            log.record(self._session_started())
+        elif prompt:
+            await self._queue_prompt(prompt, blobs)
+        resumes = [command for command in await log.inbox() if isinstance(command, Resume)]
+        crashed_at = log.crashed_at() if log.state.running else None
+        log.record(e.RunStarted(runtime.files.path, crashed_at, runtime.options.supervised))
+        runtime.record_settings()
+        for resume in resumes:  # taken now, or a run that fails at once would be asked for again
+            log.take(resume.id)
+            if resume.values:
+                await run_user_command(runtime, resume)
+        # The task is in the first commit, so that no session exists without it.
+        if is_new and runtime.options.workflow:
+            log.record(e.Proposed(runtime.options.workflow.name))
+        elif is_new and prompt:
+            for data in blobs.values():
+                log.keep(data)
+            self._inbox.take_prompt(prompt)
+        await log.commit()
+
+    async def run(self) -> e.RunEnded:
+        """Take steps until the run ends. Cancelling this interrupts the run."""
+        listener = asyncio.create_task(self._inbox.listen())
+        steps = asyncio.create_task(self._take_steps())
+        try:
+            return await asyncio.shield(steps)
+        except asyncio.CancelledError:
+            self.interrupt()
+            await steps
+            raise
+        finally:
+            self._effects.halt = None
+            listener.cancel()
+            await asyncio.wait([listener])
+
+    async def _take_steps(self) -> e.RunEnded:
+        log, runtime = self.log, self.runtime
+        try:
+            await self._effects.run(self._set_up_run)
+            while True:
+                if (end := await self._step()) is None:
+                    continue
+                if end.outcome != "done" or self._effects.halt:
+                    break
+                if prompt := await self._inbox.next_prompt():
+                    log.record(e.RunEnded(log.session, end.outcome, end.text))
+                    log.record(e.RunStarted(runtime.files.path, None, runtime.options.supervised))
+                    self._inbox.take_prompt(prompt)
+                elif runtime.jobs.live and not runtime.options.keep_jobs:
+                    await runtime.end_jobs()  # their last changes may call for another check
+                else:
+                    break
+        except StoreError:
+            raise
+        except RedeaError as error:
+            end = fx.End("failed", str(error))
+        return await self._end_run(end)
+
+    async def _step(self) -> fx.End | None:
+        """Take waiting commands, and then carry out one effect. Returns an `End` to end the run."""
+        log, runtime, effects = self.log, self.runtime, self._effects
+        runtime.woken.clear()
+        if not effects.halt:
+            if command := await self._inbox.take():
+                return await effects.run(partial(self._run_command, command))
+            if self._needs_preparing:
+                return await effects.run(self.prepare)
+            if log.state.subagents and not log.state.crashed:
+                await self._subagents.collect_and_resume()
+        runtime.jobs.record_ended()
+        effect = decide(log.state, log.ledger, runtime.settings, self._now())
+        if effects.halt and not (isinstance(effect, fx.End) and effect.outcome == "done"):
+            return effects.halt
+        return await self._perform(effect)
+
+    async def _perform(self, effect: fx.Effect) -> fx.End | None:
+        runtime, run = self.runtime, self._effects.run
+        match effect:
+            case fx.End():
+                return effect
+            case fx.Record():
+                self.log.record(effect.event)
+                return None
+            case fx.Ask():
+                return await run(self._workflow.advance if self._workflow else self._ask_model)
+            case fx.Execute():
+                return await run(partial(execute_calls, runtime, effect.calls))
+            case fx.Recover():
+                return await run(partial(recover, runtime))
+            case fx.Shrink():
+                compactor = Compactor(runtime.services, self.log, runtime.settings, runtime.models)
+                return await run(compactor.compact)
+            case fx.Switch():
+                runtime.models.current = effect.model
+                return await run(self.prepare)
+            case fx.Direct():
+                return await run(partial(self._directors.on_stop, effect.index))
+            case fx.Sleep():
+                return await self._effects.idle(partial(self._count_down, effect.until), timed=True)
+            case fx.Wait():
+                return await self._wait(effect.until)
+            case _:
+                assert_never(effect)
+
+    async def _ask_model(self) -> fx.End | None:
+        runtime = self.runtime
+        if runtime.parent and (spent := runtime.parent.exhausted()):
+            return spent
+        # If a Director has added something, `decide` must see that before the request is made.
+        if not await self._directors.before_request():
+            await request_reply(runtime.services, self.log, runtime.models, self._requests)
+        return None
+
+    async def _end_run(self, end: fx.End) -> e.RunEnded:
+        log, runtime, by_user = self.log, self.runtime, end == fx.INTERRUPTED
+        runtime.permissions.network.end_run()
+        await self._subagents.stop(for_good=by_user)
+        # Calls that a crash left open may have run, so they are not called cancelled. They wait for
+        # the next run to recover them, as do a workflow's steps, which must keep their keys.
+        if log.state.open_calls and not (log.state.crashed or log.state.workflow):
+            await cancel_open_calls(runtime, by_user=by_user)
+        if not self._effects.halt and runtime.mode != "read-only":
+            await runtime.recording.record_baseline_if_quick()
+        if runtime.options.keep_jobs:
+            await runtime.recording.look_if_watching()
+        else:
+            await runtime.end_jobs()
+        if end.outcome == "limit":  # the report lists open calls, and those are closed now
+            end = out_of_time(log.state, log.ledger, runtime.settings, self._now()) or end
+        await self._inbox.end_run()
+        ended = log.record(
+            e.RunEnded(log.session, end.outcome, end.text, end.wake_at, end.shutdown)
+        )
+        await log.commit()
+        return ended
+
+    # Getting ready
+
+    async def _start_parts(self) -> None:
+        """Start what is slow to start, so that it gets ready while the rest is set up."""
+        runtime = self.runtime
+        if not self._workflow:
+            runtime.models.connect()
+        # A sandbox that is about to be replaced by a read-only one is not worth starting.
+        plans = runtime.settings[PLAN] or any(d.read_only for d in runtime.options.directors)
+        if runtime.is_coding and not plans:
+            _ = runtime.sandbox
+        await runtime.load_plugins()
+
+    def _session_started(self) -> e.SessionStarted:
+        runtime, parent = self.runtime, self.runtime.parent
+        origin = (parent.session, parent.call_key, parent.root_nonce) if parent else ()
+        nonce = runtime.services.new_id()
+        return e.SessionStarted(self.log.session, runtime.files.path, nonce, __version__, *origin)
+
+    async def _queue_prompt(self, prompt: Prompt, blobs: Mapping[str, bytes]) -> None:
+        """Put the prompt of a resumed run in the inbox, since open calls may have to come first."""
+        # A flag such as --plan restricts this prompt, so it must be durable before the prompt is.
+        if renewed := self._directors.named_again():
+            self.runtime.record_settings()
+            self._directors.install(renewed)
+            await self.log.commit()
+        prompt = replace(prompt, text=self.runtime.redactor.text(prompt.text))
+        await self.runtime.services.store.send(self.log.session, prompt, blobs)
+
+    async def _set_up_run(self) -> None:
+        runtime = self.runtime
+        if unfinished := self.log.ledger.plan:
+            await runtime.recording.apply(unfinished)
+        runtime.models.current = runtime.models.chosen  # a fallback lasts for one run
+        await self.prepare()
+        if self._workflow:
+            await self._workflow.catch_up()
+        await self._inbox.cancel_superseded_calls()
+        await look_up_unknown(runtime)
+        if runtime.mode != "read-only":
+            runtime.recording.start()
+
+    @property
+    def _needs_preparing(self) -> bool:
+        return self._prepared_mode != self.runtime.mode or self.runtime.folder_was_replaced
+
+    async def prepare(self) -> None:
+        """Bring the runtime, the Directors and the epoch in line with the recorded settings."""
+        runtime, self._prepared_mode = self.runtime, None
+        runtime.record_settings()
+        await runtime.load_plugins()
+        runtime.record_extensions()
+        self._directors.install()  # which can change the mode, and so comes before the sandbox
+        await runtime.refresh()
+        await update_epoch(runtime, self._subagents)
+        self._prepared_mode = runtime.mode
+
+    async def _run_command(self, command: UserCommand | Set) -> None:
+        if self._needs_preparing:
+            await self.prepare()
+        await run_user_command(self.runtime, command)
+        if isinstance(command, Set):  # now, since the next change may undo this one
+            await self.prepare()
+
+    # Waiting
+
+    async def _wait(self, until: float | None) -> fx.End | None:
+        """Wait for a subagent, a person or a timer; or end the run if that could take long."""
+        runtime, state, idle = self.runtime, self.log.state, self._effects.idle
+        left = None if until is None else max(until - self._now(), 0.001)
+        subagent_works = any(number in runtime.jobs.live for number in state.subagents)
+        if subagent_works or runtime.settings[ATTENDED] or (left and left < _SHORT_TIMER):
+            return await idle(partial(self._sleep, left), timed=subagent_works)
+        wait = runtime.options.approval_wait
+        if wait and state.approvals and (wait := self.log.ledger.time + wait - self._now()) > 0:
+            return await idle(partial(self._sleep, min(wait, left or wait)), timed=False)
+        if asked := "; ".join(request.summary for request in state.approvals.values()):
+            return fx.End("waiting", f"Waiting for approval: {asked}", until)
+        if left is None:
+            raise RedeaError("A subagent cannot go on. `redea sessions --all` lists it.")
+        return fx.End("waiting", f"Waiting for a timer, due in {duration(left)}.", until)
+
+    async def _count_down(self, until: float) -> None:
+        while (left := until - self._now()) > 0 and not self.runtime.woken.is_set():
+            self.log.observer.delta(Delta("status", f"Retrying in {duration(math.ceil(left))}"))
+            await self._sleep(min(left, 1))
+
+    async def _sleep(self, seconds: float | None) -> None:
+        """Sleep until a command arrives, a job ends, or this time has passed."""
+        runtime = self.runtime
+        with contextlib.ExitStack() as stack:
+            if not runtime.jobs.live:
+                stack.enter_context(runtime.services.store.resting(self.log.lease))
+            stack.enter_context(contextlib.suppress(TimeoutError))
+            async with asyncio.timeout(seconds and max(seconds, 0.001)):
+                await runtime.woken.wait()
+
+    # Called from outside a run, or beside it
+
+    def interrupt(self) -> None:
+        """Cancel the running effect, and end the run as interrupted."""
+        self._effects.interrupt()
+
+    def shut_down(self, grace: float | None, end: fx.End) -> None:
+        """Start no new effect, and give the running one `grace` seconds. None is `run.grace`."""
+        self._effects.shut_down(self.runtime.settings[GRACE] if grace is None else grace, end)
+
+    async def process_inbox(self) -> None:
+        """Between runs, carry out the commands that need no run."""
+        self.runtime.jobs.record_ended()
+        while command := await self._inbox.take(prompts=False):
+            self._effects.halt = None
+            await self._effects.run(partial(self._run_command, command), timed=False)
+            self.log.take(command.id)  # even if it was interrupted
+            if isinstance(command, Slash):  # it may have made a prompt, which comes next
+                break
+        self._effects.halt = None
+        await self.log.commit()
+
+    async def rewind(self, request: RewindRequest, *, preview: bool) -> Preview:
+        """Between runs, go back to an earlier event, or only say what that would do."""
+        log, store = self.log, self.runtime.services.store
+        jobs, recording = self.runtime.jobs, self.runtime.recording
+        jobs.record_ended()
+        await recording.look_if_watching()
+        found = await plan_rewind(store, log, recording, request)
+        if preview:
+            return found
+        if not found.conflicts:  # jobs that began after the target go first, so they write no more
+            later = [number for number in jobs.live if log.state.jobs[number].seq > found.to]
+            await asyncio.gather(*(jobs.live[number].kill() for number in later))
+            jobs.record_ended("was killed by a rewind")
+            await recording.look_if_watching()
+        self._prepared_mode = None
+        return await rewind(store, log, recording, request)
+
+    async def aclose(self) -> None:
+        try:
+            if self.runtime.jobs.live and not self.log.state.running:
+                await self.runtime.end_jobs("was killed when the session was closed")
+                await self.log.commit()
+        finally:
+            if self._workflow:
+                self._workflow.close()
+            await self._subagents.kill()
+            await self.runtime.close()
+
+
+class _EffectRunner:
+    """Runs one effect at a time, and cancels it for an interrupt, a shutdown or the deadline."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self.halt: fx.End | None = None  # how the run must end; once it is set, no effect starts
+        self._task: asyncio.Task[fx.End | None] | None = None
+        self._is_idle = False  # the task only waits, so a shutdown need not let it finish
+
+    async def run(self, work: _Work, *, timed: bool = True) -> fx.End | None:
+        """Run `work` unless the run is halted. With `timed`, the session's deadline cancels it."""
+        if self.halt:
+            return None
+        log, settings = self._runtime.log, self._runtime.settings
+        left = time_left(log.ledger, settings, self._runtime.services.now()) if timed else None
+        self._task = task = asyncio.create_task(work())
+        # With no time left, `decide` allows only what must precede the end, such as recovery.
+        await asyncio.wait([task], timeout=left if left and left > 0 else None)
+        if not task.done():
+            self.halt = self.halt or out_of_time(log.state, log.ledger, settings, math.inf)
+            self._cancel()
+            await asyncio.wait([task])
+        self._task = None
+        return None if task.cancelled() else task.result()
+
+    async def idle(self, wait: _Work, *, timed: bool) -> fx.End | None:
+        """Commit, so that watchers see what is waited for, and then run `wait`."""
+        self._is_idle = True
+        try:
+            await self._runtime.log.commit()
+            return await self.run(wait, timed=timed)
+        finally:
+            self._is_idle = False
+
+    def interrupt(self) -> None:
+        self.halt = fx.INTERRUPTED
+        self._cancel()
+
+    def shut_down(self, grace: float, end: fx.End) -> None:
+        self.halt = self.halt or end
+        asyncio.get_running_loop().call_later(0 if self._is_idle else grace, self._cancel)
+
+    def _cancel(self) -> None:
+        # A second cancellation would cut the first one's clean-up short.
+        if self.halt and self._task and not self._task.cancelling():
+            self._task.cancel()
+
+
+def _check_program(log: Log, options: Options, parent: Parent | None) -> None:
+    """Refuse a session that needs a parent, a workflow or tools that this process lacks."""
+    state, session = log.state, log.session
+    if state.parent_session and not parent:
+        raise UsageError(f"{session} is a subagent. Resume its parent, {state.parent_session}.")
+    if log.ledger.seq and state.workflow != (options.workflow.name if options.workflow else ""):
+        what = f"the workflow `{state.workflow}`" if state.workflow else "no workflow"
+        raise UsageError(
+            f"Session {session} runs {what}. Resume it from the program that began it."
+        )
+    given = {tool.spec.name for tool in options.tools}
+    needed = state.epoch.functions if state.epoch else ()
+    if missing := [name for name in needed if name not in given]:
+        raise UsageError(
+            f"Session {session} uses these tools of the program that began it: "
+            f"{', '.join(missing)}. Resume it from there, with those tools."
+        )

@@ -1,0 +1,101 @@
+"""Starts a new session from any event of an old one."""
+
+import os
+
+from msgspec.structs import replace
+
+from redea.engine.history.changes import EARLIEST, manifest_at, since
+from redea.engine.history.rewind import close_open_work
+from redea.engine.log import Folded, Log, load, own
+from redea.engine.services import Services
+from redea.errors import RedeaError, UsageError
+from redea.journal.contract import events
+from redea.session import events as e
+from redea.settings.declare import Settings
+from redea.workspace import manifests, restore
+
+
+async def fork(
+    services: Services, source: str, seq: int | None, name: str, folder: str | None
+) -> list[str]:
+    """Copy a session up to an event, by default its latest. Returns warnings about the files.
+
+    With `folder`, the fork gets the files as they were. Otherwise it shares its source's folder.
+    """
+    store = services.store
+    present = await load(store, source)
+    if not 1 <= (seq := present.ledger.seq if seq is None else seq) <= present.ledger.seq:
+        raise UsageError(f"Session {source} has events 1 to {present.ledger.seq}.")
+    seq = max(seq, EARLIEST)
+    taken = UsageError(f"Session {name} exists. Choose another name.")
+    if await store.head(name):
+        raise taken
+    async with own(services, name) as log:
+        if log.ledger.seq:
+            raise taken
+        happened = await since(store, source, seq)
+        workspace = os.path.realpath(folder) if folder else present.state.workspace
+        warnings = (
+            await _copy_files(services, source, seq, present.state.workspace, workspace)
+            if folder
+            else []
+        )
+        await _copy_events(services, source, seq, log)
+        text = ""
+        if folder:
+            text = f"The work goes on in a copy at {workspace}, without .git and ignored files."
+        elif happened.net_changes():
+            text = "This is a fork, and the files have changed since this point. Read them again."
+            warnings = [
+                "The files stay as they are now. Pass -C DIR for a copy of them as they were."
+            ]
+        log.record(e.Forked(source, workspace, text))
+        close_open_work(log, happened)
+        await log.commit()  # the first, so the session appears whole or not at all
+    return warnings
+
+
+def as_ordinary(event: e.Event) -> e.Event:
+    """The event as a copy of a session should hold it. A copy is never a task for the fleet."""
+    if not isinstance(event, e.Submitted):
+        return event
+    text = f"It began as a task of a fleet, on {event.repo} at {event.commit[:12]}."
+    return e.Alert(text, seq=event.seq, parent=event.parent, time=event.time)
+
+
+async def _copy_events(services: Services, source: str, seq: int, log: Log) -> None:
+    folded, copied = Folded(), list[e.Event]()
+    async for event in events(services.store, source):
+        if event.seq > seq:
+            break
+        event = as_ordinary(event)
+        await folded.follow(services.store, source, event)
+        if isinstance(event, e.SessionStarted):
+            event = replace(event, session=log.session, parent_session="")
+        elif isinstance(event, e.RunEnded):
+            event = replace(event, session=log.session)
+        copied.append(event)
+    log.inherit(copied, folded)
+
+
+async def _copy_files(services: Services, source: str, seq: int, old: str, new: str) -> list[str]:
+    """Write the source's files, as they were at an event, into the folder `new`."""
+    manifest, exact = await manifest_at(services.store, source, seq)
+    if manifest is None and not os.path.isdir(old):
+        raise RedeaError(f"Session {source} has no record of its files, and they are not here.")
+    if manifest is None:  # the session never changed a file, so they are as they are
+        async for event in events(services.store, source):
+            opaque = isinstance(event, e.ToolStarted) and event.effect == "opaque"
+            if opaque or isinstance(event, e.FilesChanged):
+                raise RedeaError(f"Session {source} has no record of its files. Leave out -C.")
+        recorder = services.recorder(old, Settings())
+        try:
+            manifest = await recorder.baseline()
+        finally:
+            await recorder.close()
+    missing = await restore.checkout(
+        await manifests.load_tree(services.store, manifest), new, services.store
+    )
+    warnings = [f"The copy lacks {path}, which was too large or was erased." for path in missing]
+    late = "The files were first recorded later, so the copy has any changes made in between."
+    return warnings if exact else [*warnings, late]

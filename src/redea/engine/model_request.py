@@ -1,0 +1,204 @@
+"""Makes one request to the model from the session's state, and records the reply or the failure."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from redea.context.truncation import truncation_warning
+from redea.engine.log import Log, Observer
+from redea.engine.services import Services
+from redea.inference import catalog
+from redea.inference.catalog import price_of
+from redea.inference.connect import open_encoder, open_model, with_tools
+from redea.inference.contract import (
+    Constraints,
+    Delta,
+    Encoder,
+    Model,
+    ProviderError,
+    Reply,
+    Request,
+    Transport,
+)
+from redea.inference.profile import Price, Profile
+from redea.inference.settings import SUMMARISER
+from redea.session.events import Alert, AssistantMessage, RequestFailed
+from redea.session.history import History, images_of, without_images
+from redea.session.messages import Call, Reasoning, Text, ToolSpec, User
+from redea.session.retries import QUOTA_PAUSE, backoff
+from redea.session.settings import MAX_COST
+from redea.session.state import State
+from redea.settings.declare import Settings
+
+
+class Models:
+    """A session's connections to models, each opened when it is first needed."""
+
+    def __init__(self, services: Services, settings: Settings) -> None:
+        self._services = services
+        self._settings = settings
+        self.chosen = catalog.pick_model(settings, services.environ)
+        self.current = self.chosen  # or the fallback, once a run has switched to it
+        self._profiles: dict[str, Profile] = {}
+        self._prices: dict[str, Price | None] = {}
+        self._open: dict[str, Model] = {}
+        self._transport: Transport | None = None
+
+    def profile(self, name: str) -> Profile:
+        if name not in self._profiles:
+            self._profiles[name] = catalog.resolve(name, self._settings, self._services.environ)
+        return self._profiles[name]
+
+    def connect(self) -> Transport:
+        """The HTTP client, which gets ready in the background when it is first asked for."""
+        if self._transport is None:
+            self._transport = self._services.transport(self._settings, self._services.environ)
+        return self._transport
+
+    def model(self, name: str, tools: Sequence[ToolSpec]) -> Model:
+        profile = self.profile(name)
+        if name not in self._open:
+            cache = self._services.paths.cache / "models"
+            self._open[name] = open_model(profile, self.connect(), self._services.environ, cache)
+        return with_tools(self._open[name], profile, tools)
+
+    async def side_request(self, name: str, system: str, text: str, observer: Observer) -> Reply:
+        """Make a request that is no part of the conversation."""
+
+        def show(delta: Delta) -> None:
+            if delta.kind == "status":
+                observer.delta(delta)
+
+        encoder = open_encoder(self.profile(name), system, (), "aside")
+        encoder.extend([User(text)], {})
+        return await self.model(name, ()).complete(encoder.request(), show)
+
+    def summarisers(self, current: str) -> list[str]:
+        """The models that can write a summary, in the order in which to try them."""
+        profile = self.profile(current)
+        cheaper = profile.summariser and f"{profile.provider}/{profile.summariser}"
+        names = dict.fromkeys([self._settings[SUMMARISER] or cheaper or current, current])
+        return [n for n in names if self._settings[MAX_COST] is None or self.price(n)]
+
+    def price(self, name: str) -> Price | None:
+        if name not in self._prices:
+            self._prices[name] = price_of(self.profile(name), self._settings)
+        return self._prices[name]
+
+    def cost(self, name: str, reply: Reply) -> float | None:
+        if reply.cost is not None:
+            return reply.cost
+        return price.cost(reply.usage) if (price := self.price(name)) else None
+
+    async def close(self) -> None:
+        for model in self._open.values():
+            await model.close()
+        if self._transport:
+            await self._transport.close()
+
+
+class RequestBuilder:
+    """Encodes the state as a request, for live runs and for replay alike.
+
+    It keeps its encoder for as long as the history only grows, so a step encodes only new messages.
+    """
+
+    def __init__(self, fetch: Callable[[str], Awaitable[bytes | None]]) -> None:
+        self._fetch = fetch
+        self._encoder: Encoder | None = None
+        self._history: History | None = None  # a rewind replaces it
+        self._revision = self._encoded = 0
+
+    async def next(self, state: State) -> Request:
+        history, epoch = state.history, state.epoch
+        assert epoch is not None
+        if not self._encoder or self._history is not history or self._revision != history.revision:
+            profile = msgspec.convert(epoch.profile, Profile)
+            self._encoder = open_encoder(profile, epoch.system, epoch.tools, state.nonce)
+            self._history, self._revision, self._encoded = history, history.revision, 0
+        messages, images = [], dict[str, bytes]()
+        for message in history.messages[self._encoded :]:
+            whole = True
+            for image in images_of(message):
+                if data := await self._fetch(image.blob):
+                    images[image.blob] = data
+                else:
+                    whole = False
+            messages.append(message if whole else without_images(message))
+        self._encoder.extend(messages, images)
+        self._encoded += len(messages)
+        demand = state.direction.demand
+        return self._encoder.request(Constraints(demand.tool, demand.schema) if demand else None)
+
+
+async def request_reply(
+    services: Services, log: Log, models: Models, requests: RequestBuilder
+) -> None:
+    """Make one attempt at the next reply. `decide` says what follows a failure."""
+    state = log.state
+    assert state.epoch is not None
+    name = state.epoch.model
+    request = await requests.next(state)
+    partial: list[str] = []
+
+    def on_delta(delta: Delta) -> None:
+        if delta.kind == "text":
+            partial.append(delta.text)
+        log.observer.delta(delta)
+
+    await log.commit()
+    began = services.now()
+    try:
+        reply = await models.model(name, state.epoch.tools).complete(request, on_delta)
+    except ProviderError as error:
+        log.record(_failure(services, error, state.failures, request.digest, began))
+        return
+    except asyncio.CancelledError:
+        if (text := "".join(partial)).strip():
+            seconds = services.now() - began
+            log.record(
+                AssistantMessage(text, (), request.digest, name, interrupted=True, seconds=seconds)
+            )
+        raise
+    warning = truncation_warning(
+        state.history, reply.usage.input, models.profile(name).window_remedy or ""
+    )
+    log.record(
+        AssistantMessage(
+            reply.text,
+            tuple(_with_unique_ids(reply, state.history.call_ids, log.next_seq)),
+            request.digest,
+            reply.model or name,
+            reply.stop,
+            usage=reply.usage,
+            cost=models.cost(name, reply),
+            seconds=services.now() - began,
+        )
+    )
+    if warning and "cut" not in state.alerted:
+        log.record(Alert(warning, "cut"))
+
+
+def _failure(
+    services: Services, error: ProviderError, attempt: int, request: str, began: float
+) -> RequestFailed:
+    failure, now = error.failure, services.now()
+    if failure == "transient" and (error.retry_after or 0) > QUOTA_PAUSE:
+        failure = "quota"
+    retry_at = now + backoff(failure, attempt, error.retry_after, services.random(1)[0] / 256)
+    return RequestFailed(
+        failure, str(error), request, retry_at, error.window, error.seq, now - began
+    )
+
+
+def _with_unique_ids(reply: Reply, used: set[str], seq: int) -> Iterator[Text | Reasoning | Call]:
+    """The reply's blocks, with a new id for any call whose own is missing or was used before."""
+    here: set[str] = set()
+    for index, block in enumerate(reply.blocks):
+        if isinstance(block, Call):
+            if not block.id or block.id in used or block.id in here:
+                block = replace(block, id=f"call_{seq}_{index}")
+            here.add(block.id)
+        yield block

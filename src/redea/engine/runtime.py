@@ -1,0 +1,307 @@
+"""Builds a session's model client, sandbox, tools and file recording from its settings.
+
+The log holds the settings. When they change, by a command or a rewind, `refresh` closes each part
+that reads a changed setting, and the part is built again when it is next used.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from msgspec import Struct
+
+from redea.config.declarations import BUILTIN_TOOLS, PROCESS_SETTINGS
+from redea.config.loading import (
+    Configuration,
+    check_models,
+    configure_session,
+    from_layers,
+    recordable,
+    unrecorded,
+)
+from redea.config.options import Options
+from redea.config.trust import saved_rules
+from redea.engine.approval import Permissions
+from redea.engine.jobs import JobTracker
+from redea.engine.log import Log
+from redea.engine.model_request import Models
+from redea.engine.parts import Part
+from redea.engine.recording import Recording
+from redea.engine.services import Services
+from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
+from redea.engine.workspaces import Files
+from redea.errors import UsageError
+from redea.extensions import settings as extension_settings
+from redea.extensions.settings import EXTENSIONS
+from redea.inference import settings as model_settings
+from redea.inference.settings import SUMMARISER
+from redea.mcp import settings as mcp_settings
+from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
+from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode
+from redea.project.dotenv import Dotenvs
+from redea.project.markdown import Skill, find_skills
+from redea.sandbox import settings as sandbox_settings
+from redea.sandbox.contract import Sandbox
+from redea.sandbox.settings import ADD_DIRS, READ
+from redea.session.effects import End
+from redea.session.events import Alert, ApprovalWithdrawn, Configured, ExtensionsLoaded, Notice
+from redea.session.limits import output_budget, window
+from redea.session.messages import Json
+from redea.session.settings import MAX_COST
+from redea.settings.declare import Settings, declared_in
+from redea.settings.layers import Layer
+from redea.tools.settings import DIAGNOSTICS, SERVERS
+from redea.tracing import settings as trace_settings
+from redea.tracing.settings import Tracer, open_tracer
+from redea.workspace import settings as recording_settings
+from redea.workspace.disk import remove_folder
+
+_RULES = (MODE, ALLOW, ASK, DENY, APPROVERS)
+
+
+class Parent(Struct, frozen=True):
+    """What a subagent's runtime needs to know about the session that started it."""
+
+    session: str
+    call_key: str
+    root_nonce: str
+    extension_digests: Mapping[str, str]  # of the files as the parent loaded them
+    grants: Callable[[], Sequence[str]]
+    exhausted: Callable[[], End | None]  # the budget is shared
+
+
+class Runtime:
+    """The live objects of one open session. Building it checks the settings and records nothing."""
+
+    def __init__(
+        self, services: Services, log: Log, options: Options, files: Files, parent: Parent | None
+    ) -> None:
+        self.services, self.log, self.options = services, log, options
+        self.files, self.parent = files, parent
+        self._configuration = self._configure(options.layers)
+        self._recorded: Json | None = None  # what `record_settings` last found or put in the log
+        self._folder = files.identity()
+
+        self.woken = asyncio.Event()  # set when a waiting driver has something to look at
+        self.redactor = services.redactor(self.settings)
+        self._dotenvs = Dotenvs(files.root)
+        self.learn_secrets(search=False)
+        self.jobs = JobTracker(log, services.store, self.redactor, self.woken.set)
+        self.permissions = Permissions(
+            log,
+            lambda: self.settings,
+            saved_rules(services.paths, files.path),
+            parent.grants if parent else tuple,
+            grants_hosts=not options.hostile_project,
+        )
+        self.tools = ToolRegistry()
+
+        part = partial(Part, lambda: self.settings)
+        self._models: Part[Models] = part(
+            [*declared_in(model_settings), SUMMARISER, MAX_COST], partial(Models, services)
+        )
+        self._sandbox: Part[Sandbox] = part(declared_in(sandbox_settings), self._open_sandbox)
+        self._sandbox_is_read_only = False
+        self._tool_servers: Part[ToolServers] = part([DIAGNOSTICS, SERVERS, MODE], ToolServers)
+        self._recording: Part[Recording] = part(
+            [*declared_in(recording_settings), BUILTIN_TOOLS], self._open_recording
+        )
+        self._plugins: Part[Plugins] = part(
+            declared_in(extension_settings, mcp_settings),
+            lambda settings: Plugins(services, settings, options, files.project),
+        )
+        self._tracer: Part[Tracer] = part(
+            declared_in(trace_settings),
+            lambda settings: open_tracer(settings, services.environ, services.store, log.session),
+        )
+
+    # Settings
+
+    @property
+    def settings(self) -> Settings:
+        return self._configuration.settings
+
+    @property
+    def mode(self) -> Mode:
+        """The mode in force, which is read-only while a Director such as Plan asks for that."""
+        return self.permissions.mode
+
+    @property
+    def is_coding(self) -> bool:
+        """False if no built-in tool is offered, so that there is no sandbox and no recording."""
+        return self.settings[BUILTIN_TOOLS] != ()
+
+    @property
+    def output_budget(self) -> int:
+        """The bytes of one tool's output that reach the model."""
+        return output_budget(window(self.log.state, self.settings))
+
+    def _configure(self, layers: Sequence[Layer]) -> Configuration:
+        services, state = self.services, self.log.state
+        if self.options.configure:
+            found = self.options.configure(state, layers)
+        else:
+            found = configure_session(
+                services.paths, services.environ, self.files.path, state.settings, layers
+            )
+        if not self.options.workflow:  # only its agent steps need a model, and they check
+            check_models(found.settings, services.environ)
+        return found
+
+    def change_settings(self, values: Json) -> None:
+        """Record the log's settings with these changes. Raises, changing nothing, if they are bad.
+
+        The caller's flags are not applied again, since they would undo earlier changes.
+        """
+        change = Layer("The change", values, "other")
+        for setting in PROCESS_SETTINGS:
+            if setting.key in from_layers(change).values:
+                raise UsageError(
+                    f"`{setting.key}` is no setting of a session. Give it to the command that "
+                    "uses it, or put it in your settings file."
+                )
+        self._configuration = self._configure([unrecorded(self.settings), change])
+        self.redactor.add(secrets_in_environ(self.services.secret_variables(self.settings)))
+        self._record_settings()
+
+    def record_settings(self) -> None:
+        """Make the log agree with this runtime: at first by recording, later by following it."""
+        if self._recorded is None:
+            self._record_settings()
+            for warning in self._configuration.warnings:
+                self.log.record(Alert(warning))
+        elif self._recorded != self.log.state.settings:  # a rewind restored earlier ones
+            self.change_settings({})
+
+    def _record_settings(self) -> None:
+        log, values = self.log, recordable(self.settings)
+        if any(values.get(rule.key) != log.state.settings.get(rule.key) for rule in _RULES):
+            # Waiting calls are judged again, but a subagent that is running keeps its rules.
+            for request in list(log.state.approvals.values()):
+                if request.call and not (request.relay and self._recorded is not None):
+                    log.record(ApprovalWithdrawn(request.seq))
+        wishes = dict(self._configuration.wishes)
+        if (values, wishes) != (log.state.settings, log.state.wishes):
+            log.record(Configured(values, wishes))
+        self._recorded = values
+
+    @property
+    def folder_was_replaced(self) -> bool:
+        """Whether the workspace's path names another folder than the sandbox and recorder hold."""
+        return self.files.identity() != self._folder
+
+    async def refresh(self) -> None:
+        """Close each part that no longer fits the settings, the mode or the workspace's folder."""
+        if replaced := self.folder_was_replaced:
+            self._folder = self.files.identity()
+            await self._recording.close()
+            text = f"{self.files.path} was {'replaced' if self._folder else 'removed'}."
+            self.log.record(Notice(f"{text} Its files may all have changed.", shown=True))
+        wrong_mode = self._sandbox_is_read_only != (self.mode == "read-only")
+        if replaced or self._sandbox.is_stale or (self._sandbox.built and wrong_mode):
+            await self.end_jobs("was killed when the sandbox was set up anew")
+            await self._tool_servers.close()
+            await self._sandbox.close()
+        if self._recording.is_stale:
+            await self.recording.look_if_watching()
+        for part in (self._models, self._tool_servers, self._recording):
+            if part.is_stale:
+                await part.close()
+
+    # Parts
+
+    @property
+    def models(self) -> Models:
+        return self._models.get()
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self._sandbox.get()
+
+    @property
+    def recording(self) -> Recording:
+        return self._recording.get()
+
+    @property
+    def plugins(self) -> Plugins:
+        return self._plugins.get()
+
+    @cached_property
+    def skills(self) -> tuple[list[Skill], list[str]]:
+        """The skills that were found, and warnings about those that could not be read."""
+        return find_skills(self.files.path, self.services.paths.home)
+
+    def tool_server(self, kind: Callable[..., Any]) -> Any:
+        """The session's one `kind(sandbox, settings)`, such as its pool of language servers."""
+        return self._tool_servers.get().get(kind, self.sandbox)
+
+    def _open_sandbox(self, settings: Settings) -> Sandbox:
+        paths, workspace = self.services.paths, self.files.path
+        folders = (os.path.dirname(skill.path) for skill in self.skills[0] if self.is_coding)
+        readable = (*settings[READ], *(path for path in folders if not path.startswith(workspace)))
+        self._sandbox_is_read_only = self.mode == "read-only"
+        return self.services.sandbox(
+            settings.replaced({READ.key: readable}),
+            workspace,
+            read_only=self._sandbox_is_read_only,
+            private=paths.private,
+            cache=str(paths.packages(workspace)),
+            environ=self.services.environ,
+            gate=self.permissions.network,
+            namespace=self.files.namespace,
+            tmp=str(paths.tmp(self.log.session)),
+        )
+
+    def _open_recording(self, settings: Settings) -> Recording:
+        return self.files.recording(self.services, self.log, settings, self.jobs.author)
+
+    async def load_plugins(self) -> None:
+        """Start the extensions, the MCP servers and the tracer, or restart those that are stale."""
+        # Naming an extension on the command line accepts the file as it is now, but only once.
+        is_named = self.settings.origin(EXTENSIONS).kind == "caller"
+        accepted = is_named and not (self.parent or self._plugins.built)
+        for part in (self._tracer, self._plugins):
+            if part.is_stale:
+                await part.close()
+        if not self.parent:  # a session's tracer also traces its subagents
+            self.log.tracer = self._tracer.get()
+        if not self.plugins.is_loaded:
+            known = self.parent.extension_digests if self.parent else self.log.state.extensions
+            await self.plugins.load({} if accepted else known, self.settings[ADD_DIRS])
+            self.redactor.add(self.plugins.secrets())
+
+    def record_extensions(self) -> None:
+        if (digests := dict(self.plugins.offer.digests)) != self.log.state.extensions:
+            self.log.record(ExtensionsLoaded(digests))
+
+    # Work that spans parts
+
+    def learn_secrets(self, *, search: bool = True, also: Iterable[str] = ()) -> None:
+        """Teach the redactor the values of .env files that are new or have changed."""
+        for data in self._dotenvs.changed(search=search and self.is_coding, also=also):
+            self.redactor.add(secrets_in_dotenv(data))
+
+    async def end_jobs(self, how: str = "was killed when the run ended") -> None:
+        """Kill the background commands, and record their ends and their last changes to files."""
+        await self.jobs.kill_and_record(how)
+        await self.recording.look_if_watching()
+
+    async def close(self) -> None:
+        for job in self.jobs.live.values():
+            job.end.cancel()
+        # Last in, first out; and one that fails does not keep the others open.
+        async with contextlib.AsyncExitStack() as stack:
+            for part in (self._tracer, self._models, self._recording):
+                stack.push_async_callback(part.close)
+            stack.callback(self._remove_tmp)
+            for inner in (self._sandbox, self._tool_servers, self._plugins):
+                stack.push_async_callback(inner.close)
+
+    def _remove_tmp(self) -> None:
+        """Remove the sandbox's /tmp, unless an unfinished run or a conversation may want it."""
+        if self.log.state.outcome == "done" and not self.options.keep_jobs:
+            with contextlib.suppress(OSError):  # `redea gc` tries again
+                remove_folder(self.services.paths.tmp(self.log.session))

@@ -1,0 +1,136 @@
+"""Gathers a session's tools: built in, from the calling program, from extensions and from MCP."""
+
+import os
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from redea.config.options import Options
+from redea.config.trust import CONFIG, EXTENSION_FOLDER, gated_files, is_trusted
+from redea.engine.services import Services
+from redea.errors import UsageError
+from redea.extensions.contract import Extensions, Offer
+from redea.extensions.host import open_extensions
+from redea.extensions.settings import EXTENSIONS
+from redea.files import read_settings_file
+from redea.mcp.config import PROJECT_FILE, find_servers
+from redea.mcp.tool import McpServers
+from redea.sandbox.contract import Sandbox
+from redea.session.files import digest_of
+from redea.settings.declare import Settings
+from redea.tools.contract import Tool
+
+_NO_OFFER = Offer({}, (), (), frozenset(), {})
+
+
+class Plugins:
+    """The extension files and MCP servers that the settings and a trusted project turn on."""
+
+    def __init__(
+        self, services: Services, settings: Settings, options: Options, project: str
+    ) -> None:
+        self._services, self._settings = services, settings
+        self._options, self._project = options, project
+        self.is_loaded = False
+        self.extensions: Extensions | None = None
+        self.offer = _NO_OFFER  # what the extensions provide
+        self.mcp: McpServers | None = None
+        self.warnings: list[str] = []
+
+    async def load(self, known: Mapping[str, str], add_dirs: Sequence[str]) -> None:
+        """Load them all. `known` has the digest that each extension had when it was last loaded."""
+        services, files = self._services, self._trusted_files()
+        in_project = (name for name in files if name.startswith(f"{EXTENSION_FOLDER}/"))
+        paths = [str(Path(self._project, name)) for name in in_project if name.count("/") == 2]
+        if paths := list(dict.fromkeys([*self._settings[EXTENSIONS], *paths])):
+            self._refuse_changed_extensions(known, [self._project, *add_dirs])
+            self.extensions = open_extensions(
+                paths, self._settings, self._project, services.environ
+            )
+            self.offer = await self.extensions.load()
+            self.warnings += self.offer.warnings
+        servers, warnings = find_servers(
+            self._settings, self._project, services.paths.config, files.get(PROJECT_FILE)
+        )
+        self.warnings += warnings
+        if servers := servers | dict(self._options.mcp_servers or {}):
+            # A launcher such as npx prefers what is in its folder, and a task's folder is hostile.
+            folder = str(services.paths.scratch or self._project)
+            self.mcp = McpServers(
+                servers, self._settings, folder, services.paths.config, services.environ
+            )
+        self.is_loaded = True
+
+    def _trusted_files(self) -> dict[str, bytes]:
+        """The project's extensions and list of MCP servers, if the user trusts them."""
+        files = {} if self._options.hostile_project else gated_files(self._project)
+        files.pop(CONFIG, None)
+        if files and not is_trusted(self._services.paths, self._project, files):
+            names = ", ".join(files)
+            self.warnings.append(f"Not used until you read them and run `redea trust`: {names}.")
+            return {}
+        return files
+
+    def _refuse_changed_extensions(self, known: Mapping[str, str], writable: list[str]) -> None:
+        """An extension runs outside the sandbox, so the agent's edits to one must not be loaded."""
+        for given in self._settings[EXTENSIONS]:
+            path = os.path.join(self._project, os.path.expanduser(given))
+            digest = known.get(path) or known.get(os.path.realpath(path))
+            exposed = any(Path(path).is_relative_to(folder) for folder in writable)
+            if digest and exposed and digest != digest_of(read_settings_file(Path(path)) or b""):
+                raise UsageError(
+                    f"The extension {path} has changed since this session loaded it, perhaps by "
+                    "the agent. Read it, and name it again with --extension to accept it."
+                )
+
+    def secrets(self) -> dict[str, str]:
+        return self.mcp.secrets() if self.mcp else {}
+
+    async def close(self) -> None:
+        try:
+            if self.extensions:
+                await self.extensions.close()
+        finally:
+            if self.mcp:
+                await self.mcp.close()
+
+
+class ToolRegistry:
+    """The tools that a session's calls can name."""
+
+    def __init__(self) -> None:
+        self._offered: dict[str, Tool] = {}
+        self._workflow_steps: dict[str, Tool] = {}
+        self.by_name: Mapping[str, Tool] = ChainMap(self._workflow_steps, self._offered)
+
+    def offer(self, tools: Sequence[Tool]) -> None:
+        """Replace the tools that the model is offered."""
+        by_name = {tool.spec.name: tool for tool in tools}
+        if twice := [tool.spec.name for tool in tools if by_name[tool.spec.name] is not tool]:
+            raise UsageError(
+                f"Two tools are called `{twice[0]}`. Rename yours, or leave the built-in one "
+                "out of the setting tools.builtin."
+            )
+        self._offered.clear()
+        self._offered.update(by_name)
+
+    def add_workflow_step(self, tool: Tool) -> None:
+        self._workflow_steps[tool.spec.name] = tool
+
+
+class ToolServers:
+    """Helper processes that tools keep in the sandbox between calls, such as language servers."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._started: dict[object, Any] = {}
+
+    def get(self, kind: Callable[..., Any], sandbox: Sandbox) -> Any:
+        if kind not in self._started:
+            self._started[kind] = kind(sandbox, self._settings)
+        return self._started[kind]
+
+    async def close(self) -> None:
+        for server in self._started.values():
+            await server.close()

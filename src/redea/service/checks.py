@@ -1,0 +1,46 @@
+"""Checks, ahead of any session, that the sandbox works on this machine."""
+
+from collections.abc import Mapping
+
+from redea.config.paths import Paths
+from redea.errors import RedeaError
+from redea.sandbox.client import open_sandbox
+from redea.sandbox.contract import Command, NetworkDecision, Probe
+from redea.settings.declare import Settings
+
+
+class NoNetwork:
+    """Refuses every connection."""
+
+    async def ask(self, host: str, port: int) -> bool:
+        return False
+
+    async def record(self, decision: NetworkDecision) -> None:
+        pass
+
+
+async def _drop(output: bytes) -> None:
+    pass
+
+
+async def check_sandbox(
+    paths: Paths, environ: Mapping[str, str], settings: Settings, workspace: str
+) -> Probe:
+    """Start a sandbox and run a command in it. Raises RedeaError if either fails."""
+    box = open_sandbox(
+        settings,
+        workspace,
+        read_only=True,
+        private=paths.private,
+        cache=str(paths.packages(workspace)),
+        environ=environ,
+        gate=NoNetwork(),
+    )
+    try:
+        probe = await box.probe()
+        process = await box.spawn(Command("true", workspace, deadline=10), _drop)
+        if status := (await process.exited()).status:
+            raise RedeaError(f"a shell in it exited with {status}. Check that bash works.")
+    finally:
+        await box.close()
+    return probe

@@ -1,0 +1,92 @@
+"""The interface through which a front end uses sessions, whether they are local or on a server.
+
+Every argument and result is plain data that can travel as JSON. A method that cannot do its work
+raises RedeaError, with a message that can be shown as it is.
+"""
+
+import os
+import re
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from redea.config.paths import local_user
+from redea.inference.contract import Delta
+from redea.session.commands import Command, Compact, Slash
+from redea.session.events import Event
+from redea.views.rewinds import Preview, RewindRequest
+from redea.views.stats import Stats
+from redea.views.status import Row, Status
+
+# A drawing of the branches, a patch, three tables, and the conversation as a document.
+Report = Literal["tree", "diff", "permissions", "mcp", "settings", "markdown", "html"]
+# Slash commands with what each does; settings with their descriptions; models; workspace paths.
+Names = Literal["commands", "settings", "models", "files"]
+
+NOT_BEGUN = "Nothing has happened in this session yet."
+_SLASH = r"(?s)/([\w:.-]+)(?:\s+(.*))?"
+
+
+class Forked(Struct):
+    id: str
+    warnings: list[str]
+
+
+class Client(Protocol):
+    async def new(self) -> str:
+        """Name a new session. It is a draft, and is stored once it is given something to do."""
+
+    async def open(self, session: str) -> None:
+        """Get a stored session ready for commands. This asks for no run."""
+
+    async def leave(self, session: str) -> None:
+        """Let go of a session that the front end no longer shows."""
+
+    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
+        """Send a command, and start a run if it calls for one. Returns once it is durable.
+
+        `blobs` holds the bytes of a prompt's images.
+        """
+
+    def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
+        """Yield each event after this `seq`, without gap or repeat and for ever, and live text."""
+
+    async def events(self, session: str, after: int = 0) -> list[Event]:
+        """The events so far on the present branch."""
+
+    async def status(self, session: str) -> Status: ...
+
+    async def stats(self, session: str) -> Stats: ...
+
+    async def report(self, session: str, topic: Report) -> str: ...
+
+    async def names(self, session: str, kind: Names) -> dict[str, str]:
+        """The words that completion offers, each with a description that may be empty."""
+
+    async def recent_sessions(self) -> list[Row]:
+        """The sessions that the user may want to resume, the latest first."""
+
+    async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
+        """Go back to an earlier event. With `preview`, only say what that would do."""
+
+    async def fork(self, session: str) -> Forked: ...
+
+
+def envelope() -> dict[str, Any]:
+    """The `id` and `actor` for a new command from this process's user."""
+    return {"id": os.urandom(8).hex(), "actor": local_user()}
+
+
+def split_slash(text: str) -> tuple[str, str] | None:
+    """The name and the argument of a message such as `/review the parser`, if it is one."""
+    found = re.fullmatch(_SLASH, text)
+    return found and (found[1], (found[2] or "").strip())
+
+
+def slash_command(name: str, argument: str) -> Compact | Slash:
+    """The command to send for a slash command that the session carries out."""
+    if name != "compact":
+        return Slash(name, argument, **envelope())
+    undo = argument == "undo"
+    return Compact("" if undo else argument, undo, **envelope())

@@ -1,0 +1,466 @@
+"""The client for the sessions of a store that this process can open."""
+
+import asyncio
+import contextlib
+import io
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from redea.config.loading import REGISTRY
+from redea.config.options import Options, check_session_id, check_workspace
+from redea.config.paths import find_paths
+from redea.engine.history.changes import patch_of
+from redea.engine.history.fork import fork
+from redea.engine.history.replay import Check, replay
+from redea.engine.inbox import check_decision
+from redea.engine.log import Folded, branch, load, session_rows
+from redea.engine.services import Services, open_store
+from redea.errors import RedeaError, UsageError
+from redea.inference import catalog
+from redea.inference.contract import Delta
+from redea.inference.settings import MODEL
+from redea.journal.contract import Owned, Store
+from redea.journal.records import reworded
+from redea.maintenance.exporting import export
+from redea.project.markdown import find_commands
+from redea.service import reports
+from redea.service.client import NOT_BEGUN, Forked, Names, Report
+from redea.service.manager import SessionManager, Start
+from redea.service.schedulers import Scheduler, scheduler_for
+from redea.session import events as e
+from redea.session.commands import Command, Decision, Interrupt, Prompt, Resume, Set, Settle
+from redea.session.effects import INTERRUPTED, SHUT_DOWN
+from redea.session.ledger import Ledger
+from redea.session.messages import Json
+from redea.session.schedule import implied_resume, should_run, will_run
+from redea.session.state import State
+from redea.settings.declare import Settings
+from redea.settings.layers import Layer
+from redea.views.branches import Branch, branches, draw
+from redea.views.rewinds import Preview, RewindRequest
+from redea.views.stats import Stats, Tally
+from redea.views.status import Row, Status, status_of
+
+_DELIVERY_POLL = 0.02  # seconds
+_PAGE = 128  # events
+
+
+@contextlib.asynccontextmanager
+async def open_client(
+    options: Options | None = None,
+    *,
+    linger: float = 0.0,
+    environ: Mapping[str, str] = os.environ,
+    store: Store | None = None,
+) -> AsyncIterator["LocalClient"]:
+    """Open the store that the environment names. Leaving the block stops this process's runs.
+
+    For `linger` seconds after its last work, a session keeps its owner, its sandbox and its jobs.
+    """
+    paths = find_paths(environ)
+    services = Services(store or await open_store(paths, environ), paths, dict(environ))
+    client = LocalClient(services, options or Options(), linger=linger)
+    try:
+        yield client
+    finally:
+        try:
+            await client.close()
+        finally:
+            await services.store.close()
+
+
+class NotRunning(RedeaError):
+    """A session has unfinished work, and no process is going to do it."""
+
+
+class _Draft:
+    """A session that has a name and settings, but has not been given anything to do."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self.stored = asyncio.Event()
+
+
+class LocalClient:
+    """Implements `Client`, and adds what only a process with the store itself can do."""
+
+    def __init__(self, services: Services, options: Options, *, linger: float = 0.0) -> None:
+        self.services, self._store = services, services.store
+        self._manager = SessionManager(services, options, linger=linger)
+        self._drafts: dict[str, _Draft] = {}
+        self._storing_draft = asyncio.Lock()
+        self._left_to_owner: set[str] = set()  # sessions whose last command another process got
+
+    # Starting and stopping
+
+    async def start(self, session: str, start: Start) -> None:
+        """Begin a session, or go on with it if it exists. Returns once that is durable."""
+        if not (start.prompt or start.workflow):
+            await self._require(session)
+        await (await self._scheduler(session)).start(session, start)
+
+    async def new(self, name: str | None = None) -> str:
+        self._drafts[session := name or self.services.new_id()] = _Draft()
+        return session
+
+    async def open(self, session: str) -> None:
+        await self._require(session)
+        await (await self._scheduler(session)).wake(session)
+
+    async def leave(self, session: str) -> None:
+        self._drafts.pop(session, None)
+        await self._manager.release(session)
+
+    async def close(self, *, graceful: bool = False) -> None:
+        """Stop this process's runs. If `graceful`, each running step gets `run.grace` seconds."""
+        await self._manager.close(None if graceful else 0, SHUT_DOWN)
+
+    async def interrupt_all(self) -> None:
+        """Interrupt this process's runs as a person would, and let go of their sessions."""
+        for session in self.held:
+            self._manager.interrupt(session)
+        await self._manager.close(0, INTERRUPTED)
+
+    async def supervised_sessions(self, workspace: str) -> list[str]:
+        """The sessions that a server was running in this workspace, and that should go on."""
+        found, with_commands = [], await self._store.mail()
+        for listing in await self._store.sessions():
+            edges = [x for x in listing.last if isinstance(x, e.RunStarted | e.RunEnded)]
+            ended = edges and isinstance(edges[-1], e.RunEnded) and not edges[-1].shutdown
+            if listing.owner or (ended and listing.id not in with_commands):
+                continue  # which saves reading most logs
+            state, inbox = (await self._folded(listing.id)).state, await self._inbox(listing.id)
+            is_ours = state.supervised and state.workspace == workspace
+            if is_ours and should_run(state, inbox, self.services.now(), supervised=True):
+                found.append(listing.id)
+        return found
+
+    # Commands
+
+    async def post(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> bool:
+        """Check and redact a command, and put it in the inbox. This process starts no run for it.
+
+        Returns False if it does nothing: its id was sent before, or there is nothing to resume.
+        """
+        folded = await self._folded(session)
+        state = folded.state
+        (await self._scheduler(session)).check(command)
+        if isinstance(command, Decision):
+            if state.parent_session and not isinstance(command, Settle):
+                parent = state.parent_session
+                raise UsageError(f"{session} is a subagent. Answer in its parent, {parent}.")
+            check_decision(state, folded.ledger, command)
+        elif isinstance(command, Resume) and state.outcome == "done" and not command.values:
+            return False
+        resume = implied_resume(state, command)
+        if not await self._store.send(session, reworded(command, self.redact), blobs):
+            return False
+        if resume:
+            await self._store.send(session, resume, {})
+        return True
+
+    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
+        if session in self._drafts and await self._send_to_draft(session, command, blobs):
+            return
+        is_new = await self.post(session, command, blobs)
+        if isinstance(command, Interrupt):
+            if is_new:
+                self._manager.interrupt(session)
+        elif await (await self._scheduler(session)).wake(session):
+            self._left_to_owner.discard(session)
+        else:
+            self._left_to_owner.add(session)
+
+    async def _send_to_draft(
+        self, session: str, command: Command, blobs: Mapping[str, bytes]
+    ) -> bool:
+        """Change a draft's settings, or store it. Returns whether the command is dealt with."""
+        async with self._storing_draft:  # or two commands could both begin the session
+            if (draft := self._drafts.get(session)) is None:
+                return False
+            if isinstance(command, Set):
+                layers = [*draft.layers, Layer("The change", command.values, "other")]
+                self._draft_settings(layers)  # a bad change is refused here
+                draft.layers = layers
+            if isinstance(command, Set | Interrupt):
+                return True
+            prompt = command if isinstance(command, Prompt) else None
+            draft.stored.set()
+            await self._manager.start(session, Start(prompt, blobs, layers=draft.layers))
+            del self._drafts[session]
+            return prompt is not None
+
+    async def deliver(self, session: str, command: Command, seconds: float) -> bool:
+        """Have a command applied without starting a run here. Returns whether that was in time.
+
+        If no process owns the session, this one does for as long as the command takes.
+        """
+        await self.post(session, command)
+        command, scheduler = reworded(command, self.redact), await self._scheduler(session)
+        for _ in range(int(seconds / _DELIVERY_POLL) + 1):
+            if await self.owner(session) is None:
+                with contextlib.suppress(Owned):
+                    await self._manager.apply_unowned(session, command, supervised=scheduler.remote)
+            if all(waiting.id != command.id for waiting in await self._inbox(session)):
+                return True
+            await asyncio.sleep(_DELIVERY_POLL)
+        return False
+
+    async def was_sent(self, session: str, command_id: str) -> bool:
+        return await self._store.was_sent(session, command_id)
+
+    @cached_property
+    def redact(self) -> Callable[[str], str]:
+        """Hides the secrets of this process's environment in a text."""
+        return self.services.redactor().text
+
+    # Following
+
+    async def watch(self, session: str, after: int) -> AsyncGenerator[e.Event | Delta]:
+        if draft := self._drafts.get(session):
+            await draft.stored.wait()
+        async with contextlib.aclosing(self._manager.watchers.watch(session, after)) as items:
+            async for item in items:
+                yield item
+
+    async def follow(self, session: str, after: int) -> AsyncGenerator[e.Event | Delta]:
+        """As `watch`, but it ends with the session's work. `wait` then says how that ended."""
+
+        async def last_seq() -> int:
+            with contextlib.suppress(RedeaError):
+                await self.wait(session)
+            return await self.head(session)
+
+        until = asyncio.create_task(last_seq())
+        try:
+            items = self._manager.watchers.watch(session, after, until)
+            async with contextlib.aclosing(items):
+                async for item in items:
+                    yield item
+        finally:
+            until.cancel()
+
+    async def wait(self, session: str) -> e.RunEnded:
+        """Wait until the session has no more work, in any process, and return how it ended."""
+        await self._require(session)
+        remote, folded = await self.is_remote(session), None
+        while True:
+            await self._manager.until_idle(session)
+            # The log is read last, since whatever has left the inbox or its owner is in it by then.
+            inbox = await self._inbox(session)
+            attended = remote or await self.owner(session) is not None
+            folded = folded or await load(self._store, session)
+            await folded.catch_up(self._store, session)
+            state = folded.state
+            due = will_run(state, inbox, self.services.now(), supervised=remote)
+            is_working = state.running and session not in self.held
+            if self._manager.is_busy(session):
+                continue
+            if attended and (due or is_working):
+                await self._store.await_events(session, folded.ledger.seq)
+            elif due and session in self._left_to_owner:  # who let go without seeing our command
+                if await (await self._scheduler(session)).wake(session):
+                    self._left_to_owner.discard(session)
+            elif state.ended and not due:
+                return state.ended
+            else:
+                raise NotRunning(
+                    f"Session {session} is not running. `redea resume` goes on with it."
+                )
+
+    # One session
+
+    async def status(self, session: str) -> Status:
+        if draft := self._drafts.get(session):
+            settings, workspace = self._draft_settings(draft.layers), self._own_workspace()
+            return status_of(State(workspace=workspace), Ledger(), settings)
+        remote = await self.is_remote(session)
+        inbox, folded = await self._inbox(session), await self._folded(session)
+        state, now = folded.state, self.services.now()
+        if remote:
+            busy = should_run(state, inbox, now, supervised=True)
+        elif session in self.held:
+            busy = self._manager.is_busy(session)
+        else:
+            busy = state.running and await self.owner(session) is not None
+        return status_of(state, folded.ledger, inbox=inbox, busy=busy, remote=remote)
+
+    async def is_remote(self, session: str) -> bool:
+        """The same as `Status.remote`, without reading the log."""
+        return (await self._scheduler(session)).remote
+
+    async def head(self, session: str) -> int:
+        """The `seq` of the latest event, or zero if there is no such session."""
+        return await self._store.head(session)
+
+    async def owner(self, session: str) -> str | None:
+        """The live process that owns the session, described for people."""
+        return await self._store.owner(session)
+
+    async def recorded_settings(self, session: str) -> Json:
+        return (await self._folded(session)).state.settings
+
+    async def events(self, session: str, after: int = 0) -> list[e.Event]:
+        ledger = (await self._folded(session)).ledger
+        return [x async for x in branch(self._store, session, ledger, ledger.seq, after)]
+
+    async def read(self, session: str, after: int, limit: int) -> list[e.Event]:
+        """A page of the log, whatever branch each event is on."""
+        return await self._store.read(session, after, limit)
+
+    async def all_events(self, session: str, after: int = 0) -> AsyncIterator[e.Event]:
+        """The whole log. It pauses between pages, so that runs go on meanwhile."""
+        while page := await self.read(session, after, _PAGE):
+            for event in page:
+                yield event
+            after = page[-1].seq
+            await asyncio.sleep(0)
+
+    async def branch_ranges(self, session: str, end: int = 0) -> list[range]:
+        """The ranges of `seq` on the branch that ends at this event, by default the latest."""
+        ledger = (await self._folded(session)).ledger
+        head = min(await self.head(session), ledger.seq)  # the rest is not committed yet
+        return ledger.path(min(end, head) or head)
+
+    async def branches(self, session: str) -> list[Branch]:
+        found = [event async for event in self.all_events(session)]
+        return branches(found, (await self._folded(session)).ledger)
+
+    async def output(self, session: str, seq: int) -> str | None:
+        """All the output of the call or job whose end is this event."""
+        match await self.read(session, seq - 1, 1):
+            case [e.ToolResult(output=None) as result]:
+                return result.text
+            case [e.ToolResult(output=str(digest)) | e.JobEnded(output=str(digest))]:
+                if (data := await self._store.blob(digest)) is not None:
+                    return data.decode(errors="replace")
+        return None
+
+    async def stats(self, session: str) -> Stats:
+        tally = Tally()
+        async for event in self.all_events(session):
+            tally.add(event)
+        folded = await self._folded(session)
+        return tally.result(folded.state, folded.ledger.spent)
+
+    async def diff(self, session: str, *, redacted: bool = True) -> tuple[bytes, list[str]]:
+        """The session's own changes as a patch, and warnings about what that lacks."""
+        return await patch_of(self.services, session, redacted=redacted)
+
+    async def notes_on_result(self, session: str, ended: e.RunEnded) -> list[str]:
+        """What the user must know about a finished run because of where it ran."""
+        return await (await self._scheduler(session)).notes_on_result(session, ended)
+
+    async def replay(self, session: str) -> list[Check]:
+        return [check async for check in replay(self._store, session)]
+
+    async def report(self, session: str, topic: Report) -> str:
+        state = (await self._folded(session)).state
+        if topic in ("permissions", "mcp", "settings"):
+            settings, workspace = await self._settings(session), self._workspace(state)
+            return reports.of_settings(self.services.paths, settings, workspace, state, topic)
+        if session in self._drafts:
+            raise RedeaError(NOT_BEGUN)
+        if topic == "tree":
+            return draw(await self.branches(session))
+        if topic == "diff":
+            patch, warnings = await self.diff(session)
+            return "\n".join([*warnings, patch.decode(errors="backslashreplace")]).strip("\n")
+        await export(self.services, session, document := io.BytesIO(), topic)
+        return document.getvalue().decode()
+
+    async def names(self, session: str, kind: Names) -> dict[str, str]:
+        if kind == "settings":
+            return {key: setting.description for key, setting in sorted(REGISTRY.items())}
+        if kind == "models":
+            return reports.models(await self._settings(session), self.services.environ)
+        workspace, paths = self._workspace((await self._folded(session)).state), self.services.paths
+        if kind == "files":
+            return dict.fromkeys(await asyncio.to_thread(reports.file_names, workspace), "")
+        files = find_commands(workspace, paths.home, paths.config)
+        described = {name: command.description for name, command in files.items()}
+        return described | dict(self._manager.extension_commands(session))
+
+    async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
+        state, scheduler = (await self._folded(session)).state, await self._scheduler(session)
+        files, settings = scheduler.workspace(state), scheduler.settings(state)
+        return await self._manager.rewind(session, request, files, settings, preview=preview)
+
+    async def fork(
+        self,
+        session: str,
+        seq: int | None = None,
+        name: str | None = None,
+        folder: str | None = None,
+    ) -> Forked:
+        """Copy a session up to an event. With `folder`, the copy gets the files as they were."""
+        if session in self._drafts:
+            raise RedeaError(NOT_BEGUN)
+        (await self._scheduler(session)).check_fork(session, folder)
+        name = self.session_name(name)
+        return Forked(name, await fork(self.services, session, seq, name, folder))
+
+    # Many sessions
+
+    def session_name(self, given: str | None) -> str:
+        """The given name if it is valid, or else a new one if none is given."""
+        return self.services.new_id() if given is None else check_session_id(given)
+
+    @property
+    def held(self) -> list[str]:
+        """The sessions that this process owns."""
+        return self._manager.held
+
+    @property
+    def busy(self) -> list[str]:
+        """The sessions that this process is working on."""
+        return list(filter(self._manager.is_busy, self.held))
+
+    async def sessions(self, workspace: str | None = None, *, subagents: bool = False) -> list[Row]:
+        """The sessions of one workspace or repository, or of all, the latest first."""
+        rows = []
+        for row in (await session_rows(self._store)).values():
+            if (subagents or not row.parent) and workspace in (None, row.workspace, row.repo):
+                # Only the state shows whether a live run is held up by a request.
+                asks = row.status == "running" and (await self.status(row.id)).phase == "waiting"
+                rows.append(replace(row, status="waiting") if asks else row)
+        return sorted(rows, key=lambda row: -row.updated)
+
+    async def session_ids(self) -> list[str]:
+        return [listing.id for listing in await self._store.sessions()]
+
+    async def recent_sessions(self) -> list[Row]:
+        workspace = self._own_workspace()
+        return [row for row in await self.sessions(workspace) if row.workspace == workspace]
+
+    async def _scheduler(self, session: str) -> Scheduler:
+        return await scheduler_for(self._manager, session)
+
+    async def _require(self, session: str) -> None:
+        if not await self.head(session):
+            raise UsageError(f"There is no session {session}.")
+
+    async def _folded(self, session: str) -> Folded:
+        return Folded() if session in self._drafts else await self._manager.folded(session)
+
+    async def _inbox(self, session: str) -> list[Command]:
+        return [entry.command for entry in await self._store.inbox(session)]
+
+    async def _settings(self, session: str) -> Settings:
+        if draft := self._drafts.get(session):
+            return self._draft_settings(draft.layers)
+        return (await self._scheduler(session)).settings((await self._folded(session)).state)
+
+    def _draft_settings(self, layers: Sequence[Layer]) -> Settings:
+        settings = self._manager.settings(State(), [*self._manager.options.layers, *layers])
+        catalog.resolve(settings[MODEL] or "", settings, self.services.environ)
+        return settings
+
+    def _own_workspace(self) -> str:
+        return check_workspace(self._manager.options.workspace)
+
+    def _workspace(self, state: State) -> str:
+        return state.workspace or self._own_workspace()

@@ -1,0 +1,380 @@
+"""Owns and runs sessions in this process.
+
+Each session that the manager owns is a task, which goes through these stages:
+
+    opening   It takes ownership and builds a driver. A failure is raised to whoever asked.
+    busy      It makes runs while `should_run` says so, and carries out commands between them.
+    idle      It keeps its sandbox and jobs for `linger` seconds. A command makes it busy again.
+    closing   It closes the driver and gives up ownership.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from redea.config.loading import configure_session, from_layers, recordable, unrecorded
+from redea.config.options import Options, check_workspace
+from redea.directors.builtin import GOAL, SCHEMA, VERIFY
+from redea.engine.compaction import Compactor
+from redea.engine.driver import Driver, open_driver
+from redea.engine.history.rewind import plan_rewind, rewind
+from redea.engine.inbox import apply_decision, apply_interrupts, take_resumes
+from redea.engine.log import Folded, Log, load, own
+from redea.engine.model_request import Models
+from redea.engine.services import Services
+from redea.engine.workspaces import Workspace, in_folder
+from redea.errors import RedeaError, UsageError
+from redea.extensions.flow import Workflow
+from redea.inference.contract import Delta
+from redea.journal.contract import Fenced
+from redea.service.watch import Watchers
+from redea.session.commands import Command, Compact, Decision, Prompt, Resume, Set, UserCommand
+from redea.session.effects import SHUT_DOWN, End
+from redea.session.ledger import Ledger
+from redea.session.schedule import should_run
+from redea.session.state import State
+from redea.settings.declare import Settings
+from redea.settings.layers import Layer
+from redea.views.rewinds import Preview, RewindRequest
+
+Drive = Callable[[Options, Workspace], Awaitable[None]]
+"""Runs a session with these options and files, until the manager lets go of it."""
+Placement = Callable[[Log, Drive], Awaitable[None]]
+"""Sets up a session's files, and calls `Drive`. A worker of the fleet has one."""
+
+_CACHED_FOR = 1.0  # seconds
+
+
+class Start(Struct, frozen=True):
+    """A request to begin a session, or to go on with one."""
+
+    prompt: Prompt | None = None
+    blobs: Mapping[str, bytes] = {}
+    only_if_new: bool = False  # the prompt is dropped if the session exists, so a retry is safe
+    layers: Sequence[Layer] = ()  # settings on top of the manager's
+    workspace: str | None = None  # moves a session that exists
+    workflow: Workflow | None = None
+
+    def prompt_for(self, ledger: Ledger) -> Prompt | None:
+        return None if self.only_if_new and ledger.seq else self.prompt
+
+    def resume_for(self, state: State, ledger: Ledger) -> list[Resume]:
+        """The `Resume` that this stands for, unless the session is done and gets nothing new."""
+        given = recordable(from_layers(*self.layers))
+        checks = given.keys() & {VERIFY.key, GOAL.key, SCHEMA.key}
+        adds_check = any(given[key] != state.settings.get(key) for key in checks)
+        is_new = state.outcome != "done" or self.prompt_for(ledger) or adds_check
+        return [Resume({}, id="", actor="")] if is_new else []
+
+
+class _Handle:
+    """One owned session."""
+
+    def __init__(self) -> None:
+        self.task: asyncio.Task[None]
+        self.driver: Driver | None = None
+        self.start: Start | None = None  # not yet acted on
+        self.opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.woken = asyncio.Event()  # there may be something to do
+        self.idle = asyncio.Event()
+        self.working = asyncio.Lock()  # held while busy, and by a rewind
+        self.closing = False
+
+    def mark_opened(self) -> None:
+        if not self.opened.done():
+            self.opened.set_result(None)
+
+
+class SessionManager:
+    """Runs any number of sessions at once. Others can be watched and sent commands all the same."""
+
+    def __init__(
+        self,
+        services: Services,
+        options: Options,
+        *,
+        linger: float = 0.0,
+        placement: Placement | None = None,
+    ) -> None:
+        """With a `placement`, this is a worker's manager, and supervises its sessions."""
+        self.services, self.options = services, replace(options, keep_jobs=linger > 0)
+        self._linger, self._placement = linger, placement
+        self._handles: dict[str, _Handle] = {}
+        self._workflows: dict[str, Workflow] = {}
+        self._opened_before: set[str] = set()
+        self._errors: dict[str, Exception] = {}
+        self._cache: dict[str, Folded] = {}
+        self.watchers = Watchers(services.store, self._handles.__contains__)
+
+    # Asking for work
+
+    async def start(self, session: str, start: Start) -> None:
+        """Begin a session or go on with it. Returns once that is durable. Raises Owned."""
+        if start.workflow:
+            self._workflows[session] = start.workflow
+        await self._wake(session, start)
+
+    async def wake(self, session: str) -> None:
+        """Own a session, and do whatever its inbox calls for. Raises Owned."""
+        await self._wake(session, None)
+
+    async def _wake(self, session: str, start: Start | None) -> None:
+        while (handle := self._handles.get(session)) and handle.closing:
+            await asyncio.wait([handle.task])
+        if handle is None:
+            self._errors.pop(session, None)
+            self._handles[session] = handle = _Handle()
+            handle.task = asyncio.create_task(self._own(session, handle))
+        if not (handle.driver and handle.driver.log.state.running and self.is_busy(session)):
+            handle.start = handle.start or start
+        handle.idle.clear()
+        handle.woken.set()
+        if handle.driver:
+            handle.driver.runtime.woken.set()
+        await asyncio.shield(handle.opened)
+
+    def interrupt(self, session: str) -> None:
+        """Cancel at once whatever this process is doing for a session."""
+        if (handle := self._handles.get(session)) and handle.driver and handle.working.locked():
+            handle.driver.interrupt()
+
+    async def release(self, session: str, grace: float | None = 0, end: End = SHUT_DOWN) -> None:
+        """Let go of a session. Its running step gets `grace` seconds; None is `run.grace`."""
+        if handle := self._handles.get(session):
+            handle.closing = True
+            handle.woken.set()
+            if handle.driver:
+                handle.driver.shut_down(grace, end)
+            await asyncio.wait([handle.task])
+
+    async def close(self, grace: float | None = 0, end: End = SHUT_DOWN) -> None:
+        await asyncio.gather(*(self.release(session, grace, end) for session in self.held))
+
+    # A session's task
+
+    async def _own(self, session: str, handle: _Handle) -> None:
+        try:
+            async with own(self.services, session, self.watchers.observer(session)) as log:
+                await self.watchers.announce(
+                    session, log.ledger.seq
+                )  # the last owner's last events
+                await self._open(log, handle)
+        except Exception as error:
+            if handle.opened.done():
+                self._errors[session] = error
+                self.watchers.observer(session).delta(Delta("failure", str(error)))
+            else:
+                handle.opened.set_exception(error)
+                handle.opened.exception()  # or asyncio prints it, if its caller was cancelled
+        finally:
+            handle.closing = True
+            del self._handles[session]
+            self.watchers.released()
+            handle.idle.set()
+            handle.mark_opened()
+
+    async def _open(self, log: Log, handle: _Handle) -> None:
+        """Build a driver, unless the session turns out to need none."""
+        drive = partial(self._drive, log, handle)
+        handle.woken.clear()
+        while not await self._needs_driver(log, handle.start):
+            await _apply_without_driver(self.services, log, supervised=bool(self._placement))
+            if not handle.woken.is_set():
+                handle.closing = True
+                return
+            handle.woken.clear()
+        if self._placement:
+            await self._placement(log, drive)
+            return
+        start = handle.start or Start()
+        layers = self.options.layers
+        # Where sessions linger, a person changes their settings, and flags must not undo that.
+        if self._linger and log.session in self._opened_before:
+            layers = [unrecorded(from_layers(*layers))]
+        workflow = self._workflows.get(log.session)
+        options = replace(self.options, layers=[*layers, *start.layers], workflow=workflow)
+        await drive(options, in_folder(start.workspace or log.state.workspace or options.workspace))
+
+    async def _needs_driver(self, log: Log, start: Start | None) -> bool:
+        if self._linger or await self._should_run(log, start):
+            return True
+        waiting = (c for c in await log.inbox() if not isinstance(c, Resume))
+        return not self._placement and any(isinstance(c, UserCommand | Set) for c in waiting)
+
+    async def _drive(self, log: Log, handle: _Handle, options: Options, files: Workspace) -> None:
+        async with open_driver(self.services, log, options, files) as handle.driver:
+            try:
+                while not handle.closing:
+                    handle.woken.clear()
+                    seen = {command.id for command in await log.inbox()}
+                    async with handle.working:
+                        ran = await self._work(handle.driver, handle)
+                    if not (ran or handle.woken.is_set()):
+                        handle.idle.set()
+                        await self._wait_for_work(log, handle, seen)
+            finally:
+                handle.closing = True
+                if self._linger and log.ledger.seq:
+                    self._opened_before.add(log.session)
+
+    async def _work(self, driver: Driver, handle: _Handle) -> bool:
+        """Make one run if one is due, or else carry out commands. Returns whether it ran."""
+        log = driver.log
+        start, handle.start = handle.start, None
+        if not await self._should_run(log, start):
+            is_first = not handle.opened.done()
+            handle.mark_opened()
+            if log.state.running:  # it crashed, and nothing but its recovery may come next
+                await _apply_without_driver(self.services, log, supervised=False)
+                return False
+            if is_first:
+                await driver.prepare()
+            await driver.process_inbox()
+            if handle.closing or not await self._should_run(log, None):
+                return False
+        start = start or Start()
+        await driver.begin(start.prompt_for(log.ledger), start.blobs)
+        handle.mark_opened()
+        await driver.run()
+        return True
+
+    async def _should_run(self, log: Log, start: Start | None) -> bool:
+        now, supervised = self.services.now(), self._placement is not None
+        await apply_interrupts(log, now, supervised=supervised)
+        asked = start.resume_for(log.state, log.ledger) if start else []
+        return should_run(log.state, [*await log.inbox(), *asked], now, supervised=supervised)
+
+    async def _wait_for_work(self, log: Log, handle: _Handle, seen: set[str]) -> None:
+        """Keep an idle session open until a command arrives. After `linger` seconds, close it."""
+        if self._linger and not handle.closing:
+            with self.services.store.resting(log.lease):
+                waits = (handle.woken.wait(), self._wake_on_new_command(log, handle, seen))
+                tasks = [asyncio.ensure_future(wait) for wait in waits]
+                try:
+                    limit = None if math.isinf(self._linger) else self._linger
+                    done, _ = await asyncio.wait(
+                        tasks, timeout=limit, return_when=asyncio.FIRST_COMPLETED
+                    )
+                finally:
+                    for task in tasks:
+                        task.cancel()
+            for task in done:
+                task.result()
+        handle.closing = handle.closing or not handle.woken.is_set()
+
+    async def _wake_on_new_command(self, log: Log, handle: _Handle, seen: set[str]) -> None:
+        """Wait for a command from another process, or for the session to have another owner."""
+        with contextlib.suppress(Fenced):
+            while all(command.id in seen for command in await log.inbox()):
+                await self.services.store.await_mail(log.lease)
+            handle.idle.clear()
+            handle.woken.set()
+
+    # Work that needs no driver
+
+    async def apply_unowned(self, session: str, sent: Command, *, supervised: bool) -> None:
+        """Own a session just long enough to apply decisions and interrupts. No call runs.
+
+        If `sent` asks for a compaction, that is done too, unless workers hold the keys for it.
+        """
+        async with own(self.services, session, self.watchers.observer(session)) as log:
+            await apply_interrupts(log, self.services.now(), supervised=supervised)
+            await _apply_without_driver(self.services, log, supervised=supervised)
+            if isinstance(sent, Compact) and not supervised and sent in await log.inbox():
+                settings = self.settings(log.state)
+                async with contextlib.AsyncExitStack() as stack:
+                    stack.push_async_callback((models := Models(self.services, settings)).close)
+                    await Compactor(self.services, log, settings, models).run(sent)
+                await log.commit()
+
+    async def rewind(
+        self,
+        session: str,
+        request: RewindRequest,
+        files: Workspace,
+        settings: Settings,
+        *,
+        preview: bool,
+    ) -> Preview:
+        """Rewind a session that is not running. `files` and `settings` serve if it is closed."""
+        if self.is_busy(session):
+            raise RedeaError(f"Session {session} is running. Interrupt it first.")
+        if (handle := self._handles.get(session)) and handle.driver and not handle.closing:
+            async with handle.working:
+                return await handle.driver.rewind(request, preview=preview)
+        if handle:
+            await asyncio.wait([handle.task])
+        services = self.services
+        async with own(services, session, self.watchers.observer(session)) as log:
+            if parent := log.state.parent_session:
+                raise UsageError(f"{session} is a subagent. Rewind {parent} instead.")
+            async with files.open(log) as opened:
+                recording = opened.recording(services, log, settings, lambda: "outside")
+                try:
+                    act = plan_rewind if preview else rewind
+                    return await act(services.store, log, recording, request)
+                finally:
+                    await recording.close()
+
+    # Looking
+
+    @property
+    def held(self) -> list[str]:
+        """The sessions that this process owns."""
+        return list(self._handles)
+
+    def is_busy(self, session: str) -> bool:
+        """Whether this process is working on the session, or is about to."""
+        return session in self._handles and not self._handles[session].idle.is_set()
+
+    async def until_idle(self, session: str) -> None:
+        """Wait until this process has no work for the session. Raises what its work failed on."""
+        while (handle := self._handles.get(session)) and not (
+            self._linger and handle.idle.is_set()
+        ):
+            await (handle.idle.wait() if self._linger else asyncio.wait([handle.task]))
+        if error := self._errors.get(session):
+            raise error
+
+    async def folded(self, session: str) -> Folded:
+        """The session's state and ledger, which must not be changed."""
+        handle = self._handles.get(session)
+        if handle and handle.driver and (log := handle.driver.log).ledger.seq:
+            return Folded(log.state, log.ledger)
+        # A page asks for several views at once, and they share one reading of the log.
+        folded = self._cache.get(session)
+        if folded is None or folded.ledger.seq != await self.services.store.head(session):
+            self._cache[session] = folded = await load(self.services.store, session)
+            asyncio.get_running_loop().call_later(_CACHED_FOR, self._cache.pop, session, None)
+        if not folded.ledger.seq:
+            raise UsageError(f"There is no session {session}.")
+        return folded
+
+    def settings(self, state: State, layers: Sequence[Layer] | None = None) -> Settings:
+        """The settings that a session would run with here. The default layers are the manager's."""
+        paths, environ = self.services.paths, self.services.environ
+        workspace = state.workspace or check_workspace(self.options.workspace)
+        layers = self.options.layers if layers is None else layers
+        return configure_session(paths, environ, workspace, state.settings, layers).settings
+
+    def extension_commands(self, session: str) -> Mapping[str, str]:
+        """The slash commands of an open session's extensions, each with its description."""
+        handle = self._handles.get(session)
+        return handle.driver.runtime.plugins.offer.commands if handle and handle.driver else {}
+
+
+async def _apply_without_driver(services: Services, log: Log, *, supervised: bool) -> None:
+    """Record the decisions that wait, which needs no model, sandbox or tool."""
+    commands = await log.inbox()
+    for command in commands:
+        if isinstance(command, Decision):
+            await apply_decision(services, log, command)
+    # Nobody is going to run it now, so it must not start by itself when it is next opened.
+    if not (supervised and should_run(log.state, commands, services.now(), supervised=True)):
+        take_resumes(log, (c for c in commands if isinstance(c, Resume) and c.if_waiting))
+    await log.commit()

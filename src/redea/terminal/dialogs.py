@@ -1,0 +1,138 @@
+"""The questions that the terminal puts to the user: approvals, the model's own, and trust."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from redea.config import trust
+from redea.config.loading import Configuration
+from redea.config.paths import Paths
+from redea.files import decode
+from redea.inference import catalog
+from redea.inference.settings import MODEL
+from redea.service.client import envelope
+from redea.session.commands import Approve, Deny, Interrupt
+from redea.session.events import ApprovalRequested, Scope
+from redea.settings.declare import Settings
+from redea.terminal.blocks import note
+from redea.terminal.menu import Menu, Option
+from redea.terminal.rows import hung, plain
+from redea.terminal.screen import Screen
+
+Answer = Approve | Deny | Interrupt
+_TITLES = {
+    "bash": "Run this command?",
+    "network": "Allow this connection?",
+    "director": "Go ahead?",
+}
+_TITLES |= dict.fromkeys(("write", "edit", "apply_patch"), "Make this change?")
+
+
+async def ask_decision(screen: Screen, request: ApprovalRequested, *, can_save: bool) -> Answer:
+    """Ask until the user answers a request. `can_save` offers to allow its rule for good."""
+    screen.emit("\a")
+    ask = _question if request.name == "ask" else partial(_approval, can_save=can_save)
+    unasked = True
+    while (answer := await ask(screen, request, unasked)) is None:
+        unasked = False  # they began to type a reply, and went back
+    return answer
+
+
+async def _approval(
+    screen: Screen, request: ApprovalRequested, unasked: bool, *, can_save: bool
+) -> Answer | None:
+    rules = ", ".join(request.rules)
+    grants: dict[Scope, Option] = {"once": Option("Yes", key="y")}
+    if rules:
+        grants["session"] = Option(f"Yes, and allow for this session: {rules}")
+    if rules and can_save:
+        grants["always"] = Option(f"Yes, and always allow in this project: {rules}")
+    options = [*grants.values(), Option("No", key="n"), Option("No, and say what to do instead")]
+    only = f" Only {' or '.join(request.approvers)} may approve." if request.approvers else ""
+    title = _TITLES.get(request.name, f"Allow {request.name}?")
+    note = "" if request.name == "director" else request.reason + only
+    chosen = await screen.choose(
+        Menu(title, options, note=note, unasked=unasked, escape="interrupt")
+    )
+    if chosen is None:
+        return Interrupt(**envelope())
+    if chosen < len(grants):
+        return Approve(request.seq, list(grants)[chosen], **envelope())
+    reason = "" if chosen == len(grants) else await screen.ask("What should it do instead?")
+    return None if reason is None else Deny(request.seq, reason, **envelope())
+
+
+async def _question(screen: Screen, request: ApprovalRequested, unasked: bool) -> Answer | None:
+    choices = request.choices
+    options = [*map(Option, choices), Option("Type an answer"), Option("Decline to answer")]
+    chosen = await screen.choose(
+        Menu("The model asks", options, unasked=unasked, escape="interrupt")
+    )
+    if chosen is None:
+        return Interrupt(**envelope())
+    if chosen > len(choices):
+        return Deny(request.seq, **envelope())
+    text = choices[chosen] if chosen < len(choices) else await screen.ask("Your answer")
+    return Approve(request.seq, answer=text, **envelope()) if text else None
+
+
+_SHOWN_OF_A_FILE = 20_000  # characters of each file
+
+
+async def ask_for_trust(
+    screen: Screen, paths: Paths, workspace: str, configuration: Callable[[], Configuration]
+) -> None:
+    """Show the project's files that need trust, and ask for it, unless they have it."""
+    files = trust.gated_files(workspace)
+    if not files or trust.is_trusted(paths, workspace, files):
+        return
+    withheld = configuration().warnings
+    if list(files) == [trust.CONFIG] and not withheld:
+        return
+    bar = plain("  │ ", "yellow")
+    for name, data in files.items():
+        text = decode(data).rstrip()
+        text = (
+            text
+            if len(text) <= _SHOWN_OF_A_FILE
+            else f"{text[:_SHOWN_OF_A_FILE]}\n… Open the file for the rest."
+        )
+        rows = hung(plain(name, "bold"), screen.width, "  ")
+        screen.print(rows + hung(plain(text), screen.width, bar, bar))
+    options = [Option("No, go on without them", key="n"), Option("Yes, until they change", key="y")]
+    why = "They can run code outside the sandbox, or widen what the agent may do."
+    if (
+        await screen.choose(Menu("Trust these project files?", options, note=why, unasked=True))
+        == 1
+    ):
+        trust.trust(paths, workspace, files)
+
+
+def explain_model(
+    screen: Screen, paths: Paths, environ: Mapping[str, str], settings: Settings
+) -> None:
+    """Say why redea chose its model, once for each model that the user did not name."""
+    if settings[MODEL]:
+        return
+    name, told = (
+        catalog.pick_model(settings, environ),
+        paths.data / "explained-model",
+    )
+    with contextlib.suppress(OSError):
+        if told.read_bytes() == name.encode():
+            return
+    providers = catalog.list_providers(settings, environ)
+    chosen = next(provider for provider in providers if provider.chosen)
+    if keys := [variable for variable in chosen.key_env if environ.get(variable)]:
+        why = f"Using {name}, because {keys[0]} is set."
+    else:
+        usual = [p.key_env[0] for p in providers if p.default_model and p.key_env][:3]
+        why = (
+            f"No provider's key is set, so redea will use {name}. It is downloaded once and runs "
+            f"on this machine, and it is far weaker than a hosted model. For one of those, set "
+            f"{', '.join(usual)} or another key that `redea models` lists."
+        )
+    how = f'/model changes it for a session, and model = "…" in {paths.config_file} for all.'
+    screen.print(note(f"{why}\n{how}", "", screen.width))
+    with contextlib.suppress(OSError):
+        told.write_bytes(name.encode())

@@ -1,0 +1,186 @@
+"""Where a session stands: what is pending, waiting or spent. Every screen shows this projection."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from redea.directors.builtin import GOAL, PLAN
+from redea.errors import RedeaError
+from redea.inference.settings import MODEL
+from redea.policy.settings import MODE, default_mode
+from redea.sandbox.settings import BACKEND
+from redea.session import events as e
+from redea.session.commands import Command, Prompt
+from redea.session.events import Outcome
+from redea.session.facts import Todo
+from redea.session.ledger import Ledger, Spent
+from redea.session.limits import window
+from redea.session.messages import Json
+from redea.session.state import State
+from redea.settings.declare import Settings
+
+# Clients offer planning as a mode, beside the three of the setting.
+MODES = {
+    "auto": "Work freely inside the sandbox",
+    "ask": "Ask before each edit and command",
+    "plan": "Change nothing until a plan is approved",
+    "read-only": "Change nothing",
+}
+
+
+class JobRow(Struct, frozen=True):
+    number: int
+    command: str
+    ending: str  # empty while it runs
+
+
+class Subagent(Struct, frozen=True):
+    id: str
+    steps: int
+    cost: float
+
+
+class Status(Struct, frozen=True):
+    workspace: str
+    model: str
+    mode: str  # as chosen; plan mode is read-only whatever this says
+    planning: bool
+    sandbox: str
+    window: int
+    busy: bool = False  # a run, or a person's own command, is under way or about to be
+    running: bool = False  # a run has started and not ended; unless it is busy, it crashed
+    waiting: bool = False  # the run has ended for want of an answer, which would resume it
+    stalled: bool = False  # it has unfinished work that nothing will do until it is resumed
+    outcome: Outcome | None = None  # of the latest run, if that has ended
+    # It runs on other machines, a server's or the fleet's, where no rule is saved for good.
+    remote: bool = field(default=False, name="afar")
+    watching: bool = False  # whoever asks can change nothing
+    parent: str = ""  # of a subagent
+    needs_program: bool = False  # only the program that began it can run it
+    compacted: bool = False  # there is a compaction to undo
+    seq: int = 0  # zero until the session has begun
+    tokens: int = 0  # in the context window
+    cost: float = 0.0  # the same as `spent.cost`
+    spent: Spent = field(default_factory=Spent)
+    goal: str = ""
+    todos: tuple[Todo, ...] = ()
+    jobs: tuple[JobRow, ...] = ()
+    subagents: tuple[Subagent, ...] = ()
+    approvals: tuple[e.ApprovalRequested, ...] = ()
+    unknown: dict[int, str] = {}  # calls whose outcome nobody knows, by the `seq` of their start
+
+    @property
+    def named_mode(self) -> str:
+        """The mode as one of `MODES`."""
+        return "plan" if self.planning else self.mode
+
+    @property
+    def phase(self) -> str:
+        """One word: running, waiting, crashed, idle, or the outcome of the latest run."""
+        if self.running and self.busy:
+            return "waiting" if self.approvals else "running"
+        return "crashed" if self.running else self.outcome or "idle"
+
+    def request(self, session: str, seq: int | None) -> e.ApprovalRequested:
+        """The waiting request with this number, by default the oldest."""
+        waiting = {request.seq: request for request in self.approvals}
+        if not waiting:
+            raise RedeaError(f"Nothing in session {session} is waiting for a decision.")
+        if seq is not None and seq not in waiting:
+            listed = ", ".join(map(str, waiting))
+            raise RedeaError(f"Request {seq} is not waiting for a decision. These are: {listed}.")
+        return waiting[seq or min(waiting)]
+
+
+def status_of(
+    state: State,
+    ledger: Ledger,
+    settings: Settings | None = None,
+    *,
+    inbox: Sequence[Command] = (),
+    busy: bool = False,
+    remote: bool = False,
+) -> Status:
+    """A session's status. `settings` are for a draft, which has recorded none."""
+    settings, epoch = settings or Settings(state.settings or state.wishes), state.epoch
+    planning = state.direction.read_only if epoch else settings[PLAN]
+    backend = epoch.backend if epoch else settings[BACKEND]
+    # What a trusted project chose is not among the recorded settings, but the epoch has it.
+    mode = settings[MODE] or (epoch.mode if epoch and not planning else default_mode(backend))
+    goals = (frame.state.get("goal", "") for frame in state.direction.stack if frame.name == "Goal")
+    held_up = state.outcome == "waiting" or any(r.call for r in state.approvals.values())
+    steered = any(isinstance(command, Prompt) and not command.queue for command in inbox)
+    return Status(
+        workspace=state.workspace,
+        model=epoch.model if epoch else settings[MODEL] or "",
+        mode=mode,
+        planning=planning,
+        sandbox=backend,
+        window=window(state, settings),
+        busy=busy,
+        running=state.running,
+        waiting=state.outcome == "waiting",
+        stalled=not busy and (steered or (not remote and (state.running or held_up))),
+        outcome=state.outcome,
+        remote=remote,
+        parent=state.parent_session,
+        needs_program=bool(state.workflow or (epoch and epoch.functions)),
+        compacted=state.replaced is not None,
+        seq=ledger.seq,
+        tokens=state.history.tokens(),
+        cost=ledger.spent.cost,
+        spent=replace(ledger.spent),
+        goal=next(goals, "") if epoch else settings[GOAL] or "",
+        todos=state.todos,
+        jobs=tuple(
+            JobRow(number, job.origin.command, job.end.ending if job.end else "")
+            for number, job in state.jobs.items()
+        ),
+        subagents=tuple(Subagent(name, *spent) for name, spent in ledger.children.items()),
+        approvals=tuple(state.approvals.values()),
+        unknown={seq: started.summary for seq, started in ledger.unknown.items()},
+    )
+
+
+def changes_for(mode: str) -> list[Json]:
+    """The changes of settings that put a session in one of `MODES`, to be sent in order."""
+    if mode == "plan":  # a plan that was approved stays finished for as long as the setting is on
+        return [{"plan": False}, {"plan": True}]
+    return [{"plan": False, "mode": mode}]
+
+
+_NAME_THE_WORKSPACE = (e.SessionStarted, e.RunStarted, e.Rewound, e.Forked)
+_CHANGE_THE_STATUS = (e.RunStarted, e.RunEnded, e.Rewound, e.Forked)
+
+
+class Row(Struct):
+    """A session in one line of a list."""
+
+    id: str
+    status: str  # how the last run ended; or "queued", "running", "crashed", "rewound" or "forked"
+    updated: float
+    workspace: str
+    prompt: str
+    owner: str | None
+    parent: str | None  # for a subagent
+    repo: str | None = None  # for a task of the fleet
+
+
+def row(session: str, first: Sequence[e.Event], last: Sequence[e.Event], owner: str | None) -> Row:
+    """A session's row, from only its first and last few events."""
+    starts = (x for x in [*last[::-1], *first] if isinstance(x, _NAME_THE_WORKSPACE))
+    workspace = next((start.workspace for start in starts), "")
+    prompt = next((x.text for x in first if isinstance(x, e.UserMessage)), "")
+    edge = next((x for x in last[::-1] if isinstance(x, _CHANGE_THE_STATUS)), None)
+    repo = next((x.repo for x in first if isinstance(x, e.Submitted)), None)
+    status = "running" if owner else "queued" if repo and not edge else "crashed"
+    if edge and not isinstance(edge, e.RunStarted):
+        status = edge.outcome if isinstance(edge, e.RunEnded) else edge.kind
+        status = "imported" if isinstance(edge, e.Forked) and edge.imported else status
+    if repo and isinstance(edge, e.RunEnded) and edge.wake_at and edge.wake_at <= edge.time:
+        status = "queued"  # a worker has handed it over
+    parent = first[0].parent_session if isinstance(first[0], e.SessionStarted) else ""
+    prompt = prompt or next((f"{x.workflow}()" for x in first if isinstance(x, e.Proposed)), "")
+    updated = max(x.time for x in last)
+    return Row(session, status, updated, workspace, prompt, owner, parent or None, repo)
