@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from redea.inference.contract import Delta
-from redea.journal.contract import Store, events
+from redea.journal.contract import Store, StoreError, events
 from redea.session.events import Event
 
 _BACKLOG = 2000  # items; a watcher that falls further behind reads its events from the store
+_RETRY_AFTER = 0.5  # seconds
 
 
 class _Queue:
@@ -98,14 +99,17 @@ class Watchers:
 
     async def _poll(self, session: str, after: int) -> None:
         """Read for all of a session's watchers, whenever another process may be writing it."""
-        while True:
+        while self._pollers.get(session) is asyncio.current_task():
             if self._is_owned_here(session):
                 await self._released.wait()
                 continue
-            if (head := await self._store.head(session)) > after:
-                after = head
-                await self.announce(session, head)
-            await self._store.await_events(session, after)
+            try:
+                if (head := await self._store.head(session)) > after:
+                    await self.announce(session, head)
+                    after = head
+                await self._store.await_events(session, after)
+            except StoreError:  # watchers outlast an outage of the store
+                await asyncio.sleep(_RETRY_AFTER)
 
 
 def _drop_through(items: deque[Event | Delta], seq: int) -> None:
