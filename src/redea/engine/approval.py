@@ -183,10 +183,12 @@ class NetworkApproval:
         self._questions.clear()
         self._denied.clear()
 
-    async def record(self, passage: NetworkDecision) -> None:
-        self._log.record(Connection(passage.host, passage.port, passage.allowed, passage.reason))
-        if not passage.allowed:
-            self._refusals[passage.reason] = None
+    async def record(self, decision: NetworkDecision) -> None:
+        self._log.record(
+            Connection(decision.host, decision.port, decision.allowed, decision.reason)
+        )
+        if not decision.allowed:
+            self._refusals[decision.reason] = None
         await self._log.commit()
 
     def take_refusals(self) -> list[str]:

@@ -193,7 +193,7 @@ class SandboxClient:
         """Hand a command's network connection to the proxy."""
         if not self._proxy:
             # It imports h11, which takes 15 ms that most sessions need not spend.
-            from redea.sandbox.network.proxy import Proxy
+            from redea.sandbox.proxy import Proxy
 
             self._proxy = Proxy(self._settings, self._options.environ, self._gate, self._note).serve
         self._start_task(self._proxy(Channel(connection, number), port % 65536))

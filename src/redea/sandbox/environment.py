@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 
 from redea.sandbox import git
+from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import PATH_VARIABLES, Layout, list_folder, words
-from redea.sandbox.network.hosts import Allowlist
 from redea.sandbox.settings import ENV
 from redea.sandbox.stub import zones
 from redea.settings.declare import Settings

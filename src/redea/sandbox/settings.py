@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from redea.sandbox.network.hosts import PRESETS, Allowlist
+from redea.sandbox.hosts import PRESETS, Allowlist
 from redea.settings.declare import Setting, always, lower, subset
 
 BackendName = Literal["native", "command", "none"]

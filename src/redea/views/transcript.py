@@ -191,7 +191,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
 
 
 def items(event: e.Event) -> Iterator[Item]:
-    """An event's entries. They depend on no other event, so a transcript can be read from its end."""
+    """An event's entries. They need no other event, so a transcript can be read from its end."""
     seq = event.seq
     match event:
         case e.UserMessage():

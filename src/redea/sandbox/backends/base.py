@@ -17,8 +17,8 @@ from redea.processes import ChildProcess, isolated_python
 from redea.sandbox import environment, stub
 from redea.sandbox.connection import StubConnection
 from redea.sandbox.contract import Capabilities, SandboxError
+from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import Layout, words
-from redea.sandbox.network.hosts import Allowlist
 from redea.sandbox.settings import MEMORY, NETWORK_ALLOW, PROCESSES, size
 from redea.settings.declare import Settings
 

@@ -1,6 +1,9 @@
 """The HTTP and CONNECT proxy through which sandboxed commands reach the network.
 
-`Proxy` speaks HTTP to the command. `Router` decides whether it may connect, and connects.
+Commands have no network of their own, so the stub passes their connections here. `Proxy` speaks
+HTTP to the command. `Router` checks the allowlist, may ask the user, and connects. A decision is
+recorded before any byte leaves. A name is looked up only once it is allowed, and only the addresses
+that were checked are used.
 """
 
 import asyncio
@@ -14,10 +17,10 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
 
+from redea.sandbox import hosts
 from redea.sandbox.contract import NetworkDecision, NetworkGate
 from redea.sandbox.denials import grant
-from redea.sandbox.network import hosts
-from redea.sandbox.network.hosts import Address, Allowlist
+from redea.sandbox.hosts import Address, Allowlist
 from redea.sandbox.settings import NETWORK_ALLOW
 from redea.settings.declare import Settings
 
