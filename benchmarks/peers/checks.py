@@ -8,6 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
 
@@ -36,28 +37,33 @@ class Checks:
         except Unmeasured as error:
             self.figures[name]["error"] = str(error)
 
-    def _by_turns(self, figure: str, launchers: dict[str, Callable[[], Run]]) -> None:
-        """Taking turns spreads the machine's drift over all. The slow get fewer rounds."""
-        times: dict[str, list[float]] = {name: [] for name in launchers}
+    def _by_turns(self, launchers: dict[str, Callable[[], Run]], **measures: str) -> None:
+        """Launch each harness many times, and keep the median of each attribute of its runs.
+
+        Taking turns spreads the machine's drift over all. The slow get fewer rounds.
+        """
+        runs: dict[str, list[Run]] = {name: [] for name in launchers}
         for done in range(_ROUNDS):
             for name, launch in launchers.items():
-                due = done < _FEWEST_ROUNDS or sum(times[name]) < 1000 * _SECONDS_EACH
+                spent = sum(run.launch_ms for run in runs[name]) / 1000
                 with self._noting(name) as figures:
-                    if due and "error" not in figures:
-                        times[name].append(launch().launch_ms)
-                        figures[f"{figure}_ms"] = median(times[name])
-                        figures[f"{figure}_count"] = len(times[name])
+                    if "error" in figures or (done >= _FEWEST_ROUNDS and spent >= _SECONDS_EACH):
+                        continue
+                    runs[name].append(launch())
+                    for figure, attribute in measures.items():
+                        figures[f"{figure}_ms"] = median(getattr(r, attribute) for r in runs[name])
+                        figures[f"{figure}_count"] = len(runs[name])
 
     def launch(self) -> None:
         with contextlib.ExitStack() as stack:
             launchers = {}
             for name in self._names:
-                trial = stack.enter_context(Trial(name, self._cache))
+                trial = stack.enter_context(Trial(name, self._cache, _echoes(1)))
                 with self._noting(name) as figures:
                     first = trial.start()  # which also sets up the home
                     figures["prompt_tokens"] = first.turns[0].prompt_bytes // BYTES_PER_TOKEN
-                    launchers[name] = trial.start
-            self._by_turns("launch", launchers)
+                    launchers[name] = partial(trial.start, turns=2)
+            self._by_turns(launchers, launch="launch_ms", first_result="first_result_ms")
 
     def steps(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -74,7 +80,7 @@ class Checks:
                     figures["appending"] = 100 * mean(list(appends)[1:])
                     if trial.harness.resume:
                         resumers[name] = _resumer(trial, run)
-            self._by_turns("resume", resumers)
+            self._by_turns(resumers, resume="launch_ms")
 
     def growth(self) -> None:
         steps = 10 * self._steps

@@ -12,6 +12,7 @@ PROMPT_TOKENS = 1500
 def table(figures: Figures, steps: int) -> str:
     labels = {
         "launch_ms": "Launch to first request, ms",
+        "first_result_ms": "Launch to the first command's result, ms",
         "launch_count": "Launches in that median",
         "prompt_tokens": "Fixed prompt, tokens",
         "early_ms": f"A step among the first {SPAN}, ms",
@@ -68,8 +69,8 @@ def _limits(figures: Figures, steps: int) -> Iterator[tuple[str, str, float | No
     yield f"{far}: at most 1.5 times the floor's", *best("far_ms", 1.5, "floor")
     linear = "The store: at most 11 times as large after 10 times the steps"
     yield linear, "far_store_mb", *best("store_mb", 11, "redea")[1:]
-    yield "Launch: at most 3 times the floor's", *best("launch_ms", 3, "floor")
-    yield "Launch: ahead of every peer", *best("launch_ms", 1, *peers)
+    yield "First request: at most 3 times the floor's", *best("launch_ms", 3, "floor")
+    yield "First command's result: ahead of every peer", *best("first_result_ms", 1, *peers)
     yield "Memory: at most half of the leanest coding agent's", *best("memory_mb", 0.5, "agent")
     yield "Resume: ahead of every peer", *best("resume_ms", 1, *peers)
     yield f"Fixed prompt: at most {PROMPT_TOKENS:,} tokens", "prompt_tokens", PROMPT_TOKENS, ""

@@ -38,6 +38,11 @@ class Run:
         return 1000 * (self.turns[0].received - self.began)
 
     @property
+    def first_result_ms(self) -> float:
+        """Until the request that carries the first command's result."""
+        return 1000 * (self.turns[1].received - self.began)
+
+    @property
     def steps_ms(self) -> list[float]:
         return [1000 * (late.received - early.finished) for early, late in pairwise(self.turns)]
 
@@ -93,6 +98,7 @@ class Trial(contextlib.ExitStack):
     ) -> Run:
         """A new session. Weighing takes processor time, so launches are timed without it."""
         self._names |= {"session": uuid.uuid4(), "prompt": "Do the task."}
+        self.model.restart()
         return self._run(self.harness.start, turns, weigh, kill_if)
 
     def resume(self) -> Run:
