@@ -10,7 +10,7 @@ import time
 import pytest
 
 from redea.errors import UsageError
-from redea.journal.contract import Owned, StoreError
+from redea.journal.contract import SessionOwned, StoreError
 from redea.journal.records import pack
 from redea.maintenance.sweeping import sweep_blobs
 from redea.session.commands import Interrupt
@@ -61,7 +61,7 @@ async def main():
     print("ready", flush=True)
     try:
         while True:
-            await store.await_mail(lost)
+            await store.wait_for_inbox(lost)
     except Fenced as error:
         print(error)
     for lease in (lost, kept):
@@ -92,12 +92,12 @@ async def owner(reopen, tmp_path):
 
 async def test_a_killed_owner_frees_its_sessions_without_the_wait(reopen, owner):
     store = await reopen()
-    with pytest.raises(Owned, match="the first"):
+    with pytest.raises(SessionOwned, match="the first"):
         await store.acquire("s", "the second")
     owner.kill()
     await asyncio.wait_for(eventually(lambda: is_free(store)), SOON)
     leases = [await store.acquire(name, "the second") for name in "st"]
-    assert time.time() - 60 < leases[0].predecessor_seen <= time.time()
+    assert time.time() - 60 < leases[0].crashed_at <= time.time()
     assert list(await sweep_blobs(store)) == [digest_of(b"pinned")]
 
 
@@ -121,21 +121,21 @@ async def test_a_paused_owner_loses_only_what_was_taken(postgres, reopen, owner)
 async def test_processes_that_start_together_make_one_store_with_one_owner(reopen):
     stores = await asyncio.gather(*(reopen() for _ in range(8)))
     tries = await asyncio.gather(*(s.acquire("s", "me") for s in stores), return_exceptions=True)
-    assert sorted(type(result).__name__ for result in tries) == ["Lease", *["Owned"] * 7]
+    assert sorted(type(result).__name__ for result in tries) == ["Lease", *["SessionOwned"] * 7]
 
 
-async def test_waits_end_on_news_and_miss_none(reopen):
+async def test_waits_end_on_a_notification_and_miss_none(reopen):
     writer, reader = await reopen(), await reopen()
     lease = await writer.acquire("s", "me")
-    await writer.await_mail(lease)
+    await writer.wait_for_inbox(lease)
     for seq in range(1, 9):
-        waits = asyncio.gather(reader.await_events("s", seq - 1), writer.await_mail(lease))
+        waits = asyncio.gather(reader.wait_for_events("s", seq - 1), writer.wait_for_inbox(lease))
         if seq % 2:
             assert not (await asyncio.wait([waits], timeout=0.05))[0] or seq == 1
         await writer.append(lease, batch(said(seq)))
         await reader.send("s", stop(str(seq)), {})
         await asyncio.wait_for(waits, SOON)
-    await asyncio.wait_for(reader.await_events("s", 7), SOON)
+    await asyncio.wait_for(reader.wait_for_events("s", 7), SOON)
 
 
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
@@ -143,7 +143,7 @@ async def test_a_restart_fails_nothing_and_takes_no_session_away(postgres, reope
     store, other = await reopen(), await reopen()
     lease = await store.acquire("s", "me")
     await store.append(lease, batch(said(1)))
-    await store.await_mail(lease)
+    await store.wait_for_inbox(lease)
     await asyncio.to_thread(postgres.stop, mode)
     work = asyncio.gather(store.append(lease, batch(said(2))), other.send("s", stop(), {}))
     await asyncio.sleep(0.3)
@@ -152,7 +152,7 @@ async def test_a_restart_fails_nothing_and_takes_no_session_away(postgres, reope
         0
     ]
     assert await work == [None, True]
-    await asyncio.wait_for(store.await_mail(lease), SOON)
+    await asyncio.wait_for(store.wait_for_inbox(lease), SOON)
     assert await everything(other) == [said(1), said(2)] and len(await store.inbox("s")) == 1
 
 
@@ -253,13 +253,13 @@ async def collects_safely(reopen, **environ):
     lease = await busy.acquire("s", "me")
     await busy.put(blobs(b"pinned"))
     async with collector.collecting() as is_pinned:
-        doomed = [digest for digest in await collector.blobs() if not is_pinned(digest)]
+        doomed = [digest for digest in await collector.blob_sizes() if not is_pinned(digest)]
         assert set(doomed) == set(blobs(b"stray", b"wanted again"))
         assert await busy.missing(blobs(b"wanted again")) == set()
         await busy.release(lease)
-        await collector.drop(doomed)
+        await collector.delete_blobs(doomed)
     await collector.compact()
-    kept = {digest: await busy.blob(digest) for digest in await busy.blobs()}
+    kept = {digest: await busy.blob(digest) for digest in await busy.blob_sizes()}
     assert kept == blobs(b"pinned", b"wanted again")
     assert set(await sweep_blobs(collector)) == set(kept)
     await collector.compact()

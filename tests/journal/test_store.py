@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from redea.journal.contract import Fenced, Listing, Owned, StoreError, Taken
+from redea.journal.contract import Fenced, SessionExcerpt, SessionExists, SessionOwned, StoreError
 from redea.journal.records import pack
 from redea.session.commands import Interrupt, Prompt
 from redea.session.events import RunEnded
@@ -30,7 +30,7 @@ async def test_events_come_back_in_order_and_sessions_stay_apart(store):
     assert await everything(store) == written
     assert await store.read("s", 10, 2) == written[10:12]
     assert await everything(store, "t") == [said(1)] and await everything(store, "u") == []
-    assert {listing.id for listing in await store.sessions()} == {"s", "t"}
+    assert {excerpt.id for excerpt in await store.sessions()} == {"s", "t"}
 
 
 async def test_an_append_is_all_or_nothing(store):
@@ -44,7 +44,7 @@ async def test_an_append_is_all_or_nothing(store):
 async def test_one_owner_and_a_fence(store):
     first = await store.acquire("s", "the first")
     assert await store.owner("s") == "the first"
-    with pytest.raises(Owned, match="the first"):
+    with pytest.raises(SessionOwned, match="the first"):
         await store.acquire("s", "the second")
     await store.release(first)
     assert await store.owner("s") is None
@@ -65,7 +65,7 @@ async def test_a_command_counts_once_even_after_it_was_taken(store):
     ]
     await store.append(lease, batch(said(1), taken={"a"}))
     await store.send("s", prompt, {})
-    assert [letter.command for letter in await store.inbox("s")] == [interrupt]
+    assert [entry.command for entry in await store.inbox("s")] == [interrupt]
 
 
 async def test_blobs_and_snapshots(store):
@@ -84,7 +84,7 @@ async def test_blobs_and_snapshots(store):
 
 async def test_sessions_are_created_together_or_not_at_all(store):
     await store.create({"s": [pack("s", said(1))]})
-    with pytest.raises(Taken):
+    with pytest.raises(SessionExists):
         await store.create({name: [pack(name, said(2))] for name in "ts"})
     assert await everything(store) == [said(1)] and await everything(store, "t") == []
 
@@ -94,7 +94,7 @@ async def test_a_revision_replaces_records_and_commands_and_drops_the_snapshot(s
     await store.append(lease, batch(said(1), said(2), snapshot=b"state"))
     await store.send("s", Prompt("old", id="a", actor="x"), {})
     new = Prompt("new", id="a", actor="x")
-    await store.revise(lease, batch(said(1, "new"), said(3)).records, [new])
+    await store.rewrite(lease, batch(said(1, "new"), said(3)).records, [new])
     assert await everything(store) == [said(1, "new"), said(2), said(3)]
     assert [x.command for x in await store.inbox("s")] == [new] and not await store.snapshot("s")
 
@@ -112,52 +112,52 @@ async def test_a_removed_session_leaves_its_name_free(store):
     assert not (await store.inbox("s") or await store.snapshot("s"))
 
 
-async def test_a_listing_has_both_ends_of_a_log_and_its_owner(store):
+async def test_an_excerpt_has_both_ends_of_a_log_and_its_owner(store):
     log = [RunEnded("s", "done", "", seq=n) if n in (5, 7, 9) else said(n) for n in range(1, 13)]
     await store.append(await store.acquire("s", "me"), batch(*log))
     await store.acquire("empty", "me")
-    assert await store.sessions() == [Listing("s", log[:4], [log[6], log[8], log[11]], "me")]
+    assert await store.sessions() == [SessionExcerpt("s", log[:4], [log[6], log[8], log[11]], "me")]
 
 
 async def test_the_next_owner_learns_when_a_run_was_left_open(store, reopen):
     await store.release(await store.acquire("s", "me"), 1234.5)
     lease = await (other := await reopen()).acquire("s", "you")
-    assert lease.predecessor_seen == 1234.5
+    assert lease.crashed_at == 1234.5
     await other.release(lease)
-    assert (await store.acquire("s", "me")).predecessor_seen is None
+    assert (await store.acquire("s", "me")).crashed_at is None
 
 
-async def test_mail_names_the_latest_waiting_command_of_each_session(store, reopen):
+async def test_pending_inboxes_name_the_latest_waiting_command_of_each_session(store, reopen):
     sender, lease = await reopen(), await store.acquire("s", "me")
     await store.acquire("t", "me")
-    assert await store.mail() == {}
+    assert await store.pending_inboxes() == {}
     assert await sender.send("s", Interrupt(id="a", actor="x"), {})
     assert not await sender.send("s", Interrupt(id="a", actor="x"), {})
     assert not await sender.send("unknown", Interrupt(id="a", actor="x"), {})
-    await asyncio.wait_for(store.await_any_mail(), SOON)
-    first = await store.mail()
-    waiting = asyncio.create_task(store.await_any_mail())
+    await asyncio.wait_for(store.wait_for_any_inbox(), SOON)
+    first = await store.pending_inboxes()
+    waiting = asyncio.create_task(store.wait_for_any_inbox())
     for session in "st":
         await sender.send(session, Interrupt(id="b\0" * 5000, actor="x"), {})
     await asyncio.wait_for(waiting, SOON)
-    later = await store.mail()
+    later = await store.pending_inboxes()
     assert list(first) == ["s"] and first["s"] < later["s"] < later["t"]
     await store.append(lease, batch(said(1), taken={"a", "b\0" * 5000}))
-    assert await store.mail() == {"t": later["t"]}
+    assert await store.pending_inboxes() == {"t": later["t"]}
 
 
-async def test_a_resting_owner_sleeps_until_mail_comes(store, reopen):
+async def test_an_idle_owner_sleeps_until_a_command_comes(store, reopen):
     sender, lease = await reopen(), await store.acquire("s", "me")
 
     async def asleep():
         for _ in range(3):  # it may first be told of what came before
-            waiting = asyncio.create_task(store.await_mail(lease))
+            waiting = asyncio.create_task(store.wait_for_inbox(lease))
             if not (await asyncio.wait([waiting], timeout=0.2))[0]:
                 return waiting
         pytest.fail("it keeps waking")
 
     for number, source in enumerate((sender, store, sender)):
-        with store.resting(lease):
+        with store.idle(lease):
             waiting = await asleep()
             await source.send("s", Interrupt(id=str(number), actor="x"), {})
             await asyncio.wait_for(waiting, SOON)

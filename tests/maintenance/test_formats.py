@@ -25,8 +25,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 async def assert_whole(store, sessions):
     assert await store.check() == [] and len(await store.sessions()) == sessions
-    for listing in await store.sessions():
-        assert {check.verdict async for check in replay(store, listing.id)} == {"matches"}
+    for excerpt in await store.sessions():
+        assert {check.verdict async for check in replay(store, excerpt.id)} == {"matches"}
     assert (await load(store, "first")).state.answer == "Done."
     assert await sweep_blobs(store, dry=True) == {}
 
@@ -47,10 +47,10 @@ async def test_a_postgres_store(postgres, tmp_path, number):
     postgres.sql(url, gzip.decompress((FIXTURES / f"postgres-{number}.sql.gz").read_bytes()))
     store = await PostgresStore.open(url, tmp_path, {})
     await assert_whole(store, sessions=4)
-    assert [letter.command.text for letter in await store.inbox("fork")] == ["Go on."]
+    assert [entry.command.text for entry in await store.inbox("fork")] == ["Go on."]
     more = batch(said(await store.head("fork") + 1), session="fork", taken={"waiting"})
     await store.append(await store.acquire("fork", "me"), more)
-    assert await store.mail() == {}
+    assert await store.pending_inboxes() == {}
     await store.close()
 
 

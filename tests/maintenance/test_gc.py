@@ -51,7 +51,7 @@ async def test_a_baseline_that_no_event_refers_to_yet_is_safe(services, redea):
     await late
     await running.close()
     assert set(await sweep_blobs(services.store)) == {old, new}
-    assert set(await services.store.blobs()) == needed
+    assert set(await services.store.blob_sizes()) == needed
 
 
 async def test_the_quota_takes_the_oldest_idle_records_and_no_conversation(services, redea):
@@ -66,11 +66,11 @@ async def test_the_quota_takes_the_oldest_idle_records_and_no_conversation(servi
     report = await collect(services, 0)
     assert list(report.file_records) == ["newer", "newest"] and not report.sessions
     assert list((await collect(services, 0, sessions=True)).sessions) == ["old", "newer", "newest"]
-    assert [listing.id for listing in await store.sessions()] == ["running"]
+    assert [excerpt.id for excerpt in await store.sessions()] == ["running"]
     assert await store.blob(digest_of(shared)) == shared
 
 
-@pytest.mark.parametrize("step", ["drop", "revise", "compact"])
+@pytest.mark.parametrize("step", ["delete_blobs", "rewrite", "compact"])
 async def test_an_interrupted_clean_up_does_no_harm_and_the_next_finishes(services, redea, step):
     store = services.store
     await recorded(store, "old", 1, os.urandom(MB))
@@ -93,7 +93,7 @@ async def test_an_interrupted_clean_up_does_no_harm_and_the_next_finishes(servic
     delattr(store, step)
     assert await store.check() == []
     assert (await collect(services, MB // 2)).after <= MB // 2
-    assert set(await store.blobs()) == needed and not any(path.exists() for path in litter)
+    assert set(await store.blob_sizes()) == needed and not any(path.exists() for path in litter)
 
 
 def test_a_session_without_its_file_records_says_so_and_goes_on(redea):

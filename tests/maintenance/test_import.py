@@ -134,7 +134,7 @@ async def test_a_bad_archive_leaves_nothing_behind(services, tmp_path, why):
     REFUSED[why](tmp_path / "a")
     with pytest.raises(BadArchive, match=why):
         await import_archive(services, str(tmp_path / "a"), folder=str(tmp_path / "new"))
-    assert await services.store.sessions() == [] and len(await services.store.blobs()) == 1
+    assert await services.store.sessions() == [] and len(await services.store.blob_sizes()) == 1
     assert not (tmp_path / "new").exists()
 
 

@@ -4,13 +4,13 @@ import contextlib
 
 import pytest
 
-from redea.journal.contract import LONGEST_WAIT, Batch, events
+from redea.journal.contract import MAX_WAIT_SECONDS, Batch, events
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
 from redea.session.events import UserMessage
 
 STORES = ["sqlite", pytest.param("postgres", marks=pytest.mark.system)]
-SOON = LONGEST_WAIT - 0.5  # a wait that ends by then was woken
+SOON = MAX_WAIT_SECONDS - 0.5  # a wait that ends by then was woken
 
 
 @contextlib.asynccontextmanager

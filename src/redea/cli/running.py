@@ -163,7 +163,7 @@ async def _explaining_delays(client: LocalClient, sessions: list[str]) -> AsyncI
         if not any([await client.owner(session) for session in sessions]):
             remark("Queued, until a `redea worker` has a free slot.")
 
-    client.services.store.outlast_outages(remark)
+    client.services.store.wait_out_outages(remark)
     hinting = asyncio.create_task(hint())
     try:
         yield

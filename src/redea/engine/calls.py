@@ -16,7 +16,7 @@ from redea.engine.log import branch
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
-from redea.journal.records import reworded
+from redea.journal.records import map_strings
 from redea.policy.judge import Subject
 from redea.project.instructions import nested_instructions
 from redea.sandbox.contract import FileError, Sandbox, SandboxError
@@ -299,7 +299,7 @@ def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outco
         value = redact(valid(outcome.text[: outcome.value_length]))
         result = replace(result, value_length=len(value))
     if outcome.view is not None:
-        result = reworded(replace(result, view=outcome.view), redact)
+        result = map_strings(replace(result, view=outcome.view), redact)
     log.record(result)
     for alert in outcome.alerts:
         if alert not in refused:  # the user has seen those, as `connection` events

@@ -330,7 +330,7 @@ class Driver:
         runtime = self.runtime
         with contextlib.ExitStack() as stack:
             if not runtime.jobs.live:
-                stack.enter_context(runtime.services.store.resting(self.log.lease))
+                stack.enter_context(runtime.services.store.idle(self.log.lease))
             stack.enter_context(contextlib.suppress(TimeoutError))
             async with asyncio.timeout(seconds and max(seconds, 0.001)):
                 await runtime.woken.wait()

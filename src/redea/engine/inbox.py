@@ -57,7 +57,7 @@ class Inbox:
         seen: set[str] = set()
         try:
             while True:
-                await self._runtime.services.store.await_mail(self._log.lease)
+                await self._runtime.services.store.wait_for_inbox(self._log.lease)
                 waiting = {command.id for command in await self._take_urgent()}
                 if not waiting <= seen:
                     seen |= waiting

@@ -165,7 +165,7 @@ class Log:
             return self._services.now() if state.running or self._failure else None
         if state.crashed:
             return state.crashed_at
-        if (seen := self.lease.predecessor_seen) is None:
+        if (seen := self.lease.crashed_at) is None:
             return None
         return max(seen, self._last_written)  # a busy process may write between two heartbeats
 
@@ -175,7 +175,7 @@ class Log:
         try:
             record = records.pack(self.session, event)
         except UnicodeEncodeError:
-            event = records.reworded(event, valid)
+            event = records.map_strings(event, valid)
             record = records.pack(self.session, event)
         self._batch.records.append(record)
         self._staged.append(event)
@@ -264,7 +264,7 @@ class Log:
 async def own(
     services: Services, session: str, observer: Observer | None = None
 ) -> AsyncIterator[Log]:
-    """Become the one process that may append to a session. Raises Owned if another is."""
+    """Become the one process that may append to a session. Raises SessionOwned if another is."""
     owner = f"process {os.getpid()} of {local_user()} on {os.uname().nodename}"
     lease = await services.store.acquire(session, owner)
     log = None
@@ -275,4 +275,4 @@ async def own(
         log = Log(services, lease, folded, snapshot_at, observer or _NoObserver())
         yield log
     finally:
-        await services.store.release(lease, log.crashed_at() if log else lease.predecessor_seen)
+        await services.store.release(lease, log.crashed_at() if log else lease.crashed_at)

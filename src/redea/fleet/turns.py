@@ -60,7 +60,7 @@ class TaskRunner:
     async def take_turn(self, session: str) -> RunEnded | None:
         """Run a task if it is due, and return how it stands. It is safe to repeat.
 
-        Raises Owned and StoreError.
+        Raises SessionOwned and StoreError.
         """
         if not await is_task(self._services.store, session):
             return None
@@ -147,7 +147,7 @@ class TaskRunner:
     async def _interrupted(self, log: Log) -> None:
         with contextlib.suppress(StoreError):  # the next commit meets it too
             while not any(isinstance(command, Interrupt) for command in await log.inbox()):
-                await self._services.store.await_mail(log.lease)
+                await self._services.store.wait_for_inbox(log.lease)
 
 
 def _deaths(placed: list[float], now: float) -> int:

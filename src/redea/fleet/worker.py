@@ -32,7 +32,7 @@ from redea.fleet import orchestration as plan
 from redea.fleet.orchestration import SESSIONS, Session
 from redea.fleet.turns import TaskRunner
 from redea.inference.settings import MODEL
-from redea.journal.contract import Owned, Store, StoreError
+from redea.journal.contract import SessionOwned, Store, StoreError
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.service.checks import check_sandbox
 from redea.session.events import RunEnded, RunStarted, Submitted
@@ -97,7 +97,7 @@ class Activities:
         except Exception as error:
             if not isinstance(error, RedeaError | RPCError):
                 logging.getLogger("redea").exception("%s met a fault in redea", subject)
-            elif not isinstance(error, Owned):
+            elif not isinstance(error, SessionOwned):
                 self._report(f"{subject}: {error}")
             failure = type(error).__name__
         else:
@@ -114,7 +114,7 @@ async def work(
     ceiling = WorkerCeiling(services.paths, services.environ, workspace, layers)
     settings = ceiling.settings
     _check(settings)
-    services.store.outlast_outages(report)  # or it would lose what its running commands have done
+    services.store.wait_out_outages(report)  # or it would lose what its running commands have done
     runner = TaskRunner(services, ceiling, report)
     probe = await check_sandbox(services.paths, services.environ, settings, ceiling.workspace)
     client = await _connect(services, settings, runner.name)
@@ -263,12 +263,12 @@ async def sweep(store: Store, client: Client) -> None:
     known: dict[str, int] = {}
     untold: dict[str, bool] = {}  # whether each has begun
     while True:
-        mail = await store.mail()
-        known = {session: last for session, last in known.items() if mail.get(session) == last}
-        for session in sorted(mail.keys() - known.keys(), key=mail.__getitem__):
+        pending = await store.pending_inboxes()
+        known = {session: last for session, last in known.items() if pending.get(session) == last}
+        for session in sorted(pending.keys() - known.keys(), key=pending.__getitem__):
             # A task is four events, and a fifth means that it has begun.
             if first := await store.read(session, 1, 4):
-                known[session] = mail[session]
+                known[session] = pending[session]
                 if isinstance(first[0], Submitted):
                     untold[session] = len(first) > 3
         # An approval must not wait for thousands of new tasks to be announced.
@@ -276,16 +276,20 @@ async def sweep(store: Store, client: Client) -> None:
         await asyncio.gather(*(_wake(client, session, untold.pop(session)) for session in batch))
         if not untold:
             await asyncio.sleep(_SWEEP_PAUSE)
-            await (asyncio.sleep(_SUBMITTING) if len(known) < len(mail) else store.await_any_mail())
+            await (
+                asyncio.sleep(_SUBMITTING)
+                if len(known) < len(pending)
+                else store.wait_for_any_inbox()
+            )
 
 
 async def wake_unfinished(store: Store, client: Client) -> None:
     """Signal the tasks that have no command, but were running or wait for a timer."""
-    for listing in await store.sessions():
-        if any(isinstance(event, Submitted) for event in listing.first):
-            edges = [event for event in listing.last if isinstance(event, RunStarted | RunEnded)]
+    for excerpt in await store.sessions():
+        if any(isinstance(event, Submitted) for event in excerpt.first):
+            edges = [event for event in excerpt.last if isinstance(event, RunStarted | RunEnded)]
             if edges and (isinstance(edges[-1], RunStarted) or edges[-1].wake_at):
-                await _wake(client, listing.id, True)
+                await _wake(client, excerpt.id, True)
 
 
 async def _wake(client: Client, session: str, begun: bool) -> None:

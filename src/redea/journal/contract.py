@@ -11,18 +11,18 @@ from redea.journal.records import Record
 from redea.session.commands import Command
 from redea.session.events import Event
 
-LONGEST_WAIT = 5.0  # for news, in seconds
+MAX_WAIT_SECONDS = 5.0  # for news, in seconds
 
 
 class StoreError(RedeaError):
     """The store cannot be read or written."""
 
 
-class Owned(RedeaError):
+class SessionOwned(RedeaError):
     """Another live process owns the session."""
 
 
-class Taken(RedeaError):
+class SessionExists(RedeaError):
     """A session of this name exists."""
 
 
@@ -30,16 +30,16 @@ class Fenced(StoreError):
     """The session has a newer owner."""
 
 
-def owned(session: str, owner: str | None, lead: str = "Session") -> Owned:
-    return Owned(
+def owned(session: str, owner: str | None, lead: str = "Session") -> SessionOwned:
+    return SessionOwned(
         f"{lead} {session} is owned by {owner or 'another process'}. "
         f"Wait for it, or stop its run with `redea interrupt {session}`. "
         "A terminal owns a session until you leave it."
     )
 
 
-def taken(session: str) -> Taken:
-    return Taken(f"Session {session} exists. Choose another name with --session.")
+def taken(session: str) -> SessionExists:
+    return SessionExists(f"Session {session} exists. Choose another name with --session.")
 
 
 def fenced(session: str, successor: str) -> Fenced:
@@ -50,7 +50,7 @@ class Lease(Struct, frozen=True):
     session: str
     fence: int
     # When an owner that crashed was last known to be alive, if the store can tell.
-    predecessor_seen: float | None = None
+    crashed_at: float | None = None
 
 
 class Batch(Struct):
@@ -73,7 +73,7 @@ class InboxEntry(Struct, frozen=True):
     fence: int  # of the owner at the time when it was sent
 
 
-class Listing(Struct, frozen=True):
+class SessionExcerpt(Struct, frozen=True):
     id: str
     first: list[Event]  # enough to hold the first prompt
     last: list[Event]  # the latest start of a run, any end after it, and the latest event
@@ -96,10 +96,10 @@ class Store(Protocol):
     name: str  # where it is, for people, without any password
 
     async def acquire(self, session: str, owner: str) -> Lease:
-        """Become the one writer of a session, new or old. Raises Owned."""
+        """Become the one writer of a session, new or old. Raises SessionOwned."""
 
     async def release(self, lease: Lease, crashed_at: float | None = None) -> None:
-        """With a run left open, `crashed_at` is the next owner's `predecessor_seen`."""
+        """With a run left open, `crashed_at` is the next owner's `crashed_at`."""
 
     async def owner(self, session: str) -> str | None: ...
 
@@ -132,33 +132,33 @@ class Store(Protocol):
 
     async def inbox(self, session: str) -> list[InboxEntry]: ...
 
-    async def await_mail(self, lease: Lease) -> None:
+    async def wait_for_inbox(self, lease: Lease) -> None:
         """Return when the inbox may have changed since this last returned. May raise Fenced.
 
         In a local store, this is also the owner's sign of life.
         """
 
-    def resting(self, lease: Lease) -> AbstractContextManager[None]:
+    def idle(self, lease: Lease) -> AbstractContextManager[None]:
         """Meanwhile the owner has nothing running, and so need give no sign of life."""
 
-    async def mail(self) -> dict[str, int]:
+    async def pending_inboxes(self) -> dict[str, int]:
         """Each session that has a waiting command, with the number of its latest one."""
 
-    async def await_any_mail(self) -> None:
+    async def wait_for_any_inbox(self) -> None:
         """Return when `mail` may have changed since it was last called, or after a few seconds."""
 
-    async def await_events(self, session: str, after: int) -> None:
+    async def wait_for_events(self, session: str, after: int) -> None:
         """Return when the log may have grown past this `seq`."""
 
-    def outlast_outages(self, report: Callable[[str], None]) -> None:
+    def wait_out_outages(self, report: Callable[[str], None]) -> None:
         """From now on, wait for a server that is down for as long as a day, and say so."""
 
-    async def sessions(self) -> list[Listing]: ...
+    async def sessions(self) -> list[SessionExcerpt]: ...
 
     async def create(self, sessions: Mapping[str, Sequence[Record]]) -> None:
-        """Add all of these sessions, or none. Raises Taken."""
+        """Add all of these sessions, or none. Raises SessionExists."""
 
-    async def revise(
+    async def rewrite(
         self, lease: Lease, log: Sequence[Record], commands: Sequence[Command]
     ) -> None:
         """At once: add or replace records, replace waiting commands, and drop the snapshot."""
@@ -166,20 +166,20 @@ class Store(Protocol):
     async def remove(self, lease: Lease) -> None:
         """Delete a session's events, snapshot and inbox."""
 
-    async def blobs(self) -> dict[str, int]:
+    async def blob_sizes(self) -> dict[str, int]:
         """The bytes that each blob takes up."""
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
         """Gives a test for blobs that a live process has stored or asked after, and so may be about
         to refer to. Whoever stores or asks after one meanwhile waits, or `drop` spares it."""
 
-    async def drop(self, digests: Collection[str]) -> None:
+    async def delete_blobs(self, digests: Collection[str]) -> None:
         """Delete blobs. Call this while collecting."""
 
     async def size(self) -> int:
         """The bytes that are in use."""
 
-    async def spools(self) -> dict[str, float]:
+    async def spool_times(self) -> dict[str, float]:
         """When each was last written."""
 
     async def compact(self) -> None:

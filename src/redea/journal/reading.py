@@ -51,8 +51,8 @@ async def damage(
         async for found in events(store, session)
         if isinstance(found, Damaged)
     ]
-    unreadable = [digest for digest in await store.blobs() if await store.blob(digest) is None]
-    kept = await store.blobs() if unreadable else {}  # a collector may have been at work
+    unreadable = [digest for digest in await store.blob_sizes() if await store.blob(digest) is None]
+    kept = await store.blob_sizes() if unreadable else {}  # a collector may have been at work
     problems += (f"blob {digest}" for digest in unreadable if digest in kept)
     for session, command, body in waiting:
         if records.unseal(session, body) is None:

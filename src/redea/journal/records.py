@@ -85,7 +85,7 @@ def unpack_blob(digest: str, packed: bytes) -> bytes | None:
     return data if digest_of(data) == digest else None
 
 
-def reworded(event: E, change: Callable[[str], str]) -> E:
+def map_strings(event: E, change: Callable[[str], str]) -> E:
     """The event with `change` applied to each of its strings."""
 
     def walk(value: Any) -> Any:

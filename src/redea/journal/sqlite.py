@@ -10,7 +10,7 @@ from typing import Self
 import msgspec
 
 from redea.journal import bell, contract, files, reading, records
-from redea.journal.contract import Batch, InboxEntry, Lease, Listing, Spool
+from redea.journal.contract import Batch, InboxEntry, Lease, SessionExcerpt, Spool
 from redea.journal.database import Database
 from redea.journal.pins import Pins
 from redea.session.commands import Command
@@ -192,7 +192,7 @@ class SqliteStore:
         )
         return reading.letters(session, await self._db.rows(query, await self._number(session)))
 
-    async def mail(self) -> dict[str, int]:
+    async def pending_inboxes(self) -> dict[str, int]:
         self._mail = await self._waiting()
         return dict(self._mail)
 
@@ -203,13 +203,13 @@ class SqliteStore:
         )
         return dict(await self._db.rows(query))
 
-    async def await_any_mail(self) -> None:
-        for _ in range(int(contract.LONGEST_WAIT / (_POLL * 2))):
+    async def wait_for_any_inbox(self) -> None:
+        for _ in range(int(contract.MAX_WAIT_SECONDS / (_POLL * 2))):
             await asyncio.sleep(_POLL * 2)
             if await self._waiting() != self._mail:
                 return
 
-    async def await_mail(self, lease: Lease) -> None:
+    async def wait_for_inbox(self, lease: Lease) -> None:
         # A process with many sessions looks less often for each, so that polling stays cheap.
         pause = _POLL * min(max(len(self._locks) / 16, 1), 12)
         ours = self._bells.get(lease.session)
@@ -217,17 +217,17 @@ class SqliteStore:
         if (descriptor := self._locks.get(lease)) is not None:
             files.beat(descriptor, pause - _POLL)
 
-    def resting(self, lease: Lease) -> AbstractContextManager[None]:
+    def idle(self, lease: Lease) -> AbstractContextManager[None]:
         return self._bells[lease.session].listening()
 
-    async def await_events(self, session: str, after: int) -> None:
+    async def wait_for_events(self, session: str, after: int) -> None:
         await asyncio.sleep(_POLL * 2)
 
-    def outlast_outages(self, report: Callable[[str], None]) -> None:
+    def wait_out_outages(self, report: Callable[[str], None]) -> None:
         pass
 
-    async def sessions(self) -> list[Listing]:
-        listings = []
+    async def sessions(self) -> list[SessionExcerpt]:
+        excerpts = []
         for number, session in await self._db.rows("SELECT number, id FROM sessions"):
             span = _span(number)
             newest = "SELECT id FROM events {} id > ? AND id <= ? ORDER BY id DESC LIMIT {}"
@@ -239,8 +239,8 @@ class SqliteStore:
                 last += await self.read(session, (key & _SEQS) - 1, 1)
             if last:
                 first = await self.read(session, 0, reading.FIRST)
-                listings.append(Listing(session, first, last, await self.owner(session)))
-        return listings
+                excerpts.append(SessionExcerpt(session, first, last, await self.owner(session)))
+        return excerpts
 
     async def create(self, sessions: Mapping[str, Sequence[records.Record]]) -> None:
         def write(sql: sqlite3.Connection) -> None:
@@ -254,7 +254,7 @@ class SqliteStore:
 
         await self._db.write(write)
 
-    async def revise(
+    async def rewrite(
         self, lease: Lease, log: Sequence[records.Record], commands: Sequence[Command]
     ) -> None:
         number = await self._number(lease.session)
@@ -280,20 +280,20 @@ class SqliteStore:
 
         await self._db.write(write)
 
-    async def blobs(self) -> dict[str, int]:
+    async def blob_sizes(self) -> dict[str, int]:
         return dict(await self._db.rows("SELECT digest, length(data) FROM blobs"))
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
         return self._pins.collecting()
 
-    async def drop(self, digests: Collection[str]) -> None:
+    async def delete_blobs(self, digests: Collection[str]) -> None:
         rows = [(digest,) for digest in digests]
         await self._db.write(lambda q: q.executemany("DELETE FROM blobs WHERE digest = ?", rows))
 
     async def size(self) -> int:
         return await self._db.size()
 
-    async def spools(self) -> dict[str, float]:
+    async def spool_times(self) -> dict[str, float]:
         return self._spools.times()
 
     async def compact(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from redea.engine.log import load, session_rows
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.journal.contract import Lease, Owned, events
+from redea.journal.contract import Lease, SessionOwned, events
 from redea.journal.records import pack
 from redea.maintenance import folders, kin
 from redea.maintenance.purging import remove_family
@@ -74,7 +74,7 @@ class _Collector:
         self._spools: dict[str, float] = {}
 
     async def survey(self) -> None:
-        self._spools = await self._store.spools()  # first, so that each one's call is in a log
+        self._spools = await self._store.spool_times()  # first, so that each one's call is in a log
         self._known = known = await session_rows(self._store)
         for root in (name for name in known if kin.root_of(known, name) == name):
             folded = await load(self._store, root)
@@ -113,7 +113,7 @@ class _Collector:
 
     async def _weigh(self, families: list[list[str]]) -> tuple[dict[str, int], dict[str, int]]:
         """What dropping each frees once the older ones are gone: its files, and the rest."""
-        store, sizes, marks = self._store, await self._store.blobs(), Marks(self._store)
+        store, sizes, marks = self._store, await self._store.blob_sizes(), Marks(self._store)
         files, talk = dict[str, int](), dict[str, int]()
         for family in filter(None, [list(self._unfinished), *reversed(families)]):
             root = family[0]
@@ -142,7 +142,7 @@ class _Collector:
                 for name in family[1:]:
                     async with kin.held(self._store, name) as lease:
                         await self._strip(lease)
-        except Owned:
+        except SessionOwned:
             return False
         return True
 
@@ -156,7 +156,7 @@ class _Collector:
             async for event in events(self._store, lease.session)
             if (bare := without_files(event, "was dropped by `redea gc`")) != event
         ]
-        await self._store.revise(lease, records, [])
+        await self._store.rewrite(lease, records, [])
 
     async def _drop_family(self, family: list[str]) -> bool:
         if await self._has_moved(family[0]):
@@ -164,7 +164,7 @@ class _Collector:
         try:
             if not self._dry:
                 await remove_family(self._services, family)
-        except Owned:
+        except SessionOwned:
             return False
         return True
 

@@ -88,7 +88,7 @@ async def purge_secret(services: Services, text: str, session: str | None = None
     for name in [name for name in scope if await scrubber.draft(name)]:
         async with kin.held(store, name) as lease:
             erasure.sessions[name] = await scrubber.scrub(lease)
-    keys = set(await store.spools())
+    keys = set(await store.spool_times())
     if session:
         keys &= {key for name in scope for key in await spool_keys(store, name)}
     for spool in map(store.spool, keys):
@@ -111,7 +111,7 @@ async def purge_secret(services: Services, text: str, session: str | None = None
             history.write_bytes(secret.out_of_bytes(typed))
     dropped = await sweep_blobs(store, damaged=scrubber.unreadable)
     erasure.blobs = len(scrubber.tainted & dropped.keys())
-    if scrubber.tainted & (await store.blobs()).keys():
+    if scrubber.tainted & (await store.blob_sizes()).keys():
         erasure.left.append("files or output that another session has recorded too")
     await store.compact()
     return erasure

@@ -56,8 +56,8 @@ class Scrubber:
                     draft.events[event.seq] = event
             elif (clean := await self._event(event)) != event:
                 draft.events[event.seq] = clean
-        for letter in await self._store.inbox(session):
-            if (command := await self._item(letter.command)) != letter.command:
+        for entry in await self._store.inbox(session):
+            if (command := await self._item(entry.command)) != entry.command:
                 draft.commands.append(command)
         return draft
 
@@ -77,7 +77,7 @@ class Scrubber:
         self._fresh = {}
         written = [*draft.events.values(), *await self._ending(session, draft)]
         blanks = [Record(x.seq, x.parent, x.was, b"", b"") for x in draft.damaged]
-        await store.revise(lease, [*blanks, *(pack(session, x) for x in written)], draft.commands)
+        await store.rewrite(lease, [*blanks, *(pack(session, x) for x in written)], draft.commands)
         return len(draft.events)
 
     async def _ending(self, session: str, draft: Draft) -> list[e.Event]:

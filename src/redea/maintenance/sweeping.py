@@ -22,23 +22,23 @@ async def sweep_blobs(
         return await mark(session, 0) if after and rewritten else latest
 
     async def catch_up() -> None:
-        for listing in await store.sessions():
+        for excerpt in await store.sessions():
             # The inbox first, since a command that leaves it has become an event.
-            for letter in await store.inbox(listing.id):
-                marks.conversation(letter.command)
-            known = listing.id, listing.first[0].time  # a name can be purged and used again
-            read[known] = await mark(listing.id, read.get(known, 0))
+            for entry in await store.inbox(excerpt.id):
+                marks.conversation(entry.command)
+            known = excerpt.id, excerpt.first[0].time  # a name can be purged and used again
+            read[known] = await mark(excerpt.id, read.get(known, 0))
 
     await catch_up()  # the long part, for which nobody has to wait
     async with store.collecting() as is_pinned:
         await catch_up()
         doomed = {
             digest: size
-            for digest, size in (await store.blobs()).items()
+            for digest, size in (await store.blob_sizes()).items()
             if (digest in damaged or digest not in marks.found) and not is_pinned(digest)
         }
         if not dry:
-            await store.drop(doomed)
+            await store.delete_blobs(doomed)
     return doomed
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from redea.config.ceiling import ServerCeiling
 from redea.errors import RedeaError
-from redea.journal.contract import Owned
+from redea.journal.contract import SessionOwned
 from redea.server.streams import Streams
 from redea.server.tokens import TokenStore
 from redea.service.local import LocalClient
@@ -53,7 +53,7 @@ class ServerState:
             try:
                 await self.client.start(session, Start())
                 reports.append(f"Going on with session {session}.")
-            except Owned:
+            except SessionOwned:
                 continue  # another server or a terminal has it
             except RedeaError as error:
                 reports.append(f"Cannot go on with session {session}: {error}")

@@ -22,8 +22,8 @@ from redea.errors import RedeaError, UsageError
 from redea.inference import catalog
 from redea.inference.contract import Delta
 from redea.inference.settings import MODEL
-from redea.journal.contract import Owned, Store
-from redea.journal.records import reworded
+from redea.journal.contract import SessionOwned, Store
+from redea.journal.records import map_strings
 from redea.maintenance.exporting import export
 from redea.project.markdown import find_commands
 from redea.service import reports
@@ -126,16 +126,16 @@ class LocalClient:
 
     async def supervised_sessions(self, workspace: str) -> list[str]:
         """The sessions that a server was running in this workspace, and that should go on."""
-        found, with_commands = [], await self._store.mail()
-        for listing in await self._store.sessions():
-            edges = [x for x in listing.last if isinstance(x, e.RunStarted | e.RunEnded)]
+        found, with_commands = [], await self._store.pending_inboxes()
+        for excerpt in await self._store.sessions():
+            edges = [x for x in excerpt.last if isinstance(x, e.RunStarted | e.RunEnded)]
             ended = edges and isinstance(edges[-1], e.RunEnded) and not edges[-1].shutdown
-            if listing.owner or (ended and listing.id not in with_commands):
+            if excerpt.owner or (ended and excerpt.id not in with_commands):
                 continue  # which saves reading most logs
-            state, inbox = (await self._folded(listing.id)).state, await self._inbox(listing.id)
+            state, inbox = (await self._folded(excerpt.id)).state, await self._inbox(excerpt.id)
             is_ours = state.supervised and state.workspace == workspace
             if is_ours and should_run(state, inbox, self.services.now(), supervised=True):
-                found.append(listing.id)
+                found.append(excerpt.id)
         return found
 
     # Commands
@@ -156,7 +156,7 @@ class LocalClient:
         elif isinstance(command, Resume) and state.outcome == "done" and not command.values:
             return False
         resume = implied_resume(state, command)
-        if not await self._store.send(session, reworded(command, self.redact), blobs):
+        if not await self._store.send(session, map_strings(command, self.redact), blobs):
             return False
         if resume:
             await self._store.send(session, resume, {})
@@ -199,10 +199,10 @@ class LocalClient:
         If no process owns the session, this one does for as long as the command takes.
         """
         await self.post(session, command)
-        command, scheduler = reworded(command, self.redact), await self._scheduler(session)
+        command, scheduler = map_strings(command, self.redact), await self._scheduler(session)
         for _ in range(int(seconds / _DELIVERY_POLL) + 1):
             if await self.owner(session) is None:
-                with contextlib.suppress(Owned):
+                with contextlib.suppress(SessionOwned):
                     await self._manager.apply_unowned(session, command, supervised=scheduler.remote)
             if all(waiting.id != command.id for waiting in await self._inbox(session)):
                 return True
@@ -260,7 +260,7 @@ class LocalClient:
             if self._manager.is_busy(session):
                 continue
             if attended and (due or is_working):
-                await self._store.await_events(session, folded.ledger.seq)
+                await self._store.wait_for_events(session, folded.ledger.seq)
             elif due and session in self._left_to_owner:  # who let go without seeing our command
                 if await (await self._scheduler(session)).wake(session):
                     self._left_to_owner.discard(session)
@@ -430,7 +430,7 @@ class LocalClient:
         return sorted(rows, key=lambda row: -row.updated)
 
     async def session_ids(self) -> list[str]:
-        return [listing.id for listing in await self._store.sessions()]
+        return [excerpt.id for excerpt in await self._store.sessions()]
 
     async def recent_sessions(self) -> list[Row]:
         workspace = self._own_workspace()

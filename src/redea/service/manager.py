@@ -114,13 +114,13 @@ class SessionManager:
     # Asking for work
 
     async def start(self, session: str, start: Start) -> None:
-        """Begin a session or go on with it. Returns once that is durable. Raises Owned."""
+        """Begin a session or go on with it. Returns once that is durable. Raises SessionOwned."""
         if start.workflow:
             self._workflows[session] = start.workflow
         await self._wake(session, start)
 
     async def wake(self, session: str) -> None:
-        """Own a session, and do whatever its inbox calls for. Raises Owned."""
+        """Own a session, and do whatever its inbox calls for. Raises SessionOwned."""
         await self._wake(session, None)
 
     async def _wake(self, session: str, start: Start | None) -> None:
@@ -252,7 +252,7 @@ class SessionManager:
     async def _wait_for_work(self, log: Log, handle: _Handle, seen: set[str]) -> None:
         """Keep an idle session open until a command arrives. After `linger` seconds, close it."""
         if self._linger and not handle.closing:
-            with self.services.store.resting(log.lease):
+            with self.services.store.idle(log.lease):
                 waits = (handle.woken.wait(), self._wake_on_new_command(log, handle, seen))
                 tasks = [asyncio.ensure_future(wait) for wait in waits]
                 try:
@@ -271,7 +271,7 @@ class SessionManager:
         """Wait for a command from another process, or for the session to have another owner."""
         with contextlib.suppress(Fenced):
             while all(command.id in seen for command in await log.inbox()):
-                await self.services.store.await_mail(log.lease)
+                await self.services.store.wait_for_inbox(log.lease)
             handle.idle.clear()
             handle.woken.set()
 

@@ -13,8 +13,8 @@ from redea.engine.log import own
 from redea.engine.services import Services
 from redea.engine.workspaces import FileHistory, FromJournal, Workspace, in_folder
 from redea.errors import UsageError
-from redea.journal.contract import Owned, Store
-from redea.journal.records import reworded
+from redea.journal.contract import SessionOwned, Store
+from redea.journal.records import map_strings
 from redea.service.client import envelope
 from redea.service.manager import SessionManager, Start
 from redea.session import events as e
@@ -78,7 +78,7 @@ class LocalScheduler:
     async def wake(self, session: str) -> bool:
         try:
             await self._manager.wake(session)
-        except Owned:
+        except SessionOwned:
             return False
         return True
 
@@ -110,7 +110,9 @@ class FleetScheduler:
             )
         store, folded = self._services.store, await self._manager.folded(session)
         if prompt := start.prompt_for(folded.ledger):
-            await store.send(session, reworded(prompt, self._services.redactor().text), start.blobs)
+            await store.send(
+                session, map_strings(prompt, self._services.redactor().text), start.blobs
+            )
         values = recordable(from_layers(*start.layers))
         if values or start.resume_for(folded.state, folded.ledger):
             await store.send(session, Resume(values, **envelope()), {})
@@ -169,6 +171,6 @@ async def submit_task(
             for event in (origin, e.Configured({}, wishes), first):
                 log.record(event)
             await log.commit()
-    except Owned:
+    except SessionOwned:
         return False
     return True

@@ -107,7 +107,7 @@ class Watchers:
                 if (head := await self._store.head(session)) > after:
                     await self.announce(session, head)
                     after = head
-                await self._store.await_events(session, after)
+                await self._store.wait_for_events(session, after)
             except StoreError:  # watchers outlast an outage of the store
                 await asyncio.sleep(_RETRY_AFTER)
 

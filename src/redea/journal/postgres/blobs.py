@@ -89,7 +89,7 @@ class Blobs:
             finally:
                 await db.rows("DELETE FROM redea.collections WHERE id = %s", self._collection)
 
-    async def drop(self, digests: Collection[str]) -> None:
+    async def delete_blobs(self, digests: Collection[str]) -> None:
         listed = list(digests)
         for start in range(0, len(listed), _DROPPED_AT_ONCE):
             part = listed[start : start + _DROPPED_AT_ONCE]

@@ -9,7 +9,7 @@ from typing import Self
 
 from redea.errors import UsageError
 from redea.journal import contract, files, reading, records
-from redea.journal.contract import Batch, InboxEntry, Lease, Listing, Spool, StoreError
+from redea.journal.contract import Batch, InboxEntry, Lease, SessionExcerpt, Spool, StoreError
 from redea.journal.postgres import bucket, formats
 from redea.journal.postgres.address import Address
 from redea.journal.postgres.blobs import Blobs
@@ -73,7 +73,7 @@ class PostgresStore:
             await db.close()
             raise
 
-    def outlast_outages(self, report: Callable[[str], None]) -> None:
+    def wait_out_outages(self, report: Callable[[str], None]) -> None:
         self._db.patience, self._db.report = 86400.0, report
 
     async def close(self) -> None:
@@ -175,10 +175,8 @@ class PostgresStore:
             await self._call("put", self._me.id, *await self._blobs.staged(blobs))
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
-        letter = session, _key(command.id), records.seal_command(session, command), unique()
-        return bool(
-            await self._call("send", *letter, self._me.id, *await self._blobs.staged(blobs))
-        )
+        entry = session, _key(command.id), records.seal_command(session, command), unique()
+        return bool(await self._call("send", *entry, self._me.id, *await self._blobs.staged(blobs)))
 
     async def was_sent(self, session: str, command: str) -> bool:
         query = f"SELECT 1 FROM redea.inbox WHERE session = {_NUMBER} AND id = %s"
@@ -191,7 +189,7 @@ class PostgresStore:
         )
         return reading.letters(session, await self._db.rows(query, session))
 
-    async def mail(self) -> dict[str, int]:
+    async def pending_inboxes(self) -> dict[str, int]:
         self._me.any_mail.clear()
         query = (
             "SELECT (SELECT id FROM redea.sessions s WHERE s.number = session), max(number)"
@@ -199,29 +197,29 @@ class PostgresStore:
         )
         return dict(await self._db.rows(query))
 
-    async def await_any_mail(self) -> None:
+    async def wait_for_any_inbox(self) -> None:
         self._me.start()
-        await happens(self._me.any_mail, contract.LONGEST_WAIT)
+        await happens(self._me.any_mail, contract.MAX_WAIT_SECONDS)
 
-    async def await_mail(self, lease: Lease) -> None:
+    async def wait_for_inbox(self, lease: Lease) -> None:
         if (claim := self._claim(lease)) and not claim.lost:
-            await happens(claim.mail, contract.LONGEST_WAIT)
+            await happens(claim.mail, contract.MAX_WAIT_SECONDS)
             claim.mail.clear()
         if not claim or claim.lost:
             query = "SELECT owner FROM redea.sessions WHERE id = %s"
             successor = await self._db.value(query, lease.session)
             raise contract.fenced(lease.session, successor or "a purge")
 
-    def resting(self, lease: Lease) -> AbstractContextManager[None]:
+    def idle(self, lease: Lease) -> AbstractContextManager[None]:
         return contextlib.nullcontext()  # other machines take a silent process for dead
 
-    async def await_events(self, session: str, after: int) -> None:
+    async def wait_for_events(self, session: str, after: int) -> None:
         with self._me.watching(session) as grown:
             if await self._db.value("SELECT redea.watch(%s)", session) <= after:
-                await happens(grown, contract.LONGEST_WAIT)
+                await happens(grown, contract.MAX_WAIT_SECONDS)
 
-    async def sessions(self) -> list[Listing]:
-        listings = []
+    async def sessions(self) -> list[SessionExcerpt]:
+        excerpts = []
         found = await self._db.rows(_LISTINGS, reading.FIRST)
         for (session, owner), group in itertools.groupby(found, lambda row: row[:2]):
             first, last = list[Record](), dict[int, Record]()
@@ -233,15 +231,15 @@ class PostgresStore:
                     last[record.seq] = record
             opening = reading.page(session, first, 0, reading.FIRST)
             ending = [reading.event(session, record) for record in last.values()]
-            listings.append(Listing(session, opening, ending, owner))
-        return listings
+            excerpts.append(SessionExcerpt(session, opening, ending, owner))
+        return excerpts
 
     async def create(self, sessions: Mapping[str, Sequence[Record]]) -> None:
         homes = [session for session, log in sessions.items() for _ in log]
         logs = [record for log in sessions.values() for record in log]
         await self._call("create_sessions", unique(), list(sessions), homes, *_columns(logs))
 
-    async def revise(
+    async def rewrite(
         self, lease: Lease, log: Sequence[Record], commands: Sequence[Command]
     ) -> None:
         await self._call(
@@ -255,14 +253,14 @@ class PostgresStore:
     async def remove(self, lease: Lease) -> None:
         await self._call("remove", *self._proof(lease))
 
-    async def blobs(self) -> dict[str, int]:
+    async def blob_sizes(self) -> dict[str, int]:
         return await self._blobs.sizes()
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
         return self._blobs.collecting()
 
-    async def drop(self, digests: Collection[str]) -> None:
-        await self._blobs.drop(digests)
+    async def delete_blobs(self, digests: Collection[str]) -> None:
+        await self._blobs.delete_blobs(digests)
 
     async def size(self) -> int:
         """Of the contents. The server's files do not shrink, so no quota could be met by theirs."""
@@ -273,7 +271,7 @@ class PostgresStore:
         )
         return int(await self._db.value(query))
 
-    async def spools(self) -> dict[str, float]:
+    async def spool_times(self) -> dict[str, float]:
         return self._spools.times()
 
     async def compact(self) -> None:
