@@ -26,11 +26,11 @@ if TYPE_CHECKING:
         before_call,
         command,
         director,
-        remote,
-        setting,
         tool,
     )
     from redea.extensions.flow import Flow, StepFailed, workflow
+    from redea.extensions.remote import remote
+    from redea.extensions.settings import setting
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,7 +64,15 @@ __all__ = [
 ]
 # Python imports this file before any module of redea, the command line and the extensions' worker
 # included. So each name is loaded on first use, from the first of these modules that has it.
-_MODULES = ("errors", "directors.contract", "extensions.declare", "extensions.flow", "api")
+_MODULES = (
+    "errors",
+    "directors.contract",
+    "extensions.declare",
+    "extensions.settings",
+    "extensions.flow",
+    "extensions.remote",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,11 +17,11 @@ from redea.config.paths import local_user
 from redea.directors.builtin import SCHEMA
 from redea.directors.contract import Director
 from redea.errors import RedeaError, UsageError
+from redea.extensions.adapter import as_tool
 from redea.extensions.declare import refuse_while_loading
 from redea.extensions.flow import Workflow
-from redea.extensions.functions import as_tool
 from redea.extensions.settings import EXTENSIONS
-from redea.extensions.shapes import from_json, json_schema
+from redea.extensions.values import from_json, json_schema
 from redea.inference.contract import Delta
 from redea.inference.settings import BASE_URL, MODEL
 from redea.service.client import envelope

@@ -14,8 +14,8 @@ import requests
 
 import redea
 from redea.errors import RedeaError
-from redea.extensions.functions import as_tool
-from redea.extensions.leaks import changed_globals, snapshot_globals
+from redea.extensions.adapter import as_tool
+from redea.extensions.calling import changed_variables, snapshot_variables
 from tests.support.cli import until
 from tests.support.tool_calls import Session
 
@@ -209,8 +209,8 @@ def test_state_outside_ctx_is_named():
         COUNTS["calls"][0] += 1
         cache.append(1)
 
-    before = snapshot_globals([leaky])
-    assert changed_globals(before, snapshot_globals([leaky])) == []
+    before = snapshot_variables(leaky)
+    assert changed_variables(leaky, before) == ()
     leaky()
-    changed = changed_globals(before, snapshot_globals([leaky]))
-    assert changed == ["leaky.cache", "leaky.total", "test_functions.COUNTS"]
+    changed = changed_variables(leaky, before)
+    assert changed == ("leaky.cache", "leaky.total", "test_functions.COUNTS")

@@ -13,8 +13,8 @@ import pytest
 
 from redea.directors.contract import ApprovalAnswer, CheckResult, FinishedCall
 from redea.errors import RedeaError, UsageError
-from redea.extensions.host import open_extensions
-from redea.extensions.leaks import leaks
+from redea.extensions.adapter import leaks
+from redea.extensions.host import ExtensionHost
 from redea.session.messages import Call
 from redea.settings.declare import Settings
 from redea.tools.contract import Outcome, Refused
@@ -32,7 +32,7 @@ def write(path, source):
 @contextlib.asynccontextmanager
 async def opened(folder, source, ext=None):
     settings = Settings({"ext": ext or {}})
-    host = open_extensions([write(folder / "mine.py", source)], settings, str(folder), os.environ)
+    host = ExtensionHost([write(folder / "mine.py", source)], settings, str(folder), os.environ)
     try:
         offer = await host.load()
         yield host, offer, {t.spec.name: t for t in offer.tools}, Session(folder, ext=ext)
@@ -142,6 +142,34 @@ async def test_a_cancelled_call_is_told_and_then_killed(tmp_path):
         assert (tmp_path / "noticed").exists()
 
 
+async def test_an_async_function_is_cancelled_before_its_worker_is_killed(tmp_path):
+    source = """
+        @redea.tool
+        async def wait(ctx):
+            ctx.progress("waiting")
+            try:
+                await asyncio.sleep(600)
+            finally:
+                open("noticed", "w").close()
+    """
+    async with opened(tmp_path, source) as (_, _, tools, session):
+        call = asyncio.create_task(session.call(tools["wait"]))
+        await asyncio.to_thread(until, lambda: session.progressed)
+        call.cancel()
+        await asyncio.wait([call])
+        assert (tmp_path / "noticed").exists()
+
+
+async def test_hooks_may_share_a_name(tmp_path):
+    source = """
+        for word in "ab":
+            redea.after_call(lambda result, word=word: result + word)
+    """
+    async with opened(tmp_path, source) as (host, _, _, session):
+        outcome = await host.after_call(session, Call("1", "bash", "{}"), Outcome("out "))
+        assert outcome.text == "out ab"
+
+
 def test_the_worker_and_its_children_die_with_a_killed_host(tmp_path):
     source = """
         child = subprocess.Popen(["sleep", "600"])
@@ -152,8 +180,8 @@ def test_the_worker_and_its_children_die_with_a_killed_host(tmp_path):
     """
     program = (
         "import asyncio, os, sys\n"
-        "from redea.extensions.host import Settings, open_extensions\n"
-        "asyncio.run(open_extensions(sys.argv[1:2], Settings(), sys.argv[2], os.environ).load())"
+        "from redea.extensions.host import Settings, ExtensionHost\n"
+        "asyncio.run(ExtensionHost(sys.argv[1:2], Settings(), sys.argv[2], os.environ).load())"
     )
     arguments = [sys.executable, "-c", program, write(tmp_path / "mine.py", source), tmp_path]
     with subprocess.Popen(arguments) as host:
@@ -336,7 +364,7 @@ async def test_a_file_that_cannot_be_loaded_says_why(tmp_path, source, ext, mess
 
 async def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.py does not exist"):
-        await open_extensions(["gone.py"], Settings(), str(tmp_path), {}).load()
+        await ExtensionHost(["gone.py"], Settings(), str(tmp_path), {}).load()
 
 
 async def test_files_in_the_workspace_are_imported_only_by_name(tmp_path):

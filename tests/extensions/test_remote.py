@@ -11,8 +11,8 @@ import pytest
 
 import redea
 from redea.errors import UsageError
-from redea.extensions.functions import as_tool
-from redea.extensions.host import open_extensions
+from redea.extensions.adapter import as_tool
+from redea.extensions.host import ExtensionHost
 from redea.settings.declare import Settings
 from tests.support.box import open_box
 from tests.support.tool_calls import Session
@@ -121,7 +121,7 @@ async def test_a_worker_reaches_the_box(session):
         "@redea.tool\n"
         "async def show(path: str): return read(path)\n"
     )
-    host = open_extensions(["mine.py"], Settings(), session.workspace, os.environ)
+    host = ExtensionHost(["mine.py"], Settings(), session.workspace, os.environ)
     try:
         (show,) = (await host.load()).tools
         assert (await session.call(show, path="a.txt")).text == "the quick fox"

@@ -17,8 +17,8 @@ import pytest
 
 import redea
 from redea.errors import UsageError
-from redea.extensions.functions import as_tool, returned_value
-from redea.extensions.shapes import from_json, json_schema
+from redea.extensions.adapter import as_tool, returned_value
+from redea.extensions.values import from_json, json_schema
 from redea.tools.contract import Refused
 from tests.support.tool_calls import Session
 

@@ -21,7 +21,7 @@ def test_an_unreachable_server_costs_the_first_turn_nothing(redea, tmp_path):
     assert "MCP servers, through the mcp tool: mute." in redea.sent(0)
     assert not mute.heard("server/discover")
     assert "redea.mcp.tool" in imports
-    assert "mcp_types" not in imports
+    assert not [heavy for heavy in ("mcp_types", "pydantic", "jsonschema") if heavy in imports]
 
 
 def test_the_prefix_survives_a_reconnection_and_a_new_server(redea, stdio):

@@ -135,7 +135,7 @@ async def test_a_server_that_never_greets_is_given_up_and_ended(using, tmp_path)
 
 
 async def test_a_search_of_all_servers_outlasts_none(using, stdio, tmp_path, monkeypatch):
-    monkeypatch.setattr("redea.mcp.tool._STRAGGLERS", 0.1)
+    monkeypatch.setattr("redea.mcp.tool._WAIT_FOR_SLOW_SERVERS", 0.1)
     mute = Stdio(tmp_path, "mute")
     use = using({"t": stdio.entry, "mute": mute.entry}, settings={"mcp.start_timeout": 1e6})
     outcome = await use(search="ticket")

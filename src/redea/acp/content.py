@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from acp import schema as s
 
 from redea.errors import UsageError
-from redea.mcp.config import checked, plain_name
+from redea.mcp.config import normalize_name, parse_server
 from redea.mcp.settings import Server
 from redea.session.messages import Image, valid
 from redea.text import fenced
@@ -68,7 +68,7 @@ def servers(given: Sequence[object]) -> dict[str, Server]:
         else:
             raise UsageError("An MCP server must be reached over stdio, HTTP or SSE.")
         try:
-            found[plain_name(server.name)] = checked(entry)
+            found[normalize_name(server.name)] = parse_server(entry)
         except ValueError as error:
             raise UsageError(f"The MCP server `{server.name[:60]}` is wrong: {error}.") from None
     return found

@@ -18,10 +18,9 @@ from redea.config.trust import is_trusted
 from redea.errors import RedeaError, UsageError
 from redea.files import read_settings_file
 from redea.mcp import config
-from redea.mcp.config import PROJECT_FILE, Entry
-from redea.mcp.settings import Server
+from redea.mcp.config import PROJECT_FILE, DeclaredServer
+from redea.mcp.settings import Server, literal_secrets
 from redea.mcp.tool import McpServers
-from redea.mcp.variables import literal_secrets
 from redea.policy.redaction import Redactor
 from redea.text import count, one_line, table
 
@@ -54,11 +53,11 @@ class _KnownServers:
         self.untrusted = {n: entry for n, entry in every.items() if self.usable.get(n) != entry}
         warn(*warnings)
 
-    def servers(self, entries: dict[str, Entry]) -> McpServers:
+    def servers(self, entries: dict[str, DeclaredServer]) -> McpServers:
         servers = {name: entry.server for name, entry in entries.items()}
         return McpServers(servers, self.settings, self.workspace, self.config, os.environ)
 
-    def named(self, name: str) -> Entry:
+    def named(self, name: str) -> DeclaredServer:
         if name in self.usable:
             return self.usable[name]
         if name in self.untrusted:
@@ -103,7 +102,7 @@ def _save(args: Arguments, document: dict[str, Any]) -> None:
 
 async def _add(args: Arguments) -> None:
     try:
-        name, server = config.plain_name(args.name), config.checked(_described(args))
+        name, server = config.normalize_name(args.name), config.parse_server(_described(args))
     except ValueError as error:
         raise UsageError(f"Cannot add {args.name[:64]}: {error}. {_ADD}") from None
     if args.project and (found := literal_secrets(server)):
@@ -163,16 +162,12 @@ async def _remove(args: Arguments) -> None:
 
 async def _login(args: Arguments) -> None:
     known = _KnownServers(args)
-    server = known.named(args.name).server
-    from redea.mcp.connection import Surroundings
-    from redea.mcp.login import log_in, log_out
-
-    around = Surroundings(known.settings, known.workspace, known.config, os.environ, set())
+    connection = await known.servers({args.name: known.named(args.name)}).connection(args.name)
     if args.action == "logout":
-        await log_out(args.name, server, around)
+        await connection.log_out()
         say(f"Logged out of {args.name}.")
     else:
-        say(f"Logged in to {args.name}, which has {await log_in(args.name, server, around)} tools.")
+        say(f"Logged in to {args.name}, which has {await connection.log_in()} tools.")
 
 
 async def _list(args: Arguments) -> int:
@@ -182,7 +177,7 @@ async def _list(args: Arguments) -> int:
     redactor = Redactor(known.servers(known.untrusted).secrets())
     servers = known.servers(known.usable)
 
-    async def row(name: str, entry: Entry, state: str) -> dict[str, Any]:
+    async def row(name: str, entry: DeclaredServer, state: str) -> dict[str, Any]:
         found: dict[str, Any] = {"name": name, "state": state, "origin": entry.origin}
         if args.check and state == "on":
             try:

@@ -10,8 +10,7 @@ from redea.config.options import Options
 from redea.config.trust import CONFIG, EXTENSION_FOLDER, gated_files, is_trusted
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.extensions.contract import Extensions, Offer
-from redea.extensions.host import open_extensions
+from redea.extensions.host import ExtensionHost, LoadedExtensions
 from redea.extensions.settings import EXTENSIONS
 from redea.files import read_settings_file
 from redea.mcp.config import PROJECT_FILE, find_servers
@@ -20,8 +19,6 @@ from redea.sandbox.contract import Sandbox
 from redea.session.files import digest_of
 from redea.settings.declare import Settings
 from redea.tools.contract import Tool
-
-_NO_OFFER = Offer({}, (), (), frozenset(), {})
 
 
 class Plugins:
@@ -33,8 +30,8 @@ class Plugins:
         self._services, self._settings = services, settings
         self._options, self._project = options, project
         self.is_loaded = False
-        self.extensions: Extensions | None = None
-        self.offer = _NO_OFFER  # what the extensions provide
+        self.extensions: ExtensionHost | None = None
+        self.offer = LoadedExtensions()  # what the extensions provide
         self.mcp: McpServers | None = None
         self.warnings: list[str] = []
 
@@ -45,9 +42,7 @@ class Plugins:
         paths = [str(Path(self._project, name)) for name in in_project if name.count("/") == 2]
         if paths := list(dict.fromkeys([*self._settings[EXTENSIONS], *paths])):
             self._refuse_changed_extensions(known, [self._project, *add_dirs])
-            self.extensions = open_extensions(
-                paths, self._settings, self._project, services.environ
-            )
+            self.extensions = ExtensionHost(paths, self._settings, self._project, services.environ)
             self.offer = await self.extensions.load()
             self.warnings += self.offer.warnings
         servers, warnings = find_servers(

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from redea.engine.runtime import Runtime
 from redea.errors import RedeaError, UsageError
-from redea.extensions.flow import Flow, Step, StepFailed, Workflow
-from redea.extensions.functions import as_tool, returned_value
+from redea.extensions.adapter import as_tool, returned_value
+from redea.extensions.flow import Flow, FlowStep, StepFailed, Workflow
 from redea.extensions.values import to_text
 from redea.session.effects import End
 from redea.session.events import Proposed
@@ -34,7 +34,7 @@ class WorkflowRunner:
         self._workflow, self._log = workflow, runtime.log
         self._steps = _StepTools(runtime)
         self._coroutine: Coroutine[Any, Any, Any] | None = None
-        self._waiting: dict[int, Step[Any]] = {}  # what the coroutine awaits, by place
+        self._waiting: dict[int, FlowStep[Any]] = {}  # what the coroutine awaits, by place
         self._next = 0
 
     async def catch_up(self) -> None:
@@ -150,7 +150,7 @@ class _StepTools:
         """Start afresh for a replay, since tools are named in the order of their first use."""
         self._tools.clear()
 
-    def to_call(self, step: Step[Any]) -> tuple[str, str]:
+    def to_call(self, step: FlowStep[Any]) -> tuple[str, str]:
         """The name and the arguments of a step's call. Its tool is registered as well."""
         if step.kind == "agent":
             return "task", to_text(step.kwargs)
@@ -253,7 +253,7 @@ class _StepTools:
         if await self.stale():
             raise Refused("Not run: a file has changed since it was checked or approved.")
 
-    async def value(self, step: Step[Any], place: int) -> Any:
+    async def value(self, step: FlowStep[Any], place: int) -> Any:
         """What the workflow gets from awaiting a finished step: its value, or a `StepFailed`."""
         recorded = self._runtime.log.state.steps[place]
         result = recorded.result
@@ -283,7 +283,7 @@ def _labelled(outcome: Outcome, files: dict[str, str | None] | None) -> Outcome:
     return replace(outcome, view=(outcome.view or {}) | view or None)
 
 
-def _named(step: Step[Any], tool: Tool) -> Json:
+def _named(step: FlowStep[Any], tool: Tool) -> Json:
     """A step's arguments by name."""
     assert step.function is not None
     known = tool.spec.schema.get("properties", {})

@@ -1,15 +1,25 @@
-"""A user's function as a `Tool`, whichever process it runs in."""
+"""Makes a `Tool` of a user's function. This is the session's side of a call, for either runner."""
 
 import asyncio
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
-from redea.errors import RedeaError
-from redea.extensions import leaks
-from redea.extensions.boxed import run_in_box
-from redea.extensions.messages import Answer, Description, Detach, Finished, Invoke, Progress, Role
+from redea.errors import RedeaError, UsageError
+from redea.extensions import messages as m
+from redea.extensions.declare import (
+    Callee,
+    Declaration,
+    UserFunction,
+    declaration_of,
+    refuse_while_loading,
+)
+from redea.extensions.remote import run_in_sandbox
+from redea.extensions.runners import Listener, Runner, ThreadRunner, WorkerCrashed
 from redea.extensions.settings import EXT
+from redea.extensions.values import JsonType, from_json
 from redea.sandbox.contract import Exit
 from redea.session.facts import Fact, Stored
 from redea.session.files import digest_of
@@ -17,188 +27,217 @@ from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import Output
 
-GRACE = 0.25  # seconds that a cancelled function has to notice and clean up
-BRIEF = 30.0  # seconds for a plan or a hook
+_LIBRARY_SCOPE = "functions"  # all functions that are passed to the library share one `ctx.state`
+_PLAN_TIMEOUT = 30.0
 _CHECK_FIRST = "It may have taken effect wholly, partly or not at all. Check before you repeat it."
 
-
-class Crashed(RedeaError):
-    """The function's process ended while it ran."""
+_leak_reports: list[list[str]] = []  # one for each `leaks()` block that is open
 
 
-class Attendant:
-    """Serves one call while it runs."""
+def as_tool(function: Callable[..., Any]) -> Tool:
+    """Make a tool that runs a function in this process."""
+    refuse_while_loading()
+    checked = UserFunction(function)
+    if (kind := checked.declaration.kind) != "tool":
+        raise UsageError(f"`{checked.name}` is no tool. Put a @redea.{kind} in an extension file.")
+    return make_tool(checked.describe(_LIBRARY_SCOPE), ThreadRunner(checked))
+
+
+def make_tool(info: m.FunctionInfo, runner: Runner) -> Tool:
+    adapter = _ToolAdapter(info, runner)
+    reconcile = adapter.reconcile if info.effect == "reconciled" else None
+    return Tool(info.spec, dict, adapter.plan, info.effect, reconcile)
+
+
+def returned_value(function: Callable[..., Any], text: str) -> Any:
+    """Rebuild what a function returned from its result's text, guided by its annotation."""
+    try:
+        callee = Callee(function, (declaration_of(function) or Declaration()).local_names)
+        JsonType(kind := callee.resolve(callee.signature.return_annotation))
+    except (UsageError, TypeError, NameError):
+        kind = Any
+    # A returned string is never quoted, so a text that decodes to one is the string itself.
+    with contextlib.suppress(ValueError):
+        if type(value := from_json(kind, text)) is not str:
+            return value
+    with contextlib.suppress(ValueError):
+        return JsonType(kind).convert(text, strict=True)
+    with contextlib.suppress(ValueError):  # the value does not match the annotation
+        return from_json(Any, text)
+    return text
+
+
+@contextlib.contextmanager
+def leaks() -> Iterator[list[str]]:
+    """List the variables outside `ctx.state` that tools, hooks and commands change in this block.
+
+    Such state would not resume, rewind or fork. Calls in workers are covered too.
+    """
+    _leak_reports.append(found := list[str]())
+    try:
+        yield found
+    finally:
+        _leak_reports[:] = [other for other in _leak_reports if other is not found]
+
+
+def _report_leaks(names: Iterable[str]) -> None:
+    for found in _leak_reports:
+        found += [name for name in names if name not in found]
+
+
+def make_invoke(ctx: Context, info: m.FunctionInfo, stage: m.Stage, arguments: Json) -> m.Invoke:
+    return m.Invoke(
+        info.kind,
+        info.spec.name,
+        stage,
+        arguments,
+        key=ctx.key,
+        session=ctx.session,
+        workspace=ctx.on_host(ctx.workspace),
+        cwd=ctx.cwd,
+        state=ctx.stored(info.scope),
+        settings=ctx.settings[EXT],
+        paths={},
+        find_leaks=bool(_leak_reports),
+    )
+
+
+def state_changes(info: m.FunctionInfo, finished: m.Finished) -> tuple[Fact, ...]:
+    """Return the facts that record a call's changes to `ctx.state`, and report its leaks."""
+    _report_leaks(finished.leaks)
+    changed = finished.values or finished.removed
+    return (Stored(info.scope, finished.values, finished.removed),) if changed else ()
+
+
+class CallListener(Listener):
+    """Shows a call's progress, runs its remote functions, and notes when it becomes a job."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self.detached: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
-        self._output: Output | None = None
+        self._job_output: Output | None = None
+        self.early_result: asyncio.Future[m.Finished] = asyncio.get_running_loop().create_future()
 
-    async def hear(self, news: Progress | Detach) -> None:
-        if isinstance(news, Detach):
-            self._output = self._ctx.output()
-            self.detached.set_result(news.result)
-        elif self._output:
-            await self._output.write(f"{news.text}\n".encode())
-        else:
-            self._ctx.progress(news.text)
+    async def handle(self, message: m.Interim) -> m.Answer | None:
+        match message:
+            case m.RunRemote():
+                return await run_in_sandbox(self._ctx, message.program)
+            case m.BecomeJob():
+                self.is_job, self._job_output = True, self._ctx.output()
+                self.early_result.set_result(message.result)
+            case m.ShowProgress() if self._job_output:
+                await self._job_output.write(f"{message.text}\n".encode())
+            case m.ShowProgress():
+                self.printed(message.text)
+        return None
 
     def printed(self, text: str) -> None:
-        if not self._output:
+        if not self.is_job:
             self._ctx.progress(text)
 
-    async def remote(self, program: str) -> Answer:
-        return await run_in_box(self._ctx, program)
 
+class _ToolAdapter:
+    """Implements a tool's `plan`, `run` and `reconcile` by sending each to a runner."""
 
-class Runner(Protocol):
-    killable: bool
-
-    async def __call__(self, invoke: Invoke, attendant: Attendant) -> Finished:
-        """When cancelled, it stops the function as far as it can before it returns."""
-
-
-def invocation(ctx: Context, role: Role, name: str, scope: str, arguments: Json) -> Invoke:
-    place = ctx.session, ctx.on_host(ctx.workspace), ctx.cwd
-    state, settings = ctx.stored(scope), ctx.settings[EXT]
-    return Invoke(role, name, arguments, ctx.key, *place, state, settings, {}, bool(leaks.watchers))
-
-
-def stored(scope: str, finished: Finished) -> tuple[Fact, ...]:
-    leaks.report(finished.leaks)
-    changed = finished.values or finished.removed
-    return (Stored(scope, finished.values, finished.removed),) if changed else ()
-
-
-def adapt(description: Description, runner: Runner) -> Tool:
-    adapter = _Adapter(description, runner)
-    reconcile = adapter.reconcile if description.effect == "reconciled" else None
-    return Tool(description.spec, dict, adapter.plan, description.effect, reconcile)
-
-
-class _Adapter:
-    def __init__(self, description: Description, runner: Runner) -> None:
-        self.about, self.runner, self.name = description, runner, description.spec.name
-
-    def _invocation(self, ctx: Context, role: Role, arguments: Json, plan: Json) -> Invoke:
-        invoke = invocation(ctx, role, self.name, self.about.scope, arguments)
-        return msgspec.structs.replace(
-            invoke,
-            key=plan.get("key") or ctx.key,
-            paths={k: ctx.on_host(v) for k, v in plan.get("paths", {}).items()},
-        )
+    def __init__(self, info: m.FunctionInfo, runner: Runner) -> None:
+        self._info, self._runner, self._name = info, runner, info.spec.name
 
     async def plan(self, ctx: Context, arguments: Json) -> Action:
         try:
-            async with asyncio.timeout(BRIEF):
-                invoke = self._invocation(ctx, "plan", arguments, {})
-                planned = await self.runner(invoke, Attendant(ctx))
+            async with asyncio.timeout(_PLAN_TIMEOUT):
+                invoke = make_invoke(ctx, self._info, "plan", arguments)
+                planned = await self._runner.invoke(invoke, CallListener(ctx))
         except (TimeoutError, RedeaError) as error:
             raise Refused(f"Nothing ran. {str(error) or 'Preparing the call timed out.'}") from None
         if planned.failure:
             raise Refused(planned.text)
         key = planned.key
-        if key and ctx.redactor.text(key) != key:  # it has to be recorded exactly
+        if key and ctx.redactor.text(key) != key:  # the log must hold the exact key, and no secret
             key = digest_of(key.encode())
         plan: Json = {"key": key, "paths": planned.paths}
-        needed = {k: v for k, v in arguments.items() if k in self.about.reconcile_takes}
+        needed = {k: v for k, v in arguments.items() if k in self._info.reconcile_parameters}
         exact = {name: value for name, value in (plan | {"arguments": needed}).items() if value}
-        intent = _redacted(ctx, exact)
-        if intent != exact and self.about.reconcile_takes:
+        intent = _redact(ctx, exact)
+        if intent != exact and self._info.reconcile_parameters:
             intent["redacted"] = True
         return Action(
-            lambda: self._run(ctx, self._invocation(ctx, "run", arguments, plan)),
+            lambda: self._run(ctx, self._as_planned(ctx, "run", arguments, plan)),
             reads=tuple(dict.fromkeys(planned.paths.values())),
             intent=intent,
-            needs_approval=planned.approval,
+            needs_approval=planned.needs_approval,
         )
 
-    async def _run(self, ctx: Context, invoke: Invoke) -> Outcome:
-        attendant = Attendant(ctx)
-        running = asyncio.create_task(self.runner(invoke, attendant))
-        ends = [running, attendant.detached]
+    async def reconcile(self, ctx: Context, intent: Json) -> Outcome | None:
+        if intent.get("redacted"):  # a look-up for the wrong value would find nothing
+            raise RedeaError("The arguments held a secret, so they were not recorded exactly.")
+        invoke = self._as_planned(ctx, "reconcile", intent.get("arguments", {}), intent)
+        finished = await self._runner.invoke(invoke, CallListener(ctx))
+        if finished.failure:
+            raise RedeaError(finished.text)
+        return None if finished.text is None else self._outcome(ctx, finished)
+
+    def _as_planned(self, ctx: Context, stage: m.Stage, arguments: Json, plan: Json) -> m.Invoke:
+        """Make an `Invoke` with the key and the resolved paths that the plan chose."""
+        invoke = make_invoke(ctx, self._info, stage, arguments)
+        paths = {given: ctx.on_host(path) for given, path in plan.get("paths", {}).items()}
+        return replace(invoke, key=plan.get("key") or ctx.key, paths=paths)
+
+    async def _run(self, ctx: Context, invoke: m.Invoke) -> Outcome:
+        """Run the call. A TimeoutError or ConnectionError hands it to the engine's recovery."""
+        listener = CallListener(ctx)
+        running = asyncio.create_task(self._runner.invoke(invoke, listener))
+        ends = [running, listener.early_result]
         try:
-            await asyncio.wait(ends, timeout=self.about.deadline, return_when="FIRST_COMPLETED")
+            await asyncio.wait(ends, timeout=self._info.deadline, return_when="FIRST_COMPLETED")
         except asyncio.CancelledError:
             await _stop(running)
             raise
-        if attendant.detached.done():
-            return self._as_job(ctx, running, attendant.detached.result())
+        if listener.is_job:
+            return self._start_job(ctx, running, listener.early_result.result())
         if not running.done():
             await _stop(running)
-            return self._overran()
+            return self._past_deadline()
         try:
             return self._outcome(ctx, running.result())
-        except Crashed as crash:
-            if self.about.effect != "opaque":
+        except WorkerCrashed as crash:
+            if self._info.effect != "opaque":
                 raise ConnectionError(str(crash)) from None
-            return _unknown(f"`{self.name}` crashed. {crash}")
+            return _unknown(f"`{self._name}` crashed. {crash}")
 
-    def _overran(self) -> Outcome:
-        cause = f"`{self.name}` overran its deadline of {self.about.deadline:g} s"
-        if not self.runner.killable:
+    def _past_deadline(self) -> Outcome:
+        cause = f"`{self._name}` overran its deadline of {self._info.deadline:g} s"
+        if not self._runner.can_kill:
             return _unknown(f"{cause}, and may still be running.")
-        if self.about.effect == "read":
+        if self._info.effect == "read":
             return Outcome(f"{cause}, and was killed.", "error")
-        if self.about.effect == "opaque":
+        if self._info.effect == "opaque":
             return _unknown(f"{cause}, and was killed.")
         raise TimeoutError(f"{cause}, and was killed.")
 
-    def _outcome(self, ctx: Context, finished: Finished) -> Outcome:
-        facts = stored(self.about.scope, finished)
+    def _outcome(self, ctx: Context, finished: m.Finished) -> Outcome:
+        facts = state_changes(self._info, finished)
         if finished.failure == "timeout":
             raise TimeoutError(finished.text)
         if finished.failure == "connection":
             raise ConnectionError(finished.text)
-        status: Any = finished.failure or "ok"
-        return Outcome(
-            finished.text or "",
-            status,
-            facts,
-            string=finished.string,
-            view=_redacted(ctx, finished.view),
-        )
+        text, view = finished.text or "", _redact(ctx, finished.view)
+        return Outcome(text, finished.failure or "ok", facts, string=finished.is_string, view=view)
 
-    def _as_job(self, ctx: Context, running: "asyncio.Task[Finished]", result: Finished) -> Outcome:
-        process = _Job(running, ctx.output(), self.runner.killable)
-        job = ctx.jobs.adopt(process, ctx.output(), self.name, ctx.key)
+    def _start_job(
+        self, ctx: Context, running: asyncio.Task[m.Finished], result: m.Finished
+    ) -> Outcome:
+        process = _FunctionProcess(running, ctx.output(), self._runner.can_kill)
+        job = ctx.jobs.adopt(process, ctx.output(), self._name, ctx.key)
         note = f"[Running in the background as job {job.job}. You will be told when it ends.]"
         outcome = self._outcome(ctx, result)
         text = f"{outcome.text}\n{note}".lstrip()
         return Outcome(text, facts=(*outcome.facts, job), view=outcome.view)
 
-    async def reconcile(self, ctx: Context, intent: Json) -> Outcome | None:
-        if intent.get("redacted"):  # a look-up for the wrong value would find nothing
-            raise RedeaError("The arguments held a secret, so they were not recorded exactly.")
-        invoke = self._invocation(ctx, "reconcile", intent.get("arguments", {}), intent)
-        finished = await self.runner(invoke, Attendant(ctx))
-        if finished.failure:
-            raise RedeaError(finished.text)
-        return None if finished.text is None else self._outcome(ctx, finished)
 
+class _FunctionProcess:
+    """Gives a running function the interface of a sandbox `Process`, so that it can be a job."""
 
-def _unknown(cause: str) -> Outcome:
-    return Outcome(f"The outcome is unknown: {cause}\n{_CHECK_FIRST}", "unknown", alerts=(cause,))
-
-
-async def _stop(running: "asyncio.Task[Finished]") -> None:
-    running.cancel()
-    await asyncio.gather(running, return_exceptions=True)
-
-
-def _redacted(ctx: Context, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {ctx.redactor.text(key): _redacted(ctx, member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_redacted(ctx, member) for member in value]
-    return ctx.redactor.text(value) if isinstance(value, str) else value
-
-
-class _Job:
-    """A running function, as the `Process` that a job has."""
-
-    def __init__(self, running: "asyncio.Task[Finished]", output: Output, killable: bool) -> None:
-        self._running, self._output, self._killable = running, output, killable
+    def __init__(self, running: asyncio.Task[m.Finished], output: Output, can_kill: bool) -> None:
+        self._running, self._output, self._can_kill = running, output, can_kill
 
     async def gone(self) -> Exit:
         try:
@@ -206,12 +245,12 @@ class _Job:
         finally:
             self._running.cancel()
         if self._running.cancelled():
-            if not self._killable:
+            if not self._can_kill:
                 await self._output.write(b"[It was asked to stop, and may still be running.]\n")
             return Exit(137, ended_by="kill")
         error = self._running.exception()
-        finished = Finished(str(error), "error") if error else self._running.result()
-        leaks.report(finished.leaks)
+        finished = m.Finished(str(error), "error") if error else self._running.result()
+        _report_leaks(finished.leaks)
         await self._output.write(f"{finished.text}\n".encode())
         return Exit(1 if finished.failure else 0)
 
@@ -222,3 +261,20 @@ class _Job:
 
     async def kill(self) -> None:
         await _stop(self._running)
+
+
+def _unknown(cause: str) -> Outcome:
+    return Outcome(f"The outcome is unknown: {cause}\n{_CHECK_FIRST}", "unknown", alerts=(cause,))
+
+
+async def _stop(running: asyncio.Task[m.Finished]) -> None:
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
+
+
+def _redact(ctx: Context, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {ctx.redactor.text(key): _redact(ctx, member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_redact(ctx, member) for member in value]
+    return ctx.redactor.text(value) if isinstance(value, str) else value

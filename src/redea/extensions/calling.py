@@ -1,186 +1,343 @@
-"""One call of a user's function, on the side where the function lives. It blocks its thread."""
+"""Calls a user's function, in the thread or worker where it runs, and reports how the call ended.
 
+That report is a `Finished`: the result or the kind of failure, the changes to `ctx.state` and, in
+a test, the changes to state that is kept anywhere else.
+"""
+
+import abc
+import asyncio
+import collections
+import contextlib
 import copy
 import inspect
 import json
 import os
-from collections.abc import Awaitable, Mapping
+import traceback
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
-from redea.errors import UsageError
-from redea.extensions import failures
-from redea.extensions.leaks import changed_globals, snapshot_globals
-from redea.extensions.messages import Answer, Detach, Finished, Invoke, Progress
-from redea.extensions.options import Values
-from redea.extensions.signatures import Callee, Declared
-from redea.extensions.values import require_json, to_text, with_paths
-from redea.session.messages import valid
+from redea.errors import RedeaError, UsageError
+from redea.extensions import messages as m
+from redea.extensions.declare import Callee, UserFunction, underlying_function
+from redea.extensions.settings import SettingValues
+from redea.extensions.values import copy_as_json, map_paths, to_text
+from redea.session.messages import Json, valid
 
-_PROGRESS = 2000
-_STATE = 1 << 20
-_VIEW = 1 << 18
-
-
-class Line(Protocol):
-    """The way back to the session. Any thread may use it."""
-
-    cancelled: bool
-
-    def tell(self, news: Progress | Detach) -> None: ...
-
-    def remote(self, program: str) -> Answer: ...
-
-    def settle(self, awaitable: Awaitable[Any]) -> Any:
-        """Wait for what an async function returned."""
+_MAX_PROGRESS_CHARS = 2000
+_MAX_STATE_BYTES = 1 << 20
+_MAX_VIEW_BYTES = 1 << 18
+_MAX_SNAPSHOT_DEPTH = 6
 
 
-LINE: ContextVar[Line] = ContextVar("line")
+class Channel(abc.ABC):
+    """A running function's connection to its session. Any thread may use it."""
 
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-class LiveContext:
-    def __init__(self, invoke: Invoke, line: Line) -> None:
-        self.key, self.session, self.workspace = invoke.key, invoke.session, invoke.workspace
-        self.state = copy.deepcopy(invoke.state)
-        self.settings = Values(invoke.settings)
-        self._invoke, self._line = invoke, line
-        self._committed = invoke.state
-        self._view: dict[str, Any] | None = None
-        self._detached = False
+    @abc.abstractmethod
+    def send(self, message: m.Interim) -> None: ...
 
-    @property
-    def cancelled(self) -> bool:
-        return self._line.cancelled
+    @abc.abstractmethod
+    def ask(self, question: m.Interim) -> m.Answer:
+        """Send a message, and block until the session answers."""
 
-    def progress(self, text: str) -> None:
-        self._line.tell(Progress(valid(str(text)[:_PROGRESS])))
+    @abc.abstractmethod
+    def wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        """Run what an async function returned on an event loop, and block until it is done."""
 
-    def view(self, type: str, **content: Any) -> None:
-        self._view = _bounded({"type": type, **content}, "the view", _VIEW)
+    def cancel(self) -> None:
+        """Set `ctx.cancelled`, and cancel whatever `wait_for` is running."""
+        self.cancelled = True
+        for task in list(self._tasks):
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                task.get_loop().call_soon_threadsafe(task.cancel)
 
-    def background(self, message: str = "") -> None:
-        if self._invoke.role != "run":
-            raise UsageError("Only a tool can go on as a job.")
-        if not self._detached:
-            result = self._changes(valid(message))
-            self._detached, self._committed = True, copy.deepcopy(self.state)
-            self._line.tell(Detach(result))
+    def _wait_on(
+        self, run: Callable[[Coroutine[Any, Any, Any]], Any], awaitable: Awaitable[Any]
+    ) -> Any:
+        """Await something, so that `cancel` reaches it. `run` drives a coroutine to its end."""
+        value, error = run(self._capture(awaitable))
+        if error is not None:
+            raise error
+        return value
 
-    def _changes(self, text: str | None) -> Finished:
-        old, new = self._committed, _bounded(self.state, "ctx.state", _STATE)
-        # Compared as JSON, since Python holds that 1 equals True.
-        values = {k: v for k, v in new.items() if k not in old or to_json(v) != to_json(old[k])}
-        return Finished(text, None, values, tuple(k for k in old if k not in new), self._view)
-
-    def _result(self, text: str | None) -> Finished:
+    async def _capture(self, awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+        """Return a value or an exception. A SystemExit that left a task would stop its loop."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
         try:
-            result = self._changes(text)
-        except ValueError as error:
-            lost = f"It ran to its end, but its changes to ctx.state were dropped: {error}."
-            return Finished(f"{lost} It returned: {text}", "error")
-        if self._detached and (result.values or result.removed):
-            return Finished(f"{text}\n[Changes to ctx.state after ctx.background() are not kept.]")
-        return result
+            if self.cancelled:
+                if isinstance(awaitable, Coroutine):
+                    awaitable.close()
+                raise asyncio.CancelledError
+            return await awaitable, None
+        except asyncio.CancelledError:
+            return None, ConnectionAbortedError("it was cancelled")
+        except (Exception, SystemExit) as error:
+            return None, error
+        finally:
+            self._tasks.discard(task)
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+CURRENT_CHANNEL: ContextVar[Channel] = ContextVar("channel")  # set during a call
 
 
-def _bounded(value: Any, where: str, limit: int) -> dict[str, Any]:
-    """A copy, which a thread that runs on cannot change."""
-    if not isinstance(value, dict):
-        raise ValueError(f"{where} must be a dict")
+def perform(function: UserFunction, invoke: m.Invoke, channel: Channel) -> m.Finished:
+    """Carry out an `Invoke`, blocking this thread. An exception becomes a failed result."""
+    before = snapshot_variables(function.callee.function) if invoke.find_leaks else None
+    token = CURRENT_CHANNEL.set(channel)
     try:
-        require_json(value, where)
-    except RecursionError:
-        raise ValueError(f"{where} must be JSON, but contains itself") from None
-    except ValueError as error:
-        raise ValueError(f"{where} must be JSON, but {error}") from None
-    text = to_json(value)
-    if len(text.encode()) > limit:
-        raise ValueError(f"{where} must stay within {limit >> 10} KiB")
-    return dict(json.loads(text))
-
-
-def perform(declared: Declared, invoke: Invoke, line: Line) -> Finished:
-    functions = [declared.callee.function]
-    before = snapshot_globals(functions) if invoke.watch else None
-    token = LINE.set(line)
-    try:
-        finished = _Call(declared, invoke, line).perform()
+        finished = _Invocation(function, invoke, channel).perform()
     except (Exception, SystemExit) as error:
-        finished = Finished(failures.explain(error), failures.classify(error))
+        finished = m.Finished(describe_error(error), _classify(error))
     finally:
-        LINE.reset(token)
+        CURRENT_CHANNEL.reset(token)
     if before is not None:
-        finished.leaks = tuple(changed_globals(before, snapshot_globals(functions)))
+        finished.leaks = changed_variables(function.callee.function, before)
     return finished
 
 
-class _Call:
-    def __init__(self, declared: Declared, invoke: Invoke, line: Line) -> None:
-        self.declared, self.invoke, self.line = declared, invoke, line
-        self.ctx = LiveContext(invoke, line)
-        self.paths = dict(invoke.paths)
+class _Invocation:
+    """One stage of one call: converts the arguments, and calls what that stage needs."""
 
-    def perform(self) -> Finished:
-        callee, role, given = self.declared.callee, self.invoke.role, self.invoke.arguments
-        if role == "plan":
+    def __init__(self, function: UserFunction, invoke: m.Invoke, channel: Channel) -> None:
+        self._function, self._invoke, self._channel = function, invoke, channel
+        self._ctx = _CallContext(invoke, channel)
+        self._paths = dict(invoke.paths)
+
+    def perform(self) -> m.Finished:
+        function, invoke = self._function, self._invoke
+        if invoke.stage == "plan":
             return self._plan()
-        if role == "run":
-            value = self._call(callee, self._arguments(callee))
-            return self._result(to_text(value), value)
-        if role == "reconcile":
-            assert self.declared.reconcile
-            value = self._call(self.declared.reconcile, self._arguments(self.declared.reconcile))
+        if invoke.stage == "reconcile":
+            assert function.reconcile
+            value = self._call(function.reconcile, self._arguments(function.reconcile))
             if value is False:  # it could be the result, or mean that there is none
                 raise UsageError("`reconcile` must return the result or None, not False.")
+        elif invoke.kind == "tool":
+            value = self._call(function.callee, self._arguments(function.callee))
+            return self._ctx.finish(to_text(value), type(value) is str)
         else:
-            if role == "command":
-                given = dict.fromkeys(callee.parameters, given["text"])
-            value = self._call(callee, given)
+            given = invoke.arguments
+            if invoke.kind == "command":  # its one parameter may have any name
+                given = dict.fromkeys(function.callee.parameters, given["text"])
+            value = self._call(function.callee, given)
             if not isinstance(value, str | None):
                 raise UsageError(f"It must return text or None, not {value!r:.100}.")
-        return self._result(None if value is None else to_text(value), value)
+        return self._ctx.finish(None if value is None else to_text(value), type(value) is str)
 
-    def _result(self, text: str | None, value: object) -> Finished:
-        finished = self.ctx._result(text)
-        finished.string = type(value) is str
-        return finished
-
-    def _plan(self) -> Finished:
-        declared = self.declared
+    def _plan(self) -> m.Finished:
+        """Check the arguments, resolve their paths, and call the `approval` and `key` functions."""
+        function = self._function
         try:
-            values = self._arguments(declared.callee)
+            values = self._arguments(function.callee)
         except ValueError as error:
-            return Finished(valid(f"Bad arguments: {error}"), "error")
-        plan = Finished(paths=self.paths, approval=declared.declaration.approval is True)
-        if declared.approval:
-            plan.approval = bool(self._call(declared.approval, values))
-        if declared.key:
-            if (key := self._call(declared.key, values)) is None or key == "":
-                raise UsageError(f"The `key` of `{declared.name}` returned nothing.")
+            return m.Finished(valid(f"Bad arguments: {error}"), "error")
+        plan = m.Finished(paths=self._paths, needs_approval=function.declaration.approval is True)
+        if function.approval:
+            plan.needs_approval = bool(self._call(function.approval, values))
+        if function.key:
+            if (key := self._call(function.key, values)) is None or key == "":
+                raise UsageError(f"The `key` of `{function.name}` returned nothing.")
             plan.key = to_text(key)
         return plan
 
     def _arguments(self, callee: Callee) -> dict[str, Any]:
-        given = self.invoke.arguments
-        values = self.declared.convert(given, callee.parameters)
-        # A default belongs to the function, and may be anything: only a bare path is replaced.
+        given = self._invoke.arguments
+        # A default may be a shared object, which `map_paths` would modify. A bare path is safe.
         return {
-            name: with_paths(value, self._locate)
+            name: map_paths(value, self._resolve_path)
             if name in given or isinstance(value, os.PathLike)
             else value
-            for name, value in values.items()
+            for name, value in self._function.convert(given, callee.parameters).items()
         }
 
-    def _locate(self, path: str) -> str:
-        """Once, so that the file which is used is the one which rules and people judged."""
-        if path not in self.paths:
-            self.paths[path] = os.path.realpath(os.path.join(self.invoke.cwd, path))
-        return self.paths[path]
+    def _resolve_path(self, path: str) -> str:
+        """Resolve a path only once, so that the call gets the file that was approved."""
+        if path not in self._paths:
+            self._paths[path] = os.path.realpath(os.path.join(self._invoke.cwd, path))
+        return self._paths[path]
 
     def _call(self, callee: Callee, values: Mapping[str, Any]) -> Any:
-        value = callee(self.ctx, values)
-        return self.line.settle(value) if inspect.isawaitable(value) else value
+        value = callee(self._ctx, values)
+        return self._channel.wait_for(value) if inspect.isawaitable(value) else value
+
+
+class _CallContext:
+    """Implements `redea.Context`."""
+
+    def __init__(self, invoke: m.Invoke, channel: Channel) -> None:
+        self.key, self.session, self.workspace = invoke.key, invoke.session, invoke.workspace
+        self.state = copy.deepcopy(invoke.state)
+        self.settings = SettingValues(invoke.settings)
+        self._invoke, self._channel = invoke, channel
+        self._committed = invoke.state
+        self._view: Json | None = None
+        self._is_job = False
+
+    @property
+    def cancelled(self) -> bool:
+        return self._channel.cancelled
+
+    def progress(self, text: str) -> None:
+        self._channel.send(m.ShowProgress(valid(str(text)[:_MAX_PROGRESS_CHARS])))
+
+    def view(self, type: str, **content: Any) -> None:
+        self._view = copy_as_json({"type": type, **content}, "the view", _MAX_VIEW_BYTES)
+
+    def background(self, message: str = "") -> None:
+        if (self._invoke.kind, self._invoke.stage) != ("tool", "run"):
+            raise UsageError("Only a tool can go on as a job.")
+        if not self._is_job:
+            result = self._with_changes(valid(message))
+            self._is_job, self._committed = True, copy.deepcopy(self.state)
+            self._channel.send(m.BecomeJob(result))
+
+    def finish(self, text: str | None, is_string: bool) -> m.Finished:
+        """Return the call's result, together with its changes to `state`."""
+        try:
+            result = self._with_changes(text)
+        except ValueError as error:
+            lost = f"It ran to its end, but its changes to ctx.state were dropped: {error}."
+            result = m.Finished(f"{lost} It returned: {text}", "error")
+        if self._is_job and (result.values or result.removed):
+            note = "[Changes to ctx.state after ctx.background() are not kept.]"
+            result = m.Finished(f"{text}\n{note}")
+        result.is_string = is_string
+        return result
+
+    def _with_changes(self, text: str | None) -> m.Finished:
+        # A copy, which a thread that keeps running cannot change.
+        old, new = self._committed, copy_as_json(self.state, "ctx.state", _MAX_STATE_BYTES)
+        # Compared as JSON, since in Python 1 == True.
+        same = {key for key in new if key in old and json.dumps(new[key]) == json.dumps(old[key])}
+        values = {key: value for key, value in new.items() if key not in same}
+        return m.Finished(text, None, values, tuple(k for k in old if k not in new), self._view)
+
+
+# Exception classes by package and name, so that none has to be imported. Subclasses match too.
+_TIMEOUT_ERRORS = {
+    "builtins.TimeoutError",
+    "subprocess.TimeoutExpired",
+    "requests.Timeout",
+    "httpx.TimeoutException",
+    "urllib3.TimeoutError",
+}
+_CONNECTION_ERRORS = {
+    "builtins.ConnectionError",
+    "redea.SandboxError",
+    "ssl.SSLEOFError",
+    "http.IncompleteRead",
+    "http.BadStatusLine",
+    "requests.ConnectionError",
+    "requests.ChunkedEncodingError",
+    "httpx.NetworkError",
+    "httpx.RemoteProtocolError",
+    "urllib3.ProtocolError",
+    "aiohttp.ClientConnectionError",
+    "aiohttp.ClientPayloadError",
+}
+_GATEWAY_STATUSES: dict[object, m.Failure] = {502: "connection", 504: "timeout"}
+_NOT_USER_CODE = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(traceback.__file__) + os.sep,
+    "<frozen",
+)
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an exception's message, with the last line of the user's own code that it passed."""
+    kind = type(error).__name__
+    text = str(error) if isinstance(error, RedeaError) else f"{kind}: {error}".removesuffix(": ")
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        path = frame.f_code.co_filename
+        if not path.startswith(_NOT_USER_CODE) and "site-packages" not in path:
+            return valid(f"{text} ({os.path.basename(path)}, line {line})")
+    return valid(text)
+
+
+def _classify(error: BaseException, depth: int = 8) -> m.Failure:
+    """Tell a plain "error" from a lost reply, after which the call may have taken effect."""
+    kinds = {
+        f"{kind.__module__.partition('.')[0].replace('httpx2', 'httpx')}.{kind.__name__}"
+        for kind in type(error).__mro__
+    }
+    if kinds & _TIMEOUT_ERRORS:
+        return "timeout"
+    if kinds & _CONNECTION_ERRORS:
+        return "connection"
+    if "urllib.HTTPError" in kinds:
+        return _GATEWAY_STATUSES.get(getattr(error, "code", None), "error")
+    if kinds & {"requests.HTTPError", "httpx.HTTPStatusError"}:
+        response = getattr(error, "response", None)
+        return _GATEWAY_STATUSES.get(getattr(response, "status_code", None), "error")
+    has_reason = kinds & {"urllib.URLError", "urllib3.MaxRetryError"}
+    cause = getattr(error, "reason", None) if has_reason else error.__cause__
+    inner = getattr(error, "exceptions", [cause])  # a group has several
+    causes = inner if depth and isinstance(inner, list | tuple) else ()
+    found = (_classify(one, depth - 1) for one in causes if isinstance(one, BaseException))
+    return next((failure for failure in found if failure != "error"), "error")
+
+
+def snapshot_variables(function: Any) -> dict[str, object]:
+    """Record the variables of a function's module, closure, defaults and `self`, by name."""
+    plain = underlying_function(function)
+    variables = getattr(plain, "__globals__", {})
+    module = variables.get("__name__", "")
+    owners = {
+        module.rpartition(".")[2]: variables,
+        plain.__name__: _defaults(plain) | closure_of(plain) if inspect.isfunction(plain) else {},
+        "self": getattr(getattr(function, "__self__", None), "__dict__", {}),
+    }
+    return {
+        f"{owner}.{name}": _fingerprint(value, module, _MAX_SNAPSHOT_DEPTH)
+        for owner, members in owners.items()
+        for name, value in list(members.items())
+        if not name.startswith("__")
+    }
+
+
+def changed_variables(function: Any, before: Mapping[str, object]) -> tuple[str, ...]:
+    """Return the names of the variables that differ from an earlier `snapshot_variables`."""
+    after = snapshot_variables(function)
+    return tuple(sorted(name for name in {*before, *after} if before.get(name) != after.get(name)))
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Return the variables of enclosing functions that a function uses, by name."""
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _defaults(function: Any) -> dict[str, Any]:
+    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
+
+
+def _fingerprint(value: Any, module: str, depth: int) -> object:
+    """Return something that changes when the value does.
+
+    Objects from outside the user's `module`, such as clients and loggers, count only by identity.
+    """
+    if isinstance(value, str | bytes | int | float | bytearray | None):
+        return repr(value)
+    if depth == 0:
+        return id(value)
+    if isinstance(value, Mapping):
+        members: Iterable[Any] = list(value.items())
+    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
+        members = list(value)
+    elif isinstance(value, types.SimpleNamespace) or getattr(value, "__module__", None) == module:
+        slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+        attributes = {**getattr(value, "__dict__", {}), **slots}
+        members = [pair for pair in attributes.items() if not pair[0].startswith("__")]
+    else:
+        return repr(value) if type(value).__module__ == "itertools" else id(value)
+    return [_fingerprint(member, module, depth - 1) for member in members]

@@ -1,11 +1,16 @@
-"""The public interface of workflows. It is cheap to import."""
+"""The public interface of workflows, which `engine/workflows.py` runs.
+
+A workflow's coroutine is not run by asyncio. Awaiting a step yields a tuple of steps to the engine,
+which sends back a list of their results.
+"""
 
 import functools
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
+
+from msgspec import Struct
 
 from redea.errors import RedeaError, UsageError
 
@@ -17,63 +22,64 @@ class StepFailed(RedeaError):
     """A workflow's step failed, its gate did not pass, or its approval was denied."""
 
 
-@dataclass(frozen=True, eq=False)
-class Step(Generic[T]):
-    """Nothing happens until this is awaited, alone or in `parallel`."""
+class FlowStep(Struct, Generic[T], frozen=True, eq=False):
+    """One step of a workflow. Nothing happens until it is awaited, alone or in `parallel`."""
 
     kind: Literal["step", "gate", "approve", "agent", "sleep"]
     function: Callable[..., Any] | None = None
     args: Sequence[Any] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    kwargs: dict[str, Any] = {}
 
     def __await__(self) -> Generator[Any, Any, T]:
         value: T = (yield (self,))[0]
         return value
 
 
-@dataclass(frozen=True)
-class _Together:
-    steps: tuple[Step[Any], ...]
+class _ParallelSteps(Struct, frozen=True):
+    steps: tuple[FlowStep[Any], ...]
 
     def __await__(self) -> Generator[Any, Any, list[Any]]:
         return list((yield self.steps)) if self.steps else []
 
 
 class Flow:
-    """What a workflow may await. Each of these is recorded, and is not done twice."""
+    """Makes the steps that a workflow may await. Each is recorded, and is not done twice."""
 
-    def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Step[Any]:
+    def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FlowStep[Any]:
         """Call a function. `@redea.tool` gives it an effect class; without one it is opaque."""
-        return Step("step", function, args, kwargs)
+        return FlowStep("step", function, args, kwargs)
 
-    def gate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Step[Any]:
-        """A step that fails unless it returns something true. It is done again if a file that it
-        was given as a `Path` changes before the next ordinary step."""
-        return Step("gate", function, args, kwargs)
+    def gate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FlowStep[Any]:
+        """Call a function, and fail unless it returns something true.
 
-    def approve(self, question: str, *artifacts: str | os.PathLike[str]) -> Step[list[str]]:
-        """Wait for a person to approve these files, and return the SHA-256 of each. The approval
-        lapses if one changes before the next ordinary step."""
+        It is called again if a file that it got as a `Path` changes before the next ordinary step.
+        """
+        return FlowStep("gate", function, args, kwargs)
+
+    def approve(self, question: str, *artifacts: str | os.PathLike[str]) -> FlowStep[list[str]]:
+        """Wait for a person to approve these files, and return the SHA-256 of each.
+
+        The approval lapses if one changes before the next ordinary step.
+        """
         files = [os.fspath(artifact) for artifact in artifacts]
-        return Step("approve", kwargs={"question": question, "artifacts": files})
+        return FlowStep("approve", kwargs={"question": question, "artifacts": files})
 
-    def agent(self, prompt: str, *, agent: str = "") -> Step[str]:
+    def agent(self, prompt: str, *, agent: str = "") -> FlowStep[str]:
         """Have a subagent do a task, merge its changes, and return its answer."""
-        return Step("agent", kwargs={"prompt": prompt, "agent": agent})
+        return FlowStep("agent", kwargs={"prompt": prompt, "agent": agent})
 
-    def sleep(self, seconds: float) -> Step[None]:
-        """A long timer ends the run as waiting. Run it again when the time has come."""
-        return Step("sleep", kwargs={"seconds": seconds})
+    def sleep(self, seconds: float) -> FlowStep[None]:
+        """Wait. A long wait ends the run as `waiting`, so run it again when the time has come."""
+        return FlowStep("sleep", kwargs={"seconds": seconds})
 
-    def parallel(self, *steps: Step[Any]) -> Awaitable[list[Any]]:
-        """Do these at once. All finish before the first failure is raised."""
-        if not all(isinstance(step, Step) for step in steps):
+    def parallel(self, *steps: FlowStep[Any]) -> Awaitable[list[Any]]:
+        """Run these steps at once. All finish before the first failure is raised."""
+        if not all(isinstance(step, FlowStep) for step in steps):
             raise UsageError("`parallel` takes what flow.step, flow.agent and the like return.")
-        return _Together(steps)
+        return _ParallelSteps(steps)
 
 
-@dataclass(frozen=True)
-class Workflow:
+class Workflow(Struct, frozen=True):
     """A workflow with its arguments, ready for `redea.run`."""
 
     name: str
@@ -85,7 +91,7 @@ def workflow(
 ) -> Callable[P, Workflow]:
     """Mark an async function, whose first parameter is a `Flow`, as a workflow.
 
-    On resume it runs again from the top, so all that it does to the world must be a step.
+    On resume it runs again from the top, so each side effect must be a step.
     """
     if not inspect.iscoroutinefunction(function):
         raise UsageError(f"The workflow `{function.__name__}` must be an `async def`.")

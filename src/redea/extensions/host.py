@@ -1,145 +1,122 @@
-"""A session's extension files, which run in processes that can be killed."""
+"""The engine's interface to a session's extension files, which run in worker processes."""
 
 import asyncio
-import difflib
+import collections
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.directors.contract import Turn
 from redea.errors import RedeaError, UsageError
-from redea.extensions import declare
 from redea.extensions import messages as m
-from redea.extensions.adapter import BRIEF, Attendant, adapt, invocation, stored
-from redea.extensions.contract import Extensions, Offer
-from redea.extensions.pool import Pool
-from redea.extensions.settings import EXT
+from redea.extensions.adapter import CallListener, make_invoke, make_tool, state_changes
+from redea.extensions.declare import refuse_while_loading
+from redea.extensions.runners import Listener, WorkerPool
+from redea.extensions.settings import DECLARED_SETTINGS, EXT, check_keys
 from redea.session.events import Frame, Hook, Ruling
 from redea.session.facts import Fact, Stored
 from redea.session.files import digest_of
 from redea.session.messages import Call, Json, arguments_of
 from redea.settings.declare import Settings
-from redea.tools.contract import Context, Outcome
+from redea.tools.contract import Context, Outcome, Tool
 
-_LARGEST = 4 << 20
-_COMMAND = 300.0
-_DIRECTOR = 300.0
-
-
-def open_extensions(
-    paths: Sequence[str], settings: Settings, workspace: str, environ: Mapping[str, str]
-) -> Extensions:
-    """Nothing is read or started before `load`. Relative paths start at the workspace."""
-    declare.refuse_while_loading()
-    return _Host(paths, settings, workspace, environ)
+_MAX_FILE_BYTES = 4 << 20
+_MAX_COMMAND_LINES = 20
+_HOOK_TIMEOUT = 30.0
+_COMMAND_TIMEOUT = 300.0
+_DIRECTOR_TIMEOUT = 300.0
 
 
-class _Host:
+class LoadedExtensions(Struct):
+    """What a session's extension files provide."""
+
+    digests: Mapping[str, str] = {}  # of each file as it was loaded, by path
+    tools: Sequence[Tool] = ()
+    directors: Sequence[Frame] = ()  # to put on the stack, outermost first
+    classes: frozenset[str] = frozenset()  # the names of the Director classes that `consult` knows
+    commands: Mapping[str, str] = {}  # each slash command's description
+    warnings: Sequence[str] = ()  # for the user
+
+
+class ExtensionHost:
+    """Loads extension files, and calls their hooks, slash commands and Directors."""
+
     def __init__(
         self, paths: Sequence[str], settings: Settings, workspace: str, environ: Mapping[str, str]
     ) -> None:
+        refuse_while_loading()
         self._paths, self._workspace = paths, workspace
         self._load = m.Load([], {}, settings[EXT])
-        self._pool = Pool(self._load, workspace, environ)
-        self._catalog = m.Catalog([], {}, {}, [], [], [], {})
+        self._pool = WorkerPool(self._load, workspace, environ)
+        self._catalog = m.Catalog()
 
-    async def load(self) -> Offer:
-        files = self._load.files = _read(self._paths, self._workspace)
+    async def load(self) -> LoadedExtensions:
+        """Start a worker on the files. Raises UsageError for a bad file or a bad setting."""
+        files = self._load.files = _read_files(self._paths, self._workspace)
         try:
             if files:
                 self._catalog = await self._pool.start()
-            warnings = _stray_keys(self._load.settings, {*self._catalog.options, *declare.OPTIONS})
+            declared = {*self._catalog.settings, *DECLARED_SETTINGS}
+            warnings = check_keys(self._load.settings, declared)
         except BaseException:
             await self.close()
             raise
-        catalog = self._catalog
-        return Offer(
+        commands = self._functions("command")
+        return LoadedExtensions(
             {file.path: digest_of(file.code) for file in files},
-            [adapt(description, self._pool) for description in catalog.tools],
-            catalog.directors,
-            frozenset(catalog.classes),
-            {name: description for name, (description, _) in catalog.commands.items()},
+            [make_tool(info, self._pool) for info in self._functions("tool").values()],
+            self._catalog.directors,
+            frozenset(self._catalog.director_classes),
+            {name: info.spec.description.partition("\n")[0] for name, info in commands.items()},
             warnings,
         )
 
-    async def _invoke(self, invoke: m.Invoke, attendant: Attendant, limit: float) -> m.Finished:
-        try:
-            async with asyncio.timeout(limit):
-                return await self._pool(invoke, attendant)
-        except TimeoutError:
-            return m.Finished(f"It took over {limit:g} s, and was killed.", "error")
-        except RedeaError as error:
-            return m.Finished(str(error), "error")
-
-    async def _hook(
-        self, ctx: Context, role: m.Role, hook: tuple[str, str], given: Json, facts: list[Fact]
-    ) -> m.Finished:
-        """It sees the state as `facts` will leave it, and adds its own changes to them."""
-        name, scope = hook
-        invoke = invocation(ctx, role, name, scope, given)
-        for fact in facts:
-            if isinstance(fact, Stored) and fact.scope == scope:
-                kept = {k: v for k, v in invoke.state.items() if k not in fact.removed}
-                invoke.state = kept | fact.values
-        finished = await self._invoke(invoke, Attendant(ctx), BRIEF)
-        facts += stored(scope, finished)
-        return finished
-
     async def before_call(self, ctx: Context, call: Call) -> tuple[str | None, tuple[Fact, ...]]:
+        """Return a reason to refuse the call, if a hook gives one or fails, and state changes."""
         facts: list[Fact] = []
-        for hook in self._catalog.hooks.get("before_call", ()):
-            finished = await self._hook(ctx, "before_call", hook, _about(call), facts)
+        for name, hook in self._functions("before_call").items():
+            finished = await self._run_hook(ctx, hook, call, {}, facts)
             if finished.failure:
-                return f"The hook `{hook[0]}` failed: {finished.text}", tuple(facts)
+                return f"The hook `{name}` failed: {finished.text}", tuple(facts)
             if finished.text is not None:
-                return finished.text or f"The hook `{hook[0]}` refused it.", tuple(facts)
+                return finished.text or f"The hook `{name}` refused it.", tuple(facts)
         return None, tuple(facts)
 
     async def after_call(self, ctx: Context, call: Call, outcome: Outcome) -> Outcome:
+        """Return the outcome as the hooks leave it. A hook that fails only adds an alert."""
         text, facts, alerts = outcome.text, list(outcome.facts), list(outcome.alerts)
-        for hook in self._catalog.hooks.get("after_call", ()):
-            result = text.encode(errors="replace").decode()
-            given = _about(call) | {"result": result, "status": outcome.status}
-            finished = await self._hook(ctx, "after_call", hook, given, facts)
+        for name, hook in self._functions("after_call").items():
+            result = {"result": text.encode(errors="replace").decode(), "status": outcome.status}
+            finished = await self._run_hook(ctx, hook, call, result, facts)
             if finished.failure:
-                alerts.append(f"The hook `{hook[0]}` failed after `{call.name}`: {finished.text}")
+                alerts.append(f"The hook `{name}` failed after `{call.name}`: {finished.text}")
             elif finished.text is not None:
                 text = finished.text
-        return msgspec.structs.replace(outcome, text=text, facts=tuple(facts), alerts=tuple(alerts))
+        return replace(outcome, text=text, facts=tuple(facts), alerts=tuple(alerts))
 
     async def command(self, ctx: Context, name: str, argument: str) -> Outcome:
-        if name not in self._catalog.commands:
+        """Run a slash command. Its text is a prompt for the model, and its alerts are shown."""
+        if (info := self._functions("command").get(name)) is None:
             raise UsageError(f"There is no command /{name}.")
-        scope, attendant = self._catalog.commands[name][1], _Listener(ctx)
-        invoke = invocation(ctx, "command", name, scope, {"text": argument})
-        finished = await self._invoke(invoke, attendant, _COMMAND)
-        facts = stored(scope, finished)
+        invoke, listener = make_invoke(ctx, info, "run", {"text": argument}), _CommandListener(ctx)
+        finished = await self._invoke(invoke, listener, _COMMAND_TIMEOUT)
+        facts, alerts = state_changes(info, finished), tuple(listener.lines)
         if finished.failure:
-            return Outcome(
-                f"/{name} failed: {finished.text}", "error", alerts=tuple(attendant.said)
-            )
-        return Outcome(finished.text or "", facts=facts, alerts=tuple(attendant.said))
+            return Outcome(f"/{name} failed: {finished.text}", "error", alerts=alerts)
+        return Outcome(finished.text or "", facts=facts, alerts=alerts)
 
     async def consult(self, frame: Frame, hook: Hook, turn: Turn) -> Ruling:
-        limit, now = asyncio.timeout(_DIRECTOR), asyncio.get_running_loop().time
-
-        async def serve(heard: m.Aside) -> m.Answer:
-            assert isinstance(heard, m.AskTurn)
-            left = (limit.when() or 0.0) - now()
-            limit.reschedule(None)  # a check may take as long as it needs
-            answer = m.Answer(await _of_turn(turn, heard.member, heard.arguments))
-            limit.reschedule(now() + left)
-            return answer
-
+        """Call a Director's hook. Raises RedeaError if it fails, or whatever `turn` raises."""
         try:
-            async with limit:
-                reply = await self._pool.request(m.Consult(frame, hook), serve)
+            async with asyncio.timeout(_DIRECTOR_TIMEOUT) as limit:
+                reply = await self._pool.request(m.Consult(frame, hook), _TurnListener(turn, limit))
         except TimeoutError:
             if not limit.expired():
                 raise
-            reply = m.Finished(f"It took over {_DIRECTOR:g} s, and was killed.")
+            reply = _timed_out(_DIRECTOR_TIMEOUT)
         if isinstance(reply, m.Finished):
             raise RedeaError(f"{frame.name}.{hook} failed: {reply.text}")
         assert isinstance(reply, m.Ruled)
@@ -148,35 +125,72 @@ class _Host:
     async def close(self) -> None:
         await self._pool.close()
 
+    def _functions(self, kind: m.FunctionKind) -> dict[str, m.FunctionInfo]:
+        return {info.spec.name: info for info in self._catalog.functions if info.kind == kind}
 
-class _Listener(Attendant):
-    """A command has no call for watchers to follow, so its progress is what it tells the user."""
+    async def _run_hook(
+        self, ctx: Context, hook: m.FunctionInfo, call: Call, extra: Json, facts: list[Fact]
+    ) -> m.Finished:
+        """Run a hook on the state as the unrecorded `facts` will leave it, and add its own."""
+        arguments = {"name": call.name, "arguments": arguments_of(call), **extra}
+        invoke = make_invoke(ctx, hook, "run", arguments)
+        for fact in facts:
+            if isinstance(fact, Stored) and fact.scope == hook.scope:
+                kept = {k: v for k, v in invoke.state.items() if k not in fact.removed}
+                invoke.state = kept | fact.values
+        finished = await self._invoke(invoke, CallListener(ctx), _HOOK_TIMEOUT)
+        facts += state_changes(hook, finished)
+        return finished
+
+    async def _invoke(self, invoke: m.Invoke, listener: Listener, seconds: float) -> m.Finished:
+        """Run a hook or a command. A time-out or a crash becomes a failed result."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._pool.invoke(invoke, listener)
+        except TimeoutError:
+            return _timed_out(seconds)
+        except RedeaError as error:
+            return m.Finished(str(error), "error")
+
+
+def _timed_out(seconds: float) -> m.Finished:
+    return m.Finished(f"It took over {seconds:g} s, and was killed.", "error")
+
+
+class _CommandListener(CallListener):
+    """Keeps a slash command's progress for the user, since it has no call for watchers to see."""
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
-        self.said: list[str] = []
-
-    async def hear(self, news: m.Progress | m.Detach) -> None:
-        if isinstance(news, m.Progress):
-            self.printed(news.text)
+        self.lines = collections.deque[str](maxlen=_MAX_COMMAND_LINES)
 
     def printed(self, text: str) -> None:
-        self.said = [*self.said[-19:], text]
+        self.lines.append(text)
 
 
-async def _of_turn(turn: Turn, member: str, arguments: list[str]) -> object:
-    if member == "recent":
-        return next(itertools.islice(turn.recent(), int(arguments[0]), None), None)
-    found = getattr(turn, member)
-    return await found(*arguments) if callable(found) else found
+class _TurnListener(Listener):
+    """Answers a Director's questions about its `Turn`."""
+
+    def __init__(self, turn: Turn, limit: asyncio.Timeout) -> None:
+        self._turn, self._limit = turn, limit
+
+    async def handle(self, message: m.Interim) -> m.Answer:
+        assert isinstance(message, m.AskTurn)
+        now = asyncio.get_running_loop().time
+        left = (self._limit.when() or 0.0) - now()
+        self._limit.reschedule(None)  # a slow check is not the Director's own time
+        member = getattr(self._turn, message.member)
+        if message.member == "recent":  # a generator, of which the worker asks for one item
+            value = next(itertools.islice(member(), int(message.arguments[0]), None), None)
+        else:
+            value = await member(*message.arguments) if callable(member) else member
+        self._limit.reschedule(now() + left)
+        return m.Answer(value)
 
 
-def _about(call: Call) -> Json:
-    return {"name": call.name, "arguments": arguments_of(call)}
-
-
-def _read(paths: Sequence[str], workspace: str) -> list[m.Source]:
-    files: dict[str, m.Source] = {}
+def _read_files(paths: Sequence[str], workspace: str) -> list[m.ExtensionFile]:
+    """Read each file once, even if two paths lead to it. Relative paths start at the workspace."""
+    files: dict[str, m.ExtensionFile] = {}
     for given in paths:
         path = os.path.abspath(os.path.join(workspace, os.path.expanduser(given)))
         if not os.path.isfile(path):
@@ -184,34 +198,14 @@ def _read(paths: Sequence[str], workspace: str) -> list[m.Source]:
             raise UsageError(f"The extension {path} {what}. Name a Python file.")
         try:
             with open(path, "rb") as file:
-                code = file.read(_LARGEST + 1)
+                code = file.read(_MAX_FILE_BYTES + 1)
         except OSError as error:
             raise UsageError(f"The extension {path} cannot be read: {error.strerror}.") from None
-        if len(code) > _LARGEST:
-            raise UsageError(f"The extension {path} is over {_LARGEST >> 20} MiB.")
-        # By its name alone, so that state follows a session to another folder or machine.
+        if len(code) > _MAX_FILE_BYTES:
+            raise UsageError(f"The extension {path} is over {_MAX_FILE_BYTES >> 20} MiB.")
+        # State is tied to the name alone, so it follows a session to another folder or machine.
         scope = f"file:{os.path.basename(path)}"
         if any(other.scope == scope for other in files.values()):
             scope = f"file:{os.path.relpath(path, workspace)}:{len(files)}"
-        files.setdefault(os.path.realpath(path), m.Source(path, scope, code))
+        files.setdefault(os.path.realpath(path), m.ExtensionFile(path, scope, code))
     return list(files.values())
-
-
-def _stray_keys(table: Json, declared: set[str]) -> list[str]:
-    """A near miss is an error. Other keys may belong to an extension that is not loaded now."""
-    warnings = []
-    for name in _undeclared(table, declared):
-        problem = f"No loaded extension declares the setting `ext.{name}`."
-        if close := difflib.get_close_matches(name, declared, n=1, cutoff=0.8):
-            raise UsageError(f"{problem} Did you mean `ext.{close[0]}`?")
-        known = ", ".join(f"ext.{one}" for one in sorted(declared)) or "none"
-        warnings.append(f"{problem} They declare: {known}.")
-    return warnings
-
-
-def _undeclared(table: Json, declared: set[str], prefix: str = "") -> list[str]:
-    names = []
-    for part, value in table.items():
-        if (name := prefix + part) not in declared:
-            names += _undeclared(value, declared, f"{name}.") if isinstance(value, dict) else [name]
-    return names

@@ -16,7 +16,8 @@ from redea.engine.inbox import apply_interrupts, record_empty_run, take_resumes
 from redea.engine.log import Log
 from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
-from redea.extensions import declare, failures
+from redea.extensions.calling import describe_error
+from redea.extensions.declare import loading_file
 from redea.extensions.flow import Workflow, is_workflow
 from redea.fleet import checkouts
 from redea.fleet.checkouts import Checkout
@@ -176,13 +177,11 @@ def _workflows_in(path: Path) -> list[Callable[..., Workflow]]:
     if not path.is_file():
         raise UsageError(f"fleet.workflows names {path}, which is no file.")
     sys.path.append(str(path.parent))
-    declare.collectors.append([])  # while this is there, the file cannot start an agent
     try:
-        names = runpy.run_path(str(path), run_name=f"redea_workflows_{path.stem}")
+        with loading_file():  # so that it cannot start an agent
+            names = runpy.run_path(str(path), run_name=f"redea_workflows_{path.stem}")
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{path} cannot be loaded: {failures.explain(error)}") from None
-    finally:
-        declare.collectors.pop()
+        raise UsageError(f"{path} cannot be loaded: {describe_error(error)}") from None
     return list(filter(is_workflow, names.values()))
 
 

@@ -1,1 +1,13 @@
-"""MCP servers behind one fixed tool. The SDK is imported only when a server is first used."""
+"""Gives the model the tools of MCP servers, through one tool called `mcp`.
+
+`config` finds the declared servers, and `tool` searches and calls their tools. A `connection` talks
+to one server through the official SDK, over one of the `transports`.
+
+The rules:
+
+- The tool's schema never depends on the servers, so none of them can break the prompt cache.
+- A server starts when it is first used. Only then is the SDK imported, which takes about a second.
+- A call is never sent twice. If its reply is lost, the outcome is unknown.
+- What a server says about its tools, such as that one only reads, grants nothing.
+- Servers run outside the sandbox. They inherit no provider's key, and their secrets are redacted.
+"""

@@ -1,4 +1,4 @@
-"""The servers that the user's file, the project's .mcp.json and the settings name."""
+"""Reads the servers from the user's mcp.json, the project's .mcp.json and the settings."""
 
 import json
 import os
@@ -18,13 +18,17 @@ from redea.mcp.settings import OFF, SERVERS, Server
 from redea.settings.declare import Settings
 
 PROJECT_FILE = ".mcp.json"
-_TYPES = ("", "stdio", "http", "streamablehttp", "sse")
-_STRING_OR_SLOPPINESS = r'(?s)("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[]}])'
+_SERVER_TYPES = ("", "stdio", "http", "streamablehttp", "sse")
+_STRING_COMMENT_OR_TRAILING_COMMA = (
+    r'(?s)("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[]}])'
+)
 
 
-class Entry(Struct, frozen=True):
+class DeclaredServer(Struct, frozen=True):
+    """A server's entry, and where it was found."""
+
     server: Server
-    origin: str
+    origin: str  # a file's path, or the setting's key
     on: bool
 
 
@@ -35,34 +39,35 @@ def user_file(config: Path) -> Path:
 def find_servers(
     settings: Settings, workspace: str, config: Path, project_json: bytes | None
 ) -> tuple[dict[str, Server], list[str]]:
-    """The servers that are on, and warnings. Pass the project's file only if it is trusted."""
+    """Return the servers that are on, and warnings. Pass `project_json` only if it is trusted."""
     entries, warnings = find_entries(settings, workspace, config, project_json)
     return {name: entry.server for name, entry in entries.items() if entry.on}, warnings
 
 
 def find_entries(
     settings: Settings, workspace: str, config: Path, project_json: bytes | None
-) -> tuple[dict[str, Entry], list[str]]:
-    entries: dict[str, Entry] = {}
+) -> tuple[dict[str, DeclaredServer], list[str]]:
+    """Return every declared server by name, even if it is off, and a warning for each bad entry."""
+    entries: dict[str, DeclaredServer] = {}
     warnings: list[str] = []
     project = Path(workspace, PROJECT_FILE)
-    for origin, given, raw in _declared(settings, config, project, project_json, warnings):
+    for origin, given, raw in _raw_entries(settings, config, project, project_json, warnings):
         try:
-            name, server = plain_name(given), checked(raw)
+            name, server = normalize_name(given), parse_server(raw)
         except ValueError as error:
             warnings.append(f"{origin}: the MCP server `{given[:60]}` was left out: {error}.")
             continue
         if origin == str(project) and not server.cwd:
             server = replace(server, cwd=workspace)
         off = any(fnmatchcase(n, pattern) for pattern in settings[OFF] for n in (name, given))
-        entries[name] = Entry(server, origin, not (off or server.disabled))
+        entries[name] = DeclaredServer(server, origin, not (off or server.disabled))
     return dict(sorted(entries.items())), warnings
 
 
-def _declared(
+def _raw_entries(
     settings: Settings, config: Path, project: Path, project_json: bytes | None, warnings: list[str]
 ) -> Iterator[tuple[str, str, object]]:
-    """Weakest first."""
+    """Yield (origin, name, entry) for each declaration. A later one overrides an earlier one."""
     for path in (user_file(config), project):
         try:
             document = _parse(path, project_json) if path == project else read_document(path)
@@ -73,21 +78,21 @@ def _declared(
     yield from ((SERVERS.key, name, server) for name, server in settings[SERVERS].items())
 
 
-def plain_name(given: str) -> str:
-    """A name that rules can spell, and that leaves `mcp__server__tool` one reading."""
+def normalize_name(given: str) -> str:
+    """Return a name that rules can spell, and with which `mcp__server__tool` is unambiguous."""
     if not (name := re.sub(r"[^A-Za-z0-9.-]+", "_", given)[:64].strip("_")):
         raise ValueError("its name needs ASCII letters or digits")
     return name
 
 
-def checked(raw: object) -> Server:
-    """Raises ValueError."""
+def parse_server(raw: object) -> Server:
+    """Convert and check an entry of `mcpServers`. Raises ValueError."""
     try:
-        server = msgspec.convert(_as_text(raw), Server, strict=False)
-        msgspec.json.encode(server)
+        server = msgspec.convert(_stringify(raw), Server, strict=False)
+        msgspec.json.encode(server)  # raises for text that is not valid Unicode
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ValueError(str(error)) from None
-    if re.sub("[-_]", "", server.type.lower()) not in _TYPES:
+    if re.sub("[-_]", "", server.type.lower()) not in _SERVER_TYPES:
         raise ValueError(f"its type must be stdio, http or sse, not `{server.type[:40]}`")
     if bool(server.command) == bool(server.url) and not server.disabled:
         raise ValueError("it needs either `command` or `url`")
@@ -96,8 +101,8 @@ def checked(raw: object) -> Server:
     return server
 
 
-def _as_text(raw: object) -> object:
-    """People write ports and switches without quotes, and null for nothing."""
+def _stringify(raw: object) -> object:
+    """Drop an entry's nulls, and quote the numbers and booleans that people write bare."""
     if not isinstance(raw, dict):
         return raw
 
@@ -118,10 +123,13 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
+    """Parse a file of servers. Comments and trailing commas are allowed, as in editors."""
     if not (text := decode(data or b"")).strip():
         return {"mcpServers": {}}
     for _ in range(2):  # a comment may stand between a comma and its bracket
-        text = re.sub(_STRING_OR_SLOPPINESS, lambda m: m[1] or "\n" * m[0].count("\n"), text)
+        text = re.sub(
+            _STRING_COMMENT_OR_TRAILING_COMMA, lambda m: m[1] or "\n" * m[0].count("\n"), text
+        )
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -134,6 +142,7 @@ def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
 
 
 def write_document(path: Path, document: dict[str, Any], new_mode: int) -> None:
+    """Write a file of servers. An existing file keeps its mode, and a link stays a link."""
     path = Path(os.path.realpath(path))
     text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
     mode = path.stat().st_mode & 0o777 if path.exists() else new_mode

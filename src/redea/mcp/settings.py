@@ -1,11 +1,20 @@
-"""Which MCP servers there are, and how long they may take."""
+"""The settings under `mcp`, and a server's entry with the variables and secrets in it."""
 
+import re
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Annotated
+from urllib.parse import unquote
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from redea.errors import UsageError
+from redea.policy.redaction import Redactor
+from redea.policy.secrets import secrets_in_environ
 from redea.settings.declare import Setting, lower
 
+_VARIABLE = r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${env:NAME} or ${NAME:-default}
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
@@ -23,8 +32,6 @@ class Server(Struct, frozen=True, omit_defaults=True):
 
 
 def _no_literal_secrets(servers: dict[str, Server]) -> None:
-    from redea.mcp.variables import literal_secrets
-
     for name, server in servers.items():
         for label in literal_secrets(server):
             raise ValueError(
@@ -62,3 +69,55 @@ TIMEOUT: Setting[float] = Setting(
     "Seconds that a call to an MCP tool may take. After that its outcome is unknown.",
     guard=lower,
 )
+
+
+def expand_variables(
+    server: Server, workspace: str, environ: Mapping[str, str], missing: str | None = None
+) -> Server:
+    """Fill in an entry's variables. An unset one raises UsageError, unless `missing` is given."""
+    values = {**environ, "workspaceFolder": workspace, "CLAUDE_PROJECT_DIR": workspace}
+
+    def value(found: re.Match[str]) -> str:
+        name, default = found.groups()
+        if default is not None:
+            return values.get(name) or default
+        if (given := values.get(name, missing)) is None:
+            raise UsageError(f"its entry needs the variable {name}, which is not set")
+        return given
+
+    def fill(text: str) -> str:
+        return re.sub(_VARIABLE, value, text)
+
+    return replace(
+        server,
+        command=fill(server.command),
+        args=tuple(map(fill, server.args)),
+        env={name: fill(text) for name, text in server.env.items()},
+        cwd=fill(server.cwd),
+        url=fill(server.url).strip(),
+        headers={name: fill(text).strip() for name, text in server.headers.items()},
+    )
+
+
+def secrets_of(server: Server) -> Iterator[tuple[str, str]]:
+    """Yield (label, value) for each flag, URL part, header or variable that is named as secret."""
+    flags = [pair for pair in pairwise(server.args) if re.fullmatch(r"-[\w-]+", pair[0])]
+    places = [(name, value) for name, value in flags if not value.startswith("-")]
+    for text in (server.url, *server.args):
+        places.append(("url", text if "://" in text else ""))
+        for name, value in re.findall(r"(?:^|[?&])([\w.-]+)=([^&]+)", text):
+            places += (name, value), (name, unquote(value))
+    headers = re.findall(r"(?m)^([\w-]+): *(.+)", "\n".join(server.args))
+    for name, value in (*server.headers.items(), *headers):
+        credential = re.sub(r"(?i)^(bearer|basic|token)\b *", "", value)
+        places.append((re.sub(r"(?i)authorization", "auth", name), credential))
+    for name, value in (*places, *server.env.items()):
+        yield from secrets_in_environ({name.lstrip("-"): value}).items()
+
+
+def literal_secrets(server: Server) -> list[str]:
+    """Describe each secret that an entry spells out, instead of taking it from a variable."""
+    bare = expand_variables(server, "", {}, missing="")
+    texts = [bare.url, *bare.args, *bare.env.values(), *bare.headers.values()]
+    shaped = any(Redactor({}).marks(text) for text in texts)
+    return [f"`{label}`" for label, _ in secrets_of(bare)] + ["a value"] * shaped

@@ -1,34 +1,52 @@
-"""The one tool through which all MCP tools are found and called.
-
-Its description never depends on the servers, so none of them can change a request's prefix. What a
-server says of a tool, such as that it only reads, is not believed: every call is opaque.
-"""
+"""The `mcp` tool, with which the model searches, describes and calls the tools of all servers."""
 
 import asyncio
+import json
+import math
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from redea.errors import RedeaError
-from redea.mcp.catalog import Listed, search
-from redea.mcp.settings import Server
-from redea.mcp.variables import expanded, secrets_of
+from redea.mcp.settings import Server, expand_variables, secrets_of
 from redea.session.messages import Json
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.session_tools import McpArguments, mcp_tool
 
-if TYPE_CHECKING:
-    from redea.mcp.connection import Connection
+if TYPE_CHECKING:  # it imports the SDK, which is slow to load
+    from redea.mcp.connection import ServerConnection
 
-_SUMMARY = 300  # characters of names
-_STRAGGLERS = 5.0  # seconds that a search of all servers waits for the next, once one has answered
+_MAX_SUMMARY_CHARS = 300
+_MAX_MATCHES = 20
+_MATCHES_WITH_SCHEMAS = 3  # so that the best matches can be called without another step
+_WAIT_FOR_SLOW_SERVERS = 5.0  # seconds that a search waits for the next, once one has answered
+
+
+class _ToolListing(Struct, frozen=True):
+    """A server's tool, as the model is shown it."""
+
+    name: str  # server__tool
+    description: str
+    schema: Json
+
+    def with_schema(self) -> str:
+        schema = {key: value for key, value in self.schema.items() if key != "$schema"}
+        arguments = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
+        return f"{self.name}: {self.description.strip()}\n  arguments: {arguments}"
+
+    def summary(self) -> str:
+        text = " ".join(self.description[:1000].split())
+        return f"{self.name}: {text if len(text) <= 120 else text[:120].rpartition(' ')[0] + '…'}"
 
 
 class McpServers:
+    """A session's servers, and the tool that reaches them."""
+
     def __init__(
         self,
         servers: Mapping[str, Server],
@@ -40,20 +58,24 @@ class McpServers:
         self._servers = dict(servers)
         self._settings, self._workspace, self._config = settings, workspace, config
         self._environ = environ
-        self._connections: dict[str, Connection] = {}
-        self._tokens: set[str] = set()
+        self._connections: dict[str, ServerConnection] = {}
         self.tool = mcp_tool(self._plan)
 
     def summary(self) -> str:
+        """Return the line that tells the model which servers there are."""
         names = sorted(self._servers)
-        shown = [n for i, n in enumerate(names) if len(", ".join(names[: i + 1])) <= _SUMMARY]
+        limit = _MAX_SUMMARY_CHARS
+        shown = [n for i, n in enumerate(names) if len(", ".join(names[: i + 1])) <= limit]
         more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
         return f"MCP servers, through the mcp tool: {', '.join(shown) or 'none'}{more}."
 
     def secrets(self) -> dict[str, str]:
-        found = [("MCP_TOKEN", token) for token in sorted(self._tokens)]
+        """Return the secrets in the entries and the tokens sent so far, each by a unique label."""
+        tokens = {token for one in self._connections.values() for token in one.tokens}
+        found = [("MCP_TOKEN", token) for token in sorted(tokens)]
         for server in self._servers.values():
-            found += secrets_of(expanded(server, self._workspace, self._environ, missing=""))
+            expanded = expand_variables(server, self._workspace, self._environ, missing="")
+            found += secrets_of(expanded)
         labelled: dict[str, str] = {}
         for label, secret in dict.fromkeys(found):
             labelled[f"{label}.{len(labelled)}" if label in labelled else label] = secret
@@ -62,41 +84,45 @@ class McpServers:
     async def close(self) -> None:
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))
 
-    async def connection(self, name: str) -> "Connection":
-        # The SDK takes about a second to import, during which the driver must still listen.
-        await asyncio.to_thread(import_module, "redea.mcp.connection")
-        from redea.mcp.connection import Connection, Surroundings
+    async def connection(self, name: str) -> "ServerConnection":
+        if name not in self._connections:
+            # In a thread, so that the session can still be interrupted while the SDK loads.
+            self._connections.setdefault(name, await asyncio.to_thread(self._new_connection, name))
+        return self._connections[name]
 
-        around = Surroundings(
-            self._settings, self._workspace, self._config, self._environ, self._tokens
+    def _new_connection(self, name: str) -> "ServerConnection":
+        from redea.mcp.connection import ServerConnection  # imports the SDK, in about a second
+
+        return ServerConnection(
+            name, self._servers[name], self._settings, self._workspace, self._config, self._environ
         )
-        return self._connections.setdefault(name, Connection(name, self._servers[name], around))
 
     async def _plan(self, ctx: Context, given: McpArguments) -> Action:
         if given.call:
-            server, tool = self._split(given.call)
+            server, tool = self._split_name(given.call)
             if not tool:
                 raise Refused(f"`call` takes {server}__TOOL. Search for {server} to list them.")
             work = partial(self._call, ctx, server, tool, given.arguments)
             # Rules give some characters a meaning, and a grant must be able to spell the name.
             target = "mcp__{}__{}".format(server, re.sub(r"[^\w.:-]", "_", tool))
-            return Action(partial(self._guarded, ctx, work), intent={"tool": target}, target=target)
+            return Action(partial(self._run, ctx, work), intent={"tool": target}, target=target)
         if given.arguments:
             raise Refused("Nothing ran. `arguments` needs `call`, the tool's name as server__tool.")
         if given.describe:
-            look = partial(self._describe, ctx, *self._split(given.describe))
+            look = partial(self._describe, ctx, *self._split_name(given.describe))
         else:
             look = partial(self._search, ctx, given.search)
-        return Action(partial(self._guarded, ctx, look), harmless=True)
+        return Action(partial(self._run, ctx, look), harmless=True)
 
-    def _split(self, name: str) -> tuple[str, str]:
+    def _split_name(self, name: str) -> tuple[str, str]:
+        """Split `server__tool` or `mcp__server__tool` into its server and its tool."""
         for spelling in (name.strip().removeprefix("mcp__"), name.strip()):
             server, _, tool = spelling.partition("__")
             if server in self._servers:
                 return server, tool
         raise Refused(f"Nothing ran. A tool's name is server__tool. {self.summary()}")
 
-    async def _guarded(self, ctx: Context, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def _run(self, ctx: Context, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
         try:
             return await work()
         except RedeaError as error:
@@ -106,41 +132,34 @@ class McpServers:
 
     async def _call(self, ctx: Context, server: str, tool: str, arguments: Json) -> Outcome:
         connection = await self.connection(server)
-        from redea.mcp.connection import NoReply
-        from redea.mcp.results import outcome_of
-
-        try:
-            result = await connection.call(tool, arguments, lambda text: ctx.progress(f"{text}\n"))
-        except NoReply as error:
-            return Outcome(
-                f"The outcome is unknown: {str(error).strip()}\n"
-                "It may have taken effect, and was not sent again. Check before you repeat it.",
-                "unknown",
-            )
-        return await outcome_of(result, ctx) if result else await self._missing(server, tool)
+        return await connection.call(ctx, tool, arguments) or await self._no_such_tool(server, tool)
 
     async def _describe(self, ctx: Context, server: str, tool: str) -> Outcome:
         if not tool:
             return await self._search(ctx, server)
         for listed in await self._tools(server):
             if listed.name == f"{server}__{tool}":
-                return Outcome(listed.in_full())
-        return await self._missing(server, tool)
+                return Outcome(listed.with_schema())
+        return await self._no_such_tool(server, tool)
 
-    async def _missing(self, server: str, tool: str) -> Outcome:
-        nearest = search(await self._tools(server), tool, 2000)
+    async def _no_such_tool(self, server: str, tool: str) -> Outcome:
+        nearest = _search_results(await self._tools(server), tool, 2000)
         return Outcome(f"Nothing ran: {server} has no tool `{tool[:128]}`.\n{nearest}", "error")
 
-    async def _tools(self, server: str) -> list[Listed]:
+    async def _tools(self, server: str) -> list[_ToolListing]:
         tools = await (await self.connection(server)).tools()
-        return [Listed(f"{server}__{t.name}", t.description or "", t.input_schema) for t in tools]
+        return [
+            _ToolListing(f"{server}__{t.name}", t.description or "", t.input_schema) for t in tools
+        ]
 
     async def _search(self, ctx: Context, query: str) -> Outcome:
-        """Only the servers that the query names are started, if it names any."""
+        """Search the servers that the query names, or all of them if it names none."""
         words = re.split(r"[\s,*]+|__", query[:1000].lower().removeprefix("mcp__"))
         named = [name for name in self._servers if name.lower() in words]
         rest = " ".join(word for word in words if word not in map(str.lower, named))
-        found, notes = await self._gather(named or list(self._servers), patient=bool(named))
+        found, notes = await self._tools_of_all(
+            named or list(self._servers), wait_for_all=bool(named)
+        )
         for name in named:
             if not rest.strip() and (advice := self._connections[name].instructions.strip()):
                 notes.append(f"{name} says: {advice[:2000]}")
@@ -148,24 +167,24 @@ class McpServers:
             notes.append(f"Servers: {', '.join(self._servers)}.")
         tools = [tool for tools in found for tool in tools]
         room = max(ctx.budget - sum(map(len, notes)), ctx.budget // 2)
-        lines = [search(tools, rest, room), *notes] if found else notes
+        lines = [_search_results(tools, rest, room), *notes] if found else notes
         return Outcome("\n".join(lines) or self.summary(), "ok" if found else "error")
 
-    async def _gather(
-        self, names: Sequence[str], *, patient: bool
-    ) -> tuple[list[list[Listed]], list[str]]:
-        """The tools of each server that answers, and a note on each that does not."""
+    async def _tools_of_all(
+        self, names: Sequence[str], *, wait_for_all: bool
+    ) -> tuple[list[list[_ToolListing]], list[str]]:
+        """Return the tools of each server that answers, and a note on each that does not."""
         tasks = {name: asyncio.create_task(self._tools(name)) for name in names}
-        pending, patience = set(tasks.values()), None
+        pending, timeout = set(tasks.values()), None
         try:
             while pending:
                 done, pending = await asyncio.wait(
-                    pending, timeout=patience, return_when=asyncio.FIRST_COMPLETED
+                    pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
                 )
                 if not done:
                     break
-                if not patient and any(task.exception() is None for task in done):
-                    patience = _STRAGGLERS
+                if not wait_for_all and any(task.exception() is None for task in done):
+                    timeout = _WAIT_FOR_SLOW_SERVERS
         finally:
             for task in pending:
                 task.cancel()  # its server goes on starting
@@ -179,3 +198,40 @@ class McpServers:
             else:
                 found.append(task.result())
         return found, notes
+
+
+def _search_results(tools: Sequence[_ToolListing], words: str, room: int) -> str:
+    """List the tools that match, best first, in `room` bytes. If none matches, list them all."""
+    matches = _rank(tools, _stems(words))
+    lines = [] if matches or not words.strip() else ["No tool matches. These exist:"]
+    shown = matches[:_MAX_MATCHES] or tools
+    everything_fits = sum(len(tool.with_schema()) for tool in shown) < min(room // 2, 4000)
+    for index, tool in enumerate(shown):
+        full = tool.with_schema()
+        best = matches and index < _MATCHES_WITH_SCHEMAS and len(full) < room // 5
+        line = full if best or everything_fits else tool.summary()
+        if (room := room - len(line.encode()) - 1) < 200:
+            shown = shown[:index]
+            break
+        lines.append(line)
+    if more := len(matches or tools) - len(shown):
+        lines.append(f"[{more} more. Search with other words.]")
+    return "\n".join(lines) if tools else "No tools were found."
+
+
+def _rank(tools: Sequence[_ToolListing], wanted: set[str]) -> list[_ToolListing]:
+    """Return the matching tools, best first. Rare words and words in a name count for more."""
+    texts = [(_stems(tool.name), _stems(tool.description[:4000])) for tool in tools]
+    scores = [0.0] * len(tools)
+    for word in sorted(wanted):
+        weights = [3 * (word in name) + (word in description) for name, description in texts]
+        rarity = math.log(1 + len(tools) / (1 + sum(map(bool, weights))))
+        scores = [score + weight * rarity for score, weight in zip(scores, weights, strict=True)]
+    order = sorted(range(len(tools)), key=lambda index: -scores[index])
+    return [tools[index] for index in order if scores[index]]
+
+
+def _stems(text: str) -> set[str]:
+    """Split text into lower-case words, camelCase too, and strip common English endings."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+    return {re.sub(r"(?<=\w{3})(ies|ing|ed|es|e|s|y)$", "", word) for word in words}

@@ -1,16 +1,18 @@
-"""The ways to reach a server. Each remembers what could explain a failure."""
+"""Opens the SDK's transport to a server, over stdio or HTTP, and keeps what explains a failure."""
 
 import asyncio
 import contextlib
 import os
+import re
 import shlex
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx2
 from mcp.client import Transport
+from mcp.client.oauth import AuthorizationHandler, FileOAuthStore, OAuthApp, UserAuth
 from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
@@ -19,29 +21,41 @@ from redea.mcp.settings import Server
 from redea.processes import supervised
 from redea.tools.processes import terminal_text
 
-_KEPT = 16_384
-_LARGEST_EVENT = 32 << 20
+_MAX_STDERR_BYTES = 16_384
+_MAX_EVENT_BYTES = 32 << 20
+# What programs need in order to run and to fetch packages. No provider's key is among them.
+_INHERITED_VARIABLES = (
+    r"(?i)HOME|USER|LOGNAME|PATH|SHELL|TERM|TZ|TMPDIR|LANG|LC_\w+|XDG_\w+|(WAYLAND_)?DISPLAY"
+    r"|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
+    r"|NPM_CONFIG_REGISTRY|(PIP|UV)_INDEX_URL|UV_DEFAULT_INDEX|DOCKER_(HOST|CONTEXT)|JAVA_HOME"
+)
 
 
-class Stdio:
-    def __init__(self, server: Server, workspace: str, own: Path, env: dict[str, str]) -> None:
-        self._server, self._workspace, self._own = server, workspace, own
-        self._env = env | server.env
-        self._errors = bytearray()
+class StdioTransport:
+    """Runs a server as a child process, and keeps the end of its standard error."""
+
+    def __init__(
+        self, server: Server, workspace: str, config: Path, environ: Mapping[str, str]
+    ) -> None:
+        self._server, self._workspace = server, workspace
+        self._private_folder = config / "mcp" / "work"
+        inherited = {k: v for k, v in environ.items() if re.fullmatch(_INHERITED_VARIABLES, k)}
+        self._env = inherited | server.env
+        self._stderr = bytearray()
         self._pipe: int | None = None
-        self.failures = 0
+        self.server_errors = 0  # only HTTP has them
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Transport]:
         parameters, loop = self._parameters(), asyncio.get_running_loop()
         self._pipe, writing = os.pipe()
         os.set_blocking(self._pipe, False)
-        loop.add_reader(self._pipe, self._collect)
+        loop.add_reader(self._pipe, self._read_stderr)
         with open(writing, "w") as errors:
             try:
                 yield stdio_client(parameters, errors)
             finally:
-                self._collect()
+                self._read_stderr()
                 loop.remove_reader(self._pipe)
                 os.close(self._pipe)
                 self._pipe = None
@@ -50,41 +64,46 @@ class Stdio:
         server = self._server
         words = [server.command, *server.args]
         if " " in server.command and not server.args and not shutil.which(self._path(words[0])):
-            words = shlex.split(server.command)
+            words = shlex.split(server.command)  # a whole command line was given as the command
         if server.cwd:
             cwd = os.path.join(self._workspace, self._path(server.cwd))
         else:
             # Not the workspace, where `npx` or `python -m` would run what the agent wrote there.
-            self._own.mkdir(mode=0o700, parents=True, exist_ok=True)
-            cwd = str(self._own)
+            self._private_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            cwd = str(self._private_folder)
         program, *arguments = supervised([self._path(word) for word in words])
         return StdioServerParameters(command=program, args=arguments, env=self._env, cwd=cwd)
 
     def _path(self, word: str) -> str:
+        """Expand `~/`. Start `.` and `..` at the workspace, unless the entry has its own `cwd`."""
         if word.startswith("~/") and "HOME" in self._env:
             return self._env["HOME"] + word[1:]
         if not self._server.cwd and word.split("/")[0] in (".", ".."):
             return os.path.normpath(os.path.join(self._workspace, word))
         return word
 
-    def _collect(self) -> None:
+    def _read_stderr(self) -> None:
         if self._pipe is not None:
             with contextlib.suppress(BlockingIOError):
-                self._errors += os.read(self._pipe, 1 << 16)
-            if len(self._errors) > _KEPT:  # by whole lines, so that no secret is cut in two
-                self._errors = self._errors[-_KEPT:].partition(b"\n")[2]
+                self._stderr += os.read(self._pipe, 1 << 16)
+            if (
+                len(self._stderr) > _MAX_STDERR_BYTES
+            ):  # by whole lines, so that no secret is cut in two
+                self._stderr = self._stderr[-_MAX_STDERR_BYTES:].partition(b"\n")[2]
 
-    def evidence(self) -> str:
-        self._collect()
-        lines = terminal_text(bytes(self._errors)).strip().splitlines()[-12:]
+    def diagnostics(self) -> str:
+        self._read_stderr()
+        lines = terminal_text(bytes(self._stderr)).strip().splitlines()[-12:]
         return "\n".join(["Its last words:", *lines]) if lines else ""
 
 
-class Http:
+class HttpTransport:
+    """Reaches a server by URL. It adds each bearer token that it sends to `tokens`."""
+
     def __init__(self, server: Server, auth: httpx2.Auth | None, tokens: set[str]) -> None:
         self._server, self._auth, self._tokens = server, auth, tokens
-        self._refusal = ""
-        self.failures = 0  # replies of 5xx, which a gateway gives whether or not the call ran
+        self._last_error = ""
+        self.server_errors = 0  # 5xx replies, which a gateway gives whether or not the call ran
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Transport]:
@@ -96,7 +115,7 @@ class Http:
             yield streamable_http_client(
                 url,
                 http_client=client,
-                max_sse_event_size=_LARGEST_EVENT,
+                max_sse_event_size=_MAX_EVENT_BYTES,
                 keep_open_on_network_error=True,
             )
 
@@ -105,23 +124,45 @@ class Http:
             headers=self._server.headers,
             auth=self._auth,
             timeout=httpx2.Timeout(None),  # the caller has the deadlines
-            trust_env=not is_plain_loopback(self._server.url),
-            event_hooks={"response": [self._note]},
+            trust_env=not _is_plain_loopback(self._server.url),
+            event_hooks={"response": [self._on_response]},
         )
 
-    async def _note(self, response: httpx2.Response) -> None:
+    async def _on_response(self, response: httpx2.Response) -> None:
         if token := response.request.headers.get("authorization", "").partition(" ")[2]:
             self._tokens.add(token)
         if response.request.method == "POST":
-            self.failures += response.is_server_error
+            self.server_errors += response.is_server_error
             status = f"It answered HTTP {response.status_code} {response.reason_phrase}."
-            self._refusal = status if response.is_error else ""
+            self._last_error = status if response.is_error else ""
 
-    def evidence(self) -> str:
-        return self._refusal
+    def diagnostics(self) -> str:
+        return self._last_error
 
 
-def is_plain_loopback(url: str) -> bool:
-    """No proxy could reach it."""
+def _is_plain_loopback(url: str) -> bool:
+    """Whether this is an http:// URL on this machine, which no proxy could reach."""
     parts = urlsplit(url)
     return parts.scheme == "http" and parts.hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def auth_for(
+    server: Server, config: Path, handler: AuthorizationHandler | None = None
+) -> UserAuth | None:
+    """Return the OAuth client for a server, or None if it has its own credentials or no URL.
+
+    Without a `handler` it only uses and refreshes stored tokens, and never asks a person.
+    """
+    own = "authorization" in map(str.lower, server.headers)
+    if not server.url or own or httpx2.URL(server.url).userinfo:
+        return None
+    app = OAuthApp(
+        "redea",
+        store=FileOAuthStore(config / "mcp", encryption_key=None),
+        authorization_handler=handler,
+        http_client_factory=lambda: httpx2.AsyncClient(
+            trust_env=not _is_plain_loopback(server.url)
+        ),
+    )
+    # Tokens are kept by URL, so another server that takes the name gets none of them.
+    return app.auth(server.url, user_id="local")
