@@ -9,8 +9,8 @@ import pytest
 
 from redea.engine.history.replay import replay
 from redea.engine.log import load
-from redea.journal import database
-from redea.journal.postgres import formats
+from redea.journal import sqlite
+from redea.journal.postgres import database
 from redea.journal.postgres.store import PostgresStore
 from redea.journal.sqlite import SqliteStore
 from redea.maintenance import archive
@@ -31,7 +31,7 @@ async def assert_whole(store, sessions):
     assert await sweep_blobs(store, dry=True) == {}
 
 
-@pytest.mark.parametrize("number", range(1, database.FORMAT + 1))
+@pytest.mark.parametrize("number", range(1, sqlite.FORMAT + 1))
 async def test_a_store(tmp_path, number):
     data = gzip.decompress((FIXTURES / f"store-{number}.db.gz").read_bytes())
     (tmp_path / "journal.db").write_bytes(data)
@@ -41,7 +41,7 @@ async def test_a_store(tmp_path, number):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("number", range(1, formats.FORMAT + 1))
+@pytest.mark.parametrize("number", range(1, database.FORMAT + 1))
 async def test_a_postgres_store(postgres, tmp_path, number):
     url = postgres.new_database()
     postgres.sql(url, gzip.decompress((FIXTURES / f"postgres-{number}.sql.gz").read_bytes()))

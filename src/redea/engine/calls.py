@@ -88,7 +88,7 @@ class CallContext:
 
     def output(self) -> Output:
         if self.printed is None:
-            spool = self._runtime.services.store.spool(self.key)
+            spool = self._runtime.services.store.spools.open(self.key)
             self.printed = Output(self.redactor, spool, self._show)
         return self.printed
 

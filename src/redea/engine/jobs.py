@@ -52,7 +52,7 @@ class JobTracker(Jobs):
         """After a crash, record the end of the commands that died with the harness."""
         for number, job in self._log.state.jobs.items():
             if job.end is None and not job.origin.agent and number not in self.live:
-                spool = self._store.spool(job.origin.key)
+                spool = self._store.spools.open(job.origin.key)
                 data = spool.read()
                 how = "was killed when the harness crashed; how far it got is unknown"
                 self.record_end(number, how, data, terminal_text(data))

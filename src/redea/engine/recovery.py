@@ -110,7 +110,7 @@ def _close(runtime: Runtime, call_state: CallState, outcome: Outcome) -> None:
         files = ", ".join(paths[:_LISTED_FILES]) + more
         outcome = Outcome(f"{outcome.text}\nFiles that it changed: {files}", outcome.status)
     if key:  # a start that is only presumed, after damage, has none
-        spool = runtime.services.store.spool(key)
+        spool = runtime.services.store.spools.open(key)
         runtime.log.after_commit(spool.discard)
         if in_doubt and (printed := terminal_text(spool.read())):
             outcome = Outcome(f"{outcome.text}\nIts output so far:\n{printed}", outcome.status)

@@ -1,62 +1,74 @@
-"""What the engine asks of a store."""
+"""The interface that every store implements, with its values and its errors."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
 
 from redea.errors import RedeaError
-from redea.journal.records import Record
+from redea.journal.spools import Spools
 from redea.session.commands import Command
 from redea.session.events import Event
 
-MAX_WAIT_SECONDS = 5.0  # for news, in seconds
+MAX_WAIT_SECONDS = 5.0  # a wait for a notification ends after this long, in case it was lost
 
 
 class StoreError(RedeaError):
     """The store cannot be read or written."""
 
 
+class Fenced(StoreError):
+    """The lease is no longer valid, because the session has a newer owner or was purged."""
+
+    def __init__(self, session: str, successor: str | None) -> None:
+        super().__init__(
+            f"Session {session} was taken over by {successor or 'a purge'}, so this run stops."
+        )
+
+
 class SessionOwned(RedeaError):
     """Another live process owns the session."""
 
+    def __init__(self, session: str, owner: str | None, opening: str = "Session") -> None:
+        super().__init__(
+            f"{opening} {session} is owned by {owner or 'another process'}. "
+            f"Wait for it, or stop its run with `redea interrupt {session}`. "
+            "A terminal owns a session until you leave it."
+        )
+
 
 class SessionExists(RedeaError):
-    """A session of this name exists."""
+    """The name for a new session is in use."""
 
-
-class Fenced(StoreError):
-    """The session has a newer owner."""
-
-
-def owned(session: str, owner: str | None, lead: str = "Session") -> SessionOwned:
-    return SessionOwned(
-        f"{lead} {session} is owned by {owner or 'another process'}. "
-        f"Wait for it, or stop its run with `redea interrupt {session}`. "
-        "A terminal owns a session until you leave it."
-    )
-
-
-def taken(session: str) -> SessionExists:
-    return SessionExists(f"Session {session} exists. Choose another name with --session.")
-
-
-def fenced(session: str, successor: str) -> Fenced:
-    return Fenced(f"Session {session} was taken over by {successor}, so this run stops.")
+    def __init__(self, session: str) -> None:
+        super().__init__(f"Session {session} exists. Choose another name with --session.")
 
 
 class Lease(Struct, frozen=True):
+    """Proves that this process owns a session."""
+
     session: str
-    fence: int
-    # When an owner that crashed was last known to be alive, if the store can tell.
-    crashed_at: float | None = None
+    fence: int  # the fencing token, which grows with each new owner
+    crashed_at: float | None = None  # when the previous owner was last alive, if it crashed
+
+
+class Record(NamedTuple):
+    """An event as it is stored."""
+
+    seq: int
+    parent: int | None
+    kind: str
+    checksum: bytes
+    body: bytes
 
 
 class Batch(Struct):
+    """What one `append` writes."""
+
     records: list[Record] = field(default_factory=list)
     blobs: dict[str, bytes] = field(default_factory=dict)
-    taken: set[str] = field(default_factory=set)  # commands that leave the inbox
+    taken: set[str] = field(default_factory=set)  # the ids of commands that leave the inbox
     snapshot: bytes | None = None
 
     def followed_by(self, later: "Batch") -> "Batch":
@@ -70,90 +82,96 @@ class Batch(Struct):
 
 class InboxEntry(Struct, frozen=True):
     command: Command
-    fence: int  # of the owner at the time when it was sent
+    fence: int  # the session's fencing token when the command was sent
 
 
 class SessionExcerpt(Struct, frozen=True):
+    """Both ends of a session's log, which are enough to show it in a list."""
+
     id: str
     first: list[Event]  # enough to hold the first prompt
-    last: list[Event]  # the latest start of a run, any end after it, and the latest event
+    last: list[Event]  # the latest two that change its status, and the latest of all
     owner: str | None
 
 
-class Spool(Protocol):
-    """Where a running command's output outlives a crash of the process. Best effort."""
-
-    def append(self, data: bytes) -> None: ...
-
-    def replace(self, data: bytes) -> None: ...
-
-    def read(self) -> bytes: ...
-
-    def discard(self) -> None: ...
-
-
 class Store(Protocol):
-    name: str  # where it is, for people, without any password
+    """Where sessions are kept. Any method may raise StoreError."""
+
+    name: str  # its location, for messages, without any password
+    spools: Spools
+
+    # Ownership
 
     async def acquire(self, session: str, owner: str) -> Lease:
-        """Become the one writer of a session, new or old. Raises SessionOwned."""
+        """Become the owner of a session, new or old. Raises SessionOwned."""
 
     async def release(self, lease: Lease, crashed_at: float | None = None) -> None:
-        """With a run left open, `crashed_at` is the next owner's `crashed_at`."""
+        """Give a session up. Pass `crashed_at`, for the next lease, if a run is left open."""
 
-    async def owner(self, session: str) -> str | None: ...
+    async def owner(self, session: str) -> str | None:
+        """Return the name that the session's owner gave, or None if no live process owns it."""
+
+    def idle(self, lease: Lease) -> AbstractContextManager[None]:
+        """Declare that nothing runs during the block, so the store may stop polling."""
+
+    # Logs
 
     async def append(self, lease: Lease, batch: Batch) -> None:
-        """Write all of the batch durably, or none of it. Raises Fenced.
+        """Write all of the batch, or none of it. Raises Fenced.
 
         A cancelled append may have been written. Either way, the next may begin with its batch.
         """
 
     async def read(self, session: str, after: int, limit: int) -> list[Event]:
-        """Events in `seq` order, with a `Damaged` in place of each that is bad or missing."""
+        """Return events in `seq` order, with a `Damaged` for each that is bad or missing."""
 
     async def head(self, session: str) -> int:
-        """The latest `seq`, or zero."""
+        """Return the latest `seq`, or zero."""
 
-    async def snapshot(self, session: str) -> bytes | None: ...
+    async def snapshot(self, session: str) -> bytes | None:
+        """Return the latest snapshot, or None if there is none or it is damaged."""
 
-    async def blob(self, digest: str) -> bytes | None: ...
-
-    async def missing(self, digests: Collection[str]) -> set[str]: ...
-
-    async def put(self, blobs: Mapping[str, bytes]) -> None:
-        """Store blobs durably, ahead of the event that will refer to them."""
-
-    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
-        """False if a command with this id was sent before."""
-
-    async def was_sent(self, session: str, command: str) -> bool:
-        """Whether a command with this id was ever sent, even if it has left the inbox."""
-
-    async def inbox(self, session: str) -> list[InboxEntry]: ...
-
-    async def wait_for_inbox(self, lease: Lease) -> None:
-        """Return when the inbox may have changed since this last returned. May raise Fenced.
-
-        In a local store, this is also the owner's sign of life.
-        """
-
-    def idle(self, lease: Lease) -> AbstractContextManager[None]:
-        """Meanwhile the owner has nothing running, and so need give no sign of life."""
-
-    async def pending_inboxes(self) -> dict[str, int]:
-        """Each session that has a waiting command, with the number of its latest one."""
-
-    async def wait_for_any_inbox(self) -> None:
-        """Return when `mail` may have changed since it was last called, or after a few seconds."""
+    async def sessions(self) -> list[SessionExcerpt]:
+        """Return an excerpt of each session that has any events."""
 
     async def wait_for_events(self, session: str, after: int) -> None:
         """Return when the log may have grown past this `seq`."""
 
-    def wait_out_outages(self, report: Callable[[str], None]) -> None:
-        """From now on, wait for a server that is down for as long as a day, and say so."""
+    # Inboxes
 
-    async def sessions(self) -> list[SessionExcerpt]: ...
+    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
+        """Add a command to an inbox. Returns False for a repeated id, or an unknown session."""
+
+    async def was_sent(self, session: str, command: str) -> bool:
+        """Return whether a command with this id was ever sent, even if it has left the inbox."""
+
+    async def inbox(self, session: str) -> list[InboxEntry]:
+        """Return the commands that wait, oldest first."""
+
+    async def wait_for_inbox(self, lease: Lease) -> None:
+        """Return when the inbox may have changed since this last returned. May raise Fenced.
+
+        An owner keeps calling this, so the SQLite store also uses it as the heartbeat.
+        """
+
+    async def pending_inboxes(self) -> dict[str, int]:
+        """Return each session that has a waiting command, with the number of its latest one."""
+
+    async def wait_for_any_inbox(self) -> None:
+        """Return when `pending_inboxes` may give a new answer, or after a few seconds."""
+
+    # Blobs, which are named by their SHA-256
+
+    async def blob(self, digest: str) -> bytes | None:
+        """Return a blob, or None if it is missing or damaged."""
+
+    async def missing(self, digests: Collection[str]) -> set[str]:
+        """Pin these blobs, and return those that the store does not have."""
+
+    async def put(self, blobs: Mapping[str, bytes]) -> None:
+        """Pin and store blobs, ahead of the event that will refer to them."""
+
+    # Maintenance
 
     async def create(self, sessions: Mapping[str, Sequence[Record]]) -> None:
         """Add all of these sessions, or none. Raises SessionExists."""
@@ -161,39 +179,42 @@ class Store(Protocol):
     async def rewrite(
         self, lease: Lease, log: Sequence[Record], commands: Sequence[Command]
     ) -> None:
-        """At once: add or replace records, replace waiting commands, and drop the snapshot."""
+        """Atomically add or replace records, replace waiting commands, and drop the snapshot."""
 
     async def remove(self, lease: Lease) -> None:
         """Delete a session's events, snapshot and inbox."""
 
     async def blob_sizes(self) -> dict[str, int]:
-        """The bytes that each blob takes up."""
+        """Return the stored size of every blob."""
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
-        """Gives a test for blobs that a live process has stored or asked after, and so may be about
-        to refer to. Whoever stores or asks after one meanwhile waits, or `drop` spares it."""
+        """Hold a garbage collection open, and give a function that says whether a blob is pinned.
+
+        A later pin is safe too: its process waits for the block to end, or the blob is spared.
+        """
 
     async def delete_blobs(self, digests: Collection[str]) -> None:
-        """Delete blobs. Call this while collecting."""
+        """Delete blobs. Call this only inside `collecting`."""
 
     async def size(self) -> int:
-        """The bytes that are in use."""
-
-    async def spool_times(self) -> dict[str, float]:
-        """When each was last written."""
+        """Return how many bytes are in use."""
 
     async def compact(self) -> None:
         """Clear away what was deleted, as far as the store can, and remove stale locks."""
 
     async def check(self) -> list[str]:
-        """Verify everything, and describe the damage."""
+        """Verify everything, and describe each piece of damage."""
 
-    def spool(self, key: str) -> Spool: ...
+    # The connection
+
+    def wait_out_outages(self, report: Callable[[str], None]) -> None:
+        """From now on, wait up to a day for a server that is down, and report that."""
 
     async def close(self) -> None: ...
 
 
 async def events(store: Store, session: str, after: int = 0) -> AsyncIterator[Event]:
+    """Yield a session's events from `seq` `after + 1` to the end, a page at a time."""
     while page := await store.read(session, after, 256):
         for event in page:
             yield event

@@ -1,83 +1,94 @@
-"""Events and blobs as bytes, for any store.
+"""Turns events, commands and blobs into the bytes that both stores keep, and back.
 
-Each record has a hash of its own and none is chained to another. So damage stays within one
+Each record has a checksum of its own, and none is chained to another. So damage stays within one
 record, and one record can be rewritten to erase a secret while every check still holds.
 """
 
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, get_args
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 
+from redea.journal.contract import InboxEntry, Record, Store, StoreError, events
 from redea.session.commands import Command
 from redea.session.events import Damaged, Event
 from redea.session.files import digest_of
 from redea.session.upgrades import upgraded
 
-E = TypeVar("E", bound=msgspec.Struct)
+S = TypeVar("S", bound=msgspec.Struct)
 
-_COMPRESS_FROM = 16_384
+# A `SessionExcerpt` has this many first events, and the last that meet this SQL condition. Both
+# schemas have a partial index on the condition, so it is part of the stored format.
+FIRST_EVENTS = 4
+CHANGES_STATUS = "kind IN ('run_started', 'run_ended', 'rewound', 'forked')"
+
+_MIN_COMPRESSED_BYTES = 16_384
+_CHECKSUM_BYTES = 16
 _encode = msgspec.json.Encoder().encode
 
 
-@functools.lru_cache(256)
-def _decoder(opening: bytes) -> Callable[[bytes], Event]:
-    """For the kind that a body begins with, since one for every kind takes 4 ms to build."""
-    kinds = {b'{"kind":"%s"' % k.__struct_config__.tag.encode(): k for k in get_args(Event)}
-    return msgspec.json.Decoder(kinds.get(opening, Event)).decode
-
-
-class Record(NamedTuple):
-    seq: int
-    parent: int | None
-    kind: str
-    digest: bytes
-    body: bytes
-
-
-def _checksum(session: str, data: bytes) -> bytes:
-    return hashlib.sha256(b"%s\0%s" % (session.encode(), data)).digest()[:16]
+@functools.cache
+def event_decoder() -> msgspec.json.Decoder[Event]:
+    """Return the decoder for events, which takes about 3 ms to build and so is built on use."""
+    return msgspec.json.Decoder(Event)
 
 
 def pack(session: str, event: Event) -> Record:
     body = _encode(event)
-    if len(body) >= _COMPRESS_FROM:
+    if len(body) >= _MIN_COMPRESSED_BYTES:
         body = zlib.compress(body, 1)
     return Record(event.seq, event.parent, event.kind, _checksum(session, body), body)
 
 
 def unpack(session: str, record: Record) -> Event:
+    """Return a record's event in today's shape, or a `Damaged` if it fails its checksum."""
     body = record.body
-    if isinstance(body, bytes) and _checksum(session, body) == record.digest:
-        body = body if body.startswith(b"{") else zlib.decompress(body)
-        event = _decoder(body[: body.find(b",")])(body)
+    if isinstance(body, bytes) and _checksum(session, body) == record.checksum:
+        try:
+            event = event_decoder().decode(body if body[:1] == b"{" else zlib.decompress(body))
+        except msgspec.ValidationError as error:  # the checksum holds, so this is not damage
+            raise StoreError(
+                f"Event {record.seq} of session {session} was written by a newer redea ({error}). "
+                "Upgrade redea to open it."
+            ) from error
         if event.seq == record.seq:
             return upgraded(event)
-    return Damaged(str(record.kind), seq=record.seq, parent=record.seq - 1 or None)
+    return _damaged(str(record.kind), record.seq)
 
 
-def seal(session: str, data: bytes) -> bytes:
-    return _checksum(session, data) + data
+def unpack_page(session: str, log: Iterable[Record], after: int, limit: int) -> list[Event]:
+    """Unpack the records that follow `after`, with a `Damaged` for each `seq` that they skip."""
+    page: list[Event] = []
+    for record in log:
+        gap = range(after + 1, min(record.seq, after + 1 + limit))
+        page += (_damaged("missing", seq) for seq in gap)
+        page.append(unpack(session, record))
+        after = record.seq
+    return page[:limit]
 
 
-def seal_command(session: str, command: Command) -> bytes:
-    return seal(session, _encode(command))
+def pack_command(session: str, command: Command) -> bytes:
+    return with_checksum(session, _encode(command))
 
 
-def unseal(session: str, sealed: object) -> bytes | None:
-    if isinstance(sealed, bytes) and _checksum(session, sealed[16:]) == sealed[:16]:
-        return sealed[16:]
-    return None
+def unpack_inbox(session: str, rows: Iterable[tuple[bytes, int]]) -> list[InboxEntry]:
+    """Unpack each row's command and fencing token. A damaged one is left for `find_damage`."""
+    return [
+        InboxEntry(msgspec.json.decode(data, type=Command), fence)
+        for body, fence in rows
+        if (data := verified(session, body))
+    ]
 
 
-def pack_blob(data: bytes) -> bytes:
-    return zlib.compress(data, 1)
+def pack_blobs(blobs: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {digest: zlib.compress(data, 1) for digest, data in blobs.items()}
 
 
 def unpack_blob(digest: str, packed: bytes) -> bytes | None:
+    """Return a blob's bytes, or None if they do not match its digest."""
     try:
         data = zlib.decompress(packed)
     except (zlib.error, TypeError):
@@ -85,8 +96,39 @@ def unpack_blob(digest: str, packed: bytes) -> bytes | None:
     return data if digest_of(data) == digest else None
 
 
-def map_strings(event: E, change: Callable[[str], str]) -> E:
-    """The event with `change` applied to each of its strings."""
+def with_checksum(session: str, data: bytes) -> bytes:
+    return _checksum(session, data) + data
+
+
+def verified(session: str, stored: object) -> bytes | None:
+    """Undo `with_checksum`. Returns None if the value is absent or damaged."""
+    if not isinstance(stored, bytes):
+        return None
+    data = stored[_CHECKSUM_BYTES:]
+    return data if _checksum(session, data) == stored[:_CHECKSUM_BYTES] else None
+
+
+async def find_damage(
+    store: Store, sessions: Iterable[str], commands: Iterable[tuple[str, str, bytes]]
+) -> list[str]:
+    """Describe each damaged event, blob and command. A command is a session, a name and a body."""
+    problems = [
+        f"session {session}: event {event.seq} ({event.was})"
+        for session in sessions
+        async for event in events(store, session)
+        if isinstance(event, Damaged)
+    ]
+    unreadable = [digest for digest in await store.blob_sizes() if await store.blob(digest) is None]
+    remaining = await store.blob_sizes() if unreadable else {}  # `gc` may have deleted some
+    problems += (f"blob {digest}" for digest in unreadable if digest in remaining)
+    for session, name, body in commands:
+        if verified(session, body) is None:
+            problems.append(f"session {session}: command {name} in the inbox")
+    return problems
+
+
+def map_strings(struct: S, change: Callable[[str], str]) -> S:
+    """Return an event or a command with `change` applied to each of its string values."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, str):
@@ -95,4 +137,13 @@ def map_strings(event: E, change: Callable[[str], str]) -> E:
             return {key: walk(item) for key, item in value.items()}
         return [walk(item) for item in value] if isinstance(value, list | tuple) else value
 
-    return msgspec.convert(walk(msgspec.to_builtins(event)), type(event))
+    return msgspec.convert(walk(msgspec.to_builtins(struct)), type(struct))
+
+
+def _checksum(session: str, data: bytes) -> bytes:
+    """Hash the session's name too, so that a row which strays into another session is noticed."""
+    return hashlib.sha256(b"%s\0%s" % (session.encode(), data)).digest()[:_CHECKSUM_BYTES]
+
+
+def _damaged(kind: str, seq: int) -> Damaged:
+    return Damaged(kind, seq=seq, parent=seq - 1 or None)

@@ -74,7 +74,9 @@ class _Collector:
         self._spools: dict[str, float] = {}
 
     async def survey(self) -> None:
-        self._spools = await self._store.spool_times()  # first, so that each one's call is in a log
+        self._spools = (
+            self._store.spools.modified_times()
+        )  # first, so that each one's call is in a log
         self._known = known = await session_rows(self._store)
         for root in (name for name in known if kin.root_of(known, name) == name):
             folded = await load(self._store, root)
@@ -174,7 +176,7 @@ class _Collector:
             idle = name not in self._unfinished and not await self._has_moved(name)
             (spent if idle else wanted).update(await spool_keys(self._store, name))
         for key, written in self._spools.items():
-            call, spool = key.removesuffix(".new"), self._store.spool(key)
+            call, spool = key.removesuffix(".new"), self._store.spools.open(key)
             orphan = written < self._services.now() - _DAY and len(spool.read()) > _BOOKMARK
             if call not in wanted and (call in spent or orphan):
                 self._report.spools += 1

@@ -12,8 +12,8 @@ from redea.config.options import check_session_id
 from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.journal.contract import Store
-from redea.journal.records import Record, pack
+from redea.journal.contract import Record, Store
+from redea.journal.records import pack
 from redea.maintenance import references as refs
 from redea.maintenance.archive import MB, TOTAL, BadArchive, Reader, reading
 from redea.maintenance.disarming import Destination, disarmed

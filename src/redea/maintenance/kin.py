@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator, Iterable
 
 from redea.config.paths import local_user
-from redea.journal.contract import Lease, Store, events, owned
+from redea.journal.contract import Lease, SessionOwned, Store, events
 from redea.session.events import Forked
 from redea.views.status import Row
 
@@ -45,7 +45,7 @@ async def with_forks(store: Store, known: dict[str, Row], session: str) -> list[
 def require_idle(known: dict[str, Row], sessions: Iterable[str]) -> None:
     for session in sessions:
         if owner := known[session].owner:
-            raise owned(session, owner, "Nothing was changed, because session")
+            raise SessionOwned(session, owner, "Nothing was changed, because session")
 
 
 @contextlib.asynccontextmanager

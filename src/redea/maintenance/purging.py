@@ -61,7 +61,7 @@ async def _remove(services: Services, lease: Lease) -> None:
         for name in filter(views.exists, names):
             await views.remove(name)
     for key in await spool_keys(services.store, lease.session):
-        services.store.spool(key).discard()
+        services.store.spools.open(key).discard()
     for tmp in folders.tmps(services, [lease.session]):
         folders.remove(tmp)
     await services.store.remove(lease)
@@ -88,10 +88,10 @@ async def purge_secret(services: Services, text: str, session: str | None = None
     for name in [name for name in scope if await scrubber.draft(name)]:
         async with kin.held(store, name) as lease:
             erasure.sessions[name] = await scrubber.scrub(lease)
-    keys = set(await store.spool_times())
+    keys = set(store.spools.modified_times())
     if session:
         keys &= {key for name in scope for key in await spool_keys(store, name)}
-    for spool in map(store.spool, keys):
+    for spool in map(store.spools.open, keys):
         if secret.is_in(data := spool.read()):
             spool.discard()
             spool.append(secret.out_of_bytes(data))

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from redea.config.loading import REGISTRY
 from redea.engine.log import Folded
 from redea.errors import UsageError
-from redea.journal.contract import Lease, Store, events
-from redea.journal.records import Record, pack
+from redea.journal.contract import Lease, Record, Store, events
+from redea.journal.records import pack
 from redea.maintenance import references as refs
 from redea.maintenance.secret import MARK, Secret, structural
 from redea.session import events as e

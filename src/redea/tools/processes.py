@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from redea.journal.contract import Spool
+from redea.journal.spools import Spool
 from redea.policy.redaction import Redactor
 from redea.sandbox.contract import Exit, Process, SandboxError
 from redea.session.facts import Backgrounded

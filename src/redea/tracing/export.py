@@ -28,7 +28,7 @@ class _Follower:
     def __init__(self, store: Store, first: Event, position: Position, *, content: bool) -> None:
         self._store, self._content = store, content
         name = f"trace {position.session} {getattr(first, 'nonce', '')}"
-        self._bookmark = store.spool(digest_of(name.encode())[:32])
+        self._bookmark = store.spools.open(digest_of(name.encode())[:32])
         with contextlib.suppress(msgspec.DecodeError):
             position = msgspec.json.decode(self._bookmark.read(), type=Position)
         self._spans = Spans(position, content=content)

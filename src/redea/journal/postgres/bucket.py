@@ -1,7 +1,7 @@
-"""Blobs as objects in S3-compatible storage.
+"""Keeps blobs as objects in S3-compatible storage.
 
-An object's name is its digest and a random ending, and the database says which name is current.
-So a blob that is stored again after it was dropped cannot be hit by the late deletion of its
+An object's name is its digest and a random suffix, and the database says which name is current.
+So a blob that is stored again after it was deleted cannot be hit by the late deletion of its
 former object.
 """
 
@@ -13,13 +13,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
 from redea.errors import UsageError
 from redea.journal.contract import StoreError
 
 _URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[\w=+@-][\w.=+@-]*)*)/?", re.ASCII)
-_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{12}")
-_AT_ONCE = 16
+_OBJECT_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{12}")
+_MAX_PARALLEL_UPLOADS = 16
 _ENDPOINT = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?"
+# For each option of the client: the pattern that it must match, and the variables that can set it.
 _VARIABLES = {
     "access_key_id": ("[!-~]+", "AWS_ACCESS_KEY_ID"),
     "secret_access_key": (".+", "AWS_SECRET_ACCESS_KEY"),
@@ -29,7 +33,8 @@ _VARIABLES = {
 }
 
 
-def checked(url: str) -> str:
+def checked_url(url: str) -> str:
+    """Validate REDEA_BLOBS, which may be empty, and return it without a final slash."""
     if url and not _URL.fullmatch(url):
         raise UsageError(
             "REDEA_BLOBS is not valid. Write s3://BUCKET/PREFIX, and give keys and any endpoint in "
@@ -39,30 +44,30 @@ def checked(url: str) -> str:
 
 
 def _configuration(environ: Mapping[str, str]) -> dict[str, str]:
-    """The client panics at a value that does not fit into a URL or a header."""
+    """Read the client's options. It would panic at one that does not fit a URL or a header."""
     config = {}
-    for key, (shape, *names) in _VARIABLES.items():
+    for key, (pattern, *names) in _VARIABLES.items():
         if name := next(filter(environ.get, names), None):
             config[key] = environ[name].strip()
-            if not re.fullmatch(shape, config[key], re.ASCII):
+            if not re.fullmatch(pattern, config[key], re.ASCII):
                 example = " Write it as https://HOST:PORT." * (key == "endpoint")
                 raise UsageError(f"{name} is not valid.{example or ' Look for stray characters.'}")
     return config
 
 
-def new_name(digest: str) -> str:
+def new_object_name(digest: str) -> str:
     return f"{digest}-{os.urandom(6).hex()}"
 
 
 class Bucket:
-    def __init__(self, url: str, environ: Mapping[str, str], patience: float) -> None:
-        from obstore.store import S3Store
+    """The objects below one `s3://` URL."""
 
+    def __init__(self, url: str, environ: Mapping[str, str], retry_seconds: float) -> None:
         self._url = url
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MAX_PARALLEL_UPLOADS)
         config: Any = _configuration(environ)
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
-        with self._explaining():
+        with self._as_store_error():
             self._store = S3Store(
                 bucket,
                 prefix=prefix or None,
@@ -78,46 +83,46 @@ class Bucket:
                         "base": 2,
                     },
                     "max_retries": 1000,
-                    "retry_timeout": timedelta(seconds=patience),
+                    "retry_timeout": timedelta(seconds=retry_seconds),
                 },
             )
 
     async def probe(self) -> None:
+        """Raise StoreError unless objects can be written and deleted."""
         name = f"probe-{os.urandom(6).hex()}"
         await self.put({name: b"redea"})
         await self.delete([name])
 
     async def get(self, name: str) -> bytes | None:
-        with self._explaining(), contextlib.suppress(FileNotFoundError):
+        with self._as_store_error(), contextlib.suppress(FileNotFoundError):
             return bytes(await (await self._store.get_async(name)).bytes_async())
         return None
 
     async def put(self, objects: Mapping[str, bytes]) -> None:
-        async def one(name: str, data: bytes) -> None:
+        async def upload_one(name: str, data: bytes) -> None:
             async with self._slots:
                 await self._store.put_async(name, data, use_multipart=False)
 
-        uploads = [asyncio.create_task(one(name, data)) for name, data in objects.items()]
+        uploads = [asyncio.create_task(upload_one(name, data)) for name, data in objects.items()]
         try:
-            with self._explaining():
+            with self._as_store_error():
                 await asyncio.gather(*uploads)
         finally:
             for upload in uploads:
                 upload.cancel()
 
     async def names(self) -> list[str]:
-        with self._explaining():
+        """Return the names of the objects that are blobs."""
+        with self._as_store_error():
             found = [item["path"] async for page in self._store.list() for item in page]
-        return list(filter(_NAME.fullmatch, found))
+        return list(filter(_OBJECT_NAME.fullmatch, found))
 
     async def delete(self, names: Sequence[str]) -> None:
-        with self._explaining():
+        with self._as_store_error():
             await self._store.delete_async(names)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        from obstore.exceptions import BaseError
-
+    def _as_store_error(self) -> Iterator[None]:
         try:
             yield
         except (BaseError, OSError, ValueError) as error:

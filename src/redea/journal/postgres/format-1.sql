@@ -1,16 +1,20 @@
+-- The first format of the PostgreSQL store. Stores that exist keep these tables and functions, so
+-- only the comments here may change.
+--
 -- Every write is one call of a function below, and so one transaction that never waits for its
 -- client. A process that is paused therefore holds no lock that another needs. Each function is
 -- safe to call again when its reply was lost.
 --
--- A process numbers its leases and pins from one counter. Those numbers are its ticks.
+-- A process numbers its leases, pins and heartbeats from one counter. Such a number is a "tick",
+-- and tells which of two requests came first, even if they arrive out of order.
 
 CREATE TABLE redea.store (id text NOT NULL, blobs text NOT NULL);
 
 CREATE TABLE redea.processes (
     id bigint PRIMARY KEY,
     lock bigint NOT NULL,  -- the advisory lock that its present connection holds
-    seen timestamptz NOT NULL,
-    pinned_from bigint NOT NULL DEFAULT 0  -- its pins from before this tick are spent
+    seen timestamptz NOT NULL,  -- its latest heartbeat
+    pinned_from bigint NOT NULL DEFAULT 0  -- its pins from before this tick are not needed
 ) WITH (fillfactor = 50);
 
 CREATE TABLE redea.sessions (
@@ -70,10 +74,11 @@ ALTER TABLE redea.blobs ALTER data SET STATISTICS 0;
 
 -- Processes and ownership
 
+-- How long a process may go without a heartbeat before it loses its sessions.
 CREATE FUNCTION redea.lapse() RETURNS interval LANGUAGE sql IMMUTABLE
 AS $$ SELECT interval '8 seconds' $$;
 
--- With `beating`, a process that is paused or cut off does not count.
+-- Whether a process is connected. With `_beating`, it must also have sent a recent heartbeat.
 CREATE FUNCTION redea.is_there(_process bigint, _beating boolean) RETURNS boolean
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
@@ -92,7 +97,8 @@ BEGIN
     RETURN NOT _beating OR clock_timestamp() < p.seen + redea.lapse();
 END $$;
 
--- Frees what the process has let go of without managing to say so, and gives what it still owns.
+-- Records a heartbeat, and frees the process's sessions that are not in `_held`, whose release must
+-- have been lost. Returns the ticks of those that it still owns.
 CREATE FUNCTION redea.beat(_process bigint, _lock bigint, _held bigint[], _tick bigint)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
@@ -104,6 +110,7 @@ BEGIN
     RETURN ARRAY(SELECT tick FROM redea.sessions WHERE process = _process);
 END $$;
 
+-- Locks a session's row and returns it, after adding it if it is new.
 CREATE FUNCTION redea.locked(_session text) RETURNS redea.sessions LANGUAGE plpgsql AS $$
 DECLARE
     s redea.sessions;
@@ -116,6 +123,7 @@ BEGIN
     RETURN s;
 END $$;
 
+-- Makes the process the owner unless a live one is, and returns the session's row either way.
 CREATE FUNCTION redea.acquire(_session text, _process bigint, _tick bigint, _owner text)
 RETURNS redea.sessions LANGUAGE plpgsql AS $$
 DECLARE
@@ -138,7 +146,7 @@ BEGIN
     RETURN s;
 END $$;
 
--- Commits that notify cannot share a sync, so a session that nobody watches stays silent.
+-- Notifies of new events, but only if someone watches: commits that notify cannot share a sync.
 CREATE FUNCTION redea.announce(s redea.sessions) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF s.watched_until > clock_timestamp() OR s.head = 0 THEN
@@ -146,6 +154,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Asks for notifications of the session's events for a while, and returns its latest `seq`.
 CREATE FUNCTION redea.watch(_session text) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config('synchronous_commit', 'off', true);
@@ -177,7 +186,8 @@ CREATE FUNCTION redea.leave(_process bigint) RETURNS void LANGUAGE sql AS $$
     DELETE FROM redea.processes WHERE id = _process;
 $$;
 
--- Locks the session's row, so that nobody can take it over before this transaction ends.
+-- Raises unless the lease is valid. Locks the session's row, so that nobody can take it over before
+-- this transaction ends.
 CREATE FUNCTION redea.fenced(_session text, _process bigint, _fence bigint)
 RETURNS redea.sessions LANGUAGE plpgsql AS $$
 DECLARE
@@ -191,8 +201,9 @@ BEGIN
 END $$;
 
 
--- Blobs. Whoever stores or asks after one pins it first, and `drop_blobs` spares what is pinned.
--- No pin is deleted during a collection, which may have read the logs before the pin's event.
+-- Blobs. Whoever stores or looks for one pins it first, and `drop_blobs` spares what is pinned.
+-- No pin is deleted during a garbage collection, which may have read the logs before the event
+-- that refers to the blob was written.
 
 CREATE FUNCTION redea.pin(_process bigint, _tick bigint, _digests text[]) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -214,8 +225,9 @@ BEGIN
     END IF;
 END $$;
 
--- A process that has lost its connection may yet go on with a session that nobody took. So its
--- pins last for as long as it has such a session from before them.
+-- Starts a garbage collection, after deleting the pins that nobody needs. A process that has lost
+-- its connection may yet go on with a session that nobody took, so its pins last for as long as it
+-- has a session that is older than they are.
 CREATE FUNCTION redea.begin_collection(_id bigint, _process bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -303,6 +315,7 @@ BEGIN
     RETURN (SELECT request = _request FROM redea.inbox WHERE session = s.number AND id = _id);
 END $$;
 
+-- `_homes` names the session of each record.
 CREATE FUNCTION redea.create_sessions(
     _request bigint, _sessions text[], _homes text[],
     _seqs bigint[], _parents bigint[], _kinds text[], _hashes bytea[], _bodies bytea[]
@@ -329,6 +342,7 @@ BEGIN
         WHERE id = ANY (_sessions);
 END $$;
 
+-- This is the contract's `rewrite`. `_letters` are the new bodies of the `_commands`.
 CREATE FUNCTION redea.revise(
     _session text, _process bigint, _fence bigint,
     _seqs bigint[], _parents bigint[], _kinds text[], _hashes bytea[], _bodies bytea[],

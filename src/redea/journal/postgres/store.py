@@ -1,36 +1,50 @@
-"""A store in PostgreSQL, which any number of machines share. Its writes are in `format-1.sql`."""
+"""The PostgreSQL store. Its reads are here, and its writes are the functions in `format-1.sql`."""
 
+import asyncio
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
 from redea.errors import UsageError
-from redea.journal import contract, files, reading, records
-from redea.journal.contract import Batch, InboxEntry, Lease, SessionExcerpt, Spool, StoreError
-from redea.journal.postgres import bucket, formats
-from redea.journal.postgres.address import Address
-from redea.journal.postgres.blobs import Blobs
-from redea.journal.postgres.database import Database, unique
-from redea.journal.postgres.presence import Claim, Presence, happens
-from redea.journal.records import Record
+from redea.journal import records
+from redea.journal.contract import (
+    MAX_WAIT_SECONDS,
+    Batch,
+    Fenced,
+    InboxEntry,
+    Lease,
+    Record,
+    SessionExcerpt,
+    SessionOwned,
+    StoreError,
+)
+from redea.journal.locks import make_folders
+from redea.journal.postgres.bucket import Bucket, checked_url, new_object_name
+from redea.journal.postgres.database import RETRY_SECONDS, Database, random_id
+from redea.journal.postgres.heartbeat import Claim, Heartbeat, wait_until_set
+from redea.journal.spools import Spools
 from redea.session.commands import Command
 from redea.session.events import Event
 from redea.session.files import digest_of
 
-_BRIEFLY = 2.0  # for what the heartbeat, or the end of the process, also brings about
+_SHORT_RETRY_SECONDS = 2.0
+_MIN_BYTES_FOR_THREAD = 65_536  # less is quicker to compress here than to hand to a thread
+_MAX_BLOBS_PER_DELETE = 2000  # whoever stores a blob has to wait for one such statement
+
 _NUMBER = "(SELECT number FROM redea.sessions WHERE id = %s)"
+_LIVE_OWNER = "CASE WHEN redea.is_there(process, true) THEN owner END"
 _RECORD = "seq, parent, kind, digest, body"
-_LISTINGS = f"""
+_EXCERPTS = f"""
 WITH s AS MATERIALIZED (
-    SELECT number, id, CASE WHEN redea.is_there(process, true) THEN owner END AS owner
-    FROM redea.sessions WHERE head > 0
+    SELECT number, id, {_LIVE_OWNER} AS owner FROM redea.sessions WHERE head > 0
 )
 SELECT id, owner, is_first, {_RECORD} FROM s, LATERAL (
     (SELECT true AS is_first, * FROM redea.events WHERE session = number ORDER BY seq LIMIT %s)
-    UNION ALL (SELECT false, * FROM redea.events WHERE session = number AND {reading.EDGE}
+    UNION ALL (SELECT false, * FROM redea.events WHERE session = number AND {records.CHANGES_STATUS}
         ORDER BY seq DESC LIMIT 2)
     UNION ALL (SELECT false, * FROM redea.events WHERE session = number ORDER BY seq DESC LIMIT 1)
 ) e ORDER BY number, seq
@@ -38,115 +52,118 @@ SELECT id, owner, is_first, {_RECORD} FROM s, LATERAL (
 
 
 class PostgresStore:
+    """Implements `contract.Store`. Make it with `open`."""
+
     def __init__(
-        self,
-        db: Database,
-        identity: formats.Identity,
-        spools: files.Spools,
-        environ: Mapping[str, str],
+        self, db: Database, id: str, bucket_url: str, folder: Path, environ: Mapping[str, str]
     ) -> None:
-        self.name = db.address.name + (f" and {identity.blobs}" if identity.blobs else "")
-        self._db, self._spools = db, spools
-        self._me = Presence(db)
-        self._blobs = Blobs(db, self._me, identity, environ)
+        self.name = db.name + (f" and {bucket_url}" if bucket_url else "")
+        # The store's id keeps its spools and objects from the garbage collector of another store.
+        self.spools = Spools(folder / f"spool-{id}")
+        self._objects_url, self._environ = bucket_url and f"{bucket_url}/{id}", environ
+        make_folders(folder, self.spools.folder)
+        self._db, self._heartbeat = db, Heartbeat(db)
+        self._collection: int | None = None  # the id of this process's garbage collection
+        self._collecting = asyncio.Lock()
 
     @classmethod
     async def open(cls, url: str, folder: Path, environ: Mapping[str, str]) -> Self:
-        """Spools go in the folder. The environment may name a bucket, and have keys for one."""
-        address, wanted = Address(url), bucket.checked(environ.get("REDEA_BLOBS", ""))
-        db = await Database.open(address)
+        """Connect, and make the store if it is new. `folder` is for spools.
+
+        The environment may name a bucket for the blobs, and have the keys for it.
+        """
+        db, wanted = Database(url), checked_url(environ.get("REDEA_BLOBS", ""))
         try:
-            present = await formats.version(db)
-            if wanted and not present:  # the choice is for good, so it had better work
-                await bucket.Bucket(wanted, environ, _BRIEFLY).probe()
-            identity = await formats.migrate(db, present, wanted)
-            if wanted not in ("", identity.blobs):
+            await db.open()
+            stored_format = await db.stored_format()
+            if wanted and not stored_format:  # the choice cannot be changed later, so try it first
+                await Bucket(wanted, environ, _SHORT_RETRY_SECONDS).probe()
+            await db.migrate(stored_format, wanted)
+            ((id, bucket_url),) = await db.rows("SELECT id, blobs FROM redea.store")
+            if wanted not in ("", bucket_url):
                 raise UsageError(
-                    f"REDEA_BLOBS is {wanted}, but the store {address.name} keeps its blobs in "
-                    f"{identity.blobs or 'the database'}. Unset REDEA_BLOBS, or use a new database."
+                    f"REDEA_BLOBS is {wanted}, but the store {db.name} keeps its blobs in "
+                    f"{bucket_url or 'the database'}. Unset REDEA_BLOBS, or use a new database."
                 )
-            # The gc of one store must not take the spools of another for strays.
-            spools = folder / f"spool-{identity.id}"
-            files.make_folders(folder, spools)
-            return cls(db, identity, files.Spools(spools), environ)
+            return cls(db, id, bucket_url, folder, environ)
         except BaseException:
             await db.close()
             raise
 
     def wait_out_outages(self, report: Callable[[str], None]) -> None:
-        self._db.patience, self._db.report = 86400.0, report
+        self._db.retry_seconds, self._db.report = 86_400.0, report
 
     async def close(self) -> None:
         try:
-            await self._me.close()
-            if self._me.announced and not self._db.refusal:
-                with contextlib.suppress(StoreError):
-                    await self._db.rows("SELECT redea.leave(%s)", self._me.id, patience=0)
+            await self._heartbeat.close()
         finally:
             await self._db.close()
 
-    async def _call(self, function: str, *values: object) -> object:
-        marks = ", ".join(["%s"] * len(values))
-        return await self._db.value(f"SELECT redea.{function}({marks})", *values)
-
-    def _proof(self, lease: Lease) -> tuple[str, int, int]:
-        return lease.session, self._me.id, lease.fence
-
-    def _claim(self, lease: Lease) -> Claim | None:
-        claim = self._me.claims.get(lease.session)
-        return claim if claim and claim.lease == lease else None
+    # Ownership
 
     async def acquire(self, session: str, owner: str) -> Lease:
-        me = self._me
-        await me.establish()
-        if session in me.claims:
-            raise contract.owned(session, await self.owner(session))
-        claim = me.claims[session] = Claim(next(me.ticks))
+        heartbeat = self._heartbeat
+        await heartbeat.wait_until_connected()
+        if session in heartbeat.claims:
+            raise SessionOwned(session, await self.owner(session))
+        claim = heartbeat.claims[session] = Claim(next(heartbeat.ticks))
         try:
-            ((process, fence, holder, seen),) = await self._db.rows(
+            ((process, fence, current_owner, crashed_at),) = await self._db.rows(
                 "SELECT process, fence, owner, date_part('epoch', crashed_at)"
                 " FROM redea.acquire(%s, %s, %s, %s)",
-                *(session, me.id, claim.tick, owner),
+                *(session, heartbeat.process, claim.tick, owner),
             )
-            if process != me.id:
-                raise contract.owned(session, holder)
+            if process != heartbeat.process:
+                raise SessionOwned(session, current_owner)
         except BaseException:
-            del me.claims[session]  # if it was granted all the same, the next heartbeat frees it
+            del heartbeat.claims[session]  # if it was granted after all, the next beat frees it
             raise
-        claim.lease = Lease(session, fence, seen)
-        claim.mail.set()
+        claim.lease = Lease(session, fence, crashed_at)
+        claim.inbox_changed.set()
         return claim.lease
 
     async def release(self, lease: Lease, crashed_at: float | None = None) -> None:
         if not (claim := self._claim(lease)):
             return
-        me, claim.leaving = self._me, True
-        others = (other.tick for other in me.claims.values() if not other.leaving)
-        values = *self._proof(lease), crashed_at, min(others, default=next(me.ticks))
+        heartbeat, claim.releasing = self._heartbeat, True
+        # Only pins made since the oldest remaining claim can still be needed.
+        remaining = (other.tick for other in heartbeat.claims.values() if not other.releasing)
+        pinned_from = min(remaining, default=next(heartbeat.ticks))
         try:
-            with contextlib.suppress(StoreError):
-                query = "SELECT redea.release(%s, %s, %s, %s, %s)"
-                await self._db.rows(query, *values, patience=_BRIEFLY)
+            with contextlib.suppress(StoreError):  # a heartbeat, or our exit, frees it too
+                values = *self._as_owner(lease), crashed_at, pinned_from
+                await self._db.call("release", *values, retry_seconds=_SHORT_RETRY_SECONDS)
         finally:
             if self._claim(lease):
-                del me.claims[lease.session]
+                del heartbeat.claims[lease.session]
 
     async def owner(self, session: str) -> str | None:
-        query = (
-            "SELECT CASE WHEN redea.is_there(process, true) THEN owner END"
-            " FROM redea.sessions WHERE id = %s"
-        )
-        found: str | None = await self._db.value(query, session)
-        return found
+        query = f"SELECT {_LIVE_OWNER} FROM redea.sessions WHERE id = %s"
+        owner: str | None = await self._db.value(query, session)
+        return owner
+
+    def idle(self, lease: Lease) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()  # there is no polling, and the heartbeats must go on
+
+    def _claim(self, lease: Lease) -> Claim | None:
+        claim = self._heartbeat.claims.get(lease.session)
+        return claim if claim and claim.lease == lease else None
+
+    def _as_owner(self, lease: Lease) -> tuple[str, int, int]:
+        """Return the first arguments of each SQL function that only the owner may call."""
+        return lease.session, self._heartbeat.process, lease.fence
+
+    # Logs
 
     async def append(self, lease: Lease, batch: Batch) -> None:
-        await self._call(
+        snapshot = batch.snapshot
+        await self._db.call(
             "append",
-            *self._proof(lease),
+            *self._as_owner(lease),
             *_columns(batch.records),
-            list(map(_key, batch.taken)) or None,
-            None if batch.snapshot is None else records.seal(lease.session, batch.snapshot),
-            *await self._blobs.staged(batch.blobs),
+            list(map(_command_key, batch.taken)) or None,
+            None if snapshot is None else records.with_checksum(lease.session, snapshot),
+            *await self._prepare_blobs(batch.blobs),
         )
 
     async def read(self, session: str, after: int, limit: int) -> list[Event]:
@@ -154,43 +171,62 @@ class PostgresStore:
             f"SELECT {_RECORD} FROM redea.events WHERE session = {_NUMBER} AND seq > %s"
             " ORDER BY seq LIMIT %s"
         )
-        found = await self._db.rows(query, session, after, limit)
-        return reading.page(session, itertools.starmap(Record, found), after, limit)
+        rows = await self._db.rows(query, session, after, limit)
+        return records.unpack_page(session, map(Record._make, rows), after, limit)
 
     async def head(self, session: str) -> int:
         return await self._db.value("SELECT head FROM redea.sessions WHERE id = %s", session) or 0
 
     async def snapshot(self, session: str) -> bytes | None:
         query = f"SELECT data FROM redea.snapshots WHERE session = {_NUMBER}"
-        return records.unseal(session, await self._db.value(query, session))
+        return records.verified(session, await self._db.value(query, session))
 
-    async def blob(self, digest: str) -> bytes | None:
-        return await self._blobs.get(digest)
+    async def sessions(self) -> list[SessionExcerpt]:
+        excerpts = []
+        rows = await self._db.rows(_EXCERPTS, records.FIRST_EVENTS)
+        for (session, owner), group in itertools.groupby(rows, lambda row: row[:2]):
+            opening, ending = list[Record](), list[Record]()
+            for _, _, is_first, *record in group:
+                (opening if is_first else ending).append(Record(*record))
+            first = records.unpack_page(session, opening, 0, records.FIRST_EVENTS)
+            last = [records.unpack(session, record) for record in dict.fromkeys(ending)]
+            excerpts.append(SessionExcerpt(session, first, last, owner))
+        return excerpts
 
-    async def missing(self, digests: Collection[str]) -> set[str]:
-        return await self._blobs.missing(digests)
+    async def wait_for_events(self, session: str, after: int) -> None:
+        with self._heartbeat.watching(session) as log_grew:
+            if await self._db.call("watch", session) <= after:
+                await wait_until_set(log_grew, MAX_WAIT_SECONDS)
 
-    async def put(self, blobs: Mapping[str, bytes]) -> None:
-        if blobs:
-            await self._call("put", self._me.id, *await self._blobs.staged(blobs))
+    # Inboxes
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
-        entry = session, _key(command.id), records.seal_command(session, command), unique()
-        return bool(await self._call("send", *entry, self._me.id, *await self._blobs.staged(blobs)))
+        entry = session, _command_key(command.id), records.pack_command(session, command)
+        uploads = await self._prepare_blobs(blobs)
+        added = await self._db.call("send", *entry, random_id(), self._heartbeat.process, *uploads)
+        return bool(added)
 
     async def was_sent(self, session: str, command: str) -> bool:
         query = f"SELECT 1 FROM redea.inbox WHERE session = {_NUMBER} AND id = %s"
-        return bool(await self._db.rows(query, session, _key(command)))
+        return bool(await self._db.rows(query, session, _command_key(command)))
 
     async def inbox(self, session: str) -> list[InboxEntry]:
         query = (
             f"SELECT body, fence FROM redea.inbox WHERE session = {_NUMBER} AND body IS NOT NULL"
             " ORDER BY number"
         )
-        return reading.letters(session, await self._db.rows(query, session))
+        return records.unpack_inbox(session, await self._db.rows(query, session))
+
+    async def wait_for_inbox(self, lease: Lease) -> None:
+        if (claim := self._claim(lease)) and not claim.lost:
+            await wait_until_set(claim.inbox_changed, MAX_WAIT_SECONDS)
+            claim.inbox_changed.clear()
+        if not claim or claim.lost:
+            query = "SELECT owner FROM redea.sessions WHERE id = %s"
+            raise Fenced(lease.session, await self._db.value(query, lease.session))
 
     async def pending_inboxes(self) -> dict[str, int]:
-        self._me.any_mail.clear()
+        self._heartbeat.any_inbox_changed.clear()
         query = (
             "SELECT (SELECT id FROM redea.sessions s WHERE s.number = session), max(number)"
             " FROM redea.inbox WHERE body IS NOT NULL GROUP BY session"
@@ -198,72 +234,119 @@ class PostgresStore:
         return dict(await self._db.rows(query))
 
     async def wait_for_any_inbox(self) -> None:
-        self._me.start()
-        await happens(self._me.any_mail, contract.MAX_WAIT_SECONDS)
+        self._heartbeat.start()
+        await wait_until_set(self._heartbeat.any_inbox_changed, MAX_WAIT_SECONDS)
 
-    async def wait_for_inbox(self, lease: Lease) -> None:
-        if (claim := self._claim(lease)) and not claim.lost:
-            await happens(claim.mail, contract.MAX_WAIT_SECONDS)
-            claim.mail.clear()
-        if not claim or claim.lost:
-            query = "SELECT owner FROM redea.sessions WHERE id = %s"
-            successor = await self._db.value(query, lease.session)
-            raise contract.fenced(lease.session, successor or "a purge")
+    # Blobs. Each has a row, which holds its bytes or else the name of its object in the bucket.
 
-    def idle(self, lease: Lease) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()  # other machines take a silent process for dead
+    @functools.cached_property
+    def _bucket(self) -> Bucket | None:
+        url = self._objects_url
+        return Bucket(url, self._environ, RETRY_SECONDS) if url else None
 
-    async def wait_for_events(self, session: str, after: int) -> None:
-        with self._me.watching(session) as grown:
-            if await self._db.value("SELECT redea.watch(%s)", session) <= after:
-                await happens(grown, contract.MAX_WAIT_SECONDS)
+    async def blob(self, digest: str) -> bytes | None:
+        tried, query = None, "SELECT data FROM redea.blobs WHERE digest = %s"
+        # An object may be replaced between the look-up of its name and the request for it.
+        while (data := await self._db.value(query, digest)) not in (None, tried):
+            packed = await self._bucket.get(data.decode()) if self._bucket else data
+            if packed is not None:
+                return records.unpack_blob(digest, packed)
+            tried = data
+        return None
 
-    async def sessions(self) -> list[SessionExcerpt]:
-        excerpts = []
-        found = await self._db.rows(_LISTINGS, reading.FIRST)
-        for (session, owner), group in itertools.groupby(found, lambda row: row[:2]):
-            first, last = list[Record](), dict[int, Record]()
-            for row in group:
-                record = Record(*row[3:])
-                if row[2]:
-                    first.append(record)
-                else:
-                    last[record.seq] = record
-            opening = reading.page(session, first, 0, reading.FIRST)
-            ending = [reading.event(session, record) for record in last.values()]
-            excerpts.append(SessionExcerpt(session, opening, ending, owner))
-        return excerpts
+    async def missing(self, digests: Collection[str]) -> set[str]:
+        if not digests:
+            return set()
+        await self._pin(digests)
+        query = (
+            "SELECT wanted FROM unnest(%s::text[]) wanted"
+            " WHERE NOT EXISTS (SELECT FROM redea.blobs WHERE digest = wanted)"
+        )
+        return {digest for (digest,) in await self._db.rows(query, list(digests))}
+
+    async def put(self, blobs: Mapping[str, bytes]) -> None:
+        if blobs:
+            await self._db.call("put", self._heartbeat.process, *await self._prepare_blobs(blobs))
+
+    async def _pin(self, digests: Collection[str]) -> None:
+        heartbeat = self._heartbeat
+        await heartbeat.wait_until_connected()
+        await self._db.call("pin", heartbeat.process, next(heartbeat.ticks), list(digests))
+
+    async def _prepare_blobs(self, blobs: Mapping[str, bytes]) -> tuple[object, ...]:
+        """Compress blobs, and upload them if there is a bucket.
+
+        Returns the last arguments of each SQL function that stores blobs.
+        """
+        if not blobs:
+            return 0, None, None, None
+        await self._heartbeat.wait_until_connected()
+        if sum(map(len, blobs.values())) < _MIN_BYTES_FOR_THREAD:
+            packed = records.pack_blobs(blobs)
+        else:
+            packed = await asyncio.to_thread(records.pack_blobs, blobs)
+        data = list(packed.values())
+        sizes = list(map(len, data))
+        if self._bucket:
+            await self._pin(blobs)
+            query = "SELECT digest, data FROM redea.blobs WHERE digest = ANY (%s)"
+            known = {d: name.decode() for d, name in await self._db.rows(query, list(blobs))}
+            names = [known.get(digest) or new_object_name(digest) for digest in blobs]
+            # A known object is uploaded again, which repairs it if it was lost or damaged.
+            await self._bucket.put(dict(zip(names, data, strict=True)))
+            data = [name.encode() for name in names]
+        return next(self._heartbeat.ticks), list(blobs), sizes, data
+
+    # Maintenance
 
     async def create(self, sessions: Mapping[str, Sequence[Record]]) -> None:
-        homes = [session for session, log in sessions.items() for _ in log]
-        logs = [record for log in sessions.values() for record in log]
-        await self._call("create_sessions", unique(), list(sessions), homes, *_columns(logs))
+        session_of_each = [session for session, log in sessions.items() for _ in log]
+        columns = _columns([record for log in sessions.values() for record in log])
+        await self._db.call(
+            "create_sessions", random_id(), list(sessions), session_of_each, *columns
+        )
 
     async def rewrite(
         self, lease: Lease, log: Sequence[Record], commands: Sequence[Command]
     ) -> None:
-        await self._call(
+        await self._db.call(
             "revise",
-            *self._proof(lease),
+            *self._as_owner(lease),
             *_columns(list({record.seq: record for record in log}.values())),
-            [_key(command.id) for command in commands],
-            [records.seal_command(lease.session, command) for command in commands],
+            [_command_key(command.id) for command in commands],
+            [records.pack_command(lease.session, command) for command in commands],
         )
 
     async def remove(self, lease: Lease) -> None:
-        await self._call("remove", *self._proof(lease))
+        await self._db.call("remove", *self._as_owner(lease))
 
     async def blob_sizes(self) -> dict[str, int]:
-        return await self._blobs.sizes()
+        return dict(await self._db.rows("SELECT digest, size FROM redea.blobs"))
 
-    def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
-        return self._blobs.collecting()
+    @contextlib.asynccontextmanager
+    async def collecting(self) -> AsyncIterator[Callable[[str], bool]]:
+        await self._heartbeat.wait_until_connected()
+        async with self._collecting:
+            self._collection = collection = random_id()
+            try:
+                await self._db.call("begin_collection", collection, self._heartbeat.process)
+                pins = await self._db.rows("SELECT DISTINCT unnest(digests) FROM redea.pins")
+                yield {digest for (digest,) in pins}.__contains__
+            finally:
+                await self._db.rows("DELETE FROM redea.collections WHERE id = %s", collection)
 
     async def delete_blobs(self, digests: Collection[str]) -> None:
-        await self._blobs.delete_blobs(digests)
+        listed = list(digests)
+        for start in range(0, len(listed), _MAX_BLOBS_PER_DELETE):
+            part = listed[start : start + _MAX_BLOBS_PER_DELETE]
+            if not await self._db.call("drop_blobs", self._collection, part):
+                raise StoreError(
+                    "The connection to the store was lost while another process was freeing space "
+                    "too. Nothing was harmed. Run the command again."
+                )
 
     async def size(self) -> int:
-        """Of the contents. The server's files do not shrink, so no quota could be met by theirs."""
+        # The server's files do not shrink, so their size could never be brought under a quota.
         query = (
             "SELECT (SELECT coalesce(sum(length(body)), 0) FROM redea.events)"
             " + (SELECT coalesce(sum(length(data)), 0) FROM redea.snapshots)"
@@ -271,11 +354,18 @@ class PostgresStore:
         )
         return int(await self._db.value(query))
 
-    async def spool_times(self) -> dict[str, float]:
-        return self._spools.times()
-
     async def compact(self) -> None:
-        await self._blobs.sweep_objects()
+        if self._bucket and (names := await self._bucket.names()):
+            # A new object is pinned from before its upload until it has a row.
+            query = (
+                "SELECT name FROM unnest(%s::text[]) name WHERE NOT EXISTS ("
+                " SELECT FROM redea.blobs"
+                " WHERE digest = left(name, 64) AND data = convert_to(name, 'UTF8')"
+                ") AND NOT EXISTS ("
+                " SELECT FROM redea.pins, unnest(digests) pin WHERE pin = left(name, 64))"
+            )
+            if unused := await self._db.rows(query, names):
+                await self._bucket.delete([name for (name,) in unused])
         # A dead process's row says when it died, which the recovery of its sessions needs.
         await self._db.rows(
             "DELETE FROM redea.processes p WHERE NOT redea.is_there(id, false)"
@@ -285,19 +375,18 @@ class PostgresStore:
 
     async def check(self) -> list[str]:
         sessions = await self._db.rows("SELECT id FROM redea.sessions ORDER BY number")
-        waiting = await self._db.rows(
+        commands = await self._db.rows(
             "SELECT s.id, i.number::text, body FROM redea.inbox i"
             " JOIN redea.sessions s ON session = s.number WHERE body IS NOT NULL"
         )
-        return await reading.damage(self, [session for (session,) in sessions], waiting)
-
-    def spool(self, key: str) -> Spool:
-        return self._spools.open(key)
+        return await records.find_damage(self, [session for (session,) in sessions], commands)
 
 
-def _key(command: str) -> str:
-    return digest_of(command.encode())[:32]
+def _command_key(id: str) -> str:
+    """Hash a command's id, since a client may choose text that PostgreSQL cannot index."""
+    return digest_of(id.encode())[:32]
 
 
 def _columns(log: Sequence[Record]) -> list[list[object]]:
+    """Return one list for each field of the records, as the SQL functions take them."""
     return [[record[place] for record in log] for place in range(len(Record._fields))]
