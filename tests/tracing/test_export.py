@@ -13,7 +13,7 @@ from redea.journal.contract import Batch
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
 from redea.settings.declare import Settings
-from redea.tracing.settings import NO_TRACER, open_tracer
+from redea.tracing.export import Tracer
 from tests.support.cli import until
 from tests.tracing.story import CHILD, PARENT
 
@@ -34,7 +34,7 @@ async def append(store, session, events):
 
 
 async def trace(store, environ, session="s", until_then=None):
-    tracer = open_tracer(Settings(), environ, store, session)
+    tracer = Tracer(Settings(), environ, store, session)
     tracer.event(PARENT[0])
     if until_then:
         await asyncio.to_thread(until, until_then)
@@ -51,8 +51,11 @@ async def trace(store, environ, session="s", until_then=None):
         ({"trace.endpoint": ""}, {ENDPOINT: "http://localhost"}),
     ],
 )
-def test_off(settings, environ):
-    assert open_tracer(Settings(settings), environ, None, "s") is NO_TRACER
+async def test_off(settings, environ):
+    before = asyncio.all_tasks()
+    tracer = Tracer(Settings(settings), environ, None, "s")
+    assert asyncio.all_tasks() == before
+    await tracer.close()
 
 
 async def test_each_span_is_sent_once_over_several_processes(store, receiver):
@@ -104,6 +107,19 @@ async def test_bad_variables_are_one_warning(store, receiver, environ, caplog):
     assert len(caplog.records) == 1
     assert "PRIVATE" not in caplog.text
     assert not receiver.requests
+
+
+@pytest.mark.parametrize("status", [400, 413])
+async def test_a_rejected_batch_is_reported_and_not_sent_again(store, receiver, status, caplog):
+    await append(store, "s", PARENT)
+    receiver.status = status
+    await trace(store, {ENDPOINT: receiver.url}, until_then=lambda: receiver.requests)
+    assert caplog.messages == [
+        f"Part of the trace was refused. The collector answered HTTP {status}."
+    ]
+    receiver.status = 200
+    await trace(store, {ENDPOINT: receiver.url})
+    assert len(receiver.requests) == 1
 
 
 async def test_json_has_its_ids_in_hex(store, receiver):

@@ -2,13 +2,13 @@ import json
 
 import msgspec
 
-from redea.tracing.spans import Position, Spans
+from redea.tracing.spans import Bookmark, SpanBuilder
 from tests.tracing.story import CHILD, PARENT
 
 
 def project(events, session="s", **options):
-    spans = Spans(Position(session), **options)
-    return [span for event in events for span in spans.take(event)]
+    spans = SpanBuilder(Bookmark(session), **options)
+    return [span for event in events if (span := spans.add(event))]
 
 
 def test_one_tree_across_a_crash_a_subagent_and_a_later_run():
@@ -54,14 +54,14 @@ def test_content_comes_only_when_asked_for_and_only_once():
     assert [m["role"] for m in json.loads(last["gen_ai.input.messages"])] == ["tool", "tool"]
 
 
-def test_a_position_holds_no_content_and_is_enough_to_go_on_from():
+def test_a_bookmark_holds_no_content_and_is_enough_to_go_on_from():
     for cut in range(len(PARENT)):
-        before = Spans(Position("s"), content=True)
-        done = sum(len(before.take(event)) for event in PARENT[:cut])
+        before = SpanBuilder(Bookmark("s"), content=True)
+        done = sum(bool(before.add(event)) for event in PARENT[:cut])
         saved = msgspec.json.encode(before.at)
         assert b"PRIVATE" not in saved
-        after = Spans(msgspec.json.decode(saved, type=Position))
-        assert [s for event in PARENT[cut:] for s in after.take(event)] == project(PARENT)[done:]
+        after = SpanBuilder(msgspec.json.decode(saved, type=Bookmark))
+        assert list(filter(None, map(after.add, PARENT[cut:]))) == project(PARENT)[done:]
 
 
 def test_a_fork_has_a_trace_of_its_own():

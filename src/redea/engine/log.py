@@ -29,7 +29,7 @@ from redea.session.files import digest_of
 from redea.session.ledger import Ledger, enter
 from redea.session.messages import valid
 from redea.session.state import State
-from redea.tracing.settings import Tracer
+from redea.tracing.export import Tracer
 from redea.views.status import Row, row
 
 _SNAPSHOT_FORMAT = f"{__version__} {fold.VERSION}\n".encode()

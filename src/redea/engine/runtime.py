@@ -55,7 +55,7 @@ from redea.settings.declare import Settings, declared_in
 from redea.settings.layers import Layer
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 from redea.tracing import settings as trace_settings
-from redea.tracing.settings import Tracer, open_tracer
+from redea.tracing.export import Tracer
 from redea.workspace import settings as recording_settings
 from redea.workspace.disk import remove_folder
 
@@ -115,7 +115,7 @@ class Runtime:
         )
         self._tracer: Part[Tracer] = part(
             declared_in(trace_settings),
-            lambda settings: open_tracer(settings, services.environ, services.store, log.session),
+            lambda settings: Tracer(settings, services.environ, services.store, log.session),
         )
 
     # Settings

@@ -1,4 +1,10 @@
 """Exports a session's log as OpenTelemetry spans.
 
-Tracing only reads the log. A slow or failing collector never delays or fails a run.
+`spans` turns events into spans without any I/O, and `export` sends them to a collector.
+
+The rules:
+
+- Tracing only reads the log. A slow or failing collector never delays a step or fails a run.
+- Ids and times come from the log, so any process that reads it makes the same trace.
+- No prompt, reply, argument or result is sent unless `trace.content` is on.
 """

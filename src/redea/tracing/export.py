@@ -1,132 +1,258 @@
-"""Following a session's log, and its subagents', and sending their spans to a collector.
+"""Reads the logs of a session and its subagents, and sends their spans as OTLP over HTTP.
 
 The log is the queue. A bookmark moves on once the collector has a batch, so whatever a crash or an
 outage held back is sent by the session's next run, and nothing piles up in memory meanwhile.
+
+Only OpenTelemetry's message definitions are used. Its exporter blocks, reads `os.environ`, and does
+not say whether a batch that failed can be sent again.
 """
 
 import asyncio
 import contextlib
+import json
 import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
+from redea import __version__
+from redea.errors import RedeaError
+from redea.inference.transport import HttpTransport
 from redea.journal.contract import Store
 from redea.session.events import Event, SessionStarted
 from redea.session.files import digest_of
-from redea.tracing.otlp import Collector, Rejected
-from redea.tracing.spans import Position, Span, Spans
+from redea.settings.declare import Settings
+from redea.tracing.settings import CONTENT, collector_url
+from redea.tracing.spans import Bookmark, Span, SpanBuilder
 
-_INTERVAL = 1.0  # seconds between batches
-_LONGEST_PAUSE = 30.0
-_LEAVING = 1.5
-_LEAVING_A_FAILURE = 0.25
-_PAGE = 256
-_PAGE_WITH_CONTENT = 32
-
-
-class _Follower:
-    def __init__(self, store: Store, first: Event, position: Position, *, content: bool) -> None:
-        self._store, self._content = store, content
-        name = f"trace {position.session} {getattr(first, 'nonce', '')}"
-        self._bookmark = store.spools.open(digest_of(name.encode())[:32])
-        with contextlib.suppress(msgspec.DecodeError):
-            position = msgspec.json.decode(self._bookmark.read(), type=Position)
-        self._spans = Spans(position, content=content)
-        self._unsent: list[Span] = []
-        self._children: dict[str, _Follower] = {}
-        self.refusal = ""
-
-    @property
-    def finished(self) -> bool:
-        return self._spans.at.outcome in ("done", "failed") and not self._spans.at.children
-
-    async def catch_up(self, collector: Collector) -> None:
-        at = self._spans.at
-        size = _PAGE_WITH_CONTENT if self._content else _PAGE
-        await self._send(collector)
-        while page := await self._store.read(at.session, at.seq, size):
-            self._unsent += [span for event in page for span in self._spans.take(event)]
-            await self._send(collector)
-        for name in list(at.children):
-            if child := await self._child(name):
-                await child.catch_up(collector)
-                self.refusal = self.refusal or child.refusal
-                if child.finished:
-                    at.children.remove(name)
-                    del self._children[name]
-
-    async def _send(self, collector: Collector) -> None:
-        if not self._unsent:
-            return
-        try:
-            await collector.send(self._unsent)
-        except Rejected as error:  # one bad batch must not hold up the rest
-            self.refusal = str(error)
-        self._unsent = []
-        self._bookmark.replace(msgspec.json.encode(self._spans.at))
-
-    async def _child(self, name: str) -> "_Follower | None":
-        if name not in self._children and (first := await self._store.read(name, 0, 1)):
-            position = Position(name, self._spans.at.trace)
-            self._children[name] = _Follower(self._store, first[0], position, content=self._content)
-        return self._children.get(name)
+_BATCH_SECONDS = 1.0
+_MAX_RETRY_PAUSE_SECONDS = 30.0
+_REQUEST_SECONDS = 10.0
+_CLOSE_SECONDS = 1.5
+_CLOSE_SECONDS_AFTER_FAILURE = 0.25
+_BATCH_EVENTS = 256
+_BATCH_EVENTS_WITH_CONTENT = 32
+_OTLP_KINDS = {"internal": 1, "client": 3}
+_OTLP_ERROR_STATUS = 2
 
 
-class Exporter:
-    def __init__(self, store: Store, session: str, collector: Collector, *, content: bool) -> None:
-        self._store, self._session, self._collector = store, session, collector
-        self._content = content
-        self._follower: _Follower | None = None
-        self._news, self._closing = asyncio.Event(), asyncio.Event()
-        self._task: asyncio.Task[None] | None = asyncio.create_task(self._keep_sending())
-        self._problem = ""
+class Tracer:
+    """Exports a session and its subagents in the background. With no collector it does nothing."""
+
+    def __init__(
+        self, settings: Settings, environ: Mapping[str, str], store: Store, session: str
+    ) -> None:
+        self._store, self._session, self._content = store, session, settings[CONTENT]
+        self._collector = _Collector(collector_url(settings, environ), environ)
+        self._exporter: _SessionExporter | None = None
+        self._has_work, self._closing = asyncio.Event(), asyncio.Event()
+        self._failure = ""  # of the latest attempt
+        self._task = asyncio.create_task(self._keep_sending()) if self._collector.url else None
 
     def event(self, event: Event) -> None:
-        self._news.set()
-
-    async def _keep_sending(self) -> None:
-        pause, last = _INTERVAL, False
-        while not last:
-            await self._news.wait()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), pause)
-            self._news.clear()
-            last = self._closing.is_set()
-            try:
-                await self._catch_up()
-                pause, self._problem = _INTERVAL, ""
-            except Exception as error:  # whatever it is, it must not end the run
-                pause, self._problem = min(pause * 2, _LONGEST_PAUSE), str(error) or repr(error)
-                self._news.set()
-
-    async def _catch_up(self) -> None:
-        if self._follower is None:
-            if not (page := await self._store.read(self._session, 0, 1)):
-                return
-            if isinstance(page[0], SessionStarted) and page[0].parent_call:
-                return
-            await self._collector.prepare()
-            position = Position(self._session)
-            self._follower = _Follower(self._store, page[0], position, content=self._content)
-        await self._follower.catch_up(self._collector)
+        """Note that the log has grown. Call this once the event is durable."""
+        self._has_work.set()
 
     async def close(self) -> None:
+        """Send what is left, if that takes only a moment. The store must still be open."""
         task, self._task = self._task, None
         if task is None:
             return
         try:
-            await self._collector.prepare()  # a busy machine must not spend the collector's time
+            await self._collector.load_protobuf()  # first, so that it does not use up the time
             self._closing.set()
-            self._news.set()
-            await asyncio.wait([task], timeout=_LEAVING_A_FAILURE if self._problem else _LEAVING)
+            self._has_work.set()
+            seconds = _CLOSE_SECONDS_AFTER_FAILURE if self._failure else _CLOSE_SECONDS
+            await asyncio.wait([task], timeout=seconds)
             if not task.done():
-                self._problem = self._problem or "The collector was too slow."
+                self._failure = self._failure or "The collector was too slow."
         finally:
             task.cancel()
             await asyncio.wait([task])
             await self._collector.close()
         warn = logging.getLogger("redea").warning
-        if self._problem:
-            warn("The trace is incomplete until this session runs again. %s", self._problem)
-        elif self._follower and self._follower.refusal:
-            warn("Part of the trace was refused. %s", self._follower.refusal)
+        if self._failure:
+            warn("The trace is incomplete until this session runs again. %s", self._failure)
+        elif self._collector.rejection:
+            warn("Part of the trace was refused. %s", self._collector.rejection)
+
+    async def _keep_sending(self) -> None:
+        pause, is_last = _BATCH_SECONDS, False
+        while not is_last:
+            await self._has_work.wait()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), pause)
+            self._has_work.clear()
+            is_last = self._closing.is_set()
+            try:
+                await self._catch_up()
+                pause, self._failure = _BATCH_SECONDS, ""
+            except Exception as error:  # whatever it is, it must not end the run
+                pause = min(pause * 2, _MAX_RETRY_PAUSE_SECONDS)
+                self._failure = str(error) or repr(error)
+                self._has_work.set()
+
+    async def _catch_up(self) -> None:
+        if self._exporter is None:
+            if not (page := await self._store.read(self._session, 0, 1)):
+                return
+            if isinstance(page[0], SessionStarted) and page[0].parent_call:
+                return  # a subagent is exported by its parent's tracer
+            await self._collector.load_protobuf()
+            start = Bookmark(self._session)
+            self._exporter = _SessionExporter(self._store, page[0], start, self._content)
+        await self._exporter.catch_up(self._collector)
+
+
+class _SessionExporter:
+    """Sends one log's spans from its stored bookmark on, and then those of its subagents."""
+
+    def __init__(self, store: Store, first: Event, start: Bookmark, content: bool) -> None:
+        self._store, self._content = store, content
+        # The nonce tells this session from a purged one of the same name.
+        name = f"trace {start.session} {getattr(first, 'nonce', '')}"
+        self._spool = store.spools.open(digest_of(name.encode())[:32])
+        with contextlib.suppress(msgspec.DecodeError):
+            start = msgspec.json.decode(self._spool.read(), type=Bookmark)
+        self._bookmark, self._builder = start, SpanBuilder(start, content=content)
+        self._unsent: list[Span] = []
+        self._children: dict[str, _SessionExporter] = {}
+
+    async def catch_up(self, collector: "_Collector") -> bool:
+        """Send all that is new. Returns whether the session and its subagents have finished."""
+        at, store = self._bookmark, self._store
+        size = _BATCH_EVENTS_WITH_CONTENT if self._content else _BATCH_EVENTS
+        await self._send(collector)
+        while page := await store.read(at.session, at.seq, size):
+            self._unsent += filter(None, map(self._builder.add, page))
+            await self._send(collector)
+        for name in list(at.children):
+            if name not in self._children and (page := await store.read(name, 0, 1)):
+                start = Bookmark(name, at.trace)
+                self._children[name] = _SessionExporter(store, page[0], start, self._content)
+            if name in self._children and await self._children[name].catch_up(collector):
+                at.children.remove(name)
+                del self._children[name]
+        return at.outcome in ("done", "failed") and not at.children
+
+    async def _send(self, collector: "_Collector") -> None:
+        if self._unsent:
+            await collector.send(self._unsent)
+            self._unsent = []
+            self._spool.replace(msgspec.json.encode(self._bookmark))
+
+
+class _Collector:
+    """The client of an OTLP collector, configured by the standard OTEL_* variables."""
+
+    def __init__(self, url: str, environ: Mapping[str, str]) -> None:
+        self.url, self._environ = url, environ
+        self.rejection = ""  # why a batch was dropped, if one was
+        self._protocol = self._variable("PROTOCOL") or "http/protobuf"
+        self._transport: HttpTransport | None = None
+
+    async def load_protobuf(self) -> None:
+        """Import protobuf in a thread, where that does not hold up the session."""
+        await asyncio.to_thread(self._encode, [])
+
+    async def send(self, spans: Sequence[Span]) -> None:
+        """Send a batch. Raises if it should be sent again, and drops it if that cannot help."""
+        if self._protocol == "grpc":
+            raise RedeaError(
+                "redea has no OTLP over gRPC. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf "
+                "and name the collector's HTTP port, usually 4318."
+            )
+        body, media_type = self._encode(spans)
+        headers = _parse_pairs(self._variable("HEADERS")) | {"content-type": media_type}
+        try:
+            async with (
+                asyncio.timeout(_REQUEST_SECONDS),
+                self._http().post(self.url, headers, body) as response,
+            ):
+                status = response.status
+        except TimeoutError:
+            raise RedeaError("The collector did not answer.") from None
+        except ValueError:  # its text could quote a header
+            raise RedeaError("The collector's URL or headers are not valid.") from None
+        if status in (400, 413):  # one bad batch must not hold up the rest
+            self.rejection = f"The collector answered HTTP {status}."
+        elif not 200 <= status < 300:
+            raise RedeaError(f"The collector answered HTTP {status}.")
+
+    async def close(self) -> None:
+        if self._transport:
+            await self._transport.close()
+
+    def _variable(self, name: str) -> str:
+        names = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
+        return next(filter(None, map(self._environ.get, names)), "")
+
+    def _http(self) -> HttpTransport:
+        if self._transport is None:
+            trusted = {"SSL_CERT_FILE": path} if (path := self._variable("CERTIFICATE")) else {}
+            self._transport = HttpTransport(Settings(), {**self._environ, **trusted})
+        return self._transport
+
+    def _encode(self, spans: Sequence[Span]) -> tuple[bytes, str]:
+        """Return a request's body and its media type."""
+        # protobuf is heavy, and most runs are not traced.
+        from google.protobuf.json_format import MessageToDict
+        from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
+
+        service = {"service.name": "redea", "service.version": __version__}
+        service |= _parse_pairs(self._environ.get("OTEL_RESOURCE_ATTRIBUTES", ""))
+        if name := self._environ.get("OTEL_SERVICE_NAME"):
+            service["service.name"] = name
+        scope = {"scope": {"name": "redea", "version": __version__}, "spans": [*map(_span, spans)]}
+        resource: Any = {"resource": {"attributes": _attributes(service)}, "scope_spans": [scope]}
+        request = otlp.ExportTraceServiceRequest(resource_spans=[resource])
+        if self._protocol != "http/json":
+            return request.SerializeToString(), "application/x-protobuf"
+        document = MessageToDict(request, use_integers_for_enums=True)
+        encoded = document["resourceSpans"][0]["scopeSpans"][0].get("spans", [])
+        for fields, span in zip(encoded, spans, strict=True):  # OTLP wants ids in hex, not base64
+            fields |= {"traceId": span.trace, "spanId": span.id, "parentSpanId": span.parent}
+        return json.dumps(document).encode(), "application/json"
+
+
+def _parse_pairs(text: str) -> dict[str, str]:
+    """Parse OpenTelemetry's `key=value,key=value`, whose values are percent-encoded."""
+    items = (item.partition("=") for item in text.split(","))
+    return {key.strip(): unquote(value.strip()) for key, equals, value in items if equals}
+
+
+def _span(span: Span) -> dict[str, Any]:
+    """Return the fields of a span's protobuf message."""
+    return {
+        "trace_id": bytes.fromhex(span.trace),
+        "span_id": bytes.fromhex(span.id),
+        "parent_span_id": bytes.fromhex(span.parent),
+        "name": span.name,
+        "kind": _OTLP_KINDS[span.kind],
+        "start_time_unix_nano": _nanoseconds(span.start),
+        "end_time_unix_nano": _nanoseconds(span.end),
+        "events": [{"time_unix_nano": _nanoseconds(at), "name": name} for at, name in span.marks],
+        "status": {"code": _OTLP_ERROR_STATUS if "error.type" in span.attributes else 0},
+        "attributes": _attributes(span.attributes),
+    }
+
+
+def _nanoseconds(seconds: float) -> int:
+    return max(0, round(seconds * 1e6)) * 1000
+
+
+def _attributes(values: Mapping[str, object]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": _any_value(value)} for key, value in values.items()]
+
+
+def _any_value(value: object) -> dict[str, Any]:
+    match value:
+        case int():
+            return {"int_value": value}
+        case float():
+            return {"double_value": value}
+        case list():
+            return {"array_value": {"values": [*map(_any_value, value)]}}
+    return {"string_value": str(value).encode(errors="replace")}

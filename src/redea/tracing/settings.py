@@ -1,11 +1,8 @@
-"""Whether a session is traced. Nothing more is imported unless it is."""
+"""The settings of tracing, and the collector that they and the environment name."""
 
 import re
 from collections.abc import Mapping
-from typing import Protocol
 
-from redea.journal.contract import Store
-from redea.session.events import Event
 from redea.settings.declare import Setting, Settings
 
 
@@ -34,44 +31,14 @@ CONTENT: Setting[bool] = Setting(
 )
 
 
-class Tracer(Protocol):
-    def event(self, event: Event) -> None:
-        """Called once the event is durable. Never blocks."""
-
-    async def close(self) -> None:
-        """Send what is left, if that takes only a moment. The store must still be open."""
-
-
-class _NoTracer:
-    def event(self, event: Event) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
-
-
-NO_TRACER = _NoTracer()
-
-
-def open_tracer(
-    settings: Settings, environ: Mapping[str, str], store: Store, session: str
-) -> Tracer:
-    """Start to export a session and its subagents, if a collector is set."""
-    if not (url := _url(settings[ENDPOINT], environ)):
-        return NO_TRACER
-    from redea.tracing.export import Exporter
-    from redea.tracing.otlp import Collector
-
-    return Exporter(store, session, Collector(url, environ), content=settings[CONTENT])
-
-
-def _url(base: str | None, environ: Mapping[str, str]) -> str | None:
+def collector_url(settings: Settings, environ: Mapping[str, str]) -> str:
+    """Return the URL that spans are posted to. It is empty if tracing is off."""
     if environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
-        return None
-    if base is None:
+        return ""
+    if (base := settings[ENDPOINT]) is None:
         if "otlp" not in (environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower():
-            return None
+            return ""
         if whole := environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
             return whole
-        base = environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+        base = environ.get("OTEL_EXPORTER_OTLP_ENDPOINT", "")
     return base and base.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"

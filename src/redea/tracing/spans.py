@@ -1,7 +1,7 @@
-"""A session's events as OpenTelemetry spans, in the GenAI conventions.
+"""Turns a session's events into spans that follow OpenTelemetry's GenAI conventions.
 
-Every id derives from the log, so any process that reads it makes the same trace. A run is one span
-however often it crashed, and later runs hang from the first, so that a trace has one root.
+A run, a request to the model and a tool call are each one span, however often a crash interrupted
+them. Later runs are children of the first, so that a trace has one root.
 """
 
 import json
@@ -11,14 +11,14 @@ from typing import Literal
 from msgspec import Struct, field
 
 from redea.session import events as e
-from redea.session.messages import Call, Json, Text, Usage
+from redea.session.messages import Call, Json, Text
 
 Attributes = dict[str, str | int | float | list[str]]
 
-_LONGEST = 16_000  # characters of one piece of content
-_MOST_MARKS = 32
-_FINISH = {"end": "stop", "length": "length", "refusal": "content_filter", "pause": "pause"}
-_PROVIDERS = {
+_MAX_CHARACTERS = 16_000  # of one text, or of one call's arguments
+_MAX_MARKS = 32
+_FINISH_REASONS = {"end": "stop", "length": "length", "refusal": "content_filter", "pause": "pause"}
+_PROVIDER_NAMES = {
     "openai-chat": "openai",
     "gemini": "gcp.gemini",
     "xai": "x_ai",
@@ -28,6 +28,8 @@ _PROVIDERS = {
 
 
 class Span(Struct):
+    """One span, with its ids in hex and its times in seconds."""
+
     trace: str
     id: str
     parent: str  # empty for the root
@@ -39,45 +41,47 @@ class Span(Struct):
     marks: list[tuple[float, str]] = field(default_factory=list)  # OpenTelemetry's "events"
 
 
-class Position(Struct):
-    """All that is needed to go on from `seq`. It holds no content, so it may be kept anywhere."""
+class Bookmark(Struct):
+    """All that is needed to go on from `seq`. It is stored, so it holds no content."""
 
     session: str
     trace: str = ""
     seq: int = 0
     time: float = 0.0
-    above: str = ""  # the parent of the next run's span
+    run_parent: str = field(default="", name="above")  # the parent of the next run's span
     subagent: bool = False
     model: str = ""
-    run: Span | None = None
+    run: Span | None = None  # the open run
     outcome: str = ""  # of the latest run, if it has ended
-    calls: dict[str, Span] = field(default_factory=dict)
-    children: list[str] = field(default_factory=list)  # subagents that may have more to tell
+    calls: dict[str, Span] = field(default_factory=dict)  # the open calls, by id
+    children: list[str] = field(default_factory=list)  # subagents that may have more to export
 
 
-class Spans:
-    def __init__(self, position: Position, *, content: bool = False) -> None:
-        self.at = position
+class SpanBuilder:
+    """Folds events into spans, and advances the bookmark that it is given."""
+
+    def __init__(self, bookmark: Bookmark, *, content: bool = False) -> None:
+        self.at = bookmark
         self._content = content
-        self._unanswered: list[Json] = []
-        self._prompts: list[Json] = []
-        self._arguments: dict[str, str] = {}
+        self._new_messages: list[Json] = []  # since the model's latest reply
+        self._prompts: list[Json] = []  # since the latest end of a run
+        self._arguments: dict[str, str] = {}  # of the latest reply's calls
 
-    def take(self, event: e.Event) -> list[Span]:
-        """The spans that this event ends. Events must come in `seq` order."""
+    def add(self, event: e.Event) -> Span | None:
+        """Take the next event in `seq` order, and return the span that it ends, if any."""
         at = self.at
         at.seq, at.time = event.seq, event.time or at.time
-        if not at.trace and not isinstance(event, e.SessionStarted):  # that record is damaged
+        if not at.trace and not isinstance(event, e.SessionStarted):  # the first was damaged
             at.trace = _id(32, at.session, at.time)
         match event:
             case e.SessionStarted():
-                self._begin(event)
+                self._start_session(event)
             case e.Epoch():
                 at.model = event.model
             case e.ChildSpent() if event.child not in at.children:
                 at.children.append(event.child)
             case e.UserMessage() if self._content:
-                self._unanswered.append(message := _message("user", _text(event.text)))
+                self._new_messages.append(message := _message("user", _text(event.text)))
                 self._prompts.append(message)
             case e.RunStarted():
                 self._start_run()
@@ -85,41 +89,41 @@ class Spans:
                 self._start_call(event)
             case e.ApprovalRequested() | e.ApprovalDecided() | e.Rewound() | e.Compaction():
                 self._mark(event.kind)
-        span = self._ended_by(event)
-        return [span] if span else []
+        return self._span_ended_by(event)
 
-    def _ended_by(self, event: e.Event) -> Span | None:
+    def _span_ended_by(self, event: e.Event) -> Span | None:
         match event:
             case e.RunEnded():
                 return self._end_run(event)
             case e.ToolResult():
                 return self._end_call(event)
             case e.AssistantMessage():
-                return self._reply(event)
+                return self._reply_span(event)
             case e.RequestFailed():
-                return self._chat(event.seconds, {"error.type": event.failure})
+                return self._chat_span(event.seconds, {"error.type": event.failure})
             case e.Compaction() | e.SideRequest() if event.usage.input:
                 purpose: Attributes = {"redea.purpose": event.kind}
                 if isinstance(event, e.Compaction):  # a cheaper model writes it, and is not named
-                    return self._span("compact", event.seconds, _spent(event) | purpose)
-                return self._chat(event.seconds, _spent(event) | purpose)
+                    return self._new_span("compact", event.seconds, _usage(event) | purpose)
+                return self._chat_span(event.seconds, _usage(event) | purpose)
         return None
 
-    def _begin(self, event: e.SessionStarted) -> None:
+    def _start_session(self, event: e.SessionStarted) -> None:
         at = self.at
         copy = () if event.session == at.session else (at.session,)  # a fork has its own trace
         at.trace = at.trace or _id(32, event.root_nonce or event.nonce, *copy)
         if event.parent_call:
-            at.subagent, at.above = True, _id(16, at.trace, event.parent_call)
+            at.subagent, at.run_parent = True, _id(16, at.trace, event.parent_call)
 
-    def _span(self, name: str, seconds: float, attributes: Attributes) -> Span:
+    def _new_span(self, name: str, seconds: float, attributes: Attributes) -> Span:
+        """Return a span that lasted for `seconds` and ends with the current event."""
         at = self.at
-        own, parent = _id(16, at.trace, at.session, at.seq), at.run.id if at.run else at.above
+        own, parent = _id(16, at.trace, at.session, at.seq), at.run.id if at.run else at.run_parent
         attributes = {"gen_ai.conversation.id": at.session, "redea.seq": at.seq, **attributes}
         return Span(at.trace, own, parent, name, at.time - seconds, at.time, attributes)
 
     def _mark(self, name: str) -> None:
-        if (run := self.at.run) and len(run.marks) < _MOST_MARKS:
+        if (run := self.at.run) and len(run.marks) < _MAX_MARKS:
             run.marks.append((self.at.time, f"redea.{name}"))
 
     def _start_run(self) -> None:
@@ -129,8 +133,8 @@ class Spans:
             return
         agent = "subagent" if at.subagent else "redea"
         names: Attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": agent}
-        at.run, at.outcome = self._span(f"invoke_agent {agent}", 0, names), ""
-        at.above = at.above or at.run.id
+        at.run, at.outcome = self._new_span(f"invoke_agent {agent}", 0, names), ""
+        at.run_parent = at.run_parent or at.run.id
 
     def _end_run(self, event: e.RunEnded) -> Span | None:
         at = self.at
@@ -138,59 +142,60 @@ class Spans:
         if run is None:
             return None
         run.end = max(run.start, at.time)
-        run.attributes |= self._model() | {"redea.outcome": event.outcome}
+        run.attributes |= self._model_attributes() | {"redea.outcome": event.outcome}
         if event.outcome == "failed":
             run.attributes["error.type"] = "failed"
         if self._content:
             finish = "stop" if event.outcome == "done" else event.outcome
             answer = _message("assistant", _text(event.text)) | {"finish_reason": finish}
-            run.attributes |= _exchange(self._prompts, answer)
+            run.attributes |= _take_messages(self._prompts, answer)
         return run
 
-    def _model(self) -> Attributes:
+    def _model_attributes(self) -> Attributes:
         provider, _, model = self.at.model.partition("/")
-        provider = _PROVIDERS.get(provider, provider)
+        provider = _PROVIDER_NAMES.get(provider, provider)
         return {"gen_ai.provider.name": provider, "gen_ai.request.model": model} if model else {}
 
-    def _chat(self, seconds: float, attributes: Attributes) -> Span:
+    def _chat_span(self, seconds: float, attributes: Attributes) -> Span:
         name = f"chat {self.at.model.partition('/')[2]}".strip()
-        attributes = {"gen_ai.operation.name": "chat", **self._model(), **attributes}
-        span = self._span(name, seconds, attributes)
+        attributes = {"gen_ai.operation.name": "chat", **self._model_attributes(), **attributes}
+        span = self._new_span(name, seconds, attributes)
         span.kind = "client"
         return span
 
-    def _reply(self, event: e.AssistantMessage) -> Span:
+    def _reply_span(self, event: e.AssistantMessage) -> Span:
         calls = [block for block in event.blocks if isinstance(block, Call)]
-        finish = "tool_call" if calls and event.stop == "end" else _FINISH[event.stop]
+        finish = "tool_call" if calls and event.stop == "end" else _FINISH_REASONS[event.stop]
         finish = "interrupted" if event.interrupted else finish
-        span = self._chat(event.seconds, _spent(event))
+        span = self._chat_span(event.seconds, _usage(event))
         span.attributes["gen_ai.response.model"] = event.model
         span.attributes["gen_ai.response.finish_reasons"] = [finish]
         if self._content:
-            self._arguments = {call.id: _cut(call.arguments) for call in calls}
+            self._arguments = {call.id: _truncated(call.arguments) for call in calls}
             parts = [_part(block) for block in event.blocks if isinstance(block, Text | Call)]
             reply = _message("assistant", *parts) | {"finish_reason": finish}
-            span.attributes |= _exchange(self._unanswered, reply)
+            span.attributes |= _take_messages(self._new_messages, reply)
         return span
 
-    def _call(self, call: str, name: str) -> Span:
+    def _call_span(self, call: str, name: str) -> Span:
         names: Attributes = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call}
-        return self._span(
+        return self._new_span(
             f"execute_tool {name}", 0, {"gen_ai.operation.name": "execute_tool", **names}
         )
 
     def _start_call(self, event: e.ToolStarted) -> None:
         if (span := self.at.calls.get(event.call)) is None:
             name = str(event.intent.get("tool", "mcp")) if event.name == "mcp" else event.name
-            span = self.at.calls[event.call] = self._call(event.call, name)
-            if event.effect == "idempotent":  # as `task` is, whose subagent knows only the key
+            span = self.at.calls[event.call] = self._call_span(event.call, name)
+            # A subagent knows only the key of the `task` call, and derives its parent from that.
+            if event.effect == "idempotent":
                 span.id = _id(16, self.at.trace, event.key)
         span.attributes |= {"redea.effect": event.effect, "redea.attempts": event.attempt}
 
     def _end_call(self, event: e.ToolResult) -> Span:
-        # The name in a malformed call is whatever the model wrote, and so is content.
+        # The name in a malformed call is whatever the model wrote, so it counts as content.
         name = "malformed" if event.malformed else event.name
-        span = self.at.calls.pop(event.call, None) or self._call(event.call, name)
+        span = self.at.calls.pop(event.call, None) or self._call_span(event.call, name)
         span.end = max(span.start, self.at.time)
         span.attributes["redea.status"] = event.status
         if event.status != "ok":
@@ -199,10 +204,10 @@ class Spans:
             response = {
                 "type": "tool_call_response",
                 "id": event.call,
-                "response": _cut(event.text),
+                "response": _truncated(event.text),
             }
-            self._unanswered.append(_message("tool", response))
-            span.attributes["gen_ai.tool.call.result"] = _cut(event.text)
+            self._new_messages.append(_message("tool", response))
+            span.attributes["gen_ai.tool.call.result"] = _truncated(event.text)
             if event.call in self._arguments:
                 span.attributes["gen_ai.tool.call.arguments"] = self._arguments[event.call]
         return span
@@ -212,8 +217,8 @@ def _id(digits: int, *parts: object) -> str:
     return sha256(json.dumps(["span", *parts]).encode()).hexdigest()[:digits]
 
 
-def _spent(event: e.AssistantMessage | e.Compaction | e.SideRequest) -> Attributes:
-    usage: Usage = event.usage
+def _usage(event: e.AssistantMessage | e.Compaction | e.SideRequest) -> Attributes:
+    usage = event.usage
     return {
         "gen_ai.usage.input_tokens": usage.input,
         "gen_ai.usage.output_tokens": usage.output,
@@ -223,8 +228,8 @@ def _spent(event: e.AssistantMessage | e.Compaction | e.SideRequest) -> Attribut
     }
 
 
-def _exchange(inputs: list[Json], output: Json) -> Attributes:
-    """The inputs are used up: a span has only what is new, so its size does not grow."""
+def _take_messages(inputs: list[Json], output: Json) -> Attributes:
+    """Return a span's messages, and empty `inputs` so that the next span has only newer ones."""
     sent = json.dumps(inputs[-64:], ensure_ascii=False)
     inputs.clear()
     received = json.dumps([output], ensure_ascii=False)
@@ -238,13 +243,13 @@ def _message(role: str, *parts: Json) -> Json:
 def _part(block: Text | Call) -> Json:
     if isinstance(block, Text):
         return _text(block.text)
-    arguments = _cut(block.arguments)
+    arguments = _truncated(block.arguments)
     return {"type": "tool_call", "id": block.id, "name": block.name, "arguments": arguments}
 
 
 def _text(text: str) -> Json:
-    return {"type": "text", "content": _cut(text)}
+    return {"type": "text", "content": _truncated(text)}
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
+def _truncated(text: str) -> str:
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[:_MAX_CHARACTERS]}…"
