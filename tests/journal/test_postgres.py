@@ -12,7 +12,7 @@ import pytest
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, StoreError
 from redea.journal.records import pack
-from redea.maintenance.sweeping import sweep_blobs
+from redea.maintenance.blobs import sweep_blobs
 from redea.session.commands import Interrupt
 from redea.session.files import digest_of
 from tests.support.s3 import s3_server

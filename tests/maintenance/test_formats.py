@@ -14,8 +14,8 @@ from redea.journal.postgres import database
 from redea.journal.postgres.store import PostgresStore
 from redea.journal.sqlite import SqliteStore
 from redea.maintenance import archive
+from redea.maintenance.blobs import sweep_blobs
 from redea.maintenance.importing import import_archive
-from redea.maintenance.sweeping import sweep_blobs
 from redea.session.commands import Command
 from redea.session.events import Event
 from tests.support.stores import batch, said

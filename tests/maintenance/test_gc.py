@@ -7,8 +7,8 @@ import pytest
 from redea.journal.contract import Batch
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
+from redea.maintenance.blobs import sweep_blobs
 from redea.maintenance.collecting import collect
-from redea.maintenance.sweeping import sweep_blobs
 from redea.session import events as e
 from redea.session.files import Version, digest_of
 from redea.workspace import manifests

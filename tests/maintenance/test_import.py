@@ -7,10 +7,12 @@ import pytest
 from msgspec import json as codec
 from msgspec.structs import replace
 
+from redea.config.options import Options
 from redea.engine.log import load, state_at
 from redea.errors import RedeaError, UsageError
-from redea.maintenance.archive import BadArchive, Writer
+from redea.maintenance.archive import ArchiveWriter, BadArchive
 from redea.maintenance.importing import import_archive
+from redea.service.local import LocalClient
 from redea.session import events as e
 from redea.session import facts
 from redea.session.events import Frame, Ruling
@@ -29,10 +31,10 @@ def forge(path, *events, workspace="/victim", blobs=(b"evil",), name="s"):
         e.UserMessage("Do the task."),
     ]
     log = [replace(event, seq=seq) for seq, event in enumerate([*start, *events], 1)]
-    with path.open("wb") as file, contextlib.closing(Writer(file)) as writer:
-        writer.session(name, log)
+    with path.open("wb") as file, contextlib.closing(ArchiveWriter(file)) as writer:
+        writer.add_session(name, log)
         for data in blobs:
-            writer.blob(digest_of(data), data)
+            writer.add_blob(digest_of(data), data)
         writer.finish()
     return str(path)
 
@@ -76,6 +78,18 @@ def test_nothing_runs_on_resume_or_after_a_rewind(redea):
     redea("rewind", "s", 9, "--yes")
     redea("resume", "s", *model)
     assert [path.name for path in redea.workspace.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("ending", [[], [e.RunEnded("s", "interrupted", "", shutdown=True)]])
+async def test_no_server_goes_on_with_an_imported_session(services, redea, ending):
+    folder = str(redea.workspace)
+    archive = forge(redea.root / "a", e.RunStarted(folder, supervised=True), *ending)
+    await import_archive(services, archive, folder=folder)
+    assert await LocalClient(services, Options(folder)).supervised_sessions(folder) == []
+    ledger = (await load(services.store, "s")).ledger
+    for seq in range(1, ledger.seq + 1):
+        state = await state_at(services.store, "s", ledger, seq)
+        assert not (state.supervised or (state.ended and state.ended.shutdown))
 
 
 async def test_names_never_collide(services, tmp_path):

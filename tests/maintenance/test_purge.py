@@ -2,12 +2,16 @@ import json
 
 import pytest
 
+import redea as lib
+from redea.config.options import Options
 from redea.engine.history.replay import replay
 from redea.errors import UsageError
-from redea.maintenance.secret import MARK, Secret
+from redea.maintenance.purging import MARK, Secret
+from redea.service.local import LocalClient
 from redea.session import events as e
+from redea.session.commands import Shell
 from redea.session.messages import Call
-from tests.support.cli import bash, call, say, until
+from tests.support.cli import APIS, bash, call, say, until
 
 SECRET = 'plum"é/quince-7731'
 PART = b"quince-7731"
@@ -75,6 +79,44 @@ def test_a_waiting_call_never_runs_with_the_mark(redea):
     assert redea.statuses() == ["cancelled"] and not (redea.workspace / "out").exists()
 
 
+async def test_the_output_of_a_persons_own_command_is_erased(redea, services):
+    redea.run([say("Done.")])
+    redea.write("config", PART)
+    client = LocalClient(services, Options(str(redea.workspace)))
+    await client.send("s", Shell("cat config", id="1", actor="ana"))
+    await client.wait("s")
+    await client.close()
+    assert redea.events("notice")[-1]["command_output"] == PART.decode()
+    redea("purge", "--secret", PART.decode())
+    assert redea.events("notice")[-1]["command_output"] == MARK and PART not in redea.stored()
+
+
+@pytest.mark.parametrize(
+    "padding", ["", "A long line of the answer.\n" * 3000], ids=["short", "cut"]
+)
+def test_a_workflow_gets_its_agents_answer_without_the_secret(redea, monkeypatch, padding):
+    @lib.workflow
+    async def delegate(flow):
+        answers.append(await flow.agent("Write it."))
+        await flow.approve("Go on?")
+
+    for name, value in redea.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(redea.workspace)
+    secret = PART.decode()
+    answers, answer = [], f"{padding}The key is {secret}, I think."
+    redea.serve([call("write", path=f"{secret}.txt", content="x"), say(answer)])
+    model = {"model": "anthropic/scripted", "base_url": redea.model.url + APIS["anthropic"]}
+    assert lib.run(delegate, session="s", **model).outcome == "waiting"
+    assert answers[-1] == answer and bool(redea.results()[0]["output"]) == bool(padding)
+    assert f"{secret}.txt" in redea.texts()[0]  # so the notes after the answer get shorter too
+    (redea.workspace / f"{secret}.txt").unlink()
+    redea("purge", "--secret", secret)
+    redea("approve", "s")
+    assert lib.run(delegate, session="s", **model).outcome == "done"
+    assert answers[-1] == answer.replace(secret, MARK)
+
+
 def test_purging_a_session_spares_what_another_shares(redea):
     redea.write("shared", "both")
     redea("run", *redea.serve([bash("echo t > shared"), say("ok")]), "--session", "t", "Other.")
@@ -94,13 +136,13 @@ def test_a_text_that_would_wreck_the_log_is_refused(text):
 
 
 def test_structure_is_never_erased():
-    assert Secret("user_message").out_of(e.UserMessage("user_message")) == e.UserMessage(MARK)
+    assert Secret("user_message").erase(e.UserMessage("user_message")) == e.UserMessage(MARK)
     for text, event in {
         "cancelled": e.ToolResult("a", "b", "cancelled", ""),
         "my-project": e.RunStarted("/my-project"),
     }.items():
         with pytest.raises(UsageError, match="Nothing was erased"):
-            Secret(text).out_of(event)
+            Secret(text).erase(event)
 
 
 @pytest.mark.parametrize(
@@ -108,11 +150,11 @@ def test_structure_is_never_erased():
     [r"plum\"é/quince-7731", r"plum\"\u00e9\/quince-7731", r"plum\u0022\u00E9/quince-7731"],
 )
 def test_any_json_spelling_in_arguments(spelling):
-    clean = Secret(SECRET).out_of(Call("a", "bash", f'{{"{spelling}": "x {spelling}"}}'))
+    clean = Secret(SECRET).erase(Call("a", "bash", f'{{"{spelling}": "x {spelling}"}}'))
     assert json.loads(clean.arguments) == {MARK: f"x {MARK}"}
 
 
-def test_a_waiting_subagents_view_goes_and_its_other_work_is_still_merged(redea):
+def test_a_waiting_subagents_copy_goes_and_its_other_work_is_still_merged(redea):
     redea.write("config", PART)
     scripts = {
         "Do the task.": [call("task", prompt="Child"), say("Done.")],

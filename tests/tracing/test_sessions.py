@@ -1,3 +1,5 @@
+import os
+
 from tests.support.cli import bash, call, say
 
 
@@ -33,3 +35,13 @@ def test_a_collector_that_never_answers_costs_only_a_warning(redea, receiver):
     done = redea.run([bash("true"), say("Done.")], "--set", f"trace.endpoint={receiver.url}")
     assert done.stdout == "Done.\n"
     assert done.stderr.count("The trace is incomplete") == 1
+
+
+def test_gc_keeps_the_bookmark_so_that_no_span_is_sent_again(redea, receiver):
+    redea.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = receiver.url
+    redea.run([say("One."), say("Two.")])
+    (bookmark,) = (redea.home / "spool").iterdir()
+    os.utime(bookmark, (0, 0))
+    redea("gc")
+    redea("resume", "s", "More.")
+    assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 4

@@ -23,7 +23,7 @@ from redea.config.loading import configure
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.maintenance import collecting, exporting, importing, purging
-from redea.maintenance.secret import LONGEST
+from redea.maintenance.purging import MAX_SECRET_LENGTH
 from redea.service.local import open_client
 from redea.text import count
 
@@ -91,7 +91,7 @@ async def purge(args: Arguments) -> int:
                 await purging.purge_secret(client.services, _secret(args.secret), session)
             )
         assert session is not None
-        doomed = await (purging.purge_session if args.yes else purging.doomed_with)(
+        doomed = await (purging.purge_session if args.yes else purging.preview_purge)(
             client.services, session
         )
     children = f" and its {count(len(doomed) - 1, 'subagent')}" if len(doomed) > 1 else ""
@@ -105,10 +105,10 @@ def _secret(given: str) -> str:
         return text_of(given)
     if sys.stdin.isatty():
         return getpass("The secret: ")
-    return decode(sys.stdin.buffer.read(8 * LONGEST))
+    return decode(sys.stdin.buffer.read(8 * MAX_SECRET_LENGTH))
 
 
-def _report_erasure(erasure: purging.Erasure) -> int:
+def _report_erasure(erasure: purging.PurgeReport) -> int:
     lines = [f"Erased it from {count(n, 'event')} of {x}." for x, n in erasure.sessions.items()]
     lines += [f"Removed {count(erasure.blobs, 'blob')} that held it."] * bool(erasure.blobs)
     lines += [f"Erased it from {count(erasure.spools, 'spool')}."] * bool(erasure.spools)
@@ -148,7 +148,7 @@ async def gc(args: Arguments) -> int:
     return 0
 
 
-def _describe(report: collecting.Report, dry: bool) -> str:
+def _describe(report: collecting.GcReport, dry: bool) -> str:
     blobs = f"{count(report.blobs, 'unused blob')} ({_size(report.blob_bytes)})"
     gone = [blobs] if report.blobs else []
     gone += [count(report.spools, "stale spool")] * bool(report.spools)

@@ -1,4 +1,8 @@
-"""Freeing space. Each step is whole by itself, so an interruption only leaves work for later."""
+"""`redea gc`: frees space in the store and in redea's folders.
+
+It always removes what nothing needs. To meet a quota it then drops the recorded files of the oldest
+sessions and, if that is allowed, whole sessions. Unfinished work is never touched.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -9,21 +13,19 @@ from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.journal.contract import Lease, SessionOwned, events
 from redea.journal.records import pack
-from redea.maintenance import folders, kin
-from redea.maintenance.purging import remove_family
-from redea.maintenance.references import Marks, without_files
-from redea.maintenance.sweeping import spool_keys, sweep_blobs
+from redea.maintenance import sessions
+from redea.maintenance.blobs import BlobMarker, sweep_blobs, without_files
+from redea.tracing.export import bookmark_key
 from redea.views.status import Row
 
 _DAY = 86_400
-_CACHE_LIFE = 30 * _DAY
-_BOOKMARK = 64  # a spool this small may say how far a trace was exported
+_CACHE_SECONDS = 30 * _DAY  # how long an unused cache is kept
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
 @dataclass
-class Report:
-    """Sizes are in bytes."""
+class GcReport:
+    """What was removed, with sizes in bytes. `redea gc --json` prints these fields."""
 
     before: int = 0
     after: int = 0  # an estimate, in a dry run
@@ -43,116 +45,123 @@ def parse_size(text: str) -> int:
 
 async def collect(
     services: Services, quota: int | None = None, *, dry: bool = False, sessions: bool = False
-) -> Report:
-    """With `sessions`, whole sessions go too if dropping their file records is not enough."""
-    store, report = services.store, Report(await services.store.size())
-    collector = _Collector(services, report, dry)
-    await collector.survey()
-    garbage = await sweep_blobs(store, dry=dry)
-    report.blobs, report.blob_bytes = len(garbage), sum(garbage.values())
-    report.after = report.before - report.blob_bytes
-    if quota is not None and not dry and await store.size() > quota:
-        await store.compact()  # half-empty pages are no reason to drop a record
-        report.after = await store.size()
-    if quota is not None and report.after > quota:
-        await collector.meet(quota, sessions)
-    await collector.sweep_spools()
-    await collector.sweep_folders()
-    await collector.sweep_tmps()
-    if not dry:
-        await store.compact()
-        report.after = await store.size()
-    return report
+) -> GcReport:
+    """Free space. With `sessions`, whole sessions go too if dropping their files is not enough."""
+    return await _GarbageCollector(services, dry).run(quota, sessions)
 
 
-class _Collector:
-    def __init__(self, services: Services, report: Report, dry: bool) -> None:
-        self._services, self._store, self._report, self._dry = services, services.store, report, dry
-        self._known: dict[str, Row] = {}
-        self._unfinished: set[str] = set()  # families that run, or have work to recover
-        self._views: set[str] = set()
-        self._spools: dict[str, float] = {}
+class _GarbageCollector:
+    def __init__(self, services: Services, dry: bool) -> None:
+        self._services, self._store, self._dry = services, services.store, dry
+        self._report = GcReport()
+        # These are as `_survey` found them.
+        self._rows: dict[str, Row] = {}
+        self._finished: list[list[str]] = []  # trees, the oldest first
+        self._unfinished: set[str] = set()  # sessions whose tree runs, or has work to recover
+        self._needed_copies: set[str] = set()
 
-    async def survey(self) -> None:
-        self._spools = (
-            self._store.spools.modified_times()
-        )  # first, so that each one's call is in a log
-        self._known = known = await session_rows(self._store)
-        for root in (name for name in known if kin.root_of(known, name) == name):
-            folded = await load(self._store, root)
-            state, family = folded.state, kin.family(known, root)
-            jobs = any(not job.end for job in state.jobs.values())
-            running = any(known[name].owner for name in family)
-            if running or jobs or state.open_calls or folded.ledger.plan:
-                self._unfinished.update(family)
-                self._views.update(family, folded.ledger.children)
+    async def run(self, quota: int | None, whole_sessions: bool) -> GcReport:
+        store, report = self._store, self._report
+        report.before = await store.size()
+        spools = store.spools.modified_times()  # first, so that each one's call is in a log
+        await self._survey()
+        garbage = await sweep_blobs(store, dry=self._dry)
+        report.blobs, report.blob_bytes = len(garbage), sum(garbage.values())
+        report.after = report.before - report.blob_bytes
+        if quota is not None and await store.size() > quota:
+            await self._compact()  # half-empty pages are no reason to drop a record
+        if quota is not None and report.after > quota:
+            await self._meet_quota(quota, whole_sessions)
+        await self._sweep_spools(spools)
+        rows = await session_rows(store)
+        await self._sweep_copies(rows)
+        self._sweep_caches(rows)
+        await self._sweep_tmp_folders()
+        await self._compact()
+        return report
 
-    async def meet(self, quota: int, sessions: bool) -> None:
-        report, families = self._report, self._idle_families()
-        files, talk = await self._weigh(families)
-        for family in families:
-            if report.after > quota and family[0] in files and await self._drop_files(family):
-                report.file_records[family[0]] = files[family[0]]
-                report.after -= files[family[0]]
-        await self._settle()
-        for family in families if sessions else ():
-            if report.after > quota and await self._drop_family(family):
-                report.sessions[family[0]] = talk[family[0]]
-                report.after -= talk[family[0]]
-        await self._settle()
+    async def _survey(self) -> None:
+        self._rows = rows = await session_rows(self._store)
+        roots = (session for session in rows if sessions.root_of(rows, session) == session)
+        for root in sorted(roots, key=lambda session: rows[session].updated):
+            folded, tree = await load(self._store, root), sessions.tree_of(rows, root)
+            has_jobs = any(not job.end for job in folded.state.jobs.values())
+            is_running = any(rows[session].owner for session in tree)
+            if is_running or has_jobs or folded.state.open_calls or folded.ledger.plan:
+                self._unfinished.update(tree)
+                self._needed_copies.update(tree, folded.ledger.children)
+            else:
+                self._finished.append(tree)
 
-    async def _settle(self) -> None:
+    async def _changed_since_survey(self, session: str) -> bool:
+        latest = await self._store.read(session, await self._store.head(session) - 1, 1)
+        return not latest or latest[0].time > self._rows[session].updated
+
+    async def _compact(self, *, sweep: bool = False) -> None:
+        """Compact the store, and replace the estimate of its size with a measurement."""
         if not self._dry:
-            await sweep_blobs(self._store)
+            if sweep:
+                await sweep_blobs(self._store)
             await self._store.compact()
             self._report.after = await self._store.size()
 
-    def _idle_families(self) -> list[list[str]]:
-        """The oldest first."""
-        known = self._known
-        roots = [n for n in known if kin.root_of(known, n) == n and n not in self._unfinished]
-        return [kin.family(known, n) for n in sorted(roots, key=lambda n: known[n].updated)]
+    # The quota
 
-    async def _weigh(self, families: list[list[str]]) -> tuple[dict[str, int], dict[str, int]]:
-        """What dropping each frees once the older ones are gone: its files, and the rest."""
-        store, sizes, marks = self._store, await self._store.blob_sizes(), Marks(self._store)
-        files, talk = dict[str, int](), dict[str, int]()
-        for family in filter(None, [list(self._unfinished), *reversed(families)]):
-            root = family[0]
-            for name in family:
-                async for event in events(store, name):
-                    said = sum(sizes.get(digest, 0) for digest in marks.conversation(event))
-                    talk[root] = talk.get(root, 0) + said + len(pack(name, event).body)
+    async def _meet_quota(self, quota: int, whole_sessions: bool) -> None:
+        report, (file_bytes, other_bytes) = self._report, await self._savings()
+        for tree in self._finished:
+            if report.after > quota and tree[0] in file_bytes and await self._drop_files(tree):
+                report.file_records[tree[0]] = file_bytes[tree[0]]
+                report.after -= file_bytes[tree[0]]
+        await self._compact(sweep=True)
+        for tree in self._finished if whole_sessions else ():
+            if report.after > quota and await self._drop_sessions(tree):
+                report.sessions[tree[0]] = other_bytes[tree[0]]
+                report.after -= other_bytes[tree[0]]
+        await self._compact(sweep=True)
+
+    async def _savings(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Return, by root, the bytes of each tree's recorded files and the bytes of the rest.
+
+        A shared blob counts for the last tree to go, since only then is it freed.
+        """
+        store, sizes, marker = self._store, await self._store.blob_sizes(), BlobMarker(self._store)
+        file_bytes, other_bytes = dict[str, int](), dict[str, int]()
+
+        def add(totals: dict[str, int], root: str, blobs: set[str], more: int = 0) -> None:
+            totals[root] = totals.get(root, 0) + sum(sizes.get(blob, 0) for blob in blobs) + more
+
+        for tree in [list(self._unfinished), *reversed(self._finished)]:
+            for session in tree:
+                async for event in events(store, session):
+                    record = pack(session, event)
+                    add(other_bytes, tree[0], marker.mark_conversation(event), len(record.body))
                     if without_files(event, "") != event:
-                        held = sum(sizes.get(digest, 0) for digest in await marks.files(event))
-                        files[root] = files.get(root, 0) + held
-        # Dropping records is for nothing if all their bytes belong to sessions that stay.
-        for root in [family[0] for family in reversed(families) if family[0] in files]:
-            if files[root]:
+                        add(file_bytes, tree[0], await marker.mark_files(event))
+        # The newest trees keep their records if all of their bytes belong to unfinished sessions.
+        for root in [tree[0] for tree in reversed(self._finished) if tree[0] in file_bytes]:
+            if file_bytes[root]:
                 break
-            del files[root]
-        return files, talk
+            del file_bytes[root]
+        return file_bytes, other_bytes
 
-    async def _drop_files(self, family: list[str]) -> bool:
+    async def _drop_files(self, tree: list[str]) -> bool:
+        """Drop a tree's recorded files. Returns False if it has come into use since the survey."""
         if self._dry:
             return True
         try:
-            async with kin.held(self._store, family[0]) as root:
-                if await self._has_moved(family[0]):
+            async with sessions.owning(self._store, tree[0]) as root:
+                if await self._changed_since_survey(tree[0]):
                     return False
-                await self._strip(root)
-                for name in family[1:]:
-                    async with kin.held(self._store, name) as lease:
-                        await self._strip(lease)
+                await self._rewrite_without_files(root)
+                for session in tree[1:]:
+                    async with sessions.owning(self._store, session) as lease:
+                        await self._rewrite_without_files(lease)
         except SessionOwned:
             return False
         return True
 
-    async def _has_moved(self, session: str) -> bool:
-        latest = await self._store.read(session, await self._store.head(session) - 1, 1)
-        return not latest or latest[0].time > self._known[session].updated
-
-    async def _strip(self, lease: Lease) -> None:
+    async def _rewrite_without_files(self, lease: Lease) -> None:
         records = [
             pack(lease.session, bare)
             async for event in events(self._store, lease.session)
@@ -160,70 +169,80 @@ class _Collector:
         ]
         await self._store.rewrite(lease, records, [])
 
-    async def _drop_family(self, family: list[str]) -> bool:
-        if await self._has_moved(family[0]):
+    async def _drop_sessions(self, tree: list[str]) -> bool:
+        """Delete a tree. Returns False if it has come into use since the survey."""
+        if await self._changed_since_survey(tree[0]):
             return False
         try:
             if not self._dry:
-                await remove_family(self._services, family)
+                await sessions.remove_tree(self._services, tree)
         except SessionOwned:
             return False
         return True
 
-    async def sweep_spools(self) -> None:
-        wanted, spent = set[str](), set[str]()
-        for name in self._known if self._spools else ():
-            idle = name not in self._unfinished and not await self._has_moved(name)
-            (spent if idle else wanted).update(await spool_keys(self._store, name))
-        for key, written in self._spools.items():
-            call, spool = key.removesuffix(".new"), self._store.spools.open(key)
-            orphan = written < self._services.now() - _DAY and len(spool.read()) > _BOOKMARK
-            if call not in wanted and (call in spent or orphan):
+    # Files outside the database
+
+    async def _sweep_spools(self, modified: dict[str, float]) -> None:
+        """Remove the output of finished sessions' calls, and day-old spools of no session."""
+        needed, finished = set[str](), set[str]()
+        for session in self._rows if modified else ():
+            in_use = session in self._unfinished or await self._changed_since_survey(session)
+            (needed if in_use else finished).update(await sessions.spool_keys(self._store, session))
+            needed.update(bookmark_key(session, x) for x in await self._store.read(session, 0, 1))
+        for name, time in modified.items():
+            key = name.removesuffix(".new")
+            if key not in needed and (key in finished or time < self._services.now() - _DAY):
                 self._report.spools += 1
                 if not self._dry:
-                    spool.discard()
+                    self._store.spools.open(name).discard()
 
-    async def sweep_folders(self) -> None:
-        services, now = self._services, await session_rows(self._store)
-        busy = {row.workspace for row in now.values() if row.owner}
-        changed = {r.workspace for r in now.values() if r != self._known.get(r.id)}
-        in_use = {services.paths.views(workspace) for workspace in busy | changed}
-        for folder, views in folders.all_views(services):
+    async def _sweep_copies(self, rows: dict[str, Row]) -> None:
+        """Remove the copies and checkouts that no unfinished work needs, in idle workspaces."""
+        active = (row for row in rows.values() if row.owner or row != self._rows.get(row.id))
+        in_use = {self._services.paths.views(row.workspace) for row in active}
+        for folder, copies in sessions.all_copies(self._services):
             if folder in in_use:
                 continue
-            kept = set(map(views.folder_of, self._views))
-            bases = set(map(folders.stands_on, kept))
-            stale = [home for home in folder.glob("view-*") if home not in kept]
-            stale += [path for path in folders.checkouts(folder) if path.name not in bases]
-            sizes = {path: folders.measure(path)[0] for path in stale}
+            kept = set(map(copies.folder_of, self._needed_copies))
+            checkouts = set(map(sessions.checkout_of, kept))
+            stale = [copy for copy in folder.glob("view-*") if copy not in kept]
+            stale += [path for path in sessions.checkouts_in(folder) if path.name not in checkouts]
+            sizes = {path: _size_of(path) for path in stale}
             if not self._dry:
-                await views.sweep(list(self._views), spare_checkouts=0)
-            self._note({path: n for path, n in sizes.items() if self._dry or not path.exists()})
-        recent = {r.workspace for r in now.values() if r.updated > services.now() - _CACHE_LIFE}
-        for cache in set(folders.caches(services)) - set(folders.caches(services, busy | recent)):
-            size, touched = folders.measure(cache)
-            if touched < services.now() - _DAY or cache.suffix == ".doomed":
-                self._note({cache: size})
-                if not self._dry:
-                    folders.remove(cache)
+                await copies.sweep(list(self._needed_copies), spare_checkouts=0)
+            for path, size in sizes.items():
+                if self._dry or not path.exists():  # the sweep spares a copy that is open
+                    self._report.folders[str(path)] = size
 
-    async def sweep_tmps(self) -> None:
-        """A session that is not done keeps its /tmp for as long as a cache lasts."""
-        services, found = self._services, folders.tmps(self._services)
-        rows = {
-            services.paths.tmp(row.id): row for row in (await session_rows(self._store)).values()
-        }
-        for tmp in found:
+    def _sweep_caches(self, rows: dict[str, Row]) -> None:
+        """Remove the caches of workspaces without a recent session, unless they changed today."""
+        paths, now = self._services.paths, self._services.now()
+        used = {r.workspace for r in rows.values() if r.owner or r.updated > now - _CACHE_SECONDS}
+        for cache in set(sessions.caches(paths)) - set(sessions.caches(paths, used)):
+            is_old = all(info.st_mtime < now - _DAY for _, info in sessions.walk(cache))
+            if is_old or cache.suffix == sessions.TRASH_SUFFIX:
+                self._remove_folder(cache)
+
+    async def _sweep_tmp_folders(self) -> None:
+        """Remove each session's /tmp once it is done, or has not run for as long as caches last."""
+        paths, now = self._services.paths, self._services.now()
+        folders = sessions.tmp_folders(paths)
+        rows = {paths.tmp(row.id): row for row in (await session_rows(self._store)).values()}
+        for tmp in folders:
             if row := rows.get(tmp):
-                done = (await load(self._store, row.id)).state.outcome == "done"
-                idle = not await self._store.owner(row.id)
-                spent = idle and (done or row.updated < services.now() - _CACHE_LIFE)
-            else:  # a box starts before its session's first event
-                spent = tmp.suffix == ".doomed" or tmp.stat().st_mtime < services.now() - _DAY
-            if spent:
-                self._note({tmp: folders.measure(tmp)[0]})
-                if not self._dry:
-                    folders.remove(tmp)
+                is_done = (await load(self._store, row.id)).state.outcome == "done"
+                is_idle = not await self._store.owner(row.id)
+                is_stale = is_idle and (is_done or row.updated < now - _CACHE_SECONDS)
+            else:  # it gets a day, since a sandbox starts before its session's first event
+                is_stale = tmp.suffix == sessions.TRASH_SUFFIX or tmp.stat().st_mtime < now - _DAY
+            if is_stale:
+                self._remove_folder(tmp)
 
-    def _note(self, sizes: dict[Path, int]) -> None:
-        self._report.folders |= {str(path): size for path, size in sizes.items()}
+    def _remove_folder(self, folder: Path) -> None:
+        self._report.folders[str(folder)] = _size_of(folder)
+        if not self._dry:
+            sessions.discard_folder(folder)
+
+
+def _size_of(folder: Path) -> int:
+    return sum(info.st_blocks * 512 for _, info in sessions.walk(folder))

@@ -1,37 +1,49 @@
-"""Adding the sessions of an archive that anyone may have written."""
+"""`redea import`: adds the sessions of an archive, which anyone may have written.
+
+The conversation and the recorded files are kept. Whatever could make redea act is taken out:
+settings, approvals, open calls, timers, and the names of paths and of other sessions.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
 from redea.config.options import check_session_id
+from redea.engine.history.fork import as_ordinary
 from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import UsageError
+from redea.inference.profile import Profile
 from redea.journal.contract import Record, Store
 from redea.journal.records import pack
-from redea.maintenance import references as refs
-from redea.maintenance.archive import MB, TOTAL, BadArchive, Reader, reading
-from redea.maintenance.disarming import Destination, disarmed
-from redea.maintenance.kin import held
+from redea.maintenance import blobs
+from redea.maintenance.archive import MAX_TOTAL_BYTES, MB, ArchiveReader, BadArchive, open_archive
+from redea.maintenance.sessions import owning
 from redea.session import events as e
 from redea.session import fold
+from redea.session.events import Frame
+from redea.session.facts import Backgrounded, Fact, Planned
+from redea.session.files import digest_of
 from redea.session.state import State
 from redea.workspace import manifests, restore
 from redea.workspace.contract import BadRecord, Tree
 from redea.workspace.disk import empty_folder
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")  # with a dot it could be a subagent's
-_REFOLDED = 2_000_000  # events, since each rewind is folded again from the start
-_WALKED = 20_000_000  # blobs, over all of the trees
+_MAX_REFOLDED_EVENTS = 2_000_000  # each rewind is folded again from the start
+_MAX_WALKED_BLOBS = 20_000_000  # over all recorded trees
+_IMPORTED_TAG = " (imported)"  # no Director, tool or workflow here has a name that ends so
+_UNTAGGED_TOOLS = ("bash", "todo")  # screens know these by name, and recovery looks neither up
 
 
 @dataclass(frozen=True)
 class Imported:
+    """The name of the new session, and notes about it for the user."""
+
     session: str
     notes: list[str]
 
@@ -39,22 +51,22 @@ class Imported:
 async def import_archive(
     services: Services, path: str, name: str | None = None, folder: str | None = None
 ) -> Imported:
-    """A new or empty `folder` gets the session's files. Any other is only named its workspace."""
+    """Import an archive, with `folder` as its workspace. A new or empty one gets its files."""
     store = services.store
-    with reading(path) as archive:
+    with open_archive(path) as archive:
         sessions = archive.sessions()
-        name = await _name(services, name, next(iter(sessions)))
+        name = await _choose_name(services, name, next(iter(sessions)))
         workspace = os.path.realpath(folder or services.paths.data / "no-workspace" / name)
         if not workspace.isprintable() or os.path.isfile(workspace):
             raise UsageError(f"{workspace!a} cannot be a workspace. Name a folder with -C.")
-        logs = _adopted(services, sessions, name, workspace)
+        logs = _sanitized_logs(services, sessions, name, workspace)
         packed = {session: _packed(session, log) for session, log in logs.items()}
-        needed = await _verified(archive, (event for log in logs.values() for event in log))
+        needed = await _verify_blobs(archive, (event for log in logs.values() for event in log))
         fill = folder and not (os.path.isdir(workspace) and os.listdir(workspace))
-        async with held(store, name):
+        async with owning(store, name):
             notes = await _check_out(archive, logs[name], workspace) if fill else []
             try:
-                await _copy(archive, needed, store)
+                await _copy_blobs(archive, needed, store)
                 await store.create(packed)
             except BaseException:
                 if fill:
@@ -68,7 +80,8 @@ async def import_archive(
     return Imported(name, notes)
 
 
-async def _name(services: Services, chosen: str | None, own: str) -> str:
+async def _choose_name(services: Services, chosen: str | None, own: str) -> str:
+    """Return the name that the user chose, or the archive's own if it is free, or a new one."""
     if chosen is None:
         free = _PLAIN_NAME.fullmatch(own) and not await services.store.head(own)
         return own if free else services.new_id()
@@ -77,33 +90,35 @@ async def _name(services: Services, chosen: str | None, own: str) -> str:
     return chosen
 
 
-def _adopted(
+def _sanitized_logs(
     services: Services, sessions: dict[str, list[e.Event]], root: str, workspace: str
 ) -> dict[str, list[e.Event]]:
+    """Return the logs to store, by their new names."""
     # No `task` call makes such a name, so none can take a planted session for its own subagent.
     salt = services.new_id()
     names = {old: f"{root[:110]}.{salt[:6]}-{n}" if n else root for n, old in enumerate(sessions)}
     rewinds = (x.seq for log in sessions.values() for x in log if isinstance(x, e.Rewound))
-    if sum(map(abs, rewinds)) > _REFOLDED:
+    if sum(map(abs, rewinds)) > _MAX_REFOLDED_EVENTS:
         raise BadArchive("the archive has more rewinds than can be followed")
     logs: dict[str, list[e.Event]] = {}
     for old, log in sessions.items():
         first = log[0] if log else None
         parent = names.get(first.parent_session, "") if isinstance(first, e.SessionStarted) else ""
         parent = "" if not logs else parent if parent in logs else root
-        here = Destination(names[old], parent, workspace, names, salt)
+        to = _Destination(names[old], parent, workspace, names, salt)
         text = f"This session was imported. The work goes on in {workspace}. Read files again."
         arrival = e.Forked(old[:128], workspace, text, imported=True, nonce=services.new_id())
         try:
-            logs[here.session] = _closed(
-                _ordered(log, here, services.now()), arrival, services.now()
+            logs[to.session] = _with_work_closed(
+                _sanitized_log(log, to, services.now()), arrival, services.now()
             )
         except (msgspec.MsgspecError, ArithmeticError, LookupError, RecursionError) as error:
             raise BadArchive(f"its events make no sense ({str(error)[:200]})") from None
     return logs
 
 
-def _ordered(log: Sequence[e.Event], here: Destination, now: float) -> list[e.Event]:
+def _sanitized_log(log: Sequence[e.Event], to: "_Destination", now: float) -> list[e.Event]:
+    """Check the order of a log, and sanitize each of its events."""
     if not (log and isinstance(log[0], e.SessionStarted)):
         raise BadArchive("a session in it has no beginning")
     found: list[e.Event] = []
@@ -113,13 +128,13 @@ def _ordered(log: Sequence[e.Event], here: Destination, now: float) -> list[e.Ev
         parent = event.to if isinstance(event, e.Rewound) and event.conversation else seq - 1
         event = e.Damaged("missing", seq=seq) if isinstance(event, e.Damaged) else event
         event = replace(event, parent=parent or None, time=min(max(event.time, 0.0), now))
-        found.append(disarmed(event, here))
-    msgspec.msgpack.encode(found)  # as a snapshot will, which has no room for huge numbers
+        found.append(_relocated(_without_authority(event, to), to))
+    msgspec.msgpack.encode(found)  # raises at a number that is too large for a snapshot
     return found
 
 
-def _closed(log: list[e.Event], arrival: e.Forked, now: float) -> list[e.Event]:
-    """With an end to all that was open, so that nothing runs because the archive says so."""
+def _with_work_closed(log: list[e.Event], arrival: e.Forked, now: float) -> list[e.Event]:
+    """Append `arrival`, and end each open call and job, so that none of them runs here."""
     folded = Folded()
     for event in log:
         if isinstance(event, e.Rewound) and event.conversation:
@@ -127,15 +142,15 @@ def _closed(log: list[e.Event], arrival: e.Forked, now: float) -> list[e.Event]:
             for seq in (seq for part in folded.ledger.path(event.to) for seq in part):
                 fold.evolve(folded.state, log[seq - 1])
         folded.apply(event)
-    ending: list[e.Event] = [arrival]
-    for progress in folded.state.open_calls:
+    closing: list[e.Event] = [arrival]
+    for open_call in folded.state.open_calls:
         text = "This call was open when the session was exported. It was not run here."
-        ending.append(e.ToolResult(progress.call.id, progress.call.name, "unknown", text))
+        closing.append(e.ToolResult(open_call.call.id, open_call.call.name, "unknown", text))
     for number, job in folded.state.jobs.items():
         if not job.end:
             how = "does not run here"
-            ending.append(e.JobEnded(number, how, f"Job {number} {how}."))
-    numbered = enumerate(ending, len(log) + 1)
+            closing.append(e.JobEnded(number, how, f"Job {number} {how}."))
+    numbered = enumerate(closing, len(log) + 1)
     return log + [replace(event, seq=seq, parent=seq - 1, time=now) for seq, event in numbered]
 
 
@@ -143,30 +158,33 @@ def _packed(session: str, log: Sequence[e.Event]) -> list[Record]:
     return [pack(session, event) for event in log if not isinstance(event, e.Damaged)]
 
 
-async def _verified(archive: Reader, log: Iterable[e.Event]) -> set[str]:
-    """The blobs that the events need. All must be in the archive: one that only this store has
-    could be read by whoever knows its digest."""
+async def _verify_blobs(archive: ArchiveReader, log: Iterable[e.Event]) -> set[str]:
+    """Check and return the blobs that the events need.
+
+    All must be in the archive. Otherwise its author could read a blob of this store by its digest.
+    """
     needed, checked, walked = set[str](), set[str](), 0
     try:
         for event in log:
-            needed.update(refs.pictures(event), refs.texts(event), refs.contents(event))
+            needed.update(blobs.direct_blobs(event))
             for change in event.changes if isinstance(event, e.FilesChanged) else ():
                 manifests.check(change.path, change.before)
                 manifests.check(change.path, change.after)
             if isinstance(event, e.Baseline) and event.manifest not in checked:
                 checked.add(event.manifest)
                 needed |= (tree := await manifests.reachable(archive, event.manifest))
-                if (walked := walked + len(tree)) > _WALKED:
+                if (walked := walked + len(tree)) > _MAX_WALKED_BLOBS:
                     raise BadArchive("the archive has more recorded trees than can be checked")
     except BadRecord as error:
         raise BadArchive(f"a record of files in it is forged: {str(error).rstrip('.')}") from None
-    needed.discard(refs.NOTHING)
+    needed.discard(blobs.NO_BLOB)
     for digest in needed:
         await archive.blob(digest)
     return needed
 
 
-async def _check_out(archive: Reader, log: Sequence[e.Event], folder: str) -> list[str]:
+async def _check_out(archive: ArchiveReader, log: Sequence[e.Event], folder: str) -> list[str]:
+    """Write the session's latest files into the folder, and return notes about any it lacks."""
     starts = [event for event in log if isinstance(event, e.Baseline)]
     if not starts:
         await restore.checkout({}, folder, archive)
@@ -176,13 +194,13 @@ async def _check_out(archive: Reader, log: Sequence[e.Event], folder: str) -> li
         for change in event.changes if isinstance(event, e.FilesChanged) else ():
             tree.pop(change.path, None)
             tree.update({change.path: change.after} if change.after else {})
-    if sum(archive.size_of(version.digest) for version in tree.values()) > TOTAL:
-        raise BadArchive(f"its files add up to more than {TOTAL // MB:,} MB")
+    if sum(archive.size_of(version.digest) for version in tree.values()) > MAX_TOTAL_BYTES:
+        raise BadArchive(f"its files add up to more than {MAX_TOTAL_BYTES // MB:,} MB")
     lacking = await restore.checkout(tree, folder, archive)
     return [f"The archive does not hold the bytes of {path}." for path in lacking]
 
 
-async def _copy(archive: Reader, digests: set[str], store: Store) -> None:
+async def _copy_blobs(archive: ArchiveReader, digests: set[str], store: Store) -> None:
     batch, size = {}, 0
     for digest in await store.missing(digests):
         batch[digest] = data = await archive.blob(digest)
@@ -190,3 +208,102 @@ async def _copy(archive: Reader, digests: set[str], store: Store) -> None:
             await store.put(batch)
             batch, size = {}, 0
     await store.put(batch)
+
+
+# Sanitizing. Each event is changed where it stands, because a rewind or a fork can make any of them
+# the latest. Nothing that goes into a request changes, so `replay` still matches.
+
+
+@dataclass(frozen=True)
+class _Destination:
+    """Where one session of the archive goes."""
+
+    session: str
+    parent: str
+    workspace: str
+    names: Mapping[str, str]  # the new name of each session in the archive
+    salt: str
+
+    def key(self, old: str) -> str:
+        """Return a new idempotency key, since a key also names a spool in this store."""
+        return digest_of(f"{self.salt} {self.session} {old}".encode())[:32]
+
+    def child(self, old: str) -> str:
+        """Return a subagent's new name. One outside the archive gets a name that no session has."""
+        return self.names.get(old) or _tagged(old)
+
+
+def _relocated(event: e.Event, to: _Destination) -> e.Event:
+    """Return the event without any folder or session that the archive chose."""
+    match event:
+        case e.SessionStarted():
+            event = replace(event, session=to.session, parent_session=to.parent)
+            return replace(event, workspace=to.workspace, parent_call="", root_nonce="")
+        case e.RunStarted() | e.Rewound():
+            return replace(event, workspace=to.workspace)
+        case e.Forked():
+            return replace(event, workspace=to.workspace, imported=True)
+        case e.RunEnded():
+            return replace(event, session=to.session)
+        case e.ChildSpent() | e.ChildActed():
+            return replace(event, child=to.child(event.child))
+    return event
+
+
+def _without_authority(event: e.Event, to: _Destination) -> e.Event:
+    """Return the event without anything that grants, configures or starts work."""
+    match event:
+        case e.Submitted():
+            return as_ordinary(event)
+        case e.RunStarted():  # a server goes on by itself with a supervised run
+            return replace(event, supervised=False)
+        case e.RunEnded():
+            return replace(event, wake_at=None, shutdown=False)
+        case e.Configured():
+            return replace(event, values={}, wishes={})
+        case e.Epoch():
+            msgspec.convert(event.profile, Profile)  # raises if it is not a valid profile
+            # This model matches no provider, so the next run begins an epoch of its own.
+            model = e.IMPORTED + event.model.removeprefix(e.IMPORTED)
+            return replace(event, model=model, profile={**event.profile, "base_url": ""})
+        case e.Alert():  # a topic that was raised is never raised again
+            return replace(event, topic="")
+        case e.ExtensionsLoaded():
+            return replace(event, digests={})
+        case e.ApprovalRequested():
+            return replace(event, digest="", rules=(), relay=None)
+        case e.ApprovalDecided():
+            return replace(event, scope="once", rules=())
+        case e.ToolStarted():  # an unknown outcome is looked up by the tool of this name
+            name = event.name if event.name in _UNTAGGED_TOOLS else _tagged(event.name)
+            return replace(event, name=name, key=to.key(event.key), intent={})
+        case e.ToolResult() | e.Learned():
+            facts = (_sanitized_fact(fact, to) for fact in event.facts)
+            return replace(event, facts=tuple(fact for fact in facts if fact))
+        case e.Proposed():  # a program would take its steps, approvals included, as done
+            return replace(event, workflow=event.workflow and _tagged(event.workflow))
+        case e.Stacked():
+            frames = tuple(map(_without_hooks, event.frames))
+            return replace(event, frames=frames, installed={frame.name: "" for frame in frames})
+        case e.Directed():
+            pushed = event.ruling.pushed and _without_hooks(event.ruling.pushed)
+            ruling = replace(event.ruling, state={}, pushed=pushed)
+            return replace(event, name=_tagged(event.name), ruling=ruling)
+        case e.FilesPlanned():
+            return replace(event, changes=(), source=event.source and to.child(event.source))
+    return event
+
+
+def _sanitized_fact(fact: Fact, to: _Destination) -> Fact | None:
+    """Keep only jobs and plans. Other facts name paths, or hold an extension's state."""
+    if isinstance(fact, Backgrounded):
+        return replace(fact, key=to.key(fact.key), agent="")
+    return fact if isinstance(fact, Planned) else None
+
+
+def _without_hooks(frame: Frame) -> Frame:
+    return Frame(_tagged(frame.name), {}, ())
+
+
+def _tagged(name: str) -> str:
+    return name.removesuffix(_IMPORTED_TAG) + _IMPORTED_TAG

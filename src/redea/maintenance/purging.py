@@ -1,138 +1,421 @@
-"""Erasing a session, or a secret. After an interruption, doing it again finishes the job."""
+"""`redea purge`: erases a session, or erases a secret from everything that redea has kept."""
 
-from collections.abc import Collection
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast, get_origin
+from urllib.parse import quote, quote_plus
 
-from redea.engine.log import session_rows
+import msgspec
+from msgspec.structs import replace
+
+from redea.config.loading import REGISTRY
+from redea.engine.log import Folded, session_rows
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.journal.contract import Lease, events
-from redea.maintenance import folders, kin
-from redea.maintenance.scrubbing import Scrubber
-from redea.maintenance.secret import Secret
-from redea.maintenance.sweeping import spool_keys, sweep_blobs
-from redea.session.events import ChildSpent
+from redea.journal.contract import Lease, Record, SessionOwned, Store, events
+from redea.journal.records import pack
+from redea.maintenance import blobs, sessions
+from redea.session import events as e
+from redea.session.commands import Command
+from redea.session.files import Change, digest_of
+from redea.session.messages import ResultStatus
+from redea.settings.layers import Layer, merge
+from redea.views.status import Row
+from redea.workspace import manifests
+from redea.workspace.contract import BadRecord
+from redea.workspace.copies.manager import CopyError, remove_copy
+
+T = TypeVar("T")
+
+MARK = "[erased]"
+MAX_SECRET_LENGTH = 65_536
+_MIN_SECRET_LENGTH = 8
+_MIN_LINE_LENGTH = 16  # for a line of a secret to be erased on its own
+_READ_BYTES = 1 << 20
+# Fields by which records find each other, or that only redea writes. Erasing one would break a log.
+_STRUCTURAL_FIELDS = {
+    *("session", "parent_session", "child", "source", "workspace", "id", "call", "key", "nonce"),
+    *("digest", "manifest", "blob", "output", "request", "profile", "model", "media_type"),
+    *("effects", "hooks"),
+}
 
 
 @dataclass
-class Erasure:
-    sessions: dict[str, int] = field(default_factory=dict)  # and how many events changed in each
+class PurgeReport:
+    """Where a secret was found."""
+
+    sessions: dict[str, int] = field(default_factory=dict)  # how many events changed in each
     blobs: int = 0
     spools: int = 0
-    folders: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # those that were removed
     left: list[str] = field(default_factory=list)  # what still holds the secret
 
 
-async def doomed_with(services: Services, session: str) -> list[str]:
-    """What `purge_session` would erase."""
-    known = await session_rows(services.store)
-    if (root := kin.root_of(known, session)) != session:
+async def preview_purge(services: Services, session: str) -> list[str]:
+    """Return the sessions that `purge_session` would erase, or raise if it would refuse."""
+    rows = await session_rows(services.store)
+    if (root := sessions.root_of(rows, session)) != session:
         raise UsageError(f"{session} is a subagent. Purge {root} instead.")
-    kin.require_idle(known, doomed := kin.family(known, session))
-    return doomed
+    _require_unowned(rows, tree := sessions.tree_of(rows, session))
+    return tree
 
 
 async def purge_session(services: Services, session: str) -> list[str]:
-    store, doomed = services.store, await doomed_with(services, session)
-    known = await session_rows(store)
-    await remove_family(services, doomed)
-    others = {row.workspace for name, row in known.items() if name not in doomed}
-    for cache in folders.caches(services, {known[name].workspace for name in doomed} - others):
-        folders.remove(cache)
-    for _, views in folders.all_views(services):
-        await views.sweep(spare_checkouts=0)
-    await sweep_blobs(store)
+    """Erase a session and its subagents, with all that only they use. Returns their names."""
+    store, tree = services.store, await preview_purge(services, session)
+    rows = await session_rows(store)
+    await sessions.remove_tree(services, tree)
+    in_use = {row.workspace for row in rows.values() if row.id not in tree}
+    for cache in sessions.caches(services.paths, {rows[name].workspace for name in tree} - in_use):
+        sessions.discard_folder(cache)
+    for _, copies in sessions.all_copies(services):
+        await copies.sweep(spare_checkouts=0)
+    await blobs.sweep_blobs(store)
     await store.compact()
-    return doomed
+    return tree
 
 
-async def remove_family(services: Services, family: list[str]) -> None:
-    """The root goes last, so that nothing is ever left without it."""
-    async with kin.held(services.store, family[0]) as root:
-        for name in reversed(family[1:]):
-            async with kin.held(services.store, name) as lease:
-                await _remove(services, lease)
-        await _remove(services, root)
+async def purge_secret(services: Services, text: str, session: str | None = None) -> PurgeReport:
+    """Erase a text from all sessions, or from one session with its subagents and forks."""
+    store, paths, secret, report = services.store, services.paths, Secret(text), PurgeReport()
+    rows = await session_rows(store)
+    scope = await _tree_and_forks(store, rows, session) if session else list(rows)
+    _require_unowned(rows, scope)
+    eraser = _LogEraser(store, secret)
+    # Every session is planned first, so that a refusal comes before anything is written.
+    for name in [name for name in scope if await eraser.plan(name)]:
+        async with sessions.owning(store, name) as lease:
+            report.sessions[name] = await eraser.erase(lease)
 
-
-async def _remove(services: Services, lease: Lease) -> None:
-    names = await _view_names(services, [lease.session])
-    for _, views in folders.all_views(services):
-        for name in filter(views.exists, names):
-            await views.remove(name)
-    for key in await spool_keys(services.store, lease.session):
-        services.store.spools.open(key).discard()
-    for tmp in folders.tmps(services, [lease.session]):
-        folders.remove(tmp)
-    await services.store.remove(lease)
-
-
-async def _view_names(services: Services, sessions: Collection[str]) -> set[str]:
-    """A view is made before its session. A fork also lists its source's subagents."""
-    names = set(sessions)
-    for session in sessions:
-        async for event in events(services.store, session):
-            if isinstance(event, ChildSpent) and event.child.rpartition(".")[0] == session[:110]:
-                names.add(event.child)
-    return names
-
-
-async def purge_secret(services: Services, text: str, session: str | None = None) -> Erasure:
-    """From one session with its family and forks, or from all."""
-    store, secret, erasure = services.store, Secret(text), Erasure()
-    known = await session_rows(store)
-    scope = await kin.with_forks(store, known, session) if session else list(known)
-    kin.require_idle(known, scope)
-    scrubber = Scrubber(store, secret)
-    # Whatever would be refused is refused before anything is written.
-    for name in [name for name in scope if await scrubber.draft(name)]:
-        async with kin.held(store, name) as lease:
-            erasure.sessions[name] = await scrubber.scrub(lease)
     keys = set(store.spools.modified_times())
     if session:
-        keys &= {key for name in scope for key in await spool_keys(store, name)}
+        keys &= {key for name in scope for key in await sessions.spool_keys(store, name)}
     for spool in map(store.spools.open, keys):
         if secret.is_in(data := spool.read()):
             spool.discard()
-            spool.append(secret.out_of_bytes(data))
-            erasure.spools += 1
-    await _purge_views(
-        services, secret, await _view_names(services, scope) if session else None, erasure
-    )
-    busy = folders.caches(services, {row.workspace for row in known.values() if row.owner})
-    caches = folders.caches(services, {known[x].workspace for x in scope} if session else None)
-    for cache in (*caches, *folders.tmps(services, scope if session else None)):
-        if folders.holds(cache, secret):
-            (erasure.left if cache in busy else erasure.folders).append(str(cache))
-            if cache not in busy:
-                folders.remove(cache)
-    for history in services.paths.config.glob("projects/*/history"):  # what was typed in terminals
+            spool.append(secret.erase_bytes(data))
+            report.spools += 1
+
+    copies = await sessions.copy_names(store, scope) if session else None
+    await _purge_copies(services, secret, copies, report)
+    in_use = sessions.caches(paths, {row.workspace for row in rows.values() if row.owner})
+    caches = sessions.caches(paths, {rows[name].workspace for name in scope} if session else None)
+    tmp_folders = sessions.tmp_folders(paths, scope if session else None)
+    for folder in filter(secret.is_in_folder, caches + tmp_folders):
+        if folder in in_use:
+            report.left.append(str(folder))
+        else:
+            sessions.discard_folder(folder)
+            report.folders.append(str(folder))
+    for history in paths.config.glob("projects/*/history"):  # what was typed in terminals
         if secret.is_in(typed := history.read_bytes()):
-            history.write_bytes(secret.out_of_bytes(typed))
-    dropped = await sweep_blobs(store, damaged=scrubber.unreadable)
-    erasure.blobs = len(scrubber.tainted & dropped.keys())
-    if scrubber.tainted & (await store.blob_sizes()).keys():
-        erasure.left.append("files or output that another session has recorded too")
+            history.write_bytes(secret.erase_bytes(typed))
+
+    deleted = await blobs.sweep_blobs(store, damaged=eraser.unreadable_blobs)
+    report.blobs = len(eraser.secret_blobs & deleted.keys())
+    if eraser.secret_blobs & (await store.blob_sizes()).keys():
+        report.left.append("files or output that another session has recorded too")
     await store.compact()
-    return erasure
+    return report
 
 
-async def _purge_views(
-    services: Services, secret: Secret, names: Collection[str] | None, erasure: Erasure
-) -> None:
-    """A subagent whose view goes gets a new one. What it changed is in its log."""
-    for folder, views in folders.all_views(services):
-        tainted = [path for path in folders.checkouts(folder) if folders.holds(path, secret)]
-        homes = set(folder.glob("view-*"))
-        ours = homes if names is None else homes & set(map(views.folder_of, names))
-        doomed = {
-            home
-            for home in ours
-            if any(folders.stands_on(home) == path.name for path in tainted)
-            or folders.holds(home, secret)
+def _require_unowned(rows: Mapping[str, Row], names: Iterable[str]) -> None:
+    for session in names:
+        if owner := rows[session].owner:
+            raise SessionOwned(session, owner, "Nothing was changed, because session")
+
+
+async def _tree_and_forks(store: Store, rows: Mapping[str, Row], session: str) -> list[str]:
+    """Return each session that this one's text can have reached: its whole tree, and all forks."""
+    sources = {
+        name: {
+            x.source
+            async for x in events(store, name)
+            if isinstance(x, e.Forked) and not x.imported
         }
-        for home in doomed:
-            await folders.remove_view(home)
-        await views.sweep(spare_checkouts=0)
-        for path in (*tainted, *doomed):
-            (erasure.left if path.exists() else erasure.folders).append(str(path))
+        for name in rows
+    }
+    found = sessions.tree_of(rows, sessions.root_of(rows, session))
+    for member in found:
+        for name in rows:
+            if member in sources[name] and name not in found:
+                found += [other for other in sessions.tree_of(rows, name) if other not in found]
+    return found
+
+
+async def _purge_copies(
+    services: Services, secret: "Secret", names: Collection[str] | None, report: PurgeReport
+) -> None:
+    """Remove the copies, of these names or of any, that hold the secret or overlay it.
+
+    No work is lost: a subagent's changes are in its log, from which it gets a new copy.
+    """
+    for folder, copies in sessions.all_copies(services):
+        checkouts = list(filter(secret.is_in_folder, sessions.checkouts_in(folder)))
+        candidates = set(folder.glob("view-*"))
+        if names is not None:
+            candidates &= set(map(copies.folder_of, names))
+        found = [
+            copy
+            for copy in candidates
+            if sessions.checkout_of(copy) in [path.name for path in checkouts]
+            or secret.is_in_folder(copy)
+        ]
+        for copy in found:
+            with contextlib.suppress(CopyError, OSError):  # one that stays is reported below
+                await remove_copy(copy)
+        await copies.sweep(spare_checkouts=0)
+        for path in checkouts + found:
+            (report.left if path.exists() else report.folders).append(str(path))
+
+
+class Secret:
+    """Finds one secret in its usual spellings and encodings, and replaces it with `MARK`."""
+
+    def __init__(self, text: str) -> None:
+        text, low, high = text.strip(), _MIN_SECRET_LENGTH, MAX_SECRET_LENGTH
+        if not low <= len(text) <= high or len(set(text)) < 3 or MARK in text:
+            raise UsageError(
+                f"A secret must have {low} to {high:,} characters, of at least 3 kinds. "
+                "Erasing less would wreck unrelated text. Purge the whole session instead."
+            )
+        # Tools number and quote lines and change their endings, so each line also counts by itself.
+        # The BEGIN and END lines of a PEM key are not secret.
+        lines = (line.strip() for line in text.splitlines())
+        parts = {text, *(x for x in lines if len(x) >= _MIN_LINE_LENGTH and x[:5] != "-----")}
+        self._texts = sorted({x for part in parts for x in _spellings(part)}, key=len, reverse=True)
+        self._bytes = [spelling.encode() for spelling in self._texts]
+        self._bytes += [part.encode("utf-16-le")[:-1] for part in parts]
+        self._bytes += [part.encode("utf-16-be")[1:] for part in parts]
+        self._bytes += [part.encode("latin-1") for part in parts if max(part) <= "\xff"]
+
+    def is_in(self, data: bytes) -> bool:
+        return any(spelling in data for spelling in self._bytes)
+
+    def is_in_folder(self, folder: Path) -> bool:
+        """Search names, links and contents. What cannot be read is taken to hold the secret."""
+        for path, info in sessions.walk(folder):
+            try:
+                if self.is_in(os.fsencode(os.path.relpath(path, folder))):
+                    return True
+                if stat.S_ISLNK(info.st_mode) and self.is_in(os.fsencode(os.readlink(path))):
+                    return True
+                if stat.S_ISREG(info.st_mode) and self._is_in_file(path):
+                    return True
+            except OSError:
+                return True
+        return False
+
+    def _is_in_file(self, path: str) -> bool:
+        window, overlap = b"", max(map(len, self._bytes))
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            while chunk := file.read(_READ_BYTES):
+                if self.is_in(window := window[-overlap:] + chunk):
+                    return True
+        return False
+
+    def erase_bytes(self, data: bytes) -> bytes:
+        for spelling in self._bytes:
+            data = data.replace(spelling, MARK.encode())
+        return data
+
+    def erase(self, value: T) -> T:
+        """Erase the secret from a text, an event or a command, at any depth.
+
+        Raises UsageError if it is in a field that a log cannot do without.
+        """
+        clean: Any = value
+        match value:
+            case str():
+                clean = self._erase_text(value)
+            case dict():
+                clean = {self.erase(key): self.erase(item) for key, item in value.items()}
+            case list() | tuple():
+                clean = type(value)(map(self.erase, value))
+            case msgspec.Struct():
+                clean = replace(value, **dict(self._changed_fields(value)))
+        return cast(T, clean)
+
+    def _erase_text(self, text: str) -> str:
+        for spelling in self._texts:
+            text = text.replace(spelling, MARK)
+        if "\\u" in text and text.lstrip()[:1] in ("{", "["):  # JSON may escape any character
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                value = msgspec.json.decode(text)
+                if (clean := self.erase(value)) != value:
+                    return msgspec.json.encode(clean).decode()
+        return text
+
+    def _changed_fields(self, struct: msgspec.Struct) -> Iterator[tuple[str, object]]:
+        for name in struct.__struct_fields__:
+            old = getattr(struct, name)
+            if (new := self.erase(old)) != old:
+                kind = next(f.type for f in msgspec.structs.fields(struct) if f.name == name)
+                if name in _STRUCTURAL_FIELDS or get_origin(kind) is Literal:
+                    raise _cannot_erase(f"`{name}`")
+                yield name, new
+
+
+def _spellings(text: str) -> set[str]:
+    """Return a text as it is, and as JSON and URLs escape it."""
+    found = {text}
+    for _ in range(2):  # a call's arguments are JSON, and may hold more of it
+        found |= {json.dumps(x, ensure_ascii=only)[1:-1] for x in found for only in (True, False)}
+        found |= {re.sub(r"(?<!\\)/", r"\\/", x) for x in found}
+    return found | {quote(text), quote(text, safe=""), quote_plus(text)}
+
+
+def _cannot_erase(what: str) -> UsageError:
+    return UsageError(
+        f"Nothing was erased, because the text is part of a session's {what}, without which its "
+        "log cannot be read. Give more of the secret, or purge the whole session."
+    )
+
+
+@dataclass
+class _ErasePlan:
+    """What has to be rewritten in one session. It is false if nothing does."""
+
+    events: dict[int, e.Event] = field(default_factory=dict)  # by `seq`
+    commands: list[Command] = field(default_factory=list)
+    damaged: list[e.Damaged] = field(default_factory=list)  # nobody can tell what these hold
+
+    def __bool__(self) -> bool:
+        return bool(self.events or self.commands or self.damaged)
+
+
+class _LogEraser:
+    """Rewrites sessions so that no record holds the secret, or refers to a blob that does."""
+
+    def __init__(self, store: Store, secret: Secret) -> None:
+        self._store, self._secret = store, secret
+        self.secret_blobs: set[str] = set()
+        self.unreadable_blobs: set[str] = set()
+        self._searched_blobs: set[str] = set()
+        self._new_blobs: dict[str, bytes] = {}  # clean texts, until they are stored
+        self._changes_by_manifest: dict[str, list[Change]] = {}
+
+    async def plan(self, session: str) -> _ErasePlan:
+        """Work out the rewrites, and write nothing. A `Baseline` in it still names its old tree."""
+        plan = _ErasePlan()
+        async for event in events(self._store, session):
+            if isinstance(event, e.Damaged):
+                if event.was != "missing":
+                    plan.damaged.append(event)
+            elif isinstance(event, e.Baseline):
+                if await self._tree_changes(event.manifest) != []:
+                    plan.events[event.seq] = event
+            elif (clean := await self._clean_event(event)) != event:
+                plan.events[event.seq] = clean
+        for entry in await self._store.inbox(session):
+            if (command := await self._clean(entry.command)) != entry.command:
+                plan.commands.append(command)
+        return plan
+
+    async def erase(self, lease: Lease) -> int:
+        """Rewrite a session in one commit. Returns how many of its events changed."""
+        store, session = self._store, lease.session
+        plan = await self.plan(session)  # again, now that nobody else can append
+        for seq, event in plan.events.items():
+            if isinstance(event, e.Baseline):
+                changes = await self._tree_changes(event.manifest)
+                plan.events[seq] = (
+                    replace(event, manifest=await manifests.amend(store, event.manifest, changes))
+                    if changes
+                    else blobs.without_files(event, "was damaged, and has been erased")
+                )
+        await store.put(self._new_blobs)
+        self._new_blobs = {}
+        written = [*plan.events.values(), *await self._closing_events(session, plan)]
+        blanks = [Record(x.seq, x.parent, x.was, b"", b"") for x in plan.damaged]
+        await store.rewrite(lease, [*blanks, *(pack(session, x) for x in written)], plan.commands)
+        return len(plan.events)
+
+    async def _closing_events(self, session: str, plan: _ErasePlan) -> list[e.Event]:
+        """Return the events that record the erasure, start a new epoch and stop changed calls."""
+        if not (plan.events or plan.commands):
+            return []
+        folded = Folded()
+        await folded.catch_up(self._store, session)
+        state, ledger = folded.state, folded.ledger
+        closing: list[e.Event] = [e.Erased(tuple(plan.events))]
+        if state.epoch:
+            closing.append(replace(self._secret.erase(state.epoch), reason="history"))
+        for open_call in state.open_calls:  # it would run with the mark in place of the real value
+            if (call := self._secret.erase(open_call.call)) != open_call.call:
+                text = f"This call was stopped, because a secret in it was replaced with {MARK}."
+                status: ResultStatus = "unknown" if open_call.started else "cancelled"
+                closing.append(e.ToolResult(call.id, call.name, status, text))
+        # They get the session's own time, so that it does not become the most recent one.
+        numbered = enumerate(closing, ledger.seq + 1)
+        return [replace(x, seq=seq, parent=seq - 1, time=ledger.time) for seq, x in numbered]
+
+    async def _clean_event(self, event: e.Event) -> e.Event:
+        if isinstance(event, e.FilesChanged | e.FilesPlanned):
+            named = [c.path for c in event.changes if self._secret.erase(c.path) != c.path]
+            event = replace(event, changes=tuple(c for c in event.changes if c.path not in named))
+            if isinstance(event, e.FilesChanged):  # so that a rewind still lists them
+                event = replace(event, ignored=(*event.ignored, *named))
+            gone = {digest for digest in blobs.file_blobs(event) if await self._is_in_blob(digest)}
+            event = blobs.without_file_blobs(event, gone.__contains__)
+        clean = await self._clean(event)
+        if isinstance(clean, e.Configured) and clean != event:
+            try:
+                merge(REGISTRY, [Layer("the session", clean.values)])
+            except UsageError:
+                raise _cannot_erase("settings") from None
+        if isinstance(event, e.ToolResult) and event.value_length and clean != event:
+            assert isinstance(clean, e.ToolResult)
+            # The value has a new length. It still ends where the notes after it begin.
+            notes = self._secret.erase((await self._whole_text(event))[event.value_length :])
+            length = len(await self._whole_text(clean)) - len(notes)
+            clean = replace(clean, value_length=max(length, 0))
+        return clean
+
+    async def _whole_text(self, result: e.ToolResult) -> str:
+        """Return the text that `value_length` counts in, which is a blob if `text` was cut."""
+        digest = result.output
+        data = digest and (self._new_blobs.get(digest) or await self._store.blob(digest))
+        return data.decode(errors="replace") if data else result.text
+
+    async def _clean(self, item: blobs.Item) -> blobs.Item:
+        """Erase the secret from fields and from text blobs, and drop the images that hold it."""
+        images = blobs.image_blobs(item)
+        replacements = {image: blobs.NO_BLOB for image in images if await self._is_in_blob(image)}
+        for digest in blobs.text_blobs(item):
+            if await self._is_in_blob(digest):
+                data = self._secret.erase_bytes(await self._store.blob(digest) or b"")
+                replacements[digest] = digest_of(data)
+                self._new_blobs[replacements[digest]] = data
+        return blobs.with_replaced_blobs(self._secret.erase(item), replacements)
+
+    async def _tree_changes(self, manifest: str) -> list[Change] | None:
+        """Return the changes that take the secret out of a tree, or None if it cannot be read."""
+        if manifest not in self._changes_by_manifest:
+            try:
+                tree = await manifests.load_tree(self._store, manifest)
+            except BadRecord:
+                return None
+            changes = []
+            for path, version in tree.items():
+                if self._secret.erase(path) != path:
+                    changes.append(Change(path, version, None))
+                elif version.digest and version.kept and await self._is_in_blob(version.digest):
+                    changes.append(Change(path, version, replace(version, kept=False)))
+            self._changes_by_manifest[manifest] = changes
+        return self._changes_by_manifest[manifest]
+
+    async def _is_in_blob(self, digest: str) -> bool:
+        if digest not in self._searched_blobs:
+            self._searched_blobs.add(digest)
+            if (data := await self._store.blob(digest)) is None:
+                self.unreadable_blobs.add(digest)
+            elif self._secret.is_in(data):
+                self.secret_blobs.add(digest)
+        return digest in self.secret_blobs

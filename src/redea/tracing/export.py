@@ -106,14 +106,17 @@ class Tracer:
         await self._exporter.catch_up(self._collector)
 
 
+def bookmark_key(session: str, first: Event) -> str:
+    """Return the key of a bookmark's spool. The nonce tells apart two sessions of one name."""
+    return digest_of(f"trace {session} {getattr(first, 'nonce', '')}".encode())[:32]
+
+
 class _SessionExporter:
     """Sends one log's spans from its stored bookmark on, and then those of its subagents."""
 
     def __init__(self, store: Store, first: Event, start: Bookmark, content: bool) -> None:
         self._store, self._content = store, content
-        # The nonce tells this session from a purged one of the same name.
-        name = f"trace {start.session} {getattr(first, 'nonce', '')}"
-        self._spool = store.spools.open(digest_of(name.encode())[:32])
+        self._spool = store.spools.open(bookmark_key(start.session, first))
         with contextlib.suppress(msgspec.DecodeError):
             start = msgspec.json.decode(self._spool.read(), type=Bookmark)
         self._bookmark, self._builder = start, SpanBuilder(start, content=content)
