@@ -49,6 +49,20 @@ async def test_tracing_stops_when_it_is_turned_off(client_for, receiver, off):
     assert b"PUBLIC" in sent and b"PRIVATE" not in sent
 
 
+@pytest.mark.parametrize("off", [{"trace.content": False}, {"trace.endpoint": ""}])
+async def test_what_was_said_while_tracing_was_off_is_not_sent_later(client_for, receiver, off):
+    on = {"trace.endpoint": receiver.url, "trace.content": True}
+    client = client_for([say("One."), say("PRIVATE"), say("Three.")], **on)
+    await ask(client, "Go.", await client.new("s"))
+    await change(client, off)
+    await ask(client, "PRIVATE")
+    await change(client, on)
+    await ask(client, "PUBLIC")
+    await client.leave("s")
+    sent = b"".join(receiver.accepted)
+    assert b"PUBLIC" in sent and b"PRIVATE" not in sent
+
+
 async def test_tracing_starts_when_it_is_turned_on(client_for, receiver):
     client = client_for([say("One."), say("Two.")])
     await ask(client, "Go.", await client.new("s"))

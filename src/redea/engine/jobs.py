@@ -1,4 +1,4 @@
-"""TokenStore how background jobs end. That happens between steps, when the model can be told."""
+"""Records how background jobs end. That happens between steps, when the model can be told."""
 
 from collections.abc import Callable
 

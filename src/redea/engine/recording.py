@@ -1,4 +1,4 @@
-"""TokenStore the changes to a workspace's files in the log, each with its author.
+"""Records the changes to a workspace's files in the log, each with its author.
 
 A "look" asks the recorder what has changed since the last one. The driver looks before and after
 each call that can write, so what changes in between is that call's work, and the rest is a

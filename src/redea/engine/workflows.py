@@ -23,6 +23,7 @@ from redea.extensions.values import to_text
 from redea.session.effects import End
 from redea.session.events import Proposed
 from redea.session.messages import Call, Json, ToolSpec
+from redea.session.upgrades import answer_length
 from redea.tools.catalog import describe
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended, Tool
 
@@ -262,7 +263,8 @@ class _StepTools:
         text = whole.decode() if whole else result.text
         if result.status != "ok":
             return StepFailed(f"Step {place + 1}, `{recorded.call.name}`: {text}")
-        text = text[: result.value_length]
+        is_old_answer = step.kind == "agent" and result.value_length is None
+        text = text[: answer_length(text) if is_old_answer else result.value_length]
         if step.kind == "agent" or (result.view or {}).get("string"):
             return text
         return returned_value(step.function, text) if step.function else msgspec.json.decode(text)

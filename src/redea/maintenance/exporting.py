@@ -144,7 +144,7 @@ class _Archiver:
     async def _add_blobs_of(self, event: e.Event) -> e.Event:
         """Add an event's blobs, and return the event without those that the store has lost."""
         if isinstance(event, e.Configured):  # settings may hold keys, and no import would use them
-            return replace(event, values={})
+            return replace(event, values={}, wishes={})
         if isinstance(event, e.Baseline):
             whole = await self._add_tree(event.manifest)
             return event if whole else blobs.without_files(event, "was damaged")

@@ -1,10 +1,10 @@
-"""Fills in the fields that events of earlier releases lack, as they are read from a store."""
+"""Supplies the facts that events of earlier releases lack."""
 
 import re
 
 from msgspec.structs import replace
 
-from redea.session.events import Event, ToolResult, ToolStarted
+from redea.session.events import Event, ToolStarted
 
 # Version 0.1.0 kept these two facts only in the texts that it wrote.
 _GIT_COMMAND = (
@@ -15,11 +15,13 @@ _MERGE_NOTES = r"\n\n\[(?:Its changes are merged|Not merged)"
 
 def upgraded(event: Event) -> Event:
     """The event as this release would have recorded it."""
-    match event:
-        case ToolStarted(git=None):
-            git = event.name == "bash" and re.search(_GIT_COMMAND, event.summary)
-            return replace(event, git=bool(git))
-        case ToolResult(name="task", value_length=None):
-            notes = re.search(_MERGE_NOTES, event.text)
-            return replace(event, value_length=notes.start()) if notes else event
+    if isinstance(event, ToolStarted) and event.git is None:
+        git = event.name == "bash" and re.search(_GIT_COMMAND, event.summary)
+        return replace(event, git=bool(git))
     return event
+
+
+def answer_length(text: str) -> int:
+    """Where a subagent's answer ends, in the whole text of a result that has no `value_length`."""
+    notes = re.search(_MERGE_NOTES, text)
+    return notes.start() if notes else len(text)

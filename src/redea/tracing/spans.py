@@ -12,6 +12,7 @@ from msgspec import Struct, field
 
 from redea.session import events as e
 from redea.session.messages import Call, Json, Text
+from redea.tracing.settings import CONTENT, ENDPOINT
 
 Attributes = dict[str, str | int | float | list[str]]
 
@@ -51,6 +52,7 @@ class Bookmark(Struct):
     run_parent: str = field(default="", name="above")  # the parent of the next run's span
     subagent: bool = False
     model: str = ""
+    private: bool = False  # the user had turned content, or all tracing, off at this point
     run: Span | None = None  # the open run
     outcome: str = ""  # of the latest run, if it has ended
     calls: dict[str, Span] = field(default_factory=dict)  # the open calls, by id
@@ -62,10 +64,14 @@ class SpanBuilder:
 
     def __init__(self, bookmark: Bookmark, *, content: bool = False) -> None:
         self.at = bookmark
-        self._content = content
+        self._wants_content = content
         self._new_messages: list[Json] = []  # since the model's latest reply
         self._prompts: list[Json] = []  # since the latest end of a run
         self._arguments: dict[str, str] = {}  # of the latest reply's calls
+
+    @property
+    def _content(self) -> bool:
+        return self._wants_content and not self.at.private
 
     def add(self, event: e.Event) -> Span | None:
         """Take the next event in `seq` order, and return the span that it ends, if any."""
@@ -76,6 +82,8 @@ class SpanBuilder:
         match event:
             case e.SessionStarted():
                 self._start_session(event)
+            case e.Configured(values=values):
+                at.private = values.get(CONTENT.key) is False or values.get(ENDPOINT.key) == ""
             case e.Epoch():
                 at.model = event.model
             case e.ChildSpent() if event.child not in at.children:
