@@ -25,7 +25,7 @@ from redea.extensions.values import from_json, json_schema
 from redea.inference.contract import Delta
 from redea.inference.settings import BASE_URL, MODEL
 from redea.service.client import envelope
-from redea.service.local import LocalClient, open_client
+from redea.service.local import LocalClient
 from redea.service.manager import Start
 from redea.session import commands
 from redea.session.messages import valid
@@ -103,7 +103,7 @@ class Harness:
         return self
 
     async def _connect(self) -> AbstractAsyncContextManager[LocalClient]:
-        return open_client(self._options)
+        return LocalClient.connect(self._options)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None

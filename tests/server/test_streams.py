@@ -8,7 +8,7 @@ from redea.config.paths import find_paths
 from redea.engine.services import Services, open_store
 from redea.server import streams
 from redea.server.tokens import TokenStore
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.service.manager import Start
 from redea.session.commands import Prompt
 from redea.settings.layers import Layer
@@ -22,7 +22,7 @@ async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch
     options = Options(
         str(redea.workspace), [Layer("test", {"model": model, "model.base_url": url})]
     )
-    sessions = LocalClient(services, options)
+    sessions = InteractiveClient(services, options)
 
     async def never():
         await asyncio.Future()

@@ -5,7 +5,7 @@ import pytest
 from redea.config.options import Options
 from redea.config.paths import find_paths
 from redea.engine.services import Services, open_store
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
 from tests.support.collector import receiver  # noqa: F401
 
@@ -20,7 +20,7 @@ async def client_for(redea):
         _, model, _, url = redea.serve(script)
         values |= {"model.name": model, "model.base_url": url, "run.attended": True}
         options = Options(str(redea.workspace), [Layer("the test", values)])
-        clients.append(LocalClient(services, options, linger=math.inf))
+        clients.append(InteractiveClient(services, options, linger=math.inf))
         return clients[-1]
 
     yield make

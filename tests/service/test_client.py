@@ -3,7 +3,7 @@
 import asyncio
 
 from redea.engine.log import load
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 from redea.service.manager import Start
 from redea.session import events as e
 from redea.session.commands import Interrupt, Prompt, Set, Shell
@@ -69,7 +69,7 @@ async def test_waiting_after_a_message_never_gives_the_answer_before_it(client_f
     hold = "touch held; until [ -e go ]; do sleep 0.05; done"
     await owner.send("s", Shell(hold, id="2", actor="ana"))
     await asyncio.to_thread(redea.await_file, "held")
-    async with open_client(environ=redea.env) as other:
+    async with LocalClient.connect(environ=redea.env) as other:
         await other.send("s", Prompt("Two.", id="3", actor="bo"))
         waiting = asyncio.create_task(other.wait("s"))
         await asyncio.wait([waiting], timeout=0.3)
@@ -83,7 +83,7 @@ async def test_a_message_that_the_owner_left_behind_is_run_by_its_sender(client_
     await owner.wait("s")
     await owner.send("s", Shell("touch held; sleep 300", id="2", actor="ana"))
     await asyncio.to_thread(redea.await_file, "held")
-    async with open_client(environ=redea.env) as other:
+    async with LocalClient.connect(environ=redea.env) as other:
         await other.send("s", Prompt("Two.", id="3", actor="bo"))
         await owner.leave("s")
         assert (await other.wait("s")).text == "Second."

@@ -24,7 +24,7 @@ from redea.errors import RedeaError
 from redea.inference.contract import Delta
 from redea.journal import records
 from redea.journal.contract import events
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.service.manager import Start
 from redea.session import commands
 from redea.session.messages import Call, ToolSpec
@@ -221,7 +221,7 @@ class Simulation:
         """One process, which is a script or an open terminal. True if the session is done."""
         linger = self.random.choice([0, 0, math.inf])
         fresh = not await services.store.head(self.session)
-        client = LocalClient(services, self._options(fresh), linger=linger)
+        client = InteractiveClient(services, self._options(fresh), linger=linger)
         tasks = []
         try:
             if self.faulty and await client.head(self.session) > 8:

@@ -17,7 +17,7 @@ from redea.acp import content
 from redea.acp.conversation import Conversation
 from redea.config.options import Options, check_session_id
 from redea.errors import RedeaError, UsageError
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 
 _INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
 
@@ -33,7 +33,7 @@ def _explained() -> Iterator[None]:
 
 
 class EditorAgent:
-    def __init__(self, client: LocalClient, options: Options) -> None:
+    def __init__(self, client: InteractiveClient, options: Options) -> None:
         self._client, self._options = client, options
         self._editor: Client
         self._conversations: dict[str, Conversation] = {}
@@ -74,7 +74,7 @@ class EditorAgent:
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise UsageError(f"`cwd` must be the absolute path of a folder, and {cwd} is not.")
         options = replace(self._options, workspace=cwd, mcp_servers=content.servers(servers))
-        client = LocalClient(self._client.services, options, linger=math.inf)
+        client = InteractiveClient(self._client.services, options, linger=math.inf)
         conversation = Conversation(self._editor, client)
         try:
             modes = await conversation.open(session)
@@ -108,7 +108,7 @@ class EditorAgent:
         await asyncio.gather(*(each.close() for each in self._conversations.values()))
 
 
-async def serve(client: LocalClient, options: Options) -> None:
+async def serve(client: InteractiveClient, options: Options) -> None:
     """Serve on standard input and output, until the editor closes them or ends the process."""
     agent = EditorAgent(client, options)
     # The SDK answers "method not found" for the optional methods that are left out.

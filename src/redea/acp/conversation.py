@@ -15,7 +15,7 @@ from redea.acp.updates import Translator, Update, subject
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.service.client import envelope, slash_command, split_slash
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.session import events as e
 from redea.session.commands import Approve, Command, Deny, Interrupt, Prompt, Set
 from redea.session.events import ApprovalRequested
@@ -27,7 +27,7 @@ _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 
 
 class Conversation:
-    def __init__(self, editor: Editor, client: LocalClient) -> None:
+    def __init__(self, editor: Editor, client: InteractiveClient) -> None:
         self._editor, self._client = editor, client
         self.id = self._mode = ""
         self._seen = 0

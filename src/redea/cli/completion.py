@@ -5,7 +5,7 @@ import argparse
 from redea.cli.command import Arguments, argument, command, say
 from redea.cli.table import COMMANDS, load_command
 from redea.config.loading import REGISTRY
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 
 _SCRIPTS = {
     "bash": """_redea() {
@@ -58,7 +58,7 @@ async def _candidates(before: list[str], typed: str) -> list[str]:
 
 async def _values(action: argparse.Action) -> list[str]:
     if action.metavar == "ID":
-        async with open_client() as client:
+        async with LocalClient.connect() as client:
             return await client.session_ids()
     if action.metavar == "KEY=VALUE":
         return sorted(REGISTRY)

@@ -13,7 +13,7 @@ from redea.config.options import Options
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.service.client import envelope
-from redea.service.local import LocalClient, open_client
+from redea.service.local import LocalClient
 from redea.session import events as e
 from redea.session.commands import Approve, Command, Compact, Deny, Interrupt, Settle
 from redea.views.status import Status
@@ -70,7 +70,7 @@ class _Target:
 
 @contextlib.asynccontextmanager
 async def _target(args: Arguments) -> AsyncIterator[_Target]:
-    async with open_client(Options(layers=args.layers)) as client:
+    async with LocalClient.connect(Options(layers=args.layers)) as client:
         session = await find_session(client, args.id)
         yield _Target(client, session, await client.status(session))
 

@@ -27,7 +27,7 @@ from redea.files import decode
 from redea.fleet import trial
 from redea.fleet.tasks import Submission, Submitter, Task
 from redea.inference.settings import MODEL
-from redea.service.local import LocalClient, open_client
+from redea.service.local import LocalClient
 from redea.settings.layers import Layer
 
 _LARGEST_FILE = 64 << 20
@@ -64,7 +64,7 @@ async def submit(args: Arguments) -> int:
     _require_store()
     if args.tasks is not None and args.prompt is not None:
         raise UsageError("Give either a prompt or --tasks FILE.")
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         prompt, blobs = read_prompt(args, args.prompt)
         flags = _from_flags(args, prompt.text if prompt else None)
         tasks = {"": flags} if args.tasks is None else dict(_from_file(args.tasks, flags))
@@ -158,7 +158,7 @@ async def worker(args: Arguments) -> int:
     from redea.fleet.worker import work  # loads temporalio, an optional extra
 
     folder = {FLEET_FOLDER.key: os.path.abspath(args.workspace)} if args.workspace else {}
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         # The folder that a worker happens to start in is no project of its own.
         (empty := client.services.paths.cache / "no-project").mkdir(
             mode=0o700, parents=True, exist_ok=True

@@ -18,7 +18,7 @@ from redea.cli.command import (
 )
 from redea.config.paths import local_user
 from redea.errors import UsageError
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 from redea.text import safe
 from redea.views.rewinds import CONFLICT_REMEDY, RewindRequest, describe_rewind
 
@@ -36,7 +36,7 @@ from redea.views.rewinds import CONFLICT_REMEDY, RewindRequest, describe_rewind
 async def rewind(args: Arguments) -> int:
     if args.conversation_only and args.files_only:
         raise UsageError("Give --conversation-only or --files-only, not both.")
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await find_session(client, args.id)
         before = await client.status(session)
         root = before.workspace
@@ -69,7 +69,7 @@ async def rewind(args: Arguments) -> int:
     argument("-C", "--workspace", metavar="DIR", help="a new folder for the files as they were"),
 )
 async def fork(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         source = await find_session(client, args.id)
         forked = await client.fork(source, args.seq, args.session, args.workspace)
     warn(*forked.warnings)
@@ -79,7 +79,7 @@ async def fork(args: Arguments) -> int:
 
 @command(*SESSION_OR_LAST, argument("--raw", action="store_true", help="do not redact secrets"))
 async def diff(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         data, warnings = await client.diff(session, redacted=not args.raw)
     warn(*warnings)

@@ -18,7 +18,7 @@ from redea.cli.command import (
 from redea.config.declarations import ATTENDED
 from redea.config.options import Options, check_session_id, check_workspace
 from redea.errors import UsageError
-from redea.service.local import open_client
+from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
 
 
@@ -49,7 +49,7 @@ async def terminal(args: Arguments) -> int:
 
     workspace = check_workspace(args.workspace)
     name = None if args.session is None else check_session_id(args.session)
-    async with open_client(_options(args), linger=math.inf) as client:
+    async with InteractiveClient.connect(_options(args), linger=math.inf) as client:
         session = await find_session(client, args.resume) if args.resume else None
         if args.last:
             session = await chosen_session(client, None, last=True, folder=workspace)
@@ -69,6 +69,6 @@ async def acp(args: Arguments) -> int:
     from redea.acp.agent import serve  # loads the protocol's SDK
 
     args.workspace = None  # the editor names one for each session
-    async with open_client() as client:
+    async with InteractiveClient.connect() as client:
         await serve(client, _options(args))
     return 0

@@ -24,7 +24,7 @@ from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.maintenance import collecting, exporting, importing, purging
 from redea.maintenance.purging import MAX_SECRET_LENGTH
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 from redea.text import count
 
 
@@ -36,7 +36,7 @@ from redea.text import count
 )
 async def export(args: Arguments) -> int:
     files, form = not args.no_files, args.format or exporting.format_of(args.output or "")
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         if args.output not in (None, "-"):
             warn(
@@ -67,7 +67,7 @@ async def export(args: Arguments) -> int:
     argument("-C", "--workspace", metavar="DIR", help="its folder; a new one gets its files"),
 )
 async def import_(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         imported = await importing.import_archive(
             client.services, args.file, args.session, args.workspace
         )
@@ -84,7 +84,7 @@ async def import_(args: Arguments) -> int:
 async def purge(args: Arguments) -> int:
     if args.id is None and args.secret is None:
         raise UsageError("Name a session to erase, or a text with --secret.")
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = None if args.id is None else await find_session(client, args.id)
         if args.secret is not None:
             return _report_erasure(
@@ -129,7 +129,7 @@ def _report_erasure(erasure: purging.PurgeReport) -> int:
     JSON,
 )
 async def gc(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         settings = configure(
             client.services.paths, client.services.environ, os.getcwd(), {}, args.layers
         ).settings

@@ -18,7 +18,7 @@ from redea.cli.command import (
     say,
 )
 from redea.cli.progress import paint
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 from redea.text import count, one_line, table
 from redea.views.branches import draw
 from redea.views.stats import Stats, stats_rows
@@ -39,7 +39,7 @@ _VERDICTS = {
 )
 async def sessions(args: Arguments) -> int:
     workspace = os.path.realpath(args.workspace) if args.workspace else None
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         rows = await client.sessions(workspace, subagents=args.all)
     if args.json:
         print(as_json(rows))
@@ -68,7 +68,7 @@ def _when(moment: float) -> str:
 async def show(args: Arguments) -> int:
     transcript = Transcript(output_lines=None if args.full or args.json else 12)
     items = []
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         if args.tree:
             found = await client.branches(session)
@@ -90,7 +90,7 @@ async def show(args: Arguments) -> int:
 
 @command(*SESSION_OR_LAST, JSON)
 async def log(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         async for event in client.all_events(session):
             if args.json:
@@ -108,7 +108,7 @@ async def log(args: Arguments) -> int:
 
 @command(*SESSION_OR_LAST, JSON)
 async def stats(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         found = await client.stats(await chosen_session(client, args.id, args.last))
     if args.json:
         print(as_json(found))
@@ -129,7 +129,7 @@ def _figures(found: Stats) -> str:
 
 @command(*SESSION_OR_LAST, JSON)
 async def replay(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         checks = await client.replay(session)
     verdicts = Counter(check.verdict for check in checks)

@@ -25,7 +25,7 @@ from redea.cli.command import (
 from redea.cli.progress import Progress, is_terminal
 from redea.cli.prompts import IMAGE, has_unread_input, read_prompt
 from redea.errors import RedeaError, UsageError
-from redea.service.local import LocalClient, NotRunning, open_client
+from redea.service.local import LocalClient, NotRunning
 from redea.service.manager import Start
 from redea.session.events import RunEnded
 from redea.text import count, dollars, duration, one_line, safe
@@ -45,7 +45,7 @@ _SHARED = (_PROMPT, WORKSPACE, IMAGE, _EVENTS, *SETTING_FLAGS)
     *_SHARED,
 )
 async def run(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = client.session_name(args.session)
         exists = bool(await client.head(session))
         piped = sys.stdin and not sys.stdin.isatty() and not exists
@@ -66,7 +66,7 @@ async def run(args: Arguments) -> int:
 async def resume(args: Arguments) -> int:
     # With --last, a lone word is the prompt.
     given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = await chosen_session(client, given, args.last, args.workspace or ".")
         start = Start(*read_prompt(args, words), layers=args.layers, workspace=args.workspace)
         return await _start_and_follow(client, session, start, json=args.json)
@@ -77,7 +77,7 @@ async def resume(args: Arguments) -> int:
     _EVENTS,
 )
 async def wait(args: Arguments) -> int:
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         sessions = list(dict.fromkeys([await find_session(client, given) for given in args.ids]))
         async with _explaining_delays(client, sessions):
             if len(sessions) == 1:

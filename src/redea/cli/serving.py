@@ -23,7 +23,7 @@ from redea.config.options import check_session_id, check_workspace
 from redea.errors import UsageError
 from redea.server.remote import RemoteClient
 from redea.server.tokens import DAY, TokenStore
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 from redea.text import table
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": DAY}
@@ -77,7 +77,7 @@ async def serve(args: Arguments) -> int:
 async def token(args: Arguments) -> int:
     if bool(args.role) + args.list + (args.revoke is not None) != 1:
         raise UsageError("Give one of --role driver, --role spectator, --list and --revoke ID.")
-    async with open_client() as client:
+    async with LocalClient.connect() as client:
         session = args.session if args.session is None else check_session_id(args.session)
         with contextlib.suppress(UsageError):  # it may be for a session that is yet to begin
             session = session and await find_session(client, session)

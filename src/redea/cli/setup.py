@@ -30,7 +30,7 @@ from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.inference.wire import require_key
 from redea.service.checks import check_sandbox
-from redea.service.local import open_client
+from redea.service.local import LocalClient
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
 from redea.text import abridged, count, one_line, table
@@ -164,7 +164,7 @@ class _Checks:
         return f"valid; yours go in {self._places.config_file}", " ".join(found.warnings)
 
     async def store(self) -> tuple[str, str]:
-        async with open_client() as client:
+        async with LocalClient.connect() as client:
             problems = await client.services.store.check()
             sessions = count(len(await client.services.store.sessions()), "session")
         if problems:

@@ -222,8 +222,8 @@ def _find_by_form(data: bytes, *, final: bool) -> Iterator[_Secret | _Undecided]
 
 
 @cache
-def _scanners() -> list[tuple[bytes, re.Pattern[bytes], list[tuple[str, bytes]]]]:
-    """Compile the patterns that find tokens' prefixes, grouped by an uncommon byte in the prefix.
+def _scanners() -> list[tuple[bytes, bytes, list[tuple[str, bytes]]]]:
+    """Return the patterns that find tokens' prefixes, grouped by an uncommon byte in the prefix.
 
     `re` is many times faster when a pattern starts with a fixed byte. So each pattern starts at
     that byte, and looks behind and ahead for the rest of its prefixes.
@@ -239,14 +239,14 @@ def _scanners() -> list[tuple[bytes, re.Pattern[bytes], list[tuple[str, bytes]]]
         previous = re.escape(bytes(head[-2] for head, *_ in shapes))
         choices = b"|".join(b"(?<=%s)(?=(%s))" % (re.escape(s[0]), s[1]) for s in shapes)
         source = rb"%s(?<=[%s].)%s(?:%s)" % (pivot, previous, _PLAUSIBLE, choices)
-        scanners.append((pivot, re.compile(source), [shape[2:] for shape in shapes]))
+        scanners.append((pivot, source, [shape[2:] for shape in shapes]))
     return scanners
 
 
 def _tokens(data: bytes, final: bool) -> Iterator[_Secret | _Undecided]:
     growing = len(data) + 1 if final else _trailing(data, _TOKEN_BYTES, MAX_TOKEN_BYTES)
     for pivot, scanner, shapes in _scanners():
-        for prefix in scanner.finditer(data) if pivot in data else ():
+        for prefix in _compiled(scanner).finditer(data) if pivot in data else ():
             choice = prefix.lastindex or 1
             start = prefix.end(choice)
             if start >= growing:

@@ -29,7 +29,7 @@ from redea.server.app import application
 from redea.server.state import ServerState
 from redea.server.streams import STALL
 from redea.server.tokens import DAY, TokenStore
-from redea.service.local import open_client
+from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
 from redea.text import safe
 
@@ -64,7 +64,7 @@ async def serve(
     options = Options(
         workspace, approval_wait=how.idle, supervised=True, configure=ceiling.configure
     )
-    async with open_client(options, linger=how.idle) as client:
+    async with InteractiveClient.connect(options, linger=how.idle) as client:
         with contextlib.closing(TokenStore(paths.data)) as tokens, _listen(how) as listener:
             await _serve(ServerState(client, ceiling, tokens), how, listener, report)
 

@@ -18,7 +18,7 @@ from redea.journal.contract import StoreError
 from redea.server.errors import Problem, Refusal
 from redea.server.state import ServerState
 from redea.server.tokens import Token
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.session.events import SessionStarted
 from redea.session.messages import Json
 
@@ -36,7 +36,7 @@ class ApiCall:
     request: Request
 
     @property
-    def client(self) -> LocalClient:
+    def client(self) -> InteractiveClient:
         return self.server.client
 
     @property

@@ -10,7 +10,7 @@ from redea.errors import RedeaError
 from redea.journal.contract import SessionOwned
 from redea.server.streams import Streams
 from redea.server.tokens import TokenStore
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.service.manager import Start
 from redea.session import events as e
 from redea.text import one_line
@@ -18,7 +18,9 @@ from redea.views.status import Row, Status
 
 
 class ServerState:
-    def __init__(self, client: LocalClient, ceiling: ServerCeiling, tokens: TokenStore) -> None:
+    def __init__(
+        self, client: InteractiveClient, ceiling: ServerCeiling, tokens: TokenStore
+    ) -> None:
         self.client, self.ceiling, self.tokens = client, ceiling, tokens
         self.streams = Streams(client, tokens)
         self.responses: Counter[int] = Counter()  # by status

@@ -16,7 +16,7 @@ from redea.errors import RedeaError
 from redea.inference.contract import Delta
 from redea.server.errors import Refusal
 from redea.server.tokens import Token, TokenStore
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.session.events import Event
 from redea.views.spectating import for_spectator
 from redea.views.transcript import items
@@ -61,7 +61,7 @@ class _Client:
 class Streams:
     """The open event streams."""
 
-    def __init__(self, client: LocalClient, tokens: TokenStore) -> None:
+    def __init__(self, client: InteractiveClient, tokens: TokenStore) -> None:
         self._client, self._tokens = client, tokens
         self.clients: set[_Client] = set()
         self.dropped = 0

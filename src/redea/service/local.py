@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import io
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from functools import cached_property
+from typing import Self
 
 from msgspec.structs import replace
 
-from redea.config.loading import REGISTRY
-from redea.config.options import Options, check_session_id, check_workspace
+from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
 from redea.engine.history.changes import patch_of
 from redea.engine.history.fork import fork
@@ -19,27 +18,18 @@ from redea.engine.inbox import check_decision
 from redea.engine.log import Folded, branch, load, session_rows
 from redea.engine.services import Services, open_store
 from redea.errors import RedeaError, UsageError
-from redea.inference import catalog
 from redea.inference.contract import Delta
-from redea.inference.settings import MODEL
 from redea.journal.contract import SessionOwned, Store
 from redea.journal.records import map_strings
-from redea.maintenance.exporting import export
-from redea.project.markdown import find_commands
-from redea.service import reports
-from redea.service.client import NOT_BEGUN, Forked, Names, Report
+from redea.service.client import Forked
 from redea.service.manager import SessionManager, Start
 from redea.service.schedulers import Scheduler, scheduler_for
 from redea.session import events as e
-from redea.session.commands import Command, Decision, Interrupt, Prompt, Resume, Set, Settle
+from redea.session.commands import Command, Decision, Interrupt, Resume, Settle
 from redea.session.effects import INTERRUPTED, SHUT_DOWN
-from redea.session.ledger import Ledger
 from redea.session.messages import Json
 from redea.session.schedule import implied_resume, should_run, will_run
-from redea.session.state import State
-from redea.settings.declare import Settings
-from redea.settings.layers import Layer
-from redea.views.branches import Branch, branches, draw
+from redea.views.branches import Branch, branches
 from redea.views.rewinds import Preview, RewindRequest
 from redea.views.stats import Stats, Tally
 from redea.views.status import Row, Status, status_of
@@ -48,51 +38,42 @@ _DELIVERY_POLL = 0.02  # seconds
 _PAGE = 128  # events
 
 
-@contextlib.asynccontextmanager
-async def open_client(
-    options: Options | None = None,
-    *,
-    linger: float = 0.0,
-    environ: Mapping[str, str] = os.environ,
-    store: Store | None = None,
-) -> AsyncIterator["LocalClient"]:
-    """Open the store that the environment names. Leaving the block stops this process's runs.
-
-    For `linger` seconds after its last work, a session keeps its owner, its sandbox and its jobs.
-    """
-    paths = find_paths(environ)
-    services = Services(store or await open_store(paths, environ), paths, dict(environ))
-    client = LocalClient(services, options or Options(), linger=linger)
-    try:
-        yield client
-    finally:
-        try:
-            await client.close()
-        finally:
-            await services.store.close()
-
-
 class NotRunning(RedeaError):
     """A session has unfinished work, and no process is going to do it."""
 
 
-class _Draft:
-    """A session that has a name and settings, but has not been given anything to do."""
-
-    def __init__(self) -> None:
-        self.layers: list[Layer] = []
-        self.stored = asyncio.Event()
-
-
 class LocalClient:
-    """Implements `Client`, and adds what only a process with the store itself can do."""
+    """Starts sessions, sends them commands, follows them and reads them.
+
+    For `linger` seconds after its last work, a session keeps its owner, its sandbox and its jobs.
+    """
 
     def __init__(self, services: Services, options: Options, *, linger: float = 0.0) -> None:
         self.services, self._store = services, services.store
         self._manager = SessionManager(services, options, linger=linger)
-        self._drafts: dict[str, _Draft] = {}
-        self._storing_draft = asyncio.Lock()
         self._left_to_owner: set[str] = set()  # sessions whose last command another process got
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def connect(
+        cls,
+        options: Options | None = None,
+        *,
+        linger: float = 0.0,
+        environ: Mapping[str, str] = os.environ,
+        store: Store | None = None,
+    ) -> AsyncIterator[Self]:
+        """Open the store that the environment names. Leaving the block stops the runs here."""
+        paths = find_paths(environ)
+        services = Services(store or await open_store(paths, environ), paths, dict(environ))
+        client = cls(services, options or Options(), linger=linger)
+        try:
+            yield client
+        finally:
+            try:
+                await client.close()
+            finally:
+                await services.store.close()
 
     # Starting and stopping
 
@@ -101,18 +82,6 @@ class LocalClient:
         if not (start.prompt or start.workflow):
             await self._require(session)
         await (await self._scheduler(session)).start(session, start)
-
-    async def new(self, name: str | None = None) -> str:
-        self._drafts[session := name or self.services.new_id()] = _Draft()
-        return session
-
-    async def open(self, session: str) -> None:
-        await self._require(session)
-        await (await self._scheduler(session)).wake(session)
-
-    async def leave(self, session: str) -> None:
-        self._drafts.pop(session, None)
-        await self._manager.release(session)
 
     async def close(self, *, graceful: bool = False) -> None:
         """Stop this process's runs. If `graceful`, each running step gets `run.grace` seconds."""
@@ -163,8 +132,7 @@ class LocalClient:
         return True
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
-        if session in self._drafts and await self._send_to_draft(session, command, blobs):
-            return
+        """Post a command, and start a run if it calls for one."""
         is_new = await self.post(session, command, blobs)
         if isinstance(command, Interrupt):
             if is_new:
@@ -173,25 +141,6 @@ class LocalClient:
             self._left_to_owner.discard(session)
         else:
             self._left_to_owner.add(session)
-
-    async def _send_to_draft(
-        self, session: str, command: Command, blobs: Mapping[str, bytes]
-    ) -> bool:
-        """Change a draft's settings, or store it. Returns whether the command is dealt with."""
-        async with self._storing_draft:  # or two commands could both begin the session
-            if (draft := self._drafts.get(session)) is None:
-                return False
-            if isinstance(command, Set):
-                layers = [*draft.layers, Layer("The change", command.values, "other")]
-                self._draft_settings(layers)  # a bad change is refused here
-                draft.layers = layers
-            if isinstance(command, Set | Interrupt):
-                return True
-            prompt = command if isinstance(command, Prompt) else None
-            draft.stored.set()
-            await self._manager.start(session, Start(prompt, blobs, layers=draft.layers))
-            del self._drafts[session]
-            return prompt is not None
 
     async def deliver(self, session: str, command: Command, seconds: float) -> bool:
         """Have a command applied without starting a run here. Returns whether that was in time.
@@ -220,8 +169,7 @@ class LocalClient:
     # Following
 
     async def watch(self, session: str, after: int) -> AsyncGenerator[e.Event | Delta]:
-        if draft := self._drafts.get(session):
-            await draft.stored.wait()
+        """Yield each event after this `seq`, for ever, and the live text of runs here."""
         async with contextlib.aclosing(self._manager.watchers.watch(session, after)) as items:
             async for item in items:
                 yield item
@@ -274,9 +222,6 @@ class LocalClient:
     # One session
 
     async def status(self, session: str) -> Status:
-        if draft := self._drafts.get(session):
-            settings, workspace = self._draft_settings(draft.layers), self._own_workspace()
-            return status_of(State(workspace=workspace), Ledger(), settings)
         remote = await self.is_remote(session)
         inbox, folded = await self._inbox(session), await self._folded(session)
         state, now = folded.state, self.services.now()
@@ -357,33 +302,6 @@ class LocalClient:
     async def replay(self, session: str) -> list[Check]:
         return [check async for check in replay(self._store, session)]
 
-    async def report(self, session: str, topic: Report) -> str:
-        state = (await self._folded(session)).state
-        if topic in ("permissions", "mcp", "settings"):
-            settings, workspace = await self._settings(session), self._workspace(state)
-            return reports.of_settings(self.services.paths, settings, workspace, state, topic)
-        if session in self._drafts:
-            raise RedeaError(NOT_BEGUN)
-        if topic == "tree":
-            return draw(await self.branches(session))
-        if topic == "diff":
-            patch, warnings = await self.diff(session)
-            return "\n".join([*warnings, patch.decode(errors="backslashreplace")]).strip("\n")
-        await export(self.services, session, document := io.BytesIO(), topic)
-        return document.getvalue().decode()
-
-    async def names(self, session: str, kind: Names) -> dict[str, str]:
-        if kind == "settings":
-            return {key: setting.description for key, setting in sorted(REGISTRY.items())}
-        if kind == "models":
-            return reports.models(await self._settings(session), self.services.environ)
-        workspace, paths = self._workspace((await self._folded(session)).state), self.services.paths
-        if kind == "files":
-            return dict.fromkeys(await asyncio.to_thread(reports.file_names, workspace), "")
-        files = find_commands(workspace, paths.home, paths.config)
-        described = {name: command.description for name, command in files.items()}
-        return described | dict(self._manager.extension_commands(session))
-
     async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
         state, scheduler = (await self._folded(session)).state, await self._scheduler(session)
         files, settings = scheduler.workspace(state), scheduler.settings(state)
@@ -397,8 +315,6 @@ class LocalClient:
         folder: str | None = None,
     ) -> Forked:
         """Copy a session up to an event. With `folder`, the copy gets the files as they were."""
-        if session in self._drafts:
-            raise RedeaError(NOT_BEGUN)
         (await self._scheduler(session)).check_fork(session, folder)
         name = self.session_name(name)
         return Forked(name, await fork(self.services, session, seq, name, folder))
@@ -432,10 +348,6 @@ class LocalClient:
     async def session_ids(self) -> list[str]:
         return [excerpt.id for excerpt in await self._store.sessions()]
 
-    async def recent_sessions(self) -> list[Row]:
-        workspace = self._own_workspace()
-        return [row for row in await self.sessions(workspace) if row.workspace == workspace]
-
     async def _scheduler(self, session: str) -> Scheduler:
         return await scheduler_for(self._manager, session)
 
@@ -444,23 +356,7 @@ class LocalClient:
             raise UsageError(f"There is no session {session}.")
 
     async def _folded(self, session: str) -> Folded:
-        return Folded() if session in self._drafts else await self._manager.folded(session)
+        return await self._manager.folded(session)
 
     async def _inbox(self, session: str) -> list[Command]:
         return [entry.command for entry in await self._store.inbox(session)]
-
-    async def _settings(self, session: str) -> Settings:
-        if draft := self._drafts.get(session):
-            return self._draft_settings(draft.layers)
-        return (await self._scheduler(session)).settings((await self._folded(session)).state)
-
-    def _draft_settings(self, layers: Sequence[Layer]) -> Settings:
-        settings = self._manager.settings(State(), [*self._manager.options.layers, *layers])
-        catalog.resolve(settings[MODEL] or "", settings, self.services.environ)
-        return settings
-
-    def _own_workspace(self) -> str:
-        return check_workspace(self._manager.options.workspace)
-
-    def _workspace(self, state: State) -> str:
-        return state.workspace or self._own_workspace()

@@ -7,7 +7,7 @@ from prompt_toolkit.history import History, InMemoryHistory
 
 from redea.config.loading import configure
 from redea.service.client import Client
-from redea.service.local import LocalClient
+from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
 from redea.terminal import keys, slash
 from redea.terminal.composer import FileHistory
@@ -46,7 +46,7 @@ async def run_terminal(
 
 
 async def run_local_terminal(
-    client: LocalClient,
+    client: InteractiveClient,
     workspace: str,
     layers: Sequence[Layer],
     session: str | None,

@@ -11,7 +11,7 @@ from typing import Any
 from redea.api import Harness, Result, Task, block_on
 from redea.journal.contract import Batch, Lease, StoreError
 from redea.journal.sqlite import SqliteStore
-from redea.service.local import LocalClient, open_client
+from redea.service.local import LocalClient
 
 
 class _Crashed(StoreError):
@@ -88,7 +88,7 @@ class _CrashingHarness(Harness):
         environ = {**os.environ, "REDEA_HOME": self._crash._home}
         store = await _CrashingStore.open(Path(self._crash._home))
         store.crash = self._crash
-        return open_client(self._options, environ=environ, store=store)
+        return LocalClient.connect(self._options, environ=environ, store=store)
 
 
 def crashes() -> Iterator[Crash]:

@@ -9,19 +9,42 @@ from pathlib import Path
 from subprocess import PIPE
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.inference.contract import Delta, Model, ProviderError, Reply, Request, Transport
 from redea.inference.local.source import Report
-from redea.inference.local.worker import Failed, Progress, Ready, WorkerJob, WorkerMessage
 from redea.inference.profile import Profile
 from redea.inference.wire import HttpModel
 from redea.processes import async_child
 
 _KEY = "REDEA_LOCAL_KEY"  # never set in any process: the name only carries the key to the codec
 _EXIT_SECONDS = 0.5
-
 _LOG_BYTES = 2000
+
+
+class WorkerJob(Struct, frozen=True):
+    """What a worker is sent, on its standard input."""
+
+    name: str  # what follows `local/`
+    cache: str
+    context: int  # tokens of prompt and reply together
+    key: str  # sent here because other users can read a command line
+
+
+class Progress(Struct, frozen=True, tag=True):
+    text: str
+
+
+class Ready(Struct, frozen=True, tag=True):
+    url: str
+
+
+class Failed(Struct, frozen=True, tag=True):
+    text: str
+
+
+WorkerMessage = Progress | Ready | Failed
 
 
 class WorkerProcess:

@@ -10,34 +10,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
-from msgspec import Struct
 
 from redea.errors import RedeaError
+from redea.inference.local.model import Failed, Progress, Ready, WorkerJob, WorkerMessage
 from redea.inference.local.source import format_size, parse
 from redea.inference.local.weights import locate
-
-
-class WorkerJob(Struct, frozen=True):
-    name: str  # what follows `local/`
-    cache: str
-    context: int  # tokens of prompt and reply together
-    key: str  # sent here because other users can read a command line
-
-
-class Progress(Struct, frozen=True, tag=True):
-    text: str
-
-
-class Ready(Struct, frozen=True, tag=True):
-    url: str
-
-
-class Failed(Struct, frozen=True, tag=True):
-    text: str
-
-
-WorkerMessage = Progress | Ready | Failed
-
 
 _PROMPT_CACHE_MIB = 1024  # for conversations that take turns; llama.cpp's own default is 8 GiB
 _ERRORS_ONLY = 1

@@ -6,7 +6,6 @@ import fcntl
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import Struct
@@ -40,8 +39,7 @@ class ParentFiles(Struct, frozen=True):
     unrecorded: Sequence[str]  # from its recorder
 
 
-@dataclass
-class Copy:
+class Copy(Struct):
     """An open copy. No other process can open or remove it meanwhile."""
 
     root: str  # where the host finds the files while it is open, to merge and apply into
@@ -49,7 +47,7 @@ class Copy:
     namespace: int | None  # for the sandbox: the process whose mounts show them there
     borrowed: Sequence[str]  # these can be emptied, but not removed; files are read-only
     cache: Path  # for its recorder
-    _stack: contextlib.AsyncExitStack = field(repr=False)
+    _stack: contextlib.AsyncExitStack
 
     async def close(self) -> None:
         """Unmount it, keeping its files. First close its sandbox, recorder and child copies."""

@@ -19,7 +19,8 @@ import os
 import stat
 import sys
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from redea.session.files import Change, Version
 from redea.settings.declare import Settings
@@ -50,8 +51,7 @@ _ENCODING = sys.getfilesystemencoding()
 UNREAD = Version("file", "0" * 64, 0)  # stands in for a file that is listed but not read yet
 
 
-@dataclass
-class _Visit:
+class _Visit(Struct):
     """One folder, while it is open and being scanned."""
 
     path: str

@@ -1,0 +1,240 @@
+"""The `Client` for front ends that a person works in: the terminal, the page and editors.
+
+It adds drafts, reports and completion to `LocalClient`. A draft is a new session that is not stored
+until it has something to do, so that opening a terminal and leaving it leaves nothing behind.
+"""
+
+import asyncio
+import contextlib
+import io
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, Mapping, Sequence
+
+import msgspec
+
+from redea.config import trust
+from redea.config.loading import REGISTRY, mode_of
+from redea.config.options import Options, check_workspace
+from redea.config.paths import Paths
+from redea.engine.log import Folded
+from redea.engine.services import Services
+from redea.errors import RedeaError
+from redea.inference import catalog
+from redea.inference.contract import Delta
+from redea.inference.settings import MODEL
+from redea.maintenance.exporting import export
+from redea.mcp.config import PROJECT_FILE, find_entries
+from redea.policy.settings import ALLOW, ASK, DENY
+from redea.project.markdown import find_commands
+from redea.sandbox.settings import BACKEND
+from redea.service.client import NOT_BEGUN, Forked, Names, Report
+from redea.service.local import LocalClient
+from redea.service.manager import Start
+from redea.session.commands import Command, Interrupt, Prompt, Set
+from redea.session.events import Event
+from redea.session.ledger import Ledger
+from redea.session.state import State
+from redea.settings.declare import Settings
+from redea.settings.layers import Layer
+from redea.text import one_line, table
+from redea.views.branches import draw
+from redea.views.status import Row, Status, status_of
+
+_MAX_FILE_NAMES = 50_000
+_UNLISTED = {".git", "node_modules", ".venv", "__pycache__"}
+
+
+class _Draft:
+    """The settings chosen for a session that is not stored yet."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self.stored = asyncio.Event()
+
+
+class InteractiveClient(LocalClient):
+    """Implements `Client`, which describes each method."""
+
+    def __init__(self, services: Services, options: Options, *, linger: float = 0.0) -> None:
+        super().__init__(services, options, linger=linger)
+        self._drafts: dict[str, _Draft] = {}
+        self._storing_draft = asyncio.Lock()
+
+    async def new(self, name: str | None = None) -> str:
+        self._drafts[session := name or self.services.new_id()] = _Draft()
+        return session
+
+    async def open(self, session: str) -> None:
+        await self._require(session)
+        await (await self._scheduler(session)).wake(session)
+
+    async def leave(self, session: str) -> None:
+        self._drafts.pop(session, None)
+        await self._manager.release(session)
+
+    async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
+        if not (session in self._drafts and await self._send_to_draft(session, command, blobs)):
+            await super().send(session, command, blobs)
+
+    async def _send_to_draft(
+        self, session: str, command: Command, blobs: Mapping[str, bytes]
+    ) -> bool:
+        """Change a draft's settings, or store it. Returns whether the command is dealt with."""
+        async with self._storing_draft:  # or two commands could both begin the session
+            if (draft := self._drafts.get(session)) is None:
+                return False
+            if isinstance(command, Set):
+                layers = [*draft.layers, Layer("The change", command.values, "other")]
+                self._draft_settings(layers)  # a bad change is refused here
+                draft.layers = layers
+            if isinstance(command, Set | Interrupt):
+                return True
+            prompt = command if isinstance(command, Prompt) else None
+            draft.stored.set()
+            await self._manager.start(session, Start(prompt, blobs, layers=draft.layers))
+            del self._drafts[session]
+            return prompt is not None
+
+    async def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
+        if draft := self._drafts.get(session):
+            await draft.stored.wait()
+        async with contextlib.aclosing(super().watch(session, after)) as items:
+            async for item in items:
+                yield item
+
+    async def status(self, session: str) -> Status:
+        if draft := self._drafts.get(session):
+            settings, workspace = self._draft_settings(draft.layers), self._own_workspace()
+            return status_of(State(workspace=workspace), Ledger(), settings)
+        return await super().status(session)
+
+    async def fork(
+        self,
+        session: str,
+        seq: int | None = None,
+        name: str | None = None,
+        folder: str | None = None,
+    ) -> Forked:
+        if session in self._drafts:
+            raise RedeaError(NOT_BEGUN)
+        return await super().fork(session, seq, name, folder)
+
+    async def report(self, session: str, topic: Report) -> str:
+        state, paths = (await self._folded(session)).state, self.services.paths
+        if topic == "permissions":
+            return _permissions(paths, await self._settings(session), self._workspace(state), state)
+        if topic == "mcp":
+            return _servers(paths, await self._settings(session), self._workspace(state))
+        if topic == "settings":
+            return _changed_settings(await self._settings(session))
+        if session in self._drafts:
+            raise RedeaError(NOT_BEGUN)
+        if topic == "tree":
+            return draw(await self.branches(session))
+        if topic == "diff":
+            patch, warnings = await self.diff(session)
+            return "\n".join([*warnings, patch.decode(errors="backslashreplace")]).strip("\n")
+        await export(self.services, session, document := io.BytesIO(), topic)
+        return document.getvalue().decode()
+
+    async def names(self, session: str, kind: Names) -> dict[str, str]:
+        if kind == "settings":
+            return {key: setting.description for key, setting in sorted(REGISTRY.items())}
+        if kind == "models":
+            return _models(await self._settings(session), self.services.environ)
+        workspace, paths = self._workspace((await self._folded(session)).state), self.services.paths
+        if kind == "files":
+            return dict.fromkeys(await asyncio.to_thread(_file_names, workspace), "")
+        files = find_commands(workspace, paths.home, paths.config)
+        described = {name: command.description for name, command in files.items()}
+        return described | dict(self._manager.extension_commands(session))
+
+    async def recent_sessions(self) -> list[Row]:
+        workspace = self._own_workspace()
+        return [row for row in await self.sessions(workspace) if row.workspace == workspace]
+
+    async def _folded(self, session: str) -> Folded:
+        return Folded() if session in self._drafts else await super()._folded(session)
+
+    async def _settings(self, session: str) -> Settings:
+        if draft := self._drafts.get(session):
+            return self._draft_settings(draft.layers)
+        return (await self._scheduler(session)).settings((await self._folded(session)).state)
+
+    def _draft_settings(self, layers: Sequence[Layer]) -> Settings:
+        settings = self._manager.settings(State(), [*self._manager.options.layers, *layers])
+        catalog.resolve(settings[MODEL] or "", settings, self.services.environ)
+        return settings
+
+    def _own_workspace(self) -> str:
+        return check_workspace(self._manager.options.workspace)
+
+    def _workspace(self, state: State) -> str:
+        return state.workspace or self._own_workspace()
+
+
+def _permissions(paths: Paths, settings: Settings, workspace: str, state: State) -> str:
+    saved = trust.saved_rules(paths, workspace)
+    rows = {
+        "Mode": ["read-only" if state.direction.read_only else mode_of(settings)],
+        "Sandbox": [settings[BACKEND]],
+        "Hosts": settings.values.get("network.allow", ["the default list"]),
+        "Never": settings[DENY],
+        "Always ask": settings[ASK],
+        "Allowed by settings": settings[ALLOW],
+        "Allowed in this session": [rule for rule in state.grants if rule not in saved],
+        "Allowed for good": saved,
+    }
+    listed = table([[title, ", ".join(items) or "-"] for title, items in rows.items()])
+    where = trust.rules_file(paths, workspace)
+    return f"{listed}\nTo take a saved rule back, edit {where}." if saved else listed
+
+
+def _servers(paths: Paths, settings: Settings, workspace: str) -> str:
+    project = trust.gated_files(workspace).get(PROJECT_FILE)
+    entries, warnings = find_entries(settings, workspace, paths.config, project)
+    trusted, rows = trust.is_trusted(paths, workspace), []
+    for name, entry in entries.items():
+        waits = not trusted and entry.origin == os.path.join(workspace, PROJECT_FILE)
+        rows.append([name, "needs trust" if waits else "on" if entry.on else "off", entry.origin])
+    advice = "`redea mcp add` adds a server, and `redea mcp list --check` connects to each."
+    return "\n".join([table(rows) if rows else "There are no MCP servers.", *warnings, advice])
+
+
+def _changed_settings(settings: Settings) -> str:
+    values = sorted(settings.values.items())
+    return table([[key, one_line(msgspec.json.encode(v).decode(), 200)] for key, v in values])
+
+
+def _models(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
+    """The model in use, and the default model of each provider that can be used."""
+    found = {settings[MODEL] or "": "in use"}
+    for provider in catalog.list_providers(settings, environ):
+        if provider.default_model and (provider.key_set or not provider.key_env):
+            why = f"{provider.key_env[0]} is set" if provider.key_env else "needs no key"
+            found.setdefault(f"{provider.provider}/{provider.default_model}", why)
+    return found
+
+
+def _file_names(workspace: str) -> list[str]:
+    """The paths in a workspace, shallow ones first.
+
+    Git is not asked for them, since a repository's settings can make it run programs.
+    """
+    found: list[str] = []
+    folders = deque([""])
+    while folders and len(found) < _MAX_FILE_NAMES:
+        folder = folders.popleft()
+        try:
+            with os.scandir(os.path.join(workspace, folder)) as listing:
+                entries = sorted((x.name, x.is_dir(follow_symlinks=False)) for x in listing)
+        except OSError:
+            continue
+        if folder and any(name in ("CACHEDIR.TAG", "pyvenv.cfg") for name, _ in entries):
+            continue
+        for name, is_folder in entries:
+            if name not in _UNLISTED and name.isprintable():
+                found.append(f"{folder}{name}{'/' * is_folder}")
+                folders.extend(found[-1:] if is_folder else ())
+    return found
