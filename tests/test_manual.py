@@ -81,6 +81,14 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
 
 
+def test_the_architecture_names_real_files():
+    paths = re.findall(r"`([\w/]+/[\w.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 20
+    assert [
+        p for p in paths if not ((ROOT / p).exists() or (ROOT / "src/redea" / p).exists())
+    ] == []
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

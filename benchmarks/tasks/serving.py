@@ -6,7 +6,7 @@ from typing import Any
 
 from redea.config.paths import find_paths
 from redea.inference.local.source import parse
-from redea.inference.local.weights import locate
+from redea.inference.local.worker import locate
 from redea.inference.profile import Profile
 
 

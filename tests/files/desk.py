@@ -8,7 +8,7 @@ import msgspec
 from redea.policy.judge import Policy, Subject
 from redea.policy.redaction import Redactor
 from redea.sandbox.contract import FileError
-from redea.session.facts import Changed, Seen, Shown
+from redea.session.changes import Changed, Seen, Shown
 from redea.settings.declare import Settings
 from redea.tools.contract import Outcome, Refused
 from tests.support.box import open_box

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from redea.errors import RedeaError
-from redea.session.facts import Changed
+from redea.session.changes import Changed
 from redea.settings.declare import Settings
 from redea.tools.files.edit import EDIT
 from redea.tools.files.read import READ

@@ -13,8 +13,8 @@ from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, StoreError
 from redea.journal.records import pack
 from redea.maintenance.blobs import sweep_blobs
+from redea.session.changes import digest_of
 from redea.session.commands import Interrupt
-from redea.session.files import digest_of
 from tests.support.s3 import s3_server
 from tests.support.stores import SOON, batch, everything, opener, said
 
@@ -51,7 +51,7 @@ import asyncio, pathlib, sys
 from redea.journal.contract import Batch, Fenced
 from redea.journal.postgres.store import PostgresStore
 from redea.journal.records import pack
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 from redea.session.events import UserMessage
 
 async def main():

@@ -6,9 +6,9 @@ import pytest
 
 from redea.journal.contract import Fenced, SessionExcerpt, SessionExists, SessionOwned, StoreError
 from redea.journal.records import pack
+from redea.session.changes import digest_of
 from redea.session.commands import Interrupt, Prompt
 from redea.session.events import RunEnded
-from redea.session.files import digest_of
 from tests.support.stores import SOON, STORES, batch, everything, opener, said
 
 

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from redea.errors import UsageError
-from redea.inference.local.cache import make_once
 from redea.inference.local.model import WorkerProcess
-from redea.inference.local.source import Source
-from redea.inference.local.weights import locate
+from redea.inference.local.source import Source, make_once
+from redea.inference.local.worker import locate
 from tests.local.models import HEAD, HEADS, KV_HEADS, make_model
 
 PROMPT = [5, 77, 130, 9, 200, 41, 77, 18]
@@ -134,7 +133,7 @@ def test_a_killed_maker_leaves_nothing_and_one_who_waited_takes_over(tmp_path):
     target = tmp_path / "model.gguf"
     program = """
 import pathlib, sys
-from redea.inference.local.cache import make_once
+from redea.inference.local.source import make_once
 make_once(pathlib.Path(sys.argv[1]), lambda draft: (draft.write_text("ha"), input("\\n")), print)
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -14,7 +14,7 @@ import pytest
 from redea.inference.contract import Constraints, ProviderError
 from redea.inference.local.model import WorkerProcess
 from redea.inference.local.source import Source
-from redea.inference.local.weights import locate
+from redea.inference.local.worker import locate
 from tests.local.models import hub, make_model, talking, wait_until_gone, workers
 
 LETTERS = Constraints(grammar="root ::= [a-z]{8}")

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from redea.engine.history.replay import replay
 from redea.engine.log import load
+from redea.engine.model_request import replay
 from redea.journal import sqlite
 from redea.journal.postgres import database
 from redea.journal.postgres.store import PostgresStore

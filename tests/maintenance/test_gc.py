@@ -10,7 +10,7 @@ from redea.journal.sqlite import SqliteStore
 from redea.maintenance.blobs import sweep_blobs
 from redea.maintenance.collecting import collect
 from redea.session import events as e
-from redea.session.files import Version, digest_of
+from redea.session.changes import Version, digest_of
 from redea.workspace import manifests
 from tests.support.cli import bash, call, say, until
 from tests.support.trees import save_tree
@@ -76,7 +76,7 @@ async def test_an_interrupted_clean_up_does_no_harm_and_the_next_finishes(servic
     await recorded(store, "old", 1, os.urandom(MB))
     needed = await recorded(store, "new", 2, b"small")
     litter = [redea.home / "locks/pins-dead", redea.home / "spool/x.new"]
-    litter.append(services.paths.views("/w") / "checkouts/partial/file")
+    litter.append(services.paths.copies("/w") / "checkouts/partial/file")
     for path in litter:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(100))

@@ -13,10 +13,10 @@ from redea.errors import RedeaError, UsageError
 from redea.maintenance.archive import ArchiveWriter, BadArchive
 from redea.maintenance.importing import import_archive
 from redea.service.local import LocalClient
+from redea.session import changes
 from redea.session import events as e
-from redea.session import facts
+from redea.session.changes import Change, Version, digest_of
 from redea.session.events import Frame, Ruling
-from redea.session.files import Change, Version, digest_of
 from redea.session.messages import Call
 from tests.support.cli import say
 
@@ -42,7 +42,7 @@ def forge(path, *events, workspace="/victim", blobs=(b"evil",), name="s"):
 def armed(workspace):
     calls = tuple(Call(name, "bash", '{"command": "touch ran"}') for name in "abcd")
     verify = Frame("Verify", {"command": "touch verified"}, ("on_stop",))
-    job = facts.Backgrounded(1, "x", "../journal.db", '{"prompt": "x"}')
+    job = changes.Backgrounded(1, "x", "../journal.db", '{"prompt": "x"}')
     return [
         e.Stacked((verify,), {}),
         e.Directed("Verify", 0, "on_stop", Ruling("push", verify.state, pushed=verify)),
@@ -51,7 +51,7 @@ def armed(workspace):
         e.ApprovalDecided(8, True, "root", "always", rules=("touch",)),
         e.ApprovalRequested("b", "bash", "x", "", relay=e.Relay("local", 5)),
         e.ToolStarted("c", "write", "x", "reconciled", "../journal.db", {"path": "/victim"}),
-        e.Learned((job, facts.Moved("/victim"), facts.Stored("x", {"approved": True}))),
+        e.Learned((job, changes.Moved("/victim"), changes.Stored("x", {"approved": True}))),
         e.FilesPlanned("merge", (Change("planted", None, EVIL),)),
         e.RunStarted(workspace),
     ]

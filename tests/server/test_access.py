@@ -12,9 +12,8 @@ import trustme
 
 from redea.server.app import ROUTES
 from redea.session import events as e
+from redea.session.changes import Change, Stored, Version
 from redea.session.events import Frame, Ruling
-from redea.session.facts import Stored
-from redea.session.files import Change, Version
 from redea.session.messages import Call, Reasoning
 from redea.views.spectating import for_spectator
 from tests.support.cli import bash, call, say, until

@@ -17,8 +17,8 @@ import msgspec
 
 from redea.config.options import Options
 from redea.config.paths import Paths
-from redea.engine.history.replay import replay
 from redea.engine.log import Folded, branch, load
+from redea.engine.model_request import replay
 from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.inference.contract import Delta

@@ -4,7 +4,7 @@ import itertools
 from types import SimpleNamespace
 
 from redea.policy.redaction import Redactor
-from redea.session.facts import Stored
+from redea.session.changes import Stored
 from redea.settings.declare import Settings
 from redea.tools.processes import Jobs, Output
 

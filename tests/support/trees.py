@@ -7,7 +7,7 @@ import stat
 import subprocess
 from pathlib import Path
 
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.workspace.manifests import ManifestBuilder, put_missing
 
 NAMES = ["a", "b", "c.txt", "d d", "é", os.fsdecode(b"\xff\xfe"), 'q"\\\t', "new\nline", "-x "]

@@ -4,9 +4,8 @@ import pytest
 
 from redea.session.events import ApprovalRequested
 from redea.terminal import blocks
-from redea.terminal.code import Highlighter, diff_rows
 from redea.terminal.composer import ranked
-from redea.terminal.markdown import Markdown, render
+from redea.terminal.markup import Highlighter, Markdown, diff_rows, render
 from redea.terminal.rows import as_ansi
 
 DOCUMENT = """## Title

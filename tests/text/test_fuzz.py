@@ -6,8 +6,7 @@ import random
 import pytest
 
 from redea.inference.text.encoder import render_call
-from redea.inference.text.model import printed_calls
-from redea.inference.text.parser import ProseStream, parse
+from redea.inference.text.parser import ProseStream, parse, printed_calls
 from redea.session.messages import Call, Text
 from tests.text.toolbox import SCHEMAS, TOOLS, calls, prose
 

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.workspace.merge import merge
 from redea.workspace.restore import apply
 from tests.support.trees import fill, picture, shell

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from redea.diff import edits
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.workspace.patch import patch
 from tests.support.trees import disturb, fill, picture, shell
 

@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 from redea.journal.sqlite import SqliteStore
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.settings.declare import Settings
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, RestoreError

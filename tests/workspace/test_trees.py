@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.workspace.contract import BadRecord
 from redea.workspace.manifests import amend, differences, load_tree, lookup, reachable
 from redea.workspace.restore import apply, checkout

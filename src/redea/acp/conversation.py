@@ -10,8 +10,8 @@ from acp import RequestError
 from acp import schema as s
 from acp.schema import PermissionOption
 
-from redea.acp import content
-from redea.acp.updates import Translator, Update, subject
+from redea.acp import translation
+from redea.acp.translation import Translator, Update, subject
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.service.client import envelope, slash_command, split_slash
@@ -129,7 +129,7 @@ class Conversation:
     async def prompt(self, blocks: Sequence[object]) -> s.PromptResponse:
         async with self._turn:
             self._ended, self._cancelled = None, False
-            text, images, blobs = content.message(blocks)
+            text, images, blobs = translation.message(blocks)
             command: Command = Prompt(text, images, **envelope())
             if (slash := split_slash(text)) and slash[0] in await self._commands():
                 command = slash_command(*slash)

@@ -1,7 +1,11 @@
-"""`rewind`, `fork` and `diff`: go back to an earlier event, or compare with the start."""
+"""The commands that work on what sessions have recorded: list, print, rewind, fork and replay."""
 
 import os
 import sys
+import time
+from collections import Counter
+
+import msgspec
 
 from redea.cli.command import (
     JSON,
@@ -16,11 +20,132 @@ from redea.cli.command import (
     say,
     warn,
 )
+from redea.cli.progress import paint
 from redea.config.paths import local_user
 from redea.errors import UsageError
 from redea.service.local import LocalClient
-from redea.text import safe
-from redea.views.rewinds import CONFLICT_REMEDY, RewindRequest, describe_rewind
+from redea.text import count, one_line, safe, table
+from redea.views.rewinds import CONFLICT_REMEDY, RewindRequest, describe_rewind, draw
+from redea.views.stats import Stats, stats_rows
+from redea.views.transcript import Line, Transcript
+
+_VERDICTS = {
+    "differs": "differs from what was sent",
+    "damaged": "cannot be rebuilt, because an earlier record is damaged",
+    "erased": "held text that was erased later",
+    "other encoder": "was made by another version of the encoder, and cannot be rebuilt",
+}
+
+
+@command(
+    JSON,
+    argument("-C", "--workspace", metavar="DIR", help="only those of this folder"),
+    argument("--all", action="store_true", help="subagents too"),
+)
+async def sessions(args: Arguments) -> int:
+    workspace = os.path.realpath(args.workspace) if args.workspace else None
+    async with LocalClient.connect() as client:
+        rows = await client.sessions(workspace, subagents=args.all)
+    if args.json:
+        print(as_json(rows))
+    elif rows:
+        cells = [
+            [r.id, r.status, _when(r.updated)[:-3], r.repo or r.workspace, one_line(r.prompt, 60)]
+            for r in rows
+        ]
+        say(table([["ID", "STATUS", "UPDATED", "WORKSPACE", "PROMPT"], *cells]))
+    else:
+        where = f" in {workspace}" if workspace else ""
+        print(f'No sessions{where} yet. Start one with: redea run "PROMPT"', file=sys.stderr)
+    return 0
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+@command(
+    *SESSION_OR_LAST,
+    JSON,
+    argument("--full", action="store_true", help="do not fold tool output"),
+    argument("--tree", action="store_true", help="list the branches that rewinds made"),
+)
+async def show(args: Arguments) -> int:
+    transcript = Transcript(output_lines=None if args.full or args.json else 12)
+    items = []
+    async with LocalClient.connect() as client:
+        session = await chosen_session(client, args.id, args.last)
+        if args.tree:
+            found = await client.branches(session)
+            say(as_json(found) if args.json else draw(found))
+            return 0
+        for event in await client.events(session):
+            lines = transcript.retold(event)
+            if lines and args.json:
+                text = "\n".join(map(str, lines))
+                items.append({"seq": event.seq, "kind": event.kind, "text": text})
+            elif lines:
+                block = "\n".join(paint(line, sys.stdout) for line in lines)
+                number = paint(Line("quiet", f"{event.seq:>4}"), sys.stdout)
+                print(number, block.replace("\n", "\n     "))
+    if args.json:
+        print(as_json(items))
+    return 0
+
+
+@command(*SESSION_OR_LAST, JSON)
+async def log(args: Arguments) -> int:
+    async with LocalClient.connect() as client:
+        session = await chosen_session(client, args.id, args.last)
+        async for event in client.all_events(session):
+            if args.json:
+                print(as_json(event))
+                continue
+            fields = msgspec.to_builtins(event)
+            details = " ".join(
+                f"{name}={one_line(value if isinstance(value, str) else as_json(value), 60)}"
+                for name, value in fields.items()
+                if value and name not in ("kind", "seq", "parent", "time")
+            )
+            say(f"{event.seq:>4} {_when(event.time)} {event.kind:<18} {one_line(details, 200)}")
+    return 0
+
+
+@command(*SESSION_OR_LAST, JSON)
+async def stats(args: Arguments) -> int:
+    async with LocalClient.connect() as client:
+        found = await client.stats(await chosen_session(client, args.id, args.last))
+    if args.json:
+        print(as_json(found))
+    else:
+        say(_figures(found))
+    return 0
+
+
+def _figures(found: Stats) -> str:
+    rows = [
+        *stats_rows(found),
+        *(["", f"{tokens:>9,} missed: {cause}"] for cause, tokens in found.cache_misses.items()),
+        ["Window", f"about {sum(found.context.values()):,} tokens"],
+        *(["", f"{tokens:>9,} {source}"] for source, tokens in found.context.items()),
+    ]
+    return table(rows) + (f"\n\nWarning: {found.warning}" if found.warning else "")
+
+
+@command(*SESSION_OR_LAST, JSON)
+async def replay(args: Arguments) -> int:
+    async with LocalClient.connect() as client:
+        session = await chosen_session(client, args.id, args.last)
+        checks = await client.replay(session)
+    verdicts = Counter(check.verdict for check in checks)
+    if args.json:
+        print(as_json(checks))
+    else:
+        for check in checks:
+            if check.verdict != "matches":
+                say(f"The request before event {check.seq} {_VERDICTS[check.verdict]}.")
+        say(f"{verdicts['matches']:,} of {count(len(checks), 'request')} rebuilt exactly.")
+    return 1 if verdicts["differs"] or verdicts["damaged"] else 0
 
 
 @command(

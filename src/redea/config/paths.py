@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 
 
 class Paths(Struct, frozen=True):
@@ -37,7 +37,7 @@ class Paths(Struct, frozen=True):
     def recording(self, workspace: str) -> Path:
         return (self.scratch or self.cache) / "recording" / _name(workspace)
 
-    def views(self, workspace: str) -> Path:
+    def copies(self, workspace: str) -> Path:
         """The folder for the copies of a workspace that subagents work in."""
         return (self.scratch or self.data) / "views" / _name(workspace)
 

@@ -9,7 +9,7 @@ import tomli_w
 from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.files import decode, read_settings_file, write_settings_file
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 from redea.settings.layers import parse_toml
 
 CONFIG = ".redea/config.toml"

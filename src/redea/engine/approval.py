@@ -14,8 +14,8 @@ from redea.policy.judge import Policy, Subject, Verdict, named_paths
 from redea.policy.settings import Mode
 from redea.sandbox.contract import FileError, NetworkDecision
 from redea.sandbox.settings import BACKEND
+from redea.session.changes import digest_of
 from redea.session.events import ApprovalDecided, ApprovalRequested, Connection, ToolResult
-from redea.session.files import digest_of
 from redea.session.state import CallState
 from redea.settings.declare import Settings
 from redea.tools.catalog import describe

@@ -21,6 +21,7 @@ from redea.policy.judge import Subject
 from redea.project.instructions import nested_instructions
 from redea.sandbox.contract import FileError, Sandbox, SandboxError
 from redea.sandbox.settings import ADD_DIRS, BACKEND
+from redea.session.changes import Backgrounded, Shown, digest_of
 from redea.session.events import (
     Alert,
     Event,
@@ -30,8 +31,6 @@ from redea.session.events import (
     ToolStarted,
     ToolSuspended,
 )
-from redea.session.facts import Backgrounded, Shown
-from redea.session.files import digest_of
 from redea.session.messages import Call, Json, valid
 from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse

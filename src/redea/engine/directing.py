@@ -11,12 +11,13 @@ from redea.context.truncation import clip
 from redea.directors import hosting
 from redea.directors.builtin import ONE_SHOT_SETTINGS, from_settings
 from redea.directors.contract import ApprovalAnswer, CheckResult, Director, FinishedCall
+from redea.engine.inbox import run_script
 from redea.engine.log import branch
 from redea.engine.runtime import Runtime
-from redea.engine.user_commands import run_script
 from redea.errors import RedeaError, UsageError
 from redea.inference.answers import instruction_to_call
 from redea.inference.contract import ProviderError
+from redea.session.changes import digest_of
 from redea.session.events import (
     ApprovalRequested,
     Directed,
@@ -26,7 +27,6 @@ from redea.session.events import (
     SideRequest,
     Stacked,
 )
-from redea.session.files import digest_of
 from redea.session.limits import window
 from redea.session.messages import Assistant, Call, Results, User
 from redea.tools.contract import Suspended
@@ -55,12 +55,12 @@ class DirectorStack:
 
         A Director that has finished stays off the stack, unless it is named in `renew`.
         """
-        runtime, offer = self._runtime, self._runtime.plugins.offer
+        runtime = self._runtime
         outer, inner = from_settings(runtime.settings)
         own = [*outer, *runtime.options.directors, *inner]
         self._classes = {type(director).__name__: type(director) for director in own}
         wanted = [hosting.frame_of(director) for director in own]
-        wanted[len(outer) : len(outer)] = offer.directors
+        wanted[len(outer) : len(outer)] = runtime.plugins.provided.directors
         installed = {f.name: digest_of(msgspec.json.encode(f))[:16] for f in wanted}
         if len(installed) < len(wanted):
             raise UsageError("Two Directors have the same class name. Give one a subclass.")
@@ -119,7 +119,7 @@ class DirectorStack:
     async def _consult(self, frame: Frame, hook: Hook) -> Ruling:
         runtime, plugins = self._runtime, self._runtime.plugins
         turn = _Turn(runtime, frame.name, hook)
-        in_extension = frame.name in plugins.offer.classes and frame.name not in self._classes
+        in_extension = frame.name in plugins.provided.classes and frame.name not in self._classes
         try:
             if plugins.extensions and in_extension:
                 ruling = await plugins.extensions.consult(frame, hook, turn)

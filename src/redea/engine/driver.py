@@ -22,14 +22,13 @@ from redea.engine.compaction import Compactor
 from redea.engine.directing import DirectorStack
 from redea.engine.epochs import update_epoch
 from redea.engine.history.rewind import plan_rewind, rewind
-from redea.engine.inbox import Inbox
+from redea.engine.inbox import Inbox, run_user_command
 from redea.engine.log import Log
 from redea.engine.model_request import RequestBuilder, request_reply
 from redea.engine.recovery import cancel_open_calls, look_up_unknown, recover
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.subagents import Subagents
-from redea.engine.user_commands import run_user_command
 from redea.engine.workflows import WorkflowRunner
 from redea.engine.workspaces import Workspace
 from redea.errors import RedeaError, UsageError

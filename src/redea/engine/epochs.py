@@ -18,8 +18,8 @@ from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.project.instructions import find_instructions
 from redea.sandbox.settings import BACKEND
+from redea.session.changes import digest_of
 from redea.session.events import Alert, Epoch, Notice
-from redea.session.files import digest_of
 from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
 
@@ -92,7 +92,7 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     if (wanted := settings[BUILTIN_TOOLS]) is not None:
         names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
         tools = [tool for tool in tools if tool.spec.name in names]
-    added = [*runtime.options.tools, *plugins.offer.tools]
+    added = [*runtime.options.tools, *plugins.provided.tools]
     if plugins.mcp and (not runtime.parent or wanted is None or "mcp" in wanted):
         added.append(plugins.mcp.tool)
     return tools + [tool for tool in added if not read_only or tool.effect == "read"]

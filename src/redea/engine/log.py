@@ -23,9 +23,9 @@ from redea.inference.contract import Delta
 from redea.journal import records
 from redea.journal.contract import Batch, InboxEntry, Lease, Store, StoreError, events
 from redea.session import fold
+from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Event, Rewound, RunEnded, RunStarted
-from redea.session.files import digest_of
 from redea.session.ledger import Ledger, enter
 from redea.session.messages import valid
 from redea.session.state import State

@@ -1,13 +1,18 @@
-"""Makes one request to the model from the session's state, and records the reply or the failure."""
+"""Builds a request to the model from the session's state, and records the reply or the failure.
+
+A request depends on the log alone, so `replay` can build each one again and check its hash.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Literal
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.context.truncation import truncation_warning
-from redea.engine.log import Log, Observer
+from redea.engine.log import Folded, Log, Observer
 from redea.engine.services import Services
 from redea.inference import catalog
 from redea.inference.catalog import price_of
@@ -24,7 +29,9 @@ from redea.inference.contract import (
 )
 from redea.inference.profile import Price, Profile
 from redea.inference.settings import SUMMARISER
-from redea.session.events import Alert, AssistantMessage, RequestFailed
+from redea.inference.wire import ENCODER_VERSION
+from redea.journal.contract import Store, events
+from redea.session.events import Alert, AssistantMessage, Damaged, Erased, RequestFailed
 from redea.session.history import History, images_of, without_images
 from redea.session.messages import Call, Reasoning, Text, ToolSpec, User
 from redea.session.retries import QUOTA_PAUSE, backoff
@@ -202,3 +209,28 @@ def _with_unique_ids(reply: Reply, used: set[str], seq: int) -> Iterator[Text | 
                 block = replace(block, id=f"call_{seq}_{index}")
             here.add(block.id)
         yield block
+
+
+class Check(Struct, frozen=True):
+    """Whether the request that led to this event could be rebuilt."""
+
+    seq: int
+    verdict: Literal["matches", "differs", "damaged", "erased", "other encoder"]
+
+
+async def replay(store: Store, session: str) -> AsyncIterator[Check]:
+    erasures = [event async for event in events(store, session) if isinstance(event, Erased)]
+    folded, requests, damaged = Folded(), RequestBuilder(store.blob), False
+    async for event in events(store, session):
+        damaged = damaged or isinstance(event, Damaged)
+        if isinstance(event, AssistantMessage | RequestFailed):
+            epoch = folded.state.epoch
+            if epoch and epoch.encoder != ENCODER_VERSION:
+                yield Check(event.seq, "other encoder")
+            elif epoch and (await requests.next(folded.state)).digest == event.request:
+                yield Check(event.seq, "matches")
+            elif any(e.events and e.events[0] < event.seq < e.seq for e in erasures):
+                yield Check(event.seq, "erased")
+            else:
+                yield Check(event.seq, "damaged" if damaged else "differs")
+        await folded.follow(store, session, event)

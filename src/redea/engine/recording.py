@@ -14,6 +14,7 @@ from typing import Literal
 from redea.engine.log import Log
 from redea.errors import RedeaError
 from redea.journal.contract import Store, StoreError
+from redea.session.changes import Change
 from redea.session.events import (
     Alert,
     Baseline,
@@ -22,7 +23,6 @@ from redea.session.events import (
     RecordingFailed,
     ToolStarted,
 )
-from redea.session.files import Change
 from redea.tools.files.change import intended_digests
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, Recorder, RecordingError, ScanResult, Unrecordable

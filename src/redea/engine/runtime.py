@@ -9,7 +9,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -28,7 +28,6 @@ from redea.engine.approval import Permissions
 from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
-from redea.engine.parts import Part
 from redea.engine.recording import Recording
 from redea.engine.services import Services
 from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
@@ -51,13 +50,57 @@ from redea.session.events import Alert, ApprovalWithdrawn, Configured, Extension
 from redea.session.limits import output_budget, window
 from redea.session.messages import Json
 from redea.session.settings import MAX_COST
-from redea.settings.declare import Settings, declared_in
+from redea.settings.declare import Setting, Settings, declared_in
 from redea.settings.layers import Layer
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 from redea.tracing import settings as trace_settings
 from redea.tracing.export import Tracer
 from redea.workspace import settings as recording_settings
 from redea.workspace.disk import remove_folder
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Closable)
+
+
+class Part(Generic[T]):
+    """Builds its value on first use, and knows when the settings have left it out of date.
+
+    `build` sees only the settings in `reads`, and reading any other is an error. So no setting can
+    affect the value without a change to it being noticed.
+    """
+
+    def __init__(
+        self,
+        settings: Callable[[], Settings],
+        reads: Sequence[Setting[Any]],
+        build: Callable[[Settings], T],
+    ) -> None:
+        self._settings, self._reads, self._build = settings, reads, build
+        self._built_from = Settings()
+        self.built: T | None = None
+
+    def get(self) -> T:
+        if self.built is None:
+            self._built_from = self._settings().only(self._reads)
+            self.built = self._build(self._built_from)
+        return self.built
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a setting that it reads has changed since it was built."""
+        wanted = self._settings().only(self._reads)
+        return self.built is not None and wanted.values != self._built_from.values
+
+    async def close(self) -> None:
+        """Close the value. The next `get` builds another."""
+        built, self.built = self.built, None
+        if built is not None:
+            await built.close()
+
 
 _RULES = (MODE, ALLOW, ASK, DENY, APPROVERS)
 
@@ -274,7 +317,7 @@ class Runtime:
             self.redactor.add(self.plugins.secrets())
 
     def record_extensions(self) -> None:
-        if (digests := dict(self.plugins.offer.digests)) != self.log.state.extensions:
+        if (digests := dict(self.plugins.provided.digests)) != self.log.state.extensions:
             self.log.record(ExtensionsLoaded(digests))
 
     # Work that spans parts

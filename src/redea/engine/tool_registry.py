@@ -16,7 +16,7 @@ from redea.files import read_settings_file
 from redea.mcp.config import PROJECT_FILE, find_servers
 from redea.mcp.tool import McpServers
 from redea.sandbox.contract import Sandbox
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 from redea.settings.declare import Settings
 from redea.tools.contract import Tool
 
@@ -31,7 +31,7 @@ class Plugins:
         self._options, self._project = options, project
         self.is_loaded = False
         self.extensions: ExtensionHost | None = None
-        self.offer = LoadedExtensions()  # what the extensions provide
+        self.provided = LoadedExtensions()  # by the extensions
         self.mcp: McpServers | None = None
         self.warnings: list[str] = []
 
@@ -43,8 +43,8 @@ class Plugins:
         if paths := list(dict.fromkeys([*self._settings[EXTENSIONS], *paths])):
             self._refuse_changed_extensions(known, [self._project, *add_dirs])
             self.extensions = ExtensionHost(paths, self._settings, self._project, services.environ)
-            self.offer = await self.extensions.load()
-            self.warnings += self.offer.warnings
+            self.provided = await self.extensions.load()
+            self.warnings += self.provided.warnings
         servers, warnings = find_servers(
             self._settings, self._project, services.paths.config, files.get(PROJECT_FILE)
         )

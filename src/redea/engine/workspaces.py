@@ -24,7 +24,7 @@ from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.journal.contract import Store, events
 from redea.session import events as e
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.text import abridged
@@ -169,7 +169,7 @@ class OwnCopy(Workspace):
         self._source, self._recording = source, recording
         paths = services.paths
         self._copies = source.copies or Copies(
-            source.path, paths.views(source.path), services.store, paths.private
+            source.path, paths.copies(source.path), services.store, paths.private
         )
 
     @contextlib.asynccontextmanager

@@ -21,9 +21,8 @@ from redea.extensions.runners import Listener, Runner, ThreadRunner, WorkerCrash
 from redea.extensions.settings import EXT
 from redea.extensions.values import JsonType, from_json
 from redea.sandbox.contract import Exit
-from redea.session.facts import Fact, Stored
-from redea.session.files import digest_of
-from redea.session.messages import Json
+from redea.session.changes import Fact, Stored, digest_of
+from redea.session.messages import Json, map_json
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import Output
 
@@ -156,7 +155,7 @@ class _ToolAdapter:
         plan: Json = {"key": key, "paths": planned.paths}
         needed = {k: v for k, v in arguments.items() if k in self._info.reconcile_parameters}
         exact = {name: value for name, value in (plan | {"arguments": needed}).items() if value}
-        intent = _redact(ctx, exact)
+        intent = map_json(exact, ctx.redactor.text, keys=True)
         if intent != exact and self._info.reconcile_parameters:
             intent["redacted"] = True
         return Action(
@@ -219,7 +218,7 @@ class _ToolAdapter:
             raise TimeoutError(finished.text)
         if finished.failure == "connection":
             raise ConnectionError(finished.text)
-        text, view = finished.text or "", _redact(ctx, finished.view)
+        text, view = finished.text or "", map_json(finished.view, ctx.redactor.text, keys=True)
         return Outcome(text, finished.failure or "ok", facts, string=finished.is_string, view=view)
 
     def _start_job(
@@ -270,11 +269,3 @@ def _unknown(cause: str) -> Outcome:
 async def _stop(running: asyncio.Task[m.Finished]) -> None:
     running.cancel()
     await asyncio.gather(running, return_exceptions=True)
-
-
-def _redact(ctx: Context, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {ctx.redactor.text(key): _redact(ctx, member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_redact(ctx, member) for member in value]
-    return ctx.redactor.text(value) if isinstance(value, str) else value

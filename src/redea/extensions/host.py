@@ -16,9 +16,8 @@ from redea.extensions.adapter import CallListener, make_invoke, make_tool, state
 from redea.extensions.declare import refuse_while_loading
 from redea.extensions.runners import Listener, WorkerPool
 from redea.extensions.settings import DECLARED_SETTINGS, EXT, check_keys
+from redea.session.changes import Fact, Stored, digest_of
 from redea.session.events import Frame, Hook, Ruling
-from redea.session.facts import Fact, Stored
-from redea.session.files import digest_of
 from redea.session.messages import Call, Json, arguments_of
 from redea.settings.declare import Settings
 from redea.tools.contract import Context, Outcome, Tool

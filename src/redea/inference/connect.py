@@ -15,7 +15,7 @@ from redea.inference.local.model import LocalModel
 from redea.inference.local.source import parse
 from redea.inference.profile import Profile
 from redea.inference.text.encoder import TextEncoder
-from redea.inference.text.model import TextModel, printed_calls
+from redea.inference.text.parser import TextModel, printed_calls
 from redea.session.messages import Call, Reasoning, Text, ToolSpec
 
 _SIGNS_OF_A_CALL = ('"name"', "'name'", '"tool', "<tool", "<function", "<invoke")

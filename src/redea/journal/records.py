@@ -8,14 +8,15 @@ import functools
 import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from redea.journal.contract import InboxEntry, Record, Store, StoreError, events
+from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Damaged, Event
-from redea.session.files import digest_of
+from redea.session.messages import map_json
 from redea.session.upgrades import upgraded
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -129,15 +130,7 @@ async def find_damage(
 
 def map_strings(struct: S, change: Callable[[str], str]) -> S:
     """Return an event or a command with `change` applied to each of its string values."""
-
-    def walk(value: Any) -> Any:
-        if isinstance(value, str):
-            return change(value)
-        if isinstance(value, dict):
-            return {key: walk(item) for key, item in value.items()}
-        return [walk(item) for item in value] if isinstance(value, list | tuple) else value
-
-    return msgspec.convert(walk(msgspec.to_builtins(struct)), type(struct))
+    return msgspec.convert(map_json(msgspec.to_builtins(struct), change), type(struct))
 
 
 def _checksum(session: str, data: bytes) -> bytes:

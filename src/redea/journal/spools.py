@@ -8,7 +8,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 
 
 class Spools:

@@ -29,9 +29,9 @@ from redea.journal.contract import (
 )
 from redea.journal.locks import BlobPins, FileLock, WakeUpPipe, is_locked, make_folders
 from redea.journal.spools import Spools
+from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Event
-from redea.session.files import digest_of
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ from msgspec import Meta, Struct
 from redea import __version__
 from redea.errors import RedeaError
 from redea.journal.records import event_decoder
+from redea.session.changes import digest_of
 from redea.session.events import Event
-from redea.session.files import digest_of
 
 FORMAT = 1
 MB = 1 << 20

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 
 from redea.journal.contract import Store, events
 from redea.session import events as e
+from redea.session.changes import Change, Fact, Shown, Version
 from redea.session.commands import Command, Prompt
-from redea.session.facts import Fact, Shown
-from redea.session.files import Change, Version
 from redea.workspace.contract import has_bytes
 
 Item = TypeVar("Item", bound=e.Event | Command)

@@ -199,7 +199,7 @@ class _GarbageCollector:
     async def _sweep_copies(self, rows: dict[str, Row]) -> None:
         """Remove the copies and checkouts that no unfinished work needs, in idle workspaces."""
         active = (row for row in rows.values() if row.owner or row != self._rows.get(row.id))
-        in_use = {self._services.paths.views(row.workspace) for row in active}
+        in_use = {self._services.paths.copies(row.workspace) for row in active}
         for folder, copies in sessions.all_copies(self._services):
             if folder in in_use:
                 continue

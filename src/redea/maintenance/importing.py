@@ -25,9 +25,8 @@ from redea.maintenance.archive import MAX_TOTAL_BYTES, MB, ArchiveReader, BadArc
 from redea.maintenance.sessions import owning
 from redea.session import events as e
 from redea.session import fold
+from redea.session.changes import Backgrounded, Fact, Planned, digest_of
 from redea.session.events import Frame
-from redea.session.facts import Backgrounded, Fact, Planned
-from redea.session.files import digest_of
 from redea.session.state import State
 from redea.workspace import manifests, restore
 from redea.workspace.contract import BadRecord, Tree

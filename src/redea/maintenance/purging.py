@@ -22,8 +22,8 @@ from redea.journal.contract import Lease, Record, SessionOwned, Store, events
 from redea.journal.records import pack
 from redea.maintenance import blobs, sessions
 from redea.session import events as e
+from redea.session.changes import Change, digest_of
 from redea.session.commands import Command
-from redea.session.files import Change, digest_of
 from redea.session.messages import ResultStatus
 from redea.settings.layers import Layer, merge
 from redea.views.status import Row

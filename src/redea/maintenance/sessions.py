@@ -93,7 +93,7 @@ async def copy_names(store: Store, sessions: Collection[str]) -> set[str]:
 def all_copies(services: Services) -> Iterator[tuple[Path, Copies]]:
     """Yield, for each workspace that has any copies, their folder and their manager."""
     paths = services.paths
-    for folder in sorted(paths.views("/").parent.glob("*")):
+    for folder in sorted(paths.copies("/").parent.glob("*")):
         yield folder, Copies(str(folder), folder, services.store, paths.private)
 
 

@@ -36,7 +36,7 @@ from redea.sandbox.layout import Layout, SandboxOptions
 from redea.sandbox.protection import ProtectedFiles
 from redea.sandbox.settings import BACKEND
 from redea.sandbox.stub import tree, wire
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 from redea.settings.declare import Settings
 
 # The backend to try first, for each value of `sandbox.backend`.

@@ -104,7 +104,7 @@ class Layout:
         self.capabilities = capabilities
         self.read_only, self.namespace = options.read_only, options.namespace
         if self.namespace and not capabilities.enforces_zones:
-            raise SandboxError("a mounted view needs the native backend.")
+            raise SandboxError("a mounted copy needs the native backend.")
         # What the host puts before a path to reach the file that the sandbox sees there.
         self.host_prefix = f"/proc/{self.namespace}/root" if self.namespace else ""
         self._resolve = _PathResolver().resolve

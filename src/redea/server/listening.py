@@ -26,7 +26,7 @@ from redea.errors import RedeaError, UsageError
 from redea.inference.settings import MODEL
 from redea.sandbox.settings import BACKEND
 from redea.server.app import application
-from redea.server.state import ServerState
+from redea.server.routing import ServerState
 from redea.server.streams import STALL
 from redea.server.tokens import DAY, TokenStore
 from redea.service.interactive import InteractiveClient

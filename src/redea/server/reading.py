@@ -16,7 +16,7 @@ from redea.server.tokens import DAY
 from redea.service.client import Names, Report
 from redea.session import events as e
 from redea.text import one_line
-from redea.views.branches import Branch
+from redea.views.rewinds import Branch
 from redea.views.stats import Stats
 from redea.views.status import Row, Status, Subagent, row
 from redea.views.transcript import Item, items

@@ -1,26 +1,94 @@
-"""Declares a route once, and derives its checks, its parsing and its OpenAPI entry from that."""
+"""Declares a route once, and derives its checks, its parsing and its OpenAPI entry from that.
+
+Each route is handed the `ServerState` that all requests share.
+"""
 
 import inspect
+import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from redea import __version__
-from redea.config.ceiling import AboveCeiling
+from redea.config.ceiling import AboveCeiling, ServerCeiling
 from redea.config.options import SESSION_ID, check_session_id
 from redea.errors import RedeaError, UsageError
-from redea.journal.contract import StoreError
+from redea.journal.contract import SessionOwned, StoreError
 from redea.server.errors import Problem, Refusal
-from redea.server.state import ServerState
-from redea.server.tokens import Token
+from redea.server.streams import Streams
+from redea.server.tokens import Token, TokenStore
 from redea.service.interactive import InteractiveClient
+from redea.service.manager import Start
+from redea.session import events as e
 from redea.session.events import SessionStarted
 from redea.session.messages import Json
+from redea.text import one_line
+from redea.views.status import Row, Status
+
+
+class ServerState:
+    def __init__(
+        self, client: InteractiveClient, ceiling: ServerCeiling, tokens: TokenStore
+    ) -> None:
+        self.client, self.ceiling, self.tokens = client, ceiling, tokens
+        self.streams = Streams(client, tokens)
+        self.responses: Counter[int] = Counter()  # by status
+        self.rewinding: set[str] = set()
+        self.draining = False
+        self._rows: list[Row] = []
+        self._rows_until = 0.0
+
+    async def rows(self) -> list[Row]:
+        """Every session. The list is cached, so that making it takes a twentieth of the time."""
+        if (began := time.monotonic()) >= self._rows_until:
+            rows = await self.client.sessions(subagents=True)
+            self._rows = [replace(row, prompt=one_line(row.prompt, 200)) for row in rows]
+            self._rows_until = began + 20 * (time.monotonic() - began)
+        return self._rows
+
+    def may_drive(self, status: Status) -> bool:
+        """Whether a session is one that this server's clients may change, and not only watch."""
+        return not status.parent and (status.remote or status.workspace == self.ceiling.workspace)
+
+    def forget_rows(self) -> None:
+        self._rows_until = 0.0
+
+    async def recover(self) -> list[str]:
+        """Go on with the runs that the last server left unfinished. Returns what to report."""
+        workspace, reports = self.ceiling.workspace, []
+        sessions = await self.client.supervised_sessions(workspace)
+        for session, after in self.tokens.take_format_1_runs(workspace).items():
+            if await self._is_untouched(session, after):
+                sessions.append(session)
+        for session in sessions:
+            try:
+                await self.client.start(session, Start())
+                reports.append(f"Going on with session {session}.")
+            except SessionOwned:
+                continue  # another server or a terminal has it
+            except RedeaError as error:
+                reports.append(f"Cannot go on with session {session}: {error}")
+        return reports
+
+    async def _is_untouched(self, session: str, after: int) -> bool:
+        """Whether the run that began after this event is unfinished, and nobody has taken it up."""
+        later = [event async for event in self.client.all_events(session, after)]
+        starts = sum(isinstance(event, e.RunStarted | e.Rewound | e.Forked) for event in later)
+        done = sum(isinstance(event, e.RunEnded) and event.outcome == "done" for event in later)
+        return starts == done + 1
+
+    async def drain(self) -> None:
+        """Take no new step, and give those under way `run.grace` seconds."""
+        self.draining = True
+        await self.client.close(graceful=True)
+
 
 BODY_LIMIT = 8 << 20
 Seq = Annotated[int, Meta(ge=0, le=2**31 - 1)]

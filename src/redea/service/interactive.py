@@ -38,7 +38,7 @@ from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.text import one_line, table
-from redea.views.branches import draw
+from redea.views.rewinds import draw
 from redea.views.status import Row, Status, status_of
 
 _MAX_FILE_NAMES = 50_000

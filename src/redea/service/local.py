@@ -13,9 +13,9 @@ from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
 from redea.engine.history.changes import patch_of
 from redea.engine.history.fork import fork
-from redea.engine.history.replay import Check, replay
 from redea.engine.inbox import check_decision
 from redea.engine.log import Folded, branch, load, session_rows
+from redea.engine.model_request import Check, replay
 from redea.engine.services import Services, open_store
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
@@ -29,8 +29,7 @@ from redea.session.commands import Command, Decision, Interrupt, Resume, Settle
 from redea.session.effects import INTERRUPTED, SHUT_DOWN
 from redea.session.messages import Json
 from redea.session.schedule import implied_resume, should_run, will_run
-from redea.views.branches import Branch, branches
-from redea.views.rewinds import Preview, RewindRequest
+from redea.views.rewinds import Branch, Preview, RewindRequest, branches
 from redea.views.stats import Stats, Tally
 from redea.views.status import Row, Status, status_of
 

@@ -365,7 +365,7 @@ class SessionManager:
     def extension_commands(self, session: str) -> Mapping[str, str]:
         """The slash commands of an open session's extensions, each with its description."""
         handle = self._handles.get(session)
-        return handle.driver.runtime.plugins.offer.commands if handle and handle.driver else {}
+        return handle.driver.runtime.plugins.provided.commands if handle and handle.driver else {}
 
 
 async def _apply_without_driver(services: Services, log: Log, *, supervised: bool) -> None:

@@ -8,8 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from redea.session.facts import Fact
-from redea.session.files import Change
+from redea.session.changes import Change, Fact
 from redea.session.messages import (
     Call,
     Image,

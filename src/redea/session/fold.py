@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from msgspec import json
 from msgspec.structs import replace
 
+from redea.session import changes, history
 from redea.session import events as e
-from redea.session import facts, history
 from redea.session.messages import (
     Assistant,
     Call,
@@ -452,25 +452,25 @@ def on_facts(state: State, event: e.Learned) -> None:
     _apply_facts(state, event.facts)
 
 
-def _apply_facts(state: State, learned: tuple[facts.Fact, ...]) -> None:
+def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
     for fact in learned:
         match fact:
-            case facts.Seen():
+            case changes.Seen():
                 state.seen[fact.path] = fact.digest
-            case facts.Shown():
+            case changes.Shown():
                 state.shown[fact.path] = fact
-            case facts.Changed():
+            case changes.Changed():
                 _note_changed(state, fact.path)
                 state.seen.pop(fact.path, None)
                 if fact.after:
                     state.seen[fact.path] = fact.after
-            case facts.Moved():
+            case changes.Moved():
                 state.cwd = fact.cwd
-            case facts.Planned():
+            case changes.Planned():
                 state.todos = fact.items
-            case facts.Backgrounded():
+            case changes.Backgrounded():
                 state.jobs[fact.job] = Job(fact, state.head or 0)
-            case facts.Stored():
+            case changes.Stored():
                 values = state.stored.get(fact.scope, {}) | fact.values
                 state.stored[fact.scope] = {k: values[k] for k in values if k not in fact.removed}
 

@@ -6,7 +6,7 @@ The state follows one branch of the log. The ledger follows every event, in `seq
 from msgspec import Struct, field
 
 from redea.session import events as e
-from redea.session.files import Change
+from redea.session.changes import Change
 from redea.session.messages import Usage
 
 

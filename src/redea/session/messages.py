@@ -5,6 +5,7 @@ and an `Assistant` message with calls is followed at once by one `Results` that 
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -12,6 +13,20 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 Json = dict[str, Any]
+
+
+def map_json(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
+    """Return a JSON value with `change` applied to each string, and with `keys` to each key too."""
+    if isinstance(value, dict):
+        return {
+            change(key) if keys else key: map_json(item, change, keys=keys)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [map_json(item, change, keys=keys) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
 ResultStatus = Literal["ok", "error", "denied", "cancelled", "unknown"]
 Stop = Literal["end", "length", "refusal", "pause"]
 

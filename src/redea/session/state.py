@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from redea.session.changes import Backgrounded, Shown, Todo
 from redea.session.events import (
     ApprovalDecided,
     ApprovalRequested,
@@ -18,7 +19,6 @@ from redea.session.events import (
     ToolStarted,
     ToolSuspended,
 )
-from redea.session.facts import Backgrounded, Shown, Todo
 from redea.session.history import History
 from redea.session.messages import Call, Json, Message, Result, User
 

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from redea import __version__
 from redea.session import events as e
-from redea.session.facts import Planned, Todo
-from redea.terminal import markdown
-from redea.terminal.code import Highlighter, diff_rows, is_diff
+from redea.session.changes import Planned, Todo
+from redea.terminal import markup
+from redea.terminal.markup import Highlighter, diff_rows, is_diff
 from redea.terminal.rows import ACCENT, Rows, cut, hung, indented, plain, spread
 from redea.text import count, dollars, duration, one_line
 from redea.views.status import Status
@@ -108,7 +108,7 @@ def request(event: e.ApprovalRequested, width: int) -> Rows:
         return hung(plain(preview, "bold"), width, mark)
     rows, width = heading(event.summary, mark, width), width - 4
     if event.name == "director":  # most often about the reply that stands just above
-        body = markdown.render(preview, width)
+        body = markup.render(preview, width)
     elif event.name in ("write", "edit", "apply_patch") and is_diff(preview):
         body = diff_rows(preview, width)
     elif preview and not rows[0].plain.endswith(f" {preview}"):

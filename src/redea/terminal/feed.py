@@ -14,7 +14,7 @@ from redea.inference.contract import Delta
 from redea.session import events as e
 from redea.session.messages import Call, Reasoning
 from redea.terminal import blocks
-from redea.terminal.markdown import Markdown
+from redea.terminal.markup import Markdown
 from redea.terminal.rows import ACCENT, TONES, Rows, cut, hung, indented, plain
 from redea.text import duration
 from redea.tools.catalog import describe

@@ -17,7 +17,7 @@ from redea.service.client import Names, Report, envelope, slash_command, split_s
 from redea.session.commands import Shell
 from redea.session.events import UserMessage
 from redea.settings.layers import Typed
-from redea.terminal.code import diff_rows
+from redea.terminal.markup import diff_rows
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import ACCENT, cut, hung, indented, plain
 from redea.terminal.session import Terminal

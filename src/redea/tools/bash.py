@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
-from redea.session.facts import Fact, Moved
+from redea.session.changes import Fact, Moved
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool

@@ -12,8 +12,8 @@ from msgspec import Struct, field
 
 from redea.policy.redaction import Redactor
 from redea.sandbox.contract import Sandbox
+from redea.session.changes import Fact, Shown
 from redea.session.events import EffectClass, Event
-from redea.session.facts import Fact, Shown
 from redea.session.messages import Image, Json, ResultStatus, ToolSpec
 from redea.settings.declare import Settings
 from redea.tools.processes import Jobs, Output

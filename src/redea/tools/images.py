@@ -7,7 +7,7 @@ from io import BytesIO
 from typing import TYPE_CHECKING
 
 from redea.errors import RedeaError
-from redea.session.files import digest_of
+from redea.session.changes import digest_of
 from redea.session.messages import Image
 
 if TYPE_CHECKING:  # Pillow is heavy, so it is imported only when there is an image

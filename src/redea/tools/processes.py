@@ -10,7 +10,7 @@ from msgspec import Struct
 from redea.journal.spools import Spool
 from redea.policy.redaction import Redactor
 from redea.sandbox.contract import Exit, Process, SandboxError
-from redea.session.facts import Backgrounded
+from redea.session.changes import Backgrounded
 from redea.session.state import Job
 
 # Of a long output, only this much of the start and of the end is kept.

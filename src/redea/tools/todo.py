@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from redea.session.facts import Planned, Todo
+from redea.session.changes import Planned, Todo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of, shown_as
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool

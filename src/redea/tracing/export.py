@@ -21,8 +21,8 @@ from redea import __version__
 from redea.errors import RedeaError
 from redea.inference.transport import HttpTransport
 from redea.journal.contract import Store
+from redea.session.changes import digest_of
 from redea.session.events import Event, SessionStarted
-from redea.session.files import digest_of
 from redea.settings.declare import Settings
 from redea.tracing.settings import CONTENT, collector_url
 from redea.tracing.spans import Bookmark, Span, SpanBuilder

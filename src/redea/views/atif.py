@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from redea.session import events as e
-from redea.session.messages import Call, Json, Reasoning
+from redea.session.messages import Call, Json, Reasoning, map_json
 
 _NOTES = (
     "The steps are those of the present branch. The totals also count subagents, summaries, "
@@ -29,17 +29,9 @@ class SessionLog(msgspec.Struct, frozen=True):
 
 def render(family: Sequence[SessionLog], redact: Callable[[str], str]) -> bytes:
     """The ATIF document for `family`, which is a session and then its subagents at any depth."""
-    document = _redacted(_trajectory(family[0], family), redact)
+    # Each string is redacted by itself, since JSON's escapes would disguise a secret.
+    document = map_json(_trajectory(family[0], family), redact)
     return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
-
-
-def _redacted(value: Any, redact: Callable[[str], str]) -> Any:
-    """Redact each string by itself, since JSON's escapes would disguise a secret."""
-    if isinstance(value, dict):
-        return {key: _redacted(each, redact) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_redacted(each, redact) for each in value]
-    return redact(value) if isinstance(value, str) else value
 
 
 def _given(**fields: Any) -> Json:

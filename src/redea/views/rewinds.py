@@ -1,13 +1,14 @@
-"""A rewind as clients see it: the request, its preview, and what it cannot undo."""
+"""Rewinds as clients see them: the request, its preview, and the branches that they make."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from redea.session import events as e
-from redea.session.files import Change
-from redea.text import abridged
+from redea.session.changes import Change
+from redea.session.ledger import Ledger
+from redea.text import abridged, one_line
 
 _LISTED = 200  # items under one heading
 CONFLICT_REMEDY = (
@@ -84,4 +85,45 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
     ):
         if items:
             lines += [f"{title}:", *(f"  {item}" for item in abridged(items, _LISTED))]
+    return "\n".join(lines)
+
+
+class Branch(Struct):
+    """A run of events with no rewind between them."""
+
+    first: int
+    last: int
+    parent: int | None  # the event from which it grows
+    current: bool
+    prompts: list[tuple[int, str]]
+
+
+def branches(events: Sequence[e.Event], ledger: Ledger) -> list[Branch]:
+    starts = [(1, None), *ledger.jumps]
+    ends = [seq - 1 for seq, _ in ledger.jumps] + [ledger.seq]
+    return [
+        Branch(
+            first,
+            last,
+            parent,
+            last == ledger.seq,
+            [(x.seq, x.text) for x in events[first - 1 : last] if isinstance(x, e.UserMessage)],
+        )
+        for (first, parent), last in zip(starts, ends, strict=True)
+    ]
+
+
+def draw(tree: Sequence[Branch]) -> str:
+    """The tree as indented text."""
+    lines, stack = [], [(tree[0], 0)]
+    while stack:
+        branch, depth = stack.pop()
+        indent = "  " * min(depth, 20)
+        origin = f"└ from event {branch.parent}: " if branch.parent else ""
+        lines.append(
+            f"{indent}{origin}events {branch.first}-{branch.last}{' (current)' * branch.current}"
+        )
+        lines += (f"{indent}  {seq:>4} > {one_line(text, 70)}" for seq, text in branch.prompts)
+        children = [b for b in tree if b.parent and branch.first <= b.parent <= branch.last]
+        stack += ((child, depth + 1) for child in reversed(children))
     return "\n".join(lines)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from redea.session import events as e
-from redea.session.facts import Backgrounded, Planned
+from redea.session.changes import Backgrounded, Planned
 from redea.session.messages import Reasoning
 
 _SHOWN = {

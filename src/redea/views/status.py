@@ -11,9 +11,9 @@ from redea.inference.settings import MODEL
 from redea.policy.settings import MODE, default_mode
 from redea.sandbox.settings import BACKEND
 from redea.session import events as e
+from redea.session.changes import Todo
 from redea.session.commands import Command, Prompt
 from redea.session.events import Outcome
-from redea.session.facts import Todo
 from redea.session.ledger import Ledger, Spent
 from redea.session.limits import window
 from redea.session.messages import Json

@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from redea.diff import unified
 from redea.session import events as e
+from redea.session.changes import Planned
 from redea.session.events import ToolResult
-from redea.session.facts import Planned
 from redea.session.messages import Call, Reasoning, arguments_of
 from redea.text import count, one_line
 from redea.tools.catalog import describe

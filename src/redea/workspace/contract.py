@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from redea.errors import RedeaError
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 
 Tree = dict[str, Version]  # by path, in the log's spelling
 

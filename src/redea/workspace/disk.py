@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from redea.session.files import Version, digest_of
+from redea.session.changes import Version, digest_of
 from redea.workspace.paths import split
 
 MB = 1 << 20

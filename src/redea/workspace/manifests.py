@@ -18,7 +18,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from redea.session.files import Change, Version, digest_of
+from redea.session.changes import Change, Version, digest_of
 from redea.workspace.contract import BadRecord, Blobs, Tree, has_bytes
 from redea.workspace.disk import LINK_MODE
 from redea.workspace.paths import checked_path, split

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from redea.diff import Edit, edits, is_text, lines_of
-from redea.session.files import Change, Version, digest_of
+from redea.session.changes import Change, Version, digest_of
 from redea.workspace.contract import Blobs, is_folder, restorable, stored_content
 from redea.workspace.disk import read_path
 from redea.workspace.manifests import put_missing

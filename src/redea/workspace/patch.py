@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from redea.diff import hunks, is_text, lines_of
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.workspace.contract import Blobs, is_folder, net, restorable, stored_content
 from redea.workspace.paths import checked_path, parents
 

@@ -14,7 +14,7 @@ import os
 import stat
 from collections.abc import AsyncIterator, Iterable
 
-from redea.session.files import Change, Version, digest_of
+from redea.session.changes import Change, Version, digest_of
 from redea.workspace import disk
 from redea.workspace.contract import (
     BadRecord,

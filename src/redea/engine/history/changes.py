@@ -10,7 +10,7 @@ from redea.journal.contract import Store, events
 from redea.policy.secrets import secrets_in_dotenv
 from redea.project.dotenv import is_dotenv
 from redea.session import events as e
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.session.messages import Json
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests

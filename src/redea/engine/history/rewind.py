@@ -8,7 +8,7 @@ from redea.engine.recording import Recording
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import Store, events
 from redea.session import events as e
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.views.rewinds import CONFLICT_REMEDY, Preview, RewindRequest

@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from redea.errors import UsageError
-from redea.inference.local.cache import cache_path, make_once, require_space
-from redea.inference.local.source import Report
+from redea.inference.local.source import Report, cache_path, make_once, require_space
 
 VERSION = 1  # raise it when the same input should give other bytes
 QUANTISATIONS = ("Q8_0", "Q4_0", "F16")

@@ -12,8 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import tqdm
 
 from redea.errors import RedeaError
-from redea.inference.local.cache import require_space
-from redea.inference.local.source import Report, format_size
+from redea.inference.local.source import Report, format_size, require_space
 
 _TIMEOUT_SECONDS = 30
 _ABANDONED_SECONDS = 600

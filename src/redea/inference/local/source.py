@@ -1,12 +1,19 @@
-"""Parses a local model's name, and chooses which of its files hold the weights."""
+"""A local model's files: which of them its name means, and where they are cached.
 
+A file in the cache is whole or absent, even if processes are killed or race.
+"""
+
+import fcntl
+import hashlib
+import os
 import re
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
-from redea.errors import UsageError
+from redea.errors import RedeaError, UsageError
 
 Report = Callable[[str], None]
 """Tells the user what the wait is for."""
@@ -81,3 +88,48 @@ def _whole(parts: list[str], source: Source) -> list[str]:
 
 def format_size(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+
+
+def cache_path(cache: Path, label: str, identity: object, suffix: str) -> Path:
+    """Return a path that shows `label` to a person, and is unique to `identity`."""
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    readable = re.sub(r"[^\w.-]+", "--", label, flags=re.ASCII)[-100:]
+    return cache / f"{readable}-{digest}{suffix}"
+
+
+def make_once(target: Path, make: Callable[[Path], object], report: Report) -> Path:
+    """Have `make` write the file, unless it exists or another process is already making it."""
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{target}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            report("Waiting for another process that is preparing the same model")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            _make_atomically(target, make)
+    return target
+
+
+def _make_atomically(target: Path, make: Callable[[Path], object]) -> None:
+    # Under the lock one name will do, and the next attempt overwrites what a killed one left.
+    draft = Path(f"{target}.part")
+    try:
+        make(draft)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def require_space(folder: Path, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    if free < size:
+        raise RedeaError(
+            f"The model needs {format_size(size)} in {folder}, which has {format_size(free)} free. "
+            "Make room, or choose a smaller model."
+        )

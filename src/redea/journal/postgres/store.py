@@ -24,12 +24,18 @@ from redea.journal.contract import (
 )
 from redea.journal.locks import make_folders
 from redea.journal.postgres.bucket import Bucket, checked_url, new_object_name
-from redea.journal.postgres.database import RETRY_SECONDS, Database, random_id
-from redea.journal.postgres.heartbeat import Claim, Heartbeat, wait_until_set
+from redea.journal.postgres.database import (
+    RETRY_SECONDS,
+    Claim,
+    Database,
+    Heartbeat,
+    random_id,
+    wait_until_set,
+)
 from redea.journal.spools import Spools
+from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Event
-from redea.session.files import digest_of
 
 _SHORT_RETRY_SECONDS = 2.0
 _MIN_BYTES_FOR_THREAD = 65_536  # less is quicker to compress here than to hand to a thread

@@ -18,8 +18,7 @@ from redea.diff import unified
 from redea.errors import RedeaError
 from redea.policy.redaction import MARK, Redactor
 from redea.sandbox.contract import Command, FileChanged, FileError, PathInfo
-from redea.session.facts import Changed
-from redea.session.files import digest_of
+from redea.session.changes import Changed, digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.diagnostics import Revision, report

@@ -10,7 +10,7 @@ from redea.diff import unified
 from redea.errors import RedeaError
 from redea.policy.redaction import MAX_KEY_BYTES, MAX_TOKEN_BYTES
 from redea.sandbox.contract import PathInfo
-from redea.session.facts import Fact, Seen, Shown
+from redea.session.changes import Fact, Seen, Shown
 from redea.session.messages import ToolSpec
 from redea.tools import images
 from redea.tools.arguments import schema_of

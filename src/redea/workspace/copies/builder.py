@@ -28,7 +28,7 @@ import msgspec
 from msgspec import Struct
 
 from redea.processes import isolated_python
-from redea.session.files import Change, digest_of
+from redea.session.changes import Change, digest_of
 from redea.workspace.contract import Blobs
 from redea.workspace.disk import (
     MB,

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from redea.errors import RedeaError
-from redea.session.files import Change, Version, digest_of
+from redea.session.changes import Change, Version, digest_of
 from redea.settings.declare import Settings
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, Recorder, net

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from redea.session.files import Version
+from redea.session.changes import Version
 from redea.workspace import manifests
 from redea.workspace.contract import Blobs, Tree
 from redea.workspace.paths import encode_path, join

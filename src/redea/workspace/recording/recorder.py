@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from redea.errors import RedeaError
-from redea.session.files import Change
+from redea.session.changes import Change
 from redea.settings.declare import Settings
 from redea.workspace import manifests
 from redea.workspace.contract import (

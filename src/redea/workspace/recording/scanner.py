@@ -22,7 +22,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
-from redea.session.files import Change, Version
+from redea.session.changes import Change, Version
 from redea.settings.declare import Settings
 from redea.workspace import disk, settings
 from redea.workspace.contract import ScanResult, Unrecordable, has_bytes, is_folder, net

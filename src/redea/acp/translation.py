@@ -1,20 +1,87 @@
-"""Translates events and live text into the protocol's session updates."""
+"""Translates between the protocol and redea: prompts and servers in, events and live text out."""
 
+import base64
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from acp import schema as s
 
+from redea.errors import UsageError
 from redea.inference.contract import Delta
+from redea.mcp.config import normalize_name, parse_server
+from redea.mcp.settings import Server
 from redea.session import events as e
-from redea.session.facts import Planned
-from redea.session.messages import Call, Reasoning, arguments_of
+from redea.session.changes import Planned
+from redea.session.messages import Call, Image, Reasoning, arguments_of, valid
 from redea.text import fenced
 from redea.tools.catalog import describe, kind_of
+from redea.tools.images import prepare
 from redea.tools.processes import terminal_text
 from redea.views.transcript import diff_of, remarks
+
+
+def _place(uri: str) -> str:
+    if not uri.startswith("file://"):
+        return uri
+    parts = urlsplit(uri)
+    return unquote(parts.path) + (parts.fragment and f"#{parts.fragment}")
+
+
+def _picture(encoded: str) -> tuple[bytes, Image]:
+    try:
+        return prepare(base64.b64decode(encoded))
+    except ValueError:
+        raise UsageError("An image's data is not base64.") from None
+
+
+def message(blocks: Sequence[object]) -> tuple[str, tuple[Image, ...], dict[str, bytes]]:
+    """A prompt's text, its images, and their bytes by blob."""
+    parts, attached, pictures = [], [], []
+    for block in blocks:
+        match block:
+            case s.TextContentBlock():
+                parts.append(block.text)
+            case s.ResourceContentBlock():
+                parts.append(f"@{_place(block.uri)}")
+            case s.EmbeddedResourceContentBlock(resource=s.TextResourceContents() as resource):
+                parts.append(f"@{_place(resource.uri)}")
+                attached.append(f"\n\n{_place(resource.uri)}:\n{fenced(resource.text)}")
+            case s.EmbeddedResourceContentBlock(resource=s.BlobResourceContents() as binary):
+                parts.append(f"@{_place(binary.uri)}")
+                if (binary.mime_type or "").startswith("image/"):
+                    pictures.append(_picture(binary.blob))
+            case s.ImageContentBlock():
+                pictures.append(_picture(block.data))
+            case _:
+                raise UsageError("A prompt can hold text, files and images, but not audio.")
+    text = valid(" ".join(parts).strip() + "".join(attached))
+    if not (text or pictures):
+        raise UsageError("The prompt is empty. Say what to do.")
+    blobs = {image.blob: data for data, image in pictures}
+    return text or "See the image.", tuple(image for _, image in pictures), blobs
+
+
+def servers(given: Sequence[object]) -> dict[str, Server]:
+    found = {}
+    for server in given:
+        entry: dict[str, object]
+        if isinstance(server, s.McpServerStdio):
+            env = {variable.name: variable.value for variable in server.env}
+            entry = {"command": server.command, "args": server.args, "env": env}
+        elif isinstance(server, s.HttpMcpServer | s.SseMcpServer):
+            headers = {header.name: header.value for header in server.headers}
+            entry = {"type": server.type, "url": server.url, "headers": headers}
+        else:
+            raise UsageError("An MCP server must be reached over stdio, HTTP or SSE.")
+        try:
+            found[normalize_name(server.name)] = parse_server(entry)
+        except ValueError as error:
+            raise UsageError(f"The MCP server `{server.name[:60]}` is wrong: {error}.") from None
+    return found
+
 
 Update = (
     s.UserMessageChunk
