@@ -90,10 +90,6 @@ def _serve(file: Path, job: WorkerJob) -> Any:
         os._exit(1)
 
 
-if __name__ == "__main__":
-    main()
-
-
 def locate(source: Source, cache: Path, report: Report) -> Path:
     """Return the path of the model's GGUF file, or of its first part."""
     if isinstance(source.place, str):
@@ -142,3 +138,7 @@ def _from_hub(source: Source, cache: Path, report: Report) -> Path:
     layout = read_layout(repository.fetch(small))
     folder = repository.fetch(layout.weights)
     return converted(folder, repository.name, precision, cache, report)
+
+
+if __name__ == "__main__":
+    main()
