@@ -1,4 +1,4 @@
-"""What recording and views cost: `python benchmarks/recording.py [FILES ...]`.
+"""What recording and copies cost: `python benchmarks/recording.py [FILES ...]`.
 
 The tree has ten source files of about 4.5 KB a folder, and an ignored folder of 2,000 more. Each
 session is a process of its own with a real store. Times of repeated steps are medians.
@@ -65,23 +65,23 @@ async def baseline(recorder: Recorder, name: str) -> None:
     show(f"{name}: peak memory added", peak_memory() - memory, "MB")
 
 
-async def looks(recorder: Recorder, root: Path) -> None:
-    show("a look, nothing changed", [await timed(recorder.changes()) for _ in range(1000)])
+async def scans(recorder: Recorder, root: Path) -> None:
+    show("a scan, nothing changed", [await timed(recorder.changes()) for _ in range(1000)])
     times = []
     for number in range(300):
         with source(root, number % 10).open("a") as file:
             file.write("more = 1\n")
         times.append(await timed(recorder.changes()))
-    show("a look, one file changed", times)
-    show("a look, one file changed, 99th percentile", statistics.quantiles(times, n=100)[-1])
+    show("a scan, one file changed", times)
+    show("a scan, one file changed, 99th percentile", statistics.quantiles(times, n=100)[-1])
 
 
-async def views(recorder: Recorder, store: SqliteStore, top: Path) -> None:
+async def copies(recorder: Recorder, store: SqliteStore, top: Path) -> None:
     every, manifest = Copies(str(top / "root"), top / "views", store, []), await recorder.baseline()
     start = time.perf_counter()
-    view = await every.open("first", ParentFiles(manifest, await recorder.unrecorded()))
-    show("the first view, with the checkout that all share", (time.perf_counter() - start) * 1000)
-    await view.close()
+    copy = await every.open("first", ParentFiles(manifest, await recorder.unrecorded()))
+    show("the first copy, with the checkout that all share", (time.perf_counter() - start) * 1000)
+    await copy.close()
     for number in range(10):
         source(top / "root", number * 100).write_text(f"changed = {number}\n")
     noticed = await recorder.changes()
@@ -92,25 +92,25 @@ async def views(recorder: Recorder, store: SqliteStore, top: Path) -> None:
         origin = ParentFiles(
             await amend(store, manifest, noticed.changes), await recorder.unrecorded()
         )
-        view = await every.open(name, origin)
+        copy = await every.open(name, origin)
         times.append((time.perf_counter() - start) * 1000)
-        assert view.borrowed == ["build"], "overlays do not work here"
+        assert copy.borrowed == ["build"], "overlays do not work here"
         if len(baselines) < 2:
-            child = every.recorder(view, Settings())
+            child = every.recorder(copy, Settings())
             baselines.append(await timed(child.baseline()))
             await child.close()
-        await view.close()
+        await copy.close()
         await every.remove(name)
-    show("a view is ready, ten files changed since", times)
-    show("the first view's own baseline", baselines[0])
-    show("the next view's own baseline", baselines[1])
+    show("a copy is ready, ten files changed since", times)
+    show("the first copy's own baseline", baselines[0])
+    show("the next copy's own baseline", baselines[1])
 
 
 async def session(top: Path, name: str) -> None:
     store = await SqliteStore.open(top / "store")
     recorder = open_recorder(str(top / "root"), store, top / "cache", Settings(), private=[])
     await baseline(recorder, f"{name} session")
-    await (looks(recorder, top / "root") if name == "first" else views(recorder, store, top))
+    await (scans(recorder, top / "root") if name == "first" else copies(recorder, store, top))
     await recorder.close()
     await store.close()
 

@@ -27,7 +27,7 @@ import msgspec
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from redea.config.paths import find_paths
-from redea.engine.log import own
+from redea.engine.log import acquire_log
 from redea.engine.services import Services, open_store
 from redea.session import events as e
 from redea.session.messages import Call, Text, Usage
@@ -164,7 +164,7 @@ async def load(client: Client, pid: int, sessions: int, asked, paced, unpaced) -
 async def lengthen(environ: dict[str, str], session: str, events: int) -> None:
     paths = find_paths(environ)
     store = await open_store(paths, environ)
-    async with own(Services(store, paths, environ), session) as log:
+    async with acquire_log(Services(store, paths, environ), session) as log:
         log.record(e.RunStarted(log.state.workspace))
         log.record(e.UserMessage("Go on."))
         while (n := log.next_seq) < events:

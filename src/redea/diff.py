@@ -90,7 +90,7 @@ def is_text(data: bytes) -> bool:
 def lines_of(data: bytes) -> list[bytes]:
     """Split content into lines, which keep their endings. Only a line feed ends one, as in git."""
     *whole, last = data.split(b"\n")
-    return [line + b"\n" for line in whole] + [last] * bool(last)
+    return [line + b"\n" for line in whole] + ([last] if last else [])
 
 
 def _range(start: int, end: int, first: int) -> str:

@@ -143,7 +143,7 @@ def test_neither_a_task_nor_its_repository_gains_anything_on_the_worker(fleet, r
     redea("wait", "asks", status=130)
     fleet.submit("checks", settings={"verify.command": "tac link"})
     assert "not allow the task's --verify" in redea("wait", "checks", status=1).stderr
-    wishes = {
+    requested_settings = {
         "sandbox": "none",
         "sandbox.env": ["ANTHROPIC_API_KEY"],
         "network.allow": [outside.address],
@@ -151,10 +151,10 @@ def test_neither_a_task_nor_its_repository_gains_anything_on_the_worker(fleet, r
         "budget.steps": 100,
         "extensions": [".redea/extensions/x.py"],
     }
-    fleet.submit("greedy", settings=wishes)
+    fleet.submit("greedy", settings=requested_settings)
     fleet.submit("modest", settings={"budget.steps": 2})
     said = redea("wait", "greedy", status=4).stderr
-    assert all(key in said for key in wishes) and "limit of 5 steps" in said
+    assert all(key in said for key in requested_settings) and "limit of 5 steps" in said
     assert "raise it on the workers" in said
     printed = fleet.events("greedy", "tool_result")[0]["text"]
     assert "HTTP_PROXY" in printed and "API_KEY" not in printed and "REDEA_STORE" not in printed

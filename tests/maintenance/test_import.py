@@ -60,12 +60,14 @@ def armed(workspace):
 async def test_no_event_of_an_archive_brings_authority(services, tmp_path):
     await import_archive(services, forge(tmp_path / "a", *armed("/victim")))
     folded = await load(services.store, "s")
-    assert not (folded.state.open_calls or folded.state.approvals or folded.ledger.plan)
+    assert not (
+        folded.state.open_calls or folded.state.approvals or folded.ledger.unfinished_changes
+    )
     assert not folded.ledger.relayed and b"/victim" not in codec.encode(folded)
     for seq in range(1, folded.ledger.seq + 1):
         state = await state_at(services.store, "s", folded.ledger, seq)
         assert not (state.grants or state.settings or state.stored or state.subagents)
-        assert not (state.parent_session or any(frame.hooks for frame in state.direction.stack))
+        assert not (state.parent_session or any(frame.hooks for frame in state.directors.stack))
         assert b"/victim" not in codec.encode(state) and b"journal.db" not in codec.encode(state)
 
 

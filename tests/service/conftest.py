@@ -1,6 +1,8 @@
 import math
+import time
 
 import pytest
+from msgspec.structs import replace
 
 from redea.config.options import Options
 from redea.config.paths import find_paths
@@ -16,11 +18,11 @@ async def client_for(redea):
     paths = find_paths(redea.env)
     services, clients = Services(await open_store(paths, redea.env), paths, redea.env), []
 
-    def make(script, **values):
+    def make(script, now=time.time, **values):
         _, model, _, url = redea.serve(script)
         values |= {"model.name": model, "model.base_url": url, "run.attended": True}
         options = Options(str(redea.workspace), [Layer("the test", values)])
-        clients.append(InteractiveClient(services, options, linger=math.inf))
+        clients.append(InteractiveClient(replace(services, now=now), options, linger=math.inf))
         return clients[-1]
 
     yield make

@@ -1,12 +1,14 @@
 """When a session runs, and when it does not."""
 
 import asyncio
+import time
 
 from redea.engine.log import load
+from redea.journal.contract import StoreError
 from redea.service.local import LocalClient
 from redea.service.manager import Start
 from redea.session import events as e
-from redea.session.commands import Interrupt, Prompt, Set, Shell
+from redea.session.commands import Approve, Interrupt, Prompt, Set, Shell
 from redea.views.status import changes_for
 from tests.support.cli import bash, say
 
@@ -87,6 +89,63 @@ async def test_a_message_that_the_owner_left_behind_is_run_by_its_sender(client_
         await other.send("s", Prompt("Two.", id="3", actor="bo"))
         await owner.leave("s")
         assert (await other.wait("s")).text == "Second."
+
+
+async def test_leaving_runs_none_of_the_commands_that_still_wait(client_for, redea):
+    client = client_for([say("First.")])
+    await client.start("s", Start(Prompt("One.", id="1", actor="ana")))
+    await client.wait("s")
+    await client.send("s", Shell("touch held; sleep 300", id="2", actor="ana"))
+    await client.send("s", Shell("touch second", id="3", actor="ana"))
+    await asyncio.to_thread(redea.await_file, "held")
+    await client.leave("s")
+    assert not (redea.workspace / "second").exists()
+
+
+async def test_an_approval_arrives_after_the_inbox_could_not_be_read(
+    client_for, redea, monkeypatch
+):
+    client = client_for([bash("touch made"), say("Done.")], mode="ask")
+    store, failed = client.services.store, asyncio.Event()
+    await client.start("s", Start(Prompt("Go.", id="1", actor="ana")))
+    await next_of(client.watch("s", 0), e.ApprovalRequested)
+
+    async def fail_once(session):
+        monkeypatch.undo()
+        failed.set()
+        raise StoreError("The store did not answer.")
+
+    monkeypatch.setattr(store, "inbox", fail_once)
+    await asyncio.to_thread(redea, "send", "s", "--queue", "Later.")
+    await failed.wait()
+    await asyncio.to_thread(redea, "approve", "s")
+    await next_of(client.watch("s", 0), e.ToolResult)
+    assert (redea.workspace / "made").exists()
+
+
+async def test_a_prompt_that_is_sent_again_gets_the_run_that_it_lacked(client_for, redea):
+    client = client_for([bash("sleep 99"), say("Second.")])
+    await client.start("s", Start(Prompt("Go.", id="1", actor="ana")))
+    await next_of(client.watch("s", 0), e.ToolStarted)
+    await client.send("s", Interrupt(id="2", actor="ana"))
+    assert (await client.wait("s")).outcome == "interrupted"
+    prompt = Prompt("Again.", id="3", actor="ana")
+    await client.services.store.send("s", prompt, {})  # by a sender that then died
+    await client.send("s", prompt)
+    assert (await client.wait("s")).text == "Second."
+
+
+async def test_waiting_for_an_approval_does_not_use_up_the_deadline(client_for):
+    offset, settings = [0], {"mode": "ask", "budget.seconds": 600}
+    client = client_for([bash("true"), say("Done.")], lambda: time.time() + offset[0], **settings)
+    await client.start("s", Start(Prompt("Go.", id="1", actor="ana")))
+    request = await next_of(client.watch("s", 0), e.ApprovalRequested)
+    offset[0] = 3600
+    await client.send("s", Set({"budget.steps": 50}, id="2", actor="ana"))
+    await next_of(client.watch("s", request.seq), e.Configured)
+    await client.send("s", Approve(request.seq, id="3", actor="ana"))
+    assert (await client.wait("s")).text == "Done."
+    assert (await client.status("s")).spent.seconds < 600
 
 
 async def test_opening_a_session_that_was_approved_elsewhere_runs_nothing(client_for, redea):

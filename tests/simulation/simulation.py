@@ -17,7 +17,7 @@ import msgspec
 
 from redea.config.options import Options
 from redea.config.paths import Paths
-from redea.engine.log import Folded, branch, load
+from redea.engine.log import Folded, branch_events, load
 from redea.engine.model_request import replay
 from redea.engine.services import Services
 from redea.errors import RedeaError
@@ -348,7 +348,7 @@ class Simulation:
 
     async def _audit_calls(self, store, folded):
         waiting = []
-        async for event in branch(store, self.session, folded.ledger, folded.ledger.seq):
+        async for event in branch_events(store, self.session, folded.ledger, folded.ledger.seq):
             if event.kind == "assistant_message":
                 waiting += [block.id for block in event.blocks if isinstance(block, Call)]
             elif event.kind == "tool_result" and event.call not in waiting:

@@ -39,7 +39,7 @@ class _Target:
         """Have the command applied, and show what it did. Returns whether that was in time."""
         waiting = asyncio.create_task(self._show_waits())
         try:
-            applied = await self.client.deliver(self.session, sent, seconds)
+            applied = await self.client.apply_without_run(self.session, sent, seconds)
         finally:
             waiting.cancel()
         async for event in self.client.all_events(self.session, self.status.seq):
@@ -151,7 +151,7 @@ async def send(args: Arguments) -> int:
         client, session = target.client, target.session
         prompt, blobs = read_prompt(args, args.text)
         assert prompt is not None
-        await client.post(session, replace(prompt, queue=args.queue), blobs)
+        await client.enqueue(session, replace(prompt, queue=args.queue), blobs)
         if await client.owner(session) or (await client.status(session)).busy:
             target.tell(f"It enters {'after this task' if args.queue else 'at the next step'}.")
         else:

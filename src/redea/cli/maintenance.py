@@ -110,8 +110,10 @@ def _secret(given: str) -> str:
 
 def _report_erasure(erasure: purging.PurgeReport) -> int:
     lines = [f"Erased it from {count(n, 'event')} of {x}." for x, n in erasure.sessions.items()]
-    lines += [f"Removed {count(erasure.blobs, 'blob')} that held it."] * bool(erasure.blobs)
-    lines += [f"Erased it from {count(erasure.spools, 'spool')}."] * bool(erasure.spools)
+    if erasure.blobs:
+        lines.append(f"Removed {count(erasure.blobs, 'blob')} that held it.")
+    if erasure.spools:
+        lines.append(f"Erased it from {count(erasure.spools, 'spool')}.")
     lines += [f"Removed {path}." for path in erasure.folders]
     advice = (
         "Revoke it all the same, since a provider may have seen it. Your own files were not "
@@ -143,7 +145,7 @@ async def gc(args: Arguments) -> int:
         )
     say(as_json(report) if args.json else _describe(report, args.dry_run))
     if quota is not None and report.after > quota:
-        rest = "conversations, which --delete-sessions removes, and " * (not sessions)
+        rest = "" if sessions else "conversations, which --delete-sessions removes, and "
         warn(f"That is over the quota of {_size(quota)}. The rest is {rest}unfinished work.")
     return 0
 
@@ -151,7 +153,7 @@ async def gc(args: Arguments) -> int:
 def _describe(report: collecting.GcReport, dry: bool) -> str:
     blobs = f"{count(report.blobs, 'unused blob')} ({_size(report.blob_bytes)})"
     gone = [blobs] if report.blobs else []
-    gone += [count(report.spools, "stale spool")] * bool(report.spools)
+    gone += [count(report.spools, "stale spool")] if report.spools else []
     gone += [f"{path} ({_size(n)})" for path, n in report.folders.items()]
     gone += [f"the file records of {x} ({_size(n)})" for x, n in report.file_records.items()]
     gone += [f"the whole session {x} ({_size(n)})" for x, n in report.sessions.items()]

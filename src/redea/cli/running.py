@@ -32,7 +32,7 @@ from redea.text import count, dollars, duration, one_line, safe
 from redea.views.transcript import Line, how_to_settle
 
 EXIT_STATUS = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
-_TERMINATED = 143
+_EXIT_ON_SIGTERM = 128 + signal.SIGTERM
 _QUEUED_HINT_AFTER = 5.0  # seconds
 
 _PROMPT = argument("prompt", nargs="?", metavar="PROMPT", help="what to do; - reads standard input")
@@ -83,21 +83,23 @@ async def wait(args: Arguments) -> int:
             if len(sessions) == 1:
                 return await _follow(client, sessions[0], 0, json=args.json)
             ends = (_print_end(client, session, json=args.json) for session in sessions)
-            return next(filter(None, await asyncio.gather(*ends)), 0)
+            return next((status for status in await asyncio.gather(*ends) if status != 0), 0)
 
 
 async def _start_and_follow(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
     seen = await client.head(session)
     await client.start(session, start)
-    if session in client.held:
+    if session in client.owned_sessions:  # it runs in this process, so signals must stop the run
         signals = _Signals(client)
         status = await _follow(client, session, seen, json=json)
         return (
-            _TERMINATED if signals.terminated and status == EXIT_STATUS["interrupted"] else status
+            _EXIT_ON_SIGTERM
+            if signals.terminated and status == EXIT_STATUS["interrupted"]
+            else status
         )
     # Nothing runs here, so a signal stops only the waiting.
     if (await client.status(session)).running:
-        later = " New settings apply from its next step." * bool(start.layers)
+        later = " New settings apply from its next step." if start.layers else ""
         warn(f"Session {session} is under way.{later}")
     async with _explaining_delays(client, [session]):
         return await _follow(client, session, seen, json=json)
@@ -109,7 +111,7 @@ async def _follow(client: LocalClient, session: str, seen: int, *, json: bool) -
     async for item in client.follow(session, seen):
         progress.add(item)
     ended = await client.wait(session)
-    if json and ended.seq <= seen:
+    if json and ended.seq <= seen:  # it had ended before we followed it, so that was not printed
         print(as_json(ended))
     elif ended.outcome == "done" and not json:
         _print_answer(ended.text, progress)
@@ -149,8 +151,12 @@ async def _print_end(client: LocalClient, session: str, *, json: bool) -> int:
         ended = await client.wait(session)
     except NotRunning as error:
         ended = RunEnded(session, "failed", str(error))
-    room = 100 if ended.outcome == "done" else 600  # a failure's remedy comes last
-    say(as_json(ended) if json else f"{session}  {ended.outcome}  {one_line(ended.text, room)}")
+    max_length = 100 if ended.outcome == "done" else 600  # an error ends with what to do
+    say(
+        as_json(ended)
+        if json
+        else f"{session}  {ended.outcome}  {one_line(ended.text, max_length)}"
+    )
     return EXIT_STATUS[ended.outcome]
 
 
@@ -172,7 +178,10 @@ async def _explaining_delays(client: LocalClient, sessions: list[str]) -> AsyncI
 
 
 class _Signals:
-    """Makes Ctrl-C interrupt the run, and SIGTERM or SIGHUP stop it after its step."""
+    """Makes Ctrl-C interrupt the run, and a second Ctrl-C exit at once.
+
+    SIGTERM and SIGHUP give what is running `run.grace` seconds, and then stop the run.
+    """
 
     def __init__(self, client: LocalClient) -> None:
         self._client, self._loop = client, asyncio.get_running_loop()
@@ -192,7 +201,7 @@ class _Signals:
 
     def _interrupt(self, *_: object) -> None:
         if self._interrupted or self._loop.is_closed():
-            os._exit(130)
+            os._exit(EXIT_STATUS["interrupted"])
         self._interrupted, self.terminated = True, False
         self._soon(self._client.interrupt_all)
 

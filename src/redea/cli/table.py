@@ -47,4 +47,4 @@ TERMINAL = ("interactive", "The interactive terminal")  # what `redea` alone sta
 def load_command(name: str) -> Any:
     """The `Command` of this name. The terminal's is "terminal"."""
     module = import_module(f"redea.cli.{COMMANDS.get(name, TERMINAL)[0]}")
-    return getattr(module, name + "_" * iskeyword(name))
+    return getattr(module, f"{name}_" if iskeyword(name) else name)

@@ -94,15 +94,17 @@ class WorkerCeiling(Ceiling):
     """A task starts from the worker's settings, and gets what it asks for within them."""
 
     def configure(self, state: State, layers: Sequence[Layer]) -> Configuration:
-        wishes = recordable(from_layers(Layer("the session", state.wishes, "other"), *layers))
-        wanted = from_layers(Layer("the session", wishes, "other"))
+        requested_settings = recordable(
+            from_layers(Layer("the session", state.requested_settings, "other"), *layers)
+        )
+        wanted = from_layers(Layer("the session", requested_settings, "other"))
         if wanted[VERIFY] and wanted[VERIFY] != self.settings[VERIFY]:
             wanted = wanted.replaced({VERIFY.key: self._with_own_check(wanted[VERIFY] or "")})
         settings, refused = self._narrow(wanted)
         warning = (
             f"A task cannot go beyond the worker's settings, which hold for: {', '.join(refused)}."
         )
-        return Configuration(settings, [warning] if refused else [], wishes)
+        return Configuration(settings, [warning] if refused else [], requested_settings)
 
     def _with_own_check(self, command: str) -> str:
         """The task's check, after the worker's own if it has one.

@@ -45,7 +45,7 @@ REGISTRY: Registry = {
 class Configuration(Struct, frozen=True):
     settings: Settings
     warnings: Sequence[str] = ()  # for the user
-    wishes: Mapping[str, Any] = {}  # what a fleet's task asked for, granted or not
+    requested_settings: Mapping[str, Any] = {}  # what a fleet's task asked for, granted or not
 
 
 def configure(

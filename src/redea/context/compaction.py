@@ -77,7 +77,7 @@ def choose_cut(state: State, window: int, *, asked: bool) -> Cut:
     """Decide what to keep. If the user `asked` for it, all that can go is summarised."""
     history = state.history
     end = (state.head or 0) + 1
-    if asked and state.stop is not None:
+    if asked and state.stop_reason is not None:
         return Cut(end, {}, summarise=True)
     start = _start_of_recent(history, 0 if asked else window * _RECENT_SHARE)
     tail = history.messages[start:]
@@ -100,7 +100,7 @@ def choose_cut(state: State, window: int, *, asked: bool) -> Cut:
         # The last step alone is too large. What the user has just said stays, if it can be sent.
         unseen = [m for m in tail if isinstance(m, User) and m.seq > history.accepted]
         fits = history.tokens(first + sum(map(weigh, unseen))) < window * (1 - _RECENT_SHARE)
-        keep = unseen and unseen[-1] is tail[-1] and fits and not state.futile
+        keep = unseen and unseen[-1] is tail[-1] and fits and not state.futile_compactions
         return Cut(unseen[0].seq if keep else end, {}, summarise=True)
     return Cut(keep_from, trimmed, summarise=start > 1)
 
@@ -272,7 +272,7 @@ def briefing(state: State, ledger: Ledger, memory: Memory, rules: Sequence[str])
             (started.summary for started in ledger.unknown.values()),
         ),
         f"The working directory is {state.cwd}." if state.cwd != state.workspace else "",
-        *(notice.text for notice in state.told.values()),
+        *(notice.text for notice in state.notices.values()),
     ]
     return "\n\n".join(filter(None, sections))
 

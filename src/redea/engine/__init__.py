@@ -4,6 +4,6 @@ Start with `driver`. It appends to the `log`, and uses the `runtime` that the se
 build. The rules:
 
 - Commit an event before acting on it or showing it to anyone.
-- Keep nothing that affects behaviour outside the log. All else can be rebuilt after a crash.
+- Whatever must survive a crash goes in the log. All else lasts for one run, or can be rebuilt.
 - Only `redea.service` starts a driver. A subagent's is started by its parent's.
 """

@@ -28,31 +28,42 @@ _REFUSALS_TOLD = 5
 
 
 class Permissions:
-    """The rules and grants that are in force in one session."""
+    """The rules and grants that are in force in one session.
+
+    A grant is an allow rule that a person added, by approving with the scope `session` or `always`.
+    """
 
     def __init__(
         self,
         log: Log,
         settings: Callable[[], Settings],
-        saved: Sequence[str],
-        inherited: Callable[[], Sequence[str]],
+        saved_grants: Sequence[str],
+        parent_grants: Callable[[], Sequence[str]],
         *,
-        grants_hosts: bool,
+        allows_network_grants: bool,
     ) -> None:
         self._log, self._settings = log, settings
-        self._saved, self._inherited, self._grants_hosts = saved, inherited, grants_hosts
+        self._saved_grants, self._parent_grants, self._allows_network_grants = (
+            saved_grants,
+            parent_grants,
+            allows_network_grants,
+        )
         self._cached: tuple[object, Policy] | None = None
         self.network = NetworkApproval(log, settings, self.grants)
 
     @property
     def mode(self) -> Mode:
-        return "read-only" if self._log.state.direction.read_only else mode_of(self._settings())
+        return "read-only" if self._log.state.directors.read_only else mode_of(self._settings())
 
     def grants(self) -> list[str]:
         """The rules that approvals have allowed: for good, in a parent, and in this session."""
-        grants = [*self._saved, *self._inherited(), *self._log.state.grants]
-        # A worker never asks about a host, so nothing in a log may open one.
-        return [rule for rule in grants if self._grants_hosts or not rule.startswith("network(")]
+        grants = [*self._saved_grants, *self._parent_grants(), *self._log.state.grants]
+        # A worker of the fleet never asks for network access, so it ignores a grant of that.
+        return [
+            rule
+            for rule in grants
+            if self._allows_network_grants or not rule.startswith("network(")
+        ]
 
     @property
     def policy(self) -> Policy:
@@ -63,7 +74,7 @@ class Permissions:
             self._cached = basis, Policy(settings, self.mode, workspace, grants, confined=confined)
         return self._cached[1]
 
-    async def objection(
+    async def check_call(
         self, ctx: Context, call_state: CallState, tool: Tool, action: Action
     ) -> ToolResult | ApprovalRequested | None:
         """A denial or a request for approval to record, or None if the planned call may run."""
@@ -74,6 +85,7 @@ class Permissions:
         if verdict.decision == "allow":
             return None
         digest, reason = await _fingerprint(ctx, call_state, action), verdict.reason
+        # A call is judged again after its approval, which counts if nothing has changed since.
         if (request := call_state.request) and (decision := call_state.decision):
             entitled = not verdict.approvers or decision.actor in verdict.approvers
             if decision.approved and entitled and request.digest == digest:
@@ -106,7 +118,7 @@ class Permissions:
         if verdict.decision != "deny" and action.choices is not None:
             return Verdict("ask", "The model asks.")
         if verdict.decision == "allow" and action.needs_approval and name not in self.grants():
-            # A workflow's approval is of one artifact, so there is nothing wider to grant.
+            # In a workflow an approval covers one step, so no rule is offered for later ones.
             rules = () if self._log.state.workflow else (name,)
             return Verdict("ask", f"`{name}` always needs approval.", rules)
         return verdict
@@ -125,7 +137,7 @@ async def _fingerprint(ctx: Context, call_state: CallState, action: Action) -> s
 
 
 def question_tool(log: Log) -> Tool:
-    """The `ask` tool. A question is recorded as a request for approval, whose reason answers it."""
+    """The `ask` tool. Its question is an approval request, and the decision's reason the answer."""
 
     async def plan(ctx: Context, asked: Question) -> Action:
         async def run() -> Outcome:

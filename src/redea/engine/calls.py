@@ -1,7 +1,8 @@
 """Takes one tool call from the model's proposal to its recorded result.
 
-The order is fixed: parse the arguments, let the tool plan, judge the plan, commit `tool_started`,
-run, record the changes to files, and record the result.
+The order is fixed: parse the arguments, let the tool plan, judge the plan, ask the extensions'
+`before_call` hooks, commit `tool_started`, run, pass the outcome through the `after_call` hooks,
+record the changes to files, and record the result.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from redea.context.prompt import render_instructions
 from redea.context.truncation import fit
-from redea.engine.log import branch
+from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
@@ -38,9 +39,9 @@ from redea.tools.catalog import describe
 from redea.tools.contract import Action, Outcome, Refused, Suspended, Tool
 from redea.tools.processes import Output
 
-# None of these proves that nothing happened, so each is handled as a crash is.
-_LOST_REPLY = (SandboxError, TimeoutError, ConnectionError)
-# A guess from the command, since git's own data is not recorded.
+# After one of these the call may or may not have taken effect, so it is recovered as after a crash.
+_LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
+# Commands that probably change .git. That is not recorded, so a rewind can only warn of it.
 _CHANGES_GIT = (
     r"\bgit\b.{0,200}\b(add|commit|merge|rebase|reset|stash|checkout|switch|tag|pull|rm|mv|am)\b"
 )
@@ -56,16 +57,14 @@ class CallContext:
         self._runtime = runtime
         self.key, self.call, self.session = key, call, runtime.log.session
         self.settings, self.redactor, self.jobs = runtime.settings, runtime.redactor, runtime.jobs
-        self.workspace, self.cwd, self.budget = state.workspace, state.cwd, runtime.output_budget
+        self.workspace, self.cwd = state.workspace, state.cwd
+        self.output_budget = runtime.output_budget
         self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
         self.seen: Mapping[str, str] = state.seen
         self.shown: Mapping[str, Shown] = state.shown
-        self.keep, self.fetch, self.service = (
-            runtime.log.keep,
-            runtime.log.fetch,
-            runtime.tool_server,
-        )
-        self.printed: Output | None = None
+        self.put_blob, self.get_blob = runtime.log.put_blob, runtime.log.get_blob
+        self.shared = runtime.tool_server
+        self.output_buffer: Output | None = None
         self._last_progress = 0.0
 
     @property
@@ -82,14 +81,15 @@ class CallContext:
     def progress(self, text: str) -> None:
         if (now := self._runtime.services.now()) >= self._last_progress + _PROGRESS_EVERY:
             self._last_progress = now
+            # More is redacted than is shown, so that the cut does not split a secret.
             text = self.redactor.text(text[-8 * _PROGRESS_LENGTH :])[-_PROGRESS_LENGTH:]
             self._runtime.log.observer.delta(Delta("status", text, self.call))
 
     def output(self) -> Output:
-        if self.printed is None:
+        if self.output_buffer is None:
             spool = self._runtime.services.store.spools.open(self.key)
-            self.printed = Output(self.redactor, spool, self._show)
-        return self.printed
+            self.output_buffer = Output(self.redactor, spool, self._show)
+        return self.output_buffer
 
     def _show(self, tail: bytes) -> None:
         # The output of a background job is not shown once its call has ended.
@@ -100,10 +100,12 @@ class CallContext:
 
     def events(self, after: int) -> AsyncIterator[Event]:
         log = self._runtime.log
-        return branch(self._runtime.services.store, log.session, log.ledger, log.ledger.seq, after)
+        return branch_events(
+            self._runtime.services.store, log.session, log.ledger, log.ledger.seq, after
+        )
 
     def readable(self, path: str) -> bool:
-        if ".env" in path:  # a search may reach one that no earlier look found
+        if ".env" in path:  # a search may reach one that was not found before
             self._runtime.learn_secrets(also=[path])
         subject = Subject("read", None, (path,), (), self.cwd, harmless=True)
         return self._runtime.permissions.policy.judge(subject).decision == "allow"
@@ -114,7 +116,7 @@ def _idempotency_key(runtime: Runtime, call_state: CallState) -> str:
     if call_state.started and call_state.started.key:
         return call_state.started.key
     state = runtime.log.state
-    # A workflow proposes a step again under its old id, if the first attempt did not land.
+    # A workflow proposes a step again under its old id, if the first attempt took no effect.
     place = call_state.call.id if state.workflow else f"{call_state.proposed} {call_state.index}"
     return digest_of(f"{state.nonce} {runtime.log.session} {place}".encode())[:32]
 
@@ -140,7 +142,7 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     except Malformed as error:
         log.record(ToolResult(call.id, call.name, "error", str(error)[:2000], malformed=True))
         return
-    runtime.learn_secrets()
+    runtime.learn_secrets()  # first, since a plan may quote files
     try:
         action = await tool.plan(ctx, arguments)
     except (SandboxError, StoreError):
@@ -148,24 +150,25 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     except Exception as error:
         record_result(runtime, call, ctx, _failed(error))
         return
-    objection = await runtime.permissions.objection(ctx, call_state, tool, action)
-    if refusal := objection or await _run_before_hooks(runtime, ctx, call):
-        log.record(refusal)
+    blocked = await runtime.permissions.check_call(ctx, call_state, tool, action)
+    if blocked := blocked or await _run_before_hooks(runtime, ctx, call):
+        log.record(blocked)
         return
-    runtime.learn_secrets(also=[*action.reads, *action.edits])
+    runtime.learn_secrets(also=[*action.reads, *action.edits])  # either may be a .env file
     started = _start_event(runtime, call_state, ctx.key, tool, action)
-    if started.edits != ():
-        await runtime.recording.look_before(action.edits)
-    if (outcome := await _run(runtime, ctx, log.record(started), action)) is None:
+    if started.may_write:
+        await runtime.recording.scan_before_write(action.edits)
+    started = log.record(started)
+    if (outcome := await _run(runtime, ctx, started, action)) is None:
         return
     try:
         outcome = await _run_after_hooks(runtime, ctx, call, outcome)
     except asyncio.CancelledError:
-        # A hook may be there to hold text back, so none is given, but the status stands.
+        # A hook may exist to remove sensitive text. It did not finish, so only the status is kept.
         outcome = replace(outcome, text="[Interrupted before its output was checked.]")
         raise
     finally:  # whatever stops the run from here on, the outcome is known and must not be lost
-        await _shielded(_conclude(runtime, call, started, ctx, action, outcome))
+        await _shielded(_record_changes_and_result(runtime, call, started, ctx, action, outcome))
 
 
 def _start_event(
@@ -228,10 +231,10 @@ async def _run(
         raise
     except Suspended as pause:
         runtime.log.record(ToolSuspended(started.call, pause.until))
-    except (asyncio.CancelledError, *_LOST_REPLY) as error:
+    except (asyncio.CancelledError, *_LOST_CONTACT) as error:
         # The call stays open. Recovery settles it from the log and the spool, as after a crash.
-        if ctx.printed:
-            ctx.printed.finish()
+        if ctx.output_buffer:
+            ctx.output_buffer.finish()
         if isinstance(error, asyncio.CancelledError):
             raise
         cause = runtime.redactor.text(str(error) or type(error).__name__)
@@ -241,7 +244,7 @@ async def _run(
     return None
 
 
-async def _conclude(
+async def _record_changes_and_result(
     runtime: Runtime,
     call: Call,
     started: ToolStarted,
@@ -249,9 +252,9 @@ async def _conclude(
     action: Action,
     outcome: Outcome,
 ) -> None:
-    if started.edits != ():
+    if started.may_write:
         # Ahead of the result, so that a rewind to the result keeps the call's changes.
-        await runtime.recording.look_after([started])
+        await runtime.recording.scan_after([started])
     record_result(runtime, call, ctx, outcome)
     _tell_nested_instructions(runtime, [*action.reads, *action.edits])
 
@@ -260,7 +263,7 @@ def _tell_nested_instructions(runtime: Runtime, paths: Iterable[str]) -> None:
     """Show a folder's own AGENTS.md when the model first touches something in that folder."""
     for path in paths:
         for found in nested_instructions(runtime.files.path, path):
-            if (topic := f"instructions {found.path}") not in runtime.log.state.told:
+            if (topic := f"instructions {found.path}") not in runtime.log.state.notices:
                 text = runtime.redactor.text(render_instructions([found]))
                 runtime.log.record(Notice(text, topic))
 
@@ -282,15 +285,15 @@ def _failed(error: Exception) -> Outcome:
 
 
 def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outcome) -> None:
-    """Redact and cut a call's text, and record it. Nothing sees a tool's output before this."""
+    """Redact and cut a call's text, and record it. The model and the log get only this version."""
     log, redact = runtime.log, runtime.redactor.text
-    if ctx.printed:  # the command may have written a .env file and then printed it
+    if ctx.output_buffer:  # the command may have written a .env file and then printed it
         runtime.learn_secrets()
     refused = runtime.permissions.network.take_refusals()
     notes = [f"[{reason}]" for reason in refused if reason not in outcome.text]
     whole = redact(valid("\n".join([outcome.text, *notes])))
     text = fit(whole, runtime.output_budget, log.next_seq)
-    blob = None if text is whole else log.keep(whole.encode())
+    blob = None if text is whole else log.put_blob(whole.encode())
     result = ToolResult(
         call.id, call.name, outcome.status, text, outcome.images, outcome.facts, blob
     )
@@ -303,5 +306,5 @@ def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outco
     for alert in outcome.alerts:
         if alert not in refused:  # the user has seen those, as `connection` events
             log.record(Alert(redact(alert)))
-    if ctx.printed and not any(isinstance(fact, Backgrounded) for fact in outcome.facts):
-        log.after_commit(ctx.printed.discard)
+    if ctx.output_buffer and not any(isinstance(fact, Backgrounded) for fact in outcome.facts):
+        log.after_commit(ctx.output_buffer.discard)

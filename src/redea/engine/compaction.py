@@ -16,7 +16,7 @@ from redea.context.compaction import (
     summary_requests,
     updated_memory,
 )
-from redea.engine.log import Log, branch
+from redea.engine.log import Log, branch_events
 from redea.engine.model_request import Models
 from redea.engine.services import Services
 from redea.inference.contract import Delta, ProviderError, Reply
@@ -36,7 +36,7 @@ class Compactor:
     async def run(self, command: Compact) -> None:
         """Carry out a person's command to compact, or to undo the last compaction."""
         log = self._log
-        if command.undo and log.state.replaced:
+        if command.undo and log.state.before_compaction:
             log.record(CompactionUndone(command.actor))
         elif command.undo or not (log.state.epoch and log.state.history.messages):
             log.record(Alert(f"There is nothing to {'undo' if command.undo else 'compact'}."))
@@ -82,7 +82,9 @@ class Compactor:
         entries: list[LogLine] = []
         said = []
         head, after = log.ledger.seq, max(state.memory.until - 1, first.seq)
-        async for original in branch(self._services.store, log.session, log.ledger, head, after):
+        async for original in branch_events(
+            self._services.store, log.session, log.ledger, head, after
+        ):
             if original.seq >= event.keep_from:
                 break
             entries += log_lines(original)

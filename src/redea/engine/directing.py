@@ -12,7 +12,7 @@ from redea.directors import hosting
 from redea.directors.builtin import ONE_SHOT_SETTINGS, from_settings
 from redea.directors.contract import ApprovalAnswer, CheckResult, Director, FinishedCall
 from redea.engine.inbox import run_script
-from redea.engine.log import branch
+from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.errors import RedeaError, UsageError
 from redea.inference.answers import instruction_to_call
@@ -43,7 +43,7 @@ class DirectorStack:
         self._runtime = runtime
         self._classes: dict[str, type[Director]] = {}
 
-    def named_again(self) -> list[str]:
+    def requested_by_flags(self) -> list[str]:
         """The Directors that leave the stack when done, and that this run's flags ask for."""
         origin = self._runtime.settings.origin
         return [
@@ -64,7 +64,7 @@ class DirectorStack:
         installed = {f.name: digest_of(msgspec.json.encode(f))[:16] for f in wanted}
         if len(installed) < len(wanted):
             raise UsageError("Two Directors have the same class name. Give one a subclass.")
-        direction = runtime.log.state.direction
+        direction = runtime.log.state.directors
         live = {frame.name: frame for frame in direction.stack}
         renewed = {f.name: f for f in wanted if f.name in renew and f.name not in live}
         if installed != direction.installed or renewed:
@@ -79,8 +79,8 @@ class DirectorStack:
     async def before_request(self) -> bool:
         """Ask each Director about the coming request. Returns whether one added anything."""
         log = self._runtime.log
-        direction = log.state.direction
-        if direction.consulted:
+        direction = log.state.directors
+        if direction.before_request_done:
             return False
         rulings = [
             (index, frame, await self._consult(frame, "before_request"))
@@ -107,12 +107,12 @@ class DirectorStack:
     async def on_stop(self, index: int) -> None:
         """Ask one Director whether the model may stop."""
         log = self._runtime.log
-        frame = log.state.direction.stack[index]
+        frame = log.state.directors.stack[index]
         try:
             ruling = await self._consult(frame, "on_stop")
         except Suspended:
             return
-        if ruling.pushed and len(log.state.direction.stack) >= _MAX_STACK_DEPTH:
+        if ruling.pushed and len(log.state.directors.stack) >= _MAX_STACK_DEPTH:
             ruling = Ruling("fail", ruling.state, f"{frame.name} keeps pushing Directors.")
         log.record(Directed(frame.name, index, "on_stop", ruling))
 
@@ -161,7 +161,7 @@ class _Turn:
 
     @property
     def changes(self) -> int:
-        return self._runtime.log.ledger.changes
+        return self._runtime.log.ledger.file_change_count
 
     def recent(self) -> Iterator[Sequence[FinishedCall]]:
         for later, earlier in itertools.pairwise(reversed(self._state.history.messages)):
@@ -181,7 +181,7 @@ class _Turn:
         assert self._state.epoch is not None
         await log.commit()
         head, name = log.ledger.seq, self._state.epoch.model
-        events = branch(
+        events = branch_events(
             runtime.services.store, log.session, log.ledger, head, head - _JUDGED_EVENTS
         )
         lines = [f"{x.speaker}: {x.text}" async for e in events for x in log_lines(e)]
@@ -200,7 +200,7 @@ class _Turn:
         if self._hook != "on_stop":
             raise RedeaError(f"{self._name} can ask for approval only in on_stop.")
         digest = digest_of(msgspec.json.encode([self._name, title, text]))
-        if decided := self._state.direction.decisions.get(digest):
+        if decided := self._state.directors.decisions.get(digest):
             return ApprovalAnswer(decided.approved, decided.actor, decided.reason)
         redact = self._runtime.redactor.text
         reason = f"{self._name} asks."

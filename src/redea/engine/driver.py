@@ -25,7 +25,7 @@ from redea.engine.history.rewind import plan_rewind, rewind
 from redea.engine.inbox import Inbox, run_user_command
 from redea.engine.log import Log
 from redea.engine.model_request import RequestBuilder, request_reply
-from redea.engine.recovery import cancel_open_calls, look_up_unknown, recover
+from redea.engine.recovery import cancel_open_calls, reconcile_unknown, recover
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.subagents import Subagents
@@ -55,8 +55,11 @@ async def open_driver(
     workspace: Workspace,
     parent: Parent | None = None,
 ) -> AsyncIterator["Driver"]:
-    """Open a session's files and build its runtime. A session that cannot run leaves no trace."""
-    _check_program(log, options, parent)
+    """Open a session's files and build its runtime.
+
+    Raises, with nothing recorded, if the settings are bad or the session needs another program.
+    """
+    _check_can_resume_here(log, options, parent)
     async with workspace.open(log) as files:
         if files.scratch:
             services = replace(services, paths=replace(services.paths, scratch=files.scratch))
@@ -85,19 +88,23 @@ class Driver:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.log = runtime, runtime.log
         self._now = runtime.services.now
-        self._effects = _EffectRunner(runtime)
+        self._runner = _EffectRunner(runtime)
         self._inbox = Inbox(runtime, self.interrupt)
-        self._requests = RequestBuilder(self.log.fetch)
+        self._requests = RequestBuilder(self.log.get_blob)
         self._directors = DirectorStack(runtime)
         self._subagents = Subagents(runtime, _run_child)
         workflow = runtime.options.workflow
         self._workflow = WorkflowRunner(workflow, runtime) if workflow else None
         self._prepared_mode: str | None = None  # None until `prepare`, and after a rewind
+        self._is_shutting_down = False
 
     # A run
 
     async def begin(self, prompt: Prompt | None = None, blobs: Mapping[str, bytes] = {}) -> None:
-        """Record the start of a run, and of the session if it is new. `run` must follow."""
+        """Record the start of a run, and of the session if it is new. `run` must follow.
+
+        A new session's prompt is recorded at once. An existing session's goes through the inbox.
+        """
         log, runtime, is_new = self.log, self.runtime, self.log.ledger.seq == 0
         await self._start_parts()
         if is_new:
@@ -107,22 +114,25 @@ class Driver:
         resumes = [command for command in await log.inbox() if isinstance(command, Resume)]
         crashed_at = log.crashed_at() if log.state.running else None
         log.record(e.RunStarted(runtime.files.path, crashed_at, runtime.options.supervised))
-        runtime.record_settings()
+        runtime.sync_settings()
         for resume in resumes:  # taken now, or a run that fails at once would be asked for again
             log.take(resume.id)
             if resume.values:
                 await run_user_command(runtime, resume)
-        # The task is in the first commit, so that no session exists without it.
+        # The prompt or workflow is in the first commit, so that no session exists without it.
         if is_new and runtime.options.workflow:
             log.record(e.Proposed(runtime.options.workflow.name))
         elif is_new and prompt:
             for data in blobs.values():
-                log.keep(data)
-            self._inbox.take_prompt(prompt)
+                log.put_blob(data)
+            self._inbox.record_prompt(prompt)
         await log.commit()
 
     async def run(self) -> e.RunEnded:
-        """Take steps until the run ends. Cancelling this interrupts the run."""
+        """Carry out effects until the run ends, and return its end. Cancelling this interrupts it.
+
+        If a prompt is queued when the model is done, another run follows, and its end is returned.
+        """
         listener = asyncio.create_task(self._inbox.listen())
         steps = asyncio.create_task(self._take_steps())
         try:
@@ -132,74 +142,78 @@ class Driver:
             await steps
             raise
         finally:
-            self._effects.halt = None
+            self._runner.forced_end = None
             listener.cancel()
             await asyncio.wait([listener])
 
     async def _take_steps(self) -> e.RunEnded:
         log, runtime = self.log, self.runtime
         try:
-            await self._effects.run(self._set_up_run)
+            await self._runner.run(self._set_up_run)
             while True:
-                if (end := await self._step()) is None:
+                if (end := await self._next_effect()) is None:
                     continue
-                if end.outcome != "done" or self._effects.halt:
+                if end.outcome != "done" or self._runner.forced_end:
                     break
                 if prompt := await self._inbox.next_prompt():
                     log.record(e.RunEnded(log.session, end.outcome, end.text))
                     log.record(e.RunStarted(runtime.files.path, None, runtime.options.supervised))
-                    self._inbox.take_prompt(prompt)
+                    self._inbox.record_prompt(prompt)
                 elif runtime.jobs.live and not runtime.options.keep_jobs:
-                    await runtime.end_jobs()  # their last changes may call for another check
+                    # If they have changed files, the Directors must be asked again.
+                    await runtime.end_jobs()
                 else:
                     break
-        except StoreError:
+        except StoreError:  # the run stays open, and the next one recovers it as a crash
             raise
         except RedeaError as error:
             end = fx.End("failed", str(error))
         return await self._end_run(end)
 
-    async def _step(self) -> fx.End | None:
+    async def _next_effect(self) -> fx.End | None:
         """Take waiting commands, and then carry out one effect. Returns an `End` to end the run."""
-        log, runtime, effects = self.log, self.runtime, self._effects
+        log, runtime, runner = self.log, self.runtime, self._runner
         runtime.woken.clear()
-        if not effects.halt:
-            if command := await self._inbox.take():
-                return await effects.run(partial(self._run_command, command))
+        if not runner.forced_end:
+            if command := await self._inbox.apply_waiting():
+                return await runner.run(partial(self._run_command, command))
             if self._needs_preparing:
-                return await effects.run(self.prepare)
+                return await runner.run(self.prepare)
             if log.state.subagents and not log.state.crashed:
                 await self._subagents.collect_and_resume()
         runtime.jobs.record_ended()
         effect = decide(log.state, log.ledger, runtime.settings, self._now())
-        if effects.halt and not (isinstance(effect, fx.End) and effect.outcome == "done"):
-            return effects.halt
+        # Work that finished just as it was told to stop still counts as done.
+        if runner.forced_end and not (isinstance(effect, fx.End) and effect.outcome == "done"):
+            return runner.forced_end
         return await self._perform(effect)
 
     async def _perform(self, effect: fx.Effect) -> fx.End | None:
-        runtime, run = self.runtime, self._effects.run
+        runtime, run = self.runtime, self._runner.run
         match effect:
             case fx.End():
                 return effect
             case fx.Record():
                 self.log.record(effect.event)
                 return None
-            case fx.Ask():
+            case fx.RequestReply():
                 return await run(self._workflow.advance if self._workflow else self._ask_model)
             case fx.Execute():
                 return await run(partial(execute_calls, runtime, effect.calls))
             case fx.Recover():
                 return await run(partial(recover, runtime))
-            case fx.Shrink():
+            case fx.CompactHistory():
                 compactor = Compactor(runtime.services, self.log, runtime.settings, runtime.models)
                 return await run(compactor.compact)
-            case fx.Switch():
+            case fx.SwitchModel():
                 runtime.models.current = effect.model
                 return await run(self.prepare)
-            case fx.Direct():
+            case fx.ConsultDirector():
                 return await run(partial(self._directors.on_stop, effect.index))
             case fx.Sleep():
-                return await self._effects.idle(partial(self._count_down, effect.until), timed=True)
+                return await self._runner.idle(
+                    partial(self._count_down, effect.until), obeys_deadline=True
+                )
             case fx.Wait():
                 return await self._wait(effect.until)
             case _:
@@ -215,6 +229,7 @@ class Driver:
         return None
 
     async def _end_run(self, end: fx.End) -> e.RunEnded:
+        # A shutdown also ends as "interrupted", but leaves calls and subagents for the next run.
         log, runtime, by_user = self.log, self.runtime, end == fx.INTERRUPTED
         runtime.permissions.network.end_run()
         await self._subagents.stop(for_good=by_user)
@@ -222,13 +237,13 @@ class Driver:
         # the next run to recover them, as do a workflow's steps, which must keep their keys.
         if log.state.open_calls and not (log.state.crashed or log.state.workflow):
             await cancel_open_calls(runtime, by_user=by_user)
-        if not self._effects.halt and runtime.mode != "read-only":
+        if not self._runner.forced_end and runtime.mode != "read-only":
             await runtime.recording.record_baseline_if_quick()
-        if runtime.options.keep_jobs:
-            await runtime.recording.look_if_watching()
+        if runtime.options.keep_jobs:  # `end_jobs` records the last changes to files too
+            await runtime.recording.scan_if_watching()
         else:
             await runtime.end_jobs()
-        if end.outcome == "limit":  # the report lists open calls, and those are closed now
+        if end.outcome == "limit":  # its text lists open calls, and some were just cancelled
             end = out_of_time(log.state, log.ledger, runtime.settings, self._now()) or end
         await self._inbox.end_run()
         ended = log.record(
@@ -245,9 +260,10 @@ class Driver:
         if not self._workflow:
             runtime.models.connect()
         # A sandbox that is about to be replaced by a read-only one is not worth starting.
-        plans = runtime.settings[PLAN] or any(d.read_only for d in runtime.options.directors)
-        if runtime.is_coding and not plans:
-            _ = runtime.sandbox
+        directors = runtime.options.directors
+        will_be_read_only = runtime.settings[PLAN] or any(d.read_only for d in directors)
+        if runtime.has_builtin_tools and not will_be_read_only:
+            runtime.start_sandbox()
         await runtime.load_plugins()
 
     def _session_started(self) -> e.SessionStarted:
@@ -259,8 +275,8 @@ class Driver:
     async def _queue_prompt(self, prompt: Prompt, blobs: Mapping[str, bytes]) -> None:
         """Put the prompt of a resumed run in the inbox, since open calls may have to come first."""
         # A flag such as --plan restricts this prompt, so it must be durable before the prompt is.
-        if renewed := self._directors.named_again():
-            self.runtime.record_settings()
+        if renewed := self._directors.requested_by_flags():
+            self.runtime.sync_settings()
             self._directors.install(renewed)
             await self.log.commit()
         prompt = replace(prompt, text=self.runtime.redactor.text(prompt.text))
@@ -268,14 +284,14 @@ class Driver:
 
     async def _set_up_run(self) -> None:
         runtime = self.runtime
-        if unfinished := self.log.ledger.plan:
+        if unfinished := self.log.ledger.unfinished_changes:  # of a rewind or merge that crashed
             await runtime.recording.apply(unfinished)
         runtime.models.current = runtime.models.chosen  # a fallback lasts for one run
         await self.prepare()
         if self._workflow:
             await self._workflow.catch_up()
         await self._inbox.cancel_superseded_calls()
-        await look_up_unknown(runtime)
+        await reconcile_unknown(runtime)
         if runtime.mode != "read-only":
             runtime.recording.start()
 
@@ -286,7 +302,7 @@ class Driver:
     async def prepare(self) -> None:
         """Bring the runtime, the Directors and the epoch in line with the recorded settings."""
         runtime, self._prepared_mode = self.runtime, None
-        runtime.record_settings()
+        runtime.sync_settings()
         await runtime.load_plugins()
         runtime.record_extensions()
         self._directors.install()  # which can change the mode, and so comes before the sandbox
@@ -298,21 +314,28 @@ class Driver:
         if self._needs_preparing:
             await self.prepare()
         await run_user_command(self.runtime, command)
-        if isinstance(command, Set):  # now, since the next change may undo this one
+        if isinstance(command, Set):  # it takes effect before the next command is carried out
             await self.prepare()
 
     # Waiting
 
     async def _wait(self, until: float | None) -> fx.End | None:
-        """Wait for a subagent, a person or a timer; or end the run if that could take long."""
-        runtime, state, idle = self.runtime, self.log.state, self._effects.idle
+        """Wait for a subagent, a person or a timer; or end the run as `waiting`.
+
+        The run waits if a subagent is working, someone attends it, or the timer is short. For an
+        approval it also waits `approval_wait` seconds, which a server sets.
+        """
+        runtime, state, idle = self.runtime, self.log.state, self._runner.idle
         left = None if until is None else max(until - self._now(), 0.001)
         subagent_works = any(number in runtime.jobs.live for number in state.subagents)
         if subagent_works or runtime.settings[ATTENDED] or (left and left < _SHORT_TIMER):
-            return await idle(partial(self._sleep, left), timed=subagent_works)
+            return await idle(partial(self._sleep, left), obeys_deadline=subagent_works)
         wait = runtime.options.approval_wait
-        if wait and state.approvals and (wait := self.log.ledger.time + wait - self._now()) > 0:
-            return await idle(partial(self._sleep, min(wait, left or wait)), timed=False)
+        remaining = self.log.ledger.time + wait - self._now()
+        if wait and state.approvals and remaining > 0:
+            return await idle(
+                partial(self._sleep, min(remaining, left or remaining)), obeys_deadline=False
+            )
         if asked := "; ".join(request.summary for request in state.approvals.values()):
             return fx.End("waiting", f"Waiting for approval: {asked}", until)
         if left is None:
@@ -338,22 +361,25 @@ class Driver:
 
     def interrupt(self) -> None:
         """Cancel the running effect, and end the run as interrupted."""
-        self._effects.interrupt()
+        self._runner.interrupt()
 
     def shut_down(self, grace: float | None, end: fx.End) -> None:
         """Start no new effect, and give the running one `grace` seconds. None is `run.grace`."""
-        self._effects.shut_down(self.runtime.settings[GRACE] if grace is None else grace, end)
+        self._is_shutting_down = True
+        self._runner.shut_down(self.runtime.settings[GRACE] if grace is None else grace, end)
 
     async def process_inbox(self) -> None:
         """Between runs, carry out the commands that need no run."""
         self.runtime.jobs.record_ended()
-        while command := await self._inbox.take(prompts=False):
-            self._effects.halt = None
-            await self._effects.run(partial(self._run_command, command), timed=False)
+        while (
+            command := await self._inbox.apply_waiting(prompts=False)
+        ) and not self._is_shutting_down:
+            self._runner.forced_end = None  # an interrupt stops only the command that it met
+            await self._runner.run(partial(self._run_command, command), obeys_deadline=False)
             self.log.take(command.id)  # even if it was interrupted
             if isinstance(command, Slash):  # it may have made a prompt, which comes next
                 break
-        self._effects.halt = None
+        self._runner.forced_end = None
         await self.log.commit()
 
     async def rewind(self, request: RewindRequest, *, preview: bool) -> Preview:
@@ -361,7 +387,7 @@ class Driver:
         log, store = self.log, self.runtime.services.store
         jobs, recording = self.runtime.jobs, self.runtime.recording
         jobs.record_ended()
-        await recording.look_if_watching()
+        await recording.scan_if_watching()
         found = await plan_rewind(store, log, recording, request)
         if preview:
             return found
@@ -369,7 +395,7 @@ class Driver:
             later = [number for number in jobs.live if log.state.jobs[number].seq > found.to]
             await asyncio.gather(*(jobs.live[number].kill() for number in later))
             jobs.record_ended("was killed by a rewind")
-            await recording.look_if_watching()
+            await recording.scan_if_watching()
         self._prepared_mode = None
         return await rewind(store, log, recording, request)
 
@@ -390,50 +416,58 @@ class _EffectRunner:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self.halt: fx.End | None = None  # how the run must end; once it is set, no effect starts
+        self.forced_end: fx.End | None = (
+            None  # how the run must end; once it is set, no effect starts
+        )
         self._task: asyncio.Task[fx.End | None] | None = None
         self._is_idle = False  # the task only waits, so a shutdown need not let it finish
 
-    async def run(self, work: _Work, *, timed: bool = True) -> fx.End | None:
-        """Run `work` unless the run is halted. With `timed`, the session's deadline cancels it."""
-        if self.halt:
+    async def run(self, work: _Work, *, obeys_deadline: bool = True) -> fx.End | None:
+        """Run `work`, unless the run must end. The session's deadline can cancel it."""
+        if self.forced_end:
             return None
         log, settings = self._runtime.log, self._runtime.settings
-        left = time_left(log.ledger, settings, self._runtime.services.now()) if timed else None
+        left = (
+            time_left(log.ledger, settings, self._runtime.services.now())
+            if obeys_deadline
+            else None
+        )
         self._task = task = asyncio.create_task(work())
         # With no time left, `decide` allows only what must precede the end, such as recovery.
         await asyncio.wait([task], timeout=left if left and left > 0 else None)
         if not task.done():
-            self.halt = self.halt or out_of_time(log.state, log.ledger, settings, math.inf)
+            self.forced_end = self.forced_end or out_of_time(
+                log.state, log.ledger, settings, math.inf
+            )
             self._cancel()
             await asyncio.wait([task])
         self._task = None
         return None if task.cancelled() else task.result()
 
-    async def idle(self, wait: _Work, *, timed: bool) -> fx.End | None:
+    async def idle(self, wait: _Work, *, obeys_deadline: bool) -> fx.End | None:
         """Commit, so that watchers see what is waited for, and then run `wait`."""
         self._is_idle = True
         try:
             await self._runtime.log.commit()
-            return await self.run(wait, timed=timed)
+            return await self.run(wait, obeys_deadline=obeys_deadline)
         finally:
             self._is_idle = False
 
     def interrupt(self) -> None:
-        self.halt = fx.INTERRUPTED
+        self.forced_end = fx.INTERRUPTED
         self._cancel()
 
     def shut_down(self, grace: float, end: fx.End) -> None:
-        self.halt = self.halt or end
+        self.forced_end = self.forced_end or end
         asyncio.get_running_loop().call_later(0 if self._is_idle else grace, self._cancel)
 
     def _cancel(self) -> None:
         # A second cancellation would cut the first one's clean-up short.
-        if self.halt and self._task and not self._task.cancelling():
+        if self.forced_end and self._task and not self._task.cancelling():
             self._task.cancel()
 
 
-def _check_program(log: Log, options: Options, parent: Parent | None) -> None:
+def _check_can_resume_here(log: Log, options: Options, parent: Parent | None) -> None:
     """Refuse a session that needs a parent, a workflow or tools that this process lacks."""
     state, session = log.state, log.session
     if state.parent_session and not parent:

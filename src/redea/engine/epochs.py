@@ -23,7 +23,8 @@ from redea.session.events import Alert, Epoch, Notice
 from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
 
-# The fields whose change begins an epoch, and the reason that is recorded for each.
+# The fields whose change begins an epoch, and the reason that is recorded for each. `system` is not
+# one: changed project instructions reach the model as a notice, which keeps the provider's cache.
 _CAUSES = {
     "model": "model",
     "mode": "mode",
@@ -38,13 +39,13 @@ _CAUSES = {
 
 
 async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
-    """Choose the tools and render the prompt. Begin an epoch if the recorded one differs."""
+    """Register the tools, begin an epoch if need be, and tell the model what else has changed."""
     log, settings, model = runtime.log, runtime.settings, runtime.models.current
     profile = runtime.models.profile(model)
     short = profile.prompt == "short"
     tools = _choose_tools(runtime, profile, subagents.tool)
     runtime.tools.offer(tools)
-    environment, instructions, warnings = await _survey(runtime)
+    environment, instructions, warnings = await _environment_and_instructions(runtime)
     rendered = render_instructions(instructions)
     wanted = Epoch(
         reason="start",
@@ -58,7 +59,7 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
         system=system_prompt(settings[ROLE], environment, instructions, short=short),
         tools=tuple(tool.spec for tool in tools),
         effects={tool.spec.name: tool.effect for tool in tools},
-        instructions=_version(rendered),
+        instructions=_short_digest(rendered),
         parallel=tuple(tool.spec.name for tool in tools if tool.parallel),
         functions=tuple(tool.spec.name for tool in runtime.options.tools),
         role=settings[ROLE] or "",
@@ -70,24 +71,27 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
     for warning in filter(None, [*runtime.plugins.warnings, *warnings]):
         if warning not in log.state.alerted:
             log.record(Alert(warning, topic=warning))
-    for topic, text in _changing_facts(runtime, subagents, with_date=not short).items():
+    for topic, text in _notices_by_topic(runtime, subagents, with_date=not short).items():
         _tell_if_changed(runtime, topic, text)
-    told = log.state.told.get("instructions")
-    if _version(rendered) != (told.version if told else epoch.instructions):
+    told = log.state.notices.get("instructions")
+    if _short_digest(rendered) != (told.version if told else epoch.instructions):
         text = f"The project instructions changed.\n{rendered or 'There are none now.'}"
-        log.record(Notice(text, "instructions", _version(rendered)))
+        log.record(Notice(text, "instructions", _short_digest(rendered)))
 
 
 def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     """The tools that suit the model, the mode and the settings, in the order they are offered."""
     settings, plugins = runtime.settings, runtime.plugins
-    read_only, few = runtime.mode == "read-only", profile.prompt == "short"
-    tools = builtin_tools(read_only=read_only, patches=profile.edit_format == "patch", few=few)
-    if settings[TASK_DEPTH] and not few:
+    read_only, small_model = runtime.mode == "read-only", profile.prompt == "short"
+    tools = builtin_tools(
+        read_only=read_only, patches=profile.edit_format == "patch", small_model=small_model
+    )
+    if settings[TASK_DEPTH] and not small_model:
         tools.append(task)
-    question_is_open = any(open.call.name == "ask" for open in runtime.log.state.open_calls)
+    # `ask` stays while a question is unanswered, or its call could not finish.
+    question_is_open = any(c.call.name == "ask" for c in runtime.log.state.open_calls)
     attended = settings[ATTENDED] or runtime.options.approval_wait
-    if question_is_open or (attended and not (few or runtime.parent)):
+    if question_is_open or (attended and not (small_model or runtime.parent)):
         tools.append(question_tool(runtime.log))
     if (wanted := settings[BUILTIN_TOOLS]) is not None:
         names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
@@ -98,9 +102,11 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     return tools + [tool for tool in added if not read_only or tool.effect == "read"]
 
 
-async def _survey(runtime: Runtime) -> tuple[Environment | None, list[Instructions], list[str]]:
+async def _environment_and_instructions(
+    runtime: Runtime,
+) -> tuple[Environment | None, list[Instructions], list[str]]:
     """What the system prompt says about the sandbox and the project, and warnings for the user."""
-    if not runtime.is_coding:
+    if not runtime.has_builtin_tools:
         return None, [], []
     found, left_out = find_instructions(runtime.files.project, runtime.services.paths.config)
     instructions = [Instructions(i.path, runtime.redactor.text(i.text)) for i in found]
@@ -109,20 +115,21 @@ async def _survey(runtime: Runtime) -> tuple[Environment | None, list[Instructio
     environment = Environment(
         box.system, box.shell, box.workspace, box.programs, confined, read_only
     )
-    return environment, instructions, [*runtime.skills[1], box.caveat, *left_out]
+    _, skill_warnings = runtime.skills
+    return environment, instructions, [*skill_warnings, box.caveat, *left_out]
 
 
-def _changing_facts(runtime: Runtime, subagents: Subagents, *, with_date: bool) -> dict[str, str]:
+def _notices_by_topic(runtime: Runtime, subagents: Subagents, *, with_date: bool) -> dict[str, str]:
     """By topic, what the model must know that can change without a new epoch."""
-    facts, tools, mcp = {}, runtime.tools.by_name, runtime.plugins.mcp
+    notices, tools, mcp = {}, runtime.tools.by_name, runtime.plugins.mcp
     if with_date:
         today = time.strftime("%Y-%m-%d", time.localtime(runtime.services.now()))
-        facts["date"] = f"Today is {today}."
+        notices["date"] = f"Today is {today}."
     if borrowed := ", ".join(runtime.files.borrowed[:20]):
-        facts["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
-    skills = runtime.skills[0] if runtime.is_coding else ()
+        notices["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
+    skills, _ = runtime.skills if runtime.has_builtin_tools else ([], [])
     listed = "".join(f"\n- {skill.name}: {skill.description} ({skill.path})" for skill in skills)
-    return facts | {
+    return notices | {
         "skills": listed and f"Skills. When one fits the task, read its file first:{listed}",
         "servers": mcp.summary() if mcp and "mcp" in tools else "",
         "agents": subagents.describe() if "task" in tools else "",
@@ -130,11 +137,11 @@ def _changing_facts(runtime: Runtime, subagents: Subagents, *, with_date: bool) 
 
 
 def _tell_if_changed(runtime: Runtime, topic: str, text: str) -> None:
-    told = runtime.log.state.told.get(topic)
-    if (told.version if told else _version("")) != _version(text):
+    told = runtime.log.state.notices.get(topic)
+    if (told.version if told else _short_digest("")) != _short_digest(text):
         words = runtime.redactor.text(text) or f"There are no {topic} any more."
-        runtime.log.record(Notice(words, topic, _version(text)))
+        runtime.log.record(Notice(words, topic, _short_digest(text)))
 
 
-def _version(text: str) -> str:
+def _short_digest(text: str) -> str:
     return digest_of(text.encode(errors="replace"))[:16]

@@ -7,6 +7,7 @@ the same commit as the events that it caused, so a crash neither loses nor repea
 compaction and changes of settings.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -61,6 +62,9 @@ from redea.text import one_line
 from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE
 
+_RETRY_AFTER = 0.5  # seconds
+_ROOM_FOR_NOTICE = 1000  # bytes, for the words around a command's output
+
 
 class Inbox:
     """The driver's side of the inbox."""
@@ -71,20 +75,22 @@ class Inbox:
     async def listen(self) -> None:
         """During a run, take interrupts and approvals, which cannot wait for an effect to end."""
         seen: set[str] = set()
-        try:
-            while True:
+        while True:
+            try:
                 await self._runtime.services.store.wait_for_inbox(self._log.lease)
-                waiting = {command.id for command in await self._take_urgent()}
+                waiting = {command.id for command in await self._apply_urgent()}
                 if not waiting <= seen:
                     seen |= waiting
                     self._runtime.woken.set()
-                await self._log.commit()  # also what subagents have reported meanwhile
-        except Fenced:  # another process has the session, and nothing here can be recorded
-            self._interrupt()
-        except StoreError:
-            pass  # the driver meets it too, at its next step
+                await self._log.commit()  # with whatever else is staged, such as subagents' reports
+            except Fenced:  # another process has the session, and nothing here can be recorded
+                self._interrupt()
+                return
+            except StoreError:  # if it lasts, the driver meets it too and ends the run
+                self._runtime.woken.set()
+                await asyncio.sleep(_RETRY_AFTER)
 
-    async def _take_urgent(self) -> list[Command]:
+    async def _apply_urgent(self) -> list[Command]:
         """Act on interrupts and approvals. Returns all the commands that were waiting."""
         log, entries = self._log, await self._log.inbox_entries()
         commands = [entry.command for entry in entries]
@@ -94,8 +100,9 @@ class Inbox:
                 continue
             if isinstance(command, Interrupt):
                 log.take(command.id)
-                if entry.fence == log.lease.fence:  # otherwise it was meant for an earlier owner
-                    take_resumes(log, commands[:place])
+                # It counts only if it was sent while this process owned the session.
+                if entry.fence == log.lease.fence:
+                    drop_resumes(log, commands[:place])
                     self._interrupt()
             elif isinstance(command, Approve | Deny) and (
                 decided := await apply_decision(self._runtime.services, log, command)
@@ -103,10 +110,13 @@ class Inbox:
                 log.after_commit(partial(self._runtime.permissions.network.answer, decided))
         return commands
 
-    async def take(self, *, prompts: bool = True) -> UserCommand | Set | None:
-        """Between effects, take what applies at once. Returns the first command that takes time."""
+    async def apply_waiting(self, *, prompts: bool = True) -> UserCommand | Set | None:
+        """Between effects, apply the commands that take no time.
+
+        Returns the first that does take time. It stays in the inbox, for `run_user_command`.
+        """
         log = self._log
-        for command in await self._take_urgent():
+        for command in await self._apply_urgent():
             if log.has_taken(command.id):
                 continue
             if isinstance(command, Settle):
@@ -115,17 +125,17 @@ class Inbox:
                 continue  # it stays until a run begins
             elif isinstance(command, Resume) and not command.values:
                 log.take(command.id)
-            elif isinstance(command, Set):
+            elif isinstance(command, Set):  # which includes a `Resume` with settings
                 return command
             elif log.state.open_calls or log.state.crashed:
                 continue  # nothing may come between a call and its result
             elif isinstance(command, UserCommand):
                 return command
             elif isinstance(command, Prompt) and prompts and not command.queue:
-                self.take_prompt(command)
+                self.record_prompt(command)
         return None
 
-    def take_prompt(self, prompt: Prompt) -> None:
+    def record_prompt(self, prompt: Prompt) -> None:
         """Make a prompt the user's next message. One that names a command file is expanded."""
         self._log.take(prompt.id)
         if self._log.state.workflow:
@@ -147,8 +157,10 @@ class Inbox:
     async def cancel_superseded_calls(self) -> None:
         """As a run begins, let a new message cancel the calls that the last run never started."""
         log, commands = self._log, await self._log.inbox()
-        steered = any(isinstance(command, Prompt) and not command.queue for command in commands)
-        if not (steered and log.state.open_calls) or log.state.workflow:
+        has_immediate_prompt = any(
+            isinstance(command, Prompt) and not command.queue for command in commands
+        )
+        if not (has_immediate_prompt and log.state.open_calls) or log.state.workflow:
             return
         if log.state.approvals or any(isinstance(command, Approve | Deny) for command in commands):
             log.record(Alert("Your message waits until the open request is approved or denied."))
@@ -168,8 +180,10 @@ class Inbox:
                 self._log.record(Alert(f"Still queued for when a task is done: {text}"))
 
 
-def check_decision(state: State, ledger: Ledger, command: Decision) -> ApprovalDecided | Settled:
-    """The event that a person's decision causes. Raises if it cannot apply, so senders ask too."""
+def event_for_decision(
+    state: State, ledger: Ledger, command: Decision
+) -> ApprovalDecided | Settled:
+    """The event for an approval, a denial or a settlement. Raises if that cannot apply."""
     if isinstance(command, Settle):
         if (started := ledger.unknown.get(command.started)) is None:
             raise RedeaError(f"Event {command.started} is not a call with an unknown outcome.")
@@ -192,16 +206,17 @@ async def apply_decision(services: Services, log: Log, command: Decision) -> App
     """Take a decision and record it, or an alert if it no longer applies. It needs no runtime."""
     decided = None
     try:
-        event = check_decision(log.state, log.ledger, command)
+        event = event_for_decision(log.state, log.ledger, command)
         if isinstance(command, Approve | Deny) and (
             relay := log.state.approvals[command.request].relay
         ):
             # The subagent's copy goes first, under the same id, so a crash cannot lose or double
             # it.
             passed = replace(command, request=relay.request)
+            # The parent records any wider grant, and the subagent inherits it.
             passed = replace(passed, scope="once") if isinstance(passed, Approve) else passed
             await services.store.send(relay.session, passed, {})
-        if log.has_taken(command.id):
+        if log.has_taken(command.id):  # by the listener or the driver, during the `await`
             return None
         if isinstance(event, ApprovalDecided) and event.scope == "always":
             save_rules(services.paths, log.state.workspace, event.rules)
@@ -220,7 +235,8 @@ async def apply_interrupts(log: Log, now: float, *, supervised: bool) -> None:
     commands = await log.inbox()
     if not (earlier := _take_through_last_interrupt(log, commands)):
         return
-    # Workers would go on with a waiting task, so stopping one must be recorded as well.
+    # If the commands before the interrupt would have started a run, and none after it does, record
+    # an interrupted run, so that those who wait see an end. Workers go on with a waiting task too.
     would_run = will_run(log.state, earlier, now, supervised=supervised)
     would_run = would_run or (supervised and log.state.outcome == "waiting")
     if would_run and not should_run(log.state, commands[len(earlier) :], now):
@@ -232,13 +248,13 @@ def _take_through_last_interrupt(log: Log, commands: Sequence[Command]) -> Seque
     """Take each interrupt, and the resumes that it overrules. Returns all up to the last one."""
     places = [place for place, command in enumerate(commands) if isinstance(command, Interrupt)]
     earlier = commands[: places[-1] + 1] if places else ()
-    take_resumes(log, earlier)
+    drop_resumes(log, earlier)
     for place in places:
         log.take(commands[place].id)
     return earlier
 
 
-def take_resumes(log: Log, commands: Iterable[Command]) -> None:
+def drop_resumes(log: Log, commands: Iterable[Command]) -> None:
     for command in commands:
         if isinstance(command, Resume):
             log.take(command.id)
@@ -275,7 +291,7 @@ async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str
     """
     runtime.log.observer.delta(Delta("status", f"Running {script}"))
     runtime.learn_secrets()
-    await runtime.recording.look_before()
+    await runtime.recording.scan_before_write()
     await runtime.log.commit()
     output = CallContext(runtime, runtime.services.new_id()).output()
     command = ShellCommand(script, cwd, deadline=runtime.settings[DEADLINE])
@@ -285,14 +301,14 @@ async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str
             end = await process.exited()
         finally:
             await process.kill()
-            await runtime.recording.look("call")
+            await runtime.recording.scan("call")
         output.finish()
     finally:
         output.discard()
     passed = not (end.status or end.ended_by)
     text = runtime.redactor.text(output.take().rstrip("\n"))
     text += "" if passed else f"\n[The command {describe_exit(end)}.]"
-    return passed, clip(text, runtime.output_budget - 1000).strip(), end.cwd or cwd
+    return passed, clip(text, runtime.output_budget - _ROOM_FOR_NOTICE).strip(), end.cwd or cwd
 
 
 async def _run_shell(runtime: Runtime, command: Shell) -> None:

@@ -1,10 +1,12 @@
 """Reads a session's log from the store, and appends to it.
 
-Anyone can `load` a session. Appending needs a `Log`, which `own` gives to one process at a time.
+Anyone can `load` a session. Appending needs a `Log`, which `acquire_log` gives to one process
+at a time.
 
 `Log.record` folds an event into the state at once, but only stages it for the store. The driver
 commits before it acts on an event and before anyone is told of it, so several events share one
-sync.
+sync. Another task may commit at any `await`, so events that must be stored together are recorded
+with no `await` between them.
 """
 
 import asyncio
@@ -26,7 +28,7 @@ from redea.session import fold
 from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Event, Rewound, RunEnded, RunStarted
-from redea.session.ledger import Ledger, enter
+from redea.session.ledger import Ledger, apply_to_ledger
 from redea.session.messages import valid
 from redea.session.state import State
 from redea.tracing.export import Tracer
@@ -43,9 +45,9 @@ class Folded(msgspec.Struct):
 
     def apply(self, event: Event) -> None:
         fold.evolve(self.state, event)
-        enter(self.ledger, event)
+        apply_to_ledger(self.ledger, event)
 
-    async def follow(self, store: Store, session: str, event: Event) -> None:
+    async def apply_stored(self, store: Store, session: str, event: Event) -> None:
         """Apply the next stored event. A rewind first restores the state of its target."""
         if isinstance(event, Rewound) and event.conversation:
             self.state = await state_at(store, session, self.ledger, event.to)
@@ -53,13 +55,13 @@ class Folded(msgspec.Struct):
 
     async def catch_up(self, store: Store, session: str) -> None:
         async for event in events(store, session, self.ledger.seq):
-            await self.follow(store, session, event)
+            await self.apply_stored(store, session, event)
 
     def snapshot(self) -> bytes:
         return _SNAPSHOT_FORMAT + msgspec.msgpack.encode(self)
 
 
-async def branch(
+async def branch_events(
     store: Store, session: str, ledger: Ledger, end: int, after: int = 0
 ) -> AsyncIterator[Event]:
     """The events from the first to `end`, without those of other branches."""
@@ -74,7 +76,7 @@ async def branch(
 async def state_at(store: Store, session: str, ledger: Ledger, seq: int) -> State:
     """The state just after an event."""
     state = State()
-    async for event in branch(store, session, ledger, seq):
+    async for event in branch_events(store, session, ledger, seq):
         fold.evolve(state, event)
     return state
 
@@ -159,13 +161,11 @@ class Log:
     def crashed_at(self) -> float | None:
         """When a run that never recorded its end was last known to be alive."""
         state = self.state
-        if self._ran and state.crashed:
+        if state.crashed:  # an earlier crash, which no run has recovered from yet
             return state.crashed_at
-        if self._ran:
+        if self._ran:  # this owner's own run ends now, if it is still open or its commit failed
             return self._services.now() if state.running or self._failure else None
-        if state.crashed:
-            return state.crashed_at
-        if (seen := self.lease.crashed_at) is None:
+        if (seen := self.lease.crashed_at) is None:  # the last owner's final heartbeat
             return None
         return max(seen, self._last_written)  # a busy process may write between two heartbeats
 
@@ -183,10 +183,10 @@ class Log:
         self._folded.apply(event)
         return event
 
-    def branch(self, state: State, event: Rewound) -> None:
+    def record_rewind(self, state: State, event: Rewound) -> None:
         """Record a rewind, and go on from the earlier state."""
         self._folded.state = state
-        self._snapshot_at = -(1 << 60)  # so that nobody has to fold up to the target again
+        self._snapshot_at = -(1 << 60)  # forces a snapshot, so that loading need not replay
         self.record(event)
 
     def inherit(self, events: Sequence[Event], folded: Folded) -> None:
@@ -195,13 +195,13 @@ class Log:
         self._batch.records += (records.pack(self.session, event) for event in sound)
         self._folded = folded
 
-    def keep(self, data: bytes) -> str:
+    def put_blob(self, data: bytes) -> str:
         """Stage a blob for the next commit. Returns its digest."""
         digest = digest_of(data)
         self._batch.blobs[digest] = data
         return digest
 
-    async def fetch(self, digest: str) -> bytes | None:
+    async def get_blob(self, digest: str) -> bytes | None:
         async with self._committing:
             return self._batch.blobs.get(digest) or await self._services.store.blob(digest)
 
@@ -242,6 +242,7 @@ class Log:
                 self._failure = error
                 raise
             except asyncio.CancelledError:
+                # It may have been written. A store accepts a batch again at the start of the next.
                 self._batch = batch.followed_by(self._batch)
                 self._staged[:0], self._afterwards[:0] = staged, afterwards
                 raise
@@ -261,7 +262,7 @@ class Log:
 
 
 @contextlib.asynccontextmanager
-async def own(
+async def acquire_log(
     services: Services, session: str, observer: Observer | None = None
 ) -> AsyncIterator[Log]:
     """Become the one process that may append to a session. Raises SessionOwned if another is."""

@@ -39,6 +39,9 @@ from redea.session.settings import MAX_COST
 from redea.session.state import State
 from redea.settings.declare import Settings
 
+_SIDE_REQUEST_KEY = "aside"  # takes the place of the session's nonce, in the provider's cache key
+_TRUNCATED_PROMPT = "cut"  # the topic of an alert
+
 
 class Models:
     """A session's connections to models, each opened when it is first needed."""
@@ -78,12 +81,12 @@ class Models:
             if delta.kind == "status":
                 observer.delta(delta)
 
-        encoder = open_encoder(self.profile(name), system, (), "aside")
+        encoder = open_encoder(self.profile(name), system, (), _SIDE_REQUEST_KEY)
         encoder.extend([User(text)], {})
         return await self.model(name, ()).complete(encoder.request(), show)
 
     def summarisers(self, current: str) -> list[str]:
-        """The models that can write a summary, in the order in which to try them."""
+        """The models to try for a summary, in order. Under a cost limit, each needs a price."""
         profile = self.profile(current)
         cheaper = profile.summariser and f"{profile.provider}/{profile.summariser}"
         names = dict.fromkeys([self._settings[SUMMARISER] or cheaper or current, current])
@@ -136,7 +139,7 @@ class RequestBuilder:
             messages.append(message if whole else without_images(message))
         self._encoder.extend(messages, images)
         self._encoded += len(messages)
-        demand = state.direction.demand
+        demand = state.directors.forced_reply
         return self._encoder.request(Constraints(demand.tool, demand.schema) if demand else None)
 
 
@@ -184,8 +187,8 @@ async def request_reply(
             seconds=services.now() - began,
         )
     )
-    if warning and "cut" not in state.alerted:
-        log.record(Alert(warning, "cut"))
+    if warning and _TRUNCATED_PROMPT not in state.alerted:
+        log.record(Alert(warning, _TRUNCATED_PROMPT))
 
 
 def _failure(
@@ -211,14 +214,15 @@ def _with_unique_ids(reply: Reply, used: set[str], seq: int) -> Iterator[Text | 
         yield block
 
 
-class Check(Struct, frozen=True):
+class ReplayCheck(Struct, frozen=True):
     """Whether the request that led to this event could be rebuilt."""
 
     seq: int
     verdict: Literal["matches", "differs", "damaged", "erased", "other encoder"]
 
 
-async def replay(store: Store, session: str) -> AsyncIterator[Check]:
+async def replay(store: Store, session: str) -> AsyncIterator[ReplayCheck]:
+    """Build each past request again from the log, and compare its digest. Nothing is sent."""
     erasures = [event async for event in events(store, session) if isinstance(event, Erased)]
     folded, requests, damaged = Folded(), RequestBuilder(store.blob), False
     async for event in events(store, session):
@@ -226,11 +230,12 @@ async def replay(store: Store, session: str) -> AsyncIterator[Check]:
         if isinstance(event, AssistantMessage | RequestFailed):
             epoch = folded.state.epoch
             if epoch and epoch.encoder != ENCODER_VERSION:
-                yield Check(event.seq, "other encoder")
+                yield ReplayCheck(event.seq, "other encoder")
             elif epoch and (await requests.next(folded.state)).digest == event.request:
-                yield Check(event.seq, "matches")
-            elif any(e.events and e.events[0] < event.seq < e.seq for e in erasures):
-                yield Check(event.seq, "erased")
+                yield ReplayCheck(event.seq, "matches")
+            elif any(x.events and x.events[0] < event.seq < x.seq for x in erasures):
+                # The request held text that has since been erased.
+                yield ReplayCheck(event.seq, "erased")
             else:
-                yield Check(event.seq, "damaged" if damaged else "differs")
-        await folded.follow(store, session, event)
+                yield ReplayCheck(event.seq, "damaged" if damaged else "differs")
+        await folded.apply_stored(store, session, event)

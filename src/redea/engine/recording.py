@@ -1,8 +1,9 @@
 """Records the changes to a workspace's files in the log, each with its author.
 
-A "look" asks the recorder what has changed since the last one. The driver looks before and after
-each call that can write, so what changes in between is that call's work, and the rest is a
-background job's or someone else's. The first look records a baseline of the whole tree.
+A `Recorder` scans the disk for what has changed since its last scan, and `Recording` decides who
+did that. There is a scan before and after each call that can write, so what changes in between is
+that call's work, and the rest is a background job's or someone else's. The first scan records a
+baseline of the whole tree.
 """
 
 import asyncio
@@ -32,7 +33,7 @@ from redea.workspace.paths import decode_path, encode_path, parents
 Author = Literal["call", "job", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
 _QUICK_BASELINE = 0.3  # seconds
-_HEARTBEAT = 0.1  # how long a process may have outlived its last sign of life
+_CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 
 
 class Recording:
@@ -46,16 +47,20 @@ class Recording:
         open_recorder: Callable[[], Recorder] | None,
         other_author: Callable[[], Author],
         *,
-        private: bool,
+        sole_writer: bool,
         always_recorded: Collection[str],
     ) -> None:
-        """Without `open_recorder`, nothing is recorded. `private` means that nobody else writes."""
+        """Without `open_recorder`, nothing is recorded.
+
+        `other_author` names the author of changes that no call explains. `sole_writer` means that
+        nobody but this session writes to the folder.
+        """
         self.log, self._store, self.root = log, store, root
         self._open_recorder, self._other_author = open_recorder, other_author
-        self._private, self._always_recorded = private, always_recorded
+        self._sole_writer, self._always_recorded = sole_writer, always_recorded
         self._recorder: Recorder | None = None
         self._has_baseline = False
-        self._looking = asyncio.Lock()
+        self._scanning = asyncio.Lock()
         self._latest_call: dict[str, list[str]] = {}  # its id, and the paths that it changed
         self.merging = asyncio.Lock()  # one subagent's work is merged at a time
 
@@ -69,24 +74,25 @@ class Recording:
             self._recorder = self._open_recorder()
         return self._recorder
 
-    async def look_before(self, edits: Sequence[str] = ()) -> None:
-        """Look before something writes. `edits` are paths to record even if they are ignored."""
+    async def scan_before_write(self, edits: Sequence[str] = ()) -> None:
+        """Scan before something writes. `edits` are paths to record even if they are ignored."""
         running = self.log.state.running_calls
+        # If a parallel call that can write anywhere is running, the changes are probably its own.
         writer = next((started.call for started in running if started.edits is None), "")
-        await self.look("call" if writer else self._other_author(), call=writer, also=edits)
+        await self.scan("call" if writer else self._other_author(), call=writer, also=edits)
 
-    async def look_after(self, calls: Sequence[ToolStarted]) -> None:
-        """Look after these calls have run, and give them the changes that they can have made."""
+    async def scan_after(self, calls: Sequence[ToolStarted]) -> None:
+        """Scan after these calls have run, and give them the changes that they can have made."""
         unbounded = [started for started in calls if started.edits is None]
         only = None if unbounded else [path for started in calls for path in started.edits or ()]
         call = next((started.call for started in [*unbounded, *calls]), "")
-        await self.look("call", call=call, only=only, others=self._other_author())
+        await self.scan("call", call=call, only=only, others=self._other_author())
 
     def changed_by(self, call: str) -> list[str]:
         """The paths that this call changed, if it is the latest to have changed any."""
         return self._latest_call.get(call, [])
 
-    async def look(
+    async def scan(
         self,
         by: Author,
         *,
@@ -95,11 +101,11 @@ class Recording:
         others: Author = "outside",
         also: Collection[str] = (),
     ) -> None:
-        """Record what has changed since the last look, as the work of `by`.
+        """Record what has changed since the last scan, as the work of `by`.
 
         With `only`, those paths are certainly that author's, and the rest are the work of `others`.
         """
-        async with self._looking:
+        async with self._scanning:
             if (recorder := self.start()) is None:
                 return
             try:
@@ -110,7 +116,7 @@ class Recording:
             except RecordingError as error:
                 await self._fail(error)
                 return
-            self._store_contents(noticed)
+            self._store_blobs_and_adoptions(noticed)
             if only is None:
                 self._record(by, noticed.changes, call, "inferred", noticed.ignored)
             else:
@@ -129,17 +135,17 @@ class Recording:
             return
         with contextlib.suppress(TimeoutError, RecordingError):
             await asyncio.wait_for(recorder.baseline(), _QUICK_BASELINE)
-            await self.look("outside")
+            await self.scan("outside")
 
-    async def look_if_watching(self) -> None:
+    async def scan_if_watching(self) -> None:
         """Record the latest changes, unless that would mean waiting for a baseline."""
-        author = self._other_author()
+        author = self._other_author()  # asked either way, since that resets what it remembers
         if self._has_baseline:
-            await self.look(author)
+            await self.scan(author)
 
-    def _store_contents(self, noticed: ScanResult) -> None:
+    def _store_blobs_and_adoptions(self, noticed: ScanResult) -> None:
         for data in noticed.blobs.values():
-            self.log.keep(data)
+            self.log.put_blob(data)
         if noticed.adopted:
             self.log.record(FilesChanged("adopted", noticed.adopted))
 
@@ -186,10 +192,11 @@ class Recording:
 
     def _attribute_unwatched(self, noticed: ScanResult) -> None:
         """Record what changed between runs: someone else's work, unless a crash cut ours off."""
-        self._store_contents(noticed)
+        self._store_blobs_and_adoptions(noticed)
         state = self.log.state
         running = [started for started in state.running_calls if started.effect != "read"]
-        jobs = (state.crashed or state.running) and any(not j.end for j in state.jobs.values())
+        crashed = state.crashed or state.running
+        had_jobs = crashed and any(not job.end for job in state.jobs.values())
         call = running[0].call if running else ""
         rest = list(noticed.changes)
         if running and all(started.edits is not None for started in running):
@@ -199,14 +206,14 @@ class Recording:
             meant = [c for c in ours if not c.after or c.after.digest in digests]
             self._record("call", meant, call, "certain")
             rest += [change for change in ours if change not in meant]
-            running, call = [], ""
-        if not (running or jobs):
+            running, call = [], ""  # they named their files, so the rest is not their work
+        if not (running or had_jobs):
             self._record("outside", rest, "", "certain")
             return
-        timing = {change.path: self._authorship(change) for change in rest}
-        self._record("outside", [c for c in rest if not timing[c.path]], "", "certain")
+        authorships = {change.path: self._authorship(change) for change in rest}
+        self._record("outside", [c for c in rest if not authorships[c.path]], "", "certain")
         for authorship in ("inferred", "uncertain"):
-            changes = [change for change in rest if timing[change.path] == authorship]
+            changes = [change for change in rest if authorships[change.path] == authorship]
             self._record("call" if call else "job", changes, call, authorship)
 
     def _authorship(self, change: Change) -> Authorship | None:
@@ -214,14 +221,14 @@ class Recording:
 
         Commands die with the harness, so a file that changed after the crash is not their work.
         """
-        if self._private:
+        if self._sole_writer:
             return "inferred"
         if (died := self.log.crashed_at()) is None:
             return "uncertain"
         path = os.path.join(self.root, decode_path(change.path))
         while not os.path.lexists(path):  # a removal shows only in the time of its folder
             path = os.path.dirname(path)
-        if os.lstat(path).st_ctime <= died + _HEARTBEAT:
+        if os.lstat(path).st_ctime <= died + _CRASH_TIME_MARGIN:
             return "inferred"
         return None if change.after and change.after.kind != "folder" else "uncertain"
 
@@ -237,7 +244,7 @@ class Recording:
         # After a crash, someone may have changed one of these since. Their work stays.
         blocked = set(restore.conflicts(self.root, plan.changes))
         changes = tuple(change for change in plan.changes if change.path not in blocked)
-        async with self._looking:
+        async with self._scanning:
             try:
                 await restore.apply(self.root, changes, self._store)
             except RedeaError as error:
@@ -263,7 +270,7 @@ class Recording:
         except RecordingError as error:
             await self._fail(error)
             return
-        self._store_contents(noticed)
+        self._store_blobs_and_adoptions(noticed)
         known = self.log.ledger.amendments
         rest = [c for c in noticed.changes if c.path not in ours or c.after != known[c.path].after]
         self._record("outside", rest, "", "certain")

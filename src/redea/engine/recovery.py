@@ -1,4 +1,4 @@
-"""Gives a result to each call that started and has none: after a crash, a lost reply or a stop.
+"""Gives a result to each call that started and has none: after a crash, lost contact or a stop.
 
 A call is repeated only if its effect class makes that safe. Otherwise its outcome is called
 unknown.
@@ -25,8 +25,8 @@ from redea.tools.contract import Outcome
 from redea.tools.processes import terminal_text
 
 _MAX_ATTEMPTS = 3
-_LOOK_UP_TIME = 30.0  # seconds
-_LOOK_UP_TIME_AT_STOP = 1.0
+_RECONCILE_TIME = 30.0  # seconds
+_RECONCILE_TIME_AT_STOP = 1.0
 _LISTED_FILES = 30
 _UNKNOWN = (
     "The outcome is unknown: this call started, but contact with it was lost before it finished. "
@@ -34,8 +34,8 @@ _UNKNOWN = (
     "Check before you repeat it."
 )
 
-# What became of a call: its outcome, "absent" if running it again is safe, or "unknown".
-Finding = Outcome | Literal["absent", "unknown"]
+# What became of a call that started: its outcome, if that was found.
+Finding = Outcome | Literal["safe_to_repeat", "unknown"]
 
 
 async def recover(runtime: Runtime) -> None:
@@ -44,20 +44,20 @@ async def recover(runtime: Runtime) -> None:
     running = [call_state for call_state in log.state.calls if call_state.running]
     reused = [call_state for call_state in log.state.calls if call_state.result]
     if any(not j.end for j in log.state.jobs.values()) or any(map(_can_write, running)):
-        await runtime.recording.look_after(log.state.running_calls)
+        await runtime.recording.scan_after(log.state.running_calls)
     # Nothing is recorded until all is known, so that one commit holds the results and the report.
-    findings = [await _find(runtime, call_state) for call_state in running]
-    kept = log.ledger.finished
+    findings = [await _outcome_after_crash(runtime, call_state) for call_state in running]
+    kept = log.ledger.finished_calls
     repeated, verified, unknown = list[CallState](), list[CallState](), list[CallState]()
     for call_state, finding in zip(running, findings, strict=True):
         if isinstance(finding, Outcome):
             verified.append(call_state)
-            _close(runtime, call_state, finding)
-        elif finding == "absent":
+            _record_recovered(runtime, call_state, finding)
+        elif finding == "safe_to_repeat":
             repeated.append(call_state)
         else:
             unknown.append(call_state)
-            _close(runtime, call_state, Outcome(_UNKNOWN, "unknown"))
+            _record_recovered(runtime, call_state, Outcome(_UNKNOWN, "unknown"))
     runtime.jobs.record_lost()
 
     def named(calls: list[CallState]) -> tuple[Mention, ...]:
@@ -70,21 +70,21 @@ def _can_write(call_state: CallState) -> bool:
     return call_state.started is not None and call_state.started.effect != "read"
 
 
-async def _find(runtime: Runtime, call_state: CallState) -> Finding:
+async def _outcome_after_crash(runtime: Runtime, call_state: CallState) -> Finding:
     started = call_state.started
     assert started is not None
     finding: Finding = "unknown"
     if started.effect in ("read", "idempotent"):
-        finding = "absent"
+        finding = "safe_to_repeat"
     elif started.effect == "reconciled":
-        finding = await _look_up(runtime, started, _LOOK_UP_TIME)
+        finding = await _reconcile(runtime, started, _RECONCILE_TIME)
     # A call that brings the harness down each time must not keep the session from going on.
     tool = runtime.tools.by_name.get(started.name)
-    tried_enough = started.attempt >= _MAX_ATTEMPTS and not (tool and tool.durable)
-    return "unknown" if finding == "absent" and tried_enough else finding
+    tried_enough = started.attempt >= _MAX_ATTEMPTS and not (tool and tool.resumable)
+    return "unknown" if finding == "safe_to_repeat" and tried_enough else finding
 
 
-async def _look_up(runtime: Runtime, started: ToolStarted, seconds: float) -> Finding:
+async def _reconcile(runtime: Runtime, started: ToolStarted, seconds: float) -> Finding:
     """Ask the tool's `reconcile` whether the call took effect."""
     tool = runtime.tools.by_name.get(started.name)
     if tool is None or tool.reconcile is None:
@@ -92,7 +92,8 @@ async def _look_up(runtime: Runtime, started: ToolStarted, seconds: float) -> Fi
     try:
         async with asyncio.timeout(seconds):
             return (
-                await tool.reconcile(CallContext(runtime, started.key), started.intent) or "absent"
+                await tool.reconcile(CallContext(runtime, started.key), started.intent)
+                or "safe_to_repeat"
             )
     except StoreError:
         raise
@@ -100,7 +101,7 @@ async def _look_up(runtime: Runtime, started: ToolStarted, seconds: float) -> Fi
         return "unknown"
 
 
-def _close(runtime: Runtime, call_state: CallState, outcome: Outcome) -> None:
+def _record_recovered(runtime: Runtime, call_state: CallState, outcome: Outcome) -> None:
     """Record a result. One that is in doubt also says what the call changed and printed."""
     assert call_state.started is not None
     call, key = call_state.call, call_state.started.key
@@ -120,22 +121,25 @@ def _close(runtime: Runtime, call_state: CallState, outcome: Outcome) -> None:
 async def cancel_open_calls(runtime: Runtime, *, by_user: bool) -> None:
     """As a run ends early, give a result to each call that it stopped.
 
-    A user's interrupt also cancels the calls that never started. Otherwise those run on resume.
+    A user's interrupt also cancels the calls that never started. Otherwise those run on resume, and
+    a resumable call, such as a subagent, is suspended until then.
     """
     why = "the user interrupted the run" if by_user else "the run had to stop"
     state = runtime.log.state
     if writers := [started for started in state.running_calls if started.effect != "read"]:
-        await runtime.recording.look_after(writers)
+        await runtime.recording.scan_after(writers)
     for call_state in state.open_calls:
         call, started = call_state.call, call_state.started
         tool = runtime.tools.by_name.get(call.name)
-        durable = tool is not None and tool.durable
-        if started and durable and not by_user:
+        resumable = tool is not None and tool.resumable
+        if started and resumable and not by_user:
             runtime.log.record(ToolSuspended(call.id))
-        elif started and (call_state.running or (by_user and durable)):
-            _close(runtime, call_state, await _stopped(runtime, started, why))
+        elif started and (call_state.running or (by_user and resumable)):
+            _record_recovered(runtime, call_state, await _stopped(runtime, started, why))
         elif by_user and started and started.effect != "read":
-            _close(runtime, call_state, Outcome(_UNKNOWN, "unknown"))  # it was due to be repeated
+            _record_recovered(
+                runtime, call_state, Outcome(_UNKNOWN, "unknown")
+            )  # it was due to be repeated
         elif by_user:
             runtime.log.record(ToolResult(call.id, call.name, "cancelled", f"Not run: {why}."))
 
@@ -145,23 +149,27 @@ async def _stopped(runtime: Runtime, started: ToolStarted, why: str) -> Outcome:
     if started.effect == "read":
         return Outcome(f"Stopped: {why}.", "cancelled")
     if started.effect == "reconciled":
-        finding = await _look_up(runtime, started, _LOOK_UP_TIME_AT_STOP)
-        # "Absent" says that a second attempt is safe, not that the first can no longer land.
+        finding = await _reconcile(runtime, started, _RECONCILE_TIME_AT_STOP)
+        # The call was stopped only just now, so an effect that is not there yet may still come.
         return finding if isinstance(finding, Outcome) else Outcome(_UNKNOWN, "unknown")
     return Outcome(f"Stopped while running: {why}. It may have partly taken effect.", "cancelled")
 
 
-async def look_up_unknown(runtime: Runtime) -> None:
-    """Try again the look-up of each call whose outcome is unknown, and settle those that answer."""
+async def reconcile_unknown(runtime: Runtime) -> None:
+    """As a run begins, ask again about each call whose outcome is unknown, and settle it if
+    possible.
+
+    The attempt ended with an earlier run, so an effect that is still not there counts as absent.
+    """
     for started in list(runtime.log.ledger.unknown.values()):
-        finding, note = await _look_up(runtime, started, _LOOK_UP_TIME), ""
+        finding, note = await _reconcile(runtime, started, _RECONCILE_TIME), ""
         if finding == "unknown":
             continue
         if isinstance(finding, Outcome):
             note = runtime.redactor.text(finding.text)[:8000]
             if finding.facts:
                 runtime.log.record(Learned(finding.facts))
-        runtime.log.record(settlement(started, finding != "absent", "a look-up", note))
+        runtime.log.record(settlement(started, finding != "safe_to_repeat", "a look-up", note))
 
 
 def settlement(started: ToolStarted, happened: bool, actor: str, note: str) -> Settled:

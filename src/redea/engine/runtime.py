@@ -69,8 +69,8 @@ T = TypeVar("T", bound=_Closable)
 class Part(Generic[T]):
     """Builds its value on first use, and knows when the settings have left it out of date.
 
-    `build` sees only the settings in `reads`, and reading any other is an error. So no setting can
-    affect the value without a change to it being noticed.
+    `build` sees only the settings in `reads`, and reading any other is an error. Whatever it reads
+    from elsewhere is not tracked.
     """
 
     def __init__(
@@ -81,25 +81,25 @@ class Part(Generic[T]):
     ) -> None:
         self._settings, self._reads, self._build = settings, reads, build
         self._built_from = Settings()
-        self.built: T | None = None
+        self.value: T | None = None
 
     def get(self) -> T:
-        if self.built is None:
+        if self.value is None:
             self._built_from = self._settings().only(self._reads)
-            self.built = self._build(self._built_from)
-        return self.built
+            self.value = self._build(self._built_from)
+        return self.value
 
     @property
     def is_stale(self) -> bool:
         """Whether a setting that it reads has changed since it was built."""
         wanted = self._settings().only(self._reads)
-        return self.built is not None and wanted.values != self._built_from.values
+        return self.value is not None and wanted.values != self._built_from.values
 
     async def close(self) -> None:
         """Close the value. The next `get` builds another."""
-        built, self.built = self.built, None
-        if built is not None:
-            await built.close()
+        value, self.value = self.value, None
+        if value is not None:
+            await value.close()
 
 
 _RULES = (MODE, ALLOW, ASK, DENY, APPROVERS)
@@ -125,7 +125,7 @@ class Runtime:
         self.services, self.log, self.options = services, log, options
         self.files, self.parent = files, parent
         self._configuration = self._configure(options.layers)
-        self._recorded: Json | None = None  # what `record_settings` last found or put in the log
+        self._recorded: Json | None = None  # what `sync_settings` last found or put in the log
         self._folder = files.identity()
 
         self.woken = asyncio.Event()  # set when a waiting driver has something to look at
@@ -137,8 +137,8 @@ class Runtime:
             log,
             lambda: self.settings,
             saved_rules(services.paths, files.path),
-            parent.grants if parent else tuple,
-            grants_hosts=not options.hostile_project,
+            parent.grants if parent else lambda: (),
+            allows_network_grants=not options.hostile_project,
         )
         self.tools = ToolRegistry()
 
@@ -148,10 +148,12 @@ class Runtime:
         )
         self._sandbox: Part[Sandbox] = part(declared_in(sandbox_settings), self._open_sandbox)
         self._sandbox_is_read_only = False
+        # Helpers that tools share, such as language servers.
         self._tool_servers: Part[ToolServers] = part([DIAGNOSTICS, SERVERS, MODE], ToolServers)
         self._recording: Part[Recording] = part(
             [*declared_in(recording_settings), BUILTIN_TOOLS], self._open_recording
         )
+        # Extensions and MCP servers.
         self._plugins: Part[Plugins] = part(
             declared_in(extension_settings, mcp_settings),
             lambda settings: Plugins(services, settings, options, files.project),
@@ -173,7 +175,7 @@ class Runtime:
         return self.permissions.mode
 
     @property
-    def is_coding(self) -> bool:
+    def has_builtin_tools(self) -> bool:
         """False if no built-in tool is offered, so that there is no sandbox and no recording."""
         return self.settings[BUILTIN_TOOLS] != ()
 
@@ -210,13 +212,15 @@ class Runtime:
         self.redactor.add(secrets_in_environ(self.services.secret_variables(self.settings)))
         self._record_settings()
 
-    def record_settings(self) -> None:
-        """Make the log agree with this runtime: at first by recording, later by following it."""
+    def sync_settings(self) -> None:
+        """Record this runtime's settings, the first time. Later, adopt those that a rewind
+        restored.
+        """
         if self._recorded is None:
             self._record_settings()
             for warning in self._configuration.warnings:
                 self.log.record(Alert(warning))
-        elif self._recorded != self.log.state.settings:  # a rewind restored earlier ones
+        elif self._recorded != self.log.state.settings:
             self.change_settings({})
 
     def _record_settings(self) -> None:
@@ -224,11 +228,12 @@ class Runtime:
         if any(values.get(rule.key) != log.state.settings.get(rule.key) for rule in _RULES):
             # Waiting calls are judged again, but a subagent that is running keeps its rules.
             for request in list(log.state.approvals.values()):
-                if request.call and not (request.relay and self._recorded is not None):
+                subagent_is_running = request.relay and self._recorded is not None
+                if request.call and not subagent_is_running:
                     log.record(ApprovalWithdrawn(request.seq))
-        wishes = dict(self._configuration.wishes)
-        if (values, wishes) != (log.state.settings, log.state.wishes):
-            log.record(Configured(values, wishes))
+        requested_settings = dict(self._configuration.requested_settings)
+        if (values, requested_settings) != (log.state.settings, log.state.requested_settings):
+            log.record(Configured(values, requested_settings))
         self._recorded = values
 
     @property
@@ -244,12 +249,12 @@ class Runtime:
             text = f"{self.files.path} was {'replaced' if self._folder else 'removed'}."
             self.log.record(Notice(f"{text} Its files may all have changed.", shown=True))
         wrong_mode = self._sandbox_is_read_only != (self.mode == "read-only")
-        if replaced or self._sandbox.is_stale or (self._sandbox.built and wrong_mode):
+        if replaced or self._sandbox.is_stale or (self._sandbox.value and wrong_mode):
             await self.end_jobs("was killed when the sandbox was set up anew")
             await self._tool_servers.close()
             await self._sandbox.close()
         if self._recording.is_stale:
-            await self.recording.look_if_watching()
+            await self.recording.scan_if_watching()
         for part in (self._models, self._tool_servers, self._recording):
             if part.is_stale:
                 await part.close()
@@ -272,6 +277,10 @@ class Runtime:
     def plugins(self) -> Plugins:
         return self._plugins.get()
 
+    def start_sandbox(self) -> None:
+        """Launch the sandbox now, and not on first use. This does not wait for it."""
+        self._sandbox.get()
+
     @cached_property
     def skills(self) -> tuple[list[Skill], list[str]]:
         """The skills that were found, and warnings about those that could not be read."""
@@ -283,8 +292,9 @@ class Runtime:
 
     def _open_sandbox(self, settings: Settings) -> Sandbox:
         paths, workspace = self.services.paths, self.files.path
-        folders = (os.path.dirname(skill.path) for skill in self.skills[0] if self.is_coding)
-        readable = (*settings[READ], *(path for path in folders if not path.startswith(workspace)))
+        skills, _ = self.skills if self.has_builtin_tools else ([], [])
+        outside = (skill.path for skill in skills if not skill.path.startswith(f"{workspace}/"))
+        readable = (*settings[READ], *map(os.path.dirname, outside))
         self._sandbox_is_read_only = self.mode == "read-only"
         return self.services.sandbox(
             settings.replaced({READ.key: readable}),
@@ -299,13 +309,14 @@ class Runtime:
         )
 
     def _open_recording(self, settings: Settings) -> Recording:
-        return self.files.recording(self.services, self.log, settings, self.jobs.author)
+        return self.files.recording(self.services, self.log, settings, self.jobs.take_author)
 
     async def load_plugins(self) -> None:
         """Start the extensions, the MCP servers and the tracer, or restart those that are stale."""
-        # Naming an extension on the command line accepts the file as it is now, but only once.
+        # An extension is checked against its digest in the log. One that the caller names skips
+        # that check, but only when this runtime first loads it.
         is_named = self.settings.origin(EXTENSIONS).kind == "caller"
-        accepted = is_named and not (self.parent or self._plugins.built)
+        accepted = is_named and not (self.parent or self._plugins.value)
         for part in (self._tracer, self._plugins):
             if part.is_stale:
                 await part.close()
@@ -324,13 +335,13 @@ class Runtime:
 
     def learn_secrets(self, *, search: bool = True, also: Iterable[str] = ()) -> None:
         """Teach the redactor the values of .env files that are new or have changed."""
-        for data in self._dotenvs.changed(search=search and self.is_coding, also=also):
+        for data in self._dotenvs.changed(search=search and self.has_builtin_tools, also=also):
             self.redactor.add(secrets_in_dotenv(data))
 
     async def end_jobs(self, how: str = "was killed when the run ended") -> None:
         """Kill the background commands, and record their ends and their last changes to files."""
         await self.jobs.kill_and_record(how)
-        await self.recording.look_if_watching()
+        await self.recording.scan_if_watching()
 
     async def close(self) -> None:
         for job in self.jobs.live.values():

@@ -1,4 +1,4 @@
-"""All that the engine uses from outside. A simulation replaces these and nothing else."""
+"""The engine's replaceable dependencies: the store, the clock, randomness, HTTP and the sandbox."""
 
 import os
 import time
@@ -54,7 +54,10 @@ class Services(Struct, frozen=True, eq=False):
         return redactor
 
     def secret_variables(self, settings: Settings) -> dict[str, str]:
-        """The environment, with each provider's variable also under a name that marks a key."""
+        """The environment, and a copy of each provider's key variable as NAME_KEY.
+
+        The redactor recognises a secret by its variable's name, which may not say that it is one.
+        """
         names = (name for name in key_variables(settings) if "KEY" not in name)
         return {f"{n}_KEY": self.environ[n] for n in names if n in self.environ} | {**self.environ}
 

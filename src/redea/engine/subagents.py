@@ -17,7 +17,7 @@ from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
 from redea.config.loading import Configuration
 from redea.config.options import Options
 from redea.engine.calls import CallContext
-from redea.engine.log import Log, own
+from redea.engine.log import Log, acquire_log
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.workspaces import InPlace, OwnCopy, Workspace
@@ -101,7 +101,7 @@ class Subagents:
     async def _workspace(self, name: str, task: Task) -> Workspace:
         """A copy of our files for a subagent that can write, or else our own."""
         runtime = self._runtime
-        if not runtime.is_coding or self._settings_for(task)[MODE] == "read-only":
+        if not runtime.has_builtin_tools or self._settings_for(task)[MODE] == "read-only":
             return InPlace(runtime.files)
         mount = (await runtime.sandbox.probe()).can_mount
         return OwnCopy(runtime.services, name, runtime.files, runtime.recording, mount=mount)
@@ -114,7 +114,7 @@ class Subagents:
         async with (
             self._slot(),
             reporter.committing(),
-            own(runtime.services, name, reporter) as log,
+            acquire_log(runtime.services, name, reporter) as log,
         ):
             reporter.follow(log)
             if (ended := log.state.ended) and ended.outcome == "done":

@@ -49,7 +49,7 @@ class WorkflowRunner:
             self._propose(dropped=stale)
             self.close()
         ending = await self._replay()
-        recorded = self._log.state.steps
+        recorded = self._log.state.workflow_steps
         if isinstance(ending, Exception):
             # The next run tries the failed steps again, unless later ones were built on them.
             last = isinstance(ending, StepFailed) and max(recorded, default=0) < self._next
@@ -81,7 +81,7 @@ class WorkflowRunner:
         self._log.record(Proposed(self._workflow.name, **fields))
 
     def _is_known(self, place: int) -> bool:
-        step = self._log.state.steps.get(place)
+        step = self._log.state.workflow_steps.get(place)
         return bool(step and step.result and step.result.status not in ("unknown", "cancelled"))
 
     async def _replay(self) -> str | Exception | None:
@@ -115,7 +115,7 @@ class WorkflowRunner:
 
     def _check(self, place: int, now: Call | None) -> None:
         """Fail if the step that the code takes now differs from the recorded one."""
-        if (recorded := self._log.state.steps.get(place)) is None:
+        if (recorded := self._log.state.workflow_steps.get(place)) is None:
             return
         then = recorded.call
         if now and now.name == then.name and _same(now.arguments, then.arguments):
@@ -157,7 +157,7 @@ class _StepTools:
             return "task", to_text(step.kwargs)
         if step.function is None:
             plan = self._plan_approval if step.kind == "approve" else self._plan_sleep
-            tool = Tool(ToolSpec(step.kind, "", {}), dict, plan, "read", durable=True)
+            tool = Tool(ToolSpec(step.kind, "", {}), dict, plan, "read", resumable=True)
             arguments = step.kwargs
         else:
             tool = self._tool(step.function, gate=step.kind == "gate")
@@ -217,7 +217,7 @@ class _StepTools:
         )
 
     async def _plan_sleep(self, ctx: Context, arguments: Json) -> Action:
-        steps = self._runtime.log.state.steps.values()
+        steps = self._runtime.log.state.workflow_steps.values()
         due = next(step.time for step in steps if step.call.id == ctx.call) + arguments["seconds"]
 
         async def run() -> Outcome:
@@ -235,7 +235,7 @@ class _StepTools:
 
         Those are the gates and approvals since the last ordinary step, and all that followed them.
         """
-        steps = self._runtime.log.state.steps
+        steps = self._runtime.log.state.workflow_steps
         first = None
         for place in sorted(steps, reverse=True):
             result = steps[place].result
@@ -256,10 +256,10 @@ class _StepTools:
 
     async def value(self, step: FlowStep[Any], place: int) -> Any:
         """What the workflow gets from awaiting a finished step: its value, or a `StepFailed`."""
-        recorded = self._runtime.log.state.steps[place]
+        recorded = self._runtime.log.state.workflow_steps[place]
         result = recorded.result
         assert result is not None
-        whole = await self._runtime.log.fetch(result.output) if result.output else None
+        whole = await self._runtime.log.get_blob(result.output) if result.output else None
         text = whole.decode() if whole else result.text
         if result.status != "ok":
             return StepFailed(f"Step {place + 1}, `{recorded.call.name}`: {text}")

@@ -50,9 +50,7 @@ class Files(Struct, frozen=True):
     copy: Copy | None = None  # if they are a copy that nobody else writes to
     copies: Copies | None = None  # which that copy is one of
     always_recorded: Collection[str] = ()  # paths from the root, even if git ignores them
-    scratch: Path | None = (
-        None  # holds all else that the session keeps, in place of the user's cache
-    )
+    scratch: Path | None = None  # on a worker, the folder for temporary files and caches
 
     @property
     def namespace(self) -> int | None:
@@ -87,7 +85,7 @@ class Files(Struct, frozen=True):
             self.root,
             open_recorder if enabled else None,
             other_author,
-            private=self.copy is not None,
+            sole_writer=self.copy is not None,
             always_recorded=self.always_recorded,
         )
 
@@ -104,7 +102,7 @@ class Workspace(ABC):
 
     @abstractmethod
     def open(self, log: Log) -> AbstractAsyncContextManager[Files]:
-        """Make the files available, as the log last recorded them."""
+        """Make the files available. Those that no longer exist are rebuilt from the log."""
 
     @abstractmethod
     async def discard(self) -> None:
@@ -121,7 +119,7 @@ class Workspace(ABC):
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:
             if changes and session not in ledger.merged:
-                await into.look_before([change.path for change in changes])
+                await into.scan_before_write([change.path for change in changes])
                 merged = await merge(changes, into.root, store)
                 if conflicts := merged.conflicts:
                     details = "\n".join(f"{c.path}: {c.reason}\n{c.detail}" for c in conflicts)
@@ -132,6 +130,7 @@ class Workspace(ABC):
         notes = ["[Its changes are merged into your files.]"] if changes else []
         if skipped := ", ".join(ledger.merged.get(session, ())):
             notes.append(f"[But not these, which someone else changed during the merge: {skipped}]")
+        # What it did outside the sandbox is not lost with its copy.
         lost = [text for kind, text in happened.lost if kind != "outside"]
         lost += [f"changes to {c.path}, which is too large" for c in changes if not restorable(c)]
         if lost:
@@ -188,7 +187,7 @@ class OwnCopy(Workspace):
             await copy.close()
 
     async def _snapshot(self) -> ParentFiles:
-        await self._recording.look_before()
+        await self._recording.scan_before_write()
         ledger, recorder = self._recording.log.ledger, self._recording.start()
         if not (recorder and ledger.manifest):
             raise RedeaError('A writing subagent needs recording. Use agent "explore" instead.')

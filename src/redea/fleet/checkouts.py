@@ -94,7 +94,7 @@ class Checkout(Workspace):
 
 def _files_version(log: Log) -> str:
     """Changes whenever the files may have changed elsewhere: on another worker, or in a rewind."""
-    return f"{log.ledger.placement} {log.ledger.changes}"
+    return f"{log.ledger.placement} {log.ledger.file_change_count}"
 
 
 def open_root(settings: Settings) -> Path:

@@ -64,7 +64,7 @@ class Submitter:
         repo = task.repo or ""
         if origin.repo not in (repo, os.path.realpath(os.path.expanduser(repo))):
             return False
-        if (origin.ref, wished.wishes) != (task.ref or "HEAD", self._settings(task)):
+        if (origin.ref, wished.requested_settings) != (task.ref or "HEAD", self._settings(task)):
             return False
         if isinstance(first, e.Proposed):
             return (first.workflow, origin.arguments) == (task.workflow, task.arguments)

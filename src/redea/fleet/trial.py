@@ -131,7 +131,8 @@ class Postgres(Service):
             **self._account,
         )
         if made.returncode:
-            hint = " As root, choose a --data folder that `nobody` can reach." * bool(self._account)
+            as_root = " As root, choose a --data folder that `nobody` can reach."
+            hint = as_root if self._account else ""
             raise RedeaError(f"PostgreSQL could not be set up: {made.stderr.strip()[-600:]}{hint}")
         draft.rename(self.folder / "data")
 

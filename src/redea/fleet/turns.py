@@ -12,7 +12,7 @@ from pathlib import Path
 from redea.config.ceiling import WorkerCeiling
 from redea.config.declarations import FLEET_WORKFLOWS
 from redea.config.options import Options
-from redea.engine.inbox import apply_interrupts, record_empty_run, take_resumes
+from redea.engine.inbox import apply_interrupts, drop_resumes, record_empty_run
 from redea.engine.log import Log
 from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
@@ -23,7 +23,7 @@ from redea.fleet import checkouts
 from redea.fleet.checkouts import Checkout
 from redea.fleet.repositories import Mirrors
 from redea.journal.contract import StoreError
-from redea.service.manager import Drive, SessionManager
+from redea.service.manager import RunInWorkspace, SessionManager
 from redea.service.schedulers import is_task
 from redea.session.commands import Interrupt, Resume
 from redea.session.effects import End
@@ -78,13 +78,15 @@ class TaskRunner:
         """The end of a run that another worker should go on with at once."""
         return End("waiting", "The worker has let go of the session.", self._services.now())
 
-    async def _place(self, log: Log, drive: Drive) -> None:
+    async def _place(self, log: Log, drive: RunInWorkspace) -> None:
         """Run the session. If no run can begin, record why, since nobody is here to be told."""
         resumes = [command for command in await log.inbox() if isinstance(command, Resume)]
         end: End | None
         try:
             await self._check_out_and_drive(log, resumes, drive)
-            end = self._handover() if log.ledger.placed else None  # no run ended since `Placed`
+            end = (
+                self._handover() if log.ledger.placement_times else None
+            )  # no run ended since `Placed`
         except _Stopped:
             end = self._handover()
         except StoreError:
@@ -96,16 +98,18 @@ class TaskRunner:
                 "failed", f"The worker cannot keep the files: {error}. Mend that, and resume."
             )
         if end:
-            take_resumes(log, resumes if end.outcome == "failed" else ())
+            drop_resumes(log, resumes if end.outcome == "failed" else ())
             record_empty_run(log, end)
             await apply_interrupts(log, self._services.now(), supervised=True)
             await log.commit()
         self._report(f"Session {log.session}: {log.state.outcome}")
 
-    async def _check_out_and_drive(self, log: Log, resumes: list[Resume], drive: Drive) -> None:
+    async def _check_out_and_drive(
+        self, log: Log, resumes: list[Resume], drive: RunInWorkspace
+    ) -> None:
         task = log.ledger.task
         assert task is not None
-        if (deaths := _deaths(log.ledger.placed, self._services.now())) >= _DEATHS_TO_FAIL:
+        if (deaths := _deaths(log.ledger.placement_times, self._services.now())) >= _DEATHS_TO_FAIL:
             raise RedeaError(
                 f"{deaths} workers in a row died while they ran this session, so it may be the "
                 "cause. Look at its last calls, set sandbox.memory on the workers, and resume."

@@ -87,7 +87,12 @@ class _GarbageCollector:
             folded, tree = await load(self._store, root), sessions.tree_of(rows, root)
             has_jobs = any(not job.end for job in folded.state.jobs.values())
             is_running = any(rows[session].owner for session in tree)
-            if is_running or has_jobs or folded.state.open_calls or folded.ledger.plan:
+            if (
+                is_running
+                or has_jobs
+                or folded.state.open_calls
+                or folded.ledger.unfinished_changes
+            ):
                 self._unfinished.update(tree)
                 self._needed_copies.update(tree, folded.ledger.children)
             else:

@@ -9,7 +9,7 @@ from typing import IO, Literal
 
 from msgspec.structs import replace
 
-from redea.engine.log import branch, load, session_rows
+from redea.engine.log import branch_events, load, session_rows
 from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.journal.contract import Store, events
@@ -108,7 +108,7 @@ async def _chapter(services: Services, session: str) -> documents.Chapter:
     folded = await load(services.store, session)
     redactor = services.redactor(workspace=folded.state.workspace)
     transcript, entries = Transcript(output_lines=None), []
-    async for event in branch(services.store, session, folded.ledger, folded.ledger.seq):
+    async for event in branch_events(services.store, session, folded.ledger, folded.ledger.seq):
         lines = transcript.retold(event)
         if isinstance(event, e.UserMessage) and not event.images:
             lines = [Line("user", event.text)]
@@ -139,12 +139,12 @@ class _Archiver:
         self._writer.finish()
         lost = self._lost - {blobs.NO_BLOB} or not all(self._is_complete.values())
         damage = "Damaged records were left out. `redea doctor` lists them."
-        return [_UNREDACTED_WARNING] * recorded + [damage] * bool(lost)
+        return ([_UNREDACTED_WARNING] if recorded else []) + ([damage] if lost else [])
 
     async def _add_blobs_of(self, event: e.Event) -> e.Event:
         """Add an event's blobs, and return the event without those that the store has lost."""
         if isinstance(event, e.Configured):  # settings may hold keys, and no import would use them
-            return replace(event, values={}, wishes={})
+            return replace(event, values={}, requested_settings={})
         if isinstance(event, e.Baseline):
             whole = await self._add_tree(event.manifest)
             return event if whole else blobs.without_files(event, "was damaged")

@@ -259,7 +259,7 @@ def _without_authority(event: e.Event, to: _Destination) -> e.Event:
         case e.RunEnded():
             return replace(event, wake_at=None, shutdown=False)
         case e.Configured():
-            return replace(event, values={}, wishes={})
+            return replace(event, values={}, requested_settings={})
         case e.Epoch():
             msgspec.convert(event.profile, Profile)  # raises if it is not a valid profile
             # This model matches no provider, so the next run begins an epoch of its own.

@@ -306,6 +306,6 @@ async def _keep_image(encoded: str, images: list[Image], ctx: Context) -> str:
         data, image = await asyncio.to_thread(prepare, base64.b64decode(encoded))
     except (RedeaError, ValueError) as error:
         return f"[an image was left out: {error}]"
-    ctx.keep(data)
+    ctx.put_blob(data)
     images.append(image)
     return f"[image {len(images)}, {image.width}x{image.height}]"

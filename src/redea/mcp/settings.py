@@ -120,4 +120,4 @@ def literal_secrets(server: Server) -> list[str]:
     bare = expand_variables(server, "", {}, missing="")
     texts = [bare.url, *bare.args, *bare.env.values(), *bare.headers.values()]
     shaped = any(Redactor({}).marks(text) for text in texts)
-    return [f"`{label}`" for label, _ in secrets_of(bare)] + ["a value"] * shaped
+    return [f"`{label}`" for label, _ in secrets_of(bare)] + (["a value"] if shaped else [])

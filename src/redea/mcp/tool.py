@@ -166,7 +166,7 @@ class McpServers:
         if not named and not rest.strip():
             notes.append(f"Servers: {', '.join(self._servers)}.")
         tools = [tool for tools in found for tool in tools]
-        room = max(ctx.budget - sum(map(len, notes)), ctx.budget // 2)
+        room = max(ctx.output_budget - sum(map(len, notes)), ctx.output_budget // 2)
         lines = [_search_results(tools, rest, room), *notes] if found else notes
         return Outcome("\n".join(lines) or self.summary(), "ok" if found else "error")
 

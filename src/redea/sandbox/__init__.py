@@ -12,5 +12,5 @@ The rules:
 - There is no silent fallback. A sandbox that cannot start is an error, and one that is weaker than
   usual says so in its `Probe`.
 - Every denial names the setting that would allow it (`denials`).
-- Code outside `backends/` asks what a backend can do, and never which one it is.
+- The rest of this package asks what one of the `backends` can do, and never which one it is.
 """

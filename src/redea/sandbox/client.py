@@ -78,7 +78,8 @@ class SandboxClient:
     def __init__(self, options: SandboxOptions, gate: NetworkGate) -> None:
         self._options, self._settings, self._gate = options, options.settings, gate
         self._tasks: set[asyncio.Task[None]] = set()
-        self._notes: dict[str, None] = {}  # an ordered set, for the next command that ends
+        # Warnings, such as of a restored protected file, for the next `Exit`. An ordered set.
+        self._notes: dict[str, None] = {}
         self._proxy: Callable[[Channel, int], Coroutine[Any, Any, None]] | None = None
         self._process = StubProcess(options, self._on_connection, self._note)
 
@@ -196,6 +197,7 @@ class SandboxClient:
             from redea.sandbox.proxy import Proxy
 
             self._proxy = Proxy(self._settings, self._options.environ, self._gate, self._note).serve
+        # The stub is not trusted, so its port is forced into range.
         self._start_task(self._proxy(Channel(connection, number), port % 65536))
 
     def _note(self, *notes: str) -> None:
@@ -207,7 +209,7 @@ class SandboxClient:
         """Check the protected files, and return the notes that go with a command's exit."""
         self._note(*stub.protected.check(command_ended=ended))
         self._note(*denials.misplaced_files(stub.layout, new_in_home))
-        if not command.stderr:  # nobody would see this command's notes, so they wait for the next
+        if not command.stderr:  # a helper such as a language server, whose exit nobody is shown
             return ()
         notes, self._notes = tuple(self._notes), {}
         return notes
@@ -228,7 +230,8 @@ class StubProcess:
     ) -> None:
         self._options, self._on_connection, self._note = options, on_connection, note
         self._backend = BACKENDS[options.settings[BACKEND]](options.settings, options.environ)
-        self._id = int.from_bytes(os.urandom(4)) >> 2 | 1  # marks the sandbox's processes
+        # A random 30-bit number, never zero, that marks the sandbox's processes.
+        self._id = int.from_bytes(os.urandom(4)) >> 2 | 1
         self._reapers: set[asyncio.Task[None]] = set()
         self._has_started = self._closed = False
         self.stub: _Stub | None = None
@@ -261,7 +264,7 @@ class StubProcess:
     def _launch(self) -> _Stub:
         backend, options = self._backend, self._options
         backend.check_available()
-        # The interpreter starts first, so that it boots while its plan is made.
+        # The interpreter starts first, so that it boots while its paths and limits are worked out.
         connection = backend.launch(options.workspace)
         try:
             os.makedirs(f"{options.cache}/box", mode=0o700, exist_ok=True)

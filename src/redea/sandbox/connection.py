@@ -251,7 +251,7 @@ class StubConnection:
         words = self._stderr_tail.decode(errors="replace").strip().splitlines()[-3:]
         said = "".join(c if c.isprintable() else "?" for c in " ".join(words))
         lead = "The sandbox" if self.started else "The sandbox cannot start: it"
-        self.error = SandboxError(f"{lead} {what}{f' ({said})' * bool(said)}.")
+        self.error = SandboxError(f"{lead} {what} ({said})." if said else f"{lead} {what}.")
         if self._heartbeat_timer:
             self._heartbeat_timer.cancel()
         self._loop.remove_reader(self._pipe)

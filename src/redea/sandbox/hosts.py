@@ -97,7 +97,7 @@ class Allowlist:
             if address(host) and not wildcard:
                 self.ranges.append((ip_network(host), port))
             else:
-                self.names.add(("*." * wildcard + host, port))
+                self.names.add((f"*.{host}" if wildcard else host, port))
 
     def lists(self, host: str, port: int) -> bool:
         """Return whether an entry covers this name or address."""

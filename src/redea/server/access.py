@@ -108,7 +108,7 @@ async def get_metrics(call: ApiCall) -> str:
     gauge, counter = partial(Gauge, registry=registry), partial(Counter, registry=registry)
     gauge("redea_sessions_running", "Sessions with a run under way.").set(len(call.client.busy))
     gauge("redea_sessions_held", "Sessions in memory, idle ones included.").set(
-        len(call.client.held)
+        len(call.client.owned_sessions)
     )
     gauge("redea_streams_open", "Open event streams.").set(len(server.streams.clients))
     counter("redea_streams_dropped", "Clients dropped as too slow.").inc(server.streams.dropped)

@@ -152,7 +152,9 @@ async def _check_authority(call: ApiCall, status: Status) -> None:
     """Refuse a session with wider settings than ours, unless we will run it and can lower them."""
     client, ceiling = call.client, call.server.ceiling
     recorded = await client.recorded_settings(call.session)
-    if call.session in client.held or not (status.remote or await client.owner(call.session)):
+    if call.session in client.owned_sessions or not (
+        status.remote or await client.owner(call.session)
+    ):
         ceiling.lowering(recorded)
     else:
         ceiling.check_session(recorded)

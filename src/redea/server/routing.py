@@ -269,8 +269,8 @@ def _operation(route: Route, schemas: _Schemas) -> Json:
     types, problem = route.types, {"application/json": {"schema": schemas.of(Problem)}}
     answer = schemas.of(types["return"] if route.media == "application/json" else str)
     summary, _, details = (inspect.getdoc(route.handler) or "").partition("\n")
-    needs = ["Needs a driver's token."] * route.driver
-    needs += ["Needs a token for all sessions."] * route.everywhere
+    needs = ["Needs a driver's token."] if route.driver else []
+    needs += ["Needs a token for all sessions."] if route.everywhere else []
     operation: Json = {
         "operationId": route.handler.__name__,
         "summary": summary,

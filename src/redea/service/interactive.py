@@ -177,7 +177,7 @@ class InteractiveClient(LocalClient):
 def _permissions(paths: Paths, settings: Settings, workspace: str, state: State) -> str:
     saved = trust.saved_rules(paths, workspace)
     rows = {
-        "Mode": ["read-only" if state.direction.read_only else mode_of(settings)],
+        "Mode": ["read-only" if state.directors.read_only else mode_of(settings)],
         "Sandbox": [settings[BACKEND]],
         "Hosts": settings.values.get("network.allow", ["the default list"]),
         "Never": settings[DENY],
@@ -235,6 +235,6 @@ def _file_names(workspace: str) -> list[str]:
             continue
         for name, is_folder in entries:
             if name not in _UNLISTED and name.isprintable():
-                found.append(f"{folder}{name}{'/' * is_folder}")
+                found.append(f"{folder}{name}/" if is_folder else f"{folder}{name}")
                 folders.extend(found[-1:] if is_folder else ())
     return found

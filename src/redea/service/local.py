@@ -13,9 +13,9 @@ from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
 from redea.engine.history.changes import patch_of
 from redea.engine.history.fork import fork
-from redea.engine.inbox import check_decision
-from redea.engine.log import Folded, branch, load, session_rows
-from redea.engine.model_request import Check, replay
+from redea.engine.inbox import event_for_decision
+from redea.engine.log import Folded, branch_events, load, session_rows
+from redea.engine.model_request import ReplayCheck, replay
 from redea.engine.services import Services, open_store
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
@@ -77,7 +77,7 @@ class LocalClient:
     # Starting and stopping
 
     async def start(self, session: str, start: Start) -> None:
-        """Begin a session, or go on with it if it exists. Returns once that is durable."""
+        """Begin a session, or go on with it if it exists. See `SessionManager.start`."""
         if not (start.prompt or start.workflow):
             await self._require(session)
         await (await self._scheduler(session)).start(session, start)
@@ -88,7 +88,7 @@ class LocalClient:
 
     async def interrupt_all(self) -> None:
         """Interrupt this process's runs as a person would, and let go of their sessions."""
-        for session in self.held:
+        for session in self.owned_sessions:
             self._manager.interrupt(session)
         await self._manager.close(0, INTERRUPTED)
 
@@ -108,7 +108,9 @@ class LocalClient:
 
     # Commands
 
-    async def post(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> bool:
+    async def enqueue(
+        self, session: str, command: Command, blobs: Mapping[str, bytes] = {}
+    ) -> bool:
         """Check and redact a command, and put it in the inbox. This process starts no run for it.
 
         Returns False if it does nothing: its id was sent before, or there is nothing to resume.
@@ -120,19 +122,19 @@ class LocalClient:
             if state.parent_session and not isinstance(command, Settle):
                 parent = state.parent_session
                 raise UsageError(f"{session} is a subagent. Answer in its parent, {parent}.")
-            check_decision(state, folded.ledger, command)
+            event_for_decision(state, folded.ledger, command)
         elif isinstance(command, Resume) and state.outcome == "done" and not command.values:
             return False
         resume = implied_resume(state, command)
-        if not await self._store.send(session, map_strings(command, self.redact), blobs):
-            return False
-        if resume:
+        is_new = await self._store.send(session, map_strings(command, self.redact), blobs)
+        # An earlier attempt may have stored the command, and then failed to store its `Resume`.
+        if resume and (is_new or any(c.id == command.id for c in await self._inbox(session))):
             await self._store.send(session, resume, {})
-        return True
+        return is_new
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
-        """Post a command, and start a run if it calls for one."""
-        is_new = await self.post(session, command, blobs)
+        """Enqueue a command, and start a run if it calls for one."""
+        is_new = await self.enqueue(session, command, blobs)
         if isinstance(command, Interrupt):
             if is_new:
                 self._manager.interrupt(session)
@@ -141,12 +143,12 @@ class LocalClient:
         else:
             self._left_to_owner.add(session)
 
-    async def deliver(self, session: str, command: Command, seconds: float) -> bool:
+    async def apply_without_run(self, session: str, command: Command, seconds: float) -> bool:
         """Have a command applied without starting a run here. Returns whether that was in time.
 
         If no process owns the session, this one does for as long as the command takes.
         """
-        await self.post(session, command)
+        await self.enqueue(session, command)
         command, scheduler = map_strings(command, self.redact), await self._scheduler(session)
         for _ in range(int(seconds / _DELIVERY_POLL) + 1):
             if await self.owner(session) is None:
@@ -198,17 +200,17 @@ class LocalClient:
             await self._manager.until_idle(session)
             # The log is read last, since whatever has left the inbox or its owner is in it by then.
             inbox = await self._inbox(session)
-            attended = remote or await self.owner(session) is not None
+            has_runner = remote or await self.owner(session) is not None
             folded = folded or await load(self._store, session)
             await folded.catch_up(self._store, session)
             state = folded.state
             due = will_run(state, inbox, self.services.now(), supervised=remote)
-            is_working = state.running and session not in self.held
+            is_running_elsewhere = state.running and session not in self.owned_sessions
             if self._manager.is_busy(session):
                 continue
-            if attended and (due or is_working):
+            if has_runner and (due or is_running_elsewhere):
                 await self._store.wait_for_events(session, folded.ledger.seq)
-            elif due and session in self._left_to_owner:  # who let go without seeing our command
+            elif due and session in self._left_to_owner:  # it exited without seeing our command
                 if await (await self._scheduler(session)).wake(session):
                     self._left_to_owner.discard(session)
             elif state.ended and not due:
@@ -226,7 +228,7 @@ class LocalClient:
         state, now = folded.state, self.services.now()
         if remote:
             busy = should_run(state, inbox, now, supervised=True)
-        elif session in self.held:
+        elif session in self.owned_sessions:
             busy = self._manager.is_busy(session)
         else:
             busy = state.running and await self.owner(session) is not None
@@ -248,8 +250,9 @@ class LocalClient:
         return (await self._folded(session)).state.settings
 
     async def events(self, session: str, after: int = 0) -> list[e.Event]:
+        """The events after this `seq` on the present branch."""
         ledger = (await self._folded(session)).ledger
-        return [x async for x in branch(self._store, session, ledger, ledger.seq, after)]
+        return [x async for x in branch_events(self._store, session, ledger, ledger.seq, after)]
 
     async def read(self, session: str, after: int, limit: int) -> list[e.Event]:
         """A page of the log, whatever branch each event is on."""
@@ -298,7 +301,7 @@ class LocalClient:
         """What the user must know about a finished run because of where it ran."""
         return await (await self._scheduler(session)).notes_on_result(session, ended)
 
-    async def replay(self, session: str) -> list[Check]:
+    async def replay(self, session: str) -> list[ReplayCheck]:
         return [check async for check in replay(self._store, session)]
 
     async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
@@ -325,14 +328,14 @@ class LocalClient:
         return self.services.new_id() if given is None else check_session_id(given)
 
     @property
-    def held(self) -> list[str]:
+    def owned_sessions(self) -> list[str]:
         """The sessions that this process owns."""
-        return self._manager.held
+        return self._manager.owned_sessions
 
     @property
     def busy(self) -> list[str]:
         """The sessions that this process is working on."""
-        return list(filter(self._manager.is_busy, self.held))
+        return list(filter(self._manager.is_busy, self.owned_sessions))
 
     async def sessions(self, workspace: str | None = None, *, subagents: bool = False) -> list[Row]:
         """The sessions of one workspace or repository, or of all, the latest first."""

@@ -23,8 +23,8 @@ from redea.directors.builtin import GOAL, SCHEMA, VERIFY
 from redea.engine.compaction import Compactor
 from redea.engine.driver import Driver, open_driver
 from redea.engine.history.rewind import plan_rewind, rewind
-from redea.engine.inbox import apply_decision, apply_interrupts, take_resumes
-from redea.engine.log import Folded, Log, load, own
+from redea.engine.inbox import apply_decision, apply_interrupts, drop_resumes
+from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.model_request import Models
 from redea.engine.services import Services
 from redea.engine.workspaces import Workspace, in_folder
@@ -42,10 +42,10 @@ from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.views.rewinds import Preview, RewindRequest
 
-Drive = Callable[[Options, Workspace], Awaitable[None]]
+RunInWorkspace = Callable[[Options, Workspace], Awaitable[None]]
 """Runs a session with these options and files, until the manager lets go of it."""
-Placement = Callable[[Log, Drive], Awaitable[None]]
-"""Sets up a session's files, and calls `Drive`. A worker of the fleet has one."""
+WorkspaceSetup = Callable[[Log, RunInWorkspace], Awaitable[None]]
+"""Sets up a session's files, and runs it in them. A worker of the fleet has one."""
 
 _CACHED_FOR = 1.0  # seconds
 
@@ -63,13 +63,12 @@ class Start(Struct, frozen=True):
     def prompt_for(self, ledger: Ledger) -> Prompt | None:
         return None if self.only_if_new and ledger.seq else self.prompt
 
-    def resume_for(self, state: State, ledger: Ledger) -> list[Resume]:
-        """The `Resume` that this stands for, unless the session is done and gets nothing new."""
+    def wants_run(self, state: State, ledger: Ledger) -> bool:
+        """True unless the session is done, and this adds no prompt, check, goal or schema."""
         given = recordable(from_layers(*self.layers))
         checks = given.keys() & {VERIFY.key, GOAL.key, SCHEMA.key}
         adds_check = any(given[key] != state.settings.get(key) for key in checks)
-        is_new = state.outcome != "done" or self.prompt_for(ledger) or adds_check
-        return [Resume({}, id="", actor="")] if is_new else []
+        return bool(state.outcome != "done" or self.prompt_for(ledger) or adds_check)
 
 
 class _Handle:
@@ -99,9 +98,12 @@ class SessionManager:
         options: Options,
         *,
         linger: float = 0.0,
-        placement: Placement | None = None,
+        placement: WorkspaceSetup | None = None,
     ) -> None:
-        """With a `placement`, this is a worker's manager, and supervises its sessions."""
+        """With `linger`, a session also keeps its background jobs from one run to the next.
+
+        With a `placement`, this is a worker's manager, and supervises its sessions.
+        """
         self.services, self.options = services, replace(options, keep_jobs=linger > 0)
         self._linger, self._placement = linger, placement
         self._handles: dict[str, _Handle] = {}
@@ -114,7 +116,11 @@ class SessionManager:
     # Asking for work
 
     async def start(self, session: str, start: Start) -> None:
-        """Begin a session or go on with it. Returns once that is durable. Raises SessionOwned."""
+        """Begin a session or go on with it. Raises SessionOwned if another process has it.
+
+        If this opens the session, it returns once the run's start is committed. If a run is under
+        way here already, `start` is ignored: use a command to reach that.
+        """
         if start.workflow:
             self._workflows[session] = start.workflow
         await self._wake(session, start)
@@ -153,16 +159,17 @@ class SessionManager:
             await asyncio.wait([handle.task])
 
     async def close(self, grace: float | None = 0, end: End = SHUT_DOWN) -> None:
-        await asyncio.gather(*(self.release(session, grace, end) for session in self.held))
+        await asyncio.gather(
+            *(self.release(session, grace, end) for session in self.owned_sessions)
+        )
 
     # A session's task
 
     async def _own(self, session: str, handle: _Handle) -> None:
         try:
-            async with own(self.services, session, self.watchers.observer(session)) as log:
-                await self.watchers.announce(
-                    session, log.ledger.seq
-                )  # the last owner's last events
+            async with acquire_log(self.services, session, self.watchers.observer(session)) as log:
+                # Watchers may not have seen the previous owner's last events yet.
+                await self.watchers.announce(session, log.ledger.seq)
                 await self._open(log, handle)
         except Exception as error:
             if handle.opened.done():
@@ -193,7 +200,8 @@ class SessionManager:
             return
         start = handle.start or Start()
         layers = self.options.layers
-        # Where sessions linger, a person changes their settings, and flags must not undo that.
+        # This process's flags are not applied to an interactive session a second time, since they
+        # would undo the settings that the user has changed since.
         if self._linger and log.session in self._opened_before:
             layers = [unrecorded(from_layers(*layers))]
         workflow = self._workflows.get(log.session)
@@ -206,8 +214,10 @@ class SessionManager:
         waiting = (c for c in await log.inbox() if not isinstance(c, Resume))
         return not self._placement and any(isinstance(c, UserCommand | Set) for c in waiting)
 
-    async def _drive(self, log: Log, handle: _Handle, options: Options, files: Workspace) -> None:
-        async with open_driver(self.services, log, options, files) as handle.driver:
+    async def _drive(
+        self, log: Log, handle: _Handle, options: Options, workspace: Workspace
+    ) -> None:
+        async with open_driver(self.services, log, options, workspace) as handle.driver:
             try:
                 while not handle.closing:
                     handle.woken.clear()
@@ -229,7 +239,8 @@ class SessionManager:
         if not await self._should_run(log, start):
             is_first = not handle.opened.done()
             handle.mark_opened()
-            if log.state.running:  # it crashed, and nothing but its recovery may come next
+            if log.state.running:
+                # It crashed, and nobody has asked to resume. Only decisions may precede recovery.
                 await _apply_without_driver(self.services, log, supervised=False)
                 return False
             if is_first:
@@ -246,7 +257,9 @@ class SessionManager:
     async def _should_run(self, log: Log, start: Start | None) -> bool:
         now, supervised = self.services.now(), self._placement is not None
         await apply_interrupts(log, now, supervised=supervised)
-        asked = start.resume_for(log.state, log.ledger) if start else []
+        # To the rule, a `Start` is the same as a `Resume` in the inbox.
+        wants_run = start and start.wants_run(log.state, log.ledger)
+        asked = [Resume({}, id="", actor="")] if wants_run else []
         return should_run(log.state, [*await log.inbox(), *asked], now, supervised=supervised)
 
     async def _wait_for_work(self, log: Log, handle: _Handle, seen: set[str]) -> None:
@@ -280,9 +293,10 @@ class SessionManager:
     async def apply_unowned(self, session: str, sent: Command, *, supervised: bool) -> None:
         """Own a session just long enough to apply decisions and interrupts. No call runs.
 
-        If `sent` asks for a compaction, that is done too, unless workers hold the keys for it.
+        If `sent` asks for a compaction, that is done too, except in the fleet, whose workers
+        have the API keys.
         """
-        async with own(self.services, session, self.watchers.observer(session)) as log:
+        async with acquire_log(self.services, session, self.watchers.observer(session)) as log:
             await apply_interrupts(log, self.services.now(), supervised=supervised)
             await _apply_without_driver(self.services, log, supervised=supervised)
             if isinstance(sent, Compact) and not supervised and sent in await log.inbox():
@@ -310,7 +324,7 @@ class SessionManager:
         if handle:
             await asyncio.wait([handle.task])
         services = self.services
-        async with own(services, session, self.watchers.observer(session)) as log:
+        async with acquire_log(services, session, self.watchers.observer(session)) as log:
             if parent := log.state.parent_session:
                 raise UsageError(f"{session} is a subagent. Rewind {parent} instead.")
             async with files.open(log) as opened:
@@ -321,10 +335,10 @@ class SessionManager:
                 finally:
                     await recording.close()
 
-    # Looking
+    # Queries
 
     @property
-    def held(self) -> list[str]:
+    def owned_sessions(self) -> list[str]:
         """The sessions that this process owns."""
         return list(self._handles)
 
@@ -342,11 +356,14 @@ class SessionManager:
             raise error
 
     async def folded(self, session: str) -> Folded:
-        """The session's state and ledger, which must not be changed."""
+        """The session's state and ledger, which must not be changed.
+
+        For a session that is open here, they include events that are not committed yet.
+        """
         handle = self._handles.get(session)
         if handle and handle.driver and (log := handle.driver.log).ledger.seq:
             return Folded(log.state, log.ledger)
-        # A page asks for several views at once, and they share one reading of the log.
+        # A web page makes several requests at once, so the result is kept for a moment.
         folded = self._cache.get(session)
         if folded is None or folded.ledger.seq != await self.services.store.head(session):
             self._cache[session] = folded = await load(self.services.store, session)
@@ -374,7 +391,8 @@ async def _apply_without_driver(services: Services, log: Log, *, supervised: boo
     for command in commands:
         if isinstance(command, Decision):
             await apply_decision(services, log, command)
-    # Nobody is going to run it now, so it must not start by itself when it is next opened.
+    # Drop the `Resume`s that came with the decisions, unless a worker will act on them. Otherwise
+    # merely opening the session would start a run.
     if not (supervised and should_run(log.state, commands, services.now(), supervised=True)):
-        take_resumes(log, (c for c in commands if isinstance(c, Resume) and c.if_waiting))
+        drop_resumes(log, (c for c in commands if isinstance(c, Resume) and c.if_waiting))
     await log.commit()

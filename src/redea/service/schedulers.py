@@ -1,7 +1,8 @@
 """Who runs a session: this process, or the workers of a fleet.
 
-All that differs between the two is here. Workers find their work in the store's inboxes, so a
-client that can reach the store can steer the fleet, and needs no connection to it.
+What differs between the two is here, or follows from `Scheduler.remote`. Workers find their work in
+the store's inboxes, so a client that can reach the store can steer the fleet, and needs no
+connection to it.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Protocol
 
 from redea import __version__
 from redea.config.loading import from_layers, recordable
-from redea.engine.log import own
+from redea.engine.log import acquire_log
 from redea.engine.services import Services
 from redea.engine.workspaces import FileHistory, FromJournal, Workspace, in_folder
 from redea.errors import UsageError
@@ -26,7 +27,7 @@ from redea.settings.layers import Layer
 
 
 class Scheduler(Protocol):
-    remote: bool  # other machines run the session, and see it through without being asked
+    remote: bool  # the fleet's workers run the session, and resume it by themselves
 
     async def start(self, session: str, start: Start) -> None:
         """Have the session run, with this prompt and these settings."""
@@ -62,7 +63,7 @@ async def is_task(store: Store, session: str) -> bool:
 
 
 class LocalScheduler:
-    """The process that asks for a run makes it, unless another owns the session."""
+    """Runs the session in this process, unless another owns it."""
 
     remote = False
 
@@ -114,7 +115,7 @@ class FleetScheduler:
                 session, map_strings(prompt, self._services.redactor().text), start.blobs
             )
         values = recordable(from_layers(*start.layers))
-        if values or start.resume_for(folded.state, folded.ledger):
+        if values or start.wants_run(folded.state, folded.ledger):
             await store.send(session, Resume(values, **envelope()), {})
 
     def check(self, command: Command) -> None:
@@ -128,7 +129,9 @@ class FleetScheduler:
 
     def settings(self, state: State) -> Settings:
         """The recorded ones alone, since this machine's files and keys have no say."""
-        return from_layers(Layer("the session", state.settings or state.wishes, "other"))
+        return from_layers(
+            Layer("the session", state.settings or state.requested_settings, "other")
+        )
 
     def workspace(self, state: State) -> Workspace:
         return FromJournal(self._services)
@@ -154,21 +157,21 @@ async def submit_task(
     services: Services,
     session: str,
     origin: e.Submitted,
-    wishes: Json,
+    requested_settings: Json,
     first: e.UserMessage | e.Proposed,
     blobs: Mapping[str, bytes],
 ) -> bool:
     """Store a new session for the fleet to run. False if one of this name exists."""
     try:
-        async with own(services, session) as log:
+        async with acquire_log(services, session) as log:
             if log.ledger.seq:
                 return False
-            # First, so that no crash leaves a task that nothing calls a worker to.
+            # Workers find tasks by their inboxes, so a crash must not leave one without this.
             await services.store.send(session, Resume({}, **envelope()), {})
             for data in blobs.values():
-                log.keep(data)
+                log.put_blob(data)
             log.record(e.SessionStarted(session, "", services.new_id(), __version__))
-            for event in (origin, e.Configured({}, wishes), first):
+            for event in (origin, e.Configured({}, requested_settings), first):
                 log.record(event)
             await log.commit()
     except SessionOwned:

@@ -46,19 +46,25 @@ class Watchers:
         return _Broadcast(self._queues, session)
 
     async def announce(self, session: str, head: int) -> None:
-        """Tell the watchers that another process has written up to this event."""
+        """Tell the watchers that another process has written up to this event.
+
+        Only that event is sent. `watch` sees the gap in `seq`, and reads the rest from the store.
+        """
         if head and session in self._queues:
             self.observer(session).event((await self._store.read(session, head - 1, 1))[0])
 
     def released(self) -> None:
         """Note that this process has let go of some session, which another may now write."""
-        self._released.set()
+        self._released.set()  # wakes the pollers that wait now, and no later ones
         self._released.clear()
 
     async def watch(
         self, session: str, after: int, until: asyncio.Future[int] | None = None
     ) -> AsyncGenerator[Event | Delta]:
-        """Yield each event after this `seq`, and live text. `until` gives the last `seq`."""
+        """Yield each event after this `seq`, and live text.
+
+        It ends once the future `until` gives the last `seq` to yield. Without that it never ends.
+        """
         queue = _Queue()
         self._queues.setdefault(session, set()).add(queue)
         if until:

@@ -13,7 +13,7 @@ from redea.settings.declare import Settings
 
 _MAX_MALFORMED_REPLIES = 8
 _MAX_FUTILE_COMPACTIONS = 2
-_MAX_RULINGS = 100  # about one reply
+_MAX_RULINGS = 100  # by Directors, on a single reply
 # For a reply that is no answer: what the model is told, how often, and what the user is told then.
 _NUDGES = {
     "empty": (
@@ -38,16 +38,18 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
     if state.crashed or any(call_state.running for call_state in calls):
         return fx.Recover()
     if calls:
-        return out_of_time(state, ledger, settings, now) or _next_for_calls(
-            state, ledger, settings, now
-        )
-    if state.direction.failure:
-        return fx.End("failed", state.direction.failure)
-    if state.stop == "end":
+        effect = _next_for_calls(state, ledger, settings, now)
+        # Time spent waiting for a person does not count against the deadline.
+        if isinstance(effect, fx.Wait) and state.approvals and not state.subagents:
+            return effect
+        return out_of_time(state, ledger, settings, now) or effect
+    if state.directors.failure:
+        return fx.End("failed", state.directors.failure)
+    if state.stop_reason == "end":
         return _next_after_answer(state, ledger, settings, now)
     if state.workflow:
-        return out_of_time(state, ledger, settings, now) or fx.Ask()
-    if state.stop == "refusal":
+        return out_of_time(state, ledger, settings, now) or fx.RequestReply()
+    if state.stop_reason == "refusal":
         said = f": {state.answer.strip()}" if state.answer.strip() else "."
         return fx.End("failed", f"The model refused{said}\n{_TRY_ELSE}")
     return (
@@ -56,7 +58,7 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
         or after_failure(state, settings, now)
         or _compact_if_full(state, settings)
         or image_excess(state)
-        or fx.Ask()
+        or fx.RequestReply()
     )
 
 
@@ -65,23 +67,22 @@ def _next_for_calls(state: State, ledger: Ledger, settings: Settings, now: float
     calls = state.open_calls
     for call_state in calls:
         call, decision = call_state.call, call_state.decision
-        if problem := call_state.obstacle or call.problem:
+        if problem := call_state.reason_not_to_run or call.problem:
             return fx.Record(ToolResult(call.id, call.name, "error", problem, malformed=True))
         if decision and not decision.approved:
             reason = f" Their reason: {decision.reason}" if decision.reason else ""
             text = f"Not run: {decision.actor} denied this call.{reason}"
             return fx.Record(ToolResult(call.id, call.name, "denied", text))
-    together = (
-        list(takewhile(lambda p: _can_run_in_parallel(state, p.call.name), calls)) or calls[:1]
-    )
+    # Calls run in order. The leading ones that may run in parallel are a batch, or else the first.
+    batch = list(takewhile(lambda c: _can_run_in_parallel(state, c.call.name), calls)) or calls[:1]
     # A subagent stops when the shared budget runs out, and would only stop again.
-    paused = any(p.suspended and p.suspended.until is None for p in together)
+    paused = any(c.suspended and c.suspended.until is None for c in batch)
     if paused and (spent := exhausted(state, ledger, settings, now)):
         return spent
-    asking = {request.call for request in state.approvals.values()}
-    due = {p.call.id: p.suspended.until for p in together if p.suspended and p.suspended.until}
-    ready = [p for p in together if p.call.id not in asking and due.get(p.call.id, now) <= now]
-    return fx.Execute(ready) if ready else fx.Wait(min(due.values(), default=None))
+    unapproved = {request.call for request in state.approvals.values()}
+    timers = {c.call.id: c.suspended.until for c in batch if c.suspended and c.suspended.until}
+    ready = [c for c in batch if c.call.id not in unapproved and timers.get(c.call.id, now) <= now]
+    return fx.Execute(ready) if ready else fx.Wait(min(timers.values(), default=None))
 
 
 def _can_run_in_parallel(state: State, tool: str) -> bool:
@@ -94,27 +95,27 @@ def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: fl
     """The model wants to stop. Its subagents finish first, and then the Directors are asked."""
     if state.subagents:
         return exhausted(state, ledger, settings, now) or fx.Wait()
-    direction = state.direction
-    for index in range(direction.next, -1, -1):
-        if "on_stop" not in direction.stack[index].hooks:
+    directors = state.directors
+    for index in range(directors.next, -1, -1):
+        if "on_stop" not in directors.stack[index].hooks:
             continue
-        if any(not r.call and r.name != "network" for r in state.approvals.values()):
+        if any(request.is_from_director for request in state.approvals.values()):
             return fx.Wait()
-        if direction.rulings > _MAX_RULINGS:
-            return fx.End("failed", f"The Director {direction.stack[index].name} never settles.")
-        return out_of_time(state, ledger, settings, now) or fx.Direct(index)
+        if directors.rulings > _MAX_RULINGS:
+            return fx.End("failed", f"The Director {directors.stack[index].name} never settles.")
+        return out_of_time(state, ledger, settings, now) or fx.ConsultDirector(index)
     return fx.End("done", state.answer)
 
 
 def _nudge(state: State) -> fx.Effect | None:
-    """After a reply that was neither a call nor an answer, tell the model so, or give up."""
-    if state.stop is None:
-        if state.strikes < _MAX_MALFORMED_REPLIES:
+    """After an unusable reply, tell the model to go on. After too many, fail the run."""
+    if state.stop_reason is None:
+        if state.bad_replies < _MAX_MALFORMED_REPLIES:
             return None
-        text = f"The model sent {state.strikes} unusable replies in a row. {_TRY_ELSE}"
+        text = f"The model sent {state.bad_replies} unusable replies in a row. {_TRY_ELSE}"
         return fx.End("failed", text)
-    nudge, max_nudges, complaint = _NUDGES[state.stop]
-    if state.strikes > max_nudges:
+    nudge, max_nudges, complaint = _NUDGES[state.stop_reason]
+    if state.bad_replies > max_nudges:
         return fx.End("failed", f"{complaint} {_TRY_ELSE}")
     return fx.Record(Notice(nudge, wakes=True))
 
@@ -123,8 +124,8 @@ def _compact_if_full(state: State, settings: Settings) -> fx.Effect | None:
     history, tokens = state.history, window(state, settings)
     if history.tokens() <= tokens * COMPACT_AT:
         return None
-    if state.futile < _MAX_FUTILE_COMPACTIONS:
-        return None if state.just_compacted else fx.Shrink()
+    if state.futile_compactions < _MAX_FUTILE_COMPACTIONS:
+        return None if state.just_compacted else fx.CompactHistory()
     first = weigh(history.messages[0]) // BYTES_PER_TOKEN
     return fx.End(
         "failed",

@@ -1,4 +1,4 @@
-"""What `decide` can ask the driver to do."""
+"""What `decide` can ask the driver to do. These are not a tool's `EffectClass`."""
 
 from msgspec import Struct
 
@@ -12,7 +12,7 @@ class Record(Struct, frozen=True):
     event: Event
 
 
-class Ask(Struct, frozen=True):
+class RequestReply(Struct, frozen=True):
     """Get the next reply: from the model, or from the workflow that stands in for it."""
 
 
@@ -26,11 +26,11 @@ class Recover(Struct, frozen=True):
     """Find out what became of the calls that started and have no result."""
 
 
-class Shrink(Struct, frozen=True):
+class CompactHistory(Struct, frozen=True):
     """Compact the conversation."""
 
 
-class Switch(Struct, frozen=True):
+class SwitchModel(Struct, frozen=True):
     """Use this model for the rest of the run."""
 
     model: str
@@ -48,7 +48,7 @@ class Wait(Struct, frozen=True):
     until: float | None = None
 
 
-class Direct(Struct, frozen=True):
+class ConsultDirector(Struct, frozen=True):
     """Ask the Director at this place in the stack whether the model may stop."""
 
     index: int
@@ -66,4 +66,15 @@ class End(Struct, frozen=True):
 INTERRUPTED = End("interrupted", "The run was interrupted.")
 SHUT_DOWN = End("interrupted", "The run was told to stop.", shutdown=True)
 
-Effect = Record | Ask | Execute | Recover | Shrink | Switch | Sleep | Wait | Direct | End
+Effect = (
+    Record
+    | RequestReply
+    | Execute
+    | Recover
+    | CompactHistory
+    | SwitchModel
+    | Sleep
+    | Wait
+    | ConsultDirector
+    | End
+)

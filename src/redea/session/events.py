@@ -6,7 +6,7 @@ other change to a tag or a field needs a migration.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from redea.session.changes import Change, Fact
 from redea.session.messages import (
@@ -45,8 +45,10 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
     schema: Json | None = None
 
 
+# After a crash a "read" or "idempotent" call runs again, a "reconciled" one is checked with its
+# tool's `reconcile`, and the outcome of an "opaque" one is unknown.
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
-Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]
+Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]  # of a run
 Scope = Literal["once", "session", "always"]
 
 IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches
@@ -86,7 +88,7 @@ class Submitted(Base, frozen=True, tag="submitted"):
 
 
 class Placed(Base, frozen=True, tag="placed"):
-    """The session's files are about to be rebuilt, so its recorded tree starts afresh."""
+    """A worker of the fleet is about to rebuild the session's files, so recording starts afresh."""
 
     worker: str
 
@@ -109,7 +111,8 @@ class Configured(Base, frozen=True, tag="configured"):
     """The session's settings from here on."""
 
     values: Json
-    wishes: Json = {}  # what a task asked for; each worker grants what its own settings allow
+    # What a task of the fleet asked for. Each worker grants what its own settings allow.
+    requested_settings: Json = field(default_factory=dict, name="wishes")
 
 
 class Epoch(Base, frozen=True, tag="epoch"):
@@ -118,20 +121,20 @@ class Epoch(Base, frozen=True, tag="epoch"):
     It is rendered once and recorded, so that requests keep a cacheable prefix across restarts.
     """
 
-    reason: str
+    reason: str  # the change that began it
     model: str
     mode: str
     backend: str
     workspace: str
-    profile: Json
-    encoder: int
+    profile: Json  # the model's capabilities and quirks
+    encoder: int  # the `ENCODER_VERSION` of the release that recorded it
     system: str
     tools: tuple[ToolSpec, ...]
     effects: dict[str, EffectClass]
     instructions: str  # the digest of the project instructions in `system`
     parallel: tuple[str, ...] = ()  # tools that run together, besides those that only read
-    functions: tuple[str, ...] = ()  # tools that only the calling program can supply
-    role: str = ""
+    functions: tuple[str, ...] = ()  # tools that a program passed to the library
+    role: str = ""  # the `prompt.role` setting
 
 
 class UserMessage(Base, frozen=True, tag="user_message"):
@@ -152,7 +155,10 @@ class Notice(Base, frozen=True, tag="notice"):
 
 
 class Alert(Base, frozen=True, tag="alert"):
-    """A message from the harness to the user. Each topic is raised once in a session."""
+    """A message from the harness to the user.
+
+    To raise one only once, give it a topic, and first check that `state.alerted` lacks that.
+    """
 
     text: str
     topic: str = ""
@@ -172,12 +178,12 @@ class AssistantMessage(Base, frozen=True, tag="assistant_message"):
 
 
 class RequestFailed(Base, frozen=True, tag="request_failed"):
-    failure: str
+    failure: str  # an `inference.contract.Failure`
     text: str
-    request: str
+    request: str  # its digest
     retry_at: float  # the earliest time for another attempt, should there be one
-    window: int | None = None
-    blames: int | None = None  # the `seq` of a message
+    window: int | None = None  # the model's context size, if an overflow error named it
+    blames: int | None = None  # the `seq` of the message that the provider rejected
     seconds: float = 0.0
 
 
@@ -197,7 +203,8 @@ class Relay(Struct, frozen=True):
 
 
 class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
-    call: str  # empty for a Director's question, or for a connection, whose name is "network"
+    # The call's id; a background subagent's idempotency key; or empty, if no call asks.
+    call: str
     name: str
     summary: str
     reason: str
@@ -207,6 +214,14 @@ class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
     approvers: tuple[str, ...] = ()  # empty for anyone
     relay: Relay | None = None  # the subagent's own request, to which the decision goes
     choices: tuple[str, ...] = ()  # for the model's question, whose text is the preview
+
+    @property
+    def is_for_connection(self) -> bool:
+        return not self.call and self.name == "network"
+
+    @property
+    def is_from_director(self) -> bool:
+        return not (self.call or self.is_for_connection)
 
 
 class ApprovalWithdrawn(Base, frozen=True, tag="approval_withdrawn"):
@@ -229,12 +244,16 @@ class ToolStarted(Base, frozen=True, tag="tool_started"):
     name: str
     summary: str
     effect: EffectClass
-    key: str
-    intent: Json = {}
+    key: str  # the idempotency key
+    intent: Json = {}  # what the tool's `reconcile` needs after a crash
     attempt: int = 1
-    edits: tuple[str, ...] | None = None  # the only files that it can change, if that is known
+    edits: tuple[str, ...] | None = None  # the only files that it can change; None if it is any
     outside: bool = False  # it can act beyond the sandbox, where no rewind reaches
-    git: bool | None = None  # it may change git's own data; None only until `upgraded` has run
+    git: bool | None = None  # it may change git's own data; `upgrades` fills this in for old logs
+
+    @property
+    def may_write(self) -> bool:
+        return self.edits != ()
 
 
 class ToolSuspended(Base, frozen=True, tag="tool_suspended"):
@@ -254,11 +273,12 @@ class ToolResult(Base, frozen=True, tag="tool_result"):
     output: str | None = None  # a blob with all of the text, where `text` was cut
     malformed: bool = False
     view: Json | None = None
-    value_length: int | None = None  # where the tool's value ends and the harness's notes begin
+    # The length of the tool's own result, if notes for the model follow it. A workflow gets that.
+    value_length: int | None = None
 
 
 class Learned(Base, frozen=True, tag="learned"):
-    """Facts from a hook or a slash command, which have no tool result to carry them."""
+    """Changes to the state that have no tool result to carry them, such as a hook's."""
 
     facts: tuple[Fact, ...]
 
@@ -273,17 +293,19 @@ class Proposed(Base, frozen=True, tag="proposed"):
 
 
 class Mention(Struct, frozen=True):
+    """A call, as a report of recovery lists it."""
+
     call: str
     summary: str
 
 
 class Recovered(Base, frozen=True, tag="recovered"):
-    """What became of the latest reply's calls after a crash or a lost reply."""
+    """What became of the latest reply's calls, after a crash or a loss of contact with them."""
 
-    reused: tuple[Mention, ...] = ()
-    repeated: tuple[Mention, ...] = ()
-    verified: tuple[Mention, ...] = ()
-    unknown: tuple[Mention, ...] = ()
+    reused: tuple[Mention, ...] = ()  # had a result already
+    repeated: tuple[Mention, ...] = ()  # will run again
+    verified: tuple[Mention, ...] = ()  # were found to have taken effect
+    unknown: tuple[Mention, ...] = ()  # may have taken effect
     kept: int = 0  # finished calls in the whole session
 
 
@@ -402,7 +424,7 @@ class FilesPlanned(Base, frozen=True, tag="files_planned"):
 
 
 class FilesChanged(Base, frozen=True, tag="files_changed"):
-    # "outside" is someone else; "adopted" is nobody, since the file was only not recorded before.
+    # "outside" is someone else. "adopted" is no change: the file is recorded from now on.
     by: Literal["call", "job", "rewind", "merge", "outside", "adopted"]
     changes: tuple[Change, ...]
     call: str = ""

@@ -25,7 +25,7 @@ from redea.session.messages import (
 from redea.session.state import CallState, DirectorState, Job, Replaced, State, WorkflowStep
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 4
+VERSION = 5
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -51,7 +51,7 @@ _WINDOW_SETTINGS = ("context.window", "model.base_url")
 
 
 @_handles
-def on_session(state: State, event: e.SessionStarted) -> None:
+def on_session_started(state: State, event: e.SessionStarted) -> None:
     state.nonce, state.parent_session = event.nonce, event.parent_session
     state.workspace = state.cwd = event.workspace
 
@@ -60,7 +60,7 @@ def on_session(state: State, event: e.SessionStarted) -> None:
 def on_settings(state: State, event: e.Configured) -> None:
     if any(state.settings.get(key) != event.values.get(key) for key in _WINDOW_SETTINGS):
         state.learned_window = None
-    state.settings, state.wishes = event.values, event.wishes
+    state.settings, state.requested_settings = event.values, event.requested_settings
 
 
 @_handles
@@ -74,7 +74,7 @@ def on_alert(state: State, event: e.Alert) -> None:
 
 
 @_handles
-def on_run(state: State, event: e.RunStarted) -> None:
+def on_run_started(state: State, event: e.RunStarted) -> None:
     if state.running and not state.crashed:
         state.crashed, state.crashed_at = True, event.crashed_at
     state.running, state.ended, state.supervised = True, None, event.supervised
@@ -83,7 +83,7 @@ def on_run(state: State, event: e.RunStarted) -> None:
 
 
 @_handles
-def on_end(state: State, event: e.RunEnded) -> None:
+def on_run_ended(state: State, event: e.RunEnded) -> None:
     _stop_running(state)
     state.ended = event
 
@@ -96,7 +96,7 @@ def on_rewind(state: State, event: e.Rewound) -> None:
         _stop_running(state)
         state.crashed, state.ended = False, None
         state.approvals.clear()  # their calls are closed next, and a Director will ask again
-        state.direction.decisions.clear()
+        state.directors.decisions.clear()
     state.shown.clear()
     _tell_model(state, event.text, event.seq)
 
@@ -108,21 +108,23 @@ def on_fork(state: State, event: e.Forked) -> None:
     state.crashed, state.ended, state.parent_session = False, None, ""
     state.nonce, state.supervised = event.nonce or state.nonce, False
     state.approvals.clear()
-    state.direction.decisions.clear()
+    state.directors.decisions.clear()
     _tell_model(state, event.text, event.seq)
 
 
 def _stop_running(state: State) -> None:
     state.running = False
     _drop_connection_requests(state)
-    # Whoever resumes a run that ended asks for a fresh try. A crash gives none.
-    if state.futile:  # nothing fitted the window that was learnt, so that may have been wrong
+    # A resume starts with fresh retry counters. A crash does not come through here, and keeps them.
+    if (
+        state.futile_compactions
+    ):  # nothing fitted the window that was learnt, so that may have been wrong
         state.learned_window = None
-    state.failure, state.failures, state.strikes, state.futile = None, 0, 0, 0
+    state.failure, state.failures, state.bad_replies, state.futile_compactions = None, 0, 0, 0
     state.set_aside, state.just_compacted = [], False
-    state.direction.failure, state.direction.rulings = None, 0
-    if state.stop == "refusal":
-        state.stop = "interrupted"
+    state.directors.failure, state.directors.rulings = None, 0
+    if state.stop_reason == "refusal":  # a resume asks again, and does not fail on the old refusal
+        state.stop_reason, state.answer = "interrupted", ""
 
 
 def _move_workspace(state: State, workspace: str) -> None:
@@ -141,7 +143,7 @@ def _move_workspace(state: State, workspace: str) -> None:
 
 
 def _drop_connection_requests(state: State) -> None:
-    state.approvals = {n: r for n, r in state.approvals.items() if r.name != "network"}
+    state.approvals = {n: r for n, r in state.approvals.items() if not r.is_for_connection}
 
 
 @_handles
@@ -157,7 +159,7 @@ def on_damage(state: State, event: e.Damaged) -> None:
     if event.was in ("user_message", "assistant_message", "missing"):
         lost = "A message may have been lost here. Check what was done before you go on."
         _tell_model(state, lost, event.seq)
-        state.stop = None
+        state.stop_reason = None
     _rewrite(state, state.history.messages)
 
 
@@ -165,20 +167,21 @@ def on_damage(state: State, event: e.Damaged) -> None:
 
 
 def _add_message(state: State, message: User) -> None:
-    """Add a message, or hold it back while calls are open or the user has not yet spoken."""
+    """Add a message, or defer it while calls are open or the user has not yet spoken."""
     if state.workflow:
         return
-    state.held.append(message)
+    state.deferred.append(message)
     if not state.open_calls and (state.history.messages or not message.by_harness):
-        _release_held(state)
+        _add_deferred(state)
 
 
-def _release_held(state: State) -> None:
+def _add_deferred(state: State) -> None:
     live = state.history
-    for message in sorted(state.held, key=lambda m: m.by_harness and not live.messages):
+    # An empty history must begin with the user. `seq` must never fall, since compaction cuts by it.
+    for message in sorted(state.deferred, key=lambda m: m.by_harness and not live.messages):
         newest = live.messages[-1].seq if live.messages else 0
         live.append(replace(message, seq=max(message.seq, newest)))
-    state.held = []
+    state.deferred = []
 
 
 def _tell_model(state: State, text: str, seq: int) -> None:
@@ -187,9 +190,10 @@ def _tell_model(state: State, text: str, seq: int) -> None:
 
 
 def _rewrite(state: State, messages: list[Message]) -> None:
+    """Replace the history. Even with the same messages this drops reasoning and provider data."""
     state.history.rewrite(messages)
     state.shown.clear()
-    for message in state.replaced.messages if state.replaced else ():
+    for message in state.before_compaction.messages if state.before_compaction else ():
         if isinstance(message, Assistant):  # it may come back, and ids must stay unique then
             state.history.call_ids.update(b.id for b in message.blocks if isinstance(b, Call))
 
@@ -197,19 +201,19 @@ def _rewrite(state: State, messages: list[Message]) -> None:
 @_handles
 def on_user_message(state: State, event: e.UserMessage) -> None:
     _add_message(state, User(event.text, event.images, event.seq))
-    state.prompt, state.stop, state.answer, state.strikes = event.text, None, "", 0
-    state.direction.consulted, state.direction.failure = False, None
+    state.prompt, state.stop_reason, state.answer, state.bad_replies = event.text, None, "", 0
+    state.directors.before_request_done, state.directors.failure = False, None
     # New words supersede what a Director asked about the last answer.
-    state.approvals = {n: r for n, r in state.approvals.items() if r.call or r.name == "network"}
+    state.approvals = {n: r for n, r in state.approvals.items() if not r.is_from_director}
 
 
 @_handles
 def on_notice(state: State, event: e.Notice) -> None:
     _tell_model(state, event.text, event.seq)
     if event.topic:
-        state.told[event.topic] = event
+        state.notices[event.topic] = event
     if event.wakes:
-        state.stop = None
+        state.stop_reason = None
 
 
 @_handles
@@ -217,7 +221,7 @@ def on_epoch(state: State, event: e.Epoch) -> None:
     if state.epoch is None or state.epoch.model != event.model:
         state.learned_window, state.history.counted = None, 0
     state.epoch, state.failure, state.failures = event, None, 0
-    state.told.pop("instructions", None)
+    state.notices.pop("instructions", None)
     state.history.fixed = history.size(event.system) + len(json.encode(event.tools))
     _rewrite(state, state.history.messages)
 
@@ -228,7 +232,7 @@ def on_failure(state: State, event: e.RequestFailed) -> None:
     state.failures += event.failure == "transient"
     if event.failure == "overflow":
         rejected = state.history.tokens()
-        # A named window above our count means that the count is low, so trust the refusal.
+        # The limit that the error names, or else a guess; never more than what was just rejected.
         state.learned_window = max(min(event.window or rejected * 9 // 10, rejected), 1)
         state.just_compacted = False
 
@@ -248,20 +252,20 @@ def on_set_aside(state: State, event: e.SetAside) -> None:
 @_handles
 def on_compaction(state: State, event: e.Compaction) -> None:
     messages = state.history.messages
-    state.replaced = Replaced(list(messages), state.memory)
+    state.before_compaction = Replaced(list(messages), state.memory)
     state.memory = event.memory or state.memory
     _rewrite(state, history.compacted(messages, event.keep_from, event.text, event.trimmed))
     state.failure, state.just_compacted = None, True
-    state.futile = 0 if event.enough else state.futile + 1
+    state.futile_compactions = 0 if event.enough else state.futile_compactions + 1
 
 
 @_handles
 def on_undo(state: State, event: e.CompactionUndone) -> None:
-    if (replaced := state.replaced) is None:
+    if (replaced := state.before_compaction) is None:
         return
     newest = replaced.messages[-1].seq if replaced.messages else 0
     since = [message for message in state.history.messages if message.seq > newest]
-    state.replaced, state.memory, state.just_compacted = None, replaced.memory, False
+    state.before_compaction, state.memory, state.just_compacted = None, replaced.memory, False
     _rewrite(state, [*replaced.messages, *since])
 
 
@@ -273,6 +277,7 @@ def on_erasure(state: State, event: e.Erased) -> None:
 # Replies and their calls
 
 
+_MAX_BYTES_PER_TOKEN = 12
 _CUT_OFF = (
     "Not run: your reply reached the output limit before this call was complete. "
     "Send it again, in smaller pieces if it is long."
@@ -286,7 +291,7 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
         _close_call(
             state, call_state, Result(call_state.call.id, call_state.call.name, "unknown", _LOST)
         )
-    _release_held(state)
+    _add_deferred(state)
     _note_acceptance(state, event)
     blocks = (Text(f"{event.text}\n[interrupted]"),) if event.interrupted else event.blocks
     calls = [block for block in blocks if isinstance(block, Call)]
@@ -295,39 +300,41 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
         state.history.append(Assistant(blocks, event.seq))
 
     if event.stop == "refusal":
-        state.stop, state.answer = "refusal", event.text
+        state.stop_reason, state.answer = "refusal", event.text
         for call_state in state.calls:
-            call_state.obstacle = "Not run: the provider refused the reply that held this call."
+            call_state.reason_not_to_run = (
+                "Not run: the provider refused the reply that held this call."
+            )
     elif calls:
-        state.stop, state.answer = None, ""
+        state.stop_reason, state.answer = None, ""
         if event.stop == "length" and blocks[-1] is calls[-1]:
-            state.calls[-1].obstacle = _CUT_OFF
+            state.calls[-1].reason_not_to_run = _CUT_OFF
     elif event.interrupted:
-        state.stop, state.answer = "interrupted", ""
+        state.stop_reason, state.answer = "interrupted", ""
     else:
-        state.answer += event.text
-        state.stop = event.stop if state.answer.strip() else "empty"
-        state.strikes = 0 if state.stop == "end" else state.strikes + 1
+        state.answer += event.text  # a reply that was cut off is continued by the next
+        state.stop_reason = event.stop if state.answer.strip() else "empty"
+        state.bad_replies = 0 if state.stop_reason == "end" else state.bad_replies + 1
 
 
 @_handles
 def on_proposal(state: State, event: e.Proposed) -> None:
     state.workflow = event.workflow
     for place in event.dropped:
-        state.steps.pop(place, None)
-    state.steps.update(
+        state.workflow_steps.pop(place, None)
+    state.workflow_steps.update(
         (place, WorkflowStep(call, event.time)) for place, call in event.calls.items()
     )
     _propose(state, list(event.calls.values()), event.seq)
     for call_state, place in zip(state.calls, event.calls, strict=True):
         call_state.index = place
-    state.stop, state.answer = None if event.answer is None else "end", event.answer or ""
+    state.stop_reason, state.answer = None if event.answer is None else "end", event.answer or ""
 
 
 def _propose(state: State, calls: list[Call], seq: int) -> None:
     state.calls = [CallState(call, seq, index) for index, call in enumerate(calls)]
-    stack = state.direction.stack
-    state.direction = DirectorState(stack, state.direction.installed, next=len(stack) - 1)
+    stack = state.directors.stack
+    state.directors = DirectorState(stack, state.directors.installed, next=len(stack) - 1)
 
 
 def _note_acceptance(state: State, event: e.AssistantMessage) -> None:
@@ -337,19 +344,19 @@ def _note_acceptance(state: State, event: e.AssistantMessage) -> None:
     live.accepted = event.seq - 1
     weight = live.fixed + live.weight
     # A count far below the weight comes from a server that cuts the prompt or counts nothing.
-    if weight and event.usage.input * 12 > weight:
+    if weight and event.usage.input * _MAX_BYTES_PER_TOKEN > weight:
         live.counted, live.counted_weight = event.usage.input, weight
 
 
 @_handles
-def on_request(state: State, event: e.ApprovalRequested) -> None:
+def on_approval_requested(state: State, event: e.ApprovalRequested) -> None:
     state.approvals[event.seq] = event
     if not event.relay and (call_state := state.open_call(event.call)):
         call_state.request, call_state.decision = event, None
 
 
 @_handles
-def on_decision(state: State, event: e.ApprovalDecided) -> None:
+def on_approval_decided(state: State, event: e.ApprovalDecided) -> None:
     state.grants.extend(rule for rule in event.rules if rule not in state.grants)
     request = state.approvals.pop(event.request, None)
     if request is None or request.relay:
@@ -357,7 +364,7 @@ def on_decision(state: State, event: e.ApprovalDecided) -> None:
     if call_state := state.open_call(request.call):
         call_state.decision = event
     else:
-        state.direction.decisions[request.digest] = event
+        state.directors.decisions[request.digest] = event
 
 
 @_handles
@@ -366,7 +373,7 @@ def on_withdrawal(state: State, event: e.ApprovalWithdrawn) -> None:
 
 
 @_handles
-def on_start(state: State, event: e.ToolStarted) -> None:
+def on_tool_started(state: State, event: e.ToolStarted) -> None:
     if call_state := state.open_call(event.call):
         call_state.started, call_state.running, call_state.suspended = event, True, None
 
@@ -392,10 +399,10 @@ def on_result(state: State, event: e.ToolResult) -> None:
         _tell_model(state, f"A {event.name} call ended as {event.status}:\n{event.text}", event.seq)
         return
     if not event.malformed:
-        state.strikes = 0
-    elif call_state.index == 0:
-        state.strikes += 1
-    if step := state.steps.get(call_state.index):
+        state.bad_replies = 0
+    elif call_state.index == 0:  # a reply counts once, however many of its calls are malformed
+        state.bad_replies += 1
+    if step := state.workflow_steps.get(call_state.index):
         step.result = event
     result = Result(event.call, event.name, event.status, event.text, event.images, event.seq)
     _close_call(state, call_state, result)
@@ -407,15 +414,15 @@ def _close_call(state: State, call_state: CallState, result: Result) -> None:
         state.approvals = {n: r for n, r in state.approvals.items() if r.call != result.call}
     if not (state.open_calls or state.workflow):
         results = tuple(p.result for p in state.calls if p.result)
-        # Numbered right after the reply, so that it stays ahead of the messages held back.
+        # Numbered right after the reply, so that it stays ahead of the deferred messages.
         state.history.append(Results(results, call_state.proposed + 1))
-        _release_held(state)
+        _add_deferred(state)
 
 
 @_handles
 def on_settlement(state: State, event: e.Settled) -> None:
     _tell_model(state, event.text, event.seq)
-    for step in state.steps.values():
+    for step in state.workflow_steps.values():
         if step.call.id == event.call and step.result:
             status: ResultStatus = "ok" if event.happened else "cancelled"
             step.result = replace(step.result, status=status, text=event.note, output=None)
@@ -426,20 +433,20 @@ def on_job_end(state: State, event: e.JobEnded) -> None:
     _tell_model(state, event.text, event.seq)
     if (job := state.jobs.get(event.job)) is None:
         return
-    job.end = replace(event, text="")
-    if job.origin.agent and event.text and state.stop == "end":
-        state.stop, state.answer = None, ""  # the model has not heard its subagent's answer
+    job.end = replace(event, text="")  # the history has the text, so snapshots need not
+    if job.origin.agent and event.text and state.stop_reason == "end":
+        state.stop_reason, state.answer = None, ""  # the model has not heard its subagent's answer
 
 
 @_handles
-def on_change(state: State, event: e.FilesChanged) -> None:
+def on_files_changed(state: State, event: e.FilesChanged) -> None:
     if event.ours and event.by != "rewind":
         for change in event.changes:
             if any(v and v.kind != "folder" for v in (change.before, change.after)):
                 _note_changed(state, f"{state.workspace}/{change.path}")
     if event.changes and event.by == "job" and state.running:
         # What the Directors approved of is no longer what is there.
-        state.direction.next = len(state.direction.stack) - 1
+        state.directors.next = len(state.directors.stack) - 1
 
 
 def _note_changed(state: State, path: str) -> None:
@@ -480,33 +487,33 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
 
 @_handles
 def on_stack(state: State, event: e.Stacked) -> None:
-    direction = state.direction
-    direction.stack, direction.installed = list(event.frames), event.installed
-    direction.next = len(event.frames) - 1 if state.history.messages else -1
+    directors = state.directors
+    directors.stack, directors.installed = list(event.frames), event.installed
+    directors.next = len(event.frames) - 1 if state.history.messages else -1
 
 
 @_handles
 def on_ruling(state: State, event: e.Directed) -> None:
-    direction, ruling, index = state.direction, event.ruling, event.index
-    if index >= len(direction.stack) or direction.stack[index].name != event.name:
+    directors, ruling, index = state.directors, event.ruling, event.index
+    if index >= len(directors.stack) or directors.stack[index].name != event.name:
         return  # only after damage
-    direction.stack[index] = replace(direction.stack[index], state=ruling.state)
-    direction.rulings += 1
+    directors.stack[index] = replace(directors.stack[index], state=ruling.state)
+    directors.rulings += 1
     if ruling.verdict == "fail":
-        direction.failure = ruling.text or f"{event.name} failed the run."
+        directors.failure = ruling.text or f"{event.name} failed the run."
         return
     _tell_model(state, ruling.text, event.seq)
     if event.hook == "before_request":
-        direction.consulted = True
-        direction.demand = ruling if ruling.tool or ruling.schema else direction.demand
+        directors.before_request_done = True
+        directors.forced_reply = ruling if ruling.tool or ruling.schema else directors.forced_reply
         return
-    direction.next = -1 if ruling.verdict == "yield" else index - 1
+    directors.next = -1 if ruling.verdict == "yield" else index - 1
     if ruling.verdict == "done":
-        del direction.stack[index]
+        del directors.stack[index]
     if ruling.pushed:
-        direction.stack.append(ruling.pushed)
-        direction.next = len(direction.stack) - 1
+        directors.stack.append(ruling.pushed)
+        directors.next = len(directors.stack) - 1
     if ruling.answer is not None:
         state.answer = ruling.answer
     if ruling.text:
-        state.stop, state.answer = None, ""
+        state.stop_reason, state.answer = None, ""

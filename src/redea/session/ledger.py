@@ -36,27 +36,27 @@ class Ledger(Struct):
     time: float = 0.0
     running: bool = False
     spent: Spent = field(default_factory=Spent)
-    finished: int = 0  # calls
+    finished_calls: int = 0
     started: dict[str, e.ToolStarted] = field(default_factory=dict)  # with no result yet
     unknown: dict[int, e.ToolStarted] = field(default_factory=dict)  # by `seq`
     children: dict[str, tuple[int, float]] = field(default_factory=dict)  # steps and cost
-    relayed: set[e.Relay] = field(default_factory=set)
+    relayed: set[e.Relay] = field(default_factory=set)  # subagents' requests that were shown here
     merged: dict[str, list[str]] = field(default_factory=dict)  # by child, the paths left out
-    jumps: list[tuple[int, int]] = field(default_factory=list)  # each rewind, and its target
+    rewinds: list[tuple[int, int]] = field(default_factory=list)  # each one's `seq` and target
     task: e.Submitted | None = None
     placement: int = 0  # the `seq` of the latest `placed` event
-    placed: list[float] = field(default_factory=list)  # the time of each since a run last ended
+    placement_times: list[float] = field(default_factory=list)  # since a run last ended
 
     # The files as they are, whichever branch the conversation is on.
-    manifest: str | None = None
-    amendments: dict[str, Change] = field(default_factory=dict)
-    changes: int = 0  # how many events have changed files
-    plan: e.FilesPlanned | None = None  # a rewind or merge that is not finished
+    manifest: str | None = None  # the digest of the latest baseline's list of files
+    amendments: dict[str, Change] = field(default_factory=dict)  # the changes since, by path
+    file_change_count: int = 0  # of events that changed files
+    unfinished_changes: e.FilesPlanned | None = None  # of a rewind or merge
 
     def path(self, end: int) -> list[range]:
         """The ranges of `seq` that make up the branch from the first event to `end`."""
         parts = []
-        for seq, target in reversed(self.jumps):
+        for seq, target in reversed(self.rewinds):
             if seq <= end:
                 parts.append(range(seq, end + 1))
                 end = target
@@ -67,12 +67,12 @@ class Ledger(Struct):
         return self.spent.seconds + max(now - self.time, 0.0)
 
 
-def enter(ledger: Ledger, event: e.Event) -> None:
+def apply_to_ledger(ledger: Ledger, event: e.Event) -> None:
     """Apply one event to the ledger, in place."""
     ledger.seq = event.seq
     if isinstance(event, e.Damaged):
         return
-    if ledger.running and not follows_idleness(event):
+    if ledger.running and not follows_idleness(event, calls_running=bool(ledger.started)):
         ledger.spent.seconds = ledger.elapsed(event.time)
     if isinstance(event, e.RunStarted | e.RunEnded | e.Rewound | e.Forked):
         ledger.running = isinstance(event, e.RunStarted)
@@ -90,30 +90,30 @@ def enter(ledger: Ledger, event: e.Event) -> None:
             if started and event.status == "unknown":
                 ledger.unknown[started.seq] = started
             elif started:
-                ledger.finished += 1
+                ledger.finished_calls += 1
         case e.Settled():
             ledger.unknown.pop(event.started, None)
         case e.ChildSpent():
-            _enter_child(ledger, event)
+            _add_child_spending(ledger, event)
         case e.ApprovalRequested(relay=e.Relay() as relay):
             ledger.relayed.add(relay)
         case e.Rewound(conversation=True):
-            ledger.jumps.append((event.seq, event.to))
+            ledger.rewinds.append((event.seq, event.to))
         case e.Submitted():
             ledger.task = event
         case e.Placed():
             ledger.placement = event.seq
-            ledger.placed.append(event.time)
+            ledger.placement_times.append(event.time)
             ledger.manifest, ledger.amendments = None, {}
         case e.RunEnded():
-            ledger.placed = []
+            ledger.placement_times = []
         case e.Forked():  # what was spent stays on the source's account
-            ledger.spent, ledger.plan = Spent(), None
+            ledger.spent, ledger.unfinished_changes = Spent(), None
         case e.Baseline() | e.FilesPlanned() | e.FilesChanged():
-            _enter_files(ledger, event)
+            _apply_file_event(ledger, event)
 
 
-def _enter_child(ledger: Ledger, event: e.ChildSpent) -> None:
+def _add_child_spending(ledger: Ledger, event: e.ChildSpent) -> None:
     steps, cost = ledger.children.get(event.child, (0, 0.0))
     ledger.children[event.child] = event.steps, event.cost
     spent, steps, cost = ledger.spent, event.steps - steps, event.cost - cost
@@ -123,35 +123,43 @@ def _enter_child(ledger: Ledger, event: e.ChildSpent) -> None:
     spent.subagent_cost += cost
 
 
-def _enter_files(ledger: Ledger, event: e.Baseline | e.FilesPlanned | e.FilesChanged) -> None:
+def _apply_file_event(ledger: Ledger, event: e.Baseline | e.FilesPlanned | e.FilesChanged) -> None:
     if isinstance(event, e.Baseline):
         ledger.manifest, ledger.amendments = event.manifest, {}
     elif isinstance(event, e.FilesPlanned):
-        ledger.plan = event
+        ledger.unfinished_changes = event
     else:
         ledger.amendments.update((change.path, change) for change in event.changes)
-        ledger.changes += bool(event.changes) and event.by != "adopted"
-        if event.by == "merge" and ledger.plan:
-            left_out = set(ledger.plan.changes) - set(event.changes)
-            ledger.merged[ledger.plan.source] = sorted(change.path for change in left_out)
+        ledger.file_change_count += bool(event.changes) and event.by != "adopted"
+        if event.by == "merge" and ledger.unfinished_changes:
+            left_out = set(ledger.unfinished_changes.changes) - set(event.changes)
+            ledger.merged[ledger.unfinished_changes.source] = sorted(
+                change.path for change in left_out
+            )
         if event.by in ("rewind", "merge"):
-            ledger.plan = None
+            ledger.unfinished_changes = None
 
 
-def follows_idleness(event: e.Event) -> bool:
+def follows_idleness(event: e.Event, *, calls_running: bool) -> bool:
     """Whether the time before this event was spent waiting for a person, or with no process."""
-    if isinstance(event, e.Compaction):
-        return bool(event.actor)
+    match event:
+        case e.Compaction():
+            return bool(event.actor)
+        case e.Alert():  # it reports on a running call, or else answers a person's command
+            return not calls_running
+        case e.RunEnded():
+            return event.outcome == "waiting"
     return isinstance(
         event,
         e.SessionStarted
         | e.Placed
         | e.RunStarted
+        | e.Configured
         | e.ApprovalDecided
+        | e.ApprovalWithdrawn
         | e.Settled
         | e.CompactionUndone
         | e.Erased
         | e.Rewound
-        | e.Forked
-        | e.Alert,
+        | e.Forked,
     )

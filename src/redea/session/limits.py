@@ -32,7 +32,7 @@ def exhausted(state: State, ledger: Ledger, settings: Settings, now: float) -> E
 
 
 def _limit(state: State, ledger: Ledger, limit: str, flag: str) -> End:
-    finished = [f"{count(ledger.spent.steps, 'step')} and {count(ledger.finished, 'call')}"]
+    finished = [f"{count(ledger.spent.steps, 'step')} and {count(ledger.finished_calls, 'call')}"]
     finished += [todo.text for todo in state.todos if todo.status == "done"]
     paths = [
         path.removeprefix(f"{state.workspace}/") for path in list(state.changed)[-_LISTED_FILES:]

@@ -46,7 +46,7 @@ def _wait_or_switch(
         return wait
     fallback = settings[FALLBACK]
     if fallback and state.epoch and fallback != state.epoch.model:
-        return fx.Switch(fallback)
+        return fx.SwitchModel(fallback)
     if failed.failure == "transient":
         tried = f"Gave up after {state.failures} attempts. " if state.failures > 1 else ""
         return fx.End("failed", f"{failed.text}\n{tried}Resume to try again.")

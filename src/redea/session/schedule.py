@@ -30,11 +30,13 @@ def should_run(
     """
     resumes = [command for command in inbox if isinstance(command, Resume)]
     prompts = [command for command in inbox if isinstance(command, Prompt)]
-    steered = any(not prompt.queue for prompt in prompts)
+    has_immediate_prompt = any(not prompt.queue for prompt in prompts)
     if any(not resume.if_waiting for resume in resumes):
         return True
     if state.running:  # the run has not recorded an end, so it is under way or it crashed
-        return supervised or steered or any(isinstance(c, Approve | Deny) for c in inbox)
+        return (
+            supervised or has_immediate_prompt or any(isinstance(c, Approve | Deny) for c in inbox)
+        )
     if (ended := state.ended) and ended.outcome == "waiting":
         timer_due = supervised and ended.wake_at is not None and ended.wake_at <= now
         return timer_due or bool(resumes) or any(isinstance(c, Decision) for c in inbox)
@@ -43,24 +45,25 @@ def should_run(
         # undo an interrupt. One that was sent later comes with a `Resume`: see `implied_resume`.
         return supervised and ended.shutdown
     # A queued prompt waits for the task to be done, which it may not be after a rewind.
-    task_is_done = state.stop == "end" and not state.open_calls
-    if steered or (task_is_done and prompts):
+    task_is_done = state.stop_reason == "end" and not state.open_calls
+    if has_immediate_prompt or (task_is_done and prompts):
         return True
-    # A worker holds a session only for a run, so it needs one to carry out any command.
-    others = (command for command in inbox if not isinstance(command, Resume))
+    # A worker opens a session only to run it, so these commands must start a run too.
+    others = (command for command in inbox if not isinstance(command, Resume))  # which is a `Set`
     return supervised and any(isinstance(command, UserCommand | Set) for command in others)
 
 
 def will_run(state: State, inbox: Sequence[Command], now: float, *, supervised: bool) -> bool:
     """Whether the session should run now, or later without anyone's help."""
+    # A timer counts as due, unless an approval is open too: a person must get to hear of that.
     return should_run(state, inbox, now if state.approvals else math.inf, supervised=supervised)
 
 
 def implied_resume(state: State, command: Command) -> Resume | None:
     """The `Resume` to put in the inbox after this command, given the state that its sender saw."""
-    # A decision can leave the inbox without a run acting on it: its sender may record it, and so
-    # may a run that has already chosen to stop. The `Resume` stays until a run takes it.
+    # A decision may be recorded when no run can act on it, so a `Resume` goes with it, which stays
+    # until a run takes it. A prompt needs one too, if the last run did not end as done.
     is_decision = isinstance(command, Decision)
     if is_decision or (isinstance(command, Prompt) and state.outcome not in (None, "done")):
-        return Resume({}, is_decision, id=f"{command.id} resume", actor=command.actor)
+        return Resume({}, if_waiting=is_decision, id=f"{command.id} resume", actor=command.actor)
     return None

@@ -1,4 +1,6 @@
-"""A session's state: all that can affect what it does next. Only the fold changes it."""
+"""A session's state: its conversation, open calls and settings. Only the fold changes it."""
+
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -20,7 +22,7 @@ from redea.session.events import (
     ToolSuspended,
 )
 from redea.session.history import History
-from redea.session.messages import Call, Json, Message, Result, User
+from redea.session.messages import Call, Json, Message, Result, Stop, User
 
 
 class CallState(Struct):
@@ -29,7 +31,7 @@ class CallState(Struct):
     call: Call
     proposed: int  # the `seq` of the reply
     index: int  # its place in the reply, or among a workflow's steps
-    obstacle: str | None = None  # why it may not run
+    reason_not_to_run: str | None = None
     request: ApprovalRequested | None = None
     decision: ApprovalDecided | None = None
     started: ToolStarted | None = None  # the latest attempt
@@ -67,10 +69,11 @@ class DirectorState(Struct):
     stack: list[Frame] = field(default_factory=list)  # outermost first
     installed: dict[str, str] = field(default_factory=dict)  # a digest of each one's first state
     # The rest is about the latest reply.
-    next: int = -1  # the Director to ask next whether the model may stop
+    # The index of the Director to ask next whether the model may stop. It counts down to -1.
+    next: int = -1
     rulings: int = 0
-    consulted: bool = False  # about the coming request
-    demand: Ruling | None = None  # a tool or a schema that the next reply must use
+    before_request_done: bool = False  # for the coming request
+    forced_reply: Ruling | None = None  # a tool or a schema that the next reply must use
     failure: str | None = None
     decisions: dict[str, ApprovalDecided] = field(default_factory=dict)  # by digest
 
@@ -81,52 +84,53 @@ class DirectorState(Struct):
 
 class State(Struct):
     head: int | None = None  # the `seq` of the latest event on this branch
-    nonce: str = ""
+    nonce: str = ""  # random, and part of every idempotency key
     parent_session: str = ""
     workspace: str = ""
     cwd: str = ""
     settings: Json = field(default_factory=dict)
-    wishes: Json = field(default_factory=dict)  # the settings that a fleet's task asked for
+    requested_settings: Json = field(default_factory=dict)  # by a task of the fleet
     epoch: Epoch | None = None
 
     history: History = field(default_factory=History)
-    held: list[User] = field(default_factory=list)  # until the open calls have their results
+    deferred: list[User] = field(default_factory=list)  # until the open calls have their results
     memory: Memory = field(default_factory=Memory)
-    replaced: Replaced | None = None
-    told: dict[str, Notice] = field(default_factory=dict)  # the latest notice of each topic
-    alerted: set[str] = field(default_factory=set)  # topics
+    before_compaction: Replaced | None = None
+    notices: dict[str, Notice] = field(default_factory=dict)  # the latest of each topic
+    alerted: set[str] = field(default_factory=set)  # the topics of earlier alerts
 
     running: bool = False  # a run has started and not ended; its process may have died
     supervised: bool = False  # a server began the latest run
     crashed: bool = False  # this run follows a crash, and has yet to recover from it
     crashed_at: float | None = None
     ended: RunEnded | None = None
-    # Why the model last stopped without a call, or None while it owes a reply.
-    stop: str | None = "end"
-    prompt: str = ""
-    answer: str = ""
-    strikes: int = 0  # useless replies in a row
-    failure: RequestFailed | None = None
+    # Why the model last stopped without a call, or None while it owes a reply. It starts as "end",
+    # since no reply is owed before the first prompt.
+    stop_reason: Stop | Literal["empty", "interrupted"] | None = "end"
+    prompt: str = ""  # the user's latest message
+    answer: str = ""  # the final answer, as far as it has come
+    bad_replies: int = 0  # in a row that were empty, cut off or malformed
+    failure: RequestFailed | None = None  # of the latest request
     failures: int = 0  # in a row
-    set_aside: list[int | str] = field(default_factory=list)  # since the last reply
-    learned_window: int | None = None
-    futile: int = 0  # compactions in a row that left the window too full
-    just_compacted: bool = False
+    set_aside: list[int | str] = field(default_factory=list)  # each `SetAside` since the last reply
+    learned_window: int | None = None  # the token limit that an overflow error showed
+    futile_compactions: int = 0  # in a row that left the window too full
+    just_compacted: bool = False  # no request has been answered since
 
     calls: list[CallState] = field(default_factory=list)  # of the latest reply
     approvals: dict[int, ApprovalRequested] = field(default_factory=dict)  # pending, by `seq`
     grants: list[str] = field(default_factory=list)  # rules that approvals have allowed
     seen: dict[str, str] = field(default_factory=dict)  # the digest that the model knows, by path
-    shown: dict[str, Shown] = field(default_factory=dict)
-    changed: dict[str, None] = field(default_factory=dict)  # paths, the latest last
+    shown: dict[str, Shown] = field(default_factory=dict)  # pages that the model has, by path
+    changed: dict[str, None] = field(default_factory=dict)  # paths that it changed, the latest last
     todos: tuple[Todo, ...] = ()
     jobs: dict[int, Job] = field(default_factory=dict)
 
-    direction: DirectorState = field(default_factory=DirectorState)
-    extensions: dict[str, str] = field(default_factory=dict)
+    directors: DirectorState = field(default_factory=DirectorState)
+    extensions: dict[str, str] = field(default_factory=dict)  # each file's digest, by path
     stored: dict[str, Json] = field(default_factory=dict)  # each extension's `ctx.state`
     workflow: str = ""
-    steps: dict[int, WorkflowStep] = field(default_factory=dict)
+    workflow_steps: dict[int, WorkflowStep] = field(default_factory=dict)
 
     @property
     def outcome(self) -> Outcome | None:

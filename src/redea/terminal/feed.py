@@ -240,7 +240,7 @@ class Feed:
             rows += [Text(), *hung(plain(thought, "dim italic"), width, "  ")[-3:]]
         if reply := self._reply.tail(width - 2):
             first = not self._reply_begun
-            rows += [Text()] * first + indented(reply, "● " if first else "  ", "  ")
+            rows += ([Text()] if first else []) + indented(reply, "● " if first else "  ", "  ")
         calls = list(self._running.values())
         for call in calls[:_LIVE_CALLS]:
             lines = terminal_text(call.output.encode(errors="replace")).rstrip().splitlines()

@@ -283,7 +283,7 @@ def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
             new, new_left = new + (mark != "-"), new_left - (mark != "-")
         elif found := _HUNK.match(line):
             old, old_left, new, new_left = (int(number or 1) for number in found.groups())
-            rows += [plain("   ⋮", "dim")] * bool(hunks)
+            rows += [plain("   ⋮", "dim")] if hunks else []
             hunks += 1
         elif found := _FILE.fullmatch(line):  # the only header of an empty or a binary file
             note, named = _FILE_NOTES.get(following.rpartition(" ")[0], ""), True

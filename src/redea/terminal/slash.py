@@ -312,7 +312,9 @@ async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
         else list(_REWIND_CHOICES)[: 3 if found.changes else 1]
     )
     advice = f"To keep some files and rewind the rest: redea rewind {session} {seq} --keep PATH"
-    menu = Menu("Rewind?", [*map(Option, ways), Option("No")], note=advice * bool(found.conflicts))
+    menu = Menu(
+        "Rewind?", [*map(Option, ways), Option("No")], note=advice if found.conflicts else ""
+    )
     if (chosen := await terminal.screen.choose(menu)) is None or chosen == len(ways):
         terminal.say("Nothing was changed.")
         return

@@ -6,5 +6,6 @@
   against the rules and recorded it. See `contract`.
 - A tool reaches files and processes only through the sandbox, and redacts what it shows of them.
 - A tool writes nothing to the log. It returns facts in its `Outcome`, which the engine records.
+- The tools in `session_tools` act on the session itself, so the engine supplies their code.
 - Names, descriptions and schemas are part of every request, so keep them short and stable.
 """

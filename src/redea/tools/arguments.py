@@ -31,6 +31,7 @@ def parse(call: Call, tools: Mapping[str, Tool]) -> tuple[Tool, Any]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise Malformed(f"The arguments are not valid JSON: {error}. {usage}") from None
     if isinstance(given, dict):
+        # Models send null for an optional argument that they mean to leave out.
         given = {
             name: _unquoted(value, properties.get(name, {}).get("type"))
             for name, value in given.items()
@@ -45,8 +46,8 @@ def parse(call: Call, tools: Mapping[str, Tool]) -> tuple[Tool, Any]:
 def schema_of(annotation: Any) -> Json:
     """Return the JSON schema of a Struct of arguments, or of the type of one of its fields.
 
-    Every request pays for a schema. So unlike msgspec's own, this leaves out defaults, bounds and
-    nulls. `parse` still enforces them.
+    Schemas are sent with every request, and cost tokens. So unlike msgspec's own, this leaves out
+    defaults, bounds and nulls. `parse` still enforces them.
     """
     origin, parameters = get_origin(annotation), get_args(annotation)
     if origin is Annotated:

@@ -56,7 +56,7 @@ async def _is_folder(ctx: Context, path: str) -> bool:
 
 
 async def _return_to_workspace(ctx: Context) -> Outcome:
-    """Run nothing, because a command such as `rm -rf ./*` was meant for the missing folder."""
+    """The working directory is gone. Run nothing, since `rm -rf ./*` would hit the wrong folder."""
     text = f"Not run: the working directory {ctx.cwd} is gone. It is {ctx.workspace} again."
     return Outcome(text, "error", (Moved(ctx.workspace),))
 
@@ -73,8 +73,9 @@ async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
     output = ctx.output()
     process = await ctx.sandbox.spawn(command, output.write)
     output.open_spool()
-    patience = None if arguments.timeout else ctx.settings[PATIENCE]
-    end = None if background else await _wait(process, patience)
+    # Without a `timeout` it becomes a job after `shell.patience`, and is killed at the deadline.
+    background_after = None if arguments.timeout else ctx.settings[PATIENCE]
+    end = None if background else await _wait(process, background_after)  # None: still running
     if end and not end.survivors:
         output.finish()
     text = output.take()
@@ -100,10 +101,10 @@ async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
     return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
 
 
-async def _wait(process: Process, patience: float | None) -> Exit | None:
-    """Wait for the command's exit, or return None after `patience` seconds. Cancelling kills it."""
+async def _wait(process: Process, background_after: float | None) -> Exit | None:
+    """Wait for the command's exit, or return None after this many seconds. Cancelling kills it."""
     try:
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(background_after):
             return await process.exited()
     except TimeoutError:
         return None

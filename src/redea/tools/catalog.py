@@ -21,13 +21,13 @@ BY_NAME = {tool.spec.name: tool for tool in (*_STANDALONE, TASK, ASK, MCP)}
 NAMES = tuple(BY_NAME)
 
 
-def builtin_tools(*, read_only: bool, patches: bool, few: bool) -> list[Tool]:
+def builtin_tools(*, read_only: bool, patches: bool, small_model: bool) -> list[Tool]:
     """Return the tools to offer a model, apart from those in `session_tools`.
 
     `patches` offers `apply_patch` in place of `edit`, and `few` is for a small model.
     """
     left_out = [WRITE, EDIT, PATCH] if read_only else [EDIT if patches else PATCH]
-    left_out += [JOB, TODO, RECALL] if few else []
+    left_out += [JOB, TODO, RECALL] if small_model else []
     return [tool for tool in _STANDALONE if tool not in left_out]
 
 

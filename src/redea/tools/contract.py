@@ -26,7 +26,7 @@ class Refused(Exception):
 
 
 class Suspended(Exception):
-    """Raised when a call must wait. The engine plans and runs it again once it can continue."""
+    """Raised by an action's `run` that must wait. The call is later planned and run again."""
 
     def __init__(self, until: float | None = None) -> None:
         self.until = until  # the time at which to try again, if it waits for one
@@ -41,7 +41,7 @@ class Outcome(Struct, frozen=True):
     images: tuple[Image, ...] = ()
     alerts: tuple[str, ...] = ()  # warnings for the user
     value_length: int | None = None  # where the value ends in `text`, if notes for the model follow
-    string: bool = False  # `text` is a string that a function returned, and not JSON for a value
+    string: bool = False  # for workflows: `text` is the value itself, and not its JSON
     view: Json | None = None  # how clients show it: {"type": "diff" | "markdown" | "table", …}
 
 
@@ -54,9 +54,9 @@ class Action(Struct, frozen=True):
     edits: tuple[str, ...] = ()
     preview: Callable[[], str] | None = None  # makes the diff or text that an approver is shown
     intent: Json = field(default_factory=dict)  # recorded before `run`, and given to `reconcile`
-    harmless: bool = False  # it changes only the session, so no mode asks about it
+    harmless: bool = False  # it touches no file or process, so no mode asks about it
     needs_approval: bool = False  # it is asked about in every mode, unless already granted
-    choices: tuple[str, ...] | None = None  # it is a question for the user, with these answers
+    choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own
 
 
@@ -75,14 +75,14 @@ class Context(Protocol):
 
     @property
     def call(self) -> str:
-        """The call's id. Empty for a look-up, and for work that no model asked for."""
+        """The call's id. Empty for `reconcile`, and for work that no model asked for."""
 
     @property
     def workspace(self) -> str: ...
     @property
     def cwd(self) -> str: ...
     @property
-    def budget(self) -> int:
+    def output_budget(self) -> int:
         """How many bytes of a result reach the model before it is truncated."""
 
     @property
@@ -122,13 +122,13 @@ class Context(Protocol):
     def readable(self, path: str) -> bool:
         """Return whether the rules let the model read this resolved path without asking."""
 
-    def keep(self, data: bytes) -> str:
+    def put_blob(self, data: bytes) -> str:
         """Store a blob along with the call's result, and return its digest."""
 
-    async def fetch(self, blob: str) -> bytes | None:
+    async def get_blob(self, blob: str) -> bytes | None:
         """Return a blob's bytes, or None if it is damaged or gone."""
 
-    def service(self, kind: Callable[..., Any]) -> Any:
+    def shared(self, kind: Callable[..., Any]) -> Any:
         """Return the session's one instance of `kind(sandbox, settings)`, made on first use.
 
         Its `close()` is awaited when the session closes.
@@ -142,11 +142,11 @@ class Tool(Struct, frozen=True):
     arguments: type  # a msgspec Struct, into which the model's arguments are converted
     plan: Callable[[Context, Any], Awaitable[Action]]
     effect: EffectClass = "opaque"  # decides what recovery does with an unfinished call
-    # Called with the recorded intent after a crash or a lost reply. Returns the outcome if the call
+    # Called with the recorded intent after a crash or lost contact. Returns the outcome if the call
     # took effect, returns None if it is safe to run, and raises if it cannot tell.
     reconcile: Callable[[Context, Json], Awaitable[Outcome | None]] | None = None
     confined: bool = False  # all that it does goes through the sandbox, or stays in the session
     parallel: bool = False  # it may run beside the reply's other calls, as `read` effects always do
-    durable: bool = False  # it records its own progress, so it resumes after any number of crashes
+    resumable: bool = False  # it records its own progress, and so outlasts any number of crashes
     kind: ToolKind = "other"  # how an editor shows its calls
     title_from: tuple[str, ...] = ()  # the arguments whose values make the title of a call

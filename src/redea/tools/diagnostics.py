@@ -91,7 +91,7 @@ async def report(
         else:
             parsable.append(revision)
     try:
-        findings += await ctx.service(_ServerPool).check(parsable)
+        findings += await ctx.shared(_ServerPool).check(parsable)
     except RedeaError as error:  # the change itself has been made, and must be reported as made
         return [f"(The change could not be checked: {error})"]
     lines = []

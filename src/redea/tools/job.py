@@ -94,6 +94,6 @@ async def _report_ended_job(ctx: Context, number: int, *, failed: bool) -> Outco
     end = ctx.jobs.known()[number].end
     if end is None:  # only a paused subagent has neither a process nor an end
         return Outcome(f"[Job {number} is paused, and you will be told when it ends.]")
-    data = await ctx.fetch(end.output) if end.output else None
+    data = await ctx.get_blob(end.output) if end.output else None
     text = terminal_text(data or b"").rstrip("\n") or "(no output)"
     return Outcome(f"{text}\n[Job {number} {end.ending}.]", "error" if failed else "ok")

@@ -114,7 +114,7 @@ async def _text(ctx: Context, event: e.Event) -> str:
     """Return an event's searchable text. For a result, that is its whole output."""
     match event:
         case e.ToolResult() | e.JobEnded():
-            whole = await ctx.fetch(event.output) if event.output else None
+            whole = await ctx.get_blob(event.output) if event.output else None
             return event.text if whole is None else terminal_text(whole)
         case e.AssistantMessage():
             calls = (b for b in event.blocks if isinstance(b, Call) and b.name != "recall")
@@ -125,7 +125,7 @@ async def _text(ctx: Context, event: e.Event) -> str:
 
 
 async def _search(ctx: Context, arguments: RecallArguments) -> Outcome:
-    index: _SearchIndex = ctx.service(_SearchIndex)
+    index: _SearchIndex = ctx.shared(_SearchIndex)
     await index.update(ctx)
     words = sorted(_WORDS.findall(arguments.query.lower()), key=len, reverse=True)
     hits = []
@@ -144,7 +144,11 @@ async def _page(ctx: Context, seq: int, offset: int) -> Outcome:
         raise Refused(f"There is no text with id {seq}. Search with `query` to find one.")
     if offset >= len(text):
         raise Refused(f"That text has only {len(text)} characters.")
-    page = text[offset : offset + ctx.budget].encode()[: ctx.budget - 100].decode(errors="ignore")
+    page = (
+        text[offset : offset + ctx.output_budget]
+        .encode()[: ctx.output_budget - 100]
+        .decode(errors="ignore")
+    )
     end = offset + len(page)
     more = f"\n[{len(text) - end:,} more characters: recall(id={seq}, offset={end})]"
     return Outcome(page + (more if end < len(text) else ""))

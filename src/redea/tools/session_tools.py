@@ -66,7 +66,7 @@ TASK = Tool(
     title_from=("prompt",),
     confined=True,
     parallel=True,
-    durable=True,
+    resumable=True,
 )
 ASK = Tool(
     ToolSpec(

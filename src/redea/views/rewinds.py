@@ -99,8 +99,8 @@ class Branch(Struct):
 
 
 def branches(events: Sequence[e.Event], ledger: Ledger) -> list[Branch]:
-    starts = [(1, None), *ledger.jumps]
-    ends = [seq - 1 for seq, _ in ledger.jumps] + [ledger.seq]
+    starts = [(1, None), *ledger.rewinds]
+    ends = [seq - 1 for seq, _ in ledger.rewinds] + [ledger.seq]
     return [
         Branch(
             first,

@@ -88,7 +88,7 @@ class Tally:
         if isinstance(event, e.Damaged):
             return
         gap, self._time = max(event.time - self._time, 0.0), event.time
-        if self._active and not follows_idleness(event):
+        if self._active and not follows_idleness(event, calls_running=bool(self._running)):
             model = min(getattr(event, "seconds", 0.0), gap)
             self._seconds["model"] += model
             rest = "tools" if self._running else "waiting" if self._retrying else "harness"

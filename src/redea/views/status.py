@@ -103,12 +103,12 @@ def status_of(
     remote: bool = False,
 ) -> Status:
     """A session's status. `settings` are for a draft, which has recorded none."""
-    settings, epoch = settings or Settings(state.settings or state.wishes), state.epoch
-    planning = state.direction.read_only if epoch else settings[PLAN]
+    settings, epoch = settings or Settings(state.settings or state.requested_settings), state.epoch
+    planning = state.directors.read_only if epoch else settings[PLAN]
     backend = epoch.backend if epoch else settings[BACKEND]
     # What a trusted project chose is not among the recorded settings, but the epoch has it.
     mode = settings[MODE] or (epoch.mode if epoch and not planning else default_mode(backend))
-    goals = (frame.state.get("goal", "") for frame in state.direction.stack if frame.name == "Goal")
+    goals = (frame.state.get("goal", "") for frame in state.directors.stack if frame.name == "Goal")
     held_up = state.outcome == "waiting" or any(r.call for r in state.approvals.values())
     steered = any(isinstance(command, Prompt) and not command.queue for command in inbox)
     return Status(
@@ -126,7 +126,7 @@ def status_of(
         remote=remote,
         parent=state.parent_session,
         needs_program=bool(state.workflow or (epoch and epoch.functions)),
-        compacted=state.replaced is not None,
+        compacted=state.before_compaction is not None,
         seq=ledger.seq,
         tokens=state.history.tokens(),
         cost=ledger.spent.cost,

@@ -228,7 +228,9 @@ def _reply(event: e.AssistantMessage) -> Iterator[Item]:
     if thought := "\n\n".join(b.text for b in event.blocks if isinstance(b, Reasoning)).strip():
         yield Item(event.seq, "reasoning", thought)
     if event.text.strip():
-        yield Item(event.seq, "reply", event.text, status="interrupted" * event.interrupted)
+        yield Item(
+            event.seq, "reply", event.text, status="interrupted" if event.interrupted else ""
+        )
     yield from (_call(event.seq, block) for block in event.blocks if isinstance(block, Call))
 
 

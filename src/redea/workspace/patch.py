@@ -40,7 +40,8 @@ async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None =
         ]
         part, redacted = await asyncio.to_thread(_file_patch, change, old, new, redact)
         parts.append(part)
-        notes += [_note(b"Redacted, so it may not apply", change.path)] * redacted
+        if redacted:
+            notes.append(_note(b"Redacted, so it may not apply", change.path))
     return b"".join([*notes, *parts])
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from redea.engine.history.changes import EARLIEST, manifest_at, since
 from redea.engine.history.rewind import close_open_work
-from redea.engine.log import Folded, Log, load, own
+from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
@@ -30,7 +30,7 @@ async def fork(
     taken = UsageError(f"Session {name} exists. Choose another name.")
     if await store.head(name):
         raise taken
-    async with own(services, name) as log:
+    async with acquire_log(services, name) as log:
         if log.ledger.seq:
             raise taken
         happened = await since(store, source, seq)
@@ -69,7 +69,7 @@ async def _copy_events(services: Services, source: str, seq: int, log: Log) -> N
         if event.seq > seq:
             break
         event = as_ordinary(event)
-        await folded.follow(services.store, source, event)
+        await folded.apply_stored(services.store, source, event)
         if isinstance(event, e.SessionStarted):
             event = replace(event, session=log.session, parent_session="")
         elif isinstance(event, e.RunEnded):

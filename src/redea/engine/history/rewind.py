@@ -29,10 +29,10 @@ async def plan_rewind(
             f"Session {log.session} has events 1 to {log.ledger.seq}. "
             f"`redea show {log.session}` numbers them."
         )
-    if unfinished := log.ledger.plan:
+    if unfinished := log.ledger.unfinished_changes:
         await recording.apply(unfinished)
     if log.state.running or log.state.crashed:  # learn what the crash left behind
-        await recording.look("outside")
+        await recording.scan("outside")
     await log.commit()
     happened = await since(store, log.session, request.to)
     found = Preview(max(request.to, EARLIEST), irreversible=[loss.text for loss in happened.lost])
@@ -118,14 +118,14 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
     if found.conflicts:
         listed = "".join(f"\n  {path}: {why}" for path, why in found.conflicts.items())
         raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{CONFLICT_REMEDY}")
-    await recording.look_if_watching()
+    await recording.scan_if_watching()
     happened = await since(store, log.session, found.to)
     workspace, before = log.state.workspace, log.state
     text = _for_the_model(request, found)
     event = e.Rewound(found.to, request.conversation, request.files, workspace, text, request.actor)
     if request.conversation:
         await log.commit()
-        log.branch(await state_at(store, log.session, log.ledger, found.to), event)
+        log.record_rewind(await state_at(store, log.session, log.ledger, found.to), event)
         close_open_work(log, happened, before)
     else:
         log.record(event)

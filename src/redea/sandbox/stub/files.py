@@ -29,7 +29,7 @@ def look(zone_map: dict[str, str], path: str, limit: int) -> dict[str, Any]:
     if stat.S_ISDIR(info.st_mode):
         with os.scandir(real) as entries:
             found = sorted(entries, key=lambda entry: entry.name)[:MAX_NAMES]
-        names = [entry.name + "/" * os.path.isdir(entry) for entry in found]
+        names = [f"{entry.name}/" if os.path.isdir(entry) else entry.name for entry in found]
         return {"path": real, "kind": "folder", "names": names}
     if not stat.S_ISREG(info.st_mode):
         return {"path": real, "kind": "other"}

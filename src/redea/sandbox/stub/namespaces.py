@@ -108,7 +108,8 @@ class Namespaces(Confinement):
         own = f"/hidden-{len(self.stand_ins)}"
         tracked = path in self.plan["tracked"] and make_stand_in(OLD + path, own)
         bind(own if tracked else NEW + BLANK, NEW + path, True)
-        self.stand_ins += [path] * tracked
+        if tracked:
+            self.stand_ins.append(path)
 
     def make_links(self) -> None:
         """Give the zones the other names that they have outside, such as /bin."""

@@ -101,7 +101,7 @@ def filter_by_glob(paths: Iterator[str], root: str, glob: str) -> Iterator[str]:
     base, wanted = root.rstrip("/") + "/", not glob.startswith("!")
     text = re.sub(rf"^(\./|{re.escape(base)})", "/", glob.removeprefix("!"))
     try:
-        regex = compile_glob(text + "**" * text.endswith("/"))
+        regex = compile_glob(f"{text}**" if text.endswith("/") else text)
     except re.error as error:
         raise Failure("file", "", f"The glob is not valid: {error.msg}") from None
     return (path for path in paths if bool(regex.fullmatch(path[len(base) :])) == wanted)
@@ -117,7 +117,7 @@ def walk(folder: str, outer: Rules, hidden: set[str], only: set[str] | None) -> 
     rules = rules_in(outer, folder, {entry.name for entry in entries})
     ignore_files = [file for _, file in rules]
     wanted = [entry for entry in entries if only is None or entry.path in only]
-    wanted.sort(key=lambda entry: entry.name + "/" * entry.is_dir(follow_symlinks=False))
+    wanted.sort(key=lambda entry: entry.name + ("/" if entry.is_dir(follow_symlinks=False) else ""))
     for entry in wanted:
         path, is_folder = entry.path, entry.is_dir(follow_symlinks=False)
         if entry.name == ".git" or path in hidden or is_ignored(ignore_files, path, is_folder):

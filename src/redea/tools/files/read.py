@@ -108,19 +108,19 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
     if entry.kind == "folder":
         return Outcome(_listing(ctx, entry, first, limit))
     facts: tuple[Fact, ...] = (Seen(path, entry.digest),) if entry.digest else ()
-    if (part := await excerpt(ctx, entry, first, ctx.budget)) is None:
+    if (part := await excerpt(ctx, entry, first, ctx.output_budget)) is None:
         return replace(await _read_binary(ctx, entry), facts=facts)
     if part.total == 0:
         return Outcome(f"{name} is empty.", facts=facts)
     if not part.lines:
         length = f"only {part.total}" if part.total else f"fewer than {first}"
         raise Refused(f"There is no line {first}: {name} has {length} lines.")
-    page = _fit(part.lines[:limit], first, ctx.budget - _NOTE_BYTES)
+    page = _fit(part.lines[:limit], first, ctx.output_budget - _NOTE_BYTES)
     last = first + len(page) - 1
     notes = _notes(part, first, last)
     if shorter := await _relative_to_earlier_page(ctx, path, page, first, ends=last == part.total):
         return Outcome(shorter + notes, facts=facts)
-    blob = ctx.keep("\n".join([*page, "end" if last == part.total else "more"]).encode())
+    blob = ctx.put_blob("\n".join([*page, "end" if last == part.total else "more"]).encode())
     numbered = "\n".join(f"{number}\t{line}" for number, line in enumerate(page, first))
     return Outcome(numbered + notes, facts=(*facts, Shown(path, first, last, blob)))
 
@@ -138,7 +138,7 @@ async def _read_binary(ctx: Context, entry: PathInfo) -> Outcome:
         data, image = await asyncio.to_thread(images.prepare, data)
     except RedeaError as error:
         raise Refused(f"{name}: {error}") from None
-    ctx.keep(data)
+    ctx.put_blob(data)
     return Outcome(f"{name}, shown at {image.width}x{image.height}.", images=(image,))
 
 
@@ -176,7 +176,7 @@ async def _relative_to_earlier_page(
     shown, size = ctx.shown.get(path), sum(map(len, page))
     if shown is None or size < _MIN_REFERENCED_CHARACTERS or not shown.first <= first <= shown.last:
         return ""
-    if (blob := await ctx.fetch(shown.blob)) is None:
+    if (blob := await ctx.get_blob(shown.blob)) is None:
         return ""
     *earlier, edge = blob.decode().split("\n")
     earlier = earlier[first - shown.first :]
@@ -196,7 +196,7 @@ def _listing(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> st
     title = f"{display_path(ctx, entry.path)} is a folder"
     if not entry.names:
         return f"{title}, and empty."
-    names = _fit(list(entry.names[first - 1 :][:limit]), first, ctx.budget - _NOTE_BYTES)
+    names = _fit(list(entry.names[first - 1 :][:limit]), first, ctx.output_budget - _NOTE_BYTES)
     after = first + len(names)
     more = [f"[Go on with offset={after}.]"] if after <= len(entry.names) else []
     return "\n".join([f"{title}:", *names, *more])

@@ -57,7 +57,7 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
     if not found.hits and (apart := normalize("NFD", query.pattern)) != query.pattern:
         with suppress(FileError):
             found = await ctx.sandbox.search(replace(query, pattern=apart))
-    lines, room, more = [], ctx.budget - _NOTE_BYTES, found.more
+    lines, room, more = [], ctx.output_budget - _NOTE_BYTES, found.more
     for path, hits in groupby(found.hits, lambda hit: hit.path):
         # The path that was asked for has been judged already, perhaps by a person.
         if path != query.path and not ctx.readable(path):
@@ -123,7 +123,7 @@ async def _redacted(ctx: Context, hits: list[SearchHit]) -> list[str]:
     for at in range(suspects[0], len(hits)):
         number = hits[at].line
         if number - first >= len(lines) and at in suspects:
-            part = await excerpt(ctx, entry, number, ctx.budget)
+            part = await excerpt(ctx, entry, number, ctx.output_budget)
             first, lines = number, part.lines if part else []
         if number - first < len(lines) and "[redacted:" in lines[number - first]:
             texts[at] = lines[number - first]

@@ -257,13 +257,13 @@ def _walk(root: str, top: str, private: Collection[str]) -> Iterator[tuple[str, 
     with _skip_unreachable(), opened_folder(root, split(top)[0]) as folder:
         if top and (info := lstat(folder, split(top)[1])):
             yield top, info
-            folders += [top] * stat.S_ISDIR(info.st_mode)
+            folders += [top] if stat.S_ISDIR(info.st_mode) else []
     while folders:
         with _skip_unreachable(), opened_folder(root, above := folders.pop()) as folder:
             for name in os.listdir(folder):
                 if (path := join(above, name)) not in private and (info := lstat(folder, name)):
                     yield path, info
-                    folders += [path] * stat.S_ISDIR(info.st_mode)
+                    folders += [path] if stat.S_ISDIR(info.st_mode) else []
 
 
 def _copy_tree(source: str, target: str, top: str, private: Collection[str]) -> Iterator[None]:
