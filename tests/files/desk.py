@@ -17,7 +17,7 @@ from tests.support.box import open_box
 class Desk:
     """The tools' context. `await desk(TOOL, **arguments)` makes a call."""
 
-    key, budget, vision = "key", 8000, True
+    key, output_budget, vision = "key", 8000, True
 
     def __init__(self, root, sandbox):
         self.root, self.sandbox = root, sandbox
@@ -29,14 +29,14 @@ class Desk:
         policy = Policy(self.settings, "auto", self.workspace)
         return policy.judge(Subject("read", None, (path,), (), self.cwd, True)).decision == "allow"
 
-    def keep(self, data):
+    def put_blob(self, data):
         self.blobs[digest := sha256(data).hexdigest()] = data
         return digest
 
-    async def fetch(self, blob):
+    async def get_blob(self, blob):
         return self.blobs.get(blob)
 
-    def service(self, kind):
+    def shared(self, kind):
         if kind not in self.services:
             self.services[kind] = kind(self.sandbox, self.settings)
         return self.services[kind]
@@ -81,5 +81,5 @@ async def open_desk(root, settings=None):
         try:
             yield desk
         finally:
-            for service in desk.services.values():
-                await service.close()
+            for shared in desk.services.values():
+                await shared.close()

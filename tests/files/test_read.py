@@ -18,7 +18,7 @@ async def test_pages_fit_the_budget_and_add_up_to_the_file(desk):
     offset, found = 1, []
     while offset:
         page = await desk.ok(READ, path="f", offset=offset)
-        assert len(page.encode()) <= desk.budget
+        assert len(page.encode()) <= desk.output_budget
         found += re.findall(r"(?m)^(\d+)\t(.*)", page)
         offset = (more := re.search(r"of 600\. Go on with offset=(\d+)", page)) and int(more[1])
     assert found == [(str(number), line) for number, line in enumerate(lines, 1)]
@@ -38,7 +38,7 @@ async def test_a_huge_line_is_cut_and_can_be_passed(desk, size):
     desk.put("f", f"a\n{'é' * size}\nb\n")
     assert "offset=2" in await desk.ok(READ, path="f")
     page = await desk.ok(READ, path="f", offset=2)
-    assert "line cut" in page and "offset=3" in page and len(page.encode()) <= desk.budget
+    assert "line cut" in page and "offset=3" in page and len(page.encode()) <= desk.output_budget
     assert await desk.ok(READ, path="f", offset=3) == "3\tb"
 
 
@@ -112,7 +112,7 @@ async def test_search_finds_lines_and_names(desk):
 async def test_search_fits_the_budget_and_shows_the_match_in_a_long_line(desk):
     desk.put("f", f"{'x ' * 400}needle{' y' * 400}\n" * 500)
     text = await desk.ok(SEARCH, pattern="needle")
-    assert len(text.encode()) <= desk.budget and "There are more" in text
+    assert len(text.encode()) <= desk.output_budget and "There are more" in text
     assert text.count("needle") == text.count("f:") > 10
 
 

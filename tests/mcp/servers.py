@@ -49,9 +49,9 @@ class Use:
         self.kept, self.shown = [], []
         self.ctx = SimpleNamespace(
             redactor=Redactor({}),
-            budget=20_000,
+            output_budget=20_000,
             vision=True,
-            keep=self.kept.append,
+            put_blob=self.kept.append,
             progress=self.shown.append,
         )
 

@@ -41,9 +41,9 @@ def skip_the_sync_of_tool_started(patch):
 
 def repeat_opaque_calls(patch):
     async def absent(runtime, call_state):
-        return "absent"
+        return "safe_to_repeat"
 
-    patch.setattr(recovery, "_find", absent)
+    patch.setattr(recovery, "_outcome_after_crash", absent)
 
 
 def drop_a_result(patch):
@@ -62,7 +62,7 @@ def ignore_the_rules(patch):
     async def no_objection(*_):
         return None
 
-    patch.setattr(Permissions, "objection", no_objection)
+    patch.setattr(Permissions, "check_call", no_objection)
 
 
 @pytest.mark.parametrize(
