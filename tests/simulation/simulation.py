@@ -242,7 +242,7 @@ class Simulation:
             await client.close()
         folded = await load(services.store, self.session)
         self.todos[folded.ledger.seq] = folded.state.todos, folded.state.grants
-        await self._answer(client, client.post)
+        await self._answer(client, client.enqueue)
         if ended.outcome == "failed" and not self.faulty:
             self.violate(f"a run failed with nothing wrong: {ended.text}")
         return ended.outcome == "done" and not await services.store.inbox(self.session)
