@@ -341,7 +341,7 @@ class Simulation:
                 self.violate(f"the requests of {session} cannot be rebuilt")
             whole = Folded()
             for event in log:
-                await whole.follow(store, session, event)
+                await whole.apply_stored(store, session, event)
             if msgspec.msgpack.decode(msgspec.msgpack.encode(whole), type=Folded) != whole:
                 self.violate("a snapshot would not restore the state")
         await self._audit_calls(store, await load(store, self.session))
