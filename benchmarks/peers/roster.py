@@ -27,7 +27,7 @@ class Harness:
 
 
 def _library(driver: str) -> Harness:
-    command = f"$bin/python $benchmarks/peers/drivers/{driver}.py $url $home/store $prompt"
+    command = f"$bin/python $benchmarks/peers/drivers/{driver}.py $url $home/store-$session $prompt"
     return Harness("library", command, command)
 
 
