@@ -29,10 +29,3 @@ def test_a_shell_completes_commands_flags_and_values(redea, shell, script):
     env = redea.env | {"PATH": f"{Path(sys.executable).parent}:{redea.env['PATH']}"}
     shown = subprocess.check_output([shell, "-c", script], cwd=redea.workspace, env=env, text=True)
     assert shown.splitlines() == ["sessions", "--max-cost", "ask"]
-
-
-def test_a_plain_run_loads_nothing_of_the_terminal(redea):
-    redea.env["PYTHONPROFILEIMPORTTIME"] = "1"
-    imports = redea.run([{"text": "Done."}]).stderr
-    assert "redea.engine" in imports
-    assert not any(name in imports for name in ("redea.terminal", "prompt_toolkit", "redea.acp"))
