@@ -39,7 +39,9 @@ def test_the_time_of_a_call_counts_even_if_an_alert_ends_it():
 def test_waiting_in_vain_for_an_approval_is_no_running_time():
     ledger = folded(
         (0, e.RunStarted("/w")),
+        (5, e.AssistantMessage("", (Call("c", "bash", "{}"),), "", "m")),
         (5, e.ApprovalRequested("c", "bash", "bash", "The mode is ask.")),
+        (899, e.Baseline("manifest")),
         (900, e.RunEnded("s", "waiting", "Waiting for approval.")),
     ).ledger
     assert ledger.spent.seconds == 5

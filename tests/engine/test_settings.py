@@ -64,6 +64,23 @@ def test_a_settings_file_from_windows_works(redea, encoding):
     assert setting(redea, "context.window")[0] == 9000
 
 
+def test_a_rule_that_could_be_misread_is_refused(redea):
+    (path := redea.write(".redea/config.toml", "")).write_bytes(
+        'policy.deny = ["read(segredos_não.txt)"]\n'.encode() + b"# caf\xe9\n"
+    )
+    assert "Save it as UTF-8" in redea("config", status=2).stderr
+    path.write_bytes(b'policy.deny = ["read(secrets.txt)"]\n# caf\xe9\n')
+    assert "read(secrets.txt)" in redea("config", "policy.deny").stdout
+
+
+def test_a_secret_is_hidden_however_its_damaged_file_is_read(redea):
+    redea.write(".env", "").write_bytes(
+        "DB_PASSWORD=Søren-x9Tq27Lm\n".encode("utf-8-sig") + b"# caf\xe9\n"
+    )
+    redea.run([call("read", path=".env"), bash("cat .env"), say("Done.")])
+    assert redea.sent(-1).count("[redacted:") == 2 and "x9Tq27Lm" not in redea.sent(-1)
+
+
 def test_a_broken_file_is_named_with_its_line(redea):
     path = user_file(redea, "\n[context\n")
     error = redea("config", status=2).stderr

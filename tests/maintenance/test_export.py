@@ -78,3 +78,16 @@ def test_an_imported_session_is_compacted_by_the_model_chosen_here(redea, other)
     _, model, _, url = other.serve([])
     other("compact", "s", "--set", f"model={model}", "--set", f"model.base_url={url}")
     assert [event["method"] for event in other.events("compaction")] == ["summary"]
+
+
+def test_an_imported_session_shows_what_it_spent(redea):
+    redea.run([bash("true"), say("Done.")])
+    redea("export", "s", "-o", archive := redea.root / "s.redea")
+    redea("import", archive, "--session", "copy")
+    source, copy = (json.loads(redea("stats", name, "--json").stdout) for name in ("s", "copy"))
+    assert source["steps"] == 2
+    assert [copy[key] for key in ("steps", "calls", "input_tokens")] == [
+        2,
+        1,
+        source["input_tokens"],
+    ]

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+import pytest
+
 from redea.engine.log import load
 from redea.journal.contract import StoreError
 from redea.service.local import LocalClient
@@ -10,7 +12,7 @@ from redea.service.manager import Start
 from redea.session import events as e
 from redea.session.commands import Approve, Interrupt, Prompt, Set, Shell
 from redea.views.status import changes_for
-from tests.support.cli import bash, say
+from tests.support.cli import bash, call, say
 
 
 async def next_of(items, kind):
@@ -89,6 +91,35 @@ async def test_a_message_that_the_owner_left_behind_is_run_by_its_sender(client_
         await other.send("s", Prompt("Two.", id="3", actor="bo"))
         await owner.leave("s")
         assert (await other.wait("s")).text == "Second."
+
+
+async def test_another_process_can_interrupt_a_persons_own_command(client_for, redea):
+    client = client_for([say("First.")])
+    await client.start("s", Start(Prompt("One.", id="1", actor="ana")))
+    await client.wait("s")
+    await client.send("s", Shell("touch held; sleep 300", id="2", actor="ana"))
+    await asyncio.to_thread(redea.await_file, "held")
+    await asyncio.to_thread(redea, "interrupt", "s")
+    assert (await client.wait("s")).text == "First."
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_subagents_wait_for_approval_does_not_use_up_the_deadline(client_for, background):
+    task = call("task", prompt="Help.", background=background)
+    parent = [task, say("Waiting."), say("Done.")]
+    scripts, clock = {"Go.": parent, "Help.": [bash("touch made"), say("Helped.")]}, [time.time()]
+    client = client_for(
+        scripts, lambda: clock[0], **{"policy.ask": ["touch"], "budget.seconds": 0.1}
+    )
+    await client.start("s", Start(Prompt("Go.", id="1", actor="ana")))
+    items = client.watch("s", 0)
+    request = await next_of(client.watch("s", 0), e.ApprovalRequested)
+    for _ in range(2 if background else 1):  # until the parent has nothing else to do
+        await next_of(items, e.AssistantMessage)
+    clock[0] += 3600
+    await asyncio.sleep(0.3)  # the driver's timer goes off meanwhile
+    await client.send("s", Approve(request.seq, id="2", actor="ana"))
+    assert (await client.wait("s")).outcome == "done"
 
 
 async def test_leaving_runs_none_of_the_commands_that_still_wait(client_for, redea):

@@ -113,6 +113,40 @@ async def test_a_change_that_does_not_concern_the_sandbox_leaves_its_jobs(client
         assert [job.ending for job in (await client.status("s")).jobs] == [ending]
 
 
+@pytest.mark.parametrize(
+    "values",
+    [{"extensions": ["/nope.py"]}, {"sandbox.add_dirs": ["/nope"]}, {"sandbox.backend": "command"}],
+)
+async def test_a_change_that_the_session_cannot_run_with_is_taken_back(client_for, redea, values):
+    client = client_for([say("One."), bash("true"), say("Two.")])
+    await ask(client, "Go.", await client.new("s"))
+    await change(client, values)
+    assert (await ask(client, "Again.")).text == "Two."
+    assert "taken back" in redea.events("alert")[-1]["text"]
+    assert not values.keys() & (await client.recorded_settings("s")).keys()
+
+
+async def test_a_change_can_mend_a_session_that_no_longer_runs(client_for, redea):
+    (folder := redea.root / "extra").mkdir()
+    client = client_for([say("One."), say("Two.")])
+    await client.new("s")
+    await change(client, {"sandbox.add_dirs": [str(folder)]})
+    await ask(client, "Go.")
+    await client.leave("s")
+    folder.rmdir()
+    await change(client, {"sandbox.add_dirs": []})
+    assert (await ask(client, "Again.")).text == "Two."
+
+
+async def test_a_fork_keeps_the_narrower_mode_of_its_source(client_for, redea):
+    client = client_for([say("One."), bash("touch made"), say("Two.")], mode="auto")
+    await ask(client, "Go.", await client.new("s"))
+    await change(client, {"mode": "read-only"})
+    await client.wait("s")
+    await ask(client, "Again.", (await client.fork("s")).id)
+    assert not (redea.workspace / "made").exists()
+
+
 async def test_a_setting_of_the_process_is_refused(client_for, redea):
     client = client_for([say("One.")])
     await ask(client, "Go.", await client.new("s"))

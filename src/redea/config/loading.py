@@ -14,7 +14,7 @@ from redea.config.trust import CONFIG, is_trusted
 from redea.directors import builtin as directors
 from redea.errors import UsageError
 from redea.extensions import settings as extensions
-from redea.files import decode, read_settings_file
+from redea.files import decode, encoding_of, read_settings_file
 from redea.inference import catalog
 from redea.inference import settings as inference
 from redea.inference.catalog import price_of
@@ -81,10 +81,20 @@ def configure(
 
 
 def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
+    if not data:
+        return {}
     try:
-        return parse_toml(decode(data)) if data else {}
+        values = parse_toml(decode(data))
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct or remove it.") from None
+    # A legacy encoding is only a guess, and a rule that is misread would protect nothing.
+    guards = str([values[key] for key in values if key.startswith(("policy", "sandbox"))])
+    if not (guards.isascii() or (encoding_of(data) or "").startswith("utf")):
+        raise UsageError(
+            f"{path} is not valid UTF-8, so the letters outside ASCII in its `policy` or `sandbox` "
+            "settings could be misread. Save it as UTF-8."
+        )
+    return values
 
 
 def configure_session(

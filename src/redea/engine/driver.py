@@ -43,6 +43,7 @@ from redea.text import duration
 from redea.views.rewinds import Preview, RewindRequest
 
 _SHORT_TIMER = 10.0  # seconds of waiting that are not worth ending the run for
+_SHORTEST_DEADLINE_WAIT = 0.05  # seconds
 
 _Work = Callable[[], Coroutine[Any, Any, fx.End | None]]
 
@@ -133,18 +134,16 @@ class Driver:
 
         If a prompt is queued when the model is done, another run follows, and its end is returned.
         """
-        listener = asyncio.create_task(self._inbox.listen())
-        steps = asyncio.create_task(self._take_steps())
-        try:
-            return await asyncio.shield(steps)
-        except asyncio.CancelledError:
-            self.interrupt()
-            await steps
-            raise
-        finally:
-            self._runner.forced_end = None
-            listener.cancel()
-            await asyncio.wait([listener])
+        async with self._inbox.listening():
+            steps = asyncio.create_task(self._take_steps())
+            try:
+                return await asyncio.shield(steps)
+            except asyncio.CancelledError:
+                self.interrupt()
+                await steps
+                raise
+            finally:
+                self._runner.forced_end = None
 
     async def _take_steps(self) -> e.RunEnded:
         log, runtime = self.log, self.runtime
@@ -311,11 +310,34 @@ class Driver:
         self._prepared_mode = runtime.mode
 
     async def _run_command(self, command: UserCommand | Set) -> None:
+        if isinstance(command, Set):
+            await self._change_settings(command)
+            return
         if self._needs_preparing:
             await self.prepare()
         await run_user_command(self.runtime, command)
-        if isinstance(command, Set):  # it takes effect before the next command is carried out
+
+    async def _change_settings(self, command: Set) -> None:
+        """Put a change of settings into effect, or take it back if the session cannot run so."""
+        # If the session cannot run as it is, the change may be part of the remedy, and so it stays.
+        could_run = not (self._needs_preparing and await self._preparation_error())
+        before = self.runtime.configuration
+        await run_user_command(self.runtime, command)
+        if (error := await self._preparation_error()) and could_run:
+            self.runtime.restore_settings(before)
             await self.prepare()
+        if error:
+            self.log.record(e.Alert(f"{error} The change was taken back." if could_run else error))
+
+    async def _preparation_error(self) -> str:
+        """Call `prepare`, and return why it failed, if it did."""
+        try:
+            await self.prepare()
+        except StoreError:
+            raise
+        except RedeaError as error:
+            return str(error)
+        return ""
 
     # Waiting
 
@@ -371,11 +393,12 @@ class Driver:
     async def process_inbox(self) -> None:
         """Between runs, carry out the commands that need no run."""
         self.runtime.jobs.record_ended()
-        while (
-            command := await self._inbox.apply_waiting(prompts=False)
-        ) and not self._is_shutting_down:
+        while command := await self._inbox.apply_waiting(prompts=False):
+            if self._is_shutting_down:
+                break
             self._runner.forced_end = None  # an interrupt stops only the command that it met
-            await self._runner.run(partial(self._run_command, command), obeys_deadline=False)
+            async with self._inbox.listening():
+                await self._runner.run(partial(self._run_command, command), obeys_deadline=False)
             self.log.take(command.id)  # even if it was interrupted
             if isinstance(command, Slash):  # it may have made a prompt, which comes next
                 break
@@ -416,9 +439,8 @@ class _EffectRunner:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self.forced_end: fx.End | None = (
-            None  # how the run must end; once it is set, no effect starts
-        )
+        # How the run must end. Once it is set, no effect starts.
+        self.forced_end: fx.End | None = None
         self._task: asyncio.Task[fx.End | None] | None = None
         self._is_idle = False  # the task only waits, so a shutdown need not let it finish
 
@@ -426,23 +448,26 @@ class _EffectRunner:
         """Run `work`, unless the run must end. The session's deadline can cancel it."""
         if self.forced_end:
             return None
-        log, settings = self._runtime.log, self._runtime.settings
-        left = (
-            time_left(log.ledger, settings, self._runtime.services.now())
-            if obeys_deadline
-            else None
-        )
         self._task = task = asyncio.create_task(work())
-        # With no time left, `decide` allows only what must precede the end, such as recovery.
-        await asyncio.wait([task], timeout=left if left and left > 0 else None)
-        if not task.done():
-            self.forced_end = self.forced_end or out_of_time(
-                log.state, log.ledger, settings, math.inf
-            )
-            self._cancel()
-            await asyncio.wait([task])
+        if obeys_deadline:
+            await self._cancel_at_deadline(task)
+        await asyncio.wait([task])
         self._task = None
         return None if task.cancelled() else task.result()
+
+    async def _cancel_at_deadline(self, task: asyncio.Task[fx.End | None]) -> None:
+        """Wait until the task ends, or cancel it when the session's time is up."""
+        log, settings, now = self._runtime.log, self._runtime.settings, self._runtime.services.now
+        left = time_left(log.ledger, settings, now()) or 0
+        # There is no deadline; or it has passed, and `decide` allows only work such as recovery.
+        if left <= 0:
+            return
+        while left > 0 and not task.done():  # more than once if it has waited for a person
+            await asyncio.wait([task], timeout=max(left, _SHORTEST_DEADLINE_WAIT))
+            left = time_left(log.ledger, settings, now()) or 0
+        if not task.done():
+            self.forced_end = self.forced_end or out_of_time(log.state, log.ledger, settings, now())
+            self._cancel()
 
     async def idle(self, wait: _Work, *, obeys_deadline: bool) -> fx.End | None:
         """Commit, so that watchers see what is waited for, and then run `wait`."""

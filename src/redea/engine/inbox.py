@@ -8,7 +8,8 @@ compaction and changes of settings.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -72,8 +73,17 @@ class Inbox:
     def __init__(self, runtime: Runtime, interrupt: Callable[[], None]) -> None:
         self._runtime, self._log, self._interrupt = runtime, runtime.log, interrupt
 
-    async def listen(self) -> None:
-        """During a run, take interrupts and approvals, which cannot wait for an effect to end."""
+    @contextlib.asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        """Take interrupts and approvals during the block, since they cannot wait for its end."""
+        listener = asyncio.create_task(self._listen())
+        try:
+            yield
+        finally:
+            listener.cancel()
+            await asyncio.wait([listener])
+
+    async def _listen(self) -> None:
         seen: set[str] = set()
         while True:
             try:

@@ -45,7 +45,7 @@ class Folded(msgspec.Struct):
 
     def apply(self, event: Event) -> None:
         fold.evolve(self.state, event)
-        apply_to_ledger(self.ledger, event)
+        apply_to_ledger(self.ledger, event, self.state)
 
     async def apply_stored(self, store: Store, session: str, event: Event) -> None:
         """Apply the next stored event. A rewind first restores the state of its target."""

@@ -124,7 +124,7 @@ class Runtime:
     ) -> None:
         self.services, self.log, self.options = services, log, options
         self.files, self.parent = files, parent
-        self._configuration = self._configure(options.layers)
+        self.configuration = self._configure(options.layers)
         self._recorded: Json | None = None  # what `sync_settings` last found or put in the log
         self._folder = files.identity()
 
@@ -167,7 +167,7 @@ class Runtime:
 
     @property
     def settings(self) -> Settings:
-        return self._configuration.settings
+        return self.configuration.settings
 
     @property
     def mode(self) -> Mode:
@@ -208,8 +208,13 @@ class Runtime:
                     f"`{setting.key}` is no setting of a session. Give it to the command that "
                     "uses it, or put it in your settings file."
                 )
-        self._configuration = self._configure([unrecorded(self.settings), change])
+        self.configuration = self._configure([unrecorded(self.settings), change])
         self.redactor.add(secrets_in_environ(self.services.secret_variables(self.settings)))
+        self._record_settings()
+
+    def restore_settings(self, earlier: Configuration) -> None:
+        """Go back to an earlier `configuration`, and record that."""
+        self.configuration = earlier
         self._record_settings()
 
     def sync_settings(self) -> None:
@@ -218,7 +223,7 @@ class Runtime:
         """
         if self._recorded is None:
             self._record_settings()
-            for warning in self._configuration.warnings:
+            for warning in self.configuration.warnings:
                 self.log.record(Alert(warning))
         elif self._recorded != self.log.state.settings:
             self.change_settings({})
@@ -231,7 +236,7 @@ class Runtime:
                 subagent_is_running = request.relay and self._recorded is not None
                 if request.call and not subagent_is_running:
                     log.record(ApprovalWithdrawn(request.seq))
-        requested_settings = dict(self._configuration.requested_settings)
+        requested_settings = dict(self.configuration.requested_settings)
         if (values, requested_settings) != (log.state.settings, log.state.requested_settings):
             log.record(Configured(values, requested_settings))
         self._recorded = values

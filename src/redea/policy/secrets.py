@@ -4,10 +4,11 @@ Hiding a harmless value does damage too, since every `postgres` or `3000` in eve
 redacted. So placeholders, short values and plain identifiers are left out.
 """
 
+import codecs
 import re
 from collections.abc import Iterator, Mapping
 
-from redea.files import decode
+from redea.files import encoding_of
 
 MIN_SECRET_LENGTH = 6
 
@@ -82,10 +83,12 @@ def secrets_in_dotenv(data: bytes) -> dict[str, str]:
 def _decoded(data: bytes) -> str:
     """Return the file's text in each form in which the model could see it, one after another."""
     # `read` detects the encoding, a command's output is UTF-8, and the sandbox's own search falls
-    # back on cp1252.
-    forms = [decode(data), data.decode("utf-8-sig", "replace")]
+    # back on cp1252. A misread byte order mark would hide the first name.
+    body = data.removeprefix(codecs.BOM_UTF8)
+    codec = (data and encoding_of(data)) or "utf-8"
+    forms = [body.decode(codec, "replace"), body.decode("utf-8", "replace")]
     if "\ufffd" in forms[1]:
-        forms.append(data.decode("cp1252", "replace"))
+        forms.append(body.decode("cp1252", "replace"))
     return re.sub(r"\r\n?", "\n", "\n".join(dict.fromkeys(forms)))
 
 

@@ -319,7 +319,9 @@ class LocalClient:
         """Copy a session up to an event. With `folder`, the copy gets the files as they were."""
         (await self._scheduler(session)).check_fork(session, folder)
         name = self.session_name(name)
-        return Forked(name, await fork(self.services, session, seq, name, folder))
+        warnings = await fork(self.services, session, seq, name, folder)
+        self._manager.note_fork(session, name)
+        return Forked(name, warnings)
 
     # Many sessions
 

@@ -144,6 +144,11 @@ class SessionManager:
             handle.driver.runtime.woken.set()
         await asyncio.shield(handle.opened)
 
+    def note_fork(self, source: str, fork: str) -> None:
+        """Spare a fork this process's flags, if its source has had them already."""
+        if source in self._opened_before or source in self._handles:
+            self._opened_before.add(fork)
+
     def interrupt(self, session: str) -> None:
         """Cancel at once whatever this process is doing for a session."""
         if (handle := self._handles.get(session)) and handle.driver and handle.working.locked():
@@ -243,9 +248,10 @@ class SessionManager:
                 # It crashed, and nobody has asked to resume. Only decisions may precede recovery.
                 await _apply_without_driver(self.services, log, supervised=False)
                 return False
+            await driver.process_inbox()  # first, since it may correct settings that do not work
             if is_first:
                 await driver.prepare()
-            await driver.process_inbox()
+                await log.commit()
             if handle.closing or not await self._should_run(log, None):
                 return False
         start = start or Start()

@@ -38,11 +38,8 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
     if state.crashed or any(call_state.running for call_state in calls):
         return fx.Recover()
     if calls:
-        effect = _next_for_calls(state, ledger, settings, now)
-        # Time spent waiting for a person does not count against the deadline.
-        if isinstance(effect, fx.Wait) and state.approvals and not state.subagents:
-            return effect
-        return out_of_time(state, ledger, settings, now) or effect
+        late = out_of_time(state, ledger, settings, now)
+        return late or _next_for_calls(state, ledger, settings, now)
     if state.directors.failure:
         return fx.End("failed", state.directors.failure)
     if state.stop_reason == "end":

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from redea.session import events as e
 from redea.session.changes import Change
 from redea.session.messages import Usage
+from redea.session.state import State
 
 
 class Spent(Struct):
@@ -35,6 +36,7 @@ class Ledger(Struct):
     seq: int = 0
     time: float = 0.0
     running: bool = False
+    awaits_person: bool = False  # as the state said after the latest event; the clock stands still
     spent: Spent = field(default_factory=Spent)
     finished_calls: int = 0
     started: dict[str, e.ToolStarted] = field(default_factory=dict)  # with no result yet
@@ -64,19 +66,19 @@ class Ledger(Struct):
 
     def elapsed(self, now: float) -> float:
         """Running time up to `now`, during a run."""
-        return self.spent.seconds + max(now - self.time, 0.0)
+        return self.spent.seconds + (0.0 if self.awaits_person else max(now - self.time, 0.0))
 
 
-def apply_to_ledger(ledger: Ledger, event: e.Event) -> None:
-    """Apply one event to the ledger, in place."""
+def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
+    """Apply one event to the ledger, in place. `state` already includes the event."""
     ledger.seq = event.seq
     if isinstance(event, e.Damaged):
         return
-    if ledger.running and not follows_idleness(event, calls_running=bool(ledger.started)):
+    if ledger.running and not follows_idleness(event):
         ledger.spent.seconds = ledger.elapsed(event.time)
     if isinstance(event, e.RunStarted | e.RunEnded | e.Rewound | e.Forked):
         ledger.running = isinstance(event, e.RunStarted)
-    ledger.time = event.time
+    ledger.time, ledger.awaits_person = event.time, state.awaits_person
     match event:
         case e.AssistantMessage(interrupted=False):
             ledger.spent.steps += 1
@@ -107,6 +109,10 @@ def apply_to_ledger(ledger: Ledger, event: e.Event) -> None:
             ledger.manifest, ledger.amendments = None, {}
         case e.RunEnded():
             ledger.placement_times = []
+        case e.Forked(imported=True):
+            # An archive may come from anyone, and a negative sum would enlarge the budgets.
+            spent, ledger.unfinished_changes = ledger.spent, None
+            spent.steps, spent.cost = max(spent.steps, 0), max(spent.cost, 0.0)
         case e.Forked():  # what was spent stays on the source's account
             ledger.spent, ledger.unfinished_changes = Spent(), None
         case e.Baseline() | e.FilesPlanned() | e.FilesChanged():
@@ -140,23 +146,16 @@ def _apply_file_event(ledger: Ledger, event: e.Baseline | e.FilesPlanned | e.Fil
             ledger.unfinished_changes = None
 
 
-def follows_idleness(event: e.Event, *, calls_running: bool) -> bool:
+def follows_idleness(event: e.Event) -> bool:
     """Whether the time before this event was spent waiting for a person, or with no process."""
-    match event:
-        case e.Compaction():
-            return bool(event.actor)
-        case e.Alert():  # it reports on a running call, or else answers a person's command
-            return not calls_running
-        case e.RunEnded():
-            return event.outcome == "waiting"
+    if isinstance(event, e.Compaction):
+        return bool(event.actor)
     return isinstance(
         event,
         e.SessionStarted
         | e.Placed
         | e.RunStarted
-        | e.Configured
         | e.ApprovalDecided
-        | e.ApprovalWithdrawn
         | e.Settled
         | e.CompactionUndone
         | e.Erased

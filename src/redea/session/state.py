@@ -152,5 +152,13 @@ class State(Struct):
         """The start of each call that was running when the log was last written."""
         return [call.started for call in self.calls if call.running and call.started]
 
+    @property
+    def awaits_person(self) -> bool:
+        """Whether a request for approval is open, and neither the model nor a call is at work."""
+        if not self.approvals or not (self.open_calls or self.stop_reason == "end"):
+            return False
+        asking = {request.call for request in self.approvals.values()}
+        return all(started.call in asking for started in self.running_calls)
+
     def open_call(self, call: str) -> CallState | None:
         return next((p for p in self.open_calls if p.call.id == call), None)

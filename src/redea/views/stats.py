@@ -50,7 +50,7 @@ class Tally:
 
     def _reset(self) -> None:
         self._stats = Stats()
-        self._seconds = dict.fromkeys(("model", "tools", "waiting", "harness"), 0.0)
+        self._seconds = dict.fromkeys(("model", "tools", "waiting"), 0.0)
         self._misses: Counter[str] = Counter()
 
     def add(self, event: e.Event) -> None:
@@ -59,7 +59,7 @@ class Tally:
         match event:
             case e.AssistantMessage() if not event.interrupted:
                 self._explain_misses(event)
-            case e.Forked():  # what came before stays on the source's account
+            case e.Forked(imported=False):  # what came before stays on the source's account
                 self._reset()
             case e.RequestFailed():
                 stats.retries += 1
@@ -84,15 +84,15 @@ class Tally:
                 self._rewrite = f"the {event.kind.replace('_', ' ')} epoch at event {event.seq}"
 
     def _count_time(self, event: e.Event) -> None:
-        """Give the time since the last event to the model, the tools, a wait or the harness."""
+        """Give the time since the last event to the model, the tools or a wait for a retry."""
         if isinstance(event, e.Damaged):
             return
         gap, self._time = max(event.time - self._time, 0.0), event.time
-        if self._active and not follows_idleness(event, calls_running=bool(self._running)):
+        if self._active and not follows_idleness(event):
             model = min(getattr(event, "seconds", 0.0), gap)
             self._seconds["model"] += model
-            rest = "tools" if self._running else "waiting" if self._retrying else "harness"
-            self._seconds[rest] += gap - model
+            if self._running or self._retrying:
+                self._seconds["tools" if self._running else "waiting"] += gap - model
         self._retrying = isinstance(event, e.RequestFailed)
         if isinstance(event, e.RunStarted | e.RunEnded | e.Rewound | e.Forked):
             self._active = isinstance(event, e.RunStarted)
@@ -115,6 +115,7 @@ class Tally:
         self._last_reply, self._rewrite = reply, ""
 
     def result(self, state: State, spent: Spent) -> Stats:
+        times = self._seconds | {"harness": max(spent.seconds - sum(self._seconds.values()), 0.0)}
         stats = replace(
             self._stats,
             steps=spent.steps - spent.subagent_steps,
@@ -128,7 +129,7 @@ class Tally:
             subagent_cost=spent.subagent_cost,
             total_steps=spent.steps,
             total_cost=spent.cost,
-            seconds={name: round(seconds, 3) for name, seconds in self._seconds.items()},
+            seconds={name: round(seconds, 3) for name, seconds in times.items()},
             context=_context(state),
             cache_misses=dict((+self._misses).most_common()),
         )
