@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from redea.inference.contract import ProviderError
 from redea.journal.contract import StoreError
 from redea.journal.sqlite import SqliteStore
-from redea.sandbox.contract import Exit, FileChanged, PathInfo, Probe, SandboxError
+from redea.sandbox.contract import Exit, FileChanged, Fingerprint, PathInfo, Probe, SandboxError
 from tests.support import scripted_model as wire
 
 
@@ -161,6 +161,10 @@ class Box:
         if (data := self.sim.files.get(path)) is None:
             return PathInfo(path, "missing")
         return PathInfo(path, "file", len(data), hashlib.sha256(data).hexdigest(), data)
+
+    async def fingerprints(self, paths, *, trees):
+        found = [await self.look(path) for path in paths]
+        return [Fingerprint(info.path, info.kind, info.digest) for info in found]
 
     async def write(self, path, data, *, expect):
         if (await self.look(path)).digest != expect:

@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
 from redea.config.declarations import ATTENDED
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
+from redea.engine.binding import Description, fingerprints, last_approved, too_large
 from redea.engine.log import Log
-from redea.policy.judge import Policy, Subject, Verdict, named_paths
+from redea.policy.judge import Policy, Subject, Verdict, named_paths, only_prints
 from redea.policy.settings import Mode
-from redea.sandbox.contract import FileError, NetworkDecision
+from redea.sandbox.contract import FileError, Fingerprint, NetworkDecision
 from redea.sandbox.settings import BACKEND
 from redea.session.changes import digest_of
 from redea.session.events import ApprovalDecided, ApprovalRequested, Connection, ToolResult
 from redea.session.state import CallState
 from redea.settings.declare import Settings
+from redea.text import abridged
 from redea.tools.catalog import describe
 from redea.tools.contract import Action, Context, Outcome, Tool
 from redea.tools.session_tools import Question, ask_tool
@@ -84,25 +86,33 @@ class Permissions:
             return ToolResult(call.id, call.name, "denied", f"Not run. {verdict.reason}")
         if verdict.decision == "allow":
             return None
-        digest, reason = await _fingerprint(ctx, call_state, action), verdict.reason
+        files = await _bound_files(ctx, tool, action)
+        digest = _digest(ctx, call_state, action, files)
         # A call is judged again after its approval, which counts if nothing has changed since.
         if (request := call_state.request) and (decision := call_state.decision):
             entitled = not verdict.approvers or decision.actor in verdict.approvers
             if decision.approved and entitled and request.digest == digest:
                 return None
-            reason = f"The earlier approval lapsed, because what it concerned has changed. {reason}"
+        shown, has_lapsed = Description(ctx, files), call_state.decision is not None
+        always_asks = action.needs_approval or action.approvers is not None
+        if files and not action.edits and (has_lapsed or always_asks):  # an edit shows its own diff
+            await shown.add_contents(await last_approved(ctx, files), only_changes=not always_asks)
+        else:
+            await shown.add_folders()
+        reasons = [_lapse(shown.changed) * has_lapsed, verdict.reason, too_large(files)]
         redact = ctx.redactor.text
         preview = action.preview() if action.preview else action.command or call.arguments
         return ApprovalRequested(
             call.id,
             call.name,
             redact(describe(call)),
-            reason,
+            redact(" ".join(filter(None, reasons))),
             digest,
-            clip(redact(preview), _MAX_PREVIEW),
+            "\n".join([clip(redact(preview), _MAX_PREVIEW), *map(redact, shown.lines)]),
             verdict.rules,
             verdict.approvers,
             choices=tuple(map(redact, action.choices or ())),
+            snapshot=shown.save(),
         )
 
     async def _judge(self, ctx: Context, name: str, tool: Tool, action: Action) -> Verdict:
@@ -117,6 +127,8 @@ class Permissions:
         verdict = policy.judge(subject, resolved)
         if verdict.decision != "deny" and action.choices is not None:
             return Verdict("ask", "The model asks.")
+        if verdict.decision != "deny" and action.approvers is not None:
+            return _ask_named(action.approvers, verdict.approvers)
         if verdict.decision == "allow" and action.needs_approval and name not in self.grants():
             # In a workflow an approval covers one step, so no rule is offered for later ones.
             rules = () if self._log.state.workflow else (name,)
@@ -124,16 +136,38 @@ class Permissions:
         return verdict
 
 
-async def _fingerprint(ctx: Context, call_state: CallState, action: Action) -> str:
-    """A digest of the call and of the files that it names. An approval holds for this alone."""
+def _ask_named(named: tuple[str, ...], by_rule: tuple[str, ...]) -> Verdict:
+    """The verdict on a workflow's request. Its approver must be named by it and by the rules."""
+    approvers = tuple(name for name in named if name in by_rule) if named and by_rule else None
+    if approvers == ():
+        return Verdict("deny", "No one is named by both this step and policy.approvers.")
+    return Verdict("ask", "The workflow asks.", (), approvers or named or by_rule)
+
+
+async def _bound_files(ctx: Context, tool: Tool, action: Action) -> dict[str, Fingerprint]:
+    """The files and folders that a call names."""
     paths = [*action.reads, *action.edits, *named_paths(action.command or "", ctx.cwd)]
-    files = []
-    for path in dict.fromkeys(paths):
-        with contextlib.suppress(FileError):
-            entry = await ctx.sandbox.look(path)
-            files.append((entry.path, entry.kind, entry.digest))
+    # A log that grows in some folder must not keep a mere search of it from being approved.
+    only_looks = only_prints(action.command, ctx.cwd) if action.command else tool.effect == "read"
+    return await fingerprints(ctx, paths, confined=tool.confined, trees=not only_looks)
+
+
+def _digest(
+    ctx: Context, call_state: CallState, action: Action, found: Mapping[str, Fingerprint]
+) -> str:
+    """A digest of the call and of the files that it names. An approval holds for this alone."""
+    files = [(one.path, one.kind, one.digest) for one in found.values() if one.kind != "unreadable"]
     facts = [call_state.call.name, call_state.call.arguments, ctx.cwd, action.intent, ascii(files)]
     return digest_of(msgspec.json.encode(facts))
+
+
+def _lapse(changed: Sequence[str]) -> str:
+    if not changed:
+        return "The earlier approval lapsed, because what it concerned has changed."
+    return (
+        f"The earlier approval lapsed, because {', '.join(abridged(changed, 3))} changed. "
+        "If a program keeps writing there, stop it before you approve."
+    )
 
 
 def question_tool(log: Log) -> Tool:

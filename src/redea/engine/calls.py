@@ -6,9 +6,11 @@ record the changes to files, and record the result.
 """
 
 import asyncio
+import os
 import re
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from redea.context.prompt import render_instructions
@@ -20,8 +22,10 @@ from redea.journal.contract import StoreError
 from redea.journal.records import map_strings
 from redea.policy.judge import Subject
 from redea.project.instructions import nested_instructions
-from redea.sandbox.contract import FileError, Sandbox, SandboxError
+from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
 from redea.sandbox.settings import ADD_DIRS, BACKEND
+from redea.sandbox.stub import zones
+from redea.sandbox.stub.fingerprint import fingerprints
 from redea.session.changes import Backgrounded, Shown, digest_of
 from redea.session.events import (
     Alert,
@@ -36,7 +40,7 @@ from redea.session.messages import Call, Json, valid
 from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
 from redea.tools.catalog import describe
-from redea.tools.contract import Action, Outcome, Refused, Suspended, Tool
+from redea.tools.contract import Action, Outcome, Postponed, Refused, Suspended, Tool
 from redea.tools.processes import Output
 
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
@@ -77,6 +81,12 @@ class CallContext:
     def on_host(self, path: str) -> str:
         inside = f"{path}/".startswith(f"{self.workspace}/")
         return self._runtime.files.root + path[len(self.workspace) :] if inside else path
+
+    def host_fingerprints(self, paths: Sequence[str]) -> list[Fingerprint]:
+        private = map(os.path.realpath, self._runtime.services.paths.private)
+        readable = dict.fromkeys(["/", self._runtime.files.root], zones.READ)
+        zone_map = dict.fromkeys(private, zones.HIDDEN) | readable
+        return convert(fingerprints(zone_map, [*map(self.on_host, paths)]), list[Fingerprint])
 
     def progress(self, text: str) -> None:
         if (now := self._runtime.services.now()) >= self._last_progress + _PROGRESS_EVERY:
@@ -280,7 +290,7 @@ async def _shielded(work: Coroutine[None, None, None]) -> None:
 
 def _failed(error: Exception) -> Outcome:
     if isinstance(error, Refused | FileError):
-        return Outcome(str(error), "error")
+        return Outcome(str(error), "cancelled" if isinstance(error, Postponed) else "error")
     return Outcome(f"{type(error).__name__}: {error}", "error")
 
 

@@ -302,6 +302,8 @@ class Driver:
         """Bring the runtime, the Directors and the epoch in line with the recorded settings."""
         runtime, self._prepared_mode = self.runtime, None
         runtime.sync_settings()
+        if self._workflow:
+            self._workflow.refuse_late_checks()
         await runtime.load_plugins()
         runtime.record_extensions()
         self._directors.install()  # which can change the mode, and so comes before the sandbox

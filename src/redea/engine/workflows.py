@@ -9,45 +9,82 @@ import contextlib
 import inspect
 import itertools
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections import Counter
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from redea.directors.builtin import ONE_SHOT_SETTINGS, VERIFY
+from redea.directors.hosting import frame_of
 from redea.engine.runtime import Runtime
+from redea.engine.workflow_checks import Checks, Digests
 from redea.errors import RedeaError, UsageError
 from redea.extensions.adapter import as_tool, returned_value
 from redea.extensions.flow import Flow, FlowStep, StepFailed, Workflow
 from redea.extensions.values import to_text
 from redea.session.effects import End
 from redea.session.events import Proposed
+from redea.session.limits import exhausted
 from redea.session.messages import Call, Json, ToolSpec
+from redea.session.settings import MAX_STEPS
 from redea.session.upgrades import answer_length
+from redea.settings.declare import Setting
 from redea.tools.catalog import describe
-from redea.tools.contract import Action, Context, Outcome, Refused, Suspended, Tool
+from redea.tools.contract import Action, Context, Outcome, Postponed, Refused, Suspended, Tool
+
+# These act on a model's replies, so in a workflow they would come after every effect.
+_LATE_CHECKS: dict[str, Setting[Any]] = {"Verify": VERIFY, **ONE_SHOT_SETTINGS}
+_MAX_GATE_REPEATS = 3  # with no ordinary step between them
 
 
 class WorkflowRunner:
     """Steps a workflow's coroutine, and turns what it awaits into calls."""
 
     def __init__(self, workflow: Workflow, runtime: Runtime) -> None:
-        self._workflow, self._log = workflow, runtime.log
-        self._steps = _StepTools(runtime)
+        self._workflow, self._runtime, self._log = workflow, runtime, runtime.log
+        self._checks = Checks(runtime)
+        self._steps = _StepTools(runtime, self._checks)
         self._coroutine: Coroutine[Any, Any, Any] | None = None
         self._waiting: dict[int, FlowStep[Any]] = {}  # what the coroutine awaits, by place
         self._next = 0
+        self._repeats = Counter[int]()
+        self.refuse_late_checks()
+
+    def refuse_late_checks(self) -> None:
+        """Refuse a new Director that could judge the workflow only once its effects are done."""
+        settings, own = self._runtime.settings, map(frame_of, self._runtime.options.directors)
+        late = {
+            name: f"`{setting.key}`, which {settings.origin(setting).label} sets,"
+            for name, setting in _LATE_CHECKS.items()
+            if settings[setting]
+        }
+        late |= {f.name: f"The Director {f.name}" for f in own if "on_stop" in f.hooks}
+        # A session of version 0.1.0 may have one already, and must still resume.
+        for name in sorted(late.keys() - self._log.state.directors.installed.keys()):
+            raise UsageError(
+                f"{late[name]} would judge the workflow `{self._workflow.name}` only after its "
+                "steps had taken effect. Put a `flow.gate` or `flow.approve` before those steps, "
+                "and leave it out or set it to an empty value for this run."
+            )
 
     async def catch_up(self) -> None:
         """Replay up to the open steps, so that recovery knows their tools."""
+        state = self._log.state
+        approved = any(step.call.name == "approve" for step in state.workflow_steps.values())
+        mismatch = self._workflow.mismatch(state.workflow_arguments, state.nonce)
+        if mismatch and (approved or any(call.request for call in state.open_calls)):
+            raise UsageError(
+                f"{mismatch} The approval was for other arguments. Pass those again, or start a "
+                "new session. Read what may change meanwhile, such as a token, inside a step."
+            )
         self.close()
+        self._repeats.clear()
         await self._replay()
 
     async def advance(self) -> End | None:
         """Propose the next calls or the answer, or end the run if the workflow cannot go on."""
-        if stale := await self._steps.stale():
-            self._propose(dropped=stale)
-            self.close()
         ending = await self._replay()
         recorded = self._log.state.workflow_steps
         if isinstance(ending, Exception):
@@ -60,24 +97,62 @@ class WorkflowRunner:
             )
             return End("failed", f"The workflow `{self._workflow.name}` failed. {cause}")
         if ending is not None:
+            if (stale := await self._checks.first_stale(None)) and self._checks.can_drop(stale[0]):
+                return self._check_again(*stale)
             self._propose(answer=ending)
             return None
         calls = {}
         for place, step in self._waiting.items():
             if place not in recorded:
-                identity = f"step{place}_{self._log.next_seq}"
-                calls[place] = Call(identity, *self._steps.to_call(step))
+                calls[place] = self._new_call(place, *self._steps.to_call(step))
             elif (result := recorded[place].result) and result.status == "cancelled":
                 calls[place] = recorded[place].call  # the same id, and so the same key
+            if place in calls and (stale := await self._checks.first_stale(step)):
+                return self._check_again(*stale)
         if calls:
-            self._propose(calls=calls)
-            return None
+            return self._propose_within_budget(calls)
         unknown = ", ".join(
             describe(recorded[p].call) for p in self._waiting if not self._is_known(p)
         )
         return End("waiting", f"Waiting to learn whether this took effect: {unknown}")
 
+    def _check_again(self, place: int, path: str) -> End | None:
+        """Repeat the gate or the approval at this place, because `path` has changed."""
+        recorded, failed = self._log.state.workflow_steps, f"The workflow `{self._workflow.name}`"
+        call, changed = recorded[place].call, f"{failed} failed. {path} has changed since step"
+        again = recorded[~place].result if ~place in recorded else None
+        if again and again.status not in ("ok", "cancelled"):
+            self._propose(dropped=(~place,))  # so that the next run tries again
+            return End("failed", f"{changed} {place + 1}, `{call.name}`. {again.text}")
+        self._repeats[place] += call.name != "approve"
+        if self._repeats[place] > _MAX_GATE_REPEATS:
+            remedy = "Stop what writes there, or give the gate only the files that it checks."
+            return End("failed", f"{changed} {place + 1}, `{call.name}`, each time. {remedy}")
+        if not self._checks.can_drop(place):
+            again_call = self._new_call(~place, call.name, call.arguments)
+            return self._propose_within_budget({~place: again_call})
+        self._propose(dropped=tuple(p for p in recorded if max(p, ~p) >= place))
+        self.close()
+        return None
+
+    def _new_call(self, place: int, name: str, arguments: str) -> Call:
+        return Call(f"step{max(place, ~place)}_{self._log.next_seq}", name, arguments)
+
+    def _propose_within_budget(self, calls: dict[int, Call]) -> End | None:
+        """Propose as many of these calls as the budgets allow. Each counts as a step."""
+        log, settings = self._log, self._runtime.settings
+        if spent := exhausted(log.state, log.ledger, settings, self._runtime.services.now()):
+            return spent
+        left = None if (most := settings[MAX_STEPS]) is None else most - log.ledger.spent.steps
+        self._propose(calls=dict(itertools.islice(calls.items(), left)))
+        if any(self._waiting[p].kind in ("step", "agent") for p in calls if p >= 0):
+            self._repeats.clear()
+        return None
+
     def _propose(self, **fields: Any) -> None:
+        state = self._log.state
+        if (arguments := self._workflow.digests(state.nonce)) != state.workflow_arguments:
+            fields["arguments"] = arguments
         self._log.record(Proposed(self._workflow.name, **fields))
 
     def _is_known(self, place: int) -> bool:
@@ -110,6 +185,7 @@ class WorkflowRunner:
             self._waiting = dict(enumerate(awaited, self._next))
             self._next += len(awaited)
             for place, step in self._waiting.items():
+                self._steps.note(place, step)
                 self._check(place, Call("", *self._steps.to_call(step)))
         return None
 
@@ -142,14 +218,20 @@ def _same(one: str, other: str) -> bool:
 class _StepTools:
     """Makes a tool for each of a workflow's steps, and a value from each recorded result."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, checks: Checks) -> None:
+        self._runtime, self._checks = runtime, checks
         self._tools: dict[tuple[Callable[..., Any], bool], Tool] = {}
-        self._paths: dict[str, set[str]] = {}  # by tool, the arguments that came as a Path
+        self._steps: dict[int, FlowStep[Any]] = {}  # by place
 
     def forget(self) -> None:
         """Start afresh for a replay, since tools are named in the order of their first use."""
         self._tools.clear()
+        self._checks.forget()
+
+    def note(self, place: int, step: FlowStep[Any]) -> None:
+        """Take note of a step that the workflow's code has come to."""
+        self._steps[place] = step
+        self._checks.note(place, step)
 
     def to_call(self, step: FlowStep[Any]) -> tuple[str, str]:
         """The name and the arguments of a step's call. Its tool is registered as well."""
@@ -162,8 +244,6 @@ class _StepTools:
         else:
             tool = self._tool(step.function, gate=step.kind == "gate")
             arguments = _named(step, tool)
-            paths = [os.fspath(v) for v in arguments.values() if isinstance(v, os.PathLike)]
-            self._paths[tool.spec.name] = {*self._paths.get(tool.spec.name, ()), *paths}
         self._runtime.tools.add_workflow_step(tool)
         return tool.spec.name, to_text(arguments)
 
@@ -177,14 +257,13 @@ class _StepTools:
         name = next(n for n in itertools.chain([inner.spec.name], numbered) if n not in taken)
 
         async def plan(ctx: Context, arguments: Json) -> Action:
-            await self._refuse_if_stale()
+            step = await self._step_unless_stale(ctx)
             action = await inner.plan(ctx, arguments)
-            given = [v for v in arguments.values() if isinstance(v, str) and v in self._paths[name]]
-            paths = [*action.reads, *(os.path.join(ctx.cwd, path) for path in given)]
-            files = await self._digests(paths) if gate else None
 
             async def run() -> Outcome:
-                return _labelled(await action.run(), files)
+                if not gate:
+                    return _labelled(await action.run(), None)
+                return await self._run_gate(action, self._checks.files_of_gate(step, action.reads))
 
             return replace(action, run=run)
 
@@ -199,22 +278,26 @@ class _StepTools:
         self._tools[function, gate] = tool
         return tool
 
+    async def _run_gate(self, action: Action, paths: list[str]) -> Outcome:
+        before = await self._checks.digests(paths)
+        outcome = _labelled(await action.run(), before)
+        if outcome.status != "ok" or await self._checks.digests(paths) == before:
+            return outcome
+        # Someone changed the files meanwhile, or the gate did, as tests do that leave a cache.
+        return _labelled(await action.run(), await self._checks.digests(paths))
+
     async def _plan_approval(self, ctx: Context, arguments: Json) -> Action:
-        await self._refuse_if_stale()
-        files = await self._digests(
-            [os.path.join(ctx.workspace, a) for a in arguments["artifacts"]]
-        )
+        await self._step_unless_stale(ctx)
+        paths = tuple(os.path.join(ctx.workspace, path) for path in arguments["artifacts"])
+        files = await self._checks.digests(paths)
         if missing := [path for path, digest in files.items() if digest is None]:
-            raise Refused(f"There is no file {missing[0]} to approve.")
-        listed = "".join(f"\n{path}  sha256:{digest}" for path, digest in files.items())
+            raise Refused(f"There is no file or folder {missing[0]} to approve.")
 
         async def run() -> Outcome:
             return Outcome(to_text(list(files.values())), view={"type": "bound", "files": files})
 
-        question = arguments["question"]
-        return Action(
-            run, reads=tuple(files), preview=lambda: question + listed, needs_approval=True
-        )
+        approvers = tuple(arguments.get("by", ()))
+        return Action(run, reads=paths, preview=lambda: arguments["question"], approvers=approvers)
 
     async def _plan_sleep(self, ctx: Context, arguments: Json) -> Action:
         steps = self._runtime.log.state.workflow_steps.values()
@@ -227,32 +310,16 @@ class _StepTools:
 
         return Action(run)
 
-    async def _digests(self, paths: Sequence[str]) -> dict[str, str | None]:
-        return {path: (await self._runtime.sandbox.look(path)).digest for path in paths}
-
-    async def stale(self) -> tuple[int, ...]:
-        """The places of the steps to do again, because a file that they checked has changed.
-
-        Those are the gates and approvals since the last ordinary step, and all that followed them.
-        """
-        steps = self._runtime.log.state.workflow_steps
-        first = None
-        for place in sorted(steps, reverse=True):
-            result = steps[place].result
-            view = result.view if result and result.view else {}
-            bound = view["files"] if view.get("type") == "bound" else None
-            if result and result.status == "unknown":
-                break
-            if result and result.status == "ok":
-                if bound is None and steps[place].call.name != "sleep":
-                    break
-                if bound and await self._digests(list(bound)) != bound:
-                    first = place
-        return () if first is None else tuple(place for place in steps if place >= first)
-
-    async def _refuse_if_stale(self) -> None:
-        if await self.stale():
-            raise Refused("Not run: a file has changed since it was checked or approved.")
+    async def _step_unless_stale(self, ctx: Context) -> FlowStep[Any]:
+        """The step of a call that is about to run. It may have been proposed days ago."""
+        call_state = self._runtime.log.state.open_call(ctx.call)
+        assert call_state is not None
+        step = self._steps[max(call_state.index, ~call_state.index)]
+        if stale := await self._checks.first_stale(step):
+            raise Postponed(
+                f"Not run yet: {stale[1]} has changed since it was checked or approved."
+            )
+        return step
 
     async def value(self, step: FlowStep[Any], place: int) -> Any:
         """What the workflow gets from awaiting a finished step: its value, or a `StepFailed`."""
@@ -270,7 +337,7 @@ class _StepTools:
         return returned_value(step.function, text) if step.function else msgspec.json.decode(text)
 
 
-def _labelled(outcome: Outcome, files: dict[str, str | None] | None) -> Outcome:
+def _labelled(outcome: Outcome, files: Digests | None) -> Outcome:
     """Add to an outcome what is needed to get its value back from the log.
 
     A gate passes the digests of its `files`, and fails unless it returned something true.

@@ -21,6 +21,7 @@ from typing import Any
 from redea.errors import RedeaError, UsageError
 from redea.extensions import messages as m
 from redea.extensions.declare import Callee, UserFunction, underlying_function
+from redea.extensions.identity import closure_of
 from redea.extensions.settings import SettingValues
 from redea.extensions.values import copy_as_json, map_paths, to_text
 from redea.session.messages import Json, valid
@@ -306,15 +307,6 @@ def changed_variables(function: Any, before: Mapping[str, object]) -> tuple[str,
     """Return the names of the variables that differ from an earlier `snapshot_variables`."""
     after = snapshot_variables(function)
     return tuple(sorted(name for name in {*before, *after} if before.get(name) != after.get(name)))
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """Return the variables of enclosing functions that a function uses, by name."""
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it has no value yet
-            variables[name] = cell.cell_contents
-    return variables
 
 
 def _defaults(function: Any) -> dict[str, Any]:

@@ -7,12 +7,14 @@ which sends back a list of their results.
 import functools
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping, Sequence
+from hashlib import sha256
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from msgspec import Struct
 
 from redea.errors import RedeaError, UsageError
+from redea.extensions.identity import plain_values
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,17 +54,30 @@ class Flow:
     def gate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> FlowStep[Any]:
         """Call a function, and fail unless it returns something true.
 
-        It is called again if a file that it got as a `Path` changes before the next ordinary step.
+        It is called again if a file or folder that it got changes before a step that depends on it.
         """
         return FlowStep("gate", function, args, kwargs)
 
-    def approve(self, question: str, *artifacts: str | os.PathLike[str]) -> FlowStep[list[str]]:
-        """Wait for a person to approve these files, and return the SHA-256 of each.
+    def approve(
+        self,
+        question: str,
+        *artifacts: str | os.PathLike[str],
+        by: str | Sequence[str] | None = None,
+    ) -> FlowStep[list[str]]:
+        """Wait for a person to approve these files and folders, and return the SHA-256 of each.
 
-        The approval lapses if one changes before the next ordinary step.
+        They are asked again if one changes before a step that depends on it. With `by`, only the
+        people named may approve.
         """
+        if wrong := [one for one in artifacts if not isinstance(one, str | os.PathLike)]:
+            raise UsageError(f"`approve` takes paths after its question, not {wrong[0]!r:.100}.")
         files = [os.fspath(artifact) for artifact in artifacts]
-        return FlowStep("approve", kwargs={"question": question, "artifacts": files})
+        given: dict[str, Any] = {"question": question, "artifacts": files}
+        if by is not None:
+            given["by"] = names = [by] if isinstance(by, str) else sorted(by)
+            if not (names and all(isinstance(name, str) and name.strip() for name in names)):
+                raise UsageError("`by` must name someone. Leave it out if anyone may approve.")
+        return FlowStep("approve", kwargs=given)
 
     def agent(self, prompt: str, *, agent: str = "") -> FlowStep[str]:
         """Have a subagent do a task, merge its changes, and return its answer."""
@@ -84,6 +99,22 @@ class Workflow(Struct, frozen=True):
 
     name: str
     start: Callable[[Flow], Coroutine[Any, Any, Any]]
+    identities: Mapping[str, bytes] = {}  # a digest of each argument, by its parameter's name
+
+    def digests(self, salt: str) -> dict[str, str]:
+        """What a session records of the arguments. It tells them apart, and reveals none."""
+        return {
+            name: sha256(salt.encode() + identity).hexdigest()
+            for name, identity in self.identities.items()
+        }
+
+    def mismatch(self, recorded: Mapping[str, str] | None, salt: str) -> str:
+        """A sentence that names the arguments which differ from the recorded ones, if any do."""
+        now = self.digests(salt)
+        names = ", ".join(f"`{name}`" for name, d in (recorded or {}).items() if now.get(name) != d)
+        return names and (
+            f"The workflow `{self.name}` no longer matches its log: it was given another {names}."
+        )
 
 
 def workflow(
@@ -98,11 +129,19 @@ def workflow(
 
     @functools.wraps(function)
     def bind(*args: P.args, **kwargs: P.kwargs) -> Workflow:
-        inspect.signature(function).bind(None, *args, **kwargs)
-        return Workflow(function.__name__, lambda flow: function(flow, *args, **kwargs))
+        bound = inspect.signature(function).bind(None, *args, **kwargs)
+        bound.apply_defaults()
+        # Taken now, since the steps may change the arguments.
+        identities = {name: _identity(value) for name, value in [*bound.arguments.items()][1:]}
+        return Workflow(function.__name__, lambda flow: function(flow, *args, **kwargs), identities)
 
     vars(bind)["__redea_workflow__"] = True
     return bind
+
+
+def _identity(value: Any) -> bytes:
+    plain = (os.fspath(one) if isinstance(one, os.PathLike) else one for one in plain_values(value))
+    return sha256(ascii([*plain]).encode()).digest()
 
 
 def is_workflow(value: object) -> bool:

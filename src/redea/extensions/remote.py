@@ -25,8 +25,9 @@ from typing import Any, cast
 
 from redea.errors import UsageError
 from redea.extensions import guest
-from redea.extensions.calling import CURRENT_CHANNEL, closure_of
+from redea.extensions.calling import CURRENT_CHANNEL
 from redea.extensions.declare import F, underlying_function
+from redea.extensions.identity import closure_of
 from redea.extensions.messages import Answer, RunRemote
 from redea.sandbox.contract import Command, FileError, SandboxError
 from redea.tools.contract import Context

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from redea.policy.partial_words import Match, is_known, printable
+from redea.policy.partial_words import GLOB, Match, is_known, printable
 from redea.policy.rules import CommandRule, PathRule, Rule, parse_rule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
 from redea.policy.shell.analysis import Analysis, analyse
@@ -34,6 +34,8 @@ _GROUPS = "run exec x dlx pip tool compose pr issue repo release api stash remot
 # Programs that are offered with any arguments.
 _LOW_RISK = """cat cd cmp cut date diff du echo false file grep head jq ls mkdir mypy nl printf pwd
     pytest sleep stat tail test tr true tsc wc which"""
+# Programs that do nothing but print, whatever their options.
+_ONLY_PRINT = "cat cd cmp cut diff du echo grep head jq ls nl printf pwd stat tail tr true wc"
 # A rule of one word also names a tool, and these would run anything at all.
 _TOO_WIDE = """bash edit job read recall search task todo write sh dash zsh env sudo xargs eval exec
     source . find rm git python python3 node perl ruby npx uvx"""
@@ -287,9 +289,21 @@ class Policy:
         return Verdict("ask", reasons[0].reason, rules, tuple(approvers))
 
 
-def named_paths(command: str, cwd: str) -> tuple[str, ...]:
-    """Return the files that a command may name. An approval lapses if one of them changes."""
-    return tuple(_paths(analyse(command, cwd))[:_MAX_PATHS])
+def named_paths(command: str, cwd: str) -> list[str]:
+    """Return the paths that a command may name, each up to its first name with a wildcard.
+
+    An approval lapses if one of them changes.
+    """
+    paths = (re.sub(f"({GLOB}[^/]*)/.*", r"\1", use.path) for use in analyse(command, cwd).uses)
+    return [*filter(is_known, dict.fromkeys(path.replace(GLOB, "*") for path in paths))]
+
+
+def only_prints(command: str, cwd: str) -> bool:
+    """Tell whether a command certainly has no effect other than its output."""
+    analysis = analyse(command, cwd)
+    programs = {"".join([*one.variables, *one.words[:1]]) for one in analysis.commands}
+    writes = any(use.access != "read" for use in analysis.uses)
+    return programs <= set(_ONLY_PRINT.split()) and not (writes or analysis.doubt)
 
 
 def _widest_act(grant: Rule, act: Act, context: RuleContext) -> Act:

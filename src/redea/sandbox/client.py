@@ -22,6 +22,7 @@ from redea.sandbox.contract import (
     Command,
     FileChanged,
     FileError,
+    Fingerprint,
     NetworkGate,
     PathInfo,
     Probe,
@@ -106,6 +107,10 @@ class SandboxClient:
         if info.data is None:
             return info
         return replace(info, digest=digest_of(info.data))
+
+    async def fingerprints(self, paths: Sequence[str], *, trees: bool) -> list[Fingerprint]:
+        stub, reply = await self._process.ready(), list[Fingerprint]
+        return list(await self._call(stub, "fingerprints", reply, paths=list(paths), trees=trees))
 
     async def resolve(self, path: str) -> str:
         return str(await self._call(await self._process.ready(), "resolve", str, path=path))

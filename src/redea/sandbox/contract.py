@@ -1,6 +1,6 @@
 """What tools can ask of a sandbox. Paths are absolute, as seen from inside it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -56,6 +56,16 @@ class PathInfo(Struct, frozen=True):
     digest: str | None = None  # SHA-256 of a whole file, in hex
     data: bytes | None = None  # None for a file over the limit that was asked for
     names: tuple[str, ...] = ()  # a folder's, sorted and capped; subfolders end with a slash
+
+
+class Fingerprint(Struct, frozen=True):
+    """The version of what is at a path. The matches of a pattern count as a folder."""
+
+    path: str  # with links resolved
+    kind: Literal["file", "folder", "missing", "other", "unreadable"]
+    digest: str | None = None  # SHA-256 of a file's bytes, or of a folder's whole tree
+    files: dict[str, str] = {}  # the versions of a folder's first files, by relative path
+    whole: bool = True  # False if the tree has more entries than `digest` covers
 
 
 class SearchQuery(Struct, frozen=True):
@@ -149,6 +159,12 @@ class Sandbox(Protocol):
 
     async def look(self, path: str, *, limit: int = 0) -> PathInfo:
         """Resolve and describe a path. A file's bytes come along if they are within `limit`."""
+
+    async def fingerprints(self, paths: Sequence[str], *, trees: bool) -> list[Fingerprint]:
+        """Return the version of each path, whose last name may have the wildcard `*`.
+
+        Without `trees`, what is in a folder does not count.
+        """
 
     async def resolve(self, path: str) -> str:
         """Return a path with its links resolved, without reading anything."""

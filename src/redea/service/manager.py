@@ -65,6 +65,9 @@ class Start(Struct, frozen=True):
 
     def wants_run(self, state: State, ledger: Ledger) -> bool:
         """True unless the session is done, and this adds no prompt, check, goal or schema."""
+        other = self.workflow and self.workflow.mismatch(state.workflow_arguments, state.nonce)
+        if other and state.outcome == "done":
+            raise UsageError(f"{other} This session is done, so start a new one.")
         given = recordable(from_layers(*self.layers))
         checks = given.keys() & {VERIFY.key, GOAL.key, SCHEMA.key}
         adds_check = any(given[key] != state.settings.get(key) for key in checks)

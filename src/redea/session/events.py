@@ -214,6 +214,7 @@ class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
     approvers: tuple[str, ...] = ()  # empty for anyone
     relay: Relay | None = None  # the subagent's own request, to which the decision goes
     choices: tuple[str, ...] = ()  # for the model's question, whose text is the preview
+    snapshot: str = ""  # a blob with the files as they were shown; `gc` may delete it
 
     @property
     def is_for_connection(self) -> bool:
@@ -290,6 +291,7 @@ class Proposed(Base, frozen=True, tag="proposed"):
     calls: dict[int, Call] = {}  # by their place among the steps
     dropped: tuple[int, ...] = ()  # places whose results no longer count
     answer: str | None = None
+    arguments: dict[str, str] | None = None  # a digest of each of the workflow's, if they are new
 
 
 class Mention(Struct, frozen=True):

@@ -25,7 +25,7 @@ from redea.session.messages import (
 from redea.session.state import CallState, DirectorState, Job, Replaced, State, WorkflowStep
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 5
+VERSION = 6
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -320,6 +320,8 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
 @_handles
 def on_proposal(state: State, event: e.Proposed) -> None:
     state.workflow = event.workflow
+    if event.arguments is not None:
+        state.workflow_arguments = event.arguments
     for place in event.dropped:
         state.workflow_steps.pop(place, None)
     state.workflow_steps.update(

@@ -83,6 +83,8 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
         case e.AssistantMessage(interrupted=False):
             ledger.spent.steps += 1
             ledger.spent.add_request(event.usage, event.cost)
+        case e.Proposed():
+            ledger.spent.steps += len(event.calls)
         case e.Compaction() | e.SideRequest() if event.usage.input or event.cost:
             ledger.spent.add_request(event.usage, event.cost)
         case e.ToolStarted():

@@ -12,7 +12,7 @@ MAX_STEPS: Setting[int | None] = Setting(
     "budget.steps",
     Annotated[int, Meta(ge=1)],
     None,
-    "Stop after this many model replies in the whole session.",
+    "Stop after this many model replies, or steps of a workflow, in the whole session.",
     flag="--max-steps",
     metavar="N",
     guard=lower,

@@ -130,6 +130,7 @@ class State(Struct):
     extensions: dict[str, str] = field(default_factory=dict)  # each file's digest, by path
     stored: dict[str, Json] = field(default_factory=dict)  # each extension's `ctx.state`
     workflow: str = ""
+    workflow_arguments: dict[str, str] | None = None  # a digest of each, by name
     workflow_steps: dict[int, WorkflowStep] = field(default_factory=dict)
 
     @property

@@ -5,13 +5,13 @@ would happen. The rules judge that action, a person may be asked to approve it, 
 it. Only then does the engine call the action's `run`, which returns an `Outcome`.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
 from redea.policy.redaction import Redactor
-from redea.sandbox.contract import Sandbox
+from redea.sandbox.contract import Fingerprint, Sandbox
 from redea.session.changes import Fact, Shown
 from redea.session.events import EffectClass, Event
 from redea.session.messages import Image, Json, ResultStatus, ToolSpec
@@ -23,6 +23,10 @@ ToolKind = Literal["read", "edit", "execute", "search", "think", "other"]
 
 class Refused(Exception):
     """Raised when a call did nothing. The message tells the model why, and what to do instead."""
+
+
+class Postponed(Refused):
+    """Raised by the plan of a workflow's step that must be proposed again later."""
 
 
 class Suspended(Exception):
@@ -56,6 +60,9 @@ class Action(Struct, frozen=True):
     intent: Json = field(default_factory=dict)  # recorded before `run`, and given to `reconcile`
     harmless: bool = False  # it touches no file or process, so no mode asks about it
     needs_approval: bool = False  # it is asked about in every mode, unless already granted
+    # Unless None, it is a request to approve its `reads`, which no grant answers. If it names
+    # people, only they may answer.
+    approvers: tuple[str, ...] | None = None
     choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own
 
@@ -109,6 +116,9 @@ class Context(Protocol):
 
     def on_host(self, path: str) -> str:
         """Return the path as seen from outside the sandbox, which differs for a subagent's copy."""
+
+    def host_fingerprints(self, paths: Sequence[str]) -> list[Fingerprint]:
+        """As `Sandbox.fingerprints`, but as code outside the sandbox sees the files. It blocks."""
 
     def progress(self, text: str) -> None:
         """Show watchers what the call is doing. The text is clipped, redacted and not recorded."""

@@ -27,6 +27,7 @@ FILE_CALLS: dict[str, Callable[..., object]] = {
     "write": files.write,
     "remove": files.remove,
 }
+WALKS = ("search", "fingerprints")  # calls that visit whole trees
 
 
 def main() -> None:
@@ -163,7 +164,7 @@ class Stub:
     def call(self, number: int, name: str, arguments: dict[str, Any]) -> None:
         """Answer a call at once or, if it may be slow, from a worker."""
         path = arguments.get("path", "")
-        action = self.load_search() if name == "search" else FILE_CALLS.get(name, files.look)
+        action = self.load_walk(name) if name in WALKS else FILE_CALLS.get(name, files.look)
 
         def work() -> object:
             if name == "spawn":
@@ -173,7 +174,7 @@ class Stub:
                 return files.resolve(path)
             return self.confinement.run(action, self.plan["zones"], **arguments)
 
-        if name == "search" or (name in FILE_CALLS and files.is_large(path)):
+        if name in WALKS or (name in FILE_CALLS and files.is_large(path)):
             self.workers = {key: one for key, one in self.workers.items() if one.source >= 0}
             try:
                 worker = Worker(self.loop, number, work, path)
@@ -186,8 +187,12 @@ class Stub:
             kind, payload = make_reply(work, path)
             self.loop.send(kind, number, payload)
 
-    def load_search(self) -> Callable[..., object]:
-        # Imported here and not in the worker, so that only the first search pays for `re`.
+    def load_walk(self, name: str) -> Callable[..., object]:
+        # Imported here and not in the worker, so that only the first such call pays for `re`.
+        if name == "fingerprints":
+            from redea.sandbox.stub.fingerprint import fingerprints
+
+            return fingerprints
         from redea.sandbox.stub.search import search
 
         return lambda zone_map, **query: search(zone_map, self.which("rg"), **query)
