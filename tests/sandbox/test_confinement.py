@@ -129,11 +129,7 @@ async def test_hidden_files_stay_hidden(tier, opener, workspace):
             await box.look(f"{workspace}/store/db")
         await box.write(f"{workspace}/fresh", b"new", expect=None)
         assert (await run(box, "cat fresh"))[0] == "new"
-        output, _ = await run(box, "echo made > made; cat made")
-        if tier == "landlock":
-            assert "run the command again" in await box.explain(output)
-            output, _ = await run(box, "echo made > made; cat made")
-        assert output == "made\n"
+        assert (await run(box, "echo made > made; cat made"))[0] == "made\n"
 
 
 async def test_a_new_file_is_not_hidden_for_having_a_deleted_secrets_inode(tier, opener, workspace):

@@ -178,6 +178,9 @@ class Box:
         self.processes.append(Process(self.sim, command.script, sink))
         return self.processes[-1]
 
+    async def needs_approval(self, path):
+        return False
+
     async def explain(self, output):
         return None
 

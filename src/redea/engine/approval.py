@@ -2,21 +2,26 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from redea.config.declarations import ATTENDED
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
 from redea.engine.log import Log
-from redea.policy.judge import Policy, Subject, Verdict, named_paths, only_prints
-from redea.policy.settings import Mode
-from redea.sandbox.contract import FileError, Fingerprint, NetworkDecision
+from redea.policy.judge import Policy, Subject, Verdict, named_paths, only_prints, path_offer
+from redea.policy.redaction import Redactor
+from redea.policy.rules import PathRule, parse_rule
+from redea.policy.settings import ALLOW, Mode
+from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
+from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND
 from redea.session.changes import digest_of
-from redea.session.events import ApprovalDecided, ApprovalRequested, Connection, ToolResult
+from redea.session.events import ApprovalDecided, ApprovalRequested, Connection, Notice, ToolResult
 from redea.session.state import CallState
 from redea.settings.declare import Settings
 from redea.text import abridged
@@ -27,6 +32,7 @@ from redea.tools.session_tools import Question, ask_tool
 _MAX_PREVIEW = 200_000  # bytes
 _MAX_OPEN_HOST_QUESTIONS = 20
 _REFUSALS_TOLD = 5
+_RUNS_LATER = "Such a file makes programs run outside the sandbox, without being asked to."
 
 
 class Permissions:
@@ -43,8 +49,10 @@ class Permissions:
         parent_grants: Callable[[], Sequence[str]],
         *,
         allows_network_grants: bool,
+        copied_from: str | None = None,
     ) -> None:
-        self._log, self._settings = log, settings
+        """If the files are a copy, the rules see them in the folder they were `copied_from`."""
+        self._log, self._settings, self._copied_from = log, settings, copied_from
         self._saved_grants, self._parent_grants, self._allows_network_grants = (
             saved_grants,
             parent_grants,
@@ -67,14 +75,46 @@ class Permissions:
             if self._allows_network_grants or not rule.startswith("network(")
         ]
 
+    def allow_rules(self) -> list[str]:
+        """The allow rules of the settings, and the grants that are not about the network."""
+        grants = (rule for rule in self.grants() if not rule.startswith("network("))
+        return [*self._settings()[ALLOW], *grants]
+
     @property
-    def policy(self) -> Policy:
-        settings, workspace, grants = self._settings(), self._log.state.workspace, self.grants()
-        basis = settings, self.mode, workspace, grants
+    def workspace(self) -> str:
+        """The folder that the rules are about."""
+        return self._copied_from or self._log.state.workspace
+
+    def _policy(self, mode: Mode) -> Policy:
+        settings, workspace, grants = self._settings(), self.workspace, self.grants()
+        basis = settings, mode, workspace, grants
         if self._cached is None or self._cached[0] != basis:
             confined = settings[BACKEND] != "none"
-            self._cached = basis, Policy(settings, self.mode, workspace, grants, confined=confined)
+            self._cached = basis, Policy(settings, mode, workspace, grants, confined=confined)
         return self._cached[1]
+
+    def _in_original(self, path: str) -> str:
+        return moved(path, self._log.state.workspace, self.workspace)
+
+    def _subject(
+        self, tool: str, command: str | None, reads: Sequence[str], edits: Sequence[str]
+    ) -> Subject:
+        """A call as the rules see it, which is in the real folder."""
+        state = self._log.state
+        command = command and command.replace(state.workspace, self.workspace)
+        reads, edits = (tuple(map(self._in_original, paths)) for paths in (reads, edits))
+        return Subject(tool, command, reads, edits, self._in_original(state.cwd), harmless=True)
+
+    def judge_files(
+        self, tool: str, *, reads: Sequence[str] = (), edits: Sequence[str] = ()
+    ) -> Verdict:
+        """What the rules say to touching these resolved paths. The mode asks nothing."""
+        return self._policy(self.mode).judge(self._subject(tool, None, reads, edits))
+
+    def offers(self, paths: Sequence[str]) -> tuple[str, ...]:
+        """The rules that would allow changes to just these files, if each can have one."""
+        rules = [path_offer("edit", path, self.workspace, exact=True) for path in paths]
+        return tuple(filter(None, rules)) if all(rules) else ()
 
     async def check_call(
         self, ctx: Context, call_state: CallState, tool: Tool, action: Action
@@ -116,15 +156,21 @@ class Permissions:
         )
 
     async def _judge(self, ctx: Context, name: str, tool: Tool, action: Action) -> Verdict:
-        policy, harmless = self.policy, action.harmless or tool.effect == "read"
-        subject = Subject(
-            action.target or name, action.command, action.reads, action.edits, ctx.cwd, harmless
-        )
+        runs_command = action.command and tool.confined and self.mode == "auto"
+        too_weak = (await ctx.sandbox.probe()).ask_first if runs_command else ""
+        policy = self._policy("ask" if too_weak else self.mode)
+        subject = self._subject(action.target or name, action.command, action.reads, action.edits)
+        subject = replace(subject, harmless=action.harmless or tool.effect == "read")
         resolved = {}
         for path in policy.paths_to_resolve(subject):
             with contextlib.suppress(FileError):
-                resolved[path] = await ctx.sandbox.resolve(path)
+                own = moved(path, self.workspace, ctx.workspace)
+                resolved[path] = self._in_original(await ctx.sandbox.resolve(own))
         verdict = policy.judge(subject, resolved)
+        if verdict.decision == "ask" and too_weak:
+            return replace(verdict, reason=too_weak)
+        if verdict.decision != "deny" and tool.confined:
+            verdict = await self._ask_if_auto_run(ctx, action, verdict)
         if verdict.decision != "deny" and action.choices is not None:
             return Verdict("ask", "The model asks.")
         if verdict.decision != "deny" and action.approvers is not None:
@@ -134,6 +180,57 @@ class Permissions:
             rules = () if self._log.state.workflow else (name,)
             return Verdict("ask", f"`{name}` always needs approval.", rules)
         return verdict
+
+    async def _ask_if_auto_run(self, ctx: Context, action: Action, verdict: Verdict) -> Verdict:
+        paths = [path for path in action.edits if await ctx.sandbox.needs_approval(path)]
+        if not paths:
+            return verdict
+        rules = (
+            (*verdict.rules, *self.offers(paths))
+            if verdict.rules or verdict.decision == "allow"
+            else ()
+        )
+        reason = f"It changes {', '.join(paths)}. {_RUNS_LATER}"
+        return Verdict("ask", reason, tuple(dict.fromkeys(rules)), verdict.approvers)
+
+
+class ChangeApproval:
+    """Answers the sandbox about changes to auto-run files, and records its questions."""
+
+    def __init__(
+        self, log: Log, permissions: Permissions, redactor: Redactor, wake: Callable[[], None]
+    ) -> None:
+        self._log, self._permissions, self._redactor, self._wake = log, permissions, redactor, wake
+
+    def allows_change(self, path: str, folder: str) -> bool:
+        workspace, other = self._permissions.workspace, os.path.join(folder, "file")
+        return any(
+            isinstance(rule, PathRule)
+            and rule.access == "edit"
+            and rule.covers(path, workspace)
+            and not rule.covers(other, workspace)
+            for rule in map(parse_rule, self._permissions.allow_rules())
+        )
+
+    def ask_about(self, changes: Sequence[HeldChange]) -> None:
+        log, redact = self._log, self._redactor.text
+        held, paths = tuple(change.id for change in changes), [change.path for change in changes]
+        if any(request.held == held for request in log.state.approvals.values()):
+            return  # a job has made the same change again
+        names = [path.removeprefix(f"{log.state.workspace}/") for path in paths]
+        summary = redact(f"change {', '.join(abridged(names, 5))}")
+        verdict = self._permissions.judge_files("bash", edits=paths)
+        if verdict.decision == "deny":
+            log.record(Notice(f"Nobody is asked to {summary}. {verdict.reason}", shown=True))
+            return
+        preview = clip(redact("".join(change.diff for change in changes)), _MAX_PREVIEW)
+        reason, rules = f"The change is held back. {_RUNS_LATER}", self._permissions.offers(paths)
+        log.record(
+            ApprovalRequested(
+                "", "files", summary, reason, "", preview, rules, verdict.approvers, held=held
+            )
+        )
+        self._wake()
 
 
 def _ask_named(named: tuple[str, ...], by_rule: tuple[str, ...]) -> Verdict:

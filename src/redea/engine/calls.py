@@ -20,7 +20,6 @@ from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.journal.records import map_strings
-from redea.policy.judge import Subject
 from redea.project.instructions import nested_instructions
 from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
 from redea.sandbox.settings import ADD_DIRS, BACKEND
@@ -117,8 +116,7 @@ class CallContext:
     def readable(self, path: str) -> bool:
         if ".env" in path:  # a search may reach one that was not found before
             self._runtime.learn_secrets(also=[path])
-        subject = Subject("read", None, (path,), (), self.cwd, harmless=True)
-        return self._runtime.permissions.policy.judge(subject).decision == "allow"
+        return self._runtime.permissions.judge_files("read", reads=(path,)).decision == "allow"
 
 
 def _idempotency_key(runtime: Runtime, call_state: CallState) -> str:

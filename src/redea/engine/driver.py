@@ -21,6 +21,7 @@ from redea.engine.calls import execute_calls
 from redea.engine.compaction import Compactor
 from redea.engine.directing import DirectorStack
 from redea.engine.epochs import update_epoch
+from redea.engine.held import settle_held_changes
 from redea.engine.history.rewind import plan_rewind, rewind
 from redea.engine.inbox import Inbox, run_user_command
 from redea.engine.log import Log
@@ -178,6 +179,8 @@ class Driver:
                 return await runner.run(partial(self._run_command, command))
             if self._needs_preparing:
                 return await runner.run(self.prepare)
+            if log.state.held_answers and not log.state.crashed:
+                return await runner.run(partial(settle_held_changes, runtime))
             if log.state.subagents and not log.state.crashed:
                 await self._subagents.collect_and_resume()
         runtime.jobs.record_ended()

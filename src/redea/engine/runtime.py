@@ -24,7 +24,7 @@ from redea.config.loading import (
 )
 from redea.config.options import Options
 from redea.config.trust import saved_rules
-from redea.engine.approval import Permissions
+from redea.engine.approval import ChangeApproval, Permissions
 from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
@@ -44,6 +44,7 @@ from redea.project.dotenv import Dotenvs
 from redea.project.markdown import Skill, find_skills
 from redea.sandbox import settings as sandbox_settings
 from redea.sandbox.contract import Sandbox
+from redea.sandbox.hidden import HIDDEN_BY
 from redea.sandbox.settings import ADD_DIRS, READ
 from redea.session.effects import End
 from redea.session.events import Alert, ApprovalWithdrawn, Configured, ExtensionsLoaded, Notice
@@ -136,9 +137,10 @@ class Runtime:
         self.permissions = Permissions(
             log,
             lambda: self.settings,
-            saved_rules(services.paths, files.path),
+            saved_rules(services.paths, files.original),
             parent.grants if parent else lambda: (),
             allows_network_grants=not options.hostile_project,
+            copied_from=files.original if files.copy else None,
         )
         self.tools = ToolRegistry()
 
@@ -151,7 +153,7 @@ class Runtime:
         # Helpers that tools share, such as language servers.
         self._tool_servers: Part[ToolServers] = part([DIAGNOSTICS, SERVERS, MODE], ToolServers)
         self._recording: Part[Recording] = part(
-            [*declared_in(recording_settings), BUILTIN_TOOLS], self._open_recording
+            [*declared_in(recording_settings), *HIDDEN_BY, BUILTIN_TOOLS], self._open_recording
         )
         # Extensions and MCP servers.
         self._plugins: Part[Plugins] = part(
@@ -311,6 +313,9 @@ class Runtime:
             gate=self.permissions.network,
             namespace=self.files.namespace,
             tmp=str(paths.tmp(self.log.session)),
+            original=self.files.original,
+            shared=not (self.files.copy or self.files.scratch),
+            changes=ChangeApproval(self.log, self.permissions, self.redactor, self.woken.set),
         )
 
     def _open_recording(self, settings: Settings) -> Recording:

@@ -19,6 +19,7 @@ from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
 from redea.project.dotenv import Dotenvs
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import Sandbox
+from redea.sandbox.hidden import HiddenPaths
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
 from redea.workspace.recording.recorder import open_recorder
@@ -44,7 +45,12 @@ class Services(Struct, frozen=True, eq=False):
     def recorder(self, root: str, settings: Settings) -> Recorder:
         """Starts to watch the files in a folder."""
         cache, private = self.paths.recording(root), self.paths.private
-        return open_recorder(root, self.store, cache, settings, private=private)
+        hides = self.hidden(settings, root).names
+        return open_recorder(root, self.store, cache, settings, private=private, hides=hides)
+
+    def hidden(self, settings: Settings, workspace: str) -> HiddenPaths:
+        """What the sandbox hides from a session in this folder."""
+        return HiddenPaths(settings, workspace, str(self.paths.home), self.paths.private)
 
     def redactor(self, settings: Settings | None = None, workspace: str = "") -> Redactor:
         """A redactor for the secrets of the environment, and of the .env files in `workspace`."""

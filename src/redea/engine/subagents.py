@@ -17,6 +17,7 @@ from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
 from redea.config.loading import Configuration
 from redea.config.options import Options
 from redea.engine.calls import CallContext
+from redea.engine.held import screen_merge
 from redea.engine.log import Log, acquire_log
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
@@ -27,7 +28,6 @@ from redea.journal.contract import StoreError
 from redea.policy.settings import MODE
 from redea.project.markdown import AgentFile, find_agents
 from redea.sandbox.contract import Exit
-from redea.sandbox.settings import HIDE
 from redea.session import events as e
 from redea.session.commands import Prompt
 from redea.session.effects import End
@@ -104,7 +104,9 @@ class Subagents:
         if not runtime.has_builtin_tools or self._settings_for(task)[MODE] == "read-only":
             return InPlace(runtime.files)
         mount = (await runtime.sandbox.probe()).can_mount
-        return OwnCopy(runtime.services, name, runtime.files, runtime.recording, mount=mount)
+        return OwnCopy(
+            runtime.services, name, runtime.files, runtime.recording, runtime.settings, mount=mount
+        )
 
     async def _run(self, key: str, call: str, task: Task) -> e.RunEnded:
         """Start or resume a subagent, and wait until its run ends."""
@@ -146,10 +148,6 @@ class Subagents:
 
     def _options(self, task: Task) -> Options:
         ours, settings = self._runtime.options, self._settings_for(task)
-        # A copy may lie at another path, and what is hidden in our folder must be hidden there too.
-        inside = (path.removeprefix(f"{self._runtime.files.path}/") for path in settings[HIDE])
-        if hidden := tuple(dict.fromkeys([*settings[HIDE], *inside])):
-            settings = settings.replaced({HIDE.key: hidden})
         return Options(
             tools=ours.tools,
             mcp_servers=ours.mcp_servers,
@@ -178,7 +176,10 @@ class Subagents:
             text = f"The subagent ended as {ended.outcome}, and nothing was merged.\n{ended.text}"
             return Outcome(text, "error")
         workspace, runtime = await self._workspace(ended.session, task), self._runtime
-        merge = await workspace.merge(runtime.services.store, ended.session, runtime.recording)
+        screen = partial(screen_merge, runtime)
+        merge = await workspace.merge(
+            runtime.services.store, ended.session, runtime.recording, screen
+        )
         text = f"{ended.text}\n\n{merge.report}" if merge.report else ended.text
         return Outcome(text, "ok" if merge.is_complete else "error", value_length=len(ended.text))
 

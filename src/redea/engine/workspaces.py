@@ -7,7 +7,7 @@ The fleet adds one more, a git checkout on a worker.
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,9 @@ from redea.workspace.settings import ENABLED
 _REBUILT = "rebuilt"  # the topic of the notice
 _LISTED_LOSSES = 30
 
+# Returns those changes of a merge that the receiving session may make, and a note on each other.
+Screen = Callable[[Sequence[Change]], Awaitable[tuple[tuple[Change, ...], list[str]]]]
+
 
 class Files(Struct, frozen=True):
     """An open workspace."""
@@ -56,6 +59,11 @@ class Files(Struct, frozen=True):
     def namespace(self) -> int | None:
         """The process whose mounts show the files at `path`, if they are mounted."""
         return self.copy.namespace if self.copy else None
+
+    @property
+    def original(self) -> str:
+        """The real folder, whose protections and rules hold wherever a copy of it lies."""
+        return self.copies.workspace if self.copies else self.path
 
     @property
     def borrowed(self) -> Sequence[str]:
@@ -75,7 +83,8 @@ class Files(Struct, frozen=True):
     ) -> Recording:
         """A recording of the changes to these files."""
         if self.copy and self.copies:
-            open_recorder = partial(self.copies.recorder, self.copy, settings)
+            hidden = services.hidden(settings, self.original)
+            open_recorder = partial(self.copies.recorder, self.copy, settings, hidden.names)
         else:
             open_recorder = partial(services.recorder, self.root, settings)
         enabled = settings[ENABLED] and settings[BUILTIN_TOOLS] != ()
@@ -108,13 +117,13 @@ class Workspace(ABC):
     async def discard(self) -> None:
         """Remove the files, if they are the session's own. They must not be open."""
 
-    async def merge(self, store: Store, session: str, into: Recording) -> Merge:
+    async def merge(self, store: Store, session: str, into: Recording, screen: Screen) -> Merge:
         """Merge the session's recorded changes, three ways, into another session's files.
 
         On a conflict nothing is changed. Otherwise the files are discarded. It is safe to repeat
         this after a crash.
         """
-        happened = await since(store, session, 0)
+        happened, kept_out = await since(store, session, 0), list[str]()
         changes, ledger = happened.net_changes(), into.log.ledger
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:
@@ -125,9 +134,11 @@ class Workspace(ABC):
                     details = "\n".join(f"{c.path}: {c.reason}\n{c.detail}" for c in conflicts)
                     heading = "[Nothing was merged, because of conflicts.]"
                     return Merge(False, f"{heading}\n{details}\n{diff}")
-                await into.apply(into.log.record(e.FilesPlanned("merge", merged.changes, session)))
+                allowed, kept_out = await screen(merged.changes)
+                await into.apply(into.log.record(e.FilesPlanned("merge", allowed, session)))
         await self.discard()
         notes = ["[Its changes are merged into your files.]"] if changes else []
+        notes += (f"[{reason}]" for reason in abridged(kept_out, _LISTED_LOSSES))
         if skipped := ", ".join(ledger.merged.get(session, ())):
             notes.append(f"[But not these, which someone else changed during the merge: {skipped}]")
         # What it did outside the sandbox is not lost with its copy.
@@ -150,7 +161,7 @@ class InPlace(Workspace):
     async def open(self, log: Log) -> AsyncIterator[Files]:
         yield self._files
 
-    async def merge(self, store: Store, session: str, into: Recording) -> Merge:
+    async def merge(self, store: Store, session: str, into: Recording, screen: Screen) -> Merge:
         return Merge()  # the changes were made where they belong
 
     async def discard(self) -> None:
@@ -161,9 +172,20 @@ class OwnCopy(Workspace):
     """A copy of another session's files, which lasts until it is merged or discarded."""
 
     def __init__(
-        self, services: Services, name: str, source: Files, recording: Recording, *, mount: bool
+        self,
+        services: Services,
+        name: str,
+        source: Files,
+        recording: Recording,
+        settings: Settings,
+        *,
+        mount: bool,
     ) -> None:
-        """`recording` is that of the `source`. With `mount`, the copy appears at the same path."""
+        """`recording` and `settings` are those of the `source`.
+
+        With `mount`, the copy appears at the same path.
+        """
+        self._hidden = services.hidden(settings, source.original)
         self._store, self._name, self._mount = services.store, name, mount
         self._source, self._recording = source, recording
         paths = services.paths
@@ -194,7 +216,7 @@ class OwnCopy(Workspace):
         manifest = await manifests.amend(
             self._store, ledger.manifest, list(ledger.amendments.values())
         )
-        return ParentFiles(manifest, await recorder.unrecorded())
+        return ParentFiles(manifest, await recorder.unrecorded(), self._hidden.names)
 
     async def discard(self) -> None:
         await self._copies.remove(self._name)

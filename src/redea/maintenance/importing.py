@@ -270,7 +270,7 @@ def _without_authority(event: e.Event, to: _Destination) -> e.Event:
         case e.ExtensionsLoaded():
             return replace(event, digests={})
         case e.ApprovalRequested():
-            return replace(event, digest="", rules=(), relay=None)
+            return replace(event, digest="", rules=(), relay=None, held=())
         case e.ApprovalDecided():
             return replace(event, scope="once", rules=())
         case e.ToolStarted():  # an unknown outcome is looked up by the tool of this name

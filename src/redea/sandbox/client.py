@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,9 +19,11 @@ from redea.sandbox.backends.namespaces import NamespacesBackend
 from redea.sandbox.backends.none import NoneBackend
 from redea.sandbox.connection import Channel, PendingCall, SandboxProcess, StubConnection
 from redea.sandbox.contract import (
+    ChangeGate,
     Command,
     FileChanged,
     FileError,
+    FileState,
     Fingerprint,
     NetworkGate,
     PathInfo,
@@ -33,10 +35,11 @@ from redea.sandbox.contract import (
     SearchResult,
     Sink,
 )
+from redea.sandbox.guard import Guard
+from redea.sandbox.held import HeldVersions
 from redea.sandbox.layout import Layout, SandboxOptions
-from redea.sandbox.protection import ProtectedFiles
 from redea.sandbox.settings import BACKEND
-from redea.sandbox.stub import tree, wire
+from redea.sandbox.stub import tree, wire, zones
 from redea.session.changes import digest_of
 from redea.settings.declare import Settings
 
@@ -61,6 +64,9 @@ def open_sandbox(
     gate: NetworkGate,
     namespace: int | None = None,
     tmp: str | None = None,
+    original: str | None = None,
+    shared: bool = True,
+    changes: ChangeGate | None = None,
 ) -> Sandbox:
     """Start a sandbox without waiting for it. If it cannot start, the first call says why.
 
@@ -68,7 +74,17 @@ def open_sandbox(
     """
     workspace, cache = os.path.abspath(workspace), os.path.abspath(cache)
     options = SandboxOptions(
-        settings, workspace, read_only, private, cache, environ, namespace, tmp
+        settings,
+        workspace,
+        read_only,
+        private,
+        cache,
+        environ,
+        namespace,
+        tmp,
+        original,
+        shared,
+        changes,
     )
     return SandboxClient(options, gate)
 
@@ -96,6 +112,7 @@ class SandboxClient:
             confined=stub.backend.capabilities.confined,
             can_mount=stub.backend.capabilities.can_mount,
             caveat=stub.backend.caveat(stub.layout, hello.gaps),
+            ask_first=stub.backend.ask_first(hello.gaps),
         )
 
     async def look(self, path: str, *, limit: int = 0) -> PathInfo:
@@ -128,6 +145,7 @@ class SandboxClient:
                 await self.look(folder)
             except FileError:
                 raise self._error(stub, "unwritable", path, "") from None
+        stub.guard.auto_run.accept(path, data)
         await self._call(stub, "write", None, path=path, data=data, expect=expect)
 
     async def remove(self, path: str, *, expect: str) -> None:
@@ -142,16 +160,17 @@ class SandboxClient:
 
     async def spawn(self, command: Command, sink: Sink) -> Process:
         stub = await self._process.ready()
-        stub.protected.command_started()
+        hello: _Hello = await stub.hello.result()
+        stub.guard.command_started(stub.connection.next_number, supervised=hello.supervised)
         arguments = {**asdict(command), "env": dict(command.env)}
         number, call = stub.connection.call("spawn", arguments, None)
-        take_notes = partial(self._take_notes, stub, command)
+        take_notes = partial(self._take_notes, stub, command, number)
         process = SandboxProcess(stub.connection, number, command, take_notes)
         self._start_task(process.pump(sink))
         try:
             await self._wait_for_reply(stub, number, call)
         except FileError:
-            stub.protected.check(command_ended=True)
+            self._note(*stub.guard.check(number, ended=True))
             raise
         return process
 
@@ -160,6 +179,25 @@ class SandboxClient:
         if not stub or not stub.backend.capabilities.enforces_zones:
             return None
         return denials.explain(stub.layout, self._settings, output)
+
+    async def refusal_to_write(self, path: str) -> str | None:
+        layout = (await self._process.ready()).layout
+        if layout.zone(path) not in (zones.HIDDEN, zones.PROTECTED):
+            return None
+        return denials.denial(layout, self._settings, path, writing=True)
+
+    async def needs_approval(self, path: str, *, is_link: bool = False) -> bool:
+        return (await self._process.ready()).guard.auto_run.needs_approval(path, is_link=is_link)
+
+    async def hold(
+        self, changes: Mapping[str, tuple[FileState | None, FileState]]
+    ) -> tuple[Collection[str], list[str]]:
+        guard = (await self._process.ready()).guard.auto_run
+        held = {path: one for path in changes if (one := guard.hold(path, *changes[path]))}
+        return held.keys(), guard.ask(list(held.values()))
+
+    def release(self, changes: Sequence[str]) -> list[str]:
+        return list(map(self._process.held.release, changes))
 
     async def close(self) -> None:
         await self._process.close()
@@ -209,10 +247,10 @@ class SandboxClient:
         self._notes = dict.fromkeys([*self._notes, *notes][-_MAX_NOTES:])
 
     def _take_notes(
-        self, stub: _Stub, command: Command, ended: bool, new_in_home: list[str]
+        self, stub: _Stub, command: Command, number: int, ended: bool, new_in_home: list[str]
     ) -> tuple[str, ...]:
-        """Check the protected files, and return the notes that go with a command's exit."""
-        self._note(*stub.protected.check(command_ended=ended))
+        """Check the guarded files, and return the notes that go with a command's exit."""
+        self._note(*stub.guard.check(number, ended=ended))
         self._note(*denials.misplaced_files(stub.layout, new_in_home))
         if not command.stderr:  # a helper such as a language server, whose exit nobody is shown
             return ()
@@ -239,6 +277,7 @@ class StubProcess:
         self._id = int.from_bytes(os.urandom(4)) >> 2 | 1
         self._reapers: set[asyncio.Task[None]] = set()
         self._has_started = self._closed = False
+        self.held = HeldVersions(f"{options.cache}/held")
         self.stub: _Stub | None = None
         with contextlib.suppress(SandboxError):  # the first call tries again, and raises
             self._launch()
@@ -283,11 +322,12 @@ class StubProcess:
             raise SandboxError(f"The sandbox cannot start: {cause}") from None
         plan.update(sandbox_id=self._id, restarted=self._has_started)
         hello = connection.send_plan(plan, _Hello)
-        protected = ProtectedFiles(layout, f"{options.cache}/kept")
-        stub = self.stub = _Stub(backend, layout, connection, protected, hello)
+        guard = Guard(layout, f"{options.cache}/kept", self.held, options.changes)
+        stub = self.stub = _Stub(backend, layout, connection, guard, hello)
         if plan["proxy_env"]:
             connection.on_open = partial(self._on_connection, connection)
-        connection.on_heartbeat = lambda: self._note(*protected.check(command_ended=False))
+        connection.on_touch = guard.on_touch
+        connection.on_heartbeat = lambda: self._note(*guard.check())
         connection.on_end = partial(self._on_exit, stub)
         hello.outcome.add_done_callback(lambda _: self._fall_back(stub))
         return stub
@@ -327,7 +367,7 @@ class StubProcess:
             crashed = process.wait() != 0 and stub.connection.started
             if crashed and not stub.backend.capabilities.kills_orphans:
                 tree.kill_marked(self._id)
-            self._note(*stub.protected.all_commands_ended())
+            self._note(*stub.guard.all_commands_ended())
 
 
 class _Hello(Struct):
@@ -337,6 +377,7 @@ class _Hello(Struct):
     shell: str
     programs: tuple[str, ...]
     gaps: tuple[str, ...]  # what this kernel cannot enforce, by names that the backend knows
+    supervised: bool = False  # it reports the watched paths that commands touch
 
 
 class _Stub(Struct):
@@ -345,5 +386,5 @@ class _Stub(Struct):
     backend: Backend
     layout: Layout
     connection: StubConnection
-    protected: ProtectedFiles
+    guard: Guard
     hello: PendingCall

@@ -67,6 +67,7 @@ class StubConnection:
         self.calls: dict[int, PendingCall] = {}
         self.streams: dict[int, Channel] = {}
         self.on_open: Callable[[int, int], None] | None = None  # takes a stream number and a port
+        self.on_touch: Callable[[int, list[str]], int] = lambda command, paths: 0
         self.on_heartbeat: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
@@ -103,6 +104,10 @@ class StubConnection:
     def send_plan(self, plan: dict[str, Any], reply_type: Any) -> PendingCall:
         self.send_startup(marshal.dumps(plan, 4))
         return self._expect(0, reply_type)
+
+    @property
+    def next_number(self) -> int:
+        return self._number + 1
 
     def call(
         self, name: str, arguments: dict[str, Any], reply_type: Any
@@ -221,6 +226,12 @@ class StubConnection:
             if not (self.on_open and fresh and opened < wire.MAX_CONNECTIONS):
                 raise ProtocolViolation("a connection that it may not open")
             self.on_open(number, _decode(payload, int))
+        elif kind == wire.TOUCH:
+            command, paths = _decode(payload, tuple[int, list[bytes]])
+            if not 0 < command <= self._number or any(p[:1] != b"/" or 0 in p for p in paths):
+                raise ProtocolViolation("a path that no command can have named")
+            code = self.on_touch(command, list(map(os.fsdecode, paths)))
+            self.send(wire.TOUCH, number, marshal.dumps(code))
         elif number in self.streams:
             self.streams[number].receive(kind, payload)
         elif kind != wire.PING and number < wire.FIRST_CONNECTION:

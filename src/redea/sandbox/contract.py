@@ -1,6 +1,6 @@
 """What tools can ask of a sandbox. Paths are absolute, as seen from inside it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -45,6 +45,7 @@ class Probe(Struct, frozen=True):
     confined: bool  # False if commands run with all of the user's rights
     can_mount: bool  # a subagent's copy can be mounted at the workspace's path
     caveat: str = ""  # what is weaker here than in the full sandbox, and how to get that
+    ask_first: str = ""  # if the sandbox is too weak for commands to run unasked, the reason
 
 
 class PathInfo(Struct, frozen=True):
@@ -151,6 +152,31 @@ class NetworkGate(Protocol):
         """Record a decision, before any byte leaves. If this raises, the connection is refused."""
 
 
+class FileState(Struct, frozen=True):
+    """What is at one path."""
+
+    mode: int  # with the bits for its type
+    content: bytes  # a file's bytes or a link's target
+
+
+class HeldChange(Struct, frozen=True):
+    """A change to an auto-run file, such as a git hook, that waits for the user's approval."""
+
+    id: str  # for `Sandbox.release`
+    path: str
+    diff: str
+
+
+class ChangeGate(Protocol):
+    """How the sandbox asks the session about changes to auto-run files."""
+
+    def allows_change(self, path: str, folder: str) -> bool:
+        """Return whether a rule allows this file in particular, and not all files in `folder`."""
+
+    def ask_about(self, changes: Sequence[HeldChange]) -> None:
+        """Put these changes to the user as one question, without waiting for the answer."""
+
+
 class Sandbox(Protocol):
     """Runs commands and file operations. Methods raise FileError or SandboxError."""
 
@@ -186,5 +212,22 @@ class Sandbox(Protocol):
 
     async def explain(self, output: str) -> str | None:
         """Return which path or host in a command's output the sandbox denies, and the remedy."""
+
+    async def refusal_to_write(self, path: str) -> str | None:
+        """Return why a resolved path in the workspace is hidden or protected, if it is."""
+
+    async def needs_approval(self, path: str, *, is_link: bool = False) -> bool:
+        """Return whether a resolved path is an auto-run file that no rule lets the agent change.
+
+        Commands' changes to those are held back. Whoever calls `write` must have asked first.
+        """
+
+    async def hold(
+        self, changes: Mapping[str, tuple[FileState | None, FileState]]
+    ) -> tuple[Collection[str], list[str]]:
+        """Treat changes that are not made yet as a command's. Returns those held, and notes."""
+
+    def release(self, changes: Sequence[str]) -> list[str]:
+        """Make held changes, by their ids, and return a sentence on each."""
 
     async def close(self) -> None: ...

@@ -48,8 +48,8 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
         )
     if zone == zones.WRITE:
         return (
-            f"{path} may be new in a folder that holds hidden files. Without namespaces, what is "
-            "made there is readable only from the next command on, so run the command again."
+            f"{path} may be new in a folder that holds hidden files. Without namespaces, a program "
+            "that is made there can be run only from the next command on, so run it again."
         )
     add = f"--add-dir {shlex.quote(_nearest_folder(path))}"
     if writing:
@@ -158,7 +158,7 @@ def _find_denied(layout: Layout, path: str, kinds: set[str | None]) -> tuple[str
     zone, exists, folder = layout.zone(path), os.path.lexists(path), zones.parent(path)
     refused, can_mount = bool(kinds - {None}), layout.capabilities.can_mount
     if zone == zones.HIDDEN:
-        return (path, False) if refused or exists else None
+        return (path, False) if refused or os.path.lexists(layout.original_of(path)) else None
     if zone == zones.WRITE:
         hiding = not can_mount and any(map(os.path.lexists, layout.nested_hidden))
         return (path, True) if refused and (path in layout.pinned or hiding) else None

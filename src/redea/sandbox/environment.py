@@ -6,8 +6,10 @@ import re
 from collections.abc import Mapping
 
 from redea.sandbox import git
+from redea.sandbox.hidden import PACKAGE_CONFIGS, PERSONAL_CONFIGS, USER_IN_URL, without_credentials
 from redea.sandbox.hosts import Allowlist
-from redea.sandbox.layout import PATH_VARIABLES, Layout, list_folder, words
+from redea.sandbox.layout import PATH_VARIABLES, Layout
+from redea.sandbox.paths import list_folder, words
 from redea.sandbox.settings import ENV
 from redea.sandbox.stub import zones
 from redea.settings.declare import Settings
@@ -52,16 +54,10 @@ _CACHES = {
     "NUGET_PACKAGES": "nuget",
 }
 _INSTALLED = ("python/bin", "cargo/bin", "go/bin")  # in the cache, and put on the path
-_PERSONAL_CONFIGS = (".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/uv.toml", ".npmrc")
 _SYSTEM_CONFIGS = words("""
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc
     /usr/local/etc/npmrc /etc/gitconfig
 """)
-_USER_IN_URL = r"(?<=://)[^/\s]*@"
-_SECRET_LINE = (
-    r"(?im)^[^=\n]*(?:token|password|secret|_auth|extraheader|\bkey(?:file)?\b|client.cert)"
-    r"[^=\n]*=.*\n?"
-)
 _FILE_SETTING = (
     r"""(?im)^\s*(?:cert|cafile|cainfo|find-links|constraint)\s*=\s*["']?(?:file://)?(/[^\s"']+)"""
 )
@@ -69,7 +65,7 @@ _FILE_SETTING = (
 
 def inherited(layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
     """Return those of the host's variables that builds need."""
-    env = {name: re.sub(_USER_IN_URL, "", environ[name]) for name in environ if _is_inherited(name)}
+    env = {name: re.sub(USER_IN_URL, "", environ[name]) for name in environ if _is_inherited(name)}
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     env.setdefault("HOME", layout.given_home)
     return env
@@ -80,7 +76,7 @@ def withheld(environ: Mapping[str, str]) -> list[str]:
     return [
         name
         for name, value in environ.items()
-        if not _is_inherited(name) or re.search(_USER_IN_URL, value)
+        if not _is_inherited(name) or re.search(USER_IN_URL, value)
     ]
 
 
@@ -134,7 +130,7 @@ def personal_files(layout: Layout, environ: Mapping[str, str], home: str) -> dic
     config = environ.get("XDG_CONFIG_HOME") or f"{layout.home}/.config"
     sources = {
         f"{home}/{name}": os.path.join(layout.home, re.sub(r"^\.config", lambda _: config, name))
-        for name in _PERSONAL_CONFIGS
+        for name in PACKAGE_CONFIGS
     }
     for name, variable in (
         ("config/pip/pip.conf", "PIP_CONFIG_FILE"),
@@ -145,7 +141,7 @@ def personal_files(layout: Layout, environ: Mapping[str, str], home: str) -> dic
     sources[f"{layout.cache}/cargo/config.toml"] = f"{cargo}/config.toml"
     files = {}
     for target, source in sources.items():
-        if text := _without_credentials(_text_unless_hidden(layout, source)):
+        if text := without_credentials(_text_unless_hidden(layout, source)):
             layout.show(re.findall(_FILE_SETTING, text))
             files[target] = os.fsencode(text)
     return {**files, **_git_files(layout, home)}
@@ -154,14 +150,13 @@ def personal_files(layout: Layout, environ: Mapping[str, str], home: str) -> dic
 def substitutes(layout: Layout) -> dict[str, bytes]:
     """Return the visible config files that hold credentials, each with a copy that does not."""
     found = {}
-    personal = (*_PERSONAL_CONFIGS, ".gitconfig", ".cargo/config.toml")
-    for name in (*_SYSTEM_CONFIGS, *personal):
+    for name in (*_SYSTEM_CONFIGS, *PERSONAL_CONFIGS):
         path = os.path.realpath(os.path.join(layout.home, name))
         if layout.zone(path) in (zones.READ, zones.WRITE, zones.PROTECTED):
             text = git.read_text(path)
             layout.show(re.findall(_FILE_SETTING, text) if name in _SYSTEM_CONFIGS else ())
-            if _without_credentials(text) != text:
-                found[path] = os.fsencode(_without_credentials(text))
+            if without_credentials(text) != text:
+                found[path] = os.fsencode(without_credentials(text))
     return found
 
 
@@ -189,10 +184,6 @@ def _git_files(layout: Layout, home: str) -> dict[str, bytes]:
         # The stand-ins for hidden files can match the index in size and time, and in no more.
         entries += [("core.checkstat", "minimal"), ("core.trustctime", "false")]
     return {**files, f"{home}/.gitconfig": git.render_config(entries)}
-
-
-def _without_credentials(text: str) -> str:
-    return text and re.sub(_SECRET_LINE, "", re.sub(_USER_IN_URL, "", text))
 
 
 def _is_inherited(name: str) -> bool:

@@ -4,6 +4,7 @@ Git runs the programs that its hooks and config name, and the user runs git outs
 """
 
 import fnmatch
+import hashlib
 import os
 import re
 import subprocess
@@ -33,6 +34,7 @@ class RepositoryAccess(Struct):
     readable: list[str] = field(default_factory=list)
     writable: list[str] = field(default_factory=list)
     protected: list[str] = field(default_factory=list)
+    hooks: list[str] = field(default_factory=list)  # the folders that `core.hooksPath` names
     settings: ConfigEntries = field(default_factory=list)  # the user's own, to copy inside
 
 
@@ -54,7 +56,7 @@ def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAcc
         key, value = _split_entry(text)
         path = re.sub("^~(?=/)", lambda _: home, value)
         if key == "core.hookspath":
-            found.protected.append(os.path.join(top, path))
+            found.hooks.append(os.path.normpath(os.path.join(top, path)))
         elif fnmatch.fnmatch(key, "include*.path"):
             source = os.path.join(top, origin.removeprefix("file:"))
             found.protected.append(os.path.join(os.path.dirname(source), path))
@@ -83,6 +85,37 @@ def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> list[str]:
         for name in _run(["-C", top, *words, *asked[start : start + 500]], offline)
         if (path := os.path.join(top, name)) == os.path.normpath(path)
     ]
+
+
+def tips(folder: str, environ: Mapping[str, str]) -> list[str]:
+    """Return what HEAD and the refs point at, in the repository that holds a folder."""
+    if not any(os.path.lexists(f"{above}/.git") for above in upwards(folder)):
+        return []
+    return list(set(_output(["-C", folder, "show-ref", "--head", "--hash"], environ).split()))
+
+
+def has_version(
+    folder: str, commits: list[str], name: str, content: bytes, environ: Mapping[str, str]
+) -> bool:
+    """Return whether these commits or their ancestors have a file of this name and content."""
+    if not commits:
+        return False
+    algorithm = "sha1" if len(commits[0]) == 40 else "sha256"
+    wanted = {
+        hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data)).hexdigest()
+        for data in (content, content.replace(b"\r\n", b"\n"))
+    }
+    # A command can write grafts and replacements, which would add its commits to the history.
+    plain = {**environ, "GIT_ALLOW_PROTOCOL": "", "GIT_GRAFT_FILE": os.devnull}
+    words = ["-C", folder, "--no-replace-objects", "rev-list", "--stdin", "--objects"]
+    words += ["--no-object-names", "--missing=allow-any", "--full-history", "--sparse"]
+    files = ":(top,glob)**/" + re.sub(r"[*?\[\\]", r"\\\g<0>", name)
+    return any(
+        not wanted.isdisjoint(
+            _output([*words, *depth, "--", files], plain, "\n".join(commits).encode()).split()
+        )
+        for depth in (["--no-walk"], [])  # the tips first, since a long history takes too long
+    )
 
 
 def is_harmless(key: str, value: str) -> bool:
@@ -130,14 +163,19 @@ def read_text(path: str) -> str:
 
 
 def _run(arguments: list[str], environ: Mapping[str, str], data: bytes = b"") -> list[str]:
-    """Run git on the host, and return its NUL-separated output. None of our uses runs a hook."""
+    """Run git, and return the entries of its NUL-separated output."""
+    return _output(arguments, environ, data).split("\0")[:-1]
+
+
+def _output(arguments: list[str], environ: Mapping[str, str], data: bytes = b"") -> str:
+    """Run git on the host. None of our uses runs a hook."""
     try:
         done = subprocess.run(
             ["git", *arguments], input=data, env=environ, capture_output=True, timeout=5, cwd="/"
         )
     except (OSError, subprocess.TimeoutExpired):
-        return []
-    return os.fsdecode(done.stdout).split("\0")[:-1]
+        return ""
+    return os.fsdecode(done.stdout)
 
 
 def _split_entry(text: str) -> tuple[str, str]:

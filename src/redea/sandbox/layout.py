@@ -5,22 +5,19 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from redea.globs import compile_glob
 from redea.sandbox import git
-from redea.sandbox.contract import Capabilities, SandboxError
+from redea.sandbox.auto_run import AutoRunPaths
+from redea.sandbox.contract import Capabilities, ChangeGate, SandboxError
+from redea.sandbox.hidden import HiddenPaths
+from redea.sandbox.paths import PathResolver, list_folder, moved, within_any, words
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.zones import HIDDEN, HOME, PROTECTED, TEMPORARY, WRITE, within
 from redea.settings.declare import Settings
-
-
-def words(text: str) -> tuple[str, ...]:
-    return tuple(text.split())
-
 
 # What is readable by default. Relative paths in these tables start at the home folder.
 _SYSTEM = words("""
@@ -37,23 +34,6 @@ _TOOLCHAINS = words("""
     .local/share/mise/installs .local/share/mise/shims .local/share/virtualenvs
     .local/share/pypoetry/venv .cache/pypoetry/virtualenvs .cache/ms-playwright anaconda3 miniconda3
     miniforge3 mambaforge micromamba go/bin .tool-versions .config/git/ignore .config/git/attributes
-""")
-
-# The home folder is hidden as a whole. These stay hidden when it, or a part of it, is granted.
-_CREDENTIALS = words("""
-    .ssh .gnupg .aws .azure .kube .docker .netrc .git-credentials .pypirc .pgpass .my.cnf
-    .vault-token .terraform.d .password-store .pki .mozilla .thunderbird .oci .s3cfg .boto
-    .bash_history .zsh_history .python_history .psql_history .Xauthority .claude .claude.json .codex
-    .gemini .cargo/credentials .cargo/credentials.toml .gem/credentials .m2/settings.xml
-    .gradle/gradle.properties .yarnrc.yml .cache/huggingface/token .cache/huggingface/stored_tokens
-    .config/gh .config/glab-cli .config/gcloud .config/op .config/git/credentials .config/rclone
-    .config/sops .config/containers/auth.json .config/pypoetry/auth.toml .config/google-chrome
-    .config/chromium .config/BraveSoftware .local/share/keyrings .local/share/uv/credentials
-    .local/share/fish/fish_history /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow-
-    /etc/security/opasswd /etc/sudoers /etc/sudoers.d /etc/ssh /etc/ssl/private /etc/pki/tls/private
-    /etc/krb5.keytab /etc/letsencrypt /etc/wireguard /etc/NetworkManager/system-connections
-    /etc/kubernetes /etc/rancher /etc/docker /etc/apt/auth.conf /etc/apt/auth.conf.d
-    /etc/environment /run/user /run/secrets /run/docker.sock /run/dbus /run/systemd /run/containerd
 """)
 
 # Files that make something run outside the sandbox later, and so are protected: in a project, and
@@ -88,6 +68,9 @@ class SandboxOptions(Struct, frozen=True):
     environ: Mapping[str, str]
     namespace: int | None  # a process whose mounts show a subagent's copy at the workspace's path
     tmp: str | None  # keeps the temporary files, so that a later sandbox finds them
+    original: str | None = None  # the real folder, if the workspace is a copy of it
+    shared: bool = True  # the user works in the workspace too, which is no copy or task's checkout
+    changes: ChangeGate | None = None
 
     def __repr__(self) -> str:
         return f"SandboxOptions({self.workspace})"  # the environment holds keys
@@ -107,7 +90,7 @@ class Layout:
             raise SandboxError("a mounted copy needs the native backend.")
         # What the host puts before a path to reach the file that the sandbox sees there.
         self.host_prefix = f"/proc/{self.namespace}/root" if self.namespace else ""
-        self._resolve = _PathResolver().resolve
+        self._resolve = PathResolver().resolve
         self.zones: dict[str, str] = {}
         self.links: dict[str, str] = {}  # other names of the zones, to be made inside
         self.given_home = environ.get("HOME") or os.path.expanduser("~")
@@ -116,12 +99,17 @@ class Layout:
         if not capabilities.remote and not os.path.isdir(self.workspace):
             raise SandboxError(f"the workspace {workspace} is not a folder.")
         self.cache = self._resolve(options.cache) + "/box"
-        self.private = [self._resolve(path) for path in (*options.private, options.cache)]
-        self.secrets = [path for pattern in settings[HIDE] for path in self._matches(pattern)]
+        self.original = self._resolve(options.original or workspace)
+        private = [*options.private, options.cache]
+        self._hidden = HiddenPaths(settings, self.original, self.home, private)
+        self.private = self._with_copies(self._hidden.private)
+        root = self.host_prefix + self.workspace
+        copied = self._hidden.secrets_in_copy(root) if root != self.original else []
+        self.secrets = self._with_copies([*self._hidden.secrets, *copied])
         self.protected: list[str] = []
         self.git_settings: git.ConfigEntries = []  # the user's own, to copy inside
-        roots = [self.workspace, *(self._folder(path) for path in settings[ADD_DIRS])]
-        self._roots = [*roots, self.cache]
+        roots = [self.workspace, *map(self._folder, settings[ADD_DIRS])]
+        self._roots = [*roots, self.original, self.cache]
         # The host runs git, and must not run one that a command could have put on the path.
         folders = [path for path in environ.get("PATH", os.defpath).split(":") if path[:1] == "/"]
         safe = [path for path in folders if not self._commands_can_redirect(path)]
@@ -130,10 +118,15 @@ class Layout:
             self._show_system(folders, environ)
         else:
             self.zones["/"] = zones.READ if self.read_only else WRITE
-        readable = [self._real(self._absolute(path)) for path in settings[READ]]
+        readable = [self._granted(path) for path in settings[READ]]
+        self._hooks: list[str] = []  # git's folders of hooks that are auto-run, and not protected
         self._grant(roots, readable)
         self._hide([*roots, *readable])
         self.pinned = self._pinned_folders()
+        # What happens in a copy has no effect until it is merged.
+        used = roots[0 if options.shared else 1 :] if capabilities.confined else []
+        self.auto_run = AutoRunPaths([] if self.read_only else used, self._hooks)
+        self.git_tips = {root: git.tips(root, self.git_environ) for root in self.auto_run.roots}
         hidden = {*self.secrets, *self.nested_hidden} if capabilities.enforces_zones else ()
         # The hidden files that git tracks, which need stand-ins.
         self.tracked = git.tracked(filter(os.path.lexists, hidden), self.git_environ)
@@ -151,23 +144,37 @@ class Layout:
         """The hidden paths that are inside a writable folder."""
         writable = [path for path, kind in self.zones.items() if kind == WRITE]
         hidden = [path for path, kind in self.zones.items() if kind == HIDDEN]
-        return [path for path in hidden if _within_any(path, writable)]
+        return [path for path in hidden if within_any(path, writable)]
 
     def show(self, paths: Iterable[str]) -> None:
         """Make paths readable, unless they have a zone already or would reveal the whole home."""
         for path in filter(os.path.exists, paths):
-            if self._commands_can_redirect(path):
+            # A copy at another path still needs the real folder's `.venv/bin`.
+            beside = self.original != self.workspace and within(self._resolve(path), self.original)
+            if self._commands_can_redirect(path) and not beside:
                 continue
             real = self._real(path)
             if self.zone(real) in (zones.OUTSIDE, HOME, TEMPORARY) and not within(self.home, real):
                 self.zones.setdefault(real, zones.READ)
+
+    def original_of(self, path: str) -> str:
+        """Return the path in the real folder that a path in the workspace stands for."""
+        return moved(path, self.workspace, self.original)
+
+    def _in_workspace(self, path: str) -> str:
+        """Return the path in the workspace that stands for one in the real folder."""
+        return path if within(path, self.workspace) else moved(path, self.original, self.workspace)
+
+    def _with_copies(self, paths: Sequence[str]) -> list[str]:
+        """Add the places that these paths have in a copy that is not at the real folder's path."""
+        return list(dict.fromkeys([*paths, *map(self._in_workspace, paths)]))
 
     def _commands_can_redirect(self, path: str) -> bool:
         """Return whether a command could have chosen where a path leads, like `.venv/bin`."""
         steps = [real := self._resolve(path)]
         if real != path:
             steps += map(self._resolve, git.upwards(os.path.abspath(path)))
-        return any(_within_any(step, self._roots) for step in steps)
+        return any(within_any(step, self._roots) for step in steps)
 
     def _real(self, path: str) -> str:
         """Resolve a path, and remember the name that it was given by."""
@@ -176,32 +183,20 @@ class Layout:
             self.links[os.path.abspath(path)] = real
         return real
 
-    def _absolute(self, path: str) -> str:
-        return os.path.join(self.workspace, re.sub("^~(?=/|$)", lambda _: self.home, path))
+    def _granted(self, path: str) -> str:
+        return self._in_workspace(self._real(self._hidden.absolute(path)))
 
     def _folder(self, path: str) -> str:
-        real = self._real(self._absolute(path))
+        real = self._granted(path)
         if not self.capabilities.remote and not os.path.isdir(real):
             raise SandboxError(f"{real} is not a folder. Create it, or drop it from --add-dir.")
         return real
-
-    def _matches(self, pattern: str) -> list[str]:
-        """Return the paths that a pattern of `sandbox.hide` names. A plain one need not exist."""
-        literal = self._absolute(pattern)
-        start = re.sub(r"[^/]*[*?\[{].*", "", pattern, flags=re.DOTALL)
-        found = [literal] if os.path.lexists(literal) or start == pattern else []
-        if start != pattern:
-            inside = _glob(
-                self.host_prefix + self._absolute(start), pattern[len(start) :].rstrip("/")
-            )
-            found += (path.removeprefix(self.host_prefix) for path in inside)
-        return sorted(set(map(self._resolve, found)))
 
     def _show_system(self, path: list[str], environ: Mapping[str, str]) -> None:
         """Make the system, the toolchains and the folders on the path readable."""
         if self.capabilities.can_mount:
             self.zones.update(dict.fromkeys(("/tmp", "/var/tmp", "/dev/shm"), TEMPORARY))
-            possible = os.path.isdir(self.home) or not _within_any(self.home, _SYSTEM)
+            possible = os.path.isdir(self.home) or not within_any(self.home, _SYSTEM)
             if possible and self.home != "/":
                 self.zones.setdefault(self.home, HOME)
         self.zones.update({"/proc": zones.READ, "/dev": zones.READ})
@@ -222,14 +217,19 @@ class Layout:
                 self.show(repository.readable)
                 writable += repository.writable
             self.protected += repository.protected
+            for folder in repository.hooks:
+                (self._hooks if self._is_project_files(folder) else self.protected).append(folder)
             self.protected += [os.path.join(root, name) for name in _PROJECT_HOOKS]
-        self.zones.update({path: zones.READ for path in readable if not _within_any(path, roots)})
+        if self.original != self.workspace and self.capabilities.confined:
+            self.protected += git.inspect(self.original, self.home, self.git_environ).protected
+            self.protected += [os.path.join(self.original, name) for name in _PROJECT_HOOKS]
+        self.zones.update({path: zones.READ for path in readable if not within_any(path, roots)})
         # Toolchains in a granted folder are a part of it, unless that folder is all of home.
         for root in writable:
             inner = [path for path in self.zones if within(path, root)]
             for path in () if within(self.home, root) else inner:
                 del self.zones[path]
-        if _within_any(self.home, [*roots, *readable]) and self.zones.get(self.home) == HOME:
+        if within_any(self.home, [*roots, *readable]) and self.zones.get(self.home) == HOME:
             del self.zones[self.home]
         for path in sorted(writable):
             if self.zone(path) != WRITE or path in roots:
@@ -238,6 +238,12 @@ class Layout:
             self.zones[self.cache] = WRITE
             self.protected += [os.path.join(self.home, name) for name in _HOME_HOOKS]
         self._protect()
+
+    def _is_project_files(self, hooks: str) -> bool:
+        """Return whether a folder of hooks is a part of the project, which git must update."""
+        return hooks.endswith(("/.husky", "/.githooks")) or bool(
+            git.tracked([hooks], self.git_environ)
+        )
 
     def _protect(self) -> None:
         """Protect the listed paths that are writable. For a link, also protect its target."""
@@ -249,15 +255,14 @@ class Layout:
         real |= {os.path.join(self._resolve(os.path.dirname(name)), os.path.basename(name))
                  for name in names}  # fmt: skip
         self.protected = []
-        for path in sorted(real):
+        for path in sorted(self._with_copies(list(real))):
             if self.zone(path) == WRITE and path not in self.zones:
                 self.zones[path] = PROTECTED
                 self.protected.append(path)
 
     def _hide(self, granted: list[str]) -> None:
         """Hide redea's own folders, known credentials and what `sandbox.hide` names."""
-        known = [os.path.join(self.home, name) for name in _CREDENTIALS]
-        present = [self._resolve(path) for path in known if os.path.exists(path)]
+        present = self._with_copies(list(filter(os.path.exists, self._hidden.credentials)))
         credentials = present if self.capabilities.enforces_zones else []
         if self.capabilities.enforces_zones and os.geteuid() == 0:
             credentials += _readable_by_root_only("/etc")
@@ -265,10 +270,12 @@ class Layout:
             if path not in granted:
                 self.zones[path] = HIDDEN
         for secret in self.secrets:
-            if within(self.workspace, secret):
+            if within(self.original, secret):
                 raise SandboxError(f"{HIDE.key} hides {secret}, and with it the whole workspace.")
             self.zones = {
-                path: kind for path, kind in self.zones.items() if not within(path, secret)
+                path: kind
+                for path, kind in self.zones.items()
+                if not within(path, secret) or within(self.workspace, secret)
             }
             self.zones[secret] = HIDDEN
         self.protected = [path for path in self.protected if self.zone(path) == PROTECTED]
@@ -278,47 +285,6 @@ class Layout:
         guarded = [path for path, kind in self.zones.items() if kind in (PROTECTED, HIDDEN)]
         above = {folder for path in guarded for folder in git.upwards(zones.parent(path))}
         return sorted(path for path in above - {"/"} if self.zone(zones.parent(path)) == WRITE)
-
-
-def _within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(within(path, folder) for folder in folders)
-
-
-class _PathResolver:
-    """A caching `os.path.realpath`, since a layout's hundreds of paths share a few folders."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, str] = {}
-
-    def resolve(self, path: str) -> str:
-        if path not in self._known:
-            folder, _, name = path.rpartition("/")
-            plain = folder.startswith("/") and name not in ("", ".", "..")
-            real = f"{self.resolve(folder).rstrip('/')}/{name}" if plain else path
-            settled = plain and not os.path.islink(real)
-            self._known[path] = real if settled else os.path.realpath(real)
-        return self._known[path]
-
-
-def list_folder(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
-
-
-def _glob(folder: str, pattern: str) -> Iterator[str]:
-    """Yield the paths below a folder that match. Unlike `glob`, this follows no links."""
-    try:
-        regex = compile_glob(f"/{pattern}")
-    except re.error as error:
-        raise SandboxError(f"{HIDE.key} has the bad glob {pattern}: {error.msg}.") from None
-    for top, folders, files in os.walk(folder):
-        above = os.path.join(top, "").removeprefix(os.path.join(folder, ""))
-        names = {name for name in (*folders, *files) if regex.fullmatch(above + name)}
-        yield from (os.path.join(top, name) for name in names)
-        deeper = "**" in pattern or above.count("/") < pattern.count("/")
-        folders[:] = [name for name in folders if deeper and name not in (*names, ".git")]
 
 
 def _is_installation(prefix: str) -> bool:

@@ -37,6 +37,8 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
     calls = state.open_calls
     if state.crashed or any(call_state.running for call_state in calls):
         return fx.Recover()
+    if state.holds_changes:
+        return fx.Wait()
     if calls:
         late = out_of_time(state, ledger, settings, now)
         return late or _next_for_calls(state, ledger, settings, now)

@@ -215,6 +215,7 @@ class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
     relay: Relay | None = None  # the subagent's own request, to which the decision goes
     choices: tuple[str, ...] = ()  # for the model's question, whose text is the preview
     snapshot: str = ""  # a blob with the files as they were shown; `gc` may delete it
+    held: tuple[str, ...] = ()  # the ids of changes to files that the sandbox holds back
 
     @property
     def is_for_connection(self) -> bool:
@@ -222,7 +223,7 @@ class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
 
     @property
     def is_from_director(self) -> bool:
-        return not (self.call or self.is_for_connection)
+        return not (self.call or self.is_for_connection or self.held)
 
 
 class ApprovalWithdrawn(Base, frozen=True, tag="approval_withdrawn"):
@@ -236,6 +237,13 @@ class ApprovalDecided(Base, frozen=True, tag="approval_decided"):
     scope: Scope = "once"
     reason: str = ""  # for a denial; or the answer to a question
     rules: tuple[str, ...] = ()
+
+
+class HeldSettled(Base, frozen=True, tag="held_settled"):
+    """The answer to a request about held changes was carried out."""
+
+    request: int
+    text: str  # for the model
 
 
 class ToolStarted(Base, frozen=True, tag="tool_started"):
@@ -500,6 +508,7 @@ Event = (
     | Compaction
     | CompactionUndone
     | ApprovalWithdrawn
+    | HeldSettled
     | ToolSuspended
     | Learned
     | Proposed

@@ -25,7 +25,7 @@ from redea.session.messages import (
 from redea.session.state import CallState, DirectorState, Job, Replaced, State, WorkflowStep
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 6
+VERSION = 7
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -97,6 +97,7 @@ def on_rewind(state: State, event: e.Rewound) -> None:
         state.crashed, state.ended = False, None
         state.approvals.clear()  # their calls are closed next, and a Director will ask again
         state.directors.decisions.clear()
+        state.held_answers.clear()
     state.shown.clear()
     _tell_model(state, event.text, event.seq)
 
@@ -109,6 +110,7 @@ def on_fork(state: State, event: e.Forked) -> None:
     state.nonce, state.supervised = event.nonce or state.nonce, False
     state.approvals.clear()
     state.directors.decisions.clear()
+    state.held_answers.clear()
     _tell_model(state, event.text, event.seq)
 
 
@@ -363,10 +365,18 @@ def on_approval_decided(state: State, event: e.ApprovalDecided) -> None:
     request = state.approvals.pop(event.request, None)
     if request is None or request.relay:
         return
-    if call_state := state.open_call(request.call):
+    if request.held:
+        state.held_answers[request.seq] = request, event
+    elif call_state := state.open_call(request.call):
         call_state.decision = event
     else:
         state.directors.decisions[request.digest] = event
+
+
+@_handles
+def on_held_settled(state: State, event: e.HeldSettled) -> None:
+    state.held_answers.pop(event.request, None)
+    _tell_model(state, event.text, event.seq)
 
 
 @_handles

@@ -119,6 +119,8 @@ class State(Struct):
 
     calls: list[CallState] = field(default_factory=list)  # of the latest reply
     approvals: dict[int, ApprovalRequested] = field(default_factory=dict)  # pending, by `seq`
+    # The requests about held changes whose answers are still to be carried out, by `seq`.
+    held_answers: dict[int, tuple[ApprovalRequested, ApprovalDecided]] = field(default_factory=dict)
     grants: list[str] = field(default_factory=list)  # rules that approvals have allowed
     seen: dict[str, str] = field(default_factory=dict)  # the digest that the model knows, by path
     shown: dict[str, Shown] = field(default_factory=dict)  # pages that the model has, by path
@@ -154,9 +156,16 @@ class State(Struct):
         return [call.started for call in self.calls if call.running and call.started]
 
     @property
+    def holds_changes(self) -> bool:
+        """Whether changes to files wait for approval. Nothing new is begun meanwhile."""
+        return any(request.held for request in self.approvals.values())
+
+    @property
     def awaits_person(self) -> bool:
         """Whether a request for approval is open, and neither the model nor a call is at work."""
-        if not self.approvals or not (self.open_calls or self.stop_reason == "end"):
+        if not self.approvals or not (
+            self.open_calls or self.stop_reason == "end" or self.holds_changes
+        ):
             return False
         asking = {request.call for request in self.approvals.values()}
         return all(started.call in asking for started in self.running_calls)

@@ -133,7 +133,7 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"Taken by {event.worker}.")
         case e.Alert() | e.SetAside() | e.RequestFailed():
             yield Line("warning", event.text, "!")
-        case e.Notice() if event.shown:
+        case e.Notice(shown=True) | e.HeldSettled():
             yield Line("quiet", event.text)
         case e.Directed() if event.ruling.text and event.ruling.verdict != "fail":
             yield Line("quiet", f"{event.name}: {one_line(event.ruling.text, 300)}")

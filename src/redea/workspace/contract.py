@@ -1,6 +1,6 @@
 """The recorder's interface, this package's errors, and small functions over recorded changes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -9,6 +9,12 @@ from redea.errors import RedeaError
 from redea.session.changes import Change, Version
 
 Tree = dict[str, Version]  # by path, in the log's spelling
+# Whether a path from the root is hidden from the agent, with all that is below it.
+Hides = Callable[[str], bool]
+
+
+def nothing_hidden(path: str) -> bool:
+    return False
 
 
 class RecordingError(RedeaError):

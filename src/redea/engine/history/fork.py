@@ -4,6 +4,7 @@ import os
 
 from msgspec.structs import replace
 
+from redea.config.loading import configure_session
 from redea.engine.history.changes import EARLIEST, manifest_at, since
 from redea.engine.history.rewind import close_open_work
 from redea.engine.log import Folded, Log, acquire_log, load
@@ -11,8 +12,8 @@ from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
-from redea.settings.declare import Settings
 from redea.workspace import manifests, restore
+from redea.workspace.settings import ENABLED
 
 
 async def fork(
@@ -88,7 +89,9 @@ async def _copy_files(services: Services, source: str, seq: int, old: str, new: 
             opaque = isinstance(event, e.ToolStarted) and event.effect == "opaque"
             if opaque or isinstance(event, e.FilesChanged):
                 raise RedeaError(f"Session {source} has no record of its files. Leave out -C.")
-        recorder = services.recorder(old, Settings())
+        recorded = (await load(services.store, source)).state.settings
+        settings = configure_session(services.paths, services.environ, old, recorded, ()).settings
+        recorder = services.recorder(old, settings.replaced({ENABLED.key: True}))
         try:
             manifest = await recorder.baseline()
         finally:

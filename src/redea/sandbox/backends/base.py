@@ -17,8 +17,10 @@ from redea.processes import ChildProcess, isolated_python
 from redea.sandbox import environment, stub
 from redea.sandbox.connection import StubConnection
 from redea.sandbox.contract import Capabilities, SandboxError
+from redea.sandbox.guard import watch_plan
 from redea.sandbox.hosts import Allowlist
-from redea.sandbox.layout import Layout, words
+from redea.sandbox.layout import Layout
+from redea.sandbox.paths import words
 from redea.sandbox.settings import MEMORY, NETWORK_ALLOW, PROCESSES, size
 from redea.settings.declare import Settings
 
@@ -69,6 +71,10 @@ class Backend(ABC):
         """Say what the user should know is weaker here. `gaps` are what the stub reported."""
         return ""
 
+    def ask_first(self, gaps: Sequence[str]) -> str:
+        """Say why commands need approval here, if the stub's `gaps` are too wide."""
+        return ""
+
     def start_error(self, cause: str) -> str:
         """Return the message for a stub that could not set itself up."""
         return f"The sandbox cannot start: {cause}."
@@ -83,6 +89,7 @@ class Backend(ABC):
             "confinement": None,
             "workspace": layout.workspace,
             "zones": layout.zones,
+            "watch": watch_plan(layout),
             "namespace": layout.namespace,  # a process whose mounts to start from
             "private_home": None,  # the folder that stands in for the user's home
             "env": {**env, **environment.common_variables(self.settings, self.environ)},

@@ -17,21 +17,22 @@ _ALLOW_NAMESPACES = (
     "in Docker, `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
     "--security-opt systempaths=unconfined`."
 )
-_WEAKNESSES = (
-    "git's hooks and config and redea's project settings are restored after a command "
-    "instead of being read-only",
-    "other processes and terminals are in view, and modes of files outside can be changed",
+_DIFFERENCES = (
+    "commands can tell which paths and processes exist",
+    "work on many files is slower",
     "temporary files go to $TMPDIR instead of /tmp",
     "UDP does not work",
 )
+_UNSUPERVISED = (
+    "this system does not let redea supervise commands, so they can read other programs' command "
+    "lines, change the modes of files outside, and change hidden and protected files"
+)
 # The weaknesses that depend on the kernel or the layout, by the names that the stub reports.
 _GAPS = {
-    "signals": "commands can signal your other processes",
-    "truncate": "files outside can be emptied",
+    "unsupervised": f"{_UNSUPERVISED}, and each needs approval",
     "sockets": "Unix sockets do not work",
     "network": "commands have no network, not even a loopback",
-    "nested": "hidden files in a writable folder can be overwritten, and a new file beside them "
-    "is readable only from the next command on",
+    "nested": "a new program beside a hidden file can be run only from the next command on",
 }
 
 
@@ -60,16 +61,20 @@ class LandlockBackend(LinuxBackend):
             "files": files,
             "max_abi": MAX_ABI,
             "scratch": scratch,
+            "cache": layout.cache,
             "real_home": layout.home,
             "nested_hidden": layout.nested_hidden,
         }
 
     def caveat(self, layout: Layout, gaps: Sequence[str]) -> str:
-        weaker = "; ".join([*_WEAKNESSES, *(_GAPS[gap] for gap in gaps if gap in _GAPS)])
+        weaker = "; ".join([*_DIFFERENCES, *(_GAPS[gap] for gap in gaps if gap in _GAPS)])
         return (
             f"Namespaces are refused here ({self._refusal}), so the sandbox uses Landlock, which "
             f"is weaker: {weaker}. {_ALLOW_NAMESPACES} {super().caveat(layout, gaps)}"
         ).strip()
+
+    def ask_first(self, gaps: Sequence[str]) -> str:
+        return f"Namespaces are refused, and {_UNSUPERVISED}." * ("unsupervised" in gaps)
 
     def start_error(self, cause: str) -> str:
         return (

@@ -33,6 +33,7 @@ class NamespacesBackend(LinuxBackend):
             "confinement": "namespaces",
             "private_home": layout.home if has_private_home else None,
             "files": files,
+            "supervise": bool(layout.auto_run.roots),
             "substitutes": substitutes,
             "tmp": tmp,
             "links": layout.links,

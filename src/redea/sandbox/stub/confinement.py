@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import _thread
 import os
 
 from redea.sandbox.stub.loop import Loop, Relay
@@ -11,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, TypeVar
+
+    from redea.sandbox.stub.supervisor import Supervisor
 
     T = TypeVar("T")
 
@@ -23,6 +26,8 @@ class Confinement:
         self.home: str | None = plan["private_home"]
         self.seen_in_home: set[str] = set()
         self.gaps: list[str] = []  # what this kernel cannot enforce, by names that the host knows
+        self.supervisor: Supervisor | None = None
+        self.sees_files = False  # the supervisor is told of each change to a file
 
     def enter(self, loop: Loop) -> None:
         """Confine this process, and so all that it starts."""
@@ -61,3 +66,39 @@ class Confinement:
     def run(self, work: Callable[..., T], *args: object, **options: object) -> T:
         """Run work on the model's behalf, with the confinement brought up to date first."""
         return work(*args, **options)
+
+    def prepare_command(self, terminal: str | None) -> None:
+        """Confine the thread that starts a supervised command, which has this terminal if any."""
+
+    def start_command(self, number: int, terminal: str | None, start: Callable[[], int]) -> int:
+        """Call `start`, which returns a new process's id, so that this process is supervised."""
+        if not (supervisor := self.supervisor):
+            return self.run(start)
+
+        def prepare() -> None:
+            self.prepare_command(terminal)
+            supervisor.attach(number)
+
+        return in_thread(prepare, start)
+
+
+def in_thread(prepare: Callable[[], None], work: Callable[[], T]) -> T:
+    """Run `prepare` and then `work` in a new thread, and wait for the result."""
+    outcome: dict[str, Any] = {}
+    done = _thread.allocate_lock()
+
+    def run() -> None:
+        try:
+            prepare()
+            outcome["value"] = work()
+        except BaseException as error:
+            outcome["error"] = error
+        done.release()
+
+    done.acquire()
+    _thread.start_new_thread(run, ())
+    done.acquire()
+    if "error" in outcome:
+        raise outcome["error"]
+    value: T = outcome["value"]
+    return value

@@ -67,7 +67,10 @@ class Jobs:
         actions.append((os.POSIX_SPAWN_DUP2, their_cwd_pipe, self.cwd_fd))
         tree.mark(self.plan["sandbox_id"], number)
         try:
-            pid = self.confinement.run(spawn_session, self.shell, argv, env, actions)
+            terminal = os.ttyname(theirs[0]) if command["input"] == "terminal" else None
+            pid = self.confinement.start_command(
+                number, terminal, lambda: spawn_session(self.shell, argv, env, actions)
+            )
         except (OSError, ValueError):
             theirs += [fd for fd in (source, sink, cwd_pipe) if fd >= 0]
             raise
@@ -107,6 +110,8 @@ class Jobs:
                 job.report_exit(wire.GONE, self.confinement.new_in_home())
                 job.stream.close()
                 del self.running[job.number]
+                if self.confinement.supervisor:
+                    self.confinement.supervisor.lost_track.discard(job.number)
             elif (
                 not (job.reported or job.ended_by)
                 and time.monotonic() >= job.ended_at + SURVIVOR_GRACE_SECONDS
@@ -230,7 +235,9 @@ def make_pipes(mode: str, stderr: bool) -> tuple[int, int, list[int], list[tuple
         fcntl.ioctl(output, termios.TIOCSWINSZ, size.tobytes())
         sink, theirs = os.dup(source), [output]
         # Opened by name in the new session, it becomes the controlling terminal.
-        actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(output), os.O_RDWR, 0))
+        flags = os.O_RDONLY | (linux.UNSUPERVISED if tree.LINUX else 0)
+        actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(output), flags, 0))
+        actions.append((os.POSIX_SPAWN_DUP2, output, 0))
     else:
         source, output = os.pipe()
         sink, theirs = -1, [output]
@@ -239,8 +246,9 @@ def make_pipes(mode: str, stderr: bool) -> tuple[int, int, list[int], list[tuple
         theirs.append(given)
         actions.append((os.POSIX_SPAWN_DUP2, given, 0))
     actions.append((os.POSIX_SPAWN_DUP2, output, 1))
-    nothing = (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)
-    actions.append((os.POSIX_SPAWN_DUP2, output, 2) if stderr else nothing)
+    if not stderr:
+        theirs.append(os.open(os.devnull, os.O_WRONLY))
+    actions.append((os.POSIX_SPAWN_DUP2, output if stderr else theirs[-1], 2))
     return source, sink, theirs, actions
 
 

@@ -1,24 +1,24 @@
-"""Confines the stub without namespaces: with Landlock for files, and seccomp for the network."""
+"""Confines the stub without namespaces, with Landlock and seccomp.
+
+The stub gets the rights of the zones. Each command gets fewer, and `broker` makes up the rest.
+"""
 
 from __future__ import annotations
 
 import _socket
-import _thread
-import errno
-import fcntl
 import os
 import stat
-import sys
 
 from redea.sandbox.stub import linux, seccomp, zones
-from redea.sandbox.stub.confinement import Confinement
+from redea.sandbox.stub.broker import Broker
+from redea.sandbox.stub.confinement import Confinement, in_thread
 from redea.sandbox.stub.loop import Loop, Relay
-from redea.sandbox.stub.seccomp import ALLOW, CALLS, DENY, SOCKET_TYPE, argument, when
+from redea.sandbox.stub.loopback import Loopback, SocketSupervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, TypeVar
+    from typing import TypeVar
 
     T = TypeVar("T")
 
@@ -35,20 +35,14 @@ FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL | UNIX_SOCKETS
 READING = EXECUTE | READ_FILE | READ_DIR
 RIGHTS_SINCE = {1: REFER - 1, 2: REFER, 3: TRUNCATE, 5: IOCTL, 9: UNIX_SOCKETS}
 SCOPES_SINCE = 6  # signals and abstract sockets stay inside
-DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts", "shm")
+MAKE_SOCKET = 1 << 9
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+SHARED = ["/proc", "/dev/pts", "/dev/ptmx", "/dev/shm"]  # with the user's other programs
 MAX_HELD_OPEN = 256
 
 
-# For seccomp's notifications: the ioctls, and their flags.
-RECEIVE, SEND, ADD_FD = 0xC0502100, 0xC0182101, 0x40182103
-AT_NUMBER, AND_ANSWER, GO_AHEAD = 1, 2, 1
-SO_BINDTODEVICE, TCP_SYNCNT = 25, 7
-IP_MINTTL, IPV6_MINHOPCOUNT, HOPS = 21, 73, 255
-V4, V6, TCP = _socket.AF_INET, _socket.AF_INET6, _socket.SOCK_STREAM
-
-
 class Landlock(Confinement):
-    """Enforces the zones with Landlock, apart from the protected ones, which the host restores."""
+    """Enforces the zones with Landlock, and what that cannot express with the broker."""
 
     def enter(self, loop: Loop) -> None:
         self.abi = linux.call("syscall", CREATE_RULESET, None, 0, 1, about="Landlock")
@@ -58,39 +52,73 @@ class Landlock(Confinement):
         os.mkdir(self.plan["scratch"], 0o700)
         self.pid = os.getpid()
         start_cleaner(self.plan["scratch"])
-        zone_map = self.plan["zones"]
-        hidden = [path for path, zone in zone_map.items() if zone == zones.HIDDEN]
+        self.everything = sum(rights for abi, rights in RIGHTS_SINCE.items() if abi <= self.abi)
+        self.scopes = 0b11 * (self.abi >= SCOPES_SINCE)
         # A rule cannot exclude part of a writable folder, whose entries change. See `run`.
         self.nested = self.plan["nested_hidden"]
         self.hidden_inodes: set[int] = set()
         self.above: set[int] = set()
         self.track_hidden(self.nested)
-        rules = self.rules(zone_map, hidden)
+        rules = self.stub_rules()
         linux.drop_privileges()
         rules.enforce()
-        self.loopback = Loopback(loop, unix=self.abi >= 9)
-        gaps = {
-            "signals": self.abi < SCOPES_SINCE,
-            "sockets": self.abi < 9,
-            "truncate": self.abi < 3,
-        }
-        gaps.update(network=not self.loopback.open, nested=bool(self.hidden_inodes))
+        seccomp.install(b"")
+        self.loopback = Loopback(unix=self.abi >= 9)
+        if not seccomp.can_listen():
+            seccomp.install(self.loopback.rules(seccomp.DENY))
+        elif linux.can_read_children():
+            hidden, self.sees_files = self.hidden_inodes, True
+            self.supervisor = Broker(loop, self.plan, self.loopback, hidden, not self.scopes)
+        else:
+            self.supervisor = SocketSupervisor(loop, self.plan, self.loopback)
+        gaps = {"unsupervised": not self.sees_files, "network": not self.supervisor}
+        gaps.update(sockets=self.abi < 9, nested=bool(self.hidden_inodes))
         self.gaps = [name for name, present in gaps.items() if present]
         self.write_config_files()
         self.link_toolchains()
 
-    def rules(self, zone_map: dict[str, str], hidden: list[str]) -> Ruleset:
-        everything = sum(rights for abi, rights in RIGHTS_SINCE.items() if abi <= self.abi)
-        rules = Ruleset(everything, 0b11 * (self.abi >= SCOPES_SINCE))
-        hidden_inodes, above = inodes(hidden)
+    def stub_rules(self) -> Ruleset:
+        rules, zone_map = Ruleset(self.everything, self.scopes), self.plan["zones"]
+        hidden_inodes, above = inodes([path for path in zone_map if zone_map[path] == zones.HIDDEN])
         for path, zone in zone_map.items():
             if zone in (zones.WRITE, zones.TEMPORARY):
-                rules.allow(path, everything & ~MAKE_DEVICES)
+                rules.allow(path, self.everything & ~MAKE_DEVICES)
             elif zone == zones.READ and path != "/dev":
-                device = WRITE_FILE | IOCTL if path.startswith("/dev/") else 0
-                rules.allow_around(path, READING | device, hidden_inodes, above)
-        for name in DEVICES:
-            rules.allow(f"/dev/{name}", everything & ~(MAKE_DEVICES | UNIX_SOCKETS))
+                rules.allow_around(path, READING | device_rights(path), hidden_inodes, above)
+        for path in (*(f"/dev/{name}" for name in DEVICES), *SHARED[1:]):
+            rules.allow(path, self.everything & ~(MAKE_DEVICES | UNIX_SOCKETS))
+        return rules
+
+    def command_rules(self, terminal: str | None) -> Ruleset:
+        """Return the rules that take from a command what the broker does for it."""
+        left_as_is = EXECUTE | READ_DIR | MAKE_SOCKET | IOCTL | UNIX_SOCKETS
+        rules = Ruleset(self.everything & ~left_as_is)
+        shared, above_shared = inodes(SHARED)
+        hidden, above = self.hidden_inodes | shared, self.above | above_shared
+        for path, zone in self.plan["zones"].items():
+            if zone == zones.TEMPORARY or path == self.plan["cache"]:
+                rules.allow(path, self.everything)
+            elif zone == zones.WRITE:
+                rules.allow_around(path, READ_FILE, self.hidden_inodes, self.above)
+            elif zone == zones.READ and path != "/dev":
+                rules.allow_around(path, READ_FILE | device_rights(path), hidden, above)
+        for path in filter(None, (*(f"/dev/{name}" for name in DEVICES), terminal)):
+            rules.allow(path, self.everything)
+        return rules
+
+    def prepare_command(self, terminal: str | None) -> None:
+        self.track_hidden(self.nested)
+        if self.sees_files:
+            self.command_rules(terminal).enforce()
+        elif self.hidden_inodes:
+            self.reading_rules().enforce()
+
+    def reading_rules(self) -> Ruleset:
+        """Return the rules that keep hidden files from being read, for the tree as it is now."""
+        rules = Ruleset(READ_FILE | REFER)
+        for path, zone in self.plan["zones"].items():
+            if zone in (zones.READ, zones.WRITE, zones.TEMPORARY):
+                rules.allow_around(path, READ_FILE | REFER, self.hidden_inodes, self.above)
         return rules
 
     def track_hidden(self, paths: list[str]) -> None:
@@ -137,10 +165,7 @@ class Landlock(Confinement):
         self.track_hidden(self.nested)
         if not self.hidden_inodes:
             return work(*args, **options)
-        rules = Ruleset(READ_FILE | REFER)
-        for path, zone in self.plan["zones"].items():
-            if zone in (zones.READ, zones.WRITE, zones.TEMPORARY):
-                rules.allow_around(path, READ_FILE | REFER, self.hidden_inodes, self.above)
+        rules = self.reading_rules()
         if os.getpid() != self.pid:  # a worker, which does nothing else
             rules.enforce()
             return work(*args, **options)
@@ -192,153 +217,9 @@ class Ruleset:
         os.close(self.fd)
 
 
-class Loopback:
-    """Gives commands a private loopback network, without a network namespace.
-
-    Landlock can restrict ports but not addresses, and seccomp cannot read an address at all. So
-    commands make no sockets of their own. Seccomp passes each request to the stub, which hands over
-    a socket that is bound to the loopback device, and that sends and accepts only packets with the
-    highest time to live, which other programs do not use. A command can undo neither.
-
-    Connecting passes through the stub too, but only so that what cannot work fails at once. Nothing
-    rests on the address that it reads, which another thread could change.
-    """
-
-    def __init__(self, loop: Loop, *, unix: bool) -> None:
-        self.relay_ports: dict[int, int] = {}  # for each forwarded port, that of its relay
-        # The stub is under the filter as well, and passes it by an argument that nobody can guess.
-        self.secret = int.from_bytes(os.urandom(8), "big")
-        try:
-            self.listener = seccomp.install(self.rules(seccomp.NOTIFY, unix), listen=True)
-        except OSError as error:
-            if error.errno != errno.EBUSY:  # an outer sandbox has the only listener allowed
-                raise
-            seccomp.install(self.rules(DENY, unix))
-            self.open = False
-        else:
-            loop.readers[self.listener] = self.serve
-            self.open = True
-
-    def rules(self, ask: bytes, unix: bool) -> bytes:
-        """Return the seccomp rules. `ask` is the action for the calls that the stub handles."""
-        low, high = argument(5), seccomp.load(seccomp.ARGUMENTS + 44)
-        ours = low + when(self.secret & 0xFFFFFFFF, high, when(self.secret >> 32, ALLOW))
-        tcp = SOCKET_TYPE + when(TCP, ask) + DENY
-        families = [
-            when(V4, tcp),
-            when(V6, tcp),
-            when(_socket.AF_NETLINK, argument(2), when(_socket.NETLINK_ROUTE, ALLOW), DENY),
-            when(_socket.AF_UNIX, ALLOW if unix else DENY),
-        ]
-        # A datagram socket can write to any named one, even if it was made as half of a pair.
-        pairs = SOCKET_TYPE + when(TCP, ALLOW) + when(_socket.SOCK_SEQPACKET, ALLOW) + DENY
-        local = argument(0) + when(_socket.AF_UNIX, ALLOW if unix else pairs) + DENY
-        options = [
-            when(level, argument(2), when(name, DENY), ALLOW)
-            for level, name in ((0, IP_MINTTL), (_socket.IPPROTO_IPV6, IPV6_MINHOPCOUNT))
-        ]
-        return b"".join(
-            [
-                when(CALLS["socket"], ours, argument(0), *families, DENY),
-                when(CALLS["socketpair"], local),
-                when(CALLS["setsockopt"], ours, argument(1), *options, ALLOW),
-                when(CALLS["connect"], ours, ask),
-                *(when(CALLS[name], DENY) for name in seccomp.SYSTEM_V),
-            ]
-        )
-
-    def privileged(self, name: str, *arguments: int | bytes) -> int:
-        """Make a system call with the secret that lets it through the filter."""
-        return linux.call("syscall", CALLS[name], *(*arguments, 0, 0)[:5], self.secret)
-
-    def socket(self, family: int) -> _socket.socket:
-        fd = self.privileged("socket", family, TCP | _socket.SOCK_CLOEXEC, 0)
-        made = _socket.socket(family, TCP, 0, fd)
-        made.setsockopt(_socket.SOL_SOCKET, SO_BINDTODEVICE, b"lo")
-        made.setsockopt(_socket.IPPROTO_TCP, TCP_SYNCNT, 1)
-        levels = [(_socket.IPPROTO_IP, _socket.IP_TTL, IP_MINTTL)]
-        if family == V6:
-            levels.append((_socket.IPPROTO_IPV6, _socket.IPV6_UNICAST_HOPS, IPV6_MINHOPCOUNT))
-        for level, outgoing, incoming in levels:
-            made.setsockopt(level, outgoing, HOPS)
-            self.privileged("setsockopt", fd, level, incoming, linux.pack_ints(4, HOPS), 4)
-        return made
-
-    def serve(self) -> None:
-        """Answer one command's `socket` or `connect` call."""
-        request = bytearray(80)
-        try:
-            fcntl.ioctl(self.listener, RECEIVE, request)
-        except OSError:  # the caller was interrupted or killed
-            return
-        name, fields = bytes(request[:8]), memoryview(request).cast("I")
-        try:
-            if fields[4] == CALLS["socket"]:
-                self.give(name, self.socket(fields[8]), fields[10], AND_ANSWER)
-            else:
-                self.connect(name, fields[2], fields[8], fields[11] << 32 | fields[10])
-        except OSError as error:
-            self.answer(name, error.errno or errno.EACCES)
-
-    def connect(self, name: bytes, pid: int, fd: int, pointer: int) -> None:
-        """Redirect a connection to a forwarded port, fail a hopeless one, and allow the rest."""
-        address = peek(f"/proc/{pid}/mem", 24, pointer)
-        family = int.from_bytes(address[:2], sys.byteorder)
-        port = int.from_bytes(address[2:4], "big")
-        if len(address) < 24 or family not in (V4, V6):
-            self.answer(name, 0, GO_AHEAD)
-            return
-        host = _socket.inet_ntop(family, address[4:8] if family == V4 else address[8:24])
-        made = self.socket(family)
-        if port in self.relay_ports and host.endswith("127.0.0.1"):
-            relay = address[:2] + self.relay_ports[port].to_bytes(2, "big") + address[4:] + bytes(4)
-            self.privileged("connect", made.fileno(), relay, len(relay))
-            flags = peek(f"/proc/{pid}/fdinfo/{fd}", 200, 0).partition(b"flags:")[2].split()
-            self.give(name, made, int(flags[0], 8) if flags else 0, AT_NUMBER, fd)
-            self.answer(name, 0)
-        elif code := error_if_not_listening(made, host, port):
-            self.answer(name, code)
-        else:
-            self.answer(name, 0, GO_AHEAD)
-
-    def give(self, name: bytes, made: _socket.socket, flags: int, how: int, fd: int = 0) -> None:
-        """Put a socket into the calling process, in answer to the notification `name`."""
-        try:
-            os.set_blocking(made.fileno(), not flags & os.O_NONBLOCK)
-            request = linux.pack_ints(4, how, made.fileno(), fd, flags & os.O_CLOEXEC)
-            fcntl.ioctl(self.listener, ADD_FD, name + request)
-        finally:
-            made.close()
-
-    def answer(self, name: bytes, code: int, flags: int = 0) -> None:
-        try:
-            fcntl.ioctl(
-                self.listener, SEND, name + linux.pack_ints(4, 0, 0, -code & 0xFFFFFFFF, flags)
-            )
-        except OSError:
-            return
-
-
-def in_thread(prepare: Callable[[], None], work: Callable[[], T]) -> T:
-    """Run `prepare` and then `work` in a new thread, and wait for the result."""
-    outcome: dict[str, Any] = {}
-    done = _thread.allocate_lock()
-
-    def run() -> None:
-        try:
-            prepare()
-            outcome["value"] = work()
-        except BaseException as error:
-            outcome["error"] = error
-        done.release()
-
-    done.acquire()
-    _thread.start_new_thread(run, ())
-    done.acquire()
-    if "error" in outcome:
-        raise outcome["error"]
-    value: T = outcome["value"]
-    return value
+def device_rights(path: str) -> int:
+    """Return what a readable path needs besides: a granted device, such as a GPU, is written."""
+    return WRITE_FILE | IOCTL if path.startswith("/dev/") else 0
 
 
 def inode(path: str) -> int:
@@ -370,24 +251,3 @@ def start_cleaner(scratch: str) -> None:
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     os.close(lifeline)
     os.set_inheritable(held, False)
-
-
-def error_if_not_listening(probe: _socket.socket, host: str, port: int) -> int:
-    """Return the error for connecting to an address, or 0 if something listens there."""
-    try:
-        probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-        probe.bind((host.encode(), port))
-    except OSError as error:
-        codes = {errno.EADDRINUSE: 0, errno.EACCES: errno.ECONNREFUSED}
-        return codes.get(error.errno or 0, errno.ENETUNREACH)
-    finally:
-        probe.close()
-    return errno.ECONNREFUSED
-
-
-def peek(path: str, size: int, offset: int) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, offset)
-    except (OSError, OverflowError):
-        return b""

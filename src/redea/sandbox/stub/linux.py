@@ -17,6 +17,8 @@ PR_GET_SECUREBITS, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 27, 36, 38
 NO_ROOT_PRIVILEGE = 0b11  # SECBIT_NOROOT, locked
 CAP_SYS_ADMIN = 21
 SET_DEFAULT_SIGNALS, SET_MASK, SET_SESSION = 0x04, 0x08, 0x80  # flags of posix_spawn
+# Opening with this flag skips the broker, which cannot answer while a command is being started.
+UNSUPERVISED = os.O_DSYNC
 FUNCTIONS: dict[str, Any] = {}
 ARRAYS: dict[object, Any] = {}
 
@@ -73,6 +75,24 @@ def pack_ints(size: int, *values: int) -> bytes:
 def filter_program(code: bytes) -> bytes:
     """Return a `sock_fprog`, which is valid for as long as `code` lives."""
     return pack_ints(2, len(code) // 8, 0, 0, 0) + bytes(Pointer(code))
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """Return bytes of another process. There are fewer if its memory ends there."""
+    data = bytes(size + 2)  # shorter ones are shared
+    ours = bytes(Pointer(data)) + pack_ints(8, size)
+    theirs = pack_ints(8, address & (1 << 64) - 1, size)
+    return data[: call("process_vm_readv", pid, ours, 1, theirs, 1, 0)]
+
+
+def can_read_children() -> bool:
+    """Return whether the system lets a process without privileges read its children's memory."""
+    try:
+        read_memory(os.getpid(), int.from_bytes(bytes(Pointer(b"test")), sys.byteorder), 1)
+        with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
+            return int(file.read()) < 2
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
 
 
 def write_file(path: str, data: bytes) -> None:

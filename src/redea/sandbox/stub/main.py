@@ -6,7 +6,7 @@ import marshal
 import os
 import sys
 
-from redea.sandbox.stub import files, tree, wire
+from redea.sandbox.stub import files, tree, wire, zones
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.jobs import Jobs
 from redea.sandbox.stub.loop import Loop, Relay
@@ -116,6 +116,7 @@ class Stub:
             "shell": self.jobs.shell,
             "programs": [name for name in self.plan["programs"] if self.which(name)],
             "gaps": self.confinement.gaps,
+            "supervised": self.confinement.sees_files,
         }
 
     def on_signal(self) -> None:
@@ -148,6 +149,8 @@ class Stub:
             self.call(number, *marshal.loads(payload))
         elif kind == wire.PING:
             self.loop.send(wire.PING, 0)
+        elif kind == wire.TOUCH and self.confinement.supervisor:
+            self.confinement.supervisor.on_answer(number, marshal.loads(payload))
         elif kind == wire.DROP and number in self.workers:
             self.workers.pop(number).cancel()
         elif kind == wire.DROP and number < wire.FIRST_CONNECTION:
@@ -195,7 +198,12 @@ class Stub:
             return fingerprints
         from redea.sandbox.stub.search import search
 
-        return lambda zone_map, **query: search(zone_map, self.which("rg"), **query)
+        # A search is not supervised, so it runs no program that a command could have written.
+        rg = self.which("rg")
+        if rg and self.plan["confinement"]:
+            rg = os.path.realpath(rg)
+            rg = rg if zones.zone(self.plan["zones"], rg) == zones.READ else None
+        return lambda zone_map, **query: search(zone_map, rg, **query)
 
 
 class Worker:

@@ -13,6 +13,7 @@ import stat
 from redea.sandbox.stub import linux, seccomp, zones
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.loop import Loop
+from redea.sandbox.stub.supervisor import Supervisor
 from redea.sandbox.stub.wire import Failure
 
 TYPE_CHECKING = False
@@ -60,6 +61,8 @@ class Namespaces(Confinement):
         linux.drop_privileges(keep=1 << linux.CAP_SYS_ADMIN)
         if seccomp.CALLS:
             seccomp.install(seccomp.in_namespaces())
+            if self.plan["supervise"] and seccomp.can_listen() and linux.can_read_children():
+                self.supervisor, self.sees_files = Supervisor(loop, self.plan), True
         self.write_config_files()
         # What is put beside the workspace, in the private /tmp or home, would be lost.
         for path in self.plan["read_only_parents"]:
@@ -122,6 +125,9 @@ class Namespaces(Confinement):
     def run(self, work: Callable[..., T], *args: object, **options: object) -> T:
         self.renew_mounts()
         return work(*args, **options)
+
+    def prepare_command(self, terminal: str | None) -> None:
+        self.renew_mounts()
 
     def renew_mounts(self) -> None:
         """Mount again over files that were replaced from outside, as editors and git do."""

@@ -51,33 +51,62 @@ def when(value: int, *then: bytes) -> bytes:
     return instruction(0x15, value, 0, len(body) // 8) + body
 
 
+def when_any(bits: int, *then: bytes) -> bytes:
+    """Run `then` if the loaded value has any of these bits, and otherwise skip it."""
+    body = b"".join(then)
+    return instruction(0x45, bits, 0, len(body) // 8) + body
+
+
+def constant(value: int) -> bytes:
+    return instruction(0x00, value)
+
+
 def fail(code: int) -> bytes:
     return instruction(0x06, 0x00050000 | code)
 
 
 ALLOW, NOTIFY = instruction(0x06, 0x7FFF0000), instruction(0x06, 0x7FC00000)
-DENY = fail(errno.EACCES)
+DENY, ABSENT = fail(errno.EACCES), fail(errno.ENOSYS)
 SOCKET_TYPE = argument(1) + instruction(0x54, 0xF)
 
 
-def install(rules: bytes, *, listen: bool = False) -> int:
-    """Install `rules` after the common ones. With `listen`, return the descriptor for NOTIFY."""
-    absent = fail(errno.ENOSYS)
+def install(rules: bytes) -> None:
+    """Install `rules` for this thread and all that it starts, after the common ones."""
     banned = ("add_key", "request_key", "keyctl", "bpf", "userfaultfd", "syslog")
-    code = b"".join(
-        [
-            load(ARCH) + instruction(0x15, CALLS["arch"], 1, 0) + absent,
-            load(NUMBER) + instruction(0x35, 0x40000000, 0, 1) + absent,  # the x32 numbering
-            *(when(number, absent) for number in (IO_URING_SETUP, *map(CALLS.__getitem__, banned))),
-            when(CALLS["ioctl"], argument(1), when(TIOCSTI, DENY), when(TIOCLINUX, DENY), ALLOW),
-            rules,
-            ALLOW,
-        ]
-    )
-    flags = KEEP_SPEED | (NEW_LISTENER | WAIT_OUT_SIGNALS) * listen
-    return linux.call(
-        "syscall", CALLS["seccomp"], 1, flags, linux.filter_program(code), about="seccomp"
-    )
+    common = [
+        load(ARCH) + instruction(0x15, CALLS["arch"], 1, 0) + ABSENT,
+        load(NUMBER) + instruction(0x35, 0x40000000, 0, 1) + ABSENT,  # the x32 numbering
+        *(when(number, ABSENT) for number in (IO_URING_SETUP, *map(CALLS.__getitem__, banned))),
+        when(CALLS["ioctl"], argument(1), when(TIOCSTI, DENY), when(TIOCLINUX, DENY), ALLOW),
+    ]
+    add_filter(b"".join([*common, rules, ALLOW]), 0)
+
+
+def listen(rules: bytes) -> int:
+    """Add `rules` to those that are installed, and return the descriptor that NOTIFY goes to."""
+    # A command's own listener would take our place, if it outlived the stub.
+    only = when(CALLS["seccomp"], argument(1), when_any(NEW_LISTENER, fail(errno.EBUSY)), ALLOW)
+    code = load(NUMBER) + only + rules + ALLOW
+    try:
+        return add_filter(code, NEW_LISTENER | WAIT_OUT_SIGNALS)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # before Linux 5.19
+            raise
+        return add_filter(code, NEW_LISTENER)
+
+
+def can_listen() -> bool:
+    """Return False if an outer sandbox has the only listener that a process may have."""
+    try:
+        os.close(add_filter(ALLOW, NEW_LISTENER))  # a closed one leaves its place free
+    except OSError:
+        return False
+    return True
+
+
+def add_filter(code: bytes, flags: int) -> int:
+    program = linux.filter_program(code)
+    return linux.call("syscall", CALLS["seccomp"], 1, KEEP_SPEED | flags, program, about="seccomp")
 
 
 def in_namespaces() -> bytes:

@@ -19,8 +19,9 @@ HEADER_SIZE = 9
     OPEN,  # a command has connected to the proxy or to a forwarded port
     EXITED,  # a command's shell has ended, and left processes running
     GONE,  # a command's last process has ended
+    TOUCH,  # a command is about to change watched paths; the host answers with an error number or 0
     PING,  # from the host, and echoed by the stub
-) = range(11)
+) = range(12)
 
 FILE_LIMIT = 64 << 20  # the most bytes of a file that one reply carries
 FRAME_LIMIT = FILE_LIMIT + (1 << 20)

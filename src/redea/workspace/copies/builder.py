@@ -2,7 +2,8 @@
 
 Where overlays work, a copy is a writable layer over a cached checkout of the recorded tree. Small
 unrecorded files and folders are copied into the layer. Large ones are *borrowed*: mounted from the
-parent, each folder under a layer of its own. Elsewhere every file is copied.
+parent, each folder under a layer of its own. Elsewhere every file is copied. What is hidden from
+the agent is never copied, and the sandbox covers it in what is borrowed.
 
 A copy exists once its description is on disk. Until then, making it starts over.
 """
@@ -20,7 +21,7 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from msgspec import Struct
 
 from redea.processes import isolated_python
 from redea.session.changes import Change, digest_of
-from redea.workspace.contract import Blobs
+from redea.workspace.contract import Blobs, Hides, nothing_hidden
 from redea.workspace.disk import (
     MB,
     NOT_THERE,
@@ -134,21 +135,26 @@ class CopyBuilder:
                 raise
 
     async def make_overlay(
-        self, checkout: str, changes: list[Change], unrecorded: Sequence[str], blobs: Blobs
+        self,
+        checkout: str,
+        changes: list[Change],
+        unrecorded: Sequence[str],
+        blobs: Blobs,
+        hides: Hides,
     ) -> None:
         """Make the copy from a checkout, the changes since, and the unrecorded paths."""
         small, large = await run_in_thread(_split_by_size, self.source, unrecorded)
         await self._mount_base(description := CopyDescription(checkout))
         await apply(self.root(description), changes, blobs)
         refused = await self._borrow(large)
-        await _copy(self.source, self.root(description), [*small, *refused], ())
+        await _copy(self.source, self.root(description), [*small, *refused], hides)
         description.borrowed = [path for path in large if decode_path(path) not in refused]
         await run_in_thread(self._write_description, description)
 
-    async def make_plain(self, private: Collection[str]) -> None:
-        """Make the copy by copying every file, apart from those in `private`."""
+    async def make_plain(self, hides: Hides) -> None:
+        """Make the copy by copying every file, apart from the hidden ones."""
         (self.folder / "files").mkdir()
-        await _copy(self.source, str(self.folder / "files"), [""], private)
+        await _copy(self.source, str(self.folder / "files"), [""], hides)
         await run_in_thread(sync_all, str(self.folder))
         await run_in_thread(self._write_description, CopyDescription())
 
@@ -225,7 +231,10 @@ def _split_by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], l
     for path in map(decode_path, unrecorded):
         if split(path)[1] == "__pycache__":  # stale anyway, since a checkout's times are new
             continue
-        found = [info for _, info in itertools.islice(_walk(source, path, ()), _MAX_NAMES_COPIED)]
+        found = [
+            info
+            for _, info in itertools.islice(_walk(source, path, nothing_hidden), _MAX_NAMES_COPIED)
+        ]
         size = sum(info.st_size for info in found if stat.S_ISREG(info.st_mode))
         if (len(found) == _MAX_NAMES_COPIED or size > _MAX_BYTES_COPIED) and len(
             large
@@ -236,8 +245,8 @@ def _split_by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], l
     return small, large
 
 
-async def _copy(source: str, target: str, tops: list[str], private: Collection[str]) -> None:
-    steps = (step for top in tops for step in _copy_tree(source, target, top, private))
+async def _copy(source: str, target: str, tops: list[str], hides: Hides) -> None:
+    steps = (step for top in tops for step in _copy_tree(source, target, top, hides))
     try:
         while await run_in_thread(_run_for_a_while, steps):
             pass
@@ -251,7 +260,7 @@ def _run_for_a_while(steps: Iterator[None]) -> bool:
     return any(time.monotonic() > deadline for _ in steps)
 
 
-def _walk(root: str, top: str, private: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(root: str, top: str, hides: Hides) -> Iterator[tuple[str, os.stat_result]]:
     """Yield `top` and all below it, folders first. What is unreadable or gone is left out."""
     folders = [] if top else [""]
     with _skip_unreachable(), opened_folder(root, split(top)[0]) as folder:
@@ -261,15 +270,15 @@ def _walk(root: str, top: str, private: Collection[str]) -> Iterator[tuple[str, 
     while folders:
         with _skip_unreachable(), opened_folder(root, above := folders.pop()) as folder:
             for name in os.listdir(folder):
-                if (path := join(above, name)) not in private and (info := lstat(folder, name)):
+                if not hides(path := join(above, name)) and (info := lstat(folder, name)):
                     yield path, info
                     folders += [path] if stat.S_ISDIR(info.st_mode) else []
 
 
-def _copy_tree(source: str, target: str, top: str, private: Collection[str]) -> Iterator[None]:
+def _copy_tree(source: str, target: str, top: str, hides: Hides) -> Iterator[None]:
     """Copy `top`, pausing after each file. Times are kept, so build tools see nothing to do."""
     modes = {}
-    for path, info in _walk(source, top, private):
+    for path, info in _walk(source, top, hides):
         above, name = split(path)
         with (
             _skip_unreachable(),

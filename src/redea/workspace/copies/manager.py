@@ -14,7 +14,7 @@ from redea.errors import RedeaError
 from redea.session.changes import Change, Version, digest_of
 from redea.settings.declare import Settings
 from redea.workspace import manifests
-from redea.workspace.contract import BadRecord, Blobs, Recorder, net
+from redea.workspace.contract import BadRecord, Blobs, Hides, Recorder, net, nothing_hidden
 from redea.workspace.copies.builder import (
     DESCRIPTION_FILE,
     CopyBuilder,
@@ -37,6 +37,7 @@ class ParentFiles(Struct, frozen=True):
 
     manifest: str  # the baseline, amended with all changes and adoptions since
     unrecorded: Sequence[str]  # from its recorder
+    hides: Hides = nothing_hidden
 
 
 class Copy(Struct):
@@ -58,13 +59,13 @@ class Copies:
     """The copies of one workspace, which are kept in `folder` and named after their subagents."""
 
     def __init__(self, workspace: str, folder: Path, blobs: Blobs, private: Sequence[str]) -> None:
-        self._workspace, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
+        self.workspace, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
         self._blobs, self._private = blobs, [*private, str(folder)]
         self._checkouts = _Checkouts(self._folder / "checkouts", blobs)
-        below = (os.path.relpath(os.path.realpath(path), self._workspace) for path in self._private)
-        self._hidden = {path for path in below if path.split("/")[0] != ".."}
+        below = (os.path.relpath(os.path.realpath(path), self.workspace) for path in self._private)
+        self._private_inside = {path for path in below if path.split("/")[0] != ".."}
         # A mount on the workspace would cover a store that is inside it.
-        self._mountable = sys.platform == "linux" and not self._hidden
+        self._mountable = sys.platform == "linux" and not self._private_inside
         self._overlays = self._mountable  # until one is refused
 
     def exists(self, name: str) -> bool:
@@ -85,8 +86,8 @@ class Copies:
         """
         folder = self.folder_of(name)
         mount = mount and self._mountable and (not parent or parent.namespace is not None)
-        source, above = (parent.root, parent.namespace) if parent else (self._workspace, None)
-        builder = CopyBuilder(folder, self._workspace, source, above, self._checkouts.folder)
+        source, above = (parent.root, parent.namespace) if parent else (self.workspace, None)
+        builder = CopyBuilder(folder, self.workspace, source, above, self._checkouts.folder)
         with _as_copy_error():
             async with contextlib.AsyncExitStack() as stack:
                 stack.enter_context(_lock_copy(folder))
@@ -102,14 +103,14 @@ class Copies:
                 root = builder.root(description)
                 return Copy(
                     root,
-                    self._workspace if builder.namespace else root,
+                    self.workspace if builder.namespace else root,
                     builder.namespace,
                     description.borrowed,
                     builder.cache(description),
                     stack.pop_all(),
                 )
 
-    def recorder(self, copy: Copy, settings: Settings) -> Recorder:
+    def recorder(self, copy: Copy, settings: Settings, hides: Hides = nothing_hidden) -> Recorder:
         """Start a recorder for an open copy."""
         return open_recorder(
             copy.root,
@@ -117,7 +118,8 @@ class Copies:
             copy.cache,
             settings,
             private=self._private,
-            workspace=self._workspace,
+            hides=hides,
+            workspace=self.workspace,
         )
 
     async def remove(self, name: str) -> None:
@@ -158,12 +160,14 @@ class Copies:
                 builder.start_helper()
                 async with self._checkouts.using():
                     checkout, changes = await self._checkout(origin.manifest)
-                    await builder.make_overlay(checkout, changes, origin.unrecorded, self._blobs)
+                    await builder.make_overlay(
+                        checkout, changes, origin.unrecorded, self._blobs, origin.hides
+                    )
                 return
             except MountRefused:
                 await builder.unmount()
                 await run_in_thread(empty_folder, str(builder.folder))
-        await builder.make_plain(self._hidden)
+        await builder.make_plain(lambda path: path in self._private_inside or origin.hides(path))
 
     async def _checkout(self, manifest: str) -> tuple[str, list[Change]]:
         """Return a checkout and the changes from it to the manifest, making one if need be."""
@@ -171,7 +175,7 @@ class Copies:
             return found
         with _lock_copy(folder := self.folder_of(os.urandom(8).hex())):
             try:
-                await CopyBuilder(folder, self._workspace, self._workspace, None, folder).probe()
+                await CopyBuilder(folder, self.workspace, self.workspace, None, folder).probe()
             except MountRefused:
                 self._overlays = False
                 raise

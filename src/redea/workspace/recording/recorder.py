@@ -15,15 +15,17 @@ from redea.workspace import manifests
 from redea.workspace.contract import (
     BadRecord,
     Blobs,
+    Hides,
     Recorder,
     RecordingError,
     ScanResult,
     Unrecordable,
     is_folder,
     net,
+    nothing_hidden,
 )
 from redea.workspace.disk import MB, opened_folder, run_in_thread
-from redea.workspace.paths import checked_path, encode_path, join, parents, split
+from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
 from redea.workspace.recording import ignore
 from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digest_in
 from redea.workspace.recording.scanner import Findings, Scanner
@@ -45,15 +47,16 @@ def open_recorder(
     settings: Settings,
     *,
     private: Sequence[str],
+    hides: Hides = nothing_hidden,
     workspace: str | None = None,
 ) -> Recorder:
     """Return a recorder for `root`, and start its baseline.
 
-    `private` are folders never to record. If `root` is a subagent's copy, `workspace` is the real
-    folder that it stands for.
+    Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
+    subagent's copy, `workspace` is the real folder that it stands for.
     """
     return _Recorder(
-        root, blobs, cache / "stat", settings, private, os.path.realpath(workspace or root)
+        root, blobs, cache / "stat", settings, private, hides, os.path.realpath(workspace or root)
     )
 
 
@@ -71,10 +74,12 @@ class _Recorder:
         cache: Path,
         settings: Settings,
         private: Sequence[str],
+        hides: Hides,
         workspace: str,
     ) -> None:
         self._root, self._blobs, self._cache = root, blobs, cache
         self._settings, self._private, self._workspace = settings, private, workspace
+        self._hides = hides
         self._manifest = ""
         self._scanner: Scanner | None = None
         self._failure: RecordingError | None = None
@@ -100,6 +105,9 @@ class _Recorder:
 
     async def since(self, manifest: str) -> ScanResult:
         differing = await manifests.differences(self._blobs, manifest, await self.baseline())
+        # What was recorded before it became hidden has left the record, and not the disk.
+        hidden = (await self._wait_for_scanner()).is_hidden
+        differing = [c for c in differing if not any(map(hidden, _way_to(decode_path(c.path))))]
         created = [change for change in differing if change.before is None]
         revealed = await self._formerly_ignored(manifest, created)
         now = await self.changes(also=[c.path for c in differing if c.after is None])
@@ -173,7 +181,9 @@ class _Recorder:
             raise Unrecordable("The workspace is redea's own folder. Set REDEA_HOME elsewhere.")
         private = {below for path in hidden if (below := self._relative(path))}
         watcher, outer = open_watcher(self._root), ignore.rules_above(self._workspace)
-        self._scanner = scanner = Scanner(self._root, watcher, self._settings, private, outer)
+        self._scanner = scanner = Scanner(
+            self._root, watcher, self._settings, private, self._hides, outer
+        )
         hints = await asyncio.to_thread(FileIndex.load, self._cache, scanner.limit)
         await self._run_steps(scanner, scanner.list_baseline(hints))
         del hints
@@ -258,6 +268,10 @@ class _Recorder:
         with contextlib.suppress(OSError), opened_folder(self._root, folder) as descriptor:
             return ignore.rules_in(outer, folder, descriptor, text or b"")
         return outer.with_file(folder, text or b"")
+
+
+def _way_to(path: str) -> list[str]:
+    return [path, *parents(path)]
 
 
 def _is_full(scanner: Scanner) -> bool:

@@ -7,6 +7,8 @@ Ignore rules only decide whether to start recording a name:
   ignored. It is *adopted*: recorded from then on, without counting as a change.
 - A *pinned* path is recorded whatever the rules say, because a tool is about to write to it.
 
+What is hidden from the agent is in no index, and is never read.
+
 The work is in generators that pause every few names. The recorder decides on which thread they
 run, and stores the contents that pile up.
 """
@@ -25,7 +27,7 @@ from msgspec import Struct
 from redea.session.changes import Change, Version
 from redea.settings.declare import Settings
 from redea.workspace import disk, settings
-from redea.workspace.contract import ScanResult, Unrecordable, has_bytes, is_folder, net
+from redea.workspace.contract import Hides, ScanResult, Unrecordable, has_bytes, is_folder, net
 from redea.workspace.disk import FOLDER_FLAGS, MB, NOT_THERE, open_folder
 from redea.workspace.paths import encode_path, is_git, join, parents, split
 from redea.workspace.recording import ignore
@@ -68,7 +70,13 @@ class Scanner:
     """
 
     def __init__(
-        self, root: str, watcher: Watcher, limits: Settings, private: set[str], outer: IgnoreRules
+        self,
+        root: str,
+        watcher: Watcher,
+        limits: Settings,
+        private: set[str],
+        hides: Hides,
+        outer: IgnoreRules,
     ) -> None:
         self.root, self.watcher, self.outer = root, watcher, outer
         self.index = FileIndex()
@@ -78,7 +86,7 @@ class Scanner:
         self.unread: set[str] = set()  # folders with files that are not read yet
         self.unrecorded: set[str] = set()
         self.limit = limits[settings.MAX_FILE_MB] * MB
-        self._limits, self._private = limits, private
+        self._limits, self._private, self._hides = limits, private, hides
         self._names_left = limits[settings.MAX_FILES]
         self._bytes_left = limits[settings.MAX_TOTAL_MB] * MB
         self._rules: dict[str, IgnoreRules] = {}
@@ -127,6 +135,9 @@ class Scanner:
         """Add blobs to those that wait to be stored."""
         self.contents |= blobs
         self.contents_size += sum(map(len, blobs.values()))
+
+    def is_hidden(self, path: str) -> bool:
+        return path in self._private or self._hides(path)
 
     def is_pinned(self, path: str) -> bool:
         return path in self._pinned
@@ -228,8 +239,10 @@ class Scanner:
                 path = join(folder, name)
                 if name == ".git":
                     self.unrecorded.add(path)
-                elif not is_git(name) and path not in self._private:
+                elif not (is_git(name) or self.is_hidden(path)):
                     yield from self._examine(visit, name, path)
+                elif path in self._touched and path not in self._private:
+                    self._note_ignored(path)
                 yield
             self.index.put(folder, listing)
         yield
@@ -244,7 +257,7 @@ class Scanner:
         for name in names:
             hint, path = hints.get(key := name.encode(_ENCODING, "surrogateescape")), lead + name
             size = hint and size_if_unchanged(hint, visit.descriptor, key)
-            if not hint or not size or path in self._private or ignores(path, False):
+            if not hint or not size or self.is_hidden(path) or ignores(path, False):
                 rest.append(name)
                 continue
             listing[key] = hint

@@ -1,0 +1,100 @@
+"""Tells commands' changes to protected and auto-run files from the user's, which always stay.
+
+The stub reports each such path before a command touches it. The command then has a *claim* on that
+path and all below it, until it ends. Only what is claimed is ever put back. Where the stub cannot
+supervise, each command claims all of them.
+"""
+
+import os
+from collections.abc import Iterable
+
+from redea.sandbox.auto_run import PARTS
+from redea.sandbox.contract import ChangeGate
+from redea.sandbox.held import AutoRunGuard, HeldVersions
+from redea.sandbox.layout import Layout
+from redea.sandbox.protection import ProtectedFiles
+
+_ANYTHING = "/"
+
+
+def watch_plan(layout: Layout) -> dict[str, object]:
+    """Return the part of the stub's plan that says which paths to report."""
+    return {
+        "trees": tuple(f"{path}/" for path in (*layout.protected, *layout.auto_run.others)),
+        "folders": set(layout.pinned),
+        "roots": layout.auto_run.roots,
+        "parts": PARTS,
+    }
+
+
+class Guard:
+    """Keeps the claims of one stub's commands, and checks the files that they cover."""
+
+    def __init__(
+        self, layout: Layout, kept: str, versions: HeldVersions, gate: ChangeGate | None
+    ) -> None:
+        self._layout = layout
+        self._protected = ProtectedFiles(layout, kept)
+        self.auto_run = AutoRunGuard(layout, versions, gate)
+        self._claims: dict[int, set[str]] = {}  # by command
+        self._unsupervised: set[int] = set()
+        self._notes: list[str] = []
+
+    def command_started(self, command: int, *, supervised: bool) -> None:
+        if supervised:
+            self._claim(command, self._protected.always_claimed)
+        else:
+            self._claim(command, [*self._layout.protected, *self._protected.folders])
+            self._claim(command, self._layout.auto_run.at_top())
+            self._unsupervised.add(command)
+
+    def on_touch(self, command: int, paths: list[str]) -> int:
+        """Return the error with which to refuse a command these paths, or 0 to let it go on."""
+        if _ANYTHING in paths:
+            paths = [*self._layout.protected, *self._layout.auto_run.roots]
+        elif code := max(map(self._protected.refusal, paths), default=0):
+            return code
+        self._claim(command, [path for path in paths if path == os.path.normpath(path)])
+        return 0
+
+    def check(self, command: int | None = None, *, ended: bool = False) -> list[str]:
+        """Put back what commands have changed, and return notes that say so.
+
+        Name a command whose shell has exited. With `ended`, all its processes have.
+        """
+        paths = self._layout.auto_run
+        for number in self._unsupervised:
+            self._claims[number].update(paths.at_top())
+        notes, self._notes = self._notes, []
+        notes += self._protected.check(self._is_claimed) if self._claims else []
+        for number, claims in self._claims.items():
+            # Searching the folders that were moved waits for the end.
+            tops = claims if number == command else filter(paths.may_lead_to_one, claims)
+            notes += self.auto_run.check(tops, finished=number == command)
+        if ended and command in self._claims:
+            del self._claims[command]
+            self._unsupervised.discard(command)
+            self.auto_run.forget_unclaimed(self._is_claimed)
+        return notes
+
+    def all_commands_ended(self) -> list[str]:
+        return [note for number in list(self._claims) for note in self.check(number, ended=True)]
+
+    def _claim(self, command: int, paths: Iterable[str]) -> None:
+        is_idle = not self._claims
+        claims = self._claims.setdefault(command, set())
+        if new := [path for path in paths if not _is_covered(path, claims)]:
+            # What has changed there until now is not this command's doing.
+            self._notes += self._protected.check(self._is_claimed, is_idle)
+            for path in new:
+                self.auto_run.remember(path, self._is_claimed)
+            claims.update(new)
+
+    def _is_claimed(self, path: str) -> bool:
+        return any(_is_covered(path, claims) for claims in self._claims.values())
+
+
+def _is_covered(path: str, claims: set[str]) -> bool:
+    while path and path not in claims:
+        path = path.rpartition("/")[0]
+    return bool(path)

@@ -1,0 +1,145 @@
+"""Gives commands a private loopback network, without a network namespace.
+
+Landlock can restrict ports but not addresses, and seccomp cannot read an address at all. So
+commands make no sockets of their own. Seccomp passes each request to the stub, which hands over a
+socket that is bound to the loopback device, and that sends and accepts only packets with the
+highest time to live, which other programs do not use. A command can undo neither.
+
+Connecting passes through the stub too, but only so that what cannot work fails at once. Nothing
+rests on the address that it reads, which another thread could change.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import os
+import sys
+
+from redea.sandbox.stub import seccomp, syscalls, tree
+from redea.sandbox.stub.loop import Loop
+from redea.sandbox.stub.seccomp import ALLOW, CALLS, DENY, SOCKET_TYPE, argument, when
+from redea.sandbox.stub.supervisor import Supervisor
+from redea.sandbox.stub.syscalls import Call
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+SO_BINDTODEVICE, TCP_SYNCNT = 25, 7
+IP_MINTTL, IPV6_MINHOPCOUNT, HOPS = 21, 73, 255
+V4, V6, TCP = _socket.AF_INET, _socket.AF_INET6, _socket.SOCK_STREAM
+
+
+class Loopback:
+    """Makes the sockets of commands. With `unix`, Landlock confines Unix sockets."""
+
+    def __init__(self, *, unix: bool) -> None:
+        self.unix = unix
+        self.relay_ports: dict[int, int] = {}  # for each forwarded port, that of its relay
+
+    def rules(self, ask: bytes) -> bytes:
+        """Return the seccomp rules. `ask` is the action for the calls that the stub handles."""
+        tcp = SOCKET_TYPE + when(TCP, ask) + DENY
+        families = [
+            when(V4, tcp),
+            when(V6, tcp),
+            when(_socket.AF_NETLINK, argument(2), when(_socket.NETLINK_ROUTE, ALLOW), DENY),
+            when(_socket.AF_UNIX, ALLOW if self.unix else DENY),
+        ]
+        # A datagram socket can write to any named one, even if it was made as half of a pair.
+        pairs = SOCKET_TYPE + when(TCP, ALLOW) + when(_socket.SOCK_SEQPACKET, ALLOW) + DENY
+        local = argument(0) + when(_socket.AF_UNIX, ALLOW if self.unix else pairs) + DENY
+        options = [
+            when(level, argument(2), when(name, DENY), ALLOW)
+            for level, name in ((0, IP_MINTTL), (_socket.IPPROTO_IPV6, IPV6_MINHOPCOUNT))
+        ]
+        return b"".join(
+            [
+                when(CALLS["socket"], argument(0), *families, DENY),
+                when(CALLS["socketpair"], local),
+                when(CALLS["setsockopt"], argument(1), *options, ALLOW),
+                when(CALLS["connect"], ask),
+                *(when(CALLS[name], DENY) for name in seccomp.SYSTEM_V),
+            ]
+        )
+
+    def socket(self, family: int) -> _socket.socket:
+        made = _socket.socket(family, TCP)
+        made.setsockopt(_socket.SOL_SOCKET, SO_BINDTODEVICE, b"lo")
+        made.setsockopt(_socket.IPPROTO_TCP, TCP_SYNCNT, 1)
+        levels = [(_socket.IPPROTO_IP, _socket.IP_TTL, IP_MINTTL)]
+        if family == V6:
+            levels.append((_socket.IPPROTO_IPV6, _socket.IPV6_UNICAST_HOPS, IPV6_MINHOPCOUNT))
+        for level, outgoing, incoming in levels:
+            made.setsockopt(level, outgoing, HOPS)
+            made.setsockopt(level, incoming, HOPS)
+        return made
+
+    def serve(self, call: Call) -> None:
+        """Answer a command's `socket` or `connect` call."""
+        if call.operation == "socket":
+            made = self.socket(call.integer("family"))
+            give(call, made, call.integer("type"), syscalls.AND_ANSWER)
+        else:
+            self.connect(call)
+
+    def connect(self, call: Call) -> None:
+        """Redirect a connection to a forwarded port, fail a hopeless one, and allow the rest."""
+        try:
+            address = call.read("address", 24)
+        except (OSError, syscalls.Unreadable):
+            address = b""
+        family = int.from_bytes(address[:2], sys.byteorder)
+        port = int.from_bytes(address[2:4], "big")
+        if len(address) < 24 or family not in (V4, V6):
+            call.go_ahead()
+            return
+        host = _socket.inet_ntop(family, address[4:8] if family == V4 else address[8:24])
+        made = self.socket(family)
+        if port in self.relay_ports and host.endswith("127.0.0.1"):
+            made.connect((host.encode(), self.relay_ports[port]))
+            fd = call.integer("at")
+            flags = tree.read_proc(call.thread, f"fdinfo/{fd}").partition(b"flags:")[2].split()
+            give(call, made, int(flags[0], 8) if flags else 0, syscalls.AT_NUMBER, fd)
+            call.answer(0)
+        elif code := error_if_not_listening(made, host, port):
+            call.answer(code)
+        else:
+            call.go_ahead()
+
+
+class SocketSupervisor(Supervisor):
+    """Supervises only sockets, on a system that does not let the stub read commands' memory."""
+
+    def __init__(self, loop: Loop, plan: dict[str, Any], loopback: Loopback) -> None:
+        self.loopback = loopback
+        super().__init__(loop, plan)
+
+    def rules(self) -> bytes:
+        return self.loopback.rules(seccomp.NOTIFY)
+
+    def decide(self, call: Call, cleared: list[str]) -> None:
+        self.loopback.serve(call)
+
+
+def give(call: Call, made: _socket.socket, flags: int, how: int, number: int = 0) -> None:
+    """Move a socket into the calling process."""
+    try:
+        os.set_blocking(made.fileno(), not flags & os.O_NONBLOCK)
+        call.give(made.fileno(), flags, how, number)
+    finally:
+        made.close()
+
+
+def error_if_not_listening(probe: _socket.socket, host: str, port: int) -> int:
+    """Return the error for connecting to an address, or 0 if something listens there."""
+    try:
+        probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        probe.bind((host.encode(), port))
+    except OSError as error:
+        codes = {errno.EADDRINUSE: 0, errno.EACCES: errno.ECONNREFUSED}
+        return codes.get(error.errno or 0, errno.ENETUNREACH)
+    finally:
+        probe.close()
+    return errno.ECONNREFUSED
