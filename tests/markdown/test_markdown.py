@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from redea.project.agent_files import find_agents
 from redea.project.instructions import nested_instructions
 from redea.project.markdown import (
     SlashCommand,
     expand,
-    find_agents,
     find_commands,
     find_skills,
     parse_document,
@@ -89,7 +89,9 @@ def test_a_projects_links_reach_only_its_own_markdown(put, places, tmp_path):
     skills, warnings = find_skills(*places[:2])
     assert [skill.name for skill in skills] == ["own"]
     assert "out/SKILL.md was left out: it is a link" in warnings[0]
-    assert find_commands(*places) == find_agents(*places) == {}
+    assert find_commands(*places) == {}
+    [agent] = find_agents(*places).values()
+    assert "it is a link" in agent.flaw and not agent.instructions
     assert nested_instructions(places[0], "src/a.py") == []
 
 
@@ -178,5 +180,5 @@ def test_plain_front_matter_does_not_load_yaml(put, places):
 def test_any_front_matter_gives_text(pieces):
     document = parse_document(f"---\nkey:{''.join(pieces)}\n---\nbody")
     assert document.text("key").encode().decode() == document.text("key")
-    assert all(isinstance(item, str) for item in document.items("key") or ())
+    assert isinstance(document.value("key"), str | list | dict)
     assert document.body.endswith("body")

@@ -75,7 +75,7 @@ def test_a_projects_servers_wait_for_trust_and_obey_rules(redea, stdio):
     rules = ["--mode", "ask", "--set", "policy.deny=mcp__t__die"]
     redea.run([first, echo(text="again"), say("Done.")], *rules, status=3)
     [request] = redea.events("approval_requested")
-    assert (request["rules"], stdio.calls()) == (["mcp__t__echo"], [])
+    assert (request["rules"], stdio.calls()) == (["tool(mcp__t__echo)"], [])
     assert "t__echo" in request["summary"]
     redea("approve", "s", "--scope", "session")
     redea("resume", "s")

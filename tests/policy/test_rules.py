@@ -10,7 +10,7 @@ from redea.settings.declare import Settings
 
 def policy(mode="auto", grants=(), **rules):
     values = {f"policy.{kind}": tuple(listed) for kind, listed in rules.items()}
-    return Policy(Settings(values), mode, "/ws", grants)
+    return Policy(Settings(values), mode, "/ws", grants, tools=["bash", "read", "edit", "publish"])
 
 
 def shell(command, cwd="/ws"):
@@ -293,7 +293,7 @@ def test_read_only_without_a_sandbox_asks_about_commands():
 
 def test_a_rule_can_name_a_tool():
     publish = Subject("publish", None, (), (), "/ws", False)
-    assert policy(ask=["publish"]).judge(publish).rules == ("publish",)
+    assert policy(ask=["publish"]).judge(publish).rules == ("tool(publish)",)
     assert policy(ask=["publish"], grants=["publish"]).judge(publish).decision == "allow"
     assert policy(deny=["edit"]).judge(edit("/ws/a", "apply_patch")).decision == "deny"
     assert policy("ask", allow=["bash"]).judge(shell("$X > y")).decision == "allow"
@@ -302,12 +302,17 @@ def test_a_rule_can_name_a_tool():
 @pytest.mark.parametrize(
     ("subject", "offered"),
     [
-        (shell("cd a && git commit -m x | tail -1"), ("cd", "git commit", "tail")),
-        (shell("npm run build -- --watch"), ("npm run build",)),
-        (shell("python -m pytest -q"), ("python -m pytest",)),
-        (shell("rm -rf 'my build'"), ("rm -rf 'my build'",)),
-        (shell("git -C x status"), ("git -C x status",)),
-        (shell("FOO=1 make all > logs/a"), ("FOO=1 make all", "edit(logs/**)")),
+        (
+            shell("cd a && git commit -m x | tail -1"),
+            ("bash(cd)", "bash(git commit)", "bash(tail)"),
+        ),
+        (shell("npm run build -- --watch"), ("bash(npm run build)",)),
+        (shell("python -m pytest -q"), ("bash(python -m pytest)",)),
+        (shell("rm -rf 'my build'"), ("bash(rm -rf 'my build')",)),
+        (shell("git -C x status"), ("bash(git -C x status)",)),
+        (shell("FOO=1 make all > logs/a"), ("bash(FOO=1 make all)", "edit(logs/**)")),
+        (shell("publish"), ("bash(publish)",)),
+        (shell("say 'a (b)' c, d"), ("bash(say 'a (b)' c, d)",)),
         (shell("rm $X"), ()),
         (shell("rm '*'"), ()),
         (shell("python <<E\nprint(1)\nE"), ()),
@@ -370,11 +375,88 @@ def test_named_paths():
 
 
 @pytest.mark.parametrize(
-    "rule", ["", " ", "edit(", "edit()", "Bash(ls)", "a && b", "a 'b", "a\nb", "read(*.{a,b})"]
+    "rule",
+    [
+        *("", " ", "edit(", "edit()", "a && b", "a 'b", "a\nb", "read(*.{a,b})", "bash()"),
+        *("git\u00a0push", "\u200brm", "read(my\u00a0notes)", "\u201crm\u201d", "rm \u2013rf"),
+        *("touch made, rm", "rm,touch", "rm -rf,", "read(a), read(b)", "read(a, b)", "tool(a, b)"),
+        *("'git push'", "rm # never", ".env", "secrets/**", "-rf", "bash:rm", "run(rm)", "tool()"),
+        *("edit(src\\app)", "read($HOME/.ssh)", "Bash(rm) Bash(mv)", "WebFetch(domain:a.org)"),
+    ],
 )
-def test_a_malformed_rule_is_refused(rule):
+def test_a_rule_that_could_match_nothing_is_refused(rule):
     with pytest.raises(ValueError, match="rule"):
         ALLOW.check([rule])
+
+
+def test_odd_rules_that_do_match_are_accepted():
+    ALLOW.check(["cut -d, -f1", "git commit -m 'a, b'", "./deploy.sh", "read(app/$id.tsx)", ". x"])
+    ALLOW.check(["read(año/日本)", "edit(app/(admin)/**)", "[", "mcp__*__delete*", "*", "Rscript"])
+
+
+def tool(name):
+    return Subject(name, None, (), (), "/ws", False)
+
+
+@pytest.mark.parametrize(
+    ("rule", "caught", "spared"),
+    [
+        ("bash(git push)", [shell("git push")], [shell("git pull")]),
+        ("bash(publish)", [shell("publish")], [tool("publish")]),
+        ("tool(publish)", [tool("publish")], [shell("publish"), shell("$ANYTHING")]),
+        ("publish", [tool("publish"), shell("publish")], []),
+        ("read", [read("/ws/a")], [shell("while read x; do :; done")]),
+        ("bash", [shell("true")], [read("/ws/a")]),
+        ("Bash", [shell("true")], [read("/ws/a")]),
+        ("Edit", [edit("/ws/a"), edit("/ws/a", "write")], [shell("true")]),
+        ("Grep", [tool("search")], [shell("grep a b")]),
+        ("grep", [shell("grep a b")], [tool("search")]),
+        ("rm:*", [shell("rm a")], [shell("rmdir a")]),
+        ("Bash(rm:*)", [shell("rm a"), shell("rm")], [shell("true")]),
+        ("Bash(git push *)", [shell("git push -f")], [shell("git pull")]),
+        ("npm run db:*", [shell("npm run db:drop"), shell("npm run db")], [shell("npm run dev")]),
+        ("tool(mcp__a)", [tool("mcp__a__b")], [tool("mcp__ab__c")]),
+    ],
+)
+def test_what_a_restriction_names(rule, caught, spared):
+    decisions = [policy(deny=[rule]).judge(subject).decision for subject in (*caught, *spared)]
+    assert decisions == ["deny"] * len(caught) + ["allow"] * len(spared)
+
+
+@pytest.mark.parametrize("kind", ["allow", "grants"])
+@pytest.mark.parametrize(
+    ("rule", "allowed", "asked"),
+    [
+        ("publish", tool("publish"), shell("publish")),
+        ("tool(publish)", tool("publish"), shell("publish")),
+        ("bash(publish)", shell("publish"), tool("publish")),
+        ("bash(bash)", shell("bash a.sh"), shell("rm a")),
+        ("make", shell("make"), tool("publish")),
+        ("npm run db:*", shell("npm run db:seed"), shell("npm run db")),
+    ],
+)
+def test_a_permission_names_one_kind_of_thing(kind, rule, allowed, asked):
+    rules = policy("ask", **{kind: [rule]})
+    assert [rules.judge(subject).decision for subject in (allowed, asked)] == ["allow", "ask"]
+
+
+def test_a_grant_is_taken_to_the_letter():
+    assert policy("ask", ["Bash", "tool(Bash)"]).judge(shell("rm a")).decision == "ask"
+
+
+@pytest.mark.parametrize(
+    ("script", "decision"),
+    [
+        (f"git push; cat > f <<E\n{'$(date) ' * 20_000}\nE", "deny"),
+        (f"cat > f <<E\n{'$a ' * 5000}$(git push)\nE", "deny"),
+        (f"cat > f <<E\n{'$a ' * 5000}\nE", "allow"),
+        (f"cat > f <<'E'\n{'$(git push) ' * 12_000}\nE", "allow"),
+        (f"cat <<E\nE\necho '{'$a ' * 5000}'", "ask"),
+    ],
+    ids=range(5),
+)
+def test_a_here_document_with_a_very_long_line(script, decision):
+    assert policy(deny=["git push"]).judge(shell(script)).decision == decision
 
 
 def test_an_untrusted_project_can_only_tighten_the_mode():

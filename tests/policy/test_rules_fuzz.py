@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from redea.policy.grammar import check_rule
 from redea.policy.judge import named_paths
-from redea.policy.rules import parse_rule
 from tests.policy.test_rules import policy, shell
 
 SEEDS = int(os.environ.get("REDEA_FUZZ_SEEDS", "8"))
@@ -137,9 +137,9 @@ def test_any_text_gets_a_verdict_and_its_offer_is_enough(seed):
                 repr(text)
             )
         assert all(path.startswith("/") for path in named_paths(text, "/ws"))
-        for rule in (text, f"edit({text})"):
+        for rule in (text, f"edit({text})", f"bash({text})", f"tool({text})"):
             try:
-                parse_rule(rule)
+                check_rule(rule)
             except ValueError:
                 continue
             assert policy(deny=[rule]).judge(shell("a >a; rm $a *")).decision

@@ -1,16 +1,17 @@
 """Named subagents, and the settings that each gets from its parent's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 from redea.config.declarations import AGENTS, BUILTIN_TOOLS, ROLE, SUBAGENT, TASK_DEPTH
-from redea.config.loading import REGISTRY, from_layers, narrowed
+from redea.config.loading import REGISTRY, from_layers, mode_of, narrowed
 from redea.directors.builtin import GOAL, SCHEMA, VERIFY
 from redea.errors import UsageError
 from redea.inference.catalog import provider_of
 from redea.inference.settings import BASE_URL, EFFORT, MODEL, PRICE, SUMMARISER, TOOL_PROTOCOL
-from redea.policy.settings import MODE
-from redea.project.markdown import AgentFile
+from redea.policy.settings import ALLOW, DENY, MODE
+from redea.project.agent_files import AgentFile
 from redea.session.settings import FALLBACK
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
@@ -26,14 +27,21 @@ _FREE = (
 
 def describe_agents(parent: Settings, files: Mapping[str, AgentFile]) -> str:
     """The list of named agents that the model is shown. Empty if there are none."""
-    named = {n: d for n, d in _definitions(parent, files).items() if n not in _BUILT_IN}
+    named = {n: d for n, d in _definitions(parent, files, ()).items() if n not in _BUILT_IN}
     listed = "".join(f"\n- {name}: {d.get('description', '')}" for name, d in named.items())
     return listed and f"Agents for the task tool:{listed}"
 
 
-def agent_settings(name: str, parent: Settings, files: Mapping[str, AgentFile]) -> Settings:
-    """The parent's settings, narrowed by the table `[subagent]` and then by this agent's own."""
-    definitions = _definitions(parent, files)
+def agent_settings(
+    name: str, parent: Settings, files: Mapping[str, AgentFile], tools: Collection[str]
+) -> Settings:
+    """The parent's settings, narrowed by the table `[subagent]` and then by this agent's own.
+
+    `tools` are the names of the parent's tools.
+    """
+    if name in files and files[name].flaw and name not in parent[AGENTS]:
+        raise UsageError(f"{files[name].flaw} Tell the user, and do not use another in its place.")
+    definitions = _definitions(parent, files, tools)
     name = "" if name == "general" and name not in definitions else name
     if name not in definitions:
         names = ", ".join(filter(None, definitions))
@@ -46,25 +54,37 @@ def agent_settings(name: str, parent: Settings, files: Mapping[str, AgentFile]) 
         # A tool that the parent lacks is left out. Refusing the whole list would leave it more.
         if (asked := wanted[BUILTIN_TOOLS]) and (has := settings[BUILTIN_TOOLS]) is not None:
             wanted = wanted.replaced({BUILTIN_TOOLS.key: tuple(t for t in asked if t in has)})
-        settings = narrowed(settings, wanted, _FREE)[0]
+        # Where everything runs, it is narrower to ask about all but what some rules allow.
+        starts_asking = (mode_of(settings), wanted[MODE]) == ("auto", "ask")
+        settings = narrowed(settings, wanted, [*_FREE, ALLOW] if starts_asking else _FREE)[0]
     return settings
 
 
-def _definitions(parent: Settings, files: Mapping[str, AgentFile]) -> dict[str, dict[str, Any]]:
+def _definitions(
+    parent: Settings, files: Mapping[str, AgentFile], tools: Collection[str]
+) -> dict[str, dict[str, Any]]:
     """Each agent's table of settings, with its description."""
-    found = dict(_BUILT_IN)
-    for name, file in files.items():
-        found[name] = {"description": file.description, ROLE.key: file.instructions}
-        if file.tools is not None or file.barred:
-            found[name][BUILTIN_TOOLS.key] = _built_in_tools(file)
-        # Anyone's repository can hold such a file, so it cannot send work to another provider.
-        if file.model and file.model.startswith(f"{provider_of(parent[MODEL])}/"):
-            found[name][MODEL.key] = file.model
-    return found | parent[AGENTS]
+    usable = {name: _table(file, parent, tools) for name, file in files.items() if not file.flaw}
+    return _BUILT_IN | usable | parent[AGENTS]
 
 
-def _built_in_tools(file: AgentFile) -> list[str]:
-    """The tools that an agent's file allows, without those that only other harnesses have."""
-    barred = {*file.barred, *(["apply_patch"] if "edit" in file.barred else [])}
-    wanted = NAMES if file.tools is None else file.tools
-    return [name for name in wanted if name in NAMES and name not in barred]
+def _table(file: AgentFile, parent: Settings, tools: Collection[str]) -> dict[str, Any]:
+    table: dict[str, Any] = {"description": file.description, ROLE.key: file.instructions}
+    if file.tools is not None or file.barred:
+        table[BUILTIN_TOOLS.key] = [name for name in NAMES if _may_use(file, name)]
+        added = (name for name in tools if name not in NAMES)
+        table[DENY.key] = [f"tool({name})" for name in added if not _may_use(file, name)]
+    if file.read_only:
+        table[MODE.key] = "read-only"
+    elif file.rules:
+        table |= {MODE.key: "ask", ALLOW.key: file.rules}
+    # Anyone's repository can hold such a file, so it cannot send work to another provider.
+    if file.model and file.model.startswith(f"{provider_of(parent[MODEL])}/"):
+        table[MODEL.key] = file.model
+    return table
+
+
+def _may_use(file: AgentFile, tool: str) -> bool:
+    names = [tool.lower(), *(["edit"] if tool == "apply_patch" else [])]
+    is_barred = any(fnmatchcase(name, barred) for name in names for barred in file.barred)
+    return not is_barred and (file.tools is None or tool.lower() in file.tools)

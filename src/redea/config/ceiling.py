@@ -26,12 +26,13 @@ from redea.inference import catalog
 from redea.inference.catalog import price_of, provider_of
 from redea.inference.settings import BASE_URL, EFFORT, MODEL, TOOL_PROTOCOL
 from redea.policy.judge import Policy, Subject
-from redea.policy.settings import MODE
+from redea.policy.settings import MODE, without_void_rules
 from redea.sandbox.settings import BACKEND
 from redea.session.settings import DEADLINE, MAX_COST, MAX_STEPS
 from redea.session.state import State
 from redea.settings.declare import Setting, Settings
 from redea.settings.layers import Layer
+from redea.tools.catalog import NAMES
 
 DEFAULT_BUDGETS: dict[Setting[Any], float] = {MAX_STEPS: 2000, MAX_COST: 200.0, DEADLINE: 86400.0}
 # These choose how a session works, and give it no authority.
@@ -94,17 +95,22 @@ class WorkerCeiling(Ceiling):
     """A task starts from the worker's settings, and gets what it asks for within them."""
 
     def configure(self, state: State, layers: Sequence[Layer]) -> Configuration:
+        recorded, warnings = without_void_rules(state.requested_settings)
         requested_settings = recordable(
-            from_layers(Layer("the session", state.requested_settings, "other"), *layers)
+            from_layers(Layer("the session", recorded, "other"), *layers)
         )
         wanted = from_layers(Layer("the session", requested_settings, "other"))
         if wanted[VERIFY] and wanted[VERIFY] != self.settings[VERIFY]:
             wanted = wanted.replaced({VERIFY.key: self._with_own_check(wanted[VERIFY] or "")})
+        elif not state.workflow:  # an empty command must not switch the worker's own check off
+            wanted = wanted.replaced({VERIFY.key: self.settings[VERIFY]})
         settings, refused = self._narrow(wanted)
         warning = (
             f"A task cannot go beyond the worker's settings, which hold for: {', '.join(refused)}."
         )
-        return Configuration(settings, [warning] if refused else [], requested_settings)
+        return Configuration(
+            settings, [*warnings, warning] if refused else warnings, requested_settings
+        )
 
     def _with_own_check(self, command: str) -> str:
         """The task's check, after the worker's own if it has one.
@@ -112,7 +118,9 @@ class WorkerCeiling(Ceiling):
         A check runs without a question, so it must be a command that would need none.
         """
         own = self.settings
-        policy = Policy(own, mode_of(own), self.workspace, confined=own[BACKEND] != "none")
+        policy = Policy(
+            own, mode_of(own), self.workspace, confined=own[BACKEND] != "none", tools=NAMES
+        )
         verdict = policy.judge(Subject("bash", command, (), (), self.workspace, harmless=False))
         if verdict.decision != "allow":
             raise UsageError(

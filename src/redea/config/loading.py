@@ -22,7 +22,7 @@ from redea.inference.connect import check_model
 from redea.inference.settings import BASE_URL, MODEL, PRICE, SUMMARISER
 from redea.mcp import settings as mcp
 from redea.policy import settings as policy
-from redea.policy.settings import MODE, Mode, default_mode
+from redea.policy.settings import MODE, Mode, default_mode, without_void_rules
 from redea.sandbox import settings as sandbox
 from redea.sandbox.settings import BACKEND
 from redea.session import settings as session
@@ -56,6 +56,7 @@ def configure(
     given: Sequence[Layer],
 ) -> Configuration:
     """Merge, weakest first: the user's file, the project's, variables, `recorded` and `given`."""
+    recorded, warnings = without_void_rules(recorded)
     project = Path(workspace, CONFIG)
     data = read_settings_file(project) if project != paths.config_file else None
     trusted = data is None or is_trusted(paths, workspace, {CONFIG: data})
@@ -77,7 +78,7 @@ def configure(
     warning = (
         f"Ignored in {project} until you read it and run `redea trust`: {', '.join(withheld)}."
     )
-    return Configuration(settings, [warning] if withheld else [])
+    return Configuration(settings, [*warnings, warning] if withheld else warnings)
 
 
 def _parse(path: Path, data: bytes | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import tomli_w
 from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.files import decode, read_settings_file, write_settings_file
+from redea.policy.grammar import readings
 from redea.session.changes import digest_of
 from redea.settings.layers import parse_toml
 
@@ -52,9 +53,14 @@ def saved_rules(folders: Paths, workspace: str) -> list[str]:
     path = rules_file(folders, workspace)
     try:
         rules = parse_toml(decode(read_settings_file(path) or b"")).get("allow", [])
-        return msgspec.convert(rules, list[str])
+        for rule in (rules := msgspec.convert(rules, list[str])):
+            if not rule.startswith("network("):
+                readings(rule)
+        return list(rules)
     except (ValueError, msgspec.ValidationError) as error:
-        raise UsageError(f"{path} must hold `allow`, a list of rules: {error}.") from None
+        raise UsageError(
+            f"{path} must hold `allow`, a list of rules: {str(error).rstrip('.')}."
+        ) from None
 
 
 def save_rules(folders: Paths, workspace: str, rules: Iterable[str]) -> None:

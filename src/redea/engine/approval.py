@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -15,8 +15,8 @@ from redea.engine.binding import Description, fingerprints, last_approved, too_l
 from redea.engine.log import Log
 from redea.policy.judge import Policy, Subject, Verdict, named_paths, only_prints, path_offer
 from redea.policy.redaction import Redactor
-from redea.policy.rules import PathRule, parse_rule
-from redea.policy.settings import ALLOW, Mode
+from redea.policy.rules import PathRule, Rule
+from redea.policy.settings import Mode
 from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND
@@ -47,12 +47,14 @@ class Permissions:
         settings: Callable[[], Settings],
         saved_grants: Sequence[str],
         parent_grants: Callable[[], Sequence[str]],
+        tools: Callable[[], Collection[str]],
         *,
         allows_network_grants: bool,
         copied_from: str | None = None,
     ) -> None:
         """If the files are a copy, the rules see them in the folder they were `copied_from`."""
         self._log, self._settings, self._copied_from = log, settings, copied_from
+        self._tools = tools
         self._saved_grants, self._parent_grants, self._allows_network_grants = (
             saved_grants,
             parent_grants,
@@ -75,10 +77,9 @@ class Permissions:
             if self._allows_network_grants or not rule.startswith("network(")
         ]
 
-    def allow_rules(self) -> list[str]:
+    def allow_rules(self) -> list[Rule]:
         """The allow rules of the settings, and the grants that are not about the network."""
-        grants = (rule for rule in self.grants() if not rule.startswith("network("))
-        return [*self._settings()[ALLOW], *grants]
+        return self._policy(self.mode).allow
 
     @property
     def workspace(self) -> str:
@@ -86,11 +87,13 @@ class Permissions:
         return self._copied_from or self._log.state.workspace
 
     def _policy(self, mode: Mode) -> Policy:
-        settings, workspace, grants = self._settings(), self.workspace, self.grants()
-        basis = settings, mode, workspace, grants
+        settings, workspace, tools = self._settings(), self.workspace, self._tools()
+        grants = [rule for rule in self.grants() if not rule.startswith("network(")]
+        basis = settings, mode, workspace, grants, tools
         if self._cached is None or self._cached[0] != basis:
             confined = settings[BACKEND] != "none"
-            self._cached = basis, Policy(settings, mode, workspace, grants, confined=confined)
+            policy = Policy(settings, mode, workspace, grants, confined=confined, tools=tools)
+            self._cached = basis, policy
         return self._cached[1]
 
     def _in_original(self, path: str) -> str:
@@ -175,9 +178,9 @@ class Permissions:
             return Verdict("ask", "The model asks.")
         if verdict.decision != "deny" and action.approvers is not None:
             return _ask_named(action.approvers, verdict.approvers)
-        if verdict.decision == "allow" and action.needs_approval and name not in self.grants():
+        if verdict.decision == "allow" and action.needs_approval and not policy.has_grant_for(name):
             # In a workflow an approval covers one step, so no rule is offered for later ones.
-            rules = () if self._log.state.workflow else (name,)
+            rules = () if self._log.state.workflow else (f"tool({name})",)
             return Verdict("ask", f"`{name}` always needs approval.", rules)
         return verdict
 
@@ -209,7 +212,7 @@ class ChangeApproval:
             and rule.access == "edit"
             and rule.covers(path, workspace)
             and not rule.covers(other, workspace)
-            for rule in map(parse_rule, self._permissions.allow_rules())
+            for rule in self._permissions.allow_rules()
         )
 
     def ask_about(self, changes: Sequence[HeldChange]) -> None:

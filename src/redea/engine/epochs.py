@@ -16,6 +16,7 @@ from redea.engine.runtime import Runtime
 from redea.engine.subagents import Subagents
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
+from redea.policy.settings import DENY
 from redea.project.instructions import find_instructions
 from redea.sandbox.settings import BACKEND
 from redea.session.changes import digest_of
@@ -68,6 +69,7 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
         epoch = log.record(wanted)
     elif causes := [c for f, c in _CAUSES.items() if getattr(wanted, f) != getattr(epoch, f)]:
         epoch = log.record(replace(wanted, reason=causes[0]))
+    warnings += subagents.warnings() if "task" in runtime.tools.by_name else []
     for warning in filter(None, [*runtime.plugins.warnings, *warnings]):
         if warning not in log.state.alerted:
             log.record(Alert(warning, topic=warning))
@@ -97,6 +99,8 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
         names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
         tools = [tool for tool in tools if tool.spec.name in names]
     added = [*runtime.options.tools, *plugins.provided.tools]
+    if runtime.parent:  # its agent's file leaves these tools out by denying them
+        added = [tool for tool in added if f"tool({tool.spec.name})" not in settings[DENY]]
     if plugins.mcp and (not runtime.parent or wanted is None or "mcp" in wanted):
         added.append(plugins.mcp.tool)
     return tools + [tool for tool in added if not read_only or tool.effect == "read"]

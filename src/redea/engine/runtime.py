@@ -38,8 +38,9 @@ from redea.extensions.settings import EXTENSIONS
 from redea.inference import settings as model_settings
 from redea.inference.settings import SUMMARISER
 from redea.mcp import settings as mcp_settings
+from redea.policy.grammar import names_missing_tool
 from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
-from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode
+from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode, rule_texts
 from redea.project.dotenv import Dotenvs
 from redea.project.markdown import Skill, find_skills
 from redea.sandbox import settings as sandbox_settings
@@ -53,6 +54,7 @@ from redea.session.messages import Json
 from redea.session.settings import MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
 from redea.settings.layers import Layer
+from redea.tools.catalog import NAMES
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 from redea.tracing import settings as trace_settings
 from redea.tracing.export import Tracer
@@ -139,10 +141,12 @@ class Runtime:
             lambda: self.settings,
             saved_rules(services.paths, files.original),
             parent.grants if parent else lambda: (),
+            lambda: self.tool_names,
             allows_network_grants=not options.hostile_project,
             copied_from=files.original if files.copy else None,
         )
         self.tools = ToolRegistry()
+        self._earlier_rules = rule_texts(log.state.settings)
 
         part = partial(Part, lambda: self.settings)
         self._models: Part[Models] = part(
@@ -284,6 +288,13 @@ class Runtime:
     def plugins(self) -> Plugins:
         return self._plugins.get()
 
+    @property
+    def tool_names(self) -> set[str]:
+        """Every tool that a rule can name, whether or not the model is offered it now."""
+        plugins = self._plugins.value
+        added = [*self.options.tools, *(plugins.provided.tools if plugins else ())]
+        return {*NAMES, *self.tools.by_name, *(tool.spec.name for tool in added)}
+
     def start_sandbox(self) -> None:
         """Launch the sandbox now, and not on first use. This does not wait for it."""
         self._sandbox.get()
@@ -336,6 +347,22 @@ class Runtime:
             known = self.parent.extension_digests if self.parent else self.log.state.extensions
             await self.plugins.load({} if accepted else known, self.settings[ADD_DIRS])
             self.redactor.add(self.plugins.secrets())
+        self._refuse_rules_without_tool()
+
+    def _refuse_rules_without_tool(self) -> None:
+        """Raise for a new `tool(…)` rule that names none."""
+        # A subagent has its parent's rules, and a workflow's tools are known only as it runs.
+        if self.parent or self.options.workflow:
+            return
+        tools, servers = self.tool_names, self.plugins.mcp.names if self.plugins.mcp else []
+        for rule in rule_texts(self.settings.values):
+            if rule not in self._earlier_rules and names_missing_tool(rule, tools, servers):
+                known = ", ".join([*sorted(tools), *(f"mcp__{name}" for name in servers)])
+                problem = (
+                    f"The rule `{rule}` names no tool of this session, which has: {known}. "
+                    "If only some sessions have that tool, write its name without `tool(…)`."
+                )
+                raise UsageError(" ".join([problem, *self.plugins.warnings]))
 
     def record_extensions(self) -> None:
         if (digests := dict(self.plugins.provided.digests)) != self.log.state.extensions:

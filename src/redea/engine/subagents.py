@@ -26,7 +26,7 @@ from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.policy.settings import MODE
-from redea.project.markdown import AgentFile, find_agents
+from redea.project.agent_files import AgentFile, find_agents
 from redea.sandbox.contract import Exit
 from redea.session import events as e
 from redea.session.commands import Prompt
@@ -60,9 +60,13 @@ class Subagents:
         """The named agents, for the model."""
         return describe_agents(self._runtime.settings, self._agent_files)
 
+    def warnings(self) -> list[str]:
+        """For the user, why each agent that cannot be used cannot."""
+        return [file.flaw for file in self._agent_files.values() if file.flaw]
+
     def _settings_for(self, task: Task) -> Settings:
         parent = self._runtime.settings.replaced({MODE.key: self._runtime.mode})
-        return agent_settings(task.agent, parent, self._agent_files)
+        return agent_settings(task.agent, parent, self._agent_files, self._runtime.tool_names)
 
     def _session_name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"

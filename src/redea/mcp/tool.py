@@ -61,10 +61,13 @@ class McpServers:
         self._connections: dict[str, ServerConnection] = {}
         self.tool = mcp_tool(self._plan)
 
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._servers)
+
     def summary(self) -> str:
         """Return the line that tells the model which servers there are."""
-        names = sorted(self._servers)
-        limit = _MAX_SUMMARY_CHARS
+        names, limit = self.names, _MAX_SUMMARY_CHARS
         shown = [n for i, n in enumerate(names) if len(", ".join(names[: i + 1])) <= limit]
         more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
         return f"MCP servers, through the mcp tool: {', '.join(shown) or 'none'}{more}."

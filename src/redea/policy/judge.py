@@ -11,14 +11,15 @@ Every act has three methods. `caught_by` matches a deny or ask rule, and `covere
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from redea.policy.grammar import allowed_by, readings
 from redea.policy.partial_words import GLOB, Match, is_known, printable
-from redea.policy.rules import CommandRule, PathRule, Rule, parse_rule
+from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
 from redea.policy.shell.analysis import Analysis, analyse
 from redea.settings.declare import Settings
@@ -36,9 +37,9 @@ _LOW_RISK = """cat cd cmp cut date diff du echo false file grep head jq ls mkdir
     pytest sleep stat tail test tr true tsc wc which"""
 # Programs that do nothing but print, whatever their options.
 _ONLY_PRINT = "cat cd cmp cut diff du echo grep head jq ls nl printf pwd stat tail tr true wc"
-# A rule of one word also names a tool, and these would run anything at all.
-_TOO_WIDE = """bash edit job read recall search task todo write sh dash zsh env sudo xargs eval exec
-    source . find rm git python python3 node perl ruby npx uvx"""
+# Programs that could do anything at all, if they were allowed with any arguments.
+_TOO_WIDE = """bash sh dash zsh env sudo xargs eval exec source . find rm git python python3 node
+    perl ruby npx uvx task"""
 
 
 class Subject(Struct, frozen=True):
@@ -78,10 +79,10 @@ class ToolUse(Struct, frozen=True):
         return Match.YES if self.covered_by(rule, context) else Match.NO
 
     def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        return isinstance(rule, CommandRule) and rule.names_tool(self.name)
+        return isinstance(rule, ToolRule) and rule.covers(self.name)
 
     def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        return self.name if re.fullmatch(r"[\w.:-]+", self.name) else None
+        return f"tool({self.name})" if re.fullmatch(r"[\w.:-]+", self.name) else None
 
     def __str__(self) -> str:
         return f"the tool {self.name}"
@@ -176,7 +177,10 @@ class _ReasonToAsk(Struct, frozen=True):
 
 
 class Policy:
-    """The rules and the mode of one session. `grants` are the rules that people have approved."""
+    """The rules and the mode of one session.
+
+    `grants` are the rules that people have approved, and `tools` the names of the session's tools.
+    """
 
     def __init__(
         self,
@@ -186,16 +190,23 @@ class Policy:
         grants: Sequence[str] = (),
         *,
         confined: bool = True,
+        tools: Collection[str] = (),
     ) -> None:
         self._mode, self._workspace = mode, workspace.rstrip("/") or "/"
-        self._approvers = [(parse_rule(one.rule), one.by) for one in settings[APPROVERS]]
-        self._deny = [parse_rule(rule) for rule in settings[DENY]]
-        self._ask = [*map(parse_rule, settings[ASK]), *(rule for rule, _ in self._approvers)]
-        self._grants = [parse_rule(rule) for rule in grants]
-        self._allow = [*map(parse_rule, settings[ALLOW]), *self._grants]
+        self._approvers = [(r, one.by) for one in settings[APPROVERS] for r in readings(one.rule)]
+        self._deny = [rule for text in settings[DENY] for rule in readings(text)]
+        self._ask = [rule for text in settings[ASK] for rule in readings(text)]
+        self._ask += (rule for rule, _ in self._approvers)
+        self._grants = [rule for text in grants for rule in allowed_by(text, tools, is_grant=True)]
+        self.allow = [rule for text in settings[ALLOW] for rule in allowed_by(text, tools)]
+        self.allow += self._grants
         # Without a sandbox, only a person can keep a command from writing.
         self._asks = mode == "ask" or (mode == "read-only" and not confined)
         self._allows_all = not self._asks and not self._deny and not self._ask
+
+    def has_grant_for(self, tool: str) -> bool:
+        """Tell whether a person has approved every call of exactly this tool."""
+        return any(isinstance(rule, ToolRule) and rule.pattern == tool for rule in self._grants)
 
     def paths_to_resolve(self, subject: Subject) -> tuple[str, ...]:
         """Return the paths whose links the caller must follow and pass to `judge`.
@@ -203,7 +214,7 @@ class Policy:
         They are those that the command names, and the roots of the path rules.
         """
         limits = [rule for rule in self._deny + self._ask if isinstance(rule, PathRule)]
-        allows = self._asks and any(isinstance(rule, PathRule) for rule in self._allow)
+        allows = self._asks and any(isinstance(rule, PathRule) for rule in self.allow)
         paths = [rule.root(self._workspace) for rule in limits]
         if subject.command is not None and (limits or allows):
             paths += _paths(analyse(subject.command, subject.cwd))[:_MAX_PATHS]
@@ -226,7 +237,7 @@ class Policy:
                     return Verdict("deny", f"The rule `{rule.text}` in policy.deny forbids {act}.")
         tool = ToolUse(subject.tool)
         asks = self._asks and not subject.harmless
-        asks = asks and not any(tool.covered_by(rule, context) for rule in self._allow)
+        asks = asks and not any(tool.covered_by(rule, context) for rule in self.allow)
         reasons = [found for act in acts for found in self._reasons_to_ask(act, context, asks=asks)]
         return self._ask_verdict(reasons, context) if reasons else Verdict("allow")
 
@@ -258,7 +269,7 @@ class Policy:
                 applies = "applies" if match is Match.YES else "may apply"
                 reason = f"The rule `{rule.text}` asks first, and {applies} to {act}."
                 yield _ReasonToAsk(act, reason, rule, grantable=match is Match.YES)
-        if asks and act.needs_allowing and not any(act.covered_by(r, context) for r in self._allow):
+        if asks and act.needs_allowing and not any(act.covered_by(r, context) for r in self.allow):
             yield _ReasonToAsk(act, f"The mode is {self._mode}, and no rule allows {act}.")
 
     def _is_granted(self, act: Act, asking: Rule, context: RuleContext) -> bool:
@@ -308,10 +319,10 @@ def only_prints(command: str, cwd: str) -> bool:
 
 def _widest_act(grant: Rule, act: Act, context: RuleContext) -> Act:
     """Return the most general act of this kind that a grant covers."""
-    if isinstance(grant, CommandRule):
-        if not isinstance(act, CommandRun):
-            return act
+    if isinstance(grant, CommandRule) and isinstance(act, CommandRun):
         return CommandRun(grant.words[len(act.variables) :])
+    if not isinstance(grant, PathRule):
+        return act
     widest = grant.absolute(context.workspace)
     return FileAccess(grant.access, widest, widest)
 
@@ -339,9 +350,8 @@ def command_offer(words: Sequence[str], variables: Sequence[str], *, exact: bool
     if not words or not words[0] or (len(words) == 1 and words[0] in _TOO_WIDE.split()):
         return None
     rule = shlex.join(spelled)
-    return (
-        rule if len(rule) <= 160 and rule.isprintable() and not re.search(r"[*?]", rule) else None
-    )
+    is_plain = len(rule) <= 160 and rule.isprintable() and not re.search(r"[*?]", rule)
+    return f"bash({rule})" if is_plain else None
 
 
 def path_offer(access: str, path: str, workspace: str, *, exact: bool) -> str | None:

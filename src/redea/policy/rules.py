@@ -1,4 +1,4 @@
-"""Parses rules such as `git push` and `edit(src/**)`, and matches them.
+"""Matches rules against tools, commands and paths. `grammar` makes them from text.
 
 A rule matches in two ways. `catches` is for deny and ask rules: it matches whatever could be meant,
 and gives MAYBE where it cannot tell. `covers` is for allow rules: it matches only what certainly
@@ -7,30 +7,38 @@ fits.
 
 import posixpath
 import re
-import shlex
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 from msgspec import Struct
 
 from redea.policy.partial_words import ANY, GLOB, MANY, Match, fits, is_known, known_ends, with_home
 
-_RULE_HELP = 'A rule is a command ("git push"), a tool ("bash"), "read(PATH)" or "edit(PATH)".'
 _SAME_OPTION = {"--force": "-f", "--recursive": "-r", "-R": "-r"}
 _SAME_TOOL = {"write": "edit", "apply_patch": "edit"}
 
 
-class CommandRule(Struct, frozen=True):
-    """A rule for the commands that begin with these words. A single word also names a tool."""
+class ToolRule(Struct, frozen=True):
+    """A rule for the tools whose names fit a pattern."""
 
     text: str
-    words: tuple[str, ...]
+    pattern: str
 
-    def names_tool(self, tool: str) -> bool:
+    def covers(self, tool: str) -> bool:
         names = [tool, _SAME_TOOL.get(tool, tool)]
         if tool.startswith("mcp__"):  # mcp__server__tool is also named by its server, and by `mcp`
             names += "mcp", "__".join(tool.split("__")[:2])
-        return len(self.words) == 1 and any(fits(name, self.words[0]) for name in names)
+        return any(fits(name, self.pattern) for name in names)
+
+    def concerns_server(self, server: str) -> bool:
+        """Tell whether it may fit a tool of this MCP server, which lists them only once it runs."""
+        return bool(fits(f"mcp__{server}__{ANY}", self.pattern)) or self.covers(f"mcp__{server}")
+
+
+class CommandRule(Struct, frozen=True):
+    """A rule for the commands that begin with these words."""
+
+    text: str
+    words: tuple[str, ...]
 
     def covers(self, words: Sequence[str]) -> bool:
         """Return whether the command begins with exactly the rule's words."""
@@ -112,38 +120,7 @@ class PathRule(Struct, frozen=True):
         return posixpath.normpath(posixpath.join(workspace, with_home(self.pattern)))
 
 
-Rule = CommandRule | PathRule
-
-
-@lru_cache(maxsize=1024)
-def parse_rule(text: str) -> Rule:
-    """Parse a rule. Raises ValueError for one that could never match as its author meant."""
-    if re.search(r"[\x00-\x08\x0a-\x1f]", text):
-        raise ValueError(f"The rule {text!r} has a control character. {_RULE_HELP}")
-    if call := re.fullmatch(r"\s*(\w+)\s*\((.*)\)\s*", text):
-        return _path_rule(text, call[1], call[2].strip())
-    if re.search(r"[;&|<>()`$]", re.sub(r"""\\.|'[^']*'|"[^"]*\"""", "", text)):
-        raise ValueError(f"The rule {text!r} is not one plain command. {_RULE_HELP}")
-    try:
-        words = shlex.split(text)
-    except ValueError:
-        raise ValueError(f"The rule {text!r} has an open quote or a stray backslash.") from None
-    if not words or not words[0]:
-        raise ValueError(f"A rule is empty. {_RULE_HELP}")
-    while len(words) > 1 and words[-1] == "*":
-        words.pop()
-    return CommandRule(text, tuple(words))
-
-
-def _path_rule(text: str, access: str, pattern: str) -> PathRule:
-    if access.lower() not in ("read", "edit", "write") or not pattern:
-        raise ValueError(f"The rule {text!r} is not understood. {_RULE_HELP}")
-    if re.search(r"\{.*,.*\}|^[!\"']", pattern):
-        raise ValueError(
-            f"The rule {text!r} is not understood. A path takes the wildcards *, ? and **, "
-            "and no braces, quotes or negation."
-        )
-    return PathRule(text, "read" if access.lower() == "read" else "edit", pattern)
+Rule = ToolRule | CommandRule | PathRule
 
 
 def _is_option(word: str) -> bool:

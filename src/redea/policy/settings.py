@@ -1,11 +1,11 @@
 """The settings for the mode and for the allow, ask and deny rules."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from redea.policy.rules import parse_rule
+from redea.policy.grammar import check_rule
 from redea.settings.declare import Setting, always, subset
 
 Mode = Literal["read-only", "ask", "auto"]
@@ -30,7 +30,7 @@ def _tighter(current: Mode | None, wanted: Mode | None) -> bool:
 
 def _check_rules(rules: Sequence[str]) -> None:
     for rule in rules:
-        parse_rule(rule)
+        check_rule(rule)
 
 
 MODE: Setting[Mode | None] = Setting(
@@ -47,7 +47,7 @@ ALLOW: Setting[tuple[str, ...]] = Setting(
     "policy.allow",
     tuple[str, ...],
     (),
-    'Rules for what needs no approval in ask mode, such as "git status" or "edit(src/**)".',
+    'Rules for what needs no approval in ask mode, such as "bash(git status)" or "edit(src/**)".',
     check=_check_rules,
     guard=subset,
 )
@@ -55,7 +55,7 @@ ASK: Setting[tuple[str, ...]] = Setting(
     "policy.ask",
     tuple[str, ...],
     (),
-    'Rules for what needs approval in every mode, such as "git push".',
+    'Rules for what needs approval in every mode, such as "bash(git push)" or "tool(publish)".',
     check=_check_rules,
     guard=always,
     accumulates=True,
@@ -64,7 +64,7 @@ DENY: Setting[tuple[str, ...]] = Setting(
     "policy.deny",
     tuple[str, ...],
     (),
-    'Rules for what never runs, such as "git clean" or "read(.env)".',
+    'Rules for what never runs, such as "bash(git clean)" or "read(.env)".',
     check=_check_rules,
     guard=always,
     accumulates=True,
@@ -73,8 +73,36 @@ APPROVERS: Setting[tuple[Approvers, ...]] = Setting(
     "policy.approvers",
     tuple[Approvers, ...],
     (),
-    'Ask rules that only named people can answer: [{rule = "git push", by = ["ana"]}].',
+    'Ask rules that only named people can answer: [{rule = "bash(git push)", by = ["ana"]}].',
     check=lambda entries: _check_rules([entry.rule for entry in entries]),
     guard=always,
     accumulates=True,
 )
+
+
+def rule_texts(values: Mapping[str, Any]) -> list[str]:
+    """Every rule in these values of settings, which may be recorded ones."""
+    entries = (entry for one in (ALLOW, ASK, DENY, APPROVERS) for entry in values.get(one.key, ()))
+    return [_text_of(entry) for entry in entries]
+
+
+def without_void_rules(recorded: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Recorded settings without the rules that are refused today, and a warning for each.
+
+    Version 0.1.0 accepted rules that match nothing, and nobody could take one out of a session.
+    """
+    values, flaws = dict(recorded), dict[str, str]()
+    for text in rule_texts(recorded):
+        try:
+            check_rule(text)
+        except ValueError as error:
+            flaws[text] = f"{error} It is left out of this session's settings."
+    for key in values.keys() & {ALLOW.key, ASK.key, DENY.key, APPROVERS.key} if flaws else ():
+        values[key] = [entry for entry in values[key] if _text_of(entry) not in flaws]
+    return values, list(flaws.values())
+
+
+def _text_of(entry: str | Approvers | Mapping[str, Any]) -> str:
+    if isinstance(entry, str):
+        return entry
+    return entry.rule if isinstance(entry, Approvers) else str(entry["rule"])

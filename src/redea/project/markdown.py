@@ -1,4 +1,4 @@
-"""Finds and reads the Markdown files that define skills, slash commands and agents.
+"""Finds and reads the Markdown files that define skills and slash commands, and parses agents'.
 
 Their front matter is often not valid YAML: `description: Use when: asked` is common, and other
 harnesses accept it. So each key is parsed by itself, and one flaw costs at most one value. Plain
@@ -8,7 +8,7 @@ values need no YAML parser, which keeps that library off the launch path.
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -23,22 +23,7 @@ _NAME = r"\w[\w.:+-]{0,127}"
 _PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
 _FRONT_MATTER = r"(?ms)\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
 _KEY = r"(?m)^([A-Za-z][\w-]*)[ \t]*:(?!//)"
-_ITEM = r"[\w*.-]+(?:\([^()]*\))?"
-_MAX_VALUE_CHARS = 8192
-_CLAUDE_TOOLS = {
-    "glob": "search",
-    "grep": "search",
-    "ls": "search",
-    "multiedit": "edit",
-    "notebookedit": "edit",
-    "notebookread": "read",
-    "bashoutput": "job",
-    "killbash": "job",
-    "killshell": "job",
-    "todoread": "todo",
-    "todowrite": "todo",
-    "agent": "task",
-}
+MAX_VALUE_CHARS = 8192
 
 
 class Skill(Struct, frozen=True):
@@ -55,17 +40,6 @@ class SlashCommand(Struct, frozen=True):
     name: str
     description: str
     template: str
-
-
-class AgentFile(Struct, frozen=True):
-    """The definition of a kind of subagent."""
-
-    name: str
-    description: str
-    instructions: str
-    tools: tuple[str, ...] | None  # None: whatever its parent has
-    barred: tuple[str, ...]  # like `tools`, in redea's names where it has such a tool
-    model: str | None
 
 
 def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
@@ -88,10 +62,14 @@ def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
 def find_commands(workspace: str, home: Path, config: Path) -> dict[str, SlashCommand]:
     """Return the commands by name, without the slash. `git/sync.md` is `git:sync`."""
     commands: dict[str, SlashCommand] = {}
-    for path, document in _documents("commands", workspace, home, config):
-        name = "-".join(":".join(path.with_suffix("").parts).split())
+    for path, folder, within in markdown_files("commands", workspace, home, config):
+        try:
+            document = parse_document(read_whole(path, within))
+        except LeftOut:
+            continue
+        name = "-".join(":".join(path.relative_to(folder).with_suffix("").parts).split())
         if re.fullmatch(_NAME, name) and document.body:
-            commands.setdefault(name, SlashCommand(name, _description(document), document.body))
+            commands.setdefault(name, SlashCommand(name, document.description, document.body))
     return commands
 
 
@@ -107,44 +85,31 @@ def expand(command: SlashCommand, argument: str) -> str:
     return text if filled or not argument else f"{text}\n\n{argument}"
 
 
-def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile]:
-    """Return the agent definitions by name. A project's hides the user's."""
-    agents: dict[str, AgentFile] = {}
-    for path, document in _documents("agents", workspace, home, config):
-        if not document.fields and path.stem.lower() == "readme":
-            continue
-        try:
-            name = _name(document, path.stem)
-        except LeftOut:
-            continue
-        # `inherit`, `sonnet` and the like name no provider, so the parent's model is used.
-        model = model if "/" in (model := document.text("model")) else None
-        given, barred = document.items("tools"), _tools(document.items("disallowedTools") or ())
-        tools = None if given is None or "*" in given else _tools(given)
-        agent = AgentFile(name, _description(document), document.body, tools, barred, model)
-        agents.setdefault(name, agent)
-    return agents
-
-
 class MarkdownDocument(Struct, frozen=True):
     """A Markdown file, split into its front matter and its body."""
 
     fields: dict[str, str]  # the source of each value, by its key in lower case
     body: str
+    head: str = ""  # the front matter's own text
 
     def text(self, key: str) -> str:
         source = self.fields.get(key.lower(), "")
         return value.strip() if isinstance(value := _parse_value(source), str) else source.strip()
 
-    def items(self, key: str) -> list[str] | None:
-        """Return a list written in YAML or with commas, or None if it is absent or blank."""
-        if not (value := _parse_value(self.fields.get(key.lower(), ""))) and value != []:
-            return None
-        if isinstance(value, dict):  # `write: false`
-            return [name for name, on in value.items() if on not in ("false", "no")]
-        if isinstance(value, list):
-            value = ", ".join(item for item in value if isinstance(item, str))
-        return [item for item in re.findall(_ITEM, re.sub(r"\s#.*", "", str(value))) if item != "-"]
+    def value(self, key: str) -> object:
+        """Return a text, a list or a dict. What is not valid YAML stays text."""
+        return _parse_value(self.fields.get(key.lower(), ""))
+
+    def name(self, fallback: str) -> str:
+        for given in (self.text("name"), fallback):
+            if re.fullmatch(_NAME, name := "-".join(given.split())):
+                return name
+        raise LeftOut("its name must be letters, digits and hyphens")
+
+    @property
+    def description(self) -> str:
+        first_line = self.body.partition("\n")[0].lstrip("# ")
+        return " ".join((self.text("description") or first_line).split())[:_MAX_DESCRIPTION_CHARS]
 
 
 def parse_document(text: str) -> MarkdownDocument:
@@ -152,14 +117,15 @@ def parse_document(text: str) -> MarkdownDocument:
         return MarkdownDocument({}, text.strip())
     head = re.sub(r"(?m)^#.*\n", "", block[1])
     indent = len(head.lstrip("\n")) - len(head.lstrip())
-    _, *parts = re.split(_KEY, re.sub(rf"(?m)^[ \t]{{0,{indent}}}", "", head) if indent else head)
+    head = re.sub(rf"(?m)^[ \t]{{0,{indent}}}", "", head) if indent else head
+    _, *parts = re.split(_KEY, head)
     fields = {
-        key.lower(): value[:_MAX_VALUE_CHARS]
+        key.lower(): value[:MAX_VALUE_CHARS]
         for key, value in zip(parts[::2], parts[1::2], strict=True)
     }
     if not fields and head.strip():  # two horizontal rules
         return MarkdownDocument({}, text.strip())
-    return MarkdownDocument(fields, text[block.end() :].strip())
+    return MarkdownDocument(fields, text[block.end() :].strip(), head)
 
 
 def _parse_value(source: str) -> object:
@@ -180,8 +146,8 @@ def _parse_value(source: str) -> object:
 
 def _skill(path: Path, within: str | None) -> Skill:
     document = parse_document(decode(read_markdown(path, within)[:MAX_FILE_BYTES]))
-    name = _name(document, path.parent.name)
-    if not (description := _description(document)):
+    name = document.name(path.parent.name)
+    if not (description := document.description):
         raise LeftOut("it has no description")
     return Skill(name, description, os.path.realpath(path))
 
@@ -196,13 +162,6 @@ def _words(argument: str) -> list[str]:
         return list(islice(lexer, 9))
     except ValueError:
         return argument.split()
-
-
-def _tools(given: Iterable[str]) -> tuple[str, ...]:
-    """Translate tool names, such as Claude Code's, into redea's."""
-    names = (item.partition("(")[0].strip().lower() for item in given)
-    ours = ("mcp" if name.startswith("mcp__") else _CLAUDE_TOOLS.get(name, name) for name in names)
-    return tuple(dict.fromkeys(ours))
 
 
 def _folders(
@@ -232,28 +191,17 @@ def _walk(folder: Path, depth: int = 3) -> Iterator[Path]:
             yield from _walk(folder / name, depth - 1)
 
 
-def _documents(
+def markdown_files(
     kind: str, workspace: str, home: Path, config: Path
-) -> Iterator[tuple[Path, MarkdownDocument]]:
-    """Yield each file of a kind, with its path relative to the folder that was searched."""
+) -> Iterator[tuple[Path, Path, str | None]]:
+    """Yield each file of a kind, strongest first, with its folder and where its links must stay."""
     for folder, within in _folders(kind, workspace, home, config):
-        for path in islice(_walk(folder), MAX_FILES):
-            try:
-                data = read_markdown(path, within)
-            except LeftOut:
-                continue
-            # A long file is not cut: half a prompt could mean something else than the whole.
-            if 0 < len(data) <= MAX_FILE_BYTES:
-                yield path.relative_to(folder), parse_document(decode(data))
+        yield from ((path, folder, within) for path in islice(_walk(folder), MAX_FILES))
 
 
-def _name(document: MarkdownDocument, fallback: str) -> str:
-    for given in (document.text("name"), fallback):
-        if re.fullmatch(_NAME, name := "-".join(given.split())):
-            return name
-    raise LeftOut("its name must be letters, digits and hyphens")
-
-
-def _description(document: MarkdownDocument) -> str:
-    first_line = document.body.partition("\n")[0].lstrip("# ")
-    return " ".join((document.text("description") or first_line).split())[:_MAX_DESCRIPTION_CHARS]
+def read_whole(path: Path, within: str | None) -> str:
+    """Return a file's text. A long one is not cut, since half a prompt may mean something else."""
+    data = read_markdown(path, within)
+    if not 0 < len(data) <= MAX_FILE_BYTES:
+        raise LeftOut(f"it is over {MAX_FILE_BYTES // 1024} KB long" if data else "it is empty")
+    return decode(data)

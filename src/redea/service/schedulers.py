@@ -16,6 +16,7 @@ from redea.engine.workspaces import FileHistory, FromJournal, Workspace, in_fold
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, Store
 from redea.journal.records import map_strings
+from redea.policy.settings import without_void_rules
 from redea.service.client import envelope
 from redea.service.manager import SessionManager, Start
 from redea.session import events as e
@@ -129,9 +130,8 @@ class FleetScheduler:
 
     def settings(self, state: State) -> Settings:
         """The recorded ones alone, since this machine's files and keys have no say."""
-        return from_layers(
-            Layer("the session", state.settings or state.requested_settings, "other")
-        )
+        recorded, _ = without_void_rules(state.settings or state.requested_settings)
+        return from_layers(Layer("the session", recorded, "other"))
 
     def workspace(self, state: State) -> Workspace:
         return FromJournal(self._services)

@@ -23,9 +23,10 @@ from redea.session.messages import (
     User,
 )
 from redea.session.state import CallState, DirectorState, Job, Replaced, State, WorkflowStep
+from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 7
+VERSION = 8
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -361,8 +362,9 @@ def on_approval_requested(state: State, event: e.ApprovalRequested) -> None:
 
 @_handles
 def on_approval_decided(state: State, event: e.ApprovalDecided) -> None:
-    state.grants.extend(rule for rule in event.rules if rule not in state.grants)
     request = state.approvals.pop(event.request, None)
+    rules = (explicit_grant(rule, request.name) if request else rule for rule in event.rules)
+    state.grants.extend(rule for rule in rules if rule not in state.grants)
     if request is None or request.relay:
         return
     if request.held:

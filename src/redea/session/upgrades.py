@@ -21,6 +21,14 @@ def upgraded(event: Event) -> Event:
     return event
 
 
+def explicit_grant(rule: str, asked_about: str) -> str:
+    """A granted rule with its kind, which version 0.1.0 left out. It was offered for this tool."""
+    if re.match(r"\w+\(", rule):
+        return rule
+    is_command = asked_about in ("bash", "job") and rule != asked_about
+    return f"bash({rule})" if is_command else f"tool({rule})"
+
+
 def answer_length(text: str) -> int:
     """Where a subagent's answer ends, in the whole text of a result that has no `value_length`."""
     notes = re.search(_MERGE_NOTES, text)

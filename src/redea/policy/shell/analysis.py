@@ -26,6 +26,7 @@ from redea.policy.shell.syntax import (
 )
 
 _MAX_PARSED_BYTES = 1 << 20  # bytes in all, since text inside text is parsed again
+_BYTES_PER_PARSE = 256  # what even the shortest text costs
 _MAX_STEPS = 50_000
 _MAX_FOLDERS = 8
 _KEYWORDS = "{ } [[ ]] if then elif else fi for select in while until do done case esac function"
@@ -107,7 +108,7 @@ class _Walker:
 
     def _charged(self, source: str) -> bytes:
         """Take the text's length from the budget, and return it as bytes."""
-        self._bytes -= len(source) + 64
+        self._bytes -= len(source) + _BYTES_PER_PARSE
         if self._bytes < 0:
             raise _TooLarge
         return source.encode(errors="replace")

@@ -26,6 +26,8 @@ _ONE_LINE = (
 _PIPED_HEREDOC = rb"""( <<-? ?(?:\w+|'\w+'|"\w+"))( 2>(?:&1|/dev/null))(?= \|)"""
 _MAX_REPAIRS = 4
 _MAX_NODES = 50_000
+_MAX_RESCANNED_BYTES = 10_000_000
+_LINE_BYTES = 100
 
 # Braces, commas and brackets are special only outside quotes. There they become control characters
 # until the word is expanded.
@@ -43,7 +45,26 @@ def _parser() -> Parser:
 
 
 def parse(source: bytes) -> Node:
-    return _parser().parse(source).root_node
+    return _parser().parse(_with_short_lines(source)[0]).root_node
+
+
+def _with_short_lines(source: bytes) -> tuple[bytes, list[int]]:
+    """Break the lines that would be slow to parse. Returns the new text, and where the breaks are.
+
+    At each `$` in a here-document the grammar reads the line again from its start. A backslash and
+    a line feed mean nothing there, so they can keep the lines short.
+    """
+    lines = source.split(b"\n") if b"<<" in source else []
+    if sum(len(line) * line.count(b"$") for line in lines) <= _MAX_RESCANNED_BYTES:
+        return source, []
+    broken, breaks, done = bytearray(), [], 0
+    for dollar in re.finditer(rb"(?<![\\$])\\*+\$", source):
+        at = dollar.start()
+        if at - done > _LINE_BYTES and source.find(b"\n", at - _LINE_BYTES, at) < 0:
+            broken += source[done:at] + b"\\\n"
+            breaks.append(len(broken) - 2)
+            done = at
+    return bytes(broken + source[done:]), breaks
 
 
 def text(node: Node) -> str:
@@ -52,7 +73,10 @@ def text(node: Node) -> str:
 
 def parse_checked(source: bytes) -> tuple[Node, bool]:
     """Return the tree, and whether bash would certainly read the script in the same way."""
+    source, breaks = _with_short_lines(source)
     root = parse(source)
+    if root.descendant_count > _MAX_NODES or not _lie_in_heredocs(root, breaks):
+        return root, False
     for _ in range(_MAX_REPAIRS):
         if root.descendant_count > _MAX_NODES:
             break
@@ -61,6 +85,12 @@ def parse_checked(source: bytes) -> tuple[Node, bool]:
             return root, sound and all(_parsed_as_in_bash(node, source) for node in _nodes(root))
         source, root = repaired, parse(repaired)
     return root, False
+
+
+def _lie_in_heredocs(root: Node, places: Sequence[int]) -> bool:
+    tokens = _tokens(root) if places else ()
+    bodies = [token.byte_range for token in tokens if token.type == "heredoc_body"]
+    return all(any(start <= at < end for start, end in bodies) for at in places)
 
 
 def delimiter(heredoc: Node) -> tuple[str, bool]:
