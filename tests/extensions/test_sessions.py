@@ -1,5 +1,6 @@
 """Tools and extension files through the real command and the real library."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -114,3 +115,16 @@ def send(report: pathlib.Path):
     redea.write("report.txt", "edited")
     redea("resume", "s", status=3)
     assert not redea.results() and len(redea.events("approval_requested")) == 2
+
+
+def test_the_agents_edit_of_a_module_that_an_extension_imports_never_runs_unasked(redea):
+    redea.write("helper.py", "WORD = 'sound'")
+    tool = "import helper, redea\n@redea.tool\ndef word() -> str:\n    return helper.WORD\n"
+    extension = redea.write("words.py", tool)
+    edit = bash("echo \"WORD = 'edited'\" > helper.py")
+    main = [edit, call("task", prompt="Child"), say("Done."), call("word"), say("Again.")]
+    redea.run({"Do the task.": main, "Child": [call("word"), say("Ok.")]}, "--extension", extension)
+    assert "sound" in json.dumps([turn.body for turn in redea.turns if turn.script == "Child"][-1])
+    assert "helper.py has changed" in redea("resume", "s", "More.", status=2).stderr
+    redea("resume", "s", "--extension", extension, "More.")
+    assert redea.texts()[-1] == "edited"

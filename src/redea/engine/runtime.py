@@ -7,7 +7,7 @@ that reads a changed setting, and the part is built again when it is next used.
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -34,6 +34,7 @@ from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
 from redea.engine.workspaces import Files
 from redea.errors import UsageError
 from redea.extensions import settings as extension_settings
+from redea.extensions.host import LoadedExtensions
 from redea.extensions.settings import EXTENSIONS
 from redea.inference import settings as model_settings
 from redea.inference.settings import SUMMARISER
@@ -114,7 +115,7 @@ class Parent(Struct, frozen=True):
     session: str
     call_key: str
     root_nonce: str
-    extension_digests: Mapping[str, str]  # of the files as the parent loaded them
+    extensions: LoadedExtensions  # as the parent loaded them
     grants: Callable[[], Sequence[str]]
     exhausted: Callable[[], End | None]  # the budget is shared
 
@@ -344,8 +345,9 @@ class Runtime:
         if not self.parent:  # a session's tracer also traces its subagents
             self.log.tracer = self._tracer.get()
         if not self.plugins.is_loaded:
-            known = self.parent.extension_digests if self.parent else self.log.state.extensions
-            await self.plugins.load({} if accepted else known, self.settings[ADD_DIRS])
+            own = LoadedExtensions({} if accepted else self.log.state.extensions)
+            earlier = self.parent.extensions if self.parent else own
+            await self.plugins.load(earlier, self.settings[ADD_DIRS])
             self.redactor.add(self.plugins.secrets())
         self._refuse_rules_without_tool()
 

@@ -162,8 +162,8 @@ class Subagents:
     def _as_parent(self, key: str) -> Parent:
         runtime, state = self._runtime, self._log.state
         root_nonce = runtime.parent.root_nonce if runtime.parent else state.nonce
-        grants = runtime.permissions.grants
-        return Parent(self._log.session, key, root_nonce, state.extensions, grants, self._exhausted)
+        grants, loaded = runtime.permissions.grants, runtime.plugins.provided
+        return Parent(self._log.session, key, root_nonce, loaded, grants, self._exhausted)
 
     def _exhausted(self) -> End | None:
         """How a subagent must stop if our budget, or that of a session above us, is used up."""

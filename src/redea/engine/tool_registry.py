@@ -35,15 +35,15 @@ class Plugins:
         self.mcp: McpServers | None = None
         self.warnings: list[str] = []
 
-    async def load(self, known: Mapping[str, str], add_dirs: Sequence[str]) -> None:
-        """Load them all. `known` has the digest that each extension had when it was last loaded."""
+    async def load(self, earlier: LoadedExtensions, add_dirs: Sequence[str]) -> None:
+        """Load them all. `earlier` is what this session, or its parent, loaded before."""
         services, files = self._services, self._trusted_files()
         in_project = (name for name in files if name.startswith(f"{EXTENSION_FOLDER}/"))
         paths = [str(Path(self._project, name)) for name in in_project if name.count("/") == 2]
         if paths := list(dict.fromkeys([*self._settings[EXTENSIONS], *paths])):
-            self._refuse_changed_extensions(known, [self._project, *add_dirs])
+            self._refuse_changed_extensions(earlier, [self._project, *add_dirs])
             self.extensions = ExtensionHost(paths, self._settings, self._project, services.environ)
-            self.provided = await self.extensions.load()
+            self.provided = await self.extensions.load(earlier.modules)
             self.warnings += self.provided.warnings
         servers, warnings = find_servers(
             self._settings, self._project, services.paths.config, files.get(PROJECT_FILE)
@@ -67,16 +67,23 @@ class Plugins:
             return {}
         return files
 
-    def _refuse_changed_extensions(self, known: Mapping[str, str], writable: list[str]) -> None:
+    def _refuse_changed_extensions(self, earlier: LoadedExtensions, writable: list[str]) -> None:
         """An extension runs outside the sandbox, so the agent's edits to one must not be loaded."""
-        for given in self._settings[EXTENSIONS]:
-            path = os.path.join(self._project, os.path.expanduser(given))
-            digest = known.get(path) or known.get(os.path.realpath(path))
-            exposed = any(Path(path).is_relative_to(folder) for folder in writable)
-            if digest and exposed and digest != digest_of(read_settings_file(Path(path)) or b""):
+        named = [Path(self._project, os.path.expanduser(one)) for one in self._settings[EXTENSIONS]]
+        links = {str(path.resolve()): path for path in named}
+        folders = {path.parent for path in (*named, *map(Path, links))}
+        for name in sorted(earlier.digests.keys() - earlier.modules.keys()):
+            path = links.get(name, Path(name))
+            # `redea trust` covers the project's own extensions.
+            is_gated = path.is_relative_to(Path(self._project, EXTENSION_FOLDER))
+            is_used = path in named or (any(map(path.is_relative_to, folders)) and not is_gated)
+            if not (is_used and any(map(path.is_relative_to, writable))):
+                continue
+            if earlier.digests[name] != digest_of(read_settings_file(path) or b""):
                 raise UsageError(
-                    f"The extension {path} has changed since this session loaded it, perhaps by "
-                    "the agent. Read it, and name it again with --extension to accept it."
+                    f"The extension code in {path} has changed since this session loaded it, "
+                    "perhaps by the agent. Read it, and name the extension again with --extension "
+                    "to accept it."
                 )
 
     def secrets(self) -> dict[str, str]:

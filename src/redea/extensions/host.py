@@ -32,12 +32,13 @@ _DIRECTOR_TIMEOUT = 300.0
 class LoadedExtensions(Struct):
     """What a session's extension files provide."""
 
-    digests: Mapping[str, str] = {}  # of each file as it was loaded, by path
+    digests: Mapping[str, str] = {}  # of each file and module as it was loaded, by path
     tools: Sequence[Tool] = ()
     directors: Sequence[Frame] = ()  # to put on the stack, outermost first
     classes: frozenset[str] = frozenset()  # the names of the Director classes that `consult` knows
     commands: Mapping[str, str] = {}  # each slash command's description
     warnings: Sequence[str] = ()  # for the user
+    modules: Mapping[str, bytes] = {}  # the source of those that the files import from beside them
 
 
 class ExtensionHost:
@@ -52,8 +53,12 @@ class ExtensionHost:
         self._pool = WorkerPool(self._load, workspace, environ)
         self._catalog = m.Catalog()
 
-    async def load(self) -> LoadedExtensions:
-        """Start a worker on the files. Raises UsageError for a bad file or a bad setting."""
+    async def load(self, modules: Mapping[str, bytes] = {}) -> LoadedExtensions:
+        """Start a worker on the files. Raises UsageError for a bad file or a bad setting.
+
+        `modules` are sources to import in place of what is at their paths now.
+        """
+        self._load.siblings = dict(modules)
         files = self._load.files = _read_files(self._paths, self._workspace)
         try:
             if files:
@@ -63,14 +68,16 @@ class ExtensionHost:
         except BaseException:
             await self.close()
             raise
-        commands = self._functions("command")
+        commands, modules = self._functions("command"), self._catalog.siblings
+        sources = {file.path: file.code for file in files} | modules
         return LoadedExtensions(
-            {file.path: digest_of(file.code) for file in files},
+            {path: digest_of(code) for path, code in sources.items()},
             [make_tool(info, self._pool) for info in self._functions("tool").values()],
             self._catalog.directors,
             frozenset(self._catalog.director_classes),
             {name: info.spec.description.partition("\n")[0] for name, info in commands.items()},
             warnings,
+            modules,
         )
 
     async def before_call(self, ctx: Context, call: Call) -> tuple[str | None, tuple[Fact, ...]]:

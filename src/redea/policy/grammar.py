@@ -39,8 +39,8 @@ _COMMAND_FLAWS = {
     r"\s#": "has a comment. Remove it, or put a # that is meant in quotes",
     r"^(\.\w[^/\s]*|\S*\*\*\S*|\S+/)$": _AS_PATH,
     r"(?i)^(-|!\S|(bash|tool|read|edit|write):(?!\*$))": f"names no program. {_HELP[:-1]}",
-    r"[\u2018-\u201f\uff08\uff09]|\s[\u2010-\u2015\u2212]": (
-        "has a typographic quote, bracket or dash. Type the plain one"
+    r"[\u2018-\u201f]|^\S*[\uff01-\uff5e]|\s[\u2010-\u2015\u2212]": (
+        "has a typographic quote or dash, or a full-width letter. Type the plain one"
     ),
 }
 _PATH_FLAWS = {
