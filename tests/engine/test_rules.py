@@ -4,13 +4,16 @@ import asyncio
 
 import pytest
 
+from redea.config.ceiling import WorkerCeiling
 from redea.config.paths import find_paths
 from redea.config.trust import rules_file
+from redea.directors.builtin import VERIFY
 from redea.engine.log import acquire_log
 from redea.engine.services import Services, open_store
 from redea.session import events as e
 from redea.session.fold import evolve
 from redea.session.state import State
+from redea.settings.layers import Layer
 from tests.support.cli import bash, call, say
 
 EXTENSION = """import redea
@@ -91,3 +94,10 @@ def test_a_session_that_recorded_a_void_rule_resumes_and_says_so(redea):
     asyncio.run(record())
     assert "touch made, rm" in redea("resume", "s", "Again.").stderr
     assert redea.statuses() == ["denied"]
+
+
+def test_a_task_cannot_switch_off_its_workers_check(redea):
+    own = Layer("the worker", {"model": "anthropic/scripted", "verify.command": "make test"})
+    ceiling = WorkerCeiling(find_paths(redea.env), redea.env, str(redea.workspace), [own])
+    task = State(requested_settings={"verify.command": ""})
+    assert ceiling.configure(task, []).settings[VERIFY] == "make test"

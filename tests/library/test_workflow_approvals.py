@@ -71,7 +71,7 @@ def test_an_approval_is_for_the_arguments_that_it_was_given_for(program, redea, 
         await flow.approve("Release?")
         await flow.step(append, "published", "once")
 
-    assert lib.run(release(make("staging")), session="s").outcome == "waiting"
+    assert lib.run(release(make("staging")), session="s").text.endswith(": approve Release?")
     redea("approve", "s")
     refused = lib.run(release(make("production")), session="s")
     assert refused.outcome == "failed" and "another `target`" in refused.text

@@ -380,7 +380,17 @@ def test_named_paths():
         *("", " ", "edit(", "edit()", "a && b", "a 'b", "a\nb", "read(*.{a,b})", "bash()"),
         *("git\u00a0push", "\u200brm", "read(my\u00a0notes)", "\u201crm\u201d", "rm \u2013rf"),
         *("touch made, rm", "rm,touch", "rm -rf,", "read(a), read(b)", "read(a, b)", "tool(a, b)"),
-        *("'git push'", "rm # never", ".env", "secrets/**", "-rf", "bash:rm", "run(rm)", "tool()"),
+        *(
+            "'git push'",
+            "rm # never",
+            "\uff52\uff4d",
+            ".env",
+            "secrets/**",
+            "-rf",
+            "bash:rm",
+            "run(rm)",
+            "tool()",
+        ),
         *("edit(src\\app)", "read($HOME/.ssh)", "Bash(rm) Bash(mv)", "WebFetch(domain:a.org)"),
     ],
 )

@@ -145,10 +145,11 @@ class Permissions:
         reasons = [_lapse(shown.changed) * has_lapsed, verdict.reason, too_large(files)]
         redact = ctx.redactor.text
         preview = action.preview() if action.preview else action.command or call.arguments
+        title = describe(call if action.approvers is None else replace(call, arguments=preview))
         return ApprovalRequested(
             call.id,
             call.name,
-            redact(describe(call)),
+            redact(title),
             redact(" ".join(filter(None, reasons))),
             digest,
             "\n".join([clip(redact(preview), _MAX_PREVIEW), *map(redact, shown.lines)]),
