@@ -31,13 +31,14 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
     """Return the message for a path that may not be read, or written."""
     zone = zones.zone(layout.zones, path)
     if zone == zones.HIDDEN:
-        if any(zones.within(path, secret) for secret in layout.secrets):
+        real = layout.original_of(path)  # a copy lies in redea's own folder
+        if any(zones.within(real, secret) for secret in layout.secrets):
             return f"{path} is hidden by the setting {HIDE.key}. Only the user can change that."
-        if any(zones.within(path, folder) for folder in layout.private):
+        if any(zones.within(real, folder) for folder in layout.private):
             return f"{path} belongs to redea itself, and is always hidden from the sandbox."
         return (
             f"{path} may hold credentials, so the sandbox hides it. The user can show it with "
-            f"{grant(settings, READ, path)}, or pass a token with {grant(settings, ENV, 'NAME')}."
+            f"{grant(settings, READ, real)}, or pass a token with {grant(settings, ENV, 'NAME')}."
         )
     if writing and layout.read_only:
         return f"{path} cannot be changed in read-only mode. The user can allow it: --mode auto."

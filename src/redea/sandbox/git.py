@@ -95,26 +95,38 @@ def tips(folder: str, environ: Mapping[str, str]) -> list[str]:
 
 
 def has_version(
-    folder: str, commits: list[str], name: str, content: bytes, environ: Mapping[str, str]
+    folder: str, commits: list[str], path: str, content: bytes, environ: Mapping[str, str]
 ) -> bool:
-    """Return whether these commits or their ancestors have a file of this name and content."""
-    if not commits:
+    """Return whether these commits, or their ancestors, have a file with this content.
+
+    They are of the repository that holds `folder`. The file may be in another work tree of it.
+    """
+    above = upwards(os.path.dirname(path))
+    top = next((one for one in above if os.path.lexists(f"{one}/.git")), None)
+    if not (commits and top):
         return False
-    algorithm = "sha1" if len(commits[0]) == 40 else "sha256"
-    wanted = {
+    # A command can write grafts and replacements, which would add its commits to the history.
+    plain = {**environ, "GIT_ALLOW_PROTOCOL": "", "GIT_GRAFT_FILE": os.devnull}
+
+    def ask(words: list[str], lines: Iterable[str]) -> set[str]:
+        start = ["-C", folder, "--no-replace-objects"]
+        return set(_output([*start, *words], plain, os.fsencode("\n".join(lines))).split("\n"))
+
+    algorithm, name = "sha1" if len(commits[0]) == 40 else "sha256", os.path.relpath(path, top)
+    blobs = {
         hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data)).hexdigest()
         for data in (content, content.replace(b"\r\n", b"\n"))
     }
-    # A command can write grafts and replacements, which would add its commits to the history.
-    plain = {**environ, "GIT_ALLOW_PROTOCOL": "", "GIT_GRAFT_FILE": os.devnull}
-    words = ["-C", folder, "--no-replace-objects", "rev-list", "--stdin", "--objects"]
-    words += ["--no-object-names", "--missing=allow-any", "--full-history", "--sparse"]
-    files = ":(top,glob)**/" + re.sub(r"[*?\[\\]", r"\\\g<0>", name)
-    return any(
-        not wanted.isdisjoint(
-            _output([*words, *depth, "--", files], plain, "\n".join(commits).encode()).split()
+    # The quick questions come first, since a long history takes seconds.
+    look_up = ["cat-file", "--batch-check=%(objectname)"]
+    history = ["rev-list", "--stdin", "--objects", "--no-object-names", "--missing=allow-any"]
+    history += ["--full-history", "--", f":(top,literal){name}"]
+    return bool(
+        blobs & ask(look_up, blobs)
+        and (
+            blobs & ask(look_up, (f"{commit}:{name}" for commit in commits if name.isprintable()))
+            or blobs & ask(history, commits)
         )
-        for depth in (["--no-walk"], [])  # the tips first, since a long history takes too long
     )
 
 

@@ -21,6 +21,7 @@ from redea.sandbox.host_files import break_hard_links, make_reachable, read_stat
 from redea.sandbox.layout import Layout
 from redea.sandbox.stub.zones import WRITE
 from redea.session.changes import digest_of
+from redea.text import abridged
 
 _SETTLE_SECONDS = 0.5  # a file that changed this recently may be half written
 _HELD, _APPROVED = "held", "approved"
@@ -95,7 +96,7 @@ class AutoRunGuard:
     def check(self, tops: Iterable[str], *, finished: bool) -> list[str]:
         """Hold the changes at and below these paths, and return notes that say so."""
         held, notes = [], []
-        for top in tops:
+        for top in sorted(tops):
             if (root := self._paths.root_of(top)) is not None:
                 make_reachable(top, root)
             for path, _ in list(self._paths.files_at(top)):
@@ -130,16 +131,16 @@ class AutoRunGuard:
         if (
             verdict == _APPROVED
             or not self.needs_approval(path, is_link=is_link)
-            or (verdict != _HELD and self._was_committed(match, new))
+            or (verdict != _HELD and self._was_committed(path, new))
         ):
             self._known.add(key)
             return None
         return self._versions.keep(path, key, old, new)
 
-    def _was_committed(self, match: Match, state: FileState) -> bool:
+    def _was_committed(self, path: str, state: FileState) -> bool:
         """Return whether git had this version when the sandbox started."""
         return any(
-            git.has_version(root, tips, match.name, state.content, self._layout.git_environ)
+            git.has_version(root, tips, path, state.content, self._layout.git_environ)
             for root, tips in self._layout.git_tips.items()
         )
 
@@ -149,7 +150,8 @@ class AutoRunGuard:
             return []
         if self._gate:
             self._gate.ask_about(held)
-        paths = ", ".join(change.path for change in held[:10]) + ", ..." * (len(held) > 10)
+        names = [change.path.removeprefix(f"{self._layout.workspace}/") for change in held]
+        paths = ", ".join(abridged(names, 10))
         return [
             f"The change to {paths} is held back, because it would make something run outside the "
             "sandbox. It is made if the user approves it."
