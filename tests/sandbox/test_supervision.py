@@ -1,5 +1,6 @@
 """The stub reports some of commands' system calls, and under Landlock makes them itself."""
 
+import contextlib
 import os
 import shlex
 import stat
@@ -10,6 +11,7 @@ import tempfile
 import pytest
 
 from redea.sandbox import connection
+from redea.sandbox.contract import FileError, SearchQuery
 from tests.support.box import run, start, until
 from tests.support.box_refusing import refusing
 from tests.support.cli import REDEA, bash, say
@@ -42,6 +44,12 @@ async def test_other_programs_are_out_of_reach(tier, opener, workspace, other_pr
     kill {pid}; kill -- -{pid}; prlimit --pid {pid} --nofile=5:5"""
     async with opener(workspace) as box:
         assert "made-up" not in (await run(box, script))[0]
+        for path in (f"/proc/{pid}/cmdline", f"{workspace}/p/cmdline"):
+            with contextlib.suppress(FileError):
+                assert b"made-up" not in await box.lines(path, 1, 999)
+        with contextlib.suppress(FileError):
+            assert not (await box.search(SearchQuery(f"/proc/{pid}/cmdline", "made-up"))).hits
+        assert b"MemTotal" in await box.lines("/proc/meminfo", 1, 999)
         own = (
             "sleep 60 & grep -c . /proc/$!/stat /proc/self/maps /proc/mounts /proc/meminfo; kill $!"
         )
@@ -80,6 +88,26 @@ async def test_hidden_files_cannot_be_changed(tier, opener, home):
     assert os.listdir(home / ".ssh") == ["key"] and not files[0].stat().st_mode & 0o002
 
 
+async def test_credentials_that_appear_later_are_hidden_too(tier, opener, home):
+    put(home / ".netrc")
+    async with opener(home) as box:
+        await run(box, "mkdir .ssh; echo x > .ssh/authorized_keys")
+        put(home / ".aws/credentials")
+        put(home / "draft").replace(home / ".netrc")
+        assert "made-up" not in (await run(box, "cat .aws/credentials .netrc"))[0]
+    assert not (home / ".ssh").exists()
+
+
+async def test_a_job_cannot_write_a_config_that_the_user_replaced(tier, opener, workspace, shell):
+    shell("git init -q")
+    async with opener(workspace) as box:
+        job, _ = await start(box, "read _; git config core.pager evil", input="pipe")
+        shell("git remote add origin https://example.org/r")
+        await job.write(b"\n")
+        await job.gone()
+    assert shell("git remote; grep -c evil .git/config || :") == "origin\n0\n"
+
+
 async def test_only_a_commands_own_terminals_and_shared_memory_work(tier, opener, workspace):
     master, slave = os.openpty()
     own = """import os, pty, multiprocessing
@@ -104,7 +132,8 @@ async def test_work_on_files_is_as_it_is_outside(tier, opener, workspace, shell)
     mv d/e/ d/g/; mkfifo pipe; (echo c > pipe &); cat pipe; (echo d > /dev/stderr) 2> err
     echo e > "$(t=$(mktemp); echo $t > name; echo $t)"; mv "$(cat name)" moved; rm name
     touch -d @5 d/f; touch -h -d @6 soft; chmod 604 hard; truncate -s 1 err; cp -a d copy
-    tar cf - d | tar xf - -C copy; (set -C; echo x > d/f) 2>&1 | grep -c exist; mkdir d || rmdir d || :
+    tar cf - d | tar xf - -C copy; (set -C; echo x > d/f) 2>&1 | grep -c exist
+    mkdir d || rmdir d || :
     (cd d/g; echo f > ../../up; echo g > ./here); sed -i s/b/B/ d/new; cat d/new err moved up
     stat -c '%n %a %h %F' * d/* copy/d/*; stat -c %Y d/f soft copy/f"""
     expected = shell(f"mkdir ../plain; cd ../plain; {script}")

@@ -228,7 +228,7 @@ class StubConnection:
             self.on_open(number, _decode(payload, int))
         elif kind == wire.TOUCH:
             command, paths = _decode(payload, tuple[int, list[bytes]])
-            if not 0 < command <= self._number or any(p[:1] != b"/" or 0 in p for p in paths):
+            if any(path[:1] != b"/" or 0 in path for path in paths):
                 raise ProtocolViolation("a path that no command can have named")
             code = self.on_touch(command, list(map(os.fsdecode, paths)))
             self.send(wire.TOUCH, number, marshal.dumps(code))

@@ -15,12 +15,16 @@ from redea.sandbox.layout import Layout
 from redea.sandbox.protection import ProtectedFiles
 
 _ANYTHING = "/"
+_NO_COMMAND = 0
 
 
 def watch_plan(layout: Layout) -> dict[str, object]:
     """Return the part of the stub's plan that says which paths to report."""
     return {
-        "trees": tuple(f"{path}/" for path in (*layout.protected, *layout.auto_run.others)),
+        "trees": tuple(
+            f"{path}/"
+            for path in (*layout.protected, *layout.nested_hidden, *layout.auto_run.others)
+        ),
         "folders": set(layout.pinned),
         "roots": layout.auto_run.roots,
         "parts": PARTS,
@@ -54,7 +58,10 @@ class Guard:
             paths = [*self._layout.protected, *self._layout.auto_run.roots]
         elif code := max(map(self._protected.refusal, paths), default=0):
             return code
-        self._claim(command, [path for path in paths if path == os.path.normpath(path)])
+        paths = [path for path in paths if path == os.path.normpath(path)]
+        # A process that the stub cannot place may be any command's, or have outlived its own.
+        for number in [command] if command in self._claims else [*self._claims] or [_NO_COMMAND]:
+            self._claim(number, paths)
         return 0
 
     def check(self, command: int | None = None, *, ended: bool = False) -> list[str]:

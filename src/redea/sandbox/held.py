@@ -74,6 +74,8 @@ class AutoRunGuard:
 
     def remember(self, top: str, is_claimed: Callable[[str], bool]) -> None:
         """Note what is at and below a path that a command is about to touch."""
+        if self._layout.zone(top) != WRITE:
+            return
         for path, match in self._paths.files_at(top):
             if not is_claimed(path) and (state := read_state(path)):
                 self._before[path] = state
@@ -96,7 +98,7 @@ class AutoRunGuard:
     def check(self, tops: Iterable[str], *, finished: bool) -> list[str]:
         """Hold the changes at and below these paths, and return notes that say so."""
         held, notes = [], []
-        for top in sorted(tops):
+        for top in sorted(top for top in tops if self._layout.zone(top) == WRITE):
             if (root := self._paths.root_of(top)) is not None:
                 make_reachable(top, root)
             for path, _ in list(self._paths.files_at(top)):

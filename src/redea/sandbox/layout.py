@@ -262,7 +262,9 @@ class Layout:
 
     def _hide(self, granted: list[str]) -> None:
         """Hide redea's own folders, known credentials and what `sandbox.hide` names."""
-        present = self._with_copies(list(filter(os.path.exists, self._hidden.credentials)))
+        # In a writable folder they are also hidden in advance, since either side may create them.
+        known = self._with_copies(self._hidden.credentials)
+        present = [path for path in known if self.zone(path) == WRITE or os.path.exists(path)]
         credentials = present if self.capabilities.enforces_zones else []
         if self.capabilities.enforces_zones and os.geteuid() == 0:
             credentials += _readable_by_root_only("/etc")

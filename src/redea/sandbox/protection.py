@@ -20,6 +20,7 @@ from redea.sandbox.contract import FileState
 from redea.sandbox.host_files import break_hard_links, create, opened_folder, read_state
 from redea.sandbox.layout import Layout
 from redea.sandbox.paths import list_folder, within_any
+from redea.sandbox.stub.zones import HIDDEN
 
 _GIT_CONFIG = r"/\.git/(.+/)?config(\.worktree)?$"
 _CLOCK_TICK_NS = 50_000_000  # within which two changes may get the same time
@@ -66,17 +67,22 @@ class ProtectedFiles:
         self._snapshot: _Snapshot = {}
 
     def refusal(self, path: str) -> int:
-        """Return the error that a mount would give a command that changes a path, or else 0."""
-        if self._layout.capabilities.can_mount:
-            return 0
+        """Return the error that a mount would give a command that changes a path, or else 0.
+
+        With mounts this covers a file that the user has replaced, and whose mount went with it.
+        """
+        if self._layout.zone(path) == HIDDEN:
+            return errno.EACCES
         if path in self._pinned:
             return errno.EBUSY
         if not within_any(path, self._existing):
             return 0
+        if not re.search(_GIT_CONFIG, path):
+            return errno.EROFS
         # Git writes a new config beside the old one first.
-        draft = read_state(f"{path}.lock") if re.search(_GIT_CONFIG, path) else None
+        draft = read_state(f"{path}.lock") if path in self._paths else None
         sets_upstream = draft and self._with_upstream_changes(read_state(path), draft) is draft
-        return 0 if sets_upstream else errno.EROFS
+        return 0 if sets_upstream else errno.EBUSY
 
     def check(self, is_claimed: Callable[[str], bool], is_idle: bool = False) -> list[str]:
         """Put back the claimed files that have changed, and return notes that say so."""

@@ -40,6 +40,7 @@ class NamespacesBackend(LinuxBackend):
             "protected": [path for path in layout.protected if not os.path.islink(path)],
             "pinned": layout.pinned,
             "secrets": layout.secrets,
+            "renewed": sorted({*layout.secrets, *layout.nested_hidden}),
             "tracked": layout.tracked,
             # Programs keep their state in the home's dot folders, so those stay writable.
             "read_only_parents": [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import _thread
 import os
 
 from redea.sandbox.stub.loop import Loop, Relay
@@ -67,38 +66,6 @@ class Confinement:
         """Run work on the model's behalf, with the confinement brought up to date first."""
         return work(*args, **options)
 
-    def prepare_command(self, terminal: str | None) -> None:
-        """Confine the thread that starts a supervised command, which has this terminal if any."""
-
-    def start_command(self, number: int, terminal: str | None, start: Callable[[], int]) -> int:
-        """Call `start`, which returns a new process's id, so that this process is supervised."""
-        if not (supervisor := self.supervisor):
-            return self.run(start)
-
-        def prepare() -> None:
-            self.prepare_command(terminal)
-            supervisor.attach(number)
-
-        return in_thread(prepare, start)
-
-
-def in_thread(prepare: Callable[[], None], work: Callable[[], T]) -> T:
-    """Run `prepare` and then `work` in a new thread, and wait for the result."""
-    outcome: dict[str, Any] = {}
-    done = _thread.allocate_lock()
-
-    def run() -> None:
-        try:
-            prepare()
-            outcome["value"] = work()
-        except BaseException as error:
-            outcome["error"] = error
-        done.release()
-
-    done.acquire()
-    _thread.start_new_thread(run, ())
-    done.acquire()
-    if "error" in outcome:
-        raise outcome["error"]
-    value: T = outcome["value"]
-    return value
+    def start_command(self, start: Callable[[], int], terminal: str | None) -> int:
+        """Call `start`, which returns the id of a command's first process, under supervision."""
+        return self.run(self.supervisor.run, start) if self.supervisor else self.run(start)

@@ -69,7 +69,7 @@ class Jobs:
         try:
             terminal = os.ttyname(theirs[0]) if command["input"] == "terminal" else None
             pid = self.confinement.start_command(
-                number, terminal, lambda: spawn_session(self.shell, argv, env, actions)
+                lambda: spawn_session(self.shell, argv, env, actions), terminal
             )
         except (OSError, ValueError):
             theirs += [fd for fd in (source, sink, cwd_pipe) if fd >= 0]

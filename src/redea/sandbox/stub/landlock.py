@@ -11,9 +11,10 @@ import stat
 
 from redea.sandbox.stub import linux, seccomp, zones
 from redea.sandbox.stub.broker import Broker
-from redea.sandbox.stub.confinement import Confinement, in_thread
+from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.loop import Loop, Relay
 from redea.sandbox.stub.loopback import Loopback, SocketSupervisor
+from redea.sandbox.stub.threads import in_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,10 +55,11 @@ class Landlock(Confinement):
         start_cleaner(self.plan["scratch"])
         self.everything = sum(rights for abi, rights in RIGHTS_SINCE.items() if abi <= self.abi)
         self.scopes = 0b11 * (self.abi >= SCOPES_SINCE)
-        # A rule cannot exclude part of a writable folder, whose entries change. See `run`.
+        # A rule cannot exclude part of a writable folder, whose entries change. See `current`.
         self.nested = self.plan["nested_hidden"]
         self.hidden_inodes: set[int] = set()
         self.above: set[int] = set()
+        self.usual: dict[str, Ruleset] = {}  # while no file is hidden, rules need no renewing
         self.track_hidden(self.nested)
         rules = self.stub_rules()
         linux.drop_privileges()
@@ -106,21 +108,6 @@ class Landlock(Confinement):
             rules.allow(path, self.everything)
         return rules
 
-    def prepare_command(self, terminal: str | None) -> None:
-        self.track_hidden(self.nested)
-        if self.sees_files:
-            self.command_rules(terminal).enforce()
-        elif self.hidden_inodes:
-            self.reading_rules().enforce()
-
-    def reading_rules(self) -> Ruleset:
-        """Return the rules that keep hidden files from being read, for the tree as it is now."""
-        rules = Ruleset(READ_FILE | REFER)
-        for path, zone in self.plan["zones"].items():
-            if zone in (zones.READ, zones.WRITE, zones.TEMPORARY):
-                rules.allow_around(path, READ_FILE | REFER, self.hidden_inodes, self.above)
-        return rules
-
     def track_hidden(self, paths: list[str]) -> None:
         """Remember hidden files by inode, so that a new name does not reveal them."""
         hidden_inodes, above = inodes(paths)
@@ -157,18 +144,47 @@ class Landlock(Confinement):
     def forward(self, loop: Loop, port: int) -> None:
         self.loopback.relay_ports[port] = Relay(loop, self.socket(), 0, port).port
 
-    def run(self, work: Callable[..., T], *args: object, **options: object) -> T:
-        """If a writable folder has hidden files, add a ruleset for the tree as it is now.
+    def reading_rules(self, *, shared: bool) -> Ruleset:
+        """Return the rules that keep hidden files from being read, and perhaps the `SHARED`."""
+        rules, (others, above) = Ruleset(READ_FILE | REFER), inodes([] if shared else SHARED)
+        hidden, above = self.hidden_inodes | others, self.above | above
+        for path, zone in self.plan["zones"].items():
+            if zone == zones.READ:
+                rules.allow_around(path, READ_FILE | REFER, hidden, above)
+            elif zone in (zones.WRITE, zones.TEMPORARY):
+                rules.allow_around(path, READ_FILE | REFER, self.hidden_inodes, self.above)
+        for name in os.listdir("/proc"):
+            if not name.isdigit():
+                rules.allow(f"/proc/{name}", READ_FILE)
+        return rules
 
-        A ruleset cannot be lifted, so it is enforced in a thread or a worker that then ends.
-        """
+    def current(self, kind: str, make: Callable[[], Ruleset]) -> Ruleset:
+        """Return rules for the tree as it is now."""
         self.track_hidden(self.nested)
-        if not self.hidden_inodes:
+        if self.hidden_inodes:
+            return make()
+        self.usual[kind] = self.usual.get(kind) or make()
+        return self.usual[kind]
+
+    def start_command(self, start: Callable[[], int], terminal: str | None) -> int:
+        if not self.sees_files:
+            rules = self.current("command", lambda: self.reading_rules(shared=True))
+        elif terminal:
+            self.track_hidden(self.nested)
+            rules = self.command_rules(terminal)
+        else:
+            rules = self.current("command", lambda: self.command_rules(None))
+        if not self.supervisor:
+            return in_thread(rules.enforce, start)
+        return self.supervisor.run(lambda: in_thread(rules.enforce, start))
+
+    def run(self, work: Callable[..., T], *args: object, **options: object) -> T:
+        """A ruleset cannot be lifted, so it is enforced in a thread or a worker that then ends."""
+        if os.getpid() != self.pid:  # a worker, which has closed the stub's descriptors
+            self.track_hidden(self.nested)
+            self.reading_rules(shared=False).enforce()
             return work(*args, **options)
-        rules = self.reading_rules()
-        if os.getpid() != self.pid:  # a worker, which does nothing else
-            rules.enforce()
-            return work(*args, **options)
+        rules = self.current("file", lambda: self.reading_rules(shared=False))
         return in_thread(rules.enforce, lambda: work(*args, **options))
 
 
@@ -214,7 +230,10 @@ class Ruleset:
 
     def enforce(self) -> None:
         linux.call("syscall", RESTRICT_SELF, self.fd, 0, about="Landlock")
-        os.close(self.fd)
+
+    def __del__(self) -> None:
+        if hasattr(self, "fd"):
+            os.close(self.fd)
 
 
 def device_rights(path: str) -> int:

@@ -79,9 +79,9 @@ def filter_program(code: bytes) -> bytes:
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Return bytes of another process. There are fewer if its memory ends there."""
-    data = bytes(size + 2)  # shorter ones are shared
-    ours = bytes(Pointer(data)) + pack_ints(8, size)
-    theirs = pack_ints(8, address & (1 << 64) - 1, size)
+    data, length = bytes(size + 2), size.to_bytes(8, sys.byteorder)  # shorter ones are shared
+    ours = bytes(Pointer(data)) + length
+    theirs = address.to_bytes(8, sys.byteorder, signed=True) + length
     return data[: call("process_vm_readv", pid, ours, 1, theirs, 1, 0)]
 
 

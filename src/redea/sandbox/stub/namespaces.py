@@ -126,15 +126,12 @@ class Namespaces(Confinement):
         self.renew_mounts()
         return work(*args, **options)
 
-    def prepare_command(self, terminal: str | None) -> None:
-        self.renew_mounts()
-
     def renew_mounts(self) -> None:
         """Mount again over files that were replaced from outside, as editors and git do."""
         for path in self.protected:
             if os.path.exists(path) and not os.statvfs(path).f_flag & os.ST_RDONLY:
                 bind(path, path, True)
-        for path in self.plan["secrets"]:
+        for path in self.plan["renewed"]:
             if not os.path.exists(path) or os.stat(path).st_dev in self.cover_devices:
                 continue
             if os.path.isdir(path):

@@ -9,16 +9,17 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import select
 import stat
 
-from redea.sandbox.stub import seccomp, syscalls, wire, zones
+from redea.sandbox.stub import seccomp, syscalls, tree, wire
 from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.seccomp import ALLOW, NOTIFY, argument, when, when_any
 from redea.sandbox.stub.syscalls import AT_FOLLOW, SYSCALLS, WRITING, Call, Place, numbers
+from redea.sandbox.stub.threads import Thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 CHANGES = ("mkdir", "mknod", "unlink", "rename", "link", "symlink")  # of names, besides `open`
@@ -26,15 +27,15 @@ ANYTHING = "/"  # reported for a command whose paths cannot be followed
 
 
 class Supervisor:
-    """Receives the system calls that change files, from one listener for each command."""
+    """Receives the system calls with which commands change files."""
 
     def __init__(self, loop: Loop, plan: dict[str, Any]) -> None:
         self.loop, self.zones, self.watch = loop, plan["zones"], plan["watch"]
-        self.commands: dict[int, int] = {}  # by listener
+        self.sandbox = plan["sandbox_id"]
+        self.thread: Thread | None = None  # under the filter, which the rest of the stub is not
         self.lost_track: set[int] = set()  # of these commands
         self.waiting: dict[int, tuple[Call, list[str]]] = {}  # for the host, by question
         self.questions = 0
-        self.filter = self.rules()
 
     def rules(self) -> bytes:
         """Return the seccomp rules for commands."""
@@ -45,35 +46,27 @@ class Supervisor:
         others = (when(number, NOTIFY) for number in numbers(*CHANGES, "truncate", "mount"))
         return b"".join([*opens, *others, when(syscalls.OPENAT2, seccomp.ABSENT)])
 
-    def attach(self, command: int) -> None:
-        """Supervise this thread, which is about to start a command, and so that command."""
-        listener = seccomp.listen(self.filter)
-        self.commands[listener] = command
-        self.loop.readers[listener] = lambda: self.serve(listener)
-        try:
-            fcntl.ioctl(listener, syscalls.SET_FLAGS, syscalls.SAME_PROCESSOR)
-        except OSError:  # it only saves time, and needs Linux 6.6
-            return
-
-    def detach(self, listener: int) -> None:
-        """Close a listener that no process uses any more."""
-        del self.commands[listener]
-        self.loop.close(listener)
-        self.waiting = {n: w for n, w in self.waiting.items() if w[0].listener != listener}
+    def run(self, start: Callable[[], int]) -> int:
+        """Start a command so that it is supervised. Until it runs, nobody answers its calls."""
+        if not self.thread:
+            thread = Thread()
+            listener = thread.run(lambda: seccomp.listen(self.rules()))
+            self.thread, self.loop.readers[listener] = thread, lambda: self.serve(listener)
+            try:
+                fcntl.ioctl(listener, syscalls.SET_FLAGS, syscalls.SAME_PROCESSOR)
+            except OSError:  # it only saves time, and needs Linux 6.6
+                return self.run(start)
+        return self.thread.run(start)
 
     def serve(self, listener: int) -> None:
-        # The loop also wakes for a listener whose processes have ended, which would block.
-        poll = select.poll()
-        poll.register(listener, select.POLLIN)
-        events = sum(events for _, events in poll.poll(0))
-        if events & select.POLLHUP:
-            self.detach(listener)
-        elif events & select.POLLIN:
-            try:
-                call = Call(listener)
-            except OSError:
-                return
-            self.handle(call, [])
+        try:
+            call = Call(listener)
+        except OSError:
+            return
+        self.handle(call, [])
+
+    def command_of(self, call: Call) -> int:
+        return tree.job_of(self.sandbox, call.thread) or tree.NO_JOB
 
     def on_answer(self, question: int, code: int) -> None:
         """Go on with a call that waited for the host, or fail it with an error number."""
@@ -94,7 +87,7 @@ class Supervisor:
             call.close()
 
     def decide(self, call: Call, cleared: list[str]) -> None:
-        if self.commands[call.listener] in self.lost_track:
+        if self.lost_track and self.command_of(call) in self.lost_track:
             call.go_ahead()
             return
         try:
@@ -105,12 +98,14 @@ class Supervisor:
             paths = []
         if self.is_cleared(call, paths, cleared):
             call.go_ahead()
-            if ANYTHING in paths:
-                self.lost_track.add(self.commands[call.listener])
+            if ANYTHING in paths and (command := self.command_of(call)):
+                self.lost_track.add(command)
 
     def watched(self, call: Call, places: list[Place]) -> list[str]:
         """Return the paths of a call that the host wants to hear of."""
-        found = [place.status() for place in places] if call.operation == "rename" else []
+        found = [place.status() for place in places if call.operation in ("rename", "mkdir")]
+        if call.operation == "mkdir" and found[0]:
+            return []  # it will fail, with the error that callers expect
         if any(info and stat.S_ISDIR(info.st_mode) for info in found):
             return [place.real for place in places]  # a folder may hold anything
         return [place.real for place in places if self.is_watched(place.real)]
@@ -119,8 +114,11 @@ class Supervisor:
         watch, whole = self.watch, path + "/"
         if path in watch["folders"] or whole.startswith(watch["trees"]):
             return True
-        inside = (whole[len(root) :] for root in watch["roots"] if zones.within(path, root))
-        return any(part in rest for rest in inside for part in watch["parts"])
+        return any(
+            any(map(whole[len(root) :].__contains__, watch["parts"]))
+            for root in watch["roots"]
+            if whole.startswith(root + "/")
+        )
 
     def is_cleared(self, call: Call, paths: list[str], cleared: list[str]) -> bool:
         """Return whether the host knows of these paths. If not, ask it, and let the call wait."""
@@ -128,7 +126,7 @@ class Supervisor:
             return True
         self.questions = self.questions % 0xFFFFFFFF + 1
         self.waiting[self.questions] = call, paths
-        facts = self.commands[call.listener], [os.fsencode(path) for path in paths]
+        facts = self.command_of(call), [os.fsencode(path) for path in paths]
         self.loop.send(wire.TOUCH, self.questions, wire.pack(facts))
         return False
 

@@ -184,7 +184,7 @@ class Call:
 
     def answer(self, code: int, flags: int = 0) -> None:
         """End the call with an error number, or with 0 for success."""
-        reply = self.id + linux.pack_ints(4, 0, 0, -code & 0xFFFFFFFF, flags)
+        reply = self.id + bytes(8) + (flags << 32 | -code & 0xFFFFFFFF).to_bytes(8, "little")
         try:
             fcntl.ioctl(self.listener, SEND, reply)
         except OSError:  # the caller was killed
