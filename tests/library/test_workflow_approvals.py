@@ -85,7 +85,10 @@ def test_an_approval_is_for_the_arguments_that_it_was_given_for(program, redea, 
 
 PROGRAM = """
 import argparse, dataclasses, datetime, logging, os, pathlib, sqlite3, threading, time, uuid
-import redea
+import httpx2, pydantic, redea, xmlrpc.client
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
 
 class Client:
     def __init__(self, url, password):
@@ -111,6 +114,8 @@ client = Client("https://staging.example", "hunter2-hunter2")
 plan = Plan({"eu", "us", "asia", "africa"}, datetime.date(2030, 1, 1), client)
 more = [plan, pathlib.Path("dist"), lambda: client, print, object(), Client, client.send, b"\\xff"]
 more += [sqlite3.connect(":memory:"), logging.getLogger("x"), argparse.Namespace(a=1), iter([1])]
+more += [xmlrpc.client.ServerProxy("http://127.0.0.1:1"), httpx2.Client()]
+more += [Login(password="hunter2")]
 print(redea.run(release(client, *more, token="open-sesame-42"), session="s").text)
 """
 

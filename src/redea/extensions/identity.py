@@ -77,12 +77,13 @@ def _parts(value: Any) -> tuple[str, list[Any], bool]:
         body = [*code.co_names, *code.co_consts] if value.__name__ == "<lambda>" else []
         return value.__qualname__, [*closure_of(value).values(), *body], False
     if isinstance(value, type | types.ModuleType) or inspect.isroutine(value):
-        return getattr(value, "__qualname__", value.__name__), [], False
+        return getattr(value, "__qualname__", "") or getattr(value, "__name__", ""), [], False
     if (fields := _fields(value)) is not None:
         return kind.__qualname__, [getattr(value, name, None) for name in fields], True
-    if hasattr(value, "tolist"):  # an array
+    # Asked of the class, since a proxy such as an RPC client has every method.
+    if hasattr(kind, "tolist"):  # an array
         return kind.__qualname__, [value.tolist()], True
-    if hasattr(value, "get_secret_value"):
+    if hasattr(kind, "get_secret_value"):
         return kind.__qualname__, [value.get_secret_value()], True
     has_equality = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
     if has_equality and isinstance(value, Hashable) and not inspect.iscode(value):
