@@ -65,7 +65,8 @@ async def commands(box: Sandbox, workspace: str) -> None:
         await (await box.spawn(Command(script, workspace), discard)).exited()
 
     async def bare(script: str) -> None:
-        subprocess.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+        words = ["bash", "-c", script]
+        subprocess.run(words, cwd=workspace, stdin=subprocess.DEVNULL, capture_output=True)
 
     for script in ("true", "ls"):
         pairs = [
@@ -74,6 +75,9 @@ async def commands(box: Sandbox, workspace: str) -> None:
         ]
         show(f"`{script}`: bare bash", [plain for plain, _ in pairs])
         show(f"`{script}`: added by the box", [inside - plain for plain, inside in pairs])
+    many = "mkdir d; cd d; seq 1000 | xargs touch; cd ..; rm -r d"
+    added = [await timed(lambda: boxed(many)) - await timed(lambda: bare(many)) for _ in range(9)]
+    show("create and remove 1,000 files: added", added)
     show("look at a file", [await timed(lambda: box.look(f"{workspace}/a")) for _ in range(300)])
     query = SearchQuery(workspace, "x")
     show("search a small tree", [await timed(lambda: box.search(query)) for _ in range(9)])

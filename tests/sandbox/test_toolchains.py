@@ -46,6 +46,8 @@ END
         java It.java""",
     "git": """git init -q; : > a; git add a; git -c user.name=a -c user.email=a@b commit -qm works
         git log --format=%s""",
+    "files": """mkfifo pipe; (echo a > pipe &); cat pipe > a; chmod 600 a; touch -d @1 a; cp -a a b
+        script -qec 'grep -q . /proc/self/maps' /dev/null > /dev/stdout; echo works""",
     "server": """echo works > index.html; python3 -m http.server -b 127.0.0.1 0 > log 2>&1 &
         until grep -qs port log; do sleep 0.05; done
         curl -sS localhost:$(grep -Po 'port \\K[0-9]+' log); kill %1""",

@@ -13,6 +13,7 @@ from redea.sandbox.contract import ChangeGate
 from redea.sandbox.held import AutoRunGuard, HeldVersions
 from redea.sandbox.layout import Layout
 from redea.sandbox.protection import ProtectedFiles
+from redea.sandbox.stub.zones import PROTECTED
 
 _ANYTHING = "/"
 _NO_COMMAND = 0
@@ -58,6 +59,9 @@ class Guard:
             paths = [*self._layout.protected, *self._layout.auto_run.roots]
         elif code := max(map(self._protected.refusal, paths), default=0):
             return code
+        elif not any(os.path.isdir(self._layout.host_prefix + path) for path in paths):
+            # Only a folder that is moved may hold anything. Of other paths the stub says too many.
+            paths = list(filter(self._is_guarded, paths))
         paths = [path for path in paths if path == os.path.normpath(path)]
         # A process that the stub cannot place may be any command's, or have outlived its own.
         for number in [command] if command in self._claims else [*self._claims] or [_NO_COMMAND]:
@@ -96,6 +100,11 @@ class Guard:
             for path in new:
                 self.auto_run.remember(path, self._is_claimed)
             claims.update(new)
+
+    def _is_guarded(self, path: str) -> bool:
+        layout = self._layout
+        protected = layout.zone(path) == PROTECTED or path in layout.pinned
+        return protected or layout.auto_run.match(path, is_link=True) is not None
 
     def _is_claimed(self, path: str) -> bool:
         return any(_is_covered(path, claims) for claims in self._claims.values())

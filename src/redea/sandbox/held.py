@@ -33,13 +33,14 @@ class HeldVersions:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
 
-    def keep(self, path: str, key: str, old: FileState | None, new: FileState) -> HeldChange:
+    def keep(self, path: str, key: str, old: FileState | None, new: FileState) -> str:
+        """Store a change, and return its id."""
         before = old.content if old else None
         record = marshal.dumps((path, key, before, new.mode, new.content), 2)
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (self._folder / digest_of(record)).write_bytes(record)
         (self._folder / f"{key}.verdict").write_text(_HELD)
-        return HeldChange(digest_of(record), _printable(path), _diff(_printable(path), old, new))
+        return digest_of(record)
 
     def verdict(self, key: str) -> str:
         return git.read_text(f"{self._folder}/{key}.verdict")
@@ -137,7 +138,9 @@ class AutoRunGuard:
         ):
             self._known.add(key)
             return None
-        return self._versions.keep(path, key, old, new)
+        name = _printable(path.removeprefix(f"{self._layout.workspace}/").lstrip("/"))
+        change = self._versions.keep(path, key, old, new)
+        return HeldChange(change, _printable(path), _diff(name, old, new))
 
     def _was_committed(self, path: str, state: FileState) -> bool:
         """Return whether git had this version when the sandbox started."""
@@ -171,11 +174,11 @@ def _printable(path: str) -> str:
     return path if path.isprintable() else ascii(path)
 
 
-def _diff(path: str, old: FileState | None, new: FileState) -> str:
+def _diff(name: str, old: FileState | None, new: FileState) -> str:
     def lines(state: FileState | None) -> list[str]:
         text = state.content.decode(errors="replace").removesuffix("\n") if state else ""
         is_link = state and stat.S_ISLNK(state.mode)
         return [f"(a link to {text})"] if is_link else text.split("\n") if text else []
 
-    header = [f"--- {path}" if old else "--- /dev/null", f"+++ {path}"]
+    header = [f"--- a/{name}" if old else "--- /dev/null", f"+++ b/{name}"]
     return "\n".join([*header, *unified(lines(old), lines(new), 3), ""])

@@ -7,6 +7,6 @@ Every import costs each sandbox time and memory. That is why they use the C modu
 `socket` and `ctypes`, import `typing` only for the type checker, and import what only some
 sandboxes need where it is used.
 
-`main` reads the host's plan, enters a `confinement`, and answers calls from `loop`. `wire` and
-`zones` are shared with the host.
+`main` reads the host's plan, enters a `confinement`, and answers calls from `loop`. A
+`supervisor` answers the system calls of commands. `wire` and `zones` are shared with the host.
 """

@@ -197,7 +197,7 @@ class Broker(Supervisor):
             fd = call.open(call.start("at"), 0)
         else:
             raise OSError(errno.ENOENT, "")
-        real, info = os.readlink(f"/proc/self/fd/{fd}"), os.fstat(fd)
+        real, info = syscalls.path_of(fd), os.fstat(fd)
         named = real[0] == "/" and info.st_nlink
         if (named and not self.is_writable(real)) or info.st_dev << 64 | info.st_ino in self.hidden:
             raise OSError(errno.EACCES, "")

@@ -94,8 +94,8 @@ class Supervisor:
             paths = [ANYTHING] if call.operation == "mount" else self.watched(call, places_of(call))
         except syscalls.Unreadable:
             paths = [ANYTHING]
-        except OSError:  # the kernel will find the same
-            paths = []
+        except OSError as error:
+            paths = [] if error.errno in syscalls.LEADS_NOWHERE else [ANYTHING]
         if self.is_cleared(call, paths, cleared):
             call.go_ahead()
             if ANYTHING in paths and (command := self.command_of(call)):

@@ -7,6 +7,7 @@ again, so letting a call go ahead is safe only where the kernel would refuse the
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 
@@ -14,6 +15,7 @@ from redea.sandbox.stub import linux, tree
 
 # Each row has a call's numbers on x86-64 and ARM64, its operation, and the names of its arguments.
 # `at` is the descriptor of the folder that `path` starts from or, without a path, of the file.
+# "mount" stands for all that gives files other paths.
 _TABLE = """
       2   - open      path flags mode
      85   - open      path mode flags=0o1101
@@ -60,8 +62,14 @@ _TABLE = """
     302 261 prlimit   pid
     157 167 prctl     option
     165  40 mount
-    429 429 mount
+    155  41 mount
     161  51 mount
+    304 265 mount
+    308 268 mount
+    428 428 mount
+    429 429 mount
+    430 430 mount
+    467 467 mount
      41 198 socket    family type
      42 203 connect   at address
 """
@@ -74,22 +82,27 @@ SYSCALLS = {
 OPENAT2 = 437  # its flags are in memory, where no filter sees them; callers fall back to `openat`
 
 AT_FDCWD, AT_NOFOLLOW, AT_REMOVEDIR, AT_FOLLOW = -100, 0x100, 0x200, 0x400
+# Why a path leads nowhere, for the caller as for the stub.
+LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.EFAULT, errno.ESRCH)
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 PATH_MAX = 4096
 # The ioctls of a listener, and their flags.
 RECEIVE, SEND, ADD_FD, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 AT_NUMBER, AND_ANSWER, GO_AHEAD, SAME_PROCESSOR = 1, 2, 1, 1
-# Paths that mean something else to each process.
-OWN_PATHS = {
-    "/proc/self": "/proc/{pid}",
-    "/proc/thread-self": "/proc/{pid}/task/{thread}",
-    "/proc/net": "/proc/{pid}/net",
-    "/dev/fd": "/proc/{pid}/fd",
-}
+MAX_LINKS = 40
 
 
 def numbers(*operations: str) -> list[int]:
     return [number for number, (name, _) in SYSCALLS.items() if name in operations]
+
+
+def path_of(fd: int) -> str:
+    return os.readlink(f"/proc/self/fd/{fd}")
+
+
+def is_path(target: str) -> bool:
+    """Return whether a link in /proc names a file, and not a pipe or one that was deleted."""
+    return target[0] == "/" and not target.endswith(" (deleted)")
 
 
 class Unreadable(Exception):
@@ -124,6 +137,7 @@ class Call:
         if names and "=" in names[-1]:
             self.arguments["flags"] = int(names[-1].partition("=")[2], 0)
         self.opened: list[int] = []
+        self.links = 0  # followed for the latest path
 
     def integer(self, name: str, default: int = 0) -> int:
         """Return an argument of the C type `int`."""
@@ -157,30 +171,50 @@ class Call:
     def place(self, path: str, at: str, *, follow: bool) -> Place:
         """Resolve a path as the caller would. A link to what has no path is not followed."""
         if not path:
-            raise FileNotFoundError(2, "")
-        if path[0] != "/":
-            start = self.start(at)
-            path = f"{'/proc' if path.startswith('self/') and is_proc(start) else start}/{path}"
-        for _ in range(40):
-            path = self.own_view(path)
-            above, _, name = (path.rstrip("/") or "/.").rpartition("/")
+            raise OSError(errno.ENOENT, "")
+        folder, self.links = None if path[0] == "/" else self.open(self.start(at), 0), 0
+        while True:
+            above, slash, name = (path.rstrip("/") or "/.").rpartition("/")
             if name in (".", ".."):
-                above, name = path, "."
-            folder = self.open(above or "/", os.O_DIRECTORY)
-            above = os.readlink(f"/proc/self/fd/{folder}").rstrip("/")
-            target = link_target(folder, name, above) if follow else None
-            if target is None:
-                real = above or "/" if name == "." else f"{above}/{name}"
+                above, slash, name = path, "/", "."
+            folder, real = self.enter(folder, above + slash)
+            target = self.link_target(folder, name) if follow else None
+            if target is None or (real.startswith("/proc/") and not is_path(target)):
+                real = real if name == "." else f"{real.rstrip('/')}/{name}"
                 return Place(folder, name + "/" * path.endswith("/"), real)
-            path = target if target[0] == "/" else f"{above}/{target}"
-        raise OSError(40, "")
+            path = target
 
-    def own_view(self, path: str) -> str:
-        for name, meaning in OWN_PATHS.items() if path.startswith(("/proc/", "/dev/")) else ():
-            if path == name or path.startswith(name + "/"):
-                pid = int(self.status_field(b"Tgid") or self.thread)
-                return meaning.format(pid=pid, thread=self.thread) + path[len(name) :]
-        return path
+    def enter(self, folder: int | None, path: str) -> tuple[int, str]:
+        """Open the folder at a path, which starts from `folder` if relative. Adds its real path."""
+        if folder is None or path[:1] == "/":
+            try:
+                if path_of(folder := self.open(path, os.O_DIRECTORY)) + "/" == path:
+                    return folder, path[:-1]  # as nearly always, no link was on the way
+            except OSError:
+                pass
+            folder = self.open("/", 0)
+        # Name by name, since /proc/self would lead the stub to itself.
+        for name in filter(None, path.split("/")):
+            if (target := self.link_target(folder, name)) is None:
+                folder = self.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, folder)
+            elif path_of(folder).startswith("/proc/"):  # such as a process's `cwd`
+                folder = self.open(name, os.O_DIRECTORY, folder)
+            else:
+                folder = self.enter(folder, target)[0]
+        return folder, path_of(folder)
+
+    def link_target(self, folder: int, name: str) -> str | None:
+        try:
+            target = os.readlink(name, dir_fd=folder)
+        except OSError:
+            return None
+        self.links += 1
+        if self.links > MAX_LINKS:
+            raise OSError(errno.ELOOP, "")
+        if name in ("self", "thread-self") and path_of(folder) == "/proc":
+            pid = int(self.status_field(b"Tgid") or self.thread)
+            return str(pid) if name == "self" else f"{pid}/task/{self.thread}"
+        return target
 
     def answer(self, code: int, flags: int = 0) -> None:
         """End the call with an error number, or with 0 for success."""
@@ -201,17 +235,3 @@ class Call:
     def close(self) -> None:
         while self.opened:
             os.close(self.opened.pop())
-
-
-def is_proc(link: str) -> bool:
-    return os.readlink(link) == "/proc"
-
-
-def link_target(folder: int, name: str, above: str) -> str | None:
-    """Return where a link points. None if it is no link, or a descriptor with no path."""
-    try:
-        target = os.readlink(name, dir_fd=folder)
-    except OSError:
-        return None
-    nameless = target[0] != "/" or target.endswith(" (deleted)")
-    return None if nameless and above.startswith("/proc/") else target
