@@ -18,7 +18,8 @@ from pathlib import Path
 from redea.journal.sqlite import SqliteStore
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
-from redea.workspace.copies.manager import Copies, ParentFiles
+from redea.workspace.copies.builder import ParentFiles
+from redea.workspace.copies.manager import Copies
 from redea.workspace.manifests import amend
 from redea.workspace.recording.recorder import open_recorder
 

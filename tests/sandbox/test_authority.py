@@ -1,6 +1,7 @@
 """Through the command, in both native boxes: what is hidden or guarded stays so for the session."""
 
 import json
+import os
 import sqlite3
 import subprocess
 import zlib
@@ -120,6 +121,16 @@ def test_a_mounted_copy_hides_what_it_borrows(redea):
     redea.run(with_child(bash("grep -rs made-up .; : > ok")), "--set", "sandbox.hide=**/*.pem")
     assert b"made-up-secret" not in redea.stored() and "made-up" not in child_texts(redea)[0]
     assert [c["path"] for e in redea.events("files_changed") for c in e["changes"]] == ["ok"]
+
+
+def test_git_in_a_copy_does_not_take_a_hidden_file_for_deleted(redea):
+    for name in (".env", "vault/a", "plain"):
+        os.utime(redea.write(name, "made-up-secret"), (1, 1))
+    user(redea, f"git init -q; git add .; {GIT} commit -qm first")
+    script = f"echo x > plain; {GIT} commit -qam second; git ls-tree -r --name-only HEAD"
+    redea.run(with_child(bash(script)), "--set", 'sandbox.hide=[".env", "vault"]')
+    assert child_texts(redea)[0].endswith(".env\nplain\nvault/a")
+    assert (redea.read(".env"), redea.read("plain")) == ("made-up-secret", "x\n")
 
 
 def test_a_file_that_becomes_hidden_is_not_taken_for_deleted(redea):

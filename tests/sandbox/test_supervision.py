@@ -220,3 +220,6 @@ def test_where_commands_cannot_be_supervised_each_is_a_question(redea):
     done = subprocess.run(command, cwd=redea.workspace, env=redea.env, capture_output=True)
     assert done.returncode == 3 and os.listdir(redea.workspace) == []
     assert "supervise" in redea.events("approval_requested")[0]["reason"]
+    command = refusing("supervised", *REDEA, "resume", "s", "--set", "policy.allow=tool(bash)")
+    subprocess.run(command, cwd=redea.workspace, env=redea.env, capture_output=True, check=True)
+    assert os.listdir(redea.workspace) == ["made"]

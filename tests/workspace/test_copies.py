@@ -5,7 +5,8 @@ import pytest
 
 from redea.settings.declare import Settings
 from redea.workspace.copies import builder
-from redea.workspace.copies.manager import Copies, CopyError, ParentFiles
+from redea.workspace.copies.builder import ParentFiles
+from redea.workspace.copies.manager import Copies, CopyError
 from redea.workspace.manifests import amend
 from redea.workspace.merge import merge
 from redea.workspace.restore import apply

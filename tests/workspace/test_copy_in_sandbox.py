@@ -7,7 +7,8 @@ import pytest
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import SandboxError
 from redea.settings.declare import Settings
-from redea.workspace.copies.manager import Copies, ParentFiles
+from redea.workspace.copies.builder import ParentFiles
+from redea.workspace.copies.manager import Copies
 from tests.support.box import Doorman, run, until, use_landlock
 from tests.support.trees import fill, picture, shell
 

@@ -107,9 +107,9 @@ class Subagents:
         runtime = self._runtime
         if not runtime.has_builtin_tools or self._settings_for(task)[MODE] == "read-only":
             return InPlace(runtime.files)
-        mount = (await runtime.sandbox.probe()).can_mount
+        probe = await runtime.sandbox.probe()
         return OwnCopy(
-            runtime.services, name, runtime.files, runtime.recording, runtime.settings, mount=mount
+            runtime.services, name, runtime.files, runtime.recording, runtime.settings, probe
         )
 
     async def _run(self, key: str, call: str, task: Task) -> e.RunEnded:

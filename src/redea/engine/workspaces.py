@@ -23,6 +23,7 @@ from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.journal.contract import Store, events
+from redea.sandbox.contract import Probe
 from redea.session import events as e
 from redea.session.changes import Change, Version
 from redea.session.state import State
@@ -31,7 +32,8 @@ from redea.text import abridged
 from redea.views.rewinds import losses
 from redea.workspace import manifests, restore
 from redea.workspace.contract import restorable
-from redea.workspace.copies.manager import Copies, Copy, ParentFiles
+from redea.workspace.copies.builder import ParentFiles
+from redea.workspace.copies.manager import Copies, Copy
 from redea.workspace.disk import remove_folder, run_in_thread
 from redea.workspace.merge import merge
 from redea.workspace.patch import patch
@@ -178,15 +180,11 @@ class OwnCopy(Workspace):
         source: Files,
         recording: Recording,
         settings: Settings,
-        *,
-        mount: bool,
+        sandbox: Probe,
     ) -> None:
-        """`recording` and `settings` are those of the `source`.
-
-        With `mount`, the copy appears at the same path.
-        """
+        """`recording`, `settings` and `sandbox` are those of the `source`."""
         self._hidden = services.hidden(settings, source.original)
-        self._store, self._name, self._mount = services.store, name, mount
+        self._store, self._name, self._sandbox = services.store, name, sandbox
         self._source, self._recording = source, recording
         paths = services.paths
         self._copies = source.copies or Copies(
@@ -198,7 +196,7 @@ class OwnCopy(Workspace):
         """Open the copy. If there is none, make it from the source and the log's changes."""
         origin = None if self._copies.exists(self._name) else await self._snapshot()
         copy = await self._copies.open(
-            self._name, origin, parent=self._source.copy, mount=self._mount
+            self._name, origin, parent=self._source.copy, mount=self._sandbox.can_mount
         )
         try:
             if origin and log and log.ledger.seq:
@@ -216,7 +214,8 @@ class OwnCopy(Workspace):
         manifest = await manifests.amend(
             self._store, ledger.manifest, list(ledger.amendments.values())
         )
-        return ParentFiles(manifest, await recorder.unrecorded(), self._hidden.names)
+        unrecorded = await recorder.unrecorded()
+        return ParentFiles(manifest, unrecorded, self._hidden.names, self._sandbox.tracked_hidden)
 
     async def discard(self) -> None:
         await self._copies.remove(self._name)

@@ -103,6 +103,7 @@ class SandboxClient:
     async def probe(self) -> Probe:
         stub = await self._process.ready()
         hello: _Hello = await stub.hello.result()
+        top = os.path.join(stub.layout.workspace, "")
         return Probe(
             system=hello.system,
             shell=hello.shell,
@@ -113,6 +114,9 @@ class SandboxClient:
             can_mount=stub.backend.capabilities.can_mount,
             caveat=stub.backend.caveat(stub.layout, hello.gaps),
             ask_first=stub.backend.ask_first(hello.gaps),
+            tracked_hidden=tuple(
+                path[len(top) :] for path in stub.layout.tracked if path.startswith(top)
+            ),
         )
 
     async def look(self, path: str, *, limit: int = 0) -> PathInfo:

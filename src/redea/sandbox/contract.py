@@ -46,6 +46,7 @@ class Probe(Struct, frozen=True):
     can_mount: bool  # a subagent's copy can be mounted at the workspace's path
     caveat: str = ""  # what is weaker here than in the full sandbox, and how to get that
     ask_first: str = ""  # if the sandbox is too weak for commands to run unasked, the reason
+    tracked_hidden: tuple[str, ...] = ()  # the hidden files that git tracks, from the workspace
 
 
 class PathInfo(Struct, frozen=True):

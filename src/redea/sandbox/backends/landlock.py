@@ -74,7 +74,8 @@ class LandlockBackend(LinuxBackend):
         ).strip()
 
     def ask_first(self, gaps: Sequence[str]) -> str:
-        return f"Namespaces are refused, and {_UNSUPERVISED}." * ("unsupervised" in gaps)
+        remedy = "To accept that, add `tool(bash)` to policy.allow."
+        return f"Namespaces are refused, and {_UNSUPERVISED}. {remedy}" * ("unsupervised" in gaps)
 
     def start_error(self, cause: str) -> str:
         return (

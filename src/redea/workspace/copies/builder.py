@@ -21,7 +21,7 @@ import stat
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,15 @@ _HELPER_SOURCE = Path(__file__).with_name("mount_helper.py").read_text()
 
 class MountRefused(Exception):
     """This system, or this file system, will not mount the copy."""
+
+
+class ParentFiles(Struct, frozen=True):
+    """The parent's files just after a scan, from which a new copy is made."""
+
+    manifest: str  # the baseline, amended with all changes and adoptions since
+    unrecorded: Sequence[str]  # from its recorder
+    hides: Hides = nothing_hidden
+    stand_ins: Sequence[str] = ()  # hidden files that git would otherwise take for deleted
 
 
 class CopyDescription(Struct):
@@ -135,26 +144,23 @@ class CopyBuilder:
                 raise
 
     async def make_overlay(
-        self,
-        checkout: str,
-        changes: list[Change],
-        unrecorded: Sequence[str],
-        blobs: Blobs,
-        hides: Hides,
+        self, checkout: str, changes: list[Change], origin: ParentFiles, blobs: Blobs
     ) -> None:
         """Make the copy from a checkout, the changes since, and the unrecorded paths."""
-        small, large = await run_in_thread(_split_by_size, self.source, unrecorded)
+        small, large = await run_in_thread(_split_by_size, self.source, origin.unrecorded)
         await self._mount_base(description := CopyDescription(checkout))
         await apply(self.root(description), changes, blobs)
         refused = await self._borrow(large)
-        await _copy(self.source, self.root(description), [*small, *refused], hides)
+        await _copy(self.source, self.root(description), [*small, *refused], origin.hides)
+        await run_in_thread(_make_stand_ins, self.source, self.root(description), origin.stand_ins)
         description.borrowed = [path for path in large if decode_path(path) not in refused]
         await run_in_thread(self._write_description, description)
 
-    async def make_plain(self, hides: Hides) -> None:
-        """Make the copy by copying every file, apart from the hidden ones."""
-        (self.folder / "files").mkdir()
-        await _copy(self.source, str(self.folder / "files"), [""], hides)
+    async def make_plain(self, origin: ParentFiles, private: Collection[str]) -> None:
+        """Make the copy by copying every file, apart from the hidden and the `private` ones."""
+        os.mkdir(root := str(self.folder / "files"))
+        await _copy(self.source, root, [""], lambda path: path in private or origin.hides(path))
+        await run_in_thread(_make_stand_ins, self.source, root, origin.stand_ins)
         await run_in_thread(sync_all, str(self.folder))
         await run_in_thread(self._write_description, CopyDescription())
 
@@ -311,6 +317,17 @@ def _copy_file(old: int, new: int, name: str) -> None:
                 two.flush()
             os.fchmod(two.fileno(), info.st_mode & 0o777)
             os.utime(two.fileno(), ns=(info.st_atime_ns, info.st_mtime_ns))
+
+
+def _make_stand_ins(source: str, target: str, paths: Sequence[str]) -> None:
+    """Give the copy files that have the size and time of these, and nothing of their content."""
+    for path, old, name in each_in_folder(source, paths):
+        with _skip_unreachable(), opened_folder(target, split(path)[0], create=True) as new:
+            if (info := lstat(old, name)) and stat.S_ISREG(info.st_mode):
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                with open(os.open(name, flags, info.st_mode & 0o777, dir_fd=new), "wb") as file:
+                    file.truncate(info.st_size)
+                    os.utime(file.fileno(), ns=(info.st_atime_ns, info.st_mtime_ns))
 
 
 def _clone(source: int, target: int) -> bool:

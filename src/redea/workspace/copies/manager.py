@@ -19,6 +19,7 @@ from redea.workspace.copies.builder import (
     DESCRIPTION_FILE,
     CopyBuilder,
     MountRefused,
+    ParentFiles,
     read_description,
 )
 from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
@@ -30,14 +31,6 @@ _MAX_CHANGES_FROM_CHECKOUT = 200  # with more, a new checkout is made
 
 class CopyError(RedeaError):
     """A copy cannot be made, opened or removed."""
-
-
-class ParentFiles(Struct, frozen=True):
-    """The parent's files just after a scan, from which a new copy is made."""
-
-    manifest: str  # the baseline, amended with all changes and adoptions since
-    unrecorded: Sequence[str]  # from its recorder
-    hides: Hides = nothing_hidden
 
 
 class Copy(Struct):
@@ -160,14 +153,12 @@ class Copies:
                 builder.start_helper()
                 async with self._checkouts.using():
                     checkout, changes = await self._checkout(origin.manifest)
-                    await builder.make_overlay(
-                        checkout, changes, origin.unrecorded, self._blobs, origin.hides
-                    )
+                    await builder.make_overlay(checkout, changes, origin, self._blobs)
                 return
             except MountRefused:
                 await builder.unmount()
                 await run_in_thread(empty_folder, str(builder.folder))
-        await builder.make_plain(lambda path: path in self._private_inside or origin.hides(path))
+        await builder.make_plain(origin, self._private_inside)
 
     async def _checkout(self, manifest: str) -> tuple[str, list[Change]]:
         """Return a checkout and the changes from it to the manifest, making one if need be."""
