@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from redea.config.declarations import BUILTIN_TOOLS, ROLE
+from redea.config.declarations import BUILTIN_TOOLS, ROLE, STANDALONE
 from redea.config.options import Options, check_session_id
 from redea.config.paths import local_user
 from redea.directors.builtin import SCHEMA
@@ -81,6 +81,7 @@ class Harness:
             BASE_URL.key: base_url,
             ROLE.key: role,
             BUILTIN_TOOLS.key: None if coding_tools else [],
+            STANDALONE.key: None if coding_tools or STANDALONE.key in (settings or {}) else True,
             EXTENSIONS.key: [os.path.abspath(path) for path in extensions] or None,
         }
         if answer is not None:
@@ -154,15 +155,15 @@ class Session:
     async def wait(self) -> Result:
         """How the present run ends, or how the last one did."""
         ended = await self._client.wait(self.id)
-        value = None
+        value, text = None, await self._client.exact_text(self.id, ended)
         if ended.outcome == "done" and self._harness._answer is not None:
             try:
-                value = from_json(self._harness._answer, ended.text)
+                value = from_json(self._harness._answer, text)
             except ValueError as error:
                 return Result(
                     "failed", f"The answer is not of the type asked for: {error}", self.id
                 )
-        return Result(ended.outcome, ended.text, self.id, value)
+        return Result(ended.outcome, text, self.id, value)
 
     async def events(self, after: int = 0, *, deltas: bool = False) -> AsyncIterator[Any]:
         """The events after this `seq`, up to the end of the present run. Each has the fields that

@@ -220,7 +220,7 @@ def test_a_fork_has_its_own_files_as_they_were(redea, tmp_path):
 
 def test_the_diff_redacts_secrets_unless_asked(redea):
     redea.run([bash("echo API_TOKEN=q7Xk2$((4+5))mPz4Lw8 > .env"), say("ok")])
-    assert "q7Xk29mPz4Lw8" not in redea("diff", "s").stdout
+    assert "q7Xk29mPz4Lw8" not in redea("diff", "s", status=1).stdout
     assert "q7Xk29mPz4Lw8" in redea("diff", "s", "--raw").stdout
 
 

@@ -245,10 +245,6 @@ def test_a_prompt_can_name_a_markdown_command(redea):
     assert redea.events("user_message")[0]["text"] == "Fix bug 12 now."
 
 
-def test_input_that_is_not_read_is_mentioned(redea):
-    assert "not read" in redea("run", *redea.serve([say("ok")]), "Review.", stdin=b"a diff").stderr
-
-
 @pytest.mark.parametrize(
     ("ending", "status"), [(">/dev/full", 1), ("--json >/dev/full", 1), ("2>&-", 0)]
 )

@@ -72,7 +72,7 @@ async def test_reconcile_gets_the_key_and_arguments_and_updates_state(session):
 
     secret = await publish.plan(session, {"text": "a-very-secret-value"})
     assert "secret-value" not in str(secret.intent)
-    with pytest.raises(RedeaError, match="not recorded exactly"):
+    with pytest.raises(RedeaError, match="not recorded"):
         await publish.reconcile(session, secret.intent)
 
 

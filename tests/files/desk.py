@@ -6,7 +6,7 @@ from hashlib import sha256
 import msgspec
 
 from redea.policy.judge import Policy, Subject
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import FileError
 from redea.session.changes import Changed, Seen, Shown
 from redea.settings.declare import Settings
@@ -22,12 +22,15 @@ class Desk:
     def __init__(self, root, sandbox):
         self.root, self.sandbox = root, sandbox
         self.workspace = self.cwd = str(root)
-        self.settings, self.redactor = Settings({"diagnostics.enabled": False}), Redactor({})
+        self.settings, self.redactor = Settings({"diagnostics.enabled": False}), Redactor()
         self.seen, self.shown, self.blobs, self.services = {}, {}, {}, {}
 
     def readable(self, path):
         policy = Policy(self.settings, "auto", self.workspace)
         return policy.judge(Subject("read", None, (path,), (), self.cwd, True)).decision == "allow"
+
+    def restore(self, text):
+        return text.replace("[literal:", "[")
 
     def put_blob(self, data):
         self.blobs[digest := sha256(data).hexdigest()] = data

@@ -12,7 +12,7 @@ from redea.tools.files.edit import EDIT
 from redea.tools.files.read import READ
 from redea.tools.files.search import SEARCH
 from redea.tools.files.write import WRITE
-from tests.policy.samples import key_lines, noise, private_key
+from tests.redaction.samples import key_lines, named, noise, private_key
 
 EDITS = [
     (b"a\r\nb\nc", "c", "d", b"a\r\nb\nd"),
@@ -164,7 +164,7 @@ def unnumbered(page):
 
 
 async def test_marks_turn_back_into_their_secrets(desk):
-    desk.redactor.add({"KEY": noise(20)})
+    desk.redactor.add(named(KEY=noise(20)))
     first, second = ("gh" + "p_" + noise(36, seed) for seed in (1, 2))
     key = private_key(key_lines())
     path = desk.put("f", f"KEY={noise(20)}\nA={first}\nB={second}\n{key}".replace("\n", "\r\n"))
@@ -179,7 +179,7 @@ async def test_marks_turn_back_into_their_secrets(desk):
 
 
 async def test_an_edit_neither_reaches_into_a_secret_nor_shows_it(desk):
-    desk.redactor.add({"KEY": "abc-secret-abc"})
+    desk.redactor.add(named(KEY="abc-secret-abc"))
     path = desk.put("f", "abc\nKEY=abc-secret-abc\n")
     await desk.ok(EDIT, path="f", old="abc", new="x", all=True)
     assert path.read_text() == "x\nKEY=abc-secret-abc\n"
@@ -189,12 +189,11 @@ async def test_an_edit_neither_reaches_into_a_secret_nor_shows_it(desk):
 
 @pytest.mark.parametrize("mark", ["[REDACTED]", "[redacted:OTHER]", "[redacted:KEY"])
 async def test_a_garbled_mark_never_displaces_a_secret(desk, mark):
-    desk.redactor.add({"KEY": noise(20)})
+    desk.redactor.add(named(KEY=noise(20)))
     path = desk.put("f", f"KEY={noise(20)}\n")
     assert "[redacted:KEY]" in await desk.refused(WRITE, path="f", content=f"KEY={mark}\n")
     await desk.refused(EDIT, path="f", old="[redacted:KEY]", new=mark)
     assert path.read_text() == f"KEY={noise(20)}\n"
-    assert "plain text" in await desk.ok(WRITE, path="notes", content=mark)
     await desk.ok(EDIT, path="f", old="[redacted:KEY]", new="${KEY}")
 
 

@@ -1,6 +1,6 @@
 """The file tools and the rules, through the real command."""
 
-from tests.policy.samples import noise
+from tests.redaction.samples import noise
 from tests.support.cli import bash, call, say
 
 

@@ -7,7 +7,7 @@ from redea.tools.contract import Refused
 from redea.tools.files.patch import PATCH, HunkNotFound, parse, patched
 from redea.tools.files.read import READ
 from redea.tools.files.text import document_of
-from tests.policy.samples import noise
+from tests.redaction.samples import named, noise
 
 CLASSES = "class A:\n  def f():\n    pass\nclass B:\n  def f():\n    pass\n"
 
@@ -115,7 +115,7 @@ async def test_a_patch_cut_short_by_a_crash_says_what_is_left(desk):
 
 
 async def test_a_patch_keeps_secrets(desk):
-    desk.redactor.add({"KEY": noise(20)})
+    desk.redactor.add(named(KEY=noise(20)))
     path = desk.put("f", f"A={noise(20)}\n")
     hunk = ("*** Update File: f", "-A=[redacted:KEY]")
     await desk.refused(PATCH, input=patch(*hunk, "+B=[redacted]"))

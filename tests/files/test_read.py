@@ -6,7 +6,7 @@ import pytest
 from redea.settings.declare import Settings
 from redea.tools.files.read import READ
 from redea.tools.files.search import SEARCH
-from tests.policy.samples import key_lines, noise, private_key
+from tests.redaction.samples import key_lines, named, noise, private_key
 
 TEXT = "".join(f"line {number} of the file\n" for number in range(1, 101))
 PADDING = "a line that only makes the file large\n" * 80_000
@@ -91,7 +91,7 @@ async def test_the_middle_of_a_private_key_is_hidden(desk, padding):
 
 
 async def test_a_cut_line_does_not_show_the_start_of_a_secret(desk):
-    desk.redactor.add({"KEY": noise(40)})
+    desk.redactor.add(named(KEY=noise(40)))
     desk.put("f", noise(40) * 5000)
     for text in (await desk.ok(READ, path="f"), await desk.ok(SEARCH, pattern=".")):
         assert noise(40)[:4] not in text

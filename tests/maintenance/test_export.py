@@ -20,7 +20,7 @@ def test_an_imported_session_shows_replays_diffs_forks_resumes_and_rewinds(redea
     redea.write("a", "one\n")
     redea.run(SCRIPTS)
     archive, copy = other.root / "s.redea", other.root / "copy"
-    assert ".env" in redea("export", "s", "-o", archive).stderr
+    assert redea("export", "s", "-o", archive).stderr == ""
     assert other("import", archive).stdout == "s\n"
     assert len(json.loads(other("sessions", "--all", "--json").stdout)) == 2
     assert "Did it." in other("show", "s").stdout

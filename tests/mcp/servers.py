@@ -17,7 +17,7 @@ import msgspec
 
 from redea.mcp.settings import Server
 from redea.mcp.tool import McpServers
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.settings.declare import Settings
 from tests.support.cli import until
 
@@ -48,7 +48,7 @@ class Use:
         )
         self.kept, self.shown = [], []
         self.ctx = SimpleNamespace(
-            redactor=Redactor({}),
+            redactor=Redactor(),
             output_budget=20_000,
             vision=True,
             put_blob=self.kept.append,

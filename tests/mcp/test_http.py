@@ -13,7 +13,7 @@ BROWSER = "import sys, urllib.request as u; u.build_opener(u.ProxyHandler({})).o
 async def test_headers_are_expanded_sent_and_kept_secret(using, http):
     entry = {"url": http.url, "headers": {"Authorization": "Bearer ${WEB}"}}
     use = using({"web": entry}, environ={"WEB": "hunter2-abc"})
-    assert list(use.servers.secrets().values()) == ["hunter2-abc"]
+    assert [secret.value for secret in use.servers.secrets()] == ["hunter2-abc"]
     assert (await use(**ADD)).text == "5"
     assert {r.headers["authorization"] for r in http.requests} == {"Bearer hunter2-abc"}
     assert use.shown == ["halfway\n"]

@@ -197,6 +197,7 @@ class Simulation:
                 random=self.random.randbytes,
                 transport=lambda *_: Provider(self),
                 sandbox=lambda settings, workspace, **_: Box(self, workspace),
+                in_thread=lambda work, *arguments: asyncio.sleep(0, work(*arguments)),
             )
         finally:
             await store.close()

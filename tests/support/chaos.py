@@ -11,6 +11,8 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from msgspec.structs import astuple
+
 from redea.config.paths import find_paths
 from redea.engine.history.changes import patch_of
 from redea.engine.services import Services
@@ -123,7 +125,7 @@ def _check(fleet, name, hits):
     for n, status in enumerate(commands):
         assert hits[f"{name}/{n}"] in ([1] if status == "ok" else [0, 1]), (name, n)
     world = Services(fleet.store, find_paths(fleet.redea.env), {})
-    patch, warnings = fleet.call(patch_of(world, name, redacted=True))
+    patch, warnings, _ = astuple(fleet.call(patch_of(world, name, redacted=True)))
     lines = "".join(f"{n}\n" for n, status in enumerate(commands) if status == "ok")
     assert not warnings and fleet.patched(patch.decode()) == {
         ".gitignore": "build/\n",

@@ -3,10 +3,12 @@
 import itertools
 from types import SimpleNamespace
 
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.session.changes import Stored
 from redea.settings.declare import Settings
+from redea.tools.contract import Refused
 from redea.tools.processes import Jobs, Output
+from tests.redaction.samples import named
 
 _keys = itertools.count()
 
@@ -19,7 +21,7 @@ class Session:
     def __init__(self, workspace, *, ext=None, secrets=None, sandbox=None):
         self.workspace = self.cwd = str(workspace)
         self.settings = Settings({"ext": ext or {}})
-        self.redactor = Redactor(secrets or {})
+        self.redactor = Redactor(named(**secrets or {}))
         self.sandbox, self.jobs = sandbox, Jobs(dict, lambda *_: None)
         self.state, self.progressed = {}, []
         self.progress = self.progressed.append
@@ -29,6 +31,11 @@ class Session:
         self.key = f"key{next(_keys)}"
         output = Output(self.redactor, SimpleNamespace(append=len, replace=len), len)
         self.output = lambda: output
+
+    def restore(self, text):
+        if "[redacted:" in text:
+            raise Refused("It knows no marks.")
+        return text
 
     def on_host(self, path):
         return path

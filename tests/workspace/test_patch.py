@@ -66,11 +66,13 @@ async def test_what_is_redacted_or_not_kept_is_named(root, blobs):
     text = await patch(changes, blobs, lambda text: text.replace("SECRET", "[gone]"))
     assert [line for line in text.splitlines() if line.startswith(b"#")] == [
         b"# Left out, as it was not kept: huge",
-        b"# Redacted, so it may not apply: binary",
-        b"# Redacted, so it may not apply: text",
+        b"# Redacted, so it cannot be applied: binary",
+        b"# Redacted, so it cannot be applied: text",
     ]
-    git_apply(root, text)
-    assert (root / "binary").read_bytes() == b"\0\xff[gone]"
+    with pytest.raises(AssertionError, match="corrupt patch"):
+        git_apply(root, text)
+    assert [path.name for path in root.iterdir()] == ["far"]
+    git_apply(root, await patch(changes[1:3], blobs, lambda text: text.replace("SECRET", "[gone]")))
     assert (root / "far").read_bytes() == far + b"more\n"
     assert b"SECRET" not in text
 

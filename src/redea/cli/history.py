@@ -206,10 +206,10 @@ async def fork(args: Arguments) -> int:
 async def diff(args: Arguments) -> int:
     async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
-        data, warnings = await client.diff(session, redacted=not args.raw)
-    warn(*warnings)
+        patch = await client.diff(session, redacted=not args.raw)
+    warn(*patch.warnings)
     if sys.stdout.isatty():
-        print(safe(data.decode(errors="backslashreplace")), end="")
-    else:
-        sys.stdout.buffer.write(data)
-    return 0
+        print(safe(patch.data.decode(errors="backslashreplace")), end="")
+        return 0
+    sys.stdout.buffer.write(patch.data)
+    return 1 if patch.is_redacted else 0

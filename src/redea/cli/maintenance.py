@@ -33,16 +33,18 @@ from redea.text import count
     argument("-o", "--output", metavar="FILE", help="by default, standard output"),
     argument("--format", choices=get_args(exporting.Format), help="by default, as FILE's suffix"),
     argument("--no-files", action="store_true", help="leave recorded files out of the archive"),
+    argument("--secrets", action="store_true", help="keep secrets in the archive"),
 )
 async def export(args: Arguments) -> int:
-    files, form = not args.no_files, args.format or exporting.format_of(args.output or "")
+    contents = exporting.Contents(files=not args.no_files, secrets=args.secrets)
+    form = args.format or exporting.format_of(args.output or "")
+    if args.secrets and form != "archive":
+        raise UsageError("--secrets is for an archive. A transcript is always redacted.")
     async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         if args.output not in (None, "-"):
             warn(
-                *await exporting.export_file(
-                    client.services, session, args.output, form, files=files
-                )
+                *await exporting.export_file(client.services, session, args.output, form, contents)
             )
         elif form == "archive" and sys.stdout.isatty():
             raise UsageError("An archive is binary. Name a file with -o, or use --format markdown.")
@@ -50,7 +52,7 @@ async def export(args: Arguments) -> int:
             try:
                 warn(
                     *await exporting.export(
-                        client.services, session, sys.stdout.buffer, form, files=files
+                        client.services, session, sys.stdout.buffer, form, contents
                     )
                 )
                 sys.stdout.flush()

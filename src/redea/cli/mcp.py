@@ -21,7 +21,7 @@ from redea.mcp import config
 from redea.mcp.config import PROJECT_FILE, DeclaredServer
 from redea.mcp.settings import Server, literal_secrets
 from redea.mcp.tool import McpServers
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.text import count, one_line, table
 
 _ADD = "Use `redea mcp add NAME URL` or `redea mcp add NAME -- COMMAND [ARGUMENT…]`."

@@ -2,10 +2,12 @@
 
 import fcntl
 import os
+import select
+import stat
 import sys
 import termios
 
-from redea.cli.command import Arguments, argument, text_of
+from redea.cli.command import Arguments, argument, remark, text_of, warn
 from redea.errors import RedeaError, UsageError
 from redea.files import decode, read_regular
 from redea.service.client import envelope
@@ -14,15 +16,27 @@ from redea.tools.images import LARGEST_FILE, prepare
 
 IMAGE = argument("--image", action="append", default=[], metavar="FILE", help="attach a picture")
 _TEXT_LIMIT = 4 << 20
+# A slow pipe cannot be told from one that stays silent for ever, as a parent process may leave it.
+_PIPE_PATIENCE = 10.0  # seconds
+_WAIT_BEFORE_SAYING = 1.0  # seconds
 
 
-def read_prompt(args: Arguments, given: str | None) -> tuple[Prompt | None, dict[str, bytes]]:
-    """The prompt, and the bytes of its images by blob."""
+def read_prompt(
+    args: Arguments, given: str | None, *, adds_input: bool = False
+) -> tuple[Prompt | None, dict[str, bytes]]:
+    """The prompt, and the bytes of its images by blob.
+
+    A prompt of `-` is standard input. With `adds_input`, piped input follows any other prompt.
+    """
+    text = _standard_input(None) if given == "-" else text_of(given or "")
+    if given != "-" and text.strip() and adds_input and _is_piped():
+        text = f"{text}\n\n{_standard_input(_PIPE_PATIENCE)}".removesuffix("\n\n")
+    elif given != "-" and has_unread_input():
+        warn("Standard input is not read. To send it, pass - as the prompt.")
     if given is None:
         if args.image:
             raise UsageError("--image needs a prompt to go with it.")
         return None, {}
-    text = _standard_input() if given == "-" else text_of(given)
     if not text.strip():
         raise UsageError("The prompt is empty. Say what to do.")
     images, blobs = [], {}
@@ -37,7 +51,7 @@ def read_prompt(args: Arguments, given: str | None) -> tuple[Prompt | None, dict
 
 
 def has_unread_input() -> bool:
-    """Whether a pipe holds input. Reading it unasked could hang, or eat a shell loop's lines."""
+    """Whether a pipe or a file holds input now."""
     try:
         waiting = fcntl.ioctl(0, termios.FIONREAD, bytes(4))
     except OSError:
@@ -45,14 +59,41 @@ def has_unread_input() -> bool:
     return any(waiting) and not os.isatty(0)
 
 
-def _standard_input() -> str:
-    data = sys.stdin.buffer.read(_TEXT_LIMIT + 1) if sys.stdin else b""
+def _is_piped() -> bool:
+    """Whether standard input is ours to read. A file that is partly read is a shell loop's."""
+    if not sys.stdin or os.isatty(0):
+        return False
+    return not (stat.S_ISREG(os.fstat(0).st_mode) and os.lseek(0, 0, os.SEEK_CUR))
+
+
+def _standard_input(patience: float | None) -> str:
+    """Read to the end of the input, or until it has been silent for `patience` seconds."""
+    data = bytearray()
+    while sys.stdin and len(data) <= _TEXT_LIMIT and _input_arrives(patience):
+        try:
+            chunk = os.read(0, 1 << 16)
+        except OSError:  # it is not open for reading, as under `nohup`
+            break
+        if not chunk:
+            break
+        data += chunk
     if len(data) > _TEXT_LIMIT:
         raise UsageError("The prompt is over 4 MB. Save it in the workspace and name the file.")
-    text = decode(data)
+    text = decode(bytes(data))
     if "\0" in text:
         raise UsageError("The prompt is not text. Save it in the workspace and name the file.")
     return text.strip("\n")
+
+
+def _input_arrives(patience: float | None) -> bool:
+    if select.select([0], [], [], None if patience is None else _WAIT_BEFORE_SAYING)[0]:
+        return True
+    assert patience is not None
+    remark("Waiting for standard input. If none is to come, add </dev/null.")
+    if select.select([0], [], [], patience - _WAIT_BEFORE_SAYING)[0]:
+        return True
+    warn(f"Standard input was silent for {patience:g} s, so the run starts without more of it.")
+    return False
 
 
 def _picture(path: str) -> bytes:

@@ -50,14 +50,9 @@ async def run(args: Arguments) -> int:
         exists = bool(await client.head(session))
         piped = sys.stdin and not sys.stdin.isatty() and not exists
         given = "-" if args.prompt is None and piped else args.prompt
-        prompt, blobs = read_prompt(args, given)
-        if given != "-" and has_unread_input():
-            warn("Standard input is not read. To send it, pass - as the prompt.")
+        prompt, blobs = read_prompt(args, given, adds_input=True)
         if not (exists or prompt):
             raise UsageError('Say what to do: redea run "PROMPT".')
-        if exists and prompt:
-            note = f"Session {session} exists, so the prompt is not sent."
-            warn(f"{note} To send one: redea resume {session} PROMPT")
         start = Start(prompt, blobs, only_if_new=True, layers=args.layers, workspace=args.workspace)
         return await _start_and_follow(client, session, start, json=args.json)
 
@@ -68,7 +63,9 @@ async def resume(args: Arguments) -> int:
     given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
     async with LocalClient.connect() as client:
         session = await chosen_session(client, given, args.last, args.workspace or ".")
-        start = Start(*read_prompt(args, words), layers=args.layers, workspace=args.workspace)
+        start = Start(
+            *read_prompt(args, words, adds_input=True), layers=args.layers, workspace=args.workspace
+        )
         return await _start_and_follow(client, session, start, json=args.json)
 
 
@@ -87,6 +84,17 @@ async def wait(args: Arguments) -> int:
 
 
 async def _start_and_follow(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
+    was_unread = has_unread_input()  # which the user has been told
+    status = await _run(client, session, start, json=json)
+    if start.prompt and has_unread_input() and not was_unread:
+        raise RedeaError(
+            "Standard input arrived after the run had started, so the model never saw it. To wait "
+            f"for all of it, pass - as the prompt: redea resume {session} -"
+        )
+    return status
+
+
+async def _run(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
     seen = await client.head(session)
     await client.start(session, start)
     if session in client.owned_sessions:  # it runs in this process, so signals must stop the run

@@ -27,6 +27,13 @@ ATTENDED: Setting[bool] = Setting(
     "and ask about unlisted hosts instead of refusing them.",
     recorded=False,
 )
+STANDALONE: Setting[bool] = Setting(
+    "run.standalone",
+    bool,
+    False,
+    "Use none of your own or the project's settings files, MCP servers, extensions and commands. "
+    "The library's coding_tools=False sets this.",
+)
 ENGINE: Setting[str | None] = Setting(
     "fleet.engine",
     Annotated[str, Meta(pattern=r"\A([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}\Z")],

@@ -58,9 +58,12 @@ def configure(
     """Merge, weakest first: the user's file, the project's, variables, `recorded` and `given`."""
     recorded, warnings = without_void_rules(recorded)
     project = Path(workspace, CONFIG)
-    data = read_settings_file(project) if project != paths.config_file else None
+    standalone = from_layers(Layer("the session", recorded, "other"), *given)[
+        declarations.STANDALONE
+    ]
+    data = None if standalone or project == paths.config_file else read_settings_file(project)
     trusted = data is None or is_trusted(paths, workspace, {CONFIG: data})
-    own = _parse(paths.config_file, read_settings_file(paths.config_file))
+    own = {} if standalone else _parse(paths.config_file, read_settings_file(paths.config_file))
     settings, withheld = merge(
         REGISTRY,
         [

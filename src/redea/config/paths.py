@@ -1,5 +1,6 @@
 """Where redea keeps things on this machine, and whose account it runs under."""
 
+import contextlib
 import os
 import pwd
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from redea.errors import UsageError
 from redea.session.changes import digest_of
 
 
@@ -51,17 +53,29 @@ class Paths(Struct, frozen=True):
 
 def find_paths(environ: Mapping[str, str]) -> Paths:
     """The folders that REDEA_HOME names, or else the platform's usual ones."""
-    home = Path(environ.get("HOME") or os.path.expanduser("~"))
+    known_home = _home(environ)
+    home = known_home or Path("/nonexistent")
+
+    def in_home(path: str) -> Path:
+        if known_home is None:
+            raise UsageError(
+                "redea has nowhere to keep its sessions: HOME is not an absolute path, and this "
+                "account has no home folder. Set HOME or REDEA_HOME to an absolute path."
+            )
+        return known_home / path
+
     if chosen := environ.get("REDEA_HOME"):
-        folder = Path(os.path.realpath(os.path.expanduser(chosen)))
+        is_in_home = chosen.partition("/")[0] == "~"
+        folder = in_home(chosen[2:]) if is_in_home else Path(os.path.expanduser(chosen))
+        folder = Path(os.path.realpath(folder))
         return Paths(folder, folder, folder / "cache", home)
     if sys.platform == "darwin":
-        folder = home / "Library/Application Support/redea"
-        return Paths(folder, folder, home / "Library/Caches/redea", home)
+        folder = in_home("Library/Application Support/redea")
+        return Paths(folder, folder, in_home("Library/Caches/redea"), home)
 
     def base(variable: str, default: str) -> Path:
         given = environ.get(variable, "")
-        return (Path(given) if os.path.isabs(given) else home / default) / "redea"
+        return (Path(given) if os.path.isabs(given) else in_home(default)) / "redea"
 
     return Paths(
         base("XDG_CONFIG_HOME", ".config"),
@@ -69,6 +83,15 @@ def find_paths(environ: Mapping[str, str]) -> Paths:
         base("XDG_CACHE_HOME", ".cache"),
         home,
     )
+
+
+def _home(environ: Mapping[str, str]) -> Path | None:
+    """HOME, or else the account's folder. A relative one would lie in the workspace."""
+    home = environ.get("HOME", "")
+    if not os.path.isabs(home):
+        with contextlib.suppress(KeyError):
+            home = pwd.getpwuid(os.getuid()).pw_dir
+    return Path(home) if os.path.isabs(home) else None
 
 
 def local_user() -> str:

@@ -14,9 +14,9 @@ from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
 from redea.engine.log import Log
 from redea.policy.judge import Policy, Subject, Verdict, named_paths, only_prints, path_offer
-from redea.policy.redaction import Redactor
 from redea.policy.rules import PathRule, Rule
 from redea.policy.settings import Mode
+from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND
@@ -123,10 +123,10 @@ class Permissions:
         self, ctx: Context, call_state: CallState, tool: Tool, action: Action
     ) -> ToolResult | ApprovalRequested | None:
         """A denial or a request for approval to record, or None if the planned call may run."""
-        call = call_state.call
+        call, redact = call_state.call, ctx.redactor.text
         verdict = await self._judge(ctx, call.name, tool, action)
         if verdict.decision == "deny":
-            return ToolResult(call.id, call.name, "denied", f"Not run. {verdict.reason}")
+            return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
             return None
         files = await _bound_files(ctx, tool, action)
@@ -143,7 +143,6 @@ class Permissions:
         else:
             await shown.add_folders()
         reasons = [_lapse(shown.changed) * has_lapsed, verdict.reason, too_large(files)]
-        redact = ctx.redactor.text
         preview = action.preview() if action.preview else action.command or call.arguments
         title = describe(call if action.approvers is None else replace(call, arguments=preview))
         return ApprovalRequested(
@@ -153,7 +152,7 @@ class Permissions:
             redact(" ".join(filter(None, reasons))),
             digest,
             "\n".join([clip(redact(preview), _MAX_PREVIEW), *map(redact, shown.lines)]),
-            verdict.rules,
+            verdict.rules if all(redact(rule) == rule for rule in verdict.rules) else (),
             verdict.approvers,
             choices=tuple(map(redact, action.choices or ())),
             snapshot=shown.save(),
@@ -175,6 +174,8 @@ class Permissions:
             return replace(verdict, reason=too_weak)
         if verdict.decision != "deny" and tool.confined:
             verdict = await self._ask_if_auto_run(ctx, action, verdict)
+        if verdict.decision != "deny" and action.caution:
+            return Verdict("ask", action.caution, approvers=verdict.approvers)
         if verdict.decision != "deny" and action.choices is not None:
             return Verdict("ask", "The model asks.")
         if verdict.decision != "deny" and action.approvers is not None:

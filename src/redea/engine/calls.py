@@ -6,11 +6,13 @@ record the changes to files, and record the result.
 """
 
 import asyncio
+import contextlib
 import os
 import re
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
+from typing import Any
 
-from msgspec import convert
+from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from redea.context.prompt import render_instructions
@@ -19,8 +21,8 @@ from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
-from redea.journal.records import map_strings
 from redea.project.instructions import nested_instructions
+from redea.redaction.marks import ANY_ORIGIN, MARK
 from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
 from redea.sandbox.settings import ADD_DIRS, BACKEND
 from redea.sandbox.stub import zones
@@ -35,11 +37,11 @@ from redea.session.events import (
     ToolStarted,
     ToolSuspended,
 )
-from redea.session.messages import Call, Json, valid
+from redea.session.messages import Call, Json, map_json, strings_in, valid
 from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
 from redea.tools.catalog import describe
-from redea.tools.contract import Action, Outcome, Postponed, Refused, Suspended, Tool
+from redea.tools.contract import Action, Outcome, Postponed, Quote, Refused, Suspended, Tool
 from redea.tools.processes import Output
 
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
@@ -48,18 +50,26 @@ _LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
 _CHANGES_GIT = (
     r"\bgit\b.{0,200}\b(add|commit|merge|rebase|reset|stash|checkout|switch|tag|pull|rm|mv|am)\b"
 )
+PROGRAM = "program"  # the origin of the secrets that the user's own tools and workflows return
+_SEARCHED_FILE = r"(?m)^([^\s:]{1,256}):"
 _PROGRESS_LENGTH = 2000  # characters
 _PROGRESS_EVERY = 0.05  # seconds
 
 
 class CallContext:
-    """The `Context` that a tool is given for one call."""
+    """The `Context` that a tool is given for one call.
 
-    def __init__(self, runtime: Runtime, key: str, call: str = "") -> None:
+    `origin` says where its arguments go and its output comes from. See `engine/secrets.py`.
+    """
+
+    def __init__(self, runtime: Runtime, key: str, call: str = "", origin: str = PROGRAM) -> None:
         state = runtime.log.state
         self._runtime = runtime
         self.key, self.call, self.session = key, call, runtime.log.session
-        self.settings, self.redactor, self.jobs = runtime.settings, runtime.redactor, runtime.jobs
+        self.settings, self.jobs, self.origin = runtime.settings, runtime.jobs, origin
+        self.redactor, self.on_host = runtime.secrets.redactor_for(origin), runtime.files.on_host
+        self.restored: list[str] = []  # the marks whose values were put into the call
+        self.named_files: list[str] = []
         self.workspace, self.cwd = state.workspace, state.cwd
         self.output_budget = runtime.output_budget
         self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
@@ -77,9 +87,10 @@ class CallContext:
     def stored(self, scope: str) -> Json:
         return self._runtime.log.state.stored.get(scope, {})
 
-    def on_host(self, path: str) -> str:
-        inside = f"{path}/".startswith(f"{self.workspace}/")
-        return self._runtime.files.root + path[len(self.workspace) :] if inside else path
+    def restore(self, text: str, quote: Quote | None = None) -> str:
+        text, marks = self._runtime.secrets.restore(text, self.origin, quote)
+        self.restored += marks
+        return text
 
     def host_fingerprints(self, paths: Sequence[str]) -> list[Fingerprint]:
         private = map(os.path.realpath, self._runtime.services.paths.private)
@@ -114,8 +125,6 @@ class CallContext:
         )
 
     def readable(self, path: str) -> bool:
-        if ".env" in path:  # a search may reach one that was not found before
-            self._runtime.learn_secrets(also=[path])
         return self._runtime.permissions.judge_files("read", reads=(path,)).decision == "allow"
 
 
@@ -144,15 +153,15 @@ async def execute_calls(runtime: Runtime, calls: list[CallState]) -> None:
 
 async def _execute(runtime: Runtime, call_state: CallState) -> None:
     log, call = runtime.log, call_state.call
-    ctx = CallContext(runtime, _idempotency_key(runtime, call_state), call.id)
     try:
         tool, arguments = parse(call, runtime.tools.by_name)
     except Malformed as error:
         log.record(ToolResult(call.id, call.name, "error", str(error)[:2000], malformed=True))
         return
-    runtime.learn_secrets()  # first, since a plan may quote files
+    key = _idempotency_key(runtime, call_state)
+    ctx = CallContext(runtime, key, call.id, origin_of(tool, arguments))
     try:
-        action = await tool.plan(ctx, arguments)
+        action = await _plan(runtime, ctx, tool, arguments)
     except (SandboxError, StoreError):
         raise
     except Exception as error:
@@ -162,10 +171,11 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     if blocked := blocked or await _run_before_hooks(runtime, ctx, call):
         log.record(blocked)
         return
-    runtime.learn_secrets(also=[*action.reads, *action.edits])  # either may be a .env file
     started = _start_event(runtime, call_state, ctx.key, tool, action)
     if started.may_write:
         await runtime.recording.scan_before_write(action.edits)
+    ctx.named_files += [*action.reads, *action.edits]
+    await runtime.secrets.learn(ctx.named_files, on_host=not tool.confined)
     started = log.record(started)
     if (outcome := await _run(runtime, ctx, started, action)) is None:
         return
@@ -177,6 +187,28 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         raise
     finally:  # whatever stops the run from here on, the outcome is known and must not be lost
         await _shielded(_record_changes_and_result(runtime, call, started, ctx, action, outcome))
+
+
+def origin_of(tool: Tool, arguments: Any) -> str:
+    if tool.confined:
+        return ANY_ORIGIN
+    return f"the server {tool.server(arguments)}" if tool.server else PROGRAM
+
+
+async def _plan(runtime: Runtime, ctx: CallContext, tool: Tool, arguments: Any) -> Action:
+    """Have the tool plan the call, with secrets in place of their marks."""
+    secrets, given = runtime.secrets, to_builtins(arguments)
+    texts = list(strings_in(given))
+    ctx.named_files = secrets.named_files(texts, ctx.cwd)
+    # First, since a plan may quote files.
+    await secrets.learn(ctx.named_files, on_host=not tool.confined)
+    # A workflow's step takes its arguments from the workflow's code.
+    if not (tool.confined or runtime.log.state.workflow):
+        arguments = convert(map_json(given, ctx.restore), tool.arguments)
+    action = await tool.plan(ctx, arguments)
+    if tool.server and (sent := [x for x in ctx.restored if not secrets.is_from(ctx.origin, x)]):
+        return replace(action, caution=f"It gives the secret {sent[0]} to {ctx.origin}.")
+    return action
 
 
 def _start_event(
@@ -263,6 +295,17 @@ async def _record_changes_and_result(
     if started.may_write:
         # Ahead of the result, so that a rewind to the result keeps the call's changes.
         await runtime.recording.scan_after([started])
+    # A search names files only in its output, and a command may have made a file and printed it.
+    searched = runtime.secrets.named_files(
+        re.findall(_SEARCHED_FILE, outcome.text[:65_536]), ctx.cwd
+    )
+    ctx.named_files += searched
+    with contextlib.suppress(SandboxError):  # the outcome is known, and must not be lost
+        await runtime.secrets.learn(ctx.named_files, on_host=ctx.origin != ANY_ORIGIN)
+    if ctx.restored and outcome.status == "ok":
+        note = f"[The real value was used for {', '.join(list(dict.fromkeys(ctx.restored))[:3])}.]"
+        length = len(outcome.text) if outcome.value_length is None else outcome.value_length
+        outcome = replace(outcome, text=f"{outcome.text}\n{note}", value_length=length)
     record_result(runtime, call, ctx, outcome)
     _tell_nested_instructions(runtime, [*action.reads, *action.edits])
 
@@ -292,14 +335,22 @@ def _failed(error: Exception) -> Outcome:
     return Outcome(f"{type(error).__name__}: {error}", "error")
 
 
+def exact_for_workflow(runtime: Runtime, value: str) -> str | None:
+    """Store a workflow's value as a blob if it holds a secret, which the log has only as a mark."""
+    if runtime.log.state.workflow and any(runtime.redactor.find(value := valid(value))):
+        return runtime.log.put_blob(value.encode())
+    return None
+
+
 def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outcome) -> None:
     """Redact and cut a call's text, and record it. The model and the log get only this version."""
-    log, redact = runtime.log, runtime.redactor.text
-    if ctx.output_buffer:  # the command may have written a .env file and then printed it
-        runtime.learn_secrets()
+    log, redact = runtime.log, ctx.redactor.text
     refused = runtime.permissions.network.take_refusals()
     notes = [f"[{reason}]" for reason in refused if reason not in outcome.text]
     whole = redact(valid("\n".join([outcome.text, *notes])))
+    view = outcome.view and map_json(outcome.view, redact)
+    if ctx.origin == ANY_ORIGIN and re.search(MARK, whole):
+        runtime.secrets.note_sources(ctx.named_files)
     text = fit(whole, runtime.output_budget, log.next_seq)
     blob = None if text is whole else log.put_blob(whole.encode())
     result = ToolResult(
@@ -308,9 +359,8 @@ def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outco
     if notes or outcome.value_length is not None:
         value = redact(valid(outcome.text[: outcome.value_length]))
         result = replace(result, value_length=len(value))
-    if outcome.view is not None:
-        result = map_strings(replace(result, view=outcome.view), redact)
-    log.record(result)
+    exact = exact_for_workflow(runtime, outcome.text[: outcome.value_length])
+    log.record(replace(result, view=view, exact=exact))
     for alert in outcome.alerts:
         if alert not in refused:  # the user has seen those, as `connection` events
             log.record(Alert(redact(alert)))

@@ -35,6 +35,7 @@ from redea.engine.workspaces import Workspace
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
+from redea.redaction.marks import ANY_ORIGIN
 from redea.session import effects as fx
 from redea.session import events as e
 from redea.session.commands import Prompt, Resume, Set, Slash, UserCommand
@@ -281,7 +282,9 @@ class Driver:
             self.runtime.sync_settings()
             self._directors.install(renewed)
             await self.log.commit()
-        prompt = replace(prompt, text=self.runtime.redactor.text(prompt.text))
+        prompt = replace(
+            prompt, text=self.runtime.secrets.redactor_for(ANY_ORIGIN).text(prompt.text)
+        )
         await self.runtime.services.store.send(self.log.session, prompt, blobs)
 
     async def _set_up_run(self) -> None:
@@ -312,6 +315,7 @@ class Driver:
         self._directors.install()  # which can change the mode, and so comes before the sandbox
         await runtime.refresh()
         await update_epoch(runtime, self._subagents)
+        runtime.search_for_secrets()
         self._prepared_mode = runtime.mode
 
     async def _run_command(self, command: UserCommand | Set) -> None:

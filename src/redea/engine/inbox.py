@@ -14,6 +14,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from redea.config.declarations import STANDALONE
 from redea.config.trust import save_rules
 from redea.context.truncation import clip
 from redea.engine.calls import CallContext
@@ -26,6 +27,7 @@ from redea.errors import RedeaError
 from redea.inference.contract import Delta
 from redea.journal.contract import Fenced, StoreError
 from redea.project.markdown import SlashCommand, expand, find_commands
+from redea.redaction.marks import ANY_ORIGIN
 from redea.sandbox.contract import Command as ShellCommand
 from redea.sandbox.contract import FileError
 from redea.session.changes import Moved
@@ -60,6 +62,8 @@ from redea.session.ledger import Ledger
 from redea.session.schedule import should_run, will_run
 from redea.session.state import State
 from redea.text import one_line
+from redea.tools.bash import quote_for_shell
+from redea.tools.contract import Refused
 from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE
 
@@ -157,7 +161,11 @@ class Inbox:
             found = command_files(self._runtime).get(name)
             text = expand(found, argument) if found else text
         self._log.record(
-            UserMessage(self._runtime.redactor.text(text), prompt.images, prompt.actor)
+            UserMessage(
+                self._runtime.secrets.redactor_for(ANY_ORIGIN).text(text),
+                prompt.images,
+                prompt.actor,
+            )
         )
 
     async def next_prompt(self) -> Prompt | None:
@@ -300,10 +308,15 @@ async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str
     Returns whether it passed, its output, and the folder that it ended in.
     """
     runtime.log.observer.delta(Delta("status", f"Running {script}"))
-    runtime.learn_secrets()
+    ctx = CallContext(runtime, runtime.services.new_id(), origin=ANY_ORIGIN)
     await runtime.recording.scan_before_write()
+    await runtime.secrets.learn(runtime.secrets.named_files([script], cwd))
+    try:
+        script = ctx.restore(script, quote_for_shell)  # the client has redacted what the user typed
+    except Refused as refusal:
+        return False, str(refusal), cwd
     await runtime.log.commit()
-    output = CallContext(runtime, runtime.services.new_id()).output()
+    output = ctx.output()
     command = ShellCommand(script, cwd, deadline=runtime.settings[DEADLINE])
     try:
         process = await runtime.sandbox.spawn(command, output.write)
@@ -316,7 +329,8 @@ async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str
     finally:
         output.discard()
     passed = not (end.status or end.ended_by)
-    text = runtime.redactor.text(output.take().rstrip("\n"))
+    await runtime.secrets.learn()
+    text = ctx.redactor.text(output.take().rstrip("\n"))
     text += "" if passed else f"\n[The command {describe_exit(end)}.]"
     return passed, clip(text, runtime.output_budget - _ROOM_FOR_NOTICE).strip(), end.cwd or cwd
 
@@ -342,6 +356,8 @@ async def _run_shell(runtime: Runtime, command: Shell) -> None:
 
 def command_files(runtime: Runtime) -> dict[str, SlashCommand]:
     """The slash commands that Markdown files define, by name."""
+    if runtime.settings[STANDALONE]:
+        return {}
     paths = runtime.services.paths
     return find_commands(runtime.files.root, paths.home, paths.config)
 
@@ -360,7 +376,9 @@ async def _run_slash(runtime: Runtime, command: Slash) -> None:
     if not runtime.log.state.running:
         resume = Resume({}, id=f"{command.id} resume", actor=command.actor)
         await runtime.services.store.send(runtime.log.session, resume, {})
-    runtime.log.record(UserMessage(runtime.redactor.text(prompt), actor=command.actor))
+    runtime.log.record(
+        UserMessage(runtime.secrets.redactor_for(ANY_ORIGIN).text(prompt), actor=command.actor)
+    )
 
 
 async def _run_extension_command(runtime: Runtime, command: Slash) -> str:
@@ -370,8 +388,8 @@ async def _run_extension_command(runtime: Runtime, command: Slash) -> str:
     await log.commit()
     try:
         ctx = CallContext(runtime, command.id)
-        outcome = await extensions.command(ctx, command.name, command.argument)
-    except RedeaError as error:
+        outcome = await extensions.command(ctx, command.name, ctx.restore(command.argument))
+    except (RedeaError, Refused) as error:
         log.record(Alert(runtime.redactor.text(str(error))))
         return ""
     if outcome.facts:

@@ -6,7 +6,7 @@ from redea.context.truncation import fit
 from redea.engine.log import Log
 from redea.engine.recording import Author
 from redea.journal.contract import Store
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.session.events import Alert, JobEnded
 from redea.tools.processes import Jobs, describe_exit, terminal_text
 

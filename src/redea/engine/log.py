@@ -137,6 +137,7 @@ class Log:
         self.observer = observer
         self._folded, self._snapshot_at = folded, snapshot_at
         self.tracer: Tracer | None = None
+        self.listeners: list[Callable[[Event], None]] = []  # hear of each event before its commit
         self._batch = Batch()
         self._staged: list[Event] = []
         self._afterwards: list[Callable[[], None]] = []
@@ -181,6 +182,8 @@ class Log:
         self._staged.append(event)
         self._ran = self._ran or isinstance(event, RunStarted)
         self._folded.apply(event)
+        for listener in self.listeners:
+            listener(event)
         return event
 
     def record_rewind(self, state: State, event: Rewound) -> None:

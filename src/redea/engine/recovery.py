@@ -7,7 +7,9 @@ unknown.
 import asyncio
 from typing import Literal
 
-from redea.engine.calls import CallContext, record_result
+from msgspec.structs import replace
+
+from redea.engine.calls import CallContext, exact_for_workflow, record_result
 from redea.engine.runtime import Runtime
 from redea.journal.contract import StoreError
 from redea.session.events import (
@@ -162,14 +164,16 @@ async def reconcile_unknown(runtime: Runtime) -> None:
     The attempt ended with an earlier run, so an effect that is still not there counts as absent.
     """
     for started in list(runtime.log.ledger.unknown.values()):
-        finding, note = await _reconcile(runtime, started, _RECONCILE_TIME), ""
+        finding, note, exact = await _reconcile(runtime, started, _RECONCILE_TIME), "", None
         if finding == "unknown":
             continue
         if isinstance(finding, Outcome):
             note = runtime.redactor.text(finding.text)[:8000]
+            exact = exact_for_workflow(runtime, finding.text)
             if finding.facts:
                 runtime.log.record(Learned(finding.facts))
-        runtime.log.record(settlement(started, finding != "safe_to_repeat", "a look-up", note))
+        settled = settlement(started, finding != "safe_to_repeat", "a look-up", note)
+        runtime.log.record(replace(settled, exact=exact))
 
 
 def settlement(started: ToolStarted, happened: bool, actor: str, note: str) -> Settled:

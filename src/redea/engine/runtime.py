@@ -7,13 +7,13 @@ that reads a changed setting, and the part is built again when it is next used.
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from redea.config.declarations import BUILTIN_TOOLS, PROCESS_SETTINGS
+from redea.config.declarations import BUILTIN_TOOLS, PROCESS_SETTINGS, STANDALONE
 from redea.config.loading import (
     Configuration,
     check_models,
@@ -29,6 +29,7 @@ from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
 from redea.engine.recording import Recording
+from redea.engine.secrets import SessionSecrets
 from redea.engine.services import Services
 from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
 from redea.engine.workspaces import Files
@@ -40,9 +41,7 @@ from redea.inference import settings as model_settings
 from redea.inference.settings import SUMMARISER
 from redea.mcp import settings as mcp_settings
 from redea.policy.grammar import names_missing_tool
-from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode, rule_texts
-from redea.project.dotenv import Dotenvs
 from redea.project.markdown import Skill, find_skills
 from redea.sandbox import settings as sandbox_settings
 from redea.sandbox.contract import Sandbox
@@ -118,6 +117,7 @@ class Parent(Struct, frozen=True):
     extensions: LoadedExtensions  # as the parent loaded them
     grants: Callable[[], Sequence[str]]
     exhausted: Callable[[], End | None]  # the budget is shared
+    secrets: SessionSecrets
 
 
 class Runtime:
@@ -133,9 +133,15 @@ class Runtime:
         self._folder = files.identity()
 
         self.woken = asyncio.Event()  # set when a waiting driver has something to look at
-        self.redactor = services.redactor(self.settings)
-        self._dotenvs = Dotenvs(files.root)
-        self.learn_secrets(search=False)
+        self.secrets: SessionSecrets = SessionSecrets(
+            services,
+            log,
+            files,
+            lambda: self.sandbox if self.has_builtin_tools else None,
+            services.secrets(self.settings),
+            parent.secrets if parent else None,
+        )
+        self.redactor = self.secrets.redactor
         self.jobs = JobTracker(log, services.store, self.redactor, self.woken.set)
         self.permissions = Permissions(
             log,
@@ -162,7 +168,7 @@ class Runtime:
         )
         # Extensions and MCP servers.
         self._plugins: Part[Plugins] = part(
-            declared_in(extension_settings, mcp_settings),
+            [*declared_in(extension_settings, mcp_settings), STANDALONE],
             lambda settings: Plugins(services, settings, options, files.project),
         )
         self._tracer: Part[Tracer] = part(
@@ -216,7 +222,7 @@ class Runtime:
                     "uses it, or put it in your settings file."
                 )
         self.configuration = self._configure([unrecorded(self.settings), change])
-        self.redactor.add(secrets_in_environ(self.services.secret_variables(self.settings)))
+        self.redactor.add(self.services.secrets(self.settings))
         self._record_settings()
 
     def restore_settings(self, earlier: Configuration) -> None:
@@ -300,6 +306,11 @@ class Runtime:
         """Launch the sandbox now, and not on first use. This does not wait for it."""
         self._sandbox.get()
 
+    def search_for_secrets(self) -> None:
+        """Begin to look through all that the sandbox can read. The next call waits for that."""
+        if self.has_builtin_tools:
+            self.secrets.start_search([*self.settings[ADD_DIRS], *self.settings[READ]])
+
     @cached_property
     def skills(self) -> tuple[list[Skill], list[str]]:
         """The skills that were found, and warnings about those that could not be read."""
@@ -372,11 +383,6 @@ class Runtime:
 
     # Work that spans parts
 
-    def learn_secrets(self, *, search: bool = True, also: Iterable[str] = ()) -> None:
-        """Teach the redactor the values of .env files that are new or have changed."""
-        for data in self._dotenvs.changed(search=search and self.has_builtin_tools, also=also):
-            self.redactor.add(secrets_in_dotenv(data))
-
     async def end_jobs(self, how: str = "was killed when the run ended") -> None:
         """Kill the background commands, and record their ends and their last changes to files."""
         await self.jobs.kill_and_record(how)
@@ -385,6 +391,7 @@ class Runtime:
     async def close(self) -> None:
         for job in self.jobs.live.values():
             job.end.cancel()
+        self.secrets.close()
         # Last in, first out; and one that fails does not keep the others open.
         async with contextlib.AsyncExitStack() as stack:
             for part in (self._tracer, self._models, self._recording):

@@ -1,9 +1,11 @@
 """The engine's replaceable dependencies: the store, the clock, randomness, HTTP and the sandbox."""
 
+import asyncio
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from importlib.util import find_spec
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -13,13 +15,16 @@ from redea.inference.catalog import key_variables
 from redea.inference.contract import Transport
 from redea.inference.transport import HttpTransport
 from redea.journal.contract import Store
+from redea.journal.records import map_strings
 from redea.journal.sqlite import SqliteStore
-from redea.policy.redaction import Redactor
-from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
-from redea.project.dotenv import Dotenvs
+from redea.redaction.finding import secrets_in_environ
+from redea.redaction.marks import Marks
+from redea.redaction.redactor import Redactor
+from redea.redaction.shapes import Secret, named_secret
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import Sandbox
 from redea.sandbox.hidden import HiddenPaths
+from redea.session.commands import Command
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
 from redea.workspace.recording.recorder import open_recorder
@@ -35,6 +40,9 @@ class Services(Struct, frozen=True, eq=False):
     random: Callable[[int], bytes] = os.urandom
     transport: Callable[[Settings, Mapping[str, str]], Transport] = HttpTransport
     sandbox: Callable[..., Sandbox] = open_sandbox
+    in_thread: Callable[..., Awaitable[Any]] = asyncio.to_thread
+    # The secrets that users have sent through this process, by session and mark. None is stored.
+    typed: dict[str, dict[str, Secret]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Services({self.store.name})"  # the environment holds keys
@@ -52,20 +60,31 @@ class Services(Struct, frozen=True, eq=False):
         """What the sandbox hides from a session in this folder."""
         return HiddenPaths(settings, workspace, str(self.paths.home), self.paths.private)
 
-    def redactor(self, settings: Settings | None = None, workspace: str = "") -> Redactor:
-        """A redactor for the secrets of the environment, and of the .env files in `workspace`."""
-        redactor = Redactor(secrets_in_environ(self.secret_variables(settings or Settings())))
-        for data in Dotenvs(workspace).changed(search=True) if workspace else ():
-            redactor.add(secrets_in_dotenv(data))
-        return redactor
+    def redactor(self) -> Redactor:
+        """A redactor that knows only the secrets of the environment."""
+        return Redactor(self.secrets(Settings()))
 
-    def secret_variables(self, settings: Settings) -> dict[str, str]:
-        """The environment, and a copy of each provider's key variable as NAME_KEY.
+    def redacted(self, session: str, command: Command) -> Command:
+        """A command as it may be stored. Its secrets are kept in `typed`, for a run here to use."""
+        known = self.secrets(Settings())
+        marks, typed = Marks.in_memory(known), self.typed.get(session, {})
 
-        The redactor recognises a secret by its variable's name, which may not say that it is one.
-        """
+        def mark(secret: Secret) -> str:
+            found = next((mark for mark in typed if typed[mark].value == secret.value), "")
+            if not (found or secret.hashed or secret.value in (x.value for x in known)):
+                # Only the session knows which labels are free, so this one must be like no other.
+                found = f"[redacted:{secret.name}:{self.new_id()}]"
+            typed[found := found or marks.mark(secret)] = secret
+            self.typed[session] = typed
+            return found
+
+        return map_strings(command, Redactor(known, mark).text)
+
+    def secrets(self, settings: Settings) -> list[Secret]:
+        """The secrets of the environment. Each provider's key is one, whatever it is called."""
         names = (name for name in key_variables(settings) if "KEY" not in name)
-        return {f"{n}_KEY": self.environ[n] for n in names if n in self.environ} | {**self.environ}
+        keys = [named_secret(name, self.environ[name]) for name in names if name in self.environ]
+        return [*secrets_in_environ(self.environ), *keys]
 
 
 async def open_store(paths: Paths, environ: Mapping[str, str]) -> Store:

@@ -41,6 +41,18 @@ RunChild = Callable[
 ]
 
 
+def _for_workflow(ctx: Context, outcome: Outcome) -> Outcome:
+    """Put the secrets back into a subagent's answer, which a workflow will use as a value."""
+    if outcome.value_length is None:
+        return outcome
+    answer, notes = outcome.text[: outcome.value_length], outcome.text[outcome.value_length :]
+    try:
+        answer = ctx.restore(answer)
+    except Refused:
+        return Outcome(f"The answer has the mark of a secret that is not known: {answer}", "error")
+    return replace(outcome, text=answer + notes, value_length=len(answer))
+
+
 class Subagents:
     """Starts, resumes and merges the subagents of one session."""
 
@@ -89,7 +101,8 @@ class Subagents:
         ended = await self._run(ctx.key, ctx.call, task)
         if self._is_paused(ended):
             raise Suspended
-        return await self._merge_and_report(ended, task)
+        outcome = await self._merge_and_report(ended, task)
+        return _for_workflow(ctx, outcome) if self._log.state.workflow else outcome
 
     async def _run_in_background(self, ctx: Context, task: Task) -> Outcome:
         workspace = await self._workspace(self._session_name(ctx.key), task)
@@ -163,7 +176,9 @@ class Subagents:
         runtime, state = self._runtime, self._log.state
         root_nonce = runtime.parent.root_nonce if runtime.parent else state.nonce
         grants, loaded = runtime.permissions.grants, runtime.plugins.provided
-        return Parent(self._log.session, key, root_nonce, loaded, grants, self._exhausted)
+        return Parent(
+            self._log.session, key, root_nonce, loaded, grants, self._exhausted, runtime.secrets
+        )
 
     def _exhausted(self) -> End | None:
         """How a subagent must stop if our budget, or that of a session above us, is used up."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from redea.config.declarations import STANDALONE
 from redea.config.options import Options
 from redea.config.trust import CONFIG, EXTENSION_FOLDER, gated_files, is_trusted
 from redea.engine.services import Services
@@ -15,6 +16,7 @@ from redea.extensions.settings import EXTENSIONS
 from redea.files import read_settings_file
 from redea.mcp.config import PROJECT_FILE, find_servers
 from redea.mcp.tool import McpServers
+from redea.redaction.shapes import Secret
 from redea.sandbox.contract import Sandbox
 from redea.session.changes import digest_of
 from redea.settings.declare import Settings
@@ -46,7 +48,10 @@ class Plugins:
             self.provided = await self.extensions.load(earlier.modules)
             self.warnings += self.provided.warnings
         servers, warnings = find_servers(
-            self._settings, self._project, services.paths.config, files.get(PROJECT_FILE)
+            self._settings,
+            self._project,
+            None if self._settings[STANDALONE] else services.paths.config,
+            files.get(PROJECT_FILE),
         )
         self.warnings += warnings
         if servers := servers | dict(self._options.mcp_servers or {}):
@@ -59,7 +64,8 @@ class Plugins:
 
     def _trusted_files(self) -> dict[str, bytes]:
         """The project's extensions and list of MCP servers, if the user trusts them."""
-        files = {} if self._options.hostile_project else gated_files(self._project)
+        ignored = self._options.hostile_project or self._settings[STANDALONE]
+        files = {} if ignored else gated_files(self._project)
         files.pop(CONFIG, None)
         if files and not is_trusted(self._services.paths, self._project, files):
             names = ", ".join(files)
@@ -86,8 +92,8 @@ class Plugins:
                     "to accept it."
                 )
 
-    def secrets(self) -> dict[str, str]:
-        return self.mcp.secrets() if self.mcp else {}
+    def secrets(self) -> list[Secret]:
+        return self.mcp.secrets() if self.mcp else []
 
     async def close(self) -> None:
         try:

@@ -18,16 +18,18 @@ from msgspec.structs import replace
 
 from redea.directors.builtin import ONE_SHOT_SETTINGS, VERIFY
 from redea.directors.hosting import frame_of
+from redea.engine.calls import PROGRAM, exact_for_workflow
 from redea.engine.runtime import Runtime
 from redea.engine.workflow_checks import Checks, Digests
 from redea.errors import RedeaError, UsageError
 from redea.extensions.adapter import as_tool, returned_value
 from redea.extensions.flow import Flow, FlowStep, StepFailed, Workflow
 from redea.extensions.values import to_text
+from redea.redaction.marks import ANY_ORIGIN, could_be
 from redea.session.effects import End
 from redea.session.events import Proposed
 from redea.session.limits import exhausted
-from redea.session.messages import Call, Json, ToolSpec
+from redea.session.messages import Call, Json, ToolSpec, map_json
 from redea.session.settings import MAX_STEPS
 from redea.session.upgrades import answer_length
 from redea.settings.declare import Setting
@@ -86,7 +88,7 @@ class WorkflowRunner:
     async def advance(self) -> End | None:
         """Propose the next calls or the answer, or end the run if the workflow cannot go on."""
         ending = await self._replay()
-        recorded = self._log.state.workflow_steps
+        recorded, redact = self._log.state.workflow_steps, self._runtime.redactor.text
         if isinstance(ending, Exception):
             # The next run tries the failed steps again, unless later ones were built on them.
             last = isinstance(ending, StepFailed) and max(recorded, default=0) < self._next
@@ -95,11 +97,13 @@ class WorkflowRunner:
             cause = (
                 ending if isinstance(ending, RedeaError) else f"{type(ending).__name__}: {ending}"
             )
-            return End("failed", f"The workflow `{self._workflow.name}` failed. {cause}")
+            return End(
+                "failed", f"The workflow `{self._workflow.name}` failed. {redact(str(cause))}"
+            )
         if ending is not None:
             if (stale := await self._checks.first_stale(None)) and self._checks.can_drop(stale[0]):
                 return self._check_again(*stale)
-            self._propose(answer=ending)
+            self._propose(answer=redact(ending), exact=exact_for_workflow(self._runtime, ending))
             return None
         calls = {}
         for place, step in self._waiting.items():
@@ -212,7 +216,15 @@ class WorkflowRunner:
 
 
 def _same(one: str, other: str) -> bool:
-    return one == other or bool(msgspec.json.decode(one) == msgspec.json.decode(other))
+    """Whether two calls' arguments are equal. Each process may know other secrets to redact."""
+    one, other = (
+        msgspec.json.encode(msgspec.json.decode(x), order="sorted").decode() for x in (one, other)
+    )
+    return (
+        msgspec.json.decode(one) == msgspec.json.decode(other)
+        or could_be(one, other)
+        or could_be(other, one)
+    )
 
 
 class _StepTools:
@@ -236,7 +248,7 @@ class _StepTools:
     def to_call(self, step: FlowStep[Any]) -> tuple[str, str]:
         """The name and the arguments of a step's call. Its tool is registered as well."""
         if step.kind == "agent":
-            return "task", to_text(step.kwargs)
+            return "task", self._redacted(step.kwargs, ANY_ORIGIN)  # which the subagent may use
         if step.function is None:
             plan = self._plan_approval if step.kind == "approve" else self._plan_sleep
             tool = Tool(ToolSpec(step.kind, "", {}), dict, plan, "read", resumable=True)
@@ -245,7 +257,11 @@ class _StepTools:
             tool = self._tool(step.function, gate=step.kind == "gate")
             arguments = _named(step, tool)
         self._runtime.tools.add_workflow_step(tool)
-        return tool.spec.name, to_text(arguments)
+        return tool.spec.name, self._redacted(arguments, PROGRAM)
+
+    def _redacted(self, arguments: Json, origin: str) -> str:
+        redact = self._runtime.secrets.redactor_for(origin).text
+        return to_text(map_json(msgspec.json.decode(to_text(arguments)), redact, keys=True))
 
     def _tool(self, function: Callable[..., Any], *, gate: bool) -> Tool:
         if (function, gate) in self._tools:
@@ -258,7 +274,7 @@ class _StepTools:
 
         async def plan(ctx: Context, arguments: Json) -> Action:
             step = await self._step_unless_stale(ctx)
-            action = await inner.plan(ctx, arguments)
+            action = await inner.plan(ctx, msgspec.json.decode(to_text(_named(step, inner))))
 
             async def run() -> Outcome:
                 if not gate:
@@ -326,12 +342,14 @@ class _StepTools:
         recorded = self._runtime.log.state.workflow_steps[place]
         result = recorded.result
         assert result is not None
-        whole = await self._runtime.log.get_blob(result.output) if result.output else None
+        exact = result.exact if result.status == "ok" else None
+        whole = await self._runtime.log.get_blob(blob) if (blob := exact or result.output) else None
         text = whole.decode() if whole else result.text
         if result.status != "ok":
             return StepFailed(f"Step {place + 1}, `{recorded.call.name}`: {text}")
         is_old_answer = step.kind == "agent" and result.value_length is None
-        text = text[: answer_length(text) if is_old_answer else result.value_length]
+        if not exact:
+            text = text[: answer_length(text) if is_old_answer else result.value_length]
         if step.kind == "agent" or (result.view or {}).get("string"):
             return text
         return returned_value(step.function, text) if step.function else msgspec.json.decode(text)

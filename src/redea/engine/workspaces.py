@@ -24,6 +24,7 @@ from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.journal.contract import Store, events
 from redea.sandbox.contract import Probe
+from redea.sandbox.paths import moved
 from redea.session import events as e
 from redea.session.changes import Change, Version
 from redea.session.state import State
@@ -71,6 +72,10 @@ class Files(Struct, frozen=True):
     def borrowed(self) -> Sequence[str]:
         """The paths in a copy that cannot be removed or replaced."""
         return self.copy.borrowed if self.copy else ()
+
+    def on_host(self, path: str) -> str:
+        """Where this process finds a path of the session's."""
+        return moved(path, self.path, self.root)
 
     def identity(self) -> tuple[int, int] | None:
         """Changes when someone replaces or removes the folder."""

@@ -166,8 +166,10 @@ class _ToolAdapter:
         )
 
     async def reconcile(self, ctx: Context, intent: Json) -> Outcome | None:
-        if intent.get("redacted"):  # a look-up for the wrong value would find nothing
-            raise RedeaError("The arguments held a secret, so they were not recorded exactly.")
+        try:
+            intent = map_json(intent, ctx.restore, keys=True) if intent.get("redacted") else intent
+        except Refused:  # a look-up for the wrong value would find nothing
+            raise RedeaError("The arguments held a secret, which was not recorded.") from None
         invoke = self._as_planned(ctx, "reconcile", intent.get("arguments", {}), intent)
         finished = await self._runner.invoke(invoke, CallListener(ctx))
         if finished.failure:

@@ -23,7 +23,7 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 # A `SessionExcerpt` has this many first events, and the last that meet this SQL condition. Both
 # schemas have a partial index on the condition, so it is part of the stored format.
-FIRST_EVENTS = 4
+FIRST_EVENTS = 8
 CHANGES_STATUS = "kind IN ('run_started', 'run_ended', 'rewound', 'forked')"
 
 _MIN_COMPRESSED_BYTES = 16_384

@@ -16,6 +16,7 @@ Item = TypeVar("Item", bound=e.Event | Command)
 
 NO_BLOB = "0" * 64  # stands for a blob that was erased or lost
 _WITH_IMAGES = (e.UserMessage, e.ToolResult, Prompt)
+_WITH_EXACT_VALUES = (e.ToolResult, e.Settled, e.Proposed)
 
 
 def image_blobs(item: e.Event | Command) -> list[str]:
@@ -23,9 +24,11 @@ def image_blobs(item: e.Event | Command) -> list[str]:
 
 
 def text_blobs(item: e.Event | Command) -> Iterator[str]:
-    """Yield the blobs that hold a call's whole output, or a file as the model saw it."""
+    """Yield the blobs that hold a call's whole output, a workflow's value or a file's page."""
     if isinstance(item, e.ToolResult | e.JobEnded) and item.output:
         yield item.output
+    if isinstance(item, _WITH_EXACT_VALUES) and item.exact:
+        yield item.exact
     if isinstance(item, e.ToolResult | e.Learned):
         yield from (fact.blob for fact in item.facts if isinstance(fact, Shown))
 
@@ -54,6 +57,8 @@ def with_replaced_blobs(item: Item, replacements: Mapping[str, str]) -> Item:
         changes["images"] = tuple(images)
     if isinstance(item, e.ToolResult | e.JobEnded) and item.output and item.output in replacements:
         changes["output"] = None if (new := replacements[item.output]) == NO_BLOB else new
+    if isinstance(item, _WITH_EXACT_VALUES) and item.exact and item.exact in replacements:
+        changes["exact"] = replacements[item.exact]
     if isinstance(item, e.ToolResult | e.Learned):
         changes["facts"] = tuple(map(fact, item.facts))
     return replace(item, **changes)

@@ -37,15 +37,18 @@ def user_file(config: Path) -> Path:
 
 
 def find_servers(
-    settings: Settings, workspace: str, config: Path, project_json: bytes | None
+    settings: Settings, workspace: str, config: Path | None, project_json: bytes | None
 ) -> tuple[dict[str, Server], list[str]]:
-    """Return the servers that are on, and warnings. Pass `project_json` only if it is trusted."""
+    """Return the servers that are on, and warnings.
+
+    Pass `project_json` only if it is trusted. Without `config`, only the settings declare servers.
+    """
     entries, warnings = find_entries(settings, workspace, config, project_json)
     return {name: entry.server for name, entry in entries.items() if entry.on}, warnings
 
 
 def find_entries(
-    settings: Settings, workspace: str, config: Path, project_json: bytes | None
+    settings: Settings, workspace: str, config: Path | None, project_json: bytes | None
 ) -> tuple[dict[str, DeclaredServer], list[str]]:
     """Return every declared server by name, even if it is off, and a warning for each bad entry."""
     entries: dict[str, DeclaredServer] = {}
@@ -65,10 +68,14 @@ def find_entries(
 
 
 def _raw_entries(
-    settings: Settings, config: Path, project: Path, project_json: bytes | None, warnings: list[str]
+    settings: Settings,
+    config: Path | None,
+    project: Path,
+    project_json: bytes | None,
+    warnings: list[str],
 ) -> Iterator[tuple[str, str, object]]:
     """Yield (origin, name, entry) for each declaration. A later one overrides an earlier one."""
-    for path in (user_file(config), project):
+    for path in (user_file(config), project) if config else ():
         try:
             document = _parse(path, project_json) if path == project else read_document(path)
         except UsageError as error:

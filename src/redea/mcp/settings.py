@@ -10,8 +10,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from redea.errors import UsageError
-from redea.policy.redaction import Redactor
-from redea.policy.secrets import secrets_in_environ
+from redea.redaction.finding import secrets_in_environ
+from redea.redaction.redactor import Redactor
+from redea.redaction.shapes import Secret
 from redea.settings.declare import Setting, lower
 
 _VARIABLE = r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${env:NAME} or ${NAME:-default}
@@ -99,8 +100,8 @@ def expand_variables(
     )
 
 
-def secrets_of(server: Server) -> Iterator[tuple[str, str]]:
-    """Yield (label, value) for each flag, URL part, header or variable that is named as secret."""
+def secrets_of(server: Server) -> Iterator[Secret]:
+    """Yield each flag, URL part, header or variable that is named as a secret."""
     flags = [pair for pair in pairwise(server.args) if re.fullmatch(r"-[\w-]+", pair[0])]
     places = [(name, value) for name, value in flags if not value.startswith("-")]
     for text in (server.url, *server.args):
@@ -112,12 +113,12 @@ def secrets_of(server: Server) -> Iterator[tuple[str, str]]:
         credential = re.sub(r"(?i)^(bearer|basic|token)\b *", "", value)
         places.append((re.sub(r"(?i)authorization", "auth", name), credential))
     for name, value in (*places, *server.env.items()):
-        yield from secrets_in_environ({name.lstrip("-"): value}).items()
+        yield from secrets_in_environ({name.lstrip("-"): value})
 
 
 def literal_secrets(server: Server) -> list[str]:
     """Describe each secret that an entry spells out, instead of taking it from a variable."""
     bare = expand_variables(server, "", {}, missing="")
     texts = [bare.url, *bare.args, *bare.env.values(), *bare.headers.values()]
-    shaped = any(Redactor({}).marks(text) for text in texts)
-    return [f"`{label}`" for label, _ in secrets_of(bare)] + (["a value"] if shaped else [])
+    shaped = any(Redactor().marks(text) for text in texts)
+    return [f"`{secret.name}`" for secret in secrets_of(bare)] + (["a value"] if shaped else [])

@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from redea.errors import RedeaError
 from redea.mcp.settings import Server, expand_variables, secrets_of
+from redea.redaction.shapes import Secret
 from redea.session.messages import Json
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused
@@ -72,17 +73,14 @@ class McpServers:
         more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
         return f"MCP servers, through the mcp tool: {', '.join(shown) or 'none'}{more}."
 
-    def secrets(self) -> dict[str, str]:
-        """Return the secrets in the entries and the tokens sent so far, each by a unique label."""
+    def secrets(self) -> list[Secret]:
+        """Return the secrets in the entries, and the tokens that were sent so far."""
         tokens = {token for one in self._connections.values() for token in one.tokens}
-        found = [("MCP_TOKEN", token) for token in sorted(tokens)]
+        found = [Secret("MCP_TOKEN", token) for token in sorted(tokens)]
         for server in self._servers.values():
             expanded = expand_variables(server, self._workspace, self._environ, missing="")
             found += secrets_of(expanded)
-        labelled: dict[str, str] = {}
-        for label, secret in dict.fromkeys(found):
-            labelled[f"{label}.{len(labelled)}" if label in labelled else label] = secret
-        return labelled
+        return found
 
     async def close(self) -> None:
         await asyncio.gather(*(connection.close() for connection in self._connections.values()))

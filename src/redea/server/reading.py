@@ -211,9 +211,9 @@ class Diff(Struct):
 
 @route("GET", "/v1/sessions/{id}/diff", driver=True)
 async def get_diff(call: ApiCall) -> Diff:
-    """The session's own changes as a patch, with secrets redacted."""
-    patch, warnings = await call.client.diff(call.session)
-    return Diff(patch.decode(errors="backslashreplace"), warnings)
+    """The session's own changes as a patch. If it shows a secret's mark, no program applies it."""
+    patch = await call.client.diff(call.session)
+    return Diff(patch.data.decode(errors="backslashreplace"), patch.warnings)
 
 
 class At(Struct):

@@ -133,8 +133,9 @@ class InteractiveClient(LocalClient):
         if topic == "tree":
             return draw(await self.branches(session))
         if topic == "diff":
-            patch, warnings = await self.diff(session)
-            return "\n".join([*warnings, patch.decode(errors="backslashreplace")]).strip("\n")
+            patch = await self.diff(session)
+            text = patch.data.decode(errors="backslashreplace")
+            return "\n".join([*patch.warnings, text]).strip("\n")
         await export(self.services, session, document := io.BytesIO(), topic)
         return document.getvalue().decode()
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from functools import cached_property
 from typing import Self
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
-from redea.engine.history.changes import patch_of
+from redea.engine.history.changes import Patch, patch_of
 from redea.engine.history.fork import fork
 from redea.engine.inbox import event_for_decision
 from redea.engine.log import Folded, branch_events, load, session_rows
@@ -20,7 +21,8 @@ from redea.engine.services import Services, open_store
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import SessionOwned, Store
-from redea.journal.records import map_strings
+from redea.project.markdown import expand, find_commands
+from redea.redaction.marks import MARK, could_be
 from redea.service.client import Forked
 from redea.service.manager import SessionManager, Start
 from redea.service.schedulers import Scheduler, scheduler_for
@@ -80,7 +82,27 @@ class LocalClient:
         """Begin a session, or go on with it if it exists. See `SessionManager.start`."""
         if not (start.prompt or start.workflow):
             await self._require(session)
+        elif start.prompt and start.only_if_new and await self.head(session):
+            await self._require_prompt(session, start.prompt.text)
         await (await self._scheduler(session)).start(session, start)
+
+    async def _require_prompt(self, session: str, text: str) -> None:
+        """Refuse to pass off the answer to another prompt as the answer to this one."""
+        state, paths = (await self._folded(session)).state, self.services.paths
+        forms, sent = [text], [state.prompt]
+        name, _, argument = text[1:].partition(" ")
+        if text.startswith("/") and (
+            found := find_commands(state.workspace, paths.home, paths.config).get(name)
+        ):
+            forms.append(expand(found, argument))
+        first = await self.read(session, 0, _PAGE)
+        sent += [event.text for event in first if isinstance(event, e.UserMessage)][:1]
+        if not (state.workflow or any(could_be(one, other) for one in sent for other in forms)):
+            raise UsageError(
+                f"Session {session} exists and has another prompt, so nothing was sent. To add "
+                f"this one, use `redea resume {session} PROMPT` or `redea send`, or in the library "
+                "`Session.steer`. To start afresh, choose another name."
+            )
 
     async def close(self, *, graceful: bool = False) -> None:
         """Stop this process's runs. If `graceful`, each running step gets `run.grace` seconds."""
@@ -126,7 +148,7 @@ class LocalClient:
         elif isinstance(command, Resume) and state.outcome == "done" and not command.values:
             return False
         resume = implied_resume(state, command)
-        is_new = await self._store.send(session, map_strings(command, self.redact), blobs)
+        is_new = await self._store.send(session, self.services.redacted(session, command), blobs)
         # An earlier attempt may have stored the command, and then failed to store its `Resume`.
         if resume and (is_new or any(c.id == command.id for c in await self._inbox(session))):
             await self._store.send(session, resume, {})
@@ -149,7 +171,10 @@ class LocalClient:
         If no process owns the session, this one does for as long as the command takes.
         """
         await self.enqueue(session, command)
-        command, scheduler = map_strings(command, self.redact), await self._scheduler(session)
+        command, scheduler = (
+            self.services.redacted(session, command),
+            await self._scheduler(session),
+        )
         for _ in range(int(seconds / _DELIVERY_POLL) + 1):
             if await self.owner(session) is None:
                 with contextlib.suppress(SessionOwned):
@@ -293,9 +318,16 @@ class LocalClient:
         folded = await self._folded(session)
         return tally.result(folded.state, folded.ledger.spent)
 
-    async def diff(self, session: str, *, redacted: bool = True) -> tuple[bytes, list[str]]:
-        """The session's own changes as a patch, and warnings about what that lacks."""
+    async def diff(self, session: str, *, redacted: bool = True) -> Patch:
+        """The session's own changes as a patch."""
         return await patch_of(self.services, session, redacted=redacted)
+
+    async def exact_text(self, session: str, ended: e.RunEnded) -> str:
+        """A run's text. If that is a workflow's answer, it has its secrets and not their marks."""
+        has_marks = ended.outcome == "done" and re.search(MARK, ended.text)
+        blob = has_marks and (await self._folded(session)).state.exact_answer
+        data = await self._store.blob(blob) if blob else None
+        return ended.text if data is None else data.decode()
 
     async def notes_on_result(self, session: str, ended: e.RunEnded) -> list[str]:
         """What the user must know about a finished run because of where it ran."""

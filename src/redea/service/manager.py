@@ -55,7 +55,7 @@ class Start(Struct, frozen=True):
 
     prompt: Prompt | None = None
     blobs: Mapping[str, bytes] = {}
-    only_if_new: bool = False  # the prompt is dropped if the session exists, so a retry is safe
+    only_if_new: bool = False  # a session that exists must have had the prompt, so a retry is safe
     layers: Sequence[Layer] = ()  # settings on top of the manager's
     workspace: str | None = None  # moves a session that exists
     workflow: Workflow | None = None

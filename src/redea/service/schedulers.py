@@ -15,7 +15,6 @@ from redea.engine.services import Services
 from redea.engine.workspaces import FileHistory, FromJournal, Workspace, in_folder
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, Store
-from redea.journal.records import map_strings
 from redea.policy.settings import without_void_rules
 from redea.service.client import envelope
 from redea.service.manager import SessionManager, Start
@@ -112,9 +111,7 @@ class FleetScheduler:
             )
         store, folded = self._services.store, await self._manager.folded(session)
         if prompt := start.prompt_for(folded.ledger):
-            await store.send(
-                session, map_strings(prompt, self._services.redactor().text), start.blobs
-            )
+            await store.send(session, self._services.redacted(session, prompt), start.blobs)
         values = recordable(from_layers(*start.layers))
         if values or start.wants_run(folded.state, folded.ledger):
             await store.send(session, Resume(values, **envelope()), {})

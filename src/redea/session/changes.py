@@ -91,4 +91,24 @@ class Stored(_Fact, frozen=True, tag="stored"):
     removed: tuple[str, ...] = ()
 
 
-Fact = Seen | Shown | Changed | Moved | Planned | Backgrounded | Stored
+class Labelled(_Fact, frozen=True, tag="labelled"):
+    """The mark `[redacted:LABEL]` stands for the secret with this fingerprint."""
+
+    label: str
+    fingerprint: str
+
+
+class Displaced(_Fact, frozen=True, tag="displaced"):
+    """A call has put the secret with this fingerprint where nothing shows that it is one."""
+
+    fingerprint: str
+
+
+class SecretsIn(_Fact, frozen=True, tag="secrets_in"):
+    """These files may hold secrets whose marks the model has."""
+
+    paths: tuple[str, ...]
+
+
+SecretFact = Labelled | Displaced | SecretsIn
+Fact = Seen | Shown | Changed | Moved | Planned | Backgrounded | Stored | SecretFact

@@ -284,6 +284,7 @@ class ToolResult(Base, frozen=True, tag="tool_result"):
     view: Json | None = None
     # The length of the tool's own result, if notes for the model follow it. A workflow gets that.
     value_length: int | None = None
+    exact: str | None = None  # for a workflow: a blob with that result, if it had a secret
 
 
 class Learned(Base, frozen=True, tag="learned"):
@@ -300,6 +301,7 @@ class Proposed(Base, frozen=True, tag="proposed"):
     dropped: tuple[int, ...] = ()  # places whose results no longer count
     answer: str | None = None
     arguments: dict[str, str] | None = None  # a digest of each of the workflow's, if they are new
+    exact: str | None = None  # a blob with the answer, if it had a secret
 
 
 class Mention(Struct, frozen=True):
@@ -328,6 +330,7 @@ class Settled(Base, frozen=True, tag="settled"):
     actor: str
     text: str
     note: str = ""  # the receipt, or what the person said
+    exact: str | None = None  # for a workflow: a blob with the receipt, if it had a secret
 
 
 class JobEnded(Base, frozen=True, tag="job_ended"):

@@ -26,7 +26,7 @@ from redea.session.state import CallState, DirectorState, Job, Replaced, State, 
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 8
+VERSION = 9
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -142,6 +142,7 @@ def _move_workspace(state: State, workspace: str) -> None:
     state.workspace, state.cwd = workspace, moved(state.cwd)
     state.seen = {moved(path): digest for path, digest in state.seen.items()}
     state.changed = dict.fromkeys(map(moved, state.changed))
+    state.secret_sources = dict.fromkeys(map(moved, state.secret_sources))
     state.shown.clear()
 
 
@@ -322,7 +323,7 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
 
 @_handles
 def on_proposal(state: State, event: e.Proposed) -> None:
-    state.workflow = event.workflow
+    state.workflow, state.exact_answer = event.workflow, event.exact
     if event.arguments is not None:
         state.workflow_arguments = event.arguments
     for place in event.dropped:
@@ -439,7 +440,9 @@ def on_settlement(state: State, event: e.Settled) -> None:
     for step in state.workflow_steps.values():
         if step.call.id == event.call and step.result:
             status: ResultStatus = "ok" if event.happened else "cancelled"
-            step.result = replace(step.result, status=status, text=event.note, output=None)
+            step.result = replace(
+                step.result, status=status, text=event.note, output=None, exact=event.exact
+            )
 
 
 @_handles
@@ -491,6 +494,12 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
                 state.todos = fact.items
             case changes.Backgrounded():
                 state.jobs[fact.job] = Job(fact, state.head or 0)
+            case changes.Labelled():
+                state.labels[fact.label] = fact.fingerprint
+            case changes.Displaced():
+                state.displaced.add(fact.fingerprint)
+            case changes.SecretsIn():
+                state.secret_sources |= dict.fromkeys(fact.paths)
             case changes.Stored():
                 values = state.stored.get(fact.scope, {}) | fact.values
                 state.stored[fact.scope] = {k: values[k] for k in values if k not in fact.removed}

@@ -5,7 +5,7 @@ and an `Assistant` message with calls is followed at once by one `Results` that 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -25,6 +25,15 @@ def map_json(value: Any, change: Callable[[str], str], *, keys: bool = False) ->
     if isinstance(value, list | tuple):
         return [map_json(item, change, keys=keys) for item in value]
     return change(value) if isinstance(value, str) else value
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield each string in a JSON value, apart from keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
 ResultStatus = Literal["ok", "error", "denied", "cancelled", "unknown"]

@@ -125,6 +125,9 @@ class State(Struct):
     seen: dict[str, str] = field(default_factory=dict)  # the digest that the model knows, by path
     shown: dict[str, Shown] = field(default_factory=dict)  # pages that the model has, by path
     changed: dict[str, None] = field(default_factory=dict)  # paths that it changed, the latest last
+    labels: dict[str, str] = field(default_factory=dict)  # of secrets, with their fingerprints
+    displaced: set[str] = field(default_factory=set)  # the fingerprints of secrets
+    secret_sources: dict[str, None] = field(default_factory=dict)  # paths
     todos: tuple[Todo, ...] = ()
     jobs: dict[int, Job] = field(default_factory=dict)
 
@@ -132,6 +135,7 @@ class State(Struct):
     extensions: dict[str, str] = field(default_factory=dict)  # each file's digest, by path
     stored: dict[str, Json] = field(default_factory=dict)  # each extension's `ctx.state`
     workflow: str = ""
+    exact_answer: str | None = None  # a blob with the workflow's answer, if that had a secret
     workflow_arguments: dict[str, str] | None = None  # a digest of each, by name
     workflow_steps: dict[int, WorkflowStep] = field(default_factory=dict)
 

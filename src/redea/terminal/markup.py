@@ -208,7 +208,7 @@ def render(source: str, width: int) -> Rows:
 
 _CONTEXT = 4000  # characters of an unfinished string or comment that are read again for each line
 _LONGEST = 500
-_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
+_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))?(?: redacted)? @@")
 _BINARY = re.compile(r"(?m)^GIT binary patch\n(?:literal \d+\n(?:\S+\n)*\n?)+")
 _FILE = re.compile(r'diff --git .*? ("[^"]*"|\S+)')
 _FILE_NOTES = {"new file mode": " (new)", "deleted file mode": " (removed)"}

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from redea.redaction.shell import quote_at
 from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
 from redea.session.changes import Fact, Moved
 from redea.session.messages import ToolSpec
@@ -30,7 +32,10 @@ async def plan(ctx: Context, arguments: BashArguments) -> Action:
     await ctx.sandbox.probe()  # fail now if the sandbox cannot start, while nothing has run
     if ctx.cwd != ctx.workspace and not await _is_folder(ctx, ctx.cwd):
         return Action(lambda: _return_to_workspace(ctx), harmless=True)
-    return Action(lambda: _run(ctx, arguments), command=arguments.command)
+    script = ctx.restore(arguments.command, quote_for_shell)
+    return Action(
+        lambda: _run(ctx, arguments, script), command=script, preview=lambda: arguments.command
+    )
 
 
 BASH = Tool(
@@ -48,6 +53,16 @@ BASH = Tool(
 )
 
 
+def quote_for_shell(mark: re.Match[str], value: str) -> str:
+    """Return what to write for a mark in shell text, so that its value arrives unchanged."""
+    if (quoted := quote_at(mark.string, mark.start(), value)) is None:
+        raise Refused(
+            f"Nothing ran. The secret behind {mark[0]} has special characters, which could be "
+            f"misread here. Assign it first, as in V='{mark[0]}'; and then use \"$V\"."
+        )
+    return quoted
+
+
 async def _is_folder(ctx: Context, path: str) -> bool:
     try:
         return (await ctx.sandbox.look(path)).kind == "folder"
@@ -61,10 +76,10 @@ async def _return_to_workspace(ctx: Context) -> Outcome:
     return Outcome(text, "error", (Moved(ctx.workspace),))
 
 
-async def _run(ctx: Context, arguments: BashArguments) -> Outcome:
+async def _run(ctx: Context, arguments: BashArguments, script: str) -> Outcome:
     background = arguments.background or arguments.terminal
     command = Command(
-        arguments.command,
+        script,
         ctx.cwd,
         {"REDEA_IDEMPOTENCY_KEY": ctx.key},
         arguments.timeout or (None if background else ctx.settings[DEADLINE]),

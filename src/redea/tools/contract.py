@@ -5,12 +5,13 @@ would happen. The rules judge that action, a person may be asked to approve it, 
 it. Only then does the engine call the action's `run`, which returns an `Outcome`.
 """
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
 
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import Fingerprint, Sandbox
 from redea.session.changes import Fact, Shown
 from redea.session.events import EffectClass, Event
@@ -19,6 +20,7 @@ from redea.settings.declare import Settings
 from redea.tools.processes import Jobs, Output
 
 ToolKind = Literal["read", "edit", "execute", "search", "think", "other"]
+Quote = Callable[[re.Match[str], str], str]  # returns what to write for a mark, given its value
 
 
 class Refused(Exception):
@@ -63,6 +65,7 @@ class Action(Struct, frozen=True):
     # Unless None, it is a request to approve its `reads`, which no grant answers. If it names
     # people, only they may answer.
     approvers: tuple[str, ...] | None = None
+    caution: str = ""  # if given, why it is asked about, whatever the mode and the grants
     choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own
 
@@ -114,6 +117,12 @@ class Context(Protocol):
     def stored(self, scope: str) -> Json:
         """Return an extension's state. To change it, return a `Stored` fact; do not mutate it."""
 
+    def restore(self, text: str, quote: Quote | None = None) -> str:
+        """Return the text with its secrets in place of their marks.
+
+        Raises `Refused` at a mark that this call may not use.
+        """
+
     def on_host(self, path: str) -> str:
         """Return the path as seen from outside the sandbox, which differs for a subagent's copy."""
 
@@ -155,7 +164,10 @@ class Tool(Struct, frozen=True):
     # Called with the recorded intent after a crash or lost contact. Returns the outcome if the call
     # took effect, returns None if it is safe to run, and raises if it cannot tell.
     reconcile: Callable[[Context, Json], Awaitable[Outcome | None]] | None = None
-    confined: bool = False  # all that it does goes through the sandbox, or stays in the session
+    # All that it does goes through the sandbox, or stays in the session. Such a tool gets marks as
+    # the model wrote them, and calls `Context.restore`. Any other gets their values.
+    confined: bool = False
+    server: Callable[[Any], str] | None = None  # names the third party that gets these arguments
     parallel: bool = False  # it may run beside the reply's other calls, as `read` effects always do
     resumable: bool = False  # it records its own progress, and so outlasts any number of crashes
     kind: ToolKind = "other"  # how an editor shows its calls

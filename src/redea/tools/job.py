@@ -4,6 +4,7 @@ import asyncio
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
@@ -32,6 +33,7 @@ async def plan(ctx: Context, arguments: JobArguments) -> Action:
 
     if arguments.action != "list" and arguments.id not in ctx.jobs.known():
         raise Refused(f"`id` must be the number of a job.\n{_listing(ctx)}")
+    arguments = replace(arguments, input=ctx.restore(arguments.input))
     # The job may be a shell, so what is typed into it is judged as a command.
     typed = arguments.input if arguments.action == "write" and arguments.input.strip() else None
     return Action(run, command=typed, harmless=arguments.action != "write")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from redea.journal.spools import Spool
-from redea.policy.redaction import Redactor
+from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import Exit, Process, SandboxError
 from redea.session.changes import Backgrounded
 from redea.session.state import Job

@@ -90,4 +90,5 @@ MCP = Tool(
     ),
     McpArguments,
     _no_plan,
+    server=lambda given: (given.call or "").strip().removeprefix("mcp__").partition("__")[0],
 )

@@ -23,7 +23,8 @@ _LENGTH_LETTERS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None = None) -> bytes:
     """Return the patch. Comments at its top name the files that were left out or redacted.
 
-    The format has no empty folders, and no modes beyond whether a file is executable.
+    A redacted file's hunks have headers that git and `patch` reject, so that no mark lands in a
+    file. The format has no empty folders, and no modes beyond whether a file is executable.
     """
     files = net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in net(changes))
     notes = [_note(b"Left out, as it was not kept", c.path) for c in files if not restorable(c)]
@@ -41,7 +42,7 @@ async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None =
         part, redacted = await asyncio.to_thread(_file_patch, change, old, new, redact)
         parts.append(part)
         if redacted:
-            notes.append(_note(b"Redacted, so it may not apply", change.path))
+            notes.append(_note(b"Redacted, so it cannot be applied", change.path))
     return b"".join([*notes, *parts])
 
 
@@ -104,7 +105,13 @@ def _file_patch(
         for data in (old, new)
     )
     clean = whole if (clean_old, clean_new) == (old, new) else _render(change, clean_old, clean_new)
-    return clean, clean != whole
+    if clean == whole:
+        return whole, False
+    head, binary, _ = clean.partition(b"\nGIT binary patch\n")
+    if binary or b"\n@@ -" not in clean:  # nothing that changed can be shown
+        left, right = (_quoted_name(side, change.path) for side in (b"a/", b"b/"))
+        head = b"diff --git %s %s\n--- %s\n+++ %s\n@@ -0,0 +0,0 @@\n" % (left, right, left, right)
+    return re.sub(rb"(?m)^(@@ -[\d,]+ \+[\d,]+) @@", rb"\1 redacted @@", head), True
 
 
 def _render(change: Change, old: bytes, new: bytes) -> bytes:

@@ -1,14 +1,14 @@
 """What a session has changed: since an event, as a tree of files, and as a patch."""
 
-import os
 import shlex
 from pathlib import Path
 
+from msgspec import Struct
+
+from redea.engine.history.secrets import redactor_for_logs
 from redea.engine.log import load
 from redea.engine.services import Services
 from redea.journal.contract import Store, events
-from redea.policy.secrets import secrets_in_dotenv
-from redea.project.dotenv import is_dotenv
 from redea.session import events as e
 from redea.session.changes import Change, Version
 from redea.session.messages import Json
@@ -94,16 +94,18 @@ async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None,
     return await manifests.amend(store, manifest, [*changes, *planned]), exact
 
 
-async def patch_of(services: Services, session: str, *, redacted: bool) -> tuple[bytes, list[str]]:
-    """The session's own changes as a patch for `git apply`, and warnings about what it lacks."""
+class Patch(Struct, frozen=True):
+    data: bytes
+    warnings: list[str]  # about what it lacks
+    is_redacted: bool  # it shows marks, and so it cannot be applied
+
+
+async def patch_of(services: Services, session: str, *, redacted: bool) -> Patch:
+    """The session's own changes as a patch for `git apply`."""
     store = services.store
     happened = await since(store, session, 0)
     changes = happened.net_changes()
     workspace = Path((await load(store, session)).state.workspace)
-    redactor = services.redactor(workspace=str(workspace))
-    for change in (c for c in changes if is_dotenv(os.path.basename(c.path))):
-        for version in filter(None, (change.before, change.after)):
-            redactor.add(secrets_in_dotenv(await store.blob(version.digest) or b""))
     warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
     mixed = sorted(happened.interleaved & {change.path for change in changes})
     warnings += [f"The patch of {path} also holds someone else's changes." for path in mixed]
@@ -118,11 +120,12 @@ async def patch_of(services: Services, session: str, *, redacted: bool) -> tuple
         warnings.append(
             f"Its paths start below the repository's root: git apply --directory={inner}"
         )
-    exact = await patch(kept, store)
-    shown = await patch(kept, store, redact=redactor.text) if redacted else exact
+    shown = exact = await patch(kept, store)
+    if redacted and kept:
+        shown = await patch(kept, store, (await redactor_for_logs(services, [session])).text)
     if shown != exact:
         warnings.append(
-            "Secrets were redacted, so the patch may not apply, or may write markers in their "
-            "place. --raw keeps them."
+            "The changes hold secrets, so this patch shows marks and cannot be applied. For one "
+            f"that has the secrets: redea diff {session} --raw"
         )
-    return shown, warnings
+    return Patch(shown, warnings, shown != exact)

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from redea.diff import unified
 from redea.errors import RedeaError
-from redea.policy.redaction import MARK, Redactor
+from redea.redaction.marks import LIKE_A_MARK, MARK
 from redea.sandbox.contract import Command, FileChanged, FileError, PathInfo
 from redea.session.changes import Changed, digest_of
 from redea.session.messages import Json
@@ -50,52 +50,47 @@ class FileChange(Struct, frozen=True, dict=True):
 class FileSecrets:
     """The secrets in one file, which the model knows only by their redaction marks."""
 
-    def __init__(self, redactor: Redactor, text: str) -> None:
-        self._text = text
-        self._spans = redactor.marks(text)
-        self._values: dict[str, set[str]] = {}
-        for start, end, mark in self._spans:
-            self._values.setdefault(mark, set()).add(text[start:end])
+    def __init__(self, ctx: Context, text: str) -> None:
+        self._ctx, self._text = ctx, text
+        self._spans = ctx.redactor.marks(text)
+        self._values = {mark: text[start:end] for start, end, mark in self._spans}
 
     def restore(self, text: str) -> str:
-        """Replace each of this file's marks in the text with its secret."""
-        return re.sub(MARK, self._value, text) if self._values else text
+        """Replace each mark with its secret, but for those that the file has as plain text."""
+        return self._ctx.restore(re.sub(LIKE_A_MARK, self._in_this_file, text))
 
     def cuts(self, offset: int) -> bool:
         """Return whether the offset lies inside a secret."""
         index = bisect_left(self._spans, (offset,))
         return index > 0 and offset < self._spans[index - 1][1]
 
-    def check(self, after: str) -> str:
-        """Refuse new content in which a garbled mark has replaced a secret.
-
-        Returns a note for the model if the content adds a mark that replaces nothing, and else "".
-        """
-        pattern = r"(?i)\[redacted[^\]\n]{0,80}\]?"
+    def check(self, after: str) -> None:
+        """Refuse new content in which something like `[REDACTED]` has replaced a secret."""
+        pattern = r"(?i)[\[<]redacted[^\]>\n]{0,80}[\]>]?"
         known = set(re.findall(pattern, self._text))
         added = [mark for mark in re.findall(pattern, after) if mark not in known]
-        if not added:
-            return ""
-        for mark, values in self._values.items():
-            if any(after.count(value) < self._text.count(value) for value in values):
+        for mark, value in self._values.items() if added else ():
+            if after.count(value) < self._text.count(value):
                 raise Refused(
                     f"This would put {added[0]} in the place of a real secret. "
                     f"To keep the secret, write its mark exactly: {mark}"
                 )
-        return f"Note: {added[0]} was written as plain text. It stands for no secret of this file."
 
-    def _value(self, mark: re.Match[str]) -> str:
-        values = self._values.get(mark[0], {mark[0]})
-        if len(values) > 1 or (mark[0] in self._values and mark[0] in self._text):
+    def _in_this_file(self, found: re.Match[str]) -> str:
+        if (mark := found[0]) not in self._text:
+            return self._values.get(mark, mark)
+        if mark in self._values:
             raise Refused(
-                f"{mark[0]} stands for more than one text in this file. "
+                f"{mark} stands for more than one text in this file. "
                 "Edit the text around it, leaving the mark itself out."
             )
-        return next(iter(values))
+        return mark.replace("[", "[literal:", 1)
 
 
 async def look_to_change(ctx: Context, path: str) -> PathInfo:
     """Look at a path from the model, and fetch its content unless it is too large to change."""
+    if mark := re.search(MARK, path):
+        raise Refused(f"{mark[0]} stands for a secret, and cannot be part of a file's name.")
     return await ctx.sandbox.look(absolute(ctx, path), limit=MAX_FILE_BYTES)
 
 

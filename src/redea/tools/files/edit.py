@@ -63,7 +63,7 @@ EDIT = Tool(
 async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> FileChange:
     document = await open_text(ctx, entry)
     text, name = document.text, display_path(ctx, entry.path)
-    secrets = FileSecrets(ctx.redactor, text)
+    secrets = FileSecrets(ctx, text)
     old, new = (secrets.restore(normalized(side)) for side in (arguments.old, arguments.new))
     if not old:
         raise Refused("`old` is empty. Give the text to replace, or use write for a whole file.")
@@ -88,9 +88,10 @@ async def _replace(ctx: Context, entry: PathInfo, arguments: EditArguments) -> F
     middle = new[head : len(new) - tail]
     changes = [(at + head, at + len(old) - tail, middle) for at in starts]
     data = document.encode(document.spliced(changes))
-    note = secrets.check(after.text) if "[" in new and (after := document_of(data)) else ""
+    if "[" in new and (after := document_of(data)):
+        secrets.check(after.text)
     count = f" in {len(starts)} places," if len(starts) > 1 else ""
-    return FileChange(entry, data, f"Edited {name}{count} at {where}. {note}".strip())
+    return FileChange(entry, data, f"Edited {name}{count} at {where}.")
 
 
 def _occurrences(text: str, old: str, secrets: FileSecrets, *, overlapping: bool) -> Iterator[int]:

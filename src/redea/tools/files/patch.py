@@ -129,23 +129,23 @@ async def _changes(
     check_current(ctx, entry)
     if entry.data is None:
         raise await not_found(ctx, entry.path)
-    data, note = await _updated(ctx, entry, section) if section.hunks else (entry.data, "")
+    data = await _updated(ctx, entry, section) if section.hunks else entry.data
     target = entries[section.move_to or section.path]
     if section.verb == "Update" and target is entry:
-        return [FileChange(entry, data, f"Updated {name}. {note}".strip())]
+        return [FileChange(entry, data, f"Updated {name}.")]
     await _check_no_link(ctx, section.path, entry)
     if section.verb == "Delete":
         return [FileChange(entry, None, f"Deleted {name}.")]
     if target.kind != "missing":
         raise Refused(f"{name} cannot move to {display_path(ctx, target.path)}, which exists.")
-    report = f"Moved {name} to {display_path(ctx, target.path)}. {note}".strip()
+    report = f"Moved {name} to {display_path(ctx, target.path)}."
     return [FileChange(target, data, report, origin=entry), FileChange(entry, None, "")]
 
 
-async def _updated(ctx: Context, entry: PathInfo, section: Section) -> tuple[bytes, str]:
-    """Return the file's bytes after a section's hunks, and a note for the model if there is one."""
+async def _updated(ctx: Context, entry: PathInfo, section: Section) -> bytes:
+    """Return the file's bytes after a section's hunks."""
     document, name = await open_text(ctx, entry), display_path(ctx, entry.path)
-    secrets = FileSecrets(ctx.redactor, document.text)
+    secrets = FileSecrets(ctx, document.text)
     hunks = [
         replace(
             hunk,
@@ -165,7 +165,9 @@ async def _updated(ctx: Context, entry: PathInfo, section: Section) -> tuple[byt
         raise Refused(f"Nothing changed: hunk {miss.number} does not fit {name}. {hint}") from None
     except Refused as refusal:
         raise Refused(f"Nothing changed. In {name}: {refusal}") from None
-    return data, secrets.check(after.text) if (after := document_of(data)) else ""
+    if after := document_of(data):
+        secrets.check(after.text)
+    return data
 
 
 async def _check_no_link(ctx: Context, path: str, entry: PathInfo) -> None:

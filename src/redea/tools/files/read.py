@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from redea.diff import unified
 from redea.errors import RedeaError
-from redea.policy.redaction import MAX_KEY_BYTES, MAX_TOKEN_BYTES
+from redea.redaction.forms import MAX_KEY_BYTES, MAX_TOKEN_BYTES
 from redea.sandbox.contract import PathInfo
 from redea.session.changes import Fact, Seen, Shown
 from redea.session.messages import ToolSpec

@@ -50,10 +50,10 @@ def overwrite(ctx: Context, entry: PathInfo, content: str) -> FileChange:
     """Return the change that gives a file this content, in the file's encoding and line endings."""
     check_current(ctx, entry)
     document = document_of(entry.data or b"") or Document()
-    secrets = FileSecrets(ctx.redactor, document.text)
+    secrets = FileSecrets(ctx, document.text)
     content = secrets.restore(content)
-    note = secrets.check(normalized(content))
+    secrets.check(normalized(content))
     count = len(split_lines(content))
     verb = "Created" if entry.kind == "missing" else "Replaced all of"
-    report = f"{verb} {display_path(ctx, entry.path)} ({count} line{'s' * (count != 1)}). {note}"
-    return FileChange(entry, document.rewritten(content), report.strip())
+    report = f"{verb} {display_path(ctx, entry.path)} ({count} line{'s' * (count != 1)})."
+    return FileChange(entry, document.rewritten(content), report)

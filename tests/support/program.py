@@ -1,3 +1,5 @@
+"""A fixture for tests of the library."""
+
 import pytest
 
 from tests.support.cli import APIS

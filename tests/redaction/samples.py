@@ -3,10 +3,21 @@
 import base64
 import random
 import string
+from hashlib import sha256
+
+from redea.redaction.shapes import named_secret
+
+
+def named(**values):
+    return [named_secret(name, value) for name, value in values.items()]
 
 
 def noise(length, seed=0, alphabet=string.ascii_letters + string.digits):
     return "".join(random.Random(f"{seed}/{length}").choices(alphabet, k=length))
+
+
+def hashed_mark(name, value):
+    return f"[redacted:{name}:{sha256(value.encode()).hexdigest()[:6]}]"
 
 
 def key_lines(seed=0, size=1190, width=64):

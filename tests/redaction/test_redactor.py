@@ -5,9 +5,18 @@ from urllib.parse import quote
 import pytest
 
 from redea.files import decode
-from redea.policy.redaction import Redactor
-from redea.policy.secrets import secrets_in_dotenv, secrets_in_environ
-from tests.policy.samples import TOKENS, key_lines, noise, private_key
+from redea.redaction.finding import secrets_in_environ, secrets_in_file
+from redea.redaction.redactor import Redactor
+from tests.redaction.samples import TOKENS, key_lines, named, noise, private_key
+
+
+def in_dotenv(data):
+    return {secret.name: secret.value for secret in secrets_in_file(".env", data)}
+
+
+def in_environ(environ):
+    return {secret.name: secret.value for secret in secrets_in_environ(environ)}
+
 
 PASSWORD = 'pä55/"word' + noise(6)
 
@@ -24,7 +33,7 @@ def streamed(redactor, data, sizes):
 @pytest.mark.parametrize("prefix", TOKENS)
 @pytest.mark.parametrize("frame", ["{}", "x={};", '"a\\n{}"', "\x1b[32m{}\x1b[0m", "-{}\r\n"])
 def test_tokens_are_known_by_their_shape(prefix, frame):
-    redactor = Redactor({})
+    redactor = Redactor()
     text = redactor.text(frame.format(prefix + TOKENS[prefix]))
     before, after = frame.split("{}")
     assert text.startswith(before + prefix + "[redacted:") and text.endswith("]" + after)
@@ -44,19 +53,19 @@ def test_tokens_are_known_by_their_shape(prefix, frame):
     ],
 )
 def test_ordinary_text_is_left_alone(text):
-    assert Redactor({"TINY": "a", "EMPTY": ""}).text(text) == text
+    assert Redactor(named(TINY="a", EMPTY="")).text(text) == text
 
 
 def test_a_value_is_hidden_in_its_usual_spellings():
-    redactor = Redactor({"DB_PASSWORD": PASSWORD})
+    redactor = Redactor(named(DB_PASSWORD=PASSWORD))
     assert redactor.text(f"é {PASSWORD} é") == "é [redacted:DB_PASSWORD] é"
     assert redactor.text(quote(PASSWORD, safe="")).startswith("[redacted:DB_PASSWORD#")
     assert noise(6) not in redactor.text(json.dumps(PASSWORD, ensure_ascii=False))
 
 
 def test_overlapping_values_are_both_hidden():
-    redactor = Redactor({"A": "abcdefgh", "B": "efghijkl"})
-    assert redactor.text("<abcdefghijkl>") == "<[redacted:A]>"
+    redactor = Redactor(named(A=noise(30)[:20], B=noise(30)[10:]))
+    assert redactor.text(f"<{noise(30)}>") == "<[redacted:A][redacted:B]>"
 
 
 @pytest.mark.parametrize(
@@ -73,7 +82,7 @@ def test_overlapping_values_are_both_hidden():
 def test_a_private_key_goes_line_by_line(spell, size):
     lines = key_lines(size=size)
     text = spell(private_key(lines)) + "and then"
-    redacted = Redactor({}).text(text)
+    redacted = Redactor().text(text)
     assert not any(line in redacted for line in lines)
     assert redacted.count("[redacted:private-key:") == len(lines)
     assert redacted.count("\n") == text.count("\n")
@@ -83,19 +92,19 @@ def test_a_private_key_goes_line_by_line(spell, size):
 def test_a_key_that_is_cut_short_does_not_swallow_what_follows():
     head = "".join(private_key(key_lines()).splitlines(keepends=True)[:3])
     rest = "word " * 100 + noise(64)
-    redacted = Redactor({}).text(head + rest)
+    redacted = Redactor().text(head + rest)
     assert redacted.count("[redacted:") == 2 and redacted.endswith(rest)
 
 
 @pytest.mark.parametrize("prompt", ["Password: ", "Go on? [y/N]", ">>>", "wait...", "tasks", "-"])
 def test_a_prompt_gets_through_at_once(prompt):
-    assert Redactor({"A": PASSWORD}).stream().feed(prompt.encode()) == prompt.encode()
+    assert Redactor(named(A=PASSWORD)).stream().feed(prompt.encode()) == prompt.encode()
 
 
 def test_a_secret_that_is_added_reaches_open_streams():
-    redactor = Redactor({})
+    redactor = Redactor()
     stream = redactor.stream()
-    redactor.add({"LATE": "late-secret"})
+    redactor.add(named(LATE="late-secret"))
     assert stream.feed(b"a late-se") == b"a "
     assert stream.feed(b"cret b") == b"[redacted:LATE] b"
 
@@ -104,7 +113,7 @@ def test_a_secret_that_is_added_reaches_open_streams():
     "unit", [b"sk-", b"hf_a", b"aaaa", b".ey" + b"J", private_key([]).encode()]
 )
 def test_hostile_output_is_not_piled_up(unit):
-    stream = Redactor({"A": "aaaaaaaa"}).stream()
+    stream = Redactor(named(A="aaaaaaaa")).stream()
     for _ in range(20):
         stream.feed(unit * (5000 // len(unit)))
     assert len(stream.flush()) < 10_000
@@ -113,10 +122,11 @@ def test_hostile_output_is_not_piled_up(unit):
 @pytest.mark.parametrize("seed", [*range(100), 713, 719, 835])
 def test_chunk_boundaries_change_nothing(seed):
     rng = random.Random(seed)
-    redactor = Redactor({"A": PASSWORD, "B": "abababab", "C": "sk-" + "ant-" + noise(30)})
+    redactor = Redactor(named(A=PASSWORD, B="abababab", C="sk-" + "ant-" + noise(30)))
     key = private_key(key_lines(size=rng.randrange(30, 200)))
     parts = [*(a + b for a, b in TOKENS.items()), PASSWORD, "abababab", "sk-" + "ant-" + noise(30)]
     parts += [key, key, json.dumps(key), " ", "\n", "ab", "ta", "x" * 300, "word " * 60]
+    parts += [f"api_key = '{noise(24)}'", "://me:hunter22@host", f"Bearer {noise(24, 1)}"]
     chosen = rng.choices(parts, k=12)
     text = "".join(p if rng.random() < 0.7 else p[: rng.randrange(len(p))] for p in chosen)
     for most in (1, 7, 300):
@@ -142,7 +152,7 @@ def test_an_environment_gives_only_its_secrets():
         "KEYBOARD": "dvorak",
     }
     url = {"DATABASE_URL": "postgres://app:" + "s3cr3t-pw" + "@db/app"}
-    assert secrets_in_environ(secret | harmless | url) == secret | {"DATABASE_URL": "s3cr3t-pw"}
+    assert in_environ(secret | harmless | url) == secret | {"DATABASE_URL": "s3cr3t-pw"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -163,14 +173,20 @@ def test_a_dotenv_gives_only_its_secrets(encoding, newline):
         HOOK=https://example.org/hooks/{noise(25)}
         API_KEY={noise(21)}
         """
-    found = secrets_in_dotenv(text.replace("\n", newline).encode(encoding))
-    assert list(found.values()) == [noise(20), "two words#1", noise(24), noise(25), noise(21)]
+    found = secrets_in_file(".env", text.replace("\n", newline).encode(encoding))
+    assert [secret.value for secret in found] == [
+        noise(20),
+        "two words#1",
+        noise(24),
+        noise(25),
+        noise(21),
+    ]
 
 
 @pytest.mark.parametrize(("encoding", "word"), [("cp1252", "três"), ("cp1251", "пароль")])
 def test_a_dotenv_in_a_legacy_encoding_is_hidden_however_it_is_decoded(encoding, word):
     data = f"DB_PASSWORD=senha-{word}\n".encode(encoding)
-    redactor = Redactor(secrets_in_dotenv(data))
+    redactor = Redactor(secrets_in_file(".env", data))
     shown = decode(data) + data.decode("cp1252") + data.decode(errors="replace")
     assert "senha" not in redactor.text(shown)
 
@@ -192,10 +208,10 @@ def test_a_dotenv_in_a_legacy_encoding_is_hidden_however_it_is_decoded(encoding,
 )
 def test_a_plain_identifier_under_a_bare_key_is_no_secret(name, value, secret):
     expected = {name: value} if secret else {}
-    assert secrets_in_dotenv(f"{name}={value}".encode()) == expected
-    assert secrets_in_environ({name: value}) == expected
+    assert in_dotenv(f"{name}={value}".encode()) == expected
+    assert in_environ({name: value}) == expected
 
 
 def test_a_variable_that_may_be_a_providers_stays_secret():
-    assert secrets_in_dotenv(b"THEME_KEY=dark_mode") == {}
-    assert secrets_in_environ({"ACME_KEY": "open_sesame"}) == {"ACME_KEY": "open_sesame"}
+    assert in_dotenv(b"THEME_KEY=dark_mode") == {}
+    assert in_environ({"ACME_KEY": "open_sesame"}) == {"ACME_KEY": "open_sesame"}

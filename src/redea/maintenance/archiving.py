@@ -1,0 +1,155 @@
+"""Copies sessions into an archive, with the blobs that they need and without their secrets."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from msgspec.structs import replace
+
+from redea.engine.log import load
+from redea.engine.services import Services
+from redea.journal.contract import events
+from redea.journal.records import map_strings
+from redea.maintenance import blobs
+from redea.maintenance.archive import ArchiveWriter
+from redea.redaction.finding import secrets_in_file, usually_holds_secrets
+from redea.redaction.redactor import Redactor
+from redea.sandbox.settings import HIDE
+from redea.session import events as e
+from redea.session.changes import Change, SecretFact, Version, digest_of
+from redea.settings.declare import Settings
+from redea.text import abridged
+from redea.workspace import manifests
+from redea.workspace.contract import BadRecord, Blobs, has_bytes
+
+
+class Archiver:
+    """Writes an archive in which no event refers to a blob that is missing.
+
+    With a `redactor`, texts are redacted once more, since a secret may have been learned after it
+    was logged. A file is never given a mark: a version that holds a secret is left out.
+    """
+
+    def __init__(
+        self, services: Services, writer: ArchiveWriter, redactor: Redactor | None
+    ) -> None:
+        self._services, self._writer, self._redactor = services, writer, redactor
+        self._blobs = _Overlay(services.store)
+        self._salt = services.random(16)
+        self._written: set[str] = set()
+        self._lost: set[str] = set()
+        self._trees: dict[str, str | None] = {}  # what became of each manifest; None if damaged
+        self._holds_secret: dict[tuple[str, str], bool] = {}  # by path and digest
+        self._is_hidden: Callable[[str], bool] = lambda _: False
+
+    async def write(self, sessions: Iterable[str], *, files: bool) -> list[str]:
+        """Write these sessions, the root first. Returns warnings for the user."""
+        store = self._services.store
+        for name in sessions:
+            # Version 0.1.0 recorded files that its sandbox hid.
+            state = (await load(store, name)).state
+            settings = Settings({HIDE.key: tuple(state.settings.get(HIDE.key, ()))})
+            self._is_hidden = self._services.hidden(settings, state.workspace).names
+            log = []
+            async for event in events(store, name):
+                event = event if files else blobs.without_files(event, "was left out of an export")
+                log.append(await self._add_blobs_of(await self._without_secrets(event)))
+            self._writer.add_session(name, log)
+        self._writer.finish()
+        warnings = []
+        if left_out := sorted({path for (path, _), found in self._holds_secret.items() if found}):
+            names = ", ".join(abridged(left_out, 10))
+            warnings.append(f"Left out for their secrets: {names}. --secrets keeps them.")
+        if self._lost - {blobs.NO_BLOB} or None in self._trees.values():
+            warnings.append("Damaged records were left out. `redea doctor` lists them.")
+        return warnings
+
+    async def _without_secrets(self, event: e.Event) -> e.Event:
+        if isinstance(event, e.Configured):  # settings may hold keys, and no import would use them
+            return replace(event, values={}, requested_settings={})
+        if (redactor := self._redactor) is None:
+            return event
+        if isinstance(event, e.Learned):  # a fingerprint helps to guess a weak password
+            return replace(
+                event, facts=tuple(x for x in event.facts if not isinstance(x, SecretFact))
+            )
+        if isinstance(event, e.FilesChanged | e.FilesPlanned):
+            changes = [
+                Change(
+                    c.path, await self._kept(c.path, c.before), await self._kept(c.path, c.after)
+                )
+                for c in event.changes
+            ]
+            return replace(event, changes=tuple(changes))
+        replacements = {}
+        for digest in blobs.text_blobs(event):
+            text = (await self._blobs.blob(digest) or b"").decode(errors="replace")
+            if (clean := redactor.text(text)) != text:
+                replacements[digest] = digest_of(clean.encode())
+                await self._blobs.put({replacements[digest]: clean.encode()})
+        return map_strings(blobs.with_replaced_blobs(event, replacements), redactor.text)
+
+    async def _kept(self, path: str, version: Version | None) -> Version | None:
+        """Return the version, marked as not kept if it holds a secret."""
+        if not (version and self._redactor and has_bytes(version)):
+            return version
+        if (key := (path, version.digest)) not in self._holds_secret:
+            data = await self._blobs.blob(version.digest) or b""
+            self._holds_secret[key] = (
+                self._is_hidden(path)
+                or any(self._redactor.find(data.decode(errors="replace")))
+                or (usually_holds_secrets(path) and bool(secrets_in_file(path, data)))
+            )
+        if not self._holds_secret[key]:
+            return version
+        # Its own digest would let anyone test a guess at a file that holds only a password.
+        return replace(version, digest=digest_of(self._salt + version.digest.encode()), kept=False)
+
+    async def _add_blobs_of(self, event: e.Event) -> e.Event:
+        """Add an event's blobs, and return the event without those that the store has lost."""
+        if isinstance(event, e.Baseline):
+            if event.manifest not in self._trees:
+                self._trees[event.manifest] = await self._add_tree(event.manifest)
+            if manifest := self._trees[event.manifest]:
+                return replace(event, manifest=manifest)
+            return blobs.without_files(event, "was damaged")
+        lost = await self._add_blobs(blobs.direct_blobs(event))
+        event = blobs.with_replaced_blobs(event, dict.fromkeys(lost, blobs.NO_BLOB))
+        return blobs.without_file_blobs(event, lost.__contains__)
+
+    async def _add_tree(self, manifest: str) -> str | None:
+        """Add a recorded tree, and return its manifest in the archive, or None if it is damaged."""
+        try:
+            tree = await manifests.load_tree(self._blobs, manifest)
+            changes = [Change(path, old, await self._kept(path, old)) for path, old in tree.items()]
+            if changes := [change for change in changes if change.before != change.after]:
+                manifest = await manifests.amend(self._blobs, manifest, changes)
+            lost = await self._add_blobs(await manifests.reachable(self._blobs, manifest))
+        except BadRecord:
+            return None
+        return None if lost else manifest
+
+    async def _add_blobs(self, digests: set[str]) -> set[str]:
+        """Add blobs, and return those that the store has lost."""
+        for digest in sorted(digests - self._written - self._lost):
+            if (data := await self._blobs.blob(digest)) is None:
+                self._lost.add(digest)
+            else:
+                self._writer.add_blob(digest, data)
+                self._written.add(digest)
+        return digests & self._lost
+
+
+class _Overlay:
+    """The store's blobs, and new ones in memory, since an export writes nothing to the store."""
+
+    def __init__(self, store: Blobs) -> None:
+        self._store = store
+        self._new: dict[str, bytes] = {}
+
+    async def blob(self, digest: str) -> bytes | None:
+        return self._new[digest] if digest in self._new else await self._store.blob(digest)
+
+    async def missing(self, digests: Collection[str]) -> set[str]:
+        return await self._store.missing(set(digests) - self._new.keys())
+
+    async def put(self, blobs: Mapping[str, bytes]) -> None:
+        self._new.update(blobs)

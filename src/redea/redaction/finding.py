@@ -1,0 +1,210 @@
+"""Finds the secret values in an environment, or in a file of credentials or settings."""
+
+import re
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from functools import cache
+from pathlib import PurePosixPath
+from urllib.parse import unquote
+
+from msgspec.structs import replace
+
+from redea.files import decode
+from redea.redaction.assignments import assignments
+from redea.redaction.redactor import Redactor
+from redea.redaction.shapes import (
+    NameKind,
+    Reach,
+    Secret,
+    is_harmless,
+    is_identifier,
+    is_like_a_password,
+    is_random,
+    kind_of_name,
+    named_secret,
+    names_a_data_key,
+)
+
+
+class FileKind(Enum):
+    """How likely a file is to hold secrets, going by its path."""
+
+    CREDENTIALS = "any random value is one"
+    SETTINGS = "any value under a secret's name is one"
+    DATA = "a value under a secret's name is one if it looks like a password"
+    OTHER = "only private keys are looked for"
+
+
+_DATA = r"\.(?:json[c5]?|ya?ml|toml|ini|cfg|conf|cnf|config|properties|xml|hcl|txt)"
+_CODE = r"\.(?:py|php|js|cjs|mjs|ts|rb|exs|lua|h|go)"
+_SCRIPT = r"\.(?:sh|zsh|fish|ps1|bat|cmd)"
+# Each of these matches the end of a path, from the start of a name.
+_CREDENTIALS = rf"""
+    \.env(?:rc)?(?:[._-][^/]*)? | [^/]*\.env | \.flaskenv | \.dev\.vars[^/]* | \.envs/.+
+    | [._]netrc | \.npmrc | \.yarnrc(?:\.yml)? | \.pypirc | \.pgpass | \.my\.cnf | \.s3cfg | \.boto
+    | \.git-credentials | \.dockercfg | \.docker/config\.json | \.kube/config | kubeconfig[^/]*
+    | \.htpasswd | \.sentryclirc | \.terraformrc | rclone\.conf | gh/hosts\.yml | \.authinfo
+    | [^/]*\.(?:tfvars(?:\.json)?|key|secret|token|ppk) | \.?secrets/[^/.]+(?:\.txt)?
+    | (?:[^/]*[._-])? (?:secrets?|credentials?|creds|service.?account|api.?keys?)
+      (?:[._-][^/]*{_DATA}|{_DATA}|\.csv)?
+    | (?:[^/]*[._-])? (?:token|password|pass) (?:\.txt)?
+"""
+_SETTINGS = rf"""
+    \.git/config | \.gitconfig | [^/]*\.tfstate | \.mcp\.json | wp-config\.php
+    | (?:local[._]?)?
+      (?: config | configuration | settings | appsettings | application | database | gradle | local
+        | docker-compose | compose | nuget | pip | secrets? | credentials? | env | setenv )
+      (?:[._-][\w.-]+)? (?:{_DATA}|{_CODE}|{_SCRIPT})
+"""
+_KEYS = r"id_[^/.]+ | [^/]*[._-](?:pem|p8|asc|rsa|ed25519|key)"
+_USUAL = f"{_CREDENTIALS}|{_SETTINGS}|{_KEYS}"
+_NOT_REAL = r"""
+    [^/]*\.(?:example|sample|template|dist)(?:\.\w+)? | (?:locales?|i18n|lang|translations)/.*
+"""
+
+
+def kind_of_file(path: str) -> FileKind:
+    if _is_named(path, _NOT_REAL):
+        return FileKind.OTHER
+    if _is_named(path, _CREDENTIALS):
+        return FileKind.CREDENTIALS
+    if _is_named(path, _SETTINGS):
+        return FileKind.SETTINGS
+    return FileKind.DATA if _is_named(path, f"[^/]*{_DATA}") else FileKind.OTHER
+
+
+def usually_holds_secrets(path: str) -> bool:
+    """Return whether a file is worth reading for its name alone."""
+    return _is_named(path, _USUAL) and not _is_named(path, _NOT_REAL)
+
+
+def _is_named(path: str, pattern: str) -> bool:
+    """Match the last three names of a path. Those further up say nothing about the file."""
+    tail = "/".join(path.lower().rsplit("/", 3)[-3:])
+    return _ending(pattern).search(f"/{tail}") is not None
+
+
+@cache
+def _ending(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"/(?:{pattern})\Z", re.VERBOSE)
+
+
+def secrets_in_environ(environ: Mapping[str, str]) -> list[Secret]:
+    """Return the values whose names say that they are secret, and the passwords in URLs."""
+    found: list[Secret] = []
+    for name, value in environ.items():
+        # Stricter than for a file: any other `…_KEY` may belong to a user's own provider.
+        kind = kind_of_name(name)
+        kind = NameKind.SECRET if kind is NameKind.KEY and not names_a_data_key(name) else kind
+        found += _passwords_in_urls(name, value)
+        if _is_secret(kind, value.strip(), FileKind.SETTINGS):
+            found.append(named_secret(name, value.strip()))
+    return found
+
+
+def secrets_in_file(path: str, data: bytes) -> list[Secret]:
+    """Return the secrets in a file. Its path decides how readily a value is taken for one."""
+    kind, has_key = kind_of_file(path), b"PRIVATE KEY" in data
+    found: list[Secret] = []
+    for text in _readings(data) if has_key or kind is not FileKind.OTHER else ():
+        if has_key:
+            found += (
+                secret for *_, secret in Redactor().find(text) if secret.name == "private-key"
+            )
+        if kind is not FileKind.OTHER:
+            found += _secrets_in_text(path, kind, text)
+    by_value: dict[str, Secret] = {}
+    for secret in found:
+        by_value.setdefault(secret.value, secret)
+    return list(by_value.values())
+
+
+def _readings(data: bytes) -> list[str]:
+    """Return the file's text in each form in which the model could see it."""
+    # `read` detects the encoding, a command's output is UTF-8, and the sandbox's own search falls
+    # back on cp1252.
+    output = data.decode("utf-8-sig", "replace")
+    others = [output, data.decode("cp1252", "replace")] if "\ufffd" in output else [output]
+    others = [re.sub(r"\r\n?", "\n", text) for text in others if "\0" not in text]
+    return list(dict.fromkeys([decode(data), *others]))
+
+
+def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
+    is_code = re.search(rf"{_CODE}\Z", path) is not None
+    secrets: list[Secret] = []
+    ordinary: set[str] = set()
+    for found in assignments(text):
+        name, value, name_kind = found.name, found.value, kind_of_name(found.name)
+        if is_code and not found.is_quoted:
+            continue
+        # Code passes the names of secrets around too, as in `token = "access_token"`.
+        is_doubtful = found.in_prose or (is_code and kind_of_name(value) is not NameKind.NEUTRAL)
+        secrets += _passwords_in_urls(name, value)
+        if _is_secret(name_kind, value, FileKind.DATA if is_doubtful else kind):
+            # `cat` prints it as it is written, and a program with its escapes resolved.
+            resolved = re.sub(r"""\\([\\"'$])""", r"\1", value.replace("\\n", "\n"))
+            secrets += named_secret(name, value), named_secret(name, resolved)
+        elif name_kind is NameKind.PUBLIC:
+            ordinary.add(value)
+        elif kind is FileKind.CREDENTIALS and not is_doubtful:
+            secrets += _random_parts(name, value)
+    stem = PurePosixPath(path).name.lstrip(".")
+    secrets += _passwords_in_urls(stem, text)
+    if kind is FileKind.CREDENTIALS:
+        secrets += _unnamed(stem, text)
+    for secret in secrets:  # a password that is also the user's name is an ordinary word elsewhere
+        is_ordinary = secret.reach is Reach.WORD and secret.value in ordinary
+        yield replace(secret, reach=Reach.IN_PLACE) if is_ordinary else secret
+
+
+def _is_secret(name: NameKind, value: str, file: FileKind) -> bool:
+    is_pem = "-----" in value  # whose lines are found one by one, if it is a key
+    if name in (NameKind.PUBLIC, NameKind.NEUTRAL) or is_harmless(value) or is_pem:
+        return False
+    if file is FileKind.DATA:
+        return name is NameKind.SECRET and is_like_a_password(value)
+    if name is NameKind.KEY:
+        return is_like_a_password(value) and not is_identifier(value)
+    return name is NameKind.SECRET or (" " not in value and is_random(value))
+
+
+# The login of a URL, or of a Go program's `user:password@tcp(host)`. People rarely escape these.
+_LOGIN = r"""(?:://|^)([^\s/:@"']{0,128}):(?!//|\d+/)([^\s"']{1,512})@([^\s"'@]*)"""
+
+
+def _passwords_in_urls(name: str, text: str) -> Iterator[Secret]:
+    for piece in re.split(r",(?=\w+://)", text) if "@" in text else ():
+        for login in re.finditer(_LOGIN, piece):
+            user, password, rest = login.groups()
+            if is_harmless(password) or not ("://" in login[0] or "(" in rest):
+                continue
+            for value in dict.fromkeys([password, unquote(password)]):
+                secret = named_secret(name, value)
+                is_ordinary = value in (user, *re.split(r"[/:?]", rest))
+                yield replace(secret, reach=Reach.IN_PLACE) if is_ordinary else secret
+
+
+def _random_parts(name: str, value: str) -> Iterator[Secret]:
+    """Yield the value if it looks random. Of a URL or a phrase, yield only the random parts."""
+    if "://" in value:
+        words = re.findall(r"[\w-]{16,}", re.sub(r"(://(?:[^/@]*@)?)[^/?]*", r"\1", value))
+    else:
+        words = [word for word in value.split() if len(word) >= 16 and not is_harmless(word)]
+    if "-----" not in value:
+        yield from (named_secret(name, word) for word in words if is_random(word))
+
+
+def _unnamed(name: str, text: str) -> Iterator[Secret]:
+    """Yield the secrets of a file of credentials that no assignment holds."""
+    if "-----BEGIN" in text:  # the other lines may be those of a certificate
+        return
+    if name == "pgpass":
+        values = re.findall(r"(?m)^(?:[^:#\n]*:){4}(.+)", text)
+    elif re.fullmatch(r"\s*[^\s=:#\[{]+=*\s*", text) and "env" not in name:
+        values = [text.strip()]
+    else:
+        lone_words = re.findall(
+            r"(?<![^\s,#])[\w+/-]{20,}=*(?![^\s,])", re.sub(r"(?m)[=:].+", "", text)
+        )
+        values = list(filter(is_random, lone_words))
+    yield from (named_secret(name, value) for value in values if not is_harmless(value))
