@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from redea.files import read_regular
 from redea.redaction.finding import FileKind, kind_of_file, secrets_in_file, usually_holds_secrets
-from redea.redaction.shapes import Reach, Secret
+from redea.redaction.shapes import Reach, Secret, is_random
 
 MAX_FILE_BYTES = 1 << 20
 # Tools fill these, so they are not searched. A file in one is read when a call names it.
@@ -30,13 +30,13 @@ class Listing(Struct, frozen=True):
         return f"/{word}/" in self.names or f"/{word}." in self.names
 
     def spare_names(self, secrets: Iterable[Secret]) -> list[Secret]:
-        """Return the secrets. One that is also a file's name is only hidden in place."""
-        return [
-            replace(x, reach=Reach.IN_PLACE)
-            if x.reach is Reach.WORD and self.has_name(x.value)
-            else x
-            for x in secrets
-        ]
+        """Return the secrets, each with a reach that leaves these names as they are."""
+        return [replace(x, reach=min(x.reach, self._widest_reach(x.value))) for x in secrets]
+
+    def _widest_reach(self, value: str) -> Reach:
+        if is_random(value) or value not in self.names:
+            return Reach.ANYWHERE
+        return Reach.IN_PLACE if self.has_name(value) else Reach.WORD
 
 
 def search(

@@ -153,7 +153,7 @@ def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
     if kind is FileKind.CREDENTIALS:
         secrets += _unnamed(stem, text)
     for secret in secrets:  # a password that is also the user's name is an ordinary word elsewhere
-        is_ordinary = secret.reach is Reach.WORD and secret.value in ordinary
+        is_ordinary = secret.value in ordinary and not is_random(secret.value)
         yield replace(secret, reach=Reach.IN_PLACE) if is_ordinary else secret
 
 

@@ -8,6 +8,8 @@ from itertools import pairwise
 from msgspec import Struct
 
 MIN_SECRET_LENGTH = 6
+# A value of this length is not a part of another word by chance.
+_LONG, _LONG_IF_MIXED = 18, 10
 
 
 class Reach(IntEnum):
@@ -30,7 +32,9 @@ class Secret(Struct, frozen=True):
 def named_secret(name: str, value: str) -> Secret:
     """Return a secret that is hidden wherever its value cannot be an ordinary word."""
     is_word = re.fullmatch(r"[A-Z]?[a-z]{1,13}|[A-Z]{1,14}|\d{1,8}", value)
-    if is_random(value) or re.search(r"[^\w .-]", value):
+    is_mixed = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d"))
+    is_long = len(value) >= (_LONG_IF_MIXED if is_mixed else _LONG)
+    if is_long or is_random(value) or re.search(r"[^\w .-]", value):
         reach = Reach.ANYWHERE
     elif is_word and not re.search(r"(?i)secret|passw", value):
         reach = Reach.IN_PLACE
