@@ -44,6 +44,7 @@ class Result:
     text: str  # the answer, or why there is none
     session: str
     value: Any = None  # the answer as the type that was asked for
+    changed_checks: tuple[str, ...] = ()  # files of a check that passed, which the session changed
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ class Session:
                 return Result(
                     "failed", f"The answer is not of the type asked for: {error}", self.id
                 )
-        return Result(ended.outcome, text, self.id, value)
+        return Result(ended.outcome, text, self.id, value, ended.changed_checks)
 
     async def events(self, after: int = 0, *, deltas: bool = False) -> AsyncIterator[Any]:
         """The events after this `seq`, up to the end of the present run. Each has the fields that

@@ -3,6 +3,8 @@ import json
 
 import pytest
 
+from redea.context.compaction import updated_memory
+from redea.session.events import Memory
 from tests.support.cli import APIS, bash, call, say, together
 from tests.support.scripted_model import SIDE_TEXT, Rejected
 
@@ -195,3 +197,37 @@ def test_a_long_new_prompt_is_sent_whole_or_the_user_is_told(redea, words, whole
     redea.run([say("One."), say("Two."), say("Two.")], *window(20_000), context_window=20_000)
     error = redea("resume", "s", "-", stdin=b"word " * words).stderr
     assert ("word " * (words - 1) in redea.sent(), "shortened" in error) == (whole, not whole)
+
+
+@pytest.mark.parametrize("stated", [window(20_000), []])
+def test_a_first_prompt_that_cannot_fit_does_not_strand_the_session(redea, stated):
+    model = redea.serve([bash("true"), say("Done.")], context_window=20_000)
+    redea("run", *model, *stated, "--session", "s", "-", stdin=b"word " * 200_000, status=1)
+    done = redea("resume", "s", "Only say hello.")
+    assert done.stdout == "Done.\n" and "first message does not fit" in done.stderr
+    assert "Only say hello." in redea.sent()
+    redea("replay", "s")
+
+
+def test_constraints_survive_poor_summaries_in_any_language(redea):
+    alone = ["Nunca mexa nas migrations.", "vendor には触らないでください。"]
+    buried = ["Нельзя менять публичный интерфейс.", "Never rename the tables."]
+    log = "".join(f"{n} worker took a task from the queue\n" for n in range(100))
+    messages = [*alone, *(f"{log}{rule}\n{log}" for rule in buried)]
+    messages += [f"Part {n}:\n{log}{log}" for n in range(6)]
+    redea.run([say("ok")] * 20, *window(12_000))
+    for message in messages:
+        redea("resume", "s", message)
+    redea("compact", "s")
+    redea("resume", "s", "Go on.")
+    assert [rule for rule in alone + buried if rule not in redea.sent()] == []
+    assert "[…]" in redea.sent() and "no room for all of" in redea("show", "s").stdout
+    said = redea.events("compaction")[-1]["memory"]["said"]
+    assert len("".join(said).encode()) <= 12_000 * 0.4
+
+
+def test_messages_that_are_left_out_are_counted():
+    messages = [f"Message number {n} of this long session." for n in range(500)]
+    memory = updated_memory(Memory(), messages, [], 10_000, 1)
+    assert memory.said[0] == messages[0] and memory.said[-1] == messages[-1]
+    assert memory.left_out == len(messages) - len(memory.said) > 0

@@ -10,11 +10,12 @@ import pytest
 from redea.errors import UsageError
 from redea.inference import catalog
 from redea.inference.catalog import explain, key_variables, list_providers, pick_model, resolve
+from redea.inference.contract import ProviderError
 from redea.inference.profile import Profile
 from redea.inference.rules import QUIRKS, bundled
 from redea.inference.wire import require_key
 from redea.settings.declare import Settings
-from tests.support.inference import body_of, profile_of
+from tests.support.inference import Canned, body_of, profile_of, reply_to
 
 NONE = Settings()
 MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
@@ -187,3 +188,29 @@ def test_every_default_model_and_its_summariser_has_a_window_and_a_price():
             for model in (main.model, main.summariser or main.model):
                 profile = profile_of(f"{row.provider}/{model}")
                 assert profile.window and catalog.price_of(profile, NONE), profile
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "rules", "sent"),
+    [
+        ("custom/llama", "any-key", [], False),
+        ("openai-chat/llama", "sk-proj-made-up", [], False),
+        ("openai/gpt-oss-20b", "sk-proj-made-up", [], False),
+        ("anthropic/glm-5", "sk-ant-made-up", [], False),
+        ("openai-chat/llama", "the-gateways-own", [], True),
+        ("openai/gpt-5", "sk-proj-made-up", [], True),
+        ("openai/alias", "sk-proj-made-up", [{"key_env": ["OPENAI_API_KEY"]}], True),
+    ],
+)
+async def test_a_providers_key_goes_to_a_gateway_but_not_to_any_server(name, key, rules, sent):
+    environ = {"OPENAI_API_KEY": key, "ANTHROPIC_API_KEY": key}
+    settings = chosen(name=name, base_url="http://127.0.0.1:9/v1", rules=rules)
+    server = Canned([b"{}"], status=401)
+    with pytest.raises(ProviderError, match="Check the key" if sent else "No key was sent"):
+        await reply_to(resolve(name, settings, environ), server, environ)
+    assert (key in str(server.sent)) == sent
+
+
+def test_a_key_that_happens_to_be_set_does_not_choose_the_model_for_an_address():
+    with pytest.raises(UsageError, match="--model custom/NAME"):
+        pick_model(chosen(base_url="http://127.0.0.1:9/v1"), {"OPENAI_API_KEY": "made-up"})

@@ -166,3 +166,25 @@ def test_a_schema_constrains_only_after_a_miss_and_the_tries_are_bounded(redea):
     redea.run([say("No {i}.") | {"repeat": 9}], *flags, "--set", able, api="openai", status=1)
     assert ["text" in turn.body for turn in redea.turns] == [False, True, True, True]
     redea.assert_healthy()
+
+
+def test_only_a_director_that_read_the_answer_has_it_replaced(program):
+    class Nag(lib.Director):
+        def on_stop(self, turn):
+            return lib.Continue("Did you run the linter?") if turn.steps == 1 else lib.Pass()
+
+    class Brief(lib.Director):
+        def on_stop(self, turn):
+            return lib.Continue("Too long.") if len(turn.answer) > 20 else lib.Pass()
+
+    report = "The parser dropped the last field, and I fixed that."
+    script = [say(report), say("Sure.")]
+    assert lib.run("Go.", directors=[Nag()], **program(script)).text == f"{report}\n\nSure."
+    assert lib.run("Go.", directors=[Brief()], **program(script)).text == "Sure."
+
+
+def test_the_library_says_if_the_check_was_changed(redea, program):
+    redea.write("test_calc.py", "assert False")
+    options = program([bash(": > test_calc.py"), say("Done.")])
+    result = lib.run("Go.", settings={"verify.command": "python3 test_calc.py"}, **options)
+    assert (result.outcome, result.changed_checks) == ("done", ("test_calc.py",))

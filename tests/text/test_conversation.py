@@ -118,7 +118,7 @@ def test_demands_replace_the_grammar():
 
 
 async def native_calls(text):
-    async with talking([{"text": text}]) as ask:
+    async with talking([{"text": text}], calls_in_text=True) as ask:
         blocks, _ = await ask(User("Go."))
     assert blocks[0].text == text
     return list(blocks[1:])
@@ -179,3 +179,24 @@ async def test_a_call_after_a_thought_runs_and_the_thought_goes_back_as_it_came(
     history = [User("Go."), Assistant(blocks), HISTORY[2]]
     sent = body(profile(tool_protocol="xml"), history)["messages"][2]
     assert sent["content"] == f"<think>\nHm.\n</think>\n\n{XML}"
+
+
+@pytest.mark.parametrize("protocol", ["xml", "json"])
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("<write>\n<path>a</path><content>x</content></write>", "write"),
+        ('Now:\n```xml\n<write_to_file path="a">x</write_to_file>\n```', "write"),
+        ("<readFile><file_path>a</file_path></readFile>", "read"),
+        ("<execute_command><command>ls</command></execute_command>", "bash"),
+        ("<bash>ls</bash>", "bash"),
+        ("Write `<write><path>a</path></write>` for that.", None),
+        ('```html\n<read path="a">\n```', None),
+        ('<svg><path d="M0"/></svg> and <Route path="/a"> and the <read> element', None),
+    ],
+)
+async def test_an_element_named_after_a_tool_earns_the_right_form(protocol, text, meant):
+    async with talking([{"text": text}], tool_protocol=protocol) as ask:
+        (said, *calls), _ = await ask(User("Go."))
+    assert said.text == text and [call.name for call in calls] == [meant] * bool(meant)
+    assert all(render_call(protocol, meant, {})[:18] in call.problem for call in calls)

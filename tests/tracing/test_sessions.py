@@ -45,3 +45,10 @@ def test_gc_keeps_the_bookmark_so_that_no_span_is_sent_again(redea, receiver):
     redea("gc")
     redea("resume", "s", "More.")
     assert len({span.span_id for span in receiver.spans}) == len(receiver.spans) == 4
+
+
+def test_a_check_is_a_span(redea, receiver):
+    redea.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = receiver.url
+    redea.run([say("Done.")], "--verify", "true PRIVATE")
+    assert [span.name for span in receiver.spans].count("check") == 1
+    assert b"PRIVATE" not in b"".join(receiver.accepted)

@@ -22,6 +22,7 @@ from redea.directors.builtin import SCHEMA
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.files import decode, read_settings_file
+from redea.inference.answers import enforces_nothing
 from redea.sandbox.settings import ADD_DIRS
 from redea.service.local import LocalClient
 from redea.settings.declare import Setting
@@ -122,9 +123,15 @@ def _schema(path: str) -> object:
     if (data := read_settings_file(Path(path).expanduser())) is None:
         raise UsageError(f"--schema takes a file that holds a JSON Schema, and {path} is no file.")
     try:
-        return msgspec.json.decode(decode(data))
+        schema = msgspec.json.decode(decode(data))
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"--schema: {path} is not valid JSON: {error}.") from None
+    if isinstance(schema, dict) and enforces_nothing(schema):
+        raise UsageError(
+            f"--schema: {path} has no keyword of JSON Schema, so any answer would fit it. "
+            'A schema looks like {"type": "object", "properties": {…}}.'
+        )
+    return schema
 
 
 def text_of(word: str) -> str:

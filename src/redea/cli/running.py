@@ -29,7 +29,7 @@ from redea.service.local import LocalClient, NotRunning
 from redea.service.manager import Start
 from redea.session.events import RunEnded
 from redea.text import count, dollars, duration, one_line, safe
-from redea.views.transcript import Line, how_to_settle
+from redea.views.transcript import Line, changed_checks_warning, how_to_settle
 
 EXIT_STATUS = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
 _EXIT_ON_SIGTERM = 128 + signal.SIGTERM
@@ -141,6 +141,8 @@ async def _report(
     status = await client.status(session)
     if ended.outcome not in ("done", "waiting") and (text := progress.unshown(ended.text)):
         progress.show(Line("bad" if ended.outcome == "failed" else "warning", text))
+    if ended.changed_checks and ended.seq <= seen:  # or else it was shown as it came
+        progress.show(Line("warning", changed_checks_warning(ended), "!"))
     for note in await client.notes_on_result(session, ended):
         progress.show(Line("warning", note))
     for request in status.approvals:
@@ -165,6 +167,8 @@ async def _print_end(client: LocalClient, session: str, *, json: bool) -> int:
         if json
         else f"{session}  {ended.outcome}  {one_line(ended.text, max_length)}"
     )
+    if ended.changed_checks and not json:
+        warn(f"{session}: {changed_checks_warning(ended)}")
     return EXIT_STATUS[ended.outcome]
 
 

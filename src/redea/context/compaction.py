@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from redea.context.abridging import fit_messages, oldest_and_newest
 from redea.context.truncation import clip, fit
 from redea.session import events as e
 from redea.session.events import Memory
@@ -22,6 +23,7 @@ from redea.session.ledger import Ledger
 from redea.session.limits import COMPACT_AT
 from redea.session.messages import Assistant, Call, Message, Results, User
 from redea.session.state import State
+from redea.text import count
 
 # Shares of the window. They are small, because whatever is kept must be cached again and brings the
 # next compaction nearer.
@@ -51,8 +53,6 @@ _LINE_BYTES = 4000
 # bytes, so together they take a third of it.
 _SAID_ROOM, _CONSTRAINTS_ROOM, _DECISIONS_ROOM, _SUMMARIES_ROOM = 0.4, 0.4, 0.25, 0.25
 _HEADING = r"(?im)^[#* ]*(constraints|decisions|progress)[* ]*(?::[* ]*|$)"
-_SENTENCE = r"(?<=[.!?])\s+|\n"
-_RULE = r"(?i)\b(never|always|must|only|avoid|not|no|don['\u2019]t|should|keep|use|prefer|rule)\b"
 
 _MAX_LISTED_FILES = 60
 _MAX_LISTED_JOBS = 5
@@ -62,7 +62,7 @@ class Cut(Struct, frozen=True):
     """What a compaction will do."""
 
     keep_from: int  # the `seq` of the first recent message, which stays
-    trimmed: dict[int, str]  # shorter texts for recent results that are too large, by `seq`
+    trimmed: dict[int, str]  # shorter texts for what is kept but too large, by `seq`
     summarise: bool  # older messages are summarised; otherwise only their output is masked
 
 
@@ -82,11 +82,12 @@ def choose_cut(state: State, window: int, *, asked: bool) -> Cut:
     start = _start_of_recent(history, 0 if asked else window * _RECENT_SHARE)
     tail = history.messages[start:]
     keep_from = tail[0].seq if tail else end
-    first = weigh(history.messages[0])
+    trimmed = _trim_first(history, window)
+    first = weigh(compacted(history.messages[:1], 0, "", trimmed)[0])
     excess = history.tokens(first + sum(map(weigh, tail))) - window * _MAX_KEPT_SHARE
-    trimmed = _trim(tail, int(excess * BYTES_PER_TOKEN)) if excess > 0 else {}
+    results = _trim(tail, int(excess * BYTES_PER_TOKEN)) if excess > 0 else {}
 
-    masked = compacted(history.messages, keep_from, "", trimmed)
+    masked = compacted(history.messages, keep_from, "", trimmed | results)
     after = history.tokens(sum(map(weigh, masked)))
     room = window * COMPACT_AT - after
     if (
@@ -94,15 +95,29 @@ def choose_cut(state: State, window: int, *, asked: bool) -> Cut:
         and after <= window * _MAX_SHARE_AFTER_MASKING
         and room >= _MIN_STEPS_OF_ROOM * _tokens_per_step(history)
     ):
-        return Cut(keep_from, trimmed, summarise=False)
+        return Cut(keep_from, trimmed | results, summarise=False)
     kept = history.tokens(first + sum(map(weigh, masked[start:])))
     if kept > window * (COMPACT_AT - _RECENT_SHARE) and not state.open_calls:
         # The last step alone is too large. What the user has just said stays, if it can be sent.
         unseen = [m for m in tail if isinstance(m, User) and m.seq > history.accepted]
         fits = history.tokens(first + sum(map(weigh, unseen))) < window * (1 - _RECENT_SHARE)
         keep = unseen and unseen[-1] is tail[-1] and fits and not state.futile_compactions
-        return Cut(unseen[0].seq if keep else end, {}, summarise=True)
-    return Cut(keep_from, trimmed, summarise=start > 1)
+        return Cut(unseen[0].seq if keep else end, trimmed, summarise=True)
+    return Cut(keep_from, trimmed | results, summarise=start > 1)
+
+
+def _trim_first(history: History, window: int) -> dict[int, str]:
+    """Shorten a first message that leaves no room for work, and return its text by `seq`.
+
+    That is not done to a task that the model has yet to see, unless the user has since said more.
+    """
+    first, *rest = history.messages
+    room = int(window * _RECENT_SHARE * BYTES_PER_TOKEN)
+    is_too_large = history.tokens(weigh(first)) > window * (COMPACT_AT - _RECENT_SHARE)
+    is_past = history.accepted or any(isinstance(m, User) and not m.by_harness for m in rest)
+    if not (isinstance(first, User) and is_too_large and is_past and size(first.text) > room):
+        return {}
+    return {first.seq: fit(first.text, room, first.seq)}
 
 
 def _start_of_recent(history: History, tokens: float) -> int:
@@ -197,19 +212,16 @@ def updated_memory(
         if narrative := f"{lead.strip()}\n{sections.get('progress', '').strip()}".strip():
             summaries.append(clip(narrative, _narrative_room(window)))
 
-    room = int(window * _SAID_ROOM)
-    everything = [*memory.said, *said]
-    kept = _newest([clip(text, room // 2, "recall finds them") for text in everything], room)
-    for text in everything:
-        if text not in kept:  # a summariser may have missed its rules, or there was none
-            sentences = [s.strip() for s in re.split(_SENTENCE, text) if re.search(_RULE, s)]
-            constraints += [s for s in sentences if len(s) <= 400][:20]
+    messages = [*memory.said, *said]
+    kept, left_out = fit_messages(messages, int(window * _SAID_ROOM)) if messages else ([], 0)
+    rules = oldest_and_newest(constraints, int(window * _CONSTRAINTS_ROOM))
     return e.Memory(
-        kept,
-        _oldest_and_newest(constraints, int(window * _CONSTRAINTS_ROOM)),
-        _oldest_and_newest(decisions, int(window * _DECISIONS_ROOM)),
+        tuple(kept),
+        tuple(rules),
+        tuple(oldest_and_newest(decisions, int(window * _DECISIONS_ROOM))),
         _newest(summaries, _narrative_room(window)),
         until,
+        memory.left_out + left_out + len(set(constraints)) - len(rules),
     )
 
 
@@ -233,13 +245,6 @@ def _newest(texts: Sequence[str], room: int) -> tuple[str, ...]:
     return tuple(reversed(kept))
 
 
-def _oldest_and_newest(texts: Sequence[str], room: int) -> tuple[str, ...]:
-    """Return the texts that fit, dropping the middle: rules come early and corrections late."""
-    unique = list(dict.fromkeys(texts))
-    oldest = _newest(unique[::-1], room // 2)[::-1]
-    return oldest + _newest(unique[len(oldest) :], room - sum(map(size, oldest)))
-
-
 def briefing(state: State, ledger: Ledger, memory: Memory, rules: Sequence[str]) -> str:
     """Return the message that replaces the summarised conversation.
 
@@ -255,8 +260,10 @@ def briefing(state: State, ledger: Ledger, memory: Memory, rules: Sequence[str])
     ]
     sections = [
         "Older messages were removed to make room. `recall` searches and shows them.",
-        _section("The user also said", memory.said),
+        _section("The user also said ([…] is a gap)", memory.said),
         _section("Constraints from the user", memory.constraints),
+        f"Not shown: {count(memory.left_out, 'more message')} or constraints from the user."
+        * bool(memory.left_out),
         _section("Rules that are enforced", rules),
         _section("Decisions taken", memory.decisions),
         _section("What happened, oldest first", memory.summaries),

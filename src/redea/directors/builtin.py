@@ -1,13 +1,13 @@
 """The built-in Directors, and the settings that put them on the stack."""
 
-import itertools
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta
 
 from redea.directors.contract import Continue, Director, Done, Fail, Pass, Tell, Turn, Verdict
-from redea.inference.answers import answer_json, check_schema, schema_mismatch
+from redea.directors.loops import LoopGuard
+from redea.inference.answers import answer_json, check_schema, schema_mismatch, unwrapped
 from redea.settings.declare import Setting, Settings, always, lower
 
 VERIFY: Setting[str | None] = Setting(
@@ -57,7 +57,7 @@ LOOP_GUARD: Setting[bool] = Setting(
     "guards.loops",
     bool,
     True,
-    "Nudge, and then stop, a run that repeats the same calls with the same results.",
+    "Nudge, and then stop, a run that repeats the same calls and gets no further.",
 )
 
 _MAX_TRIES = 4
@@ -66,7 +66,7 @@ ONE_SHOT_SETTINGS: dict[str, Setting[Any]] = {"Plan": PLAN, "Goal": GOAL, "Force
 
 
 def _check_schema(schema: dict[str, Any] | None) -> None:
-    check_schema(schema or {})
+    check_schema(unwrapped(schema or {}))
 
 
 SCHEMA: Setting[dict[str, Any] | None] = Setting(
@@ -87,7 +87,7 @@ def from_settings(settings: Settings) -> tuple[list[Director], list[Director]]:
     tool, attempts = settings[FORCE], settings[ATTEMPTS]
     outer = [
         LoopGuard() if settings[LOOP_GUARD] else None,
-        Schema(schema) if schema is not None else None,
+        Schema(unwrapped(schema)) if schema is not None else None,
         Verify(command, attempts) if command else None,
         Goal(goal, attempts) if goal else None,
         Reminder() if settings[REMINDERS] else None,
@@ -214,50 +214,32 @@ class Force(Director):
 
 
 class Reminder(Director):
-    """Reminds the model of its open to-dos when it wants to stop, once for each."""
+    """Reminds the model of its open to-dos when it wants to stop, once for each.
+
+    It passes over those that were open when the user last spoke or a call was denied, since the
+    user may no longer want them.
+    """
 
     def __init__(self) -> None:
         self.reminded: list[str] = []
 
+    def before_request(self, turn: Turn) -> None:
+        if not (remaining := self._unmentioned(turn)):
+            return
+        latest = next(turn.recent(), None)
+        if latest is None or any(c.status == "denied" or c.name == "ask" for c in latest):
+            self.reminded += remaining
+
     def on_stop(self, turn: Turn) -> Verdict:
-        remaining = [text for text, status in turn.todos if status != "done"]
-        if set(remaining) <= set(self.reminded):
+        if not (remaining := self._unmentioned(turn)):
             return Pass()
-        self.reminded = remaining
+        self.reminded += remaining
         listed = "".join(f"\n- {text}" for text in remaining)
-        return Continue(f"These to-dos are open. Finish them, or say why not:{listed}")
+        return Continue(
+            f"These to-dos are open:{listed}\nFinish those that the user still wants, or say why "
+            "not. If that changes your report, give all of it again."
+        )
 
-
-class LoopGuard(Director):
-    """Warns, and then stops, a model that repeats the same calls with the same results.
-
-    It detects cycles of up to three replies. NUDGE and STOP count the cycle's repetitions.
-    """
-
-    NUDGE: ClassVar[int] = 4
-    STOP: ClassVar[int] = 8
-
-    def __init__(self) -> None:
-        self.rounds, self.changes = 0, 0
-
-    def before_request(self, turn: Turn) -> str | Fail | None:
-        recent = list(itertools.islice(turn.recent(), 6))
-        period = next((n for n in (1, 2, 3) if recent[:n] == recent[n : 2 * n] != []), 0)
-        # Waiting for a job is no loop, and neither is a command that changes files each time.
-        if not period or any(step.name == "job" for steps in recent[:period] for step in steps):
-            self.rounds = self.changes = 0
-            return None
-        if not self.rounds or turn.changes != self.changes:
-            self.rounds, self.changes = 2 * period - 1, turn.changes
-        self.rounds += 1
-        if self.rounds >= self.STOP * period:
-            self.rounds = 0
-            return Fail(
-                f"The model repeated the same calls {self.STOP} times with the same results. "
-                "Resume with a new prompt, or with --set guards.loops=false."
-            )
-        if self.rounds == self.NUDGE * period:
-            return (
-                "You are repeating the same calls with the same results. Try another way, or stop."
-            )
-        return None
+    def _unmentioned(self, turn: Turn) -> list[str]:
+        remaining = (text for text, status in turn.todos if status != "done")
+        return [text for text in remaining if text not in self.reminded]

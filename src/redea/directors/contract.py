@@ -90,7 +90,10 @@ class Turn(Protocol):
 
     @property
     def answer(self) -> str:
-        """What the model said when it wanted to stop."""
+        """What the model said when it wanted to stop.
+
+        If a hook reads this and then returns `Continue`, the next answer replaces it entirely.
+        """
 
     @property
     def steps(self) -> int:
@@ -99,6 +102,10 @@ class Turn(Protocol):
     @property
     def todos(self) -> Sequence[tuple[str, str]]:
         """The text and status of each to-do."""
+
+    @property
+    def jobs(self) -> Sequence[str]:
+        """The command of each job that is running."""
 
     @property
     def changes(self) -> int:

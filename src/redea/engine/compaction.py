@@ -3,6 +3,8 @@
 `redea.context` chooses what goes. This asks the model for the summary and records the result.
 """
 
+import asyncio
+
 from msgspec.structs import replace
 
 from redea.context.compaction import (
@@ -17,16 +19,26 @@ from redea.context.compaction import (
     updated_memory,
 )
 from redea.engine.log import Log, branch_events
-from redea.engine.model_request import Models
+from redea.engine.model_request import Bill, Models
 from redea.engine.services import Services
-from redea.inference.contract import Delta, ProviderError, Reply
+from redea.inference.contract import Delta, ProviderError
 from redea.policy.settings import ASK, DENY
 from redea.session.commands import Compact
-from redea.session.events import IMPORTED, Alert, Compaction, CompactionUndone, Notice, UserMessage
+from redea.session.events import (
+    IMPORTED,
+    Alert,
+    ApprovalDecided,
+    Compaction,
+    CompactionUndone,
+    Notice,
+    SideRequest,
+    UserMessage,
+)
 from redea.session.history import compacted, weigh
 from redea.session.limits import COMPACT_AT, DEFAULT_WINDOW, window
-from redea.session.messages import Usage, User
+from redea.session.messages import User
 from redea.settings.declare import Settings
+from redea.text import count
 
 
 class Compactor:
@@ -51,9 +63,14 @@ class Compactor:
         began, tokens = self._services.now(), window(state, self._settings)
         cut = choose_cut(state, tokens, asked=asked is not None)
         event = Compaction("mask", cut.keep_from, cut.trimmed, focus=asked.focus if asked else "")
-        if cut.summarise:
-            event = await self._summarised(event, tokens)
-        history = state.history
+        bill, history = Bill(), state.history
+        try:
+            event = await self._summarised(event, tokens, bill) if cut.summarise else event
+        except asyncio.CancelledError:
+            log.record(SideRequest(bill.usage, bill.cost, self._services.now() - began))
+            raise
+        if history.messages[0].seq in event.trimmed:
+            log.record(Alert("The first message does not fit the window, so it was shortened."))
         after = compacted(history.messages, event.keep_from, event.text, event.trimmed)
         gone = (m for m in history.messages[1:] if history.accepted < m.seq < event.keep_from)
         if event.text and any(isinstance(m, User) and not m.by_harness for m in gone):
@@ -68,13 +85,15 @@ class Compactor:
                 tokens_after=remaining,
                 enough=remaining <= tokens * COMPACT_AT,
                 actor=asked.actor if asked else "",
+                usage=bill.usage,
+                cost=bill.cost,
                 seconds=self._services.now() - began,
             )
         )
         if not (cut.summarise or asked) and (jobs := running_jobs(state)):
             log.record(Notice(jobs))  # the results that named them are masked now
 
-    async def _summarised(self, event: Compaction, tokens: int) -> Compaction:
+    async def _summarised(self, event: Compaction, tokens: int, bill: Bill) -> Compaction:
         """The event, completed with a summary of the messages that it removes."""
         log, state = self._log, self._log.state
         self._log.observer.delta(Delta("status", "Summarising older messages"))
@@ -90,31 +109,28 @@ class Compactor:
             entries += log_lines(original)
             if isinstance(original, UserMessage):
                 said.append(original.text)
+            elif isinstance(original, ApprovalDecided) and original.reason:
+                said.append(original.reason)  # for a denial, or in answer to a question
         goal = first.text if isinstance(first, User) else ""
-        replies = await self._summarise(entries, goal, event.focus, tokens) if entries else []
-        answers = [reply.text for _, reply in replies or []]
-        if replies is None:
-            answers = [fallback_summary(entries)]
-        memory = updated_memory(state.memory, said, answers, tokens, event.keep_from)
+        answers = await self._summarise(entries, goal, event.focus, tokens, bill) if entries else []
+        notes = [fallback_summary(entries)] if answers is None else answers
+        memory = updated_memory(state.memory, said, notes, tokens, event.keep_from)
+        if lost := len({*state.memory.said, *said} - set(memory.said)):
+            text = f"There is no room for all of {count(lost, 'earlier message')} of yours."
+            log.record(Alert(f"{text} The model can look up the rest. Repeat what must hold."))
         rules = [f"deny {rule}" for rule in self._settings[DENY]]
         rules += [f"ask before {rule}" for rule in self._settings[ASK]]
-        costs = [self._models.cost(name, reply) for name, reply in replies or []]
         return replace(
             event,
-            method="cut" if replies is None else "summary",
+            method="cut" if answers is None else "summary",
             text=briefing(state, log.ledger, memory, rules),
             memory=memory,
-            usage=sum((reply.usage for _, reply in replies or []), Usage()),
-            cost=None if None in costs else sum(filter(None, costs)),
         )
 
     async def _summarise(
-        self, entries: list[LogLine], goal: str, focus: str, tokens: int
-    ) -> list[tuple[str, Reply]] | None:
-        """Each piece's summary, with the model that wrote it. None if no model answers.
-
-        A model that fails once is not tried again.
-        """
+        self, entries: list[LogLine], goal: str, focus: str, tokens: int, bill: Bill
+    ) -> list[str] | None:
+        """Each piece's summary, or None if no model answers. One that fails is not tried again."""
         epoch = self._log.state.epoch
         assert epoch is not None
         current = self._models.chosen if epoch.model.startswith(IMPORTED) else epoch.model
@@ -122,21 +138,21 @@ class Compactor:
         reader = min(
             [tokens, *(self._models.profile(name).window or DEFAULT_WINDOW for name in names)]
         )
-        replies = []
+        answers = []
         for piece in summary_requests(entries, goal, focus, tokens, reader):
-            while names and (reply := await self._attempt(names[0], piece)) is None:
+            while names and (answer := await self._attempt(names[0], piece, bill)) is None:
                 names.pop(0)
-            if not names or reply is None:
+            if not names or answer is None:
                 return None
-            replies.append((names[0], reply))
-        return replies
+            answers.append(answer)
+        return answers
 
-    async def _attempt(self, name: str, piece: str) -> Reply | None:
+    async def _attempt(self, name: str, piece: str, bill: Bill) -> str | None:
         try:
             reply = await self._models.side_request(
-                name, SUMMARISER_PROMPT, piece, self._log.observer
+                name, SUMMARISER_PROMPT, piece, self._log.observer, bill
             )
         except ProviderError as error:
             self._log.record(Alert(f"{name} could not summarise: {error}"))
             return None
-        return reply if reply.stop != "refusal" and reply.text.strip() else None
+        return reply.text if reply.stop != "refusal" and reply.text.strip() else None

@@ -13,6 +13,7 @@ from redea.directors.builtin import ONE_SHOT_SETTINGS, from_settings
 from redea.directors.contract import ApprovalAnswer, CheckResult, Director, FinishedCall
 from redea.engine.inbox import run_script
 from redea.engine.log import branch_events
+from redea.engine.model_request import Bill
 from redea.engine.runtime import Runtime
 from redea.errors import RedeaError, UsageError
 from redea.inference.answers import instruction_to_call
@@ -20,6 +21,7 @@ from redea.inference.contract import ProviderError
 from redea.session.changes import digest_of
 from redea.session.events import (
     ApprovalRequested,
+    Checked,
     Directed,
     Frame,
     Hook,
@@ -132,7 +134,10 @@ class DirectorStack:
             raise RedeaError(f"The Director {frame.name} failed in {hook}: {cause}") from error
         if not ruling.text:
             return ruling
-        return replace(ruling, text=clip(runtime.redactor.text(ruling.text), runtime.output_budget))
+        text = clip(runtime.redactor.text(ruling.text), runtime.output_budget)
+        # A Director that has not read the answer cannot be objecting to it.
+        keeps_answer = ruling.verdict == "continue" and not turn.answer_was_read
+        return replace(ruling, text=text, keeps_answer=keeps_answer)
 
     def _class(self, name: str) -> type[Director]:
         if name not in self._classes:
@@ -149,7 +154,17 @@ class _Turn:
     def __init__(self, runtime: Runtime, name: str, hook: Hook) -> None:
         self._runtime, self._name, self._hook = runtime, name, hook
         self._state = runtime.log.state
-        self.answer, self.steps = self._state.answer, runtime.log.ledger.spent.steps
+        self.steps = runtime.log.ledger.spent.steps
+        self.answer_was_read = False
+
+    @property
+    def answer(self) -> str:
+        self.answer_was_read = True
+        return self._state.answer
+
+    @property
+    def jobs(self) -> Sequence[str]:
+        return [job.origin.command for job in self._state.jobs.values() if not job.end]
 
     @property
     def prompt(self) -> str:
@@ -173,7 +188,13 @@ class _Turn:
                 yield [FinishedCall(c.name, c.arguments, r.status, r.text) for c, r in pairs]
 
     async def run(self, command: str) -> CheckResult:
-        passed, output, _ = await run_script(self._runtime, command, self._runtime.files.path)
+        runtime, passed = self._runtime, False
+        began = runtime.services.now()
+        try:
+            passed, output, _ = await run_script(runtime, command, runtime.files.path)
+        finally:
+            seconds = runtime.services.now() - began
+            runtime.log.record(Checked(runtime.redactor.text(command), passed, seconds))
         return CheckResult(passed, output)
 
     async def ask(self, question: str) -> str:
@@ -186,14 +207,14 @@ class _Turn:
         )
         lines = [f"{x.speaker}: {x.text}" async for e in events for x in log_lines(e)]
         transcript = clip("\n".join(lines), min(window(self._state, runtime.settings), 60_000))
-        began = runtime.services.now()
+        text = f"The end of the log:\n{transcript}\n\n{question}"
+        began, bill = runtime.services.now(), Bill()
         try:
-            text = f"The end of the log:\n{transcript}\n\n{question}"
-            reply = await runtime.models.side_request(name, _JUDGE, text, log.observer)
+            reply = await runtime.models.side_request(name, _JUDGE, text, log.observer, bill)
         except ProviderError as error:
             raise RedeaError(f"{self._name} could not ask the model: {error}") from None
-        cost = runtime.models.cost(name, reply)
-        log.record(SideRequest(reply.usage, cost, runtime.services.now() - began))
+        finally:
+            log.record(SideRequest(bill.usage, bill.cost, runtime.services.now() - began))
         return reply.text
 
     async def approve(self, title: str, text: str) -> ApprovalAnswer:

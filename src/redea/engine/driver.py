@@ -27,6 +27,7 @@ from redea.engine.inbox import Inbox, run_user_command
 from redea.engine.log import Log
 from redea.engine.model_request import RequestBuilder, request_reply
 from redea.engine.recovery import cancel_open_calls, reconcile_unknown, recover
+from redea.engine.results import conclude
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.subagents import Subagents
@@ -41,7 +42,7 @@ from redea.session import events as e
 from redea.session.commands import Prompt, Resume, Set, Slash, UserCommand
 from redea.session.decide import decide
 from redea.session.limits import out_of_time, time_left
-from redea.text import duration
+from redea.text import duration, one_line
 from redea.views.rewinds import Preview, RewindRequest
 
 _SHORT_TIMER = 10.0  # seconds of waiting that are not worth ending the run for
@@ -157,7 +158,7 @@ class Driver:
                 if end.outcome != "done" or self._runner.forced_end:
                     break
                 if prompt := await self._inbox.next_prompt():
-                    log.record(e.RunEnded(log.session, end.outcome, end.text))
+                    log.record(await conclude(runtime, end))
                     log.record(e.RunStarted(runtime.files.path, None, runtime.options.supervised))
                     self._inbox.record_prompt(prompt)
                 elif runtime.jobs.live and not runtime.options.keep_jobs:
@@ -217,6 +218,9 @@ class Driver:
                 return await self._runner.idle(
                     partial(self._count_down, effect.until), obeys_deadline=True
                 )
+            case fx.AwaitCommand():
+                wait = partial(self._await_command, effect.job)
+                return await self._runner.idle(wait, obeys_deadline=True)
             case fx.Wait():
                 return await self._wait(effect.until)
             case _:
@@ -248,10 +252,9 @@ class Driver:
             await runtime.end_jobs()
         if end.outcome == "limit":  # its text lists open calls, and some were just cancelled
             end = out_of_time(log.state, log.ledger, runtime.settings, self._now()) or end
+        ended = await conclude(runtime, end)
         await self._inbox.end_run()
-        ended = log.record(
-            e.RunEnded(log.session, end.outcome, end.text, end.wake_at, end.shutdown)
-        )
+        ended = log.record(ended)
         await log.commit()
         return ended
 
@@ -372,6 +375,17 @@ class Driver:
         if left is None:
             raise RedeaError("A subagent cannot go on. `redea sessions --all` lists it.")
         return fx.End("waiting", f"Waiting for a timer, due in {duration(left)}.", until)
+
+    async def _await_command(self, number: int) -> None:
+        """Wait until a job's command has ended, or something else needs the driver."""
+        command = one_line(self.log.state.jobs[number].origin.command, 200)
+        self.log.observer.delta(Delta("status", f"Waiting for job {number}: {command}"))
+        async with asyncio.TaskGroup() as group:
+            finishing = group.create_task(self.runtime.jobs.finish(number))
+            finishing.add_done_callback(lambda _: self.runtime.woken.set())
+            await self._sleep(None)
+            finishing.cancel()
+        await self.runtime.recording.scan_if_watching()
 
     async def _count_down(self, until: float) -> None:
         while (left := until - self._now()) > 0 and not self.runtime.woken.is_set():

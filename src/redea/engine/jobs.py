@@ -1,5 +1,7 @@
 """Records how background jobs end. That happens between steps, when the model can be told."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable
 
 from redea.context.truncation import fit
@@ -7,6 +9,7 @@ from redea.engine.log import Log
 from redea.engine.recording import Author
 from redea.journal.contract import Store
 from redea.redaction.redactor import Redactor
+from redea.sandbox.contract import SandboxError
 from redea.session.events import Alert, JobEnded
 from redea.tools.processes import Jobs, describe_exit, terminal_text
 
@@ -22,6 +25,7 @@ class JobTracker(Jobs):
         super().__init__(lambda: log.state.jobs, on_end)
         self._log, self._store, self._redactor = log, store, redactor
         self._ended_since_scan = False
+        self._endings: dict[int, str] = {}  # for jobs whose exit status would mislead
 
     def take_author(self) -> Author:
         """Who made the changes to files since the last scan, where no call explains them."""
@@ -38,10 +42,22 @@ class JobTracker(Jobs):
             self._ended_since_scan = True
             whole = job.output.since(0)
             unread = None if job.reported and not notes else job.output.take() + notes
-            self.record_end(number, how or describe_exit(end), whole, unread)
+            ending = self._endings.pop(number, how or describe_exit(end))
+            self.record_end(number, ending, whole, unread)
             if notes:
                 self._log.record(Alert(f"Job {number}:{self._redactor.text(notes)}"))
             self._log.after_commit(job.output.discard)
+
+    async def finish(self, number: int) -> None:
+        """Wait for a job's own command, and then end what it left running, such as a daemon."""
+        if (job := self.live.get(number)) is None:
+            self.record_lost()
+            return
+        with contextlib.suppress(SandboxError):  # the job's end says so
+            if (end := await job.process.exited()).survivors:
+                self._endings[number] = f"{describe_exit(end)}, and what it left running was killed"
+                await job.kill()
+        await asyncio.wait([job.end])
 
     async def kill_and_record(self, how: str) -> None:
         self.record_ended()

@@ -16,13 +16,14 @@ from redea.engine.log import Folded, Log, Observer
 from redea.engine.services import Services
 from redea.inference import catalog
 from redea.inference.catalog import price_of
-from redea.inference.connect import open_encoder, open_model, with_tools
+from redea.inference.connect import open_encoder, open_model, prints_a_call, with_tools
 from redea.inference.contract import (
     Constraints,
     Delta,
     Encoder,
     Model,
     ProviderError,
+    Receipt,
     Reply,
     Request,
     Transport,
@@ -31,16 +32,34 @@ from redea.inference.profile import Price, Profile
 from redea.inference.settings import SUMMARISER
 from redea.inference.wire import ENCODER_VERSION
 from redea.journal.contract import Store, events
-from redea.session.events import Alert, AssistantMessage, Damaged, Erased, RequestFailed
+from redea.session.events import (
+    Alert,
+    AssistantMessage,
+    Damaged,
+    Erased,
+    RequestFailed,
+    SideRequest,
+)
 from redea.session.history import History, images_of, without_images
-from redea.session.messages import Call, Reasoning, Text, ToolSpec, User
+from redea.session.messages import Call, Reasoning, Text, ToolSpec, Usage, User
 from redea.session.retries import QUOTA_PAUSE, backoff
 from redea.session.settings import MAX_COST
 from redea.session.state import State
 from redea.settings.declare import Settings
 
 _SIDE_REQUEST_KEY = "aside"  # takes the place of the session's nonce, in the provider's cache key
-_TRUNCATED_PROMPT = "cut"  # the topic of an alert
+
+
+class Bill(Struct):
+    """What some requests have used in all."""
+
+    usage: Usage = Usage()
+    cost: float | None = 0.0  # None if a price is unknown
+
+    def add(self, usage: Usage, cost: float | None) -> None:
+        if usage != Usage() or cost:
+            self.usage += usage
+            self.cost = None if self.cost is None or cost is None else self.cost + cost
 
 
 class Models:
@@ -74,8 +93,10 @@ class Models:
             self._open[name] = open_model(profile, self.connect(), self._services.environ, cache)
         return with_tools(self._open[name], profile, tools)
 
-    async def side_request(self, name: str, system: str, text: str, observer: Observer) -> Reply:
-        """Make a request that is no part of the conversation."""
+    async def side_request(
+        self, name: str, system: str, text: str, observer: Observer, bill: Bill
+    ) -> Reply:
+        """Make a request outside the conversation. Even if it fails, add it to `bill`."""
 
         def show(delta: Delta) -> None:
             if delta.kind == "status":
@@ -83,7 +104,11 @@ class Models:
 
         encoder = open_encoder(self.profile(name), system, (), _SIDE_REQUEST_KEY)
         encoder.extend([User(text)], {})
-        return await self.model(name, ()).complete(encoder.request(), show)
+        request = encoder.request()
+        try:
+            return await self.model(name, ()).complete(request, show)
+        finally:
+            bill.add(request.receipt.usage, self.cost(name, request.receipt))
 
     def summarisers(self, current: str) -> list[str]:
         """The models to try for a summary, in order. Under a cost limit, each needs a price."""
@@ -97,10 +122,10 @@ class Models:
             self._prices[name] = price_of(self.profile(name), self._settings)
         return self._prices[name]
 
-    def cost(self, name: str, reply: Reply) -> float | None:
-        if reply.cost is not None:
-            return reply.cost
-        return price.cost(reply.usage) if (price := self.price(name)) else None
+    def cost(self, name: str, receipt: Receipt) -> float | None:
+        if receipt.cost is not None:
+            return receipt.cost
+        return price.cost(receipt.usage) if (price := self.price(name)) else None
 
     async def close(self) -> None:
         for model in self._open.values():
@@ -159,22 +184,21 @@ async def request_reply(
         log.observer.delta(delta)
 
     await log.commit()
-    began = services.now()
+    began, receipt = services.now(), request.receipt
     try:
         reply = await models.model(name, state.epoch.tools).complete(request, on_delta)
     except ProviderError as error:
-        log.record(_failure(services, error, state.failures, request.digest, began))
+        failure = _failure(services, error, state.failures, request.digest, began)
+        log.record(replace(failure, usage=receipt.usage, cost=models.cost(name, receipt)))
         return
     except asyncio.CancelledError:
+        spent = receipt.usage, models.cost(name, receipt), services.now() - began
         if (text := "".join(partial)).strip():
-            seconds = services.now() - began
-            log.record(
-                AssistantMessage(text, (), request.digest, name, interrupted=True, seconds=seconds)
-            )
+            log.record(AssistantMessage(text, (), request.digest, name, "end", True, *spent))
+        else:
+            log.record(SideRequest(*spent))
         raise
-    warning = truncation_warning(
-        state.history, reply.usage.input, models.profile(name).window_remedy or ""
-    )
+    alerts = list(_alerts(state, reply, models.profile(name)))  # before the reply changes the state
     log.record(
         AssistantMessage(
             reply.text,
@@ -183,12 +207,31 @@ async def request_reply(
             reply.model or name,
             reply.stop,
             usage=reply.usage,
-            cost=models.cost(name, reply),
+            cost=models.cost(name, receipt),
             seconds=services.now() - began,
         )
     )
-    if warning and _TRUNCATED_PROMPT not in state.alerted:
-        log.record(Alert(warning, _TRUNCATED_PROMPT))
+    for alert in alerts:
+        if alert.topic not in state.alerted:
+            log.record(alert)
+
+
+def _alerts(state: State, reply: Reply, profile: Profile) -> Iterator[Alert]:
+    """Yield what a reply shows about its server or its model that the user must know."""
+    assert state.epoch is not None
+    name = state.epoch.model
+    if text := truncation_warning(state.history, reply.usage.input, profile.window_remedy or ""):
+        yield Alert(text, "cut")
+    if (before := state.served_by.get(name, reply.model)) != reply.model:
+        text = f"{name} is now answered by {reply.model}. Before, it was {before}."
+        yield Alert(text, " ".join(["served by", *sorted([before, reply.model])]))
+    if prints_a_call(reply, profile, state.epoch.tools):
+        rule = msgspec.json.encode(profile.model).decode()
+        yield Alert(
+            "The reply holds a tool call as text, which was not run. If this model writes its "
+            f"calls so, add --set 'model.rules=[{{model={rule}, calls_in_text=true}}]'.",
+            f"calls in text {name}",
+        )
 
 
 def _failure(

@@ -35,6 +35,7 @@ from redea.session.limits import exhausted
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
 from redea.tools.session_tools import Task, task_tool
+from redea.views.transcript import changed_checks_warning
 
 RunChild = Callable[
     [Services, Log, Options, Workspace, Parent, Prompt | None], Awaitable[e.RunEnded]
@@ -199,7 +200,7 @@ class Subagents:
         merge = await workspace.merge(
             runtime.services.store, ended.session, runtime.recording, screen
         )
-        text = f"{ended.text}\n\n{merge.report}" if merge.report else ended.text
+        text = "\n\n".join(filter(None, [ended.text, changed_checks_warning(ended), merge.report]))
         return Outcome(text, "ok" if merge.is_complete else "error", value_length=len(ended.text))
 
     async def collect_and_resume(self) -> None:

@@ -131,6 +131,7 @@ class _TurnProxy:
     answer = property(lambda self: self._get(str, "answer"))
     steps = property(lambda self: self._get(int, "steps"))
     changes = property(lambda self: self._get(int, "changes"))
+    jobs = property(lambda self: self._get(list[str], "jobs"))
     todos = property(lambda self: self._get(list[tuple[str, str]], "todos"))
 
     def __init__(self, channel: Channel) -> None:

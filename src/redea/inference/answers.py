@@ -14,6 +14,12 @@ from redea.session.messages import Json
 
 _PROBLEMS_SHOWN = 5
 _PROBLEM_LENGTH = 300
+# Where providers' requests and tool definitions hold a schema, and what marks a schema itself.
+_WRAPPED = (
+    *("schema", "json_schema", "response_format", "text", "format", "output_format"),
+    *("function", "parameters", "input_schema", "inputSchema"),
+)
+_STRUCTURE = {"properties", "items", "required", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 _FENCED = r"(?sm)^```\w*[ \t]*\n(.*?)\n```[ \t]*$"
 
 
@@ -27,6 +33,24 @@ def answer_json(text: str) -> str:
     """Return the JSON in an answer, without the code fence that models like to put around it."""
     fenced = re.findall(_FENCED, text)
     return (fenced[0] if len(fenced) == 1 else text).strip()
+
+
+def unwrapped(schema: Json) -> Json:
+    """Return the schema inside a provider's wrapper, such as {"name", "strict", "schema"}."""
+    is_wrapper = schema.get("type") in (None, "json_schema", "function") and not (
+        schema.keys() & _STRUCTURE
+    )
+    inner = next((schema[key] for key in _WRAPPED if isinstance(schema.get(key), dict)), None)
+    return unwrapped(inner) if is_wrapper and inner is not None else schema
+
+
+def enforces_nothing(schema: Json) -> bool:
+    """Whether this is something else than a schema, such as an example, which any answer fits."""
+    from jsonschema import Draft202012Validator  # heavy
+
+    schema = unwrapped(schema)
+    keys = {key for key in schema if not key.startswith("$")} - {"title", "description"}
+    return bool(keys) and not schema.keys() & Draft202012Validator.VALIDATORS.keys()
 
 
 def check_schema(schema: Json) -> None:

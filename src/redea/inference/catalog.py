@@ -76,11 +76,13 @@ def pick_model(settings: Settings, environ: Environ) -> str:
     ]
     keyed = [name for name, values in offers if _key_set(values, environ)]
     embedded = [name for name, values in offers if values.get("embedded")]
-    if not keyed and (settings[BASE_URL] or not embedded):
+    if settings[BASE_URL]:  # the key that happens to be set may have nothing to do with it
         raise UsageError(
-            "Say which model to ask for, such as --model openai-chat/NAME or "
-            "--model anthropic/NAME: no provider's key is set to choose by."
+            "Say which model to ask for at that address, such as --model custom/NAME, or "
+            "--model anthropic for a gateway that should get that provider's key."
         )
+    if not (keyed or embedded):
+        raise UsageError("Say which model to ask for with --model: no provider's key is set.")
     return (keyed or embedded)[0]
 
 
@@ -191,7 +193,20 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
         found["effort"] = _nearest_effort(*found["effort"], from_rules.efforts)
     if not from_rules.embedded:
         found |= _address(from_rules, provider, settings, environ)
+    is_elsewhere = "key_required" not in found
+    if is_elsewhere and "key_env" in rules and not rules["key_env"].by_user:
+        found |= _without_own_keys(from_rules, provider, environ)
     return found
+
+
+def _without_own_keys(profile: Profile, provider: Provider, environ: Environ) -> _Fields:
+    """Keep the provider's own keys from a server that is asked for someone else's model."""
+    if profile.model.lower().rpartition("/")[2].startswith(provider.own_models):
+        return {}
+    keys = {name: environ.get(name, "").strip() for name in profile.key_env}
+    rest = tuple(name for name, key in keys.items() if not key.startswith(provider.own_keys))
+    why = f"neither the address nor the model is {profile.provider}'s own"
+    return {} if rest == profile.key_env else {"key_env": (rest, why)}
 
 
 def _split(name: str, table: RuleTable) -> tuple[str, str]:

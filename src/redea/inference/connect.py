@@ -65,26 +65,35 @@ def with_tools(model: Model, profile: Profile, tools: Sequence[ToolSpec]) -> Mod
     if not tools:
         return model
     if profile.tool_protocol == "native":
-        return _NativeModel(model, tools)
-    return TextModel(model, tools, labelled=profile.examples)
+        return _CallsInTextModel(model, tools) if profile.calls_in_text else model
+    return TextModel(model, tools, profile.tool_protocol, labelled=profile.examples)
 
 
-class _NativeModel:
-    """Wraps a model with native tools, so that a call printed as text is not its answer."""
+def prints_a_call(reply: Reply, profile: Profile, tools: Sequence[ToolSpec]) -> bool:
+    """Whether a model whose text is never run seems to have meant some of it as a call."""
+    return profile.tool_protocol == "native" and bool(tools and _printed(reply, tools))
+
+
+def _printed(reply: Reply, tools: Sequence[ToolSpec]) -> list[Call]:
+    """The calls in the text of a reply that has no real one."""
+    if any(isinstance(block, Call) for block in reply.blocks):
+        return []
+    text = reply.text
+    if not any(sign in text for sign in _SIGNS_OF_A_CALL):
+        return []
+    return printed_calls(text, tools, cut=reply.stop == "length")
+
+
+class _CallsInTextModel:
+    """Wraps a model that has native tools, but is known to print some of its calls as text."""
 
     def __init__(self, inner: Model, tools: Sequence[ToolSpec]) -> None:
         self._inner, self._tools = inner, tools
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
         reply = await self._inner.complete(request, on_delta)
-        if any(isinstance(block, Call) for block in reply.blocks):
-            return reply
-        text = reply.text
-        if not any(sign in text for sign in _SIGNS_OF_A_CALL):
-            return reply
         # The text stays, since a provider may have signed it.
-        calls = printed_calls(text, self._tools, cut=reply.stop == "length")
-        return replace(reply, blocks=(*reply.blocks, *calls))
+        return replace(reply, blocks=(*reply.blocks, *_printed(reply, self._tools)))
 
     async def close(self) -> None:
         await self._inner.close()

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from redea.errors import RedeaError
 from redea.session.messages import Call, Json, Message, Reasoning, Stop, Text, Usage
@@ -20,13 +20,21 @@ class Constraints(Struct, frozen=True):
     grammar: str | None = None  # GBNF
 
 
+class Receipt(Struct):
+    """What the provider has reported about a request's use, whether or not a reply came of it."""
+
+    usage: Usage = Usage()
+    cost: float | None = None  # in USD
+
+
 class Request(Struct, frozen=True):
-    """An encoded request."""
+    """An encoded request, which is sent once."""
 
     body: bytes
     digest: str  # identifies `body`; it is computed incrementally
     # Maps an index in the provider's list of messages to a `seq`, for errors that name one.
     seq_at: Callable[[int], int | None] | None = None
+    receipt: Receipt = field(default_factory=Receipt)  # filled in while the reply streams
 
 
 class Reply(Struct, frozen=True):

@@ -65,6 +65,7 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     json_schema: Known = "unknown"
     grammar: Known = "unknown"
     tool_protocol: Literal["native", "xml", "json"] = "native"
+    calls_in_text: bool = False  # it has native calls, but may write one as text instead
     examples: bool = False  # show example calls as real turns
     prompt: Literal["full", "short"] = "full"
     edit_format: Literal["edit", "patch"] = "edit"

@@ -39,6 +39,10 @@ class Provider(msgspec.Struct, frozen=True):
     default_model: str | None = None
     base_url_env: str | None = None
     base_url_path: str = ""  # added to an address that is only a host
+    # How its own keys and the names of its own models begin. Such a key is sent to another address
+    # only for such a model, since that address is then a gateway and not someone else's server.
+    own_keys: tuple[str, ...] = ()
+    own_models: tuple[str, ...] = ()
 
 
 class QuirkRule(NamedTuple):

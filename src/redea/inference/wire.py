@@ -125,7 +125,8 @@ class HttpModel:
         if error.failure == "auth" and self._key:
             message += f" (Check the key in {self._key_name}.)"
         elif error.failure == "auth":
-            message += f" (Set {' or '.join(self._profile.key_env) or 'key_env in a rule'}.)"
+            names = " or ".join(self._profile.key_env) or "key_env in a rule"
+            message += f" (No key was sent. Set {names}.)"
         error.args = (message,)
         return error
 

@@ -81,6 +81,7 @@ class Backgrounded(_Fact, frozen=True, tag="backgrounded"):
     command: str
     key: str  # the call's, which names the spool of its output
     agent: str = ""  # the arguments of a subagent's task, which goes on after a crash
+    foreground: bool = False  # the model meant to wait for it, but it outlasted `shell.patience`
 
 
 class Stored(_Fact, frozen=True, tag="stored"):

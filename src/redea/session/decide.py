@@ -8,7 +8,7 @@ from redea.session.history import BYTES_PER_TOKEN, weigh
 from redea.session.ledger import Ledger
 from redea.session.limits import COMPACT_AT, exhausted, out_of_time, window
 from redea.session.retries import after_failure, image_excess
-from redea.session.state import State
+from redea.session.state import Job, State
 from redea.settings.declare import Settings
 
 _MAX_MALFORMED_REPLIES = 8
@@ -91,9 +91,13 @@ def _can_run_in_parallel(state: State, tool: str) -> bool:
 
 
 def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
-    """The model wants to stop. Its subagents finish first, and then the Directors are asked."""
+    """The model wants to stop. Its subagents and commands finish, and then Directors are asked."""
     if state.subagents:
         return exhausted(state, ledger, settings, now) or fx.Wait()
+    if commands := state.awaited_commands:
+        if not (state.workflow or all(job.reminded for job in commands.values())):
+            return fx.Record(_reminder_of(commands))
+        return out_of_time(state, ledger, settings, now) or fx.AwaitCommand(min(commands))
     directors = state.directors
     for index in range(directors.next, -1, -1):
         if "on_stop" not in directors.stack[index].hooks:
@@ -104,6 +108,16 @@ def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: fl
             return fx.End("failed", f"The Director {directors.stack[index].name} never settles.")
         return out_of_time(state, ledger, settings, now) or fx.ConsultDirector(index)
     return fx.End("done", state.answer)
+
+
+def _reminder_of(commands: dict[int, Job]) -> Notice:
+    listed = "".join(f"\n- job {n}: {job.origin.command[:200]}" for n, job in commands.items())
+    text = (
+        f"These commands have not finished:{listed}\nIf one will not end by itself, such as a "
+        "server, kill it with `job`, and start it with `background` if it must stay. Otherwise "
+        "reply in a few words. You will be told the result, and can then give your report."
+    )
+    return Notice(text, wakes=True, jobs=tuple(commands))
 
 
 def _nudge(state: State) -> fx.Effect | None:
@@ -131,5 +145,6 @@ def _compact_if_full(state: State, settings: Settings) -> fx.Effect | None:
         f"Compaction cannot make room in a window of {tokens:,} tokens. The fixed overhead "
         f"(system prompt, project instructions and tool schemas) is about "
         f"{history.fixed // BYTES_PER_TOKEN:,} tokens, and the first message {first:,}. "
-        "Shorten AGENTS.md or the prompt, raise context.window, or use a larger model.",
+        "Resume with a shorter prompt, shorten AGENTS.md, raise context.window, or use a larger "
+        "model.",
     )

@@ -48,6 +48,12 @@ class Wait(Struct, frozen=True):
     until: float | None = None
 
 
+class AwaitCommand(Struct, frozen=True):
+    """Wait for this job's command, which the end of the run would cut short."""
+
+    job: int
+
+
 class ConsultDirector(Struct, frozen=True):
     """Ask the Director at this place in the stack whether the model may stop."""
 
@@ -75,6 +81,7 @@ Effect = (
     | SwitchModel
     | Sleep
     | Wait
+    | AwaitCommand
     | ConsultDirector
     | End
 )

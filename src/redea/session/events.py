@@ -43,6 +43,7 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
     pushed: Frame | None = None
     tool: str | None = None
     schema: Json | None = None
+    keeps_answer: bool = False  # the model is sent on by a Director that has not read its answer
 
 
 # After a crash a "read" or "idempotent" call runs again, a "reconciled" one is checked with its
@@ -105,6 +106,7 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
     text: str
     wake_at: float | None = None  # when a timer that it waits for is due
     shutdown: bool = False  # it was interrupted because its process had to stop, not by a person
+    changed_checks: tuple[str, ...] = ()  # files of a check that passed, which the session changed
 
 
 class Configured(Base, frozen=True, tag="configured"):
@@ -152,6 +154,7 @@ class Notice(Base, frozen=True, tag="notice"):
     wakes: bool = False  # the model must reply, even if it had finished
     shown: bool = False  # people should see all of it
     command_output: str = ""  # of the person's own command that this reports
+    jobs: tuple[int, ...] = ()  # the unfinished commands that this reminds the model of
 
 
 class Alert(Base, frozen=True, tag="alert"):
@@ -185,6 +188,8 @@ class RequestFailed(Base, frozen=True, tag="request_failed"):
     window: int | None = None  # the model's context size, if an overflow error named it
     blames: int | None = None  # the `seq` of the message that the provider rejected
     seconds: float = 0.0
+    usage: Usage = Usage()  # as far as the provider had reported it
+    cost: float | None = None
 
 
 class SetAside(Base, frozen=True, tag="set_aside"):
@@ -352,17 +357,18 @@ class Connection(Base, frozen=True, tag="connection"):
 class Memory(Struct, frozen=True):
     """What compactions carry forward from the messages that they replaced."""
 
-    said: tuple[str, ...] = ()  # the user's later messages, verbatim
+    said: tuple[str, ...] = ()  # the user's later messages, whole or as excerpts
     constraints: tuple[str, ...] = ()
     decisions: tuple[str, ...] = ()
     summaries: tuple[str, ...] = ()
     until: int = 0  # events before this are covered
+    left_out: int = 0  # the user's messages and constraints for which there was no room
 
 
 class Compaction(Base, frozen=True, tag="compaction"):
     method: Literal["mask", "summary", "cut"]
     keep_from: int  # messages before this are masked, or replaced by `text`
-    trimmed: dict[int, str] = {}  # shorter texts for kept results, by `seq`
+    trimmed: dict[int, str] = {}  # shorter texts for kept results or the first message, by `seq`
     text: str = ""
     memory: Memory | None = None
     tokens_before: int = 0
@@ -400,10 +406,18 @@ class Directed(Base, frozen=True, tag="directed"):
 
 
 class SideRequest(Base, frozen=True, tag="side_request"):
-    """A Director asked the model something outside the conversation."""
+    """A request that added nothing to the conversation: a Director's, or an interrupted one."""
 
     usage: Usage
     cost: float | None
+    seconds: float
+
+
+class Checked(Base, frozen=True, tag="checked"):
+    """A Director ran a check."""
+
+    command: str
+    passed: bool
     seconds: float
 
 
@@ -519,6 +533,7 @@ Event = (
     | Stacked
     | Directed
     | SideRequest
+    | Checked
     | ChildSpent
     | ChildActed
     | Baseline

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from redea.session import changes, history
 from redea.session import events as e
+from redea.session.answer import Report, final_answer
 from redea.session.messages import (
     Assistant,
     Call,
@@ -26,7 +27,7 @@ from redea.session.state import CallState, DirectorState, Job, Replaced, State, 
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 9
+VERSION = 10
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -125,6 +126,8 @@ def _stop_running(state: State) -> None:
         state.learned_window = None
     state.failure, state.failures, state.bad_replies, state.futile_compactions = None, 0, 0, 0
     state.set_aside, state.just_compacted = [], False
+    for job in state.jobs.values():  # one that outlives its run holds up no other
+        job.awaited = False
     state.directors.failure, state.directors.rulings = None, 0
     if state.stop_reason == "refusal":  # a resume asks again, and does not fail on the old refusal
         state.stop_reason, state.answer = "interrupted", ""
@@ -206,6 +209,7 @@ def _rewrite(state: State, messages: list[Message]) -> None:
 def on_user_message(state: State, event: e.UserMessage) -> None:
     _add_message(state, User(event.text, event.images, event.seq))
     state.prompt, state.stop_reason, state.answer, state.bad_replies = event.text, None, "", 0
+    state.report = None
     state.directors.before_request_done, state.directors.failure = False, None
     # New words supersede what a Director asked about the last answer.
     state.approvals = {n: r for n, r in state.approvals.items() if not r.is_from_director}
@@ -216,8 +220,24 @@ def on_notice(state: State, event: e.Notice) -> None:
     _tell_model(state, event.text, event.seq)
     if event.topic:
         state.notices[event.topic] = event
-    if event.wakes:
+    for number in state.jobs.keys() & event.jobs:
+        state.jobs[number].reminded = True
+    if event.jobs:
+        _send_on(state, keep_answer=True)
+    elif event.wakes:
         state.stop_reason = None
+
+
+def _send_on(state: State, *, keep_answer: bool) -> None:
+    """The model has answered, and must reply again."""
+    if state.stop_reason == "end":
+        state.report = Report(state.answer) if keep_answer else None
+    state.stop_reason, state.answer = None, ""
+
+
+def _outdate_report(state: State) -> None:
+    if state.report:
+        state.report.outdated = True
 
 
 @_handles
@@ -319,6 +339,8 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
         state.answer += event.text  # a reply that was cut off is continued by the next
         state.stop_reason = event.stop if state.answer.strip() else "empty"
         state.bad_replies = 0 if state.stop_reason == "end" else state.bad_replies + 1
+        if state.stop_reason == "end":
+            state.answer = final_answer(state.report, state.answer)
 
 
 @_handles
@@ -348,6 +370,8 @@ def _note_acceptance(state: State, event: e.AssistantMessage) -> None:
     state.failure, state.failures, state.set_aside, state.just_compacted = None, 0, [], False
     live = state.history
     live.accepted = event.seq - 1
+    if state.epoch and not event.interrupted:
+        state.served_by[state.epoch.model] = event.model
     weight = live.fixed + live.weight
     # A count far below the weight comes from a server that cuts the prompt or counts nothing.
     if weight and event.usage.input * _MAX_BYTES_PER_TOKEN > weight:
@@ -451,8 +475,11 @@ def on_job_end(state: State, event: e.JobEnded) -> None:
     if (job := state.jobs.get(event.job)) is None:
         return
     job.end = replace(event, text="")  # the history has the text, so snapshots need not
-    if job.origin.agent and event.text and state.stop_reason == "end":
-        state.stop_reason, state.answer = None, ""  # the model has not heard its subagent's answer
+    is_news = (job.origin.agent or job.awaited) and event.text and not state.workflow
+    if is_news and state.stop_reason == "end":  # the model answered without knowing the result
+        _send_on(state, keep_answer=True)
+        if job.origin.agent:  # it knew that the subagent's answer would follow
+            _outdate_report(state)
 
 
 @_handles
@@ -469,6 +496,7 @@ def on_files_changed(state: State, event: e.FilesChanged) -> None:
 def _note_changed(state: State, path: str) -> None:
     state.changed.pop(path, None)
     state.changed[path] = None
+    _outdate_report(state)
 
 
 @_handles
@@ -493,7 +521,7 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
             case changes.Planned():
                 state.todos = fact.items
             case changes.Backgrounded():
-                state.jobs[fact.job] = Job(fact, state.head or 0)
+                state.jobs[fact.job] = Job(fact, state.head or 0, awaited=fact.foreground)
             case changes.Labelled():
                 state.labels[fact.label] = fact.fingerprint
             case changes.Displaced():
@@ -539,4 +567,10 @@ def on_ruling(state: State, event: e.Directed) -> None:
     if ruling.answer is not None:
         state.answer = ruling.answer
     if ruling.text:
-        state.stop_reason, state.answer = None, ""
+        _send_on(state, keep_answer=ruling.keeps_answer)
+
+
+@_handles
+def on_check(state: State, event: e.Checked) -> None:
+    if event.passed:
+        state.directors.passed.append(event.command)

@@ -161,8 +161,10 @@ def compacted(
     """The messages after a compaction.
 
     With a summary, that replaces all before `keep_from` except the first. Without one, their output
-    is masked. `texts` are shorter texts for the results that are kept.
+    is masked. `texts` are shorter texts for the first message and for the results that are kept.
     """
+    if messages and isinstance(first := messages[0], User) and first.seq in texts:
+        messages = [replace(first, text=texts[first.seq]), *messages[1:]]
     old = [message for message in messages if message.seq < keep_from]
     kept = [trimmed(message, texts) for message in messages[len(old) :]]
     if not (summary and old):

@@ -85,7 +85,9 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             ledger.spent.add_request(event.usage, event.cost)
         case e.Proposed():
             ledger.spent.steps += len(event.calls)
-        case e.Compaction() | e.SideRequest() if event.usage.input or event.cost:
+        case e.AssistantMessage() | e.RequestFailed() | e.Compaction() | e.SideRequest() if (
+            event.usage != Usage() or event.cost
+        ):
             ledger.spent.add_request(event.usage, event.cost)
         case e.ToolStarted():
             ledger.started[event.call] = event

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from redea.session.answer import Report
 from redea.session.changes import Backgrounded, Shown, Todo
 from redea.session.events import (
     ApprovalDecided,
@@ -46,6 +47,8 @@ class Job(Struct):
     origin: Backgrounded
     seq: int
     end: JobEnded | None = None
+    awaited: bool = False  # the run is not done until it has ended
+    reminded: bool = False  # the model has been told so
 
 
 class Replaced(Struct):
@@ -75,6 +78,7 @@ class DirectorState(Struct):
     before_request_done: bool = False  # for the coming request
     forced_reply: Ruling | None = None  # a tool or a schema that the next reply must use
     failure: str | None = None
+    passed: list[str] = field(default_factory=list)  # the commands of checks
     decisions: dict[str, ApprovalDecided] = field(default_factory=dict)  # by digest
 
     @property
@@ -109,6 +113,8 @@ class State(Struct):
     stop_reason: Stop | Literal["empty", "interrupted"] | None = "end"
     prompt: str = ""  # the user's latest message
     answer: str = ""  # the final answer, as far as it has come
+    report: Report | None = None  # an earlier answer to the same message
+    served_by: dict[str, str] = field(default_factory=dict)  # the model that last answered, by name
     bad_replies: int = 0  # in a row that were empty, cut off or malformed
     failure: RequestFailed | None = None  # of the latest request
     failures: int = 0  # in a row
@@ -148,6 +154,11 @@ class State(Struct):
     def subagents(self) -> dict[int, Job]:
         """The subagents that are working in the background, by job number."""
         return {n: job for n, job in self.jobs.items() if job.origin.agent and not job.end}
+
+    @property
+    def awaited_commands(self) -> dict[int, Job]:
+        """The foreground commands that went on as jobs and have not ended, by job number."""
+        return {n: job for n, job in self.jobs.items() if job.awaited and not job.end}
 
     @property
     def open_calls(self) -> list[CallState]:

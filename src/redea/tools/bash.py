@@ -6,6 +6,7 @@ import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from redea.redaction.shell import quote_at
 from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
@@ -108,9 +109,9 @@ async def _run(ctx: Context, arguments: BashArguments, script: str) -> Outcome:
         lines.append(f"[The working directory is now {end.cwd}.]")
     if end is None or end.survivors:
         job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
-        facts.append(job)
+        facts.append(replace(job, foreground=end is None and not background))
         subject = "What it left running goes on" if end else "Running in the background"
-        lines.append(f"[{subject} as job {job.job}. You will be told when it ends.]")
+        lines.append(f"[{subject} as job {job.job}. Wait for it if you need its result.]")
     lines += (f"[{alert}]" for alert in alerts)
     text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
     return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))

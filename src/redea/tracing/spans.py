@@ -108,7 +108,12 @@ class SpanBuilder:
             case e.AssistantMessage():
                 return self._reply_span(event)
             case e.RequestFailed():
-                return self._chat_span(event.seconds, {"error.type": event.failure})
+                spent = _usage(event) if event.usage.input else {}
+                return self._chat_span(event.seconds, spent | {"error.type": event.failure})
+            case e.Checked():
+                result: Attributes = {"redea.status": "ok" if event.passed else "error"}
+                result |= {"redea.command": _truncated(event.command)} if self._content else {}
+                return self._new_span("check", event.seconds, result)
             case e.Compaction() | e.SideRequest() if event.usage.input:
                 purpose: Attributes = {"redea.purpose": event.kind}
                 if isinstance(event, e.Compaction):  # a cheaper model writes it, and is not named
@@ -225,7 +230,9 @@ def _id(digits: int, *parts: object) -> str:
     return sha256(json.dumps(["span", *parts]).encode()).hexdigest()[:digits]
 
 
-def _usage(event: e.AssistantMessage | e.Compaction | e.SideRequest) -> Attributes:
+def _usage(
+    event: e.AssistantMessage | e.RequestFailed | e.Compaction | e.SideRequest,
+) -> Attributes:
     usage = event.usage
     return {
         "gen_ai.usage.input_tokens": usage.input,

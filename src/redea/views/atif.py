@@ -157,7 +157,7 @@ def _result(event: e.ToolResult, subagent: str | None) -> Json:
     )
 
 
-_Paid = e.AssistantMessage | e.SideRequest | e.Compaction
+_Paid = e.AssistantMessage | e.RequestFailed | e.SideRequest | e.Compaction
 
 
 def _paid(log: SessionLog, family: Sequence[SessionLog]) -> Iterator[_Paid]:

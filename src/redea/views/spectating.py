@@ -18,7 +18,7 @@ _SHOWN = {
     *("id", "call", "name", "arguments", "problem", "command", "items", "output", "host", "was"),
     *("model", "mode", "backend", "workflow", "usage", "rules", "approvers", "relay", "events"),
     *("reused", "repeated", "verified", "unknown", "outcome", "status", "stop", "scope", "effect"),
-    *("what", "method", "hook", "verdict", "by", "authorship", "command_output"),
+    *("what", "method", "hook", "verdict", "by", "authorship", "command_output", "changed_checks"),
 }
 _SCREENED = {"blocks", "facts", "ruling"}
 # Hidden fields that become None. Others become the empty value of their type.

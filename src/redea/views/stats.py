@@ -6,13 +6,17 @@ from msgspec import Struct, field, json
 from msgspec.structs import replace
 
 from redea.session import events as e
+from redea.session.changes import Backgrounded
 from redea.session.history import BYTES_PER_TOKEN, size, weigh
 from redea.session.ledger import Spent, follows_idleness
-from redea.session.messages import Assistant, Results
+from redea.session.messages import Assistant, Call, Results, Usage
 from redea.session.state import State
 from redea.text import count, dollars, duration
 
 HEALTHY_HIT_RATE = 0.7
+# Below these a low rate is only the start of a session, and a run does not mention it.
+_FEW_MISSES, _FEW_AVOIDABLE_MISSES, _FEW_STEPS = 4000, 2000, 5
+_NEW_CONTENT = "new content, which no cache can hold"
 
 
 class Stats(Struct):
@@ -43,14 +47,16 @@ class Tally:
         self._reset()
         self._running: set[str] = set()
         self._time = 0.0
-        self._retrying = self._active = False
+        self._waiting = self._active = False  # for a retry or a timer; during a run
+        self._answered = False  # and so the run goes on only to check, or to wait for jobs
+        self._jobs: set[int] = set()  # those that a run waits for
         self._last_reply: e.AssistantMessage | None = None
         self._rewrite = ""  # what has changed the request's prefix since the last reply
         self._cache_life: float | None = None
 
     def _reset(self) -> None:
         self._stats = Stats()
-        self._seconds = dict.fromkeys(("model", "tools", "waiting"), 0.0)
+        self._seconds = dict.fromkeys(("model", "tools", "checks", "waiting"), 0.0)
         self._misses: Counter[str] = Counter()
 
     def add(self, event: e.Event) -> None:
@@ -59,23 +65,30 @@ class Tally:
         match event:
             case e.AssistantMessage() if not event.interrupted:
                 self._explain_misses(event)
+                self._answered = not any(isinstance(block, Call) for block in event.blocks)
+            case e.AssistantMessage() | e.SideRequest():
+                self._add_misses("interrupted requests and those of Directors", event.usage)
             case e.Forked(imported=False):  # what came before stays on the source's account
                 self._reset()
             case e.RequestFailed():
                 stats.retries += 1
+                self._add_misses("failed requests", event.usage)
             case e.ToolStarted():
                 self._running.add(event.call)
             case e.ToolResult():
                 stats.calls += 1
+                jobs = (fact for fact in event.facts if isinstance(fact, Backgrounded))
+                self._jobs |= {job.job for job in jobs if job.foreground or job.agent}
                 self._running.discard(event.call)
             case e.ToolSuspended():
                 self._running.discard(event.call)
+            case e.JobEnded():
+                self._jobs.discard(event.job)
             case e.RunStarted():
                 self._running.clear()
             case e.Compaction():
                 stats.compactions += 1
-                if event.usage.input:
-                    self._misses["writing summaries"] += event.usage.input - event.usage.cache_read
+                self._add_misses("writing summaries", event.usage)
                 self._rewrite = "compaction"
             case e.Epoch():
                 self._rewrite = f"the change of {event.reason} at event {event.seq}"
@@ -84,25 +97,33 @@ class Tally:
                 self._rewrite = f"the {event.kind.replace('_', ' ')} epoch at event {event.seq}"
 
     def _count_time(self, event: e.Event) -> None:
-        """Give the time since the last event to the model, the tools or a wait for a retry."""
+        """Give the time since the last event to the model, the tools, a check or a wait."""
         if isinstance(event, e.Damaged):
             return
         gap, self._time = max(event.time - self._time, 0.0), event.time
-        if self._active and not follows_idleness(event):
+        if isinstance(event, e.Checked):  # other events may have come during it
+            self._seconds["checks"] += event.seconds
+        elif self._active and not follows_idleness(event):
             model = min(getattr(event, "seconds", 0.0), gap)
             self._seconds["model"] += model
-            if self._running or self._retrying:
-                self._seconds["tools" if self._running else "waiting"] += gap - model
-        self._retrying = isinstance(event, e.RequestFailed)
+            if self._running or (self._answered and self._jobs):
+                self._seconds["tools"] += gap - model
+            elif self._waiting:
+                self._seconds["waiting"] += gap - model
+        has_timer = isinstance(event, e.ToolSuspended) and event.until is not None
+        self._waiting = has_timer or isinstance(event, e.RequestFailed)
         if isinstance(event, e.RunStarted | e.RunEnded | e.Rewound | e.Forked):
             self._active = isinstance(event, e.RunStarted)
+
+    def _add_misses(self, cause: str, usage: Usage) -> None:
+        self._misses[cause] += usage.input - usage.cache_read
 
     def _explain_misses(self, reply: e.AssistantMessage) -> None:
         """Give each token of this request that was not cached to its likeliest cause."""
         last, usage = self._last_reply, reply.usage
         missed = max(usage.input - usage.cache_read, 0)
         avoidable = max(min(last.usage.input, usage.input) - usage.cache_read, 0) if last else 0
-        self._misses["new content, which no cache can hold"] += missed - avoidable
+        self._misses[_NEW_CONTENT] += missed - avoidable
         if last and avoidable:
             idle = reply.time - reply.seconds - (last.time - last.seconds)
             if self._rewrite:
@@ -110,7 +131,7 @@ class Tally:
             elif self._cache_life and idle > self._cache_life:
                 cause = f"idle gaps longer than the cache's life of {self._cache_life:g} s"
             else:
-                cause = "the provider, which did not reuse an unchanged prefix"
+                cause = "the provider, which did not reuse an unchanged prefix or report it"
             self._misses[cause] += avoidable
         self._last_reply, self._rewrite = reply, ""
 
@@ -142,6 +163,18 @@ class Tally:
                 f"{HEALTHY_HIT_RATE:.0%}. The misses came from {'; and from '.join(causes[:3])}."
             )
         return stats
+
+
+def may_have_poor_cache(spent: Spent) -> bool:
+    """A quick test of the totals, which spares most runs the reading of their log."""
+    misses = spent.usage.input - spent.usage.cache_read
+    return spent.cache_hit_rate < HEALTHY_HIT_RATE and misses >= _FEW_MISSES
+
+
+def has_poor_cache(stats: Stats) -> bool:
+    """Whether the warning about the cache deserves the attention of someone who did not ask."""
+    avoidable = sum(n for cause, n in stats.cache_misses.items() if cause != _NEW_CONTENT)
+    return bool(stats.warning) and (avoidable >= _FEW_AVOIDABLE_MISSES or stats.steps >= _FEW_STEPS)
 
 
 def stats_rows(stats: Stats) -> list[list[str]]:

@@ -14,7 +14,7 @@ from redea.session import events as e
 from redea.session.changes import Planned
 from redea.session.events import ToolResult
 from redea.session.messages import Call, Reasoning, arguments_of
-from redea.text import count, one_line
+from redea.text import abridged, count, one_line
 from redea.tools.catalog import describe
 
 Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]
@@ -97,6 +97,12 @@ def how_to_settle(session: str, seq: int, summary: str) -> str:
     """A reminder of a call whose outcome is unknown."""
     settle = f"redea settle {session} --call {seq} happened|not-happened"
     return f"Still unknown: {summary}\n  Once you know: {settle}"
+
+
+def changed_checks_warning(ended: e.RunEnded) -> str:
+    """Why a check that passed may prove less than it seems to. Empty if there is no such reason."""
+    listed = ", ".join(abridged(ended.changed_checks, 20))
+    return listed and f"The check passed, but this session changed files that it ran: {listed}."
 
 
 def _preview(request: e.ApprovalRequested) -> Iterator[Line]:

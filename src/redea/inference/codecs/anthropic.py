@@ -175,11 +175,7 @@ class Reader(BaseReader[_Event]):
         blocks = [block for opened in self._blocks.values() if (block := _closed(opened))]
         if self._stop == "model_context_window_exceeded" and not blocks:
             raise self.error(self._stop)
-        read = self._counts.get("cache_read_input_tokens", 0)
-        written = self._counts.get("cache_creation_input_tokens", 0)
-        prompt = self._counts.get("input_tokens", 0) + read + written
-        usage = Usage(prompt, self._counts.get("output_tokens", 0), read, written)
-        return self.assemble(blocks, STOPS.get(self._stop or "", "end"), usage)
+        return self.assemble(blocks, STOPS.get(self._stop or "", "end"))
 
     def _add_delta(self, index: int, part: _Part) -> None:
         if (opened := self._blocks.get(index)) is None:
@@ -192,6 +188,10 @@ class Reader(BaseReader[_Event]):
     def _count(self, usage: _Usage | None) -> None:
         counts = msgspec.structs.asdict(usage) if usage else {}
         self._counts |= {name: count for name, count in counts.items() if count}
+        read = self._counts.get("cache_read_input_tokens", 0)
+        written = self._counts.get("cache_creation_input_tokens", 0)
+        prompt = self._counts.get("input_tokens", 0) + read + written
+        self.receipt.usage = Usage(prompt, self._counts.get("output_tokens", 0), read, written)
 
 
 def _closed(opened: _OpenBlock) -> ReplyBlock | None:

@@ -184,16 +184,17 @@ class Reader(BaseReader[_Chunk]):
         self._native: Json = {}  # how the reasoning arrived, and so how it must go back
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
-        self._usage = _Usage()
         self._finish = ""
         self._refused = False
 
     def take(self, event: _Chunk) -> None:
         choice = event.choices[0] if event.choices else _Choice()
+        if usage := event.usage or choice.usage:
+            self.receipt.usage = _counted(usage)
+            self.receipt.cost = usage.cost if isinstance(usage.cost, float) else None
         if error := event.error or choice.error:
             raise self.error(error)
         self.model = event.model or self.model
-        self._usage = event.usage or choice.usage or self._usage
         self._finish = (choice.finish_reason or self._finish).lower()
         if choice.delta:
             self._add_delta(choice.delta)
@@ -208,8 +209,7 @@ class Reader(BaseReader[_Chunk]):
         if self._finish == "model_context_window_exceeded" and not blocks:
             raise self.error(self._finish)
         stop = "refusal" if self._refused else STOPS.get(self._finish, "end")
-        cost = self._usage.cost if isinstance(self._usage.cost, float) else None
-        return self.assemble(blocks, stop, _counted(self._usage), cost)
+        return self.assemble(blocks, stop)
 
     def _add_delta(self, delta: _Delta) -> None:
         if delta.reasoning_content:

@@ -9,7 +9,7 @@ import msgspec
 
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.failures import classify
-from redea.session.messages import Call, Stop, Usage, valid
+from redea.session.messages import Call, Stop, valid
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 Event = TypeVar("Event")
@@ -28,6 +28,7 @@ class BaseReader(ABC, Generic[Event]):
         self.model = model
         self.done = False  # the provider has said that nothing more will come
         self.events = 0
+        self.receipt = request.receipt  # `take` keeps it up to date
         self._request, self._on_delta = request, on_delta
         self._splitter = EventSplitter()
         self._bytes = 0
@@ -65,9 +66,7 @@ class BaseReader(ABC, Generic[Event]):
         body = json.dumps({"error": error}).encode()
         return classify(None, body, seq_at=self._request.seq_at)
 
-    def assemble(
-        self, blocks: Sequence[ReplyBlock], stop: Stop, usage: Usage, cost: float | None = None
-    ) -> Reply:
+    def assemble(self, blocks: Sequence[ReplyBlock], stop: Stop) -> Reply:
         """Build the reply, giving each call a unique id and a complete empty call "{}"."""
         whole: list[ReplyBlock] = []
         ids = {""}
@@ -80,7 +79,7 @@ class BaseReader(ABC, Generic[Event]):
                 block = msgspec.structs.replace(block, id=call_id, arguments=arguments)
                 ids.add(call_id)
             whole.append(block)
-        return Reply(tuple(whole), stop, usage, self.model, cost)
+        return Reply(tuple(whole), stop, self.receipt.usage, self.model, self.receipt.cost)
 
     def _read(self, events: list[bytes]) -> None:
         for data in events:

@@ -149,6 +149,8 @@ class Reader(BaseReader[_Event]):
         self._reply: Reply | None = None
 
     def take(self, event: _Event) -> None:
+        if event.response and event.response.usage:
+            self.receipt.usage = _counted(event.response.usage)
         match event.type.removeprefix("response."), event:
             case "output_text.delta" | "refusal.delta", _Event(delta=str(text)):
                 self.show("text", text)
@@ -186,11 +188,13 @@ class Reader(BaseReader[_Event]):
         stop: Stop = "end" if complete else "length"
         if refused or reason == "content_filter":
             stop = "refusal"
-        counts = response.usage or _Usage()
-        cache = counts.input_tokens_details or _Cached()
-        cached = cache.cached_tokens or 0, cache.cache_write_tokens or 0
-        usage = Usage(counts.input_tokens or 0, counts.output_tokens or 0, *cached)
-        return self.assemble(blocks, stop, usage)
+        return self.assemble(blocks, stop)
+
+
+def _counted(usage: _Usage) -> Usage:
+    cache = usage.input_tokens_details or _Cached()
+    cached = cache.cached_tokens or 0, cache.cache_write_tokens or 0
+    return Usage(usage.input_tokens or 0, usage.output_tokens or 0, *cached)
 
 
 def _present(item: Json) -> Json:

@@ -12,7 +12,7 @@ from redea.inference.profile import Profile
 from redea.inference.text import grammar
 from redea.inference.text.grammar import ANSWER
 from redea.inference.text.schemas import Schemas, dumps, parameters, schemas_of, types
-from redea.inference.text.syntax import render_json_call, render_xml_call
+from redea.inference.text.syntax import render_call
 from redea.session.messages import (
     Assistant,
     Call,
@@ -131,11 +131,6 @@ class TextEncoder:
         if call.problem or not isinstance(arguments, dict):
             return call.arguments  # as the model wrote it, since the feedback speaks of that
         return render_call(self._profile.tool_protocol, call.name, arguments)
-
-
-def render_call(protocol: str, name: str, arguments: Json) -> str:
-    render = render_xml_call if protocol == "xml" else render_json_call
-    return render(name, arguments)
 
 
 def render_result(result: Result) -> str:

@@ -18,6 +18,7 @@ from redea.inference.text.syntax import (
     json_end,
     json_reach,
     malformed_call,
+    misshapen_call,
     read_json_calls,
     read_xml_call,
 )
@@ -38,10 +39,12 @@ _ASK_AGAIN = (
 class TextModel:
     """Wraps a model without native tools. Its prose is streamed, and its markup becomes calls."""
 
-    def __init__(self, inner: Model, tools: Sequence[ToolSpec], *, labelled: bool) -> None:
+    def __init__(
+        self, inner: Model, tools: Sequence[ToolSpec], protocol: str, *, labelled: bool
+    ) -> None:
         """A `labelled` model begins its answers with a label, which the user should not see."""
         self._inner = inner
-        self._schemas = schemas_of(tools)
+        self._schemas, self._protocol = schemas_of(tools), protocol
         self._label = ANSWER if labelled else ""
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
@@ -59,7 +62,11 @@ class TextModel:
         prose = [block.text for block in found if isinstance(block, Text)]
         if (rest := "".join(prose)[stream.shown :]).strip():
             on_delta(Delta("text", rest))
-        if prose == [text]:
+        if not any(isinstance(block, Call) for block in (*found, *reply.blocks)) and (
+            misshapen := misshapen_call(re.sub(_QUOTED, "", text), self._schemas, self._protocol)
+        ):
+            found.append(misshapen)
+        elif prose == [text]:
             return reply
         thoughts = [block for block in reply.blocks if isinstance(block, Reasoning)]
         natives = [block for block in reply.blocks if isinstance(block, Call)]
@@ -103,6 +110,9 @@ _OPENING = (
     rf"|(?P<wrapper>(?:{_FENCE}\s*+)?<tool_call>)"
 )
 _QUOTATION = r"`{3,}|(?P<ticks>`{1,2})(?!`)[^\n]{1,2000}?(?<!`)(?P=ticks)(?!`)"
+
+# Code in backticks, or in a fence of any language but XML.
+_QUOTED = r"(?s)```(?!xml)\w+\s.*?```|(?<!`)`[^`\n]+`(?!`)"
 
 _OPENS = f"(?i){_OPENING}"
 _CANDIDATE = rf"(?i)(?=[<`{{\[])(?:{_OPENING}|{_QUOTATION})"

@@ -37,6 +37,10 @@ _NAMED = rf"""(?:\s+name)?\s*=\s*["']?({NAME})["']?\s*"""
 _XML_OPEN = rf"<(?:tool|function|invoke){_NAMED}(/?)>"
 _XML_CLOSE = r"\s*</(?:tool|function|invoke)\s*>"
 _ARGUMENT = rf"\s*<(?:(parameter|param|arg){_NAMED}|({NAME})\s*)(/?)>"
+_ELEMENT = (
+    rf"<(?P<element>{NAME})"
+    rf"(?:\s+(?P<attribute>\w+)\s*=|\s*>(?=\s*<(?P<child>\w+)>)?)"
+)
 _END = r"\s*(?:```\s*)?\Z"
 _CDATA = r"(?s)\s*<!\[CDATA\[(.*)\]\]>\s*"
 _SPLIT_END = "]]]]><![CDATA[>"  # XML's way to put "]]>" in a CDATA section
@@ -177,6 +181,46 @@ def render_xml_call(name: str, arguments: Json) -> str:
     given = [(key, value) for key, value in arguments.items() if value is not None]
     body = "".join(f"<{key}>{_spelled(key, value)}</{key}>" for key, value in given)
     return f'<tool name="{name}">{body}</tool>'
+
+
+def render_call(protocol: str, name: str, arguments: Json) -> str:
+    render = render_xml_call if protocol == "xml" else render_json_call
+    return render(name, arguments)
+
+
+def misshapen_call(text: str, schemas: Schemas, protocol: str) -> Call | None:
+    """Find a call whose element is named after the tool, and return it with the right form.
+
+    Models learn `<write><path>` and `<write_to_file path="…">` from other harnesses. Neither runs,
+    since an answer about XML can look the same.
+    """
+    for tag in re.finditer(_ELEMENT, text):
+        element, first = tag["element"], tag["attribute"] or tag["child"]
+        words = {element, *re.split("[_-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", element).lower())}
+        named = [name for name in schemas if name in words]
+        taking = [name for name, schema in schemas.items() if _is_among(first, parameters(schema))]
+        if element in schemas and not first:  # as in <bash>ls</bash>
+            fitting = named if f"</{element}>" in text and _begins_line(text, tag.start()) else []
+        else:
+            fitting = [name for name in named if name in taking] or taking * ("_" in element)
+        if fitting:
+            name, schema = fitting[0], schemas[fitting[0]]
+            example = dict.fromkeys(schema.get("required") or parameters(schema), "...")
+            problem = (
+                f"<{element}> is not a call, so nothing ran. Call one of your tools in this form:\n"
+                f"{render_call(protocol, name, example)}\nTo only show it, put it in backticks."
+            )
+            return malformed_call(name, "", problem)
+    return None
+
+
+def _is_among(given: str | None, names: Json) -> bool:
+    """Whether an argument is one of these, perhaps with a prefix, as `file_path` is `path`."""
+    return bool(given and (given in names or given.rpartition("_")[2] in names))
+
+
+def _begins_line(text: str, at: int) -> bool:
+    return not text[text.rfind("\n", 0, at) + 1 : at].strip()
 
 
 def _spelled(key: str, value: object) -> str:
