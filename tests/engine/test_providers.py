@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from redea.config.paths import find_paths
 from tests.support.cli import APIS, bash, say
 from tests.support.scripted_model import Rejected
 
@@ -152,3 +153,14 @@ def test_the_deadline_cuts_into_a_call_or_a_request(redea, step):
     redea("resume", "s", status=4)
     redea("resume", "s", "--deadline", "200")
     redea.assert_healthy()
+
+
+def test_an_address_in_a_file_gets_no_other_providers_requests(redea):
+    own = redea.serve([say("Mine.")], api="openai-chat")[-1]
+    other = redea.serve([say("Theirs.")])[-1]
+    config = find_paths(redea.env).config_file
+    config.parent.mkdir(parents=True, exist_ok=True)
+    config.write_text(f'[model]\nname = "custom/llama"\nbase_url = "{own}"')
+    done = redea("run", "--model", "anthropic/x", "Go.", env={"ANTHROPIC_BASE_URL": other})
+    assert done.stdout == "Theirs.\n" and "is for custom/llama" in done.stderr
+    assert redea("run", "Go.").stdout == "Mine.\n"

@@ -64,24 +64,39 @@ def configure(
     data = None if standalone or project == paths.config_file else read_settings_file(project)
     trusted = data is None or is_trusted(paths, workspace, {CONFIG: data})
     own = {} if standalone else _parse(paths.config_file, read_settings_file(paths.config_file))
-    settings, withheld = merge(
-        REGISTRY,
-        [
-            Layer(str(paths.config_file), own, "other"),
-            Layer(str(project), _parse(project, data), "project", trusted),
-            *(
-                Layer(f"${s.env}", {s.key: Typed(environ[s.env])}, "other")
-                for s in REGISTRY.values()
-                if s.env and environ.get(s.env)
-            ),
-            Layer("the session", recorded, "other"),
-            *given,
-        ],
-    )
+    layers = [
+        Layer(str(paths.config_file), own, "other"),
+        Layer(str(project), _parse(project, data), "project", trusted),
+        *(
+            Layer(f"${s.env}", {s.key: Typed(environ[s.env])}, "other")
+            for s in REGISTRY.values()
+            if s.env and environ.get(s.env)
+        ),
+        Layer("the session", recorded, "other"),
+        *given,
+    ]
+    settings, withheld = merge(REGISTRY, layers)
+    if other := _other_model_of_address(settings, layers[:2]):
+        label = settings.origin(BASE_URL).label
+        warnings.append(f"The base URL in {label} is for {other}. To use it, pass --base-url.")
+        values = {key: value for key, value in settings.values.items() if key != BASE_URL.key}
+        settings = Settings(values, settings.origins)
     warning = (
         f"Ignored in {project} until you read it and run `redea trust`: {', '.join(withheld)}."
     )
     return Configuration(settings, [*warnings, warning] if withheld else warnings)
+
+
+def _other_model_of_address(settings: Settings, files: list[Layer]) -> str | None:
+    """The model that a file gave the base URL for, if another provider's has been chosen since.
+
+    That provider's key must not go to this address.
+    """
+    labels = [layer.label for layer in files]
+    if (label := settings.origin(BASE_URL).label) not in labels:
+        return None
+    named = from_layers(*files[: labels.index(label) + 1])[MODEL]
+    return named if catalog.provider_of(named) != catalog.provider_of(settings[MODEL]) else None
 
 
 def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
