@@ -180,6 +180,23 @@ def test_summaries_that_came_to_nothing_count(redea, monkeypatch):
     assert stats(redea)["input_tokens"] == sum(r.prompt_bytes // 4 for r in redea.model.requests)
 
 
+@pytest.mark.parametrize(("hang", "status"), [(False, 1), (True, 4)])
+def test_a_directors_request_counts_when_it_is_cut_or_interrupted(redea, hang, status):
+    flags = redea.serve([say("Done.")])
+    plan, cut = redea.model.plan, scripted_model.Fault(cut_after=2, hang=hang)
+
+    def cut_side_requests(dialect, body, record):
+        reply, delay, fault = plan(dialect, body, record)
+        return reply, delay, cut if record.step is None else fault
+
+    redea.model.plan = cut_side_requests
+    redea(
+        "run", *flags, "--session", "s", "--goal", "Any.", "--deadline", "5", "Go.", status=status
+    )
+    assert len(redea.model.requests) == 2
+    assert stats(redea)["input_tokens"] == sum(r.prompt_bytes // 4 for r in redea.model.requests)
+
+
 def test_a_check_has_its_own_time(redea):
     redea.run([say("Done.")], "--verify", "touch made; sleep 0.1")
     spent = sum(check["seconds"] for check in redea.events("checked"))

@@ -11,7 +11,8 @@ from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from redea.inference.codecs.reading import MAX_EVENT_BYTES
-from redea.inference.contract import ProviderError, Reply
+from redea.inference.contract import ProviderError, Reply, Request
+from redea.inference.wire import HttpModel
 from redea.session.messages import Assistant, Call, Reasoning, Text, Usage, User
 from tests.support.inference import Canned, answers, body_of, profile_of, reply_to, sse
 
@@ -350,3 +351,19 @@ async def test_damage_gives_an_error_or_a_reply_that_can_be_stored_and_sent_back
             body_of(PROFILES[api], [User("Go"), Assistant(reply.blocks), answers(reply.blocks)])
         msgspec.json.encode(deltas)
     assert outcomes == {"error", "reply"}
+
+
+@pytest.mark.parametrize(
+    ("api", "events"),
+    [
+        ("anthropic", message(stop="server_timeout")),
+        ("responses", [response("failed", [])]),
+        ("chat", [chunk(usage={"prompt_tokens": 100, "completion_tokens": 20}) | {"error": "Oh"}]),
+    ],
+)
+async def test_a_reply_that_fails_leaves_its_usage_on_the_receipt(api, events):
+    profile, request = PROFILES[api], Request(b"{}", "digest")
+    model = HttpModel(profile, Canned([sse(*events)]), dict.fromkeys(profile.key_env, "made-up"))
+    with pytest.raises(ProviderError):
+        await model.complete(request, lambda delta: None)
+    assert (request.receipt.usage.input, request.receipt.usage.output) == (100, 20)

@@ -224,22 +224,23 @@ class Reminder(Director):
         self.reminded: list[str] = []
 
     def before_request(self, turn: Turn) -> None:
-        if not (remaining := self._unmentioned(turn)):
+        remaining = _open_todos(turn)
+        if set(remaining) <= set(self.reminded):
             return
         latest = next(turn.recent(), None)
         if latest is None or any(c.status == "denied" or c.name == "ask" for c in latest):
-            self.reminded += remaining
+            self.reminded = remaining
 
     def on_stop(self, turn: Turn) -> Verdict:
-        if not (remaining := self._unmentioned(turn)):
+        remaining = _open_todos(turn)
+        if not (listed := "".join(f"\n- {t}" for t in remaining if t not in self.reminded)):
             return Pass()
-        self.reminded += remaining
-        listed = "".join(f"\n- {text}" for text in remaining)
+        self.reminded = remaining
         return Continue(
             f"These to-dos are open:{listed}\nFinish those that the user still wants, or say why "
             "not. If that changes your report, give all of it again."
         )
 
-    def _unmentioned(self, turn: Turn) -> list[str]:
-        remaining = (text for text, status in turn.todos if status != "done")
-        return [text for text in remaining if text not in self.reminded]
+
+def _open_todos(turn: Turn) -> list[str]:
+    return [text for text, status in turn.todos if status != "done"]
