@@ -75,6 +75,12 @@ def test_a_secret_is_learned_wherever_the_sandbox_can_read_it(redea, tmp_path):
     assert redea.texts()[0].count("[redacted:") == 4 and "1987x" not in redea.sent()
 
 
+def test_a_prompt_is_redacted_with_the_secrets_of_every_folder(redea):
+    redea.write("apps/api/.env", f"DB_PASSWORD={PASSWORD}")
+    redea.run([say("ok")], prompt=f"Why is {PASSWORD} refused?")
+    assert f"Why is {MARK} refused?" in redea.sent()
+
+
 def test_a_file_that_appears_later_is_learned(redea):
     made = "mkdir -p a/b; cd a/b; echo DB_PASSWORD=Tulip-$((1900+87))x > .e\\nv"
     redea.run([bash(made), bash("cut -d= -f2 .e*"), say("Done.")])
@@ -92,10 +98,14 @@ def test_part_of_a_private_key_is_redacted(redea):
     "dotenv",
     ["DATABASE_URL=postgres://shop12:shop12@localhost/shop12", "DB_PASSWORD=shop12"],
 )
-def test_a_folder_that_is_named_like_a_password_keeps_its_name(redea, dotenv):
+@pytest.mark.parametrize("folder", ["shop12", "docs"])
+def test_a_folder_that_is_named_like_a_password_keeps_its_name(redea, dotenv, folder):
     redea.write(".env", f"{dotenv}\nSESSION_COOKIE_SAMESITE=strict\nAUTH_DRIVER=database\n")
-    redea.write("shop12/main.py", "import shop12  # a restricted database")
-    redea.run([bash("ls; cat shop12/main.py"), bash("cat .env"), say("ok")], prompt="Fix shop12.")
+    redea.write("src/shop12/main.py", "import shop12  # a restricted database")
+    redea.write(f"{folder}/README", "")
+    redea.run(
+        [bash("ls src; cat src/shop12/main.py"), bash("cat .env"), say("ok")], prompt="Fix shop12."
+    )
     assert redea.texts()[0] == "shop12\nimport shop12  # a restricted database"
     assert redea.texts()[1].count("[redacted:") == 1 and "Fix shop12." in redea.sent()
 

@@ -271,6 +271,7 @@ class Driver:
         if runtime.has_builtin_tools and not will_be_read_only:
             runtime.start_sandbox()
         await runtime.load_plugins()
+        await runtime.secrets.search()
 
     def _session_started(self) -> e.SessionStarted:
         runtime, parent = self.runtime, self.runtime.parent
@@ -318,7 +319,6 @@ class Driver:
         self._directors.install()  # which can change the mode, and so comes before the sandbox
         await runtime.refresh()
         await update_epoch(runtime, self._subagents)
-        runtime.search_for_secrets()
         self._prepared_mode = runtime.mode
 
     async def _run_command(self, command: UserCommand | Set) -> None:

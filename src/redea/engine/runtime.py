@@ -137,8 +137,8 @@ class Runtime:
             services,
             log,
             files,
-            lambda: self.sandbox if self.has_builtin_tools else None,
-            services.secrets(self.settings),
+            lambda: self.settings,
+            lambda: self.sandbox,
             parent.secrets if parent else None,
         )
         self.redactor = self.secrets.redactor
@@ -305,11 +305,6 @@ class Runtime:
     def start_sandbox(self) -> None:
         """Launch the sandbox now, and not on first use. This does not wait for it."""
         self._sandbox.get()
-
-    def search_for_secrets(self) -> None:
-        """Begin to look through all that the sandbox can read. The next call waits for that."""
-        if self.has_builtin_tools:
-            self.secrets.start_search([*self.settings[ADD_DIRS], *self.settings[READ]])
 
     @cached_property
     def skills(self) -> tuple[list[Skill], list[str]]:

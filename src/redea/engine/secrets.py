@@ -13,27 +13,28 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from redea.config.declarations import BUILTIN_TOOLS
 from redea.engine.log import Log
 from redea.engine.services import Services
 from redea.engine.workspaces import Files
 from redea.files import decode
 from redea.journal.contract import events
-from redea.project import secret_files
-from redea.project.secret_files import MAX_FILE_BYTES, Listing, SecretFiles
+from redea.project.secret_files import MAX_FILE_BYTES, Listing, SecretFiles, search
 from redea.redaction.finding import secrets_in_file, usually_holds_secrets
 from redea.redaction.known import stands_in_place
 from redea.redaction.marks import ANY_ORIGIN, LIKE_A_MARK, MARK, Marks, fingerprint_of
 from redea.redaction.redactor import Redactor
-from redea.redaction.shapes import Reach, Secret, named_secret
+from redea.redaction.shapes import Reach, Secret, is_random, named_secret
 from redea.sandbox.contract import FileError, Sandbox
 from redea.sandbox.paths import moved
+from redea.sandbox.settings import ADD_DIRS, READ
 from redea.session.changes import Displaced, Labelled, SecretsIn
 from redea.session.events import Event, FilesChanged, Learned
+from redea.settings.declare import Settings
 from redea.tools.contract import Quote, Refused
 
 _MAX_NAMED_PATHS = 256
@@ -41,45 +42,38 @@ _MAX_LEARNED_BY_FORM = 2000
 
 
 class SessionSecrets:
-    """The secrets that one session knows. A subagent shares its parent's.
-
-    `sandbox` returns None if the session has none.
-    """
+    """The secrets that one session knows. A subagent shares those of the session at the top."""
 
     def __init__(
         self,
         services: Services,
         log: Log,
         files: Files,
-        sandbox: Callable[[], Sandbox | None],
-        environ: Sequence[Secret],
+        settings: Callable[[], Settings],
+        sandbox: Callable[[], Sandbox],
         parent: "SessionSecrets | None",
     ) -> None:
-        self._store, self._log, self._files, self._sandbox = services.store, log, files, sandbox
-        self._typed, self._in_thread = services.typed, services.in_thread
-        self._parent, self._environ = parent, environ
+        self._services, self._log, self._files = services, log, files
+        self._settings, self._sandbox, self._parent = settings, sandbox, parent
         self._top: SessionSecrets = parent._top if parent else self
-        self._marks: Marks = (
-            parent._marks
-            if parent
-            else Marks(lambda: log.state.labels, self._record_label, environ)
-        )
-        self.redactor: Redactor = parent.redactor if parent else Redactor((), self._marks.mark)
+        if parent:
+            self._marks: Marks = parent._marks
+            self.redactor: Redactor = parent.redactor
+        else:
+            environ = services.secrets(settings())
+            self._marks = Marks(lambda: log.state.labels, self._record_label, environ)
+            # How far the others reach depends on the names of files, which `search` finds.
+            known = (x if is_random(x.value) else replace(x, reach=Reach.IN_PLACE) for x in environ)
+            self.redactor = Redactor(known, self._marks.mark)
         self._secret_files = SecretFiles(files.on_host)
         self._listing = Listing()
-        self._search: asyncio.Future[Listing] | None = None
-        self._stop = threading.Event()
+        self._searched: list[str] | None = None  # the granted paths, at the latest search
         self._learning = asyncio.Lock()
         self._to_read: list[str] = []  # files that have changed since the last `learn`
         self._to_learn: dict[str, Secret] = {}  # values that were just recognised by their form
         self._learned_by_form: set[str] = set()
         self._is_resumed = bool(log.state.secret_sources)  # and has yet to read those
         log.listeners.append(self._note_changed_files)
-        if not parent:  # the first prompt is redacted before any search has ended
-            with contextlib.suppress(OSError):
-                names = [*files.path.split("/"), *os.listdir(files.root)]
-                self._listing = Listing(names="/".join([*names, ""]))
-            self._hide([*environ, *secret_files.secrets_at(f"{files.root}/.env")], in_parts=False)
 
     def redactor_for(self, origin: str) -> Redactor:
         """A redactor for text of this origin. What it hides can be put back later."""
@@ -91,17 +85,44 @@ class SessionSecrets:
         return self.redactor.with_marker(mark)
 
     def close(self) -> None:
-        self._stop.set()
         self._log.listeners.remove(self._note_changed_files)
 
     # Learning
 
-    def start_search(self, readable: Iterable[str]) -> None:
-        """Search the workspace and these other paths for files with secrets, in the background."""
-        if not (self._parent or self._search):
-            others = [os.path.join(self._files.path, os.path.expanduser(x)) for x in readable]
-            search = partial(secret_files.search, self._files.path, map(os.path.realpath, others))
-            self._search = asyncio.ensure_future(self._in_thread(search, self._stop))
+    @property
+    def _has_sandbox(self) -> bool:
+        return self._settings()[BUILTIN_TOOLS] != ()
+
+    @property
+    def _granted(self) -> list[str]:
+        return [*self._settings()[ADD_DIRS], *self._settings()[READ]]
+
+    async def search(self) -> None:
+        """Look through all that the sandbox can read, and hide the secrets of the workspace.
+
+        This needs no sandbox, so that a prompt can be redacted before that has started. Whether a
+        value may be put back, or hidden in part, is decided by the next `learn`.
+        """
+        self._searched = self._granted
+        if self._parent:  # whose files these are, or are a copy of
+            return
+        workspace, stop = self._files.path, threading.Event()
+        hidden = self._services.hidden(self._settings(), self._files.original)
+        paths = [f"{workspace}/.env"]
+        if self._has_sandbox:
+            granted = [os.path.realpath(hidden.absolute(path)) for path in self._granted]
+            try:
+                self._listing = await self._services.in_thread(search, workspace, granted, stop)
+            finally:
+                stop.set()
+            self._to_read += self._listing.paths
+            inside = (path for path in self._listing.paths if path.startswith(f"{workspace}/"))
+            paths += (path for path in inside if not hidden.names(path[len(workspace) + 1 :]))
+        self._hide(self._services.secrets(self._settings()), in_parts=False)
+        for path, secrets in (await self._read(self._secret_files.changed(paths))).items():
+            self._hide(secrets, in_parts=False)
+            self._secret_files.forget(path)
+            self._to_read.append(path)
 
     async def learn(self, named: Iterable[str] = (), *, on_host: bool = False) -> None:
         """Learn the secrets of the files that have changed, and of these named ones.
@@ -109,13 +130,10 @@ class SessionSecrets:
         A file that the sandbox cannot read is passed over, unless a tool `on_host` has named it.
         """
         async with self._learning:
-            if self._search:
-                self._listing = await asyncio.shield(self._search)
-                self._search, self._to_read = None, [*self._to_read, *self._listing.paths]
-                self._hide(self._environ, in_parts=False)
+            if self._searched != self._granted:
+                await self.search()
             named = set(named)
-            changed = self._secret_files.changed([*self._to_read, *named])
-            self._to_read = []
+            changed, self._to_read = self._secret_files.changed([*self._to_read, *named]), []
             try:
                 await self._read_changed(changed, named if on_host else set())
             except BaseException:  # such as an interrupt, after which the files are still unread
@@ -129,9 +147,14 @@ class SessionSecrets:
             self.redactor.add(self._to_learn.values(), in_parts=True)
             self._to_learn.clear()
 
+    async def _read(self, paths: list[str]) -> dict[str, list[Secret]]:
+        return await self._services.in_thread(self._secret_files.read, paths) if paths else {}
+
     async def _read_changed(self, paths: list[str], named_on_host: set[str]) -> None:
-        found = await self._in_thread(self._secret_files.read, paths) if paths else {}
-        for path, secrets in found.items():
+        for path, secrets in (await self._read(paths)).items():
+            if not self._has_sandbox:
+                self._hide(secrets, in_parts=False)
+                continue
             if await self._read_in_sandbox(path) is not None:
                 for secret in self._hide(secrets, in_parts=True):
                     self._marks.allow(secret, ANY_ORIGIN)
@@ -146,20 +169,20 @@ class SessionSecrets:
         The model may since have moved one out of its file, so the recorded versions count too.
         """
         sources, earlier = dict(self._log.state.secret_sources), dict[str, str]()
-        async for event in events(self._store, self._log.session):
+        async for event in events(self._services.store, self._log.session):
             for change in event.changes if isinstance(event, FilesChanged) and event.ours else ():
                 if change.before and (path := f"{self._files.path}/{change.path}") in sources:
                     earlier[change.before.digest] = path
         for digest, path in earlier.items():
-            self._learn_source(path, await self._store.blob(digest) or b"")
+            self._learn_source(path, await self._services.store.blob(digest) or b"")
         for path in sources:
             self._learn_source(path, await self._read_in_sandbox(path) or b"")
 
     async def _read_in_sandbox(self, path: str) -> bytes | None:
         """The file's bytes, which are empty for a huge one. None if the sandbox cannot read it."""
-        if sandbox := self._sandbox():
+        if self._has_sandbox:
             with contextlib.suppress(FileError):
-                entry = await sandbox.look(path, limit=MAX_FILE_BYTES)
+                entry = await self._sandbox().look(path, limit=MAX_FILE_BYTES)
                 return entry.data or b"" if entry.kind == "file" else None
         return None
 
@@ -268,5 +291,5 @@ class SessionSecrets:
     def _secret(self, mark: str, origin: str) -> Secret | None:
         if not re.fullmatch(MARK, mark):
             return None
-        typed = self._typed.get(self._top._log.session, {})
+        typed = self._services.typed.get(self._top._log.session, {})
         return typed.get(mark) or self._marks.secret(mark, [ANY_ORIGIN, origin])

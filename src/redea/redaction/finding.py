@@ -75,7 +75,10 @@ def kind_of_file(path: str) -> FileKind:
 
 def usually_holds_secrets(path: str) -> bool:
     """Return whether a file is worth reading for its name alone."""
-    return _is_named(path, _USUAL) and not _is_named(path, _NOT_REAL)
+    # This is asked of every file, and few folders matter to the answer.
+    *_, folder, name = f"/{path}".rsplit("/", 2)
+    subject = path if folder.startswith(".") or folder in ("secrets", "gh") else name
+    return _is_named(subject, _USUAL) and not _is_named(path, _NOT_REAL)
 
 
 def _is_named(path: str, pattern: str) -> bool:

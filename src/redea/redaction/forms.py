@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from redea.redaction.shapes import NameKind, is_harmless, is_random, kind_of_name
+from redea.redaction.shapes import NameKind, is_harmless, is_random, kind_of_name, name_for_mark
 
 LOOK_BACK = 96  # bytes before a needle that a finder may need, and from it to its secret
 MAX_TOKEN_BYTES = 8200
@@ -191,7 +191,7 @@ def _assignment(word_length: int, hit: Hit) -> Iterator[Span | Undecided]:
     if may_grow:
         yield Undecided(start)
     elif _is_generated(data[start:end]) and b"(" not in (value[2] or b""):  # which would be code
-        yield Span(start, end, name[0].decode(), generic=True)
+        yield Span(start, end, name_for_mark(name[0].decode()), generic=True)
 
 
 def _is_generated(data: bytes) -> bool:

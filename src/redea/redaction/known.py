@@ -39,14 +39,13 @@ class KnownValues:
         self._beginnings: set[bytes] = set()  # that are shorter than a needle
 
     def add(self, secret: Secret, *, in_parts: bool) -> None:
-        """Add a secret, or change its reach. A value keeps the first name that it was given."""
+        """Add a secret, or widen its reach. A value keeps the first name that it was given."""
         for text in spellings(secret.value):
             data = encode(text)
             known = self._spellings.get(data, _Spelling(data, secret, False))
+            reach = max(secret.reach, known.secret.reach)
             by_parts = known.in_parts or (in_parts and is_random(text))
-            self._spellings[data] = _Spelling(
-                data, replace(known.secret, reach=secret.reach), by_parts
-            )
+            self._spellings[data] = _Spelling(data, replace(known.secret, reach=reach), by_parts)
             last = len(data) - _NEEDLE_BYTES if by_parts else 0
             for offset in range(0, last + 1, _NEEDLE_BYTES):
                 needle = data[offset : offset + _NEEDLE_BYTES]

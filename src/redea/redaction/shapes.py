@@ -9,7 +9,7 @@ from msgspec import Struct
 
 MIN_SECRET_LENGTH = 6
 # A value of this length is not a part of another word by chance.
-_LONG, _LONG_IF_MIXED = 18, 10
+_LONG, _LONG_IF_MIXED = 16, 10
 
 
 class Reach(IntEnum):
@@ -40,7 +40,12 @@ def named_secret(name: str, value: str) -> Secret:
         reach = Reach.IN_PLACE
     else:
         reach = Reach.WORD
-    return Secret(re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:64] or "secret", value, reach)
+    return Secret(name_for_mark(name), value, reach)
+
+
+def name_for_mark(name: str) -> str:
+    """Return a name that a mark can hold. A random one could itself be a secret."""
+    return "secret" if is_random(name) else re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:64] or "secret"
 
 
 # Names

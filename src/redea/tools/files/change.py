@@ -65,7 +65,15 @@ class FileSecrets:
         return index > 0 and offset < self._spans[index - 1][1]
 
     def check(self, after: str) -> None:
-        """Refuse new content in which something like `[REDACTED]` has replaced a secret."""
+        """Refuse new content in which something like `[REDACTED]` has replaced a secret.
+
+        A secret that now passes for an ordinary word is hidden more widely from here on.
+        """
+        if self._values:
+            shown_before, shown_after = map(self._ctx.redactor.text, (self._text, after))
+            for mark, value in self._values.items():
+                if shown_after.count(value) > shown_before.count(value):
+                    self._ctx.restore(mark)
         pattern = r"(?i)[\[<]redacted[^\]>\n]{0,80}[\]>]?"
         known = set(re.findall(pattern, self._text))
         added = [mark for mark in re.findall(pattern, after) if mark not in known]
