@@ -39,6 +39,11 @@ class Paths(Struct, frozen=True):
     def recording(self, workspace: str) -> Path:
         return (self.scratch or self.cache) / "recording" / _name(workspace)
 
+    @property
+    def held(self) -> Path:
+        """The folder for what a rewind needs, but is too bulky for the store."""
+        return (self.scratch or self.data) / "held"
+
     def copies(self, workspace: str) -> Path:
         """The folder for the copies of a workspace that subagents work in."""
         return (self.scratch or self.data) / "views" / _name(workspace)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from redea.checkouts import read_text
 from redea.sandbox import git
 from redea.sandbox.hidden import PACKAGE_CONFIGS, PERSONAL_CONFIGS, USER_IN_URL, without_credentials
 from redea.sandbox.hosts import Allowlist
@@ -153,7 +154,7 @@ def substitutes(layout: Layout) -> dict[str, bytes]:
     for name in (*_SYSTEM_CONFIGS, *PERSONAL_CONFIGS):
         path = os.path.realpath(os.path.join(layout.home, name))
         if layout.zone(path) in (zones.READ, zones.WRITE, zones.PROTECTED):
-            text = git.read_text(path)
+            text = read_text(path)
             layout.show(re.findall(_FILE_SETTING, text) if name in _SYSTEM_CONFIGS else ())
             if without_credentials(text) != text:
                 found[path] = os.fsencode(without_credentials(text))
@@ -162,7 +163,7 @@ def substitutes(layout: Layout) -> dict[str, bytes]:
 
 def _text_unless_hidden(layout: Layout, path: str) -> str:
     hidden = any(zones.within(os.path.realpath(path), secret) for secret in layout.secrets)
-    return "" if hidden else git.read_text(path)
+    return "" if hidden else read_text(path)
 
 
 def _git_files(layout: Layout, home: str) -> dict[str, bytes]:

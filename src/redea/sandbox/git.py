@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 
+from redea.checkouts import checkout_at, checkout_of, read_pointer, upwards, work_tree
+
 ConfigEntries = list[tuple[str, str]]
 
 # Keys that name no program, no other file and no credential.
@@ -40,13 +42,10 @@ class RepositoryAccess(Struct):
 
 def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAccess:
     """Find the repository that holds a folder, and what its config names. Git reads the config."""
-    top = next((path for path in upwards(folder) if os.path.lexists(f"{path}/.git")), folder)
-    # A repository of dotfiles must not open the home folder.
-    if top in upwards(home) or not _git_folder(top):
-        top = folder
+    top = checkout.top if (checkout := checkout_of(folder, home)) else folder
     found = RepositoryAccess(readable=[top] if top != folder else [])
     for own in dict.fromkeys((folder, top)):
-        if gitdir := _git_folder(own):
+        if gitdir := (checkout := checkout_at(own)) and checkout.common:
             found.writable.append(gitdir)
         if os.path.isfile(f"{own}/.git") or (gitdir and not gitdir.startswith(f"{own}/")):
             found.protected.append(f"{own}/.git")
@@ -158,22 +157,6 @@ def render_config(entries: Iterable[tuple[str, str]]) -> bytes:
     return os.fsencode("".join(lines))
 
 
-def upwards(path: str) -> Iterator[str]:
-    """Yield a path, then each folder above it."""
-    yield path
-    while path != "/":
-        yield (path := os.path.dirname(path))
-
-
-def read_text(path: str) -> str:
-    """Return the start of a file, or "" if it cannot be read. This never waits on a pipe."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return os.fsdecode(file.read(1 << 16) or b"").replace("\0", "")
-    except OSError:
-        return ""
-
-
 def _run(arguments: list[str], environ: Mapping[str, str], data: bytes = b"") -> list[str]:
     """Run git, and return the entries of its NUL-separated output."""
     return _output(arguments, environ, data).split("\0")[:-1]
@@ -195,49 +178,17 @@ def _split_entry(text: str) -> tuple[str, str]:
     return key, value if separator else "true"
 
 
-def _read_pointer(folder: str, name: str) -> str:
-    """Return the real path that a file such as `.git` or `commondir` names."""
-    target = read_text(f"{folder}/{name}").removeprefix("gitdir: ").strip()
-    return os.path.realpath(os.path.join(folder, target)) if target else ""
-
-
-def _work_tree(gitdir: str) -> str:
-    named = re.search(r"(?m)^\s*worktree = (.+)$", read_text(f"{gitdir}/config"))
-    return os.path.realpath(os.path.join(gitdir, named[1].strip('"'))) if named else ""
-
-
-def _git_folder(top: str) -> str | None:
-    """Return the folder that holds a checkout's history.
-
-    A `.git` file can come with a download and point anywhere, so what it points at must point back,
-    or at least belong to no other checkout.
-    """
-    link = f"{top}/.git"
-    if os.path.isdir(link) and not os.path.islink(link):
-        return link
-    gitdir = os.path.realpath(link) if os.path.isdir(link) else _read_pointer(top, ".git")
-    if not gitdir or not os.path.isfile(f"{gitdir}/HEAD"):
-        return None
-    if common := _read_pointer(gitdir, "commondir"):
-        linked = os.path.dirname(gitdir) == f"{common}/worktrees"
-        return common if linked and _read_pointer(gitdir, "gitdir") == link else None
-    if tree := _work_tree(gitdir):
-        return gitdir if tree == top else None
-    separate = re.search(r"bare = false", read_text(f"{gitdir}/config"))
-    return gitdir if separate and os.path.basename(gitdir) != ".git" else None
-
-
 def _control_files(gitdir: str) -> list[str]:
     """Return the files that tell git what to run, or where to find those that do."""
     found = [f"{gitdir}/{name}" for name in ("config", "hooks", "config.worktree", "commondir")]
     for linked in _subfolders(f"{gitdir}/worktrees"):
         found += [f"{linked}/{name}" for name in ("config.worktree", "commondir", "gitdir")]
-        found += filter(os.path.isfile, [_read_pointer(linked, "gitdir")])
+        found += filter(os.path.isfile, [read_pointer(linked, "gitdir")])
         for module in _submodule_folders(f"{linked}/modules"):
             found += _control_files(module)
     for module in _submodule_folders(f"{gitdir}/modules"):
         found += _control_files(module)
-    if (tree := _work_tree(gitdir)) and os.path.isfile(f"{tree}/.git"):
+    if (tree := work_tree(gitdir)) and os.path.isfile(f"{tree}/.git"):
         found.append(f"{tree}/.git")
     return found
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from redea.checkouts import read_text
 from redea.diff import unified
 from redea.sandbox import git
 from redea.sandbox.auto_run import Match
@@ -43,7 +44,7 @@ class HeldVersions:
         return digest_of(record)
 
     def verdict(self, key: str) -> str:
-        return git.read_text(f"{self._folder}/{key}.verdict")
+        return read_text(f"{self._folder}/{key}.verdict")
 
     def release(self, change: str) -> str:
         """Make a held change, and return a sentence that says how that went. Safe to repeat."""

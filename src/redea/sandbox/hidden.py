@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from redea.checkouts import read_text
 from redea.globs import compile_glob
-from redea.sandbox import git
 from redea.sandbox.contract import SandboxError
 from redea.sandbox.paths import PathResolver, moved, words
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
@@ -98,7 +98,7 @@ class HiddenPaths:
     def _all(self) -> set[str]:
         configs = {self._resolve(os.path.join(self._home, name)) for name in PERSONAL_CONFIGS}
         inside = (path for path in configs if path.startswith(self._workspace))
-        with_logins = (p for p in inside if without_credentials(text := git.read_text(p)) != text)
+        with_logins = (p for p in inside if without_credentials(text := read_text(p)) != text)
         return {*self.private, *self.credentials, *self.secrets, *with_logins}
 
     @cached_property

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from redea.checkouts import upwards
 from redea.sandbox import git
 from redea.sandbox.auto_run import AutoRunPaths
 from redea.sandbox.contract import Capabilities, ChangeGate, SandboxError
@@ -173,7 +174,7 @@ class Layout:
         """Return whether a command could have chosen where a path leads, like `.venv/bin`."""
         steps = [real := self._resolve(path)]
         if real != path:
-            steps += map(self._resolve, git.upwards(os.path.abspath(path)))
+            steps += map(self._resolve, upwards(os.path.abspath(path)))
         return any(within_any(step, self._roots) for step in steps)
 
     def _real(self, path: str) -> str:
@@ -285,7 +286,7 @@ class Layout:
     def _pinned_folders(self) -> list[str]:
         """Return the folders that must not be renamed, since that would free what they guard."""
         guarded = [path for path, kind in self.zones.items() if kind in (PROTECTED, HIDDEN)]
-        above = {folder for path in guarded for folder in git.upwards(zones.parent(path))}
+        above = {folder for path in guarded for folder in upwards(zones.parent(path))}
         return sorted(path for path in above - {"/"} if self.zone(zones.parent(path)) == WRITE)
 
 

@@ -1,0 +1,8 @@
+"""Records git's own data, and puts it back.
+
+- `objects` holds a repository's packs and loose objects in a folder of redea's, and reads them.
+- `program` runs git on the host.
+
+A command can write a repository's config, and git runs what the config names. So git on the host
+is never pointed at the user's repository, only at a temporary one of redea's own.
+"""
