@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
@@ -54,6 +54,7 @@ class Rewind:
     files: list[str]  # put back, or to be
     conflicts: dict[str, str]  # why, by path; any conflict stops a rewind
     irreversible: list[str]
+    left: dict[str, str] = field(default_factory=dict)  # why, by path; `include` takes one back
 
 
 class Harness:
@@ -212,13 +213,22 @@ class Session:
             await self._client.wait(self.id)
 
     async def rewind(
-        self, seq: int, *, conversation: bool = True, files: bool = True, preview: bool = False
+        self,
+        seq: int,
+        *,
+        conversation: bool = True,
+        files: bool = True,
+        preview: bool = False,
+        include: Sequence[str] = (),
     ) -> Rewind:
         """Go back to just after an event. With `preview`, only say what that would do."""
-        request = RewindRequest(seq, local_user(), conversation, files)
+        request = RewindRequest(seq, local_user(), conversation, files, include=include)
         found = await self._client.rewind(self.id, request, preview=preview)
         return Rewind(
-            [change.path for change in found.changes], found.conflicts, found.irreversible
+            [change.path for change in found.changes],
+            found.conflicts,
+            found.irreversible,
+            found.left,
         )
 
     async def fork(

@@ -169,7 +169,8 @@ def test_a_crashed_call_lists_its_files_and_later_edits_are_not_taken_for_its_ow
 
 def test_another_sessions_work_stays_and_an_overlap_is_the_users_to_decide(redea):
     waiting = redea.start(
-        [bash("touch ours ready; until [ -e /$PWD/go ]; do sleep 0.02; done"), say("ok")]
+        [bash("touch ours ready; until [ -e /$PWD/go ]; do sleep 0.02; done"), say("ok")],
+        *("--sandbox", "none", "--mode", "auto"),  # where nothing sees which files a command writes
     )
     redea.await_file("ready")
     redea("run", *redea.serve([call("write", path="go", content="theirs"), say("ok")]), "Overlap.")
@@ -185,7 +186,7 @@ def test_another_sessions_work_stays_and_an_overlap_is_the_users_to_decide(redea
 def test_a_jobs_changes_are_recorded(redea):
     redea.run(
         [
-            bash("sleep 0.2; touch late", background=True),
+            bash("sleep 1; touch late", background=True),
             call("job", action="wait", id=1),
             say("ok"),
         ]

@@ -17,7 +17,7 @@ from tests.support.box import open_box
 class Desk:
     """The tools' context. `await desk(TOOL, **arguments)` makes a call."""
 
-    key, output_budget, vision = "key", 8000, True
+    key, output_budget, vision, unseen = "key", 8000, True, ()
 
     def __init__(self, root, sandbox):
         self.root, self.sandbox = root, sandbox

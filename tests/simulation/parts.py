@@ -162,6 +162,9 @@ class Box:
             return PathInfo(path, "missing")
         return PathInfo(path, "file", len(data), hashlib.sha256(data).hexdigest(), data)
 
+    async def untouched(self, paths):
+        return set()
+
     async def fingerprints(self, paths, *, trees):
         found = [await self.look(path) for path in paths]
         return [Fingerprint(info.path, info.kind, info.digest) for info in found]

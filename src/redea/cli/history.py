@@ -25,10 +25,17 @@ from redea.config.paths import local_user
 from redea.errors import UsageError
 from redea.service.local import LocalClient
 from redea.text import count, one_line, safe, table
-from redea.views.rewinds import CONFLICT_REMEDY, RewindRequest, describe_rewind, draw
+from redea.views.rewinds import CONFLICT_REMEDY, LEFT_REMEDY, RewindRequest, describe_rewind, draw
 from redea.views.stats import Stats, stats_rows
 from redea.views.transcript import Line, Transcript
 
+_INCLUDE = argument(
+    "--include",
+    action="append",
+    default=[],
+    metavar="PATH",
+    help="also this path's changes that may be someone else's; . is all",
+)
 _VERDICTS = {
     "differs": "differs from what was sent",
     "damaged": "cannot be rebuilt, because an earlier record is damaged",
@@ -155,6 +162,7 @@ async def replay(args: Arguments) -> int:
     argument("--conversation-only", action="store_true", help="leave the files as they are"),
     argument("--files-only", action="store_true", help="leave the conversation as it is"),
     argument("--keep", action="append", default=[], metavar="PATH", help="leave this path alone"),
+    _INCLUDE,
     argument("--restore-uncertain", action="store_true", help="also files that may not be ours"),
     JSON,
 )
@@ -163,25 +171,27 @@ async def rewind(args: Arguments) -> int:
         raise UsageError("Give --conversation-only or --files-only, not both.")
     async with LocalClient.connect() as client:
         session = await find_session(client, args.id)
-        before = await client.status(session)
-        root = before.workspace
+        root = (await client.status(session)).workspace
         request = RewindRequest(
             args.seq,
             local_user(),
             conversation=not args.files_only,
             files=not args.conversation_only,
-            keep=[os.path.relpath(os.path.join(root, path), root) for path in args.keep],
+            keep=_from_workspace(root, args.keep),
             restore_uncertain=args.restore_uncertain,
+            include=_from_workspace(root, args.include),
         )
         found = await client.rewind(session, request, preview=not args.yes)
     if args.json:
         print(as_json(found))
         return int(bool(found.conflicts))
     say(describe_rewind(found, conversation=request.conversation, done=args.yes))
+    if found.left:
+        say(LEFT_REMEDY)
     if found.conflicts:
         say(CONFLICT_REMEDY)
     elif args.yes:
-        say(f"To undo this: redea rewind {session} {before.seq} --yes")
+        say(f"To undo this: redea rewind {session} {found.undo_to} --yes")
     else:
         say("This is a preview. Add --yes to do it.")
     return int(bool(found.conflicts))
@@ -202,11 +212,18 @@ async def fork(args: Arguments) -> int:
     return 0
 
 
-@command(*SESSION_OR_LAST, argument("--raw", action="store_true", help="do not redact secrets"))
+def _from_workspace(root: str, paths: list[str]) -> list[str]:
+    return [os.path.relpath(os.path.join(root, path), root) for path in paths]
+
+
+@command(
+    *SESSION_OR_LAST, _INCLUDE, argument("--raw", action="store_true", help="do not redact secrets")
+)
 async def diff(args: Arguments) -> int:
     async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
-        patch = await client.diff(session, redacted=not args.raw)
+        include = _from_workspace((await client.status(session)).workspace, args.include)
+        patch = await client.diff(session, redacted=not args.raw, include=include)
     warn(*patch.warnings)
     if sys.stdout.isatty():
         print(safe(patch.data.decode(errors="backslashreplace")), end="")

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import convert, to_builtins
@@ -27,7 +27,7 @@ from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
 from redea.sandbox.settings import ADD_DIRS, BACKEND
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.fingerprint import fingerprints
-from redea.session.changes import Backgrounded, Shown, digest_of
+from redea.session.changes import Backgrounded, Seen, Shown, digest_of
 from redea.session.events import (
     Alert,
     Event,
@@ -42,7 +42,7 @@ from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
 from redea.tools.catalog import describe
 from redea.tools.contract import Action, Outcome, Postponed, Quote, Refused, Suspended, Tool
-from redea.tools.processes import Output
+from redea.tools.processes import Output, terminal_text
 
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
 _LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
@@ -74,6 +74,7 @@ class CallContext:
         self.output_budget = runtime.output_budget
         self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
         self.seen: Mapping[str, str] = state.seen
+        self.unseen: Collection[str] = state.unseen
         self.shown: Mapping[str, Shown] = state.shown
         self.put_blob, self.get_blob = runtime.log.put_blob, runtime.log.get_blob
         self.shared = runtime.tool_server
@@ -215,7 +216,9 @@ def _start_event(
     runtime: Runtime, call_state: CallState, key: str, tool: Tool, action: Action
 ) -> ToolStarted:
     call, settings = call_state.call, runtime.settings
-    only_reads = tool.effect == "read" or (action.harmless and not action.command)
+    only_reads = tool.effect == "read" or (
+        action.harmless and not (action.command or action.awaits_job)
+    )
     if action.command is None:
         stays_inside = all(path.startswith(f"{runtime.files.path}/") for path in action.edits)
     else:
@@ -294,7 +297,8 @@ async def _record_changes_and_result(
 ) -> None:
     if started.may_write:
         # Ahead of the result, so that a rewind to the result keeps the call's changes.
-        await runtime.recording.scan_after([started])
+        in_sandbox = (action.command is not None or action.awaits_job) and ctx.origin == ANY_ORIGIN
+        await runtime.recording.scan_after([started], ctx.sandbox.untouched if in_sandbox else None)
     # A search names files only in its output, and a command may have made a file and printed it.
     searched = runtime.secrets.named_files(
         re.findall(_SEARCHED_FILE, outcome.text[:65_536]), ctx.cwd
@@ -302,12 +306,26 @@ async def _record_changes_and_result(
     ctx.named_files += searched
     with contextlib.suppress(SandboxError):  # the outcome is known, and must not be lost
         await runtime.secrets.learn(ctx.named_files, on_host=ctx.origin != ANY_ORIGIN)
+    if action.command:
+        outcome = replace(outcome, facts=(*outcome.facts, *await _printed_whole(ctx, outcome.text)))
     if ctx.restored and outcome.status == "ok":
         note = f"[The real value was used for {', '.join(list(dict.fromkeys(ctx.restored))[:3])}.]"
         length = len(outcome.text) if outcome.value_length is None else outcome.value_length
         outcome = replace(outcome, text=f"{outcome.text}\n{note}", value_length=length)
     record_result(runtime, call, ctx, outcome)
     _tell_nested_instructions(runtime, [*action.reads, *action.edits])
+
+
+async def _printed_whole(ctx: CallContext, output: str) -> list[Seen]:
+    """The files that someone else changed, and whose whole text a command has shown the model."""
+    found, shown = [], len(output.encode(errors="replace")) <= ctx.output_budget
+    for path in (path for path in dict.fromkeys(ctx.named_files) if shown and path in ctx.unseen):
+        with contextlib.suppress(FileError, SandboxError):
+            info = await ctx.sandbox.look(path, limit=ctx.output_budget)
+            if info.data and info.digest:
+                text = ctx.redactor.text(terminal_text(info.data)).strip()
+                found += [Seen(path, info.digest)] if text in output else []
+    return found
 
 
 def _tell_nested_instructions(runtime: Runtime, paths: Iterable[str]) -> None:

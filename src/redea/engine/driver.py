@@ -293,8 +293,7 @@ class Driver:
 
     async def _set_up_run(self) -> None:
         runtime = self.runtime
-        if unfinished := self.log.ledger.unfinished_changes:  # of a rewind or merge that crashed
-            await runtime.recording.apply(unfinished)
+        await runtime.recording.finish_interrupted()
         runtime.models.current = runtime.models.chosen  # a fallback lasts for one run
         await self.prepare()
         if self._workflow:

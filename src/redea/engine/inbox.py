@@ -324,7 +324,7 @@ async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str
             end = await process.exited()
         finally:
             await process.kill()
-            await runtime.recording.scan("call")
+            await runtime.recording.scan("call", untouched=runtime.sandbox.untouched)
         output.finish()
     finally:
         output.discard()

@@ -31,6 +31,8 @@ class JobTracker(Jobs):
         """Who made the changes to files since the last scan, where no call explains them."""
         known = self._log.state.jobs
         ended, self._ended_since_scan = self._ended_since_scan, False
+        if self._log.state.awaited_commands:  # a command that the model still waits for
+            return "call"
         running = any(n not in known or not known[n].origin.agent for n in self.live)
         return "job" if ended or running else "outside"
 

@@ -9,7 +9,7 @@ baseline of the whole tree.
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Literal
 
 from redea.engine.log import Log
@@ -24,6 +24,7 @@ from redea.session.events import (
     RecordingFailed,
     ToolStarted,
 )
+from redea.text import abridged
 from redea.tools.files.change import intended_digests
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, Recorder, RecordingError, ScanResult, Unrecordable
@@ -32,6 +33,9 @@ from redea.workspace.paths import decode_path, encode_path, parents
 
 Author = Literal["call", "job", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
+# Returns those paths that no command has written. See `Sandbox.untouched`.
+Untouched = Callable[[Sequence[str]], Awaitable[set[str]]]
+_MAX_PATHS_ASKED = 20_000
 _QUICK_BASELINE = 0.3  # seconds
 _CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 
@@ -81,12 +85,19 @@ class Recording:
         writer = next((started.call for started in running if started.edits is None), "")
         await self.scan("call" if writer else self._other_author(), call=writer, also=edits)
 
-    async def scan_after(self, calls: Sequence[ToolStarted]) -> None:
-        """Scan after these calls have run, and give them the changes that they can have made."""
+    async def scan_after(
+        self, calls: Sequence[ToolStarted], untouched: Untouched | None = None
+    ) -> None:
+        """Scan after these calls have run, and give them the changes that they can have made.
+
+        Pass `untouched` if all that they did was to run commands in the sandbox.
+        """
         unbounded = [started for started in calls if started.edits is None]
         only = None if unbounded else [path for started in calls for path in started.edits or ()]
         call = next((started.call for started in [*unbounded, *calls]), "")
-        await self.scan("call", call=call, only=only, others=self._other_author())
+        await self.scan(
+            "call", call=call, only=only, others=self._other_author(), untouched=untouched
+        )
 
     def changed_by(self, call: str) -> list[str]:
         """The paths that this call changed, if it is the latest to have changed any."""
@@ -100,6 +111,7 @@ class Recording:
         only: Collection[str] | None = None,
         others: Author = "outside",
         also: Collection[str] = (),
+        untouched: Untouched | None = None,
     ) -> None:
         """Record what has changed since the last scan, as the work of `by`.
 
@@ -118,11 +130,26 @@ class Recording:
                 return
             self._store_blobs_and_adoptions(noticed)
             if only is None:
-                self._record(by, noticed.changes, call, "inferred", noticed.ignored)
+                foreign = await self._foreign(noticed.changes, untouched) if untouched else {}
+                if foreign:
+                    self.log.record(FilesChanged("outside", (*foreign.values(),), "", "inferred"))
+                ours = [change for change in noticed.changes if change.path not in foreign]
+                self._record(by, ours, call, "inferred", noticed.ignored)
             else:
                 ours, rest = self._split(noticed.changes, only)
                 self._record(others, rest, "", "inferred")
                 self._record(by, ours, call, "certain")
+
+    async def _foreign(self, changes: Sequence[Change], untouched: Untouched) -> dict[str, Change]:
+        """By path, the changes of content that were made during a command, but not by it."""
+        if self._sole_writer or not 0 < len(changes) <= _MAX_PATHS_ASKED:
+            return {}
+        by_path = {
+            os.path.join(self.log.state.workspace, decode_path(c.path)): c
+            for c in changes
+            if not (c.before and c.after and c.before.digest == c.after.digest)
+        }
+        return {by_path[path].path: by_path[path] for path in sorted(await untouched([*by_path]))}
 
     async def _missing_from_baseline(self, recorder: Recorder) -> list[str]:
         """The paths that must always be recorded, but that the baseline passed over."""
@@ -233,32 +260,48 @@ class Recording:
         return None if change.after and change.after.kind != "folder" else "uncertain"
 
     async def _fail(self, error: RecordingError) -> None:
+        if isinstance(error.__cause__, StoreError):  # nothing more may run, or it goes unrecorded
+            await self.close()
+            raise error.__cause__
         self.log.record(RecordingFailed(str(error)))
         if isinstance(error, Unrecordable):
             self._open_recorder = None
         await self.close()
 
-    async def apply(self, plan: FilesPlanned) -> None:
-        """Make the changes of a rewind or merge that is in the log. It is safe to repeat."""
+    async def apply(self, plan: FilesPlanned) -> str:
+        """Make the changes of a rewind or merge that is in the log. It is safe to repeat.
+
+        Returns what went wrong, or "" if all are made.
+        """
         await self.log.commit()
         # After a crash, someone may have changed one of these since. Their work stays.
         blocked = set(restore.conflicts(self.root, plan.changes))
         changes = tuple(change for change in plan.changes if change.path not in blocked)
+        names = ", ".join(abridged(sorted(blocked), 20))
+        problems = [f"These were left, as someone else has changed them: {names}."] if names else []
         async with self._scanning:
             try:
-                await restore.apply(self.root, changes, self._store)
+                left = await restore.apply(self.root, changes, self._store)
+                changes = tuple(change for change in changes if change.path not in left)
             except RedeaError as error:
                 if isinstance(error, StoreError):
                     raise
-                self.log.record(Alert(f"The {plan.by} could not be finished: {error}"))
+                problems.append(str(error))
+                found = {c.path: restore.current_version(self.root, c.path) for c in changes}
+                # A path that changes its kind is removed first, and may have got no further.
                 changes = tuple(
-                    c for c in changes if restore.current_version(self.root, c.path) == c.after
+                    Change(c.path, c.before, found[c.path])
+                    for c in changes
+                    if found[c.path] in (c.after, None) and found[c.path] != c.before
                 )
             self.log.record(FilesChanged(plan.by, changes))
             await self._skip_own_writes({change.path for change in changes})
-        if blocked:
-            listed = ", ".join(sorted(blocked)[:20])
-            self.log.record(Alert(f"The {plan.by} left these as someone changed them: {listed}"))
+        return " ".join(problems)
+
+    async def finish_interrupted(self) -> None:
+        """Finish a rewind or merge that a crash has cut short, if there is one."""
+        if (plan := self.log.ledger.unfinished_changes) and (problem := await self.apply(plan)):
+            self.log.record(Alert(f"The {plan.by} could not be finished. {problem}"))
 
     async def _skip_own_writes(self, ours: set[str]) -> None:
         """Take the recorder past our own writes, which are already recorded."""

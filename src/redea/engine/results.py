@@ -3,7 +3,7 @@
 import os
 
 from redea.directors.checks import Check
-from redea.engine.history.changes import since
+from redea.engine.history.changes import EVERYTHING, since
 from redea.engine.runtime import Runtime
 from redea.journal.contract import events
 from redea.session import effects as fx
@@ -41,7 +41,7 @@ async def _changed_checks(runtime: Runtime) -> tuple[str, ...]:
     if not (steering or tests):
         return ()
     await log.commit()
-    recorded = (await since(runtime.services.store, log.session, 0)).own
+    recorded = (await since(runtime.services.store, log.session, 0, EVERYTHING)).own
     put_back = {path for path, change in recorded.items() if change.before == change.after}
     added = {path for path, change in recorded.items() if change.before is None}
     # A new test cannot make a check pass that would have failed.

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
-from redea.engine.history.changes import manifest_at, since
+from redea.engine.history.changes import EVERYTHING, manifest_at, since
 from redea.engine.log import Log
 from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
@@ -130,7 +130,7 @@ class Workspace(ABC):
         On a conflict nothing is changed. Otherwise the files are discarded. It is safe to repeat
         this after a crash.
         """
-        happened, kept_out = await since(store, session, 0), list[str]()
+        happened, kept_out = await since(store, session, 0, EVERYTHING), list[str]()
         changes, ledger = happened.net_changes(), into.log.ledger
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:
@@ -142,12 +142,15 @@ class Workspace(ABC):
                     heading = "[Nothing was merged, because of conflicts.]"
                     return Merge(False, f"{heading}\n{details}\n{diff}")
                 allowed, kept_out = await screen(merged.changes)
-                await into.apply(into.log.record(e.FilesPlanned("merge", allowed, session)))
+                plan = into.log.record(e.FilesPlanned("merge", allowed, session))
+                if problem := await into.apply(plan):
+                    remedy = f"`redea diff {session}` prints all of its work."
+                    return Merge(False, f"[The merge was not finished. {problem} {remedy}]\n{diff}")
         await self.discard()
         notes = ["[Its changes are merged into your files.]"] if changes else []
         notes += (f"[{reason}]" for reason in abridged(kept_out, _LISTED_LOSSES))
         if skipped := ", ".join(ledger.merged.get(session, ())):
-            notes.append(f"[But not these, which someone else changed during the merge: {skipped}]")
+            notes.append(f"[But not these, which could not be changed: {skipped}]")
         # What it did outside the sandbox is not lost with its copy.
         lost = [text for kind, text in happened.lost if kind != "outside"]
         lost += [f"changes to {c.path}, which is too large" for c in changes if not restorable(c)]

@@ -98,6 +98,7 @@ class SandboxClient:
         # Warnings, such as of a restored protected file, for the next `Exit`. An ordered set.
         self._notes: dict[str, None] = {}
         self._proxy: Callable[[Channel, int], Coroutine[Any, Any, None]] | None = None
+        self._ran_commands: list[_Stub] = []  # since `untouched` was last asked, and just before
         self._process = StubProcess(options, self._on_connection, self._note)
 
     async def probe(self) -> Probe:
@@ -133,6 +134,15 @@ class SandboxClient:
         stub, reply = await self._process.ready(), list[Fingerprint]
         return list(await self._call(stub, "fingerprints", reply, paths=list(paths), trees=trees))
 
+    async def untouched(self, paths: Sequence[str]) -> set[str]:
+        stubs, self._ran_commands = self._ran_commands, self._ran_commands[-1:]
+        if len(stubs) == 1:  # what an earlier stub saw has died with it
+            with contextlib.suppress(SandboxError):
+                names = list(map(os.fsencode, paths))
+                found = set(await self._call(stubs[0], "untouched", list[int], paths=names))
+                return {path for index, path in enumerate(paths) if index in found}
+        return set()
+
     async def resolve(self, path: str) -> str:
         return str(await self._call(await self._process.ready(), "resolve", str, path=path))
 
@@ -165,6 +175,7 @@ class SandboxClient:
     async def spawn(self, command: Command, sink: Sink) -> Process:
         stub = await self._process.ready()
         hello: _Hello = await stub.hello.result()
+        self._ran_commands += [] if stub in self._ran_commands else [stub]
         stub.guard.command_started(stub.connection.next_number, supervised=hello.supervised)
         arguments = {**asdict(command), "env": dict(command.env)}
         number, call = stub.connection.call("spawn", arguments, None)

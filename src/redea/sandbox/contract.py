@@ -193,6 +193,12 @@ class Sandbox(Protocol):
         Without `trees`, what is in a folder does not count.
         """
 
+    async def untouched(self, paths: Sequence[str]) -> set[str]:
+        """Return those resolved paths that no command has written since this was last asked.
+
+        It is empty where the sandbox cannot tell. A change of mode does not count as writing.
+        """
+
     async def resolve(self, path: str) -> str:
         """Return a path with its links resolved, without reading anything."""
 

@@ -203,6 +203,7 @@ class Rewind(Struct, forbid_unknown_fields=True):
     files: bool = True
     keep: tuple[str, ...] = ()
     restore_uncertain: bool = False
+    include: tuple[str, ...] = ()
 
 
 @route("POST", "/v1/sessions/{id}/rewind", driver=True)
@@ -215,7 +216,7 @@ async def rewind_session(call: ApiCall, body: Rewind) -> Preview:
     if not (body.conversation or body.files):
         raise UsageError("Rewind the conversation, the files or both.")
     await _drivable(call)
-    what = body.conversation, body.files, body.keep, body.restore_uncertain
+    what = body.conversation, body.files, body.keep, body.restore_uncertain, body.include
     request = RewindRequest(body.seq, call.token.name, *what)
     if body.preview:
         return await call.client.rewind(session, request, preview=True)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping
 from functools import cached_property
 from typing import Self
 
@@ -318,9 +318,11 @@ class LocalClient:
         folded = await self._folded(session)
         return tally.result(folded.state, folded.ledger.spent)
 
-    async def diff(self, session: str, *, redacted: bool = True) -> Patch:
+    async def diff(
+        self, session: str, *, redacted: bool = True, include: Collection[str] = ()
+    ) -> Patch:
         """The session's own changes as a patch."""
-        return await patch_of(self.services, session, redacted=redacted)
+        return await patch_of(self.services, session, redacted=redacted, include=include)
 
     async def exact_text(self, session: str, ended: e.RunEnded) -> str:
         """A run's text. If that is a workflow's answer, it has its secrets and not their marks."""

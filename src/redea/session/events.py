@@ -451,7 +451,9 @@ class FilesPlanned(Base, frozen=True, tag="files_planned"):
 
 
 class FilesChanged(Base, frozen=True, tag="files_changed"):
-    # "outside" is someone else. "adopted" is no change: the file is recorded from now on.
+    # "outside" is someone else, which is "inferred" if a command of ours ran meanwhile. "job" is
+    # anyone, while only a background job ran. "adopted" is no change: the file is recorded from
+    # now on.
     by: Literal["call", "job", "rewind", "merge", "outside", "adopted"]
     changes: tuple[Change, ...]
     call: str = ""
@@ -476,6 +478,7 @@ class Rewound(Base, frozen=True, tag="rewound"):
     workspace: str
     text: str  # for the model: what could not go back
     actor: str
+    unseen: tuple[str, ...] = ()  # files that others have changed since `to`, from the workspace
 
 
 class Forked(Base, frozen=True, tag="forked"):

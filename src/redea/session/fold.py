@@ -27,7 +27,7 @@ from redea.session.state import CallState, DirectorState, Job, Replaced, State, 
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 10
+VERSION = 11
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -101,6 +101,7 @@ def on_rewind(state: State, event: e.Rewound) -> None:
         state.directors.decisions.clear()
         state.held_answers.clear()
     state.shown.clear()
+    state.unseen.update(f"{state.workspace}/{path}" for path in event.unseen)
     _tell_model(state, event.text, event.seq)
 
 
@@ -145,6 +146,7 @@ def _move_workspace(state: State, workspace: str) -> None:
     state.workspace, state.cwd = workspace, moved(state.cwd)
     state.seen = {moved(path): digest for path, digest in state.seen.items()}
     state.changed = dict.fromkeys(map(moved, state.changed))
+    state.unseen = set(map(moved, state.unseen))
     state.secret_sources = dict.fromkeys(map(moved, state.secret_sources))
     state.shown.clear()
 
@@ -488,6 +490,12 @@ def on_files_changed(state: State, event: e.FilesChanged) -> None:
         for change in event.changes:
             if any(v and v.kind != "folder" for v in (change.before, change.after)):
                 _note_changed(state, f"{state.workspace}/{change.path}")
+    for change in event.changes:
+        path = f"{state.workspace}/{change.path}"
+        if change.after is None or change.after.digest == state.seen.get(path):
+            state.unseen.discard(path)
+        elif event.by in ("outside", "job") and change.after.kind == "file":
+            state.unseen.add(path)
     if event.changes and event.by == "job" and state.running:
         # What the Directors approved of is no longer what is there.
         state.directors.next = len(state.directors.stack) - 1
@@ -509,6 +517,7 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
         match fact:
             case changes.Seen():
                 state.seen[fact.path] = fact.digest
+                state.unseen.discard(fact.path)
             case changes.Shown():
                 state.shown[fact.path] = fact
             case changes.Changed():

@@ -220,6 +220,7 @@ async def _quit(terminal: Terminal, _: str) -> None:
 
 
 # Whether the conversation goes back, and whether the files do.
+_REWIND_ALL = "Rewind the conversation and the files, with those that would stay"
 _REWIND_CHOICES = {
     "Rewind the conversation and the files": (True, True),
     "Rewind the conversation only": (True, False),
@@ -303,7 +304,7 @@ async def undo(terminal: Terminal, _: str) -> None:
 
 async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
     """Preview a rewind, ask what should go back, and put `prompt` in the input for another try."""
-    client, session, head = terminal.client, terminal.session, terminal.status.seq
+    client, session = terminal.client, terminal.session
     found = await client.rewind(session, RewindRequest(seq, local_user()), preview=True)
     terminal.say(describe_rewind(found, conversation=True, done=False), "")
     ways = (
@@ -311,6 +312,7 @@ async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
         if found.conflicts
         else list(_REWIND_CHOICES)[: 3 if found.changes else 1]
     )
+    ways += [_REWIND_ALL] if found.left else []
     advice = f"To keep some files and rewind the rest: redea rewind {session} {seq} --keep PATH"
     menu = Menu(
         "Rewind?", [*map(Option, ways), Option("No")], note=advice if found.conflicts else ""
@@ -318,12 +320,12 @@ async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
     if (chosen := await terminal.screen.choose(menu)) is None or chosen == len(ways):
         terminal.say("Nothing was changed.")
         return
-    conversation, files = _REWIND_CHOICES[ways[chosen]]
-    await client.rewind(
-        session, RewindRequest(seq, local_user(), conversation, files), preview=False
-    )
+    conversation, files = _REWIND_CHOICES.get(ways[chosen], (True, True))
+    include = ["."] if ways[chosen] == _REWIND_ALL else []
+    request = RewindRequest(seq, local_user(), conversation, files, include=include)
+    done = await client.rewind(session, request, preview=False)
     await terminal.settle()
-    terminal.say(f"To undo this: /rewind {head}")
+    terminal.say(f"To undo this: /rewind {done.undo_to}")
     if conversation and not terminal.screen.composer.text:
         terminal.screen.composer.put(prompt)
 

@@ -6,7 +6,7 @@ it. Only then does the engine call the action's `run`, which returns an `Outcome
 """
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct, field
@@ -61,6 +61,7 @@ class Action(Struct, frozen=True):
     preview: Callable[[], str] | None = None  # makes the diff or text that an approver is shown
     intent: Json = field(default_factory=dict)  # recorded before `run`, and given to `reconcile`
     harmless: bool = False  # it touches no file or process, so no mode asks about it
+    awaits_job: bool = False  # so that what changes meanwhile is its work, as a command's is
     needs_approval: bool = False  # it is asked about in every mode, unless already granted
     # Unless None, it is a request to approve its `reads`, which no grant answers. If it names
     # people, only they may answer.
@@ -102,6 +103,10 @@ class Context(Protocol):
     @property
     def seen(self) -> Mapping[str, str]:
         """For each path, the digest of the version that the model last read or wrote."""
+
+    @property
+    def unseen(self) -> Collection[str]:
+        """The files that someone else has changed or made since the model last read them."""
 
     @property
     def shown(self) -> Mapping[str, Shown]:

@@ -36,7 +36,8 @@ async def plan(ctx: Context, arguments: JobArguments) -> Action:
     arguments = replace(arguments, input=ctx.restore(arguments.input))
     # The job may be a shell, so what is typed into it is judged as a command.
     typed = arguments.input if arguments.action == "write" and arguments.input.strip() else None
-    return Action(run, command=typed, harmless=arguments.action != "write")
+    harmless, waits = arguments.action != "write", arguments.action == "wait"
+    return Action(run, command=typed, harmless=harmless, awaits_job=waits)
 
 
 JOB = Tool(

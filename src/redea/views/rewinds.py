@@ -11,6 +11,7 @@ from redea.session.ledger import Ledger
 from redea.text import abridged, one_line
 
 _LISTED = 200  # items under one heading
+LEFT_REMEDY = "Take back a file that stays with --include PATH, or all of them with --include ."
 CONFLICT_REMEDY = (
     "Leave a file as it is with --keep PATH, restore the uncertain ones with "
     "--restore-uncertain, or leave all files alone with --conversation-only."
@@ -52,6 +53,7 @@ class RewindRequest(Struct, frozen=True):
     files: bool = True
     keep: Collection[str] = ()  # paths to leave as they are
     restore_uncertain: bool = False
+    include: Collection[str] = ()  # paths that go back although `Preview.left` would list them
 
 
 class Preview(Struct):
@@ -61,9 +63,11 @@ class Preview(Struct):
     changes: list[Change] = field(default_factory=list)  # from what is there to what was
     inferred: list[str] = field(default_factory=list)  # seen to change while our command ran
     conflicts: dict[str, str] = field(default_factory=dict)  # why, by path
+    left: dict[str, str] = field(default_factory=dict)  # why a file stays unless included, by path
     irreversible: list[str] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)  # requests that wait for a decision now
     finished_first: str = ""  # a rewind or merge that a crash had cut short
+    undo_to: int = 0  # once it is done, the event to go back to in order to undo it
 
 
 def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
@@ -79,6 +83,7 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
     ]
     for title, items in (
         ("Files", files),
+        ("These stay, unless you include them", [f"{p}: {why}" for p, why in found.left.items()]),
         ("These cannot be undone", found.irreversible),
         ("These waiting requests are cancelled for good", found.cancelled),
         ("Conflicts", [f"{path}: {why}" for path, why in found.conflicts.items()]),

@@ -1,38 +1,61 @@
 """What a session has changed: since an event, as a tree of files, and as a patch."""
 
 import shlex
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec import Struct
 
 from redea.engine.history.secrets import redactor_for_logs
-from redea.engine.log import load
+from redea.engine.log import load, session_rows
 from redea.engine.services import Services
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.changes import Change, Version
+from redea.session.ledger import Ledger
 from redea.session.messages import Json
+from redea.session.state import State
+from redea.text import abridged
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
-from redea.workspace.contract import restorable
+from redea.workspace.contract import is_folder, restorable
 from redea.workspace.patch import patch
 
+EVERYTHING = (".",)
 EARLIEST = 3  # the last event before the first prompt, and so the furthest that one can go back
 
 
 class Since:
-    """A summary of what happened after some event, on all branches."""
+    """A summary of what happened after some event, on all branches.
 
-    def __init__(self) -> None:
+    A change is *doubtful* if it was made while only a background job ran, or during a command that
+    did not write that file. It counts as the session's own only if it is at or below a path of
+    `include`, in which "." stands for all.
+    """
+
+    def __init__(self, include: Collection[str] = ()) -> None:
+        self._include = tuple("" if path == "." else f"{path.rstrip('/')}/" for path in include)
         self.own: dict[str, Change] = {}  # the session's changes, from first version to last
+        self.doubtful: dict[str, Change] = {}  # likewise
+        self.by_others: set[str] = set()  # the paths of all changes that are not its own
         self.interleaved: set[str] = set()  # paths that someone else changed in between
         self.inferred: set[tuple[str, Version | None]] = set()  # seen to change during a command
         self.uncertain: set[str] = set()  # paths that may have changed after a crash
+        # What commands created before a file went that was not kept, as `gzip` does.
+        self.last_copies: set[str] = set()
         self.lost: dict[Loss, None] = {}
         self.results: dict[str, e.ToolResult] = {}  # by call
         self.started: set[str] = set()  # calls
         self.settings: list[Json] = []  # each that was recorded
         self.began = 0.0
+
+    def includes(self, path: str) -> bool:
+        return f"{path}/".startswith(self._include)
+
+    def doubtful_files(self) -> list[str]:
+        """The files that doubtful changes have left different."""
+        changes = (c for c in self.doubtful.values() if c.before != c.after)
+        return sorted(c.path for c in changes if not is_folder(c.before or c.after))
 
     def net_changes(self) -> list[Change]:
         return sorted((c for c in self.own.values() if c.before != c.after), key=lambda c: c.path)
@@ -41,7 +64,7 @@ class Since:
         self.began = self.began or event.time
         self.lost.update(dict.fromkeys(losses(event)))
         match event:
-            case e.FilesChanged() if event.ours:
+            case e.FilesChanged() if event.by != "adopted":
                 self._add_changes(event)
             case e.Configured():
                 self.settings.append(event.values)
@@ -51,23 +74,67 @@ class Since:
                 self.results.setdefault(event.call, event)
 
     def _add_changes(self, event: e.FilesChanged) -> None:
+        is_doubtful = event.by == "job" or (event.by == "outside" and event.authorship != "certain")
         for change in event.changes:
-            earlier = self.own.get(change.path)
-            if earlier and earlier.after != change.before:
-                self.interleaved.add(change.path)
-            first = earlier.before if earlier else change.before
-            self.own[change.path] = Change(change.path, first, change.after)
-            if event.authorship == "inferred":
-                self.inferred.add((change.path, change.after))
-            elif event.authorship == "uncertain":
-                self.uncertain.add(change.path)
+            path = change.path
+            # A rewind that took a doubtful change back has made none of its own.
+            takes_back = event.by == "rewind" and path in self.doubtful and path not in self.own
+            if takes_back or (is_doubtful and not self.includes(path)):
+                self.doubtful[path] = _combined(self.doubtful.get(path), change)
+                self.by_others.add(path)
+            elif is_doubtful or event.ours:
+                self._add_own(change, event)
+            else:
+                self.by_others.add(path)
+        if event.ours and any(c.before and not c.before.kept for c in event.changes):
+            made = (path for path, _ in self.inferred if self.own[path].before is None)
+            self.last_copies.update(made)
+
+    def _add_own(self, change: Change, event: e.FilesChanged) -> None:
+        earlier = self.own.get(change.path)
+        if earlier and earlier.after != change.before:
+            self.interleaved.add(change.path)
+        self.own[change.path] = _combined(earlier, change)
+        if event.authorship == "inferred":
+            self.inferred.add((change.path, change.after))
+        elif event.authorship == "uncertain":
+            self.uncertain.add(change.path)
 
 
-async def since(store: Store, session: str, seq: int) -> Since:
-    found = Since()
+def _combined(earlier: Change | None, later: Change) -> Change:
+    return Change(later.path, earlier.before, later.after) if earlier else later
+
+
+async def since(store: Store, session: str, seq: int, include: Collection[str] = ()) -> Since:
+    found = Since(include)
     async for event in events(store, session, seq):
         found.add(event)
     return found
+
+
+def included(state: State, ledger: Ledger, chosen: Collection[str]) -> Collection[str]:
+    """The `include` for a session. Nobody else writes to a subagent's files or a task's."""
+    return EVERYTHING if state.parent_session or ledger.task else chosen
+
+
+async def claimed_by_others(
+    store: Store, session: str, workspace: str, happened: Since
+) -> dict[str, str]:
+    """By path, another session in this folder that also takes one of these changes for its own."""
+    claimed: dict[str, str] = {}
+    for other in (await session_rows(store)).values() if happened.inferred else ():
+        busy = other.owner or other.updated >= happened.began
+        if other.id == session or other.workspace != workspace or other.parent or not busy:
+            continue
+        claims = set[tuple[str, Version | None]]()
+        async for event in events(store, other.id):
+            if isinstance(event, e.Forked):
+                claims.clear()  # those were its source's
+            elif isinstance(event, e.FilesChanged) and event.by in ("call", "merge"):
+                recent = event.time >= happened.began
+                claims.update((change.path, change.after) for change in event.changes if recent)
+        claimed |= {path: other.id for path, _ in claims & happened.inferred}
+    return claimed
 
 
 async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None, bool]:
@@ -100,13 +167,26 @@ class Patch(Struct, frozen=True):
     is_redacted: bool  # it shows marks, and so it cannot be applied
 
 
-async def patch_of(services: Services, session: str, *, redacted: bool) -> Patch:
+async def patch_of(
+    services: Services, session: str, *, redacted: bool, include: Collection[str] = ()
+) -> Patch:
     """The session's own changes as a patch for `git apply`."""
     store = services.store
-    happened = await since(store, session, 0)
-    changes = happened.net_changes()
-    workspace = Path((await load(store, session)).state.workspace)
+    folded = await load(store, session)
+    happened = await since(store, session, 0, included(folded.state, folded.ledger, include))
+    changes, workspace = happened.net_changes(), Path(folded.state.workspace)
     warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
+    if doubtful := ", ".join(abridged(happened.doubtful_files(), 20)):
+        warnings.append(
+            "Not in the patch, as someone else may have changed them during a job or a command: "
+            f"{doubtful}. `redea diff {session} --include PATH` adds one, and `--include .` all."
+        )
+    claimed = await claimed_by_others(store, session, str(workspace), happened)
+    warnings += [
+        f"The patch of {change.path} may be the work of session {claimed[change.path]}."
+        for change in changes
+        if change.path in claimed
+    ]
     mixed = sorted(happened.interleaved & {change.path for change in changes})
     warnings += [f"The patch of {path} also holds someone else's changes." for path in mixed]
     kept = list(filter(restorable, changes))

@@ -1,20 +1,22 @@
 """Takes a session back to an earlier event. `plan_rewind` says what that would do."""
 
+import contextlib
 import os
 
-from redea.engine.history.changes import EARLIEST, Since, since
-from redea.engine.log import Log, session_rows, state_at
+from redea.engine.history.changes import EARLIEST, Since, claimed_by_others, included, since
+from redea.engine.log import Log, state_at
 from redea.engine.recording import Recording
 from redea.errors import RedeaError, UsageError
-from redea.journal.contract import Store, events
+from redea.journal.contract import Store
 from redea.session import events as e
-from redea.session.changes import Change, Version
+from redea.session.changes import Change
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.views.rewinds import CONFLICT_REMEDY, Preview, RewindRequest
 from redea.workspace import restore
-from redea.workspace.contract import restorable
-from redea.workspace.paths import decode_path
+from redea.workspace.contract import is_folder, restorable
+from redea.workspace.disk import opened_folder
+from redea.workspace.paths import decode_path, encode_path
 from redea.workspace.settings import ENABLED
 
 _TOLD_TO_MODEL = 30
@@ -29,12 +31,13 @@ async def plan_rewind(
             f"Session {log.session} has events 1 to {log.ledger.seq}. "
             f"`redea show {log.session}` numbers them."
         )
-    if unfinished := log.ledger.unfinished_changes:
-        await recording.apply(unfinished)
+    unfinished = log.ledger.unfinished_changes
+    await recording.finish_interrupted()
     if log.state.running or log.state.crashed:  # learn what the crash left behind
         await recording.scan("outside")
     await log.commit()
-    happened = await since(store, log.session, request.to)
+    include = included(log.state, log.ledger, request.include)
+    happened = await since(store, log.session, request.to, include)
     found = Preview(max(request.to, EARLIEST), irreversible=[loss.text for loss in happened.lost])
     unknown = [*log.ledger.unknown.values(), *log.ledger.started.values()]
     found.irreversible += [
@@ -66,24 +69,46 @@ async def _plan_files(
             continue
         if f"{path}/".startswith(kept):
             found.irreversible.append(f"changes to {path}, which was kept as it is")
+        elif path in happened.last_copies and not happened.includes(path):
+            found.left[path] = "it may hold the last copy of a file that cannot come back"
         elif await _can_restore(store, ours):
             wanted.append(Change(path, ours.after, ours.before))
         else:
             found.irreversible.append(f"changes to {path}, whose bytes the store does not hold")
+    for path in happened.doubtful_files():
+        found.left[path] = "someone else may have changed it while a job or a command ran"
+    wanted = _without_full_folders(root, wanted)
     found.changes = sorted(wanted, key=lambda change: change.path)
     files = {c.path for c in wanted if any(v and v.kind != "folder" for v in (c.before, c.after))}
-    for folder in (
-        c.path for c in wanted if c.before and c.before.kind == "folder" and not c.after
-    ):
+    for folder in (c.path for c in happened.own.values() if is_folder(c.after) and not c.before):
         if os.path.lexists(os.path.join(root, decode_path(folder), ".git")):
             found.irreversible.append(f"changes to {folder}/.git, which stays where it is")
     found.inferred = sorted(files & {path for path, _ in happened.inferred})
     if not request.restore_uncertain:
         doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
-        doubts |= await _claimed_by_others(store, log, happened) if found.inferred else {}
+        claimed = await claimed_by_others(store, log.session, log.state.workspace, happened)
+        doubts |= {
+            p: f"session {other} ran a command at the same time" for p, other in claimed.items()
+        }
         found.conflicts = {p: f"uncertain: {why}" for p, why in doubts.items() if p in files}
     for path in [*(happened.interleaved & files), *restore.conflicts(root, wanted)]:
-        found.conflicts[path] = "someone else has changed it since"
+        found.conflicts[path] = found.left.pop(path, "someone else has changed it since")
+
+
+def _without_full_folders(root: str, changes: list[Change]) -> list[Change]:
+    """Drop the removals of folders that hold something which stays."""
+    removed = {change.path for change in changes if change.after is None}
+    for change in sorted(changes, key=lambda change: change.path, reverse=True):
+        if is_folder(change.before) and change.path in removed:
+            with (
+                contextlib.suppress(OSError),
+                opened_folder(root, decode_path(change.path)) as folder,
+            ):
+                if not removed.issuperset(
+                    f"{change.path}/{encode_path(name)}" for name in os.listdir(folder)
+                ):
+                    removed.remove(change.path)
+    return [change for change in changes if change.after or change.path in removed]
 
 
 async def _can_restore(store: Store, change: Change) -> bool:
@@ -91,25 +116,6 @@ async def _can_restore(store: Store, change: Change) -> bool:
         return False
     old = change.before
     return not old or old.kind == "folder" or await store.blob(old.digest) is not None
-
-
-async def _claimed_by_others(store: Store, log: Log, happened: Since) -> dict[str, str]:
-    """The changes that another session in this folder also takes for its own, and why."""
-    claimed = {}
-    for other in (await session_rows(store)).values():
-        busy = other.owner or other.updated >= happened.began
-        if other.id == log.session or other.workspace != log.state.workspace or not busy:
-            continue
-        claims = set[tuple[str, Version | None]]()
-        async for event in events(store, other.id):
-            if isinstance(event, e.Forked):
-                claims.clear()  # those were its source's
-            elif isinstance(event, e.FilesChanged) and event.by in ("call", "job", "merge"):
-                recent = event.time >= happened.began
-                claims.update((change.path, change.after) for change in event.changes if recent)
-        for path, _ in claims & happened.inferred if not other.parent else ():
-            claimed[path] = f"session {other.id} ran a command at the same time"
-    return claimed
 
 
 async def rewind(store: Store, log: Log, recording: Recording, request: RewindRequest) -> Preview:
@@ -122,16 +128,26 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
     happened = await since(store, log.session, found.to)
     workspace, before = log.state.workspace, log.state
     text = _for_the_model(request, found)
-    event = e.Rewound(found.to, request.conversation, request.files, workspace, text, request.actor)
+    found.undo_to = log.ledger.seq
+    # Others' changes stay on disk, although the model goes back to before it heard of them.
+    unseen = tuple(sorted(happened.by_others))
+    what = request.conversation, request.files
+    event = e.Rewound(found.to, *what, workspace, text, request.actor, unseen)
     if request.conversation:
         await log.commit()
         log.record_rewind(await state_at(store, log.session, log.ledger, found.to), event)
         close_open_work(log, happened, before)
     else:
         log.record(event)
-    if found.changes:
-        await recording.apply(log.record(e.FilesPlanned("rewind", tuple(found.changes))))
+    plan = e.FilesPlanned("rewind", tuple(found.changes))
+    if problem := await recording.apply(log.record(plan)) if found.changes else "":
+        log.record(e.Notice(f"Not all files could be put back. Read them again. {problem}"))
     await log.commit()
+    if problem:
+        went = (
+            "The conversation went back, but not" if request.conversation else "It did not restore"
+        )
+        raise RedeaError(f"The rewind failed. {went} all of the files. {problem}")
     return found
 
 
@@ -176,6 +192,8 @@ def _for_the_model(request: RewindRequest, found: Preview) -> str:
     elif not request.conversation:
         restored = ", ".join(change.path for change in found.changes[:_TOLD_TO_MODEL]) or "none"
         parts.append(f"The user put files back as they were at an earlier point: {restored}.")
+    if left := ", ".join(list(found.left)[:_TOLD_TO_MODEL]):
+        parts.append(f"These files were left as they are now: {left}.")
     if found.irreversible:
         listed = "".join(f"\n- {item}" for item in found.irreversible[:_TOLD_TO_MODEL])
         parts.append(f"The user rewound this session. These could not be undone:{listed}")

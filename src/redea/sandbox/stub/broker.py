@@ -201,6 +201,7 @@ class Broker(Supervisor):
         named = real[0] == "/" and info.st_nlink
         if (named and not self.is_writable(real)) or info.st_dev << 64 | info.st_ino in self.hidden:
             raise OSError(errno.EACCES, "")
+        self.note_touched(real)
         matters = call.operation == "truncate" or zones.zone(self.zones, real) == zones.PROTECTED
         if self.is_cleared(call, [real] if matters and self.is_watched(real) else [], cleared):
             set_metadata(call, b"/proc/self/fd/%d" % fd)

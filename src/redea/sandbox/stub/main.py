@@ -175,6 +175,11 @@ class Stub:
                 return None
             if name == "resolve":
                 return files.resolve(path)
+            if name == "untouched":
+                supervisor = self.confinement.supervisor if self.confinement.sees_files else None
+                # A running command may still write to a file that it opened earlier.
+                forget = not self.jobs.running
+                return supervisor.untouched(arguments["paths"], forget=forget) if supervisor else []
             return self.confinement.run(action, self.plan["zones"], **arguments)
 
         if name in WALKS or (name in FILE_CALLS and files.is_large(path)):

@@ -1,7 +1,8 @@
 """Tells the host when a command is about to change a file that the host watches.
 
 That is how the host knows a command's changes from the user's, and it also lets the host see the
-file first. The command waits for the host's answer, which may be a refusal.
+file first. The command waits for the host's answer, which may be a refusal. Of other
+files only the paths are kept, for the host to ask about later.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 CHANGES = ("mkdir", "mknod", "unlink", "rename", "link", "symlink")  # of names, besides `open`
 ANYTHING = "/"  # reported for a command whose paths cannot be followed
+MAX_TOUCHED = 200_000
 
 
 class Supervisor:
@@ -36,6 +38,7 @@ class Supervisor:
         self.lost_track: set[int] = set()  # of these commands
         self.waiting: dict[int, tuple[Call, list[str]]] = {}  # for the host, by question
         self.questions = 0
+        self.touched: set[str] = set()  # a path that ends in a slash stands for all below it
 
     def rules(self) -> bytes:
         """Return the seccomp rules for commands."""
@@ -96,19 +99,37 @@ class Supervisor:
             paths = [ANYTHING]
         except OSError as error:
             paths = [] if error.errno in syscalls.LEADS_NOWHERE else [ANYTHING]
+        self.touched.update({ANYTHING}.intersection(paths))
         if self.is_cleared(call, paths, cleared):
             call.go_ahead()
             if ANYTHING in paths and (command := self.command_of(call)):
                 self.lost_track.add(command)
 
     def watched(self, call: Call, places: list[Place]) -> list[str]:
-        """Return the paths of a call that the host wants to hear of."""
+        """Note the paths of a call, and return those that the host wants to hear of now."""
+        for place in places:
+            self.note_touched(place.real + "/" * (call.operation == "rename"))
         found = [place.status() for place in places if call.operation in ("rename", "mkdir")]
         if call.operation == "mkdir" and found[0]:
             return []  # it will fail, with the error that callers expect
         if any(info and stat.S_ISDIR(info.st_mode) for info in found):
             return [place.real for place in places]  # a folder may hold anything
         return [place.real for place in places if self.is_watched(place.real)]
+
+    def note_touched(self, path: str) -> None:
+        self.touched.add(path if len(self.touched) < MAX_TOUCHED else ANYTHING)
+
+    def untouched(self, paths: list[bytes], *, forget: bool) -> list[int]:
+        """Return the indices of the paths that no command has touched."""
+        touched, found = self.touched, []
+        for index, path in enumerate(map(os.fsdecode, paths)):
+            names = path.split("/")
+            folders = ("/".join(names[:count]) + "/" for count in range(1, len(names) + 1))
+            if path not in touched and touched.isdisjoint(folders):
+                found.append(index)
+        if forget:
+            self.touched = set()
+        return found
 
     def is_watched(self, path: str) -> bool:
         watch, whole = self.watch, path + "/"

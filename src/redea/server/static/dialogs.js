@@ -23,8 +23,19 @@ export function rewindDialog(path, seq, mayFork) {
   const options = Object.entries(choices).map(([value, label]) => h("option", { value }, label));
   const what = h("select", { "aria-label": "What goes back", onchange: preview }, options);
   const found = h("div.preview");
-  const wish = () => ({ seq, conversation: what.value !== "files", files: what.value !== "conversation" });
+  const wish = () => ({ seq, conversation: what.value !== "files", files: what.value !== "conversation", include: [...include] });
+  const include = new Set();
+  const left = h("div");
   let keep = [];
+
+  function choice([name, why]) {
+    const onchange = ({ target }) => {
+      if (target.checked) include.add(name);
+      else include.delete(name);
+      preview();
+    };
+    return h("li", null, h("label", null, h("input", { type: "checkbox", onchange }), ` ${name}: ${why}`));
+  }
 
   async function preview() {
     const asked = what.value;
@@ -34,6 +45,8 @@ export function rewindDialog(path, seq, mayFork) {
       if (asked !== what.value) return;
       keep = Object.keys(result.conflicts);
       fill(found, previewed(result));
+      const staying = Object.entries(result.left).slice(0, 200);
+      if (!include.size) fill(left, staying.length > 0 && [h("h3", null, "These stay, unless you pick them"), h("ul", null, staying.map(choice))]);
       fill(go, keep.length ? "Rewind, keeping those files" : "Rewind");
       go.disabled = false;
     } catch (error) {
@@ -55,7 +68,7 @@ export function rewindDialog(path, seq, mayFork) {
 
   const go = button("Rewind", rewind, { style: "primary" });
   const actions = h("div.actions", null, go, mayFork && button("Fork from here", fork));
-  const box = dialog(`Go back to event ${seq}`, what, found, actions);
+  const box = dialog(`Go back to event ${seq}`, what, found, left, actions);
   preview();
 }
 

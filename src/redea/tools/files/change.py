@@ -40,6 +40,7 @@ class FileChange(Struct, frozen=True, dict=True):
     data: bytes | None  # None removes the file
     report: str  # what the model is told
     origin: PathInfo | None = None  # the file that this one was, before a move
+    discards: bool = False  # nothing of the old content is kept
 
     @cached_property
     def fact(self) -> Changed:
@@ -158,6 +159,7 @@ async def propose(
             raise Refused(
                 f"{display_path(ctx, change.old.path)} would be over {MAX_FILE_BYTES >> 20} MB."
             )
+    _check_nothing_unseen_is_lost(ctx, changes)
     files = [[c.fact.path, c.fact.before, c.fact.after] for c in changes]
     return Action(
         partial(_apply, ctx, changes),
@@ -221,11 +223,22 @@ def _intended(intent: Json) -> list[Changed]:
     return [Changed(*file) for file in intent.get("files", ())]
 
 
+def _check_nothing_unseen_is_lost(ctx: Context, changes: list[FileChange]) -> None:
+    for change in changes:
+        if change.discards and change.old.size and change.old.path in ctx.unseen:
+            raise Refused(
+                f"Someone else has changed or created {display_path(ctx, change.old.path)}, and "
+                "their work would be lost. Read it, then retry."
+            )
+
+
 async def _refuse(refusal: Refused) -> Outcome:
     raise refusal
 
 
 async def _apply(ctx: Context, changes: list[FileChange]) -> Outcome:
+    # Again, since the workspace is scanned for others' changes only just before a call starts.
+    _check_nothing_unseen_is_lost(ctx, changes)
     done: list[FileChange] = []
     for change in changes:
         try:

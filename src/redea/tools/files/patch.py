@@ -135,7 +135,7 @@ async def _changes(
         return [FileChange(entry, data, f"Updated {name}.")]
     await _check_no_link(ctx, section.path, entry)
     if section.verb == "Delete":
-        return [FileChange(entry, None, f"Deleted {name}.")]
+        return [FileChange(entry, None, f"Deleted {name}.", discards=True)]
     if target.kind != "missing":
         raise Refused(f"{name} cannot move to {display_path(ctx, target.path)}, which exists.")
     report = f"Moved {name} to {display_path(ctx, target.path)}."

@@ -56,4 +56,4 @@ def overwrite(ctx: Context, entry: PathInfo, content: str) -> FileChange:
     count = len(split_lines(content))
     verb = "Created" if entry.kind == "missing" else "Replaced all of"
     report = f"{verb} {display_path(ctx, entry.path)} ({count} line{'s' * (count != 1)})."
-    return FileChange(entry, document.rewritten(content), report)
+    return FileChange(entry, document.rewritten(content), report, discards=True)

@@ -148,6 +148,8 @@ class _Recorder:
         except Exception as error:  # whatever it was, the index can no longer be trusted
             cause = error if isinstance(error, RedeaError) else repr(error)
             self._fail(RecordingError(f"Changes to files were not recorded. {cause}"))
+            assert self._failure is not None
+            self._failure.__cause__ = error
 
     def _fail(self, error: RecordingError) -> None:
         if self._scanner:
