@@ -1,6 +1,6 @@
 """The interface that every store implements, with its values and its errors."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -170,6 +170,18 @@ class Store(Protocol):
 
     async def put(self, blobs: Mapping[str, bytes]) -> None:
         """Pin and store blobs, ahead of the event that will refer to them."""
+
+    async def put_stream(self, pieces: Iterable[bytes]) -> str:
+        """Pin and store one blob of any size, and return its digest.
+
+        `pieces` is iterated in a thread, so it may read a file. What it raises is passed on.
+        """
+
+    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
+        """Pass a blob of any size to `write`, a piece at a time.
+
+        Returns False if it is missing or damaged. Then discard what was written.
+        """
 
     # Maintenance
 

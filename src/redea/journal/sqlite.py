@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import os
 import sqlite3
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -301,6 +301,16 @@ class SqliteStore:
         packed = await asyncio.to_thread(records.pack_blobs, blobs)
         await self._pins.add(blobs)
         await self._db.write(lambda sql: _write_blobs(sql, packed))
+
+    async def put_stream(self, pieces: Iterable[bytes]) -> str:
+        data = await asyncio.to_thread(b"".join, pieces)
+        await self.put({(digest := digest_of(data)): data})
+        return digest
+
+    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
+        if (data := await self.blob(digest)) is not None:
+            write(data)
+        return data is not None
 
     # Maintenance
 

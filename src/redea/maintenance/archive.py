@@ -11,7 +11,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Annotated
 
 import msgspec
@@ -181,6 +181,13 @@ class ArchiveReader:
         if digest_of(data := self._read(f"blobs/{digest}")) != digest:
             raise BadArchive(f"the blob {digest[:12]} does not match its hash. Export it again")
         return data
+
+    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
+        write(await self.blob(digest))
+        return True
+
+    async def put_stream(self, pieces: Iterable[bytes]) -> str:
+        raise TypeError("An archive is only read.")
 
     async def missing(self, digests: Collection[str]) -> set[str]:
         return {digest for digest in digests if f"blobs/{digest}" not in self._sizes}

@@ -15,6 +15,7 @@ from redea.redaction.redactor import Redactor
 from redea.sandbox.settings import HIDE
 from redea.session import events as e
 from redea.session.changes import Change, SecretFact, Version, digest_of
+from redea.session.fields import map_structs, structs_in
 from redea.settings.declare import Settings
 from redea.text import abridged
 from redea.workspace import manifests
@@ -71,14 +72,15 @@ class Archiver:
             return replace(
                 event, facts=tuple(x for x in event.facts if not isinstance(x, SecretFact))
             )
+        kept = {
+            c: Change(c.path, await self._kept(c.path, c.before), await self._kept(c.path, c.after))
+            for c in structs_in(event)
+            if isinstance(c, Change)
+        }
+        if kept:
+            event = map_structs(event, lambda x: kept[x] if isinstance(x, Change) else x)
         if isinstance(event, e.FilesChanged | e.FilesPlanned):
-            changes = [
-                Change(
-                    c.path, await self._kept(c.path, c.before), await self._kept(c.path, c.after)
-                )
-                for c in event.changes
-            ]
-            return replace(event, changes=tuple(changes))
+            return event  # a path is never given a mark
         replacements = {}
         for digest in blobs.text_blobs(event):
             text = (await self._blobs.blob(digest) or b"").decode(errors="replace")
@@ -105,12 +107,13 @@ class Archiver:
 
     async def _add_blobs_of(self, event: e.Event) -> e.Event:
         """Add an event's blobs, and return the event without those that the store has lost."""
-        if isinstance(event, e.Baseline):
-            if event.manifest not in self._trees:
-                self._trees[event.manifest] = await self._add_tree(event.manifest)
-            if manifest := self._trees[event.manifest]:
-                return replace(event, manifest=manifest)
-            return blobs.without_files(event, "was damaged")
+        for manifest in blobs.manifests_of(event):
+            if manifest not in self._trees:
+                self._trees[manifest] = await self._add_tree(manifest)
+            if not (added := self._trees[manifest]):
+                event = blobs.without_files(event, "was damaged")
+                break
+            event = blobs.with_replaced_blobs(event, {manifest: added})
         lost = await self._add_blobs(blobs.direct_blobs(event))
         event = blobs.with_replaced_blobs(event, dict.fromkeys(lost, blobs.NO_BLOB))
         return blobs.without_file_blobs(event, lost.__contains__)
@@ -147,6 +150,17 @@ class _Overlay:
 
     async def blob(self, digest: str) -> bytes | None:
         return self._new[digest] if digest in self._new else await self._store.blob(digest)
+
+    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
+        if digest not in self._new:
+            return await self._store.read_blob(digest, write)
+        write(self._new[digest])
+        return True
+
+    async def put_stream(self, pieces: Iterable[bytes]) -> str:
+        data = b"".join(pieces)
+        self._new[digest := digest_of(data)] = data
+        return digest
 
     async def missing(self, digests: Collection[str]) -> set[str]:
         return await self._store.missing(set(digests) - self._new.keys())

@@ -1,6 +1,7 @@
 """Finds the blobs that events refer to, rewrites those references, and deletes unused blobs."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -8,74 +9,77 @@ from msgspec.structs import replace
 
 from redea.journal.contract import Store, events
 from redea.session import events as e
-from redea.session.changes import Change, Fact, Shown, Version
-from redea.session.commands import Command, Prompt
+from redea.session.changes import Version
+from redea.session.commands import Command
+from redea.session.fields import Field, Role, map_fields, map_structs, structs_in, values_in
+from redea.session.messages import map_json, strings_in
 from redea.workspace.contract import has_bytes
 
 Item = TypeVar("Item", bound=e.Event | Command)
 
 NO_BLOB = "0" * 64  # stands for a blob that was erased or lost
-_WITH_IMAGES = (e.UserMessage, e.ToolResult, Prompt)
-_WITH_EXACT_VALUES = (e.ToolResult, e.Settled, e.Proposed)
+_DIGEST = re.compile(rb"[0-9a-f]{64}")
 
 
-def image_blobs(item: e.Event | Command) -> list[str]:
-    return [image.blob for image in item.images] if isinstance(item, _WITH_IMAGES) else []
+def data_blobs(item: e.Event | Command) -> list[str]:
+    """Return the blobs that cannot be edited, such as pictures."""
+    return _digests(item, Role.DATA_BLOB)
 
 
-def text_blobs(item: e.Event | Command) -> Iterator[str]:
-    """Yield the blobs that hold a call's whole output, a workflow's value or a file's page."""
-    if isinstance(item, e.ToolResult | e.JobEnded) and item.output:
-        yield item.output
-    if isinstance(item, _WITH_EXACT_VALUES) and item.exact:
-        yield item.exact
-    if isinstance(item, e.ToolResult | e.Learned):
-        yield from (fact.blob for fact in item.facts if isinstance(fact, Shown))
+def text_blobs(item: e.Event | Command) -> list[str]:
+    """Return the blobs of text, such as a call's whole output or a file's page."""
+    return _digests(item, Role.TEXT_BLOB)
 
 
-def file_blobs(event: e.Event) -> Iterator[str]:
-    """Yield the blobs that hold changed files, before and after. A baseline's are in its tree."""
-    for change in event.changes if isinstance(event, e.FilesChanged | e.FilesPlanned) else ():
-        yield from (v.digest for v in (change.before, change.after) if v and has_bytes(v))
+def manifests_of(event: e.Event) -> list[str]:
+    return _digests(event, Role.MANIFEST)
+
+
+def file_blobs(event: e.Event) -> list[str]:
+    """Return the blobs that hold versions of files, apart from those in a manifest's tree."""
+    return [x.digest for x in structs_in(event) if isinstance(x, Version) and has_bytes(x)]
 
 
 def direct_blobs(event: e.Event) -> set[str]:
-    """Return the blobs of all three kinds above."""
-    return {*image_blobs(event), *text_blobs(event), *file_blobs(event)}
+    """Return every blob that an event names, except its manifests."""
+    return {*data_blobs(event), *text_blobs(event), *file_blobs(event)}
+
+
+def possible_blobs(item: e.Event | Command) -> set[str]:
+    """Return whatever looks like a digest in the fields that are not declared."""
+    undeclared = msgspec.json.encode(list(values_in(item, Role.UNDECLARED)))
+    return {digest.decode() for digest in _DIGEST.findall(undeclared)}
+
+
+def _digests(item: e.Event | Command, role: Role) -> list[str]:
+    return [digest for digest in strings_in(list(values_in(item, role))) if digest]
 
 
 def with_replaced_blobs(item: Item, replacements: Mapping[str, str]) -> Item:
-    """Return an event or a command with other blobs for its images and texts."""
+    """Return an event or a command with other blobs for its texts, pictures and manifests."""
 
-    def fact(old: Fact) -> Fact:
-        new = isinstance(old, Shown) and replacements.get(old.blob)
-        return replace(old, blob=new) if new else old
+    def replaced(field: Field, value: object) -> object:
+        if field.role not in (Role.TEXT_BLOB, Role.DATA_BLOB, Role.MANIFEST):
+            return value
+        if isinstance(value, tuple):
+            return tuple(replaced(field, digest) for digest in value)
+        return map_json(value, lambda digest: replacements.get(digest, digest))
 
-    changes: dict[str, object] = {}
-    if isinstance(item, _WITH_IMAGES):
-        images = (replace(x, blob=replacements.get(x.blob, x.blob)) for x in item.images)
-        changes["images"] = tuple(images)
-    if isinstance(item, e.ToolResult | e.JobEnded) and item.output and item.output in replacements:
-        changes["output"] = None if (new := replacements[item.output]) == NO_BLOB else new
-    if isinstance(item, _WITH_EXACT_VALUES) and item.exact and item.exact in replacements:
-        changes["exact"] = replacements[item.exact]
-    if isinstance(item, e.ToolResult | e.Learned):
-        changes["facts"] = tuple(map(fact, item.facts))
-    return replace(item, **changes)
+    item = map_fields(item, replaced) if replacements else item
+    if isinstance(item, e.ToolResult | e.JobEnded) and item.output == NO_BLOB:
+        return replace(item, output=None)  # the event's own text is then all that there is
+    return item
 
 
 def without_file_blobs(event: e.Event, is_gone: Callable[[str], bool]) -> e.Event:
     """Mark versions of files as not kept. A rewind lists such a file, and does not restore it."""
 
-    def marked(version: Version | None) -> Version | None:
-        if version and has_bytes(version) and is_gone(version.digest):
-            return replace(version, kept=False)
-        return version
+    def marked(struct: object) -> object:
+        if isinstance(struct, Version) and has_bytes(struct) and is_gone(struct.digest):
+            return replace(struct, kept=False)
+        return struct
 
-    if not isinstance(event, e.FilesChanged | e.FilesPlanned):
-        return event
-    changes = (Change(c.path, marked(c.before), marked(c.after)) for c in event.changes)
-    return replace(event, changes=tuple(changes))
+    return map_structs(event, marked)
 
 
 def without_files(event: e.Event, why: str) -> e.Event:
@@ -83,6 +87,7 @@ def without_files(event: e.Event, why: str) -> e.Event:
     if isinstance(event, e.Baseline):
         text = f"The record of the files {why}."
         return e.Alert(text, seq=event.seq, parent=event.parent, time=event.time)
+    event = with_replaced_blobs(event, dict.fromkeys(manifests_of(event), ""))
     return without_file_blobs(event, lambda _: True)
 
 
@@ -141,11 +146,11 @@ class BlobMarker:
         self.marked: set[str] = set()
 
     def mark_conversation(self, item: e.Event | Command) -> set[str]:
-        return self._mark({*image_blobs(item), *text_blobs(item)})
+        return self._mark({*data_blobs(item), *text_blobs(item), *possible_blobs(item)})
 
     async def mark_files(self, event: e.Event) -> set[str]:
         digests = set(file_blobs(event))
-        pending = [event.manifest] if isinstance(event, e.Baseline) else []
+        pending = manifests_of(event)
         while pending:
             if (digest := pending.pop()) in self._walked:
                 continue

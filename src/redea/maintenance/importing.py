@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -25,8 +26,9 @@ from redea.maintenance.archive import MAX_TOTAL_BYTES, MB, ArchiveReader, BadArc
 from redea.maintenance.sessions import owning
 from redea.session import events as e
 from redea.session import fold
-from redea.session.changes import Backgrounded, Fact, Planned, digest_of
+from redea.session.changes import Backgrounded, Change, Planned, digest_of
 from redea.session.events import Frame
+from redea.session.fields import Field, Role, map_fields, structs_in
 from redea.session.state import State
 from redea.workspace import manifests, restore
 from redea.workspace.contract import BadRecord, Tree
@@ -127,7 +129,7 @@ def _sanitized_log(log: Sequence[e.Event], to: "_Destination", now: float) -> li
         parent = event.to if isinstance(event, e.Rewound) and event.conversation else seq - 1
         event = e.Damaged("missing", seq=seq) if isinstance(event, e.Damaged) else event
         event = replace(event, parent=parent or None, time=min(max(event.time, 0.0), now))
-        found.append(_relocated(_without_authority(event, to), to))
+        found.append(_sanitized(event, to))
     msgspec.msgpack.encode(found)  # raises at a number that is too large for a snapshot
     return found
 
@@ -166,12 +168,12 @@ async def _verify_blobs(archive: ArchiveReader, log: Iterable[e.Event]) -> set[s
     try:
         for event in log:
             needed.update(blobs.direct_blobs(event))
-            for change in event.changes if isinstance(event, e.FilesChanged) else ():
+            for change in (x for x in structs_in(event) if isinstance(x, Change)):
                 manifests.check(change.path, change.before)
                 manifests.check(change.path, change.after)
-            if isinstance(event, e.Baseline) and event.manifest not in checked:
-                checked.add(event.manifest)
-                needed |= (tree := await manifests.reachable(archive, event.manifest))
+            for manifest in set(blobs.manifests_of(event)) - checked:
+                checked.add(manifest)
+                needed |= (tree := await manifests.reachable(archive, manifest))
                 if (walked := walked + len(tree)) > _MAX_WALKED_BLOBS:
                     raise BadArchive("the archive has more recorded trees than can be checked")
     except BadRecord as error:
@@ -232,76 +234,69 @@ class _Destination:
         return self.names.get(old) or _tagged(old)
 
 
-def _relocated(event: e.Event, to: _Destination) -> e.Event:
-    """Return the event without any folder or session that the archive chose."""
+def _sanitized(event: e.Event, to: _Destination) -> e.Event:
+    """Return the event without any grant, folder or session that the archive chose."""
+
+    def sanitized(field: Field, value: Any) -> Any:
+        match field.role:
+            case Role.GRANT | Role.UNDECLARED:
+                return _reset(field, value)
+            case Role.FOLDER:
+                return to.workspace
+            case Role.SESSION:
+                return value and to.child(value)
+            case Role.KEY:
+                return value and to.key(value)
+        return value
+
+    return _renamed(map_fields(as_ordinary(event), sanitized), to)
+
+
+def _reset(field: Field, value: Any) -> Any:
+    """Return a field's default, or else an empty value if it is a grant."""
+    if field.info.default_factory is not msgspec.NODEFAULT:
+        return field.info.default_factory()
+    if field.info.default is not msgspec.NODEFAULT:
+        return field.info.default
+    if field.role is Role.UNDECLARED:
+        raise BadArchive(f"this redea cannot check its field `{field.name}`. Upgrade redea")
+    return type(value)()
+
+
+def _renamed(event: e.Event, to: _Destination) -> e.Event:
+    """Return the event with names that match no model, tool, Director or workflow here."""
     match event:
         case e.SessionStarted():
-            event = replace(event, session=to.session, parent_session=to.parent)
-            return replace(event, workspace=to.workspace, parent_call="", root_nonce="")
-        case e.RunStarted() | e.Rewound():
-            return replace(event, workspace=to.workspace)
-        case e.Forked():
-            return replace(event, workspace=to.workspace, imported=True)
+            return replace(event, session=to.session, parent_session=to.parent)
         case e.RunEnded():
             return replace(event, session=to.session)
-        case e.ChildSpent() | e.ChildActed():
-            return replace(event, child=to.child(event.child))
-    return event
-
-
-def _without_authority(event: e.Event, to: _Destination) -> e.Event:
-    """Return the event without anything that grants, configures or starts work."""
-    match event:
-        case e.Submitted():
-            return as_ordinary(event)
-        case e.RunStarted():  # a server goes on by itself with a supervised run
-            return replace(event, supervised=False)
-        case e.RunEnded():
-            return replace(event, wake_at=None, shutdown=False)
-        case e.Configured():
-            return replace(event, values={}, requested_settings={})
+        case e.Forked():
+            return replace(event, imported=True)
         case e.Epoch():
             msgspec.convert(event.profile, Profile)  # raises if it is not a valid profile
             # This model matches no provider, so the next run begins an epoch of its own.
             model = e.IMPORTED + event.model.removeprefix(e.IMPORTED)
             return replace(event, model=model, profile={**event.profile, "base_url": ""})
-        case e.Alert():  # a topic that was raised is never raised again
-            return replace(event, topic="")
-        case e.ExtensionsLoaded():
-            return replace(event, digests={})
-        case e.ApprovalRequested():
-            return replace(event, digest="", rules=(), relay=None, held=())
-        case e.ApprovalDecided():
-            return replace(event, scope="once", rules=())
         case e.ToolStarted():  # an unknown outcome is looked up by the tool of this name
             name = event.name if event.name in _UNTAGGED_TOOLS else _tagged(event.name)
-            return replace(event, name=name, key=to.key(event.key), intent={})
-        case e.ToolResult() | e.Learned():
-            facts = (_sanitized_fact(fact, to) for fact in event.facts)
-            return replace(event, facts=tuple(fact for fact in facts if fact))
+            return replace(event, name=name)
+        case e.ToolResult() | e.Learned():  # other facts name paths, or hold an extension's state
+            facts = (fact for fact in event.facts if isinstance(fact, Backgrounded | Planned))
+            return replace(event, facts=tuple(facts))
         case e.Proposed():  # a program would take its steps, approvals included, as done
             return replace(event, workflow=event.workflow and _tagged(event.workflow))
         case e.Stacked():
-            frames = tuple(map(_without_hooks, event.frames))
+            frames = tuple(map(_tagged_frame, event.frames))
             return replace(event, frames=frames, installed={frame.name: "" for frame in frames})
         case e.Directed():
-            pushed = event.ruling.pushed and _without_hooks(event.ruling.pushed)
-            ruling = replace(event.ruling, state={}, pushed=pushed)
+            pushed = event.ruling.pushed and _tagged_frame(event.ruling.pushed)
+            ruling = replace(event.ruling, pushed=pushed)
             return replace(event, name=_tagged(event.name), ruling=ruling)
-        case e.FilesPlanned():
-            return replace(event, changes=(), source=event.source and to.child(event.source))
     return event
 
 
-def _sanitized_fact(fact: Fact, to: _Destination) -> Fact | None:
-    """Keep only jobs and plans. Other facts name paths, or hold an extension's state."""
-    if isinstance(fact, Backgrounded):
-        return replace(fact, key=to.key(fact.key), agent="")
-    return fact if isinstance(fact, Planned) else None
-
-
-def _without_hooks(frame: Frame) -> Frame:
-    return Frame(_tagged(frame.name), {}, ())
+def _tagged_frame(frame: Frame) -> Frame:
+    return replace(frame, name=_tagged(frame.name))
 
 
 def _tagged(name: str) -> str:

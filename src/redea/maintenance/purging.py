@@ -24,6 +24,7 @@ from redea.maintenance import blobs, sessions
 from redea.session import events as e
 from redea.session.changes import Change, digest_of
 from redea.session.commands import Command
+from redea.session.fields import Role, fields_of, leaf_types
 from redea.session.messages import ResultStatus
 from redea.settings.layers import Layer, merge
 from redea.views.status import Row
@@ -38,12 +39,8 @@ MAX_SECRET_LENGTH = 65_536
 _MIN_SECRET_LENGTH = 8
 _MIN_LINE_LENGTH = 16  # for a line of a secret to be erased on its own
 _READ_BYTES = 1 << 20
-# Fields by which records find each other, or that only redea writes. Erasing one would break a log.
-_STRUCTURAL_FIELDS = {
-    *("session", "parent_session", "child", "source", "workspace", "id", "call", "key", "nonce"),
-    *("digest", "manifest", "blob", "output", "request", "profile", "model", "media_type"),
-    *("effects", "hooks"),
-}
+# Records find each other by the fields of other roles, so erasing from one would break a log.
+_ERASABLE = (Role.PLAIN, Role.GRANT, Role.STRUCTS, Role.UNDECLARED)
 
 
 @dataclass
@@ -253,11 +250,11 @@ class Secret:
         return text
 
     def _changed_fields(self, struct: msgspec.Struct) -> Iterator[tuple[str, object]]:
-        for name in struct.__struct_fields__:
+        for name, role, info in fields_of(type(struct)):
             old = getattr(struct, name)
             if (new := self.erase(old)) != old:
-                kind = next(f.type for f in msgspec.structs.fields(struct) if f.name == name)
-                if name in _STRUCTURAL_FIELDS or get_origin(kind) is Literal:
+                is_choice = any(get_origin(kind) is Literal for kind in leaf_types(info.type))
+                if role not in _ERASABLE or is_choice:
                     raise _cannot_erase(f"`{name}`")
                 yield name, new
 
@@ -302,16 +299,16 @@ class _LogEraser:
         self._changes_by_manifest: dict[str, list[Change]] = {}
 
     async def plan(self, session: str) -> _ErasePlan:
-        """Work out the rewrites, and write nothing. A `Baseline` in it still names its old tree."""
+        """Work out the rewrites, and write nothing. Its events still name their old trees."""
         plan = _ErasePlan()
         async for event in events(self._store, session):
             if isinstance(event, e.Damaged):
                 if event.was != "missing":
                     plan.damaged.append(event)
-            elif isinstance(event, e.Baseline):
-                if await self._tree_changes(event.manifest) != []:
-                    plan.events[event.seq] = event
-            elif (clean := await self._clean_event(event)) != event:
+                continue
+            trees = [await self._tree_changes(x) for x in blobs.manifests_of(event)]
+            clean = await self._clean_event(event)
+            if clean != event or any(changes != [] for changes in trees):
                 plan.events[event.seq] = clean
         for entry in await self._store.inbox(session):
             if (command := await self._clean(entry.command)) != entry.command:
@@ -323,13 +320,13 @@ class _LogEraser:
         store, session = self._store, lease.session
         plan = await self.plan(session)  # again, now that nobody else can append
         for seq, event in plan.events.items():
-            if isinstance(event, e.Baseline):
-                changes = await self._tree_changes(event.manifest)
-                plan.events[seq] = (
-                    replace(event, manifest=await manifests.amend(store, event.manifest, changes))
-                    if changes
-                    else blobs.without_files(event, "was damaged, and has been erased")
-                )
+            for manifest in blobs.manifests_of(event):
+                if (changes := await self._tree_changes(manifest)) is None:
+                    event = blobs.without_files(event, "was damaged, and has been erased")
+                elif changes:
+                    amended = await manifests.amend(store, manifest, changes)
+                    event = blobs.with_replaced_blobs(event, {manifest: amended})
+            plan.events[seq] = event
         await store.put(self._new_blobs)
         self._new_blobs = {}
         written = [*plan.events.values(), *await self._closing_events(session, plan)]
@@ -362,7 +359,7 @@ class _LogEraser:
             event = replace(event, changes=tuple(c for c in event.changes if c.path not in named))
             if isinstance(event, e.FilesChanged):  # so that a rewind still lists them
                 event = replace(event, ignored=(*event.ignored, *named))
-            gone = {digest for digest in blobs.file_blobs(event) if await self._is_in_blob(digest)}
+        if gone := {x for x in blobs.file_blobs(event) if await self._is_in_blob(x)}:
             event = blobs.without_file_blobs(event, gone.__contains__)
         clean = await self._clean(event)
         if isinstance(clean, e.Configured) and clean != event:
@@ -386,7 +383,7 @@ class _LogEraser:
 
     async def _clean(self, item: blobs.Item) -> blobs.Item:
         """Erase the secret from fields and from text blobs, and drop the images that hold it."""
-        images = blobs.image_blobs(item)
+        images = blobs.data_blobs(item)
         replacements = {image: blobs.NO_BLOB for image in images if await self._is_in_blob(image)}
         for digest in blobs.text_blobs(item):
             if await self._is_in_blob(digest):

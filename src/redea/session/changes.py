@@ -9,18 +9,21 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from redea.session.fields import Grant, Id, Key, Plain, TextBlob
+
 
 class Version(Struct, frozen=True, array_like=True):
-    kind: Literal["file", "link", "folder"]
-    digest: str  # SHA-256 of a file's bytes or of a link's target; empty for a folder
-    mode: int
-    kept: bool = True  # the store holds the bytes; if not, `digest` only tells versions apart
+    kind: Plain[Literal["file", "link", "folder"]]
+    digest: Id[str]  # SHA-256 of a file's bytes or of a link's target; empty for a folder
+    mode: Plain[int]
+    # The store holds the bytes; if not, `digest` only tells versions apart.
+    kept: Plain[bool] = True
 
 
 class Change(Struct, frozen=True):
     """One path before and after. A rename is a removal and a creation with the same digest."""
 
-    path: str  # relative, with slashes; a byte that is not UTF-8 is NUL and two hex digits
+    path: Plain[str]  # relative, with slashes; a byte that is not UTF-8 is NUL and two hex digits
     before: Version | None
     after: Version | None
 
@@ -36,31 +39,31 @@ class _Fact(Struct, frozen=True, tag_field="type"):
 class Seen(_Fact, frozen=True, tag="seen"):
     """The model knows this version of a file."""
 
-    path: str
-    digest: str
+    path: Grant[str]
+    digest: Id[str]
 
 
 class Shown(_Fact, frozen=True, tag="shown"):
     """These lines of a file are in the model's view, until a compaction takes them out."""
 
-    path: str
-    first: int
-    last: int
-    blob: str
+    path: Grant[str]
+    first: Plain[int]
+    last: Plain[int]
+    blob: TextBlob[str]
 
 
 class Changed(_Fact, frozen=True, tag="changed"):
     """A file's digest before and after. None is no file. The model knows the new version."""
 
-    path: str
-    before: str | None
-    after: str | None
+    path: Grant[str]
+    before: Plain[str | None]
+    after: Plain[str | None]
 
 
 class Moved(_Fact, frozen=True, tag="moved"):
     """The working directory of the next command."""
 
-    cwd: str
+    cwd: Grant[str]
 
 
 class Todo(Struct, frozen=True):
@@ -71,44 +74,45 @@ class Todo(Struct, frozen=True):
 class Planned(_Fact, frozen=True, tag="planned"):
     """The model's to-do list."""
 
-    items: tuple[Todo, ...]
+    items: Plain[tuple[Todo, ...]]
 
 
 class Backgrounded(_Fact, frozen=True, tag="backgrounded"):
     """The call's command goes on as a job."""
 
-    job: int
-    command: str
-    key: str  # the call's, which names the spool of its output
-    agent: str = ""  # the arguments of a subagent's task, which goes on after a crash
-    foreground: bool = False  # the model meant to wait for it, but it outlasted `shell.patience`
+    job: Plain[int]
+    command: Plain[str]
+    key: Key[str]  # the call's, which names the spool of its output
+    agent: Grant[str] = ""  # the arguments of a subagent's task, which goes on after a crash
+    # The model meant to wait for it, but it outlasted `shell.patience`.
+    foreground: Plain[bool] = False
 
 
 class Stored(_Fact, frozen=True, tag="stored"):
     """A change to the `ctx.state` of one extension."""
 
-    scope: str
-    values: dict[str, Any]
-    removed: tuple[str, ...] = ()
+    scope: Plain[str]
+    values: Grant[dict[str, Any]]
+    removed: Plain[tuple[str, ...]] = ()
 
 
 class Labelled(_Fact, frozen=True, tag="labelled"):
     """The mark `[redacted:LABEL]` stands for the secret with this fingerprint."""
 
-    label: str
-    fingerprint: str
+    label: Plain[str]
+    fingerprint: Plain[str]
 
 
 class Displaced(_Fact, frozen=True, tag="displaced"):
     """A call has put the secret with this fingerprint where nothing shows that it is one."""
 
-    fingerprint: str
+    fingerprint: Plain[str]
 
 
 class SecretsIn(_Fact, frozen=True, tag="secrets_in"):
     """These files may hold secrets whose marks the model has."""
 
-    paths: tuple[str, ...]
+    paths: Grant[tuple[str, ...]]
 
 
 SecretFact = Labelled | Displaced | SecretsIn

@@ -3,12 +3,13 @@
 from msgspec import Struct
 
 from redea.session.events import Scope
+from redea.session.fields import Id, Plain
 from redea.session.messages import Image, Json
 
 
 class _Base(Struct, frozen=True, kw_only=True, tag_field="kind"):
-    id: str  # a second command with the same id does nothing
-    actor: str
+    id: Id[str]  # a second command with the same id does nothing
+    actor: Plain[str]
 
 
 class Prompt(_Base, frozen=True, tag="prompt"):

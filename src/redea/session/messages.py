@@ -12,6 +12,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from redea.session.fields import DataBlob, Id, Plain
+
 Json = dict[str, Any]
 
 
@@ -43,30 +45,30 @@ Stop = Literal["end", "length", "refusal", "pause"]
 class Block(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
     # What the provider wants back verbatim: signatures, item ids, encrypted reasoning. Only the
     # codec that wrote it reads it, since an epoch drops it along with all reasoning.
-    native: Json | None = None
+    native: Plain[Json | None] = None
 
 
 class Text(Block, frozen=True, tag="text"):
-    text: str
+    text: Plain[str]
 
 
 class Reasoning(Block, frozen=True, tag="reasoning"):
-    text: str
+    text: Plain[str]
 
 
 class Call(Block, frozen=True, tag="call"):
-    id: str
-    name: str
-    arguments: str  # JSON text as the model wrote it, so perhaps malformed
-    problem: str | None = None  # why it could not be parsed; it then runs nothing
+    id: Id[str]
+    name: Plain[str]
+    arguments: Plain[str]  # JSON text as the model wrote it, so perhaps malformed
+    problem: Plain[str | None] = None  # why it could not be parsed; it then runs nothing
 
 
 class Image(Struct, frozen=True):
-    blob: str
-    media_type: str
-    width: int
-    height: int
-    size: int
+    blob: DataBlob[str]
+    media_type: Id[str]
+    width: Plain[int]
+    height: Plain[int]
+    size: Plain[int]
 
 
 class Result(Struct, frozen=True):

@@ -43,6 +43,12 @@ class Blobs(Protocol):
     async def put(self, blobs: Mapping[str, bytes]) -> None:
         """Store the blobs. They are durable when this returns."""
 
+    async def put_stream(self, pieces: Iterable[bytes]) -> str:
+        """Store one blob of any size, and return its digest. `pieces` is iterated in a thread."""
+
+    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
+        """Pass a blob to `write` in pieces. Returns False, at any point, if it is lost."""
+
 
 class ScanResult(Struct, frozen=True):
     """What changed in the workspace since the last scan."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
@@ -273,6 +273,16 @@ class PostgresStore:
     async def put(self, blobs: Mapping[str, bytes]) -> None:
         if blobs:
             await self._db.call("put", self._heartbeat.process, *await self._prepare_blobs(blobs))
+
+    async def put_stream(self, pieces: Iterable[bytes]) -> str:
+        data = await asyncio.to_thread(b"".join, pieces)
+        await self.put({(digest := digest_of(data)): data})
+        return digest
+
+    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
+        if (data := await self.blob(digest)) is not None:
+            write(data)
+        return data is not None
 
     async def _pin(self, digests: Collection[str]) -> None:
         heartbeat = self._heartbeat
