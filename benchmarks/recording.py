@@ -20,6 +20,7 @@ from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
 from redea.workspace.copies.builder import ParentFiles
 from redea.workspace.copies.manager import Copies
+from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import amend
 from redea.workspace.recording.recorder import open_recorder
 
@@ -97,7 +98,7 @@ async def copies(recorder: Recorder, store: SqliteStore, top: Path) -> None:
         times.append((time.perf_counter() - start) * 1000)
         assert copy.borrowed == ["build"], "overlays do not work here"
         if len(baselines) < 2:
-            child = every.recorder(copy, Settings())
+            child = every.recorder(copy, Settings(), HeldFiles(top / "held"))
             baselines.append(await timed(child.baseline()))
             await child.close()
         await copy.close()
@@ -109,7 +110,14 @@ async def copies(recorder: Recorder, store: SqliteStore, top: Path) -> None:
 
 async def session(top: Path, name: str) -> None:
     store = await SqliteStore.open(top / "store")
-    recorder = open_recorder(str(top / "root"), store, top / "cache", Settings(), private=[])
+    recorder = open_recorder(
+        str(top / "root"),
+        store,
+        top / "cache",
+        Settings(),
+        held=HeldFiles(top / "held"),
+        private=[],
+    )
     await baseline(recorder, f"{name} session")
     await (scans(recorder, top / "root") if name == "first" else copies(recorder, store, top))
     await recorder.close()

@@ -125,13 +125,15 @@ def test_files_only(redea):
 def test_what_cannot_go_back_is_listed_for_the_user_and_the_model(redea):
     redea.write(".gitignore", "build/\n")
     script = [
-        bash("mkdir build; head -c 2000000 /dev/zero > big; git init -q; git add .gitignore"),
+        bash("mkdir build; touch build/CACHEDIR.TAG; git init -q; git add .gitignore"),
+        bash("python3 -c \"open('b' + 'ig', 'a').write('in place')\""),
         say("ok"),
     ]
+    redea.write("big", bytes(2_000_000))
     redea.run(script, "--set", "recording.max_file_mb=1")
     shown = redea("rewind", "s", prompt(redea), "--yes").stdout
     redea("resume", "s", "Go.", "--max-steps", "3", status=None)
-    for text in (shown, redea.sent(2)):
+    for text in (shown, redea.sent(3)):
         assert "build" in text and "big" in text and "git's own data" in text
     assert (redea.workspace / "big").exists()
 

@@ -160,7 +160,7 @@ def test_the_parent_is_told_what_was_not_merged(redea):
     redea.write(".gitignore", "dist/\n")
     scripts = {
         MAIN: [task("Child"), say("Done.")],
-        "Child": [bash("mkdir dist; touch a"), say("ok")],
+        "Child": [bash("mkdir dist; touch a dist/CACHEDIR.TAG"), say("ok")],
     }
     redea.run(scripts)
     assert "Not merged, and gone with its copy: changes to dist" in redea.results()[0]["text"]

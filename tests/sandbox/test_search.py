@@ -9,6 +9,7 @@ import pytest
 
 from redea.sandbox.contract import FileError, SearchQuery
 from redea.settings.declare import Settings
+from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import load_tree
 from redea.workspace.recording.recorder import open_recorder
 from tests.support.box import run
@@ -170,7 +171,14 @@ async def test_search_and_recording_ignore_what_git_ignores(rules, find, workspa
     shutil.move(workspace / "sub/.git", workspace)
     assert names(await find(".")).split() == expected
     blobs = MemoryBlobs()
-    recorder = open_recorder(str(workspace), blobs, tmp_path / "stat", Settings(), private=[])
+    recorder = open_recorder(
+        str(workspace),
+        blobs,
+        tmp_path / "stat",
+        Settings(),
+        held=HeldFiles(tmp_path / "held"),
+        private=[],
+    )
     recorded = await load_tree(blobs, await recorder.baseline())
     await recorder.close()
     assert sorted(path for path in recorded if recorded[path].kind == "file") == expected

@@ -1,6 +1,7 @@
 import pytest
 
 from redea.settings.declare import Settings
+from redea.workspace.held import HeldFiles
 from redea.workspace.recording import recorder
 from redea.workspace.recording.watcher import NullWatcher
 from tests.support.trees import MemoryBlobs
@@ -17,6 +18,11 @@ def blobs():
     return MemoryBlobs()
 
 
+@pytest.fixture
+def held(tmp_path):
+    return HeldFiles(tmp_path / "held")
+
+
 @pytest.fixture(params=["watching", "scanning"])
 def either_way(request, monkeypatch):
     if request.param == "scanning":
@@ -24,14 +30,14 @@ def either_way(request, monkeypatch):
 
 
 @pytest.fixture
-async def record(root, blobs, tmp_path):
+async def record(root, blobs, held, tmp_path):
     """Opens a recorder, up to its baseline. `look` also stores contents, as a commit does."""
     opened = []
 
     async def start(store=blobs, private=(), **limits):
         settings = Settings({f"recording.{key}": value for key, value in limits.items()})
         made = recorder.open_recorder(
-            str(root), store, tmp_path / "cache", settings, private=private
+            str(root), store, tmp_path / "cache", settings, held=held, private=private
         )
 
         async def look(**options):

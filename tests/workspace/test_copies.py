@@ -66,19 +66,19 @@ async def test_a_child_starts_from_the_present_files(views, mount, root, record,
 
 
 async def test_a_childs_changes_reach_the_parent_only_by_merging(
-    views, mount, root, blobs, record, origin
+    views, mount, root, blobs, held, record, origin
 ):
     view = await views.open("child", await origin(await record()), mount=mount)
-    before, recorder = picture(root), views.recorder(view, Settings())
+    before, recorder = picture(root), views.recorder(view, Settings(), held)
     await recorder.baseline()
     shell(view.root, "echo 2 >> a; mv d e; rm build/1; echo | tee build/2 .git/HEAD .env")
     noticed = await recorder.changes()
     await recorder.close()
     await blobs.put(noticed.blobs)
     assert picture(root) == before
-    assert [change.path for change in noticed.changes] == ["a", "d", "d/b", "e", "e/b"]
+    assert [c.path for c in noticed.changes if not c.ignored] == ["a", "d", "d/b", "e", "e/b"]
     await apply(str(root), (await merge(noticed.changes, str(root), blobs)).changes, blobs)
-    assert shell(root, "cat a e/b build/1") == "1\n2\n2\n5\n"
+    assert shell(root, "cat a e/b build/2; test ! -e build/1") == "1\n2\n2\n\n"
 
 
 async def test_a_view_survives_a_crash(views, mount, root, record, origin):
@@ -94,21 +94,21 @@ async def test_a_view_survives_a_crash(views, mount, root, record, origin):
     assert picture((await views.open("child", None, mount=mount)).root) == then
 
 
-async def test_views_nest(views, mount, root, blobs, record, origin):
+async def test_views_nest(views, mount, root, blobs, held, record, origin):
     view, recorder = None, await record()
     for depth in "123":
         parent = view
         view = await views.open(depth, await origin(recorder), parent=parent, mount=mount)
         await recorder.close()
         assert picture(view.root) == picture(parent.root if parent else root)
-        recorder = views.recorder(view, Settings())
+        recorder = views.recorder(view, Settings(), held)
         await recorder.baseline()
         shell(view.root, f"echo {depth} | tee -a a build/1")
     noticed = await recorder.changes()
     await recorder.close()
     await blobs.put(noticed.blobs)
     await apply(parent.root, (await merge(noticed.changes, parent.root, blobs)).changes, blobs)
-    assert shell(parent.root, "cat a build/1").split() == list("1123512")
+    assert shell(parent.root, "cat a build/1").split() == list("11235123")
     assert shell(root, "cat a build/1").split() == list("15")
 
 

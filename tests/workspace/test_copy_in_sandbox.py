@@ -21,7 +21,7 @@ def tier(request, monkeypatch):
 
 
 @pytest.fixture
-async def child(root, blobs, record, tmp_path):
+async def child(root, blobs, held, record, tmp_path):
     fill(root, {".gitignore": "build", "a": "committed\n", "a.key": "secret"})
     fill(root, {f"build/{n}": "built\n" for n in range(70)})
     shell(root, "git init -qb work; git add .; git -c user.name=n -c user.email=e commit -qm a")
@@ -32,7 +32,7 @@ async def child(root, blobs, record, tmp_path):
     )
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(view.close)
-        stack.push_async_callback((recorder := views.recorder(view, Settings())).close)
+        stack.push_async_callback((recorder := views.recorder(view, Settings(), held)).close)
         await recorder.baseline()
 
         def box(**settings):
@@ -61,8 +61,8 @@ async def test_a_child_works_at_its_parents_path(tier, child, root):
     assert output == f"{root}\nuncommitted\nbuilt\n## work\n M a\n"
     await box.write(f"{root}/c", b"new", expect=None)
     noticed = await recorder.changes()
-    assert [change.path for change in noticed.changes] == ["b", "c"]
-    assert noticed.ignored == ("build",)
+    assert [change.path for change in noticed.changes] == ["b", "build/1", "c"]
+    assert [change.path for change in noticed.changes if change.ignored] == ["build/1"]
     assert picture(root) == before
 
 

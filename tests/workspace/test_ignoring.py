@@ -4,7 +4,10 @@ from random import Random
 
 import pytest
 
+from redea.session.changes import Change
+from redea.workspace.contract import Threat
 from redea.workspace.manifests import amend, load_tree
+from redea.workspace.recording import omissions
 from redea.workspace.restore import apply
 from tests.support.trees import fill, picture, shell, undone
 
@@ -19,7 +22,9 @@ def paths(changes):
 
 async def recorded(blobs, recorder):
     tree = await load_tree(blobs, await recorder.baseline())
-    return sorted(path for path, version in tree.items() if version.kind != "folder")
+    return sorted(
+        path for path, version in tree.items() if version.kind != "folder" and not version.ignored
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -55,23 +60,57 @@ async def test_a_repository_above_counts_unless_it_disowns_the_root(
     assert await recorded(blobs, await record()) == expected
 
 
-async def test_ignored_changes_are_named_but_not_kept(root, record):
-    fill(root, {".gitignore": "build/\n*.log", "build/a": "1", "old.log": "1", "same.log": "1"})
-    recorder = await record()
-    shell(root, "echo 2 > build/b; rm old.log; echo 2 > new.log")
+async def test_ignored_changes_are_marked_and_come_back(root, blobs, record):
+    fill(root, {".gitignore": "build/\n*.log", "build/x/a": "1", "old.log": "1", "same.log": "1"})
+    before, recorder = picture(root), await record()
+    shell(root, "echo 2 > build/x/a; rm old.log; echo 2 | tee new.log new")
     noticed = await recorder.look()
-    assert noticed.ignored == ("build", "new.log", "old.log")
-    assert not noticed.changes and not noticed.blobs
+    assert paths(c for c in noticed.changes if c.ignored) == ["build/x/a", "new.log", "old.log"]
+    await apply(str(root), undone(noticed.changes), blobs)
+    assert picture(root) == before and not noticed.ignored
+
+
+async def test_what_a_tool_can_rebuild_is_named_but_not_kept(root, blobs, record):
+    fill(root, {".gitignore": "node_modules\nenv\ntarget\n*.pyc\ndeep", "a.pyc": "no"})
+    fill(root, {"env/pyvenv.cfg": "no", "target/CACHEDIR.TAG": "no", "node_modules/a": "no"})
+    fill(root, {".venv/.gitignore": "*", ".venv/pyvenv.cfg": "no", "deep/node_modules/a": "no"})
+    recorder = await record()
+    shell(root, "rm -r a.pyc env target; echo 2 > node_modules/b")
+    noticed = await recorder.look()
+    assert noticed.ignored == ("a.pyc", "env", "node_modules", "target")
+    assert not noticed.changes and b"no" not in blobs.held.values()
     assert not (await recorder.look()).ignored
+
+
+async def test_a_crowded_folder_costs_its_neighbours_nothing(root, blobs, record, monkeypatch):
+    monkeypatch.setattr(omissions, "MAX_NAMES", 100)
+    fill(root, {".gitignore": "data", "data/notes/a": "1", "data/db": "1"})
+    fill(root, {f"data/images/{n}": "" for n in range(101)})
+    recorder = await record(max_files=10)
+    threats = [Threat("removes", f"{root}/data")]
+    assert await recorder.protect(threats) == ["data/images"]
+    assert await recorder.protect([Threat("cleans", str(root))]) == []
+    shell(root, "rm -r data")
+    noticed = await recorder.look()
+    assert paths(noticed.changes) == ["data", "data/db", "data/notes", "data/notes/a"]
+    assert noticed.ignored == ("data/images",) and not recorder.has_weak_spots()
+
+
+@pytest.mark.parametrize("index", ["--index-version 2", "--index-version 4", "--split-index"])
+async def test_a_tracked_file_is_never_ignored(index, root, blobs, record):
+    fill(root, {".gitignore": "node_modules\ndist", "dist/a": "1", "dist/b": "1"})
+    fill(root, {"node_modules/x/a": "1", "node_modules/x/b": "1", "node_modules/y/a": "1"})
+    shell(root, f"git init -q; git add -f dist/a node_modules/x/a; git update-index {index}")
+    assert await recorded(blobs, await record()) == [".gitignore", "dist/a", "node_modules/x/a"]
 
 
 async def test_what_becomes_ignored_is_not_deleted_and_stays_recorded(root, blobs, record):
     fill(root, {"data/a": "1"})
     recorder = await record()
     fill(root, {".gitignore": "data", "data/new": "1"})
-    assert paths((await recorder.look()).changes) == [".gitignore"]
+    assert paths(c for c in (await recorder.look()).changes if not c.ignored) == [".gitignore"]
     shell(root, "rm -r data")
-    gone = (await recorder.look()).changes
+    gone = [change for change in (await recorder.look()).changes if not change.ignored]
     assert paths(gone) == ["data", "data/a"]
     await apply(str(root), undone(gone), blobs)
     assert paths((await recorder.look()).changes) == ["data", "data/a"]
@@ -83,13 +122,21 @@ async def test_what_becomes_ignored_is_not_deleted_and_stays_recorded(root, blob
 )
 async def test_what_is_ignored_no_longer_survives_a_rewind(script, root, blobs, record):
     fill(root, {".gitignore": "data\n.env\n/pkg/key", "data/deep/a": "x", ".env": "y"})
+
     fill(root, {"pkg/key": "z"})
-    recorder = await record()
+    before, recorder = picture(root), await record()
     shell(root, script)
     noticed = await recorder.look()
-    assert noticed.adopted
     await apply(str(root), undone(noticed.changes), blobs)
-    assert {b"x", b"y", b"z"} < {data for _, data in picture(root).values()}
+    assert picture(root) == before
+
+
+async def test_a_left_out_folder_that_is_moved_survives_a_rewind(root, blobs, record):
+    fill(root, {".gitignore": "node_modules", "node_modules/a": "x"})
+    recorder = await record()
+    shell(root, "mv node_modules old")
+    noticed = await recorder.look()
+    assert paths(noticed.adopted) == ["old", "old/a"] and not noticed.changes
 
 
 async def test_what_was_adopted_has_its_true_before(root, blobs, record):
@@ -117,13 +164,16 @@ async def test_also_records_an_ignored_path_from_then_on(root, blobs, record):
 
 async def test_since_tells_changes_from_differences_in_ignoring(root, blobs, record):
     fill(root, {".gitignore": "was\n.env*", "was/a": "1", "will/a": "1", "gone": "1"})
-    fill(root, {".env": "1", ".env.same": "1"})
+    fill(root, {".env": "1", ".env.same": "1", ".env.unrecorded": "1"})
     first = await record()
     adopted = (await first.look(also=[".env", ".env.same"])).adopted
-    manifest = await amend(blobs, await first.baseline(), adopted)
+    # Version 0.1.0 recorded an ignored file only when a tool wrote to it.
+    tree = await load_tree(blobs, await first.baseline())
+    ignored = [Change(path, version, None) for path, version in tree.items() if version.ignored]
+    manifest = await amend(blobs, await first.baseline(), [*ignored, *adopted])
     fill(root, {".gitignore": "will\n.env*", ".env": "2", "new": "1"})
     os.unlink(root / "gone")
     noticed = await (await record()).since(manifest)
     assert paths(noticed.changes) == [".env", ".gitignore", "gone", "new"]
     assert noticed.changes[0].before and noticed.changes[0].after
-    assert paths(noticed.adopted) == ["was", "was/a"]
+    assert paths(noticed.adopted) == [".env.unrecorded", "was", "was/a"]

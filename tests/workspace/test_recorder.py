@@ -246,7 +246,7 @@ async def test_an_oversized_file_is_listed_but_never_restored_or_deleted(root, b
     assert sorted(os.listdir(root)) == ["fits", "huge"]
 
 
-@pytest.mark.parametrize("limit", [{"max_files": 3}, {"max_total_mb": 2}, {"enabled": False}])
+@pytest.mark.parametrize("limit", [{"max_files": 3}, {"enabled": False}])
 async def test_past_a_limit_nothing_is_read_or_stored(limit, root, blobs, record, reads):
     shell(root, "truncate -s 1M a b c d")
     with pytest.raises(Unrecordable, match=f"recording.{next(iter(limit))}"):

@@ -16,6 +16,7 @@ from redea.session.changes import Change, Version
 from redea.settings.declare import Settings
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, RestoreError
+from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.restore import apply, checkout, conflicts
 from tests.support.trees import disturb, fill, picture, shell, undone
@@ -162,7 +163,9 @@ def test_shut_files_and_folders_for_a_user_who_is_not_root(blobs):
             os.setuid(65534)
         (root := top / "root").mkdir()
         shell(root, "mkdir r shut; echo 1 | tee r/a shut/a; chmod 555 r; chmod 0 shut")
-        recorder = open_recorder(str(root), blobs, top / "cache", Settings(), private=[])
+        recorder = open_recorder(
+            str(root), blobs, top / "cache", Settings(), held=HeldFiles(top / "held"), private=[]
+        )
         await recorder.baseline()
 
         async def after(script):

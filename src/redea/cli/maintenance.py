@@ -33,7 +33,7 @@ from redea.text import count
     argument("-o", "--output", metavar="FILE", help="by default, standard output"),
     argument("--format", choices=get_args(exporting.Format), help="by default, as FILE's suffix"),
     argument("--no-files", action="store_true", help="leave recorded files out of the archive"),
-    argument("--secrets", action="store_true", help="keep secrets in the archive"),
+    argument("--secrets", action="store_true", help="keep secrets and ignored files in it"),
 )
 async def export(args: Arguments) -> int:
     contents = exporting.Contents(files=not args.no_files, secrets=args.secrets)

@@ -168,6 +168,8 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     except Exception as error:
         record_result(runtime, call, ctx, _failed(error))
         return
+    if tool.confined and (caution := await runtime.recording.protect_from(action)):
+        action = replace(action, caution=caution)
     blocked = await runtime.permissions.check_call(ctx, call_state, tool, action)
     if blocked := blocked or await _run_before_hooks(runtime, ctx, call):
         log.record(blocked)

@@ -12,9 +12,13 @@ import os
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Literal
 
+from msgspec.structs import replace
+
 from redea.engine.log import Log
+from redea.engine.threats import caution_about, threats_of
 from redea.errors import RedeaError
 from redea.journal.contract import Store, StoreError
+from redea.redaction.finding import usually_holds_secrets
 from redea.session.changes import Change
 from redea.session.events import (
     Alert,
@@ -25,9 +29,11 @@ from redea.session.events import (
     ToolStarted,
 )
 from redea.text import abridged
+from redea.tools.contract import Action
 from redea.tools.files.change import intended_digests
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, Recorder, RecordingError, ScanResult, Unrecordable
+from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import amend
 from redea.workspace.paths import decode_path, encode_path, parents
 
@@ -36,6 +42,7 @@ Authorship = Literal["certain", "inferred", "uncertain"]
 # Returns those paths that no command has written. See `Sandbox.untouched`.
 Untouched = Callable[[Sequence[str]], Awaitable[set[str]]]
 _MAX_PATHS_ASKED = 20_000
+_MAX_IGNORED_IN_EVENT = 100
 _QUICK_BASELINE = 0.3  # seconds
 _CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 
@@ -47,6 +54,7 @@ class Recording:
         self,
         log: Log,
         store: Store,
+        held: HeldFiles,
         root: str,
         open_recorder: Callable[[], Recorder] | None,
         other_author: Callable[[], Author],
@@ -59,7 +67,7 @@ class Recording:
         `other_author` names the author of changes that no call explains. `sole_writer` means that
         nobody but this session writes to the folder.
         """
-        self.log, self._store, self.root = log, store, root
+        self.log, self._store, self.held, self.root = log, store, held, root
         self._open_recorder, self._other_author = open_recorder, other_author
         self._sole_writer, self._always_recorded = sole_writer, always_recorded
         self._recorder: Recorder | None = None
@@ -84,6 +92,19 @@ class Recording:
         # If a parallel call that can write anywhere is running, the changes are probably its own.
         writer = next((started.call for started in running if started.edits is None), "")
         await self.scan("call" if writer else self._other_author(), call=writer, also=edits)
+
+    async def protect_from(self, action: Action) -> str:
+        """Copy the bulky files that an action threatens. Returns a caution if some cannot be."""
+        if not (action.command or action.edits) or (recorder := self.start()) is None:
+            return ""
+        with contextlib.suppress(RecordingError):  # the scan before the call reports it
+            await recorder.baseline()
+            if recorder.has_weak_spots() and (threats := threats_of(action, self.log.state.cwd)):
+                await self.scan_before_write()
+                async with self._scanning:
+                    at_risk = await recorder.protect(threats)
+                return caution_about(at_risk) if at_risk else ""
+        return ""
 
     async def scan_after(
         self, calls: Sequence[ToolStarted], untouched: Untouched | None = None
@@ -128,17 +149,18 @@ class Recording:
             except RecordingError as error:
                 await self._fail(error)
                 return
-            self._store_blobs_and_adoptions(noticed)
+            await self._store_blobs_and_adoptions(noticed)
             if only is None:
                 foreign = await self._foreign(noticed.changes, untouched) if untouched else {}
-                if foreign:
-                    self.log.record(FilesChanged("outside", (*foreign.values(),), "", "inferred"))
+                await self._log_changes(
+                    FilesChanged("outside", (*foreign.values(),), "", "inferred")
+                )
                 ours = [change for change in noticed.changes if change.path not in foreign]
-                self._record(by, ours, call, "inferred", noticed.ignored)
+                await self._record(by, ours, call, "inferred", noticed.ignored)
             else:
                 ours, rest = self._split(noticed.changes, only)
-                self._record(others, rest, "", "inferred")
-                self._record(by, ours, call, "certain")
+                await self._record(others, rest, "", "inferred")
+                await self._record(by, ours, call, "certain")
 
     async def _foreign(self, changes: Sequence[Change], untouched: Untouched) -> dict[str, Change]:
         """By path, the changes of content that were made during a command, but not by it."""
@@ -170,13 +192,12 @@ class Recording:
         if self._has_baseline:
             await self.scan(author)
 
-    def _store_blobs_and_adoptions(self, noticed: ScanResult) -> None:
+    async def _store_blobs_and_adoptions(self, noticed: ScanResult) -> None:
         for data in noticed.blobs.values():
             self.log.put_blob(data)
-        if noticed.adopted:
-            self.log.record(FilesChanged("adopted", noticed.adopted))
+        await self._log_changes(FilesChanged("adopted", noticed.adopted))
 
-    def _record(
+    async def _record(
         self,
         by: Author,
         changes: Sequence[Change],
@@ -188,10 +209,29 @@ class Recording:
             call, authorship, ignored = "", "certain", ()
         if call and changes:
             self._latest_call = {
-                call: [*self._latest_call.get(call, []), *(c.path for c in changes)]
+                call: [
+                    *self._latest_call.get(call, []),
+                    *(c.path for c in changes if not c.ignored),
+                ]
             }
-        if changes or ignored:
-            self.log.record(FilesChanged(by, tuple(changes), call, authorship, ignored))
+        await self._log_changes(FilesChanged(by, tuple(changes), call, authorship, ignored))
+
+    async def _log_changes(self, event: FilesChanged) -> None:
+        """Record an event unless it is empty. A build's many changes go into its `bulk`."""
+        ledger = self.log.ledger
+        # Whoever learns secrets looks for their files in the event itself.
+        bulk = {c.path: c for c in event.changes if c.ignored and not usually_holds_secrets(c.path)}
+        if len(bulk) > _MAX_IGNORED_IN_EVENT and ledger.manifest:
+            undone = (Change(path, None, change.before) for path, change in bulk.items())
+            with contextlib.suppress(BadRecord):
+                old = await amend(
+                    self._store, ledger.manifest, [*ledger.amendments.values(), *undone]
+                )
+                new = await amend(self._store, old, bulk.values())
+                rest = tuple(change for change in event.changes if change.path not in bulk)
+                event = replace(event, changes=rest, bulk=(old, new))
+        if event.changes or event.ignored or event.bulk:
+            self.log.record(event)
 
     def _split(
         self, changes: Sequence[Change], paths: Collection[str]
@@ -207,19 +247,19 @@ class Recording:
 
     async def _record_baseline(self, recorder: Recorder) -> None:
         ledger = self.log.ledger
-        manifest = await recorder.baseline()
+        await recorder.baseline()
         if ledger.manifest:
             try:
                 known = await amend(self._store, ledger.manifest, ledger.amendments.values())
-                self._attribute_unwatched(await recorder.since(known))
+                await self._attribute_unwatched(await recorder.since(known))
             except BadRecord as error:
                 self.log.record(RecordingFailed(f"Changes since the last run are lost: {error}"))
-        self.log.record(Baseline(manifest))
+        self.log.record(Baseline(await recorder.baseline()))
         self._has_baseline = True
 
-    def _attribute_unwatched(self, noticed: ScanResult) -> None:
+    async def _attribute_unwatched(self, noticed: ScanResult) -> None:
         """Record what changed between runs: someone else's work, unless a crash cut ours off."""
-        self._store_blobs_and_adoptions(noticed)
+        await self._store_blobs_and_adoptions(noticed)
         state = self.log.state
         running = [started for started in state.running_calls if started.effect != "read"]
         crashed = state.crashed or state.running
@@ -231,17 +271,17 @@ class Recording:
             # It is the call's only if it is what the call meant to write.
             digests = intended_digests(running[0].intent)
             meant = [c for c in ours if not c.after or c.after.digest in digests]
-            self._record("call", meant, call, "certain")
+            await self._record("call", meant, call, "certain")
             rest += [change for change in ours if change not in meant]
             running, call = [], ""  # they named their files, so the rest is not their work
         if not (running or had_jobs):
-            self._record("outside", rest, "", "certain")
+            await self._record("outside", rest, "", "certain")
             return
         authorships = {change.path: self._authorship(change) for change in rest}
-        self._record("outside", [c for c in rest if not authorships[c.path]], "", "certain")
+        await self._record("outside", [c for c in rest if not authorships[c.path]], "", "certain")
         for authorship in ("inferred", "uncertain"):
             changes = [change for change in rest if authorships[change.path] == authorship]
-            self._record("call" if call else "job", changes, call, authorship)
+            await self._record("call" if call else "job", changes, call, authorship)
 
     def _authorship(self, change: Change) -> Authorship | None:
         """How sure it is that a crashed run made this change. None if it cannot have.
@@ -281,13 +321,15 @@ class Recording:
         problems = [f"These were left, as someone else has changed them: {names}."] if names else []
         async with self._scanning:
             try:
-                left = await restore.apply(self.root, changes, self._store)
+                left = await restore.apply(self.root, changes, self._store, self.held)
                 changes = tuple(change for change in changes if change.path not in left)
             except RedeaError as error:
                 if isinstance(error, StoreError):
                     raise
                 problems.append(str(error))
-                found = {c.path: restore.current_version(self.root, c.path) for c in changes}
+                found = {
+                    c.path: restore.current_version(self.root, c.path, c.after) for c in changes
+                }
                 # A path that changes its kind is removed first, and may have got no further.
                 changes = tuple(
                     Change(c.path, c.before, found[c.path])
@@ -313,10 +355,10 @@ class Recording:
         except RecordingError as error:
             await self._fail(error)
             return
-        self._store_blobs_and_adoptions(noticed)
+        await self._store_blobs_and_adoptions(noticed)
         known = self.log.ledger.amendments
         rest = [c for c in noticed.changes if c.path not in ours or c.after != known[c.path].after]
-        self._record("outside", rest, "", "certain")
+        await self._record("outside", rest, "", "certain")
 
     async def close(self) -> None:
         recorder, self._recorder, self._has_baseline = self._recorder, None, False

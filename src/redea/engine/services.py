@@ -27,6 +27,7 @@ from redea.sandbox.hidden import HiddenPaths
 from redea.session.commands import Command
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
+from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
 
 
@@ -50,11 +51,17 @@ class Services(Struct, frozen=True, eq=False):
     def new_id(self) -> str:
         return self.random(6).hex()
 
+    @property
+    def held_files(self) -> HeldFiles:
+        return HeldFiles(self.paths.held / "files")
+
     def recorder(self, root: str, settings: Settings) -> Recorder:
         """Starts to watch the files in a folder."""
         cache, private = self.paths.recording(root), self.paths.private
         hides = self.hidden(settings, root).names
-        return open_recorder(root, self.store, cache, settings, private=private, hides=hides)
+        return open_recorder(
+            root, self.store, cache, settings, held=self.held_files, private=private, hides=hides
+        )
 
     def hidden(self, settings: Settings, workspace: str) -> HiddenPaths:
         """What the sandbox hides from a session in this folder."""

@@ -17,12 +17,12 @@ from msgspec import Struct
 
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
-from redea.engine.history.changes import EVERYTHING, manifest_at, since
+from redea.engine.history.changes import EVERYTHING, manifest_at, since, whole_events
 from redea.engine.log import Log
 from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
 from redea.errors import RedeaError
-from redea.journal.contract import Store, events
+from redea.journal.contract import Store
 from redea.sandbox.contract import Probe
 from redea.sandbox.paths import moved
 from redea.session import events as e
@@ -91,13 +91,16 @@ class Files(Struct, frozen=True):
         """A recording of the changes to these files."""
         if self.copy and self.copies:
             hidden = services.hidden(settings, self.original)
-            open_recorder = partial(self.copies.recorder, self.copy, settings, hidden.names)
+            open_recorder = partial(
+                self.copies.recorder, self.copy, settings, services.held_files, hidden.names
+            )
         else:
             open_recorder = partial(services.recorder, self.root, settings)
         enabled = settings[ENABLED] and settings[BUILTIN_TOOLS] != ()
         return Recording(
             log,
             services.store,
+            services.held_files,
             self.root,
             open_recorder if enabled else None,
             other_author,
@@ -132,11 +135,13 @@ class Workspace(ABC):
         """
         happened, kept_out = await since(store, session, 0, EVERYTHING), list[str]()
         changes, ledger = happened.net_changes(), into.log.ledger
+        unmerged: Sequence[str] = ()
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:
             if changes and session not in ledger.merged:
-                await into.scan_before_write([change.path for change in changes])
-                merged = await merge(changes, into.root, store)
+                await into.scan_before_write([c.path for c in changes if not c.ignored])
+                merged = await merge(changes, into.root, store, into.held)
+                unmerged = merged.skipped
                 if conflicts := merged.conflicts:
                     details = "\n".join(f"{c.path}: {c.reason}\n{c.detail}" for c in conflicts)
                     heading = "[Nothing was merged, because of conflicts.]"
@@ -153,7 +158,7 @@ class Workspace(ABC):
             notes.append(f"[But not these, which could not be changed: {skipped}]")
         # What it did outside the sandbox is not lost with its copy.
         lost = [text for kind, text in happened.lost if kind != "outside"]
-        lost += [f"changes to {c.path}, which is too large" for c in changes if not restorable(c)]
+        lost += [f"changes to {path}, which could not be merged" for path in unmerged]
         if lost:
             notes.append(
                 f"[Not merged, and gone with its copy: {'; '.join(lost[:_LISTED_LOSSES])}.]"
@@ -269,7 +274,7 @@ class FileHistory:
     @classmethod
     async def read(cls, store: Store, session: str) -> Self:
         history = cls()
-        async for event in events(store, session):
+        async for event in whole_events(store, session):
             history._add(event)
         return history
 
@@ -277,7 +282,7 @@ class FileHistory:
         match event:
             case e.FilesChanged():
                 self.versions.update((change.path, change.after) for change in event.changes)
-                self.lost.update((f"{path}, which is ignored", None) for path in event.ignored)
+                self.lost.update((f"{path}, which is not recorded", None) for path in event.ignored)
             case e.ToolStarted():
                 self.worked = self.worked or event.effect != "read"
                 if event.git:
@@ -290,7 +295,9 @@ class FileHistory:
     @property
     def unstored(self) -> list[str]:
         """The changed files whose bytes the journal does not hold, as they were too large."""
-        return sorted(path for path, last in self.versions.items() if last and not last.kept)
+        return sorted(
+            path for path, last in self.versions.items() if last and not (last.kept or last.ignored)
+        )
 
 
 async def rebuild(log: Log, store: Store, root: str) -> None:

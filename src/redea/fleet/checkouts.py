@@ -62,7 +62,10 @@ class Checkout(Workspace):
             # The patch is all that is left of a task, so no ignore file may take anything out of
             # it.
             tracked = os.fsdecode((folder.path / _TRACKED).read_bytes()).split("\0")[:-1]
-            changed = map(decode_path, (await FileHistory.read(self._store, log.session)).versions)
+            versions = (await FileHistory.read(self._store, log.session)).versions
+            changed = [
+                decode_path(p) for p, last in versions.items() if not (last and last.ignored)
+            ]
             path = str(folder.workspace)
             yield Files(path, path, path, always_recorded=[*tracked, *changed], scratch=folder.path)
         finally:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from redea.engine.history.changes import whole_events
 from redea.engine.log import load
 from redea.engine.services import Services
-from redea.journal.contract import events
 from redea.journal.records import map_strings
 from redea.maintenance import blobs
 from redea.maintenance.archive import ArchiveWriter
@@ -19,14 +19,15 @@ from redea.session.fields import map_structs, structs_in
 from redea.settings.declare import Settings
 from redea.text import abridged
 from redea.workspace import manifests
-from redea.workspace.contract import BadRecord, Blobs, has_bytes
+from redea.workspace.contract import BadRecord, Blobs, has_bytes, topmost
 
 
 class Archiver:
     """Writes an archive in which no event refers to a blob that is missing.
 
     With a `redactor`, texts are redacted once more, since a secret may have been learned after it
-    was logged. A file is never given a mark: a version that holds a secret is left out.
+    was logged. A file is never given a mark: a version that holds a secret is left out. So
+    are the files that git ignores.
     """
 
     def __init__(
@@ -50,7 +51,8 @@ class Archiver:
             settings = Settings({HIDE.key: tuple(state.settings.get(HIDE.key, ()))})
             self._is_hidden = self._services.hidden(settings, state.workspace).names
             log = []
-            async for event in events(store, name):
+            async for event in whole_events(store, name):
+                event = _without_ignored(event) if self._redactor else event
                 event = event if files else blobs.without_files(event, "was left out of an export")
                 log.append(await self._add_blobs_of(await self._without_secrets(event)))
             self._writer.add_session(name, log)
@@ -122,7 +124,14 @@ class Archiver:
         """Add a recorded tree, and return its manifest in the archive, or None if it is damaged."""
         try:
             tree = await manifests.load_tree(self._blobs, manifest)
-            changes = [Change(path, old, await self._kept(path, old)) for path, old in tree.items()]
+            changes = [
+                Change(
+                    path,
+                    old,
+                    None if old.ignored and self._redactor else await self._kept(path, old),
+                )
+                for path, old in tree.items()
+            ]
             if changes := [change for change in changes if change.before != change.after]:
                 manifest = await manifests.amend(self._blobs, manifest, changes)
             lost = await self._add_blobs(await manifests.reachable(self._blobs, manifest))
@@ -139,6 +148,17 @@ class Archiver:
                 self._writer.add_blob(digest, data)
                 self._written.add(digest)
         return digests & self._lost
+
+
+def _without_ignored(event: e.Event) -> e.Event:
+    """Return an event that only names the ignored paths that it changes, for a rewind to list."""
+    if not isinstance(event, e.FilesChanged | e.FilesPlanned):
+        return event
+    ignored = topmost(change.path for change in event.changes if change.ignored)
+    event = replace(event, changes=tuple(c for c in event.changes if not c.ignored))
+    if isinstance(event, e.FilesChanged) and event.ours:
+        return replace(event, ignored=(*event.ignored, *ignored))
+    return event
 
 
 class _Overlay:

@@ -15,6 +15,7 @@ from redea.journal.contract import Lease, SessionOwned, events
 from redea.journal.records import pack
 from redea.maintenance import sessions
 from redea.maintenance.blobs import BlobMarker, sweep_blobs, without_files
+from redea.maintenance.held_files import sweep_held_files
 from redea.tracing.export import bookmark_key
 from redea.views.status import Row
 
@@ -72,6 +73,7 @@ class _GarbageCollector:
             await self._compact()  # half-empty pages are no reason to drop a record
         if quota is not None and report.after > quota:
             await self._meet_quota(quota, whole_sessions)
+        await self._sweep_held_files(quota)
         await self._sweep_spools(spools)
         rows = await session_rows(store)
         await self._sweep_copies(rows)
@@ -186,6 +188,14 @@ class _GarbageCollector:
         return True
 
     # Files outside the database
+
+    async def _sweep_held_files(self, quota: int | None) -> None:
+        """Free the bulky files that nothing needs. Past a quota, finished sessions need none."""
+        kept = self._services.held_files.kept
+        is_over = quota is not None and self._report.after + _size_of(kept) > quota
+        given_up = [session for tree in self._finished for session in tree] if is_over else []
+        if freed := await sweep_held_files(self._services, dry=self._dry, given_up=given_up):
+            self._report.folders[str(kept)] = freed
 
     async def _sweep_spools(self, modified: dict[str, float]) -> None:
         """Remove the output of finished sessions' calls, and day-old spools of no session."""

@@ -21,6 +21,7 @@ from redea.errors import UsageError
 from redea.journal.contract import Lease, Record, SessionOwned, Store, events
 from redea.journal.records import pack
 from redea.maintenance import blobs, sessions
+from redea.maintenance.held_files import sweep_held_files
 from redea.session import events as e
 from redea.session.changes import Change, digest_of
 from redea.session.commands import Command
@@ -73,6 +74,7 @@ async def purge_session(services: Services, session: str) -> list[str]:
         sessions.discard_folder(cache)
     for _, copies in sessions.all_copies(services):
         await copies.sweep(spare_checkouts=0)
+    await sweep_held_files(services)
     await blobs.sweep_blobs(store)
     await store.compact()
     return tree
@@ -110,6 +112,10 @@ async def purge_secret(services: Services, text: str, session: str | None = None
         else:
             sessions.discard_folder(folder)
             report.folders.append(str(folder))
+    for held in services.held_files.kept.glob("*"):
+        if secret.is_in_file(str(held)):
+            held.unlink()
+            report.folders.append(str(held))
     for history in paths.config.glob("projects/*/history"):  # what was typed in terminals
         if secret.is_in(typed := history.read_bytes()):
             history.write_bytes(secret.erase_bytes(typed))
@@ -203,13 +209,13 @@ class Secret:
                     return True
                 if stat.S_ISLNK(info.st_mode) and self.is_in(os.fsencode(os.readlink(path))):
                     return True
-                if stat.S_ISREG(info.st_mode) and self._is_in_file(path):
+                if stat.S_ISREG(info.st_mode) and self.is_in_file(path):
                     return True
             except OSError:
                 return True
         return False
 
-    def _is_in_file(self, path: str) -> bool:
+    def is_in_file(self, path: str) -> bool:
         window, overlap = b"", max(map(len, self._bytes))
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             while chunk := file.read(_READ_BYTES):

@@ -8,16 +8,29 @@ import hashlib
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from redea.session.fields import Grant, Id, Key, Plain, TextBlob
 
 
-class Version(Struct, frozen=True, array_like=True):
+class Version(Struct, frozen=True, array_like=True, eq=False):
+    """What a path holds. Whether git ignores it is no part of a comparison."""
+
     kind: Plain[Literal["file", "link", "folder"]]
     digest: Id[str]  # SHA-256 of a file's bytes or of a link's target; empty for a folder
     mode: Plain[int]
     # The store holds the bytes; if not, `digest` only tells versions apart.
     kept: Plain[bool] = True
+    ignored: Plain[bool] = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Version) and astuple(self)[:4] == astuple(other)[:4]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
 
 
 class Change(Struct, frozen=True):
@@ -26,6 +39,11 @@ class Change(Struct, frozen=True):
     path: Plain[str]  # relative, with slashes; a byte that is not UTF-8 is NUL and two hex digits
     before: Version | None
     after: Version | None
+
+    @property
+    def ignored(self) -> bool:
+        """Whether git ignores the path. Such a change is rewound, but is in no list or patch."""
+        return all(version.ignored for version in (self.before, self.after) if version)
 
 
 def digest_of(data: bytes) -> str:

@@ -469,7 +469,14 @@ class FilesChanged(Base, frozen=True, tag="files_changed"):
     changes: tuple[Change, ...]
     call: Id[str] = ""
     authorship: Plain[Literal["certain", "inferred", "uncertain"]] = "certain"
-    ignored: Plain[tuple[str, ...]] = ()  # changed too, but are not kept
+    ignored: Plain[tuple[str, ...]] = ()  # changed too, but are not recorded
+    # For many changes to ignored files, as by a build: the whole tree before them and after them.
+    # They come ahead of `changes`.
+    bulk: Manifest[tuple[str, ...]] = ()
+
+    @property
+    def unignored(self) -> list[Change]:
+        return [change for change in self.changes if not change.ignored]
 
     @property
     def ours(self) -> bool:

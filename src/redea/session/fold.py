@@ -27,7 +27,7 @@ from redea.session.state import CallState, DirectorState, Job, Replaced, State, 
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 11
+VERSION = 12
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -487,7 +487,7 @@ def on_job_end(state: State, event: e.JobEnded) -> None:
 @_handles
 def on_files_changed(state: State, event: e.FilesChanged) -> None:
     if event.ours and event.by != "rewind":
-        for change in event.changes:
+        for change in event.unignored:
             if any(v and v.kind != "folder" for v in (change.before, change.after)):
                 _note_changed(state, f"{state.workspace}/{change.path}")
     for change in event.changes:
@@ -496,7 +496,7 @@ def on_files_changed(state: State, event: e.FilesChanged) -> None:
             state.unseen.discard(path)
         elif event.by in ("outside", "job") and change.after.kind == "file":
             state.unseen.add(path)
-    if event.changes and event.by == "job" and state.running:
+    if event.unignored and event.by == "job" and state.running:
         # What the Directors approved of is no longer what is there.
         state.directors.next = len(state.directors.stack) - 1
 

@@ -139,8 +139,11 @@ def _apply_file_event(ledger: Ledger, event: e.Baseline | e.FilesPlanned | e.Fil
     elif isinstance(event, e.FilesPlanned):
         ledger.unfinished_changes = event
     else:
+        if any(event.bulk):
+            ledger.manifest, ledger.amendments = event.bulk[-1], {}
         ledger.amendments.update((change.path, change) for change in event.changes)
-        ledger.file_change_count += bool(event.changes) and event.by != "adopted"
+        counts = any(event.by == "rewind" or not change.ignored for change in event.changes)
+        ledger.file_change_count += counts and event.by != "adopted"
         if event.by == "merge" and ledger.unfinished_changes:
             left_out = set(ledger.unfinished_changes.changes) - set(event.changes)
             ledger.merged[ledger.unfinished_changes.source] = sorted(

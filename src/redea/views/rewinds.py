@@ -29,7 +29,9 @@ def losses(event: e.Event) -> Iterator[Loss]:
     """The effects of this event that are not recorded."""
     match event:
         case e.FilesChanged() if event.ours:
-            yield from (Loss("files", f"changes to {p}, which is ignored") for p in event.ignored)
+            yield from (
+                Loss("files", f"changes to {p}, which is not recorded") for p in event.ignored
+            )
         case e.RecordingFailed():
             yield Loss("files", f"changes to files that were not recorded ({event.text})")
         case e.Damaged(was="files_changed" | "missing"):

@@ -212,8 +212,8 @@ def items(event: e.Event) -> Iterator[Item]:
         case e.ToolResult():
             more = event.output is not None
             yield Item(seq, "result", event.text, event.call, event.name, event.status, more=more)
-        case e.FilesChanged() if event.ours and event.changes:
-            yield Item(seq, "files", "\n".join(change.path for change in event.changes[:200]))
+        case e.FilesChanged() if event.ours and event.unignored:
+            yield Item(seq, "files", "\n".join(change.path for change in event.unignored[:200]))
         case e.ApprovalRequested():
             if event.relay or not event.call:  # otherwise the call's own entry says it
                 yield Item(seq, "note", f"Request {seq}: {event.summary}", status="quiet")

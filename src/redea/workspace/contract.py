@@ -1,7 +1,7 @@
 """The recorder's interface, this package's errors, and small functions over recorded changes."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -55,10 +55,22 @@ class ScanResult(Struct, frozen=True):
 
     changes: tuple[Change, ...] = ()
     blobs: Mapping[str, bytes] = {}  # small new contents, to commit with the event
-    ignored: tuple[str, ...] = ()  # ignored files and folders that were seen to change
-    # Files that existed but were ignored, and are recorded from now on. They belong in the tree,
+    ignored: tuple[str, ...] = ()  # what is left out of the record, but was seen to change
+    # Files that existed but were left out, and are recorded from now on. They belong in the tree,
     # ahead of `changes`, but nobody created them: undoing one would delete the user's file.
     adopted: tuple[Change, ...] = ()
+
+
+# A call "names" a file that it gives to a program of which nothing is known. It "cleans" a folder
+# if it removes only those files in it that are neither tracked nor ignored.
+ThreatKind = Literal["names", "overwrites", "removes", "cleans"]
+
+
+class Threat(NamedTuple):
+    """What a call that is about to run may do to a path, which is absolute and may have `*`."""
+
+    kind: ThreatKind
+    path: str
 
 
 class Recorder(Protocol):
@@ -70,21 +82,28 @@ class Recorder(Protocol):
     async def changes(self, also: Collection[str] = ()) -> ScanResult:
         """Return what changed since the last scan. If cancelled, the next scan reports it.
 
-        Name a path in `also` before writing to it. It is recorded from then on, even if it is
-        ignored. That is no change, but its bytes are stored, so the scan after the write gives its
-        true before and after. A path is absolute or as in a `Change`; one outside the workspace is
-        skipped.
+        Name a path in `also` before writing to it. From then on it is recorded, and does not count
+        as ignored. That is no change, but its bytes are stored, so the scan after the write gives
+        its true before and after. A path is absolute or as in a `Change`; one outside the workspace
+        is skipped.
         """
 
     async def since(self, manifest: str) -> ScanResult:
         """Return what differs from a tree that an earlier recorder knew. Call it before any scan.
 
+        It may start to record more files, so ask for the `baseline` again afterwards.
         Unlike the differences between two manifests, this never takes a file that only one of the
         recorders ignored for a deleted or a created one.
         """
 
     async def unrecorded(self) -> list[str]:
-        """Return the ignored paths, each `.git` and the files not kept, as of the last scan."""
+        """Return what a checkout lacks: the ignored paths, each `.git` and the files not kept."""
+
+    def has_weak_spots(self) -> bool:
+        """Return whether a call could destroy anything for good, as of the last scan."""
+
+    async def protect(self, threats: Collection[Threat]) -> list[str]:
+        """Copy the bulky files that these threaten. Returns the paths that would still be lost."""
 
     async def close(self) -> None: ...
 
@@ -96,6 +115,10 @@ def has_bytes(version: Version | None) -> bool:
 
 def is_folder(version: Version | None) -> bool:
     return version is not None and version.kind == "folder"
+
+
+def without_ignored(tree: Tree) -> Tree:
+    return {path: version for path, version in tree.items() if not version.ignored}
 
 
 def restorable(change: Change) -> bool:
@@ -110,6 +133,15 @@ def net(changes: Iterable[Change]) -> list[Change]:
         first = found.get(change.path)
         found[change.path] = Change(change.path, first.before, change.after) if first else change
     return [change for _, change in sorted(found.items()) if change.before != change.after]
+
+
+def topmost(paths: Iterable[str]) -> list[str]:
+    """Return, sorted, those paths that are not below another of them."""
+    found: list[str] = []
+    for path in sorted(paths, key=lambda path: path.split("/")):
+        if not (found and path.startswith(f"{found[-1]}/")):
+            found.append(path)
+    return sorted(found)
 
 
 async def stored_content(blobs: Blobs, path: str, version: Version) -> bytes:

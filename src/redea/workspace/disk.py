@@ -8,7 +8,9 @@ import asyncio
 import contextlib
 import ctypes
 import errno
+import fcntl
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +24,8 @@ MB = 1 << 20
 LINK_MODE = 0o777
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
+_FICLONE = 0x40049409
+_SAMPLE_BYTES = 4096
 
 T = TypeVar("T")
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -62,17 +66,36 @@ def is_recordable(info: os.stat_result) -> bool:
     return stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
-def unkept_version(info: os.stat_result) -> Version:
-    """Return a version for a file whose bytes were not read. Renaming does not change it."""
-    digest = digest_of(b"unkept %d %d" % (info.st_size, info.st_mtime_ns))
-    return Version("file", digest, info.st_mode & 0o777, kept=False)
+def unkept_version(folder: int, name: str, info: os.stat_result, path: str) -> Version:
+    """Return a version for a file that is not read whole.
 
-
-def read_version(folder: int, name: str, info: os.stat_result, limit: int) -> tuple[Version, bytes]:
-    """Return the version and the bytes of one name. A file over `limit` bytes is not kept.
-
-    A file's set-id bits are left out, so that no record can make a set-id program.
+    Its digest covers the path from the root, the size, the time of the last write, and both ends
+    of the content. So a copy that keeps the time has the same version.
     """
+    facts = b"unkept %d %d %s\0" % (info.st_size, info.st_mtime_ns, os.fsencode(path))
+    if stat.S_ISREG(info.st_mode):
+        with contextlib.suppress(OSError), _opened_file(folder, name) as descriptor:
+            for start in (0, max(0, info.st_size - _SAMPLE_BYTES)):
+                facts += os.pread(descriptor, _SAMPLE_BYTES, start)
+    return Version("file", digest_of(facts), info.st_mode & 0o777, kept=False)
+
+
+@contextlib.contextmanager
+def _opened_file(folder: int, name: str) -> Iterator[int]:
+    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def read_version(folder: int, path: str, info: os.stat_result, limit: int) -> tuple[Version, bytes]:
+    """Return the version and the bytes at a path, whose folder is open.
+
+    A file over `limit` bytes is not kept. A file's set-id bits are left out, so that no record can
+    make a set-id program.
+    """
+    name = split(path)[1]
     if stat.S_ISDIR(info.st_mode):
         return Version("folder", "", stat.S_IMODE(info.st_mode)), b""
     try:
@@ -86,7 +109,7 @@ def read_version(folder: int, name: str, info: os.stat_result, limit: int) -> tu
             raise
         data = None
     if data is None:
-        return unkept_version(info), b""
+        return unkept_version(folder, name, info, path), b""
     return Version("file", digest_of(data), info.st_mode & 0o777), data
 
 
@@ -113,7 +136,7 @@ def read_path(root: str, path: str, limit: int) -> tuple[Version | None, bytes]:
     try:
         with opened_folder(root, above) as folder:
             info = lstat(folder, name)
-            return read_version(folder, name, info, limit) if info else (None, b"")
+            return read_version(folder, path, info, limit) if info else (None, b"")
     except OSError as error:
         if error.errno not in NOT_THERE:
             raise
@@ -163,6 +186,53 @@ def write(folder: int, name: str, version: Version, data: bytes, *, sync: bool) 
                 os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def duplicate(source: int, name: str, target: int, new: str, *, link: bool, copy: bool) -> bool:
+    """Give a file's content and times to a new file, between open folders.
+
+    That is done by a reflink, or else as far as is allowed by a hard link or a copy. Returns False,
+    leaving nothing behind, if there is no way.
+    """
+    if _copy_file(source, name, target, new, clone):
+        return True
+    if link:
+        with contextlib.suppress(OSError):  # another file system, or another user's file
+            os.link(name, new, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
+            return True
+    return copy and _copy_file(source, name, target, new, _copy_bytes)
+
+
+def clone(source: int, target: int) -> bool:
+    """Make an open file share another's blocks. Returns False if the file system cannot."""
+    with contextlib.suppress(OSError):
+        return sys.platform == "linux" and fcntl.ioctl(target, _FICLONE, source) == 0
+    return False
+
+
+def _copy_bytes(source: int, target: int) -> bool:
+    with open(source, "rb", closefd=False) as old, open(target, "wb", closefd=False) as new:
+        shutil.copyfileobj(old, new, MB)
+    os.fsync(target)
+    return True
+
+
+def _copy_file(
+    source: int, name: str, target: int, new: str, fill: Callable[[int, int], bool]
+) -> bool:
+    with _opened_file(source, name) as old:
+        if not stat.S_ISREG((info := os.fstat(old)).st_mode):
+            return False
+        filled = False
+        made = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
+        try:
+            if filled := fill(old, made):
+                os.utime(made, ns=(info.st_atime_ns, info.st_mtime_ns))
+            return filled
+        finally:
+            os.close(made)
+            if not filled:
+                os.unlink(new, dir_fd=target)
 
 
 def set_owner(folder: int, name: str, owner: os.stat_result) -> None:

@@ -104,7 +104,10 @@ async def reachable(blobs: Blobs, manifest: str) -> set[str]:
 
 
 async def differences(blobs: Blobs, old_manifest: str, new_manifest: str) -> list[Change]:
-    """Return the changes that lead from one manifest to another, sorted by path."""
+    """Return the changes that lead from one manifest to another, sorted by path.
+
+    A file that only one of them ignores is among them, with equal versions.
+    """
     changes: list[Change] = []
 
     async def compare(old: str | None, new: str | None, prefix: str) -> None:
@@ -119,7 +122,7 @@ async def differences(blobs: Blobs, old_manifest: str, new_manifest: str) -> lis
             return
         before, after = await _entries(blobs, left, prefix), await _entries(blobs, right, prefix)
         pairs = (Change(path, before.get(path), after.get(path)) for path in before | after)
-        changes.extend(change for change in pairs if change.before != change.after)
+        changes.extend(c for c in pairs if _encode(c.before) != _encode(c.after))
 
     await compare(old_manifest, new_manifest, "")
     return sorted(changes, key=lambda change: change.path)

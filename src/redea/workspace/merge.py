@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.diff import Edit, edits, is_text, lines_of
 from redea.session.changes import Change, Version, digest_of
 from redea.workspace.contract import Blobs, is_folder, restorable, stored_content
 from redea.workspace.disk import read_path
+from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import put_missing
 from redea.workspace.restore import MAX_FILE_BYTES, RestorePlan
 
@@ -28,29 +30,43 @@ class MergeResult(Struct, frozen=True):
 
     changes: tuple[Change, ...] = ()  # to apply; none if there is a conflict
     conflicts: tuple[MergeConflict, ...] = ()
+    skipped: tuple[str, ...] = ()  # paths
 
 
 class _CannotMerge(Exception):
     """Raised with a conflict's reason and, optionally, its detail."""
 
 
-async def merge(changes: Iterable[Change], root: str, blobs: Blobs) -> MergeResult:
+async def merge(
+    changes: Iterable[Change], root: str, blobs: Blobs, held: HeldFiles | None = None
+) -> MergeResult:
     """Return the changes to apply to `root`, or the conflicts. Nothing on disk is changed.
 
-    Each change's `before` is the base. Merged contents are stored. A change whose bytes were not
-    kept is skipped.
+    Each change's `before` is the base. Merged contents are stored. A change whose new bytes are
+    neither kept nor `held` is skipped, as is one to an ignored file that cannot be merged.
     """
     merged: list[Change] = []
-    conflicts = []
+    conflicts, skipped = [], []
     for path, change in RestorePlan(root, changes).changes.items():
-        if not restorable(change):
+        theirs = change.after
+        if not (
+            restorable(change) or (held and (not theirs or theirs.kept or held.find(path, theirs)))
+        ):
+            skipped.append(change.path)
             continue
         try:
-            now, data = await asyncio.to_thread(read_path, root, path, MAX_FILE_BYTES)
+            now, data = read_path(root, path, -1)
+            if now not in (change.before, theirs):
+                now, data = await asyncio.to_thread(read_path, root, path, MAX_FILE_BYTES)
             if (result := await _merge_versions(change, now, data, blobs)) != now:
-                merged.append(Change(change.path, now, result))
+                merged.append(
+                    Change(change.path, now and replace(now, ignored=change.ignored), result)
+                )
         except _CannotMerge as clash:
-            conflicts.append(MergeConflict(change.path, *clash.args))
+            if change.ignored:  # such as a build's output, which must not hold up the work
+                skipped.append(change.path)
+            else:
+                conflicts.append(MergeConflict(change.path, *clash.args))
         except OSError as error:
             conflicts.append(MergeConflict(change.path, f"It cannot be read: {error.strerror}."))
     reason = (
@@ -60,7 +76,7 @@ async def merge(changes: Iterable[Change], root: str, blobs: Blobs) -> MergeResu
     obstructed = await asyncio.to_thread(RestorePlan(root, merged).conflicts)
     conflicts += (MergeConflict(path, reason) for path in obstructed)
     conflicts.sort(key=lambda conflict: conflict.path)
-    return MergeResult(() if conflicts else tuple(merged), tuple(conflicts))
+    return MergeResult(() if conflicts else tuple(merged), tuple(conflicts), tuple(skipped))
 
 
 async def _merge_versions(
@@ -74,8 +90,8 @@ async def _merge_versions(
         return now
     if is_folder(base) and all(side is None or is_folder(side) for side in (now, theirs)):
         return None  # which removes it only if it ends up empty_folder
-    if now and not now.kept:
-        raise _CannotMerge("Your file is too large to merge, or cannot be read.")
+    if not all(side.kept for side in (base, now, theirs) if side):
+        raise _CannotMerge("You both changed a file that is too large to merge, or cannot be read.")
     if not (now and theirs and now.kind == theirs.kind == "file"):
         raise _CannotMerge(
             f"You {_describe_change(base, now)}, and the subagent {_describe_change(base, theirs)}."
@@ -88,7 +104,8 @@ async def _merge_versions(
     await put_missing(blobs, {digest_of(content): content, now.digest: data})
     start = base.mode if base else now.mode & theirs.mode
     # Each bit of the mode changes if either side changed it.
-    return Version("file", digest_of(content), start ^ ((start ^ now.mode) | (start ^ theirs.mode)))
+    mode = start ^ ((start ^ now.mode) | (start ^ theirs.mode))
+    return replace(theirs, digest=digest_of(content), mode=mode)
 
 
 def _describe_change(base: Version | None, side: Version | None) -> str:

@@ -24,9 +24,11 @@ async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None =
     """Return the patch. Comments at its top name the files that were left out or redacted.
 
     A redacted file's hunks have headers that git and `patch` reject, so that no mark lands in a
-    file. The format has no empty folders, and no modes beyond whether a file is executable.
+    file. The format has no empty folders, and no modes beyond whether a file is executable. Ignored
+    files are left out.
     """
-    files = net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in net(changes))
+    shown = (change for change in net(changes) if not change.ignored)
+    files = net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in shown)
     notes = [_note(b"Left out, as it was not kept", c.path) for c in files if not restorable(c)]
     files = list(filter(restorable, files))
     renames = _renames(files)

@@ -39,6 +39,7 @@ from redea.workspace.disk import (
     sync_all,
     write,
 )
+from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import check
 from redea.workspace.paths import checked_path, encode_path, join, parents, split
 from redea.workspace.settings import LARGEST_FILE_MB, MAX_FILE_MB
@@ -47,9 +48,14 @@ _Batch = list[tuple[str, Version, bytes]]
 MAX_FILE_BYTES = LARGEST_FILE_MB * MB
 
 
-def current_version(root: str, path: str) -> Version | None:
-    """Return what is at a path now, as a recorder with the default size limit sees it."""
+def current_version(root: str, path: str, like: Version | None = None) -> Version | None:
+    """Return what is at a path now, as a recorder with the default size limit sees it.
+
+    A bulky file has two versions, kept and not. If one of them is `like`, that one is returned.
+    """
     try:
+        if like and disk.read_path(root, checked_path(path), -1)[0] == like:
+            return like
         return disk.read_path(root, checked_path(path), MAX_FILE_MB.default * MB)[0]
     except OSError as error:
         raise RestoreError(f"Cannot read {path!r} in {root}: {error.strerror}.") from error
@@ -60,10 +66,15 @@ def conflicts(root: str, changes: Iterable[Change]) -> list[str]:
     return RestorePlan(root, changes).conflicts()
 
 
-async def apply(root: str, changes: Iterable[Change], blobs: Blobs) -> list[str]:
-    """Turn each `before` into its `after`. Returns the folders left for what else they hold."""
+async def apply(
+    root: str, changes: Iterable[Change], blobs: Blobs, held: HeldFiles | None = None
+) -> list[str]:
+    """Turn each `before` into its `after`. Returns the folders left for what else they hold.
+
+    Versions that are not kept come out of `held`, and go into it.
+    """
     plan = RestorePlan(root, changes)
-    if lost := [change.path for change in plan.changes.values() if not restorable(change)]:
+    if lost := await run_in_thread(_secure_bulky, plan, held):
         raise RestoreError(
             f"Nothing was changed, since the bytes of {_list_some(lost)} were too large to keep or "
             f"could not be read. Raise `{MAX_FILE_MB.key}` to keep such files in future."
@@ -78,7 +89,7 @@ async def apply(root: str, changes: Iterable[Change], blobs: Blobs) -> list[str]
         await _verify_contents(plan, blobs)
         await run_in_thread(_clear, plan)
         async for batch in _batches(wanted, blobs):
-            await run_in_thread(_replace, plan, batch)
+            await run_in_thread(_replace, plan, batch, held)
         return await run_in_thread(_finish, plan)
     except OSError as error:
         raise RestoreError(
@@ -212,6 +223,19 @@ def _list_some(paths: list[str]) -> str:
     return ", ".join(map(repr, paths[:5])) + (f" and {len(paths) - 5} more" * (len(paths) > 5))
 
 
+def _secure_bulky(plan: RestorePlan, held: HeldFiles | None) -> list[str]:
+    """Hold the bulky files that are about to go. Returns the paths that cannot be changed."""
+
+    def is_safe(path: str, change: Change, held: HeldFiles) -> bool:
+        before, after, now = change.before, change.after, plan.current(path, -1)
+        if after and not after.kept and now != after and not held.find(path, after):
+            return False
+        return not before or before.kept or now != before or held.keep(plan.root, path, before)
+
+    bulky = {path: change for path, change in plan.changes.items() if not restorable(change)}
+    return [c.path for path, c in bulky.items() if not (held and is_safe(path, c, held))]
+
+
 async def _verify_contents(plan: RestorePlan, blobs: Blobs) -> None:
     """Check that all new contents are in the store, and store what is about to be replaced."""
     for path, change in plan.changes.items():
@@ -274,21 +298,28 @@ def _clear(plan: RestorePlan) -> None:
             os.rmdir(name, dir_fd=folder)
 
 
-def _replace(plan: RestorePlan, batch: _Batch) -> None:
+def _replace(plan: RestorePlan, batch: _Batch, held: HeldFiles | None) -> None:
     """Create folders, and swap each file or link into place from a temporary name."""
     for path, version, data in batch:
         above, name = split(path)
         with opened_folder(plan.root, above, create=True) as folder:
             owner = disk.lstat(folder, name)
-            if owner and (is_folder(version) or plan.current(path) == version):
+            limit = MAX_FILE_BYTES if version.kept else -1
+            if owner and (is_folder(version) or plan.current(path, limit) == version):
                 continue
             made = name if is_folder(version) else _temporary_name(name)
             try:
-                write(folder, made, version, data, sync=True)
+                if held and not version.kept:
+                    held.place(path, version, folder, made)
+                else:
+                    write(folder, made, version, data, sync=True)
                 set_owner(folder, made, owner or os.fstat(folder))
                 if made != name:
                     _recheck(plan, path)
                     os.replace(made, name, src_dir_fd=folder, dst_dir_fd=folder)
+                if held and not version.kept:
+                    os.fsync(folder)
+                    held.placed(version)
             except BaseException:
                 with contextlib.suppress(OSError):
                     os.unlink(_temporary_name(name), dir_fd=folder)

@@ -17,18 +17,18 @@ ENABLED: Setting[bool] = Setting(
 MAX_FILE_MB: Setting[int] = Setting(
     "recording.max_file_mb",
     Annotated[int, Meta(ge=1, le=LARGEST_FILE_MB)],
-    8,
-    "The largest file whose bytes are kept. A change to a larger one is listed, but is for good.",
+    64,
+    "The largest file that is copied into the store. A larger one is held on this machine.",
 )
 MAX_FILES: Setting[int] = Setting(
     "recording.max_files",
     Annotated[int, Meta(ge=1)],
     200_000,
-    "The most files and folders that a recorded workspace may have. An ignored folder is one.",
+    "The most files and folders that a recorded workspace may have, outside ignored folders.",
 )
 MAX_TOTAL_MB: Setting[int] = Setting(
     "recording.max_total_mb",
     Annotated[int, Meta(ge=1)],
     2048,
-    "The most that the kept files of a recorded workspace may add up to.",
+    "The most that one scan copies into the store. The bulkiest of the rest are held instead.",
 )

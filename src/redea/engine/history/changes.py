@@ -1,10 +1,11 @@
 """What a session has changed: since an event, as a tree of files, and as a patch."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.engine.history.secrets import redactor_for_logs
 from redea.engine.log import load, session_rows
@@ -18,7 +19,7 @@ from redea.session.state import State
 from redea.text import abridged
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
-from redea.workspace.contract import is_folder, restorable
+from redea.workspace.contract import BadRecord, Blobs, is_folder, restorable, topmost
 from redea.workspace.patch import patch
 
 EVERYTHING = (".",)
@@ -52,10 +53,11 @@ class Since:
     def includes(self, path: str) -> bool:
         return f"{path}/".startswith(self._include)
 
-    def doubtful_files(self) -> list[str]:
+    def doubtful_files(self, *, ignored: bool = True) -> list[str]:
         """The files that doubtful changes have left different."""
         changes = (c for c in self.doubtful.values() if c.before != c.after)
-        return sorted(c.path for c in changes if not is_folder(c.before or c.after))
+        files = (c for c in changes if not is_folder(c.before or c.after))
+        return sorted(c.path for c in files if ignored or not c.ignored)
 
     def net_changes(self) -> list[Change]:
         return sorted((c for c in self.own.values() if c.before != c.after), key=lambda c: c.path)
@@ -105,9 +107,27 @@ def _combined(earlier: Change | None, later: Change) -> Change:
     return Change(later.path, earlier.before, later.after) if earlier else later
 
 
+async def with_bulk(blobs: Blobs, event: e.FilesChanged) -> e.FilesChanged:
+    """The event with the changes of its `bulk` among the others."""
+    try:
+        old, new = filter(None, event.bulk)
+        found = await manifests.differences(blobs, old, new)
+    except (BadRecord, ValueError):  # `redea gc` has dropped the trees
+        return replace(event, bulk=(), ignored=(*event.ignored, "a build's output"))
+    return replace(event, bulk=(), changes=(*found, *event.changes))
+
+
+async def whole_events(store: Store, session: str, after: int = 0) -> AsyncIterator[e.Event]:
+    """A session's events, in which every change to a file is spelled out."""
+    async for event in events(store, session, after):
+        if isinstance(event, e.FilesChanged) and event.bulk:
+            event = await with_bulk(store, event)
+        yield event
+
+
 async def since(store: Store, session: str, seq: int, include: Collection[str] = ()) -> Since:
     found = Since(include)
-    async for event in events(store, session, seq):
+    async for event in whole_events(store, session, seq):
         found.add(event)
     return found
 
@@ -152,6 +172,8 @@ async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None,
         elif isinstance(event, e.FilesPlanned):
             planned = event.changes
         elif isinstance(event, e.FilesChanged) and manifest:
+            if any(event.bulk):
+                manifest, changes = event.bulk[-1], []
             changes += event.changes
             planned = ()
         elif isinstance(event, e.RunStarted) and event.seq > max(seq, EARLIEST):
@@ -176,7 +198,10 @@ async def patch_of(
     happened = await since(store, session, 0, included(folded.state, folded.ledger, include))
     changes, workspace = happened.net_changes(), Path(folded.state.workspace)
     warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
-    if doubtful := ", ".join(abridged(happened.doubtful_files(), 20)):
+    if ignored := ", ".join(abridged(topmost(c.path for c in changes if c.ignored), 20)):
+        warnings.append(f"Not in the patch, as git ignores them: {ignored}.")
+    changes = [change for change in changes if not change.ignored]
+    if doubtful := ", ".join(abridged(happened.doubtful_files(ignored=False), 20)):
         warnings.append(
             "Not in the patch, as someone else may have changed them during a job or a command: "
             f"{doubtful}. `redea diff {session} --include PATH` adds one, and `--include .` all."

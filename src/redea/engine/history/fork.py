@@ -13,6 +13,7 @@ from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
 from redea.workspace import manifests, restore
+from redea.workspace.contract import without_ignored
 from redea.workspace.settings import ENABLED
 
 
@@ -96,9 +97,8 @@ async def _copy_files(services: Services, source: str, seq: int, old: str, new: 
             manifest = await recorder.baseline()
         finally:
             await recorder.close()
-    missing = await restore.checkout(
-        await manifests.load_tree(services.store, manifest), new, services.store
-    )
+    tree = without_ignored(await manifests.load_tree(services.store, manifest))
+    missing = await restore.checkout(tree, new, services.store)
     warnings = [f"The copy lacks {path}, which was too large or was erased." for path in missing]
     late = "The files were first recorded later, so the copy has any changes made in between."
     return warnings if exact else [*warnings, late]

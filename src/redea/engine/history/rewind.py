@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from msgspec.structs import replace
+
 from redea.engine.history.changes import EARLIEST, Since, claimed_by_others, included, since
 from redea.engine.log import Log, state_at
 from redea.engine.recording import Recording
@@ -14,7 +16,7 @@ from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.views.rewinds import CONFLICT_REMEDY, Preview, RewindRequest
 from redea.workspace import restore
-from redea.workspace.contract import is_folder, restorable
+from redea.workspace.contract import is_folder
 from redea.workspace.disk import opened_folder
 from redea.workspace.paths import decode_path, encode_path
 from redea.workspace.settings import ENABLED
@@ -55,23 +57,36 @@ async def plan_rewind(
         if not all(Settings(values)[ENABLED] for values in (then, *happened.settings)):
             found.irreversible.append("changes to files while recording was off")
     if request.files:
-        await _plan_files(store, log, recording.root, request, happened, found)
+        await _plan_files(store, log, recording, request, happened, found)
     return found
 
 
 async def _plan_files(
-    store: Store, log: Log, root: str, request: RewindRequest, happened: Since, found: Preview
+    store: Store,
+    log: Log,
+    recording: Recording,
+    request: RewindRequest,
+    happened: Since,
+    found: Preview,
 ) -> None:
+    root, held = recording.root, recording.held
+    bulky = ((c.path, c.before) for c in happened.own.values() if c.before and not c.before.kept)
+    loses_content = not all(held.find(decode_path(path), old) for path, old in bulky)
     kept = tuple(f"{path.rstrip('/')}/" for path in request.keep)
     wanted = []
     for path, ours in happened.own.items():
-        if ours.before == ours.after or restore.current_version(root, path) == ours.before:
+        if (
+            ours.before == ours.after
+            or restore.current_version(root, path, ours.before) == ours.before
+        ):
             continue
         if f"{path}/".startswith(kept):
             found.irreversible.append(f"changes to {path}, which was kept as it is")
-        elif path in happened.last_copies and not happened.includes(path):
+        elif loses_content and path in happened.last_copies and not happened.includes(path):
             found.left[path] = "it may hold the last copy of a file that cannot come back"
-        elif await _can_restore(store, ours):
+        elif ours.ignored and _is_in_use(root, ours, happened) and not happened.includes(path):
+            found.left[path] = "git ignores it, and something else changes it too"
+        elif await _can_restore(store, recording, ours := _from_now(root, ours)):
             wanted.append(Change(path, ours.after, ours.before))
         else:
             found.irreversible.append(f"changes to {path}, whose bytes the store does not hold")
@@ -83,6 +98,7 @@ async def _plan_files(
     for folder in (c.path for c in happened.own.values() if is_folder(c.after) and not c.before):
         if os.path.lexists(os.path.join(root, decode_path(folder), ".git")):
             found.irreversible.append(f"changes to {folder}/.git, which stays where it is")
+    ignored = {change.path for change in wanted if change.ignored}
     found.inferred = sorted(files & {path for path, _ in happened.inferred})
     if not request.restore_uncertain:
         doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
@@ -91,7 +107,7 @@ async def _plan_files(
             p: f"session {other} ran a command at the same time" for p, other in claimed.items()
         }
         found.conflicts = {p: f"uncertain: {why}" for p, why in doubts.items() if p in files}
-    for path in [*(happened.interleaved & files), *restore.conflicts(root, wanted)]:
+    for path in [*(happened.interleaved & files) - ignored, *restore.conflicts(root, wanted)]:
         found.conflicts[path] = found.left.pop(path, "someone else has changed it since")
 
 
@@ -111,10 +127,27 @@ def _without_full_folders(root: str, changes: list[Change]) -> list[Change]:
     return [change for change in changes if change.after or change.path in removed]
 
 
-async def _can_restore(store: Store, change: Change) -> bool:
-    if not restorable(change):
+def _is_in_use(root: str, ours: Change, happened: Since) -> bool:
+    """Whether another program, such as the user's server, has its own data in a file."""
+    now = restore.current_version(root, ours.path, ours.after)
+    return bool(
+        now and not is_folder(now) and (now != ours.after or ours.path in happened.by_others)
+    )
+
+
+def _from_now(root: str, ours: Change) -> Change:
+    """Our change to a file. For an ignored one it ends with what is there, whoever wrote that."""
+    if not ours.ignored or is_folder(now := restore.current_version(root, ours.path, ours.after)):
+        return ours
+    return Change(ours.path, ours.before, now and replace(now, ignored=True))
+
+
+async def _can_restore(store: Store, recording: Recording, change: Change) -> bool:
+    path, old, new = decode_path(change.path), change.before, change.after
+    if new and not new.kept and not recording.held.can_keep(recording.root, path, new):
         return False
-    old = change.before
+    if old and not old.kept:
+        return recording.held.find(path, old) is not None
     return not old or old.kind == "folder" or await store.blob(old.digest) is not None
 
 
@@ -190,7 +223,12 @@ def _for_the_model(request: RewindRequest, found: Preview) -> str:
             "The conversation was rewound to here, but the files were not. Read them again."
         )
     elif not request.conversation:
-        restored = ", ".join(change.path for change in found.changes[:_TOLD_TO_MODEL]) or "none"
+        restored = (
+            ", ".join(
+                [c.path for c in sorted(found.changes, key=lambda c: c.ignored)][:_TOLD_TO_MODEL]
+            )
+            or "none"
+        )
         parts.append(f"The user put files back as they were at an earlier point: {restored}.")
     if left := ", ".join(list(found.left)[:_TOLD_TO_MODEL]):
         parts.append(f"These files were left as they are now: {left}.")

@@ -12,14 +12,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import marshal
 import os
 import shutil
 import stat
 import subprocess
-import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -35,6 +33,7 @@ from redea.workspace.disk import (
     MB,
     NOT_THERE,
     chmod,
+    clone,
     each_in_folder,
     lstat,
     opened_folder,
@@ -47,7 +46,6 @@ from redea.workspace.restore import apply
 DESCRIPTION_FILE = "view.json"
 _MAX_NAMES_COPIED, _MAX_BYTES_COPIED = 64, 2 * MB  # an unrecorded path with more is borrowed
 _MAX_BORROWED = 200
-_FICLONE = 0x40049409
 # Read once, as redea may be installed inside the workspace, where a command could rewrite it.
 _HELPER_SOURCE = Path(__file__).with_name("mount_helper.py").read_text()
 
@@ -312,7 +310,7 @@ def _copy_file(old: int, new: int, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):  # what a refused mount left in its place
             os.unlink(name, dir_fd=new)
         with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=new), "wb") as two:
-            if not _clone(one.fileno(), two.fileno()):
+            if not clone(one.fileno(), two.fileno()):
                 shutil.copyfileobj(one, two)
                 two.flush()
             os.fchmod(two.fileno(), info.st_mode & 0o777)
@@ -328,13 +326,6 @@ def _make_stand_ins(source: str, target: str, paths: Sequence[str]) -> None:
                 with open(os.open(name, flags, info.st_mode & 0o777, dir_fd=new), "wb") as file:
                     file.truncate(info.st_size)
                     os.utime(file.fileno(), ns=(info.st_atime_ns, info.st_mtime_ns))
-
-
-def _clone(source: int, target: int) -> bool:
-    """Make the target share the source's blocks. Returns False if the file system cannot."""
-    with contextlib.suppress(OSError):
-        return sys.platform == "linux" and fcntl.ioctl(target, _FICLONE, source) == 0
-    return False
 
 
 @contextlib.contextmanager

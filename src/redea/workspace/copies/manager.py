@@ -14,7 +14,15 @@ from redea.errors import RedeaError
 from redea.session.changes import Change, Version, digest_of
 from redea.settings.declare import Settings
 from redea.workspace import manifests
-from redea.workspace.contract import BadRecord, Blobs, Hides, Recorder, net, nothing_hidden
+from redea.workspace.contract import (
+    BadRecord,
+    Blobs,
+    Hides,
+    Recorder,
+    net,
+    nothing_hidden,
+    without_ignored,
+)
 from redea.workspace.copies.builder import (
     DESCRIPTION_FILE,
     CopyBuilder,
@@ -23,6 +31,7 @@ from redea.workspace.copies.builder import (
     read_description,
 )
 from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
+from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.restore import checkout
 
@@ -103,13 +112,16 @@ class Copies:
                     stack.pop_all(),
                 )
 
-    def recorder(self, copy: Copy, settings: Settings, hides: Hides = nothing_hidden) -> Recorder:
+    def recorder(
+        self, copy: Copy, settings: Settings, held: HeldFiles, hides: Hides = nothing_hidden
+    ) -> Recorder:
         """Start a recorder for an open copy."""
         return open_recorder(
             copy.root,
             self._blobs,
             copy.cache,
             settings,
+            held=held,
             private=self._private,
             hides=hides,
             workspace=self.workspace,
@@ -202,9 +214,8 @@ class _Checkouts:
                 return found
             partial = self.folder / "partial"
             await run_in_thread(remove_folder, partial)
-            await checkout(
-                await manifests.load_tree(self._blobs, manifest), partial / "files", self._blobs
-            )
+            tree = without_ignored(await manifests.load_tree(self._blobs, manifest))
+            await checkout(tree, partial / "files", self._blobs)
             partial.rename(self.folder / manifest)
         return manifest, []
 
@@ -212,12 +223,11 @@ class _Checkouts:
         """Return a checkout that is close to the manifest, and the changes that lead there."""
         for name in sorted(self._names(), key=manifest.__ne__)[:3]:
             with contextlib.suppress(BadRecord):  # the store has dropped its manifest
-                changes = await manifests.differences(self._blobs, name, manifest)
+                found = await manifests.differences(self._blobs, name, manifest)
+                changes = net(Change(c.path, _kept(c.before), _kept(c.after)) for c in found)
                 if len(changes) <= _MAX_CHANGES_FROM_CHECKOUT:
                     os.utime(self.folder / name)
-                    return name, net(
-                        Change(c.path, _kept(c.before), _kept(c.after)) for c in changes
-                    )
+                    return name, changes
         return None
 
     def _names(self) -> list[str]:
@@ -267,7 +277,7 @@ def _as_copy_error() -> Iterator[None]:
 
 
 def _kept(version: Version | None) -> Version | None:
-    return version if version and version.kept else None
+    return version if version and version.kept and not version.ignored else None
 
 
 @contextlib.asynccontextmanager

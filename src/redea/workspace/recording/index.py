@@ -1,6 +1,6 @@
 """The index of what was last seen at each path, and the caches that speed up the next baseline.
 
-Entries are packed into bytes, since a workspace may have 200,000. Each has a *stamp*, a hash of the
+Entries are packed into bytes, since there may be a million. Each has a *stamp*, a hash of the
 file's `stat`, and a file whose stamp is unchanged is not read again. Both caches are disposable.
 """
 
@@ -25,11 +25,11 @@ from redea.workspace.paths import encode_path, join
 Steps = Iterator[None]  # work that pauses now and then
 Listing = dict[bytes, bytes]  # a packed `IndexEntry` for each name in a folder
 
-_ENTRY = struct.Struct("<BH?Iq32s")  # kind, mode, kept, size, stamp, digest
+_ENTRY = struct.Struct("<BH?Iq32s?")  # kind, mode, kept, size, stamp, digest, ignored
 _KINDS: tuple[Literal["file", "link", "folder"], ...] = ("file", "link", "folder")
-_FOLDER, _IGNORED = _KINDS.index("folder"), len(_KINDS)
+_FOLDER, _LEFT_OUT = _KINDS.index("folder"), len(_KINDS)
 _MAX_PACKED_NAMES = 128  # a larger listing stays a dictionary, so that one change in it is cheap
-_INDEX_FORMAT = b"redea stat cache 1"
+_INDEX_FORMAT = b"redea stat cache 2"
 _MANIFEST_CACHE_FORMAT = b"redea shelves 1"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Listing).decode
@@ -40,15 +40,17 @@ NO_STAMP = 0  # a stamp that matches nothing
 class IndexEntry(NamedTuple):
     """What was last seen of one name."""
 
-    version: Version | None  # None for what is ignored
+    version: Version | None  # None for what is left out
     stamp: int = NO_STAMP
     size: int = 0  # of the bytes that are kept
 
     def pack(self) -> bytes:
         if (version := self.version) is None:
-            return _ENTRY.pack(_IGNORED, 0, False, 0, self.stamp, b"")
+            return _ENTRY.pack(_LEFT_OUT, 0, False, 0, self.stamp, b"", True)
         kind, digest = _KINDS.index(version.kind), bytes.fromhex(version.digest)
-        return _ENTRY.pack(kind, version.mode, version.kept, self.size, self.stamp, digest)
+        return _ENTRY.pack(
+            kind, version.mode, version.kept, self.size, self.stamp, digest, version.ignored
+        )
 
 
 class FileIndex:
@@ -163,39 +165,51 @@ class ManifestCache:
 
 
 def unpack(packed: bytes) -> IndexEntry:
-    kind, mode, kept, size, stamp, digest = _ENTRY.unpack(packed)
-    if kind == _IGNORED:
+    kind, mode, kept, size, stamp, digest, ignored = _ENTRY.unpack(packed)
+    if kind == _LEFT_OUT:
         return IndexEntry(None, stamp)
     text = "" if _KINDS[kind] == "folder" else digest.hex()
-    return IndexEntry(Version(_KINDS[kind], text, mode, kept), stamp, size)
+    return IndexEntry(Version(_KINDS[kind], text, mode, kept, ignored), stamp, size)
 
 
 def stamp_in(packed: bytes) -> int:
     """Return the stamp of a recorded file or link, and NO_STAMP for anything else."""
-    kind, _, _, _, stamp, _ = _ENTRY.unpack(packed)
+    kind, _, _, _, stamp, _, _ = _ENTRY.unpack(packed)
     return int(stamp) if kind < _FOLDER else NO_STAMP
 
 
 def stored_digest_in(packed: bytes) -> bytes | None:
     """Return the digest of a file that will not be read again, so the store must hold it."""
-    kind, _, kept, _, stamp, digest = _ENTRY.unpack(packed)
+    kind, _, kept, _, stamp, digest, _ = _ENTRY.unpack(packed)
     return digest if kind < _FOLDER and kept and stamp else None
 
 
-def size_if_unchanged(packed: bytes, folder: int, name: bytes) -> int:
-    """Return the size of a kept file that is unchanged and has no hard link, or else 0."""
-    kind, _, kept, size, stamp, _ = _ENTRY.unpack(packed)
+def is_unchanged(packed: bytes, folder: int, name: bytes) -> bool:
+    """Return whether a kept file is as it was, and has no hard link."""
+    kind, _, kept, _, stamp, _, _ = _ENTRY.unpack(packed)
     if kind >= _FOLDER or not kept:
-        return 0
+        return False
     try:
         info = os.lstat(name, dir_fd=folder)
     except FileNotFoundError:
-        return 0
-    return size if stamp == stamp_of(info) and info.st_nlink == 1 else 0
+        return False
+    return bool(stamp == stamp_of(info) and info.st_nlink == 1)
 
 
 def is_kept(packed: bytes) -> bool:
     return bool(_ENTRY.unpack(packed)[2])
+
+
+def is_ignored(packed: bytes) -> bool:
+    return bool(packed[-1])
+
+
+def with_ignored(packed: bytes, ignored: bool) -> bytes:
+    return packed[:-1] + bytes([ignored])
+
+
+def is_folder_in(packed: bytes) -> bool:
+    return packed[0] == _FOLDER
 
 
 def size_in(packed: bytes) -> int:
@@ -208,7 +222,7 @@ def stamp_of(info: os.stat_result) -> int:
 
 
 def identity_of(info: os.stat_result) -> int:
-    """Return a stamp for an ignored name. It survives a rename, but not the reuse of an inode."""
+    """Return a stamp for a left-out name. It survives a rename, but not the reuse of an inode."""
     return hash((info.st_ino, info.st_size, info.st_mtime_ns))
 
 
@@ -229,7 +243,7 @@ def _new_checksum(limit: int) -> "hashlib._Hash":
 class _BuiltBucket(Struct, array_like=True):
     """One bucket of a manifest: its top node, and the digests of all its nodes."""
 
-    top: manifests.NodeRef | None  # None if all in it is ignored
+    top: manifests.NodeRef | None  # None if all in it is left out
     nodes: list[str]
 
 

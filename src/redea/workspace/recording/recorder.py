@@ -19,16 +19,21 @@ from redea.workspace.contract import (
     Recorder,
     RecordingError,
     ScanResult,
+    Threat,
     Unrecordable,
     is_folder,
     net,
     nothing_hidden,
 )
 from redea.workspace.disk import MB, opened_folder, run_in_thread
+from redea.workspace.held import HeldFiles, Holder
 from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
 from redea.workspace.recording import ignore
+from redea.workspace.recording.findings import Findings
+from redea.workspace.recording.git_index import GitIndex
 from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digest_in
-from redea.workspace.recording.scanner import Findings, Scanner
+from redea.workspace.recording.protection import protect
+from redea.workspace.recording.scanner import Scanner
 from redea.workspace.recording.watcher import open_watcher
 from redea.workspace.settings import ENABLED
 
@@ -46,6 +51,7 @@ def open_recorder(
     cache: Path,
     settings: Settings,
     *,
+    held: HeldFiles,
     private: Sequence[str],
     hides: Hides = nothing_hidden,
     workspace: str | None = None,
@@ -55,9 +61,9 @@ def open_recorder(
     Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
     subagent's copy, `workspace` is the real folder that it stands for.
     """
-    return _Recorder(
-        root, blobs, cache / "stat", settings, private, hides, os.path.realpath(workspace or root)
-    )
+    holder = Holder(held, root, is_copy=workspace is not None)
+    workspace = os.path.realpath(workspace or root)
+    return _Recorder(root, blobs, holder, cache / "stat", settings, private, hides, workspace)
 
 
 class _Recorder:
@@ -71,6 +77,7 @@ class _Recorder:
         self,
         root: str,
         blobs: Blobs,
+        holder: Holder,
         cache: Path,
         settings: Settings,
         private: Sequence[str],
@@ -79,7 +86,7 @@ class _Recorder:
     ) -> None:
         self._root, self._blobs, self._cache = root, blobs, cache
         self._settings, self._private, self._workspace = settings, private, workspace
-        self._hides = hides
+        self._hides, self._holder = hides, holder
         self._manifest = ""
         self._scanner: Scanner | None = None
         self._failure: RecordingError | None = None
@@ -109,8 +116,20 @@ class _Recorder:
         hidden = (await self._wait_for_scanner()).is_hidden
         differing = [c for c in differing if not any(map(hidden, _way_to(decode_path(c.path))))]
         created = [change for change in differing if change.before is None]
-        revealed = await self._formerly_ignored(manifest, created)
-        now = await self.changes(also=[c.path for c in differing if c.after is None])
+        # The earlier tree may have left an ignored file out, as all those of version 0.1.0 did.
+        revealed = {change.path: change for change in created if change.ignored}
+        revealed |= await self._formerly_ignored(manifest, [c for c in created if not c.ignored])
+        # What was recorded stays recorded, and what did not count as ignored still does not.
+        scanner = await self._wait_for_scanner()
+        gone = [c for c in differing if c.before and (not c.after or c.after.ignored)]
+        pins = [checked_path(c.path) for c in gone if c.before and not c.before.ignored]
+        wanted = [checked_path(c.path) for c in gone if not c.after]
+        self._task = self._start(self._scan(scanner, scanner.watcher.drain(), pins, wanted))
+        now = _collect(await self._wait_for_scanner())
+        if now.adopted or now.changes:
+            await manifests.put_missing(self._blobs, now.blobs)
+            edits = [*now.adopted, *now.changes]
+            self._manifest = await manifests.amend(self._blobs, self._manifest, edits)
         known = {change.path for change in differing}
         changes = [
             *(change for change in differing if change.path not in revealed),
@@ -121,12 +140,29 @@ class _Recorder:
         return ScanResult(tuple(net(changes)), now.blobs, now.ignored, tuple(net(adopted)))
 
     async def unrecorded(self) -> list[str]:
-        return sorted(map(encode_path, (await self._wait_for_scanner()).unrecorded))
+        return sorted(map(encode_path, (await self._wait_for_scanner()).unrecorded()))
+
+    def has_weak_spots(self) -> bool:
+        crowded = self._scanner and self._scanner.omissions.crowded
+        return bool(crowded or self._holder.linked or self._holder.unheld)
+
+    async def protect(self, threats: Collection[Threat]) -> list[str]:
+        scanner, at_risk = await self._wait_for_scanner(), list[str]()
+
+        async def work() -> None:
+            found = await run_in_thread(protect, scanner, self._holder, self._workspace, threats)
+            at_risk.extend(map(encode_path, found))
+
+        self._task = self._start(work())
+        await self._wait_for_scanner()
+        return at_risk
 
     async def close(self) -> None:
         self._closed = True
         await asyncio.wait([self._task])
         self._fail(RecordingError("The recorder is closed."))
+        if self._holder.is_open:
+            await run_in_thread(self._holder.close)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(self._catch_failure(work))
@@ -184,14 +220,22 @@ class _Recorder:
         private = {below for path in hidden if (below := self._relative(path))}
         watcher, outer = open_watcher(self._root), ignore.rules_above(self._workspace)
         self._scanner = scanner = Scanner(
-            self._root, watcher, self._settings, private, self._hides, outer
+            self._root,
+            watcher,
+            self._settings,
+            private,
+            self._hides,
+            outer,
+            GitIndex(self._workspace),
         )
-        hints = await asyncio.to_thread(FileIndex.load, self._cache, scanner.limit)
+        hints = await asyncio.to_thread(FileIndex.load, self._cache, scanner.budget.largest)
         await self._run_steps(scanner, scanner.list_baseline(hints))
         del hints
         await self._reread_lost(scanner)
         stale = bool(scanner.unread)
+        await run_in_thread(scanner.choose_bulky)
         await self._run_steps(scanner, scanner.read_unread())
+        await self._hold(scanner)
         builder = manifests.ManifestBuilder(scanner.contents)
         cache = ManifestCache(self._cache.with_name("shelves"))
         await run_in_thread(cache.load)
@@ -200,7 +244,7 @@ class _Recorder:
         self._manifest = builder.finish()
         await self._store(scanner)
         if stale:
-            await asyncio.to_thread(scanner.index.save, self._cache, scanner.limit)
+            await asyncio.to_thread(scanner.index.save, self._cache, scanner.budget.largest)
         await run_in_thread(cache.save)
         scanner.found = Findings()
 
@@ -219,17 +263,41 @@ class _Recorder:
         if lost:
             await self._run_steps(scanner, scanner.mark_unread(lost))
 
-    async def _scan(self, scanner: Scanner, touched: set[str] | None, pins: list[str]) -> None:
+    async def _scan(
+        self,
+        scanner: Scanner,
+        touched: set[str] | None,
+        pins: list[str],
+        wanted: Sequence[str] = (),
+    ) -> None:
         await self._run_steps(scanner, scanner.update(touched))
         await self._run_steps(scanner, scanner.pin(pins))
+        await self._run_steps(scanner, scanner.adopt(wanted))
+        await self._hold(scanner)
         adopted = scanner.found and scanner.found.adopt_moved()
         if adopted or scanner.contents_size > _MAX_BYTES_WITH_EVENT:
             await self._store(scanner)
 
-    async def _run_steps(self, scanner: Scanner, steps: Steps) -> None:
+    async def _hold(self, scanner: Scanner) -> None:
+        """Hold the bulky files that have come, and keep those that have gone."""
+
+        def steps() -> Steps:
+            while scanner.to_hold:
+                yield  # first, so that the event loop never waits for a copy
+                path, version = scanner.to_hold.popitem()
+                if version:
+                    self._holder.hold(path, version, is_new=scanner.found is not None)
+                else:
+                    self._holder.release(path)
+
+        await self._run_steps(scanner, steps(), inline=0)
+
+    async def _run_steps(
+        self, scanner: Scanner, steps: Steps, inline: float = _INLINE_SECONDS
+    ) -> None:
         """Run the scanner's work to its end, storing the contents that pile up."""
         with contextlib.closing(cast(Generator[None, None, None], steps)):
-            done = _advance(scanner, steps, _INLINE_SECONDS)
+            done = _advance(scanner, steps, inline)
             while not done:
                 if self._closed:
                     raise RecordingError("The recorder is closed.")
@@ -283,7 +351,7 @@ def _is_full(scanner: Scanner) -> bool:
 def _advance(scanner: Scanner, steps: Steps, seconds: float) -> bool:
     """Run steps until the time is up or a batch of contents is full. Returns True at their end."""
     deadline = time.monotonic() + seconds
-    return not any(time.monotonic() > deadline or _is_full(scanner) for _ in steps)
+    return not any(time.monotonic() >= deadline or _is_full(scanner) for _ in steps)
 
 
 def _group_digests(index: FileIndex, groups: list[bytearray]) -> Steps:

@@ -1,11 +1,12 @@
 """Brings the index up to date with the disk, and notes what differed.
 
-Ignore rules only decide whether to start recording a name:
+What git ignores is recorded like the rest, with versions marked `ignored`. Only the ignored
+names that `omissions` picks are left out, and that is decided when a name is first met:
 
 - What is recorded stays recorded, so it never looks deleted because it became ignored.
-- What is ignored has a marker in the index, so it never looks created because it stopped being
+- What is left out has a marker in the index, so it never looks created because it stopped being
   ignored. It is *adopted*: recorded from then on, without counting as a change.
-- A *pinned* path is recorded whatever the rules say, because a tool is about to write to it.
+- A *pinned* path is never ignored, because a tool is about to write to it. Nor is a tracked one.
 
 What is hidden from the agent is in no index, and is never read.
 
@@ -20,17 +21,22 @@ import errno
 import os
 import stat
 import sys
+from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from redea.session.changes import Change, Version
+from redea.session.changes import Version
 from redea.settings.declare import Settings
 from redea.workspace import disk, settings
-from redea.workspace.contract import Hides, ScanResult, Unrecordable, has_bytes, is_folder, net
-from redea.workspace.disk import FOLDER_FLAGS, MB, NOT_THERE, open_folder
+from redea.workspace.contract import Hides, Unrecordable, has_bytes, is_folder, topmost
+from redea.workspace.disk import FOLDER_FLAGS, NOT_THERE, open_folder
 from redea.workspace.paths import encode_path, is_git, join, parents, split
 from redea.workspace.recording import ignore
+from redea.workspace.recording.bulk import Budget
+from redea.workspace.recording.findings import Findings
+from redea.workspace.recording.git_index import GitIndex
 from redea.workspace.recording.ignore import IGNORE_EVERYTHING, IgnoreRules
 from redea.workspace.recording.index import (
     FileIndex,
@@ -38,15 +44,19 @@ from redea.workspace.recording.index import (
     Listing,
     Steps,
     identity_of,
+    is_folder_in,
+    is_ignored,
     is_kept,
+    is_unchanged,
     settled_stamp,
-    size_if_unchanged,
     size_in,
     stamp_in,
     stamp_of,
     stored_digest_in,
     unpack,
+    with_ignored,
 )
+from redea.workspace.recording.omissions import Omissions
 from redea.workspace.recording.watcher import Watcher
 
 _ENCODING = sys.getfilesystemencoding()
@@ -61,12 +71,14 @@ class _Visit(Struct):
     listing: Listing
     hints: Listing  # its listing in the cache from an earlier session
     adopting: bool  # whether new names in it are adopted, as opposed to created
+    has_new_rules: bool
 
 
 class Scanner:
     """Compares a folder tree with its index.
 
-    For a baseline, run `list_baseline` and then `read_unread`. For a scan, run `update` and `pin`.
+    For a baseline, run `list_baseline`, `choose_bulky` and `read_unread`. For a scan, run `update`
+    and `pin`.
     """
 
     def __init__(
@@ -77,22 +89,26 @@ class Scanner:
         private: set[str],
         hides: Hides,
         outer: IgnoreRules,
+        git: GitIndex,
     ) -> None:
-        self.root, self.watcher, self.outer = root, watcher, outer
+        self.root, self.watcher, self.outer, self.git = root, watcher, outer, git
         self.index = FileIndex()
         self.found: Findings | None = None  # None during the baseline
         self.contents: dict[str, bytes] = {}  # blobs that wait to be stored
         self.contents_size = 0
         self.unread: set[str] = set()  # folders with files that are not read yet
-        self.unrecorded: set[str] = set()
-        self.limit = limits[settings.MAX_FILE_MB] * MB
+        self.to_hold: dict[str, Version | None] = {}  # bulky files that came, or with None went
+        self.budget, self.omissions = Budget(limits), Omissions()
         self._limits, self._private, self._hides = limits, private, hides
         self._names_left = limits[settings.MAX_FILES]
-        self._bytes_left = limits[settings.MAX_TOTAL_MB] * MB
+        self._repositories: set[str] = set()  # each `.git`
+        self._over_budget: set[str] = set()  # only during the baseline
+        self._last_bulky: dict[str, str] = {}  # each path's latest digest as a bulky file
         self._rules: dict[str, IgnoreRules] = {}
         self._pinned: set[str] = set()
+        self._wanted: set[str] = set()  # never left out
         self._hints: FileIndex | None = None  # only during `list_baseline`
-        self._waiting: list[tuple[str, bool]] = []  # folders to list, and whether to adopt
+        self._waiting = deque[tuple[str, bool]]()  # folders to list, and whether to adopt
         self._touched: Collection[str] = ()
         self._new_link = False
 
@@ -102,13 +118,23 @@ class Scanner:
         yield from self._list_all("")
         self._hints = None
 
+    def choose_bulky(self) -> None:
+        """Decide which of the unread files the store has no room for."""
+        if self.unread:
+            self._over_budget = self.budget.choose_bulky(
+                (join(folder, os.fsdecode(name)), size, is_ignored(packed))
+                for folder in self.index
+                for name, packed in self.index.get(folder).items()
+                if (size := size_in(packed))
+            )
+
     def mark_unread(self, lost: Collection[str]) -> Steps:
         """Mark the files with these digests to be read again."""
         for folder in self.index:
             listing = self.index.get(folder)
             for name, packed in listing.items():
                 if (digest := stored_digest_in(packed)) and digest.hex() in lost:
-                    listing[name] = IndexEntry(UNREAD, size=size_in(packed)).pack()
+                    listing[name] = _unread(size_in(packed), is_ignored(packed))
                     self.unread.add(folder)
             self.index.put(folder, listing)
             yield
@@ -120,10 +146,14 @@ class Scanner:
             names = [os.fsdecode(n) for n in listing if unpack(listing[n]).version == UNREAD]
             yield from self._visit(folder, names)
             yield from self._list_waiting()
+        self._over_budget = set()
 
     def update(self, touched: Collection[str] | None) -> Steps:
         """Rescan the paths that were touched, or everything if that is not known."""
         self._touched, self._new_link = touched or (), False
+        self.budget.renew()
+        self.git.refresh()
+        self.omissions.begin_scan()
         if touched is not None:
             yield from self._revisit(touched)
         # A write through a new hard link also changes the file under its older names.
@@ -142,14 +172,20 @@ class Scanner:
     def is_pinned(self, path: str) -> bool:
         return path in self._pinned
 
-    def pin(self, paths: Iterable[str]) -> Steps:
-        """Record these paths and the folders above them from now on, even if they are ignored."""
+    def pin(self, paths: Collection[str]) -> Steps:
+        """Record these paths and the folders above them from now on, as not ignored."""
+        for path in paths:
+            self._pinned.update([path, *parents(path)])
+        yield from self.adopt(paths)
+
+    def adopt(self, paths: Iterable[str]) -> Steps:
+        """Record these paths and the folders above them from now on, even if they are left out."""
         for path in paths:
             way = [*reversed([*parents(path)]), path]
-            self._pinned.update(way)
+            self._wanted.update(way)
             for step in way:
-                folder, name = split(step)
-                if folder in self.index and not self.version(step):
+                (folder, name), known = split(step), self.version(step)
+                if folder in self.index and (not known or (known.ignored and step in self._pinned)):
                     yield from self._visit(folder, [name], adopting=True)
                     yield from self._list_waiting()
 
@@ -158,24 +194,35 @@ class Scanner:
         packed = self.index.get(folder).get(os.fsencode(name))
         return unpack(packed).version if packed else None
 
+    def unrecorded(self) -> list[str]:
+        """Return each `.git`, the files that are not kept, and the topmost ignored paths."""
+        found, folders = list(self._repositories), [""]
+        while folders:
+            for name, packed in self.index.get(folder := folders.pop()).items():
+                if is_ignored(packed) or not is_kept(packed):
+                    found.append(join(folder, os.fsdecode(name)))
+                elif is_folder_in(packed):
+                    folders.append(join(folder, os.fsdecode(name)))
+        return topmost(found)
+
     def _revisit(self, touched: Collection[str]) -> Steps:
         names: dict[str, list[str]] = {}
         for folder, name in map(split, touched):
             names.setdefault(folder, []).append(name)
         for folder in sorted(names):
             if folder not in self.index:
-                yield from self._revisit_ignored(folder)
+                yield from self._revisit_left_out(folder)
             elif ignore.GITIGNORE in names[folder] or ".git" in names[folder]:
                 yield from self._list_if_rules_changed(folder)
             if folder in self.index:
                 yield from self._visit(folder, names[folder])
                 yield from self._list_waiting()
 
-    def _revisit_ignored(self, folder: str) -> Steps:
-        """Report a change at the top level of an ignored folder."""
+    def _revisit_left_out(self, folder: str) -> Steps:
+        """Report a change at the top level of a folder that is left out."""
         above, name = split(folder)
         if os.fsencode(name) in self.index.get(above) and not self.version(folder):
-            self._note_ignored(folder)
+            self._note_left_out(folder)
             yield from self._visit(above, [name])
             yield from self._list_waiting()
 
@@ -191,7 +238,7 @@ class Scanner:
 
     def _list_waiting(self) -> Steps:
         while self._waiting:
-            folder, adopting = self._waiting.pop()
+            folder, adopting = self._waiting.popleft()
             yield from self._visit(folder, None, adopting)
 
     @contextlib.contextmanager
@@ -219,12 +266,12 @@ class Scanner:
             return IGNORE_EVERYTHING
         return outer if plain else ignore.rules_in(outer, folder, descriptor)
 
-    def _visit(self, folder: str, names: Iterable[str] | None, adopting: bool = False) -> Steps:
+    def _visit(self, folder: str, names: Collection[str] | None, adopting: bool = False) -> Steps:
         """Examine the given names in a folder, or with None all of them."""
         with self._opened(folder) as descriptor:
             if descriptor is None:
                 return
-            listing = self.index.get(folder)
+            listing, rules = self.index.get(folder), self._rules.get(folder)
             if names is None:
                 self.watcher.folder(folder, descriptor)  # first, so that nothing slips between
                 present = os.listdir(descriptor)
@@ -232,17 +279,20 @@ class Scanner:
                 self._rules[folder] = self._rules_in(folder, descriptor, plain=plain)
                 names = {*present, *map(os.fsdecode, listing)}
             hints = self._hints.pop(folder) if self._hints else {}
-            visit = _Visit(folder, descriptor, listing, hints, adopting)
+            visit = _Visit(
+                folder, descriptor, listing, hints, adopting, rules != self._rules[folder]
+            )
+            self.omissions.note_names(folder, names)
             if hints:
                 names = yield from self._take_hints(visit, names)
             for name in names:
                 path = join(folder, name)
                 if name == ".git":
-                    self.unrecorded.add(path)
+                    self._repositories.add(path)
                 elif not (is_git(name) or self.is_hidden(path)):
                     yield from self._examine(visit, name, path)
                 elif path in self._touched and path not in self._private:
-                    self._note_ignored(path)
+                    self._note_left_out(path)
                 yield
             self.index.put(folder, listing)
         yield
@@ -256,12 +306,17 @@ class Scanner:
         lead, ignores = join(visit.path, ""), self._rules[visit.path].ignores
         for name in names:
             hint, path = hints.get(key := name.encode(_ENCODING, "surrogateescape")), lead + name
-            size = hint and size_if_unchanged(hint, visit.descriptor, key)
-            if not hint or not size or self.is_hidden(path) or ignores(path, False):
+            if (
+                not hint
+                or is_ignored(hint)
+                or not is_unchanged(hint, visit.descriptor, key)
+                or self.is_hidden(path)
+                or ignores(path, False)
+            ):
                 rest.append(name)
                 continue
             listing[key] = hint
-            self._count_against_limits(size)
+            self._count_names(visit.path, 1)
             if not len(listing) % 64:
                 yield
         return rest
@@ -270,7 +325,9 @@ class Scanner:
         """Update one name's entry. Returns the steps that forget what was below it, if any."""
         key = os.fsencode(name)
         info, packed = disk.lstat(visit.descriptor, name), visit.listing.get(key)
-        if info and packed and stamp_in(packed) == stamp_of(info) and path not in self._touched:
+        is_same = info and packed and stamp_in(packed) == stamp_of(info)
+        may_show = packed and is_ignored(packed) and (visit.has_new_rules or path in self._pinned)
+        if is_same and not may_show and path not in self._touched:
             return ()
         old = unpack(packed) if packed else None
         before = old.version if old else None
@@ -278,44 +335,74 @@ class Scanner:
             self._set(visit, path, None)
             return self._drop(path, old) if old else ()
         folder = stat.S_ISDIR(info.st_mode)
-        if not (before or path in self._pinned) and self._rules[visit.path].ignores(path, folder):
-            self._mark_ignored(visit, path, info, old)
+        ignored = (not before or before.ignored) and self._rules[visit.path].ignores(path, folder)
+        omitted = (
+            ignored
+            and not before
+            and (old is not None or self.omissions.omits(path, visit.descriptor, is_folder=folder))
+        )
+        ignored = ignored and not (path in self._pinned or self.git.tracks(path))
+        if ignored and omitted and path not in self._wanted:
+            self._mark_left_out(visit, path, info, old)
             return ()
-        self._set(visit, path, self._read_entry(visit, name, path, info))
+        self._set(visit, path, self._read_entry(visit, path, info, before, ignored))
         if self.found is not None:
             after = unpack(visit.listing[key]).version
             self.found.note_present(
                 encode_path(path), old, after, identity_of(info), visit.adopting
             )
         may_hold = old is not None and (before is None or is_folder(before))
-        if folder:  # what it held while it was ignored or unreadable is not new
+        if folder:  # what it held while it was left out or unreadable is not new
             self._waiting.append((path, visit.adopting or (may_hold and path not in self.index)))
         return self._drop_below(path) if may_hold and not folder else ()
 
-    def _read_entry(self, visit: _Visit, name: str, path: str, info: os.stat_result) -> bytes:
+    def _read_entry(
+        self, visit: _Visit, path: str, info: os.stat_result, before: Version | None, ignored: bool
+    ) -> bytes:
         """Return a name's packed entry. During `list_baseline`, reading it is put off."""
-        if stat.S_ISREG(info.st_mode) and info.st_nlink > 1:
+        is_file = stat.S_ISREG(info.st_mode)
+        if is_file and info.st_nlink > 1 + (path in self._last_bulky):  # one link may be ours
             self._new_link |= self.watcher.file(path, visit.descriptor)
         if self._hints is not None and not stat.S_ISDIR(info.st_mode):
-            hint = visit.hints.get(os.fsencode(name))
-            if hint and stamp_in(hint) == stamp_of(info):
-                return hint
+            hint = visit.hints.get(os.fsencode(split(path)[1]))
+            if hint and stamp_in(hint) == stamp_of(info) and is_kept(hint):
+                return with_ignored(hint, ignored)
             self.unread.add(visit.path)
-            return IndexEntry(UNREAD, size=info.st_size if info.st_size <= self.limit else 0).pack()
+            return _unread(info.st_size if info.st_size <= self.budget.largest else 0, ignored)
         stamp = settled_stamp(info)
-        version, data = disk.read_version(visit.descriptor, name, info, self.limit)
+        is_bulky = is_file and self._is_bulky(visit, path, info, before, ignored)
+        limit = -1 if is_bulky else self.budget.largest
+        version, data = disk.read_version(visit.descriptor, path, info, limit)
+        version = replace(version, ignored=True) if ignored else version
+        if is_bulky:
+            self._last_bulky[path] = version.digest
+        if path in self._last_bulky:
+            self.to_hold[path] = version if is_bulky else None
         if has_bytes(version) and version.digest not in self.contents:
             self.contents[version.digest] = data
             self.contents_size += len(data)
         return IndexEntry(version, stamp, len(data)).pack()
 
-    def _mark_ignored(
+    def _is_bulky(
+        self, visit: _Visit, path: str, info: os.stat_result, before: Version | None, ignored: bool
+    ) -> bool:
+        if info.st_size > self.budget.largest or path in self._over_budget:
+            return True
+        # An unchanged file must keep its version, and so must one that a rewind has brought back.
+        if (last := self._last_bulky.get(path)) and (
+            last == disk.unkept_version(visit.descriptor, split(path)[1], info, path).digest
+        ):
+            return True
+        has_room = self.found is None or has_bytes(before)
+        return not (has_room or self.budget.take(info.st_size, ignored=ignored))
+
+    def _mark_left_out(
         self, visit: _Visit, path: str, info: os.stat_result, old: IndexEntry | None
     ) -> None:
-        """Put an ignored name's marker in the index, and report it if it changed."""
+        """Put a left-out name's marker in the index, and report it if it changed."""
         name, mark = split(path)[1], IndexEntry(None, identity_of(info))
         if (mark != old or path in self._touched) and not visit.adopting:
-            self._note_ignored(path)
+            self._note_left_out(path)
         self._set(visit, path, mark.pack())
         if stat.S_ISDIR(info.st_mode):  # its top level only, to be able to say that it changed
             with contextlib.suppress(OSError):
@@ -332,117 +419,49 @@ class Scanner:
         while folders:
             left.append(folder := folders.pop())
             self.watcher.forget(folder)
-            self.unrecorded -= {join(folder, ".git")}
+            self._repositories.discard(join(folder, ".git"))
             for name, packed in self.index.pop(folder).items():
                 folders.append(path := join(folder, os.fsdecode(name)))
-                self.unrecorded.discard(path)
-                self._names_left += 1
-                self._bytes_left += size_in(packed)
+                self._count_names(folder, -1)
                 self._note_gone(path, unpack(packed))
                 yield
         for folder in left:
             self._rules.pop(folder, None)
+            self.omissions.forget(folder)
 
     def _note_gone(self, path: str, old: IndexEntry) -> None:
         if self.found is not None:
             self.found.note_gone(encode_path(path), old)
-        if old.version and self._rules[split(path)[0]].ignores(path, is_folder(old.version)):
+        if path in self._last_bulky:
+            self.to_hold[path] = None
+        version, rules = old.version, self._rules[split(path)[0]]
+        if version and not version.ignored and rules.ignores(path, is_folder(version)):
             self._pinned.update([path, *parents(path)])  # a rewind may bring it back
 
-    def _note_ignored(self, path: str) -> None:
+    def _note_left_out(self, path: str) -> None:
         if self.found is not None:
-            self.found.ignored.add(encode_path(path))
+            self.found.left_out.add(encode_path(path))
 
     def _set(self, visit: _Visit, path: str, packed: bytes | None) -> None:
-        """Replace or remove a name's entry, and keep the totals in step."""
+        """Replace or remove a name's entry, and keep the count in step."""
         key = os.fsencode(split(path)[1])
-        if old := visit.listing.pop(key, None):
-            self.unrecorded.discard(path)
-            self._names_left += 1
-            self._bytes_left += size_in(old)
+        if visit.listing.pop(key, None):
+            self._count_names(visit.path, -1)
         if packed:
             visit.listing[key] = packed
-            if not is_kept(packed):
-                self.unrecorded.add(path)
-            self._count_against_limits(size_in(packed))
+            self._count_names(visit.path, 1)
 
-    def _count_against_limits(self, size: int) -> None:
-        self._names_left -= 1
-        self._bytes_left -= size
-        if self._names_left < 0 or self._bytes_left < 0:
-            raise self._too_large()
-
-    def _too_large(self) -> Unrecordable:
-        many = self._names_left < 0
-        setting = settings.MAX_FILES if many else settings.MAX_TOTAL_MB
-        return Unrecordable(
-            f"The workspace holds more than {self._limits[setting]:,} "
-            f"{'files' if many else 'MB'}, so its changes are not recorded and cannot be rewound. "
-            "Run in a project's own folder, list bulky folders in .gitignore, "
-            f"raise `{setting.key}`, or set `{settings.ENABLED.key}` to false."
-        )
+    def _count_names(self, folder: str, count: int) -> None:
+        if not self.omissions.is_charged(folder):
+            self._names_left -= count
+        if self._names_left < 0:
+            raise Unrecordable(
+                f"The workspace holds more than {self._limits[settings.MAX_FILES]:,} files, so its "
+                "changes are not recorded and cannot be rewound. Run in a project's own folder, "
+                f"list bulky folders in .gitignore, raise `{settings.MAX_FILES.key}`, or set "
+                f"`{settings.ENABLED.key}` to false."
+            )
 
 
-class Findings:
-    """What the scans since the last report have found."""
-
-    def __init__(self) -> None:
-        self.ignored: set[str] = set()
-        self._changes: list[Change] = []
-        self._adopted: list[Change] = []
-        self._created: dict[int, str] = {}  # new paths, by identity
-        self._moved_away: set[int] = set()  # the identities of ignored things that left their place
-
-    def note_present(
-        self,
-        path: str,
-        old: IndexEntry | None,
-        after: Version | None,
-        identity: int,
-        adopting: bool,
-    ) -> None:
-        """Note a recorded path, as changed, adopted or created."""
-        if old and old.version:
-            if old.version != after:
-                self._changes.append(Change(path, old.version, after))
-        elif old or adopting:
-            self._adopted.append(Change(path, None, after))
-            if old and old.stamp != identity:
-                self.ignored.add(path)
-        else:
-            self._changes.append(Change(path, None, after))
-            self._created[identity] = path
-
-    def note_gone(self, path: str, old: IndexEntry) -> None:
-        if old.version:
-            self._changes.append(Change(path, old.version, None))
-        else:
-            self.ignored.add(path)
-            self._moved_away.add(old.stamp)
-
-    def adopt_moved(self) -> bool:
-        """Turn the renames of ignored files into adoptions. Returns whether anything is adopted.
-
-        Otherwise, undoing `mv .env .env.old` would delete the new name and leave neither file.
-        """
-        if moved := {
-            self._created[identity] for identity in self._moved_away & self._created.keys()
-        }:
-            changes, self._changes = self._changes, []
-            for change in changes:
-                old = not change.before and not moved.isdisjoint(
-                    [change.path, *parents(change.path)]
-                )
-                (self._adopted if old else self._changes).append(change)
-        self._created, self._moved_away = {}, set()
-        return bool(self._adopted)
-
-    def is_empty(self) -> bool:
-        return not (self._changes or self._adopted or self.ignored)
-
-    def result(self, contents: Mapping[str, bytes]) -> ScanResult:
-        changes = net(self._changes)
-        needed = {change.after.digest for change in changes if change.after}
-        blobs = {digest: data for digest, data in contents.items() if digest in needed}
-        ignored = sorted(path for path in self.ignored if self.ignored.isdisjoint(parents(path)))
-        return ScanResult(tuple(changes), blobs, tuple(ignored), tuple(net(self._adopted)))
+def _unread(size: int, ignored: bool) -> bytes:
+    return with_ignored(IndexEntry(UNREAD, size=size).pack(), ignored)

@@ -1,0 +1,63 @@
+"""Copies the bulky files that a call is about to destroy, and names what cannot be copied."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+
+from redea.workspace.contract import Threat
+from redea.workspace.disk import MB
+from redea.workspace.held import LARGEST_COPY, Holder
+from redea.workspace.paths import parents
+from redea.workspace.recording.scanner import Scanner
+
+_COPIED_ON_SUSPICION = 256 * MB  # most programs only read the files that they are given
+
+
+def protect(
+    scanner: Scanner, holder: Holder, workspace: str, threats: Collection[Threat]
+) -> list[str]:
+    """Return the paths that these threats would destroy for good, after copying all that can be."""
+    named, overwritten, removed, cleaned = (
+        _matcher([threat.path for threat in threats if threat.kind == kind])
+        for kind in ("names", "overwrites", "removes", "cleans")
+    )
+
+    def is_removed(path: str) -> bool:
+        way = [f"{workspace}/{step}" for step in (path, *parents(path))] + [workspace]
+        if any(map(removed, way)):
+            return True
+        is_untracked = (version := scanner.version(path)) and not version.ignored
+        return bool(any(map(cleaned, way)) and is_untracked and not scanner.git.tracks(path))
+
+    weak = holder.linked | holder.unheld
+    rewritten = {path for path in weak if overwritten(f"{workspace}/{path}")}
+    doomed = rewritten | set(filter(is_removed, holder.unheld))
+    at_risk = _copy(holder, scanner.root, doomed, LARGEST_COPY)
+    for path in at_risk:
+        holder.unlink(path)
+    suspects = {path for path in weak - doomed if named(f"{workspace}/{path}")}
+    _copy(holder, scanner.root, suspects, _COPIED_ON_SUSPICION)
+    for path in scanner.omissions.crowded:
+        inside = (x.path for x in threats if x.kind == "removes")
+        if is_removed(path) or any(x.startswith(f"{workspace}/{path}/") for x in inside):
+            at_risk.append(path)
+    return sorted(at_risk)
+
+
+def _copy(holder: Holder, root: str, paths: Collection[str], most: int) -> list[str]:
+    """Copy these files, unless they add up to more than `most`. Returns those not copied."""
+    present = [path for path in paths if os.path.lexists(f"{root}/{path}")]
+    if sum(os.lstat(f"{root}/{path}").st_size for path in present) > most:
+        return present
+    return [path for path in present if not holder.copy(path)]
+
+
+def _matcher(patterns: list[str]) -> Callable[[str], bool]:
+    """Return a test for these paths, in each of which `*` stands for any part of a name."""
+
+    def matches(path: str) -> bool:
+        return any(path.count("/") == x.count("/") and fnmatchcase(path, x) for x in globs)
+
+    globs = [re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in patterns]
+    return matches
