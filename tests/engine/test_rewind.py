@@ -132,7 +132,7 @@ def test_what_cannot_go_back_is_listed_for_the_user_and_the_model(redea):
     redea.write("big", bytes(2_000_000))
     redea.run(script, "--set", "recording.max_file_mb=1")
     shown = redea("rewind", "s", prompt(redea), "--yes").stdout
-    redea("resume", "s", "Go.", "--max-steps", "3", status=None)
+    redea("resume", "s", "Go.", "--max-steps", "4", status=None)
     for text in (shown, redea.sent(3)):
         assert "build" in text and "big" in text and "git's own data" in text
     assert (redea.workspace / "big").exists()
