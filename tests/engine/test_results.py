@@ -39,6 +39,12 @@ def test_the_report_outlasts_a_reminder(redea, report):
     redea.assert_healthy()
 
 
+def test_a_short_report_outlasts_a_wordy_remark(redea):
+    remark = "The review is finished, as I described above, and nothing more is left to do. " * 4
+    script = [todo("fix"), say(REPORT), todo("fix", status="done"), say(remark)]
+    assert redea.run(script).stdout.startswith(REPORT)
+
+
 def test_the_report_outlasts_several_directors(redea):
     script = [todo("a"), say(REPORT), say("Not needed."), bash("touch ok"), say("Fixed.")]
     done = redea.run(script, "--verify", "test -e ok")

@@ -1,11 +1,15 @@
 """What is learned from files in the forms that people write, and where it is then hidden."""
 
 import base64
+import re
+import subprocess
 
 import pytest
 
 from redea.redaction.finding import secrets_in_file, usually_holds_secrets
+from redea.redaction.marks import MARK
 from redea.redaction.redactor import Redactor
+from redea.redaction.shapes import named_secret
 from tests.redaction.samples import key_lines, noise, private_key
 
 PASSWORD = "Tulip-1987x"
@@ -52,6 +56,9 @@ def taught(path, text):
             ]
         ),
         ("credentials.json", '{"user":"me","password":"§"}'),
+        (".env copy", "db_password=§"),
+        (".env", "SENHA_BANCO=§"),
+        ("deploy.sh", "db_password=§"),
         (".npmrc", "//registry.npmjs.org/:_authToken=§"),
         (".pypirc", "[pypi]\nusername = __token__\npassword = §"),
         (".netrc", "machine example.org login me password §"),
@@ -99,6 +106,9 @@ def test_a_password_is_hidden_in_its_file_and_when_printed_alone(path, text):
         (".env.example", "DB_PASSWORD=example123"),
         ("compose.yaml", "x-credentials: &db-credentials\nPASSWORD: ${PASSWORD:?Variable unset}"),
         ("package.json", '{"js-tokens": "^4.0.0", "get-token": "node scripts/token.js"}'),
+        ("config.yml", "secret: '%env(APP_SECRET)%'\ntoken: '%kernel.secret%'"),
+        ("config.yml", "token: access_token\npassword: Password must be 8 characters"),
+        ("settings_spec.rb", 'password: "original"'),
         ("locales/de/auth.json", '{"password": "Passwort (min. 8)"}'),
         ("credentials.ts", 'const token = "access_token"; let secret = loadSecret2();'),
         ("main.py", 'password = "testpass123"\ntoken = parseUTF8Base64Token(data)'),
@@ -167,3 +177,54 @@ def test_the_end_of_an_unknown_key_is_hidden():
     lines = key_lines(size=1160)
     shown = Redactor().text("\n".join(private_key(lines).splitlines()[-4:]))
     assert not any(line in shown for line in lines)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "export PGPASSWORD={}",
+        "+DB_PASSWORD={}\n",
+        'The user ran `echo "DB_PASSWORD={}" >> .env`',
+        "DB_PASSWORD ?= {}",
+        "env:{{DB_PASSWORD:'{}'}}",
+        "curl -s -u bob:{} example.org",
+        "sshpass -p {} ssh db",
+        "command: redis-server --requirepass {}",
+        "mysqladmin ping -uroot -p{}",
+        "JDBC=jdbc:oracle:thin:scott/{}@db:1521/x",
+    ],
+)
+@pytest.mark.parametrize("password", ["Sommer2031!", "t1gerOra99", "p@ssw0rd-x"])
+def test_a_chosen_password_in_no_known_file_is_recognised_by_its_place(frame, password):
+    text, stream = frame.format(password), Redactor().stream()
+    shown = Redactor().text(text)
+    assert re.fullmatch(re.escape(frame.format("§")).replace("§", MARK), shown)
+    assert b"".join([*(stream.feed(x.encode()) for x in text), stream.flush()]).decode() == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "DB_PASSWORD=$SECOND_PASSWORD2 API_TOKEN=${TOKEN_V2} DB_PASSWORD = settings.PASSWORD_2",
+        'TEST_PASSWORD = "testpass123"; END_TOKEN = "<|im_end2|>"; ERROR_BAD_TOKEN = 0x8000abcd',
+        "mkdir -p build/x86_64-linux2; docker run -u 1000:1000 -p8080:80abc; mysql -p shop2024",
+        "NMTOKEN = ed5.NMTOKEN_RE; sed 's/^DB_PASSWORD=.*/DB_PASSWORD=postgres/'",
+        "curl -u $USER:$PASSWORD_2 example.org; login --password --verbose2",
+    ],
+)
+def test_code_and_commands_without_a_password_stay(text):
+    assert Redactor().text(text) == text
+
+
+def test_a_password_is_hidden_as_python_and_a_shell_escape_it():
+    password = "it's\\\"$ecret 1987"
+    redactor = Redactor([named_secret("DB_PASSWORD", password)])
+    quoted = subprocess.check_output(["bash", "-c", 'printf %q "$0"', password], text=True)
+    assert "ecret" not in redactor.text(f"{password!r} {quoted}")
+
+
+def test_the_data_of_a_kubernetes_secret_is_hidden_encoded_and_decoded():
+    user, password = (base64.b64encode(x.encode()).decode() for x in ("shop2024", PASSWORD))
+    text = f"kind: Secret\ndata:\n  user: {user}\n  db: {password}\n"
+    shown = taught("k8s/db.yaml", text).text(f"{text}{PASSWORD}")
+    assert user in shown and password not in shown and PASSWORD not in shown

@@ -30,7 +30,9 @@ def read_prompt(
     """
     text = _standard_input(None) if given == "-" else text_of(given or "")
     if given != "-" and text.strip() and adds_input and _is_piped():
-        text = f"{text}\n\n{_standard_input(_PIPE_PATIENCE)}".removesuffix("\n\n")
+        if piped := _standard_input(_PIPE_PATIENCE):
+            remark("Standard input was added to the prompt. In a shell loop, add </dev/null.")
+            text = f"{text}\n\n{piped}"
     elif given != "-" and has_unread_input():
         warn("Standard input is not read. To send it, pass - as the prompt.")
     if given is None:

@@ -1,5 +1,7 @@
 """Finds the secret values in an environment, or in a file of credentials or settings."""
 
+import base64
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -16,9 +18,11 @@ from redea.redaction.shapes import (
     NameKind,
     Reach,
     Secret,
+    is_about_a_secret,
     is_harmless,
     is_identifier,
     is_like_a_password,
+    is_mixed,
     is_random,
     kind_of_name,
     named_secret,
@@ -40,7 +44,7 @@ _CODE = r"\.(?:py|php|js|cjs|mjs|ts|rb|exs|lua|h|go)"
 _SCRIPT = r"\.(?:sh|zsh|fish|ps1|bat|cmd)"
 # Each of these matches the end of a path, from the start of a name.
 _CREDENTIALS = rf"""
-    \.env(?:rc)?(?:[._-][^/]*)? | [^/]*\.env | \.flaskenv | \.dev\.vars[^/]* | \.envs/.+
+    \.env(?:rc)?(?:[._ -][^/]*)? | [^/]*\.env | \.flaskenv | \.dev\.vars[^/]* | \.envs/.+
     | [._]netrc | \.npmrc | \.yarnrc(?:\.yml)? | \.pypirc | \.pgpass | \.my\.cnf | \.s3cfg | \.boto
     | \.git-credentials | \.dockercfg | \.docker/config\.json | \.kube/config | kubeconfig[^/]*
     | \.htpasswd | \.sentryclirc | \.terraformrc | rclone\.conf | gh/hosts\.yml | \.authinfo
@@ -58,8 +62,9 @@ _SETTINGS = rf"""
 """
 _KEYS = r"id_[^/.]+ | [^/]*[._-](?:pem|p8|asc|rsa|ed25519|key)"
 _USUAL = f"{_CREDENTIALS}|{_SETTINGS}|{_KEYS}"
-_NOT_REAL = r"""
+_NOT_REAL = rf"""
     [^/]*\.(?:example|sample|template|dist)(?:\.\w+)? | (?:locales?|i18n|lang|translations)/.*
+    | [^/]*[._]spec{_CODE}
 """
 
 
@@ -70,7 +75,7 @@ def kind_of_file(path: str) -> FileKind:
         return FileKind.CREDENTIALS
     if _is_named(path, _SETTINGS):
         return FileKind.SETTINGS
-    return FileKind.DATA if _is_named(path, f"[^/]*{_DATA}") else FileKind.OTHER
+    return FileKind.DATA if _is_named(path, f"[^/]*(?:{_DATA}|{_SCRIPT})") else FileKind.OTHER
 
 
 def usually_holds_secrets(path: str) -> bool:
@@ -142,6 +147,7 @@ def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
             continue
         # Code passes the names of secrets around too, as in `token = "access_token"`.
         is_doubtful = found.in_prose or (is_code and kind_of_name(value) is not NameKind.NEUTRAL)
+        is_doubtful |= kind is FileKind.SETTINGS and is_about_a_secret(value)
         secrets += _passwords_in_urls(name, value)
         if _is_secret(name_kind, value, FileKind.DATA if is_doubtful else kind):
             # `cat` prints it as it is written, and a program with its escapes resolved.
@@ -153,6 +159,7 @@ def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
             secrets += _random_parts(name, value)
     stem = PurePosixPath(path).name.lstrip(".")
     secrets += _passwords_in_urls(stem, text)
+    secrets += _in_kubernetes_secrets(text)
     if kind is FileKind.CREDENTIALS:
         secrets += _unnamed(stem, text)
     for secret in secrets:  # a password that is also the user's name is an ordinary word elsewhere
@@ -166,6 +173,8 @@ def _is_secret(name: NameKind, value: str, file: FileKind) -> bool:
         return False
     if file is FileKind.DATA:
         return name is NameKind.SECRET and is_like_a_password(value)
+    if name is NameKind.RELATED and file is FileKind.CREDENTIALS and is_mixed(value):
+        return is_like_a_password(value) and not is_identifier(value)  # as in PASSWORD_DB
     if name is NameKind.KEY:
         return is_like_a_password(value) and not is_identifier(value)
     return name is NameKind.SECRET or (" " not in value and is_random(value))
@@ -185,6 +194,21 @@ def _passwords_in_urls(name: str, text: str) -> Iterator[Secret]:
                 secret = named_secret(name, value)
                 is_ordinary = value in (user, *re.split(r"[/:?]", rest))
                 yield replace(secret, reach=Reach.IN_PLACE) if is_ordinary else secret
+
+
+def _in_kubernetes_secrets(text: str) -> Iterator[Secret]:
+    """Yield the data of each manifest of a Secret, both in base64 and decoded."""
+    for manifest in text.split("\n---") if "kind: Secret" in text else ():
+        data = re.search(r"(?m)^data:\n((?:[ \t].*\n?)+)", manifest)
+        if not (data and re.search(r"(?m)^kind: Secret$", manifest)):
+            continue
+        for found in assignments(data[1]):
+            with contextlib.suppress(ValueError):
+                value = base64.b64decode(found.value, validate=True).decode().strip()
+                if kind_of_name(found.name) is not NameKind.PUBLIC and not is_harmless(value):
+                    yield named_secret(found.name, found.value)
+                    if is_like_a_password(value):
+                        yield named_secret(found.name, value)
 
 
 def _random_parts(name: str, value: str) -> Iterator[Secret]:

@@ -13,7 +13,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from redea.redaction.shapes import NameKind, is_harmless, is_random, kind_of_name, name_for_mark
+from redea.redaction.shapes import (
+    NameKind,
+    is_harmless,
+    is_identifier,
+    is_like_a_password,
+    is_random,
+    kind_of_name,
+    name_for_mark,
+)
 
 LOOK_BACK = 96  # bytes before a needle that a finder may need, and from it to its secret
 MAX_TOKEN_BYTES = 8200
@@ -70,8 +78,10 @@ def finders() -> dict[bytes, Finder]:
         found[scheme] = _authorization
     for word in _LAST_WORDS:
         for spelling in (word, word.upper(), word.capitalize()):
-            for after in (b"=", b":", b" =", b" :", b'"', b"'", b">"):
+            for after in (b"=", b":", b" =", b" :", b" ?=", b'"', b"'", b">"):
                 found[spelling + after] = partial(_assignment, len(word))
+    for needles, program, prefix in _ARGUMENTS:
+        found |= dict.fromkeys(needles, partial(_argument, program, prefix))
     # The file is made by scripts/token_shapes.py.
     listed = json.loads(Path(__file__).with_name("tokens.json").read_bytes())["tokens"]
     for prefix, (name, punctuation, shortest, longest) in listed.items():
@@ -139,11 +149,19 @@ def _token(name: str, body: bytes, hit: Hit, *, may_be_words: bool) -> Iterator[
 
 
 _LAST_WORDS = b"key key_base token secret password passwd pass pwd salt auth".split()
-_MIN_GENERIC_LENGTH = 16
+_MIN_GENERIC_LENGTH, _MIN_PASSWORD_LENGTH = 16, 8
 _URL_USER = rb"""([^\s/:@"'`\\\[]{0,128})(?::(?!\d+,)([^\s/"'`\\]{0,512}))?"""
 _ASSIGNED = (
-    rb"""["']?[ \t]{0,8}(?:=>|:=|[=:>])[ \t]{0,8}"""
+    rb"""["']?[ \t]{0,8}(?:=>|[:?]=|[=:>])[ \t]{0,8}"""
     rb"""(?:\\?["']([^\s"'\\]{0,%d})|([^\s"'`\\,;&<>)}\]]{0,%d}))""" % ((MAX_TOKEN_BYTES,) * 2)
+)
+# Passwords among a program's arguments: the needles, what must come before them on the line, and
+# what stands between a needle and the password.
+_ARGUMENTS: tuple[tuple[tuple[bytes, ...], bytes, bytes], ...] = (
+    ((b"--password ", b"--password=", b"--requirepass ", b"sshpass -p "), b"", b""),
+    ((b" -p",), rb"\b(?:mysql|mariadb)", b""),
+    ((b" -u ", b" --user "), rb"\bcurl ", rb"[^:]*:"),
+    ((b"jdbc:oracle:",), b"", rb"\w+:\w+/"),
 )
 
 
@@ -174,24 +192,60 @@ def _authorization(hit: Hit) -> Iterator[Span | Undecided]:
         yield Span(value.start(), value.end(), "authorization", generic=True)
 
 
+def _argument(program: bytes, prefix: bytes, hit: Hit) -> Iterator[Span | Undecided]:
+    """Find a password in a command line, as in `curl -u user:password`."""
+    line = hit.data[max(hit.start - LOOK_BACK, 0) : hit.start].rpartition(b"\n")[2]
+    if not _compiled(program).search(line):
+        return
+    word = hit.following(rb"""["']?([^\s"'`\\;&|)]{0,512})""")
+    if hit.may_grow(*word.span()):
+        yield Undecided(hit.end)
+    elif (
+        found := _compiled(prefix + rb"(.+?)(?:@[\w./-]+:\d.*)?\Z").match(hit.data, *word.span(1))
+    ) and _is_chosen_password(found[1]):
+        yield Span(*found.span(1), "password", _is_generated(found[1]), generic=True)
+
+
 def _assignment(word_length: int, hit: Hit) -> Iterator[Span | Undecided]:
-    """Find a generated value that is given to a secret's name, as in `api_key = "…"`."""
+    """Find a value that is given to a secret's name, as in `api_key = "…"`.
+
+    Code is full of such assignments, so the value must look generated. After a name in capitals,
+    as environment variables have, it need only look like a password.
+    """
     data, name_end = hit.data, hit.start + word_length
     if (value := _compiled(_ASSIGNED).match(data, name_end)) is None:
         return
     start, end = value.span(1 if value[2] is None else 2)
     may_grow = hit.may_grow(start, end)
-    if end - start < _MIN_GENERIC_LENGTH and not may_grow:
+    if end - start < _MIN_PASSWORD_LENGTH and not may_grow:
         return
-    name = _compiled(rb"(?:(?<=\\n)|(?<![\w\\]))\w*\Z").search(
+    found = _compiled(rb"(?:(?<=\\n)|(?<![\w\\]))\w*\Z").search(
         data, max(name_end - 64, 0), name_end
     )
-    if not name or not (kind_of_name(name[0].decode()) is NameKind.SECRET or name[0] == b"_auth"):
+    name = found[0].decode() if found else ""
+    if not (kind_of_name(name) is NameKind.SECRET or name == "_auth"):
         return
     if may_grow:
         yield Undecided(start)
-    elif _is_generated(data[start:end]) and b"(" not in (value[2] or b""):  # which would be code
-        yield Span(start, end, name_for_mark(name[0].decode()), generic=True)
+    elif b"(" in (value[2] or b""):  # it is code
+        return
+    elif _is_generated(data[start:end]):
+        yield Span(start, end, name_for_mark(name), generic=True)
+    elif _names_a_real_variable(name) and _is_chosen_password(data[start:end]):
+        yield Span(start, end, name_for_mark(name), hashed=False, generic=True)
+
+
+def _names_a_real_variable(name: str) -> bool:
+    return name.isupper() and not re.search(r"(?:^|_)(?:TEST|FAKE|DUMMY|EXAMPLE|MOCK)_", name)
+
+
+def _is_chosen_password(data: bytes) -> bool:
+    """Return whether this looks like a password that a person chose, and not like code."""
+    text = _text(data)
+    code = r"[\[{<]|\.\*|^(?:[$-]|0x|\w+(?:\.[A-Za-z_]\w*)+$)"
+    is_code = re.search(code, text) or (is_identifier(text) and not text.isalnum())
+    is_likely = len(text) >= _MIN_PASSWORD_LENGTH and is_like_a_password(text)
+    return is_likely and not (is_code or is_harmless(text))
 
 
 def _is_generated(data: bytes) -> bool:

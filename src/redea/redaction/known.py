@@ -84,13 +84,15 @@ def stands_in_place(text: str, start: int, end: int) -> bool:
 
 
 def spellings(value: str) -> Iterator[str]:
-    """Yield each line of a value as it is, escaped for a JSON string, and escaped for a URL."""
+    """Yield each line of a value as it is, and escaped for JSON, a URL, Python and a shell."""
     for line in map(str.strip, value.split("\n")):
         if len(line) >= MIN_SECRET_LENGTH and not re.fullmatch(r"-----[A-Z0-9 ]+-----", line):
             yield line
             yield json.dumps(line, ensure_ascii=False)[1:-1]
             yield json.dumps(line)[1:-1]
             yield quote(encode(line), safe="")
+            yield repr(line)[1:-1]
+            yield re.sub(r"""[] !"$&'()*,;<>?[\\^`{|}]|^[#~]""", r"\\\g<0>", line)  # printf %q
 
 
 def encode(text: str) -> bytes:

@@ -32,8 +32,7 @@ class Secret(Struct, frozen=True):
 def named_secret(name: str, value: str) -> Secret:
     """Return a secret that is hidden wherever its value cannot be an ordinary word."""
     is_word = re.fullmatch(r"[A-Z]?[a-z]{1,13}|[A-Z]{1,14}|\d{1,8}", value)
-    is_mixed = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d"))
-    is_long = len(value) >= (_LONG_IF_MIXED if is_mixed else _LONG)
+    is_long = len(value) >= (_LONG_IF_MIXED if is_mixed(value) else _LONG)
     if is_long or is_random(value) or re.search(r"[^\w .-]", value):
         reach = Reach.ANYWHERE
     elif is_word and not re.search(r"(?i)secret|passw", value):
@@ -61,6 +60,7 @@ class NameKind(Enum):
 
 _SECRET_WORD = (
     r"[A-Z]*(?:SECRET|TOKEN|PASSWORD|PASSWD|PASSPHRASE)S?|PASS|PWD?|PSK|PAT|CREDENTIALS?|SALT"
+    r"|PASSWORT|KENNWORT|SENHA|CONTRASENA|WACHTWOORD"
     r"|PEPPER|MNEMONIC|(?:API|ACCESS|APP|AUTH|MASTER|PRIVATE|SECRET)KEYS?|(?:DB|MASTER|REQUIRE|KEY|"
     r"STORE|ROOT|ADMIN|SMTP|SSH)(?:PASS|PWD?)"
 )
@@ -140,7 +140,7 @@ _PLACEHOLDER = r"""(?ix)
   | (.)\1* | [\w-]{0,12}(?:x{6,}|\.{3}|\*{3,}) | pk_(?:test|live)_\w+
 """
 _REFERENCE = r"""(?x)
-    \$[{(].* | .*\$\{\w+\}.* | \$[A-Z_][A-Z_\d]* | \$[a-z_]+ | %\w+% | %\(.*  # variables
+    \$[{(].* | .*\$\{\w+\}.* | \$[A-Z_][A-Z_\d]* | \$[a-z_]+ | %[\w.:()-]+% | %\(.*  # variables
   | <.*> | .*\{\{.*\}\}.* | \#\{.*                                        # templates
   | \{[\s"'].* | \{\w+\} | \[.*\] | ![A-Za-z]+[ ].* | [&*][a-z_-]+        # JSON and YAML
   | (?:env|os|process|ENV|var|local|data)[.(\[].*                         # code
@@ -165,6 +165,19 @@ def is_harmless(value: str) -> bool:
 def is_identifier(value: str) -> bool:
     """Return whether a value is like `created_at` or `my-app:theme.v2`."""
     return re.fullmatch(_IDENTIFIER, value) is not None and not is_random(value)
+
+
+def is_about_a_secret(value: str) -> bool:
+    """Return whether a value is a name like `access_token`, or a label like `Password is wrong`."""
+    words = re.split(r"[ _-]", value.upper())
+    if re.fullmatch(r"[a-z]+[_-][a-z]+", value):
+        return kind_of_name(value) is not NameKind.NEUTRAL
+    return value.count(" ") >= 2 and any(re.fullmatch(_SECRET_WORD, word) for word in words)
+
+
+def is_mixed(value: str) -> bool:
+    """Return whether a value has small letters, capitals and digits."""
+    return all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d"))
 
 
 def is_like_a_password(value: str) -> bool:

@@ -11,7 +11,7 @@ from redea.session.history import size
 # In bytes, which measure what is said more evenly across scripts than characters or words do.
 _FEW_WORDS = 20
 _ONE_LINE = 100
-_REMARK = 200
+_REMARK = 1000
 
 
 class Report(Struct):
