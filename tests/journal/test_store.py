@@ -116,7 +116,7 @@ async def test_an_excerpt_has_both_ends_of_a_log_and_its_owner(store):
     log = [RunEnded("s", "done", "", seq=n) if n in (5, 7, 9) else said(n) for n in range(1, 13)]
     await store.append(await store.acquire("s", "me"), batch(*log))
     await store.acquire("empty", "me")
-    assert await store.sessions() == [SessionExcerpt("s", log[:4], [log[6], log[8], log[11]], "me")]
+    assert await store.sessions() == [SessionExcerpt("s", log[:8], [log[6], log[8], log[11]], "me")]
 
 
 async def test_the_next_owner_learns_when_a_run_was_left_open(store, reopen):

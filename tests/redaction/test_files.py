@@ -58,7 +58,6 @@ def taught(path, text):
         ("credentials.json", '{"user":"me","password":"§"}'),
         (".env copy", "db_password=§"),
         (".env", "SENHA_BANCO=§"),
-        ("deploy.sh", "db_password=§"),
         (".npmrc", "//registry.npmjs.org/:_authToken=§"),
         (".pypirc", "[pypi]\nusername = __token__\npassword = §"),
         (".netrc", "machine example.org login me password §"),

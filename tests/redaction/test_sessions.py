@@ -11,6 +11,7 @@ from redea import testing
 from tests.mcp.servers import Stdio
 from tests.redaction.samples import TOKENS, hashed_mark, key_lines, noise, private_key
 from tests.support.cli import bash, call, say, together
+from tests.support.repositories import commit, new_repository
 
 PASSWORD, MARK = "Tulip-1987x", "[redacted:DB_PASSWORD]"
 TOKEN = "gh" + "p_" + noise(36)
@@ -45,7 +46,7 @@ def test_the_usual_files_of_credentials_are_redacted(redea):
     reads = together(*(call("read", path=name) for name in files))
     redea.run([bash("grep -r Tulip ."), reads, say("Done.")])
     assert "1987x" not in everything_sent(redea) and redea.statuses() == ["ok"] * 11
-    assert b"1987x" not in redea.stored()
+    assert "1987x" not in json.dumps(redea.events())
 
 
 def test_gits_settings_are_redacted(redea):
@@ -172,6 +173,48 @@ def test_a_token_moves_to_another_file_even_across_resumes(redea, look, mode):
         done = redea("resume", "s", status=None)
     assert (redea.read(".env"), redea.read("app.py")) == (f"T={TOKEN}\n", 'T = os.environ["T"]\n')
     assert noise(36) not in everything_sent(redea) + json.dumps(redea.events())
+
+
+def repository_with_a_secret(redea):
+    new_repository(redea.workspace)
+    commit(redea.workspace, ".gitignore", ".env\nlocal.txt\n")
+    redea.write(".env", f"DB_PASSWORD={PASSWORD}\n")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        call("write", path="REVIEW.md", content=f"Rotate DB_PASSWORD={MARK}.\n"),
+        call("edit", path="a.txt", old="one", new=MARK),
+        bash(f"cat > .env.example <<E\nDB_PASSWORD={MARK}\nE"),
+        bash(f"git commit -q --allow-empty -m 'Rotate {MARK}'"),
+    ],
+)
+def test_a_secret_goes_where_git_commits_it_only_with_approval(redea, step):
+    def is_committed():
+        git(redea.workspace, "add", "-A")
+        git(redea.workspace, "commit", "-m", "All")
+        return PASSWORD.encode() in git(redea.workspace, "log", "-p").stdout
+
+    repository_with_a_secret(redea)
+    redea.run([bash("cat .env"), step, step, say("Done.")], status=3)
+    assert "would become the real secret" in redea.texts()[1] and not is_committed()
+    redea("approve", "s")
+    redea("resume", "s")
+    assert is_committed()
+
+
+def test_a_secret_moves_freely_where_git_gains_none(redea):
+    repository_with_a_secret(redea)
+    commit(redea.workspace, "app.py", f'T = "{TOKEN}"\n')
+    steps = [
+        bash(f"echo {MARK} | tee local.txt .env.production"),
+        bash(f"expr length {MARK} > length.txt"),
+        call("write", path="tokens.py", content=f'T = "{SHOWN_TOKEN}"\n'),
+    ]
+    redea.run([bash("cat .env app.py"), *steps, say("Done.")])
+    assert redea.read("local.txt") == redea.read(".env.production") == f"{PASSWORD}\n"
+    assert (redea.read("length.txt"), redea.read("tokens.py")) == ("11\n", redea.read("app.py"))
 
 
 def test_two_secrets_of_one_name_keep_their_marks_across_a_resume(redea):

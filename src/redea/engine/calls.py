@@ -162,7 +162,7 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     key = _idempotency_key(runtime, call_state)
     ctx = CallContext(runtime, key, call.id, origin_of(tool, arguments))
     try:
-        action = await _plan(runtime, ctx, tool, arguments)
+        action = await _plan(runtime, ctx, tool, arguments, call_state)
     except (SandboxError, StoreError):
         raise
     except Exception as error:
@@ -198,7 +198,9 @@ def origin_of(tool: Tool, arguments: Any) -> str:
     return f"the server {tool.server(arguments)}" if tool.server else PROGRAM
 
 
-async def _plan(runtime: Runtime, ctx: CallContext, tool: Tool, arguments: Any) -> Action:
+async def _plan(
+    runtime: Runtime, ctx: CallContext, tool: Tool, arguments: Any, call_state: CallState
+) -> Action:
     """Have the tool plan the call, with secrets in place of their marks."""
     secrets, given = runtime.secrets, to_builtins(arguments)
     texts = list(strings_in(given))
@@ -211,6 +213,9 @@ async def _plan(runtime: Runtime, ctx: CallContext, tool: Tool, arguments: Any) 
     action = await tool.plan(ctx, arguments)
     if tool.server and (sent := [x for x in ctx.restored if not secrets.is_from(ctx.origin, x)]):
         return replace(action, caution=f"It gives the secret {sent[0]} to {ctx.origin}.")
+    if tool.confined and ctx.restored:
+        asked = call_state.request is not None
+        return await secrets.commits.guard(ctx, action, secrets.values(ctx.restored), asked=asked)
     return action
 
 

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.engine.log import Log
+from redea.engine.secret_commits import CommitGuard
 from redea.engine.services import Services
 from redea.engine.workspaces import Files
 from redea.files import decode
@@ -66,6 +67,7 @@ class SessionSecrets:
             known = (x if is_random(x.value) else replace(x, reach=Reach.IN_PLACE) for x in environ)
             self.redactor = Redactor(known, self._marks.mark)
         self._secret_files = SecretFiles(files.on_host)
+        self.commits = CommitGuard()
         self._listing = Listing()
         self._searched: list[str] | None = None  # the granted paths, at the latest search
         self._learning = asyncio.Lock()
@@ -283,6 +285,11 @@ class SessionSecrets:
             log.record(Learned((Displaced(fingerprint_of(secret.value)),)))
         if not (is_weak and in_place):
             self._hide([secret], in_parts=False)
+
+    def values(self, marks: Iterable[str]) -> dict[str, str]:
+        """The values of those marks that came out of the sandbox, and not from the user."""
+        found = {mark: self._marks.secret(mark, [ANY_ORIGIN]) for mark in marks}
+        return {mark: secret.value for mark, secret in found.items() if secret}
 
     def is_from(self, origin: str, mark: str) -> bool:
         """Whether this origin has itself given us the value of a mark."""

@@ -205,7 +205,8 @@ def _in_kubernetes_secrets(text: str) -> Iterator[Secret]:
         for found in assignments(data[1]):
             with contextlib.suppress(ValueError):
                 value = base64.b64decode(found.value, validate=True).decode().strip()
-                if kind_of_name(found.name) is not NameKind.PUBLIC and not is_harmless(value):
+                is_public = kind_of_name(found.name) is NameKind.PUBLIC and not is_mixed(value)
+                if not (is_public or is_harmless(value)):
                     yield named_secret(found.name, found.value)
                     if is_like_a_password(value):
                         yield named_secret(found.name, value)

@@ -245,7 +245,8 @@ def _is_chosen_password(data: bytes) -> bool:
     code = r"[\[{<]|\.\*|^(?:[$-]|0x|\w+(?:\.[A-Za-z_]\w*)+$)"
     is_code = re.search(code, text) or (is_identifier(text) and not text.isalnum())
     is_likely = len(text) >= _MIN_PASSWORD_LENGTH and is_like_a_password(text)
-    return is_likely and not (is_code or is_harmless(text))
+    is_sample = re.fullmatch(r"(?i)(?:example|sample|test|dummy|secret|password)+\d+", text)
+    return is_likely and not (is_code or is_sample or is_harmless(text))
 
 
 def _is_generated(data: bytes) -> bool:
