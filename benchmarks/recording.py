@@ -40,11 +40,11 @@ def source(root: Path, number: int) -> Path:
     return root / f"p{number // 500}/m{number // 10}/f{number}.py"
 
 
-def plant(root: Path, files: int) -> None:
+def plant(root: Path, files: int, ignored: int = 2000) -> None:
     chance = random.Random(0)
     lines = [f"value_{n} = compute({chance.random()}, {n})\n" for n in range(5000)]
     for path in [source(root, n) for n in range(files)] + [
-        source(root / "build", n) for n in range(2000)
+        source(root / "build", n) for n in range(ignored)
     ]:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(chance.choices(lines, k=100)))
