@@ -52,6 +52,8 @@ def without_new_fields(now, then):
     """`now`, less the fields that `then` lacks at any depth."""
     if isinstance(now, dict) and isinstance(then, dict):
         return {key: without_new_fields(now[key], then[key]) for key in then if key in now}
+    if isinstance(then, list) and then[:1] in (["file"], ["link"], ["folder"]):
+        return now[: len(then)]  # a file's version, whose fields are an array
     if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
         return list(map(without_new_fields, now, then))
     return now

@@ -9,6 +9,7 @@ import pytest
 
 from redea.sandbox.contract import FileError, SearchQuery
 from redea.settings.declare import Settings
+from redea.workspace.contract import without_ignored
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import load_tree
 from redea.workspace.recording.recorder import open_recorder
@@ -179,7 +180,7 @@ async def test_search_and_recording_ignore_what_git_ignores(rules, find, workspa
         held=HeldFiles(tmp_path / "held"),
         private=[],
     )
-    recorded = await load_tree(blobs, await recorder.baseline())
+    recorded = without_ignored(await load_tree(blobs, await recorder.baseline()))
     await recorder.close()
     assert sorted(path for path in recorded if recorded[path].kind == "file") == expected
 
