@@ -298,7 +298,7 @@ async def test_blobs_in_a_bucket(postgres, reopen):
         await collects_safely(reopen, **keys)
         assert objects() == []
 
-        large = blobs(os.urandom(300_000))
+        large = blobs(os.urandom(100_000))
         await first.append(await first.acquire("s", "me"), batch(said(1), blobs=large))
         follower, (digest,), (name,) = await reopen(**keys), large, objects()
         assert name.startswith("team/") and await follower.blob(digest) == large[digest]

@@ -1,14 +1,15 @@
 """The contract that every store meets."""
 
 import asyncio
+import random
 
 import pytest
 
-from redea.journal.contract import Fenced, SessionExcerpt, SessionExists, SessionOwned, StoreError
+from redea.journal.contract import Fenced, SessionExists, SessionOwned, StoreError
 from redea.journal.records import pack
 from redea.session.changes import digest_of
 from redea.session.commands import Interrupt, Prompt
-from redea.session.events import RunEnded
+from redea.session.events import RunEnded, RunStarted, SessionStarted
 from tests.support.stores import SOON, STORES, batch, everything, opener, said
 
 
@@ -30,7 +31,7 @@ async def test_events_come_back_in_order_and_sessions_stay_apart(store):
     assert await everything(store) == written
     assert await store.read("s", 10, 2) == written[10:12]
     assert await everything(store, "t") == [said(1)] and await everything(store, "u") == []
-    assert {excerpt.id for excerpt in await store.sessions()} == {"s", "t"}
+    assert {summary.id for summary in await store.sessions()} == {"s", "t"}
 
 
 async def test_an_append_is_all_or_nothing(store):
@@ -112,11 +113,40 @@ async def test_a_removed_session_leaves_its_name_free(store):
     assert not (await store.inbox("s") or await store.snapshot("s"))
 
 
-async def test_an_excerpt_has_both_ends_of_a_log_and_its_owner(store):
+async def test_a_summary_follows_its_log(store, reopen):
     log = [RunEnded("s", "done", "", seq=n) if n in (5, 7, 9) else said(n) for n in range(1, 13)]
-    await store.append(await store.acquire("s", "me"), batch(*log))
+    log[0] = SessionStarted("s", "/here", "n", "0", seq=1)
+    await store.append(lease := await store.acquire("s", "me"), batch(*log))
     await store.acquire("empty", "me")
-    assert await store.sessions() == [SessionExcerpt("s", log[:8], [log[6], log[8], log[11]], "me")]
+    for reader in (store, await reopen()):  # the second finds it stored
+        (found,) = await reader.sessions("/here")
+        assert (found.id, found.owner, found.seq) == ("s", "me", 12)
+        assert (found.prompt, found.run) == ("hello", log[8])
+    assert await store.sessions("/there") == []
+    await store.append(lease, batch(RunStarted("/there", seq=13)))
+    assert [x.seq for x in await store.sessions("/there")] == [13]
+    assert await store.sessions("/here") == []
+    await store.rewrite(lease, batch(said(2, "erased")).records, [])
+    assert [x.prompt for x in await store.sessions()] == ["erased"]
+
+
+async def test_a_large_blob_takes_room_only_for_what_is_new(store):
+    first = random.Random(0).randbytes(9 << 20)
+    second = b"inserted" + first[: 5 << 20] + first[(5 << 20) + 999 :] + b"appended"
+    digest = await store.put_stream(first[n : n + 70_000] for n in range(0, len(first), 70_000))
+    before, pieces = await store.size(), []
+    assert await store.missing([digest, digest_of(second)]) == {digest_of(second)}
+    lease = await store.acquire("s", "me")
+    await store.append(lease, batch(said(1), blobs={digest_of(second): second}))
+    assert await store.size() - before < 500_000 and await store.blob(digest_of(second)) == second
+    assert await store.read_blob(digest, pieces.append) and b"".join(pieces) == first
+    assert max(map(len, pieces)) < 1 << 20 and await store.check() == []
+
+
+@pytest.mark.parametrize("data", [b"", b"small", bytes(1 << 20)], ids=len)
+async def test_a_stream_of_any_size_comes_back(store, data):
+    assert await store.put_stream([data]) == digest_of(data)
+    assert await store.blob(digest_of(data)) == data and await store.blob("0" * 64) is None
 
 
 async def test_the_next_owner_learns_when_a_run_was_left_open(store, reopen):

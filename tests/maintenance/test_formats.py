@@ -9,7 +9,7 @@ import pytest
 
 from redea.engine.log import load
 from redea.engine.model_request import replay
-from redea.journal import sqlite
+from redea.journal import database as sqlite
 from redea.journal.postgres import database
 from redea.journal.postgres.store import PostgresStore
 from redea.journal.sqlite import SqliteStore
@@ -25,8 +25,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 async def assert_whole(store, sessions):
     assert await store.check() == [] and len(await store.sessions()) == sessions
-    for excerpt in await store.sessions():
-        assert {check.verdict async for check in replay(store, excerpt.id)} == {"matches"}
+    for summary in await store.sessions():
+        assert {check.verdict async for check in replay(store, summary.id)} == {"matches"}
     assert (await load(store, "first")).state.answer == "Done."
     assert await sweep_blobs(store, dry=True) == {}
 

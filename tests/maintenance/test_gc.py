@@ -66,7 +66,7 @@ async def test_the_quota_takes_the_oldest_idle_records_and_no_conversation(servi
     report = await collect(services, 0)
     assert list(report.file_records) == ["newer", "newest"] and not report.sessions
     assert list((await collect(services, 0, sessions=True)).sessions) == ["old", "newer", "newest"]
-    assert [excerpt.id for excerpt in await store.sessions()] == ["running"]
+    assert [summary.id for summary in await store.sessions()] == ["running"]
     assert await store.blob(digest_of(shared)) == shared
 
 

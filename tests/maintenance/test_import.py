@@ -112,9 +112,9 @@ def with_member(name, data, method=zipfile.ZIP_DEFLATED):
     return make
 
 
-def of_format_two(path):
+def of_a_newer_format(path):
     with zipfile.ZipFile(path, "w") as zipped:
-        zipped.writestr("redea.json", json.dumps({"format": 2}))
+        zipped.writestr("redea.json", json.dumps({"format": 99}))
 
 
 def with_a_false_blob(path):
@@ -130,7 +130,7 @@ LOCAL = e.ToolResult("a", "bash", "ok", "", output=digest_of(b"local"))
 REFUSED = {
     "not from": lambda path: path.write_text("text"),
     "not a file": lambda path: path.mkdir(),
-    "format 2": of_format_two,
+    "format 99": of_a_newer_format,
     "does not write": with_member("../escape", "x"),
     "times its size": with_member(f"blobs/{'1' * 64}", bytes(40 << 20)),
     "compressed in a way": with_member(f"blobs/{'1' * 64}", "x", zipfile.ZIP_BZIP2),

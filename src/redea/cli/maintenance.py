@@ -87,7 +87,10 @@ async def purge(args: Arguments) -> int:
     if args.id is None and args.secret is None:
         raise UsageError("Name a session to erase, or a text with --secret.")
     async with LocalClient.connect() as client:
-        session = None if args.id is None else await find_session(client, args.id)
+        is_unfinished = args.id in purging.UnfinishedPurges(client.services.paths).all()
+        session = args.id
+        if session is not None and not (is_unfinished and args.yes and args.secret is None):
+            session = await find_session(client, session)
         if args.secret is not None:
             return _report_erasure(
                 await purging.purge_secret(client.services, _secret(args.secret), session)
@@ -130,9 +133,12 @@ def _report_erasure(erasure: purging.PurgeReport) -> int:
     argument("--quota", metavar="SIZE", help="such as 5GB; by default, `storage.quota`"),
     argument("--dry-run", action="store_true", help="only say what would go"),
     argument("--delete-sessions", action="store_true", help="whole ones too, to meet the quota"),
+    argument("--accept-damage", action="store_true", help="give up what cannot be read"),
     JSON,
 )
 async def gc(args: Arguments) -> int:
+    if args.accept_damage and args.dry_run:
+        raise UsageError("--accept-damage has no dry run. `redea doctor` lists what is damaged.")
     async with LocalClient.connect() as client:
         settings = configure(
             client.services.paths, client.services.environ, os.getcwd(), {}, args.layers
@@ -143,9 +149,14 @@ async def gc(args: Arguments) -> int:
             raise UsageError("--delete-sessions needs a quota. Give one with --quota.")
         sessions = args.delete_sessions
         report = await collecting.collect(
-            client.services, quota, dry=args.dry_run, sessions=sessions
+            client.services,
+            quota,
+            dry=args.dry_run,
+            sessions=sessions,
+            accepting_damage=args.accept_damage,
         )
     say(as_json(report) if args.json else _describe(report, args.dry_run))
+    warn(*report.notes)
     if quota is not None and report.after > quota:
         rest = "" if sessions else "conversations, which --delete-sessions removes, and "
         warn(f"That is over the quota of {_size(quota)}. The rest is {rest}unfinished work.")
@@ -161,7 +172,12 @@ def _describe(report: collecting.GcReport, dry: bool) -> str:
     gone += [f"the whole session {x} ({_size(n)})" for x, n in report.sessions.items()]
     lines = [f"{'Would remove' if dry else 'Removed'} {item}." for item in gone]
     total = f"The store {'would hold about' if dry else 'holds'} {_size(report.after)}."
-    return "\n".join([*(lines or ["There is nothing to remove."]), total])
+    kept = [
+        f"Kept the copy of {x}, whose work was not merged. `redea diff {x}` shows it, and purging "
+        "its top session removes it."
+        for x in report.unmerged
+    ]
+    return "\n".join([*(lines or ["There is nothing to remove."]), *kept, total])
 
 
 def _size(size: int) -> str:

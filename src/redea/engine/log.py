@@ -27,7 +27,7 @@ from redea.journal.contract import Batch, InboxEntry, Lease, Store, StoreError, 
 from redea.session import fold
 from redea.session.changes import digest_of
 from redea.session.commands import Command
-from redea.session.events import Event, Rewound, RunEnded, RunStarted
+from redea.session.events import Damaged, Event, Rewound, RunEnded, RunStarted
 from redea.session.ledger import Ledger, apply_to_ledger
 from redea.session.messages import valid
 from redea.session.state import State
@@ -97,9 +97,9 @@ async def load(store: Store, session: str) -> Folded:
     return folded
 
 
-async def session_rows(store: Store) -> dict[str, Row]:
-    """A summary of every session, by id."""
-    return {s.id: row(s.id, s.first, s.last, s.owner) for s in await store.sessions()}
+async def session_rows(store: Store, place: str | None = None) -> dict[str, Row]:
+    """The row of each session of a workspace or repository, or of all, by id."""
+    return {summary.id: row(summary) for summary in await store.sessions(place)}
 
 
 class Observer(Protocol):
@@ -193,9 +193,10 @@ class Log:
         self.record(event)
 
     def inherit(self, events: Sequence[Event], folded: Folded) -> None:
-        """Begin an empty log with the events of another. A damaged event becomes a gap."""
-        sound = (event for event in events if event.kind != "damaged")
-        self._batch.records += (records.pack(self.session, event) for event in sound)
+        """Begin an empty log with the events of another. What was damaged there is lost here."""
+        for event in events:
+            event = replace(event, accepted=True) if isinstance(event, Damaged) else event
+            self._batch.records.append(records.pack(self.session, event))
         self._folded = folded
 
     def put_blob(self, data: bytes) -> str:

@@ -35,7 +35,7 @@ from redea.inference.settings import MODEL
 from redea.journal.contract import SessionOwned, Store, StoreError
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.service.checks import check_sandbox
-from redea.session.events import RunEnded, RunStarted, Submitted
+from redea.session.events import RunStarted, Submitted
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.workspace.settings import ENABLED
@@ -285,11 +285,9 @@ async def sweep(store: Store, client: Client) -> None:
 
 async def wake_unfinished(store: Store, client: Client) -> None:
     """Signal the tasks that have no command, but were running or wait for a timer."""
-    for excerpt in await store.sessions():
-        if any(isinstance(event, Submitted) for event in excerpt.first):
-            edges = [event for event in excerpt.last if isinstance(event, RunStarted | RunEnded)]
-            if edges and (isinstance(edges[-1], RunStarted) or edges[-1].wake_at):
-                await _wake(client, excerpt.id, True)
+    for summary in await store.sessions():
+        if summary.repo and (run := summary.run) and (isinstance(run, RunStarted) or run.wake_at):
+            await _wake(client, summary.id, True)
 
 
 async def _wake(client: Client, session: str, begun: bool) -> None:

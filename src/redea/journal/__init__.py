@@ -11,5 +11,8 @@ The rules:
 - Each record has its own checksum. A damaged one is read as a `Damaged` event, never skipped.
 - A blob is stored before the event that refers to it. To keep it from the garbage collector in
   between, a process *pins* each blob that it stores or finds, until it has released its sessions.
+- A large blob is a list of `chunks`, which are blobs too. Callers see only the whole.
+- Snapshots and summaries are caches. One that is missing or damaged is rebuilt from the log.
 - What one release stored, every later one must open. A store of a newer format is left untouched.
+  A migration is one transaction, and an older process can then only finish the sessions it has.
 """

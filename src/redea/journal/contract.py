@@ -10,6 +10,7 @@ from redea.errors import RedeaError
 from redea.journal.spools import Spools
 from redea.session.commands import Command
 from redea.session.events import Event
+from redea.session.summary import Summary
 
 MAX_WAIT_SECONDS = 5.0  # a wait for a notification ends after this long, in case it was lost
 
@@ -85,15 +86,6 @@ class InboxEntry(Struct, frozen=True):
     fence: int  # the session's fencing token when the command was sent
 
 
-class SessionExcerpt(Struct, frozen=True):
-    """Both ends of a session's log, which are enough to show it in a list."""
-
-    id: str
-    first: list[Event]  # enough to hold the first prompt
-    last: list[Event]  # the latest two that change its status, and the latest of all
-    owner: str | None
-
-
 class Store(Protocol):
     """Where sessions are kept. Any method may raise StoreError."""
 
@@ -131,8 +123,8 @@ class Store(Protocol):
     async def snapshot(self, session: str) -> bytes | None:
         """Return the latest snapshot, or None if there is none or it is damaged."""
 
-    async def sessions(self) -> list[SessionExcerpt]:
-        """Return an excerpt of each session that has any events."""
+    async def sessions(self, place: str | None = None) -> list[Summary]:
+        """Summarize the sessions of one workspace or repository, or all that have any events."""
 
     async def wait_for_events(self, session: str, after: int) -> None:
         """Return when the log may have grown past this `seq`."""
@@ -197,7 +189,19 @@ class Store(Protocol):
         """Delete a session's events, snapshot and inbox."""
 
     async def blob_sizes(self) -> dict[str, int]:
-        """Return the stored size of every blob."""
+        """Return the stored size of every blob. That of a list of chunks is only the list's."""
+
+    async def chunked_blobs(self) -> set[str]:
+        """Return the blobs that are kept as lists of chunks."""
+
+    async def chunks(self, digest: str) -> list[str] | None:
+        """Return the blobs that make up this one, or None if it has no list that can be read."""
+
+    async def absent_blobs(self) -> set[str]:
+        """Return the blobs that the store lists, but whose bucket has no object for them."""
+
+    def make_room(self) -> None:
+        """Give up the space that is held back so that one can delete from a full disk."""
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
         """Hold a garbage collection open, and give a function that says whether a blob is pinned.
@@ -211,8 +215,11 @@ class Store(Protocol):
     async def size(self) -> int:
         """Return how many bytes are in use."""
 
-    async def compact(self) -> None:
-        """Clear away what was deleted, as far as the store can, and remove stale locks."""
+    async def compact(self, *, erase: bool = False) -> list[str]:
+        """Give back the space of what was deleted, and return notes on any that must stay.
+
+        With `erase`, also overwrite its bytes, as far as the store can. That needs room.
+        """
 
     async def check(self) -> list[str]:
         """Verify everything, and describe each piece of damage."""

@@ -4,7 +4,7 @@ Each record has a checksum of its own, and none is chained to another. So damage
 record, and one record can be rewritten to erase a secret while every check still holds.
 """
 
-import functools
+import contextlib
 import hashlib
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,28 +13,23 @@ from typing import TypeVar
 import msgspec
 
 from redea.journal.contract import InboxEntry, Record, Store, StoreError, events
+from redea.session import summary
 from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Damaged, Event
 from redea.session.messages import map_json
-from redea.session.upgrades import upgraded
+from redea.session.summary import Summary
+from redea.session.upgrades import decode_event
 
 S = TypeVar("S", bound=msgspec.Struct)
 
-# A `SessionExcerpt` has this many first events, and the last that meet this SQL condition. Both
-# schemas have a partial index on the condition, so it is part of the stored format.
-FIRST_EVENTS = 8
-CHANGES_STATUS = "kind IN ('run_started', 'run_ended', 'rewound', 'forked')"
+# An SQL condition for the events that a summary needs, besides the first and the latest.
+SUMMARIZED = f"kind IN {summary.KINDS}"
 
 _MIN_COMPRESSED_BYTES = 16_384
+_SAMPLE_BYTES = 2048
 _CHECKSUM_BYTES = 16
 _encode = msgspec.json.Encoder().encode
-
-
-@functools.cache
-def event_decoder() -> msgspec.json.Decoder[Event]:
-    """Return the decoder for events, which takes about 3 ms to build and so is built on use."""
-    return msgspec.json.Decoder(Event)
 
 
 def pack(session: str, event: Event) -> Record:
@@ -49,14 +44,14 @@ def unpack(session: str, record: Record) -> Event:
     body = record.body
     if isinstance(body, bytes) and _checksum(session, body) == record.checksum:
         try:
-            event = event_decoder().decode(body if body[:1] == b"{" else zlib.decompress(body))
+            event = decode_event(body if body[:1] == b"{" else zlib.decompress(body))
         except msgspec.ValidationError as error:  # the checksum holds, so this is not damage
             raise StoreError(
                 f"Event {record.seq} of session {session} was written by a newer redea ({error}). "
                 "Upgrade redea to open it."
             ) from error
         if event.seq == record.seq:
-            return upgraded(event)
+            return event
     return _damaged(str(record.kind), record.seq)
 
 
@@ -85,7 +80,15 @@ def unpack_inbox(session: str, rows: Iterable[tuple[bytes, int]]) -> list[InboxE
 
 
 def pack_blobs(blobs: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {digest: zlib.compress(data, 1) for digest, data in blobs.items()}
+    return {digest: zlib.compress(data, _level(data)) for digest, data in blobs.items()}
+
+
+def _level(data: bytes) -> int:
+    """Choose no compression for data such as video, where trying is slow and gains nothing."""
+    if len(data) < _MIN_COMPRESSED_BYTES:
+        return 1
+    sample = data[len(data) // 2 :][:_SAMPLE_BYTES]
+    return int(len(zlib.compress(sample, 1)) < len(sample))
 
 
 def unpack_blob(digest: str, packed: bytes) -> bytes | None:
@@ -95,6 +98,24 @@ def unpack_blob(digest: str, packed: bytes) -> bytes | None:
     except (zlib.error, TypeError):
         return None
     return data if digest_of(data) == digest else None
+
+
+def pack_summary(found: Summary) -> tuple[int, str, str, bytes]:
+    """Return a summary's columns: its `seq`, the keys of its two places, and its bytes."""
+    data = with_checksum(f"{found.id} {summary.VERSION}", _encode(found))
+    return found.seq, place_key(found.workspace), place_key(found.repo), data
+
+
+def unpack_summary(session: str, stored: object) -> Summary:
+    """Return a stored summary, or an empty one if it is absent, damaged or of another version."""
+    if data := verified(f"{session} {summary.VERSION}", stored):
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.json.decode(data, type=Summary)
+    return Summary(session)
+
+
+def place_key(place: str) -> str:
+    return digest_of(place.encode(errors="replace"))[:32]
 
 
 def with_checksum(session: str, data: bytes) -> bytes:
@@ -119,7 +140,12 @@ async def find_damage(
         async for event in events(store, session)
         if isinstance(event, Damaged)
     ]
-    unreadable = [digest for digest in await store.blob_sizes() if await store.blob(digest) is None]
+    sizes, chunked = await store.blob_sizes(), await store.chunked_blobs()
+    unreadable = [digest for digest in sizes.keys() - chunked if await store.blob(digest) is None]
+    sound = sizes.keys() - unreadable
+    for digest in chunked & sound:  # their chunks have just been read
+        if not (chunks := await store.chunks(digest)) or not sound.issuperset(chunks):
+            unreadable.append(digest)
     remaining = await store.blob_sizes() if unreadable else {}  # `gc` may have deleted some
     problems += (f"blob {digest}" for digest in unreadable if digest in remaining)
     for session, name, body in commands:

@@ -5,16 +5,17 @@ Ownership is a file lock (see `locks`). SQLite cannot notify other processes, so
 
 import asyncio
 import contextlib
-import os
+import itertools
 import sqlite3
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import msgspec
 
 from redea.journal import records
+from redea.journal.chunks import ChunkingStore
 from redea.journal.contract import (
     MAX_WAIT_SECONDS,
     Batch,
@@ -22,44 +23,36 @@ from redea.journal.contract import (
     InboxEntry,
     Lease,
     Record,
-    SessionExcerpt,
     SessionExists,
     SessionOwned,
     StoreError,
 )
+from redea.journal.database import Database
 from redea.journal.locks import BlobPins, FileLock, WakeUpPipe, is_locked, make_folders
 from redea.journal.spools import Spools
 from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Event
+from redea.session.summary import Summary
 
-T = TypeVar("T")
-
-FORMAT = 1
-_APPLICATION_ID = 0x72656465  # "rede"
-_SCHEMA = (
-    "CREATE TABLE sessions (number INTEGER PRIMARY KEY AUTOINCREMENT,"
-    " id TEXT NOT NULL UNIQUE, fence INTEGER NOT NULL, owner TEXT NOT NULL)",
-    "CREATE TABLE events (id INTEGER PRIMARY KEY, parent INTEGER, kind TEXT NOT NULL,"
-    " digest BLOB NOT NULL, body BLOB NOT NULL)",
-    f"CREATE INDEX edges ON events (id) WHERE {records.CHANGES_STATUS}",
-    "CREATE TABLE blobs (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
-    "CREATE TABLE snapshots (session INTEGER PRIMARY KEY, data BLOB NOT NULL)",
-    # A command that was taken keeps its id, without a body, so that a repeat does nothing.
-    "CREATE TABLE inbox (number INTEGER PRIMARY KEY, session INTEGER NOT NULL, id TEXT NOT NULL,"
-    " fence INTEGER NOT NULL, body BLOB, UNIQUE (session, id))",
-    "CREATE INDEX waiting ON inbox (session) WHERE body IS NOT NULL",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
-)
 # An event's id is its session's number in the high bits and its `seq` in the low ones. One B-tree
 # then serves as both table and index, and a commit dirties a single page.
 _SEQ_BITS = 32
 _SEQ_MASK = (1 << _SEQ_BITS) - 1
 _IN_RANGE = "id > ? AND id <= ?"  # takes the two values of `_id_range`
+_HEAD = (  # of the session `number`; NULL if it has no events
+    f"(SELECT max(events.id) & {_SEQ_MASK} FROM events"
+    f" WHERE events.id BETWEEN number << {_SEQ_BITS} AND number << {_SEQ_BITS} | {_SEQ_MASK})"
+)
+_SUMMARIES = f"""
+SELECT number, id, owner, {_HEAD} AS head, data
+FROM sessions LEFT JOIN summaries ON session = number WHERE head AND (
+    ?1 IS NULL OR seq IS NOT head
+    OR number IN (SELECT session FROM summaries WHERE workspace = ?1 OR repo = ?1)
+) ORDER BY number
+"""
 
 _POLL_SECONDS = 0.04
-_MAX_BUSY_SECONDS = 120.0  # how long to wait for other writers
 
 
 class _Ownership(msgspec.Struct):
@@ -71,10 +64,10 @@ class _Ownership(msgspec.Struct):
     pipe: WakeUpPipe
 
 
-class SqliteStore:
+class SqliteStore(ChunkingStore):
     """Implements `contract.Store` in one folder. Make it with `open`."""
 
-    def __init__(self, folder: Path, db: "_Database") -> None:
+    def __init__(self, folder: Path, db: Database) -> None:
         self.name, self.spools = str(folder), Spools(folder / "spool")
         self._folder, self._db = folder, db
         self._pins = BlobPins(folder / "locks")
@@ -84,7 +77,7 @@ class SqliteStore:
     @classmethod
     async def open(cls, folder: Path) -> Self:
         make_folders(folder, folder / "locks", folder / "spool")
-        db = _Database(folder / "journal.db")
+        db = Database(folder / "journal.db")
         try:
             await db.prepare()
         except BaseException:
@@ -107,7 +100,8 @@ class SqliteStore:
         def write(sql: sqlite3.Connection) -> tuple[int, int]:
             number, fence = _find_or_add_session(sql, session)
             query = "UPDATE sessions SET fence = fence + 1, owner = ? WHERE number = ?"
-            sql.execute(query, (owner, number))
+            with self._db.format_checked():
+                sql.execute(query, (owner, number))
             return number, fence + 1
 
         lock = await self._lock(session)
@@ -181,7 +175,7 @@ class SqliteStore:
     # Logs
 
     async def append(self, lease: Lease, batch: Batch) -> None:
-        blobs = records.pack_blobs(batch.blobs)
+        blobs = records.pack_blobs(await self._put_large(batch.blobs))
         await self._pins.add(blobs)
 
         def write(sql: sqlite3.Connection, number: int) -> None:
@@ -210,19 +204,39 @@ class SqliteStore:
         query = "SELECT data FROM snapshots WHERE session = ?"
         return records.verified(session, await self._db.value(query, await self._number(session)))
 
-    async def sessions(self) -> list[SessionExcerpt]:
+    async def sessions(self, place: str | None = None) -> list[Summary]:
+        found, updated = [], []
+        rows = await self._db.rows(_SUMMARIES, place and records.place_key(place))
+        locks = {path.name for path in (self._folder / "locks").glob("*")}
+        for number, session, owner, head, stored in rows:
+            summary = records.unpack_summary(session, stored)
+            if summary.seq != head:
+                summary = await self._caught_up(summary, number, head)
+                updated.append((*records.pack_summary(summary), number))
+            if place in (None, summary.workspace, summary.repo):
+                lock = self._lock_path(session)
+                summary.owner = owner if lock.name in locks and is_locked(lock) else None
+                found.append(summary)
+        # Only a summary that is still current is kept, since a purge may have come in between.
         query = (
-            f"SELECT * FROM (SELECT * FROM events WHERE {_IN_RANGE} ORDER BY id DESC LIMIT 1)"
-            " UNION SELECT * FROM (SELECT * FROM events INDEXED BY edges"
-            f" WHERE {records.CHANGES_STATUS} AND {_IN_RANGE} ORDER BY id DESC LIMIT 2) ORDER BY id"
+            "REPLACE INTO summaries SELECT number, ?1, ?2, ?3, ?4 FROM sessions"
+            f" WHERE number = ?5 AND {_HEAD} = ?1"
         )
-        excerpts = []
-        for number, session in await self._db.rows("SELECT number, id FROM sessions"):
-            if rows := await self._db.rows(query, *_id_range(number), *_id_range(number)):
-                first = await self.read(session, 0, records.FIRST_EVENTS)
-                last = [records.unpack(session, _record(row)) for row in rows]
-                excerpts.append(SessionExcerpt(session, first, last, await self.owner(session)))
-        return excerpts
+        if updated:
+            with contextlib.suppress(StoreError):  # it is only a cache
+                await self._db.write(lambda sql: sql.executemany(query, updated), seconds=0.05)
+        return found
+
+    async def _caught_up(self, summary: Summary, number: int, head: int) -> Summary:
+        summary = summary if summary.seq < head else Summary(summary.id)
+        query = (
+            f"SELECT * FROM events WHERE {_IN_RANGE}"
+            f" AND ({records.SUMMARIZED} OR id & {_SEQ_MASK} IN (1, ?)) ORDER BY id"
+        )
+        bounds = number << _SEQ_BITS | summary.seq, number << _SEQ_BITS | head
+        for row in await self._db.rows(query, *bounds, head):
+            summary.apply(records.unpack(summary.id, _record(row)))
+        return summary
 
     async def wait_for_events(self, session: str, after: int) -> None:
         await asyncio.sleep(_POLL_SECONDS * 2)
@@ -230,8 +244,9 @@ class SqliteStore:
     # Inboxes
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
-        body, packed = records.pack_command(session, command), records.pack_blobs(blobs)
-        await self._pins.add(blobs)
+        body = records.pack_command(session, command)
+        packed = records.pack_blobs(await self._put_large(blobs))
+        await self._pins.add(packed)
 
         def write(sql: sqlite3.Connection) -> bool:
             _write_blobs(sql, packed)
@@ -287,30 +302,33 @@ class SqliteStore:
 
     # Blobs
 
-    async def blob(self, digest: str) -> bytes | None:
+    async def _read_whole(self, digest: str) -> bytes | None:
         packed = await self._db.value("SELECT data FROM blobs WHERE digest = ?", digest)
         return records.unpack_blob(digest, packed) if packed else None
 
     async def missing(self, digests: Collection[str]) -> set[str]:
         await self._pins.add(digests)
-        query = "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT digest FROM blobs)"
+        query = (
+            "SELECT value FROM json_each(?) WHERE value NOT IN (SELECT digest FROM blobs)"
+            " AND value NOT IN (SELECT digest FROM chunk_lists)"
+        )
         listed = msgspec.json.encode(list(digests)).decode()
         return {digest for (digest,) in await self._db.rows(query, listed)}
 
-    async def put(self, blobs: Mapping[str, bytes]) -> None:
+    async def _write_whole(self, blobs: Mapping[str, bytes]) -> None:
         packed = await asyncio.to_thread(records.pack_blobs, blobs)
         await self._pins.add(blobs)
         await self._db.write(lambda sql: _write_blobs(sql, packed))
 
-    async def put_stream(self, pieces: Iterable[bytes]) -> str:
-        data = await asyncio.to_thread(b"".join, pieces)
-        await self.put({(digest := digest_of(data)): data})
-        return digest
+    async def _read_list(self, digest: str) -> bytes | None:
+        packed: bytes | None = await self._db.value(
+            "SELECT data FROM chunk_lists WHERE digest = ?", digest
+        )
+        return packed
 
-    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
-        if (data := await self.blob(digest)) is not None:
-            write(data)
-        return data is not None
+    async def _write_list(self, digest: str, packed: bytes) -> None:
+        await self._pins.add([digest])
+        await self._db.write(lambda sql: _write_blobs(sql, {digest: packed}, "chunk_lists"))
 
     # Maintenance
 
@@ -332,54 +350,77 @@ class SqliteStore:
             _write_events(sql, "REPLACE", number, log)
             rows = [(records.pack_command(lease.session, c), number, c.id) for c in commands]
             sql.executemany("UPDATE inbox SET body = ? WHERE session = ? AND id = ?", rows)
-            sql.execute("DELETE FROM snapshots WHERE session = ?", (number,))
+            for table in ("snapshots", "summaries"):
+                sql.execute(f"DELETE FROM {table} WHERE session = ?", (number,))
 
         await self._write_as_owner(lease, write)
 
     async def remove(self, lease: Lease) -> None:
         def write(sql: sqlite3.Connection, number: int) -> None:
-            sql.execute(f"DELETE FROM events WHERE {_IN_RANGE}", _id_range(number))
-            sql.execute("DELETE FROM snapshots WHERE session = ?", (number,))
-            sql.execute("DELETE FROM inbox WHERE session = ?", (number,))
+            for table in ("snapshots", "summaries", "inbox"):
+                sql.execute(f"DELETE FROM {table} WHERE session = ?", (number,))
             sql.execute("DELETE FROM sessions WHERE number = ?", (number,))
+            sql.execute("INSERT INTO removed VALUES (?)", (number,))
 
         await self._write_as_owner(lease, write)
+        await self._delete_removed_events()
+
+    async def _delete_removed_events(self) -> None:
+        """Delete the events of removed sessions, in steps that a nearly full disk has room for."""
+        query = f"DELETE FROM events WHERE id IN (SELECT id FROM events WHERE {_IN_RANGE} LIMIT ?)"
+
+        def write(sql: sqlite3.Connection) -> None:
+            if not sql.execute(query, (*_id_range(number), self._db.step_size())).rowcount:
+                sql.execute("DELETE FROM removed WHERE session = ?", (number,))
+
+        while number := await self._db.value("SELECT session FROM removed"):
+            await self._db.write_step(write)
 
     async def blob_sizes(self) -> dict[str, int]:
-        return dict(await self._db.rows("SELECT digest, length(data) FROM blobs"))
+        query = "SELECT digest, length(data) FROM {}"
+        return {
+            **dict(await self._db.rows(query.format("chunk_lists"))),
+            **dict(await self._db.rows(query.format("blobs"))),
+        }
+
+    async def chunked_blobs(self) -> set[str]:
+        return {digest for (digest,) in await self._db.rows("SELECT digest FROM chunk_lists")}
+
+    async def absent_blobs(self) -> set[str]:
+        return set()
+
+    def make_room(self) -> None:
+        self._db.reserve.release()
 
     def collecting(self) -> AbstractAsyncContextManager[Callable[[str], bool]]:
         return self._pins.collecting()
 
     async def delete_blobs(self, digests: Collection[str]) -> None:
-        query, rows = "DELETE FROM blobs WHERE digest = ?", [(digest,) for digest in digests]
-        await self._db.write(lambda sql: sql.executemany(query, rows))
+        def write(sql: sqlite3.Connection) -> None:
+            with self._db.format_checked():
+                for table in ("chunk_lists", "blobs"):
+                    sql.executemany(f"DELETE FROM {table} WHERE digest = ?", step)
+
+        rows = ((digest,) for digest in digests)
+        while step := list(itertools.islice(rows, self._db.step_size())):
+            await self._db.write_step(write)
 
     async def size(self) -> int:
-        query = (
-            "SELECT (page_count - freelist_count) * page_size"
-            " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-        )
-        return int(await self._db.value(query))
+        return await self._db.used_bytes()
 
-    async def compact(self) -> None:
+    async def compact(self, *, erase: bool = False) -> list[str]:
         # The lock file of a crashed session says when it died, which its recovery needs.
-        wanted = {self._lock_path(excerpt.id) for excerpt in await self.sessions()}
+        wanted = {self._lock_path(summary.id) for summary in await self.sessions()}
         for path in set((self._folder / "locks").iterdir()) - wanted:
             with contextlib.suppress(OSError):
                 if stale := FileLock.try_acquire(path):
                     stale.release()
-        # Until these two steps, deleted bytes stay in free pages, in used ones and in the WAL.
-        await self._db.rows("VACUUM")
-        for _ in range(1500):
-            is_busy = await self._db.value("PRAGMA wal_checkpoint(TRUNCATE)")
-            if not is_busy:
-                return
-            await asyncio.sleep(0.02)
-        raise StoreError(
-            f"Another program keeps reading {self._db.path}, so deleted data is still in its "
-            "write-ahead log. Close that program, and run `redea gc`."
-        )
+        await self._delete_removed_events()  # which a killed process has left
+        if erase:
+            await self._db.erase_deleted()
+        notes = await self._db.shrink()
+        self._db.reserve.fill()
+        return notes
 
     async def check(self) -> list[str]:
         problems = [row[0] for row in await self._db.rows("PRAGMA quick_check") if row[0] != "ok"]
@@ -413,115 +454,12 @@ def _write_events(sql: sqlite3.Connection, verb: str, number: int, log: Sequence
     sql.executemany(f"{verb} INTO events VALUES (?, ?, ?, ?, ?)", rows)
 
 
-def _write_blobs(sql: sqlite3.Connection, packed: Mapping[str, bytes]) -> None:
+def _write_blobs(
+    sql: sqlite3.Connection, packed: Mapping[str, bytes], table: str = "blobs"
+) -> None:
     if packed:  # a stored copy that differs is damaged, and the update repairs it
         sql.executemany(
-            "INSERT INTO blobs VALUES (?, ?) ON CONFLICT (digest)"
+            f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (digest)"
             " DO UPDATE SET data = excluded.data WHERE data != excluded.data",
             packed.items(),
         )
-
-
-class _Database:
-    """One connection. It waits for other writers, and turns SQLite's errors into StoreError."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            if not path.exists():  # SQLite gives its other files the same mode
-                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
-            # SQLite's own waiting would block the event loop, and with it Ctrl-C.
-            self._sql = sqlite3.connect(path, timeout=0, isolation_level=None)
-        except (OSError, sqlite3.Error) as error:
-            raise self.failure(error) from error
-        self._sql.text_factory = lambda data: data.decode(errors="replace")
-
-    async def prepare(self) -> None:
-        """Check the format, and make the tables if the file is new."""
-        try:
-            is_empty = await self._retrying(self._check_format)
-        except StoreError:
-            if os.access(self.path.parent, os.W_OK):
-                raise
-            # A read-only disk cannot hold the WAL's index, but nobody can be writing there.
-            self._sql.close()
-            self._sql = sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)
-            await self._retrying(self._check_format)
-            return
-        # A short WAL is soon reused, and syncing a file costs less when it has not grown.
-        for pragma in ("synchronous = FULL", "fullfsync = ON", "wal_autocheckpoint = 128"):
-            await self.rows(f"PRAGMA {pragma}")
-        if is_empty:
-            await self.rows("PRAGMA journal_mode = WAL")
-            await self.write(self._create_tables)
-
-    def _check_format(self, sql: sqlite3.Connection) -> bool:
-        """Refuse a newer store or another program's database. Returns whether it has no tables."""
-        version, application, tables = sql.execute(
-            "SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_user_version, pragma_application_id"
-        ).fetchone()
-        if version > FORMAT:
-            raise StoreError(
-                f"The store {self.path} has format {version}, which is newer than this redea's "
-                f"({FORMAT}). It was left untouched. Upgrade redea, or set REDEA_HOME elsewhere."
-            )
-        if tables and application != _APPLICATION_ID:
-            raise StoreError(f"{self.path} is not a redea store. Set REDEA_HOME elsewhere.")
-        return not tables
-
-    def _create_tables(self, sql: sqlite3.Connection) -> None:
-        if self._check_format(sql):  # another process may have been quicker
-            for statement in _SCHEMA:
-                sql.execute(statement)
-
-    async def rows(self, query: str, *values: object) -> list[Any]:
-        return await self._retrying(lambda sql: sql.execute(query, values).fetchall())
-
-    async def value(self, query: str, *values: object) -> Any:
-        """Return the first column of the first row, or None if there is no row."""
-        rows = await self.rows(query, *values)
-        return rows[0][0] if rows else None
-
-    async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Run `work` in one transaction. It cannot await, so no other task can join in."""
-
-        def transaction(sql: sqlite3.Connection) -> T:
-            with sql:  # commits, or rolls back
-                sql.execute("BEGIN IMMEDIATE")
-                return work(sql)
-
-        return await self._retrying(transaction)
-
-    async def _retrying(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        waited, pause = 0.0, 0.0005
-        while True:
-            try:
-                return work(self._sql)
-            except sqlite3.Error as error:
-                is_busy = _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
-                if not is_busy or waited > _MAX_BUSY_SECONDS:
-                    raise self.failure(error) from error
-            await asyncio.sleep(pause)
-            waited, pause = waited + pause, min(pause * 1.5, 0.02)
-
-    def failure(self, error: Exception) -> StoreError:
-        remedy = {
-            sqlite3.SQLITE_FULL: "Free some disk space",
-            sqlite3.SQLITE_BUSY: "Close the program that keeps it locked",
-            sqlite3.SQLITE_CORRUPT: "Run `redea doctor`, and restore the file from a backup",
-            sqlite3.SQLITE_NOTADB: "Restore the file from a backup, or set REDEA_HOME elsewhere",
-        }.get(
-            _code(error),
-            "Check that its disk is writable and has room, or set REDEA_HOME elsewhere",
-        )
-        cause = error.strerror if isinstance(error, OSError) else error
-        return StoreError(f"Cannot use the store {self.path}: {cause}. {remedy}.")
-
-    def close(self) -> None:
-        self._sql.close()
-
-
-def _code(error: Exception) -> int:
-    """Return SQLite's primary result code, or zero for another kind of error."""
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF

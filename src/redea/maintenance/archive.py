@@ -3,9 +3,11 @@
 redea.json         the format, and each session's id and the SHA-256 of its events
 sessions/N.jsonl   the events of the Nth session, one a line; the first is the root
 blobs/DIGEST       bytes, under their SHA-256
+chunks/DIGEST      from format 2: the digests of the blobs that make up a large one, one a line
 """
 
 import contextlib
+import hashlib
 import io
 import os
 import re
@@ -19,20 +21,21 @@ from msgspec import Meta, Struct
 
 from redea import __version__
 from redea.errors import RedeaError
-from redea.journal.records import event_decoder
 from redea.session.changes import digest_of
 from redea.session.events import Event
+from redea.session.upgrades import decode_event
 
-FORMAT = 1
+FORMAT = 2
 MB = 1 << 20
 MAX_TOTAL_BYTES = 8192 * MB
+_MAX_JOINED_BYTES = 32 * MAX_TOTAL_BYTES  # of all lists of chunks, each of which must be hashed
 _MAX_MEMBER_BYTES = 256 * MB  # also for all events together, which are held in memory
 _MAX_DIRECTORY_BYTES = 48 * MB
 _MAX_MEMBERS = 400_000
 _MAX_EVENTS = 1_000_000
 _MAX_RATIO = 100  # of compression; more suggests a zip bomb
 _INDEX = "redea.json"
-_MEMBER_NAME = re.compile(r"redea\.json|sessions/\d{1,4}\.jsonl|blobs/[0-9a-f]{64}")
+_MEMBER_NAME = re.compile(r"redea\.json|sessions/\d{1,4}\.jsonl|(blobs|chunks)/[0-9a-f]{64}")
 
 
 class BadArchive(RedeaError):
@@ -45,7 +48,7 @@ class BadArchive(RedeaError):
 class _Versioned(Struct):
     """The part of the index that every format has."""
 
-    format: int
+    format: Annotated[int, Meta(ge=1)]
 
 
 class _IndexedSession(Struct):
@@ -72,6 +75,9 @@ class ArchiveWriter:
 
     def add_blob(self, digest: str, data: bytes) -> None:
         self._write(f"blobs/{digest}", data)
+
+    def add_chunk_list(self, digest: str, chunks: Sequence[str]) -> None:
+        self._write(f"chunks/{digest}", "\n".join(chunks).encode())
 
     def finish(self) -> None:
         self._write(_INDEX, msgspec.json.encode(_Index(FORMAT, __version__, self._sessions)))
@@ -137,11 +143,12 @@ class ArchiveReader:
             raise BadArchive("the archive is compressed in a way that redea does not use")
         with _as_bad_archive():
             index = self._read(_INDEX)
-            if (found := msgspec.json.decode(index, type=_Versioned).format) != FORMAT:
-                raise BadArchive(f"the archive has format {found}, not {FORMAT}. Upgrade redea")
+            if (found := msgspec.json.decode(index, type=_Versioned).format) > FORMAT:
+                raise BadArchive(f"the archive has the newer format {found}. Upgrade redea")
             self._index = msgspec.json.decode(index, type=_Index)
         if len(self._sizes) < len(members) or not all(map(_MEMBER_NAME.fullmatch, self._sizes)):
             raise BadArchive("the archive has a member that redea does not write")
+        self.id = digest_of(index)  # which depends on every event, and so on every blob
         self._check_sizes(size)
 
     def _check_sizes(self, packed: int) -> None:
@@ -150,10 +157,16 @@ class ArchiveReader:
         if max(logs, *sizes.values()) > _MAX_MEMBER_BYTES or sum(sizes.values()) > MAX_TOTAL_BYTES:
             raise BadArchive(
                 f"the archive is over a limit: {_MAX_MEMBER_BYTES // MB} MB for its events or for "
-                f"one file, and {MAX_TOTAL_BYTES // MB:,} MB in all"
+                f"one member, and {MAX_TOTAL_BYTES // MB:,} MB in all"
             )
         if sum(sizes.values()) > 16 * MB + _MAX_RATIO * packed:
             raise BadArchive(f"the archive would grow to over {_MAX_RATIO} times its size")
+        joined = [self.size_of(x.removeprefix("chunks/")) for x in sizes if x.startswith("chunks/")]
+        if max(joined, default=0) > MAX_TOTAL_BYTES or sum(joined) > _MAX_JOINED_BYTES:
+            raise BadArchive(
+                f"the archive is over a limit: {MAX_TOTAL_BYTES // MB:,} MB for one file, and "
+                f"{_MAX_JOINED_BYTES // MB:,} MB for all versions of all files"
+            )
 
     def _read(self, name: str) -> bytes:
         with _as_bad_archive(), self._zip.open(name) as member:
@@ -168,29 +181,49 @@ class ArchiveReader:
                 raise BadArchive("a session's events do not match their hash. Export it again")
             if (count := count + data.count(b"\n")) > _MAX_EVENTS:
                 raise BadArchive(f"the archive has more than {_MAX_EVENTS:,} events")
-            with _as_bad_archive():
-                found[entry.id] = [event_decoder().decode(line) for line in io.BytesIO(data)]
+            try:
+                found[entry.id] = list(map(decode_event, io.BytesIO(data)))
+            except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+                cause = str(error)[:200]
+                raise BadArchive(
+                    f"an event is of no known shape ({cause}). Upgrade redea"
+                ) from None
         return found
 
     def size_of(self, digest: str) -> int:
-        return self._sizes.get(f"blobs/{digest}", 0)
+        return sum(self._sizes.get(f"blobs/{chunk}", 0) for chunk in self._chunks(digest))
+
+    def _chunks(self, digest: str) -> list[str]:
+        if f"chunks/{digest}" not in self._sizes:
+            return [digest]
+        return self._read(f"chunks/{digest}").decode(errors="replace").split()
+
+    def pieces(self, digest: str) -> Iterator[bytes]:
+        """Yield a blob's bytes. Its hash is checked after the last piece."""
+        whole = hashlib.sha256()
+        for chunk in self._chunks(digest):
+            if f"blobs/{chunk}" not in self._sizes:
+                raise BadArchive(f"the archive lacks the blob {chunk[:12]!r}. Export it again")
+            whole.update(piece := self._read(f"blobs/{chunk}"))
+            yield piece
+        if whole.hexdigest() != digest:
+            raise BadArchive(f"the blob {digest[:12]} does not match its hash. Export it again")
 
     async def blob(self, digest: str) -> bytes:
-        if f"blobs/{digest}" not in self._sizes:
-            raise BadArchive(f"the archive lacks the blob {digest[:12]!r}. Export it again")
-        if digest_of(data := self._read(f"blobs/{digest}")) != digest:
-            raise BadArchive(f"the blob {digest[:12]} does not match its hash. Export it again")
-        return data
+        if self.size_of(digest) > _MAX_MEMBER_BYTES:
+            raise BadArchive(f"the blob {digest[:12]} is over {_MAX_MEMBER_BYTES // MB} MB")
+        return b"".join(self.pieces(digest))
 
     async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
-        write(await self.blob(digest))
+        for piece in self.pieces(digest):
+            write(piece)
         return True
 
     async def put_stream(self, pieces: Iterable[bytes]) -> str:
         raise TypeError("An archive is only read.")
 
     async def missing(self, digests: Collection[str]) -> set[str]:
-        return {digest for digest in digests if f"blobs/{digest}" not in self._sizes}
+        return {x for x in digests if self._sizes.keys().isdisjoint([f"blobs/{x}", f"chunks/{x}"])}
 
     async def put(self, blobs: Mapping[str, bytes]) -> None:
         raise TypeError("An archive is only read.")

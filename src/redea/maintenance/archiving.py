@@ -21,6 +21,8 @@ from redea.text import abridged
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, has_bytes, topmost
 
+_MAX_SECRET_BYTES = 16_384  # more than any private key has
+
 
 class Archiver:
     """Writes an archive in which no event refers to a blob that is missing.
@@ -96,16 +98,24 @@ class Archiver:
         if not (version and self._redactor and has_bytes(version)):
             return version
         if (key := (path, version.digest)) not in self._holds_secret:
-            data = await self._blobs.blob(version.digest) or b""
-            self._holds_secret[key] = (
-                self._is_hidden(path)
-                or any(self._redactor.find(data.decode(errors="replace")))
-                or (usually_holds_secrets(path) and bool(secrets_in_file(path, data)))
+            self._holds_secret[key] = self._is_hidden(path) or await self._has_secret(
+                path, version.digest, self._redactor
             )
         if not self._holds_secret[key]:
             return version
         # Its own digest would let anyone test a guess at a file that holds only a password.
         return replace(version, digest=digest_of(self._salt + version.digest.encode()), kept=False)
+
+    async def _has_secret(self, path: str, digest: str, redactor: Redactor) -> bool:
+        if usually_holds_secrets(path) and secrets_in_file(
+            path, await self._blobs.blob(digest) or b""
+        ):
+            return True
+        search = blobs.PieceSearch(
+            lambda data: any(redactor.find(data.decode(errors="replace"))), _MAX_SECRET_BYTES
+        )
+        await self._blobs.read_blob(digest, search.feed)
+        return search.found
 
     async def _add_blobs_of(self, event: e.Event) -> e.Event:
         """Add an event's blobs, and return the event without those that the store has lost."""
@@ -142,12 +152,20 @@ class Archiver:
     async def _add_blobs(self, digests: set[str]) -> set[str]:
         """Add blobs, and return those that the store has lost."""
         for digest in sorted(digests - self._written - self._lost):
-            if (data := await self._blobs.blob(digest)) is None:
-                self._lost.add(digest)
-            else:
-                self._writer.add_blob(digest, data)
-                self._written.add(digest)
+            if digest not in self._written:  # as a chunk of an earlier one
+                (self._written if await self._add_blob(digest) else self._lost).add(digest)
         return digests & self._lost
+
+    async def _add_blob(self, digest: str) -> bool:
+        if chunks := await self._services.store.chunks(digest):
+            if await self._add_blobs(set(chunks)):
+                return False
+            self._writer.add_chunk_list(digest, chunks)
+        elif (data := await self._blobs.blob(digest)) is not None:
+            self._writer.add_blob(digest, data)
+        else:
+            return False
+        return True
 
 
 def _without_ignored(event: e.Event) -> e.Event:

@@ -7,12 +7,14 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from redea.errors import RedeaError
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.changes import Version
 from redea.session.commands import Command
 from redea.session.fields import Field, Role, map_fields, map_structs, structs_in, values_in
 from redea.session.messages import map_json, strings_in
+from redea.text import count
 from redea.workspace.contract import has_bytes
 
 Item = TypeVar("Item", bound=e.Event | Command)
@@ -91,42 +93,84 @@ def without_files(event: e.Event, why: str) -> e.Event:
     return without_file_blobs(event, lambda _: True)
 
 
+class PieceSearch:
+    """Searches bytes that arrive in pieces, for something of at most `overlap` bytes."""
+
+    def __init__(self, is_in: Callable[[bytes], bool], overlap: int) -> None:
+        self._is_in, self._overlap, self._window = is_in, overlap, b""
+        self.found = False
+
+    def feed(self, piece: bytes) -> None:
+        self._window = self._window[-self._overlap :] + piece
+        self.found = self.found or self._is_in(self._window)
+
+
+class Unreadable(RedeaError):
+    """Something that may refer to blobs cannot be read, so no blob is known to be unused."""
+
+    def __init__(self, what: str, remedy: str = "Restore the store from a backup") -> None:
+        super().__init__(
+            f"No blob was deleted, because {what}. {remedy}, or give up what cannot be read with "
+            "`redea gc --accept-damage`."
+        )
+
+
+async def require_all_objects(store: Store) -> None:
+    """Raise Unreadable if the bucket lacks blobs, which may only mean that it is the wrong one."""
+    if absent := await store.absent_blobs():
+        what = f"the bucket lacks {count(len(absent), 'blob')} of the store {store.name}"
+        raise Unreadable(what, "Check AWS_ENDPOINT_URL")
+
+
 async def sweep_blobs(
     store: Store, *, dry: bool = False, damaged: Collection[str] = ()
 ) -> dict[str, int]:
     """Delete the blobs that nothing refers to, and the `damaged` ones. Returns the size of each.
 
-    Sessions may run meanwhile: a blob that they are about to refer to is pinned.
+    Sessions may run meanwhile: a blob that they are about to refer to is pinned. Raises Unreadable.
     """
     marker, read_up_to = BlobMarker(store), dict[tuple[str, float], int]()
 
     async def mark_log(session: str, after: int) -> int:
         latest, rewritten = after, False
         async for event in events(store, session, after):
-            marker.mark_conversation(event)
-            await marker.mark_files(event)
+            await marker.mark(session, event)
             latest, rewritten = event.seq, rewritten or isinstance(event, e.Erased)
         return await mark_log(session, 0) if after and rewritten else latest
 
     async def catch_up() -> None:
-        for excerpt in await store.sessions():
+        for summary in await store.sessions():
             # The inbox first, since a command that leaves it has become an event.
-            for entry in await store.inbox(excerpt.id):
+            for entry in await store.inbox(summary.id):
                 marker.mark_conversation(entry.command)
-            key = excerpt.id, excerpt.first[0].time  # a name can be purged and used again
-            read_up_to[key] = await mark_log(excerpt.id, read_up_to.get(key, 0))
+            key = summary.id, summary.started  # a name can be purged and used again
+            read_up_to[key] = await mark_log(summary.id, read_up_to.get(key, 0))
 
     await catch_up()  # the long part comes first, while no writer has to wait for it
     async with store.collecting() as is_pinned:
         await catch_up()
+        sizes, chunked = await store.blob_sizes(), await store.chunked_blobs()
         garbage = {
-            digest: size
-            for digest, size in (await store.blob_sizes()).items()
-            if (digest in damaged or digest not in marker.marked) and not is_pinned(digest)
+            x for x in sizes if (x in damaged or x not in marker.marked) and not is_pinned(x)
         }
+        garbage -= await _chunks_of(store, chunked - garbage)
         if not dry:
-            await store.delete_blobs(garbage)
-    return garbage
+            # The lists go first, so that none is left without its chunks. The store spares those
+            # that have been pinned meanwhile.
+            await store.delete_blobs(lists := garbage & chunked)
+            garbage -= await _chunks_of(store, lists & await store.chunked_blobs())
+            await store.delete_blobs(garbage - lists)
+    return {digest: sizes[digest] for digest in garbage}
+
+
+async def _chunks_of(store: Store, chunked: Collection[str]) -> set[str]:
+    found: set[str] = set()
+    for digest in chunked:
+        if chunks := await store.chunks(digest):
+            found.update(chunks)
+        elif digest in await store.chunked_blobs():  # or else another `gc` has deleted it
+            raise Unreadable(f"the blob {digest[:12]} is damaged")
+    return found
 
 
 class _ManifestNode(msgspec.Struct):
@@ -137,7 +181,7 @@ class _ManifestNode(msgspec.Struct):
 class BlobMarker:
     """Collects the blobs that are in use. Each method returns those that were not marked before.
 
-    Unlike `manifests.reachable`, it walks a shared subtree once, and goes on past a damaged node.
+    Unlike `manifests.reachable`, it walks a shared subtree once.
     """
 
     def __init__(self, store: Store) -> None:
@@ -145,23 +189,34 @@ class BlobMarker:
         self._walked: set[str] = set()
         self.marked: set[str] = set()
 
-    def mark_conversation(self, item: e.Event | Command) -> set[str]:
-        return self._mark({*data_blobs(item), *text_blobs(item), *possible_blobs(item)})
+    async def mark(self, session: str, event: e.Event) -> None:
+        """Mark all that an event refers to. Raises Unreadable if that cannot be known."""
+        if isinstance(event, e.Damaged) and not event.accepted:
+            raise Unreadable(f"event {event.seq} of session {session} is damaged")
+        self.mark_conversation(event)
+        await self.mark_files(session, event)
 
-    async def mark_files(self, event: e.Event) -> set[str]:
+    def mark_conversation(self, item: e.Event | Command) -> set[str]:
+        return self.add({*data_blobs(item), *text_blobs(item), *possible_blobs(item)})
+
+    async def mark_files(self, session: str, event: e.Event) -> set[str]:
         digests = set(file_blobs(event))
         pending = manifests_of(event)
         while pending:
             if (digest := pending.pop()) in self._walked:
                 continue
             self._walked.add(digest)
-            data = await self._store.blob(digest)
-            node = msgspec.json.decode(data or b"{}", type=_ManifestNode)
+            try:
+                node = msgspec.json.decode(
+                    await self._store.blob(digest) or b"", type=_ManifestNode
+                )
+            except msgspec.DecodeError:
+                raise Unreadable(f"the record of session {session}'s files is damaged") from None
             pending += (child for child, _ in node.children.values())
             digests.update([digest], (v.digest for v in node.entries.values() if has_bytes(v)))
-        return self._mark(digests)
+        return self.add(digests)
 
-    def _mark(self, digests: set[str]) -> set[str]:
+    def add(self, digests: set[str]) -> set[str]:
         new = digests - self.marked
         self.marked |= new
         return new

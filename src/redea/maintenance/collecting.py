@@ -1,9 +1,11 @@
 """`redea gc`: frees space in the store and in redea's folders.
 
 It always removes what nothing needs. To meet a quota it then drops the recorded files of the oldest
-sessions and, if that is allowed, whole sessions. Unfinished work is never touched.
+sessions and, if that is allowed, whole sessions. Unfinished or unmerged work is never touched, and
+nothing is removed unless every log and every recorded tree could be read.
 """
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,13 +16,19 @@ from redea.errors import UsageError
 from redea.journal.contract import Lease, SessionOwned, events
 from redea.journal.records import pack
 from redea.maintenance import sessions
-from redea.maintenance.blobs import BlobMarker, sweep_blobs, without_files
+from redea.maintenance.blobs import BlobMarker, require_all_objects, sweep_blobs, without_files
+from redea.maintenance.damage import accept_damage
 from redea.maintenance.held_files import sweep_held_files
+from redea.maintenance.purging import UnfinishedPurges
+from redea.session.events import ToolStarted
 from redea.tracing.export import bookmark_key
 from redea.views.status import Row
+from redea.workspace.copies.builder import read_description
+from redea.workspace.copies.manager import CopyError
 
 _DAY = 86_400
 _CACHE_SECONDS = 30 * _DAY  # how long an unused cache is kept
+_MAX_REWRITE_BYTES = 128 << 10  # in one transaction, for which a full disk must have room
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", re.IGNORECASE)
 
 
@@ -36,6 +44,8 @@ class GcReport:
     folders: dict[str, int] = field(default_factory=dict)
     file_records: dict[str, int] = field(default_factory=dict)  # by session
     sessions: dict[str, int] = field(default_factory=dict)
+    unmerged: list[str] = field(default_factory=list)  # sessions whose copies were kept
+    notes: list[str] = field(default_factory=list)
 
 
 def parse_size(text: str) -> int:
@@ -45,10 +55,22 @@ def parse_size(text: str) -> int:
 
 
 async def collect(
-    services: Services, quota: int | None = None, *, dry: bool = False, sessions: bool = False
+    services: Services,
+    quota: int | None = None,
+    *,
+    dry: bool = False,
+    sessions: bool = False,
+    accepting_damage: bool = False,
 ) -> GcReport:
     """Free space. With `sessions`, whole sessions go too if dropping their files is not enough."""
-    return await _GarbageCollector(services, dry).run(quota, sessions)
+    if not dry:
+        services.store.make_room()
+    if accepting_damage:
+        lost = await accept_damage(services.store)
+    else:
+        lost = set()
+        await require_all_objects(services.store)
+    return await _GarbageCollector(services, dry).run(quota, sessions, lost)
 
 
 class _GarbageCollector:
@@ -59,14 +81,16 @@ class _GarbageCollector:
         self._rows: dict[str, Row] = {}
         self._finished: list[list[str]] = []  # trees, the oldest first
         self._unfinished: set[str] = set()  # sessions whose tree runs, or has work to recover
-        self._needed_copies: set[str] = set()
+        self._spent_copies: set[str] = set()  # those of finished trees that hold nothing to merge
 
-    async def run(self, quota: int | None, whole_sessions: bool) -> GcReport:
+    async def run(self, quota: int | None, whole_sessions: bool, lost: set[str]) -> GcReport:
         store, report = self._store, self._report
         report.before = await store.size()
+        purges = UnfinishedPurges(self._services.paths)
+        unfinished_purges = purges.all()
         spools = store.spools.modified_times()  # first, so that each one's call is in a log
         await self._survey()
-        garbage = await sweep_blobs(store, dry=self._dry)
+        garbage = await sweep_blobs(store, dry=self._dry, damaged=lost)
         report.blobs, report.blob_bytes = len(garbage), sum(garbage.values())
         report.after = report.before - report.blob_bytes
         if quota is not None and await store.size() > quota:
@@ -80,10 +104,13 @@ class _GarbageCollector:
         self._sweep_caches(rows)
         await self._sweep_tmp_folders()
         await self._compact()
+        if unfinished_purges and not self._dry:
+            await purges.finish(store, unfinished_purges)
         return report
 
     async def _survey(self) -> None:
         self._rows = rows = await session_rows(self._store)
+        copies = [manager for _, manager in sessions.all_copies(self._services)]
         roots = (session for session in rows if sessions.root_of(rows, session) == session)
         for root in sorted(roots, key=lambda session: rows[session].updated):
             folded, tree = await load(self._store, root), sessions.tree_of(rows, root)
@@ -96,9 +123,26 @@ class _GarbageCollector:
                 or folded.ledger.unfinished_changes
             ):
                 self._unfinished.update(tree)
-                self._needed_copies.update(tree, folded.ledger.children)
+                continue
+            names = {*tree, *(await sessions.copy_names(self._store, tree) if copies else ())}
+            with_copy = [name for name in names if any(x.exists(name) for x in copies)]
+            unmerged = [name for name in with_copy if await self._has_unmerged_work(name)]
+            self._report.unmerged += sorted(unmerged)
+            self._spent_copies.update(set(with_copy) - set(unmerged))
+            if unmerged:  # a merge needs the file records too
+                self._unfinished.update(tree)
             else:
                 self._finished.append(tree)
+
+    async def _has_unmerged_work(self, session: str) -> bool:
+        if not (row := self._rows.get(session)):
+            return False  # its copy was made, but it never began
+        if row.parent and session in (await load(self._store, row.parent)).ledger.merged:
+            return False
+        if not row.parent:
+            return True  # the user may have worked in it too
+        calls = [x async for x in events(self._store, session) if isinstance(x, ToolStarted)]
+        return any(call.may_write for call in calls)
 
     async def _changed_since_survey(self, session: str) -> bool:
         latest = await self._store.read(session, await self._store.head(session) - 1, 1)
@@ -109,7 +153,7 @@ class _GarbageCollector:
         if not self._dry:
             if sweep:
                 await sweep_blobs(self._store)
-            await self._store.compact()
+            self._report.notes = await self._store.compact()
             self._report.after = await self._store.size()
 
     # The quota
@@ -134,17 +178,20 @@ class _GarbageCollector:
         """
         store, sizes, marker = self._store, await self._store.blob_sizes(), BlobMarker(self._store)
         file_bytes, other_bytes = dict[str, int](), dict[str, int]()
+        chunked = await store.chunked_blobs()
 
-        def add(totals: dict[str, int], root: str, blobs: set[str], more: int = 0) -> None:
+        async def add(totals: dict[str, int], root: str, blobs: set[str], more: int = 0) -> None:
+            for blob in blobs & chunked:
+                blobs |= marker.add(set(await store.chunks(blob) or ()))
             totals[root] = totals.get(root, 0) + sum(sizes.get(blob, 0) for blob in blobs) + more
 
         for tree in [list(self._unfinished), *reversed(self._finished)]:
             for session in tree:
                 async for event in events(store, session):
-                    record = pack(session, event)
-                    add(other_bytes, tree[0], marker.mark_conversation(event), len(record.body))
+                    size = len(pack(session, event).body)
+                    await add(other_bytes, tree[0], marker.mark_conversation(event), size)
                     if without_files(event, "") != event:
-                        add(file_bytes, tree[0], await marker.mark_files(event))
+                        await add(file_bytes, tree[0], await marker.mark_files(session, event))
         # The newest trees keep their records if all of their bytes belong to unfinished sessions.
         for root in [tree[0] for tree in reversed(self._finished) if tree[0] in file_bytes]:
             if file_bytes[root]:
@@ -169,11 +216,13 @@ class _GarbageCollector:
         return True
 
     async def _rewrite_without_files(self, lease: Lease) -> None:
-        records = [
-            pack(lease.session, bare)
-            async for event in events(self._store, lease.session)
-            if (bare := without_files(event, "was dropped by `redea gc`")) != event
-        ]
+        records, size = [], 0
+        async for event in events(self._store, lease.session):
+            if (bare := without_files(event, "was dropped by `redea gc`")) != event:
+                records.append(pack(lease.session, bare))
+                if (size := size + len(records[-1].body) + 4096) > _MAX_REWRITE_BYTES:
+                    await self._store.rewrite(lease, records, [])
+                    records, size = [], 0
         await self._store.rewrite(lease, records, [])
 
     async def _drop_sessions(self, tree: list[str]) -> bool:
@@ -212,19 +261,27 @@ class _GarbageCollector:
                     self._store.spools.open(name).discard()
 
     async def _sweep_copies(self, rows: dict[str, Row]) -> None:
-        """Remove the copies and checkouts that no unfinished work needs, in idle workspaces."""
+        """In idle workspaces, remove spent and half-made copies, and checkouts that none needs.
+
+        A copy that this store does not know is kept, since it may belong to another store.
+        """
         active = (row for row in rows.values() if row.owner or row != self._rows.get(row.id))
         in_use = {self._services.paths.copies(row.workspace) for row in active}
         for folder, copies in sessions.all_copies(self._services):
             if folder in in_use:
                 continue
-            kept = set(map(copies.folder_of, self._needed_copies))
+            spent = set(map(copies.folder_of, self._spent_copies))
+            found = set(folder.glob("view-*"))
+            kept = {copy for copy in found - spent if read_description(copy)}
             checkouts = set(map(sessions.checkout_of, kept))
-            stale = [copy for copy in folder.glob("view-*") if copy not in kept]
+            stale = list(found - kept)
             stale += [path for path in sessions.checkouts_in(folder) if path.name not in checkouts]
             sizes = {path: _size_of(path) for path in stale}
             if not self._dry:
-                await copies.sweep(list(self._needed_copies), spare_checkouts=0)
+                for name in filter(copies.exists, self._spent_copies):
+                    with contextlib.suppress(CopyError):  # it is open
+                        await copies.remove(name)
+                await copies.sweep(spare_checkouts=0)
             for path, size in sizes.items():
                 if self._dry or not path.exists():  # the sweep spares a copy that is open
                     self._report.folders[str(path)] = size

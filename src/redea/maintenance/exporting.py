@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Literal
@@ -19,6 +18,7 @@ from redea.maintenance.archiving import Archiver
 from redea.maintenance.sessions import tree_of
 from redea.redaction.redactor import Redactor
 from redea.session import events as e
+from redea.session.changes import digest_of
 from redea.views import atif, documents
 from redea.views.transcript import Line, Transcript
 
@@ -66,7 +66,10 @@ def _atomic_file(path: str) -> Iterator[IO[bytes]]:
             yield device
         return
     path = os.path.realpath(path)
-    descriptor, fresh = tempfile.mkstemp(prefix=".redea-export-", dir=os.path.dirname(path))
+    # It has the same name each time, so that running a killed export again leaves no litter.
+    fresh = Path(path).with_name(f".redea-export-{digest_of(os.fsencode(path))[:12]}")
+    fresh.unlink(missing_ok=True)
+    descriptor = os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with open(descriptor, "wb") as file:
             yield file
@@ -74,7 +77,7 @@ def _atomic_file(path: str) -> Iterator[IO[bytes]]:
             os.fsync(descriptor)
         os.replace(fresh, path)
     finally:
-        Path(fresh).unlink(missing_ok=True)
+        fresh.unlink(missing_ok=True)
 
 
 async def export(

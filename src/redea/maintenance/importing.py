@@ -19,10 +19,12 @@ from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.inference.profile import Profile
-from redea.journal.contract import Record, Store
+from redea.journal.chunks import MAX_CHUNK_BYTES
+from redea.journal.contract import Store
 from redea.journal.records import pack
 from redea.maintenance import blobs
 from redea.maintenance.archive import MAX_TOTAL_BYTES, MB, ArchiveReader, BadArchive, open_archive
+from redea.maintenance.filling import FolderFilling
 from redea.maintenance.sessions import owning
 from redea.session import events as e
 from redea.session import fold
@@ -30,9 +32,8 @@ from redea.session.changes import Backgrounded, Change, Planned, digest_of
 from redea.session.events import Frame
 from redea.session.fields import Field, Role, map_fields, structs_in
 from redea.session.state import State
-from redea.workspace import manifests, restore
+from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Tree
-from redea.workspace.disk import empty_folder
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")  # with a dot it could be a subagent's
 _MAX_REFOLDED_EVENTS = 2_000_000  # each rewind is folded again from the start
@@ -56,23 +57,28 @@ async def import_archive(
     store = services.store
     with open_archive(path) as archive:
         sessions = archive.sessions()
+        filling = FolderFilling(os.path.realpath(folder), archive.id) if folder else None
+        if filling and (earlier := filling.session) and name in (None, earlier):
+            if await store.head(check_session_id(earlier)):  # it was killed at the very end
+                filling.finish()
+                return Imported(earlier, [])
+            name = earlier
         name = await _choose_name(services, name, next(iter(sessions)))
         workspace = os.path.realpath(folder or services.paths.data / "no-workspace" / name)
         if not workspace.isprintable() or os.path.isfile(workspace):
             raise UsageError(f"{workspace!a} cannot be a workspace. Name a folder with -C.")
         logs = _sanitized_logs(services, sessions, name, workspace)
-        packed = {session: _packed(session, log) for session, log in logs.items()}
+        packed = {session: [pack(session, x) for x in log] for session, log in logs.items()}
         needed = await _verify_blobs(archive, (event for log in logs.values() for event in log))
-        fill = folder and not (os.path.isdir(workspace) and os.listdir(workspace))
+        filling = filling if filling and filling.is_due else None
+        tree, notes = await _latest_files(archive, logs[name], workspace) if filling else ({}, [])
         async with owning(store, name):
-            notes = await _check_out(archive, logs[name], workspace) if fill else []
-            try:
-                await _copy_blobs(archive, needed, store)
-                await store.create(packed)
-            except BaseException:
-                if fill:
-                    empty_folder(workspace)
-                raise
+            await _copy_blobs(archive, needed, store)
+            if filling:
+                await filling.fill(name, tree, archive)
+            await store.create(packed)
+            if filling:
+                filling.finish()
     if not folder:
         notes.append(
             f"It has no workspace here. `redea fork {name} -C NEW` writes its files out, and "
@@ -127,7 +133,7 @@ def _sanitized_log(log: Sequence[e.Event], to: "_Destination", now: float) -> li
         if event.seq != seq or (isinstance(event, e.Rewound) and not 0 < event.to < seq):
             raise BadArchive(f"event {seq} of a session in it is out of place")
         parent = event.to if isinstance(event, e.Rewound) and event.conversation else seq - 1
-        event = e.Damaged("missing", seq=seq) if isinstance(event, e.Damaged) else event
+        event = e.Damaged("missing", True, seq=seq) if isinstance(event, e.Damaged) else event
         event = replace(event, parent=parent or None, time=min(max(event.time, 0.0), now))
         found.append(_sanitized(event, to))
     msgspec.msgpack.encode(found)  # raises at a number that is too large for a snapshot
@@ -155,10 +161,6 @@ def _with_work_closed(log: list[e.Event], arrival: e.Forked, now: float) -> list
     return log + [replace(event, seq=seq, parent=seq - 1, time=now) for seq, event in numbered]
 
 
-def _packed(session: str, log: Sequence[e.Event]) -> list[Record]:
-    return [pack(session, event) for event in log if not isinstance(event, e.Damaged)]
-
-
 async def _verify_blobs(archive: ArchiveReader, log: Iterable[e.Event]) -> set[str]:
     """Check and return the blobs that the events need.
 
@@ -180,16 +182,17 @@ async def _verify_blobs(archive: ArchiveReader, log: Iterable[e.Event]) -> set[s
         raise BadArchive(f"a record of files in it is forged: {str(error).rstrip('.')}") from None
     needed.discard(blobs.NO_BLOB)
     for digest in needed:
-        await archive.blob(digest)
+        await archive.read_blob(digest, lambda _: None)
     return needed
 
 
-async def _check_out(archive: ArchiveReader, log: Sequence[e.Event], folder: str) -> list[str]:
-    """Write the session's latest files into the folder, and return notes about any it lacks."""
+async def _latest_files(
+    archive: ArchiveReader, log: Sequence[e.Event], folder: str
+) -> tuple[Tree, list[str]]:
+    """Return the session's latest tree, and notes about any files that it lacks."""
     starts = [event for event in log if isinstance(event, e.Baseline)]
     if not starts:
-        await restore.checkout({}, folder, archive)
-        return [f"The archive has no record of the files, so {folder} is empty."]
+        return {}, [f"The archive has no record of the files, so {folder} is empty."]
     tree: Tree = await manifests.load_tree(archive, starts[-1].manifest)
     for event in log[starts[-1].seq :]:
         for change in event.changes if isinstance(event, e.FilesChanged) else ():
@@ -197,13 +200,16 @@ async def _check_out(archive: ArchiveReader, log: Sequence[e.Event], folder: str
             tree.update({change.path: change.after} if change.after else {})
     if sum(archive.size_of(version.digest) for version in tree.values()) > MAX_TOTAL_BYTES:
         raise BadArchive(f"its files add up to more than {MAX_TOTAL_BYTES // MB:,} MB")
-    lacking = await restore.checkout(tree, folder, archive)
-    return [f"The archive does not hold the bytes of {path}." for path in lacking]
+    lacking = sorted(path for path, version in tree.items() if not version.kept)
+    return tree, [f"The archive does not hold the bytes of {path}." for path in lacking]
 
 
 async def _copy_blobs(archive: ArchiveReader, digests: set[str], store: Store) -> None:
     batch, size = {}, 0
     for digest in await store.missing(digests):
+        if archive.size_of(digest) > MAX_CHUNK_BYTES:
+            await store.put_stream(archive.pieces(digest))
+            continue
         batch[digest] = data = await archive.blob(digest)
         if (size := size + len(data)) >= 8 * MB:
             await store.put(batch)

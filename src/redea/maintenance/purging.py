@@ -15,12 +15,15 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.config.loading import REGISTRY
+from redea.config.paths import Paths
 from redea.engine.log import Folded, session_rows
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.journal.contract import Lease, Record, SessionOwned, Store, events
+from redea.files import write_settings_file
+from redea.journal.contract import Lease, SessionOwned, Store, events
 from redea.journal.records import pack
 from redea.maintenance import blobs, sessions
+from redea.maintenance.blobs import PieceSearch
 from redea.maintenance.held_files import sweep_held_files
 from redea.session import events as e
 from redea.session.changes import Change, digest_of
@@ -66,18 +69,46 @@ async def preview_purge(services: Services, session: str) -> list[str]:
 
 async def purge_session(services: Services, session: str) -> list[str]:
     """Erase a session and its subagents, with all that only they use. Returns their names."""
-    store, tree = services.store, await preview_purge(services, session)
-    rows = await session_rows(store)
-    await sessions.remove_tree(services, tree)
-    in_use = {row.workspace for row in rows.values() if row.id not in tree}
-    for cache in sessions.caches(services.paths, {rows[name].workspace for name in tree} - in_use):
-        sessions.discard_folder(cache)
+    store, purges = services.store, UnfinishedPurges(services.paths)
+    store.make_room()
+    tree = [session]
+    if await store.head(session) or session not in purges.all():
+        tree, rows = await preview_purge(services, session), await session_rows(store)
+        await blobs.require_all_objects(store)
+        purges.add(session)
+        in_use = {row.workspace for row in rows.values() if row.id not in tree}
+        for cache in sessions.caches(services.paths, {rows[x].workspace for x in tree} - in_use):
+            sessions.discard_folder(cache)
+        await sessions.remove_tree(services, tree)
     for _, copies in sessions.all_copies(services):
         await copies.sweep(spare_checkouts=0)
+    await blobs.sweep_blobs(store)  # first, since it stops at what cannot be read
     await sweep_held_files(services)
-    await blobs.sweep_blobs(store)
-    await store.compact()
+    await purges.finish(store, [session])
     return tree
+
+
+class UnfinishedPurges:
+    """Notes on disk of the purges whose bytes may still be in the store's unused space.
+
+    A note is named after its session, so the same command can finish once that is gone.
+    """
+
+    OF_A_SECRET = "a secret"  # no session has this name
+
+    def __init__(self, paths: Paths) -> None:
+        self._folder = paths.data / "purges"
+
+    def add(self, name: str) -> None:
+        write_settings_file(self._folder / name, b"", 0o600)
+
+    def all(self) -> list[str]:
+        return [path.name for path in self._folder.glob("*")]
+
+    async def finish(self, store: Store, names: Collection[str]) -> None:
+        await store.compact(erase=True)
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
 
 
 async def purge_secret(services: Services, text: str, session: str | None = None) -> PurgeReport:
@@ -86,9 +117,13 @@ async def purge_secret(services: Services, text: str, session: str | None = None
     rows = await session_rows(store)
     scope = await _tree_and_forks(store, rows, session) if session else list(rows)
     _require_unowned(rows, scope)
-    eraser = _LogEraser(store, secret)
+    await blobs.require_all_objects(store)
+    eraser, purges = _LogEraser(store, secret), UnfinishedPurges(paths)
     # Every session is planned first, so that a refusal comes before anything is written.
-    for name in [name for name in scope if await eraser.plan(name)]:
+    holding = [name for name in scope if await eraser.plan(name)]
+    store.make_room()
+    purges.add(purges.OF_A_SECRET)
+    for name in holding:
         async with sessions.owning(store, name) as lease:
             report.sessions[name] = await eraser.erase(lease)
 
@@ -97,8 +132,7 @@ async def purge_secret(services: Services, text: str, session: str | None = None
         keys &= {key for name in scope for key in await sessions.spool_keys(store, name)}
     for spool in map(store.spools.open, keys):
         if secret.is_in(data := spool.read()):
-            spool.discard()
-            spool.append(secret.erase_bytes(data))
+            spool.replace(secret.erase_bytes(data))
             report.spools += 1
 
     copies = await sessions.copy_names(store, scope) if session else None
@@ -118,13 +152,13 @@ async def purge_secret(services: Services, text: str, session: str | None = None
             report.folders.append(str(held))
     for history in paths.config.glob("projects/*/history"):  # what was typed in terminals
         if secret.is_in(typed := history.read_bytes()):
-            history.write_bytes(secret.erase_bytes(typed))
+            write_settings_file(history, secret.erase_bytes(typed), 0o600)
 
     deleted = await blobs.sweep_blobs(store, damaged=eraser.unreadable_blobs)
     report.blobs = len(eraser.secret_blobs & deleted.keys())
     if eraser.secret_blobs & (await store.blob_sizes()).keys():
         report.left.append("files or output that another session has recorded too")
-    await store.compact()
+    await purges.finish(store, [purges.OF_A_SECRET])
     return report
 
 
@@ -216,12 +250,14 @@ class Secret:
         return False
 
     def is_in_file(self, path: str) -> bool:
-        window, overlap = b"", max(map(len, self._bytes))
+        search = self.search()
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            while chunk := file.read(_READ_BYTES):
-                if self.is_in(window := window[-overlap:] + chunk):
-                    return True
-        return False
+            while not search.found and (piece := file.read(_READ_BYTES)):
+                search.feed(piece)
+        return search.found
+
+    def search(self) -> PieceSearch:
+        return PieceSearch(self.is_in, overlap=max(map(len, self._bytes)))
 
     def erase_bytes(self, data: bytes) -> bytes:
         for spelling in self._bytes:
@@ -309,7 +345,7 @@ class _LogEraser:
         plan = _ErasePlan()
         async for event in events(self._store, session):
             if isinstance(event, e.Damaged):
-                if event.was != "missing":
+                if not event.accepted:
                     plan.damaged.append(event)
                 continue
             trees = [await self._tree_changes(x) for x in blobs.manifests_of(event)]
@@ -336,8 +372,8 @@ class _LogEraser:
         await store.put(self._new_blobs)
         self._new_blobs = {}
         written = [*plan.events.values(), *await self._closing_events(session, plan)]
-        blanks = [Record(x.seq, x.parent, x.was, b"", b"") for x in plan.damaged]
-        await store.rewrite(lease, [*blanks, *(pack(session, x) for x in written)], plan.commands)
+        written += (replace(event, accepted=True) for event in plan.damaged)
+        await store.rewrite(lease, [pack(session, event) for event in written], plan.commands)
         return len(plan.events)
 
     async def _closing_events(self, session: str, plan: _ErasePlan) -> list[e.Event]:
@@ -417,8 +453,9 @@ class _LogEraser:
     async def _is_in_blob(self, digest: str) -> bool:
         if digest not in self._searched_blobs:
             self._searched_blobs.add(digest)
-            if (data := await self._store.blob(digest)) is None:
+            search = self._secret.search()
+            if not await self._store.read_blob(digest, search.feed):
                 self.unreadable_blobs.add(digest)
-            elif self._secret.is_in(data):
+            elif search.found:
                 self.secret_blobs.add(digest)
         return digest in self.secret_blobs

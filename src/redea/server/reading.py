@@ -15,10 +15,11 @@ from redea.server.streams import frame, seen_by
 from redea.server.tokens import DAY
 from redea.service.client import Names, Report
 from redea.session import events as e
+from redea.session.summary import Summary
 from redea.text import one_line
 from redea.views.rewinds import Branch
 from redea.views.stats import Stats
-from redea.views.status import Row, Status, Subagent, row
+from redea.views.status import Row, Status, Subagent
 from redea.views.transcript import Item, items
 
 _Limit = Annotated[int, Meta(ge=1, le=1000)]
@@ -70,7 +71,9 @@ class Overview(Struct):
 async def get_session(call: ApiCall) -> Overview:
     """Where a session stands: what it waits for, its to-dos, jobs and subagents."""
     session = call.session
-    status, first = await call.client.status(session), await call.client.read(session, 0, 4)
+    status, summary = await call.client.status(session), Summary(session)
+    for event in await call.client.read(session, 0, 4):
+        summary.apply(event)
     is_driver = call.token.role == "driver"
     if not is_driver:
         asked = (seen_by(call.token, request) for request in status.approvals)
@@ -79,7 +82,7 @@ async def get_session(call: ApiCall) -> Overview:
     return Overview(
         session,
         status.phase,
-        one_line(row(session, first, first, None).prompt, 200),
+        one_line(summary.title, 200),
         status.parent or None,
         is_driver and call.server.may_drive(status),
         status.spent.steps,

@@ -1,5 +1,6 @@
 """Keeps the server's tokens, in `server.db` beside the store. Only their hashes are stored."""
 
+import contextlib
 import hashlib
 import os
 import secrets
@@ -52,8 +53,11 @@ class TokenStore:
         [(version,)] = self._run("PRAGMA user_version")
         if version > FORMAT:
             raise RedeaError(f"{self._path} was written by a newer redea. Upgrade redea.")
+        # Writes are rare, and a rollback journal is safe on any disk and with any SQLite. An
+        # earlier release's write-ahead log stays for as long as another server has it open.
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._sql.execute("PRAGMA journal_mode = DELETE")
         if version < FORMAT:
-            self._run("PRAGMA journal_mode = WAL")
             self._sql.executescript(_SCHEMA)
 
     def _failure(self, error: Exception) -> RedeaError:

@@ -117,15 +117,14 @@ class LocalClient:
     async def supervised_sessions(self, workspace: str) -> list[str]:
         """The sessions that a server was running in this workspace, and that should go on."""
         found, with_commands = [], await self._store.pending_inboxes()
-        for excerpt in await self._store.sessions():
-            edges = [x for x in excerpt.last if isinstance(x, e.RunStarted | e.RunEnded)]
-            ended = edges and isinstance(edges[-1], e.RunEnded) and not edges[-1].shutdown
-            if excerpt.owner or (ended and excerpt.id not in with_commands):
+        for summary in await self._store.sessions(workspace):
+            ended = isinstance(summary.run, e.RunEnded) and not summary.run.shutdown
+            if summary.owner or (ended and summary.id not in with_commands):
                 continue  # which saves reading most logs
-            state, inbox = (await self._folded(excerpt.id)).state, await self._inbox(excerpt.id)
+            state, inbox = (await self._folded(summary.id)).state, await self._inbox(summary.id)
             is_ours = state.supervised and state.workspace == workspace
             if is_ours and should_run(state, inbox, self.services.now(), supervised=True):
-                found.append(excerpt.id)
+                found.append(summary.id)
         return found
 
     # Commands
@@ -376,15 +375,15 @@ class LocalClient:
     async def sessions(self, workspace: str | None = None, *, subagents: bool = False) -> list[Row]:
         """The sessions of one workspace or repository, or of all, the latest first."""
         rows = []
-        for row in (await session_rows(self._store)).values():
-            if (subagents or not row.parent) and workspace in (None, row.workspace, row.repo):
+        for row in (await session_rows(self._store, workspace)).values():
+            if subagents or not row.parent:
                 # Only the state shows whether a live run is held up by a request.
                 asks = row.status == "running" and (await self.status(row.id)).phase == "waiting"
                 rows.append(replace(row, status="waiting") if asks else row)
         return sorted(rows, key=lambda row: -row.updated)
 
     async def session_ids(self) -> list[str]:
-        return [excerpt.id for excerpt in await self._store.sessions()]
+        return [summary.id for summary in await self._store.sessions()]
 
     async def _scheduler(self, session: str) -> Scheduler:
         return await scheduler_for(self._manager, session)

@@ -50,7 +50,7 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-class _Fact(Struct, frozen=True, tag_field="type"):
+class _Fact(Struct, frozen=True, forbid_unknown_fields=True, tag_field="type"):
     pass
 
 

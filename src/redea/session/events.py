@@ -58,7 +58,7 @@ Scope = Literal["once", "session", "always"]
 IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches
 
 
-class Base(Struct, frozen=True, kw_only=True, tag_field="kind"):
+class Base(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="kind"):
     """The fields of every event. `parent` is the event before it on its branch."""
 
     seq: Plain[int] = 0
@@ -517,9 +517,11 @@ class Erased(Base, frozen=True, tag="erased"):
 
 
 class Damaged(Base, frozen=True, tag="damaged"):
-    """Stands in for a record that fails its hash or is missing. Never stored."""
+    """Stands in for a record that fails its hash or is missing."""
 
     was: Plain[str]
+    # The record was given up, and this is stored in its place. Until then, `gc` deletes nothing.
+    accepted: Plain[bool] = False
 
 
 Event = (

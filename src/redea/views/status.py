@@ -18,6 +18,7 @@ from redea.session.ledger import Ledger, Spent
 from redea.session.limits import window
 from redea.session.messages import Json
 from redea.session.state import State
+from redea.session.summary import Summary
 from redea.settings.declare import Settings
 
 # Clients offer planning as a mode, beside the three of the setting.
@@ -150,10 +151,6 @@ def changes_for(mode: str) -> list[Json]:
     return [{"plan": False, "mode": mode}]
 
 
-_NAME_THE_WORKSPACE = (e.SessionStarted, e.RunStarted, e.Rewound, e.Forked)
-_CHANGE_THE_STATUS = (e.RunStarted, e.RunEnded, e.Rewound, e.Forked)
-
-
 class Row(Struct):
     """A session in one line of a list."""
 
@@ -167,20 +164,21 @@ class Row(Struct):
     repo: str | None = None  # for a task of the fleet
 
 
-def row(session: str, first: Sequence[e.Event], last: Sequence[e.Event], owner: str | None) -> Row:
-    """A session's row, from only its first and last few events."""
-    starts = (x for x in [*last[::-1], *first] if isinstance(x, _NAME_THE_WORKSPACE))
-    workspace = next((start.workspace for start in starts), "")
-    prompt = next((x.text for x in first if isinstance(x, e.UserMessage)), "")
-    edge = next((x for x in last[::-1] if isinstance(x, _CHANGE_THE_STATUS)), None)
-    repo = next((x.repo for x in first if isinstance(x, e.Submitted)), None)
-    status = "running" if owner else "queued" if repo and not edge else "crashed"
+def row(summary: Summary) -> Row:
+    edge, repo = summary.since_run or summary.run, summary.repo
+    status = "running" if summary.owner else "queued" if repo and not edge else "crashed"
     if edge and not isinstance(edge, e.RunStarted):
         status = edge.outcome if isinstance(edge, e.RunEnded) else edge.kind
         status = "imported" if isinstance(edge, e.Forked) and edge.imported else status
     if repo and isinstance(edge, e.RunEnded) and edge.wake_at and edge.wake_at <= edge.time:
         status = "queued"  # a worker has handed it over
-    parent = first[0].parent_session if isinstance(first[0], e.SessionStarted) else ""
-    prompt = prompt or next((f"{x.workflow}()" for x in first if isinstance(x, e.Proposed)), "")
-    updated = max(x.time for x in last)
-    return Row(session, status, updated, workspace, prompt, owner, parent or None, repo)
+    return Row(
+        summary.id,
+        status,
+        summary.updated,
+        summary.workspace,
+        summary.title,
+        summary.owner,
+        summary.parent or None,
+        repo or None,
+    )

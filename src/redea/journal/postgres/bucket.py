@@ -55,6 +55,12 @@ def _configuration(environ: Mapping[str, str]) -> dict[str, str]:
     return config
 
 
+def _error_code(error: Exception) -> str | None:
+    """Return the code in the server's answer, which the client gives only as text."""
+    found = re.search(r"<Code>(\w+)</Code>", str(error))
+    return found[1] if found else None
+
+
 def new_object_name(digest: str) -> str:
     return f"{digest}-{os.urandom(6).hex()}"
 
@@ -94,8 +100,12 @@ class Bucket:
         await self.delete([name])
 
     async def get(self, name: str) -> bytes | None:
-        with self._as_store_error(), contextlib.suppress(FileNotFoundError):
-            return bytes(await (await self._store.get_async(name)).bytes_async())
+        with self._as_store_error():
+            try:
+                return bytes(await (await self._store.get_async(name)).bytes_async())
+            except FileNotFoundError as error:
+                if _error_code(error) == "NoSuchBucket":
+                    raise
         return None
 
     async def put(self, objects: Mapping[str, bytes]) -> None:
@@ -127,8 +137,7 @@ class Bucket:
             yield
         except (BaseError, OSError, ValueError) as error:
             # A server's whole answer may quote the request, with its session token.
-            code = re.search(r"<Code>(\w+)</Code>", str(error))
-            cause = code[1] if code else re.split(r"[\n<]", str(error))[0].strip(" .:")
+            cause = _error_code(error) or re.split(r"[\n<]", str(error))[0].strip(" .:")
             raise StoreError(
                 f"Cannot use the blobs in {self._url}: {cause}. Check that the bucket exists, and "
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."

@@ -28,7 +28,7 @@ from redea.journal.contract import Fenced, Lease, SessionExists, StoreError
 
 PgConnection = psycopg.AsyncConnection[TupleRow]
 
-FORMAT = 1
+FORMAT = 2
 RETRY_SECONDS = 60.0  # how long to wait for a server that is down, by default
 
 _POOL_SIZE = 4
@@ -60,7 +60,10 @@ CREATE TABLE IF NOT EXISTS redea.formats (number integer PRIMARY KEY);
 INSERT INTO redea.formats VALUES ({});
 """
 _REMEDIES_BY_STATE = {
-    "42501": "Give the user in REDEA_STORE the right to create and use the schema `redea`",
+    "42501": (
+        "Give the user in REDEA_STORE the right to create and use the schema `redea`. After an "
+        "upgrade of redea, run `redea doctor` once as the user who owns that schema"
+    ),
     "53100": "Free some disk space on the server",
     "25006": "Point REDEA_STORE at the primary server",
 }

@@ -1,16 +1,16 @@
-"""The PostgreSQL store. Its reads are here, and its writes are the functions in `format-1.sql`."""
+"""The PostgreSQL store. Its reads are here, and its writes are the functions in `format-N.sql`."""
 
 import asyncio
 import contextlib
 import functools
-import itertools
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
 from redea.errors import UsageError
 from redea.journal import records
+from redea.journal.chunks import ChunkingStore
 from redea.journal.contract import (
     MAX_WAIT_SECONDS,
     Batch,
@@ -18,13 +18,13 @@ from redea.journal.contract import (
     InboxEntry,
     Lease,
     Record,
-    SessionExcerpt,
     SessionOwned,
     StoreError,
 )
 from redea.journal.locks import make_folders
 from redea.journal.postgres.bucket import Bucket, checked_url, new_object_name
 from redea.journal.postgres.database import (
+    FORMAT,
     RETRY_SECONDS,
     Claim,
     Database,
@@ -36,6 +36,7 @@ from redea.journal.spools import Spools
 from redea.session.changes import digest_of
 from redea.session.commands import Command
 from redea.session.events import Event
+from redea.session.summary import Summary
 
 _SHORT_RETRY_SECONDS = 2.0
 _MIN_BYTES_FOR_THREAD = 65_536  # less is quicker to compress here than to hand to a thread
@@ -44,20 +45,23 @@ _MAX_BLOBS_PER_DELETE = 2000  # whoever stores a blob has to wait for one such s
 _NUMBER = "(SELECT number FROM redea.sessions WHERE id = %s)"
 _LIVE_OWNER = "CASE WHEN redea.is_there(process, true) THEN owner END"
 _RECORD = "seq, parent, kind, digest, body"
-_EXCERPTS = f"""
-WITH s AS MATERIALIZED (
-    SELECT number, id, {_LIVE_OWNER} AS owner FROM redea.sessions WHERE head > 0
-)
-SELECT id, owner, is_first, {_RECORD} FROM s, LATERAL (
-    (SELECT true AS is_first, * FROM redea.events WHERE session = number ORDER BY seq LIMIT %s)
-    UNION ALL (SELECT false, * FROM redea.events WHERE session = number AND {records.CHANGES_STATUS}
-        ORDER BY seq DESC LIMIT 2)
-    UNION ALL (SELECT false, * FROM redea.events WHERE session = number ORDER BY seq DESC LIMIT 1)
-) e ORDER BY number, seq
+_SUMMARIES = f"""
+SELECT number, id, {_LIVE_OWNER}, head, data
+FROM redea.sessions LEFT JOIN redea.summaries ON session = number WHERE head > 0 AND (
+    %s OR seq IS DISTINCT FROM head
+    OR number IN (SELECT session FROM redea.summaries WHERE workspace = %s OR repo = %s)
+) ORDER BY number
 """
+_EVENTS_TO_SUMMARIZE = f"""
+SELECT session, {_RECORD}
+FROM unnest(%s::bigint[], %s::bigint[], %s::bigint[]) wanted (number, known, head)
+JOIN redea.events ON session = number AND seq > known AND seq <= head
+WHERE {records.SUMMARIZED} OR seq IN (1, head) ORDER BY session, seq
+"""
+_MAX_SUMMARIES_PER_QUERY = 200
 
 
-class PostgresStore:
+class PostgresStore(ChunkingStore):
     """Implements `contract.Store`. Make it with `open`."""
 
     def __init__(
@@ -116,8 +120,8 @@ class PostgresStore:
         try:
             ((process, fence, current_owner, crashed_at),) = await self._db.rows(
                 "SELECT process, fence, owner, date_part('epoch', crashed_at)"
-                " FROM redea.acquire(%s, %s, %s, %s)",
-                *(session, heartbeat.process, claim.tick, owner),
+                " FROM redea.acquire(%s, %s, %s, %s, %s)",
+                *(session, heartbeat.process, claim.tick, owner, FORMAT),
             )
             if process != heartbeat.process:
                 raise SessionOwned(session, current_owner)
@@ -169,7 +173,7 @@ class PostgresStore:
             *_columns(batch.records),
             list(map(_command_key, batch.taken)) or None,
             None if snapshot is None else records.with_checksum(lease.session, snapshot),
-            *await self._prepare_blobs(batch.blobs),
+            *await self._prepare_blobs(await self._put_large(batch.blobs)),
         )
 
     async def read(self, session: str, after: int, limit: int) -> list[Event]:
@@ -187,17 +191,26 @@ class PostgresStore:
         query = f"SELECT data FROM redea.snapshots WHERE session = {_NUMBER}"
         return records.verified(session, await self._db.value(query, session))
 
-    async def sessions(self) -> list[SessionExcerpt]:
-        excerpts = []
-        rows = await self._db.rows(_EXCERPTS, records.FIRST_EVENTS)
-        for (session, owner), group in itertools.groupby(rows, lambda row: row[:2]):
-            opening, ending = list[Record](), list[Record]()
-            for _, _, is_first, *record in group:
-                (opening if is_first else ending).append(Record(*record))
-            first = records.unpack_page(session, opening, 0, records.FIRST_EVENTS)
-            last = [records.unpack(session, record) for record in dict.fromkeys(ending)]
-            excerpts.append(SessionExcerpt(session, first, last, owner))
-        return excerpts
+    async def sessions(self, place: str | None = None) -> list[Summary]:
+        key = records.place_key(place or "")
+        rows = await self._db.rows(_SUMMARIES, place is None, key, key)
+        found = {number: records.unpack_summary(id, data) for number, id, _, _, data in rows}
+        behind = [(number, head) for number, _, _, head, _ in rows if found[number].seq != head]
+        for start in range(0, len(behind), _MAX_SUMMARIES_PER_QUERY):
+            await self._catch_up(found, dict(behind[start : start + _MAX_SUMMARIES_PER_QUERY]))
+        for number, _, owner, _, _ in rows:
+            found[number].owner = owner
+        return [x for x in found.values() if place in (None, x.workspace, x.repo)]
+
+    async def _catch_up(self, summaries: Mapping[int, Summary], heads: Mapping[int, int]) -> None:
+        """Bring summaries up to these events, and store them. Both are by session number."""
+        numbers, known = list(heads), [summaries[number].seq for number in heads]
+        rows = await self._db.rows(_EVENTS_TO_SUMMARIZE, numbers, known, list(heads.values()))
+        for number, *record in rows:
+            summaries[number].apply(records.unpack(summaries[number].id, Record(*record)))
+        columns = zip(*(records.pack_summary(summaries[n]) for n in numbers), strict=True)
+        with contextlib.suppress(StoreError):  # it is only a cache
+            await self._db.call("summarize", numbers, *map(list, columns), retry_seconds=0)
 
     async def wait_for_events(self, session: str, after: int) -> None:
         with self._heartbeat.watching(session) as log_grew:
@@ -208,7 +221,7 @@ class PostgresStore:
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes]) -> bool:
         entry = session, _command_key(command.id), records.pack_command(session, command)
-        uploads = await self._prepare_blobs(blobs)
+        uploads = await self._prepare_blobs(await self._put_large(blobs))
         added = await self._db.call("send", *entry, random_id(), self._heartbeat.process, *uploads)
         return bool(added)
 
@@ -250,7 +263,7 @@ class PostgresStore:
         url = self._objects_url
         return Bucket(url, self._environ, RETRY_SECONDS) if url else None
 
-    async def blob(self, digest: str) -> bytes | None:
+    async def _read_whole(self, digest: str) -> bytes | None:
         tried, query = None, "SELECT data FROM redea.blobs WHERE digest = %s"
         # An object may be replaced between the look-up of its name and the request for it.
         while (data := await self._db.value(query, digest)) not in (None, tried):
@@ -267,22 +280,21 @@ class PostgresStore:
         query = (
             "SELECT wanted FROM unnest(%s::text[]) wanted"
             " WHERE NOT EXISTS (SELECT FROM redea.blobs WHERE digest = wanted)"
+            " AND NOT EXISTS (SELECT FROM redea.chunk_lists WHERE digest = wanted)"
         )
         return {digest for (digest,) in await self._db.rows(query, list(digests))}
 
-    async def put(self, blobs: Mapping[str, bytes]) -> None:
-        if blobs:
-            await self._db.call("put", self._heartbeat.process, *await self._prepare_blobs(blobs))
+    async def _write_whole(self, blobs: Mapping[str, bytes]) -> None:
+        await self._db.call("put", self._heartbeat.process, *await self._prepare_blobs(blobs))
 
-    async def put_stream(self, pieces: Iterable[bytes]) -> str:
-        data = await asyncio.to_thread(b"".join, pieces)
-        await self.put({(digest := digest_of(data)): data})
-        return digest
+    async def _read_list(self, digest: str) -> bytes | None:
+        query = "SELECT data FROM redea.chunk_lists WHERE digest = %s"
+        packed: bytes | None = await self._db.value(query, digest)
+        return packed
 
-    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
-        if (data := await self.blob(digest)) is not None:
-            write(data)
-        return data is not None
+    async def _write_list(self, digest: str, packed: bytes) -> None:
+        heartbeat = self._heartbeat
+        await self._db.call("put_list", heartbeat.process, next(heartbeat.ticks), digest, packed)
 
     async def _pin(self, digests: Collection[str]) -> None:
         heartbeat = self._heartbeat
@@ -337,7 +349,26 @@ class PostgresStore:
         await self._db.call("remove", *self._as_owner(lease))
 
     async def blob_sizes(self) -> dict[str, int]:
-        return dict(await self._db.rows("SELECT digest, size FROM redea.blobs"))
+        query = (
+            "SELECT digest, length(data) FROM redea.chunk_lists"
+            " UNION ALL SELECT digest, size FROM redea.blobs"
+        )
+        return dict(await self._db.rows(query))
+
+    async def chunked_blobs(self) -> set[str]:
+        return {digest for (digest,) in await self._db.rows("SELECT digest FROM redea.chunk_lists")}
+
+    async def absent_blobs(self) -> set[str]:
+        if not self._bucket:
+            return set()
+        # An object is there from before its row is added until after that is deleted.
+        query = "SELECT digest, convert_from(data, 'UTF8') FROM redea.blobs"
+        before, objects = set(await self._db.rows(query)), set(await self._bucket.names())
+        rows = before.intersection(await self._db.rows(query))
+        return {digest for digest, name in rows if name not in objects}
+
+    def make_room(self) -> None:
+        """Do nothing, since the disk is the server's."""
 
     @contextlib.asynccontextmanager
     async def collecting(self) -> AsyncIterator[Callable[[str], bool]]:
@@ -355,7 +386,7 @@ class PostgresStore:
         listed = list(digests)
         for start in range(0, len(listed), _MAX_BLOBS_PER_DELETE):
             part = listed[start : start + _MAX_BLOBS_PER_DELETE]
-            if not await self._db.call("drop_blobs", self._collection, part):
+            if not await self._db.call("drop_blobs", self._collection, part, FORMAT):
                 raise StoreError(
                     "The connection to the store was lost while another process was freeing space "
                     "too. Nothing was harmed. Run the command again."
@@ -367,10 +398,11 @@ class PostgresStore:
             "SELECT (SELECT coalesce(sum(length(body)), 0) FROM redea.events)"
             " + (SELECT coalesce(sum(length(data)), 0) FROM redea.snapshots)"
             " + (SELECT coalesce(sum(size), 0) FROM redea.blobs)"
+            " + (SELECT coalesce(sum(length(data)), 0) FROM redea.chunk_lists)"
         )
         return int(await self._db.value(query))
 
-    async def compact(self) -> None:
+    async def compact(self, *, erase: bool = False) -> list[str]:
         if self._bucket and (names := await self._bucket.names()):
             # A new object is pinned from before its upload until it has a row.
             query = (
@@ -387,7 +419,9 @@ class PostgresStore:
             "DELETE FROM redea.processes p WHERE NOT redea.is_there(id, false)"
             " AND NOT EXISTS (SELECT FROM redea.sessions WHERE process = p.id)"
         )
-        await self._db.rows("VACUUM redea.events, redea.snapshots, redea.inbox, redea.blobs")
+        tables = ("events", "snapshots", "summaries", "inbox", "blobs", "chunk_lists")
+        await self._db.rows(f"VACUUM {', '.join(f'redea.{table}' for table in tables)}")
+        return []
 
     async def check(self) -> list[str]:
         sessions = await self._db.rows("SELECT id FROM redea.sessions ORDER BY number")

@@ -1,0 +1,59 @@
+"""The disk that a SQLite store is on: whether it is on a network, and how much room it has."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+MB = 1 << 20
+_RESERVE_BYTES = MB
+_MOUNTS = Path("/proc/self/mountinfo")
+# File systems that several machines can share. What is behind FUSE cannot be known.
+_SHARED = {
+    *(b"nfs", b"nfs4", b"cifs", b"smb3", b"9p", b"afs", b"ceph", b"lustre", b"gpfs", b"beegfs"),
+    *(b"gfs2", b"ocfs2", b"virtiofs", b"vboxsf", b"fuse"),
+}
+
+
+def is_on_network(folder: Path) -> bool:
+    try:
+        device, mounts = folder.stat().st_dev, _MOUNTS.read_bytes()
+    except OSError:
+        return False
+    wanted = b"%d:%d" % (os.major(device), os.minor(device))
+    for mount in map(bytes.split, mounts.splitlines()):
+        if mount[2] == wanted:
+            return mount[mount.index(b"-", 6) + 1].partition(b".")[0] in _SHARED
+    return False
+
+
+def free_bytes(folder: Path) -> int:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0
+
+
+class Reserve:
+    """A file that holds some room back, since even deleting from a database needs a little."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "reserve"
+
+    def fill(self) -> None:
+        """Make the file whole, if the disk can spare the room."""
+        with contextlib.suppress(OSError):
+            lacking = _RESERVE_BYTES - self._size()
+            if lacking > 0 and free_bytes(self._path.parent) > 2 * lacking:
+                with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "ab") as file:
+                    if hasattr(os, "posix_fallocate"):
+                        os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+                    else:
+                        file.write(bytes(lacking))
+
+    def release(self, size: int = _RESERVE_BYTES) -> None:
+        with contextlib.suppress(OSError):
+            os.truncate(self._path, max(self._size() - size, 0))
+
+    def _size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0

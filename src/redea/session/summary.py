@@ -1,0 +1,53 @@
+"""Folds a log into the few facts that a list of sessions needs."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from redea.session import events as e
+
+VERSION = 1  # raise it if the same log would give another summary; stored ones are then rebuilt
+# Besides these kinds, only the first and the latest event count.
+KINDS = (
+    *("submitted", "user_message", "proposed"),
+    *("run_started", "run_ended", "rewound", "forked"),
+)
+
+
+class Summary(Struct):
+    """One session, as of the event `seq`."""
+
+    id: str
+    owner: str | None = None  # the live process that has it; this is not from the log
+    seq: int = 0
+    started: float = 0.0
+    updated: float = 0.0
+    workspace: str = ""
+    prompt: str = ""  # the first
+    workflow: str = ""
+    parent: str = ""  # of a subagent
+    repo: str = ""  # of a task of the fleet
+    run: e.RunStarted | e.RunEnded | None = None  # the latest
+    since_run: e.Rewound | e.Forked | None = None  # the latest, if it came after `run`
+
+    @property
+    def title(self) -> str:
+        return self.prompt or (self.workflow and f"{self.workflow}()")
+
+    def apply(self, event: e.Event) -> None:
+        self.seq, self.updated = event.seq, max(self.updated, event.time)
+        match event:
+            case e.SessionStarted():
+                self.started, self.workspace = event.time, event.workspace
+                self.parent = event.parent_session
+            case e.Submitted():
+                self.repo = event.repo
+            case e.UserMessage():
+                self.prompt = self.prompt or event.text
+            case e.Proposed():
+                self.workflow = self.workflow or event.workflow
+            case e.RunStarted():
+                self.run, self.since_run, self.workspace = event, None, event.workspace
+            case e.RunEnded():
+                self.run, self.since_run = replace(event, text=""), None
+            case e.Rewound() | e.Forked():
+                self.since_run, self.workspace = replace(event, text=""), event.workspace
