@@ -1,6 +1,6 @@
 """Launch to the first command's result: python -m benchmarks.first_command [FILES ...]
 
-The model answers at once, and the sandbox, the synced journal and recording are all on. Each tree is
+The model answers at once, and the sandbox, the synced journal and recording are all on. A tree is
 measured in turn with a small repository, so that both meet the same moods of the machine.
 """
 
@@ -19,7 +19,17 @@ ROUNDS = 5
 
 
 def commit(redea: Redea) -> None:
-    git = ["git", "-C", redea.workspace, "-c", "user.name=n", "-c", "user.email=e", "-c", "gc.auto=0"]
+    git = [
+        "git",
+        "-C",
+        redea.workspace,
+        "-c",
+        "user.name=n",
+        "-c",
+        "user.email=e",
+        "-c",
+        "gc.auto=0",
+    ]
     for words in ("init -q", "add .", "commit -qm start", "gc -q"):
         subprocess.run([*git, *words.split()], check=True)
 

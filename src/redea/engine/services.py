@@ -29,6 +29,7 @@ from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.tracked import TrackedFiles
 
 
 class Services(Struct, frozen=True, eq=False):
@@ -55,12 +56,24 @@ class Services(Struct, frozen=True, eq=False):
     def held_files(self) -> HeldFiles:
         return HeldFiles(self.paths.held / "files")
 
+    @property
+    def tracked_files(self) -> TrackedFiles:
+        is_local = isinstance(self.store, SqliteStore) and not self.paths.scratch
+        return TrackedFiles(self.paths.held, str(self.paths.home), is_wanted=is_local)
+
     def recorder(self, root: str, settings: Settings) -> Recorder:
         """Starts to watch the files in a folder."""
         cache, private = self.paths.recording(root), self.paths.private
         hides = self.hidden(settings, root).names
         return open_recorder(
-            root, self.store, cache, settings, held=self.held_files, private=private, hides=hides
+            root,
+            self.store,
+            cache,
+            settings,
+            held=self.held_files,
+            private=private,
+            hides=hides,
+            tracked=self.tracked_files,
         )
 
     def hidden(self, settings: Settings, workspace: str) -> HiddenPaths:

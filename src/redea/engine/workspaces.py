@@ -201,7 +201,11 @@ class OwnCopy(Workspace):
         self._source, self._recording = source, recording
         paths = services.paths
         self._copies = source.copies or Copies(
-            source.path, paths.copies(source.path), services.store, paths.private
+            source.path,
+            paths.copies(source.path),
+            services.store,
+            paths.private,
+            services.tracked_files,
         )
 
     @contextlib.asynccontextmanager

@@ -134,15 +134,14 @@ class Archiver:
         """Add a recorded tree, and return its manifest in the archive, or None if it is damaged."""
         try:
             tree = await manifests.load_tree(self._blobs, manifest)
-            changes = [
-                Change(
-                    path,
-                    old,
-                    None if old.ignored and self._redactor else await self._kept(path, old),
+            stored = await self._services.tracked_files.stored_tree(self._services.store, tree)
+            changes = []
+            for path, version in stored.items():
+                new = (
+                    None if version.ignored and self._redactor else await self._kept(path, version)
                 )
-                for path, old in tree.items()
-            ]
-            if changes := [change for change in changes if change.before != change.after]:
+                changes += [Change(path, tree[path], new)] * (new != tree[path])
+            if changes:
                 manifest = await manifests.amend(self._blobs, manifest, changes)
             lost = await self._add_blobs(await manifests.reachable(self._blobs, manifest))
         except BadRecord:

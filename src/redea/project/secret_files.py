@@ -10,7 +10,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.files import read_regular
-from redea.redaction.finding import FileKind, kind_of_file, secrets_in_file, usually_holds_secrets
+from redea.redaction.finding import (
+    FileKind,
+    files_that_usually_hold_secrets,
+    kind_of_file,
+    secrets_in_file,
+)
 from redea.redaction.shapes import Reach, Secret, is_random
 
 MAX_FILE_BYTES = 1 << 20
@@ -52,11 +57,10 @@ def search(
             entries = {entry.name: entry for entry in listing}
             names.update(entries)
             paths += [f"{folder}/.git/config"] if ".git" in entries else []
-            for name, entry in () if _CACHE_MARKER in entries else entries.items():
-                if entry.is_dir(follow_symlinks=False):
-                    pending += [] if name in _INSTALLED else [entry.path]
-                elif usually_holds_secrets(entry.path):
-                    paths.append(entry.path)
+            if _CACHE_MARKER not in entries:
+                inner = {x for x, entry in entries.items() if entry.is_dir(follow_symlinks=False)}
+                pending += [entries[name].path for name in inner - _INSTALLED]
+                paths += files_that_usually_hold_secrets(folder, entries.keys() - inner)
     return Listing(paths, "/".join(["", *names, ""]))
 
 

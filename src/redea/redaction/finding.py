@@ -2,8 +2,9 @@
 
 import base64
 import contextlib
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache
 from pathlib import PurePosixPath
@@ -66,6 +67,9 @@ _NOT_REAL = rf"""
     [^/]*\.(?:example|sample|template|dist)(?:\.\w+)? | (?:locales?|i18n|lang|translations)/.*
     | [^/]*[._]spec{_CODE}
 """
+# Each name that `_USUAL` matches has one of these, or begins with a dot or an underscore.
+_CLUES = """env conf tfvars tfstate key secret token ppk cred account pass settings application
+    database gradle local compose nuget pip id_ pem p8 asc rsa ed25519"""
 
 
 def kind_of_file(path: str) -> FileKind:
@@ -82,8 +86,25 @@ def usually_holds_secrets(path: str) -> bool:
     """Return whether a file is worth reading for its name alone."""
     # This is asked of every file, and few folders matter to the answer.
     *_, folder, name = f"/{path}".rsplit("/", 2)
-    subject = path if folder.startswith(".") or folder in ("secrets", "gh") else name
+    subject = path if _folder_matters(folder) else name
     return _is_named(subject, _USUAL) and not _is_named(path, _NOT_REAL)
+
+
+def files_that_usually_hold_secrets(folder: str, names: Iterable[str]) -> list[str]:
+    """Return the paths of those files in a folder that `usually_holds_secrets` accepts, quickly."""
+    if not _folder_matters(folder.rpartition("/")[2]):
+        has_clue = _clues().search
+        names = [name for name in names if name[0] in "._" or has_clue(name.lower())]
+    return [path for name in names if usually_holds_secrets(path := os.path.join(folder, name))]
+
+
+@cache
+def _clues() -> re.Pattern[str]:
+    return re.compile("|".join(_CLUES.split()))
+
+
+def _folder_matters(name: str) -> bool:
+    return name.startswith(".") or name in ("secrets", "gh")
 
 
 def _is_named(path: str, pattern: str) -> bool:

@@ -92,7 +92,9 @@ class HiddenPaths:
     def names(self, path: str) -> bool:
         """Return whether a path from the workspace is hidden, and so all that is below it."""
         path = f"{self._workspace.rstrip('/')}/{path}"
-        return path in self._all or any(glob.fullmatch(path) for glob in self._globs)
+        if path in self._all:
+            return True
+        return bool(self._globs) and any(glob.fullmatch(path) for glob in self._globs)
 
     @cached_property
     def _all(self) -> set[str]:

@@ -16,7 +16,7 @@ from redea.session.fields import Grant, Id, Key, Plain, TextBlob
 class Version(Struct, frozen=True, array_like=True, eq=False):
     """What a path holds. Whether git ignores it is no part of a comparison."""
 
-    kind: Plain[Literal["file", "link", "folder"]]
+    kind: Plain[Literal["file", "link", "folder", "tracked"]]  # see `workspace/tracked.py`
     digest: Id[str]  # SHA-256 of a file's bytes or of a link's target; empty for a folder
     mode: Plain[int]
     # The store holds the bytes; if not, `digest` only tells versions apart.

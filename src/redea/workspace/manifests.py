@@ -95,9 +95,11 @@ async def load_tree(blobs: Blobs, manifest: str) -> Tree:
 
 
 async def reachable(blobs: Blobs, manifest: str) -> set[str]:
-    """Return every blob that a manifest needs: its own nodes, and the contents that were kept."""
+    """Return every blob that an archived manifest needs: its nodes, and the contents kept."""
     found = {manifest}
     async for node in _walk(blobs, await _load(blobs, manifest, ""), ""):
+        if any(version.kind == "tracked" for version in node.entries.values()):
+            raise BadRecord("The record refers to git's objects on another machine.")
         found.update(child.digest for child in node.children.values())
         found.update(version.digest for version in node.entries.values() if has_bytes(version))
     return found

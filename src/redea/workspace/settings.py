@@ -23,7 +23,7 @@ MAX_FILE_MB: Setting[int] = Setting(
 MAX_FILES: Setting[int] = Setting(
     "recording.max_files",
     Annotated[int, Meta(ge=1)],
-    200_000,
+    1_000_000,
     "The most files and folders that a recorded workspace may have, outside ignored folders.",
 )
 MAX_TOTAL_MB: Setting[int] = Setting(

@@ -98,6 +98,7 @@ async def _copy_files(services: Services, source: str, seq: int, old: str, new: 
         finally:
             await recorder.close()
     tree = without_ignored(await manifests.load_tree(services.store, manifest))
+    tree = await services.tracked_files.stored_tree(services.store, tree)
     missing = await restore.checkout(tree, new, services.store)
     warnings = [f"The copy lacks {path}, which was too large or was erased." for path in missing]
     late = "The files were first recorded later, so the copy has any changes made in between."

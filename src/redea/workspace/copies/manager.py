@@ -34,6 +34,7 @@ from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.restore import checkout
+from redea.workspace.tracked import TrackedFiles
 
 _MAX_CHANGES_FROM_CHECKOUT = 200  # with more, a new checkout is made
 
@@ -60,10 +61,17 @@ class Copy(Struct):
 class Copies:
     """The copies of one workspace, which are kept in `folder` and named after their subagents."""
 
-    def __init__(self, workspace: str, folder: Path, blobs: Blobs, private: Sequence[str]) -> None:
+    def __init__(
+        self,
+        workspace: str,
+        folder: Path,
+        blobs: Blobs,
+        private: Sequence[str],
+        tracked: TrackedFiles | None = None,
+    ) -> None:
         self.workspace, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
         self._blobs, self._private = blobs, [*private, str(folder)]
-        self._checkouts = _Checkouts(self._folder / "checkouts", blobs)
+        self._checkouts = _Checkouts(self._folder / "checkouts", blobs, tracked)
         below = (os.path.relpath(os.path.realpath(path), self.workspace) for path in self._private)
         self._private_inside = {path for path in below if path.split("/")[0] != ".."}
         # A mount on the workspace would cover a store that is inside it.
@@ -198,8 +206,8 @@ async def remove_copy(folder: Path) -> None:
 class _Checkouts:
     """Cached checkouts of recorded trees, named by manifest. Overlays need them unchanged."""
 
-    def __init__(self, folder: Path, blobs: Blobs) -> None:
-        self.folder, self._blobs = folder, blobs
+    def __init__(self, folder: Path, blobs: Blobs, tracked: TrackedFiles | None) -> None:
+        self.folder, self._blobs, self._tracked = folder, blobs, tracked
 
     @contextlib.asynccontextmanager
     async def using(self) -> AsyncIterator[None]:
@@ -215,6 +223,8 @@ class _Checkouts:
             partial = self.folder / "partial"
             await run_in_thread(remove_folder, partial)
             tree = without_ignored(await manifests.load_tree(self._blobs, manifest))
+            if self._tracked:
+                tree = await self._tracked.stored_tree(self._blobs, tree)
             await checkout(tree, partial / "files", self._blobs)
             partial.rename(self.folder / manifest)
         return manifest, []
@@ -224,6 +234,8 @@ class _Checkouts:
         for name in sorted(self._names(), key=manifest.__ne__)[:3]:
             with contextlib.suppress(BadRecord):  # the store has dropped its manifest
                 found = await manifests.differences(self._blobs, name, manifest)
+                if self._tracked:
+                    found = await self._tracked.stored_changes(self._blobs, found)
                 changes = net(Change(c.path, _kept(c.before), _kept(c.after)) for c in found)
                 if len(changes) <= _MAX_CHANGES_FROM_CHECKOUT:
                     os.utime(self.folder / name)

@@ -13,7 +13,7 @@ class Findings:
 
     def __init__(self) -> None:
         self.left_out: set[str] = set()
-        self._changes: list[Change] = []
+        self.changes: list[Change] = []
         self._adopted: list[Change] = []
         self._created: dict[int, str] = {}  # new paths, by identity
         self._moved_away: set[int] = set()  # the identities of left-out things that are gone
@@ -29,7 +29,7 @@ class Findings:
         """Note a recorded path, as changed, adopted or created."""
         if old and old.version:
             if old.version != after:
-                self._changes.append(Change(path, old.version, after))
+                self.changes.append(Change(path, old.version, after))
             elif after and after.ignored != old.version.ignored:
                 self._adopted.append(Change(path, None, after))
         elif old or adopting:
@@ -37,12 +37,12 @@ class Findings:
             if old and old.stamp != identity:
                 self.left_out.add(path)
         else:
-            self._changes.append(Change(path, None, after))
+            self.changes.append(Change(path, None, after))
             self._created[identity] = path
 
     def note_gone(self, path: str, old: IndexEntry) -> None:
         if old.version:
-            self._changes.append(Change(path, old.version, None))
+            self.changes.append(Change(path, old.version, None))
         else:
             self.left_out.add(path)
             self._moved_away.add(old.stamp)
@@ -56,20 +56,20 @@ class Findings:
         if moved := {
             self._created[identity] for identity in self._moved_away & self._created.keys()
         }:
-            changes, self._changes = self._changes, []
+            changes, self.changes = self.changes, []
             for change in changes:
                 old = not change.before and not moved.isdisjoint(
                     [change.path, *parents(change.path)]
                 )
-                (self._adopted if old else self._changes).append(change)
+                (self._adopted if old else self.changes).append(change)
         self._created, self._moved_away = {}, set()
         return bool(self._adopted)
 
     def is_empty(self) -> bool:
-        return not (self._changes or self._adopted or self.left_out)
+        return not (self.changes or self._adopted or self.left_out)
 
     def result(self, contents: Mapping[str, bytes]) -> ScanResult:
-        changes = net(self._changes)
+        changes = net(self.changes)
         needed = {change.after.digest for change in changes if change.after}
         blobs = {digest: data for digest, data in contents.items() if digest in needed}
         return ScanResult(

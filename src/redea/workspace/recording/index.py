@@ -12,7 +12,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Final, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -26,10 +26,10 @@ Steps = Iterator[None]  # work that pauses now and then
 Listing = dict[bytes, bytes]  # a packed `IndexEntry` for each name in a folder
 
 _ENTRY = struct.Struct("<BH?Iq32s?")  # kind, mode, kept, size, stamp, digest, ignored
-_KINDS: tuple[Literal["file", "link", "folder"], ...] = ("file", "link", "folder")
-_FOLDER, _LEFT_OUT = _KINDS.index("folder"), len(_KINDS)
+_KINDS: Final = ("file", "link", "tracked", "folder")
+_TRACKED, _FOLDER, _LEFT_OUT = _KINDS.index("tracked"), _KINDS.index("folder"), len(_KINDS)
 _MAX_PACKED_NAMES = 128  # a larger listing stays a dictionary, so that one change in it is cheap
-_INDEX_FORMAT = b"redea stat cache 2"
+_INDEX_FORMAT = b"redea stat cache 3"
 _MANIFEST_CACHE_FORMAT = b"redea shelves 1"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Listing).decode
@@ -70,8 +70,14 @@ class FileIndex:
         listing = self._listings.get(folder, {})
         return _decode(listing) if isinstance(listing, bytes) else listing
 
+    def encoded(self, folder: str) -> bytes:
+        """Return a folder's listing as bytes, which are the same for equal listings."""
+        listing = self._listings[folder]
+        return listing if isinstance(listing, bytes) else _encode(dict(sorted(listing.items())))
+
     def put(self, folder: str, listing: Listing) -> None:
         small = len(listing) <= _MAX_PACKED_NAMES
+        listing = dict(sorted(listing.items())) if small else listing
         # The encoder's result has room to spare, which a copy does not.
         self._listings[folder] = bytes(memoryview(_encode(listing))) if small else listing
 
@@ -87,9 +93,8 @@ class FileIndex:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             checksum = _new_checksum(limit)
             with open(fresh, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                for folder, listing in self._listings.items():
-                    name = os.fsencode(folder)
-                    body = listing if isinstance(listing, bytes) else _encode(listing)
+                for folder in self._listings:
+                    name, body = os.fsencode(folder), self.encoded(folder)
                     record = struct.pack("<II", len(name), len(body)) + name + body
                     checksum.update(record)
                     file.write(record)
@@ -172,6 +177,10 @@ def unpack(packed: bytes) -> IndexEntry:
     return IndexEntry(Version(_KINDS[kind], text, mode, kept, ignored), stamp, size)
 
 
+def pack_tracked(info: os.stat_result, digest: bytes) -> bytes:
+    return _ENTRY.pack(_TRACKED, info.st_mode & 0o777, False, 0, stamp_of(info), digest, False)
+
+
 def stamp_in(packed: bytes) -> int:
     """Return the stamp of a recorded file or link, and NO_STAMP for anything else."""
     kind, _, _, _, stamp, _, _ = _ENTRY.unpack(packed)
@@ -182,6 +191,11 @@ def stored_digest_in(packed: bytes) -> bytes | None:
     """Return the digest of a file that will not be read again, so the store must hold it."""
     kind, _, kept, _, stamp, digest, _ = _ENTRY.unpack(packed)
     return digest if kind < _FOLDER and kept and stamp else None
+
+
+def stored_digests_in(listing: Listing) -> Iterator[bytes]:
+    files = (packed for packed in listing.values() if packed[0] < _TRACKED)
+    return filter(None, map(stored_digest_in, files))
 
 
 def is_unchanged(packed: bytes, folder: int, name: bytes) -> bool:
@@ -202,6 +216,10 @@ def is_kept(packed: bytes) -> bool:
 
 def is_ignored(packed: bytes) -> bool:
     return bool(packed[-1])
+
+
+def is_tracked(packed: bytes) -> bool:
+    return packed[0] == _TRACKED
 
 
 def with_ignored(packed: bytes, ignored: bool) -> bytes:
@@ -254,7 +272,7 @@ def _checksum(data: bytes) -> bytes:
 def _bucket_key(index: FileIndex, folders: list[str]) -> bytes:
     key = hashlib.sha256()
     for folder in folders:
-        key.update(_encode((os.fsencode(folder), sorted(index.get(folder).items()))))
+        key.update(os.fsencode(folder) + b"\x00" + index.encoded(folder))
     return key.digest()
 
 

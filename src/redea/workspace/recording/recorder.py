@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import deque
 from collections.abc import Collection, Coroutine, Generator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from redea.checkouts import checkout_of
 from redea.errors import RedeaError
 from redea.session.changes import Change
 from redea.settings.declare import Settings
@@ -29,17 +31,20 @@ from redea.workspace.disk import MB, opened_folder, run_in_thread
 from redea.workspace.held import HeldFiles, Holder
 from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
 from redea.workspace.recording import ignore
+from redea.workspace.recording.clean_files import CleanFiles, find_clean_files
 from redea.workspace.recording.findings import Findings
 from redea.workspace.recording.git_index import GitIndex
-from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digest_in
+from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digests_in
 from redea.workspace.recording.protection import protect
 from redea.workspace.recording.scanner import Scanner
 from redea.workspace.recording.watcher import open_watcher
 from redea.workspace.settings import ENABLED
+from redea.workspace.tracked import TrackedFiles
 
 _INLINE_SECONDS = 0.002  # work that ends within this runs on the event loop, without a thread
 _SLICE_SECONDS = 0.05  # longer work runs in a thread, for this long at a time
-_BATCH_BYTES, _BATCH_BLOBS = MB, 1000  # contents are stored when this much is waiting
+_BATCH_BYTES, _BATCH_BLOBS = 4 * MB, 2000  # contents are stored when this much is waiting
+_PARALLEL_BATCHES = 3  # are compressed and written while more is read
 _DIGEST_GROUPS = 128
 _MAX_BYTES_WITH_EVENT = 256 << 10  # more new content than this is stored ahead of its event
 _NO_CHANGES = ScanResult()
@@ -55,15 +60,19 @@ def open_recorder(
     private: Sequence[str],
     hides: Hides = nothing_hidden,
     workspace: str | None = None,
+    tracked: TrackedFiles | None = None,
 ) -> Recorder:
     """Return a recorder for `root`, and start its baseline.
 
     Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
-    subagent's copy, `workspace` is the real folder that it stands for.
+    subagent's copy, `workspace` is the real folder that it stands for. With `tracked`, the
+    baseline of a large repository leaves the bytes of clean files to git's objects.
     """
     holder = Holder(held, root, is_copy=workspace is not None)
     workspace = os.path.realpath(workspace or root)
-    return _Recorder(root, blobs, holder, cache / "stat", settings, private, hides, workspace)
+    return _Recorder(
+        root, blobs, holder, cache / "stat", settings, private, hides, workspace, tracked
+    )
 
 
 class _Recorder:
@@ -83,10 +92,12 @@ class _Recorder:
         private: Sequence[str],
         hides: Hides,
         workspace: str,
+        tracked: TrackedFiles | None,
     ) -> None:
         self._root, self._blobs, self._cache = root, blobs, cache
         self._settings, self._private, self._workspace = settings, private, workspace
-        self._hides, self._holder = hides, holder
+        self._hides, self._holder, self._tracked = hides, holder, tracked
+        self._storing = deque[asyncio.Task[None]]()
         self._manifest = ""
         self._scanner: Scanner | None = None
         self._failure: RecordingError | None = None
@@ -115,6 +126,7 @@ class _Recorder:
         # What was recorded before it became hidden has left the record, and not the disk.
         hidden = (await self._wait_for_scanner()).is_hidden
         differing = [c for c in differing if not any(map(hidden, _way_to(decode_path(c.path))))]
+        differing = await self._stored(differing)
         created = [change for change in differing if change.before is None]
         # The earlier tree may have left an ignored file out, as all those of version 0.1.0 did.
         revealed = {change.path: change for change in created if change.ignored}
@@ -218,6 +230,7 @@ class _Recorder:
         if self._workspace in hidden:
             raise Unrecordable("The workspace is redea's own folder. Set REDEA_HOME elsewhere.")
         private = {below for path in hidden if (below := self._relative(path))}
+        home = self._tracked.home if self._tracked else "/"
         watcher, outer = open_watcher(self._root), ignore.rules_above(self._workspace)
         self._scanner = scanner = Scanner(
             self._root,
@@ -226,11 +239,12 @@ class _Recorder:
             private,
             self._hides,
             outer,
-            GitIndex(self._workspace),
+            GitIndex(self._workspace, checkout_of(self._workspace, home)),
         )
         hints = await asyncio.to_thread(FileIndex.load, self._cache, scanner.budget.largest)
-        await self._run_steps(scanner, scanner.list_baseline(hints))
-        del hints
+        clean = await self._clean_files(scanner.git)
+        await self._run_steps(scanner, scanner.list_baseline(hints, clean))
+        del hints, clean
         await self._reread_lost(scanner)
         stale = bool(scanner.unread)
         await run_in_thread(scanner.choose_bulky)
@@ -247,6 +261,17 @@ class _Recorder:
             await asyncio.to_thread(scanner.index.save, self._cache, scanner.budget.largest)
         await run_in_thread(cache.save)
         scanner.found = Findings()
+
+    async def _clean_files(self, index: GitIndex) -> CleanFiles | None:
+        if not (self._tracked and self._tracked.is_wanted and index.checkout):
+            return None
+        return await run_in_thread(find_clean_files, index, self._tracked)
+
+    async def _stored(self, changes: list[Change]) -> list[Change]:
+        """Return the changes, once the store has the bytes that were left to git."""
+        return (
+            await self._tracked.stored_changes(self._blobs, changes) if self._tracked else changes
+        )
 
     async def _reread_lost(self, scanner: Scanner) -> None:
         """Mark as unread the files whose digests are cached but whose bytes the store lost."""
@@ -274,7 +299,9 @@ class _Recorder:
         await self._run_steps(scanner, scanner.pin(pins))
         await self._run_steps(scanner, scanner.adopt(wanted))
         await self._hold(scanner)
-        adopted = scanner.found and scanner.found.adopt_moved()
+        assert scanner.found
+        scanner.found.changes = await self._stored(scanner.found.changes)
+        adopted = scanner.found.adopt_moved()
         if adopted or scanner.contents_size > _MAX_BYTES_WITH_EVENT:
             await self._store(scanner)
 
@@ -296,19 +323,30 @@ class _Recorder:
         self, scanner: Scanner, steps: Steps, inline: float = _INLINE_SECONDS
     ) -> None:
         """Run the scanner's work to its end, storing the contents that pile up."""
-        with contextlib.closing(cast(Generator[None, None, None], steps)):
+        try:
             done = _advance(scanner, steps, inline)
             while not done:
                 if self._closed:
                     raise RecordingError("The recorder is closed.")
                 if _is_full(scanner):
-                    await self._store(scanner)
+                    await self._store(scanner, leaving=_PARALLEL_BATCHES)
                 done = await run_in_thread(_advance, scanner, steps, _SLICE_SECONDS)
+            while self._storing:
+                await self._storing.popleft()
+        finally:
+            cast(Generator[None, None, None], steps).close()
+            if self._storing:
+                await asyncio.gather(*self._storing, return_exceptions=True)
+                self._storing.clear()
 
-    async def _store(self, scanner: Scanner) -> None:
-        await manifests.put_missing(self._blobs, scanner.contents)
+    async def _store(self, scanner: Scanner, leaving: int = 0) -> None:
+        """Store the waiting contents. As many batches as `leaving` may still be under way."""
+        batch = scanner.contents.copy()
         scanner.contents.clear()
         scanner.contents_size = 0
+        self._storing.append(asyncio.create_task(manifests.put_missing(self._blobs, batch)))
+        while len(self._storing) > leaving:
+            await self._storing.popleft()
 
     async def _formerly_ignored(self, manifest: str, created: list[Change]) -> dict[str, Change]:
         """Return the creations that the earlier tree's ignore files kept out of it."""
@@ -357,7 +395,7 @@ def _advance(scanner: Scanner, steps: Steps, seconds: float) -> bool:
 def _group_digests(index: FileIndex, groups: list[bytearray]) -> Steps:
     """Sort the digests that the store should hold into groups, by their first bits."""
     for folder in index:
-        for digest in filter(None, map(stored_digest_in, index.get(folder).values())):
+        for digest in stored_digests_in(index.get(folder)):
             groups[digest[0] * _DIGEST_GROUPS >> 8] += digest
         yield
 

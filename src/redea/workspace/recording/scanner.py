@@ -35,6 +35,7 @@ from redea.workspace.disk import FOLDER_FLAGS, NOT_THERE, open_folder
 from redea.workspace.paths import encode_path, is_git, join, parents, split
 from redea.workspace.recording import ignore
 from redea.workspace.recording.bulk import Budget
+from redea.workspace.recording.clean_files import CleanFiles
 from redea.workspace.recording.findings import Findings
 from redea.workspace.recording.git_index import GitIndex
 from redea.workspace.recording.ignore import IGNORE_EVERYTHING, IgnoreRules
@@ -47,6 +48,7 @@ from redea.workspace.recording.index import (
     is_folder_in,
     is_ignored,
     is_kept,
+    is_tracked,
     is_unchanged,
     settled_stamp,
     size_in,
@@ -108,15 +110,16 @@ class Scanner:
         self._pinned: set[str] = set()
         self._wanted: set[str] = set()  # never left out
         self._hints: FileIndex | None = None  # only during `list_baseline`
+        self._clean: CleanFiles | None = None  # likewise
         self._waiting = deque[tuple[str, bool]]()  # folders to list, and whether to adopt
         self._touched: Collection[str] = ()
         self._new_link = False
 
-    def list_baseline(self, hints: FileIndex) -> Steps:
+    def list_baseline(self, hints: FileIndex, clean: CleanFiles | None) -> Steps:
         """List everything and read nothing, so that too large a tree is refused at once."""
-        self._hints = hints
+        self._hints, self._clean = hints, clean
         yield from self._list_all("")
-        self._hints = None
+        self._hints = self._clean = None
 
     def choose_bulky(self) -> None:
         """Decide which of the unread files the store has no room for."""
@@ -199,7 +202,7 @@ class Scanner:
         found, folders = list(self._repositories), [""]
         while folders:
             for name, packed in self.index.get(folder := folders.pop()).items():
-                if is_ignored(packed) or not is_kept(packed):
+                if is_ignored(packed) or not (is_kept(packed) or is_tracked(packed)):
                     found.append(join(folder, os.fsdecode(name)))
                 elif is_folder_in(packed):
                     folders.append(join(folder, os.fsdecode(name)))
@@ -283,7 +286,9 @@ class Scanner:
                 folder, descriptor, listing, hints, adopting, rules != self._rules[folder]
             )
             self.omissions.note_names(folder, names)
-            if hints:
+            if self._clean:
+                names = self._take_clean(visit, names, self._clean)
+            if hints and names:
                 names = yield from self._take_hints(visit, names)
             for name in names:
                 path = join(folder, name)
@@ -297,10 +302,17 @@ class Scanner:
             self.index.put(folder, listing)
         yield
 
+    def _take_clean(self, visit: _Visit, names: Iterable[str], clean: CleanFiles) -> list[str]:
+        """Enter the files whose bytes git has, and return the other names."""
+        found, rest = clean.take(visit.path, visit.descriptor, names, self.is_hidden)
+        visit.listing |= found
+        self._count_names(visit.path, len(found))
+        return rest
+
     def _take_hints(self, visit: _Visit, names: Iterable[str]) -> Generator[None, None, list[str]]:
         """Copy the cached entries of unchanged files, and return the other names.
 
-        This fast path serves nearly every name of a baseline.
+        Without git, this fast path serves nearly every name of a baseline.
         """
         hints, listing, rest = visit.hints, visit.listing, []
         lead, ignores = join(visit.path, ""), self._rules[visit.path].ignores
@@ -393,7 +405,7 @@ class Scanner:
             last == disk.unkept_version(visit.descriptor, split(path)[1], info, path).digest
         ):
             return True
-        has_room = self.found is None or has_bytes(before)
+        has_room = self.found is None or has_bytes(before) or (before and before.kind == "tracked")
         return not (has_room or self.budget.take(info.st_size, ignored=ignored))
 
     def _mark_left_out(

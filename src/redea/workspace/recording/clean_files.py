@@ -1,0 +1,155 @@
+"""Finds the files whose bytes git already has, so that a large repository's baseline is quick.
+
+A file is *clean* if its `stat` is the one in git's index, and its object is held and has exactly
+its bytes. Git converts some files as it adds them. Line ends, `ident` and LFS all change the size,
+which is compared. The files that an attribute gives any other filter are never clean.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from redea.checkouts import read_text
+from redea.errors import RedeaError
+from redea.files import write_settings_file
+from redea.globs import IgnoreFile, is_ignored, parse_ignore_file
+from redea.workspace.contract import Hides
+from redea.workspace.disk import MB
+from redea.workspace.git.objects import HeldObjects
+from redea.workspace.paths import is_git, join
+from redea.workspace.recording.git_index import STAT, GitIndex
+from redea.workspace.recording.index import Listing, pack_tracked
+from redea.workspace.tracked import TrackedFiles
+
+FEWEST_FILES = 1000  # with fewer, reading them all is as quick
+_LARGEST = 8 * MB
+_ENCODING = sys.getfilesystemencoding()
+_ATTRIBUTES = b".gitattributes"
+_FILTERED = r"(?m)^[ \t]*([^#\s]\S*)[ \t].*\b(?:filter=(?!lfs\b)|working-tree-encoding=)"
+_SECOND, _WORD = 1_000_000_000, 1 << 32
+
+
+class CleanFiles:
+    """The candidates among a workspace's files. `take` checks those of one folder."""
+
+    def __init__(self, index: GitIndex, entries: dict[bytes, bytes], repository: bytes) -> None:
+        self._prefix, self._written = index.prefix, index.written
+        self._entries, self._repository = entries, repository
+
+    def take(
+        self, folder: str, descriptor: int, names: Iterable[str], hides: Hides
+    ) -> tuple[Listing, list[str]]:
+        """Return the packed entry of each clean file in an open folder, and the other names.
+
+        This runs for every file of a repository, so it is written for speed.
+        """
+        above = join(folder, "")
+        lead, entries = self._prefix + os.fsencode(above), self._entries
+        found, rest = {}, []
+        for name in names:
+            entry = entries.get(lead + (key := name.encode(_ENCODING, "surrogateescape")))
+            # Among the names with a dot are `.git`, and the ignore files that a later run reads.
+            is_special = name[0] == "." or (not name.isascii() and is_git(name))
+            if not entry or is_special or hides(above + name):
+                rest.append(name)
+                continue
+            try:
+                info = os.lstat(key, dir_fd=descriptor)
+            except FileNotFoundError:
+                continue
+            changed, changed_ns, written, written_ns, inode, size = STAT.unpack_from(entry)
+            if (
+                # A file that changed in the same tick as the index may have done so twice.
+                info.st_ctime_ns == changed * _SECOND + changed_ns < self._written
+                and info.st_mtime_ns == written * _SECOND + written_ns
+                and info.st_size == size <= _LARGEST
+                and info.st_ino % _WORD == inode
+                and info.st_nlink == 1
+                and stat.S_ISREG(info.st_mode)
+            ):
+                found[key] = pack_tracked(info, self._repository + entry[STAT.size :])
+            else:
+                rest.append(name)
+        return found, rest
+
+
+def find_clean_files(index: GitIndex, tracked: TrackedFiles) -> CleanFiles | None:
+    """Hold the repository's objects. Returns None if it is small, or is not one that serves."""
+    checkout = index.checkout
+    # A command can name any repository as an alternate, whose files a rewind would then hand it.
+    if not checkout or index.is_sha256 or read_text(f"{checkout.common}/objects/info/alternates"):
+        return None
+    if len(entries := index.read()) < FEWEST_FILES:
+        return None
+    objects = tracked.objects_of(checkout.common)
+    try:
+        objects.keep(*os.path.split(checkout.common))
+        unfit = _differing(entries, objects, tracked)
+    except (OSError, ValueError, RedeaError):
+        return None
+    if filters := list(_filters(entries, checkout.top, checkout.common, tracked.home)):
+        unfit += (name for name in entries if _is_filtered(filters, os.fsdecode(name)))
+    for name in unfit:
+        entries.pop(name, None)
+    return CleanFiles(index, entries, bytes.fromhex(objects.folder.name))
+
+
+def _differing(
+    entries: dict[bytes, bytes], objects: HeldObjects, tracked: TrackedFiles
+) -> list[bytes]:
+    """Return the names whose objects are not held, or have another size than the file had.
+
+    The answer is cached beside the objects, so that it goes when they go.
+    """
+    pairs = [entry[STAT.size - 4 :] for entry in entries.values()]  # each size and id
+    key, cache = hashlib.sha256(b"".join(pairs)).digest(), objects.folder / "differing"
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        known, places = msgspec.msgpack.decode(cache.read_bytes(), type=tuple[bytes, list[int]])
+        if known == key:
+            return _at(entries, places)
+    with tracked.git.scratch(objects.objects) as git:
+        ids = "\n".join([pair[4:].hex() for pair in pairs]).encode()
+        sizes = git.run("cat-file", "--batch-check=%(objectsize)", "--buffer", data=ids)
+    places = [
+        place
+        for place, (pair, size) in enumerate(zip(pairs, sizes.splitlines(), strict=True))
+        if size != b"%d" % int.from_bytes(pair[:4])
+    ]
+    write_settings_file(cache, msgspec.msgpack.encode((key, places)), 0o600)
+    return _at(entries, places)
+
+
+def _at(entries: dict[bytes, bytes], places: list[int]) -> list[bytes]:
+    names = list(entries) if places else []
+    return [names[place] for place in places]
+
+
+def _filters(
+    entries: dict[bytes, bytes], top: str, common: str, home: str
+) -> Iterator[tuple[str, IgnoreFile]]:
+    """Yield each folder whose attributes name a filter, with the patterns of those lines."""
+    config = read_text(f"{home}/.gitconfig") + read_text(f"{common}/config")
+    named = re.findall(r"(?im)^\s*attributesfile\s*=\s*\"?(.+?)\"?\s*$", config)
+    files = [
+        *(re.sub("^~", lambda _: home, path) for path in named),
+        f"{home}/.config/git/attributes",
+        f"{common}/info/attributes",
+        f"{top}/.gitattributes",
+    ]
+    inner = (os.fsdecode(x) for x in entries if x.endswith(b"/" + _ATTRIBUTES))
+    folders = dict.fromkeys(files, "") | {f"{top}/{x}": x[: -len(_ATTRIBUTES)] for x in inner}
+    for file, folder in folders.items():
+        if patterns := re.findall(_FILTERED, read_text(file)):
+            # A macro may stand on any line, and a quoted pattern may have spaces.
+            patterns = ["*" if x.startswith(("[attr]", '"')) else x for x in patterns]
+            yield folder, parse_ignore_file(os.fsencode("\n".join(patterns)), folder)
+
+
+def _is_filtered(filters: list[tuple[str, IgnoreFile]], path: str) -> bool:
+    return is_ignored((file for folder, file in filters if path.startswith(folder)), path, False)

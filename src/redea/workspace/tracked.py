@@ -1,0 +1,73 @@
+"""Lets a manifest name a file by its git object, so that a baseline need not read or store it.
+
+Such a version has the kind "tracked". Its digest is the name of the folder that holds the objects
+of its repository, followed by the object's id. It occurs only in manifests: before it goes into an
+event, a checkout or an archive, `TrackedFiles` puts its bytes in the store and makes it a "file".
+"""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from redea.session.changes import Change, Version, digest_of
+from redea.workspace.contract import Blobs, Tree
+from redea.workspace.disk import run_in_thread
+from redea.workspace.git.objects import HeldObjects, held_folder
+from redea.workspace.git.program import Git, GitError
+from redea.workspace.manifests import put_missing
+
+_FOLDER_DIGITS = 24
+_BATCH = 1000
+
+
+class TrackedFiles:
+    """Reads tracked versions out of the objects that are held on this machine."""
+
+    def __init__(self, held: Path, home: str, *, is_wanted: bool) -> None:
+        """New tracked versions are not wanted if other machines read the store."""
+        self._held, self.home, self.is_wanted = held, home, is_wanted
+        self.git = Git(held / "scratch")
+
+    def objects_of(self, git_folder: str) -> HeldObjects:
+        return HeldObjects(held_folder(self._held, git_folder), self.git)
+
+    async def stored_changes(self, blobs: Blobs, changes: Iterable[Change]) -> list[Change]:
+        """Return the changes with no tracked version in them. Some may then change nothing."""
+        changes = list(changes)
+        files = await self._store(blobs, (x for c in changes for x in (c.before, c.after)))
+        if not files:
+            return changes
+        return [
+            Change(
+                c.path, c.before and _as_file(c.before, files), c.after and _as_file(c.after, files)
+            )
+            for c in changes
+        ]
+
+    async def stored_tree(self, blobs: Blobs, tree: Tree) -> Tree:
+        files = await self._store(blobs, tree.values())
+        return {path: _as_file(version, files) for path, version in tree.items()}
+
+    async def _store(self, blobs: Blobs, versions: Iterable[Version | None]) -> dict[str, str]:
+        """Store the tracked versions' bytes. Returns the SHA-256 of each, or "" if it is lost."""
+        files = {x.digest: "" for x in versions if x and x.kind == "tracked"}
+        ids: dict[str, list[str]] = {}
+        for digest in files:
+            ids.setdefault(digest[:_FOLDER_DIGITS], []).append(digest[_FOLDER_DIGITS:])
+        for folder, wanted in ids.items():
+            objects = HeldObjects(held_folder(self._held, "").with_name(folder), self.git)
+            for start in range(0, len(wanted), _BATCH):
+                with contextlib.suppress(GitError):
+                    found = await run_in_thread(objects.read, wanted[start : start + _BATCH])
+                    files |= {folder + name: digest_of(data) for name, data in found.items()}
+                    await put_missing(blobs, {files[folder + x]: found[x] for x in found})
+        return files
+
+
+def _as_file(version: Version, files: dict[str, str]) -> Version:
+    if version.kind != "tracked":
+        return version
+    digest = files[version.digest]
+    return replace(version, kind="file", digest=digest or version.digest, kept=bool(digest))
