@@ -55,6 +55,8 @@ class Rewind:
     conflicts: dict[str, str]  # why, by path; any conflict stops a rewind
     irreversible: list[str]
     left: dict[str, str] = field(default_factory=dict)  # why, by path; `include` takes one back
+    git: list[str] = field(default_factory=list)  # the changes to git that are undone, or would be
+    git_stays: list[str] = field(default_factory=list)  # those that only `git=True` undoes
 
 
 class Harness:
@@ -220,15 +222,18 @@ class Session:
         files: bool = True,
         preview: bool = False,
         include: Sequence[str] = (),
+        git: bool = False,
     ) -> Rewind:
         """Go back to just after an event. With `preview`, only say what that would do."""
-        request = RewindRequest(seq, local_user(), conversation, files, include=include)
+        request = RewindRequest(seq, local_user(), conversation, files, include=include, git=git)
         found = await self._client.rewind(self.id, request, preview=preview)
         return Rewind(
             [change.path for change in found.changes],
             found.conflicts,
             found.irreversible,
             found.left,
+            found.git,
+            found.git_stays,
         )
 
     async def fork(

@@ -39,3 +39,16 @@ def new_repository(folder, *options):
     git(folder, "config", "user.email", "user@example.com")
     commit(folder, "a.txt", "one\n")
     return folder
+
+
+def git_state(folder):
+    """All that git says of a checkout's HEAD, refs, stash, index and work in progress."""
+    git(folder, "fsck", "--connectivity-only")
+    return [
+        git(folder, "for-each-ref", "--format=%(refname) %(objectname) %(symref)"),
+        git(folder, "stash", "list", "--format=%H %gs"),
+        git(folder, "ls-files", "-sv"),
+        git(folder, "status"),
+        git(folder, "rev-parse", "-q", "--verify", "HEAD", check=False),
+        git(folder, "worktree", "list"),
+    ]

@@ -25,7 +25,14 @@ from redea.config.paths import local_user
 from redea.errors import UsageError
 from redea.service.local import LocalClient
 from redea.text import count, one_line, safe, table
-from redea.views.rewinds import CONFLICT_REMEDY, LEFT_REMEDY, RewindRequest, describe_rewind, draw
+from redea.views.rewinds import (
+    CONFLICT_REMEDY,
+    GIT_REMEDY,
+    LEFT_REMEDY,
+    RewindRequest,
+    describe_rewind,
+    draw,
+)
 from redea.views.stats import Stats, stats_rows
 from redea.views.transcript import Line, Transcript
 
@@ -161,6 +168,7 @@ async def replay(args: Arguments) -> int:
     argument("-y", "--yes", action="store_true", help="do it; without this, only a preview"),
     argument("--conversation-only", action="store_true", help="leave the files as they are"),
     argument("--files-only", action="store_true", help="leave the conversation as it is"),
+    argument("--git", action="store_true", help="also HEAD, the refs, the stash and the index"),
     argument("--keep", action="append", default=[], metavar="PATH", help="leave this path alone"),
     _INCLUDE,
     argument("--restore-uncertain", action="store_true", help="also files that may not be ours"),
@@ -180,18 +188,22 @@ async def rewind(args: Arguments) -> int:
             keep=_from_workspace(root, args.keep),
             restore_uncertain=args.restore_uncertain,
             include=_from_workspace(root, args.include),
+            git=args.git,
         )
         found = await client.rewind(session, request, preview=not args.yes)
     if args.json:
         print(as_json(found))
         return int(bool(found.conflicts))
     say(describe_rewind(found, conversation=request.conversation, done=args.yes))
+    if found.git_stays:
+        say(GIT_REMEDY)
     if found.left:
         say(LEFT_REMEDY)
     if found.conflicts:
         say(CONFLICT_REMEDY)
     elif args.yes:
-        say(f"To undo this: redea rewind {session} {found.undo_to} --yes")
+        flags = "--yes --git" if found.git_changes else "--yes"
+        say(f"To undo this: redea rewind {session} {found.undo_to} {flags}")
     else:
         say("This is a preview. Add --yes to do it.")
     return int(bool(found.conflicts))

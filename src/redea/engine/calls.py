@@ -46,10 +46,6 @@ from redea.tools.processes import Output, terminal_text
 
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
 _LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
-# Commands that probably change .git. That is not recorded, so a rewind can only warn of it.
-_CHANGES_GIT = (
-    r"\bgit\b.{0,200}\b(add|commit|merge|rebase|reset|stash|checkout|switch|tag|pull|rm|mv|am)\b"
-)
 PROGRAM = "program"  # the origin of the secrets that the user's own tools and workflows return
 _SEARCHED_FILE = r"(?m)^([^\s:]{1,256}):"
 _PROGRESS_LENGTH = 2000  # characters
@@ -240,9 +236,7 @@ def _start_event(
         attempt=call_state.started.attempt + 1 if call_state.started else 1,
         edits=action.edits if only_reads or (action.edits and not action.command) else None,
         outside=not only_reads and not (tool.confined and stays_inside),
-        git=bool(
-            action.command and "git" in action.command and re.search(_CHANGES_GIT, action.command)
-        ),
+        git=False,
     )
 
 

@@ -14,6 +14,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from redea.engine.git import GitRecording
 from redea.engine.log import Log
 from redea.engine.threats import caution_about, threats_of
 from redea.errors import RedeaError
@@ -28,6 +29,7 @@ from redea.session.events import (
     RecordingFailed,
     ToolStarted,
 )
+from redea.session.git import POINTER, REPOSITORY
 from redea.text import abridged
 from redea.tools.contract import Action
 from redea.tools.files.change import intended_digests
@@ -58,6 +60,7 @@ class Recording:
         root: str,
         open_recorder: Callable[[], Recorder] | None,
         other_author: Callable[[], Author],
+        git: GitRecording,
         *,
         sole_writer: bool,
         always_recorded: Collection[str],
@@ -70,6 +73,7 @@ class Recording:
         self.log, self._store, self.held, self.root = log, store, held, root
         self._open_recorder, self._other_author = open_recorder, other_author
         self._sole_writer, self._always_recorded = sole_writer, always_recorded
+        self.git, self._records_git = git, open_recorder is not None
         self._recorder: Recorder | None = None
         self._has_baseline = False
         self._scanning = asyncio.Lock()
@@ -133,45 +137,63 @@ class Recording:
         others: Author = "outside",
         also: Collection[str] = (),
         untouched: Untouched | None = None,
+        begin_git: bool = True,
     ) -> None:
         """Record what has changed since the last scan, as the work of `by`.
 
         With `only`, those paths are certainly that author's, and the rest are the work of `others`.
+        Without `begin_git`, git is left alone unless an earlier scan has looked at it.
         """
         async with self._scanning:
-            if (recorder := self.start()) is None:
-                return
-            try:
-                if not self._has_baseline:
-                    await self._record_baseline(recorder)
-                    also = [*also, *await self._missing_from_baseline(recorder)]
-                noticed = await recorder.changes(also)
-            except RecordingError as error:
-                await self._fail(error)
-                return
-            await self._store_blobs_and_adoptions(noticed)
+            noticed = await self._notice(also)
+            checkouts = self._recorder.checkouts() if self._recorder else ()
+            if begin_git and self._records_git:
+                await self.git.begin(checkouts)
+            in_git = await self.git.look(checkouts)
             if only is None:
-                foreign = await self._foreign(noticed.changes, untouched) if untouched else {}
+                paths = self._contents_changed(noticed.changes)
+                idle = await self._untouched([*paths, *self.git.files_behind(in_git)], untouched)
+                foreign = {paths[path].path: paths[path] for path in paths if path in idle}
                 await self._log_changes(
                     FilesChanged("outside", (*foreign.values(),), "", "inferred")
                 )
                 ours = [change for change in noticed.changes if change.path not in foreign]
                 await self._record(by, ours, call, "inferred", noticed.ignored)
+                await self.git.record(in_git, by, call, idle)
             else:
                 ours, rest = self._split(noticed.changes, only)
                 await self._record(others, rest, "", "inferred")
                 await self._record(by, ours, call, "certain")
+                edits_git = not self.git.files_behind(in_git).isdisjoint(only)
+                await self.git.record(in_git, *((by, call) if edits_git else (others, "")))
 
-    async def _foreign(self, changes: Sequence[Change], untouched: Untouched) -> dict[str, Change]:
-        """By path, the changes of content that were made during a command, but not by it."""
-        if self._sole_writer or not 0 < len(changes) <= _MAX_PATHS_ASKED:
-            return {}
-        by_path = {
+    async def _notice(self, also: Collection[str]) -> ScanResult:
+        """The changes to files since the last scan. There are none if recording them fails."""
+        if (recorder := self.start()) is None:
+            return ScanResult()
+        try:
+            if not self._has_baseline:
+                await self._record_baseline(recorder)
+                also = [*also, *await self._missing_from_baseline(recorder)]
+            noticed = await recorder.changes(also)
+        except RecordingError as error:
+            await self._fail(error)
+            return ScanResult()
+        await self._store_blobs_and_adoptions(noticed)
+        return noticed
+
+    def _contents_changed(self, changes: Sequence[Change]) -> dict[str, Change]:
+        """The changes that are not just of a mode, by the path that the sandbox has for each."""
+        return {
             os.path.join(self.log.state.workspace, decode_path(c.path)): c
             for c in changes
             if not (c.before and c.after and c.before.digest == c.after.digest)
         }
-        return {by_path[path].path: by_path[path] for path in sorted(await untouched([*by_path]))}
+
+    async def _untouched(self, paths: Sequence[str], untouched: Untouched | None) -> set[str]:
+        """Those paths that changed during a command, but that it did not write."""
+        can_tell = untouched and not self._sole_writer and 0 < len(paths) <= _MAX_PATHS_ASKED
+        return await untouched(paths) if untouched and can_tell else set()
 
     async def _missing_from_baseline(self, recorder: Recorder) -> list[str]:
         """The paths that must always be recorded, but that the baseline passed over."""
@@ -184,13 +206,13 @@ class Recording:
             return
         with contextlib.suppress(TimeoutError, RecordingError):
             await asyncio.wait_for(recorder.baseline(), _QUICK_BASELINE)
-            await self.scan("outside")
+            await self.scan("outside", begin_git=False)
 
     async def scan_if_watching(self) -> None:
         """Record the latest changes, unless that would mean waiting for a baseline."""
         author = self._other_author()  # asked either way, since that resets what it remembers
         if self._has_baseline:
-            await self.scan(author)
+            await self.scan(author, begin_git=False)
 
     async def _store_blobs_and_adoptions(self, noticed: ScanResult) -> None:
         for data in noticed.blobs.values():
@@ -314,11 +336,17 @@ class Recording:
         Returns what went wrong, or "" if all are made.
         """
         await self.log.commit()
+        # A repository must go before its folder can, and can only come back after its folder.
+        going = {c.folder for c in plan.git if c.name in (REPOSITORY, POINTER) and not c.after}
+        async with self._scanning:
+            problems = await self.git.apply([c for c in plan.git if c.folder in going])
         # After a crash, someone may have changed one of these since. Their work stays.
         blocked = set(restore.conflicts(self.root, plan.changes))
         changes = tuple(change for change in plan.changes if change.path not in blocked)
         names = ", ".join(abridged(sorted(blocked), 20))
-        problems = [f"These were left, as someone else has changed them: {names}."] if names else []
+        problems += (
+            [f"These were left, as someone else has changed them: {names}."] if names else []
+        )
         async with self._scanning:
             try:
                 left = await restore.apply(self.root, changes, self._store, self.held)
@@ -336,6 +364,7 @@ class Recording:
                     for c in changes
                     if found[c.path] in (c.after, None) and found[c.path] != c.before
                 )
+            problems += await self.git.apply([c for c in plan.git if c.folder not in going])
             self.log.record(FilesChanged(plan.by, changes))
             await self._skip_own_writes({change.path for change in changes})
         return " ".join(problems)

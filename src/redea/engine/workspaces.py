@@ -15,8 +15,10 @@ from typing import Self
 
 from msgspec import Struct
 
+from redea.checkouts import checkout_of
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
+from redea.engine.git import GitRecording
 from redea.engine.history.changes import EVERYTHING, manifest_at, since, whole_events
 from redea.engine.log import Log
 from redea.engine.recording import Author, Recording
@@ -25,17 +27,21 @@ from redea.errors import RedeaError
 from redea.journal.contract import Store
 from redea.sandbox.contract import Probe
 from redea.sandbox.paths import moved
+from redea.sandbox.settings import ADD_DIRS
 from redea.session import events as e
 from redea.session.changes import Change, Version
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.text import abridged
+from redea.views.git import own_work
 from redea.views.rewinds import losses
 from redea.workspace import manifests, restore
 from redea.workspace.contract import restorable
 from redea.workspace.copies.builder import ParentFiles
 from redea.workspace.copies.manager import Copies, Copy
 from redea.workspace.disk import remove_folder, run_in_thread
+from redea.workspace.git.program import Git, safe_path
+from redea.workspace.git.repositories import Repositories
 from redea.workspace.merge import merge
 from redea.workspace.patch import patch
 from redea.workspace.settings import ENABLED
@@ -104,9 +110,20 @@ class Files(Struct, frozen=True):
             self.root,
             open_recorder if enabled else None,
             other_author,
+            self._git(services, log, settings),
             sole_writer=self.copy is not None,
             always_recorded=self.always_recorded,
         )
+
+    def _git(self, services: Services, log: Log, settings: Settings) -> GitRecording:
+        """Only the user's own repositories are held. Those of a copy end with it."""
+        paths, is_users = services.paths, not (self.copy or self.scratch) and self.path == self.root
+        added = (os.path.join(self.path, os.path.expanduser(x)) for x in settings[ADD_DIRS])
+        writable = [self.path, self.original, *paths.private, *added]
+        git = Git(paths.held / "scratch", safe_path(services.environ.get("PATH", ""), writable))
+        checkout = checkout_of(self.root, str(paths.home)) if is_users else None
+        repositories = Repositories(self.root, git, paths.held if is_users else None)
+        return GitRecording(log, repositories, checkout)
 
 
 class Merge(Struct, frozen=True):
@@ -157,7 +174,7 @@ class Workspace(ABC):
         if skipped := ", ".join(ledger.merged.get(session, ())):
             notes.append(f"[But not these, which could not be changed: {skipped}]")
         # What it did outside the sandbox is not lost with its copy.
-        lost = [text for kind, text in happened.lost if kind != "outside"]
+        lost = [text for kind, text in happened.lost if kind != "outside"] + own_work(happened.git)
         lost += [f"changes to {path}, which could not be merged" for path in unmerged]
         if lost:
             notes.append(
@@ -273,6 +290,7 @@ class FileHistory:
     def __init__(self) -> None:
         self.versions: dict[str, Version | None] = {}
         self.lost: dict[str, None] = {}  # since the last rebuild
+        self.git: list[e.GitChanged] = []  # likewise
         self.worked = False  # a call that can write has run since the last rebuild
 
     @classmethod
@@ -291,10 +309,12 @@ class FileHistory:
                 self.worked = self.worked or event.effect != "read"
                 if event.git:
                     self.lost[f"what `{event.summary}` did to git's own data"] = None
+            case e.GitChanged():
+                self.git.append(event)
             case e.RecordingFailed() | e.Damaged():
                 self.lost.update((loss.text, None) for loss in losses(event))
             case e.Notice() if event.topic == _REBUILT:
-                self.lost, self.worked = {}, False
+                self.lost, self.git, self.worked = {}, [], False
 
     @property
     def unstored(self) -> list[str]:
@@ -321,7 +341,8 @@ async def rebuild(log: Log, store: Store, root: str) -> None:
     if not past.worked:
         return
     too_large = [f"changes to {path}, which is too large or was erased" for path in sorted(left)]
-    lost = abridged([*_unfinished_work(log.state), *too_large, *past.lost], _LISTED_LOSSES)
+    unfinished, in_git = _unfinished_work(log.state), own_work(past.git)
+    lost = abridged([*unfinished, *too_large, *in_git, *past.lost], _LISTED_LOSSES)
     listed = "".join(
         f"\n- {item}" for item in [*lost, "whatever was in /tmp and in package caches"]
     )

@@ -54,6 +54,7 @@ class Archiver:
             self._is_hidden = self._services.hidden(settings, state.workspace).names
             log = []
             async for event in whole_events(store, name):
+                event = blobs.without_git_contents(event)  # git's objects stay on this machine
                 event = _without_ignored(event) if self._redactor else event
                 event = event if files else blobs.without_files(event, "was left out of an export")
                 log.append(await self._add_blobs_of(await self._without_secrets(event)))

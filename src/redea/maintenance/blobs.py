@@ -13,6 +13,7 @@ from redea.session import events as e
 from redea.session.changes import Version
 from redea.session.commands import Command
 from redea.session.fields import Field, Role, map_fields, map_structs, structs_in, values_in
+from redea.session.git import GitValue
 from redea.session.messages import map_json, strings_in
 from redea.text import count
 from redea.workspace.contract import has_bytes
@@ -90,7 +91,15 @@ def without_files(event: e.Event, why: str) -> e.Event:
         text = f"The record of the files {why}."
         return e.Alert(text, seq=event.seq, parent=event.parent, time=event.time)
     event = with_replaced_blobs(event, dict.fromkeys(manifests_of(event), ""))
-    return without_file_blobs(event, lambda _: True)
+    return without_git_contents(without_file_blobs(event, lambda _: True))
+
+
+def without_git_contents(event: e.Event) -> e.Event:
+    """Keep only the names and ids of git's entries. A rewind lists those, and restores none."""
+    if isinstance(event, e.GitChanged):
+        event = replace(event, state="", contents=(), held=())
+        return map_structs(event, lambda x: GitValue(x.id) if isinstance(x, GitValue) else x)
+    return replace(event, git=()) if isinstance(event, e.FilesPlanned) else event
 
 
 class PieceSearch:

@@ -15,7 +15,7 @@ from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.journal.contract import Lease, SessionOwned, events
 from redea.journal.records import pack
-from redea.maintenance import sessions
+from redea.maintenance import held_repositories, sessions
 from redea.maintenance.blobs import BlobMarker, require_all_objects, sweep_blobs, without_files
 from redea.maintenance.damage import accept_damage
 from redea.maintenance.held_files import sweep_held_files
@@ -240,11 +240,15 @@ class _GarbageCollector:
 
     async def _sweep_held_files(self, quota: int | None) -> None:
         """Free the bulky files that nothing needs. Past a quota, finished sessions need none."""
-        kept = self._services.held_files.kept
-        is_over = quota is not None and self._report.after + _size_of(kept) > quota
+        kept, held = self._services.held_files.kept, self._services.paths.held
+        if not self._dry:
+            await held_repositories.compact(self._services)
+        is_over = quota is not None and self._report.after + _size_of(held) > quota
         given_up = [session for tree in self._finished for session in tree] if is_over else []
         if freed := await sweep_held_files(self._services, dry=self._dry, given_up=given_up):
             self._report.folders[str(kept)] = freed
+        for folder in await held_repositories.unneeded(self._services, given_up):
+            self._remove_folder(folder)
 
     async def _sweep_spools(self, modified: dict[str, float]) -> None:
         """Remove the output of finished sessions' calls, and day-old spools of no session."""

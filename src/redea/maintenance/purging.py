@@ -22,7 +22,7 @@ from redea.errors import UsageError
 from redea.files import write_settings_file
 from redea.journal.contract import Lease, SessionOwned, Store, events
 from redea.journal.records import pack
-from redea.maintenance import blobs, sessions
+from redea.maintenance import blobs, held_repositories, sessions
 from redea.maintenance.blobs import PieceSearch
 from redea.maintenance.held_files import sweep_held_files
 from redea.session import events as e
@@ -35,6 +35,8 @@ from redea.views.status import Row
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord
 from redea.workspace.copies.manager import CopyError, remove_copy
+from redea.workspace.git.objects import all_held
+from redea.workspace.git.program import GitError
 
 T = TypeVar("T")
 
@@ -84,6 +86,7 @@ async def purge_session(services: Services, session: str) -> list[str]:
         await copies.sweep(spare_checkouts=0)
     await blobs.sweep_blobs(store)  # first, since it stops at what cannot be read
     await sweep_held_files(services)
+    await held_repositories.sweep(services)
     await purges.finish(store, [session])
     return tree
 
@@ -150,6 +153,9 @@ async def purge_secret(services: Services, text: str, session: str | None = None
         if secret.is_in_file(str(held)):
             held.unlink()
             report.folders.append(str(held))
+    for folder in filter(secret.is_in_repository, all_held(paths.held)):
+        sessions.discard_folder(folder)
+        report.folders.append(str(folder))
     for history in paths.config.glob("projects/*/history"):  # what was typed in terminals
         if secret.is_in(typed := history.read_bytes()):
             write_settings_file(history, secret.erase_bytes(typed), 0o600)
@@ -254,6 +260,18 @@ class Secret:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             while not search.found and (piece := file.read(_READ_BYTES)):
                 search.feed(piece)
+        return search.found
+
+    def is_in_repository(self, folder: Path) -> bool:
+        """Return whether it is in what is held of a repository, or that cannot be read."""
+        search = self.search()
+        try:
+            for piece in held_repositories.contents(folder):
+                search.feed(piece)
+                if search.found:
+                    break
+        except (OSError, GitError):
+            return True
         return search.found
 
     def search(self) -> PieceSearch:

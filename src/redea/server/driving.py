@@ -204,6 +204,7 @@ class Rewind(Struct, forbid_unknown_fields=True):
     keep: tuple[str, ...] = ()
     restore_uncertain: bool = False
     include: tuple[str, ...] = ()
+    git: bool = False
 
 
 @route("POST", "/v1/sessions/{id}/rewind", driver=True)
@@ -217,7 +218,7 @@ async def rewind_session(call: ApiCall, body: Rewind) -> Preview:
         raise UsageError("Rewind the conversation, the files or both.")
     await _drivable(call)
     what = body.conversation, body.files, body.keep, body.restore_uncertain, body.include
-    request = RewindRequest(body.seq, call.token.name, *what)
+    request = RewindRequest(body.seq, call.token.name, *what, git=body.git)
     if body.preview:
         return await call.client.rewind(session, request, preview=True)
     server.rewinding.add(session)

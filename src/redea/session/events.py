@@ -10,7 +10,18 @@ from typing import Literal
 from msgspec import Struct, field
 
 from redea.session.changes import Change, Fact
-from redea.session.fields import Folder, Grant, Id, Key, Manifest, Plain, SessionName, TextBlob
+from redea.session.fields import (
+    DataBlob,
+    Folder,
+    Grant,
+    Id,
+    Key,
+    Manifest,
+    Plain,
+    SessionName,
+    TextBlob,
+)
+from redea.session.git import GitChange
 from redea.session.messages import (
     Call,
     Image,
@@ -269,7 +280,7 @@ class ToolStarted(Base, frozen=True, tag="tool_started"):
     # The only files that it can change; None if it is any.
     edits: Plain[tuple[str, ...] | None] = None
     outside: Plain[bool] = False  # it can act beyond the sandbox, where no rewind reaches
-    # It may change git's own data; `upgrades` fills this in for old logs.
+    # It may have changed git's own data, in a log from before that was recorded. See `upgrades`.
     git: Plain[bool | None] = None
 
     @property
@@ -459,6 +470,7 @@ class FilesPlanned(Base, frozen=True, tag="files_planned"):
     by: Plain[Literal["rewind", "merge"]]
     changes: Grant[tuple[Change, ...]]
     source: SessionName[str] = ""  # the subagent whose work this merges
+    git: Grant[tuple[GitChange, ...]] = ()
 
 
 class FilesChanged(Base, frozen=True, tag="files_changed"):
@@ -481,6 +493,23 @@ class FilesChanged(Base, frozen=True, tag="files_changed"):
     @property
     def ours(self) -> bool:
         return self.by not in ("outside", "adopted")
+
+
+class GitChanged(Base, frozen=True, tag="git_changed"):
+    """Git's own data has changed, or was first seen. Authors are as in `FilesChanged`."""
+
+    by: Plain[Literal["call", "job", "rewind", "outside"]] = "outside"
+    changes: tuple[GitChange, ...] = ()
+    call: Id[str] = ""
+    authorship: Plain[Literal["certain", "inferred", "uncertain"]] = "certain"
+    state: DataBlob[str] = ""  # every entry as it is now
+    contents: DataBlob[tuple[str, ...]] = ()  # the blobs that are new in it
+    root: Grant[str] = ""  # the folder that was watched
+    held: Grant[tuple[str, ...]] = ()  # the folders that hold its repositories' objects
+
+    @property
+    def ours(self) -> bool:
+        return self.by != "outside"
 
 
 class RecordingFailed(Base, frozen=True, tag="recording_failed"):
@@ -563,6 +592,7 @@ Event = (
     | Baseline
     | FilesPlanned
     | FilesChanged
+    | GitChanged
     | RecordingFailed
     | Rewound
     | Forked

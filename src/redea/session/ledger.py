@@ -54,6 +54,7 @@ class Ledger(Struct):
     amendments: dict[str, Change] = field(default_factory=dict)  # the changes since, by path
     file_change_count: int = 0  # of events that changed files
     unfinished_changes: e.FilesPlanned | None = None  # of a rewind or merge
+    git: tuple[str, str] | None = None  # the `root` and `state` of the latest `git_changed`
 
     def path(self, end: int) -> list[range]:
         """The ranges of `seq` that make up the branch from the first event to `end`."""
@@ -110,7 +111,7 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
         case e.Placed():
             ledger.placement = event.seq
             ledger.placement_times.append(event.time)
-            ledger.manifest, ledger.amendments = None, {}
+            ledger.manifest, ledger.amendments, ledger.git = None, {}, None
         case e.RunEnded():
             ledger.placement_times = []
         case e.Forked(imported=True):
@@ -119,6 +120,8 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             spent.steps, spent.cost = max(spent.steps, 0), max(spent.cost, 0.0)
         case e.Forked():  # what was spent stays on the source's account
             ledger.spent, ledger.unfinished_changes = Spent(), None
+        case e.GitChanged():
+            ledger.git = event.root, event.state
         case e.Baseline() | e.FilesPlanned() | e.FilesChanged():
             _apply_file_event(ledger, event)
 

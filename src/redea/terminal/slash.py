@@ -221,6 +221,7 @@ async def _quit(terminal: Terminal, _: str) -> None:
 
 # Whether the conversation goes back, and whether the files do.
 _REWIND_ALL = "Rewind the conversation and the files, with those that would stay"
+_REWIND_GIT = "Rewind the conversation, the files and git"
 _REWIND_CHOICES = {
     "Rewind the conversation and the files": (True, True),
     "Rewind the conversation only": (True, False),
@@ -310,8 +311,9 @@ async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
     ways = (
         list(_REWIND_CHOICES)[1:2]
         if found.conflicts
-        else list(_REWIND_CHOICES)[: 3 if found.changes else 1]
+        else list(_REWIND_CHOICES)[: 3 if found.changes or found.git_changes else 1]
     )
+    ways += [_REWIND_GIT] if found.git_stays and not found.conflicts else []
     ways += [_REWIND_ALL] if found.left else []
     advice = f"To keep some files and rewind the rest: redea rewind {session} {seq} --keep PATH"
     menu = Menu(
@@ -322,10 +324,12 @@ async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
         return
     conversation, files = _REWIND_CHOICES.get(ways[chosen], (True, True))
     include = ["."] if ways[chosen] == _REWIND_ALL else []
-    request = RewindRequest(seq, local_user(), conversation, files, include=include)
+    git = ways[chosen] == _REWIND_GIT
+    request = RewindRequest(seq, local_user(), conversation, files, include=include, git=git)
     done = await client.rewind(session, request, preview=False)
     await terminal.settle()
-    terminal.say(f"To undo this: /rewind {done.undo_to}")
+    with_git = ", and choose git too" if done.git_changes else ""
+    terminal.say(f"To undo this: /rewind {done.undo_to}{with_git}")
     if conversation and not terminal.screen.composer.text:
         terminal.screen.composer.put(prompt)
 

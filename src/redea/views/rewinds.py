@@ -7,10 +7,13 @@ from msgspec import Struct, field
 
 from redea.session import events as e
 from redea.session.changes import Change
+from redea.session.git import GitChange
 from redea.session.ledger import Ledger
 from redea.text import abridged, one_line
+from redea.views.git import IN_GIT
 
 _LISTED = 200  # items under one heading
+GIT_REMEDY = "Add --git to put HEAD, the refs, the stash and the index back too."
 LEFT_REMEDY = "Take back a file that stays with --include PATH, or all of them with --include ."
 CONFLICT_REMEDY = (
     "Leave a file as it is with --keep PATH, restore the uncertain ones with "
@@ -56,6 +59,7 @@ class RewindRequest(Struct, frozen=True):
     keep: Collection[str] = ()  # paths to leave as they are
     restore_uncertain: bool = False
     include: Collection[str] = ()  # paths that go back although `Preview.left` would list them
+    git: bool = False  # whether HEAD, the refs, the stash and the index go back too
 
 
 class Preview(Struct):
@@ -70,6 +74,11 @@ class Preview(Struct):
     cancelled: list[str] = field(default_factory=list)  # requests that wait for a decision now
     finished_first: str = ""  # a rewind or merge that a crash had cut short
     undo_to: int = 0  # once it is done, the event to go back to in order to undo it
+    git_changes: list[GitChange] = field(default_factory=list)  # from what is there to what was
+    git: list[str] = field(default_factory=list)  # what those undo, in words
+    git_stays: list[str] = field(
+        default_factory=list
+    )  # what only `git` undoes; also `irreversible`
 
 
 def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
@@ -77,7 +86,7 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
     lines = [f"{what} {'went' if done else 'would go'} back to just after event {found.to}."]
     if found.finished_first:
         lines.insert(0, f"First, the {found.finished_first} that a crash cut short was finished.")
-    inferred = set(found.inferred)
+    inferred, shown = set(found.inferred), {IN_GIT + text for text in found.git_stays}
     files = [
         f"{'remove ' if change.after is None else 'restore'} {change.path}"
         + ("  (inferred: it changed while a command ran)" if change.path in inferred else "")
@@ -85,8 +94,10 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
     ]
     for title, items in (
         ("Files", files),
+        ("In git, this is undone", found.git),
+        ("These changes to git's own data stay", found.git_stays),
         ("These stay, unless you include them", [f"{p}: {why}" for p, why in found.left.items()]),
-        ("These cannot be undone", found.irreversible),
+        ("These cannot be undone", [text for text in found.irreversible if text not in shown]),
         ("These waiting requests are cancelled for good", found.cancelled),
         ("Conflicts", [f"{path}: {why}" for path, why in found.conflicts.items()]),
     ):

@@ -99,6 +99,9 @@ class Recorder(Protocol):
     async def unrecorded(self) -> list[str]:
         """Return what a checkout lacks: the ignored paths, each `.git` and the files not kept."""
 
+    def checkouts(self) -> Collection[str]:
+        """Return the folders that hold a `.git`, as of the last scan."""
+
     def has_weak_spots(self) -> bool:
         """Return whether a call could destroy anything for good, as of the last scan."""
 

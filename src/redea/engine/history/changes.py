@@ -48,6 +48,7 @@ class Since:
         self.results: dict[str, e.ToolResult] = {}  # by call
         self.started: set[str] = set()  # calls
         self.settings: list[Json] = []  # each that was recorded
+        self.git: list[e.GitChanged] = []
         self.began = 0.0
 
     def includes(self, path: str) -> bool:
@@ -68,6 +69,8 @@ class Since:
         match event:
             case e.FilesChanged() if event.by != "adopted":
                 self._add_changes(event)
+            case e.GitChanged():
+                self.git.append(event)
             case e.Configured():
                 self.settings.append(event.values)
             case e.ToolStarted():

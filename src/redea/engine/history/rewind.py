@@ -6,6 +6,7 @@ import os
 from msgspec.structs import replace
 
 from redea.engine.history.changes import EARLIEST, Since, claimed_by_others, included, since
+from redea.engine.history.git import plan_git
 from redea.engine.log import Log, state_at
 from redea.engine.recording import Recording
 from redea.errors import RedeaError, UsageError
@@ -37,6 +38,8 @@ async def plan_rewind(
     await recording.finish_interrupted()
     if log.state.running or log.state.crashed:  # learn what the crash left behind
         await recording.scan("outside")
+    elif log.ledger.git and recording.git.repositories.held:
+        await recording.git.catch_up("outside")
     await log.commit()
     include = included(log.state, log.ledger, request.include)
     happened = await since(store, log.session, request.to, include)
@@ -56,6 +59,7 @@ async def plan_rewind(
         then = (await state_at(store, log.session, log.ledger, found.to)).settings
         if not all(Settings(values)[ENABLED] for values in (then, *happened.settings)):
             found.irreversible.append("changes to files while recording was off")
+    await plan_git(recording.git, happened.git, request, happened.includes, found)
     if request.files:
         await _plan_files(store, log, recording, request, happened, found)
     return found
@@ -92,11 +96,13 @@ async def _plan_files(
             found.irreversible.append(f"changes to {path}, whose bytes the store does not hold")
     for path in happened.doubtful_files():
         found.left[path] = "someone else may have changed it while a job or a command ran"
-    wanted = _without_full_folders(root, wanted)
+    going = {change.path for change in found.git_changes if change.after is None}
+    wanted = _without_full_folders(root, wanted, going)
     found.changes = sorted(wanted, key=lambda change: change.path)
     files = {c.path for c in wanted if any(v and v.kind != "folder" for v in (c.before, c.after))}
     for folder in (c.path for c in happened.own.values() if is_folder(c.after) and not c.before):
-        if os.path.lexists(os.path.join(root, decode_path(folder), ".git")):
+        is_known = not {folder, f"{folder}/.git"}.isdisjoint(recording.git.state)
+        if not is_known and os.path.lexists(os.path.join(root, decode_path(folder), ".git")):
             found.irreversible.append(f"changes to {folder}/.git, which stays where it is")
     ignored = {change.path for change in wanted if change.ignored}
     found.inferred = sorted(files & {path for path, _ in happened.inferred})
@@ -106,14 +112,14 @@ async def _plan_files(
         doubts |= {
             p: f"session {other} ran a command at the same time" for p, other in claimed.items()
         }
-        found.conflicts = {p: f"uncertain: {why}" for p, why in doubts.items() if p in files}
+        found.conflicts |= {p: f"uncertain: {why}" for p, why in doubts.items() if p in files}
     for path in [*(happened.interleaved & files) - ignored, *restore.conflicts(root, wanted)]:
         found.conflicts[path] = found.left.pop(path, "someone else has changed it since")
 
 
-def _without_full_folders(root: str, changes: list[Change]) -> list[Change]:
-    """Drop the removals of folders that hold something which stays."""
-    removed = {change.path for change in changes if change.after is None}
+def _without_full_folders(root: str, changes: list[Change], going: set[str]) -> list[Change]:
+    """Drop the removals of folders that hold something which stays. `going` is what git's does."""
+    removed = going | {change.path for change in changes if change.after is None}
     for change in sorted(changes, key=lambda change: change.path, reverse=True):
         if is_folder(change.before) and change.path in removed:
             with (
@@ -172,8 +178,8 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
         close_open_work(log, happened, before)
     else:
         log.record(event)
-    plan = e.FilesPlanned("rewind", tuple(found.changes))
-    if problem := await recording.apply(log.record(plan)) if found.changes else "":
+    plan = e.FilesPlanned("rewind", tuple(found.changes), git=tuple(found.git_changes))
+    if problem := await recording.apply(log.record(plan)) if plan.changes or plan.git else "":
         log.record(e.Notice(f"Not all files could be put back. Read them again. {problem}"))
     await log.commit()
     if problem:
@@ -230,6 +236,8 @@ def _for_the_model(request: RewindRequest, found: Preview) -> str:
             or "none"
         )
         parts.append(f"The user put files back as they were at an earlier point: {restored}.")
+    if undone := "; ".join(found.git[:_TOLD_TO_MODEL]) if not request.conversation else "":
+        parts.append(f"The user undid this in git: {undone}.")
     if left := ", ".join(list(found.left)[:_TOLD_TO_MODEL]):
         parts.append(f"These files were left as they are now: {left}.")
     if found.irreversible:

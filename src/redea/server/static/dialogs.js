@@ -8,22 +8,24 @@ function listing(title, lines) {
   return lines.length > 0 && [h("h3", null, title), h("ul", null, shown.map((line) => h("li", null, line)))];
 }
 
-function previewed({ changes, inferred, irreversible, conflicts }) {
+function previewed({ changes, inferred, irreversible, conflicts, git, git_stays }) {
   const line = ({ path, after }) =>
     `${after ? "restore" : "remove"} ${path}${inferred.includes(path) ? " (it changed while a command ran)" : ""}`;
   return [
     listing("Files", changes.map(line)) || h("p.note", null, "No file changes."),
-    listing("These cannot be undone", irreversible),
+    listing("In git, this is undone", git),
+    listing("These changes to git's own data stay", git_stays),
+    listing("These cannot be undone", irreversible.filter((text) => !git_stays.some((line) => text.endsWith(line)))),
     listing("Conflicts", Object.entries(conflicts).map(([path, why]) => `${path}: ${why}`)),
   ];
 }
 
 export function rewindDialog(path, seq, mayFork) {
-  const choices = { both: "Conversation and files", conversation: "Conversation only", files: "Files only" };
+  const choices = { both: "Conversation and files", git: "Conversation, files and git", conversation: "Conversation only", files: "Files only" };
   const options = Object.entries(choices).map(([value, label]) => h("option", { value }, label));
   const what = h("select", { "aria-label": "What goes back", onchange: preview }, options);
   const found = h("div.preview");
-  const wish = () => ({ seq, conversation: what.value !== "files", files: what.value !== "conversation", include: [...include] });
+  const wish = () => ({ seq, conversation: what.value !== "files", files: what.value !== "conversation", git: what.value === "git", include: [...include] });
   const include = new Set();
   const left = h("div");
   let keep = [];

@@ -22,13 +22,15 @@ from typing import BinaryIO
 import msgspec
 
 from redea.checkouts import read_text
-from redea.workspace.disk import MB, NOT_THERE, lstat, opened_folder, set_owner
-from redea.workspace.git.program import Git
+from redea.workspace.disk import MB, lstat, opened_folder, set_owner, sync_all
+from redea.workspace.git.folder import unless_missing
+from redea.workspace.git.program import Git, Scratch
 from redea.workspace.paths import join, split
 
 _TOPS = ("objects", "lfs/objects")
 _FOLDER = r"objects(/pack|/[0-9a-f]{2})?|lfs/objects(/[0-9a-f]{2}){0,2}"
 _FILE = r"[0-9a-f]{38,64}|(pack|loose)-[0-9a-f]{40,64}\.(pack|idx|promisor|mtimes)"
+_CACHE = r"commit-graph(-chain)?|multi-pack-index|.*\.(rev|bitmap|graph)"
 _COPIED_BYTES, _COPIED_FILES = 128 * MB, 1000  # in one `keep`, before it turns to hard links
 _SETTLED_NS = 2_000_000_000  # a folder that changed within this time may change again unseen
 _MOST_ALTERNATES = 16
@@ -38,6 +40,10 @@ _FICLONE = 0x40049409
 def held_folder(held: Path, git_folder: str) -> Path:
     """Return the folder below `held` for the objects of the repository at this real path."""
     return held / "git" / _key(git_folder)
+
+
+def all_held(held: Path) -> list[Path]:
+    return sorted((held / "git").glob("*"))
 
 
 def _key(path: str) -> str:
@@ -60,8 +66,8 @@ class HeldObjects:
         The repository is at `git_folder` below `root`, where no link is followed.
         """
         (self.objects / "info").mkdir(mode=0o700, parents=True, exist_ok=True)
-        with opened_folder(str(self.folder), "") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._locked():
+            os.utime(self.folder)  # so that `gc` spares it until an event names it
             keeper = _Keeper(self.folder / "listed.json")
             for top in _TOPS:
                 keeper.add(root, git_folder, top, self.folder)
@@ -97,8 +103,9 @@ class HeldObjects:
                     found[name.decode()] = content
         return found
 
-    def put_back(self, root: str, git_folder: str = "") -> None:
-        """Copy into a repository each held file that it lacks, or has in a damaged form."""
+    def put_back(self, root: str, git_folder: str = "") -> bool:
+        """Copy in each held file that a repository lacks or has damaged. False if there is none."""
+        owner, copied = os.stat(root), False
         for path, _, names in chain(*(os.walk(self.folder / top) for top in _TOPS)):
             if names := _object_files(names):
                 below = join(git_folder, os.path.relpath(path, self.folder))
@@ -107,9 +114,40 @@ class HeldObjects:
                     opened_folder(root, below, create=True) as target,
                 ):
                     for name in (name for name in names if not _is_same(source, name, target)):
-                        _copy(source, name, target)
-                        set_owner(target, name, os.stat(root))
-                    set_owner(target, ".", os.stat(root))
+                        if lstat(target, name):  # whatever damaged it has damaged the caches too
+                            _remove_caches(root, git_folder)
+                        copied |= _copy(source, name, target)
+                        set_owner(target, name, owner)
+                    set_owner(target, ".", owner)
+        if copied:
+            sync_all(root)
+        return copied
+
+    def stream(self) -> Iterator[bytes]:
+        """Yield the contents of all the objects, in pieces. Raises GitError."""
+        with self._scratch() as git:
+            yield from git.stream("cat-file", "--batch-all-objects", "--unordered", "--batch")
+
+    def compact(self) -> None:
+        """Keep only one copy of each object, if the repository has been repacked as a whole."""
+        with self._locked(), self._scratch() as git:
+            packs = {path: path.stat() for path in self.objects.glob("pack/*.pack")}
+            half = max((info.st_size for info in packs.values()), default=0) / 2
+            whole = [path for path in packs if packs[path].st_size >= half]
+            if len(whole) > 1 and not any(self.objects.glob("pack/*.promisor")):
+                newest = max(whole, key=lambda path: packs[path].st_mtime)
+                no_extras = ["-c", "repack.writeBitmaps=false"]
+                git.run(*no_extras, "repack", "-adklnq", f"--keep-pack={newest.name}")
+
+    def _scratch(self) -> contextlib.AbstractContextManager[Scratch]:
+        names = (path.name for path in self.objects.glob("*/*") if re.fullmatch(_FILE, path.name))
+        return self._git.scratch(self.objects, sha256=len(next(names, "")) > 60)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with opened_folder(str(self.folder), "") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
 
 class _Keeper:
@@ -129,20 +167,16 @@ class _Keeper:
         """Hold the files at and below a folder."""
         key = _key(os.path.join(root, git_folder, path))
         is_leaf = bool(re.fullmatch(r"objects/\w+|lfs/objects/../..", path))
-        try:
-            with opened_folder(root, join(git_folder, path)) as source:
-                changed = os.fstat(source).st_ctime_ns
-                if is_leaf and self._listed.get(key) == changed:
-                    return
-                settled = changed < time.time_ns() - _SETTLED_NS
-                names = os.listdir(source)
-                # A copy is not synced, so a later pass checks that it reached the disk.
-                if is_leaf and not self._add_files(source, names, held / path) and settled:
-                    self._listed[key] = changed
-        except OSError as error:
-            if error.errno not in NOT_THERE:
-                raise
-            return
+        names = []
+        with unless_missing(), opened_folder(root, join(git_folder, path)) as source:
+            changed = os.fstat(source).st_ctime_ns
+            if is_leaf and self._listed.get(key) == changed:
+                return
+            settled = changed < time.time_ns() - _SETTLED_NS
+            names = os.listdir(source)
+            # A copy is not synced, so a later pass checks that it reached the disk.
+            if is_leaf and not self._add_files(source, names, held / path) and settled:
+                self._listed[key] = changed
         for inner in sorted(() if is_leaf else names, reverse=True):  # the packs come first
             if re.fullmatch(_FOLDER, f"{path}/{inner}"):
                 self.add(root, git_folder, f"{path}/{inner}", held)
@@ -205,6 +239,14 @@ def _copy(source: int, name: str, target: int, *, only_clone: bool = False) -> b
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft, dir_fd=target)
+
+
+def _remove_caches(root: str, git_folder: str) -> None:
+    """Remove the files that git derives from the objects, and can do without."""
+    for name in ("objects/info", "objects/info/commit-graphs", "objects/pack"):
+        with unless_missing(), opened_folder(root, join(git_folder, name)) as folder:
+            for cache in filter(re.compile(_CACHE).fullmatch, os.listdir(folder)):
+                os.unlink(cache, dir_fd=folder)
 
 
 def _is_same(source: int, name: str, target: int) -> bool:

@@ -4,11 +4,12 @@ import contextlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
 
+from redea.checkouts import upwards
 from redea.errors import RedeaError
 
 SYSTEM_PATH = f"{os.defpath}:/usr/local/bin:/opt/homebrew/bin:/run/current-system/sw/bin"
@@ -40,6 +41,21 @@ class Scratch(Struct, frozen=True):
             raise GitError(f"`git {words[0]}` failed: {os.fsdecode(done.stderr).strip()[-300:]}")
         return done.stdout
 
+    def stream(self, *words: str) -> Iterator[bytes]:
+        """Run git, and yield its output in pieces."""
+        quiet = subprocess.DEVNULL
+        try:
+            process = subprocess.Popen(
+                ["git", *words], env=self.environ, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet
+            )
+        except OSError as error:
+            raise GitError(f"Cannot run git: {error.strerror}. Install it.") from None
+        with process:
+            while process.stdout and (piece := process.stdout.read(1 << 20)):
+                yield piece
+        if process.returncode:
+            raise GitError(f"`git {words[0]}` failed.")
+
 
 class Git(Struct, frozen=True):
     """The host's git. No command may be able to write to `private`, or to a folder of `path`."""
@@ -67,6 +83,18 @@ class Git(Struct, frozen=True):
                 "GIT_ALLOW_PROTOCOL": "",
             }
             yield Scratch(folder, environ)
+
+
+def safe_path(path: str, writable: Iterable[str]) -> str:
+    """Return a PATH without the folders that are in one of these, or are reached through one."""
+    tops = tuple(os.path.join(os.path.realpath(top), "") for top in writable)
+    safe = (
+        folder
+        for folder in path.split(":")
+        if folder.startswith("/")
+        and not any(f"{os.path.realpath(step)}/".startswith(tops) for step in upwards(folder))
+    )
+    return ":".join(safe) or SYSTEM_PATH
 
 
 def plain_config(*, sha256: bool, reftable: bool) -> bytes:

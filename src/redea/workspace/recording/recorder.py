@@ -154,6 +154,10 @@ class _Recorder:
     async def unrecorded(self) -> list[str]:
         return sorted(map(encode_path, (await self._wait_for_scanner()).unrecorded()))
 
+    def checkouts(self) -> list[str]:
+        found = self._scanner.repositories if self._scanner else ()
+        return [encode_path(split(path)[0]) for path in found]
+
     def has_weak_spots(self) -> bool:
         crowded = self._scanner and self._scanner.omissions.crowded
         return bool(crowded or self._holder.linked or self._holder.unheld)

@@ -103,7 +103,7 @@ class Scanner:
         self.budget, self.omissions = Budget(limits), Omissions()
         self._limits, self._private, self._hides = limits, private, hides
         self._names_left = limits[settings.MAX_FILES]
-        self._repositories: set[str] = set()  # each `.git`
+        self.repositories: set[str] = set()  # each `.git`
         self._over_budget: set[str] = set()  # only during the baseline
         self._last_bulky: dict[str, str] = {}  # each path's latest digest as a bulky file
         self._rules: dict[str, IgnoreRules] = {}
@@ -199,7 +199,7 @@ class Scanner:
 
     def unrecorded(self) -> list[str]:
         """Return each `.git`, the files that are not kept, and the topmost ignored paths."""
-        found, folders = list(self._repositories), [""]
+        found, folders = list(self.repositories), [""]
         while folders:
             for name, packed in self.index.get(folder := folders.pop()).items():
                 if is_ignored(packed) or not (is_kept(packed) or is_tracked(packed)):
@@ -293,7 +293,7 @@ class Scanner:
             for name in names:
                 path = join(folder, name)
                 if name == ".git":
-                    self._repositories.add(path)
+                    self.repositories.add(path)
                 elif not (is_git(name) or self.is_hidden(path)):
                     yield from self._examine(visit, name, path)
                 elif path in self._touched and path not in self._private:
@@ -431,7 +431,7 @@ class Scanner:
         while folders:
             left.append(folder := folders.pop())
             self.watcher.forget(folder)
-            self._repositories.discard(join(folder, ".git"))
+            self.repositories.discard(join(folder, ".git"))
             for name, packed in self.index.pop(folder).items():
                 folders.append(path := join(folder, os.fsdecode(name)))
                 self._count_names(folder, -1)

@@ -1,0 +1,50 @@
+"""Frees the objects and configs that are held of git repositories, once no rewind can need them."""
+
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from redea.engine.log import session_rows
+from redea.engine.services import Services
+from redea.journal.contract import events
+from redea.maintenance.sessions import discard_folder
+from redea.session.events import GitChanged
+from redea.workspace.disk import run_in_thread
+from redea.workspace.git.objects import HeldObjects, all_held
+from redea.workspace.git.program import GitError
+
+_RECENT_SECONDS = 600  # the event that names a newer folder may not be committed yet
+
+
+async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[Path]:
+    """Return the held repositories that no session needs, apart from those `given_up`."""
+    if not (held := all_held(services.paths.held)):
+        return []
+    rows, needed = await session_rows(services.store), set[str]()
+    for session in rows.keys() - set(given_up):
+        async for event in events(services.store, session):
+            needed.update(event.held if isinstance(event, GitChanged) else ())
+    recent = time.time() - _RECENT_SECONDS * any(row.owner for row in rows.values())
+    return [x for x in held if x.name not in needed and x.stat().st_mtime <= recent]
+
+
+async def sweep(services: Services) -> None:
+    for folder in await unneeded(services):
+        discard_folder(folder)
+
+
+async def compact(services: Services) -> None:
+    """Drop the second copies of objects. That needs room and git, and can do without both."""
+    for folder in all_held(services.paths.held):
+        with contextlib.suppress(OSError, GitError):
+            await run_in_thread(HeldObjects(folder).compact)
+
+
+def contents(folder: Path) -> Iterator[bytes]:
+    """Yield all that is held of one repository, unpacked and in pieces. Raises GitError."""
+    for top in ("setup", "lfs"):
+        for path in filter(Path.is_file, (folder / top).rglob("*")):
+            with path.open("rb") as file:
+                yield from iter(lambda: file.read(1 << 20), b"")
+    yield from HeldObjects(folder).stream()
