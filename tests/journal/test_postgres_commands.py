@@ -1,6 +1,7 @@
 """The real commands on a PostgreSQL store."""
 
 import json
+import os
 
 import pytest
 
@@ -10,6 +11,7 @@ from redea.errors import RedeaError
 from redea.fleet.trial import free_port
 from tests.support.cli import bash, call, say
 from tests.support.postgres import PASSWORD
+from tests.support.s3 import s3_server
 from tests.support.server import Server, read_until
 
 pytestmark = pytest.mark.system
@@ -112,3 +114,21 @@ async def test_a_store_that_cannot_be_used_is_explained(redea, postgres, url):
     assert "in the database" in await refusal(url, REDEA_BLOBS="s3://blobs")
     postgres.sql(url, "INSERT INTO redea.formats VALUES (99)")
     assert "Upgrade redea" in await refusal(url)
+
+
+def test_an_endpoint_without_the_blobs_costs_none(redea, postgres, url):
+    with s3_server() as keys, s3_server() as empty:
+        redea.env |= keys | {"REDEA_BLOBS": "s3://blobs/team"}
+        redea.write("large", data := os.urandom(500_000))
+        redea.run([bash("rm large"), say("Done.")])
+        before = postgres.sql(url, "SELECT digest FROM redea.blobs ORDER BY 1")
+        without_bucket = keys["AWS_ENDPOINT_URL"] + "/absent"
+        for wrong in (empty, {"AWS_ENDPOINT_URL": without_bucket}):
+            for words in (["gc"], ["purge", "--secret", "hush-hush-42"], ["purge", "s", "--yes"]):
+                assert "AWS_ENDPOINT_URL" in redea(*words, env=wrong, status=1).stderr
+        assert postgres.sql(url, "SELECT digest FROM redea.blobs ORDER BY 1") == before
+        redea("gc")
+        redea("rewind", "s", 4, "--yes")
+        assert (redea.workspace / "large").read_bytes() == data
+        redea("gc", "--accept-damage", env=empty)
+        assert "every record" in redea("doctor", env=empty, status=None).stdout

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from redea.config.loading import REGISTRY
 from redea.engine.log import load
 from redea.engine.model_request import replay
 from redea.journal import database as sqlite
@@ -16,6 +17,7 @@ from redea.journal.sqlite import SqliteStore
 from redea.maintenance import archive
 from redea.maintenance.blobs import sweep_blobs
 from redea.maintenance.importing import import_archive
+from redea.session import upgrades
 from redea.session.commands import Command
 from redea.session.events import Event
 from tests.support.stores import batch, said
@@ -69,3 +71,21 @@ def test_every_kind_keeps_its_fields(name, union):
     for line in lines:
         again = json.loads(msgspec.json.encode(msgspec.json.decode(line, type=union)))
         assert json.loads(line).keys() <= again.keys()
+
+
+def test_a_field_of_a_later_release_is_not_dropped_in_silence():
+    with pytest.raises(msgspec.ValidationError, match="unknown field `later`"):
+        upgrades.decode_event(b'{"kind": "alert", "text": "", "later": 1}')
+
+
+def test_what_was_renamed_or_removed_still_opens(monkeypatch):
+    monkeypatch.setitem(upgrades.RENAMED_FIELDS, "configured", {"old": "values", "gone": None})
+    monkeypatch.setattr(upgrades, "RENAMED_SETTINGS", {"steps": "budget.steps", "gone": None})
+    stored = b'{"kind": "configured", "old": {"steps": 1, "gone": 2}, "gone": 3}'
+    assert upgrades.decode_event(stored).values == {"budget.steps": 1}
+
+
+def test_every_released_setting_still_exists_or_is_upgraded():
+    for key in (FIXTURES / "settings.txt").read_text().split():
+        key = upgrades.RENAMED_SETTINGS.get(key, key)
+        assert key is None or key in REGISTRY

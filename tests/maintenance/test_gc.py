@@ -1,39 +1,23 @@
 import asyncio
+import contextlib
 import json
 import os
+import sqlite3
 
 import pytest
 
-from redea.journal.contract import Batch
-from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
 from redea.maintenance.blobs import sweep_blobs
 from redea.maintenance.collecting import collect
-from redea.session import events as e
-from redea.session.changes import Version, digest_of
-from redea.workspace import manifests
+from redea.session.changes import digest_of
 from tests.support.cli import bash, call, say, until
-from tests.support.trees import save_tree
+from tests.support.stores import recorded
 
 MB = 1 << 20
 
 
 def gc(redea, *flags):
     return json.loads(redea("gc", "--json", *flags).stdout)
-
-
-async def recorded(store, name, time, *contents):
-    await store.put({digest_of(data): data for data in contents})
-    tree = {f"f{n}": Version("file", digest_of(data), 0o644) for n, data in enumerate(contents)}
-    manifest = await save_tree(store, tree)
-    log = [
-        e.SessionStarted(name, "/w", "n", "0", seq=1, time=time),
-        e.Baseline(manifest, seq=2, time=time),
-    ]
-    lease = await store.acquire(name, "me")
-    await store.append(lease, Batch([pack(name, event) for event in log]))
-    await store.release(lease)
-    return await manifests.reachable(store, manifest)
 
 
 async def test_a_baseline_that_no_event_refers_to_yet_is_safe(services, redea):
@@ -123,3 +107,53 @@ def test_what_a_crashed_session_needs_is_kept(redea):
     assert "so-2-far" in results[1]["text"] and results[2]["text"] == "work"
     gc(redea)
     assert redea.read("b") == "work\n" and not list(redea.home.glob("views/*/checkouts/*/"))
+
+
+DAMAGE = {
+    "an event": "UPDATE events SET body = substr(body, 2) WHERE kind = 'baseline'",
+    "a lost event": "DELETE FROM events WHERE kind = 'baseline'",
+    "a manifest": "UPDATE blobs SET data = x'00' WHERE digest = :manifest",
+    "a lost manifest": "DELETE FROM blobs WHERE digest = :manifest",
+    "a list of chunks": "UPDATE chunk_lists SET data = substr(data, 2)",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_what_cannot_be_read_stops_the_sweep_until_it_is_given_up(redea, damage):
+    redea.write("big", os.urandom(MB))
+    redea.run([bash("touch new"), say("Done."), say("Again.")])
+    manifest = redea.events("baseline")[0]["manifest"]
+    with contextlib.closing(sqlite3.connect(redea.home / "journal.db")) as sql:
+        with sql:
+            sql.execute(DAMAGE[damage], {"manifest": manifest})
+        before = sql.execute("SELECT digest FROM blobs").fetchall()
+        for flags in ([], ["--quota", "0", "--delete-sessions"], ["--dry-run"]):
+            assert "--accept-damage" in redea("gc", *flags, status=1).stderr
+        assert sql.execute("SELECT digest FROM blobs").fetchall() == before
+    assert gc(redea, "--accept-damage")["blob_bytes"] > MB
+    redea("gc")
+    redea("fork", "s", "--session", "fork")
+    redea("gc")
+    redea("resume", "s", "More.")
+
+
+def test_a_damaged_session_can_be_purged(redea):
+    redea.run([bash("touch new"), say("Done.")])
+    with contextlib.closing(sqlite3.connect(redea.home / "journal.db")) as sql, sql:
+        sql.execute(DAMAGE["an event"])
+    redea("purge", "s", "--yes")
+
+
+def test_a_copy_with_unmerged_work_is_not_garbage(redea):
+    scripts = {
+        "Do the task.": [call("task", prompt="Child"), say("Done.")],
+        "Child": [bash("echo work > b"), {"fault": {"status": 401}, "repeat": 9}],
+    }
+    redea.run(scripts)
+    child = redea.events("child_spent")[0]["child"]
+    assert not (redea.workspace / "b").exists()
+    report = gc(redea, "--quota", "0", "--delete-sessions")
+    assert report["unmerged"] == [child] and not (report["sessions"] or report["file_records"])
+    assert list(redea.home.glob("views/*/view-*")) and "+work" in redea("diff", child).stdout
+    redea("purge", "s", "--yes")
+    assert not list(redea.home.glob("views/*/view-*"))

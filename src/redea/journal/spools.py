@@ -25,7 +25,7 @@ class Spools:
     def modified_times(self) -> dict[str, float]:
         """Return when each spool was last written, by its key."""
         times = {}
-        for path in self.folder.iterdir():
+        for path in self.folder.glob("*"):
             with contextlib.suppress(OSError):
                 times[path.name] = path.stat().st_mtime
         return times

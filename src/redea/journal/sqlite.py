@@ -6,6 +6,7 @@ Ownership is a file lock (see `locks`). SQLite cannot notify other processes, so
 import asyncio
 import contextlib
 import itertools
+import os
 import sqlite3
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
@@ -76,7 +77,9 @@ class SqliteStore(ChunkingStore):
 
     @classmethod
     async def open(cls, folder: Path) -> Self:
-        make_folders(folder, folder / "locks", folder / "spool")
+        make_folders(folder)
+        if os.access(folder, os.W_OK):  # a read-only copy may have only the database
+            make_folders(folder / "locks", folder / "spool")
         db = Database(folder / "journal.db")
         try:
             await db.prepare()

@@ -42,6 +42,7 @@ class Archiver:
         self._lost: set[str] = set()
         self._trees: dict[str, str | None] = {}  # what became of each manifest; None if damaged
         self._holds_secret: dict[tuple[str, str], bool] = {}  # by path and digest
+        self._searched: dict[str, bool] = {}  # versions of a large file share most of their pieces
         self._is_hidden: Callable[[str], bool] = lambda _: False
 
     async def write(self, sessions: Iterable[str], *, files: bool) -> list[str]:
@@ -112,9 +113,13 @@ class Archiver:
             path, await self._blobs.blob(digest) or b""
         ):
             return True
-        search = blobs.PieceSearch(
-            lambda data: any(redactor.find(data.decode(errors="replace"))), _MAX_SECRET_BYTES
-        )
+
+        def is_in(data: bytes) -> bool:
+            if (key := digest_of(data)) not in self._searched:
+                self._searched[key] = any(redactor.find(data.decode(errors="replace")))
+            return self._searched[key]
+
+        search = blobs.PieceSearch(is_in, _MAX_SECRET_BYTES)
         await self._blobs.read_blob(digest, search.feed)
         return search.found
 

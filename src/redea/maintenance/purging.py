@@ -18,7 +18,7 @@ from redea.config.loading import REGISTRY
 from redea.config.paths import Paths
 from redea.engine.log import Folded, session_rows
 from redea.engine.services import Services
-from redea.errors import UsageError
+from redea.errors import RedeaError, UsageError
 from redea.files import write_settings_file
 from redea.journal.contract import Lease, SessionOwned, Store, events
 from redea.journal.records import pack
@@ -103,7 +103,14 @@ class UnfinishedPurges:
         self._folder = paths.data / "purges"
 
     def add(self, name: str) -> None:
-        write_settings_file(self._folder / name, b"", 0o600)
+        try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            (self._folder / name).touch(0o600)
+        except OSError as error:
+            raise RedeaError(
+                f"Nothing was erased, because {self._folder} cannot be written: {error.strerror}. "
+                "Make its disk writable, with 1 MB free."
+            ) from error
 
     def all(self) -> list[str]:
         return [path.name for path in self._folder.glob("*")]
