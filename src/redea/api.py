@@ -223,9 +223,13 @@ class Session:
         preview: bool = False,
         include: Sequence[str] = (),
         git: bool = False,
+        keep: Sequence[str] = (),
+        restore_uncertain: bool = False,
     ) -> Rewind:
         """Go back to just after an event. With `preview`, only say what that would do."""
-        request = RewindRequest(seq, local_user(), conversation, files, include=include, git=git)
+        request = RewindRequest(
+            seq, local_user(), conversation, files, keep, restore_uncertain, include, git
+        )
         found = await self._client.rewind(self.id, request, preview=preview)
         return Rewind(
             [change.path for change in found.changes],

@@ -1,7 +1,11 @@
 import json
 import signal
 
+import pytest
+
+from tests.engine.test_rewind import tree
 from tests.support.cli import bash, call, say, together, until
+from tests.support.repositories import commit, new_repository
 
 MAIN = "Do the task."
 
@@ -175,3 +179,20 @@ def test_a_trusted_projects_hooks_hold_for_a_child_at_a_path_of_its_own(redea):
         {MAIN: [task("Child"), say("Done.")], "Child": child}, "--sandbox", "none", "--mode", "auto"
     )
     assert child_results(redea)[0]["status"] == "denied"
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_childs_stash_does_not_take_the_users_work(redea, together):
+    new_repository(redea.workspace)
+    for name in ("edited", "clean", "deleted", "doomed"):
+        commit(redea.workspace, name, "1\n2\n3\n4\n")
+    mine = {"a.txt": "mine\n", "edited": "mine\n2\n3\n4\n", "new/file": "mine\n"}
+    for name, text in mine.items():
+        redea.write(name, text)
+    (redea.workspace / "deleted").unlink()
+    commands = ["git stash -u", "sed -i s/4/its/ edited clean; rm doomed; echo its > made"]
+    child = [*map(bash, ["; ".join(commands)] if together else commands), say("Done.")]
+    redea.run({"Do the task.": [call("task", prompt="Child"), say("Done.")], "Child": child})
+    merged = {"edited": "mine\n2\n3\nits\n", "clean": "1\n2\n3\nits\n", "made": "its\n"}
+    found = {name: data.decode() for name, (data, _) in tree(redea.workspace).items() if data}
+    assert found == mine | merged

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import analyse
 from redea.redaction.finding import FileKind, kind_of_file
-from redea.sandbox.contract import Command
+from redea.sandbox.capture import output_of
 from redea.tools.contract import Action, Context, Refused
 
 _WRITE_TEXT = ("cat", "tee", "echo", "printf", "sed")
@@ -75,8 +75,4 @@ def _commands_given(ctx: Context, action: Action, value: str) -> list[tuple[str,
 
 
 async def _succeeds(ctx: Context, script: str, **variables: str) -> bool:
-    async def discard(output: bytes) -> None:
-        pass
-
-    process = await ctx.sandbox.spawn(Command(script, ctx.workspace, variables, 60), discard)
-    return (await process.exited()).status == 0
+    return await output_of(ctx.sandbox, script, ctx.workspace, **variables) is not None

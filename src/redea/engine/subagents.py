@@ -198,7 +198,7 @@ class Subagents:
         workspace, runtime = await self._workspace(ended.session, task), self._runtime
         screen = partial(screen_merge, runtime)
         merge = await workspace.merge(
-            runtime.services.store, ended.session, runtime.recording, screen
+            runtime.services.store, ended.session, runtime.recording, runtime.sandbox, screen
         )
         text = "\n\n".join(filter(None, [ended.text, changed_checks_warning(ended), merge.report]))
         return Outcome(text, "ok" if merge.is_complete else "error", value_length=len(ended.text))

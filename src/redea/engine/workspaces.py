@@ -23,9 +23,10 @@ from redea.engine.history.changes import EVERYTHING, manifest_at, since, whole_e
 from redea.engine.log import Log
 from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
+from redea.engine.stashes import without_stashed_work
 from redea.errors import RedeaError
 from redea.journal.contract import Store
-from redea.sandbox.contract import Probe
+from redea.sandbox.contract import Probe, Sandbox
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS
 from redea.session import events as e
@@ -144,14 +145,19 @@ class Workspace(ABC):
     async def discard(self) -> None:
         """Remove the files, if they are the session's own. They must not be open."""
 
-    async def merge(self, store: Store, session: str, into: Recording, screen: Screen) -> Merge:
+    async def merge(
+        self, store: Store, session: str, into: Recording, sandbox: Sandbox, screen: Screen
+    ) -> Merge:
         """Merge the session's recorded changes, three ways, into another session's files.
 
-        On a conflict nothing is changed. Otherwise the files are discarded. It is safe to repeat
-        this after a crash.
+        `sandbox` is that other session's. On a conflict nothing is changed. Otherwise the files are
+        discarded. It is safe to repeat this after a crash.
         """
         happened, kept_out = await since(store, session, 0, EVERYTHING), list[str]()
-        changes, ledger = happened.net_changes(), into.log.ledger
+        ledger, cwd = into.log.ledger, into.log.state.workspace
+        changes = await without_stashed_work(
+            happened.net_changes(), happened.stashed(), sandbox, cwd, store
+        )
         unmerged: Sequence[str] = ()
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:
@@ -193,7 +199,9 @@ class InPlace(Workspace):
     async def open(self, log: Log) -> AsyncIterator[Files]:
         yield self._files
 
-    async def merge(self, store: Store, session: str, into: Recording, screen: Screen) -> Merge:
+    async def merge(
+        self, store: Store, session: str, into: Recording, sandbox: Sandbox, screen: Screen
+    ) -> Merge:
         return Merge()  # the changes were made where they belong
 
     async def discard(self) -> None:

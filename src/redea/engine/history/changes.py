@@ -13,6 +13,7 @@ from redea.engine.services import Services
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.changes import Change, Version
+from redea.session.git import STASH, id_of
 from redea.session.ledger import Ledger
 from redea.session.messages import Json
 from redea.session.state import State
@@ -49,6 +50,7 @@ class Since:
         self.started: set[str] = set()  # calls
         self.settings: list[Json] = []  # each that was recorded
         self.git: list[e.GitChanged] = []
+        self._paths_by_call: dict[str, list[str]] = {}
         self.began = 0.0
 
     def includes(self, path: str) -> bool:
@@ -62,6 +64,13 @@ class Since:
 
     def net_changes(self) -> list[Change]:
         return sorted((c for c in self.own.values() if c.before != c.after), key=lambda c: c.path)
+
+    def stashed(self) -> set[str]:
+        """The paths that changed along with git's stash, unless that has ended as it began."""
+        moves = [(x.call, c) for x in self.git if x.ours for c in x.changes if c.name == STASH]
+        if not moves or id_of(moves[0][1].before) == id_of(moves[-1][1].after):
+            return set()
+        return {path for call, _ in moves for path in self._paths_by_call.get(call, ())}
 
     def add(self, event: e.Event) -> None:
         self.began = self.began or event.time
@@ -100,6 +109,7 @@ class Since:
         if earlier and earlier.after != change.before:
             self.interleaved.add(change.path)
         self.own[change.path] = _combined(earlier, change)
+        self._paths_by_call.setdefault(event.call, []).append(change.path)
         if event.authorship == "inferred":
             self.inferred.add((change.path, change.after))
         elif event.authorship == "uncertain":

@@ -17,7 +17,8 @@ from msgspec import Struct
 from redea.diff import unified
 from redea.errors import RedeaError
 from redea.redaction.marks import LIKE_A_MARK, MARK
-from redea.sandbox.contract import Command, FileChanged, FileError, PathInfo
+from redea.sandbox.capture import output_of
+from redea.sandbox.contract import FileChanged, FileError, PathInfo
 from redea.session.changes import Changed, digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
@@ -273,13 +274,9 @@ def _view(ctx: Context, changes: list[FileChange]) -> Json | None:
 
 
 async def _copy_mode(ctx: Context, source: str, target: str) -> None:
-    async def discard(output: bytes) -> None:
-        pass
-
     # GNU and BusyBox spell this one way, BSD the other.
     script = 'chmod "$(stat -c %a "$SOURCE" 2>/dev/null || stat -f %Lp "$SOURCE")" "$TARGET"'
-    command = Command(script, ctx.workspace, {"SOURCE": source, "TARGET": target}, deadline=10)
-    await (await ctx.sandbox.spawn(command, discard)).exited()
+    await output_of(ctx.sandbox, script, ctx.workspace, SOURCE=source, TARGET=target)
 
 
 async def _problems(ctx: Context, changes: list[FileChange]) -> list[str]:
