@@ -27,6 +27,7 @@ def held(tmp_path):
 def either_way(request, monkeypatch):
     if request.param == "scanning":
         monkeypatch.setattr(recorder, "open_watcher", lambda root: NullWatcher())
+    return request.param
 
 
 @pytest.fixture

@@ -266,6 +266,23 @@ async def test_the_limits_count_what_is_there_now(root, record):
         await recorder.look()
 
 
+async def test_files_that_git_tracks_do_not_count_against_the_limit(root, record):
+    shell(root, "touch a b c d e; git init -q; git add a b c")
+    await record(max_files=2)
+    shell(root, "touch f")
+    with pytest.raises(Unrecordable):
+        await record(max_files=2)
+
+
+async def test_adding_a_file_costs_the_same_in_a_full_folder(root, record, monkeypatch, either_way):
+    fill(root, {f"d/{inner}f{n}": "" for n in range(100) for inner in ("", "e/")})
+    recorder, looked_at, lstat = await record(), [], disk.lstat
+    monkeypatch.setattr(disk, "lstat", lambda *a: looked_at.append(a[1]) or lstat(*a))
+    shell(root, "touch d/new d; chmod u+w d")
+    assert paths((await recorder.look()).changes) == ["d/new"]
+    assert sorted(looked_at) == ["d", "new"] or either_way == "scanning"
+
+
 async def test_a_failure_is_raised_until_a_new_baseline(root, blobs, record, monkeypatch):
     recorder = await record()
 

@@ -23,8 +23,8 @@ MAX_FILE_MB: Setting[int] = Setting(
 MAX_FILES: Setting[int] = Setting(
     "recording.max_files",
     Annotated[int, Meta(ge=1)],
-    1_000_000,
-    "The most files and folders that a recorded workspace may have, outside ignored folders.",
+    200_000,
+    "The most files and folders in a recorded workspace, besides a million that git tracks.",
 )
 MAX_TOTAL_MB: Setting[int] = Setting(
     "recording.max_total_mb",

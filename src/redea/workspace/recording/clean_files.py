@@ -85,8 +85,9 @@ def find_clean_files(index: GitIndex, tracked: TrackedFiles) -> CleanFiles | Non
     # A command can name any repository as an alternate, whose files a rewind would then hand it.
     if not checkout or index.is_sha256 or read_text(f"{checkout.common}/objects/info/alternates"):
         return None
-    if len(entries := index.read()) < FEWEST_FILES:
+    if index.count() < FEWEST_FILES:
         return None
+    entries = index.read()
     objects = tracked.objects_of(checkout.common)
     try:
         objects.keep(*os.path.split(checkout.common))

@@ -42,6 +42,18 @@ class GitIndex:
             if written != self.written:
                 self._names, self.written = None, written
 
+    def count(self) -> int:
+        """Return how many entries the index says that it has, without reading them."""
+        if self.checkout is None:
+            return 0
+        try:
+            with open(
+                os.open(f"{self.checkout.own}/index", os.O_RDONLY | os.O_NONBLOCK), "rb"
+            ) as file:
+                return int.from_bytes((file.read(12) or b"")[8:])
+        except OSError:
+            return 0
+
     def tracks(self, path: str) -> bool:
         """Return whether git tracks a path from the workspace, or anything below it."""
         if self._names is None:

@@ -62,6 +62,7 @@ from redea.workspace.recording.omissions import Omissions
 from redea.workspace.recording.watcher import Watcher
 
 _ENCODING = sys.getfilesystemencoding()
+_MAX_TRACKED = 1_000_000  # so many more files are allowed if git tracks them
 UNREAD = Version("file", "0" * 64, 0)  # stands in for a file that is listed but not read yet
 
 
@@ -74,6 +75,7 @@ class _Visit(Struct):
     hints: Listing  # its listing in the cache from an earlier session
     adopting: bool  # whether new names in it are adopted, as opposed to created
     has_new_rules: bool
+    is_whole: bool  # whether all its names are examined, and all below them
 
 
 class Scanner:
@@ -102,7 +104,7 @@ class Scanner:
         self.to_hold: dict[str, Version | None] = {}  # bulky files that came, or with None went
         self.budget, self.omissions = Budget(limits), Omissions()
         self._limits, self._private, self._hides = limits, private, hides
-        self._names_left = limits[settings.MAX_FILES]
+        self._names_left = limits[settings.MAX_FILES] + min(git.count(), _MAX_TRACKED)
         self.repositories: set[str] = set()  # each `.git`
         self._over_budget: set[str] = set()  # only during the baseline
         self._last_bulky: dict[str, str] = {}  # each path's latest digest as a bulky file
@@ -275,6 +277,7 @@ class Scanner:
             if descriptor is None:
                 return
             listing, rules = self.index.get(folder), self._rules.get(folder)
+            is_whole = names is None
             if names is None:
                 self.watcher.folder(folder, descriptor)  # first, so that nothing slips between
                 present = os.listdir(descriptor)
@@ -283,7 +286,7 @@ class Scanner:
                 names = {*present, *map(os.fsdecode, listing)}
             hints = self._hints.pop(folder) if self._hints else {}
             visit = _Visit(
-                folder, descriptor, listing, hints, adopting, rules != self._rules[folder]
+                folder, descriptor, listing, hints, adopting, rules != self._rules[folder], is_whole
             )
             self.omissions.note_names(folder, names)
             if self._clean:
@@ -364,7 +367,10 @@ class Scanner:
                 encode_path(path), old, after, identity_of(info), visit.adopting
             )
         may_hold = old is not None and (before is None or is_folder(before))
-        if folder:  # what it held while it was left out or unreadable is not new
+        # The names in a folder that was only touched have their own events, if they changed.
+        was_touched = not visit.is_whole and before and before.mode == stat.S_IMODE(info.st_mode)
+        if folder and not (was_touched and self.watcher.watches(path, visit.descriptor)):
+            # What it held while it was left out or unreadable is not new.
             self._waiting.append((path, visit.adopting or (may_hold and path not in self.index)))
         return self._drop_below(path) if may_hold and not folder else ()
 

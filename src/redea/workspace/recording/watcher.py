@@ -35,6 +35,9 @@ class Watcher(Protocol):
     def file(self, path: str, folder: int) -> bool:
         """Watch a file that has hard links. Returns True if none of its names was known."""
 
+    def watches(self, path: str, above: int) -> bool:
+        """Return whether the folder at a path is the very one that is watched under that name."""
+
     def forget(self, path: str) -> None: ...
 
     def drain(self) -> set[str] | None:
@@ -56,6 +59,9 @@ class NullWatcher:
         pass
 
     def file(self, path: str, folder: int) -> bool:
+        return False
+
+    def watches(self, path: str, above: int) -> bool:
         return False
 
     def forget(self, path: str) -> None:
@@ -95,6 +101,14 @@ class InotifyWatcher:
         if path not in known:
             self._files[number] = (*known, path)
         return not known
+
+    def watches(self, path: str, above: int) -> bool:
+        number = self._add(f"/proc/self/fd/{above}/{split(path)[1]}", _DONT_FOLLOW)
+        return (
+            number is not None
+            and self._numbers.get(path) == number
+            and self._folders.get(number) == path
+        )
 
     def forget(self, path: str) -> None:
         number = self._numbers.pop(path, None)
