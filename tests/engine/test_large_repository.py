@@ -84,3 +84,10 @@ def test_a_commit_between_runs_is_no_change_to_the_files(redea, before):
     assert {event["by"] for event in redea.events("files_changed")} == {"call"}
     rewind(redea)
     assert tree(redea.workspace) == before
+
+
+def test_gc_keeps_the_objects_that_a_session_which_never_wrote_needs(redea, before):
+    redea.run([call("read", path="a.txt"), DONE | {"chunk_delay": 0.5}])
+    redea("gc")
+    redea("fork", "s", "--session", "f", "-C", redea.root / "fork")
+    assert tree(redea.root / "fork") == before

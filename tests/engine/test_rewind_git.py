@@ -14,7 +14,7 @@ import redea as lib
 from tests.engine.test_bound_folders import box  # noqa: F401
 from tests.engine.test_rewind import after, prompt, tree
 from tests.engine.test_rewind_harm import PAUSE, run_while
-from tests.support.cli import bash, say
+from tests.support.cli import bash, call, say
 from tests.support.repositories import commit, git, git_state, new_repository
 
 PRUNE = "git reflog expire --expire=now --all; git gc -q --prune=now"
@@ -330,15 +330,40 @@ def test_the_users_work_between_calls_and_during_one_stays(redea, box):  # noqa:
     assert "during" not in git(redea.workspace, "branch")
 
 
-def test_a_second_sessions_commit_is_not_ours(redea):
+@pytest.mark.parametrize("sandbox", ["native", "none"])
+def test_a_second_sessions_commit_is_not_ours(redea, sandbox):
     lived_in(redea.workspace)
 
     def other_session():
         redea("run", *redea.serve([bash(COMMIT), say("ok")]), "--session", "other", "Commit.")
 
-    run_while(redea, [bash(PAUSE), say("ok")], other_session)
-    rewind(redea, "--git")
+    run_while(redea, [bash(PAUSE), say("ok")], other_session, "--sandbox", sandbox, "--mode=auto")
+    rewind(redea, "--git", "--keep", "a.txt", status=int(sandbox == "none"))
     assert git(redea.workspace, "log", "-1", "--format=%s") == "Ours"
+
+
+def test_what_a_subagent_does_to_a_shared_repository_is_listed(redea):
+    in_linked_work_tree(redea)
+    before = git_state(redea.workspace)
+    script = {
+        "Do the task.": [call("task", prompt="Branch."), say("Done.")],
+        "Branch.": [bash("git branch child"), say("Made.")],
+    }
+    redea.run(script, "--mode", "auto")
+    assert [path.rpartition("/")[2] for path in preview(redea)["left"]] == ["child"]
+    rewind(redea, "--git", "--include", ".")
+    assert git_state(redea.workspace) == before
+
+
+def test_a_subagents_commit_in_its_copy_is_named_as_not_merged(redea):
+    before = git_state(lived_in(redea.workspace))[:3]
+    script = {
+        "Do the task.": [call("task", prompt="Commit."), say("Done.")],
+        "Commit.": [bash(COMMIT), say("Made.")],
+    }
+    redea.run(script, "--mode", "auto")
+    assert "the branch main was moved" in redea.texts()[0] and redea.read("a.txt") == "ours\n"
+    assert git_state(redea.workspace)[:3] == before and len([*redea.home.glob("held/git/*")]) == 1
 
 
 def test_a_pushed_commit_is_named_and_the_remote_branch_stays(redea):

@@ -50,7 +50,7 @@ def test_a_successor_rebuilds_the_files_and_says_what_it_could_not(fleet, redea,
     assert [result["status"] for result in results] == ["ok", "ok", "ok", "unknown", "ok"]
     assert results[-1]["text"].split() == ["first", "two", "run", "755", "a", "link", "notes.txt"]
     (news,) = [e["text"] for e in fleet.events("alone", "notice") if e["topic"] == "rebuilt"]
-    for lost in ("build", "changes to big", "git commit", "sleep 987654", "half.txt"):
+    for lost in ("build", "changes to big", "was moved from", "sleep 987654", "half.txt"):
         assert lost in news and lost in fleet.told("alone").split("was rebuilt")[1]
     assert all(turn.common_prefix_bytes == turn.previous_prompt_bytes for turn in redea.turns)
     files = fleet.result("parent")

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.cli import bash, call, say, until
+from tests.support.repositories import git_state, new_repository
 
 pytestmark = pytest.mark.system
 expect.set_options(timeout=30_000)
@@ -179,3 +180,20 @@ def test_a_phone_outlasts_a_restart_and_hostile_text(serve, redea, visit):
     expect(phone.get_by_role("log").locator("script, img, iframe, a")).to_have_count(0)
     assert phone.evaluate("window.ran") is None
     look(phone, "phone-hostile")
+
+
+def test_a_rewind_offers_git(serve, redea, visit):
+    before = git_state(new_repository(redea.workspace))
+    server = serve([bash("git checkout -qb new"), say("Switched.")])
+    page = visit(f"{server.url}/#token={server.driver}", DESKTOP)
+    page.get_by_label("Describe the task").fill("Switch.")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("navigation")).to_contain_text("done")
+    page.locator(".user").get_by_role("button", name="Rewind").click()
+    expect(dialog := page.get_by_role("dialog")).to_contain_text("git's own data stay")
+    expect(dialog).not_to_contain_text("cannot be undone")
+    dialog.get_by_label("What goes back").select_option("git")
+    expect(dialog).to_contain_text("In git, this is undone")
+    dialog.get_by_role("button", name="Rewind").click()
+    expect(page.get_by_role("log")).to_contain_text("ana rewound")
+    until(lambda: git_state(redea.workspace) == before)

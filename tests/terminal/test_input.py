@@ -3,6 +3,7 @@ import time
 from PIL import Image
 
 from tests.support.cli import bash, call, say
+from tests.support.repositories import git_state, new_repository
 from tests.support.terminal import CHOOSING, DOWN, ENTER, ESC, IDLE, SHIFT_TAB, TAB, UP
 
 WAIT = "touch began; until [ -e go ]; do sleep 0.05; done"
@@ -233,3 +234,15 @@ def test_the_other_commands(redea, launch):
     terminal.send("/quit")
     assert terminal.ended() == 0
     assert "killed when the session was closed" in redea.events("job_ended")[0]["ending"]
+
+
+def test_undo_offers_git(redea, launch):
+    before = git_state(new_repository(redea.workspace))
+    terminal = launch([bash("git checkout -qb new"), say("Switched.")], "Go.", ready="Switched.")
+    terminal.expect(IDLE)
+    terminal.send("/undo")
+    terminal.expect("HEAD was moved from main to new", "the files and git", CHOOSING)
+    terminal.press(DOWN)
+    terminal.press(ENTER)
+    terminal.expect("and choose git too")
+    assert git_state(redea.workspace) == before

@@ -70,6 +70,7 @@ class GitRecording:
         self.state: GitState = {}
         self._stamps: dict[str, Stamps | None] = {}  # by folder; None if it is yet to be read
         self._pointers: set[str] = set()  # the folders that are a checkout's top
+        self.subagents = 0  # that can write, and are at work
         self._has_begun = False
         self._failures: set[str] = set()
 
@@ -167,6 +168,8 @@ class GitRecording:
             author: tuple[Author, str, Authorship] = by, call, authorship
             if (plan := planned.get(change.path)) and _fits(plan, change.after):
                 author = "rewind", "", "certain"
+            elif by == "outside" and self.subagents and change.folder.startswith("../"):
+                author = "job", "", "inferred"
             elif by == "outside":
                 author = by, "", "certain"
             elif all(path in untouched for path in files):

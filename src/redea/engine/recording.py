@@ -9,7 +9,7 @@ baseline of the whole tree.
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -166,6 +166,22 @@ class Recording:
                 await self._record(by, ours, call, "certain")
                 edits_git = not self.git.files_behind(in_git).isdisjoint(only)
                 await self.git.record(in_git, *((by, call) if edits_git else (others, "")))
+
+    async def scan_git(self) -> None:
+        """Record the latest changes to git alone, which needs no baseline of the files."""
+        async with self._scanning:
+            await self.git.catch_up(self._other_author())
+
+    @contextlib.asynccontextmanager
+    async def sharing_git(self) -> AsyncIterator[None]:
+        """Note that a subagent works, whose copy shares any git folder outside the workspace."""
+        self.git.subagents += 1
+        try:
+            yield
+            async with self._scanning:
+                await self.git.record(await self.git.look(), "outside")
+        finally:
+            self.git.subagents -= 1
 
     async def _notice(self, also: Collection[str]) -> ScanResult:
         """The changes to files since the last scan. There are none if recording them fails."""

@@ -143,9 +143,11 @@ class Subagents:
             try:
                 workspace, options = await self._workspace(name, task), self._options(task)
                 parent = self._as_parent(key)
-                return await self._run_child(
-                    runtime.services, log, options, workspace, parent, prompt
-                )
+                writes = isinstance(workspace, OwnCopy)
+                async with runtime.recording.sharing_git() if writes else contextlib.nullcontext():
+                    return await self._run_child(
+                        runtime.services, log, options, workspace, parent, prompt
+                    )
             except StoreError:
                 raise
             except RedeaError as error:
@@ -298,7 +300,7 @@ class _ChildReporter:
         self._update_parent()
         if isinstance(event, e.ToolStarted):
             self._parent.observer.delta(Delta("status", f"subagent: {event.summary}", self._call))
-            if event.outside or event.git:
+            if event.outside:
                 self._record(e.ChildActed(self._name, f"`{event.summary}`"))
         elif isinstance(event, e.Connection | e.ChildActed):
             self._record(event)

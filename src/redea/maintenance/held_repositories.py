@@ -8,25 +8,40 @@ from pathlib import Path
 from redea.engine.log import session_rows
 from redea.engine.services import Services
 from redea.journal.contract import events
+from redea.maintenance.blobs import manifests_of
 from redea.maintenance.sessions import discard_folder
 from redea.session.events import GitChanged
+from redea.workspace.contract import BadRecord
 from redea.workspace.disk import run_in_thread
 from redea.workspace.git.objects import HeldObjects, all_held
 from redea.workspace.git.program import GitError
+from redea.workspace.manifests import load_tree
+from redea.workspace.tracked import held_repositories_of
 
 _RECENT_SECONDS = 600  # the event that names a newer folder may not be committed yet
 
 
 async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[Path]:
     """Return the held repositories that no session needs, apart from those `given_up`."""
-    if not (held := all_held(services.paths.held)):
+    if not (held := {folder.name: folder for folder in all_held(services.paths.held)}):
         return []
-    rows, needed = await session_rows(services.store), set[str]()
+    store, trees = services.store, set[str]()
+    rows = await session_rows(store)
     for session in rows.keys() - set(given_up):
-        async for event in events(services.store, session):
-            needed.update(event.held if isinstance(event, GitChanged) else ())
+        named, recorded = set[str](), set[str]()
+        async for event in events(store, session):
+            named.update(event.held if isinstance(event, GitChanged) else ())
+            recorded.update(manifests_of(event))
+        held = {name: folder for name, folder in held.items() if name not in named}
+        # A session that never wrote has not recorded git, yet its tree may name git's objects.
+        trees |= set() if named else recorded
+    while held and trees:
+        with contextlib.suppress(BadRecord):
+            tree = await load_tree(store, trees.pop())
+            for name in held_repositories_of(tree):
+                held.pop(name, None)
     recent = time.time() - _RECENT_SECONDS * any(row.owner for row in rows.values())
-    return [x for x in held if x.name not in needed and x.stat().st_mtime <= recent]
+    return [folder for folder in held.values() if folder.stat().st_mtime <= recent]
 
 
 async def sweep(services: Services) -> None:

@@ -66,6 +66,11 @@ class TrackedFiles:
         return files
 
 
+def held_repositories_of(tree: Tree) -> set[str]:
+    """Return the names of the folders whose objects a tree's tracked versions need."""
+    return {x.digest[:_FOLDER_DIGITS] for x in tree.values() if x.kind == "tracked"}
+
+
 def _as_file(version: Version, files: dict[str, str]) -> Version:
     if version.kind != "tracked":
         return version

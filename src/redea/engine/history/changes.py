@@ -80,6 +80,9 @@ class Since:
                 self._add_changes(event)
             case e.GitChanged():
                 self.git.append(event)
+                self.uncertain.update(
+                    c.path for c in event.changes if event.authorship == "uncertain"
+                )
             case e.Configured():
                 self.settings.append(event.values)
             case e.ToolStarted():
@@ -155,19 +158,26 @@ async def claimed_by_others(
 ) -> dict[str, str]:
     """By path, another session in this folder that also takes one of these changes for its own."""
     claimed: dict[str, str] = {}
-    for other in (await session_rows(store)).values() if happened.inferred else ():
+    ours = {*happened.inferred, *(x for event in happened.git for x in _git_claims(event))}
+    for other in (await session_rows(store)).values() if ours else ():
         busy = other.owner or other.updated >= happened.began
         if other.id == session or other.workspace != workspace or other.parent or not busy:
             continue
-        claims = set[tuple[str, Version | None]]()
+        claims = set[tuple[str, Version | str | None]]()
         async for event in events(store, other.id):
             if isinstance(event, e.Forked):
                 claims.clear()  # those were its source's
             elif isinstance(event, e.FilesChanged) and event.by in ("call", "merge"):
                 recent = event.time >= happened.began
                 claims.update((change.path, change.after) for change in event.changes if recent)
-        claimed |= {path: other.id for path, _ in claims & happened.inferred}
+            elif isinstance(event, e.GitChanged) and event.time >= happened.began:
+                claims.update(_git_claims(event))
+        claimed |= {path: other.id for path, _ in claims & ours}
     return claimed
+
+
+def _git_claims(event: e.GitChanged) -> list[tuple[str, str]]:
+    return [(change.path, id_of(change.after)) for change in event.changes if event.by == "call"]
 
 
 async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None, bool]:

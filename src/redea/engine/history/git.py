@@ -5,10 +5,11 @@ goes back only with `git`, and only if nobody else has changed it since.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from redea.engine.git import GitRecording
+from redea.engine.history.changes import Since
 from redea.session.events import GitChanged
 from redea.session.git import (
     POINTER,
@@ -46,14 +47,14 @@ class _Step(NamedTuple):
 
 async def plan_git(
     git: GitRecording,
-    history: Sequence[GitChanged],
+    happened: Since,
     request: RewindRequest,
-    includes: Callable[[str], bool],
+    doubts: Mapping[str, str],
     found: Preview,
 ) -> None:
-    """Add git's part to a preview. `history` is what was recorded after the rewind's target."""
-    steps, doubtful = _sort_out(history, includes)
-    planner = _Planner(git, request, found, steps)
+    """Add git's part to a preview. `doubts` say, by path, why a change may not be the session's."""
+    steps, doubtful = _sort_out(happened.git, happened.includes)
+    planner = _Planner(git, request, found, steps, doubts)
     for change in (change for change in net(doubtful) if not is_minor(change)):
         for text in describe([change]):
             found.left[change.path] = f"{text}, perhaps by someone else"
@@ -89,10 +90,15 @@ def _sort_out(
 
 class _Planner:
     def __init__(
-        self, git: GitRecording, request: RewindRequest, found: Preview, steps: list[_Step]
+        self,
+        git: GitRecording,
+        request: RewindRequest,
+        found: Preview,
+        steps: list[_Step],
+        doubts: Mapping[str, str],
     ) -> None:
         self._repositories, self._request, self._found = git.repositories, request, found
-        self._present = git.state
+        self._present, self._doubts = git.state, doubts
         self._earlier: GitState = dict(git.state)  # as all of the session's changes found it
         self._kept = tuple(f"{path.rstrip('/')}/" for path in request.keep)
         heads = {step.change.folder: step for step in steps if step.change.name == "HEAD"}
@@ -148,7 +154,6 @@ class _Planner:
             return start
         moved = _moved_by_others(steps)
         fetched = {x.change.name for x in steps if x.change.after and x.event.by != "rewind"}
-        uncertain = {x.change.name for x in steps if x.event.authorship == "uncertain"}
         chosen, kept, remote = [], [], []
         for change in own:
             if self._is_kept(change):
@@ -159,7 +164,7 @@ class _Planner:
                 chosen += [change] * (change.kind is Kind.REFLOG or change.name not in moved)
             else:
                 chosen.append(change)
-                if why := self._conflict(change, start, moved, uncertain):
+                if why := self._conflict(change, start, moved):
                     self._found.conflicts[change.path] = why
         self._lose(kept, "and was kept as it is")
         self._lose(remote, "and stays, since it says what the remote has")
@@ -172,9 +177,7 @@ class _Planner:
             return self._without_repository(folder, start, wanted, touched)
         return wanted
 
-    def _conflict(
-        self, change: GitChange, start: Entries, moved: set[str], uncertain: set[str]
-    ) -> str:
+    def _conflict(self, change: GitChange, start: Entries, moved: set[str]) -> str:
         name, head = change.name, id_of(start.get("HEAD")).removeprefix(SYMBOLIC)
         if name in moved:
             return _MOVED
@@ -182,9 +185,7 @@ class _Planner:
             return "someone else has committed or switched branches since"
         if not change.before and change.path in self._checked_out:
             return "someone else has checked it out since"
-        if name in uncertain and not self._request.restore_uncertain:
-            return "uncertain: it may have been changed after a crash"
-        return ""
+        return self._doubts.get(change.path, "")
 
     def _without_repository(
         self, folder: str, start: Entries, wanted: Entries, touched: set[str]

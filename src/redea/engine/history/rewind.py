@@ -39,7 +39,7 @@ async def plan_rewind(
     if log.state.running or log.state.crashed:  # learn what the crash left behind
         await recording.scan("outside")
     elif log.ledger.git and recording.git.repositories.held:
-        await recording.git.catch_up("outside")
+        await recording.scan_git()
     await log.commit()
     include = included(log.state, log.ledger, request.include)
     happened = await since(store, log.session, request.to, include)
@@ -59,18 +59,22 @@ async def plan_rewind(
         then = (await state_at(store, log.session, log.ledger, found.to)).settings
         if not all(Settings(values)[ENABLED] for values in (then, *happened.settings)):
             found.irreversible.append("changes to files while recording was off")
-    await plan_git(recording.git, happened.git, request, happened.includes, found)
+    claimed = await claimed_by_others(store, log.session, log.state.workspace, happened)
+    doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
+    doubts |= {p: f"session {other} ran a command at the same time" for p, other in claimed.items()}
+    doubts = {p: f"uncertain: {why}" for p, why in doubts.items() if not request.restore_uncertain}
+    await plan_git(recording.git, happened, request, doubts, found)
     if request.files:
-        await _plan_files(store, log, recording, request, happened, found)
+        await _plan_files(store, recording, request, happened, doubts, found)
     return found
 
 
 async def _plan_files(
     store: Store,
-    log: Log,
     recording: Recording,
     request: RewindRequest,
     happened: Since,
+    doubts: dict[str, str],
     found: Preview,
 ) -> None:
     root, held = recording.root, recording.held
@@ -106,13 +110,7 @@ async def _plan_files(
             found.irreversible.append(f"changes to {folder}/.git, which stays where it is")
     ignored = {change.path for change in wanted if change.ignored}
     found.inferred = sorted(files & {path for path, _ in happened.inferred})
-    if not request.restore_uncertain:
-        doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
-        claimed = await claimed_by_others(store, log.session, log.state.workspace, happened)
-        doubts |= {
-            p: f"session {other} ran a command at the same time" for p, other in claimed.items()
-        }
-        found.conflicts |= {p: f"uncertain: {why}" for p, why in doubts.items() if p in files}
+    found.conflicts |= {path: why for path, why in doubts.items() if path in files}
     for path in [*(happened.interleaved & files) - ignored, *restore.conflicts(root, wanted)]:
         found.conflicts[path] = found.left.pop(path, "someone else has changed it since")
 
