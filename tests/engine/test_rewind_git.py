@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import redea as lib
+from redea.engine.git_folders import MANY_FOLDERS
 from tests.engine.test_bound_folders import box  # noqa: F401
 from tests.engine.test_rewind import after, prompt, tree
 from tests.engine.test_rewind_harm import PAUSE, run_while
@@ -65,7 +66,7 @@ def there_and_back(redea, folder, command, *listed):
     assert all(any(words in line for line in stays) for words in listed), stays
     shown = rewind(redea, "--git")
     assert (git_state(folder), tree(redea.workspace)) == before
-    assert "cannot be undone" not in shown
+    assert "cannot be undone" not in shown and "put back" not in str(redea.events("alert"))
     undo(redea, shown)
     assert (git_state(folder), tree(redea.workspace)) == later
 
@@ -166,7 +167,22 @@ def shallow(redea):
     unborn(redea)
 
 
-LAYOUTS = [in_subfolder, in_linked_work_tree, with_submodule, with_nested, unborn, sha256, shallow]
+def sparse(redea):
+    (lived_in(redea.workspace) / "away").mkdir()
+    commit(redea.workspace, "away/file", "x")
+    git(redea.workspace, "sparse-checkout", "set", "--cone", "--sparse-index", "here")
+
+
+LAYOUTS = [
+    sparse,
+    in_subfolder,
+    in_linked_work_tree,
+    with_submodule,
+    with_nested,
+    unborn,
+    sha256,
+    shallow,
+]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -176,6 +192,22 @@ def test_every_kind_of_checkout(redea, layout):
         f"cd {folder}; echo x > a.txt; git add .; git commit -qm Ours; git branch new; {PRUNE}"
     )
     there_and_back(redea, folder, command, "the branch new was created")
+
+
+def test_each_of_many_repositories_is_watched(redea):
+    folders = [new_repository(redea.workspace / f"all/{n}") for n in range(MANY_FOLDERS)]
+    before = list(map(git_state, folders))
+    commands = [
+        "git -C all/1 branch a/b",
+        "git -C all/1 branch a/c",
+        "echo ref: refs/heads/x > all/2/.git/HEAD",
+    ]
+    steps = [step for x in [*commands, "mv all moved"] for step in ("sleep 0.05", "true", x)]
+    run(redea, *steps)
+    calls = [result["call"] for result in redea.results()]
+    assert [calls.index(x["call"]) for x in redea.events("git_changed")[1:]] == [2, 5, 8, 11]
+    rewind(redea, "--git")
+    assert list(map(git_state, folders)) == before and not (redea.workspace / "moved").exists()
 
 
 @pytest.mark.system

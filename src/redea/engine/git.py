@@ -1,50 +1,55 @@
 """Records the changes to git's own data in the log, and writes recorded ones back.
 
-`Recording` calls this at each of its scans. A scan that finds git untouched costs a few `stat`
+`Recording` calls this at each of its scans. A scan that finds git untouched costs some `stat`
 calls. The log's latest `git_changed` event names a blob with every entry, as of that event.
 """
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.checkouts import Checkout
+from redea.engine.git_folders import GitFolders
 from redea.engine.log import Log
 from redea.errors import RedeaError
 from redea.sandbox.git import is_harmless, parse_config, render_config
 from redea.session.changes import Version
 from redea.session.events import Alert, GitChanged, RecordingFailed
 from redea.session.git import (
-    POINTER,
     REPOSITORY,
-    Entries,
     GitChange,
     GitState,
     GitValue,
     Kind,
     commit_of,
     differences,
-    id_of,
     kind_of,
 )
-from redea.text import abridged
 from redea.workspace.disk import run_in_thread
-from redea.workspace.git.reading import Reading, Stamps
+from redea.workspace.git.reading import Reading
 from redea.workspace.git.refs import PACKED, STASH_LOG, TABLES
 from redea.workspace.git.repositories import Repositories
-from redea.workspace.git.writing import Writer
-from redea.workspace.paths import decode_path, encode_path, join
+from redea.workspace.git.writing import fits, write_changes
+from redea.workspace.paths import decode_path, encode_path
 
 Author = Literal["call", "job", "rewind", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
 _CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 # What git writes into `commondir`, and into the `.git` of a submodule or a linked work tree.
 _USUAL_POINTER = rb"\.\./\.\.\n|gitdir: .*\.git/(modules|worktrees)/(?!.*\.\.).+\n"
+
+
+class _Origin(NamedTuple):
+    """Who made a change, as its event says it."""
+
+    by: Author = "outside"
+    call: str = ""
+    authorship: Authorship = "certain"
 
 
 class _Saved(Struct, frozen=True):
@@ -68,8 +73,7 @@ class GitRecording:
         """`checkout` holds the workspace. Those inside the workspace are named at each scan."""
         self.log, self.repositories, self._checkout = log, repositories, checkout
         self.state: GitState = {}
-        self._stamps: dict[str, Stamps | None] = {}  # by folder; None if it is yet to be read
-        self._pointers: set[str] = set()  # the folders that are a checkout's top
+        self.folders = GitFolders(repositories.root)
         self.subagents = 0  # that can write, and are at work
         self._has_begun = False
         self._failures: set[str] = set()
@@ -81,49 +85,40 @@ class GitRecording:
         root, last = self.repositories.root, self.log.ledger.git
         stored = await self.log.get_blob(last[1]) if last and last[0] == root else None
         saved = msgspec.msgpack.decode(stored, type=_Saved) if stored else _Saved({}, [])
-        self.state, self._stamps = saved.state, dict.fromkeys(saved.state)
-        self._watch(saved.tops)
+        self.state = saved.state
+        self.folders.add(saved.state, tops=[*saved.tops, *tops])
         if self._checkout:
             top, _, common = (encode_path(os.path.relpath(path, root)) for path in self._checkout)
-            self._stamps[common] = None
-            self._watch(["" if top == "." else top])
-        self._watch(tops)
+            self.folders.add([common], tops=["" if top == "." else top])
         scan = await self._read()
-        by, call, authorship = self._unwatched_author(scan)
-        if not stored:
-            scan, by, call, authorship = replace(scan, changes=()), "outside", "", "certain"
-        await self.record(scan, by, call, authorship=authorship)
+        if stored:
+            await self._record(scan, self._unwatched_origin(scan), ())
+        else:
+            await self._record(GitScan(scan.readings), _Origin(), ())
         self._has_begun = True
 
-    def _unwatched_author(self, scan: GitScan) -> tuple[Author, str, Authorship]:
+    def _unwatched_origin(self, scan: GitScan) -> _Origin:
         """Who changed git between runs: someone else, unless a crash cut our commands off."""
         state = self.log.state
         call = next((started.call for started in state.running_calls if started.edits is None), "")
         has_jobs = (state.crashed or state.running) and any(not j.end for j in state.jobs.values())
         if not call:
-            return ("job", "", "inferred") if has_jobs else ("outside", "", "certain")
+            return _Origin("job", "", "inferred") if has_jobs else _Origin()
         newest = max((reading.stamps.newest for reading in scan.readings), default=0) / 1e9
         is_earlier = newest <= (self.log.crashed_at() or 0) + _CRASH_TIME_MARGIN
-        return "call", call, "inferred" if is_earlier else "uncertain"
+        return _Origin("call", call, "inferred" if is_earlier else "uncertain")
 
     async def look(self, tops: Collection[str] = ()) -> GitScan:
         """Read what may have changed. `tops` are the folders that are known to hold a `.git`."""
         if not self._has_begun:
             return GitScan()
-        self._watch(tops)
+        self.folders.add(tops=tops)
         return await self._read()
 
-    def _watch(self, tops: Iterable[str]) -> None:
-        for top in tops:
-            self._pointers.add(top)
-            self._stamps.setdefault(top, None)
-            self._stamps.setdefault(join(top, POINTER), None)
-
     async def _read(self) -> GitScan:
-        stale = [name for name, old in self._stamps.items() if not (old and old.are_current())]
-        if not stale:
+        if not (stale := self.folders.stale()):
             return GitScan()
-        readings = await run_in_thread(self.repositories.read, stale, self._pointers)
+        readings = await run_in_thread(self.repositories.read, stale, self.folders.tops)
         changes = [
             change
             for x in readings
@@ -146,64 +141,59 @@ class GitRecording:
         return [os.path.normpath(f"{folder}/{decode_path(name)}") for name in names]
 
     async def record(
-        self,
-        scan: GitScan,
-        by: Author,
-        call: str = "",
-        untouched: Collection[str] = (),
-        authorship: Authorship = "inferred",
+        self, scan: GitScan, by: Author, call: str = "", untouched: Collection[str] = ()
     ) -> None:
         """Record a scan as the work of `by`, except where no command wrote the files behind it."""
+        origin = _Origin() if by == "outside" else _Origin(by, call, "inferred")
+        await self._record(scan, origin, untouched)
+
+    async def _record(self, scan: GitScan, origin: _Origin, untouched: Collection[str]) -> None:
         if not scan.readings:
             return
-        state, contents = await run_in_thread(self._settle, scan, by)
-        repaired = await run_in_thread(self._repair, scan, state) if by != "outside" else []
-        # A repository that comes or goes takes all its entries with it.
-        whole = {change.folder: change for change in scan.changes if change.name == REPOSITORY}
-        planned = self._planned()
-        groups: dict[tuple[Author, str, Authorship], list[GitChange]] = {}
-        for change in scan.changes:
-            settled = replace(change, after=state.get(change.folder, {}).get(change.name))
-            files = self._files_behind(whole.get(change.folder, change))
-            author: tuple[Author, str, Authorship] = by, call, authorship
-            if (plan := planned.get(change.path)) and _fits(plan, change.after):
-                author = "rewind", "", "certain"
-            elif by == "outside" and self.subagents and change.folder.startswith("../"):
-                author = "job", "", "inferred"
-            elif by == "outside":
-                author = by, "", "certain"
-            elif all(path in untouched for path in files):
-                author = "outside", "", "inferred"
-            groups.setdefault(author, []).append(settled)
+        state, contents = await run_in_thread(self._settle, scan, origin.by)
+        repaired = await run_in_thread(self._repair, scan, state) if origin.by != "outside" else []
         if state != self.state:
             event = self._event(state, contents)
-            for (who, id, how), changes in groups.items():
-                self.log.record(
-                    replace(event, by=who, changes=(*changes,), call=id, authorship=how)
-                )
-            if not groups:
-                self.log.record(event)
+            groups = self._by_origin(scan, origin, untouched) or {_Origin(): []}
+            for found, changes in groups.items():
+                settled = (replace(c, after=state[c.folder].get(c.name)) for c in changes)
+                self.log.record(replace(event, changes=tuple(settled), **found._asdict()))
         self.state = state
-        self._stamps.update((reading.folder.name, reading.stamps) for reading in scan.readings)
+        self.folders.stamps.update((x.folder.name, x.stamps) for x in scan.readings)
         for failure in {x.failure for x in scan.readings if x.failure} - self._failures:
             self._failures.add(failure)
             self.log.record(RecordingFailed(failure))
         for folder in repaired:
             self.log.record(Alert(f"A command destroyed history in {folder}. It was put back."))
 
-    def _planned(self) -> dict[str, GitChange]:
-        """By path, what a rewind is writing, or was when a crash cut it short."""
+    def _by_origin(
+        self, scan: GitScan, usual: _Origin, untouched: Collection[str]
+    ) -> dict[_Origin, list[GitChange]]:
+        # What a rewind is writing, or was when a crash cut it short.
         plan = self.log.ledger.unfinished_changes
-        return {change.path: change for change in plan.git} if plan else {}
+        planned = {change.path: change for change in plan.git} if plan else {}
+        # A repository that comes or goes takes all its entries with it.
+        whole = {change.folder: change for change in scan.changes if change.name == REPOSITORY}
+        groups: dict[_Origin, list[GitChange]] = {}
+        for change in scan.changes:
+            origin = usual
+            if change.path in planned and fits(planned[change.path], change.after):
+                origin = _Origin("rewind")
+            elif usual.by == "outside" and self.subagents and change.folder.startswith("../"):
+                origin = _Origin("job", "", "inferred")
+            elif all(x in untouched for x in self._files_behind(whole.get(change.folder, change))):
+                origin = _Origin("outside", "", "inferred")
+            groups.setdefault(origin, []).append(change)
+        return groups
 
     def _event(self, state: GitState, contents: Collection[bytes]) -> GitChanged:
-        repositories = self.repositories
-        saved, folders = _Saved(state, sorted(self._pointers)), state if repositories.held else {}
+        repositories, saved = self.repositories, _Saved(state, sorted(self.folders.tops))
+        held = {repositories.objects(name).folder.name for name in state if repositories.held}
         return GitChanged(
             state=self.log.put_blob(msgspec.msgpack.encode(saved, order="sorted")),
             contents=tuple(map(self.log.put_blob, contents)),
             root=repositories.root,
-            held=tuple(sorted({repositories.objects(name).folder.name for name in folders})),
+            held=tuple(sorted(held)),
         )
 
     def _settle(self, scan: GitScan, by: Author) -> tuple[GitState, list[bytes]]:
@@ -251,7 +241,7 @@ class GitRecording:
         """Put back the objects that a repository still needs but has lost. Returns its folder."""
         repaired = []
         for reading in scan.readings if self.repositories.held else ():
-            name, old = reading.folder.name, self._stamps.get(reading.folder.name)
+            name, old = reading.folder.name, self.folders.stamps.get(reading.folder.name)
             entries = state.get(name, {})
             if all(REPOSITORY in x for x in (entries, self.state.get(name, {}))):
                 refs = (x for x in entries if x == "HEAD" or x.startswith("refs/"))
@@ -267,50 +257,18 @@ class GitRecording:
         await self.begin()
         await self.record(await self.look(), by)
 
+    async def contents(self, changes: Iterable[GitChange]) -> dict[str, bytes]:
+        """By digest, the bytes that these changes write, without those that the store has lost."""
+        digests = {change.after.blob for change in changes if change.after} - {""}
+        found = {digest: await self.log.get_blob(digest) for digest in digests}
+        return {digest: data for digest, data in found.items() if data is not None}
+
     async def apply(self, changes: Sequence[GitChange]) -> list[str]:
         """Make planned changes and record them. Safe to repeat. Returns what went wrong."""
         if not changes:
             return []
-        await self.begin()
-        blobs = {}
-        for digest in {change.after.blob for change in changes if change.after} - {""}:
-            blobs[digest] = await self.log.get_blob(digest) or b""
+        blobs = await self.contents(changes)
         await self.catch_up("outside")
-        problems = await run_in_thread(self._write, changes, blobs)
+        problems = await run_in_thread(write_changes, self.repositories, self.state, changes, blobs)
         await self.catch_up("outside")
         return problems
-
-    def _write(self, changes: Sequence[GitChange], blobs: Mapping[str, bytes]) -> list[str]:
-        problems = []
-        for folder in sorted({change.folder for change in changes}):
-            present = self.state.get(folder, {})
-            todo = [c for c in changes if c.folder == folder and not _is_made(c, present)]
-            if blocked := [c.path for c in todo if not _fits(c, present.get(c.name))]:
-                names = ", ".join(abridged(blocked, 20))
-                problems.append(f"{folder} was left, as someone else has changed {names}.")
-                continue
-            try:
-                Writer(self.repositories, folder, present, blobs).write(todo)
-            except (OSError, RedeaError) as error:
-                cause = (
-                    f"{error.strerror} ({error.filename})" if isinstance(error, OSError) else error
-                )
-                problems.append(
-                    f"Putting {folder} back stopped part of the way: {cause}. "
-                    "Put that right and try again, which finishes the job."
-                )
-        return problems
-
-
-def _is_made(change: GitChange, present: Entries) -> bool:
-    is_removal = change.name == REPOSITORY and not change.after  # its objects may still be there
-    return id_of(present.get(change.name)) == id_of(change.after) and not is_removal
-
-
-def _fits(change: GitChange, value: GitValue | None) -> bool:
-    """Whether an entry is as the plan found it, or as an interrupted attempt left it."""
-    now, ends = id_of(value), (id_of(change.before), id_of(change.after))
-    if change.kind is Kind.STASH:  # its ref and its log are written one after the other
-        return set(now.split()) <= set(" ".join(ends).split())
-    # A reflog is merged, and of a config only the safe part is written.
-    return not now or now in ends or change.kind in (Kind.REFLOG, Kind.SETUP)

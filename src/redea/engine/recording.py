@@ -406,6 +406,7 @@ class Recording:
         await self._record("outside", rest, "", "certain")
 
     async def close(self) -> None:
+        self.git.folders.close()
         recorder, self._recorder, self._has_baseline = self._recorder, None, False
         if recorder:
             await recorder.close()

@@ -18,6 +18,7 @@ from redea.workspace.git.program import GitError
 from redea.workspace.manifests import load_tree
 from redea.workspace.tracked import held_repositories_of
 
+_DAY = 86_400
 _RECENT_SECONDS = 600  # the event that names a newer folder may not be committed yet
 
 
@@ -54,6 +55,10 @@ async def compact(services: Services) -> None:
     for folder in all_held(services.paths.held):
         with contextlib.suppress(OSError, GitError):
             await run_in_thread(HeldObjects(folder).compact)
+    for left in services.paths.held.glob("scratch/*"):  # by a process that was killed
+        with contextlib.suppress(FileNotFoundError):
+            if left.stat().st_mtime < time.time() - _DAY:
+                discard_folder(left)
 
 
 def contents(folder: Path) -> Iterator[bytes]:

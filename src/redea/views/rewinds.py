@@ -17,7 +17,8 @@ GIT_REMEDY = "Add --git to put HEAD, the refs, the stash and the index back too.
 LEFT_REMEDY = "Take back a file that stays with --include PATH, or all of them with --include ."
 CONFLICT_REMEDY = (
     "Leave a file as it is with --keep PATH, restore the uncertain ones with "
-    "--restore-uncertain, or leave all files alone with --conversation-only."
+    "--restore-uncertain, or leave all files alone with --conversation-only. "
+    "Without --git, git's refs and index stay as they are."
 )
 
 

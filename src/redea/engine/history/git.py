@@ -60,11 +60,9 @@ async def plan_git(
             found.left[change.path] = f"{text}, perhaps by someone else"
     for folder in sorted({step.change.folder for step in steps if step.is_own}):
         planner.plan_folder(folder, [step for step in steps if step.change.folder == folder])
-    blobs = {}
-    for digest in {change.after.blob for change in planner.changes if change.after} - {""}:
-        if (data := await git.log.get_blob(digest)) is not None:
-            blobs[digest] = data
-    await run_in_thread(planner.finish, blobs)
+    blobs = await git.contents(planner.changes)
+    if steps:
+        await run_in_thread(planner.finish, blobs)
 
 
 def _sort_out(

@@ -7,6 +7,7 @@ Whatever is read is therefore checked against its name.
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -31,7 +32,7 @@ _TOPS = ("objects", "lfs/objects")
 _FOLDER = r"objects(/pack|/[0-9a-f]{2})?|lfs/objects(/[0-9a-f]{2}){0,2}"
 _FILE = r"[0-9a-f]{38,64}|(pack|loose)-[0-9a-f]{40,64}\.(pack|idx|promisor|mtimes)"
 _CACHE = r"commit-graph(-chain)?|multi-pack-index|.*\.(rev|bitmap|graph)"
-_COPIED_BYTES, _COPIED_FILES = 128 * MB, 1000  # in one `keep`, before it turns to hard links
+_COPIED_BYTES, _COPIED_FILES = 128 * MB, 1000
 _SETTLED_NS = 2_000_000_000  # a folder that changed within this time may change again unseen
 _MOST_ALTERNATES = 16
 _FICLONE = 0x40049409
@@ -50,6 +51,18 @@ def _key(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
 
 
+class Budget:
+    """How much more may be copied, before hard links are made instead."""
+
+    def __init__(self) -> None:
+        self._bytes, self._files = _COPIED_BYTES, _COPIED_FILES
+
+    def take(self, size: int) -> bool:
+        if fits := self._files > 0 and size <= self._bytes:
+            self._files, self._bytes = self._files - 1, self._bytes - size
+        return fits
+
+
 class HeldObjects:
     """The objects that one repository has had, in a folder that no sandbox sees.
 
@@ -60,7 +73,7 @@ class HeldObjects:
         self.folder, self._git = folder, git or Git(folder)
         self.objects = folder / "objects"  # for git, which finds the borrowed ones from there
 
-    def keep(self, root: str, git_folder: str = "") -> None:
+    def keep(self, root: str, git_folder: str = "", budget: Budget | None = None) -> None:
         """Add the new objects of a repository and of its alternates. Raises OSError.
 
         The repository is at `git_folder` below `root`, where no link is followed.
@@ -68,7 +81,7 @@ class HeldObjects:
         (self.objects / "info").mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._locked():
             os.utime(self.folder)  # so that `gc` spares it until an event names it
-            keeper = _Keeper(self.folder / "listed.json")
+            keeper = _Keeper(self.folder / "listed.json", budget or Budget())
             for top in _TOPS:
                 keeper.add(root, git_folder, top, self.folder)
             # These stay apart, since a command can name any folder as an alternate, and `put_back`
@@ -153,14 +166,13 @@ class HeldObjects:
 class _Keeper:
     """One pass over a repository. It lists only the folders that changed since the last pass."""
 
-    def __init__(self, file: Path) -> None:
-        self._file = file
+    def __init__(self, file: Path, budget: Budget) -> None:
+        self._file, self._budget = file, budget
         try:
             self._listed = msgspec.json.decode(file.read_bytes(), type=dict[str, int])
         except (FileNotFoundError, msgspec.DecodeError):
             self._listed = {}
         self._saved = dict(self._listed)
-        self._bytes, self._files = _COPIED_BYTES, _COPIED_FILES
         self._can_clone = True
 
     def add(self, root: str, git_folder: str, path: str, held: Path) -> None:
@@ -201,16 +213,22 @@ class _Keeper:
         info = os.stat(name, dir_fd=source, follow_symlinks=False)
         if not stat.S_ISREG(info.st_mode):
             return False
-        if self._files > 0 and info.st_size <= self._bytes:
-            self._files, self._bytes = self._files - 1, self._bytes - info.st_size
-        elif self._can_clone and _copy(source, name, target, only_clone=True):
-            return True
-        else:
+        if not (self._budget.take(info.st_size) and _has_room(target, info.st_size)):
+            if self._can_clone and _copy(source, name, target, only_clone=True):
+                return True
             self._can_clone = False
             with contextlib.suppress(OSError):  # another file system, or another user's file
                 os.link(name, name, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
                 return False
+            if not _has_room(target, info.st_size):
+                raise OSError(errno.ENOSPC, f"{self._file.parent} has no room for its objects")
         return _copy(source, name, target)
+
+
+def _has_room(folder: int, size: int) -> bool:
+    """Return whether a copy would leave the disk with as much again."""
+    disk = os.statvfs(folder)
+    return 2 * size < disk.f_bavail * disk.f_frsize
 
 
 def _object_files(names: list[str]) -> list[str]:

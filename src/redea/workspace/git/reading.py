@@ -41,6 +41,15 @@ class Stamps:
         is_settled = self.newest < self._began - _CLOCK_TICK_NS
         return is_settled and all(_stamp(path) == old for path, old in self._stamps.items())
 
+    def is_in_place(self) -> bool:
+        """Check only the first path, which is the folder itself."""
+        path = next(iter(self._stamps))
+        return _stamp(path) == self._stamps[path]
+
+    def places(self) -> set[str]:
+        """Return the paths below the first, and the folders that hold those."""
+        return {x for path in list(self._stamps)[1:] for x in (path, os.path.dirname(path))}
+
     def object_sizes(self) -> dict[str, int]:
         """Return the size of each pack or loose object among the paths."""
         pattern = r".*/objects/(pack/.*\.(pack|idx)|\w\w/\w+)"

@@ -11,7 +11,7 @@ from redea.files import read_regular, write_settings_file
 from redea.session.changes import Version, digest_of
 from redea.session.git import STASH, GitValue, common_folder
 from redea.workspace.git.folder import LARGEST_FILE, GitFolder
-from redea.workspace.git.objects import HeldObjects, held_folder
+from redea.workspace.git.objects import Budget, HeldObjects, held_folder
 from redea.workspace.git.program import Git, GitError, Scratch
 from redea.workspace.git.reading import Reading
 from redea.workspace.git.refs import PACKED, copied_tables
@@ -36,23 +36,26 @@ class Repositories:
 
     def read(self, folders: Iterable[str], pointers: Collection[str]) -> list[Reading]:
         """Read these folders and those inside them. Of `pointers`, only the `.git` file is read."""
-        names, readings = sorted(folders), []
+        names, readings, budget = sorted(folders), [], Budget()
         for name in names:
             readings.append(reading := Reading(self.folder(name)))
             try:
-                reading.read_pointer() if name in pointers else self._read(reading)
+                if name in pointers:
+                    reading.read_pointer()
+                else:
+                    self._read(reading, budget)
             except (OSError, GitError) as error:
                 cause = error.strerror if isinstance(error, OSError) else str(error)
                 reading.failure = f"Git's data in {reading.folder.path} was not recorded: {cause}"
             names += (inner for inner in reading.inner if inner not in names)
         return readings
 
-    def _read(self, reading: Reading) -> None:
+    def _read(self, reading: Reading, budget: Budget) -> None:
         folder, entries = reading.folder, reading.entries
         reading.read(common := self.folder(common_folder(folder.name)))
         objects: str | Path = f"{common.path}/objects"
         if self.held and entries:
-            (held := self.objects(folder.name)).keep(common.root, common.below)
+            (held := self.objects(folder.name)).keep(common.root, common.below, budget)
             objects = held.objects
         if reading.has_tables:
             with copied_tables(folder, self.git, objects, sha256=reading.is_sha256) as tables:
@@ -115,7 +118,7 @@ class Repositories:
         `sizes` are those that some object files had. If they are all unchanged, nothing is checked.
         """
         now = {path: os.lstat(path).st_size for path in sizes or () if os.path.lexists(path)}
-        if not tips or now == sizes:
+        if now == sizes or not (tips := set(tips) - self.missing(name, tips, held=True)):
             return False
         folder = self.folder(name)
         is_partial = any(x.endswith(".promisor") for x in folder.names("objects/pack"))

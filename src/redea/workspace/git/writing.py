@@ -9,16 +9,19 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from redea.errors import RedeaError
 from redea.session.git import (
     REPOSITORY,
     SYMBOLIC,
     Entries,
     GitChange,
+    GitState,
     GitValue,
     Kind,
     common_folder,
     id_of,
 )
+from redea.text import abridged
 from redea.workspace.git.folder import GitFolder
 from redea.workspace.git.program import plain_config
 from redea.workspace.git.refs import PACKED, FileRefs, Refs, copied_tables, parse_packed
@@ -28,7 +31,53 @@ from redea.workspace.paths import decode_path
 _ORDER = list(Kind)
 
 
-class Writer:
+def write_changes(
+    repositories: Repositories,
+    state: GitState,
+    changes: Sequence[GitChange],
+    blobs: Mapping[str, bytes],
+) -> list[str]:
+    """Make the changes that `state` does not show yet. Returns what went wrong."""
+    if lost := [c.path for c in changes if c.after and c.after.blob and c.after.blob not in blobs]:
+        return [f"Git was left as it is, since the store has lost what {lost[0]} was."]
+    problems = []
+    for folder in sorted({change.folder for change in changes}):
+        present = state.get(folder, {})
+        todo = [c for c in changes if c.folder == folder and not _is_made(c, present)]
+        blocked = [c.path for c in todo if not fits(c, present.get(c.name))]
+        if any(c.name == REPOSITORY and not c.after for c in todo):
+            refs = present.keys() - {change.name for change in todo}
+            blocked += sorted(name for name in refs if name.startswith("refs/"))
+        if blocked:
+            names = ", ".join(abridged(blocked, 20))
+            problems.append(f"{folder} was left, as someone else has changed {names}.")
+            continue
+        try:
+            _Writer(repositories, folder, present, blobs).write(todo)
+        except (OSError, RedeaError) as error:
+            cause = f"{error.strerror} ({error.filename})" if isinstance(error, OSError) else error
+            problems.append(
+                f"Putting {folder} back stopped part of the way: {cause}. "
+                "Put that right and try again, which finishes the job."
+            )
+    return problems
+
+
+def _is_made(change: GitChange, present: Entries) -> bool:
+    is_removal = change.name == REPOSITORY and not change.after  # its objects may still be there
+    return id_of(present.get(change.name)) == id_of(change.after) and not is_removal
+
+
+def fits(change: GitChange, value: GitValue | None) -> bool:
+    """Whether an entry is as the plan found it, or as an interrupted attempt left it."""
+    now, ends = id_of(value), (id_of(change.before), id_of(change.after))
+    if change.kind is Kind.STASH:  # its ref and its log are written one after the other
+        return set(now.split()) <= set(" ".join(ends).split())
+    # A reflog is merged, and of a config only the safe part is written.
+    return not now or now in ends or change.kind in (Kind.REFLOG, Kind.SETUP)
+
+
+class _Writer:
     """Makes the changes to one git folder. Raises OSError or GitError."""
 
     def __init__(
