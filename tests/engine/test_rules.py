@@ -1,6 +1,8 @@
 """Rules in a session: those that name its tools, and those that the release stored."""
 
 import asyncio
+import json
+import re
 
 import pytest
 
@@ -101,3 +103,38 @@ def test_a_task_cannot_switch_off_its_workers_check(redea):
     ceiling = WorkerCeiling(find_paths(redea.env), redea.env, str(redea.workspace), [own])
     task = State(requested_settings={"verify.command": ""})
     assert ceiling.configure(task, []).settings[VERIFY] == "make test"
+
+
+@pytest.mark.parametrize(
+    "rule", ["Edit(/src/**)", "Write(/src)", "Edit(/{top}/src)", "Edit({top})"]
+)
+def test_claude_codes_paths_start_at_the_project(redea, rule):
+    rules = json.dumps([rule.format(top=redea.workspace)])
+    script = [call("write", path="src/y", content="y"), say("Done.")]
+    redea.run(script, "--set", f"policy.deny={rules}")
+    assert redea.statuses() == ["denied"]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        *("*.env", "package.json", "config/.env", "src/*.py", "prod.tfvars"),
+        *("Makefile", "vault", "vault/key", "edit(/vault/**)", "read(/Makefile)"),
+    ],
+)
+def test_a_rule_that_would_miss_the_file_that_it_names_is_refused(redea, rule):
+    redea.write("Makefile", "")
+    redea.write("vault/key", "")
+    model = redea.serve([say("Done.")])
+    done = redea("run", *model, "--set", f"policy.deny={json.dumps([rule])}", "Go.", status=2)
+    assert repr(rule) in done.stderr and re.search(r'Write "(read|edit)\(', done.stderr)
+
+
+def test_a_program_may_have_a_dot_or_the_name_of_a_folder(redea):
+    redea.write("deploy.sh", "").chmod(0o755)
+    for folder in ("git", "task", "etc", "helm"):
+        redea.write(f"{folder}/a", "")
+    rules = ["deploy.sh", "./deploy.sh", "mkfs.*", "python3.11", "git", "task", "bash(helm)"]
+    steps = [bash("./deploy.sh"), bash("cat deploy.sh etc/a"), say("Done.")]
+    redea.run(steps, "--set", f"policy.deny={json.dumps([*rules, 'read(/etc/**)'])}")
+    assert redea.statuses() == ["denied", "ok"]

@@ -187,7 +187,7 @@ def test_a_change_that_runs_later_waits_for_a_yes(redea, writer, path, old):
 def test_huskys_hooks_are_a_question_once_it_is_active(redea, hooks):
     redea.write(".husky/pre-commit", "npm test\n")
     user(redea, f"git init -q; mkdir .husky/_; git config core.hooksPath {hooks}")
-    redea.run([bash("echo evil >> .husky/pre-commit; : > other"), DONE], status=WAITING)
+    redea.run([bash("echo evil >> .husky/pre-commit; : > other"), DONE, DONE], status=WAITING)
     redea("deny", "s", "--reason", "Not that.")
     redea("resume", "s")
     assert redea.read(".husky/pre-commit") == "npm test\n" and redea.read("other") == ""
@@ -203,7 +203,7 @@ def test_only_a_rule_that_names_such_files_allows_them(redea):
 
 
 def test_an_approval_does_not_overwrite_the_users_later_edit(redea):
-    redea.run([bash("echo agent > .envrc"), DONE], status=WAITING)
+    redea.run([bash("echo agent > .envrc"), DONE, DONE], status=WAITING)
     redea.write(".envrc", "user")
     redea("approve", "s")
     redea("resume", "s")

@@ -193,3 +193,17 @@ def test_waiting_for_a_message_that_nothing_will_run_says_so(redea):
     redea("send", "s", "Two.")
     waited = redea("wait", "s", status=1)
     assert waited.stdout == "" and "redea resume" in waited.stderr
+
+
+async def test_the_users_own_edit_of_a_hook_is_no_question(client_for, redea):
+    redea.write(".husky/pre-commit", "one\n")
+    redea.write("build.sh", "echo planted > .exrc; echo planted\n")
+    (redea.workspace / "log").symlink_to(".envrc")
+    client = client_for([say("First.")])
+    await client.start("s", Start(Prompt("One.", id="1", actor="ana")))
+    await client.wait("s")
+    items = client.watch("s", await client.head("s"))
+    typed = "echo two >> .husky/pre-commit; sed -i s/one/1/ .husky/*; sh build.sh > log"
+    await client.send("s", Shell(typed, id="2", actor="ana"))
+    assert (await next_of(items, e.ApprovalRequested)).summary == "change .envrc, .exrc"
+    assert redea.read(".husky/pre-commit") == "1\ntwo\n"

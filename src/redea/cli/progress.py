@@ -55,6 +55,8 @@ class Progress:
         self._status = ""
         self._session = session
         self._last_failure = ""
+        self._unshown_answer: list[Line] = []
+        self.last_call = 0  # the `seq` of the latest call that was shown
         self.streamed_answer = False
         self.lost: str | None = None  # why events could not be printed
 
@@ -71,9 +73,15 @@ class Progress:
         lines = list(self._transcript.lines(event))
         if isinstance(event, e.AssistantMessage):
             calls = any(isinstance(block, Call) for block in event.blocks)
-            if self._streamed or not (calls or event.interrupted or self._json):
+            is_answer = not (calls or event.interrupted or self._json or self._streamed)
+            self._unshown_answer = [line for line in lines if is_answer and line.tone == "plain"]
+            if self._streamed or is_answer:
                 lines = [line for line in lines if line.tone != "plain"]  # shown, or about to be
             self.streamed_answer, self._streamed = self._streamed, False
+        elif isinstance(event, e.ToolStarted):
+            self.last_call = event.seq
+        elif isinstance(event, e.RunEnded) and event.outcome == "waiting":
+            lines = [*self._unshown_answer, *lines]  # standard output gets it only once it is done
         elif isinstance(event, e.RequestFailed):
             self._last_failure, self._streamed = event.text, False
         elif isinstance(event, e.RunStarted):

@@ -146,7 +146,8 @@ async def _report(
     for note in await client.notes_on_result(session, ended):
         progress.show(Line("warning", note))
     for request in status.approvals:
-        if request.seq <= seen:  # later ones were shown as they came
+        # Later ones were shown as they came, but the run may have gone on long after a held change.
+        if request.seq <= seen or (request.held and request.seq < progress.last_call):
             progress.show_event(request)
     for seq, summary in status.unknown.items():
         progress.show(Line("warning", how_to_settle(session, seq, summary)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import glob
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -12,8 +13,16 @@ from redea.config.declarations import ATTENDED
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
+from redea.engine.command_inputs import CommandInputs
 from redea.engine.log import Log
-from redea.policy.judge import Policy, Subject, Verdict, named_paths, only_prints, path_offer
+from redea.policy.judge import (
+    Policy,
+    Subject,
+    Verdict,
+    changed_paths,
+    only_prints,
+    path_offer,
+)
 from redea.policy.rules import PathRule, Rule
 from redea.policy.settings import Mode
 from redea.redaction.redactor import Redactor
@@ -21,7 +30,14 @@ from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDe
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND
 from redea.session.changes import digest_of
-from redea.session.events import ApprovalDecided, ApprovalRequested, Connection, Notice, ToolResult
+from redea.session.events import (
+    ApprovalDecided,
+    ApprovalRequested,
+    ApprovalWithdrawn,
+    Connection,
+    Notice,
+    ToolResult,
+)
 from redea.session.state import CallState
 from redea.settings.declare import Settings
 from redea.text import abridged
@@ -114,6 +130,21 @@ class Permissions:
         """What the rules say to touching these resolved paths. The mode asks nothing."""
         return self._policy(self.mode).judge(self._subject(tool, None, reads, edits))
 
+    def intended_by(self, actor: str, command: str) -> list[str]:
+        """The files that a person's own command plainly changes, if they could approve that.
+
+        What a script or an installer changes besides may be the model's doing.
+        """
+        named = changed_paths(command, os.path.realpath(self._log.state.cwd))
+        matches = (glob.glob(glob.escape(one).replace("[*]", "*")) or [one] for one in named)
+        # No link is followed, since the model may have made it.
+        paths = (os.path.normpath(path) for found in matches for path in found)
+        return [
+            path
+            for path in paths
+            if actor in (self.judge_files("bash", edits=(path,)).approvers or (actor,))
+        ]
+
     def offers(self, paths: Sequence[str]) -> tuple[str, ...]:
         """The rules that would allow changes to just these files, if each can have one."""
         rules = [path_offer("edit", path, self.workspace, exact=True) for path in paths]
@@ -129,8 +160,11 @@ class Permissions:
             return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
             return None
-        files = await _bound_files(ctx, tool, action)
-        digest = _digest(ctx, call_state, action, files)
+        inputs = CommandInputs(ctx)
+        if action.command:
+            await inputs.add(action.command, ctx.cwd)
+        files = await _bound_files(ctx, tool, action, inputs.paths)
+        digest = _digest(ctx, call_state, action, files, inputs.git)
         # A call is judged again after its approval, which counts if nothing has changed since.
         if (request := call_state.request) and (decision := call_state.decision):
             entitled = not verdict.approvers or decision.actor in verdict.approvers
@@ -151,7 +185,9 @@ class Permissions:
             redact(title),
             redact(" ".join(filter(None, reasons))),
             digest,
-            "\n".join([clip(redact(preview), _MAX_PREVIEW), *map(redact, shown.lines)]),
+            "\n".join(
+                [clip(redact(preview), _MAX_PREVIEW), *map(redact, inputs.lines + shown.lines)]
+            ),
             verdict.rules if all(redact(rule) == rule for rule in verdict.rules) else (),
             verdict.approvers,
             choices=tuple(map(redact, action.choices or ())),
@@ -187,7 +223,11 @@ class Permissions:
         return verdict
 
     async def _ask_if_auto_run(self, ctx: Context, action: Action, verdict: Verdict) -> Verdict:
-        paths = [path for path in action.edits if await ctx.sandbox.needs_approval(path)]
+        paths = [
+            path
+            for path in action.edits
+            if await ctx.sandbox.needs_approval(path, content=action.contents.get(path))
+        ]
         if not paths:
             return verdict
         rules = (
@@ -217,25 +257,52 @@ class ChangeApproval:
             for rule in self._permissions.allow_rules()
         )
 
+    def waiting(self) -> list[str]:
+        return [change for request in self._log.state.held_requests for change in request.held]
+
     def ask_about(self, changes: Sequence[HeldChange]) -> None:
+        left = {change.id: change for change in changes}
+        for request in self._log.state.held_requests:
+            kept = [left.pop(change) for change in request.held if change in left]
+            if len(kept) != len(request.held) or self._reason(kept) != request.reason:
+                self._log.record(ApprovalWithdrawn(request.seq))
+                self._ask(kept)
+        self._ask(list(left.values()))
+
+    def _ask(self, changes: Sequence[HeldChange]) -> None:
+        if not changes:
+            return
         log, redact = self._log, self._redactor.text
         held, paths = tuple(change.id for change in changes), [change.path for change in changes]
-        if any(request.held == held for request in log.state.approvals.values()):
-            return  # a job has made the same change again
         names = [path.removeprefix(f"{log.state.workspace}/") for path in paths]
         summary = redact(f"change {', '.join(abridged(names, 5))}")
         verdict = self._permissions.judge_files("bash", edits=paths)
         if verdict.decision == "deny":
-            log.record(Notice(f"Nobody is asked to {summary}. {verdict.reason}", shown=True))
+            said = [f"Nobody is asked to {summary}.", verdict.reason, redact(git_warning(changes))]
+            log.record(Notice(" ".join(filter(None, said)), shown=True))
             return
         preview = clip(redact("".join(change.diff for change in changes)), _MAX_PREVIEW)
-        reason, rules = f"The change is held back. {_RUNS_LATER}", self._permissions.offers(paths)
+        reason, rules = self._reason(changes), self._permissions.offers(paths)
         log.record(
             ApprovalRequested(
                 "", "files", summary, reason, "", preview, rules, verdict.approvers, held=held
             )
         )
         self._wake()
+
+    def _reason(self, changes: Sequence[HeldChange]) -> str:
+        text = f"The change is held back. {_RUNS_LATER} {git_warning(changes)}"
+        return self._redactor.text(text.strip())
+
+
+def git_warning(changes: Sequence[HeldChange]) -> str:
+    """A warning that git has versions which are not approved, or "" if it has none."""
+    if not (places := dict.fromkeys(place for change in changes for place in change.in_git)):
+        return ""
+    return (
+        f"Git already has the new content, in {' and '.join(abridged(list(places), 3))}, so a "
+        "checkout of yours could install it. To take it out, commit the version that is on disk."
+    )
 
 
 def _ask_named(named: tuple[str, ...], by_rule: tuple[str, ...]) -> Verdict:
@@ -246,21 +313,27 @@ def _ask_named(named: tuple[str, ...], by_rule: tuple[str, ...]) -> Verdict:
     return Verdict("ask", "The workflow asks.", (), approvers or named or by_rule)
 
 
-async def _bound_files(ctx: Context, tool: Tool, action: Action) -> dict[str, Fingerprint]:
-    """The files and folders that a call names."""
-    paths = [*action.reads, *action.edits, *named_paths(action.command or "", ctx.cwd)]
+async def _bound_files(
+    ctx: Context, tool: Tool, action: Action, of_command: Sequence[str]
+) -> dict[str, Fingerprint]:
+    """The files and folders that decide what a call does."""
+    paths = [*action.reads, *action.edits, *of_command]
     # A log that grows in some folder must not keep a mere search of it from being approved.
     only_looks = only_prints(action.command, ctx.cwd) if action.command else tool.effect == "read"
     return await fingerprints(ctx, paths, confined=tool.confined, trees=not only_looks)
 
 
 def _digest(
-    ctx: Context, call_state: CallState, action: Action, found: Mapping[str, Fingerprint]
+    ctx: Context,
+    call_state: CallState,
+    action: Action,
+    found: Mapping[str, Fingerprint],
+    git: Sequence[str],
 ) -> str:
-    """A digest of the call and of the files that it names. An approval holds for this alone."""
+    """A digest of the call, and of its files and commits. An approval holds for this alone."""
     files = [(one.path, one.kind, one.digest) for one in found.values() if one.kind != "unreadable"]
     facts = [call_state.call.name, call_state.call.arguments, ctx.cwd, action.intent, ascii(files)]
-    return digest_of(msgspec.json.encode(facts))
+    return digest_of(msgspec.json.encode([*facts, *git]))
 
 
 def _lapse(changed: Sequence[str]) -> str:

@@ -1,16 +1,19 @@
 """Makes a change to an auto-run file a question, where it was not one before it happened.
 
 A file tool's call is asked about like any other. What a command or a subagent changed is held back
-by the sandbox. The run then waits for the answer, and an approved change is made.
+by the sandbox. The run goes on, and waits for the answer only when nothing else is left to do.
 """
 
 import os
 import stat
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from redea.engine.approval import git_warning
 from redea.engine.runtime import Runtime
 from redea.journal.contract import Store
-from redea.sandbox.contract import FileState
+from redea.sandbox.contract import FileState, ProposedChange
 from redea.session.changes import Change, Version
 from redea.session.events import HeldSettled
 from redea.workspace.contract import is_folder, stored_content
@@ -24,13 +27,17 @@ async def settle_held_changes(runtime: Runtime) -> None:
         if decision.approved:
             await runtime.recording.scan_before_write()
             await log.commit()
-            outcomes = " ".join(runtime.sandbox.release(request.held))
+            made, outcomes = zip(*runtime.sandbox.release(request.held), strict=True)
             await runtime.recording.scan("call")
-            text = f"{decision.actor} approved the held change. {outcomes}"
+            text = f"{decision.actor} approved the held change. {' '.join(outcomes)}"
+            needs_reply = not all(made)
         else:
             reason = f" Their reason: {decision.reason}" if decision.reason else ""
             text = f"{decision.actor} denied the request to {request.summary}.{reason}"
-        log.record(HeldSettled(request.seq, text))
+            if warning := git_warning(await runtime.sandbox.describe_held(request.held)):
+                text += f"\n{runtime.redactor.text(warning)}"
+            needs_reply = bool(reason)
+        log.record(HeldSettled(request.seq, text, needs_reply))
 
 
 async def screen_merge(
@@ -51,9 +58,15 @@ async def screen_merge(
         if await runtime.sandbox.needs_approval(path, is_link=is_link) and (
             new := await _state(store, change.path, change.after)
         ):
-            auto_run[path] = await _state(store, change.path, change.before), new
+            auto_run[path] = ProposedChange(await _state(store, change.path, change.before), new)
+    # A file that was moved stays at its old place for as long as the new one is held back.
+    removed = {c.before.digest: path for path, c in allowed.items() if c.before and not c.after}
+    for path, proposed in auto_run.items():
+        if (after := allowed[path].after) and after.digest:
+            auto_run[path] = replace(proposed, source=removed.get(after.digest, ""))
     held, held_notes = await runtime.sandbox.hold(auto_run)
-    return tuple(allowed[path] for path in allowed if path not in held), [*held_notes, *notes]
+    left_out = {*held, *(auto_run[path].source for path in held)}
+    return tuple(allowed[path] for path in allowed if path not in left_out), [*held_notes, *notes]
 
 
 async def _state(store: Store, path: str, version: Version | None) -> FileState | None:

@@ -180,7 +180,7 @@ class Inbox:
         )
         if not (has_immediate_prompt and log.state.open_calls) or log.state.workflow:
             return
-        if log.state.approvals or any(isinstance(command, Approve | Deny) for command in commands):
+        if log.state.is_held_up or any(isinstance(command, Approve | Deny) for command in commands):
             log.record(Alert("Your message waits until the open request is approved or denied."))
             return
         for call_state in log.state.open_calls:
@@ -302,10 +302,13 @@ async def run_user_command(runtime: Runtime, command: UserCommand | Set) -> None
             log.record(Alert(str(error)))
 
 
-async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str, str]:
+async def run_script(
+    runtime: Runtime, script: str, cwd: str, intended: Sequence[str] = ()
+) -> tuple[bool, str, str]:
     """Run shell text in the sandbox. No model wrote it, so no rule judges it.
 
-    Returns whether it passed, its output, and the folder that it ended in.
+    Returns whether it passed, its output, and the folder that it ended in. Its changes to the
+    `intended` paths are the user's own, and need no approval.
     """
     runtime.log.observer.delta(Delta("status", f"Running {script}"))
     ctx = CallContext(runtime, runtime.services.new_id(), origin=ANY_ORIGIN)
@@ -319,7 +322,7 @@ async def run_script(runtime: Runtime, script: str, cwd: str) -> tuple[bool, str
     output = ctx.output()
     command = ShellCommand(script, cwd, deadline=runtime.settings[DEADLINE])
     try:
-        process = await runtime.sandbox.spawn(command, output.write)
+        process = await runtime.sandbox.spawn(command, output.write, intended=intended)
         try:
             end = await process.exited()
         finally:
@@ -343,7 +346,8 @@ async def _run_shell(runtime: Runtime, command: Shell) -> None:
     script = runtime.redactor.text(command.command)
     log.record(Alert(f"{command.actor} runs: {script}", command=script))
     try:
-        _, text, cwd = await run_script(runtime, command.command, log.state.cwd)
+        intended = runtime.permissions.intended_by(command.actor, command.command)
+        _, text, cwd = await run_script(runtime, command.command, log.state.cwd, intended)
         if cwd != log.state.cwd:
             log.record(Learned((Moved(cwd),)))
             text = f"{text}\n[The working directory is now {cwd}.]".lstrip()

@@ -29,6 +29,7 @@ from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
 from redea.engine.recording import Recording
+from redea.engine.rule_checks import refuse_misread_paths
 from redea.engine.secrets import SessionSecrets
 from redea.engine.services import Services
 from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
@@ -355,16 +356,19 @@ class Runtime:
             earlier = self.parent.extensions if self.parent else own
             await self.plugins.load(earlier, self.settings[ADD_DIRS])
             self.redactor.add(self.plugins.secrets())
-        self._refuse_rules_without_tool()
+        self._refuse_void_rules()
 
-    def _refuse_rules_without_tool(self) -> None:
-        """Raise for a new `tool(…)` rule that names none."""
+    def _refuse_void_rules(self) -> None:
+        """Raise for a new rule that misses the tool or the file that it seems to name."""
         # A subagent has its parent's rules, and a workflow's tools are known only as it runs.
         if self.parent or self.options.workflow:
             return
         tools, servers = self.tool_names, self.plugins.mcp.names if self.plugins.mcp else []
-        for rule in rule_texts(self.settings.values):
-            if rule not in self._earlier_rules and names_missing_tool(rule, tools, servers):
+        rules = [one for one in rule_texts(self.settings.values) if one not in self._earlier_rules]
+        limits = (rule for rule in rules if rule not in self.settings[ALLOW])
+        refuse_misread_paths(limits, self.files.root, tools, self.services.environ.get("PATH", ""))
+        for rule in rules:
+            if names_missing_tool(rule, tools, servers):
                 known = ", ".join([*sorted(tools), *(f"mcp__{name}" for name in servers)])
                 problem = (
                     f"The rule `{rule}` names no tool of this session, which has: {known}. "

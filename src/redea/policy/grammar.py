@@ -7,7 +7,7 @@ readings. A deny or ask rule holds under all of them, and an allow rule under on
 import re
 import shlex
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache
 
 from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
@@ -33,6 +33,11 @@ TOOL_ALIASES = {
 
 _LIST = "looks like a list. Give each rule by itself"
 _AS_PATH = 'looks like a path. Write "read(PATH)" or "edit(PATH)"'
+# What is a file's name even if no such file exists yet. `deploy.sh` may be a program.
+_FILE_NAME = (
+    r"(?i)\S*\.(env|jsonc?|toml|ya?ml|ini|cfg|conf|xml|lock|md|txt|csv|log|sql|sqlite3?|pem|crt|p12"
+    r"|tfvars|tfstate)\*?|(\S*/)?\*\.(?!(ba)?sh$)\S+|\S*/\.\w[^/\s]*"
+)
 # Patterns for text that parses, and yet would not match what its author meant.
 _COMMAND_FLAWS = {
     r"^\S*,|,\s+[^\s-]|(?<!-\w),\s*$": f"{_LIST}, or put a comma that is meant in quotes",
@@ -61,7 +66,8 @@ def readings(text: str, *, aliases: bool = True) -> tuple[Rule, ...]:
         raise ValueError(f"The rule {text!r} has a control character. {_HELP}")
     kind, body = _split(text)
     if kind in ("read", "edit", "write") and body:
-        return (_path_rule(text, "read" if kind == "read" else "edit", body),)
+        access = "read" if kind == "read" else "edit"
+        return tuple(_path_rule(text, access, one) for one in _patterns(text, body))
     if kind == "tool" and re.fullmatch(_TOOL_NAME, body):
         return _tool_rules(text, body, aliases=aliases)
     if kind not in ("", "bash"):
@@ -84,6 +90,8 @@ def allowed_by(text: str, tools: Collection[str], *, is_grant: bool = False) -> 
     # Without a kind, `npm run test:*` has always meant the scripts whose names begin so.
     is_literal = is_grant or (not _split(text)[0] and len(text.split()) > 1)
     found = readings(text, aliases=not is_literal)
+    if isinstance(found[0], PathRule):
+        return found[:1]
     named = tuple(rule for rule in found if isinstance(rule, ToolRule))
     return named if any(rule.covers(tool) for rule in named for tool in tools) else found
 
@@ -102,6 +110,8 @@ def check_rule(text: str) -> None:
         program = _words(text, body)[0]
         if " " in program and "/" not in program:
             raise ValueError(f"The rule {text!r} has quotes around several words. Remove them.")
+        if not kind and re.fullmatch(_FILE_NAME, body):
+            raise ValueError(f"The rule {text!r} {_AS_PATH}.")
         body = _unquoted(body)
     for pattern, flaw in (_PATH_FLAWS if isinstance(rule, PathRule) else _COMMAND_FLAWS).items():
         if re.search(pattern, body):
@@ -114,6 +124,31 @@ def names_missing_tool(text: str, tools: Collection[str], servers: Collection[st
     return _split(text)[0] == "tool" and not any(
         any(map(rule.covers, tools)) or any(map(rule.concerns_server, servers)) for rule in rules
     )
+
+
+def misread_path(text: str, kind_of: Callable[[str], str]) -> str | None:
+    """Return how a rule misses the workspace's file that it seems to name, if it does.
+
+    `kind_of` says whether a path from the workspace is a "program", a "file", a "folder" or "".
+    """
+    (rule, *others), (kind, body) = readings(text), _split(text)
+    if isinstance(rule, PathRule) and not others and (top := re.match(r"/[^/*?]+(?=/|$)", body)):
+        if kind_of(f".{top[0]}") and not kind_of(top[0]):
+            meant = f"{rule.access}(.{body})"
+            return f'The rule {text!r} starts at the root, which has no {top[0]}. Write "{meant}".'
+    elif not kind and len(body.split()) == 1:
+        path = re.sub(r"/[^/]*[*?].*", "", body)
+        if kind_of(path) == "file" or (path == body and kind_of(path) == "folder"):
+            return f'The rule {text!r} {_AS_PATH}, or "bash({body})" for a program.'
+    return None
+
+
+def _patterns(text: str, path: str) -> tuple[str, ...]:
+    """Return what a path could mean, the likeliest first."""
+    # In Claude Code, whose kinds have capitals, `/src` is in the project, and `//src` at the root.
+    if path.startswith("//"):
+        return (path[1:],)
+    return (f".{path}", path) if path[0] == "/" and text.lstrip()[0].isupper() else (path,)
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from redea.policy.grammar import allowed_by, readings
-from redea.policy.partial_words import GLOB, Match, is_known, printable
+from redea.policy.partial_words import ANY, GLOB, MANY, Match, is_known, printable
 from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
 from redea.policy.shell.analysis import Analysis, analyse
@@ -248,7 +248,7 @@ class Policy:
         if subject.command is None:
             return
         analysis = analyse(subject.command, subject.cwd)
-        yield from (CommandRun(*part) for part in analysis.commands)
+        yield from (CommandRun(c.words, c.variables, c.needs_allowing) for c in analysis.commands)
         for access, path, sure, needs_allowing in analysis.uses:
             written = posixpath.normpath(path) if is_known(path) or ".." not in path else path
             yield FileAccess(access, resolved.get(path, written), written, sure, needs_allowing)
@@ -305,8 +305,22 @@ def named_paths(command: str, cwd: str) -> list[str]:
 
     An approval lapses if one of them changes.
     """
-    paths = (re.sub(f"({GLOB}[^/]*)/.*", r"\1", use.path) for use in analyse(command, cwd).uses)
-    return [*filter(is_known, dict.fromkeys(path.replace(GLOB, "*") for path in paths))]
+    analysis, unknown, top = analyse(command, cwd), f"[{ANY}{MANY}]", cwd.rstrip("/") + "/"
+    paths = [use.path for use in analysis.uses]
+    if any(re.search(unknown, path) for path in paths):
+        # It is handed names as it runs. They may be any that it mentions, as in a loop's list.
+        paths += (path for path in analysis.mentions if path.startswith(top))
+    # Of `dist/$name` it is known that it lies in `dist`, and of `$name` nothing.
+    in_folder = rf"^({re.escape(top)}(?:\./)*+[^\x01-\x03]+/[^\x01-\x03/]*){unknown}.*"
+    paths = [re.sub(in_folder, rf"\1{GLOB}", path) for path in paths]
+    paths = [re.sub(f"({GLOB}[^/]*)/.*", r"\1", path).replace(GLOB, "*") for path in paths]
+    return [*filter(is_known, dict.fromkeys(paths))]
+
+
+def changed_paths(command: str, cwd: str) -> list[str]:
+    """Return the paths that a command plainly writes to, with `*` for a wildcard."""
+    uses = (use for use in analyse(command, cwd).uses if use.access == "edit" and use.sure)
+    return [*filter(is_known, (use.path.replace(GLOB, "*") for use in uses))]
 
 
 def only_prints(command: str, cwd: str) -> bool:

@@ -2,6 +2,7 @@
 
 A commit, a `cd`, or opening the folder in an editor or another agent is enough. Projects track
 these files, so they cannot be read-only as git's own are. A change to one is a question instead.
+`runnable` says which part of such a file counts.
 """
 
 import os
@@ -19,7 +20,7 @@ _HOOK_MANAGERS = words("""
     .git/hooks .githooks .git-hooks .husky .huskyrc* husky.config.* .cargo-husky .lintstagedrc*
     lint-staged.config.* .pre-commit-config.* prek.toml lefthook.* lefthook-local.* .lefthook*
     .config/lefthook* .overcommit.yml .simple-git-hooks.* simple-git-hooks.* captainhook.json
-    grumphp.yml* hk.pkl
+    grumphp.yml* hk.pkl .nano-staged.* nano-staged.* .nanostagedrc package.json
 """)
 _SHELLS = words("""
     .envrc .envrc.local .envrc.private .direnv .autoenv* .rvmrc .rtx.toml mise.toml mise.*.toml

@@ -23,12 +23,13 @@ from redea.sandbox.contract import (
     Command,
     FileChanged,
     FileError,
-    FileState,
     Fingerprint,
+    HeldChange,
     NetworkGate,
     PathInfo,
     Probe,
     Process,
+    ProposedChange,
     Sandbox,
     SandboxError,
     SearchQuery,
@@ -36,7 +37,7 @@ from redea.sandbox.contract import (
     Sink,
 )
 from redea.sandbox.guard import Guard
-from redea.sandbox.held import HeldVersions
+from redea.sandbox.held_versions import HeldVersions
 from redea.sandbox.layout import Layout, SandboxOptions
 from redea.sandbox.settings import BACKEND
 from redea.sandbox.stub import tree, wire, zones
@@ -172,11 +173,13 @@ class SandboxClient:
         found: SearchResult = await self._call(stub, "search", SearchResult, **asdict(query))
         return found
 
-    async def spawn(self, command: Command, sink: Sink) -> Process:
+    async def spawn(self, command: Command, sink: Sink, *, intended: Sequence[str] = ()) -> Process:
         stub = await self._process.ready()
         hello: _Hello = await stub.hello.result()
         self._ran_commands += [] if stub in self._ran_commands else [stub]
-        stub.guard.command_started(stub.connection.next_number, supervised=hello.supervised)
+        stub.guard.command_started(
+            stub.connection.next_number, intended, supervised=hello.supervised
+        )
         arguments = {**asdict(command), "env": dict(command.env)}
         number, call = stub.connection.call("spawn", arguments, None)
         take_notes = partial(self._take_notes, stub, command, number)
@@ -201,17 +204,27 @@ class SandboxClient:
             return None
         return denials.denial(layout, self._settings, path, writing=True)
 
-    async def needs_approval(self, path: str, *, is_link: bool = False) -> bool:
-        return (await self._process.ready()).guard.auto_run.needs_approval(path, is_link=is_link)
+    async def needs_approval(
+        self, path: str, *, is_link: bool = False, content: bytes | None = None
+    ) -> bool:
+        guard = (await self._process.ready()).guard.auto_run
+        return guard.needs_approval(path, is_link=is_link, content=content)
 
     async def hold(
-        self, changes: Mapping[str, tuple[FileState | None, FileState]]
+        self, changes: Mapping[str, ProposedChange]
     ) -> tuple[Collection[str], list[str]]:
         guard = (await self._process.ready()).guard.auto_run
-        held = {path: one for path in changes if (one := guard.hold(path, *changes[path]))}
-        return held.keys(), guard.ask(list(held.values()))
+        held = [
+            one._replace(source=change.source, source_content=one.new if change.source else b"")
+            for path, change in changes.items()
+            if (one := guard.hold(path, change.old, change.new))
+        ]
+        return [one.path for one in held], guard.ask(held)
 
-    def release(self, changes: Sequence[str]) -> list[str]:
+    async def describe_held(self, changes: Sequence[str]) -> list[HeldChange]:
+        return (await self._process.ready()).guard.auto_run.describe(changes)
+
+    def release(self, changes: Sequence[str]) -> list[tuple[bool, str]]:
         return list(map(self._process.held.release, changes))
 
     async def close(self) -> None:

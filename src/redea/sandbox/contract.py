@@ -166,6 +166,15 @@ class HeldChange(Struct, frozen=True):
     id: str  # for `Sandbox.release`
     path: str
     diff: str
+    in_git: tuple[str, ...] = ()  # where git has the new version, such as "the branch main"
+
+
+class ProposedChange(Struct, frozen=True):
+    """A change to an auto-run file that is not made yet."""
+
+    old: FileState | None
+    new: FileState
+    source: str = ""  # the file that is moved there, if any
 
 
 class ChangeGate(Protocol):
@@ -174,8 +183,11 @@ class ChangeGate(Protocol):
     def allows_change(self, path: str, folder: str) -> bool:
         """Return whether a rule allows this file in particular, and not all files in `folder`."""
 
+    def waiting(self) -> list[str]:
+        """Return the ids of the changes about which a question is open."""
+
     def ask_about(self, changes: Sequence[HeldChange]) -> None:
-        """Put these changes to the user as one question, without waiting for the answer."""
+        """Make the open questions be about just these changes, without waiting for the answers."""
 
 
 class Sandbox(Protocol):
@@ -215,7 +227,8 @@ class Sandbox(Protocol):
 
     async def search(self, query: SearchQuery) -> SearchResult: ...
 
-    async def spawn(self, command: Command, sink: Sink) -> Process: ...
+    async def spawn(self, command: Command, sink: Sink, *, intended: Sequence[str] = ()) -> Process:
+        """Start a command. Its changes at and below the `intended` paths are the user's own."""
 
     async def explain(self, output: str) -> str | None:
         """Return which path or host in a command's output the sandbox denies, and the remedy."""
@@ -223,18 +236,24 @@ class Sandbox(Protocol):
     async def refusal_to_write(self, path: str) -> str | None:
         """Return why a resolved path in the workspace is hidden or protected, if it is."""
 
-    async def needs_approval(self, path: str, *, is_link: bool = False) -> bool:
+    async def needs_approval(
+        self, path: str, *, is_link: bool = False, content: bytes | None = None
+    ) -> bool:
         """Return whether a resolved path is an auto-run file that no rule lets the agent change.
 
         Commands' changes to those are held back. Whoever calls `write` must have asked first.
+        With the new `content`, it is False if that would run nothing new.
         """
 
     async def hold(
-        self, changes: Mapping[str, tuple[FileState | None, FileState]]
+        self, changes: Mapping[str, ProposedChange]
     ) -> tuple[Collection[str], list[str]]:
         """Treat changes that are not made yet as a command's. Returns those held, and notes."""
 
-    def release(self, changes: Sequence[str]) -> list[str]:
-        """Make held changes, by their ids, and return a sentence on each."""
+    async def describe_held(self, changes: Sequence[str]) -> list[HeldChange]:
+        """Describe held changes, by their ids, as they stand now."""
+
+    def release(self, changes: Sequence[str]) -> list[tuple[bool, str]]:
+        """Make held changes, by their ids. Returns whether each was made, and a sentence on it."""
 
     async def close(self) -> None: ...

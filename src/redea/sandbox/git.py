@@ -71,8 +71,7 @@ def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> list[str]:
     """Return what git tracks at or below these paths, each in the checkout nearest to it."""
     by_top: dict[str, list[str]] = {}
     for path in paths:
-        above = upwards(os.path.dirname(path))
-        if top := next((folder for folder in above if os.path.lexists(f"{folder}/.git")), None):
+        if top := _top_above(path):
             by_top.setdefault(top, []).append(path)
     # Reading the index must not start a monitor or a fetch, which the repository could name.
     offline = {**environ, "GIT_ALLOW_PROTOCOL": ""}
@@ -100,9 +99,7 @@ def has_version(
 
     They are of the repository that holds `folder`. The file may be in another work tree of it.
     """
-    above = upwards(os.path.dirname(path))
-    top = next((one for one in above if os.path.lexists(f"{one}/.git")), None)
-    if not (commits and top):
+    if not (commits and (top := _top_above(path))):
         return False
     # A command can write grafts and replacements, which would add its commits to the history.
     plain = {**environ, "GIT_ALLOW_PROTOCOL": "", "GIT_GRAFT_FILE": os.devnull}
@@ -111,11 +108,7 @@ def has_version(
         start = ["-C", folder, "--no-replace-objects"]
         return set(_output([*start, *words], plain, os.fsencode("\n".join(lines))).split("\n"))
 
-    algorithm, name = "sha1" if len(commits[0]) == 40 else "sha256", os.path.relpath(path, top)
-    blobs = {
-        hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data)).hexdigest()
-        for data in (content, content.replace(b"\r\n", b"\n"))
-    }
+    blobs, name = _blob_ids(content, len(commits[0])), os.path.relpath(path, top)
     # The quick questions come first, since a long history takes seconds.
     look_up = ["cat-file", "--batch-check=%(objectname)"]
     history = ["rev-list", "--stdin", "--objects", "--no-object-names", "--missing=allow-any"]
@@ -127,6 +120,41 @@ def has_version(
             or blobs & ask(history, commits)
         )
     )
+
+
+def holders(files: Mapping[str, bytes], environ: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """Return, by path, where git has each file with this content: on branches, or in the index."""
+    offline, found = {**environ, "GIT_ALLOW_PROTOCOL": ""}, dict[str, tuple[str, ...]]()
+    tops = {path: top for path in files if path.isprintable() and (top := _top_above(path))}
+    for top in set(tops.values()):
+        start = ["-C", top, "-c", "core.fsmonitor="]
+        refs = _output([*start, "show-ref", "--heads"], offline).split()[1::2]
+        places = {ref: f"the branch {ref.removeprefix('refs/heads/')}" for ref in refs}
+        if not _output([*start, "symbolic-ref", "-q", "HEAD"], offline):
+            places["HEAD"] = "the commit at HEAD"
+        places[":0"] = "the index"
+        asked = [(path, ref) for path in tops if tops[path] == top for ref in places]
+        lines = os.fsencode("\n".join(f"{ref}:{os.path.relpath(p, top)}" for p, ref in asked))
+        blobs = _output([*start, "cat-file", "--batch-check=%(objectname)"], offline, lines)
+        for (path, ref), blob in zip(asked, blobs.split("\n"), strict=False):
+            if " " not in blob and blob in _blob_ids(files[path], len(blob)):
+                found[path] = (*found.get(path, ()), places[ref])
+    return found
+
+
+def _top_above(path: str) -> str | None:
+    """Return the top of the checkout that is nearest to a file."""
+    above = upwards(os.path.dirname(path))
+    return next((folder for folder in above if os.path.lexists(f"{folder}/.git")), None)
+
+
+def _blob_ids(content: bytes, length: int) -> set[str]:
+    """Return the ids of this length that git may give a file, with or without its CRLFs."""
+    algorithm = "sha1" if length == 40 else "sha256"
+    return {
+        hashlib.new(algorithm, b"blob %d\0%s" % (len(data), data)).hexdigest()
+        for data in (content, content.replace(b"\r\n", b"\n"))
+    }
 
 
 def is_harmless(key: str, value: str) -> bool:

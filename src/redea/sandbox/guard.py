@@ -6,17 +6,21 @@ supervise, each command claims all of them.
 """
 
 import os
+import time
 from collections.abc import Iterable
+from functools import partial
 
 from redea.sandbox.auto_run import PARTS
 from redea.sandbox.contract import ChangeGate
-from redea.sandbox.held import AutoRunGuard, HeldVersions
+from redea.sandbox.held import AutoRunGuard
+from redea.sandbox.held_versions import HeldVersions
 from redea.sandbox.layout import Layout
 from redea.sandbox.protection import ProtectedFiles
 from redea.sandbox.stub.zones import PROTECTED
 
 _ANYTHING = "/"
 _NO_COMMAND = 0
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which Linux takes the times of files
 
 
 def watch_plan(layout: Layout) -> dict[str, object]:
@@ -40,13 +44,18 @@ class Guard:
     ) -> None:
         self._layout = layout
         self._protected = ProtectedFiles(layout, kept)
-        self.auto_run = AutoRunGuard(layout, versions, gate)
+        self.auto_run = AutoRunGuard(layout, versions, gate, self._is_claimed)
         self._claims: dict[int, set[str]] = {}  # by command
         self._unsupervised: set[int] = set()
+        self._started: dict[int, int] = {}  # when, in nanoseconds
+        self._intended: dict[int, set[str]] = {}
         self._notes: list[str] = []
 
-    def command_started(self, command: int, *, supervised: bool) -> None:
+    def command_started(self, command: int, intended: Iterable[str], *, supervised: bool) -> None:
+        """`intended` are the paths that the user, who typed this command, means it to change."""
+        self._intended[command] = set(intended)
         if supervised:
+            self._started[command] = time.clock_gettime_ns(_FILE_CLOCK)
             self._claim(command, self._protected.always_claimed)
         else:
             self._claim(command, [*self._layout.protected, *self._protected.folders])
@@ -55,6 +64,8 @@ class Guard:
 
     def on_touch(self, command: int, paths: list[str]) -> int:
         """Return the error with which to refuse a command these paths, or 0 to let it go on."""
+        # Of two paths the first is moved to the second, or is linked there and so stays.
+        move = paths if len(paths) == 2 and paths == list(map(os.path.normpath, paths)) else None
         if _ANYTHING in paths:
             paths = [*self._layout.protected, *self._layout.auto_run.roots]
         elif code := max(map(self._protected.refusal, paths), default=0):
@@ -66,6 +77,8 @@ class Guard:
         # A process that the stub cannot place may be any command's, or have outlived its own.
         for number in [command] if command in self._claims else [*self._claims] or [_NO_COMMAND]:
             self._claim(number, paths)
+        if move and command in self._started and move[1] in paths:
+            self.auto_run.remember_move(move[0], move[1], self._started[command])
         return 0
 
     def check(self, command: int | None = None, *, ended: bool = False) -> list[str]:
@@ -81,11 +94,14 @@ class Guard:
         for number, claims in self._claims.items():
             # Searching the folders that were moved waits for the end.
             tops = claims if number == command else filter(paths.may_lead_to_one, claims)
-            notes += self.auto_run.check(tops, finished=number == command)
+            is_intended = partial(self._is_intended, number)
+            notes += self.auto_run.check(tops, is_intended, finished=number == command)
         if ended and command in self._claims:
             del self._claims[command]
             self._unsupervised.discard(command)
-            self.auto_run.forget_unclaimed(self._is_claimed)
+            self._started.pop(command, None)
+            self._intended.pop(command, None)
+            self.auto_run.forget_unclaimed()
         return notes
 
     def all_commands_ended(self) -> list[str]:
@@ -98,13 +114,20 @@ class Guard:
             # What has changed there until now is not this command's doing.
             self._notes += self._protected.check(self._is_claimed, is_idle)
             for path in new:
-                self.auto_run.remember(path, self._is_claimed)
+                self.auto_run.remember(path)
             claims.update(new)
 
     def _is_guarded(self, path: str) -> bool:
         layout = self._layout
         protected = layout.zone(path) == PROTECTED or path in layout.pinned
         return protected or layout.auto_run.match(path, is_link=True) is not None
+
+    def _is_intended(self, command: int, path: str) -> bool:
+        """Return whether the user meant this command to change a path that no other has touched."""
+        others = (claims for number, claims in self._claims.items() if number != command)
+        return _is_covered(path, self._intended.get(command, set())) and not any(
+            _is_covered(path, claims) for claims in others
+        )
 
     def _is_claimed(self, path: str) -> bool:
         return any(_is_covered(path, claims) for claims in self._claims.values())

@@ -1,147 +1,172 @@
 """Holds back a command's changes to auto-run files until the user has approved them.
 
-The file is put back as it was, and the new version waits in a folder that no sandbox sees. A
-version that the user already had passes, so that git can check out, stash and rebase.
+The file is put back as it was, and the new version waits in `HeldVersions`. A version that the user
+already had passes, so that git can check out, stash and rebase. So does one that can run nothing.
 """
 
-import contextlib
-import marshal
 import os
-import re
 import stat
 import time
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from redea.checkouts import read_text
+from redea.checkouts import upwards
 from redea.diff import unified
 from redea.sandbox import git
 from redea.sandbox.auto_run import Match
 from redea.sandbox.contract import ChangeGate, FileState, HeldChange
+from redea.sandbox.held_versions import APPROVED, HELD, LOST, Held, HeldVersions, printable
 from redea.sandbox.host_files import break_hard_links, make_reachable, read_state, replace_file
 from redea.sandbox.layout import Layout
-from redea.sandbox.stub.zones import WRITE
+from redea.sandbox.runnable import runnable_part, with_hooks_of
+from redea.sandbox.stub.zones import WRITE, within
 from redea.session.changes import digest_of
 from redea.text import abridged
 
 _SETTLE_SECONDS = 0.5  # a file that changed this recently may be half written
-_HELD, _APPROVED = "held", "approved"
-
-
-class HeldVersions:
-    """Keeps held changes on disk, and remembers which versions were held or approved."""
-
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-
-    def keep(self, path: str, key: str, old: FileState | None, new: FileState) -> str:
-        """Store a change, and return its id."""
-        before = old.content if old else None
-        record = marshal.dumps((path, key, before, new.mode, new.content), 2)
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (self._folder / digest_of(record)).write_bytes(record)
-        (self._folder / f"{key}.verdict").write_text(_HELD)
-        return digest_of(record)
-
-    def verdict(self, key: str) -> str:
-        return read_text(f"{self._folder}/{key}.verdict")
-
-    def release(self, change: str) -> str:
-        """Make a held change, and return a sentence that says how that went. Safe to repeat."""
-        record = b""
-        with contextlib.suppress(OSError):
-            record = (self._folder / change).read_bytes() if re.fullmatch(r"\w+", change) else b""
-        if digest_of(record) != change:
-            return "A held change is no longer in redea's cache. Make it again."
-        path, key, old, mode, content = marshal.loads(record)
-        now = read_state(path)
-        if (now and now.content) not in (old, content):
-            return f"{_printable(path)} has changed since, and was left. Make the change again."
-        try:
-            (self._folder / f"{key}.verdict").write_text(_APPROVED)
-            replace_file(path, FileState(mode, content))
-        except OSError as error:
-            return f"{_printable(path)} could not be written: {error.strerror}."
-        return f"{_printable(path)} is now changed."
 
 
 class AutoRunGuard:
-    """Compares the auto-run files that commands touch with what they were, and holds changes."""
+    """Compares the auto-run files that commands touch with what they were, and holds changes.
 
-    def __init__(self, layout: Layout, versions: HeldVersions, gate: ChangeGate | None) -> None:
+    `is_claimed` tells whether a running command has touched a path.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        versions: HeldVersions,
+        gate: ChangeGate | None,
+        is_claimed: Callable[[str], bool],
+    ) -> None:
         self._layout, self._paths = layout, layout.auto_run
-        self._versions, self._gate = versions, gate
+        self._versions, self._gate, self._is_claimed = versions, gate, is_claimed
         self._before: dict[str, FileState] = {}
         self._known: set[str] = set()  # the keys of versions that were in place
+        self._moved_from: dict[str, str] = {}  # by destination
 
-    def remember(self, top: str, is_claimed: Callable[[str], bool]) -> None:
+    def remember(self, top: str) -> None:
         """Note what is at and below a path that a command is about to touch."""
         if self._layout.zone(top) != WRITE:
             return
         for path, match in self._paths.files_at(top):
-            if not is_claimed(path) and (state := read_state(path)):
+            if not self._is_claimed(path) and (state := read_state(path)):
                 self._before[path] = state
                 self._known.add(_key(match, state))
 
-    def forget_unclaimed(self, is_claimed: Callable[[str], bool]) -> None:
-        self._before = {path: state for path, state in self._before.items() if is_claimed(path)}
+    def remember_move(self, source: str, target: str, since_ns: int) -> None:
+        """Note a move, unless it is of a draft that the command has written since this time."""
+        try:
+            is_draft = source not in self._before and os.lstat(source).st_mtime_ns >= since_ns
+        except OSError:
+            return
+        if not is_draft or source in self._moved_from:
+            self._moved_from[target] = self._moved_from.get(source, source)
+
+    def forget_unclaimed(self) -> None:
+        self._before = {p: state for p, state in self._before.items() if self._is_claimed(p)}
+        self._moved_from = {p: was for p, was in self._moved_from.items() if self._is_claimed(p)}
 
     def accept(self, path: str, content: bytes) -> None:
         """Let a version pass that a file tool writes, since its call was approved."""
         if match := self._paths.match(path):
             self._known.add(_key(match, FileState(stat.S_IFREG, content)))
 
-    def needs_approval(self, path: str, *, is_link: bool = False) -> bool:
+    def needs_approval(
+        self, path: str, *, is_link: bool = False, content: bytes | None = None
+    ) -> bool:
         match = self._paths.match(path, is_link=is_link)
         if not match or self._layout.zone(path) != WRITE:
             return False
+        if content is not None and _runs_nothing_new(
+            match, read_state(path), FileState(stat.S_IFREG, content)
+        ):
+            return False
         return not (self._gate and self._gate.allows_change(path, match.folder))
 
-    def check(self, tops: Iterable[str], *, finished: bool) -> list[str]:
-        """Hold the changes at and below these paths, and return notes that say so."""
-        held, notes = [], []
+    def check(
+        self, tops: Iterable[str], is_intended: Callable[[str], bool], *, finished: bool
+    ) -> list[str]:
+        """Hold the changes at and below these paths, and return notes that say so.
+
+        `is_intended` tells whether a change to a path is the user's own.
+        """
+        held, notes = list[Held](), []
         for top in sorted(top for top in tops if self._layout.zone(top) == WRITE):
             if (root := self._paths.root_of(top)) is not None:
                 make_reachable(top, root)
-            for path, _ in list(self._paths.files_at(top)):
+            for path, match in list(self._paths.files_at(top)):
                 try:
                     if finished or time.time() - os.lstat(path).st_ctime > _SETTLE_SECONDS:
-                        held += self._check_file(path)
+                        self._check_file(path, match, held, is_intended(path), finished)
                 except OSError as error:
                     if os.path.lexists(path):
-                        notes.append(f"{_printable(path)} could not be put back: {error.strerror}.")
-        return [*notes, *self.ask(held)]
+                        notes.append(f"{printable(path)} could not be put back: {error.strerror}.")
+        return [*notes, *self.ask(held)] if held or finished else notes
 
-    def _check_file(self, path: str) -> list[HeldChange]:
-        old, new = self._before.get(path), read_state(path)
-        if new and (change := self.hold(path, old, new)):
-            replace_file(path, old)
-            return [change]
-        if new:
-            self._before[path] = new
+    def _check_file(
+        self, path: str, match: Match, held: list[Held], is_intended: bool, finished: bool
+    ) -> None:
+        """Let a file's present version pass, or else put the old one back and add to `held`."""
+        if not (new := read_state(path)):
+            return
+        if is_intended:
+            self._known.add(_key(match, new))
+        if not (change := self.hold(path, old := self._before.get(path), new)):
+            if finished or _key(match, new):  # a file that is being written may only seem inert
+                self._before[path] = new
             break_hard_links(path)
-        return []
+            return
+        if change.is_of_some_keys and (rest := with_hooks_of(change.old, change.new)):
+            old = old if rest == change.old else FileState(new.mode, rest)
+        replace_file(path, old)
+        held.append(change)
+        if moved := self._source_of(path, new):
+            replace_file(*moved)
+            held[-1] = change._replace(source=moved[0], source_content=moved[1].content)
 
-    def hold(self, path: str, old: FileState | None, new: FileState) -> HeldChange | None:
-        """Keep a new version for the user to approve, unless it needs no approval."""
+    def _source_of(self, path: str, new: FileState) -> tuple[str, FileState] | None:
+        """Return the file that was moved to this path, if it is missing and may be put back."""
+        target = next((one for one in upwards(path) if one in self._moved_from), None)
+        if target is None:
+            return None
+        source = self._moved_from[target] + path[len(target) :]
+        # The stub names the source, so it gets nothing that a command could not have written there.
+        state = self._before.get(source) if self._paths.match(source, is_link=True) else new
+        may_write = self._paths.root_of(source) is not None and self._layout.zone(source) == WRITE
+        return (source, state) if state and may_write and not os.path.lexists(source) else None
+
+    def hold(self, path: str, old: FileState | None, new: FileState) -> Held | None:
+        """Return a change for the user to approve, unless it needs no approval."""
         is_link = stat.S_ISLNK(new.mode)
         if not (match := self._paths.match(path, is_link=is_link)):
             return None
-        key = _key(match, new)
-        if key in self._known or (old and key == _key(match, old)):
+        if _runs_nothing_new(match, old, new) or (key := _key(match, new)) in self._known:
             return None
         # Git may have a held version too, if the command that wrote it also committed it.
         verdict = self._versions.verdict(key)
         if (
-            verdict == _APPROVED
+            verdict == APPROVED
             or not self.needs_approval(path, is_link=is_link)
-            or (verdict != _HELD and self._was_committed(path, new))
+            or self._is_copy(match, key)
+            or (verdict != HELD and self._was_committed(path, new))
         ):
             self._known.add(key)
             return None
-        name = _printable(path.removeprefix(f"{self._layout.workspace}/").lstrip("/"))
-        change = self._versions.keep(path, key, old, new)
-        return HeldChange(change, _printable(path), _diff(name, old, new))
+        folder = match.folder if os.path.isdir(match.folder) else ""
+        return Held(path, key, old.content if old else None, new.mode, new.content, folder)
+
+    def _is_copy(self, match: Match, key: str) -> bool:
+        """Return whether a folder further up has this version, which no command has touched."""
+        root = self._paths.root_of(match.folder) or match.folder
+        above = (one for one in upwards(match.folder) if one != match.folder and within(one, root))
+        return any(
+            self._layout.zone(path) == WRITE
+            and not self._is_claimed(path)
+            and os.path.realpath(path) == path
+            and (state := read_state(path)) is not None
+            and _key(match, state) == key
+            for path in (f"{folder}/{match.name}" for folder in above)
+        )
 
     def _was_committed(self, path: str, state: FileState) -> bool:
         """Return whether git had this version when the sandbox started."""
@@ -150,36 +175,74 @@ class AutoRunGuard:
             for root, tips in self._layout.git_tips.items()
         )
 
-    def ask(self, held: Sequence[HeldChange]) -> list[str]:
-        """Put held changes to the user as one question, and return a note on them."""
-        if not held:
-            return []
-        if self._gate:
-            self._gate.ask_about(held)
-        names = [change.path.removeprefix(f"{self._layout.workspace}/") for change in held]
-        paths = ", ".join(abridged(names, 10))
+    def ask(self, held: Sequence[Held]) -> list[str]:
+        """Put changes to the user as one question, revise the earlier ones, and return notes."""
+        new, notes = {self._versions.keep(change): change for change in held}, []
+        earlier, paths = {}, {change.path for change in held}
+        for name in self._gate.waiting() if self._gate else ():
+            if not (change := self._versions.load(name)):
+                notes.append(LOST)
+            elif change.path in paths and name not in new:
+                notes.append(
+                    f"The change to {self._name(change.path)} replaces the one held before."
+                )
+            elif change.folder and not os.path.isdir(change.folder):
+                notes.append(f"The held change to {self._name(change.path)} went with its folder.")
+            else:
+                earlier[name] = change
+        if self._gate and (new or earlier or notes):
+            self._gate.ask_about(self._described(earlier | new))
+        if held:
+            names = ", ".join(abridged([self._name(change.path) for change in held], 10))
+            hooks = " In a package.json, only the keys for git hooks are held."
+            notes.insert(
+                0,
+                f"The change to {names} is held back, because it would make something run outside "
+                "the sandbox. It is made if the user approves it, which may be only after the "
+                "final answer. Work goes on without it: the file is as it was, and another change "
+                "to it would replace this one."
+                + hooks
+                * any(change.is_of_some_keys for change in held),
+            )
+        return notes
+
+    def describe(self, changes: Iterable[str]) -> list[HeldChange]:
+        """Describe the held changes that have these ids."""
+        return self._described({one: held for one in changes if (held := self._versions.load(one))})
+
+    def _described(self, changes: Mapping[str, Held]) -> list[HeldChange]:
+        contents = {held.path: held.new for held in changes.values()}
+        in_git = git.holders(contents, self._layout.git_environ)
         return [
-            f"The change to {paths} is held back, because it would make something run outside the "
-            "sandbox. It is made if the user approves it."
+            HeldChange(name, printable(held.path), self._diff(held), in_git.get(held.path, ()))
+            for name, held in changes.items()
         ]
+
+    def _name(self, path: str) -> str:
+        return printable(path.removeprefix(f"{self._layout.workspace}/"))
+
+    def _diff(self, held: Held) -> str:
+        def lines(content: bytes | None) -> list[str]:
+            text = (content or b"").decode(errors="replace").removesuffix("\n")
+            return text.split("\n") if text else []
+
+        name, old, new = self._name(held.path).lstrip("/"), held.old, held.new
+        if held.is_of_some_keys:
+            old = with_hooks_of(old, new) or old
+        elif stat.S_ISLNK(held.mode):
+            new = b"(a link to %s)" % new
+        header = [f"(moved from {self._name(held.source)})"] if held.source else []
+        header += ["--- /dev/null" if old is None else f"--- a/{name}", f"+++ b/{name}"]
+        return "\n".join([*header, *unified(lines(old), lines(new), 3), ""])
 
 
 def _key(match: Match, state: FileState) -> str:
-    """Return what identifies a version, in whichever folder it lies."""
-    return digest_of(
-        b"%s\0%o\0%s" % (os.fsencode(match.name), stat.S_IFMT(state.mode), state.content)
-    )
+    """Return what identifies all that a version runs, in any folder, or "" if it runs nothing."""
+    part = runnable_part(match.name, state.content) if stat.S_ISREG(state.mode) else state.content
+    if part is None:
+        return ""
+    return digest_of(b"%s\0%o\0%s" % (os.fsencode(match.name), stat.S_IFMT(state.mode), part))
 
 
-def _printable(path: str) -> str:
-    return path if path.isprintable() else ascii(path)
-
-
-def _diff(name: str, old: FileState | None, new: FileState) -> str:
-    def lines(state: FileState | None) -> list[str]:
-        text = state.content.decode(errors="replace").removesuffix("\n") if state else ""
-        is_link = state and stat.S_ISLNK(state.mode)
-        return [f"(a link to {text})"] if is_link else text.split("\n") if text else []
-
-    header = [f"--- a/{name}" if old else "--- /dev/null", f"+++ b/{name}"]
-    return "\n".join([*header, *unified(lines(old), lines(new), 3), ""])
+def _runs_nothing_new(match: Match, old: FileState | None, new: FileState) -> bool:
+    return _key(match, new) in ("", old and _key(match, old))

@@ -37,8 +37,6 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
     calls = state.open_calls
     if state.crashed or any(call_state.running for call_state in calls):
         return fx.Recover()
-    if state.holds_changes:
-        return fx.Wait()
     if calls:
         late = out_of_time(state, ledger, settings, now)
         return late or _next_for_calls(state, ledger, settings, now)
@@ -91,7 +89,7 @@ def _can_run_in_parallel(state: State, tool: str) -> bool:
 
 
 def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
-    """The model wants to stop. Its subagents and commands finish, and then Directors are asked."""
+    """The model wants to stop. Subagents, commands, Directors and held changes come first."""
     if state.subagents:
         return exhausted(state, ledger, settings, now) or fx.Wait()
     if commands := state.awaited_commands:
@@ -107,7 +105,7 @@ def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: fl
         if directors.rulings > _MAX_RULINGS:
             return fx.End("failed", f"The Director {directors.stack[index].name} never settles.")
         return out_of_time(state, ledger, settings, now) or fx.ConsultDirector(index)
-    return fx.End("done", state.answer)
+    return fx.Wait() if state.held_requests else fx.End("done", state.answer)
 
 
 def _reminder_of(commands: dict[int, Job]) -> Notice:

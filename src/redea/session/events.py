@@ -265,6 +265,7 @@ class HeldSettled(Base, frozen=True, tag="held_settled"):
 
     request: Id[int]
     text: Plain[str]  # for the model
+    needs_reply: Plain[bool] = False  # even if the model has given its answer
 
 
 class ToolStarted(Base, frozen=True, tag="tool_started"):

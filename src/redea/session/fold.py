@@ -27,7 +27,7 @@ from redea.session.state import CallState, DirectorState, Job, Replaced, State, 
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 13
+VERSION = 14
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -406,6 +406,8 @@ def on_approval_decided(state: State, event: e.ApprovalDecided) -> None:
 def on_held_settled(state: State, event: e.HeldSettled) -> None:
     state.held_answers.pop(event.request, None)
     _tell_model(state, event.text, event.seq)
+    if event.needs_reply and state.stop_reason == "end" and state.prompt and not state.workflow:
+        _send_on(state, keep_answer=True)
 
 
 @_handles

@@ -172,15 +172,22 @@ class State(Struct):
         return [call.started for call in self.calls if call.running and call.started]
 
     @property
-    def holds_changes(self) -> bool:
-        """Whether changes to files wait for approval. Nothing new is begun meanwhile."""
-        return any(request.held for request in self.approvals.values())
+    def held_requests(self) -> list[ApprovalRequested]:
+        """The open requests about this session's own held changes."""
+        return [
+            request for request in self.approvals.values() if request.held and not request.relay
+        ]
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether work waits for an approval. A held change holds up only the end of a run."""
+        return len(self.approvals) > (0 if self.stop_reason == "end" else len(self.held_requests))
 
     @property
     def awaits_person(self) -> bool:
         """Whether a request for approval is open, and neither the model nor a call is at work."""
-        if not self.approvals or not (
-            self.open_calls or self.stop_reason == "end" or self.holds_changes
+        if not (
+            self.approvals and self.is_held_up and (self.open_calls or self.stop_reason == "end")
         ):
             return False
         asking = {request.call for request in self.approvals.values()}

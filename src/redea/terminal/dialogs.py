@@ -25,7 +25,7 @@ _TITLES = {
     "network": "Allow this connection?",
     "director": "Go ahead?",
 }
-_TITLES |= dict.fromkeys(("write", "edit", "apply_patch"), "Make this change?")
+_TITLES |= dict.fromkeys(("write", "edit", "apply_patch", "files"), "Make this change?")
 
 
 async def ask_decision(screen: Screen, request: ApprovalRequested, *, can_save: bool) -> Answer:

@@ -69,6 +69,7 @@ class Action(Struct, frozen=True):
     caution: str = ""  # if given, why it is asked about, whatever the mode and the grants
     choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own
+    contents: dict[str, bytes] = {}  # what its `edits` will hold, where that is known
 
 
 class Context(Protocol):

@@ -69,6 +69,7 @@ class Status(Struct, frozen=True):
     jobs: tuple[JobRow, ...] = ()
     subagents: tuple[Subagent, ...] = ()
     approvals: tuple[e.ApprovalRequested, ...] = ()
+    goes_on: bool = False  # although requests are open
     unknown: dict[int, str] = {}  # calls whose outcome nobody knows, by the `seq` of their start
 
     @property
@@ -80,7 +81,7 @@ class Status(Struct, frozen=True):
     def phase(self) -> str:
         """One word: running, waiting, crashed, idle, or the outcome of the latest run."""
         if self.running and self.busy:
-            return "waiting" if self.approvals else "running"
+            return "waiting" if self.approvals and not self.goes_on else "running"
         return "crashed" if self.running else self.outcome or "idle"
 
     def request(self, session: str, seq: int | None) -> e.ApprovalRequested:
@@ -140,6 +141,7 @@ def status_of(
         ),
         subagents=tuple(Subagent(name, *spent) for name, spent in ledger.children.items()),
         approvals=tuple(state.approvals.values()),
+        goes_on=bool(state.approvals) and not state.is_held_up,
         unknown={seq: started.summary for seq, started in ledger.unknown.items()},
     )
 

@@ -30,6 +30,7 @@ _BYTES_PER_PARSE = 256  # what even the shortest text costs
 _MAX_STEPS = 50_000
 _MAX_FOLDERS = 8
 _KEYWORDS = "{ } [[ ]] if then elif else fi for select in while until do done case esac function"
+_PASS_ON = "ls echo printf realpath readlink set"
 _COMMANDS = ("command", "declaration_command", "unset_command")
 _STREAMS = r"/dev/(null|zero|u?random|tty|std(in|out|err)|fd/\d+)"
 # Other variables can change what a program does: PATH, LD_PRELOAD, GIT_SSH_COMMAND and so on.
@@ -45,6 +46,7 @@ class SimpleCommand(NamedTuple):
     words: tuple[str, ...]
     variables: tuple[str, ...] = ()  # those set for it that are not known to be harmless
     needs_allowing: bool = True
+    folder: str = "/"  # where it most likely runs
 
 
 class FileUse(NamedTuple):
@@ -59,6 +61,8 @@ class FileUse(NamedTuple):
 class Analysis(Struct):
     commands: list[SimpleCommand] = []
     uses: list[FileUse] = []
+    # Paths that are only passed on, by a loop, a variable or a program such as `ls`.
+    mentions: list[str] = []
     doubt: str = ""  # why more may run than is listed
 
 
@@ -153,6 +157,9 @@ class _Walker:
                 self._substitutions(body_of(node), quoted=True)
             case "for_statement" if variable := node.child_by_field_name("variable"):
                 self._run([f"{text(variable)}={ANY}"])
+                self._mention(words_of(node.children_by_field_name("value")))
+            case "variable_assignment" if value := node.child_by_field_name("value"):
+                self._mention(words_of(value.named_children if value.type == "array" else [value]))
 
     def _attach(self, statement: Node) -> None:
         """Assign a redirection to the last command before it.
@@ -199,11 +206,15 @@ class _Walker:
         inner = nested_in(words)
         passes_on = inner is not None and inner.transparent and not (variables and inner.scripts)
         self.found.commands.append(
-            SimpleCommand(tuple(words), variables, not (self._covered or passes_on))
+            SimpleCommand(
+                tuple(words), variables, not (self._covered or passes_on), self._folders[0]
+            )
         )
         if inner is None or words[0] == "find" or not (inner.commands or inner.scripts):
             for access, path in files_of(words):
                 self._use(access, path)
+        if words[0] in _PASS_ON.split():
+            self._mention([word for word in words[1:] if not word.startswith("-")])
         if words[0] in ("cd", "pushd", "popd"):
             self._change_folder(words)
         if inner is not None:
@@ -232,6 +243,10 @@ class _Walker:
         self._spend(len(paths))
         for index, path in enumerate(paths):
             self.found.uses.append(FileUse(access, path, index == 0, needs_allowing))
+
+    def _mention(self, words: Sequence[str]) -> None:
+        paths = (word for word in words if word and len(word) <= 4096 and "\n" not in word)
+        self.found.mentions += (posixpath.join(self._folders[0], path) for path in paths)
 
     def _substitutions(self, source: str, *, quoted: bool, whole: bool = False) -> None:
         """Find the substitutions in text that the grammar leaves unparsed, or parses wrongly."""

@@ -114,7 +114,9 @@ class Supervisor:
             return []  # it will fail, with the error that callers expect
         if any(info and stat.S_ISDIR(info.st_mode) for info in found):
             return [place.real for place in places]  # a folder may hold anything
-        return [place.real for place in places if self.is_watched(place.real)]
+        watched = [place.real for place in places if self.is_watched(place.real)]
+        is_move = watched and call.operation == "rename"  # which the host may have to take back
+        return [place.real for place in places] if is_move else watched
 
     def note_touched(self, path: str) -> None:
         self.touched.add(path if len(self.touched) < MAX_TOUCHED else ANYTHING)

@@ -168,6 +168,7 @@ async def propose(
         edits=paths,
         preview=lambda: "".join(_preview(ctx, change) for change in changes),
         intent={"files": files},
+        contents={change.fact.path: change.data or b"" for change in changes},
     )
 
 
