@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.cli import bash, call, say, until
-from tests.support.repositories import git_state, new_repository
+from tests.support.repositories import git, git_state, new_repository
 
 pytestmark = pytest.mark.system
 expect.set_options(timeout=30_000)
@@ -197,3 +197,30 @@ def test_a_rewind_offers_git(serve, redea, visit):
     dialog.get_by_role("button", name="Rewind").click()
     expect(page.get_by_role("log")).to_contain_text("ana rewound")
     until(lambda: git_state(redea.workspace) == before)
+
+
+def test_a_rewind_takes_git_and_the_files_that_are_picked(serve, redea, visit):
+    new_repository(redea.workspace)
+    wait = "touch began; until [ -e go ]; do sleep 0.05; done"
+    server = serve([bash(f"echo two > a.txt; git commit -qam Two; {wait}"), say("Committed.")])
+    page = visit(f"{server.url}/#token={server.driver}", DESKTOP)
+    page.get_by_label("Describe the task").fill("Commit.")
+    page.keyboard.press("Enter")
+    redea.await_file("began")
+    for name in ("picked", "spared", "go"):
+        redea.write(name, "mine")
+    expect(page.get_by_role("log")).to_contain_text("Committed.")
+    until(lambda: "done" in redea("sessions").stdout)
+    page.locator(".user").get_by_role("button", name="Rewind").click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("What goes back").select_option("git")
+    dialog.get_by_label("picked:").check()
+    expect(dialog).to_contain_text("remove picked")
+    dialog.get_by_role("button", name="Rewind").click()
+    expect(page.get_by_role("log")).to_contain_text("rewound")
+    until(
+        lambda: (
+            git(redea.workspace, "status", "--porcelain").split() == ["??", "go", "??", "spared"]
+        )
+    )
+    assert git(redea.workspace, "rev-list", "--count", "HEAD") == "1"

@@ -1,9 +1,10 @@
 import time
 
+import pytest
 from PIL import Image
 
 from tests.support.cli import bash, call, say
-from tests.support.repositories import git_state, new_repository
+from tests.support.repositories import git, git_state, new_repository
 from tests.support.terminal import CHOOSING, DOWN, ENTER, ESC, IDLE, SHIFT_TAB, TAB, UP
 
 WAIT = "touch began; until [ -e go ]; do sleep 0.05; done"
@@ -246,3 +247,25 @@ def test_undo_offers_git(redea, launch):
     terminal.press(ENTER)
     terminal.expect("and choose git too")
     assert git_state(redea.workspace) == before
+
+
+@pytest.mark.parametrize(
+    ("downs", "commits", "theirs"), [(0, "2", "mine"), (3, "1", "mine"), (4, "2", "old")]
+)
+def test_undo_takes_git_or_doubtful_files_only_if_they_are_chosen(
+    redea, launch, downs, commits, theirs
+):
+    new_repository(redea.workspace)
+    redea.write("theirs", "old")
+    command = f"echo two > a.txt; git commit -qam Two; {WAIT}; rm began"
+    terminal = launch([bash(command), say("Committed.")], "Commit.", ready="Commit.")
+    redea.await_file("began")
+    redea.write("theirs", "mine")
+    redea.write("go", "")
+    terminal.expect("Committed.", IDLE)
+    terminal.send("/undo")
+    terminal.expect("unless you include them", "files and git", CHOOSING)
+    terminal.press(DOWN * downs + ENTER)
+    terminal.expect("To undo this")
+    assert git(redea.workspace, "rev-list", "--count", "HEAD") == commits
+    assert (redea.read("a.txt"), redea.read("theirs")) == ("one\n", theirs)
