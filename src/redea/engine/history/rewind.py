@@ -78,16 +78,16 @@ async def _plan_files(
     found: Preview,
 ) -> None:
     root, held = recording.root, recording.held
-    bulky = ((c.path, c.before) for c in happened.own.values() if c.before and not c.before.kept)
+    to_undo = {
+        ours.path: ours
+        for ours in happened.net_changes()
+        if restore.current_version(root, ours.path, ours.before) != ours.before
+    }
+    bulky = ((c.path, c.before) for c in to_undo.values() if c.before and not c.before.kept)
     loses_content = not all(held.find(decode_path(path), old) for path, old in bulky)
     kept = tuple(f"{path.rstrip('/')}/" for path in request.keep)
     wanted = []
-    for path, ours in happened.own.items():
-        if (
-            ours.before == ours.after
-            or restore.current_version(root, path, ours.before) == ours.before
-        ):
-            continue
+    for path, ours in to_undo.items():
         if f"{path}/".startswith(kept):
             found.irreversible.append(f"changes to {path}, which was kept as it is")
         elif loses_content and path in happened.last_copies and not happened.includes(path):
