@@ -15,7 +15,7 @@ from benchmarks.engine import echoes, measure, trial
 from benchmarks.recording import plant, source
 from tests.support.cli import Redea
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def commit(redea: Redea) -> None:

@@ -193,7 +193,7 @@ def test_the_result_is_whole_and_the_checkout_holds_only_its_own_history(fleet, 
     old = fleet.commit({".gitattributes": "*.id ident\n", "a.id": "$Id$\n"})
     new = fleet.commit({"answer.txt": "42\n"})
     work = f"echo two | tee -a build/tracked a.id; git fsck; git cat-file -e {new} || echo absent"
-    large = bash("head -c 9000000 /dev/zero > large")
+    large = bash("head -c 70000000 /dev/zero > large")
     fleet.serve({"new": [large, say("Done.")], "old": [bash(work), say("Done.")]})
     fleet.worker("--verify", "echo worker >> checks")
     fleet.submit("new")
