@@ -14,7 +14,7 @@ import redea as lib
 from redea.engine.git_folders import MANY_FOLDERS
 from tests.engine.test_bound_folders import box  # noqa: F401
 from tests.engine.test_rewind import after, prompt, tree
-from tests.engine.test_rewind_harm import PAUSE, run_while
+from tests.engine.test_rewind_harm import PAUSE, on_small_disk, run_while
 from tests.support.cli import bash, call, say
 from tests.support.repositories import commit, git, git_state, new_repository
 
@@ -78,8 +78,11 @@ def there_and_back(redea, folder, command, *listed):
         ("git reset -q --hard; git cherry-pick side~", ["the branch main was moved"]),
         (f"git branch -D side; {PRUNE}", ["the branch side was deleted"]),
         (f"git reset -q --hard HEAD~; {PRUNE}", ["the branch main", "the index"]),
-        ("git stash drop 'stash@{1}'; git gc -q --prune=now", ["the stash was changed"]),
-        ("git stash clear; git tag -d v1", ["the stash was emptied", "the tag v1 was deleted"]),
+        (
+            "git stash drop 'stash@{1}'; git gc -q --prune=now",
+            ["the stash had 2 items, and then 1"],
+        ),
+        ("git stash clear; git tag -d v1", ["and then none", "the tag v1 was deleted"]),
         ("git stash -u", ["the stash", "the index"]),
         ("git checkout -qb new/name", ["HEAD was moved from main to new/name"]),
         ("git branch -D side; git branch side/in; git checkout -q --detach", ["side/in", "HEAD"]),
@@ -87,6 +90,7 @@ def there_and_back(redea, folder, command, *listed):
         ("git reset -q --hard; git rebase side", ["a rebase was begun"]),
         ("git worktree add -q inner side", ["the linked work tree", "inner/.git was created"]),
         ("git update-index --split-index; git rm -q --cached a.txt", ["the index"]),
+        (r"git branch $'caf\xe9'", ["the branch caf"]),
         ("g=gi; ${g}t update-ref refs/notes/x HEAD", ["refs/notes/x was created"]),
         ("cp .git/refs/heads/main .git/refs/heads/copy", ["the branch copy was created"]),
     ],
@@ -260,6 +264,30 @@ def test_a_deleted_folder_comes_back_with_its_repository(redea, layout):
     assert b"echo mine" not in b"".join(x.read_bytes() for x in redea.home.glob("journal*"))
     undo(redea, shown)
     assert sorted(redea.workspace.glob("vendor/**/*")) == later
+
+
+@pytest.mark.parametrize("layout", [in_subfolder, in_linked_work_tree])
+def test_so_does_a_repository_outside_the_workspace(redea, layout):
+    layout(redea)
+    before = git_state(redea.workspace), git_state(top := redea.root / "top")
+    run(redea, f"rm -rf {top}/.git")
+    assert not (top / ".git/objects").exists()
+    rewind(redea)
+    assert (git_state(redea.workspace), git_state(top)) == before
+
+
+def test_on_a_full_disk_it_fails_and_then_finishes(redea):
+    commit(lived_in(redea.root / "source"), "random", os.urandom(300_000).hex())
+    flags = shlex.join(redea.serve([bash("rm -rf .git"), say("Done.")]))
+    script = f"""
+        cp -a {redea.root}/source/. .; $REDEA run {flags} --session s --mode auto Go >/dev/null
+        cat /dev/zero > filler; truncate -s -100K filler
+        $REDEA rewind s 3 --yes && exit 9
+        rm filler; $REDEA rewind s 3 --yes && git fsck --no-dangling && git log -1 --format=%s
+    """
+    done = on_small_disk(redea, redea.workspace, "4m", script)
+    assert "No space left" in done.stderr.partition("The rewind failed")[2]
+    assert done.stdout.endswith("Write random\n"), done.stderr
 
 
 def test_a_repository_comes_back_as_it_was_when_it_was_deleted(redea):

@@ -17,7 +17,7 @@ def git(folder, *words, check=True):
         cwd=folder,
         env={**os.environ, **IDENTITY, "GIT_CONFIG_GLOBAL": os.devnull},
         capture_output=True,
-        text=True,
+        errors="surrogateescape",
     )
     assert not (check and done.returncode), done.stderr
     return done.stdout.strip()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from redea.session import events as e
 from redea.session.git import REPOSITORY, SYMBOLIC, GitChange, GitValue, Kind, id_of
+from redea.text import count
 
 IN_GIT = "a change to git's own data: "  # starts a description, in a list of other things
 # Git keeps these for its own convenience. They go back with the rest, unless they have moved on.
@@ -71,7 +72,8 @@ def _describe(change: GitChange, removed: set[str]) -> str:
     if change.kind is Kind.INDEX:
         return "the index (what is staged) was changed"
     if change.kind is Kind.STASH:
-        return f"the stash was {'changed' if after else 'emptied'}"
+        old, new = _stashes(before), _stashes(after)
+        return f"the stash had {count(old, 'item')}, and then {new or 'none'}"
     if change.kind is not Kind.REF:
         return f"the file {name} was {_verb(change)}"
     start = next((start for start in _REFS if name.startswith(start)), "")
@@ -79,6 +81,12 @@ def _describe(change: GitChange, removed: set[str]) -> str:
     if before and after:
         return f"{subject} was moved from {_place(before)} to {_place(after)}"
     return f"{subject} was {_verb(change)} at {_place(before or after)}"
+
+
+def _stashes(value: GitValue | None) -> int:
+    """The last word of the stash's id. An imported log may have anything there."""
+    words = id_of(value).split(" ")
+    return int(words[2][:9]) if len(words) == 3 and words[2].isdecimal() else 0
 
 
 def _verb(change: GitChange) -> str:

@@ -107,10 +107,13 @@ class Reading:
                 self.entries.setdefault(encode_path(name), GitValue(encode_path(target)))
 
     def add_stash(self, log: bytes) -> None:
-        """Make one entry of the stash's ref and its log, which is the list of stashes."""
+        """Make one entry of the stash's ref and its log, which is the list of stashes.
+
+        Its id is the ref's target, the log's digest and the number of stashes.
+        """
         if log:
             tip, digest = self.entries.get(STASH, GitValue("")).id, digest_of(log)
-            self.entries[STASH] = GitValue(f"{tip} {digest}", digest)
+            self.entries[STASH] = GitValue(f"{tip} {digest} {len(log.splitlines())}", digest)
             self.contents[STASH] = Version("file", digest, 0o666), log
 
     def _read_folder(self, above: str) -> list[str]:

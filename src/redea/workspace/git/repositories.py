@@ -86,19 +86,16 @@ class Repositories:
                 words = [*sparse, "-c", "index.sparse", *words, "--sparse"]
             return git.run(*words)
 
-    def staged(self, name: str, index: bytes, *, sha256: bool) -> dict[str, bytes]:
-        """Return what an index has for each path. It is empty if git cannot read that."""
+    def staged_objects(self, name: str, index: bytes, *, sha256: bool) -> set[str]:
+        """Return the objects that an index names, or none if git cannot read it."""
         folder = self.folder(name)
         files = {x: folder.read(x) for x in folder.names("") if x.startswith("sharedindex.")}
         try:
             lines = self._list_index({**files, "index": index}, sha256=sha256).split(b"\0")[:-1]
         except GitError:
-            return {}
-        return {os.fsdecode(path): info for info, _, path in (x.partition(b"\t") for x in lines)}
-
-    def staged_objects(self, name: str, index: bytes, *, sha256: bool) -> set[str]:
-        rows = (info.split() for info in self.staged(name, index, sha256=sha256).values())
-        return {row[2].decode() for row in rows if row[1] != _SUBMODULE_MODE}
+            return set()
+        rows = (line.split(b" ", 3) for line in lines)
+        return {target.decode() for _, mode, target, _ in rows if mode != _SUBMODULE_MODE}
 
     def missing(self, name: str, ids: Collection[str], *, held: bool) -> set[str]:
         """Return those objects that are not held, or that the repository itself lacks."""
