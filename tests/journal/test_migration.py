@@ -131,6 +131,7 @@ def test_on_a_read_only_disk_it_is_read_as_it_is(redea):
     small.make_read_only()
     assert len(json.loads(small("sessions", "--all", "--json").stdout)) == 4
     assert "+two" in small("diff", "first").stdout
+    small("export", "first", "-o", redea.root / "archive")
     assert "writable disk" in small("compact", "first", status=1).stderr
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 
 import pytest
 
@@ -19,7 +20,7 @@ MB = 1 << 20
 
 def test_a_log_that_grows_is_stored_and_exported_about_once(redea, other):
     redea.write("job.txt", first := os.urandom(700_000).hex())
-    job = "while sleep 0.02; do date +%N >> job.txt; done"
+    job = "while sleep 0.2; do date +%N >> job.txt; done"
     steps = bash("echo {i} >> job.txt") | {"repeat": 40}
     redea.run([bash(job, background=True), steps, say("Done."), say("Done.")])
     assert len(redea.events("files_changed")) >= 40
@@ -86,13 +87,23 @@ async def test_so_is_one_on_a_disk_without_a_byte_to_spare(redea, filling):
     assert "s12" in [row["id"] for row in json.loads(small("sessions", "--all", "--json").stdout)]
 
 
-async def test_what_needs_a_rewrite_says_how_much_room_that_takes(redea):
+@pytest.mark.parametrize("quota", [9, 30])
+async def test_a_store_that_began_in_format_1_needs_only_a_megabyte(redea, quota):
     unpack_format_1(redea.home)
     await fill_store(redea.home, "large files")
-    small = SmallDisk(redea, "80m")
+    small = SmallDisk(redea, "60m")
     small.fill(leaving=MB)
-    assert "free another 2" in small("gc", "--quota", "30MB").stderr
-    assert "Free another 2" in small("purge", "s12", "--yes", status=1).stderr
-    small.fill(leaving=30 * MB)
+    small("gc", "--quota", f"{quota}MB")
+    assert small.free > (38 - quota) * MB and "every record" in small("doctor").stdout
+    small("export", "s12", "-o", redea.root / "archive", "--secrets")
+    assert (redea.root / "archive").stat().st_size > 3 * MB
+
+
+async def test_a_purge_says_how_much_room_it_needs_and_gc_finishes_it(redea):
+    await fill_store(redea.home, "large files")
+    small = SmallDisk(redea, "100m")
+    small.fill()
+    refusal = small("purge", "s12", "--yes", status=1).stderr
+    small.fill(leaving=small.free + int(re.search(r"Free another (\d+) MB", refusal)[1]) * MB)
     small("gc")
-    assert small.free > 40 * MB and not list(small.path.glob("purges/*"))
+    assert not list(small.path.glob("purges/*"))

@@ -11,6 +11,7 @@ A WAL also needs memory that all its users share, so a network disk gets a rollb
 import asyncio
 import contextlib
 import fcntl
+import math
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from redea.journal.contract import StoreError
-from redea.journal.disk import MB, Reserve, free_bytes, is_on_network
+from redea.journal.disk import MB, Reserve, free_bytes, is_on_network, release_free_pages
 
 T = TypeVar("T")
 
@@ -276,28 +277,41 @@ class Database:
 
     async def shrink(self) -> list[str]:
         """Give the free pages back to the disk. Returns a note if some must stay."""
-        # A file that began in format 1 cannot shrink in steps until it has been rewritten.
-        if not await self._shrink_in_steps() and (lacking := await self._vacuum()):
+        can_move_pages = await self._release_free_pages()
+        lacking = 0 if can_move_pages else await self._vacuum()  # after which it can
+        await self._checkpoint("TRUNCATE")
+        if lacking and self._allocated_bytes() > 1.05 * await self.used_bytes() + MB:
             return [
                 f"What was freed will be reused, but {self.path} cannot shrink until it has been "
-                f"rewritten once. For that, free another {lacking} MB or lower the quota by as "
-                "much, and run `redea gc` again."
+                f"rewritten once. For that, free another {lacking} MB and run `redea gc` again."
             ]
-        await self._checkpoint("TRUNCATE")
         return []
 
-    async def _shrink_in_steps(self) -> bool:
-        """Move the last pages into free ones, and cut the file. Returns False if it cannot."""
-        if await self.value("PRAGMA auto_vacuum") != _INCREMENTAL:
-            return False
-        while await self.value("PRAGMA freelist_count"):
-            await self._alone(f"PRAGMA incremental_vacuum({self.step_size()})")
-            await self._checkpoint("PASSIVE")
-        return True
+    async def _release_free_pages(self) -> bool:
+        """Free what takes no room to free. Returns whether the file can shrink without a VACUUM."""
+        if await self.value("PRAGMA auto_vacuum") == _INCREMENTAL:
+            while await self.value("PRAGMA freelist_count"):
+                await self._alone(f"PRAGMA incremental_vacuum({self.step_size()})")
+                await self._checkpoint("PASSIVE")
+            return True
+
+        # A file that began in format 1 lacks the map that SQLite needs to move its pages.
+        def make_holes(_: sqlite3.Connection) -> None:
+            wal = Path(f"{self.path}-wal")
+            if not (wal.exists() and wal.stat().st_size):  # so the file is all that anyone reads
+                release_free_pages(self.path)
+
+        if await self._room_lacking() and await self.value("PRAGMA quick_check") == "ok":
+            await self._checkpoint("TRUNCATE")
+            await self.write(make_holes)
+        return False
+
+    def _allocated_bytes(self) -> int:
+        return self.path.stat().st_blocks * 512
 
     async def erase_deleted(self) -> None:
         """Rewrite the file. Until then, deleted bytes stay in its pages and in the WAL."""
-        await self._shrink_in_steps()  # which makes room
+        await self._release_free_pages()
         if lacking := await self._vacuum():
             raise StoreError(
                 f"What was erased is still in the unused parts of {self.path}, whose disk has no "
@@ -314,17 +328,23 @@ class Database:
 
     async def _vacuum(self) -> int:
         """Rewrite the file and return zero, or else return how many MB the disk lacks for that."""
+        if not (lacking := await self._room_lacking()):
+            in_memory = await self.used_bytes() <= _MAX_VACUUM_IN_MEMORY
+            await self._alone(
+                f"PRAGMA temp_store = {'MEMORY' if in_memory else 'FILE'};"
+                f" PRAGMA auto_vacuum = {_INCREMENTAL}; VACUUM"
+            )
+        return lacking
+
+    async def _room_lacking(self) -> int:
+        """Return how many MB the disk lacks for a VACUUM."""
         await self._checkpoint("TRUNCATE")
         used = await self.used_bytes()
-        in_memory = used <= _MAX_VACUUM_IN_MEMORY
-        needed = used * (1.02 if in_memory else 2.04) + _BYTES_TO_OPEN
-        if (lacking := needed - free_bytes(self.path.parent)) > 0:
-            return int(lacking // MB) + 1
-        await self._alone(
-            f"PRAGMA temp_store = {'MEMORY' if in_memory else 'FILE'};"
-            f" PRAGMA auto_vacuum = {_INCREMENTAL}; VACUUM"
-        )
-        return 0
+        # The new pages go to the journal, perhaps by way of a temporary file, and may fill holes.
+        holes = max(self.path.stat().st_size - self._allocated_bytes(), 0)
+        needed = used * (1 if used <= _MAX_VACUUM_IN_MEMORY else 2) + min(holes, used)
+        lacking = needed * 1.02 + _BYTES_TO_OPEN - free_bytes(self.path.parent)
+        return max(math.ceil(lacking / MB), 0)
 
 
 def _connect(path: Path, options: str = "") -> sqlite3.Connection:

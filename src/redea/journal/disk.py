@@ -1,12 +1,17 @@
-"""The disk that a SQLite store is on: whether it is on a network, and how much room it has."""
+"""The disk that a SQLite store is on: whether it is on a network, and making room on it."""
 
 import contextlib
+import ctypes
 import os
 import shutil
+import struct
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 MB = 1 << 20
 _RESERVE_BYTES = MB
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE
 _MOUNTS = Path("/proc/self/mountinfo")
 # File systems that several machines can share. What is behind FUSE cannot be known.
 _SHARED = {
@@ -32,6 +37,35 @@ def free_bytes(folder: Path) -> int:
         return shutil.disk_usage(folder).free
     except OSError:
         return 0
+
+
+def release_free_pages(database: Path) -> None:
+    """Turn the free pages of a SQLite file into holes, if its file system has them.
+
+    The caller must have checked the file, hold its write lock, and have emptied its WAL.
+    """
+    if sys.platform != "linux":
+        return
+    fallocate = ctypes.CDLL(None).fallocate
+    # It is never closed, since that would drop every lock that SQLite has on the file.
+    descriptor = os.open(database, os.O_RDWR)
+    for offset, size in _free_pages(descriptor):
+        if fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(size)):
+            return
+
+
+def _free_pages(descriptor: int) -> Iterator[tuple[int, int]]:
+    """Yield the offset and size of each leaf of the freelist (sqlite.org/fileformat2.html).
+
+    SQLite never reads a leaf. The trunk pages, which list them, must stay.
+    """
+    size, trunk = struct.unpack(">16xH14xI", os.pread(descriptor, 36, 0))
+    size = 65_536 if size == 1 else size
+    while trunk:
+        page = os.pread(descriptor, size, (trunk - 1) * size)
+        trunk, count = struct.unpack_from(">II", page)
+        for leaf in struct.unpack_from(f">{count}I", page, 8):
+            yield (leaf - 1) * size, size
 
 
 class Reserve:

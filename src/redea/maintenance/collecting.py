@@ -13,7 +13,7 @@ from pathlib import Path
 from redea.engine.log import load, session_rows
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.journal.contract import Lease, SessionOwned, events
+from redea.journal.contract import Lease, SessionOwned, StoreError, events
 from redea.journal.records import pack
 from redea.maintenance import held_repositories, sessions
 from redea.maintenance.blobs import BlobMarker, require_all_objects, sweep_blobs, without_files
@@ -105,7 +105,10 @@ class _GarbageCollector:
         await self._sweep_tmp_folders()
         await self._compact()
         if unfinished_purges and not self._dry:
-            await purges.finish(store, unfinished_purges)
+            try:
+                await purges.finish(store, unfinished_purges)
+            except StoreError as error:  # what was removed must still be reported
+                report.notes.append(str(error))
         return report
 
     async def _survey(self) -> None:

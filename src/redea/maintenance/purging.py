@@ -116,6 +116,7 @@ class UnfinishedPurges:
         return [path.name for path in self._folder.glob("*")]
 
     async def finish(self, store: Store, names: Collection[str]) -> None:
+        store.make_room()
         await store.compact(erase=True)
         for name in names:
             (self._folder / name).unlink(missing_ok=True)
