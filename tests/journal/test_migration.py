@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from redea.journal import disk
@@ -21,10 +22,12 @@ from redea.journal.database import FORMAT
 from redea.journal.postgres.store import PostgresStore
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
+from tests.support.cli import until
 from tests.support.disks import SmallDisk
 from tests.support.killing import killed
 from tests.support.stores import batch, everything, said, unpack_format_1
 
+POSTGRES_1 = Path(__file__).parents[1] / "fixtures/postgres-1.sql.gz"
 # The kernel kills this process in the middle of the write that would pass the limit.
 OPEN_UP_TO = """
 import asyncio, pathlib, resource, signal, sys
@@ -103,15 +106,32 @@ def test_an_older_process_can_finish_its_session_and_do_no_harm(redea):
 
 @pytest.mark.system
 async def test_so_can_one_on_postgres(postgres, tmp_path):
-    url, dump = postgres.new_database(), Path(__file__).parents[1] / "fixtures/postgres-1.sql.gz"
-    postgres.sql(url, gzip.decompress(dump.read_bytes()))
+    url = postgres.new_database()
+    postgres.sql(url, gzip.decompress(POSTGRES_1.read_bytes()))
     postgres.sql(url, "SELECT redea.acquire('first', 7, 1, 'old')")
     store = await PostgresStore.open(url, tmp_path, {})
     postgres.sql(url, "SELECT redea.fenced(id, 7, fence) FROM redea.sessions WHERE id = 'first'")
     for statement in ("acquire('fork', 7, 2, 'old')", "drop_blobs(1, '{a}')"):
-        with pytest.raises(Exception, match="a newer redea has upgraded it"):
+        with pytest.raises(psycopg.Error, match="a newer redea has upgraded it"):
             postgres.sql(url, f"SELECT redea.{statement}")
     await store.close()
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("server_too", [False, True])
+def test_a_kill_in_the_middle_of_a_postgres_migration_loses_nothing(redea, postgres, server_too):
+    url = redea.env["REDEA_STORE"] = postgres.new_database()
+    postgres.sql(url, gzip.decompress(POSTGRES_1.read_bytes()))
+    with contextlib.closing(psycopg.connect(url)) as blocker:
+        blocker.execute("LOCK redea.events")  # the migration makes its tables, and then waits
+        process = redea.spawn("sessions")
+        until(lambda: postgres.sql(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        process.kill()
+        process.wait()
+        if server_too:
+            postgres.restart("immediate")
+    assert "every record of 4 sessions matches" in redea("doctor", status=None).stdout
+    assert postgres.sql(url, "SELECT max(number) FROM redea.formats") == [(FORMAT,)]
 
 
 async def test_this_release_stops_in_the_same_way_for_a_later_format(tmp_path):
