@@ -2,6 +2,7 @@
 
 - `recording/` finds out what each tool call changed.
 - `manifests` stores whole trees of files, and `restore` writes changes or a tree back to disk.
+- `held` keeps the files that are too bulky for the store, and `tracked` reads those left to git.
 - `patch` formats changes for `git apply`, and `merge` merges a subagent's into its parent's files.
 - `copies/` gives each writing subagent a private copy of the files.
 
