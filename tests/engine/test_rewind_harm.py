@@ -175,3 +175,22 @@ def test_nor_after_a_rewind_to_before_the_users_edit(redea):
     redea("resume", "s", *redea.serve([bash("true"), say("One."), write, say("Three.")]), "Write.")
     assert redea.statuses()[-1] == "error"
     assert redea.read("a.py") == "mine\n"
+
+
+def test_an_ignored_file_that_a_killed_command_made_is_ours(redea):
+    redea.write(".gitignore", "*.db\n")
+    redea.write("old.db", "mine")
+    process = redea.start([bash("touch new.db; sleep 300"), say("ok")])
+    redea.await_file("new.db")
+    process.kill()
+    process.wait()
+    redea("rewind", "s", prompt(redea), "--yes", "--restore-uncertain")
+    assert sorted(contents(redea)) == [".gitignore", "old.db"]
+
+
+def test_the_mode_of_a_bulky_file_goes_back(redea):
+    redea.write("big", bytes(2_000_000))
+    before = tree(redea.workspace)
+    redea.run([bash("chmod +x big"), say("Done.")], "--set", "recording.max_file_mb=1")
+    assert "restore big" in redea("rewind", "s", prompt(redea), "--yes").stdout
+    assert tree(redea.workspace) == before

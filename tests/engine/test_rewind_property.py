@@ -77,6 +77,7 @@ class Moment:
     tree: dict
     git: list | None
     foreign: set  # the paths that need not go back, since others have changed them
+    gone: set  # of what others had written by then, what the session had removed
 
 
 def refs(root):
@@ -121,7 +122,8 @@ class Day:
         # The way back to a moment may lead over another branch, and so over any change by others.
         events = self.redea.events()
         foreign = {*self.foreign} if any(x["kind"] == "rewound" for x in events) else set()
-        self.moments[events[-1]["seq"]] = Moment(tree(self.root), refs(self.root), foreign)
+        gone = {self.foreign[path] for path in self.foreign.keys() - self.what_others_have()}
+        self.moments[events[-1]["seq"]] = Moment(tree(self.root), refs(self.root), foreign, gone)
 
     def plan(self, *replies):
         name = str(len(self.model.plans))
@@ -220,7 +222,8 @@ class Day:
         assert not wrong, done
         assert ".git" in moment.foreign or refs(self.root) == moment.git, done
         # A file of theirs that the session moved can only go back to a path that is not kept.
-        assert all(overlaps(x, options["keep"]) for x in theirs - self.what_others_have()), done
+        lost = (x for x in theirs - self.what_others_have() if self.foreign[x] not in moment.gone)
+        assert all(overlaps(path, options["keep"]) for path in lost), done
         if not (crashed or on_full_disk):  # a bulky file also counts as changed by its time
             bulky = {path for path, (data, _) in now.items() if len(data or "") > 1_000_000}
             assert differing(before, now) <= {*done.files} <= differing(before, now) | bulky
@@ -235,7 +238,7 @@ class Day:
         flags += ["--yes", "--restore-uncertain", *["--git"] * options["git"]]
         done = subprocess.run(
             [*REDEA, "rewind", "s", str(target), *flags],
-            env=self.redea.env,
+            env=self.redea.env | {"PYTHONDONTWRITEBYTECODE": "1"},  # it would be cut short too
             capture_output=True,
             text=True,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),

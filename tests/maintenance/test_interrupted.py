@@ -63,6 +63,15 @@ def test_an_import_leaves_what_the_user_has_made_since_the_kill(worked, other):
     assert (other.read("large"), other.read("a/b/notes")) == ("mine", SECRET.decode())
 
 
+def test_a_fork(worked):
+    words = "fork", "s", "--session", "f", "-C", "copy"
+    for _ in kills(worked, *words, sparseness=6):
+        was_over = "f" in listed(worked) and not list(worked.workspace.glob("copy/.redea*"))
+        worked(*words, status=2 if was_over else 0)
+        assert worked.read("copy/a/b/notes") == SECRET.decode()
+        assert not list(worked.workspace.glob("copy/.redea*"))
+
+
 def test_an_export(worked):
     before = set(os.listdir(worked.workspace))
     for _ in kills(worked, "export", "s", "-o", "archive"):

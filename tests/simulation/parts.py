@@ -181,7 +181,7 @@ class Box:
         self.processes.append(Process(self.sim, command.script, sink))
         return self.processes[-1]
 
-    async def needs_approval(self, path):
+    async def needs_approval(self, path, content=None):
         return False
 
     async def explain(self, output):

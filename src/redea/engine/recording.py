@@ -297,13 +297,17 @@ class Recording:
 
     async def _attribute_unwatched(self, noticed: ScanResult) -> None:
         """Record what changed between runs: someone else's work, unless a crash cut ours off."""
-        await self._store_blobs_and_adoptions(noticed)
         state = self.log.state
         running = [started for started in state.running_calls if started.effect != "read"]
+        made = [c for c in noticed.adopted if running and self._was_made_since(c, running[0].time)]
+        adopted = {change.path: change for change in noticed.adopted}
+        for change in made:
+            del adopted[change.path]
+        await self._store_blobs_and_adoptions(replace(noticed, adopted=(*adopted.values(),)))
         crashed = state.crashed or state.running
         had_jobs = crashed and any(not job.end for job in state.jobs.values())
         call = running[0].call if running else ""
-        rest = list(noticed.changes)
+        rest = [*noticed.changes, *made]
         if running and all(started.edits is not None for started in running):
             ours, rest = self._split(rest, [path for s in running for path in s.edits or ()])
             # It is the call's only if it is what the call meant to write.
@@ -320,6 +324,14 @@ class Recording:
         for authorship in ("inferred", "uncertain"):
             changes = [change for change in rest if authorships[change.path] == authorship]
             await self._record("call" if call else "job", changes, call, authorship)
+
+    def _was_made_since(self, change: Change, moment: float) -> bool:
+        """Whether a file that the earlier tree lacks is new, and was not just left out of it."""
+        path = os.path.join(self.root, decode_path(change.path))
+        with contextlib.suppress(OSError):
+            changed = min(os.lstat(path).st_ctime, os.lstat(os.path.dirname(path)).st_mtime)
+            return changed >= moment - _CRASH_TIME_MARGIN
+        return False
 
     def _authorship(self, change: Change) -> Authorship | None:
         """How sure it is that a crashed run made this change. None if it cannot have.

@@ -24,7 +24,6 @@ from redea.journal.contract import Store
 from redea.journal.records import pack
 from redea.maintenance import blobs
 from redea.maintenance.archive import MAX_TOTAL_BYTES, MB, ArchiveReader, BadArchive, open_archive
-from redea.maintenance.filling import FolderFilling
 from redea.maintenance.sessions import owning
 from redea.session import events as e
 from redea.session import fold
@@ -34,6 +33,7 @@ from redea.session.fields import Field, Role, map_fields, structs_in
 from redea.session.state import State
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Tree
+from redea.workspace.filling import FolderFilling
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")  # with a dot it could be a subagent's
 _MAX_REFOLDED_EVENTS = 2_000_000  # each rewind is folded again from the start
@@ -58,7 +58,7 @@ async def import_archive(
     with open_archive(path) as archive:
         sessions = archive.sessions()
         filling = FolderFilling(os.path.realpath(folder), archive.id) if folder else None
-        if filling and (earlier := filling.session) and name in (None, earlier):
+        if filling and (earlier := name or filling.session) and filling.was_begun_for(earlier):
             if await store.head(check_session_id(earlier)):  # it was killed at the very end
                 filling.finish()
                 return Imported(earlier, [])

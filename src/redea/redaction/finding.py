@@ -119,13 +119,18 @@ def _ending(pattern: str) -> re.Pattern[str]:
 
 
 def secrets_in_environ(environ: Mapping[str, str]) -> list[Secret]:
-    """Return the values whose names say that they are secret, and the passwords in URLs."""
+    """Return the values whose names say that they are secret, and the passwords inside others."""
     found: list[Secret] = []
     for name, value in environ.items():
         # Stricter than for a file: any other `…_KEY` may belong to a user's own provider.
         kind = kind_of_name(name)
         kind = NameKind.SECRET if kind is NameKind.KEY and not names_a_data_key(name) else kind
         found += _passwords_in_urls(name, value)
+        for password in re.findall(r"(?i)(?:^|[?&; ])(?:password|pwd)=([^&; ]+)", value):
+            spellings = (
+                () if is_harmless(password) else dict.fromkeys([password, unquote(password)])
+            )
+            found += (named_secret(name, spelling) for spelling in spellings)
         if _is_secret(kind, value.strip(), FileKind.SETTINGS):
             found.append(named_secret(name, value.strip()))
     return found

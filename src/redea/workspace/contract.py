@@ -120,6 +120,11 @@ def is_folder(version: Version | None) -> bool:
     return version is not None and version.kind == "folder"
 
 
+def changes_only_mode(change: Change) -> bool:
+    before, after = change.before, change.after
+    return bool(before and after and (before.kind, before.digest) == (after.kind, after.digest))
+
+
 def without_ignored(tree: Tree) -> Tree:
     return {path: version for path, version in tree.items() if not version.ignored}
 

@@ -21,6 +21,7 @@ from redea.workspace.contract import (
     Blobs,
     RestoreError,
     Tree,
+    changes_only_mode,
     has_bytes,
     is_folder,
     net,
@@ -228,6 +229,8 @@ def _secure_bulky(plan: RestorePlan, held: HeldFiles | None) -> list[str]:
 
     def is_safe(path: str, change: Change, held: HeldFiles) -> bool:
         before, after, now = change.before, change.after, plan.current(path, -1)
+        if changes_only_mode(change):
+            return True
         if after and not after.kept and now != after and not held.find(path, after):
             return False
         return not before or before.kept or now != before or held.keep(plan.root, path, before)
@@ -306,6 +309,10 @@ def _replace(plan: RestorePlan, batch: _Batch, held: HeldFiles | None) -> None:
             owner = disk.lstat(folder, name)
             limit = MAX_FILE_BYTES if version.kept else -1
             if owner and (is_folder(version) or plan.current(path, limit) == version):
+                continue
+            if owner and not version.kept and changes_only_mode(plan.changes[path]):
+                _recheck(plan, path)
+                disk.chmod(folder, name, version.mode)
                 continue
             made = name if is_folder(version) else _temporary_name(name)
             try:

@@ -12,8 +12,10 @@ from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
-from redea.workspace import manifests, restore
+from redea.session.changes import digest_of
+from redea.workspace import manifests
 from redea.workspace.contract import without_ignored
+from redea.workspace.filling import FolderFilling
 from redea.workspace.settings import ENABLED
 
 
@@ -30,18 +32,22 @@ async def fork(
         raise UsageError(f"Session {source} has events 1 to {present.ledger.seq}.")
     seq = max(seq, EARLIEST)
     taken = UsageError(f"Session {name} exists. Choose another name.")
+    workspace = os.path.realpath(folder) if folder else present.state.workspace
+    source_id = digest_of(f"{present.state.nonce} {seq}".encode())
+    filling = FolderFilling(workspace, source_id) if folder else None
     if await store.head(name):
-        raise taken
+        if not (filling and filling.was_begun_for(name)):
+            raise taken
+        filling.finish()  # the same fork was killed at the very end
+        return []
     async with acquire_log(services, name) as log:
         if log.ledger.seq:
             raise taken
         happened = await since(store, source, seq)
-        workspace = os.path.realpath(folder) if folder else present.state.workspace
-        warnings = (
-            await _copy_files(services, source, seq, present.state.workspace, workspace)
-            if folder
-            else []
-        )
+        warnings = list[str]()
+        if filling:
+            manifest, warnings = await _files_at(services, source, seq, present.state.workspace)
+            warnings += await _fill(services, filling, name, manifest)
         await _copy_events(services, source, seq, log)
         text = ""
         if folder:
@@ -54,6 +60,8 @@ async def fork(
         log.record(e.Forked(source, workspace, text))
         close_open_work(log, happened)
         await log.commit()  # the first, so the session appears whole or not at all
+        if filling:
+            filling.finish()
     return warnings
 
 
@@ -80,8 +88,8 @@ async def _copy_events(services: Services, source: str, seq: int, log: Log) -> N
     log.inherit(copied, folded)
 
 
-async def _copy_files(services: Services, source: str, seq: int, old: str, new: str) -> list[str]:
-    """Write the source's files, as they were at an event, into the folder `new`."""
+async def _files_at(services: Services, source: str, seq: int, old: str) -> tuple[str, list[str]]:
+    """The manifest of the source's files as they were at an event, and any warning about it."""
     manifest, exact = await manifest_at(services.store, source, seq)
     if manifest is None and not os.path.isdir(old):
         raise RedeaError(f"Session {source} has no record of its files, and they are not here.")
@@ -97,9 +105,18 @@ async def _copy_files(services: Services, source: str, seq: int, old: str, new: 
             manifest = await recorder.baseline()
         finally:
             await recorder.close()
+    late = "The files were first recorded later, so the copy has any changes made in between."
+    return manifest, [] if exact else [late]
+
+
+async def _fill(services: Services, filling: FolderFilling, name: str, manifest: str) -> list[str]:
+    """Write the fork's files. Returns warnings about those that it lacks."""
+    if not filling.is_due:
+        raise RedeaError(
+            "The folder for the fork is not empty. Name a new or an empty one with -C."
+        )
     tree = without_ignored(await manifests.load_tree(services.store, manifest))
     tree = await services.tracked_files.stored_tree(services.store, tree)
-    missing = await restore.checkout(tree, new, services.store)
-    warnings = [f"The copy lacks {path}, which was too large or was erased." for path in missing]
-    late = "The files were first recorded later, so the copy has any changes made in between."
-    return warnings if exact else [*warnings, late]
+    await filling.fill(name, tree, services.store)
+    missing = sorted(path for path, version in tree.items() if not version.kept)
+    return [f"The copy lacks {path}, which was too large or was erased." for path in missing]

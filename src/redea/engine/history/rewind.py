@@ -17,7 +17,7 @@ from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.views.rewinds import CONFLICT_REMEDY, Preview, RewindRequest
 from redea.workspace import restore
-from redea.workspace.contract import is_folder
+from redea.workspace.contract import changes_only_mode, is_folder
 from redea.workspace.disk import opened_folder
 from redea.workspace.paths import decode_path, encode_path
 from redea.workspace.settings import ENABLED
@@ -148,6 +148,8 @@ def _from_now(root: str, ours: Change) -> Change:
 
 async def _can_restore(store: Store, recording: Recording, change: Change) -> bool:
     path, old, new = decode_path(change.path), change.before, change.after
+    if changes_only_mode(change):
+        return True
     if new and not new.kept and not recording.held.can_keep(recording.root, path, new):
         return False
     if old and not old.kept:

@@ -1,7 +1,7 @@
-"""Writes an archive's files into an empty folder, in a way that can be finished after a kill.
+"""Writes a tree of files into an empty folder, in a way that can be finished after a kill.
 
 The files are written into a work folder inside it, and then moved up. The work folder is removed
-last, so while it exists the same import knows that the other entries are its own.
+last, so while it exists the same import or fork knows that the other entries are its own.
 """
 
 import contextlib
@@ -19,12 +19,12 @@ _PARTS = ("partial", "whole", ".")  # of the work folder, in the order of their 
 
 
 class FolderFilling:
-    """The filling of one folder from one archive."""
+    """The filling of one folder from one source, which `source_id` tells from any other."""
 
-    def __init__(self, folder: str, archive_id: str) -> None:
+    def __init__(self, folder: str, source_id: str) -> None:
         self._folder = Path(folder)
-        # No archive can hold a file of this name, since its id is a hash of all that it holds.
-        self._work = self._folder / f".redea-import-{archive_id[:16]}"
+        # No source can hold a file of this name, since its id is a hash that it cannot know.
+        self._work = self._folder / f".redea-partial-{source_id[:16]}"
 
     @property
     def is_due(self) -> bool:
@@ -38,9 +38,13 @@ class FolderFilling:
         parts = (self._work / part for part in _PARTS)
         return self._work.is_dir() and not any(part.is_symlink() for part in parts)
 
+    def was_begun_for(self, session: str) -> bool:
+        """Whether a work folder is left that has this session's name, or none any more."""
+        return self._has_begun and self.session in (session, None)
+
     @property
     def session(self) -> str | None:
-        """The name that an interrupted import gave its session."""
+        """The name that an interrupted attempt gave its session."""
         with contextlib.suppress(OSError):
             return os.readlink(self._work / "session") if self._has_begun else None
         return None
