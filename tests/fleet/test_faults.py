@@ -15,8 +15,8 @@ pytestmark = pytest.mark.system
 
 def test_a_successor_rebuilds_the_files_and_says_what_it_could_not(fleet, redea, outside):
     made = (
-        "mkdir -p build a/b; echo x > build/out; echo two >> notes.txt; echo run > a/b/tool; "
-        "chmod 755 a/b/tool; ln -s a/b/tool link; head -c 9000000 /dev/zero > big"
+        "mkdir -p build a/b; touch build/CACHEDIR.TAG; echo two >> notes.txt; echo run > a/b/tool; "
+        "chmod 755 a/b/tool; ln -s a/b/tool link; head -c 70000000 /dev/zero > big"
     )
     fleet.serve(
         {
