@@ -12,7 +12,7 @@ import pytest
 from tests.engine.test_rewind import prompt, tree
 from tests.engine.test_rewind_harm import PAUSE, run_while
 from tests.support.cli import bash, call, say
-from tests.support.repositories import git, new_repository
+from tests.support.repositories import git, git_state, new_repository
 
 MB = 1 << 20
 DONE = say("Done.")
@@ -199,3 +199,27 @@ def test_a_subagents_ignored_and_large_files_arrive(redea, limits):
     assert redea.read("out/a") == "moved" and len(redea.read("result")) == 10 * MB
     rewind(redea)
     assert sorted(tree(redea.workspace)) == [".gitignore", "a", "old"]
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("data.bin", "python3 -c \"open('data.bin', 'r+').truncate(9)\""), ("app.db", "sh reset.sh")],
+)
+def test_a_bulky_file_that_a_program_changes_in_place_comes_back(redea, name, command):
+    lower_limits(redea)
+    project(redea, name, **{"reset.sh": "echo > app.db"})
+    redea.write(name, data := os.urandom(2 * MB))
+    redea.run([bash(command), DONE])
+    assert (redea.workspace / name).stat().st_size < 10
+    rewind(redea)
+    assert (redea.workspace / name).read_bytes() == data
+
+
+def test_a_project_that_is_also_a_virtual_environment_comes_back(redea):
+    project(redea, "scratch\n")
+    before = git_state(new_repository(folder := redea.workspace / "scratch/tool"))
+    for name in ("pyvenv.cfg", "lib/site.py"):
+        redea.write(f"scratch/tool/{name}", "x")
+    redea.run([bash("rm -rf scratch"), DONE])
+    rewind(redea)
+    assert git_state(folder) == before and not (folder / "lib").exists()

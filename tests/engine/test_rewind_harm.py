@@ -11,6 +11,7 @@ import pytest
 import redea as lib
 from tests.engine.test_rewind import prompt, tree
 from tests.support.cli import REDEA, bash, call, say
+from tests.support.repositories import commit, git, new_repository
 
 PAUSE = "touch ready; until [ -e go ]; do sleep 0.02; done; rm ready go"
 
@@ -194,3 +195,25 @@ def test_the_mode_of_a_bulky_file_goes_back(redea):
     redea.run([bash("chmod +x big"), say("Done.")], "--set", "recording.max_file_mb=1")
     assert "restore big" in redea("rewind", "s", prompt(redea), "--yes").stdout
     assert tree(redea.workspace) == before
+
+
+def test_removing_a_repository_that_could_not_be_held_is_a_question(redea):
+    new_repository(redea.workspace)
+    commit(redea.workspace, "large", os.urandom(6_000_000).hex())
+    git(redea.workspace, "rm", "-q", "large")
+    model = shlex.join(redea.serve([bash("rm -rf .git"), say("Done.")]))
+    done = on_small_disk(
+        redea,
+        redea.home,
+        "8m",
+        f"""$REDEA run {model} --session s Go. < /dev/null; echo asked $?; git log -1 --format=%s
+        $REDEA approve s; $REDEA resume s < /dev/null; $REDEA rewind s 4 --yes --git""",
+    )
+    assert "asked 3\nWrite large\n" in done.stdout and "has no room" in done.stdout
+    assert (redea.workspace / ".git/config").exists()
+
+
+def test_a_path_to_keep_that_names_nothing_stops_the_rewind(redea):
+    redea.run([bash("touch notes"), say("Done.")])
+    assert "no ntoes" in redea("rewind", "s", 4, "--yes", "--keep", "ntoes", status=2).stderr
+    assert contents(redea) == {"notes": b""}

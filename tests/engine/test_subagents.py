@@ -182,6 +182,21 @@ def test_a_trusted_projects_hooks_hold_for_a_child_at_a_path_of_its_own(redea):
 
 
 @pytest.mark.parametrize("together", [False, True])
+def test_a_child_that_parks_the_users_work_on_a_branch_does_not_take_it(redea, together):
+    new_repository(redea.workspace)
+    mine = {"a.txt": "mine\n", "new": "mine\n"}
+    for name, text in mine.items():
+        redea.write(name, text)
+    commands = [
+        "git checkout -qb wip; git add -A; git commit -qm wip",
+        "git checkout -q main; echo its > made",
+    ]
+    child = [*map(bash, ["; ".join(commands)] if together else commands), say("Done.")]
+    redea.run({"Do the task.": [call("task", prompt="Child"), say("Done.")], "Child": child})
+    assert {name: redea.read(name) for name in tree(redea.workspace)} == mine | {"made": "its\n"}
+
+
+@pytest.mark.parametrize("together", [False, True])
 def test_a_childs_stash_does_not_take_the_users_work(redea, together):
     new_repository(redea.workspace)
     for name in ("edited", "clean", "deleted", "doomed"):

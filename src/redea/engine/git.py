@@ -7,6 +7,7 @@ calls. The log's latest `git_changed` event names a blob with every entry, as of
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -30,6 +31,7 @@ from redea.session.git import (
     differences,
     kind_of,
 )
+from redea.workspace.contract import Threat
 from redea.workspace.disk import run_in_thread
 from redea.workspace.git.reading import Reading
 from redea.workspace.git.refs import PACKED, STASH_LOG, TABLES
@@ -75,6 +77,7 @@ class GitRecording:
         self.state: GitState = {}
         self.folders = GitFolders(repositories.root)
         self.subagents = 0  # that can write, and are at work
+        self.unrecorded: set[str] = set()  # the git folders whose latest reading failed
         self._has_begun = False
         self._failures: set[str] = set()
 
@@ -119,13 +122,28 @@ class GitRecording:
         if not (stale := self.folders.stale()):
             return GitScan()
         readings = await run_in_thread(self.repositories.read, stale, self.folders.tops)
+        # Of a folder that was never read, nobody knows which entries are new.
+        unknown = {name for name in self.unrecorded if name not in self.state}
         changes = [
             change
             for x in readings
-            if not x.failure
+            if not (x.failure or x.folder.name in unknown)
             for change in differences(x.folder.name, self.state.get(x.folder.name, {}), x.entries)
         ]
         return GitScan(readings, changes)
+
+    def at_risk(self, threats: Collection[Threat]) -> list[str]:
+        """The git folders that could not be recorded, and that a call may remove, or part of."""
+        removed = [threat.path for threat in threats if threat.kind == "removes"]
+
+        def is_reached(name: str) -> bool:
+            folder = os.path.normpath(os.path.join(self.log.state.workspace, decode_path(name)))
+            return any(
+                fnmatchcase(f"{folder}/", f"{path}/*") or path.startswith(f"{folder}/")
+                for path in removed
+            )
+
+        return sorted(filter(is_reached, self.unrecorded))
 
     def files_behind(self, scan: GitScan) -> set[str]:
         """The files that were written to make these changes, as the sandbox names them."""
@@ -160,6 +178,8 @@ class GitRecording:
                 self.log.record(replace(event, changes=tuple(settled), **found._asdict()))
         self.state = state
         self.folders.stamps.update((x.folder.name, x.stamps) for x in scan.readings)
+        self.unrecorded -= {x.folder.name for x in scan.readings}
+        self.unrecorded |= {x.folder.name for x in scan.readings if x.failure}
         for failure in {x.failure for x in scan.readings if x.failure} - self._failures:
             self._failures.add(failure)
             self.log.record(RecordingFailed(failure))

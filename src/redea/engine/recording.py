@@ -103,10 +103,13 @@ class Recording:
             return ""
         with contextlib.suppress(RecordingError):  # the scan before the call reports it
             await recorder.baseline()
-            if recorder.has_weak_spots() and (threats := threats_of(action, self.log.state.cwd)):
+            async with self._scanning:
+                await self.git.begin(recorder.checkouts())
+            is_weak = recorder.has_weak_spots() or self.git.unrecorded
+            if is_weak and (threats := threats_of(action, self.log.state.cwd)):
                 await self.scan_before_write()
                 async with self._scanning:
-                    at_risk = await recorder.protect(threats)
+                    at_risk = [*await recorder.protect(threats), *self.git.at_risk(threats)]
                 return caution_about(at_risk) if at_risk else ""
         return ""
 

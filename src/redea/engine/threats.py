@@ -24,6 +24,7 @@ _KEEP_CONTENT = ("chgrp", "chmod", "chown", "mkdir")
 def threats_of(action: Action, cwd: str) -> list[Threat]:
     found = [Threat("overwrites", path) for path in action.edits]
     if action.command and not only_prints(action.command, cwd):
+        found.append(Threat("runs", action.command))
         for kind, path in _of_command(action.command, cwd):
             if is_known(path := path.replace(GLOB, "*")):
                 found.append(Threat(kind, os.path.normpath(path)))

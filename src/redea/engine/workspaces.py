@@ -23,7 +23,7 @@ from redea.engine.history.changes import EVERYTHING, manifest_at, since, whole_e
 from redea.engine.log import Log
 from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
-from redea.engine.stashes import without_stashed_work
+from redea.engine.set_aside import changes_to_merge
 from redea.errors import RedeaError
 from redea.journal.contract import Store
 from redea.sandbox.contract import Probe, Sandbox
@@ -155,9 +155,7 @@ class Workspace(ABC):
         """
         happened, kept_out = await since(store, session, 0, EVERYTHING), list[str]()
         ledger, cwd = into.log.ledger, into.log.state.workspace
-        changes = await without_stashed_work(
-            happened.net_changes(), happened.stashed(), sandbox, cwd, store
-        )
+        changes = await changes_to_merge(happened, sandbox, cwd, store)
         unmerged: Sequence[str] = ()
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:

@@ -144,7 +144,7 @@ def remarks(event: e.Event) -> Iterator[Line]:
         case e.Directed() if event.ruling.text and event.ruling.verdict != "fail":
             yield Line("quiet", f"{event.name}: {one_line(event.ruling.text, 300)}")
         case e.RecordingFailed():
-            yield Line("warning", f"Changes to files are not being recorded: {event.text}", "!")
+            yield Line("warning", f"Some changes are not being recorded: {event.text}", "!")
         case e.FilesChanged(by="rewind" | "merge"):
             yield Line("quiet", f"The {event.by} changed {count(len(event.changes), 'path')}.")
         case e.Rewound():

@@ -62,8 +62,9 @@ class ScanResult(Struct, frozen=True):
 
 
 # A call "names" a file that it gives to a program of which nothing is known. It "cleans" a folder
-# if it removes only those files in it that are neither tracked nor ignored.
-ThreatKind = Literal["names", "overwrites", "removes", "cleans"]
+# if it removes only those files in it that are neither tracked nor ignored. A command that does
+# more than print "runs", and in place of a path that threat has its text.
+ThreatKind = Literal["names", "overwrites", "removes", "cleans", "runs"]
 
 
 class Threat(NamedTuple):

@@ -72,6 +72,16 @@ class Since:
             return set()
         return {path for call, _ in moves for path in self._paths_by_call.get(call, ())}
 
+    def switched(self) -> set[str]:
+        """The paths that changed along with a switch to another branch, or the making of one."""
+        calls = {
+            event.call
+            for event in self.git
+            for c in event.changes
+            if c.name == "HEAD" or (c.name.startswith("refs/heads/") and not c.before)
+        }
+        return {path for call in calls for path in self._paths_by_call.get(call, ())}
+
     def add(self, event: e.Event) -> None:
         self.began = self.began or event.time
         self.lost.update(dict.fromkeys(losses(event)))

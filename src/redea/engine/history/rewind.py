@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -43,6 +44,7 @@ async def plan_rewind(
     await log.commit()
     include = included(log.state, log.ledger, request.include)
     happened = await since(store, log.session, request.to, include)
+    _check_kept(request.keep, happened, recording.root)
     found = Preview(max(request.to, EARLIEST), irreversible=[loss.text for loss in happened.lost])
     unknown = [*log.ledger.unknown.values(), *log.ledger.started.values()]
     found.irreversible += [
@@ -67,6 +69,16 @@ async def plan_rewind(
     if request.files:
         await _plan_files(store, recording, request, happened, doubts, found)
     return found
+
+
+def _check_kept(keep: Collection[str], happened: Since, root: str) -> None:
+    """Refuse a path that names nothing, since a typing error would cost the file that was meant."""
+    in_git = (change.path for event in happened.git for change in event.changes)
+    changed = [f"{path}/" for path in (*happened.own, *in_git)] if keep else []
+    for path in keep:
+        exists = os.path.lexists(os.path.join(root, decode_path(path)))
+        if not (exists or any(x.startswith(f"{path.rstrip('/')}/") for x in changed)):
+            raise UsageError(f"There is no {path} to keep. Check its name against the preview.")
 
 
 async def _plan_files(

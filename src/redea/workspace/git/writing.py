@@ -55,7 +55,7 @@ def write_changes(
         try:
             _Writer(repositories, folder, present, blobs).write(todo)
         except (OSError, RedeaError) as error:
-            cause = f"{error.strerror} ({error.filename})" if isinstance(error, OSError) else error
+            cause = error.strerror if isinstance(error, OSError) else error
             problems.append(
                 f"Putting {folder} back stopped part of the way: {cause}. "
                 "Put that right and try again, which finishes the job."

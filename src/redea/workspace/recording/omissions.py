@@ -14,8 +14,12 @@ from redea.workspace.paths import split
 
 _REBUILT_FOLDERS = frozenset({"node_modules", "__pycache__"})
 _REBUILT_FILES = (".pyc", ".pyo")
-# A virtual environment, a conda environment, and a cache (https://bford.info/cachedir).
-_MARKERS = frozenset({"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"})
+# A conda environment, and a cache (https://bford.info/cachedir).
+_MARKERS = frozenset({"conda-meta", "CACHEDIR.TAG"})
+_PARTS_OF_A_VENV = frozenset(
+    {"bin", "etc", "include", "lib", "lib64", "man", "share"}
+    | {"pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock"}
+)
 MAX_NAMES = 20_000  # in the ignored folders below one top-level folder
 _MAX_TOPS = 4  # how many times that there may be in all
 _FEW_NAMES = 64  # a folder with no more is recorded up to twice the limit
@@ -27,6 +31,7 @@ class Omissions:
     def __init__(self) -> None:
         self.crowded: set[str] = set()  # left out although nothing can rebuild them
         self._closed: set[str] = set()  # the folders in which every ignored name is left out
+        self._venvs: set[str] = set()  # those that hold other things too, such as a project
         self._charged: dict[str, int] = {}  # the names in each ignored folder that is recorded
         self._used = Counter[str]()  # by top-level folder, and under "" in all
         self._new_names = 0  # in this scan
@@ -40,13 +45,15 @@ class Omissions:
 
     def note_names(self, folder: str, names: Collection[str]) -> None:
         """Look for markers in a folder, which may ignore its own contents as `.venv` does."""
-        if folder and not _MARKERS.isdisjoint(names):
+        if folder and _can_be_rebuilt(names):
             self._closed.add(folder)
+        elif folder and "pyvenv.cfg" in names:
+            self._venvs.add(folder)
 
     def omits(self, path: str, above: int, *, is_folder: bool) -> bool:
         """Return whether to leave out an ignored path. `above` is its open folder."""
         folder, name = split(path)
-        if folder in self._closed:
+        if folder in self._closed or (folder in self._venvs and name in _PARTS_OF_A_VENV):
             omitted = True
         elif is_folder:
             omitted = name in _REBUILT_FOLDERS or not self._admit(path, above)
@@ -63,6 +70,7 @@ class Omissions:
     def forget(self, path: str) -> None:
         self.crowded.discard(path)
         self._closed.discard(path)
+        self._venvs.discard(path)
         if path in self._charged:
             self._charge(path, -self._charged.pop(path))
 
@@ -74,7 +82,7 @@ class Omissions:
             stack.callback(os.close, descriptor)
             listing = stack.enter_context(os.scandir(descriptor))
             names = [entry.name for entry in itertools.islice(listing, MAX_NAMES + 1)]
-        if not _MARKERS.isdisjoint(names):
+        if _can_be_rebuilt(names):
             return False
         limit = MAX_NAMES * (2 if len(names) <= _FEW_NAMES else 1)
         used = self._used[path.partition("/")[0]], self._used[""]
@@ -87,3 +95,10 @@ class Omissions:
 
     def _charge(self, path: str, names: int) -> None:
         self._used.update({path.partition("/")[0]: names, "": names})
+
+
+def _can_be_rebuilt(names: Collection[str]) -> bool:
+    """Return whether a folder with these names holds only what a tool has put there."""
+    if "pyvenv.cfg" in names:
+        return _PARTS_OF_A_VENV.issuperset(names)
+    return not _MARKERS.isdisjoint(names)

@@ -8,10 +8,12 @@ from fnmatch import fnmatchcase
 from redea.workspace.contract import Threat
 from redea.workspace.disk import MB
 from redea.workspace.held import LARGEST_COPY, Holder
-from redea.workspace.paths import parents
+from redea.workspace.paths import parents, split
 from redea.workspace.recording.scanner import Scanner
 
 _COPIED_ON_SUSPICION = 256 * MB  # most programs only read the files that they are given
+# Any script may open one of these, and it is changed in place.
+_DATABASES = (".db", ".sqlite", ".sqlite3", ".duckdb")
 
 
 def protect(
@@ -37,6 +39,10 @@ def protect(
     for path in at_risk:
         holder.unlink(path)
     suspects = {path for path in weak - doomed if named(f"{workspace}/{path}")}
+    for script in (threat.path for threat in threats if threat.kind == "runs"):
+        suspects.update(path for path in weak - doomed if split(path)[1] in script)
+        for database in (path for path in weak - doomed - suspects if path.endswith(_DATABASES)):
+            _copy(holder, scanner.root, [database], _COPIED_ON_SUSPICION)
     _copy(holder, scanner.root, suspects, _COPIED_ON_SUSPICION)
     for path in scanner.omissions.crowded:
         inside = (x.path for x in threats if x.kind == "removes")

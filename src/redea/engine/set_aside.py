@@ -1,15 +1,15 @@
-"""Keeps a subagent's `git stash` from removing its parent's uncommitted work.
+"""Keeps a subagent that sets its parent's uncommitted work aside from removing that work.
 
-A stash is lost with the subagent's copy. So what it set aside does not count as a change: for each
-such file, the subagent is taken to have started from the committed version. The merge then gives
-what `git stash pop` would have.
+A stash or a branch is lost with the subagent's copy, so what went into one does not count as a
+change. For a stashed file, the subagent is taken to have started from the committed version. The
+merge then gives what `git stash pop` would have.
 """
 
 import os
-from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from redea.engine.history.changes import Since
 from redea.journal.contract import Store
 from redea.sandbox.capture import output_of
 from redea.sandbox.contract import Sandbox
@@ -23,11 +23,12 @@ _MODIFIED = "git --no-optional-locks diff -z --name-only --no-renames --relative
 _COMMITTED = 'git cat-file --filters "HEAD:./$FILE"'
 
 
-async def without_stashed_work(
-    changes: list[Change], stashed: Collection[str], parent: Sandbox, cwd: str, store: Store
+async def changes_to_merge(
+    happened: Since, parent: Sandbox, cwd: str, store: Store
 ) -> list[Change]:
-    """Return the changes with a new `before` for the paths that changed along with the stash."""
-    if not stashed:
+    """Return a subagent's net changes, without the removal of what it only set aside."""
+    changes, stashed = happened.net_changes(), happened.stashed()
+    if not (set_aside := stashed | happened.switched()):
         return changes
     tracked, modified = [
         os.fsdecode(await output_of(parent, script, cwd) or b"").split("\0")
@@ -36,7 +37,7 @@ async def without_stashed_work(
     clean, found = {*tracked} - {*modified}, []
     for change in changes:
         path, before = decode_path(change.path), change.before
-        if change.path in stashed and path not in clean:
+        if change.path in set_aside and path not in clean:
             data = await output_of(parent, _COMMITTED, cwd, FILE=path) if path in modified else None
             like = change.after or before
             if data is None or like is None or is_folder(like):
@@ -45,5 +46,7 @@ async def without_stashed_work(
                 before = replace(like, digest=digest_of(data), kept=True)
                 await put_missing(store, {before.digest: data})
         if before != change.after:
-            found.append(Change(change.path, before, change.after))
+            found.append(
+                Change(change.path, before, change.after) if change.path in stashed else change
+            )
     return found
