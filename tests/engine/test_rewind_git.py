@@ -524,6 +524,16 @@ def test_gc_keeps_one_copy_of_each_object_and_purge_finds_a_secret_in_them(redea
     assert not list(redea.home.glob("held/git/*"))
 
 
+def test_a_quota_spares_the_last_copy_of_a_repository(redea):
+    commit(lived_in(redea.workspace), "random", os.urandom(2_000_000).hex())
+    git(redea.workspace, "rm", "-q", "random")
+    before = git_state(redea.workspace)
+    run(redea, "rm -rf .git")
+    redea("gc", "--quota", "1MB")
+    rewind(redea)
+    assert git_state(redea.workspace) == before
+
+
 def test_what_is_held_no_longer_is_named(redea):
     lived_in(redea.workspace)
     run(redea, "rm -rf .git")

@@ -11,6 +11,7 @@ from redea.journal.contract import events
 from redea.maintenance.blobs import manifests_of
 from redea.maintenance.sessions import discard_folder
 from redea.session.events import GitChanged
+from redea.session.git import REPOSITORY
 from redea.workspace.contract import BadRecord
 from redea.workspace.disk import run_in_thread
 from redea.workspace.git.objects import HeldObjects, all_held
@@ -23,16 +24,23 @@ _RECENT_SECONDS = 600  # the event that names a newer folder may not be committe
 
 
 async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[Path]:
-    """Return the held repositories that no session needs, apart from those `given_up`."""
+    """Return the held repositories that no session needs, apart from those `given_up`.
+
+    A session that has deleted a repository is never given up, since it holds the last copy.
+    """
     if not (held := {folder.name: folder for folder in all_held(services.paths.held)}):
         return []
     store, trees = services.store, set[str]()
     rows = await session_rows(store)
-    for session in rows.keys() - set(given_up):
-        named, recorded = set[str](), set[str]()
+    for session in rows:
+        named, recorded, exists = set[str](), set[str](), dict[str, bool]()
         async for event in events(store, session):
-            named.update(event.held if isinstance(event, GitChanged) else ())
+            if isinstance(event, GitChanged):
+                named.update(event.held)
+                exists |= {c.folder: bool(c.after) for c in event.changes if c.name == REPOSITORY}
             recorded.update(manifests_of(event))
+        if session in given_up and all(exists.values()):
+            continue
         held = {name: folder for name, folder in held.items() if name not in named}
         # A session that never wrote has not recorded git, yet its tree may name git's objects.
         trees |= set() if named else recorded
