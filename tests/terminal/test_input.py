@@ -203,7 +203,7 @@ def test_rewind_fork_new_and_resume(redea, launch):
 
 def test_the_other_commands(redea, launch):
     redea.write(".agents/commands/greet.md", "---\ndescription: Say hello\n---\nGreet $ARGUMENTS.")
-    script = [bash("echo new > a; sleep 99", background=True), say("Hello.")]
+    script = [bash("echo new > a"), bash("sleep 99", background=True), say("Hello.")]
     terminal = launch(script)
     terminal.press("/gre")
     terminal.expect("/greet", "Say hello")
