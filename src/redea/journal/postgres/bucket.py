@@ -9,9 +9,11 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
@@ -19,9 +21,11 @@ from obstore.store import S3Store
 from redea.errors import UsageError
 from redea.journal.contract import StoreError
 
+_T = TypeVar("_T")
+
 _URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[\w=+@-][\w.=+@-]*)*)/?", re.ASCII)
 _OBJECT_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{12}")
-_MAX_PARALLEL_UPLOADS = 16
+_MAX_PARALLEL_REQUESTS = 32
 _ENDPOINT = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?"
 # For each option of the client: the pattern that it must match, and the variables that can set it.
 _VARIABLES = {
@@ -70,7 +74,7 @@ class Bucket:
 
     def __init__(self, url: str, environ: Mapping[str, str], retry_seconds: float) -> None:
         self._url = url
-        self._slots = asyncio.Semaphore(_MAX_PARALLEL_UPLOADS)
+        self._threads = ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS, "bucket")
         config: Any = _configuration(environ)
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
         with self._as_store_error():
@@ -102,18 +106,15 @@ class Bucket:
     async def get(self, name: str) -> bytes | None:
         with self._as_store_error():
             try:
-                return bytes(await (await self._store.get_async(name)).bytes_async())
+                return await self._in_thread(lambda: bytes(self._store.get(name).bytes()))
             except FileNotFoundError as error:
                 if _error_code(error) == "NoSuchBucket":
                     raise
         return None
 
     async def put(self, objects: Mapping[str, bytes]) -> None:
-        async def upload_one(name: str, data: bytes) -> None:
-            async with self._slots:
-                await self._store.put_async(name, data, use_multipart=False)
-
-        uploads = [asyncio.create_task(upload_one(name, data)) for name, data in objects.items()]
+        put = partial(self._store.put, use_multipart=False)
+        uploads = [self._in_thread(partial(put, name, data)) for name, data in objects.items()]
         try:
             with self._as_store_error():
                 await asyncio.gather(*uploads)
@@ -124,12 +125,16 @@ class Bucket:
     async def names(self) -> list[str]:
         """Return the names of the objects that are blobs."""
         with self._as_store_error():
-            found = [item["path"] async for page in self._store.list() for item in page]
-        return list(filter(_OBJECT_NAME.fullmatch, found))
+            found = await self._in_thread(lambda: self._store.list().collect())
+        return [item["path"] for item in found if _OBJECT_NAME.fullmatch(item["path"])]
 
     async def delete(self, names: Sequence[str]) -> None:
         with self._as_store_error():
-            await self._store.delete_async(names)
+            await self._in_thread(partial(self._store.delete, names))
+
+    def _in_thread(self, request: Callable[[], _T]) -> "asyncio.Future[_T]":
+        """Make a blocking request. The client's async ones can abort a process as it exits."""
+        return asyncio.get_running_loop().run_in_executor(self._threads, request)
 
     @contextlib.contextmanager
     def _as_store_error(self) -> Iterator[None]:
