@@ -160,6 +160,8 @@ def _readings(data: bytes) -> list[str]:
     output = data.decode("utf-8-sig", "replace")
     others = [output, data.decode("cp1252", "replace")] if "\ufffd" in output else [output]
     others = [re.sub(r"\r\n?", "\n", text) for text in others if "\0" not in text]
+    if data.isascii() and others:  # all of them read it alike
+        return others
     return list(dict.fromkeys([decode(data), *others]))
 
 
