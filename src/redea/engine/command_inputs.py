@@ -12,6 +12,7 @@ from redea.policy.judge import named_paths
 from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import SimpleCommand, analyse
 from redea.policy.shell.inputs import PACKAGE, GitUse, definition_files, git_use, scripts_run
+from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command, FileError
 from redea.sandbox.stub.zones import within
 from redea.text import abridged, one_line
@@ -119,12 +120,8 @@ class CommandInputs:
 
     async def _output(self, script: str, folder: str) -> list[str]:
         """Run a script in the sandbox, where the command will run, and return its lines."""
-        output = bytearray()
-
-        async def collect(data: bytes) -> None:
-            output.extend(data[: _MAX_OUTPUT_BYTES - len(output)])
-
+        output = b""
         with contextlib.suppress(FileError):  # the command may be the one that makes the folder
             command = Command(script, folder, deadline=30, stderr=False)
-            await (await self._ctx.sandbox.spawn(command, collect)).exited()
+            _, output = await capture(self._ctx.sandbox, command, _MAX_OUTPUT_BYTES)
         return output.decode(errors="backslashreplace").split("\n")[:-1]

@@ -41,7 +41,7 @@ from redea.workspace.paths import decode_path, encode_path
 
 Author = Literal["call", "job", "rewind", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
-_CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
+CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 # What git writes into `commondir`, and into the `.git` of a submodule or a linked work tree.
 _USUAL_POINTER = rb"\.\./\.\.\n|gitdir: .*\.git/(modules|worktrees)/(?!.*\.\.).+\n"
 
@@ -108,7 +108,7 @@ class GitRecording:
         if not call:
             return _Origin("job", "", "inferred") if has_jobs else _Origin()
         newest = max((reading.stamps.newest for reading in scan.readings), default=0) / 1e9
-        is_earlier = newest <= (self.log.crashed_at() or 0) + _CRASH_TIME_MARGIN
+        is_earlier = newest <= (self.log.crashed_at() or 0) + CRASH_TIME_MARGIN
         return _Origin("call", call, "inferred" if is_earlier else "uncertain")
 
     async def look(self, tops: Collection[str] = ()) -> GitScan:

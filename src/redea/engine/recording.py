@@ -14,7 +14,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from redea.engine.git import GitRecording
+from redea.engine.git import CRASH_TIME_MARGIN, GitRecording
 from redea.engine.log import Log
 from redea.engine.threats import caution_about, threats_of
 from redea.errors import RedeaError
@@ -46,7 +46,6 @@ Untouched = Callable[[Sequence[str]], Awaitable[set[str]]]
 _MAX_PATHS_ASKED = 20_000
 _MAX_IGNORED_IN_EVENT = 100
 _QUICK_BASELINE = 0.3  # seconds
-_CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 
 
 class Recording:
@@ -333,7 +332,7 @@ class Recording:
         path = os.path.join(self.root, decode_path(change.path))
         with contextlib.suppress(OSError):
             changed = min(os.lstat(path).st_ctime, os.lstat(os.path.dirname(path)).st_mtime)
-            return changed >= moment - _CRASH_TIME_MARGIN
+            return changed >= moment - CRASH_TIME_MARGIN
         return False
 
     def _authorship(self, change: Change) -> Authorship | None:
@@ -348,7 +347,7 @@ class Recording:
         path = os.path.join(self.root, decode_path(change.path))
         while not os.path.lexists(path):  # a removal shows only in the time of its folder
             path = os.path.dirname(path)
-        if os.lstat(path).st_ctime <= died + _CRASH_TIME_MARGIN:
+        if os.lstat(path).st_ctime <= died + CRASH_TIME_MARGIN:
             return "inferred"
         return None if change.after and change.after.kind != "folder" else "uncertain"
 

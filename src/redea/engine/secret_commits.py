@@ -45,14 +45,20 @@ class CommitGuard:
 
 
 async def _committed_place(ctx: Context, action: Action, value: str) -> str | None:
-    """Name the place from which git would commit this value, if the call puts it in one."""
-    place = "a commit message" if _is_in_a_message(ctx, action, value) else None
-    for path in () if place else _files_given(ctx, action, value):
+    """Name the place from which git would commit this value, if the call would bring it there."""
+    place = await _place_given(ctx, action, value)
+    return place if place and await _succeeds(ctx, _IS_NEW_TO_GIT, VALUE=value) else None
+
+
+async def _place_given(ctx: Context, action: Action, value: str) -> str | None:
+    """Name the commit message, or the file that git would commit, that gets this value."""
+    if _is_in_a_message(ctx, action, value):
+        return "a commit message"
+    for path in _files_given(ctx, action, value):
         is_for_secrets = kind_of_file(path) is FileKind.CREDENTIALS
         if not is_for_secrets and await _succeeds(ctx, _WOULD_BE_COMMITTED, FILE=path, VALUE=value):
-            place = f"{path.removeprefix(f'{ctx.workspace}/')}, which git does not ignore"
-            break
-    return place if place and await _succeeds(ctx, _IS_NEW_TO_GIT, VALUE=value) else None
+            return f"{path.removeprefix(f'{ctx.workspace}/')}, which git does not ignore"
+    return None
 
 
 def _is_in_a_message(ctx: Context, action: Action, value: str) -> bool:

@@ -24,6 +24,7 @@ import msgspec
 
 from redea.errors import RedeaError
 from redea.policy.settings import MODE
+from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command, Sandbox
 from redea.settings.declare import Settings
 from redea.tools.contract import Context
@@ -214,17 +215,12 @@ class _ServerPool:
 
 async def _changed_within(sandbox: Sandbox, seconds: float) -> list[str] | None:
     """Return the workspace's files that changed in that time, or None if there are too many."""
-    output = bytearray()
-
-    async def collect(data: bytes) -> None:
-        output.extend(data[: _MAX_LISTING_BYTES - len(output)])
-
     script = (
         'find "$PWD" -name .git -prune -o -name __pycache__ -prune -o -type f '
         f"-newerct '{int(seconds) + 2} seconds ago' -print | head -c {_MAX_LISTING_BYTES}"
     )
     command = Command(script, (await sandbox.probe()).workspace, deadline=10, stderr=False)
-    await (await sandbox.spawn(command, collect)).exited()
+    _, output = await capture(sandbox, command, _MAX_LISTING_BYTES)
     return (
         output.decode(errors="replace").splitlines() if len(output) < _MAX_LISTING_BYTES else None
     )
