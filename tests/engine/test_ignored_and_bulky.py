@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.test_bound_folders import box  # noqa: F401
 from tests.engine.test_rewind import prompt, tree
 from tests.engine.test_rewind_harm import PAUSE, run_while
 from tests.support.cli import bash, call, say
@@ -105,10 +106,29 @@ def test_a_bulky_folder_costs_the_others_nothing(redea, rules):
     assert sum(path.stat().st_ino == inode for path, inode in zip(files, inodes, strict=True)) > 300
 
 
-def test_a_held_file_that_was_changed_in_place_is_named_and_not_restored(redea):
+@pytest.mark.usefixtures("box")
+@pytest.mark.parametrize("is_far", [False, True], ids=["linked", "on another disk"])
+def test_bulky_files_that_a_script_destroys_without_naming_them_come_back(redea, request, is_far):
+    if is_far:
+        request.getfixturevalue("other_disk")
+    lower_limits(redea)
+    script = """import glob, os
+a, b, c, d, e = sorted(glob.glob("data/*"))
+open(a, "w").write("new"); open(b, "r+").write("new"); os.truncate(c, 0); os.remove(d)
+open("draft", "w").close(); os.replace("draft", e)
+"""
+    project(redea, "data\n", **{"job.py": script})
+    before = {f"data/{n}": sparse(redea, f"data/{n}", 2 * MB).read_bytes() for n in range(5)}
+    redea.run([bash("python3 job.py"), DONE])
+    assert redea.statuses() == ["ok"] and "cannot be undone" not in rewind(redea)
+    assert {name: (redea.workspace / name).read_bytes() for name in before} == before
+
+
+def test_without_a_sandbox_a_held_file_that_was_changed_in_place_is_named(redea):
     lower_limits(redea)
     path = sparse(redea, "big", 2 * MB)
-    redea.run([bash("python3 -c \"open('bi' + 'g', 'r+').write('new')\"; rm big"), DONE])
+    command = "python3 -c \"open('bi' + 'g', 'r+').write('new')\"; rm big"
+    redea.run([bash(command), DONE], "--sandbox", "none", "--mode", "auto")
     shown = rewind(redea)
     # On a file system with reflinks it does come back.
     assert path.read_bytes()[:3] == b"big" if path.exists() else "changes to big" in shown

@@ -130,7 +130,7 @@ def test_what_cannot_go_back_is_listed_for_the_user_and_the_model(redea):
         say("ok"),
     ]
     redea.write("big", bytes(2_000_000))
-    redea.run(script, "--set", "recording.max_file_mb=1")
+    redea.run(script, "--set", "recording.max_file_mb=1", "--sandbox", "none", "--mode", "auto")
     shown = redea("rewind", "s", prompt(redea), "--yes").stdout
     redea("resume", "s", "Go.", "--max-steps", "4", status=None)
     for text in (shown, redea.sent(3)):

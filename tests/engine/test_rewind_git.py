@@ -415,17 +415,6 @@ def test_what_a_subagent_does_to_a_shared_repository_is_listed(redea):
     assert git_state(redea.workspace) == before
 
 
-def test_a_subagents_commit_in_its_copy_is_named_as_not_merged(redea):
-    before = git_state(lived_in(redea.workspace))[:3]
-    script = {
-        "Do the task.": [call("task", prompt="Commit."), say("Done.")],
-        "Commit.": [bash(COMMIT), say("Made.")],
-    }
-    redea.run(script, "--mode", "auto")
-    assert "the branch main was moved" in redea.texts()[0] and redea.read("a.txt") == "ours\n"
-    assert git_state(redea.workspace)[:3] == before and len([*redea.home.glob("held/git/*")]) == 1
-
-
 def test_a_pushed_commit_is_named_and_the_remote_branch_stays(redea):
     start = git(lived_in(redea.workspace), "rev-parse", "HEAD")
     git(redea.root, "init", "-q", "--bare", far := redea.root / "far.git")
@@ -439,10 +428,26 @@ def test_a_pushed_commit_is_named_and_the_remote_branch_stays(redea):
     assert git(redea.workspace, "rev-parse", "main", "origin/main").split() == [start, pushed]
 
 
+def test_commits_that_came_from_a_remote_are_not_called_pushed(redea, monkeypatch):
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2020-01-01T00:00:00Z")
+    new_repository(redea.workspace / "origin")
+    run(redea, "git clone -q origin clone")
+    assert "pushed" not in rewind(redea, "--git")
+
+
+def test_purge_says_that_a_session_holds_the_last_copy_of_a_repository(redea):
+    new_repository(redea.workspace / "lib")
+    run(redea, "rm -rf lib")
+    assert "the last copy of the deleted repository lib/.git" in redea("purge", "s").stdout
+    rewind(redea)
+    assert "last copy" not in redea("purge", "s").stdout
+
+
 def test_a_lock_stops_the_rewind_and_is_named(redea):
     before = git_state(lived_in(redea.workspace))
     run(redea, f"{COMMIT}; touch .git/index.lock")
     assert ".git/index.lock" in preview(redea, "--git")["conflicts"][".git/index"]
+    assert "--restore-uncertain" not in redea("rewind", "s", 4, "--git", status=1).stdout
     (redea.workspace / ".git/index.lock").unlink()
     rewind(redea, "--git")
     assert git_state(redea.workspace) == before

@@ -193,7 +193,7 @@ def test_a_rewind_offers_git(serve, redea, visit):
     expect(dialog := page.get_by_role("dialog")).to_contain_text("git's own data stay")
     expect(dialog).not_to_contain_text("cannot be undone")
     dialog.get_by_label("What goes back").select_option("git")
-    expect(dialog).to_contain_text("In git, this is undone")
+    expect(dialog).to_contain_text("These changes to git would be undone")
     dialog.get_by_role("button", name="Rewind").click()
     expect(page.get_by_role("log")).to_contain_text("ana rewound")
     until(lambda: git_state(redea.workspace) == before)

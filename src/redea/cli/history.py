@@ -26,10 +26,10 @@ from redea.errors import UsageError
 from redea.service.local import LocalClient
 from redea.text import count, one_line, safe, table
 from redea.views.rewinds import (
-    CONFLICT_REMEDY,
     GIT_REMEDY,
     LEFT_REMEDY,
     RewindRequest,
+    conflict_remedy,
     describe_rewind,
     draw,
 )
@@ -200,7 +200,7 @@ async def rewind(args: Arguments) -> int:
     if found.left:
         say(LEFT_REMEDY)
     if found.conflicts:
-        say(CONFLICT_REMEDY)
+        say(conflict_remedy(found))
     elif args.yes:
         flags = "--yes --git" if found.git_changes else "--yes"
         say(f"To undo this: redea rewind {session} {found.undo_to} {flags}")

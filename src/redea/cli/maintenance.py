@@ -22,7 +22,7 @@ from redea.config.declarations import QUOTA
 from redea.config.loading import configure
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
-from redea.maintenance import collecting, exporting, importing, purging
+from redea.maintenance import collecting, exporting, held_repositories, importing, purging
 from redea.maintenance.purging import MAX_SECRET_LENGTH
 from redea.service.local import LocalClient
 from redea.text import count
@@ -96,11 +96,16 @@ async def purge(args: Arguments) -> int:
                 await purging.purge_secret(client.services, _secret(args.secret), session)
             )
         assert session is not None
+        deleted = [] if args.yes else await held_repositories.deleted_by(client.services, session)
         doomed = await (purging.purge_session if args.yes else purging.preview_purge)(
             client.services, session
         )
     children = f" and its {count(len(doomed) - 1, 'subagent')}" if len(doomed) > 1 else ""
     what = f"session {session}{children}"
+    for folder in deleted:
+        say(
+            f"It holds the last copy of the deleted repository {folder}. A rewind brings that back."
+        )
     say(f"Erased {what}." if args.yes else f"This erases {what} for good. Add --yes to do it.")
     return 0
 

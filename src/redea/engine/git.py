@@ -171,7 +171,7 @@ class GitRecording:
         state, contents = await run_in_thread(self._settle, scan, origin.by)
         repaired = await run_in_thread(self._repair, scan, state) if origin.by != "outside" else []
         if state != self.state:
-            event = self._event(state, contents)
+            event = await self._event(state, contents)
             groups = self._by_origin(scan, origin, untouched) or {_Origin(): []}
             for found, changes in groups.items():
                 settled = (replace(c, after=state[c.folder].get(c.name)) for c in changes)
@@ -206,12 +206,12 @@ class GitRecording:
             groups.setdefault(origin, []).append(change)
         return groups
 
-    def _event(self, state: GitState, contents: Collection[bytes]) -> GitChanged:
+    async def _event(self, state: GitState, contents: Collection[bytes]) -> GitChanged:
         repositories, saved = self.repositories, _Saved(state, sorted(self.folders.tops))
         held = {repositories.objects(name).folder.name for name in state if repositories.held}
         return GitChanged(
             state=self.log.put_blob(msgspec.msgpack.encode(saved, order="sorted")),
-            contents=tuple(map(self.log.put_blob, contents)),
+            contents=tuple([await self.log.put_blob_if_new(data) for data in contents]),
             root=repositories.root,
             held=tuple(sorted(held)),
         )

@@ -205,6 +205,11 @@ class Log:
         self._batch.blobs[digest] = data
         return digest
 
+    async def put_blob_if_new(self, data: bytes) -> str:
+        """Like `put_blob`, for large data that the store probably has already."""
+        is_new = await self._services.store.missing([digest := digest_of(data)])
+        return self.put_blob(data) if is_new else digest
+
     async def get_blob(self, digest: str) -> bytes | None:
         async with self._committing:
             return self._batch.blobs.get(digest) or await self._services.store.blob(digest)

@@ -112,6 +112,12 @@ class Recording:
                 return caution_about(at_risk) if at_risk else ""
         return ""
 
+    async def preserve(self, paths: Sequence[str]) -> None:
+        """Copy those of these files that are bulky, since a command is about to change them."""
+        if self._recorder and self._has_baseline:
+            with contextlib.suppress(RecordingError):  # the next scan reports it
+                await self._recorder.preserve(paths)
+
     async def scan_after(
         self, calls: Sequence[ToolStarted], untouched: Untouched | None = None
     ) -> None:

@@ -335,6 +335,23 @@ class Runtime:
             original=self.files.original,
             shared=not (self.files.copy or self.files.scratch),
             changes=ChangeApproval(self.log, self.permissions, self.redactor, self.woken.set),
+            preserve=lambda paths: self.recording.preserve(paths),
+        )
+
+    def open_reader(self, files: Files) -> Sandbox:
+        """A read-only sandbox with this session's limits, on a copy of its files."""
+        paths = self.services.paths
+        return self.services.sandbox(
+            self.settings,
+            files.path,
+            read_only=True,
+            private=paths.private,
+            cache=str(paths.packages(files.path)),
+            environ=self.services.environ,
+            gate=self.permissions.network,
+            namespace=files.namespace,
+            original=files.original,
+            shared=False,
         )
 
     def _open_recording(self, settings: Settings) -> Recording:

@@ -21,7 +21,7 @@ from redea.engine.held import screen_merge
 from redea.engine.log import Log, acquire_log
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
-from redea.engine.workspaces import InPlace, OwnCopy, Workspace
+from redea.engine.workspaces import InPlace, OwnCopy, Receiver, Workspace
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
@@ -199,9 +199,8 @@ class Subagents:
             return Outcome(text, "error")
         workspace, runtime = await self._workspace(ended.session, task), self._runtime
         screen = partial(screen_merge, runtime)
-        merge = await workspace.merge(
-            runtime.services.store, ended.session, runtime.recording, runtime.sandbox, screen
-        )
+        receiver = Receiver(runtime.recording, runtime.sandbox, screen, runtime.open_reader)
+        merge = await workspace.merge(runtime.services.store, ended.session, receiver)
         text = "\n\n".join(filter(None, [ended.text, changed_checks_warning(ended), merge.report]))
         return Outcome(text, "ok" if merge.is_complete else "error", value_length=len(ended.text))
 

@@ -18,6 +18,7 @@ from msgspec import Struct
 from redea.checkouts import checkout_of
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
+from redea.engine.commits import Arrivals, Place, bring_commits, can_travel
 from redea.engine.git import GitRecording
 from redea.engine.history.changes import EVERYTHING, manifest_at, since, whole_events
 from redea.engine.log import Log
@@ -31,10 +32,11 @@ from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS
 from redea.session import events as e
 from redea.session.changes import Change, Version
+from redea.session.git import GitChange
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.text import abridged
-from redea.views.git import own_work
+from redea.views.git import as_losses, describe, own_changes
 from redea.views.rewinds import losses
 from redea.workspace import manifests, restore
 from redea.workspace.contract import restorable
@@ -127,6 +129,15 @@ class Files(Struct, frozen=True):
         return GitRecording(log, repositories, checkout)
 
 
+class Receiver(Struct, frozen=True):
+    """The session into whose files a merge goes."""
+
+    recording: Recording
+    sandbox: Sandbox
+    screen: Screen
+    open_reader: Callable[[Files], Sandbox]  # a read-only sandbox like its own, on other files
+
+
 class Merge(Struct, frozen=True):
     """What a merge did."""
 
@@ -145,46 +156,50 @@ class Workspace(ABC):
     async def discard(self) -> None:
         """Remove the files, if they are the session's own. They must not be open."""
 
-    async def merge(
-        self, store: Store, session: str, into: Recording, sandbox: Sandbox, screen: Screen
-    ) -> Merge:
+    async def merge(self, store: Store, session: str, receiver: Receiver) -> Merge:
         """Merge the session's recorded changes, three ways, into another session's files.
 
-        `sandbox` is that other session's. On a conflict nothing is changed. Otherwise the files are
-        discarded. It is safe to repeat this after a crash.
+        On a conflict nothing is changed. Otherwise its commits follow, and the files are discarded.
+        It is safe to repeat this after a crash.
         """
         happened, kept_out = await since(store, session, 0, EVERYTHING), list[str]()
+        into, unmerged = receiver.recording, list[str]()
         ledger, cwd = into.log.ledger, into.log.state.workspace
-        changes = await changes_to_merge(happened, sandbox, cwd, store)
-        unmerged: Sequence[str] = ()
+        changes = await changes_to_merge(happened, receiver.sandbox, cwd, store)
         diff = (await patch(filter(restorable, changes), store)).decode(errors="replace")
         async with into.merging:
             if changes and session not in ledger.merged:
                 await into.scan_before_write([c.path for c in changes if not c.ignored])
                 merged = await merge(changes, into.root, store, into.held)
-                unmerged = merged.skipped
+                unmerged += merged.skipped
                 if conflicts := merged.conflicts:
                     details = "\n".join(f"{c.path}: {c.reason}\n{c.detail}" for c in conflicts)
                     heading = "[Nothing was merged, because of conflicts.]"
                     return Merge(False, f"{heading}\n{details}\n{diff}")
-                allowed, kept_out = await screen(merged.changes)
+                allowed, kept_out = await receiver.screen(merged.changes)
                 plan = into.log.record(e.FilesPlanned("merge", allowed, session))
                 if problem := await into.apply(plan):
                     remedy = f"`redea diff {session}` prints all of its work."
                     return Merge(False, f"[The merge was not finished. {problem} {remedy}]\n{diff}")
+            in_git = await self._bring_commits(own_changes(happened.git), receiver)
         await self.discard()
         notes = ["[Its changes are merged into your files.]"] if changes else []
+        if arrived := "; ".join(abridged(describe(in_git.made), _LISTED_LOSSES)):
+            notes.append(f"[Its commits came along: {arrived}.]")
         notes += (f"[{reason}]" for reason in abridged(kept_out, _LISTED_LOSSES))
         if skipped := ", ".join(ledger.merged.get(session, ())):
             notes.append(f"[But not these, which could not be changed: {skipped}]")
         # What it did outside the sandbox is not lost with its copy.
-        lost = [text for kind, text in happened.lost if kind != "outside"] + own_work(happened.git)
+        lost = [text for kind, text in happened.lost if kind != "outside"] + as_losses(in_git.left)
         lost += [f"changes to {path}, which could not be merged" for path in unmerged]
         if lost:
             notes.append(
                 f"[Not merged, and gone with its copy: {'; '.join(lost[:_LISTED_LOSSES])}.]"
             )
         return Merge(not skipped, "\n".join([*notes, diff]) if notes else "")
+
+    async def _bring_commits(self, changes: list[GitChange], receiver: Receiver) -> Arrivals:
+        return Arrivals([], changes)
 
 
 class InPlace(Workspace):
@@ -197,9 +212,7 @@ class InPlace(Workspace):
     async def open(self, log: Log) -> AsyncIterator[Files]:
         yield self._files
 
-    async def merge(
-        self, store: Store, session: str, into: Recording, sandbox: Sandbox, screen: Screen
-    ) -> Merge:
+    async def merge(self, store: Store, session: str, receiver: Receiver) -> Merge:
         return Merge()  # the changes were made where they belong
 
     async def discard(self) -> None:
@@ -245,6 +258,18 @@ class OwnCopy(Workspace):
             yield Files(copy.path, copy.root, self._source.project, copy, self._copies)
         finally:
             await copy.close()
+
+    async def _bring_commits(self, changes: list[GitChange], receiver: Receiver) -> Arrivals:
+        if not (any(map(can_travel, changes)) and self._copies.exists(self._name)):
+            return Arrivals([], changes)
+        into, label = receiver.recording, self._name.rpartition(".")[2]
+        await into.scan_before_write()
+        async with self.open() as files, contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback((reader := receiver.open_reader(files)).close)
+            target = Place(receiver.sandbox, into.log.state.workspace)
+            arrivals = await bring_commits(changes, Place(reader, files.path), target, label)
+        await into.scan("call", untouched=receiver.sandbox.untouched)
+        return arrivals
 
     async def _snapshot(self) -> ParentFiles:
         await self._recording.scan_before_write()
@@ -347,7 +372,7 @@ async def rebuild(log: Log, store: Store, root: str) -> None:
     if not past.worked:
         return
     too_large = [f"changes to {path}, which is too large or was erased" for path in sorted(left)]
-    unfinished, in_git = _unfinished_work(log.state), own_work(past.git)
+    unfinished, in_git = _unfinished_work(log.state), as_losses(own_changes(past.git))
     lost = abridged([*unfinished, *too_large, *in_git, *past.lost], _LISTED_LOSSES)
     listed = "".join(
         f"\n- {item}" for item in [*lost, "whatever was in /tmp and in package caches"]

@@ -33,13 +33,12 @@ async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[P
     store, trees = services.store, set[str]()
     rows = await session_rows(store)
     for session in rows:
-        named, recorded, exists = set[str](), set[str](), dict[str, bool]()
+        named, recorded = set[str](), set[str]()
         async for event in events(store, session):
             if isinstance(event, GitChanged):
                 named.update(event.held)
-                exists |= {c.folder: bool(c.after) for c in event.changes if c.name == REPOSITORY}
             recorded.update(manifests_of(event))
-        if session in given_up and all(exists.values()):
+        if session in given_up and not await deleted_by(services, session):
             continue
         held = {name: folder for name, folder in held.items() if name not in named}
         # A session that never wrote has not recorded git, yet its tree may name git's objects.
@@ -51,6 +50,15 @@ async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[P
                 held.pop(name, None)
     recent = time.time() - _RECENT_SECONDS * any(row.owner for row in rows.values())
     return [folder for folder in held.values() if folder.stat().st_mtime <= recent]
+
+
+async def deleted_by(services: Services, session: str) -> list[str]:
+    """Return the git folders that a session has deleted, and that only its rewind brings back."""
+    exists = dict[str, bool]()
+    async for event in events(services.store, session):
+        if isinstance(event, GitChanged) and event.held:
+            exists |= {c.folder: bool(c.after) for c in event.changes if c.name == REPOSITORY}
+    return [folder for folder, is_there in exists.items() if not is_there]
 
 
 async def sweep(services: Services) -> None:

@@ -27,6 +27,7 @@ from redea.sandbox.contract import (
     HeldChange,
     NetworkGate,
     PathInfo,
+    Preserve,
     Probe,
     Process,
     ProposedChange,
@@ -68,6 +69,7 @@ def open_sandbox(
     original: str | None = None,
     shared: bool = True,
     changes: ChangeGate | None = None,
+    preserve: Preserve | None = None,
 ) -> Sandbox:
     """Start a sandbox without waiting for it. If it cannot start, the first call says why.
 
@@ -86,6 +88,7 @@ def open_sandbox(
         original,
         shared,
         changes,
+        preserve,
     )
     return SandboxClient(options, gate)
 
@@ -184,7 +187,7 @@ class SandboxClient:
         number, call = stub.connection.call("spawn", arguments, None)
         take_notes = partial(self._take_notes, stub, command, number)
         process = SandboxProcess(stub.connection, number, command, take_notes)
-        self._start_task(process.pump(sink))
+        _start_task(self._tasks, process.pump(sink))
         try:
             await self._wait_for_reply(stub, number, call)
         except FileError:
@@ -256,11 +259,6 @@ class SandboxClient:
         error = {"changed": FileChanged, "lost": SandboxError}.get(kind, FileError)
         return error(f"{path}: {cause}." if path else f"{cause}.")
 
-    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
     def _on_connection(self, connection: StubConnection, number: int, port: int) -> None:
         """Hand a command's network connection to the proxy."""
         if not self._proxy:
@@ -269,7 +267,7 @@ class SandboxClient:
 
             self._proxy = Proxy(self._settings, self._options.environ, self._gate, self._note).serve
         # The stub is not trusted, so its port is forced into range.
-        self._start_task(self._proxy(Channel(connection, number), port % 65536))
+        _start_task(self._tasks, self._proxy(Channel(connection, number), port % 65536))
 
     def _note(self, *notes: str) -> None:
         self._notes = dict.fromkeys([*self._notes, *notes][-_MAX_NOTES:])
@@ -303,7 +301,7 @@ class StubProcess:
         self._backend = BACKENDS[options.settings[BACKEND]](options.settings, options.environ)
         # A random 30-bit number, never zero, that marks the sandbox's processes.
         self._id = int.from_bytes(os.urandom(4)) >> 2 | 1
-        self._reapers: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._has_started = self._closed = False
         self.held = HeldVersions(f"{options.cache}/held")
         self.stub: _Stub | None = None
@@ -312,8 +310,8 @@ class StubProcess:
 
     async def ready(self) -> _Stub:
         """Return a stub that has set itself up, starting one if need be."""
-        if self.stub and self.stub.connection.error and self._reapers:
-            await asyncio.wait(self._reapers)
+        if self.stub and self.stub.connection.error and self._tasks:
+            await asyncio.wait(self._tasks)
         if self._closed:
             raise SandboxError("The sandbox was closed.")
         stub = self.stub if self.stub and not self.stub.connection.error else self._launch()
@@ -330,8 +328,8 @@ class StubProcess:
         self._closed = True
         if self.stub:
             self.stub.connection.abort("was closed")
-        if self._reapers:
-            await asyncio.wait(self._reapers)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
     def _launch(self) -> _Stub:
         backend, options = self._backend, self._options
@@ -354,7 +352,7 @@ class StubProcess:
         stub = self.stub = _Stub(backend, layout, connection, guard, hello)
         if plan["proxy_env"]:
             connection.on_open = partial(self._on_connection, connection)
-        connection.on_touch = guard.on_touch
+        connection.on_touch = partial(self._on_touch, stub)
         connection.on_heartbeat = lambda: self._note(*guard.check())
         connection.on_end = partial(self._on_exit, stub)
         hello.outcome.add_done_callback(lambda _: self._fall_back(stub))
@@ -378,10 +376,20 @@ class StubProcess:
                 self._launch()
         return True
 
+    def _on_touch(self, stub: _Stub, question: int, command: int, paths: list[str]) -> None:
+        code, preserve = stub.guard.on_touch(command, paths), self._options.preserve
+
+        async def answer() -> None:
+            try:
+                if preserve and not code:
+                    await preserve(paths)
+            finally:
+                stub.connection.answer_touch(question, code)
+
+        _start_task(self._tasks, answer())
+
     def _on_exit(self, stub: _Stub) -> None:
-        reaper = asyncio.create_task(self._reap(stub))
-        self._reapers.add(reaper)
-        reaper.add_done_callback(self._reapers.discard)
+        _start_task(self._tasks, self._reap(stub))
 
     async def _reap(self, stub: _Stub) -> None:
         """Wait for a disconnected stub to exit, or kill it and what it left running."""
@@ -396,6 +404,11 @@ class StubProcess:
             if crashed and not stub.backend.capabilities.kills_orphans:
                 tree.kill_marked(self._id)
             self._note(*stub.guard.all_commands_ended())
+
+
+def _start_task(owned: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> None:
+    owned.add(task := asyncio.create_task(work))
+    task.add_done_callback(owned.discard)
 
 
 class _Hello(Struct):

@@ -67,7 +67,7 @@ class StubConnection:
         self.calls: dict[int, PendingCall] = {}
         self.streams: dict[int, Channel] = {}
         self.on_open: Callable[[int, int], None] | None = None  # takes a stream number and a port
-        self.on_touch: Callable[[int, list[str]], int] = lambda command, paths: 0
+        self.on_touch: Callable[[int, int, list[str]], None] = lambda n, *_: self.answer_touch(n, 0)
         self.on_heartbeat: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
@@ -230,13 +230,16 @@ class StubConnection:
             command, paths = _decode(payload, tuple[int, list[bytes]])
             if any(path[:1] != b"/" or 0 in path for path in paths):
                 raise ProtocolViolation("a path that no command can have named")
-            code = self.on_touch(command, list(map(os.fsdecode, paths)))
-            self.send(wire.TOUCH, number, marshal.dumps(code))
+            self.on_touch(number, command, list(map(os.fsdecode, paths)))
         elif number in self.streams:
             self.streams[number].receive(kind, payload)
         elif kind != wire.PING and number < wire.FIRST_CONNECTION:
             # A network connection's frame may still arrive after the host has closed it.
             raise ProtocolViolation("a frame for no known command")
+
+    def answer_touch(self, question: int, code: int) -> None:
+        """Let a command go on to touch its paths, or with an error number refuse it."""
+        self.send(wire.TOUCH, question, marshal.dumps(code))
 
     def _on_reply(self, kind: int, number: int, payload: bytes) -> None:
         if number not in self.calls:

@@ -190,6 +190,10 @@ class ChangeGate(Protocol):
         """Make the open questions be about just these changes, without waiting for the answers."""
 
 
+Preserve = Callable[[Sequence[str]], Awaitable[None]]
+"""Takes the paths of large files that a command is about to change. The command waits for it."""
+
+
 class Sandbox(Protocol):
     """Runs commands and file operations. Methods raise FileError or SandboxError."""
 

@@ -20,6 +20,7 @@ from redea.sandbox.stub.zones import PROTECTED
 
 _ANYTHING = "/"
 _NO_COMMAND = 0
+_LARGE_FILE = 1 << 20  # bytes; the record may have only a link to a larger file, or nothing
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which Linux takes the times of files
 
 
@@ -33,6 +34,7 @@ def watch_plan(layout: Layout) -> dict[str, object]:
         "folders": set(layout.pinned),
         "roots": layout.auto_run.roots,
         "parts": PARTS,
+        "size": _LARGE_FILE,
     }
 
 

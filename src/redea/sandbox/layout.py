@@ -12,7 +12,7 @@ from msgspec import Struct
 from redea.checkouts import upwards
 from redea.sandbox import git
 from redea.sandbox.auto_run import AutoRunPaths
-from redea.sandbox.contract import Capabilities, ChangeGate, SandboxError
+from redea.sandbox.contract import Capabilities, ChangeGate, Preserve, SandboxError
 from redea.sandbox.hidden import HiddenPaths
 from redea.sandbox.paths import PathResolver, list_folder, moved, within_any, words
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
@@ -72,6 +72,7 @@ class SandboxOptions(Struct, frozen=True):
     original: str | None = None  # the real folder, if the workspace is a copy of it
     shared: bool = True  # the user works in the workspace too, which is no copy or task's checkout
     changes: ChangeGate | None = None
+    preserve: Preserve | None = None
 
     def __repr__(self) -> str:
         return f"SandboxOptions({self.workspace})"  # the environment holds keys

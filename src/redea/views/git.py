@@ -100,7 +100,11 @@ def _place(value: GitValue | None) -> str:
     return text[:7]
 
 
-def own_work(history: Iterable[e.GitChanged]) -> list[str]:
-    """Say what a session has done to git, for a list of what is lost with its copy of the files."""
-    changes = (change for event in history if event.ours for change in event.changes)
-    return [IN_GIT + text for text in describe(net(changes))]
+def own_changes(history: Iterable[e.GitChanged]) -> list[GitChange]:
+    """What a session has done to git, in all."""
+    return net(change for event in history if event.ours for change in event.changes)
+
+
+def as_losses(changes: Sequence[GitChange]) -> list[str]:
+    """Describe changes for a list of what is lost with a copy of the files."""
+    return [IN_GIT + text for text in describe(changes)]

@@ -15,11 +15,6 @@ from redea.views.git import IN_GIT
 _LISTED = 200  # items under one heading
 GIT_REMEDY = "Add --git to put HEAD, the refs, the stash and the index back too."
 LEFT_REMEDY = "Take back a file that stays with --include PATH, or all of them with --include ."
-CONFLICT_REMEDY = (
-    "Leave a file as it is with --keep PATH, restore the uncertain ones with "
-    "--restore-uncertain, or leave all files alone with --conversation-only. "
-    "Without --git, git's refs and index stay as they are."
-)
 
 
 class Loss(NamedTuple):
@@ -71,15 +66,24 @@ class Preview(Struct):
     inferred: list[str] = field(default_factory=list)  # seen to change while our command ran
     conflicts: dict[str, str] = field(default_factory=dict)  # why, by path
     left: dict[str, str] = field(default_factory=dict)  # why a file stays unless included, by path
+    uncertain: list[str] = field(default_factory=list)  # the conflicts that may be none
+    kept: list[str] = field(default_factory=list)  # the paths that stay because of `keep`
     irreversible: list[str] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)  # requests that wait for a decision now
     finished_first: str = ""  # a rewind or merge that a crash had cut short
     undo_to: int = 0  # once it is done, the event to go back to in order to undo it
     git_changes: list[GitChange] = field(default_factory=list)  # from what is there to what was
     git: list[str] = field(default_factory=list)  # what those undo, in words
-    git_stays: list[str] = field(
-        default_factory=list
-    )  # what only `git` undoes; also `irreversible`
+    git_stays: list[str] = field(default_factory=list)  # what only `git` undoes; `irreversible` too
+
+
+def conflict_remedy(found: Preview) -> str:
+    ways = ["Leave a file as it is with --keep PATH"]
+    if found.uncertain:
+        ways.append("restore the uncertain ones with --restore-uncertain")
+    if found.git_changes:
+        ways.append("leave git's refs and index alone by omitting --git")
+    return f"{', '.join(ways)}, or leave all files alone with --conversation-only."
 
 
 def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
@@ -95,7 +99,8 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
     ]
     for title, items in (
         ("Files", files),
-        ("In git, this is undone", found.git),
+        (f"These changes to git {'were' if done else 'would be'} undone", found.git),
+        ("These stay, as you asked", found.kept),
         ("These changes to git's own data stay", found.git_stays),
         ("These stay, unless you include them", [f"{p}: {why}" for p, why in found.left.items()]),
         ("These cannot be undone", [text for text in found.irreversible if text not in shown]),

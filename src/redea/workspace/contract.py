@@ -109,6 +109,9 @@ class Recorder(Protocol):
     async def protect(self, threats: Collection[Threat]) -> list[str]:
         """Copy the bulky files that these threaten. Returns the paths that would still be lost."""
 
+    async def preserve(self, paths: Collection[str]) -> None:
+        """Copy those of these files that a change would destroy for good, if there is room."""
+
     async def close(self) -> None: ...
 
 

@@ -109,6 +109,7 @@ class Holder:
         self._folder: Path | None = None  # made on first use
         self._lock = contextlib.ExitStack()
         self.digests: dict[str, str] = {}  # of every bulky file, held or not, by path
+        self.room = LARGEST_COPY  # the bytes that `rescue` may still copy
         self.unheld: set[str] = set()
         self.linked: set[str] = set()  # held, but not against a change in place
         self._written: dict[str, Version] = {}  # what this recorder saw appear, by digest
@@ -142,6 +143,17 @@ class Holder:
         self.linked.discard(path)
         self.unheld.discard(path)
         return True
+
+    def rescue(self, path: str) -> None:
+        """Copy a file that is about to change, unless that would use up `room`."""
+        with contextlib.suppress(OSError):
+            size = os.lstat(f"{self._root}/{path}").st_size
+            if (
+                (path in self.linked or path in self.unheld)
+                and size <= self.room
+                and self.copy(path)
+            ):
+                self.room -= size
 
     def unlink(self, path: str) -> None:
         """Give up a hard link, for a program that refuses a file with several."""

@@ -14,6 +14,7 @@ import os
 import stat
 from collections.abc import AsyncIterator, Iterable
 
+from redea.errors import cause_of
 from redea.session.changes import Change, Version, digest_of
 from redea.workspace import disk
 from redea.workspace.contract import (
@@ -94,8 +95,8 @@ async def apply(
         return await run_in_thread(_finish, plan)
     except OSError as error:
         raise RestoreError(
-            f"Restoring files in {root} stopped part of the way: {error.strerror} "
-            f"({error.filename}). Put that right and try again, which finishes the job."
+            f"Restoring files in {root} stopped part of the way: {cause_of(error)}. "
+            "Put that right and try again, which finishes the job."
         ) from error
 
 
@@ -115,9 +116,7 @@ async def checkout(tree: Tree, folder: str | os.PathLike[str], blobs: Blobs) -> 
             await run_in_thread(empty_folder, root)
             raise
     except OSError as error:
-        raise RestoreError(
-            f"Cannot write the files into {root}: {error.strerror} ({error.filename})."
-        ) from error
+        raise RestoreError(f"Cannot write the files into {root}: {cause_of(error)}.") from error
     return sorted(path for path, version in tree.items() if not version.kept)
 
 

@@ -55,14 +55,16 @@ async def plan_git(
     """Add git's part to a preview. `doubts` say, by path, why a change may not be the session's."""
     steps, doubtful = _sort_out(happened.git, happened.includes)
     planner = _Planner(git, request, found, steps, doubts)
+    own = {step.change.path for step in steps if step.is_own}
     for change in (change for change in net(doubtful) if not is_minor(change)):
+        again = " another time" if change.path in own else ""
         for text in describe([change]):
-            found.left[change.path] = f"{text}, perhaps by someone else"
+            found.left[change.path] = f"{text}{again}, perhaps by someone else"
     for folder in sorted({step.change.folder for step in steps if step.is_own}):
         planner.plan_folder(folder, [step for step in steps if step.change.folder == folder])
     blobs = await git.contents(planner.changes)
     if steps:
-        await run_in_thread(planner.finish, blobs)
+        await run_in_thread(planner.finish, blobs, happened.began)
 
 
 def _sort_out(
@@ -164,7 +166,7 @@ class _Planner:
                 chosen.append(change)
                 if why := self._conflict(change, start, moved):
                     self._found.conflicts[change.path] = why
-        self._lose(kept, "and was kept as it is")
+        self._found.kept += (change.path for change in kept if not is_minor(change))
         self._lose(remote, "and stays, since it says what the remote has")
         wanted = _undone(start, chosen)
         for name in (name for name in start if name.startswith("logs/refs/")):
@@ -191,14 +193,15 @@ class _Planner:
         """Return what stays of a repository that is to go. Others' work in it is a conflict."""
         rest = differences(folder, {}, wanted)
         work = {c.name for c in rest if c.kind in _WORK and not is_minor(c)}
-        if work & touched:
-            self._found.conflicts[folder] = "it would be removed, with what is to stay in it"
+        if staying := ", ".join(abridged(sorted(work & touched), 5)):
+            why = f"the session created it, but removing it would also remove {staying}"
+            self._found.conflicts[folder] = why
         elif work:
             self._found.irreversible.append(f"the repair of the repository {folder}, which stays")
             return start
         return {c.name: c.after for c in rest if c.after and c.kind in (Kind.SETUP, Kind.FILE)}
 
-    def finish(self, blobs: dict[str, bytes]) -> None:
+    def finish(self, blobs: dict[str, bytes], began: float) -> None:
         """Leave out what cannot be written, look for locks, and say what the rest comes to."""
         found = self._found
         for folder in sorted({change.folder for change in self.changes}):
@@ -214,7 +217,7 @@ class _Planner:
                 )
         found.git = describe([reverse(change) for change in found.git_changes])
         with contextlib.suppress(GitError):
-            found.irreversible += self._pushed()
+            found.irreversible += self._pushed(began)
         found.irreversible += (f"{IN_GIT}{text}" for text in found.git_stays)
 
     def _restorable(
@@ -242,7 +245,7 @@ class _Planner:
             else:
                 yield change
 
-    def _pushed(self) -> Iterator[str]:
+    def _pushed(self, began: float) -> Iterator[str]:
         """Say which of the commits that the session added to its branches are on a remote."""
         for folder, entries in self._present.items():
             if not (self._repositories.held and self._earlier[folder] != entries):
@@ -253,7 +256,7 @@ class _Planner:
                 n: v.id for n, v in common.items() if n.startswith(_REMOTE) and v.id.isalnum()
             }
             if remote and now - then:
-                commits, refs = self._repositories.pushed(folder, now - then, then, remote)
+                commits, refs = self._repositories.pushed(folder, now - then, then, remote, began)
                 if commits:
                     ids = ", ".join(abridged([commit[:7] for commit in commits], 5))
                     yield (

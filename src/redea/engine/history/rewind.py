@@ -16,7 +16,7 @@ from redea.session import events as e
 from redea.session.changes import Change
 from redea.session.state import State
 from redea.settings.declare import Settings
-from redea.views.rewinds import CONFLICT_REMEDY, Preview, RewindRequest
+from redea.views.rewinds import Preview, RewindRequest, conflict_remedy
 from redea.workspace import restore
 from redea.workspace.contract import changes_only_mode, is_folder
 from redea.workspace.disk import opened_folder
@@ -68,6 +68,7 @@ async def plan_rewind(
     await plan_git(recording.git, happened, request, doubts, found)
     if request.files:
         await _plan_files(store, recording, request, happened, doubts, found)
+    found.uncertain = [path for path, why in found.conflicts.items() if why == doubts.get(path)]
     return found
 
 
@@ -101,7 +102,7 @@ async def _plan_files(
     wanted = []
     for path, ours in to_undo.items():
         if f"{path}/".startswith(kept):
-            found.irreversible.append(f"changes to {path}, which was kept as it is")
+            found.kept.append(path)
         elif loses_content and path in happened.last_copies and not happened.includes(path):
             found.left[path] = "it may hold the last copy of a file that cannot come back"
         elif ours.ignored and _is_in_use(root, ours, happened) and not happened.includes(path):
@@ -174,7 +175,8 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
     found = await plan_rewind(store, log, recording, request)
     if found.conflicts:
         listed = "".join(f"\n  {path}: {why}" for path, why in found.conflicts.items())
-        raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{CONFLICT_REMEDY}")
+        remedy = conflict_remedy(found)
+        raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{remedy}")
     await recording.scan_if_watching()
     happened = await since(store, log.session, found.to)
     workspace, before = log.state.workspace, log.state
@@ -250,7 +252,7 @@ def _for_the_model(request: RewindRequest, found: Preview) -> str:
         parts.append(f"The user put files back as they were at an earlier point: {restored}.")
     if undone := "; ".join(found.git[:_TOLD_TO_MODEL]) if not request.conversation else "":
         parts.append(f"The user undid this in git: {undone}.")
-    if left := ", ".join(list(found.left)[:_TOLD_TO_MODEL]):
+    if left := ", ".join([*found.kept, *found.left][:_TOLD_TO_MODEL]):
         parts.append(f"These files were left as they are now: {left}.")
     if found.irreversible:
         listed = "".join(f"\n- {item}" for item in found.irreversible[:_TOLD_TO_MODEL])

@@ -203,7 +203,9 @@ class Broker(Supervisor):
             raise OSError(errno.EACCES, "")
         self.note_touched(real)
         matters = call.operation == "truncate" or zones.zone(self.zones, real) == zones.PROTECTED
-        if self.is_cleared(call, [real] if matters and self.is_watched(real) else [], cleared):
+        is_large = call.operation == "truncate" and info.st_size > self.watch["size"]
+        is_watched = is_large or (matters and self.is_watched(real))
+        if self.is_cleared(call, [real] if is_watched else [], cleared):
             set_metadata(call, b"/proc/self/fd/%d" % fd)
             call.answer(0)
 

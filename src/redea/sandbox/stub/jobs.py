@@ -280,7 +280,7 @@ def wrap(script: str, cwd_fd: int) -> tuple[str, dict[str, str]]:
     starts = range(0, len(script) + 1, SCRIPT_CHUNK)
     chunks = {f"_REDEA{at}": script[at : at + SCRIPT_CHUNK] for at in starts}
     load = f"_redea={''.join('$' + name for name in chunks)};unset {' '.join(chunks)}"
-    trap = f"trap '{{ command pwd >&{cwd_fd}; }} 2>/dev/null || :' EXIT"
+    trap = f"trap '{{ command pwd >&{cwd_fd}; }} 2>&- || :' EXIT"
     return f'{load};{trap};eval " $_redea"', chunks  # with the space, it cannot pass for an option
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 CHANGES = ("mkdir", "mknod", "unlink", "rename", "link", "symlink")  # of names, besides `open`
+DESTROYING = ("open", "truncate", "unlink", "rename")
 ANYTHING = "/"  # reported for a command whose paths cannot be followed
 MAX_TOUCHED = 200_000
 
@@ -114,9 +115,18 @@ class Supervisor:
             return []  # it will fail, with the error that callers expect
         if any(info and stat.S_ISDIR(info.st_mode) for info in found):
             return [place.real for place in places]  # a folder may hold anything
-        watched = [place.real for place in places if self.is_watched(place.real)]
+        watched = [x.real for x in places if self.is_watched(x.real) or self.is_large(call, x)]
         is_move = watched and call.operation == "rename"  # which the host may have to take back
         return [place.real for place in places] if is_move else watched
+
+    def is_large(self, call: Call, place: Place) -> bool:
+        """Return whether a call may destroy a file of which the host may lack a copy."""
+        info = place.status() if call.operation in DESTROYING else None
+        if not (info and stat.S_ISREG(info.st_mode)):
+            return False
+        if info.st_nlink > 1:  # the other link may be the host's, which outlasts only this name
+            return call.operation in ("open", "truncate")
+        return bool(info.st_size > self.watch["size"])
 
     def note_touched(self, path: str) -> None:
         self.touched.add(path if len(self.touched) < MAX_TOUCHED else ANYTHING)

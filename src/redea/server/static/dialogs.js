@@ -13,7 +13,7 @@ function previewed({ changes, inferred, irreversible, conflicts, git, git_stays 
     `${after ? "restore" : "remove"} ${path}${inferred.includes(path) ? " (it changed while a command ran)" : ""}`;
   return [
     listing("Files", changes.map(line)) || h("p.note", null, "No file changes."),
-    listing("In git, this is undone", git),
+    listing("These changes to git would be undone", git),
     listing("These changes to git's own data stay", git_stays),
     listing("These cannot be undone", irreversible.filter((text) => !git_stays.some((line) => text.endsWith(line)))),
     listing("Conflicts", Object.entries(conflicts).map(([path, why]) => `${path}: ${why}`)),

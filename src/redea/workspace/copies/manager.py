@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from redea.errors import RedeaError
+from redea.errors import RedeaError, cause_of
 from redea.session.changes import Change, Version, digest_of
 from redea.settings.declare import Settings
 from redea.workspace import manifests
@@ -283,7 +283,7 @@ def _as_copy_error() -> Iterator[None]:
         ) from None
     except OSError as error:
         raise CopyError(
-            f"Cannot keep a subagent's files: {error.strerror} ({error.filename}). "
+            f"Cannot keep a subagent's files: {cause_of(error)}. "
             "Check that redea's folder is writable and has room, or run `redea gc`."
         ) from error
 

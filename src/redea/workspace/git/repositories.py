@@ -133,14 +133,26 @@ class Repositories:
         return self.objects(name).put_back(folder.root, folder.below)
 
     def pushed(
-        self, name: str, leaving: Collection[str], staying: Iterable[str], remote: Mapping[str, str]
+        self,
+        name: str,
+        leaving: Collection[str],
+        staying: Iterable[str],
+        remote: Mapping[str, str],
+        since: float,
     ) -> tuple[list[str], list[str]]:
         """Return the pushed commits that only `leaving` leads to, and the refs that have them.
 
-        `remote` has the commit of each remote-tracking ref.
+        `remote` has the commit of each remote-tracking ref. A commit made before `since` does not
+        count, since it came from the remote, as by a clone or a pull.
         """
         asked = "\n".join([*leaving, *(f"^{commit}" for commit in staying)]).encode()
-        listing = ["rev-list", "--ignore-missing", "--topo-order", "--stdin"]
+        listing = [
+            "rev-list",
+            "--ignore-missing",
+            "--topo-order",
+            f"--max-age={int(since)}",
+            "--stdin",
+        ]
         with self._scratch(name, leaving, held=True) as git:
             lines = (f"{commit} {ref}\n" for ref, commit in remote.items())
             (git.folder / PACKED).write_bytes(os.fsencode("".join(lines)))

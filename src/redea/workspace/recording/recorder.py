@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from redea.checkouts import checkout_of
-from redea.errors import RedeaError
+from redea.errors import RedeaError, cause_of
 from redea.session.changes import Change
 from redea.settings.declare import Settings
 from redea.workspace import manifests
@@ -28,7 +28,7 @@ from redea.workspace.contract import (
     nothing_hidden,
 )
 from redea.workspace.disk import MB, opened_folder, run_in_thread
-from redea.workspace.held import HeldFiles, Holder
+from redea.workspace.held import LARGEST_COPY, HeldFiles, Holder
 from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
 from redea.workspace.recording import ignore
 from redea.workspace.recording.clean_files import CleanFiles, find_clean_files
@@ -115,7 +115,7 @@ class _Recorder:
     async def changes(self, also: Collection[str] = ()) -> ScanResult:
         scanner = await self._wait_for_scanner()
         pins = [path for path in map(self._relative, also) if path and not scanner.is_pinned(path)]
-        touched = scanner.watcher.drain()
+        touched, self._holder.room = scanner.watcher.drain(), LARGEST_COPY
         if pins or touched is None or touched:
             self._task = self._start(self._scan(scanner, touched, pins))
             scanner = await self._wait_for_scanner()
@@ -173,6 +173,14 @@ class _Recorder:
         await self._wait_for_scanner()
         return at_risk
 
+    async def preserve(self, paths: Collection[str]) -> None:
+        holder = self._holder
+        for path in filter(None, map(self._relative, paths)):
+            if path in holder.linked or path in holder.unheld:
+                await self._wait_for_scanner()
+                self._task = self._start(run_in_thread(holder.rescue, path))
+                await self._wait_for_scanner()
+
     async def close(self) -> None:
         self._closed = True
         await asyncio.wait([self._task])
@@ -193,7 +201,7 @@ class _Recorder:
         except OSError as error:
             self._fail(
                 RecordingError(
-                    f"Changes to files were not recorded: {error.strerror} ({error.filename}). "
+                    f"Changes to files were not recorded: {cause_of(error)}. "
                     f"Check that {self._workspace} is there and can be read."
                 )
             )

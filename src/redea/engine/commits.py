@@ -1,0 +1,158 @@
+"""Brings the commits that were made in a copy of the files into the real folder's repositories.
+
+Git runs only in the two sandboxes, and the host passes bytes from one to the other. So nothing
+arrives that the copy's commands could not read, or that the receiver's could not write. Each step
+is safe to repeat.
+"""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from redea.sandbox.capture import output_of
+from redea.sandbox.contract import Command, FileError, Sandbox
+from redea.session.git import POINTER, REPOSITORY, SYMBOLIC, GitChange, Kind, id_of
+from redea.workspace.paths import decode_path
+
+_BRANCH, _TAG = "refs/heads/", "refs/tags/"
+_DEADLINE = 600.0  # seconds
+_LIST_REFS = "git for-each-ref --format='%(refname) %(objectname) %(worktreepath)'"
+_HEAD = "git symbolic-ref -q HEAD"
+_PACK = "git rev-list --objects --ignore-missing --stdin | git pack-objects -q --stdout"
+_UNPACK = "git unpack-objects -q"
+_IS_AHEAD = 'git merge-base --is-ancestor "$OLD" "$NEW"'
+_MOVE = 'git update-ref -m "redea: merge" "$REF" "$NEW" "$OLD"'
+# What the commits changed is staged too, and all else that is staged stays so.
+_STAGE = 'git read-tree -m -i ${OLD:+"$OLD"} "$NEW"'
+_ARCHIVE = "tar -cf - -C .git ."
+_EXTRACT = """test ! -e .git && draft=$(mktemp -d .git.XXXXXX) || exit
+tar -xof - -C "$draft" && mv "$draft" .git || ! rm -rf "$draft"
+"""
+
+
+class Place(NamedTuple):
+    """A folder, as one sandbox sees it."""
+
+    sandbox: Sandbox
+    folder: str
+
+    def inside(self, path: str) -> "Place":
+        return Place(self.sandbox, os.path.normpath(os.path.join(self.folder, decode_path(path))))
+
+    async def run(self, script: str, **variables: str) -> str | None:
+        """Return a script's output, or None if it fails."""
+        with contextlib.suppress(FileError):  # the folder is gone
+            output = await output_of(self.sandbox, script, self.folder, **variables)
+            return None if output is None else os.fsdecode(output).strip()
+        return None
+
+    async def succeeds(self, script: str, **variables: str) -> bool:
+        return await self.run(script, **variables) is not None
+
+
+class Arrivals(NamedTuple):
+    """What came of a copy's changes to git."""
+
+    made: list[GitChange]  # in the target
+    left: list[GitChange]
+
+
+def can_travel(change: GitChange) -> bool:
+    """Whether this is a new repository, or a branch or a tag with new commits."""
+    if posixpath.basename(change.folder) != POINTER or not change.after:
+        return False
+    if change.name == REPOSITORY:
+        return not change.before
+    return change.name.startswith((_BRANCH, _TAG)) and not change.after.id.startswith(SYMBOLIC)
+
+
+async def bring_commits(
+    changes: Sequence[GitChange], source: Place, target: Place, label: str
+) -> Arrivals:
+    """Make a copy's net changes to git in the target, whose files have been merged already.
+
+    No commit of the target's is ever dropped. A branch that cannot simply advance arrives beside
+    the target's own, with `label` added to its name.
+    """
+    made, left = list[GitChange](), list[GitChange]()
+    for folder in sorted({change.folder for change in changes}):
+        here = [change for change in changes if change.folder == folder]
+        travelling, top = list(filter(can_travel, here)), posixpath.dirname(folder)
+        places = source.inside(top), target.inside(top)
+        if travelling and travelling[0].name != REPOSITORY:
+            arrived = await _bring_refs(travelling, *places, label)
+            made += arrived.values()
+            # Committing changes the index too, which is no loss of its own.
+            left += (c for c in here if not (c.name in arrived or c.kind is Kind.INDEX))
+        elif travelling and await _pipe(*places, _ARCHIVE, _EXTRACT):
+            made += here
+        else:
+            left += here
+    return Arrivals(made, left)
+
+
+async def _bring_refs(
+    changes: Sequence[GitChange], source: Place, target: Place, label: str
+) -> dict[str, GitChange]:
+    """Return what was done in the target, by the name of each ref that arrived."""
+    if (listed := await target.run(_LIST_REFS)) is None:
+        return {}
+    rows = [(*line.split(" ", 2), "") for line in listed.splitlines()]
+    present, checked_out = {row[0]: row[1] for row in rows}, {row[0] for row in rows if row[2]}
+    wanted = [*(id_of(c.after) for c in changes), *(f"^{commit}" for commit in present.values())]
+    if not await _pipe(source, target, _PACK, _UNPACK, "".join(f"{x}\n" for x in wanted)):
+        return {}
+    head, source_head = await target.run(_HEAD), await source.run(_HEAD)
+
+    async def prepare_to_advance(name: str, old: str, new: str) -> bool:
+        if present.get(name, "") != old:
+            return False
+        if old and (
+            name.startswith(_TAG) or not await target.succeeds(_IS_AHEAD, OLD=old, NEW=new)
+        ):
+            return False
+        if name != head:
+            return name not in checked_out
+        # It must go on matching the files, which came from the source's HEAD.
+        return name == source_head and await target.succeeds(_STAGE, OLD=old, NEW=new)
+
+    arrived = {}
+    for change in changes:
+        made, name, new = change, decode_path(change.name), id_of(change.after)
+        if present.get(name) != new and not await prepare_to_advance(
+            name, id_of(change.before), new
+        ):
+            made = GitChange(change.folder, f"{change.name}-{label}", None, change.after)
+        name, old = decode_path(made.name), id_of(made.before)
+        if present.get(name) == new or await target.succeeds(_MOVE, REF=name, OLD=old, NEW=new):
+            arrived[change.name] = made
+    return arrived
+
+
+async def _pipe(source: Place, target: Place, produce: str, consume: str, given: str = "") -> bool:
+    """Feed one script's output to another. Returns whether both succeeded."""
+
+    async def discard(data: bytes) -> None:
+        pass
+
+    try:
+        reader = await target.sandbox.spawn(
+            Command(consume, target.folder, {}, _DEADLINE, "pipe"), discard
+        )
+    except FileError:
+        return False
+    try:
+        writer = await source.sandbox.spawn(
+            Command(produce, source.folder, {}, _DEADLINE, "pipe", stderr=False), reader.write
+        )
+        await writer.write(given.encode(), close=True)
+        if (await writer.exited()).status:
+            return False
+        await reader.write(b"", close=True)
+        return not (await reader.exited()).status
+    except FileError:
+        return False
+    finally:
+        await reader.kill()
