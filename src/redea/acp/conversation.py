@@ -22,6 +22,7 @@ from redea.session.events import ApprovalRequested
 from redea.views.status import MODES, changes_for
 
 _STOPS: dict[str, Any] = {"interrupted": "cancelled", "limit": "max_turn_requests"}
+_STOPS_BY_CAUSE: dict[e.Cause, Any] = {"refusal": "refusal", "length": "max_tokens"}
 _CHANGE_THE_STATUS = (e.RunStarted, e.RunEnded, e.Epoch, e.AssistantMessage, e.Compaction)
 _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 
@@ -152,6 +153,8 @@ class Conversation:
         ended = self._ended
         if self._cancelled:
             return "cancelled"
+        if ended and ended.cause:
+            return _STOPS_BY_CAUSE[ended.cause]
         if ended and ended.outcome == "failed":
             raise RedeaError(ended.text)
         return _STOPS.get(ended.outcome if ended else "", "end_turn")

@@ -19,7 +19,9 @@ async def conclude(runtime: Runtime, end: fx.End) -> RunEnded:
     log = runtime.log
     await _warn_of_poor_cache(runtime)
     changed = await _changed_checks(runtime) if end.outcome == "done" else ()
-    ended = RunEnded(log.session, end.outcome, end.text, end.wake_at, end.shutdown, changed)
+    ended = RunEnded(
+        log.session, end.outcome, end.text, end.wake_at, end.shutdown, changed, end.cause
+    )
     if changed:
         log.record(Alert(changed_checks_warning(ended)))
     return ended

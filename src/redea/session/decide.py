@@ -48,7 +48,7 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
         return out_of_time(state, ledger, settings, now) or fx.RequestReply()
     if state.stop_reason == "refusal":
         said = f": {state.answer.strip()}" if state.answer.strip() else "."
-        return fx.End("failed", f"The model refused{said}\n{_TRY_ELSE}")
+        return fx.End("failed", f"The model refused{said}\n{_TRY_ELSE}", cause="refusal")
     return (
         exhausted(state, ledger, settings, now)
         or _nudge(state)
@@ -127,7 +127,8 @@ def _nudge(state: State) -> fx.Effect | None:
         return fx.End("failed", text)
     nudge, max_nudges, complaint = _NUDGES[state.stop_reason]
     if state.bad_replies > max_nudges:
-        return fx.End("failed", f"{complaint} {_TRY_ELSE}")
+        cut_off = state.stop_reason == "length"
+        return fx.End("failed", f"{complaint} {_TRY_ELSE}", cause="length" if cut_off else None)
     return fx.Record(Notice(nudge, wakes=True))
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from redea.session.events import Event, Outcome
+from redea.session.events import Cause, Event, Outcome
 from redea.session.state import CallState
 
 
@@ -67,6 +67,7 @@ class End(Struct, frozen=True):
     text: str
     wake_at: float | None = None
     shutdown: bool = False
+    cause: Cause | None = None
 
 
 INTERRUPTED = End("interrupted", "The run was interrupted.")

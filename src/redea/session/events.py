@@ -64,6 +64,8 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
 # tool's `reconcile`, and the outcome of an "opaque" one is unknown.
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]  # of a run
+# Why a run failed: the model or its provider refused, or replies kept reaching the output limit.
+Cause = Literal["refusal", "length"]
 Scope = Literal["once", "session", "always"]
 
 IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches
@@ -123,6 +125,7 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
     shutdown: Grant[bool] = False
     # Files of a check that passed, which the session changed.
     changed_checks: Plain[tuple[str, ...]] = ()
+    cause: Plain[Cause | None] = None
 
 
 class Configured(Base, frozen=True, tag="configured"):
