@@ -40,7 +40,7 @@ def main() -> None:
         while True:
             loop.run_once()
     except wire.Failure as failure:
-        loop.send(wire.FAIL, 0, wire.pack(failure.args))
+        loop.send(wire.FAIL, 0, wire.pack_failure(*failure.args))
         loop.flush()
     except SystemExit:
         pass
@@ -187,7 +187,9 @@ class Stub:
             try:
                 worker = Worker(self.loop, number, work, path)
             except OSError as error:
-                self.loop.send(wire.FAIL, number, wire.pack(("file", path, error.strerror)))
+                self.loop.send(
+                    wire.FAIL, number, wire.pack_failure("file", path, error.strerror or "")
+                )
                 return
             if name not in ("write", "remove"):  # a change is never cut short
                 self.workers[number] = worker
@@ -243,7 +245,7 @@ class Worker:
             self.loop.send(kind, self.number, bytes(self.answer[wire.HEADER_SIZE :]))
         else:
             failure = ("lost", self.path, "the process that worked on it was killed")
-            self.loop.send(wire.FAIL, self.number, wire.pack(failure))
+            self.loop.send(wire.FAIL, self.number, wire.pack_failure(*failure))
         self.answer.clear()
 
     def cancel(self) -> None:
@@ -285,13 +287,13 @@ def make_reply(work: Callable[[], object], path: str) -> tuple[int, bytes]:
     try:
         return wire.REPLY, wire.pack(work())
     except wire.Failure as failure:
-        return wire.FAIL, wire.pack(failure.args)
+        return wire.FAIL, wire.pack_failure(*failure.args)
     except OSError as error:
-        return wire.FAIL, wire.pack(("file", path, error.strerror or str(error)))
+        return wire.FAIL, wire.pack_failure("file", path, error.strerror or str(error))
     except (ValueError, OverflowError, RecursionError, MemoryError) as error:
-        return wire.FAIL, wire.pack(("file", path, str(error) or type(error).__name__))
+        return wire.FAIL, wire.pack_failure("file", path, str(error) or type(error).__name__)
     except Exception as error:  # a fault of ours, which need not cost the running jobs
-        return wire.FAIL, wire.pack(("lost", path, f"the sandbox failed with {error!r}"))
+        return wire.FAIL, wire.pack_failure("lost", path, f"the sandbox failed with {error!r}")
 
 
 def run_worker(sink: int, work: Callable[[], object], path: str) -> None:

@@ -29,6 +29,7 @@ WINDOW = 1 << 19  # bytes of a stream that may be on their way before the receiv
 DRAIN_LIMIT = 1 << 20  # what a pipe can hold, which is sent without credit when its writer ends
 FIRST_CONNECTION = 1 << 31  # the stub numbers network connections from here on
 MAX_CONNECTIONS = 256
+_FAILURE_CHARS = 4096
 
 
 class Failure(Exception):
@@ -38,6 +39,11 @@ class Failure(Exception):
     `command` and `file` for other errors, and `lost` if the outcome is unknown. A plan can fail
     with `refused`, if the system does not allow this confinement, or with `start`.
     """
+
+
+def pack_failure(*parts: str) -> bytes:
+    """Encode a `Failure`'s arguments. They may quote a call, so they are cut to fit one frame."""
+    return pack([part[:_FAILURE_CHARS] for part in parts])
 
 
 def header(size: int, kind: int, number: int) -> bytes:
