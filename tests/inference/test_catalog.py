@@ -11,6 +11,7 @@ from redea.errors import UsageError
 from redea.inference import catalog
 from redea.inference.catalog import explain, key_variables, list_providers, pick_model, resolve
 from redea.inference.contract import ProviderError
+from redea.inference.listing import TABLE
 from redea.inference.profile import Profile
 from redea.inference.rules import QUIRKS, bundled
 from redea.inference.wire import require_key
@@ -109,7 +110,7 @@ def test_a_users_rule_outranks_the_bundled_ones_and_each_value_has_an_origin():
     assert said["body.speed"] == ("fast", "your settings: api=anthropic")
     assert said["body.thinking"][1] == "hosts.toml: api=anthropic model=claude-opus-5*"
     assert said["tool_protocol"] == ("xml", "setting model.tool_protocol")
-    assert said["price"][1] == catalog.PRICE_SOURCE
+    assert said["price"][1] == TABLE.name
     assert said["grammar"] == ("unknown", "default")
 
 
@@ -172,7 +173,7 @@ def test_effort_is_sent_in_each_models_own_terms(name, effort, field, sent):
 
 
 def test_no_bundled_rules_tie_for_any_listed_model():
-    lines = catalog.PRICE_TABLE.read_text().splitlines()
+    lines = TABLE.read_text().splitlines()
     models = {line.split("\t")[1].rpartition("/")[2] for line in lines if line[0] != "#"}
     ruled = {rule.model.replace("*", "") for rule in bundled().rules}
     for provider in bundled().providers:

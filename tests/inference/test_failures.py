@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redea.errors import UsageError
-from redea.inference.contract import ProviderError
+from redea.inference.contract import ProviderError, Request
 from redea.inference.failures import classify
 from tests.support.inference import Canned, profile_of, reply_to, sse
 
@@ -45,6 +45,19 @@ def error(message="", **fields):
         ("request (5000 tokens) exceeds the available context size (4096 tokens)", 4096),
         ("The number of tokens to keep is greater than the context length (n_ctx: 2048)", 2048),
         ("prompt too long; exceeded max context length by 100918 tokens", None),
+        ("Requested token count exceeds the model's maximum context length of 131072", 131_072),
+        ("Input length (265330) exceeds model's maximum context length (262144).", 262_144),
+        ("litellm.ContextWindowExceededError: Context Window exceeded for given call.", None),
+        ("Input is too long for requested model.", None),
+        ("Input length 9000 exceeds the maximum allowed input length of 8000 tokens.", 8000),
+        ("The input (900 tokens) is longer than the model's context length (800 tokens).", 800),
+        ("prompt token count of 130000 exceeds the limit of 128000", 128_000),
+        ("invalid params, context window exceeds limit", None),
+        ("Prompt has 9,000 tokens, but the configured context size is 8,192 tokens", 8192),
+        ("Range of input length should be [1, 98304]", 98_304),
+        ("Prompt exceeds max length", None),
+        ("decoded body exceeds 50331648 bytes", None),
+        ("Request too large for m on tokens per min (TPM): Limit 30000, Requested 342389", 30_000),
     ],
 )
 def test_overflows(message, window):
@@ -63,7 +76,7 @@ def test_overflows(message, window):
         (
             400,
             error("Bad call", code="tool_use_failed", failed_generation="spend_limit"),
-            "transient",
+            "call",
         ),
         (429, error("Check your plan", code="insufficient_quota"), "quota"),
         (429, error("No more", code="project_spend_limit_exceeded"), "quota"),
@@ -90,8 +103,18 @@ def test_overflows(message, window):
         (400, error("messages: text content blocks must be non-empty"), "rejected"),
         (400, error("Unknown parameter: 'input[3].status'."), "rejected"),
         (400, error("Something that no provider has said before"), "rejected"),
-        (404, error("model: claude-nope", type="not_found_error"), "fatal"),
-        (400, error("nope is not a valid model ID"), "fatal"),
+        (404, error("model: claude-nope", type="not_found_error"), "model"),
+        (400, error("nope is not a valid model ID"), "model"),
+        (403, error("Project `p` does not have access to model `m`"), "model"),
+        (400, error("But model did not call a tool", code="tool_use_failed"), "transient"),
+        (400, error("'messages[0].role' does not support 'system' with this model."), "fatal"),
+        (400, error("No", code="bio_policy"), "safety"),
+        (400, error("No", code="cyber_policy"), "safety"),
+        (400, error("No", code="invalid_prompt"), "safety"),
+        (400, error("No", code="image_content_policy_violation"), "safety"),
+        (400, error("Filtered", innererror={"code": "ResponsibleAIPolicyViolation"}), "safety"),
+        (403, error("m requires moderation on OpenAI. Your input was flagged"), "safety"),
+        (500, error("Output blocked by content filtering policy"), "safety"),
         (400, error("Unsupported parameter: 'max_tokens'", param="max_tokens"), "fatal"),
         (400, error("thinking.type: Input should be 'enabled' or 'disabled'"), "fatal"),
         (400, error("tools.3.custom.input_schema: JSON schema is invalid"), "fatal"),
@@ -118,7 +141,7 @@ def test_kinds(status, body, failure):
     ],
 )
 def test_the_message_at_fault_is_found(body):
-    assert classify(400, body, seq_at={12: 99}.get).seq == 99
+    assert classify(400, body, request=Request(b"", "", {12: 99}.get)).seq == 99
 
 
 @pytest.mark.parametrize(

@@ -257,7 +257,7 @@ async def test_a_call_cut_before_its_arguments_is_not_made_to_look_whole():
         ("responses", [response("failed", [], error={"code": "invalid_image"})], "image"),
         ("responses", [response("failed", [])], "transient"),
         ("chat", [chunk(content="a"), {"error": {"code": 502, "message": "Oh"}}], "transient"),
-        ("chat", [{"error": {"code": "tool_use_failed", "type": "invalid_request"}}], "transient"),
+        ("chat", [{"error": {"code": "tool_use_failed", "type": "invalid_request"}}], "call"),
         ("chat", [chunk(content="a"), chunk("network_error"), "[DONE]"], "transient"),
         ("chat", ["[DONE]"], "transient"),
     ],
@@ -367,3 +367,77 @@ async def test_a_reply_that_fails_leaves_its_usage_on_the_receipt(api, events):
     with pytest.raises(ProviderError):
         await model.complete(request, lambda delta: None)
     assert (request.receipt.usage.input, request.receipt.usage.output) == (100, 20)
+
+
+@each_api
+@pytest.mark.parametrize("beat", [": still working", "ping", "keep-alive", "{}", "null", '"ok"'])
+async def test_a_keep_alive_that_is_sent_as_data_is_passed_over(api, beat):
+    mixed = [item for event in STREAMS[api] for item in (beat, event)]
+    assert await read(api, *mixed) == await read(api, *STREAMS[api])
+
+
+WHOLE = {
+    "anthropic": {
+        "content": [
+            {"type": "text", "text": "Olá 🌍"},
+            {"type": "tool_use", "id": "c", "name": "bash", "input": {"a": 1}},
+        ],
+        "stop_reason": "tool_use",
+        "usage": {"input_tokens": 100, "output_tokens": 20},
+    },
+    "responses": {
+        "output": [
+            {"type": "tool_search_call", "arguments": {"skipped": True}},
+            {"type": "message", "content": [PART]},
+            {"type": "function_call", "call_id": "c", "name": "bash", "arguments": {"a": 1}},
+        ],
+        "error": None,
+        "usage": {"input_tokens": 100, "output_tokens": 20},
+    },
+    "chat": {
+        "choices": [
+            {
+                "message": {
+                    "content": "Olá 🌍",
+                    "tool_calls": [
+                        {"id": "c", "function": {"name": "bash", "arguments": {"a": 1}}}
+                    ],
+                }
+            }
+        ],
+        "usage": {"prompt_tokens": 100, "completion_tokens": 20},
+    },
+}
+
+
+@each_api
+async def test_a_whole_reply_is_read_although_a_stream_was_asked_for(api):
+    body = b"\n  \n" + json.dumps(WHOLE[api], indent=1, ensure_ascii=False).encode()
+    reply = await reply_to(PROFILES[api], Canned(pieces(body, random.Random(0))))
+    assert reply.blocks == (Text("Olá 🌍"), Call("c", "bash", '{"a": 1}'))
+    assert (reply.stop, reply.usage) == ("end", Usage(100, 20))
+    with pytest.raises(ProviderError, match="ended before"):
+        await reply_to(PROFILES[api], Canned([body[:-9]]))
+
+
+async def test_a_message_that_repeats_the_deltas_is_not_added_to_them():
+    both = {"delta": {"content": "a"}, "message": {"content": "a"}, "finish_reason": "stop"}
+    assert (await read("chat", {"choices": [both]})).text == "a"
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "num_cached_tokens": 4}},
+        {"x_groq": {"usage": {"prompt_tokens": 9, "completion_tokens": 2, "cached_tokens": 4}}},
+    ],
+)
+async def test_usage_is_found_where_providers_put_it(last):
+    assert (await read("chat", chunk("stop", content="a"), last)).usage == Usage(9, 2, 4)
+
+
+async def test_a_signature_in_a_thinking_chunk_goes_back():
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}], "signature": "s"}
+    reply = await read("chat", chunk(content=[thought]), chunk("stop", content="a"))
+    sent = body_of(PROFILES["chat"], [User("Go"), Assistant(reply.blocks)])["messages"]
+    assert sent[2]["content"][0] == thought

@@ -137,10 +137,9 @@ def configure_session(
     if name.startswith(("./", "../")):  # a model in a file
         model = f"{provider}/{os.path.abspath(name)}"
     settings = found.settings.replaced({MODEL.key: model})
-    if settings[BASE_URL] is None:
+    if settings[BASE_URL] is None and environ.get(catalog.address_variable(provider, settings)):
         address = catalog.resolve(model, settings, environ).base_url
-        if address != catalog.resolve(model, settings, {}).base_url:
-            settings = settings.replaced({BASE_URL.key: address})
+        settings = settings.replaced({BASE_URL.key: address})
     return Configuration(settings, found.warnings)
 
 

@@ -66,9 +66,12 @@ class Compactor:
         bill, history = Bill(), state.history
         try:
             event = await self._summarised(event, tokens, bill) if cut.summarise else event
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, ProviderError) as error:
             log.record(SideRequest(bill.usage, bill.cost, self._services.now() - began))
-            raise
+            if not isinstance(error, ProviderError):
+                raise
+            log.record(Alert(f"Nothing was compacted. {error}"))
+            return
         if history.messages[0].seq in event.trimmed:
             log.record(Alert("The first message does not fit the window, so it was shortened."))
         after = compacted(history.messages, event.keep_from, event.text, event.trimmed)
@@ -148,11 +151,12 @@ class Compactor:
         return answers
 
     async def _attempt(self, name: str, piece: str, bill: Bill) -> str | None:
+        """A model's summary, or None. A safety stop is raised, so that no other model is asked."""
         try:
-            reply = await self._models.side_request(
-                name, SUMMARISER_PROMPT, piece, self._log.observer, bill
-            )
+            reply = await self._models.side_request(name, SUMMARISER_PROMPT, piece, bill)
         except ProviderError as error:
+            if error.failure == "safety":
+                raise
             self._log.record(Alert(f"{name} could not summarise: {error}"))
             return None
-        return reply.text if reply.stop != "refusal" and reply.text.strip() else None
+        return reply.text if reply.text.strip() else None

@@ -210,7 +210,7 @@ class _Turn:
         text = f"The end of the log:\n{transcript}\n\n{question}"
         began, bill = runtime.services.now(), Bill()
         try:
-            reply = await runtime.models.side_request(name, _JUDGE, text, log.observer, bill)
+            reply = await runtime.models.side_request(name, _JUDGE, text, bill)
         except ProviderError as error:
             raise RedeaError(f"{self._name} could not ask the model: {error}") from None
         finally:

@@ -40,7 +40,7 @@ from redea.redaction.marks import ANY_ORIGIN
 from redea.session import effects as fx
 from redea.session import events as e
 from redea.session.commands import Prompt, Resume, Set, Slash, UserCommand
-from redea.session.decide import decide
+from redea.session.decide import decide, safety_stop
 from redea.session.limits import out_of_time, time_left
 from redea.text import duration, one_line
 from redea.views.rewinds import Preview, RewindRequest
@@ -169,7 +169,7 @@ class Driver:
         except StoreError:  # the run stays open, and the next one recovers it as a crash
             raise
         except RedeaError as error:
-            end = fx.End("failed", str(error))
+            end = safety_stop(log.state) or fx.End("failed", str(error))
         return await self._end_run(end)
 
     async def _next_effect(self) -> fx.End | None:
@@ -231,7 +231,7 @@ class Driver:
         if runtime.parent and (spent := runtime.parent.exhausted()):
             return spent
         # If a Director has added something, `decide` must see that before the request is made.
-        if not await self._directors.before_request():
+        if not (await self._directors.before_request() or self.log.state.safety_stop):
             await request_reply(runtime.services, self.log, runtime.models, self._requests)
         return None
 

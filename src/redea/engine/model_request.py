@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.context.truncation import truncation_warning
-from redea.engine.log import Folded, Log, Observer
+from redea.engine.log import Folded, Log
 from redea.engine.services import Services
 from redea.inference import catalog
 from redea.inference.catalog import price_of
@@ -29,7 +29,8 @@ from redea.inference.contract import (
     Transport,
 )
 from redea.inference.profile import Price, Profile
-from redea.inference.settings import SUMMARISER
+from redea.inference.settings import SILENCE_TIMEOUT, SUMMARISER
+from redea.inference.unknown_models import with_alternatives
 from redea.inference.wire import ENCODER_VERSION
 from redea.journal.contract import Store, events
 from redea.session.events import (
@@ -37,7 +38,9 @@ from redea.session.events import (
     AssistantMessage,
     Damaged,
     Erased,
+    ParameterDropped,
     RequestFailed,
+    SafetyStop,
     SideRequest,
 )
 from redea.session.history import History, images_of, without_images
@@ -65,9 +68,8 @@ class Bill(Struct):
 class Models:
     """A session's connections to models, each opened when it is first needed."""
 
-    def __init__(self, services: Services, settings: Settings) -> None:
-        self._services = services
-        self._settings = settings
+    def __init__(self, services: Services, log: Log, settings: Settings) -> None:
+        self._services, self._log, self._settings = services, log, settings
         self.chosen = catalog.pick_model(settings, services.environ)
         self.current = self.chosen  # or the fallback, once a run has switched to it
         self._profiles: dict[str, Profile] = {}
@@ -76,9 +78,11 @@ class Models:
         self._transport: Transport | None = None
 
     def profile(self, name: str) -> Profile:
+        """What is known of a model, and what this session has learned that it refuses."""
         if name not in self._profiles:
             self._profiles[name] = catalog.resolve(name, self._settings, self._services.environ)
-        return self._profiles[name]
+        profile, dropped = self._profiles[name], self._log.state.dropped.get(name)
+        return replace(profile, omit=(*profile.omit, *dropped)) if dropped else profile
 
     def connect(self) -> Transport:
         """The HTTP client, which gets ready in the background when it is first asked for."""
@@ -86,29 +90,58 @@ class Models:
             self._transport = self._services.transport(self._settings, self._services.environ)
         return self._transport
 
-    def model(self, name: str, tools: Sequence[ToolSpec]) -> Model:
-        profile = self.profile(name)
-        if name not in self._open:
-            cache = self._services.paths.cache / "models"
-            self._open[name] = open_model(profile, self.connect(), self._services.environ, cache)
-        return with_tools(self._open[name], profile, tools)
-
-    async def side_request(
-        self, name: str, system: str, text: str, observer: Observer, bill: Bill
+    async def complete(
+        self,
+        name: str,
+        tools: Sequence[ToolSpec],
+        request: Request,
+        on_delta: Callable[[Delta], None],
     ) -> Reply:
+        """Send a request once. Raises ProviderError."""
+        profile, environ = self.profile(name), self._services.environ
+        if name not in self._open:
+            cache, patience = self._services.paths.cache / "models", self._settings[SILENCE_TIMEOUT]
+            self._open[name] = open_model(profile, self.connect(), environ, cache, patience)
+        try:
+            return await with_tools(self._open[name], profile, tools).complete(request, on_delta)
+        except ProviderError as error:
+            # An API that insists on a parameter is still sent one after it was dropped.
+            error.parameters = [x for x in error.parameters if x not in profile.omit]
+            if error.failure == "parameter" and not error.parameters:
+                error.failure = "fatal"
+            raise await with_alternatives(error, profile, self.connect(), environ) from None
+
+    def learn_from(self, name: str, error: ProviderError) -> None:
+        """Record what a failure means for the requests that follow."""
+        if error.failure == "safety":
+            self._log.record(SafetyStop(str(error)))
+        elif error.failure == "parameter":
+            self._log.record(ParameterDropped(name, refused := error.parameters[0]))
+            text = f"{name} refused `{refused}`, so this session goes on without it."
+            self._log.record(Alert(f'{text} A rule with `omit = ["{refused}"]` never sends it.'))
+
+    async def side_request(self, name: str, system: str, text: str, bill: Bill) -> Reply:
         """Make a request outside the conversation. Even if it fails, add it to `bill`."""
 
         def show(delta: Delta) -> None:
             if delta.kind == "status":
-                observer.delta(delta)
+                self._log.observer.delta(delta)
 
-        encoder = open_encoder(self.profile(name), system, (), _SIDE_REQUEST_KEY)
-        encoder.extend([User(text)], {})
-        request = encoder.request()
-        try:
-            return await self.model(name, ()).complete(request, show)
-        finally:
-            bill.add(request.receipt.usage, self.cost(name, request.receipt))
+        while True:
+            encoder = open_encoder(self.profile(name), system, (), _SIDE_REQUEST_KEY)
+            encoder.extend([User(text)], {})
+            request = encoder.request()
+            try:
+                reply = await self.complete(name, (), request, show)
+                if reply.stop == "refusal":
+                    raise ProviderError("safety", _refusal(reply))
+                return reply
+            except ProviderError as error:
+                self.learn_from(name, error)
+                if error.failure != "parameter":
+                    raise
+            finally:
+                bill.add(request.receipt.usage, self.cost(name, request.receipt))
 
     def summarisers(self, current: str) -> list[str]:
         """The models to try for a summary, in order. Under a cost limit, each needs a price."""
@@ -186,10 +219,11 @@ async def request_reply(
     await log.commit()
     began, receipt = services.now(), request.receipt
     try:
-        reply = await models.model(name, state.epoch.tools).complete(request, on_delta)
+        reply = await models.complete(name, state.epoch.tools, request, on_delta)
     except ProviderError as error:
         failure = _failure(services, error, state.failures, request.digest, began)
         log.record(replace(failure, usage=receipt.usage, cost=models.cost(name, receipt)))
+        models.learn_from(name, error)
         return
     except asyncio.CancelledError:
         spent = receipt.usage, models.cost(name, receipt), services.now() - began
@@ -211,9 +245,16 @@ async def request_reply(
             seconds=services.now() - began,
         )
     )
+    if reply.stop == "refusal":
+        log.record(SafetyStop(_refusal(reply)))
     for alert in alerts:
         if alert.topic not in state.alerted:
             log.record(alert)
+
+
+def _refusal(reply: Reply) -> str:
+    said = " ".join(filter(None, [reply.text.strip(), reply.explanation]))
+    return f"The model refused{f': {said}' if said else '.'}"
 
 
 def _alerts(state: State, reply: Reply, profile: Profile) -> Iterator[Alert]:

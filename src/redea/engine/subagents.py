@@ -301,7 +301,7 @@ class _ChildReporter:
             self._parent.observer.delta(Delta("status", f"subagent: {event.summary}", self._call))
             if event.outside:
                 self._record(e.ChildActed(self._name, f"`{event.summary}`"))
-        elif isinstance(event, e.Connection | e.ChildActed):
+        elif isinstance(event, e.Connection | e.ChildActed | e.SafetyStop):
             self._record(event)
 
     def delta(self, delta: Delta) -> None:

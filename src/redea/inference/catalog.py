@@ -1,11 +1,10 @@
 """Resolves a model's name to its profile and its price, and says where each value came from.
 
-Values come from the rules, the settings and the environment. Prices and windows that those do not
-give come from a bundled table.
+Values come from the rules, the settings and the environment, and from the bundled table of models,
+which outranks only those rules that are guesses.
 """
 
 import re
-import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
@@ -13,8 +12,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from redea.errors import UsageError
+from redea.inference.listing import TABLE, listing_of, today
 from redea.inference.profile import Effort, Price, Profile
-from redea.inference.rules import DATA, Provider, RuleTable, bundled, suggestion
+from redea.inference.rules import Provider, QuirkRule, RuleTable, bundled, suggestion
 from redea.inference.settings import (
     BASE_URL,
     EFFORT,
@@ -32,8 +32,6 @@ Environ = Mapping[str, str]
 _Fields = dict[str, tuple[Any, str]]  # by field: the value, and where it came from
 _EFFORT_LEVELS: tuple[Effort, ...] = get_args(Effort)
 
-PRICE_TABLE = DATA / "prices.tsv"
-PRICE_SOURCE = "prices.tsv, from genai-prices"
 _FREE = Price(input=0, output=0)
 
 
@@ -57,20 +55,13 @@ class ExplainedField(NamedTuple):
     rule: str
 
 
-class PriceEntry(msgspec.Struct, array_like=True):
-    """One model's line in the table of prices."""
-
-    window: int | None
-    prices: list[tuple[str, Price]]  # each with the day on which it starts, earliest first
-
-
 def pick_model(settings: Settings, environ: Environ) -> str:
     """Return the model that the user named, or the default of the first usable provider."""
     if name := settings[MODEL]:
         return name
     table = _table(settings)
     offers = [
-        (f"{name}/{provider.default_model}", _provider_values(table, name))
+        (name, _provider_values(table, name))
         for name, provider in table.providers.items()
         if provider.default_model
     ]
@@ -83,7 +74,8 @@ def pick_model(settings: Settings, environ: Environ) -> str:
         )
     if not (keyed or embedded):
         raise UsageError("Say which model to ask for with --model: no provider's key is set.")
-    return (keyed or embedded)[0]
+    provider = (keyed or embedded)[0]
+    return f"{provider}/{_default_model(table, provider)}"
 
 
 def provider_of(model: str | None) -> str:
@@ -120,7 +112,7 @@ def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
         values = _provider_values(table, name)
         address = values.get("base_url", ""), values.get("key_env", ()), _key_set(values, environ)
         rows.append(
-            ProviderInfo(name, provider.api, *address, provider.default_model, name == chosen)
+            ProviderInfo(name, provider.api, *address, _default_model(table, name), name == chosen)
         )
     return rows
 
@@ -128,6 +120,12 @@ def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
 def key_variables(settings: Settings) -> set[str]:
     """Return the name of every variable that may hold a provider's key."""
     return {name for rule in _table(settings).rules for name in rule.values.get("key_env", ())}
+
+
+def address_variable(provider: str, settings: Settings) -> str:
+    """Return the name of the variable that gives a provider another address, or "" if none."""
+    entry = _table(settings).providers.get(provider.strip())
+    return (entry and entry.base_url_env) or ""
 
 
 def price_of(profile: Profile, settings: Settings) -> Price | None:
@@ -144,10 +142,29 @@ def find_price(profile: Profile, settings: Settings) -> tuple[Price, str] | None
         return profile.price, "a rule"
     if profile.embedded:
         return _FREE, "an embedded model"
-    entry = _price_entry(profile)
-    today = time.strftime("%Y-%m-%d", time.gmtime())
-    current = [price for start, price in entry.prices if start <= today] if entry else []
-    return (current[-1], PRICE_SOURCE) if current else None
+    listed = listing_of(profile.price_list, profile.model).price_on(today())
+    return (listed, TABLE.name) if listed else None
+
+
+def retirement_of(profile: Profile) -> str:
+    """Return a sentence that says when the model was retired, or "" if it was not."""
+    listing = listing_of(profile.price_list, profile.model)
+    if not listing.is_retired_on(today()):
+        return ""
+    successor = f" Its successor is {listing.successor}." if listing.successor else ""
+    return f"{profile.model} was retired on {listing.retires}.{successor}"
+
+
+def _default_model(table: RuleTable, provider: str) -> str | None:
+    if (model := table.providers[provider].default_model) is None:
+        return None
+    return _living(_provider_values(table, provider).get("price_list"), model)
+
+
+def _living(price_list: str | None, model: str) -> str:
+    """Return a model that redea chose, or its successor if it has been retired since."""
+    listing = listing_of(price_list, model)
+    return listing.successor or model if listing.is_retired_on(today()) else model
 
 
 def _table(settings: Settings) -> RuleTable:
@@ -182,9 +199,8 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
     found: _Fields = {field: (rule.values[field], str(rule)) for field, rule in rules.items()}
     found |= {"provider": (host, "the name"), "model": (model, "the name")}
     found["api"] = provider.api, f"provider {host}"
+    found |= _from_listing(_profile(found), rules)
     from_rules = _profile(found)
-    if "window" not in found and (window := _listed_window(from_rules)):
-        found["window"] = window, PRICE_SOURCE
     if effort := settings[EFFORT]:
         found["effort"] = effort, f"setting {EFFORT.key}"
     if protocol := settings[TOOL_PROTOCOL]:
@@ -196,7 +212,26 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
     is_elsewhere = "key_required" not in found
     if is_elsewhere and "key_env" in rules and not rules["key_env"].by_user:
         found |= _without_own_keys(from_rules, provider, environ)
+    for field, value in provider.elsewhere.items() if is_elsewhere else ():
+        if not (field in rules and rules[field].by_user):
+            found[field] = value, f"provider {host}, at another address"
     return found
+
+
+def _from_listing(profile: Profile, rules: Mapping[str, QuirkRule]) -> _Fields:
+    """Return what the table of models adds to the rules, or knows better."""
+    listing, found = listing_of(profile.price_list, profile.model), dict[str, Any]()
+    for field in ("window", "efforts", "vision"):
+        if field not in rules or rules[field].is_guess:
+            found[field] = getattr(listing, field)
+    # Without a rule no limit is asked for, as many providers reserve it from a window or a quota.
+    if (rule := rules.get("max_output")) and not rule.by_user and listing.max_output:
+        is_lower = listing.max_output < (profile.max_output or 0)
+        found["max_output"] = listing.max_output if rule.is_guess or is_lower else None
+    if profile.summariser and not rules["summariser"].by_user:
+        living = _living(profile.price_list, profile.summariser)
+        found["summariser"] = living if living != profile.summariser else None
+    return {field: (value, TABLE.name) for field, value in found.items() if value is not None}
 
 
 def _without_own_keys(profile: Profile, provider: Provider, environ: Environ) -> _Fields:
@@ -216,7 +251,7 @@ def _split(name: str, table: RuleTable) -> tuple[str, str]:
             f"Unknown provider in the model's name {name!r}.{_name_hint(name, table)} "
             f"A name is PROVIDER/MODEL, and the providers are {', '.join(table.providers)}."
         )
-    if not (model := model or table.providers[host].default_model or ""):
+    if not (model := model or _default_model(table, host) or ""):
         raise UsageError(f"{host} has no default model. Name one, as in --model {host}/NAME.")
     return host, model
 
@@ -246,6 +281,16 @@ def _nearest_effort(
     return nearest, f"nearest to {wanted} ({origin})"
 
 
+def _completed(host: str, usual: str) -> str:
+    """Give a bare host the scheme and the port of a local server's usual address."""
+    if not (port := urlsplit(usual).port):
+        return host
+    name = re.sub(r"(:\d+)?/?$", "", host)
+    given = host[len(name) :].rstrip("/")
+    # The same variable may tell the server where to listen, and no name or this one means anywhere.
+    return f"http://{'localhost' if name in ('', '0.0.0.0') else name}{given or f':{port}'}"
+
+
 def _address(
     from_rules: Profile, provider: Provider, settings: Settings, environ: Environ
 ) -> _Fields:
@@ -254,7 +299,8 @@ def _address(
     if settings[BASE_URL] and provider_of(pick_model(settings, environ)) == from_rules.provider:
         url, origin = settings[BASE_URL] or "", f"setting {BASE_URL.key}"
     elif provider.base_url_env and environ.get(provider.base_url_env):
-        url, origin = environ[provider.base_url_env], f"variable {provider.base_url_env}"
+        url, origin = environ[provider.base_url_env].strip(), f"variable {provider.base_url_env}"
+        url = url if "://" in url else _completed(url, from_rules.base_url)
     if not url:
         variable = f" or {provider.base_url_env}" if provider.base_url_env else ""
         raise UsageError(
@@ -270,21 +316,3 @@ def _address(
         return {"base_url": (url, origin)}
     needs_key = bool(from_rules.key_env)
     return {"base_url": (url, origin), "key_required": (needs_key, "the provider's own address")}
-
-
-def _listed_window(profile: Profile) -> int | None:
-    entry = _price_entry(profile)
-    return entry.window if entry else None
-
-
-def _price_entry(profile: Profile) -> PriceEntry | None:
-    """Find a model in the table of prices by searching its bytes, and parse only that line."""
-    if not profile.price_list:
-        return None
-    table, model = PRICE_TABLE.read_bytes(), profile.model.lower()
-    for name in (model, re.sub(r"-20\d\d-?\d\d-?\d\d$", "", model)):  # a dated snapshot
-        key = f"\n{profile.price_list}\t{name}\t".encode(errors="replace")
-        if (start := table.find(key)) >= 0:
-            line = table[start + len(key) : table.index(b"\n", start + len(key))]
-            return msgspec.json.decode(line, type=PriceEntry)
-    return None

@@ -4,19 +4,22 @@ A model is a stack of wrappers. At the bottom is an HTTP or an embedded model, `
 around that, and `with_tools` adds the reading of tool calls.
 """
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from redea.inference import wire
-from redea.inference.contract import Delta, Encoder, Model, Reply, Request, Transport
+from redea.inference.contract import Delta, Encoder, Model, ProviderError, Reply, Request, Transport
 from redea.inference.local.model import LocalModel
 from redea.inference.local.source import parse
 from redea.inference.profile import Profile
 from redea.inference.text.encoder import TextEncoder
 from redea.inference.text.parser import TextModel, printed_calls
-from redea.session.messages import Call, Reasoning, Text, ToolSpec
+from redea.inference.text.syntax import UNNAMED, malformed_call
+from redea.session.messages import Call, Reasoning, Text, ToolSpec, valid
 
 _SIGNS_OF_A_CALL = ('"name"', "'name'", '"tool', "<tool", "<function", "<invoke")
 
@@ -44,16 +47,17 @@ def open_model(
     transport: Transport,
     environ: Mapping[str, str],
     cache: Path,
+    patience: float | None = None,
 ) -> Model:
     """Return the model, which starts nothing until its first request.
 
-    `cache` is a folder for converted weights.
+    `cache` is a folder for converted weights. `patience` is how long a server may stall.
     """
     model: Model
     if profile.embedded:
         model = LocalModel(profile, transport, environ, cache)
     else:
-        model = wire.HttpModel(profile, transport, environ)
+        model = wire.HttpModel(profile, transport, environ, patience)
     return ThinkingModel(model)
 
 
@@ -65,6 +69,7 @@ def with_tools(model: Model, profile: Profile, tools: Sequence[ToolSpec]) -> Mod
     if not tools:
         return model
     if profile.tool_protocol == "native":
+        model = _CheckedCallsModel(model, profile.model)
         return _CallsInTextModel(model, tools) if profile.calls_in_text else model
     return TextModel(model, tools, profile.tool_protocol, labelled=profile.examples)
 
@@ -82,6 +87,29 @@ def _printed(reply: Reply, tools: Sequence[ToolSpec]) -> list[Call]:
     if not any(sign in text for sign in _SIGNS_OF_A_CALL):
         return []
     return printed_calls(text, tools, cut=reply.stop == "length")
+
+
+class _CheckedCallsModel:
+    """Turns a call that the provider itself refused into a malformed one, so the model is told."""
+
+    def __init__(self, inner: Model, name: str) -> None:
+        self._inner, self._name = inner, name
+
+    async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
+        try:
+            return await self._inner.complete(request, on_delta)
+        except ProviderError as error:
+            if error.failure != "call":
+                raise
+            name, arguments = UNNAMED, error.generation
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                written = json.loads(arguments)
+                name, arguments = str(written["name"]), json.dumps(written["arguments"])
+            call = malformed_call(valid(name), valid(arguments), f"The call was refused. {error}")
+            return Reply((call,), "end", request.receipt.usage, self._name, request.receipt.cost)
+
+    async def close(self) -> None:
+        await self._inner.close()
 
 
 class _CallsInTextModel:

@@ -45,6 +45,7 @@ class Reply(Struct, frozen=True):
     usage: Usage
     model: str  # the one that really answered
     cost: float | None = None  # in USD, where the provider reports it
+    explanation: str = ""  # the provider's, of a refusal
 
     @property
     def text(self) -> str:
@@ -72,7 +73,11 @@ Failure = Literal[
     "reasoning",  # replayed reasoning was rejected
     "image",
     "rejected",  # something else in the conversation was rejected
-    "fatal",  # no change to the conversation can help: an unknown model, parameter or URL
+    "parameter",  # one that the request can do without was refused
+    "call",  # the provider checks the model's calls itself, and found one malformed
+    "safety",  # the provider's safety system has stopped the work
+    "model",  # it is unknown, or this key cannot reach it
+    "fatal",  # no change to the conversation can help, as for a wrong URL
 ]
 
 
@@ -87,12 +92,16 @@ class ProviderError(RedeaError):
         retry_after: float | None = None,
         window: int | None = None,
         seq: int | None = None,
+        parameters: Sequence[str] = (),
+        generation: str = "",
     ) -> None:
         super().__init__(message)
         self.failure: Failure = failure
         self.retry_after = retry_after  # seconds
         self.window = window  # the real one, where an overflow names it
         self.seq = seq  # of the message at fault, where the provider points at one
+        self.parameters = parameters  # those that may have been refused, the least loss first
+        self.generation = generation  # the malformed call, as the model wrote it
 
 
 class Encoder(Protocol):
@@ -126,6 +135,10 @@ class Transport(Protocol):
 
     def post(
         self, url: str, headers: Mapping[str, str], body: bytes
+    ) -> AbstractAsyncContextManager[Response]: ...
+
+    def request(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes
     ) -> AbstractAsyncContextManager[Response]: ...
 
     async def close(self) -> None: ...

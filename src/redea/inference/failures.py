@@ -1,4 +1,4 @@
-"""Classifies a provider's error response. No other module reads the wording of one."""
+"""Classifies a provider's error response. Only this and `parameters` read the wording of one."""
 
 import json
 import math
@@ -6,16 +6,24 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any
+from typing import Any, NamedTuple
 
-from redea.inference.contract import Failure, ProviderError
+from redea.inference.contract import Failure, ProviderError, Request
+from redea.inference.parameters import CACHE_MARKS, OUTPUT_LIMITS, named_in, sent_in
 
 Header = Callable[[str], str | None]
-SeqAt = Callable[[int], int | None]
 
 MAX_MESSAGE = 2000
+# Fields that add to the message: what a router's own provider said, and why the work was stopped.
+_MORE_WORDS = (("metadata", "raw"), ("misalignment", "detailed_explanation"))
 
 # Patterns are matched against lower case, and compiled only when something has failed.
+SAFETY = (
+    r"misalignment|(bio|cyber)_policy|invalid_prompt|content[ _](management )?(policy|filter)"
+    r"|responsibleaipolicy|safety (system|polic|check)"
+    r"|violat\w+ (of )?(our|the) usage (polic|guide)"
+    r"|requires moderation|data_inspection_failed|prohibited_content|\bcode:1301\b"
+)
 QUOTA = (
     r"insufficient_quota|credit_balance_exhausted|spend_limit|usage[ _]limit|\bcode:1308\b"
     r"|credit balance is too low|insufficient (balance|credits)|billing_(error|hard_limit)"
@@ -24,21 +32,23 @@ QUOTA = (
 RATE_LIMIT = r"rate[ _-]?limit|too many requests|ramp_limit|throttl|resource_exhausted"
 AUTH = r"authentication_error|permission_error|invalid_api_key|api key not valid|incorrect api key"
 OVERFLOW = (
-    r"prompt (is )?too long|request_too_large|exceeds the context window|context_length_exceeded"
-    r"|input token count.{0,40}exceeds the maximum|maximum (context|prompt) length is"
+    r"(prompt|input) (is )?too long|request_too_large|too many (input )?tokens"
+    r"|(exceed(s|ed)?|longer than|greater than) [\w' ]{0,30}context[ _](window|length|size|limit)"
+    r"|(context[ _]?(window|length)|token limit)[ _]?exceed|exceed_context_size|\bcode:1261\b"
+    r"|(input|prompt)( tokens?| length)?( count)?.{0,40}exceeds? (the )?(max|limit|configured)"
+    r"|maximum (context|prompt) length is|configured context size is|range of input length"
     r"|reduce the length of the messages|too large for model with|exceeded model token limit"
-    r"|exceeds the available context size|greater than the context length|exceed context limit"
-    r"|exceeded max context length|context_window_exceeded|exceed_context_size|\bcode:1261\b"
-    r"|longer than the maximum model length|input tokens exceed the configured limit"
+    r"|longer than the maximum model length|decoded body exceeds"
 )
 WINDOWS = (
     r"tokens > ([\d,]+) maximum",
     r"exceed context limit: [\d,]+ \+ [\d,]+ > ([\d,]+)",
-    r"maximum (?:context|prompt|model) length (?:is|of) (?:only )?([\d,]+)",
+    r"(?:context|prompt|model|input) (?:length|size) (?:is |of |\()(?:only )?"
+    r"([\d,]+)(?![\d,]*\)? ex)",
+    r"(?:exceeds the limit of|\(tpm\): limit|length should be \[1,) ([\d,]+)",
     r"maximum number of tokens allowed \(?([\d,]+)",
     r"too large for model with ([\d,]+)",
     r"(?:model token limit:|configured limit of|while limit is) ([\d,]+)",
-    r"available context size \(([\d,]+)",
     r"n_ctx\W{1,3}(\d+)",
 )
 RESERVED = (
@@ -53,11 +63,23 @@ REASONING = (
     r"|item with id 'rs_|property 'reasoning' is"
 )
 IMAGE = r"(?<![a-z])images?(?![a-z])|multimodal|\bvision\b"
-BAD_OUTPUT = r"tool_use_failed|output_parse_failed|failed to parse tool call"
+BAD_CALL = r"tool_use_failed|(failed to parse|error parsing) tool call"
+BAD_OUTPUT = r"output_parse_failed|model did not call a tool"
+# One request that is over a limit on tokens a minute, which no wait can help.
+OVER_RATE = r"request too large.{0,200}tokens per min"
+MODEL = (
+    r"model_not_found|^model: |(unknown|invalid|unsupported)[ _]model|\bparam:model\b"
+    r"|model.{0,80}(not found|not exist|decommissioned|no longer (available|supported))"
+    r"|not a valid model|have access to (the )?model|\bcode:1211\b"
+)
+REFUSES = (
+    r"\bun(supported|known|recogni[sz]ed|expected)|invalid(?!_request)|extra |deprecated|only"
+    r"|(\bnot|n't|cannot) (\w+ )?(support|permit|allow|accept|valid|avail|recogni|impl|find|be )"
+    r"|must be|should be|requires|too large|maximum allowed|no endpoints"
+)
 PARAMETER = (
-    r"model_not_found|not_found_error|(unknown|invalid|unsupported) model|\bparam:model\b"
-    r"|model.{0,80}(not found|not exist|decommissioned)|not a valid model"
-    r"|data retention|location is not supported"
+    r"not_found_error|data retention|location is not supported"
+    r"|token limit reached"
     r"|(unknown|unsupported|unrecognized)[ _](parameter|request argument|value)"
     r"|extra inputs|cannot find field|property \S+ is unsupported|anthropic-(version|beta)"
     r"|\btools\W{1,3}\d|tool[ _]choice|not support (tools|thinking)|--jinja|schema|grammar"
@@ -68,39 +90,76 @@ INDEX = r"\b(?:messages|input)(?:\.|\[|', |\", ?)(\d{1,9})"
 BUSY = r"overloaded|api_error|server_error|timeout|unavailable"
 
 
+class _Error(NamedTuple):
+    """What an error's body says."""
+
+    message: str
+    details: str = ""  # its other fields
+    status: int | None = None
+    generation: str = ""  # the model's words, which could say anything, and so are not matched
+
+
 def classify(
     status: int | None,
     body: bytes,
     header: Header = lambda name: None,
-    seq_at: SeqAt | None = None,
+    request: Request | None = None,
 ) -> ProviderError:
     """Return the error that a response describes. `status` is None for one inside a stream."""
-    message, details, code = _parse_body(body)
-    text = f"{message}\n{details}".lower()
-    failure = _failure(status or code, text)
+    error, request = _parse_body(body), request or Request(b"", "")
+    text = f"{error.message}\n{error.details}".lower()
+    failure = _failure(status or error.status, text)
+    if parameters := _refused_parameters(failure, text, request.body):
+        failure = "parameter"
     match header("x-should-retry"):
         case "true" if failure in ("fatal", "rejected"):
             failure = "transient"
         case "false" if failure == "transient":
             failure = "fatal"
     index = _number([INDEX], text) if failure in ("reasoning", "image", "rejected") else None
+    source = f"HTTP {status}" if status else "Error in the stream"
     return ProviderError(
         failure,
-        f"{f'HTTP {status}' if status else 'Error in the stream'}: {message or 'no reason given'}",
+        f"{source}: {error.message or 'no reason given'}",
         retry_after=_retry_after(header, text),
         window=_window(text) if failure == "overflow" else None,
-        seq=seq_at(index) if seq_at and index is not None else None,
+        seq=request.seq_at(index) if request.seq_at and index is not None else None,
+        parameters=parameters,
+        generation=error.generation,
     )
+
+
+def _refused_parameters(failure: Failure, text: str, request: bytes) -> tuple[str, ...]:
+    """Return the optional parameters of the request that an error may be about."""
+    if failure == "overflow":  # the limit on the reply is counted before the reply is made
+        return sent_in(request, *OUTPUT_LIMITS) if re.search(OVER_RATE, text) else ()
+    is_plain = re.search(r"unsupported param|streaming is not|param:include", text)
+    if not (
+        failure in ("fatal", "rejected") or (is_plain and failure in ("reasoning", "transient"))
+    ):
+        return ()
+    named = named_in(text, request) if re.search(REFUSES, text) else ()
+    # An error that points into the conversation is about that, and quotes what it likes.
+    return tuple(name for name in named if name == CACHE_MARKS or not re.search(INDEX, text))
 
 
 def _failure(status: int | None, text: str) -> Failure:
     def says(pattern: str) -> bool:
         return re.search(pattern, text) is not None
 
+    # First, since these come with any status, and nothing may be tried after one.
+    if says(SAFETY) and not says(BAD_CALL):
+        return "safety"
     if status == 402 or says(QUOTA):
         return "quota"
+    if status in (None, 400, 403, 404, 410, 422) and says(MODEL) and not says(BAD_CALL):
+        return "model"
     if status in (401, 403, 407) or says(AUTH):
         return "auth"
+    if says(BAD_CALL):
+        return "transient" if says(BAD_OUTPUT) else "call"
+    if says(OVER_RATE):
+        return "overflow"
     # A limit on tokens a minute is often worded like an overflow. With 413, no wait can help.
     if status == 429 or (status != 413 and says(RATE_LIMIT)):
         return "transient"
@@ -115,18 +174,17 @@ def _failure(status: int | None, text: str) -> Failure:
         return "transient"
     if says(REASONING):
         return "reasoning"
-    if says(PARAMETER) and not says(INDEX):
+    if (says(PARAMETER) and not says(INDEX)) or says(r"does not support '(system|developer)'"):
         return "fatal"
     if says(IMAGE):
         return "image"
     if status is None:
-        return "rejected" if says(r"invalid_|policy") else "transient"
+        return "safety" if says("policy") else "rejected" if says("invalid_") else "transient"
     # Any other bad request is blamed on the conversation, which is what the engine can change.
     return "rejected" if status in (400, 422) else "fatal"
 
 
-def _parse_body(body: bytes) -> tuple[str, str, int | None]:
-    """Return an error's message, its other fields as text, and an HTTP status among them."""
+def _parse_body(body: bytes) -> _Error:
     text = body.decode(errors="replace")
     try:
         error: Any = json.loads(text)
@@ -134,17 +192,17 @@ def _parse_body(body: bytes) -> tuple[str, str, int | None]:
         error = error.get("error") or error if isinstance(error, dict) else error
         fields = dict(error) if isinstance(error, dict) else {"message": error}
         message = fields.pop("message", None) or fields.pop("detail", "")
-        fields.pop("failed_generation", None)  # the model's words, which could say anything
-        upstream = fields.get("metadata")  # a router's note of what its own provider said
-        if isinstance(upstream, dict) and upstream.get("raw"):
-            message = f"{message}: {upstream['raw']}"
+        generation = str(fields.pop("failed_generation", None) or "")
+        for holder, key in _MORE_WORDS:
+            if isinstance(fields.get(holder), dict) and fields[holder].get(key):
+                message = f"{message}: {fields[holder][key]}"
         details = " ".join(f"{key}:{value}" for key, value in fields.items() if value is not None)
         message = str(message) or details
     except (ValueError, RecursionError):
-        return _tidy(re.sub(r"<[^<>]*>", " ", text)), "", None
+        return _Error(_tidy(re.sub(r"<[^<>]*>", " ", text)))
     code = fields.get("code")
     status = code if isinstance(code, int) and 400 <= code < 600 else None
-    return _tidy(message), details[:MAX_MESSAGE], status
+    return _Error(_tidy(message), details[:MAX_MESSAGE], status, generation)
 
 
 def _tidy(message: str) -> str:

@@ -72,14 +72,16 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     summariser: str | None = None  # a cheaper model of the same provider
     window_remedy: str | None = None  # what to tell a user whose server cuts the prompt silently
     price: Price | None = None
-    price_list: str | None = None  # the provider's name in the bundled table of prices
+    price_list: str | None = None  # the provider's name in the bundled table of models
 
     # Reaching the server
     key_required: bool = False
     key_header: str = "authorization"  # which takes "Bearer KEY"; any other takes the bare key
+    second_key_header: dict[str, str] = {}  # by the key's variable, a header that also gets it
     headers: dict[str, str] = {}
     body: Json = {}  # merged into every request
-    omit: tuple[str, ...] = ()  # optional fields of a request that this server refuses
+    tool_fields: Json = {}  # added to every tool
+    omit: tuple[str, ...] = ()  # the optional parameters that this server refuses
     silent_overflow: bool = False  # a 400 without a body means that the prompt is too long
     max_output_field: str = "max_tokens"
 

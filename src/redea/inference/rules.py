@@ -2,7 +2,7 @@
 
 A rule selects models by API, provider and name pattern, and sets fields of their `Profile`. For
 each field the most specific rule wins, and a user's rule beats any bundled one. docs/models.md
-describes the format.
+describes the format. The bundled files also have guesses, which are the weakest rules.
 """
 
 import json
@@ -43,6 +43,7 @@ class Provider(msgspec.Struct, frozen=True):
     # only for such a model, since that address is then a gateway and not someone else's server.
     own_keys: tuple[str, ...] = ()
     own_models: tuple[str, ...] = ()
+    elsewhere: Json = {}  # values that replace the bundled ones at another address, as in a rule
 
 
 class QuirkRule(NamedTuple):
@@ -54,6 +55,7 @@ class QuirkRule(NamedTuple):
     provider: str
     model: str
     values: Json  # by field, or by "headers.NAME" and "body.KEY"
+    is_guess: bool = False  # for the models that the table of models does not list
 
     def __str__(self) -> str:
         selectors = {"api": self.api, "provider": self.provider, "model": self.model}
@@ -64,7 +66,7 @@ class QuirkRule(NamedTuple):
     def specificity(self) -> tuple[int, ...]:
         exact = bool(self.model) and "*" not in self.model
         letters = len(self.model.replace("*", ""))
-        return self.by_user, exact, letters, bool(self.provider), bool(self.api)
+        return self.by_user, not self.is_guess, exact, letters, bool(self.provider), bool(self.api)
 
     def selects(self, api: str, provider: str, model: str) -> bool:
         if self.api not in ("", api) or self.provider not in ("", provider):
@@ -94,7 +96,12 @@ class RuleTable:
         return _strongest(rule for rule in self.rules if rule.selects(api, provider, model))
 
     def extended(
-        self, source: str, providers: Json, rules: list[Json], by_user: bool
+        self,
+        source: str,
+        providers: Json,
+        rules: list[Json],
+        by_user: bool,
+        guesses: Sequence[Json] = (),
     ) -> "RuleTable":
         """Return a table with these entries added. Raises UsageError if they are invalid."""
         known, added = dict(self.providers), []
@@ -108,6 +115,8 @@ class RuleTable:
         for number, entry in enumerate(rules, 1):
             where = f"{source}, rule {number}"
             added += [QuirkRule(source, by_user, *row) for row in _rows(where, entry, known)]
+        for entry in guesses:
+            added += [QuirkRule(source, False, *row, True) for row in _rows(source, entry, known)]
         alike: dict[tuple[object, ...], list[QuirkRule]] = {}
         for rule in (*self.rules, *added):
             alike.setdefault((rule.by_user, rule.api, rule.provider, rule.model), []).append(rule)
@@ -124,7 +133,7 @@ def bundled() -> RuleTable:
     for path in sorted(DATA.glob("*.toml")):
         document = tomllib.loads(path.read_text("utf-8"))
         providers, rules = document.get("providers", {}), document.get("rules", [])
-        table = table.extended(path.name, providers, rules, by_user=False)
+        table = table.extended(path.name, providers, rules, False, document.get("guesses", []))
     return table
 
 
@@ -158,6 +167,8 @@ def _provider(where: str, name: str, entry: Json, earlier: Provider | None) -> P
     fields = (msgspec.structs.asdict(earlier) if earlier else {}) | entry
     if fields.get("api") not in _APIS:
         raise UsageError(f"In {where}: set api to one of {', '.join(_APIS)}.")
+    if isinstance(entry.get("elsewhere"), dict):
+        fields["elsewhere"] = _checked_values(where, entry["elsewhere"], ())
     try:
         return msgspec.convert(fields, Provider)
     except msgspec.ValidationError as error:

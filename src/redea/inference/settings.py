@@ -69,7 +69,7 @@ SILENCE_TIMEOUT: Setting[float] = Setting(
     "model.silence_timeout",
     Annotated[float, Meta(gt=0, le=86_400)],
     300.0,
-    "Seconds without a byte from the provider after which an attempt has failed.",
+    "Seconds in which a reply does not grow, after which an attempt has failed.",
 )
 PRICE: Setting[Price | None] = Setting(
     "model.price",

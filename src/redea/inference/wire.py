@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import msgspec
+
 from redea.errors import UsageError
 from redea.inference.codecs import anthropic, chat, responses
 from redea.inference.codecs.encoding import BaseEncoder
@@ -20,25 +22,31 @@ from redea.inference.contract import (
 )
 from redea.inference.failures import classify
 from redea.inference.profile import Api, Profile
+from redea.inference.settings import SILENCE_TIMEOUT
 from redea.session.messages import ToolSpec
 
 ENCODER_VERSION = 1
 """Raise this whenever the same profile and history would encode to other bytes."""
 
 MAX_ERROR_BYTES = 64_000
+MAX_LISTING_BYTES = 16_000_000
+SHORT_BODY_SECONDS = 10
 DRAIN_SECONDS = 0.25
 
 
 class _Codec(NamedTuple):
     path: str  # follows the base URL
+    models: str  # likewise, for the list of models
     encoder: type[BaseEncoder]
     reader: type[BaseReader[Any]]
 
 
 _CODECS: dict[Api, _Codec] = {
-    "anthropic": _Codec(anthropic.PATH, anthropic.Encoder, anthropic.Reader),
-    "chat": _Codec(chat.PATH, chat.Encoder, chat.Reader),
-    "responses": _Codec(responses.PATH, responses.Encoder, responses.Reader),
+    "anthropic": _Codec(
+        anthropic.PATH, "/v1/models?limit=1000", anthropic.Encoder, anthropic.Reader
+    ),
+    "chat": _Codec(chat.PATH, "/models", chat.Encoder, chat.Reader),
+    "responses": _Codec(responses.PATH, "/models", responses.Encoder, responses.Reader),
 }
 
 
@@ -63,19 +71,35 @@ def _key(profile: Profile, environ: Mapping[str, str]) -> tuple[str, str]:
     return next(((name, key) for name, key in given if key), ("", ""))
 
 
+def _url(profile: Profile, path: str) -> str:
+    base = profile.base_url.rstrip("/")
+    return (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path
+
+
+def _headers(profile: Profile, environ: Mapping[str, str]) -> dict[str, str]:
+    headers = {"content-type": "application/json", **profile.headers}
+    variable, key = _key(profile, environ)
+    for name in (profile.key_header, profile.second_key_header.get(variable)):
+        if name and key:
+            headers[name] = f"Bearer {key}" if name.lower() == "authorization" else key
+    return headers
+
+
 class HttpModel:
     """Implements `Model` for a server that speaks one of the APIs in `codecs`."""
 
-    def __init__(self, profile: Profile, transport: Transport, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        profile: Profile,
+        transport: Transport,
+        environ: Mapping[str, str],
+        patience: float | None = None,
+    ) -> None:
+        """A reply fails once it has made no progress for `patience` seconds."""
         self._profile, self._transport, self._environ = profile, transport, environ
-        self._codec = _CODECS[profile.api]
-        base, path = profile.base_url.rstrip("/"), self._codec.path
-        self._url = (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path
+        self._codec, self._patience = _CODECS[profile.api], patience
+        self._url, self._headers = _url(profile, self._codec.path), _headers(profile, environ)
         self._key_name, self._key = _key(profile, environ)
-        self._headers = {"content-type": "application/json", **profile.headers}
-        if self._key:
-            bearer = profile.key_header.lower() == "authorization"
-            self._headers[profile.key_header] = f"Bearer {self._key}" if bearer else self._key
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
         require_key(self._profile, self._environ)
@@ -84,38 +108,38 @@ class HttpModel:
             async with self._transport.post(self._url, self._headers, request.body) as response:
                 if response.status != 200:
                     raise await self._error_of(response, request)
-                return await self._read(response, reader, request)
+                return await self._read(response, reader)
         except ProviderError as error:
             raise self._with_remedy(error) from None
 
     async def close(self) -> None:
         """The transport is shared, so its owner closes it."""
 
-    async def _read(self, response: Response, reader: BaseReader[Any], request: Request) -> Reply:
-        chunks, start = response.chunks(), b""
-        async for chunk in chunks:
-            reader.feed(chunk)
-            if reader.done:
-                await _drain(chunks)
-                break
-            if not reader.events and len(start) < MAX_ERROR_BYTES:
-                start += chunk
-        if not reader.events and start.lstrip()[:1] in (b"{", b"[", b"<"):
-            if b'"error"' in start:
-                raise classify(None, start, response.header, request.seq_at)
-            raise ProviderError("fatal", f"{self._url} sent no stream. Check the base URL.")
+    async def _read(self, response: Response, reader: BaseReader[Any]) -> Reply:
+        chunks, progress, now = response.chunks(), 0, asyncio.get_running_loop().time
+        try:
+            async with asyncio.timeout(self._patience) as stall:
+                async for chunk in chunks:
+                    reader.feed(chunk)
+                    if reader.done:
+                        break
+                    if self._patience and reader.progress != progress:
+                        progress = reader.progress
+                        stall.reschedule(now() + self._patience)
+        except TimeoutError:
+            wait = f"{SILENCE_TIMEOUT.key} = {self._patience:g} s"
+            raise ProviderError(
+                "transient", f"The reply made no progress for too long ({wait})."
+            ) from None
+        await _drain(chunks)
         return reader.finish()
 
     async def _error_of(self, response: Response, request: Request) -> ProviderError:
-        body = b""
-        async for chunk in response.chunks():
-            body += chunk
-            if len(body) > MAX_ERROR_BYTES:
-                break
+        body = await _body_of(response, MAX_ERROR_BYTES)
         if response.status == 400 and not body and self._profile.silent_overflow:
             return ProviderError("overflow", "HTTP 400 with no reason, as for a prompt too long.")
         body = self._without_key(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
-        error = classify(response.status, body, response.header, request.seq_at)
+        error = classify(response.status, body, response.header, request)
         if error.failure == "fatal" and response.status in (301, 302, 307, 308, 404, 405):
             return ProviderError("fatal", f"{error} (Check the model's name and {self._url}.)")
         return error
@@ -133,6 +157,41 @@ class HttpModel:
     def _without_key(self, text: str) -> str:
         """Hide the key, which servers quote when they refuse it. A short one is a placeholder."""
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+
+async def reachable_models(
+    profile: Profile, transport: Transport, environ: Mapping[str, str]
+) -> list[str]:
+    """Ask the provider which models the key can reach. There are none if it does not say."""
+    url, headers = _url(profile, _CODECS[profile.api].models), _headers(profile, environ)
+    with suppress(ProviderError, TimeoutError, msgspec.DecodeError, UnicodeError, RecursionError):
+        async with (
+            asyncio.timeout(SHORT_BODY_SECONDS),
+            transport.request("GET", url, headers, b"") as x,
+        ):
+            listed = msgspec.json.decode(await _body_of(x, MAX_LISTING_BYTES), type=_ModelList)
+            return [model.id.removeprefix("models/") for model in listed.data]
+    return []
+
+
+class _ListedModel(msgspec.Struct):
+    id: str
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_ListedModel]
+
+
+async def _body_of(response: Response, limit: int) -> bytes:
+    """Read a short body, as far as it comes within the limit and in good time."""
+    body = bytearray()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(SHORT_BODY_SECONDS):
+            async for chunk in response.chunks():
+                body += chunk
+                if len(body) > limit:
+                    break
+    return bytes(body)
 
 
 async def _drain(chunks: AsyncIterator[bytes]) -> None:

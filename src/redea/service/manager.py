@@ -311,7 +311,9 @@ class SessionManager:
             if isinstance(sent, Compact) and not supervised and sent in await log.inbox():
                 settings = self.settings(log.state)
                 async with contextlib.AsyncExitStack() as stack:
-                    stack.push_async_callback((models := Models(self.services, settings)).close)
+                    stack.push_async_callback(
+                        (models := Models(self.services, log, settings)).close
+                    )
                     await Compactor(self.services, log, settings, models).run(sent)
                 await log.commit()
 

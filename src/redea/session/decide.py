@@ -26,10 +26,17 @@ _NUDGES = {
         3,
         "The model's replies keep reaching its output limit.",
     ),
+    "thought": (
+        "Your reasoning reached the output limit before you had answered. Think more briefly.",
+        2,
+        "The model keeps reaching its output limit while it reasons. Lower --effort, or raise "
+        "`max_output` in a rule.",
+    ),
     "pause": ("Continue.", 8, "The model keeps pausing without finishing."),
     "interrupted": ("Your last reply was cut short. Go on with the task.", 8, ""),
 }
 _TRY_ELSE = "Resume with a new prompt or another --model."
+_REVIEW = "That is a safety stop, which is never retried. Review the session before you resume it."
 
 
 def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
@@ -37,6 +44,9 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
     calls = state.open_calls
     if state.crashed or any(call_state.running for call_state in calls):
         return fx.Recover()
+    # The calls of a refused reply are answered first. Any others are cancelled as the run ends.
+    if (stop := safety_stop(state)) and not (calls and calls[0].reason_not_to_run):
+        return stop
     if calls:
         late = out_of_time(state, ledger, settings, now)
         return late or _next_for_calls(state, ledger, settings, now)
@@ -46,9 +56,6 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
         return _next_after_answer(state, ledger, settings, now)
     if state.workflow:
         return out_of_time(state, ledger, settings, now) or fx.RequestReply()
-    if state.stop_reason == "refusal":
-        said = f": {state.answer.strip()}" if state.answer.strip() else "."
-        return fx.End("failed", f"The model refused{said}\n{_TRY_ELSE}", cause="refusal")
     return (
         exhausted(state, ledger, settings, now)
         or _nudge(state)
@@ -57,6 +64,14 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
         or image_excess(state)
         or fx.RequestReply()
     )
+
+
+def safety_stop(state: State) -> fx.End | None:
+    """How the run ends, if a model or its provider has refused to go on."""
+    if not (state.safety_stop or state.stop_reason == "refusal"):
+        return None
+    text = f"{state.safety_stop or 'The model refused.'}\n{_REVIEW}"
+    return fx.End("failed", text, cause="refusal")
 
 
 def _next_for_calls(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
@@ -127,7 +142,7 @@ def _nudge(state: State) -> fx.Effect | None:
         return fx.End("failed", text)
     nudge, max_nudges, complaint = _NUDGES[state.stop_reason]
     if state.bad_replies > max_nudges:
-        cut_off = state.stop_reason == "length"
+        cut_off = state.stop_reason in ("length", "thought")
         return fx.End("failed", f"{complaint} {_TRY_ELSE}", cause="length" if cut_off else None)
     return fx.Record(Notice(nudge, wakes=True))
 

@@ -211,6 +211,19 @@ class RequestFailed(Base, frozen=True, tag="request_failed"):
     cost: Plain[float | None] = None
 
 
+class ParameterDropped(Base, frozen=True, tag="parameter_dropped"):
+    """A model's server refused an optional parameter, so later requests go without it."""
+
+    model: Id[str]
+    name: Id[str]
+
+
+class SafetyStop(Base, frozen=True, tag="safety_stop"):
+    """A model or its provider refused to go on, here or in a subagent. The run must end."""
+
+    text: Plain[str]
+
+
 class SetAside(Base, frozen=True, tag="set_aside"):
     """Content that the provider rejects is removed, so that it accepts the rest."""
 
@@ -570,6 +583,8 @@ Event = (
     | Alert
     | AssistantMessage
     | RequestFailed
+    | ParameterDropped
+    | SafetyStop
     | SetAside
     | ApprovalRequested
     | ApprovalDecided

@@ -5,7 +5,7 @@ are missing, so one damaged record does not make the rest of a session unreadabl
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import json
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ from redea.session.state import CallState, DirectorState, Job, Replaced, State, 
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 14
+VERSION = 15
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -62,6 +62,9 @@ def on_session_started(state: State, event: e.SessionStarted) -> None:
 def on_settings(state: State, event: e.Configured) -> None:
     if any(state.settings.get(key) != event.values.get(key) for key in _WINDOW_SETTINGS):
         state.learned_window = None
+    keys = (key for key in (*state.settings, *event.values) if key.startswith("model."))
+    if any(state.settings.get(key) != event.values.get(key) for key in keys):
+        state.dropped, state.failure = {}, None  # another value or server may be accepted
     state.settings, state.requested_settings = event.values, event.requested_settings
 
 
@@ -126,7 +129,7 @@ def _stop_running(state: State) -> None:
     ):  # nothing fitted the window that was learnt, so that may have been wrong
         state.learned_window = None
     state.failure, state.failures, state.bad_replies, state.futile_compactions = None, 0, 0, 0
-    state.set_aside, state.just_compacted = [], False
+    state.set_aside, state.just_compacted, state.safety_stop = [], False, ""
     for job in state.jobs.values():  # one that outlives its run holds up no other
         job.awaited = False
     state.directors.failure, state.directors.rulings = None, 0
@@ -264,6 +267,16 @@ def on_failure(state: State, event: e.RequestFailed) -> None:
 
 
 @_handles
+def on_parameter_dropped(state: State, event: e.ParameterDropped) -> None:
+    state.dropped.setdefault(event.model, []).append(event.name)
+
+
+@_handles
+def on_safety_stop(state: State, event: e.SafetyStop) -> None:
+    state.safety_stop = event.text if state.running else ""
+
+
+@_handles
 def on_set_aside(state: State, event: e.SetAside) -> None:
     messages = state.history.messages
     if event.what == "images":
@@ -339,7 +352,8 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
         state.stop_reason, state.answer = "interrupted", ""
     else:
         state.answer += event.text  # a reply that was cut off is continued by the next
-        state.stop_reason = event.stop if state.answer.strip() else "empty"
+        unanswered: Literal["thought", "empty"] = "thought" if event.stop == "length" else "empty"
+        state.stop_reason = event.stop if state.answer.strip() else unanswered
         state.bad_replies = 0 if state.stop_reason == "end" else state.bad_replies + 1
         if state.stop_reason == "end":
             state.answer = final_answer(state.report, state.answer)

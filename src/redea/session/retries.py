@@ -8,6 +8,7 @@ from redea.session.settings import FALLBACK, RETRIES, WAIT_FOR_QUOTA
 from redea.session.state import State
 from redea.settings.declare import Settings
 
+_OF_THE_CONVERSATION = ("reasoning", "image", "rejected")  # the failures that changing it can mend
 _MOST_SET_ASIDE = 4
 _LONGEST_BACKOFF = 30.0
 QUOTA_PAUSE = 300.0  # a longer Retry-After is a usage limit
@@ -28,11 +29,13 @@ def after_failure(state: State, settings: Settings, now: float) -> fx.Effect | N
         return None
     if failed.failure == "overflow":
         return None  # the fold has learnt the window, so compaction follows
+    if failed.failure == "parameter" and state.epoch:
+        return fx.SwitchModel(state.epoch.model)  # to the same one, in an epoch without it
     if failed.failure in ("transient", "quota"):
         return _wait_or_switch(state, failed, settings, now)
     if aside := _set_aside(state, failed):
         return fx.Record(aside)
-    if failed.failure in ("auth", "fatal") or not state.history.accepted:
+    if failed.failure not in _OF_THE_CONVERSATION or not state.history.accepted:
         return fx.End("failed", failed.text)
     remedy = "If the conversation is at fault, `redea compact` replaces it with a summary."
     return fx.End("failed", f"{failed.text}\n{remedy}")
@@ -58,7 +61,7 @@ def _wait_or_switch(
 
 def _set_aside(state: State, failed: RequestFailed) -> SetAside | None:
     """The smallest removal not yet tried that might make the provider accept the conversation."""
-    if failed.failure in ("auth", "fatal") or len(state.set_aside) >= _MOST_SET_ASIDE:
+    if failed.failure not in _OF_THE_CONVERSATION or len(state.set_aside) >= _MOST_SET_ASIDE:
         return None
     history = state.history
     if failed.failure == "image" and history.images:

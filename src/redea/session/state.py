@@ -110,7 +110,7 @@ class State(Struct):
     ended: RunEnded | None = None
     # Why the model last stopped without a call, or None while it owes a reply. It starts as "end",
     # since no reply is owed before the first prompt.
-    stop_reason: Stop | Literal["empty", "interrupted"] | None = "end"
+    stop_reason: Stop | Literal["empty", "thought", "interrupted"] | None = "end"
     prompt: str = ""  # the user's latest message
     answer: str = ""  # the final answer, as far as it has come
     report: Report | None = None  # an earlier answer to the same message
@@ -118,6 +118,8 @@ class State(Struct):
     bad_replies: int = 0  # in a row that were empty, cut off or malformed
     failure: RequestFailed | None = None  # of the latest request
     failures: int = 0  # in a row
+    safety_stop: str = ""  # why this run must end
+    dropped: dict[str, list[str]] = field(default_factory=dict)  # refused parameters, by model
     set_aside: list[int | str] = field(default_factory=list)  # each `SetAside` since the last reply
     learned_window: int | None = None  # the token limit that an overflow error showed
     futile_compactions: int = 0  # in a row that left the window too full

@@ -30,7 +30,7 @@ STOPS: dict[str, Stop] = {
 
 
 class Encoder(BaseEncoder):
-    def defaults(self) -> Json:
+    def required(self) -> Json:
         return {"max_tokens": DEFAULT_MAX_OUTPUT}
 
     def system(self, text: str, head: Json) -> None:
@@ -100,9 +100,8 @@ class _Usage(Struct):
     cache_creation_input_tokens: Tokens = None
 
 
-class _Message(Struct):
-    model: str | None = None
-    usage: _Usage | None = None
+class _StopDetails(Struct):
+    explanation: str | None = None
 
 
 class _Part(Struct):
@@ -118,6 +117,17 @@ class _Part(Struct):
     signature: str | None = None
     data: str | None = None
     stop_reason: str | None = None
+    stop_details: _StopDetails | None = None
+
+
+class _Message(Struct):
+    """The start of a stream, or a whole reply."""
+
+    model: str | None = None
+    usage: _Usage | None = None
+    content: list[_Part] | None = None
+    stop_reason: str | None = None
+    stop_details: _StopDetails | None = None
 
 
 class _Event(Struct):
@@ -159,15 +169,27 @@ class Reader(BaseReader[_Event]):
             case _Event(type="message_start", message=_Message() as message):
                 self.model = message.model or self.model
                 self._count(message.usage)
+                self._note_stop(message)
+                # Their indices are negative, as blocks that are streamed after them start at 0.
+                for index, start in enumerate(message.content or (), -len(message.content or ())):
+                    self._blocks[index] = _OpenBlock(start)
+                    self._add_delta(index, start)
             case _Event(type="message_delta", delta=_Part() as delta):
-                self._stop = delta.stop_reason or self._stop
+                self._note_stop(delta)
                 self._count(event.usage)
             case _Event(type="message_stop"):
                 self.done = True
             case _ if event.type == "error" or event.error:
                 raise self.error(event.error)
 
+    def as_events(self, whole: Json) -> list[Json]:
+        if not isinstance(whole.get("content"), list):
+            return []
+        return [{"type": "message_start", "message": whole}, {"type": "message_stop"}]
+
     def reply(self) -> Reply:
+        if self._stop == "refusal":  # which must never be taken for a stream that was cut
+            self.done = True
         if not self.done or not (self._stop or self._blocks):
             raise cut_short()
         if self._stop in ("schema_enforcement_failed", "server_timeout"):
@@ -177,11 +199,16 @@ class Reader(BaseReader[_Event]):
             raise self.error(self._stop)
         return self.assemble(blocks, STOPS.get(self._stop or "", "end"))
 
+    def _note_stop(self, part: _Part | _Message) -> None:
+        self._stop = part.stop_reason or self._stop
+        self.explanation = (part.stop_details and part.stop_details.explanation) or ""
+
     def _add_delta(self, index: int, part: _Part) -> None:
         if (opened := self._blocks.get(index)) is None:
             raise damaged("a block grew before it began")
         opened.pieces.append(part.text or part.thinking or part.partial_json or "")
         opened.signature += part.signature or ""
+        self.progress += bool(part is opened.start or opened.pieces[-1] or part.signature)
         self.show("text", part.text or "")
         self.show("reasoning", part.thinking or "")
 

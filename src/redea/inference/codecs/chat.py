@@ -30,7 +30,8 @@ STOPS: dict[str, Stop] = {
     "model_length": "length",
     "model_context_window_exceeded": "length",
     "content_filter": "refusal",
-    "sensitive": "refusal",
+    **dict.fromkeys(["sensitive", "safety", "prohibited_content", "refusal"], "refusal"),
+    "guardrail_intervened": "refusal",
 }
 GAVE_UP = ("error", "network_error", "insufficient_system_resource", "abort", "malformed_function")
 
@@ -62,9 +63,7 @@ class Encoder(BaseEncoder):
         yield message
 
     def results(self, message: Results) -> Iterable[WireMessage]:
-        shown: list[
-            WireMessage
-        ] = []  # a tool's message may hold only text, so pictures follow them all
+        shown = []  # a tool's message may hold only text, so pictures follow them all
         for result in message.results:
             text, pictures = self.output(result)
             call_id = self.call_id(result.call)
@@ -102,6 +101,7 @@ class Encoder(BaseEncoder):
             return {"reasoning_details": msgspec.to_builtins(details, order="sorted")}
         if native.get("field") == "content":
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": block.text}]}
+            thought |= {"signature": native["signature"]} if "signature" in native else {}
             return {"content": [thought, {"type": "text", "text": text}] if text else [thought]}
         return {native["field"]: block.text} if "field" in native else {}
 
@@ -117,6 +117,13 @@ class _Cached(Struct):
     cache_write_tokens: Tokens = None
 
 
+_Dollars = Annotated[float, Meta(ge=0)]
+
+
+class _CostDetails(Struct):
+    upstream_inference_cost: _Dollars | None = None
+
+
 class _Usage(Struct):
     prompt_tokens: Tokens = None
     completion_tokens: Tokens = None
@@ -124,7 +131,15 @@ class _Usage(Struct):
     prompt_tokens_details: _Cached | None = None
     prompt_cache_hit_tokens: Tokens = None
     cached_tokens: Tokens = None
-    cost: Annotated[float, Meta(ge=0)] | Json | None = None
+    num_cached_tokens: Tokens = None
+    cost: _Dollars | Json | None = None
+    is_byok: bool | None = None  # a router used the user's own key, and `cost` is only its fee
+    cost_details: _CostDetails | None = None
+
+
+class _Extras(Struct):
+    usage: _Usage | None = None
+    error: Any = None
 
 
 class _Function(Struct):
@@ -142,6 +157,7 @@ class _Fragment(Struct):
 class _Piece(Struct):
     text: str | None = None
     thinking: "str | list[_Piece] | None" = None
+    signature: str | None = None
 
 
 class _Delta(Struct):
@@ -155,6 +171,7 @@ class _Delta(Struct):
 
 class _Choice(Struct):
     delta: _Delta | None = None
+    message: _Delta | None = None  # of a whole reply
     finish_reason: str | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -163,6 +180,8 @@ class _Choice(Struct):
 class _Chunk(Struct):
     model: str | None = None
     choices: list[_Choice] | None = None
+    x_groq: _Extras | None = None
+    prompt_progress: Any = None  # llama.cpp's, while it reads the prompt
     usage: _Usage | None = None
     error: Any = None
 
@@ -186,20 +205,30 @@ class Reader(BaseReader[_Chunk]):
         self._by_index: dict[int | None, _OpenCall] = {}
         self._finish = ""
         self._refused = False
+        self._whole: _Delta | None = None
 
     def take(self, event: _Chunk) -> None:
-        choice = event.choices[0] if event.choices else _Choice()
-        if usage := event.usage or choice.usage:
-            self.receipt.usage = _counted(usage)
-            self.receipt.cost = usage.cost if isinstance(usage.cost, float) else None
-        if error := event.error or choice.error:
+        choice, extras = event.choices[0] if event.choices else _Choice(), event.x_groq or _Extras()
+        if usage := event.usage or choice.usage or extras.usage:
+            self.receipt.usage, self.receipt.cost = _counted(usage), _cost(usage)
+        if error := event.error or choice.error or extras.error:
             raise self.error(error)
         self.model = event.model or self.model
+        self.progress += bool(event.prompt_progress)
         self._finish = (choice.finish_reason or self._finish).lower()
+        self._whole = choice.message or self._whole
         if choice.delta:
             self._add_delta(choice.delta)
 
+    def as_events(self, whole: Json) -> list[Json]:
+        return [whole] if isinstance(whole.get("choices"), list) else []
+
     def reply(self) -> Reply:
+        # Some servers repeat the deltas in a `message`, and others send nothing else.
+        if self._whole and not self._blocks():
+            for index, call in enumerate(self._whole.tool_calls or ()):
+                call.index = index
+            self._add_delta(self._whole)
         blocks = self._blocks()
         # Some servers give no reason and others no [DONE], but one of them ends every reply.
         if not self._finish and not (self.done and blocks):
@@ -208,7 +237,7 @@ class Reader(BaseReader[_Chunk]):
             raise ProviderError("transient", f"The provider gave up: {self._finish[:80]!a}.")
         if self._finish == "model_context_window_exceeded" and not blocks:
             raise self.error(self._finish)
-        stop = "refusal" if self._refused else STOPS.get(self._finish, "end")
+        stop = "refusal" if self._refused else STOPS.get(self._finish.partition(":")[0], "end")
         return self.assemble(blocks, stop)
 
     def _add_delta(self, delta: _Delta) -> None:
@@ -218,10 +247,13 @@ class Reader(BaseReader[_Chunk]):
             self._think("reasoning", delta.reasoning)
         for detail in delta.reasoning_details or ():
             _add_detail(self._native.setdefault("details", []), detail)
+            self.progress += 1
         content = delta.content
         for piece in content if isinstance(content, list) else [_Piece(content)]:
             inner = piece.thinking if isinstance(piece.thinking, list) else [_Piece(piece.thinking)]
             self._think("content", "".join(part.text or "" for part in inner))
+            if piece.signature:
+                self._native |= {"field": "content", "signature": piece.signature}
             self._say(piece.text)
         self._say(delta.refusal)
         self._refused |= bool(delta.refusal)
@@ -251,6 +283,7 @@ class Reader(BaseReader[_Chunk]):
         call.id = call.id or fragment.id or ""
         call.name = call.name or function.name or ""
         call.arguments.append(arguments)
+        self.progress += bool(arguments or function.name)
         if fragment.extra_content:
             call.native = {"chat": {"extra_content": fragment.extra_content}}
 
@@ -300,5 +333,16 @@ def _counted(usage: _Usage) -> Usage:
     prompt = usage.prompt_tokens or 0
     # Some servers leave reasoning out of the completion's count, but not out of the total.
     output = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - prompt)
-    read = details.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens or 0
+    others = usage.prompt_cache_hit_tokens or usage.cached_tokens or usage.num_cached_tokens
+    read = details.cached_tokens or others or 0
     return Usage(prompt, output, read, details.cache_write_tokens or 0)
+
+
+def _cost(usage: _Usage) -> float | None:
+    """Return all that the request cost, or None if that is not reported."""
+    if not isinstance(usage.cost, float):
+        return None
+    if not usage.is_byok:
+        return usage.cost
+    upstream = usage.cost_details and usage.cost_details.upstream_inference_cost
+    return usage.cost + upstream if upstream else None

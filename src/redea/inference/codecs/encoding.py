@@ -9,13 +9,16 @@ import re
 from abc import ABC, abstractmethod
 from binascii import b2a_base64
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from hashlib import sha256
 from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.inference.contract import Constraints, ReplyBlock, Request
+from redea.inference.parameters import CACHE_MARKS, without
 from redea.inference.profile import Profile
 from redea.inference.schemas import tool_schema
 from redea.session.messages import (
@@ -72,16 +75,21 @@ class BaseEncoder(ABC):
     def __init__(
         self, profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str
     ) -> None:
-        self.profile = profile
+        self.profile = (
+            replace(profile, cache_marks=False) if CACHE_MARKS in profile.omit else profile
+        )
         self._images: Mapping[str, bytes] = {}
         self._tools = {tool.name for tool in tools}
         ids = {"plain": rf"[\w-]{{1,{self.id_length}}}", "nine": r"[^\W_]{9}", "any": r".+"}
         self._valid_id = re.compile(ids[profile.call_ids], re.ASCII).fullmatch
         self._options = self._fixed_options(cache_key)
-        head: Json = {"model": profile.model, "stream": True}
+        streams = self._options.pop("stream", "stream" not in profile.omit)
+        if not streams:
+            self._options.pop("stream_options", None)
+        head: Json = {"model": profile.model, "stream": streams}
         if tools:
-            quirks = profile.tool_schemas
-            head["tools"] = [self.tool(tool, tool_schema(tool.schema, quirks)) for tool in tools]
+            quirks, added = profile.tool_schemas, _sorted(self._accepted(profile.tool_fields))
+            head["tools"] = [self.tool(x, tool_schema(x.schema, quirks)) | added for x in tools]
         opening = self.system(system, head) if system.strip() else None
         self._body = bytearray(encode(head | {self.list_field: []})[:-2])
         self._hash = sha256(self._body)
@@ -121,6 +129,10 @@ class BaseEncoder(ABC):
 
     def defaults(self) -> Json:
         """Return the options that every request has, unless the profile overrides them."""
+        return {}
+
+    def required(self) -> Json:
+        """Return the options that the API insists on, with values for when there are no others."""
         return {}
 
     def replays(self, block: ReplyBlock) -> bool:
@@ -259,9 +271,11 @@ class BaseEncoder(ABC):
             options = merged(options, profile.effort_body[profile.effort])
         elif profile.effort and profile.effort_field:
             options = merged(options, _at_path(profile.effort_field, profile.effort))
-        # Sorted, so that the bytes do not depend on how a stored profile orders its keys.
-        ordered: Json = msgspec.to_builtins(options, order="sorted")
-        return {key: value for key, value in ordered.items() if key not in profile.omit}
+        return _sorted(self.required() | self._accepted(options))
+
+    def _accepted(self, options: Json) -> Json:
+        """Return the options without those that the server refuses."""
+        return reduce(without, self.profile.omit, options)
 
     def _constraint_options(self, constraints: Constraints) -> Json:
         fields: Json = {}
@@ -275,7 +289,7 @@ class BaseEncoder(ABC):
             fields["grammar"] = constraints.grammar  # a server takes this or a schema, not both
         elif constraints.schema is not None and self.profile.json_schema == "yes":
             fields |= self.answer_format(constraints.schema)
-        return fields
+        return self._accepted(fields)
 
 
 def is_visible(block: ReplyBlock) -> bool:
@@ -309,6 +323,12 @@ def merged(base: Json, extra: Json) -> Json:
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if both_tables else value
     return result
+
+
+def _sorted(options: Json) -> Json:
+    """Order the keys, so that a request's bytes do not depend on how a profile was stored."""
+    ordered: Json = msgspec.to_builtins(options, order="sorted")
+    return ordered
 
 
 def _at_path(path: str, value: Any) -> Json:

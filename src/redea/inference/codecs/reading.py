@@ -1,6 +1,7 @@
 """The base class of stream readers, and the splitting of a stream into server-sent events."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -9,34 +10,41 @@ import msgspec
 
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.failures import classify
-from redea.session.messages import Call, Stop, valid
+from redea.session.messages import Call, Json, Stop, valid
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 Event = TypeVar("Event")
 
 MAX_STREAM_BYTES = 256_000_000
-
 MAX_EVENT_BYTES = 32_000_000
+# What gateways send as an event's data to keep a connection open: a comment, or a few plain words.
+KEEP_ALIVE = rb'(?s):.*|\{\s*\}|[\w "\[\].!-]{1,60}'
 
 
 class BaseReader(ABC, Generic[Event]):
-    """Reads one reply. Call `feed` with each chunk, and then `finish`."""
+    """Reads one reply, streamed or whole. Call `feed` with each chunk, and then `finish`."""
 
     event_type: type[Event]
 
     def __init__(self, request: Request, model: str, on_delta: Callable[[Delta], None]) -> None:
         self.model = model
         self.done = False  # the provider has said that nothing more will come
-        self.events = 0
+        self.progress = 0  # grows as the reply does, and not with what only keeps the line open
+        self.explanation = ""  # of a refusal
         self.receipt = request.receipt  # `take` keeps it up to date
         self._request, self._on_delta = request, on_delta
         self._splitter = EventSplitter()
-        self._bytes = 0
+        self._bytes = self._events = 0
+        self._start = bytearray()  # all that has come, for as long as it holds no event
         self._has_split_characters = False
 
     @abstractmethod
     def take(self, event: Event) -> None:
         """Handle one event of the stream."""
+
+    @abstractmethod
+    def as_events(self, whole: Json) -> list[Json]:
+        """Return the events that add up to a whole reply, or none if this is not one."""
 
     @abstractmethod
     def reply(self) -> Reply:
@@ -47,9 +55,14 @@ class BaseReader(ABC, Generic[Event]):
         if self._bytes > MAX_STREAM_BYTES:
             raise damaged(f"it exceeded {MAX_STREAM_BYTES:,} bytes")
         self._read(self._splitter.feed(chunk))
+        if not self._events and len(self._start) <= MAX_EVENT_BYTES:
+            self._start += chunk if self._start else chunk.lstrip()
+            self.progress += self._start.startswith(b"{") and not chunk.isspace()
 
     def finish(self) -> Reply:
         self._read(self._splitter.finish())
+        if not self._events:
+            self._read_whole(bytes(self._start).removeprefix(b"\xef\xbb\xbf"))
         reply = self.reply()
         if not self._has_split_characters:
             return reply
@@ -59,12 +72,13 @@ class BaseReader(ABC, Generic[Event]):
     def show(self, kind: Literal["text", "reasoning"], text: str) -> None:
         """Pass a piece of the reply on to whoever is watching."""
         if text:
+            self.progress += 1
             self._on_delta(Delta(kind, valid(text) if self._has_split_characters else text))
 
     def error(self, error: object) -> ProviderError:
         """Classify an error that arrived as an event."""
         body = json.dumps({"error": error}).encode()
-        return classify(None, body, seq_at=self._request.seq_at)
+        return classify(None, body, request=self._request)
 
     def assemble(self, blocks: Sequence[ReplyBlock], stop: Stop) -> Reply:
         """Build the reply, giving each call a unique id and a complete empty call "{}"."""
@@ -79,15 +93,33 @@ class BaseReader(ABC, Generic[Event]):
                 block = msgspec.structs.replace(block, id=call_id, arguments=arguments)
                 ids.add(call_id)
             whole.append(block)
-        return Reply(tuple(whole), stop, self.receipt.usage, self.model, self.receipt.cost)
+        usage, cost = self.receipt.usage, self.receipt.cost
+        return Reply(tuple(whole), stop, usage, self.model, cost, self.explanation)
+
+    def _read_whole(self, body: bytes) -> None:
+        """Read a body that is no stream: a whole reply, an error, or some other server's page."""
+        if body[:1] not in (b"{", b"[", b"<"):
+            return
+        try:
+            whole = json.loads(body) if body[:1] != b"<" else None
+        except (ValueError, RecursionError):
+            raise cut_short() from None
+        events = self.as_events(whole) if isinstance(whole, dict) else []
+        if not events and b'"error"' in body:
+            raise classify(None, body, request=self._request)
+        if not events:
+            raise ProviderError("fatal", "The server's answer is no model's. Check the base URL.")
+        self._read([*(json.dumps(event).encode() for event in events), b"[DONE]"])
 
     def _read(self, events: list[bytes]) -> None:
         for data in events:
             if self.done:
                 return
-            self.events += 1
+            self._events += 1
             if data == b"[DONE]":
                 self.done = True
+                continue
+            if len(data) < 1000 and re.fullmatch(KEEP_ALIVE, data):
                 continue
             try:
                 self.take(self._decode(data))

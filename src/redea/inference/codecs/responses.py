@@ -1,5 +1,6 @@
 """OpenAI's Responses API, with nothing stored on the server."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from redea.inference.schemas import is_strict
 from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
 
 PATH = "/responses"
+UNFINISHED = ("incomplete", "failed", "cancelled", "queued", "in_progress")
+PROGRESS = (".added", ".done")  # how the types of the events end that begin or finish a part
 
 
 class Encoder(BaseEncoder):
@@ -132,7 +135,7 @@ class _Item(Struct):
     type: str = ""
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: Any = None
     content: list[_Part] | None = None
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
@@ -151,6 +154,7 @@ class Reader(BaseReader[_Event]):
     def take(self, event: _Event) -> None:
         if event.response and event.response.usage:
             self.receipt.usage = _counted(event.response.usage)
+        self.progress += bool(event.delta or event.type.endswith(PROGRESS))
         match event.type.removeprefix("response."), event:
             case "output_text.delta" | "refusal.delta", _Event(delta=str(text)):
                 self.show("text", text)
@@ -169,6 +173,13 @@ class Reader(BaseReader[_Event]):
                 flat = {"code": event.code, "message": event.message, "param": event.param}
                 raise self.error(event.error or flat)
 
+    def as_events(self, whole: Json) -> list[Json]:
+        if not isinstance(whole.get("output"), list):
+            return []
+        status = whole.get("status")
+        ending = status if status in UNFINISHED else "completed"  # which has several spellings
+        return [{"type": f"response.{ending}", "response": whole}]
+
     def reply(self) -> Reply:
         if self._reply is None:
             raise cut_short()
@@ -176,6 +187,8 @@ class Reader(BaseReader[_Event]):
 
     def _finished(self, response: _Response, complete: bool) -> Reply:
         self.model = response.model or self.model
+        if response.error:
+            raise self.error(response.error)
         # The final list is the fuller one where it is given: Azure encrypts reasoning only there.
         final = response.output or []
         raw = final if len(final) >= len(self._items) else self._items
@@ -214,7 +227,9 @@ def _block(item: _Item, raw: Json) -> ReplyBlock | None:
         case "function_call":
             keys = ["id"] if str(raw.get("id")).startswith("fc") else []
             native = _kept(raw, *keys, "status", "namespace")
-            return Call(item.call_id or "", item.name or "", item.arguments or "", native=native)
+            given = item.arguments or ""  # some gateways give an object
+            text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            return Call(item.call_id or "", item.name or "", text, native=native)
         case "reasoning":
             text = "\n\n".join(part.text or "" for part in item.summary or item.content or ())
             # An id alone refers to something stored, and nothing is.
