@@ -1,11 +1,11 @@
 """`config`, `models`, `trust` and `doctor`: show, change and check how redea is set up."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Awaitable, Callable
 
 import msgspec
-from msgspec import Struct
 
 from redea import __version__
 from redea.cli.command import (
@@ -29,7 +29,8 @@ from redea.files import decode
 from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.inference.wire import require_key
-from redea.service.checks import check_sandbox
+from redea.service.checks import Finding, check_sandbox
+from redea.service.live_check import LiveCheck
 from redea.service.local import LocalClient
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
@@ -143,12 +144,6 @@ _MARKS: dict[str, tuple[str, Tone]] = {
 }
 
 
-class Finding(Struct):
-    check: str
-    status: str
-    text: str
-
-
 class _Checks:
     """The checks of `doctor`. Each returns what it found and a caveat, or raises."""
 
@@ -156,11 +151,11 @@ class _Checks:
         self._args = args
         self._places = find_paths(os.environ)
         self._workspace = workspace_given(args)
-        self._settings = Settings()
+        self.chosen = Settings()
 
     async def settings(self) -> tuple[str, str]:
         found = configure(self._places, os.environ, self._workspace, {}, self._args.layers)
-        self._settings = found.settings
+        self.chosen = found.settings
         return f"valid; yours go in {self._places.config_file}", " ".join(found.warnings)
 
     async def store(self) -> tuple[str, str]:
@@ -175,17 +170,22 @@ class _Checks:
         return f"{client.services.store.name}: every record of {sessions} matches its hash", ""
 
     async def model(self) -> tuple[str, str]:
-        name = catalog.pick_model(self._settings, os.environ)
-        profile = catalog.resolve(name, self._settings, os.environ)
+        name = catalog.pick_model(self.chosen, os.environ)
+        profile = catalog.resolve(name, self.chosen, os.environ)
         require_key(profile, os.environ)
         if profile.embedded:
             return name, "A small local model manages only simple tasks. Set a provider's key."
-        return f"{name} at {profile.base_url} (not contacted)", ""
+        untried = "" if self._args.live else "; --live tries it"
+        return f"{name} at {profile.base_url}{untried}", catalog.retirement_of(profile)
 
     async def sandbox(self) -> tuple[str, str]:
-        probe = await check_sandbox(self._places, os.environ, self._settings, self._workspace)
+        probe = await check_sandbox(self._places, os.environ, self.chosen, self._workspace)
         unconfined = "" if probe.confined else "Commands run with all of your rights."
         return f"{probe.confinement}; sees {', '.join(probe.programs)}", probe.caveat or unconfined
+
+    def live(self) -> LiveCheck:
+        name = catalog.pick_model(self.chosen, os.environ)
+        return LiveCheck(name, self.chosen, os.environ, self._places.cache / "models")
 
 
 async def _try(check: Callable[[], Awaitable[tuple[str, str]]]) -> Finding:
@@ -196,15 +196,34 @@ async def _try(check: Callable[[], Awaitable[tuple[str, str]]]) -> Finding:
     return Finding(check.__name__, "warning" if caveat else "ok", f"{text}\n    {caveat}".strip())
 
 
-@command(JSON, WORKSPACE, *SETTING_FLAGS)
+@command(
+    argument("--live", action="store_true", help="also try the model, which costs a few cents"),
+    JSON,
+    WORKSPACE,
+    *SETTING_FLAGS,
+)
 async def doctor(args: Arguments) -> int:
-    parts = _Checks(args)
-    findings = [Finding("redea", "ok", f"{__version__} on Python {sys.version.split()[0]}")]
-    findings += [await _try(c) for c in (parts.settings, parts.store, parts.model, parts.sandbox)]
+    parts, findings = _Checks(args), list[Finding]()
+
+    def report(finding: Finding) -> Finding:
+        findings.append(finding)
+        mark, tone = _MARKS[finding.status]
+        if not args.json:
+            line = Line(tone, f"{mark} {finding.check}: {finding.text}")
+            print(paint(line, sys.stdout), flush=True)
+        return finding
+
+    report(Finding("redea", "ok", f"{__version__} on Python {sys.version.split()[0]}"))
+    checks = (parts.settings, parts.store, parts.model, parts.sandbox)
+    settings, _, model, _ = [report(await _try(check)) for check in checks]
+    if args.live and "problem" not in (settings.status, model.status):
+        async with contextlib.aclosing(parts.live()) as live:
+            warn(live.announcement())
+            conclusion = live.conclusion([report(found) async for found in live.findings()])
+        if args.json:
+            findings.append(Finding("report", "ok", conclusion))
+        else:
+            say(f"\n{conclusion}")
     if args.json:
         print(as_json(findings))
-    else:
-        for finding in findings:
-            mark, tone = _MARKS[finding.status]
-            print(paint(Line(tone, f"{mark} {finding.check}: {finding.text}"), sys.stdout))
     return int(any(finding.status == "problem" for finding in findings))

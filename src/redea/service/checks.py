@@ -1,12 +1,23 @@
 """Checks, ahead of any session, that the sandbox works on this machine."""
 
 from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
 
 from redea.config.paths import Paths
 from redea.errors import RedeaError
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import Command, NetworkDecision, Probe
 from redea.settings.declare import Settings
+
+
+class Finding(Struct):
+    """The result of one of `doctor`'s checks."""
+
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    text: str
 
 
 class NoNetwork:
