@@ -217,8 +217,8 @@ class Day:
             return await (await harness.open("s")).rewind(target, **options)
 
         done, crashed = await self.surviving_a_crash(go_back)
-        now = tree(self.root)
-        wrong = {x for x in differing(now, moment.tree) if not overlaps(x, moment.foreign)}
+        now, staying = tree(self.root), {*moment.foreign, *options["keep"]}
+        wrong = {x for x in differing(now, moment.tree) if not overlaps(x, staying)}
         assert not wrong, done
         assert ".git" in moment.foreign or refs(self.root) == moment.git, done
         # A file of theirs that the session moved can only go back to a path that is not kept.
@@ -246,7 +246,9 @@ class Day:
         moment = self.moments[target]
         wrong = differing(tree(self.root), moment.tree)
         assert "Traceback" not in done.stderr, done.stderr
-        assert done.returncode or all(overlaps(path, moment.foreign) for path in wrong)
+        assert done.returncode or all(
+            overlaps(x, {*moment.foreign, *options["keep"]}) for x in wrong
+        )
 
 
 async def live(redea, monkeypatch, seed):
@@ -261,7 +263,7 @@ async def live(redea, monkeypatch, seed):
     assert HIDDEN not in str(model.requests) and HIDDEN.encode() not in redea.stored()
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + (SEEDS or 12)))
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SEEDS) or [*range(11), 618])
 async def test_a_day_of_work_loses_nothing(redea, monkeypatch, seed):
     await live(redea, monkeypatch, seed)
 

@@ -34,7 +34,14 @@ from redea.text import abridged
 from redea.tools.contract import Action
 from redea.tools.files.change import intended_digests
 from redea.workspace import restore
-from redea.workspace.contract import BadRecord, Recorder, RecordingError, ScanResult, Unrecordable
+from redea.workspace.contract import (
+    BadRecord,
+    Recorder,
+    RecordingError,
+    ScanResult,
+    Unrecordable,
+    is_folder,
+)
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import amend
 from redea.workspace.paths import decode_path, encode_path, parents
@@ -320,7 +327,9 @@ class Recording:
             ours, rest = self._split(rest, [path for s in running for path in s.edits or ()])
             # It is the call's only if it is what the call meant to write.
             digests = intended_digests(running[0].intent)
-            meant = [c for c in ours if not c.after or c.after.digest in digests]
+            meant = [
+                c for c in ours if not c.after or is_folder(c.after) or c.after.digest in digests
+            ]
             await self._record("call", meant, call, "certain")
             rest += [change for change in ours if change not in meant]
             running, call = [], ""  # they named their files, so the rest is not their work
