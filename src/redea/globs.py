@@ -4,7 +4,7 @@ The recorder uses this module on the host, and the sandbox's stub is sent a copy
 So it uses only the standard library of Python 3.9.
 
 Each ignore file becomes a few regular expressions, since trying its patterns one by one on every
-path would be most of a scan's cost. None of them can backtrack without bound.
+path would be most of a scan's cost. No expression from this module can backtrack without bound.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+MAX_GLOB_CHARS = 4096
+_TOO_LONG = f"it is over {MAX_GLOB_CHARS:,} characters long, or its braces give too many names"
 _GLOB_TOKEN = r"(?s)(?:^|(?<=/))\*\*(?:/|$)|\*+|\[[!^]?\]?[^\]]*\]|\\.|."
 # At each place in a bracket only one alternative can match, so an unclosed one fails quickly.
 _BRACKET = r"\[(?:[!^]|(?![!^]))(?:\]|(?!\]))(?:\[:\w+:\]|\\.|(?!\[:\w+:\])[^\]\\])*\]"
@@ -45,25 +47,59 @@ def compile_glob(glob: str) -> re.Pattern[str]:
     A glob without a slash matches a name at any depth. Unlike a line of an ignore file, it may have
     alternatives in braces, and a mistake in it is an error.
     """
-    parts = ["" if "/" in glob else "(?:.*/)?"]
-    depth = 0
-    for token in re.findall(_GLOB_TOKEN, glob.removeprefix("/")):
-        if token == "**/":
-            parts.append("(?:.*/)?")
+    if len(glob) > MAX_GLOB_CHARS:
+        raise re.error(_TOO_LONG)
+    tokens = re.findall(_GLOB_TOKEN, glob.removeprefix("/"))
+    numbers, start = itertools.count(), [] if "/" in glob else ["**/"]
+    regexes = [_translate_glob([*start, *one], numbers) for one in _alternatives(tokens)]
+    return re.compile(f"(?:{'|'.join(regexes)})", re.S)
+
+
+def _alternatives(tokens: list[str]) -> list[list[str]]:
+    """Expand the braces in a glob's tokens."""
+    done, pending, room = [], [tokens], MAX_GLOB_CHARS * 16
+    while pending:
+        tokens = pending.pop()
+        if (room := room - len(tokens) - 1) < 0:
+            raise re.error(_TOO_LONG)
+        if "{" not in tokens:
+            done.append(tokens)
+            continue
+        start, depth = tokens.index("{"), 0
+        edges = [start]
+        for at in range(start, len(tokens)):
+            depth += (tokens[at] == "{") - (tokens[at] == "}")
+            if not depth or (depth == 1 and tokens[at] == ","):
+                edges.append(at)
+            if not depth:
+                break
+        else:
+            raise re.error("a { is not closed")
+        head, tail = tokens[:start], tokens[edges[-1] + 1 :]
+        pending += (head + tokens[a + 1 : b] + tail for a, b in zip(edges, edges[1:]))  # noqa: B905, RUF007
+    return done
+
+
+def _translate_glob(tokens: list[str], numbers: Iterator[int]) -> str:
+    """Return the regular expression of a glob that has no braces."""
+    folders, name = [""], [""]  # the pieces between each `**/`, and between the stars of one name
+    for at, token in enumerate(tokens):
+        if token in ("/", "\\/"):
+            folders[-1], name = f"{folders[-1]}{_join(name, '[^/]*', numbers)}/", [""]
+        elif token == "**/":
+            folders.append("")
+        elif token == "**" and at == len(tokens) - 1 and name == [""]:
+            name = [".*"]
         elif token[0] == "*":
-            parts.append(".*" if token == "**" and glob.endswith("/**") else "[^/]*")
-        elif token == "?":
-            parts.append("[^/]")
+            name.append("")
         elif token[0] == "[" and len(token) > 2:
             negated = token[1] in "!^"
             members = re.sub(r"([\\\[\]&~|^])", r"\\\1", token[1 + negated : -1])
-            parts.append(f"(?!/)[{'^' * negated}{members}]")
-        elif token == "{" or (depth and token in ",}"):
-            depth += {"{": 1, ",": 0, "}": -1}[token]
-            parts.append({"{": "(?:", ",": "|", "}": ")"}[token])
+            name[-1] += f"(?!/)[{'^' * negated}{members}]"
         else:
-            parts.append(re.escape(token[-1]))
-    return re.compile("".join(parts), re.S)
+            name[-1] += "[^/]" if token == "?" else re.escape(token[-1])
+    folders[-1] += _join(name, "[^/]*", numbers)
+    return _join(folders, "(?:[^/]*/)*", numbers)
 
 
 class IgnoreFile(NamedTuple):
@@ -171,7 +207,7 @@ def _is_any_depth(name: str) -> bool:
 
 def _translate_name(name: str, numbers: Iterator[int]) -> str:
     pieces = [""]
-    for token in re.findall(_IGNORE_TOKEN, name):
+    for token in (found[0] for found in re.finditer(_IGNORE_TOKEN, name)):
         if token[0] == "*":
             pieces.append("")
         elif token in ("[", "\\"):  # unfinished, and git then matches nothing

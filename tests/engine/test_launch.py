@@ -5,7 +5,7 @@ import re
 from tests.support.cli import bash, say
 
 HEAVY = {
-    "acp", "chardet", "google", "h11", "huggingface_hub", "jsonschema", "mcp", "numpy", "PIL",
+    "acp", "chardet", "google", "h11", "huggingface_hub", "jsonschema_rs", "mcp", "numpy", "PIL",
     "prompt_toolkit", "psycopg", "pydantic", "rich", "starlette", "temporalio", "yaml",
 }  # fmt: skip
 

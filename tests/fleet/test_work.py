@@ -292,7 +292,7 @@ def test_mistakes_are_named_and_leave_nothing(fleet, redea):
     assert "no commit `nope`" in refused("submit", "--repo", ".", "--ref", "nope", "Go.")
     assert "credentials" in refused("submit", "--repo", "https://me:pw@example.org/x", "Go.")
     assert "neither a folder" in refused("submit", "--repo", "ext::touch x", "Go.")
-    lines = b'{"prompt": "Fine."}\n\n{"prompt": "Go.", "settings": {"budget.stps": 1}}\n'
+    lines = b'{"prompt": "Fine."}\n// Next\n{"prompt": "Go.", "settings": {"budget.stps": 1}}\n'
     said = refused("submit", "--repo", ".", "--tasks", "-", stdin=lines)
     assert "line 3" in said and "budget.steps" in said
     assert fleet.call(fleet.store.sessions()) == []

@@ -89,7 +89,7 @@ def test_a_projects_links_reach_only_its_own_markdown(put, places, tmp_path):
     skills, warnings = find_skills(*places[:2])
     assert [skill.name for skill in skills] == ["own"]
     assert "out/SKILL.md was left out: it is a link" in warnings[0]
-    assert find_commands(*places) == {}
+    assert all(found.flaw and not found.template for found in find_commands(*places).values())
     [agent] = find_agents(*places).values()
     assert "it is a link" in agent.flaw and not agent.instructions
     assert nested_instructions(places[0], "src/a.py") == []
@@ -110,7 +110,8 @@ def test_commands_come_from_every_folder(put, places):
     put("config/commands/mine.md", "---\nRules, not front matter\n---\nMore")
     put("home/.claude/commands/old.md", "Old")
     found = find_commands(*places)
-    assert sorted(found) == ["fix", "git:sync", "mine", "old"]
+    assert sorted(found) == ["fix", "git:sync", "huge", "mine", "old"]
+    assert "over the limit of 64 KB" in found["huge"].flaw
     assert found["fix"] == SlashCommand("fix", "Fix it", "Fix $1")
     assert "not front matter" in found["mine"].template
 

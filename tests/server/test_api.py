@@ -175,3 +175,12 @@ def test_sigterm_lets_the_step_finish_and_the_next_start_goes_on(serve, redea):
     server.start()
     server.await_status("done")
     assert (redea.statuses(), redea.read("count")) == (["ok"], "x\n")
+
+
+def test_a_request_may_have_a_bom_and_its_faults_are_named(serve):
+    server = serve([say("Done.")])
+    assert server.ask("/v1/sessions", '{"prompt": "Go."}'.encode("utf-8-sig")).status == 201
+    deep = b'{"prompt": "Go.", "settings": {"answer.schema": %s1%s}}' % (b'{"a":' * 200, b"}" * 200)
+    for body, cause in ((b'{\n// Why\n"prompt": "Go."}', "line 2"), (deep, "100 levels deep")):
+        answer = server.ask("/v1/sessions", body)
+        assert answer.status == 400 and cause in answer.body["error"]

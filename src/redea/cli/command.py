@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -23,6 +23,7 @@ from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.files import decode, read_settings_file
 from redea.inference.answers import enforces_nothing
+from redea.nested import parse_json, without_comments
 from redea.sandbox.settings import ADD_DIRS
 from redea.service.local import LocalClient
 from redea.settings.declare import Setting
@@ -35,6 +36,11 @@ Argument = tuple[tuple[str, ...], dict[str, Any]]
 _BREAKS_LINES = "[\x7f-\x9f\u2028\u2029]"
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(safe(message))  # it quotes the arguments
+
+
 class Command(Struct, frozen=True):
     """A function, and the arguments that it takes on the command line."""
 
@@ -44,7 +50,7 @@ class Command(Struct, frozen=True):
     def parser(self) -> argparse.ArgumentParser:
         name = self.work.__name__.rstrip("_")
         prog = f"redea {name}" if name in COMMANDS else "redea"
-        parser = argparse.ArgumentParser(
+        parser = _Parser(
             prog,
             description=COMMANDS.get(name, TERMINAL)[1],
             allow_abbrev=False,
@@ -123,8 +129,8 @@ def _schema(path: str) -> object:
     if (data := read_settings_file(Path(path).expanduser())) is None:
         raise UsageError(f"--schema takes a file that holds a JSON Schema, and {path} is no file.")
     try:
-        schema = msgspec.json.decode(decode(data))
-    except (msgspec.DecodeError, RecursionError) as error:
+        schema = parse_json(without_comments(decode(data)))
+    except ValueError as error:
         raise UsageError(f"--schema: {path} is not valid JSON: {error}.") from None
     if isinstance(schema, dict) and enforces_nothing(schema):
         raise UsageError(

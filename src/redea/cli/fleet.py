@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import asdict, replace
 
 from redea.cli.command import (
@@ -27,6 +26,7 @@ from redea.files import decode
 from redea.fleet import trial
 from redea.fleet.tasks import Submission, Submitter, Task
 from redea.inference.settings import MODEL
+from redea.nested import parse_json, without_comments
 from redea.service.local import LocalClient
 from redea.settings.layers import Layer
 
@@ -110,8 +110,8 @@ async def _checked(
 
 def _from_flags(args: Arguments, prompt: str | None) -> Task:
     try:
-        arguments = msgspec.json.decode(text_of(args.arguments), type=dict[str, object])
-    except (msgspec.DecodeError, RecursionError) as error:
+        arguments = parse_json(text_of(args.arguments), dict[str, object])
+    except ValueError as error:
         raise UsageError(f'--arguments takes JSON such as {{"version": "1.0"}}: {error}.') from None
     return Task(
         prompt, args.repo or args.workspace, args.ref, args.session, {}, args.workflow, arguments
@@ -130,15 +130,15 @@ def _from_file(path: str, flags: Task) -> Iterator[tuple[str, Task]]:
         raise UsageError(f"Cannot read the tasks in {path}: {error.strerror}.") from None
     if len(data) > _LARGEST_FILE:
         raise UsageError(f"{path} is over the limit of 64 MB. Split it.")
-    if not (text := decode(data)).strip():
+    if not (text := without_comments(decode(data))).strip():
         raise UsageError(f"{path} holds no tasks.")
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         place = f"{path}, line {number}: "
         try:
-            given = asdict(msgspec.json.decode(line, type=Task))
-        except (msgspec.DecodeError, RecursionError) as error:
+            given = asdict(parse_json(line, Task))
+        except ValueError as error:
             fields = ", ".join(Task.__struct_fields__)
             raise UsageError(f"{place}{error}. A line is one object, of: {fields}.") from None
         task = replace(flags, session=flags.session and f"{flags.session}-{number}")

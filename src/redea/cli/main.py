@@ -31,7 +31,8 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
     except OSError as error:
-        print(f"redea: {error.filename or 'Output'}: {error.strerror or error}.", file=sys.stderr)
+        cause = f"{error.filename or 'Output'}: {error.strerror or error}"
+        print(f"redea: {safe(cause)}.", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     sys.exit(status)

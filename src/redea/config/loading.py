@@ -28,7 +28,7 @@ from redea.sandbox.settings import BACKEND
 from redea.session import settings as session
 from redea.session.settings import FALLBACK, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
-from redea.settings.layers import Layer, Registry, Typed, merge, narrow, parse_toml
+from redea.settings.layers import Layer, Registry, Typed, merge, narrow, parse_settings
 from redea.tools import settings as tools
 from redea.tracing import settings as tracing
 from redea.workspace import settings as recording
@@ -103,7 +103,7 @@ def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
     if not data:
         return {}
     try:
-        values = parse_toml(decode(data))
+        values = parse_settings(decode(data))
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Correct or remove it.") from None
     # A legacy encoding is only a guess, and a rule that is misread would protect nothing.

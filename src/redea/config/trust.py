@@ -9,9 +9,9 @@ import tomli_w
 from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.files import decode, read_settings_file, write_settings_file
+from redea.nested import parse_toml
 from redea.policy.grammar import readings
 from redea.session.changes import digest_of
-from redea.settings.layers import parse_toml
 
 CONFIG = ".redea/config.toml"
 EXTENSION_FOLDER = ".redea/extensions"

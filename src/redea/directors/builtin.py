@@ -7,7 +7,13 @@ from msgspec import Meta
 
 from redea.directors.contract import Continue, Director, Done, Fail, Pass, Tell, Turn, Verdict
 from redea.directors.loops import LoopGuard
-from redea.inference.answers import answer_json, check_schema, schema_mismatch, unwrapped
+from redea.inference.answers import (
+    answer_json,
+    check_schema,
+    compile_schema,
+    schema_mismatch,
+    unwrapped,
+)
 from redea.settings.declare import Setting, Settings, always, lower
 
 VERIFY: Setting[str | None] = Setting(
@@ -169,16 +175,18 @@ class Schema(Director):
         self.schema, self.misses = schema, 0
         self.told_for: str | None = None
 
-    def before_request(self, turn: Turn) -> Tell | None:
+    async def before_request(self, turn: Turn) -> Tell | None:
+        if self.told_for is None:
+            await compile_schema(self.schema)
         if self.told_for != turn.prompt[:200]:
             self.told_for = turn.prompt[:200]
             return Tell(f"Your final answer must be JSON alone, and fit this schema:\n{self._text}")
         # On most servers a schema rules out calls, so it waits until the model has tried to answer.
         return Tell(schema=self.schema) if self.misses else None
 
-    def on_stop(self, turn: Turn) -> Verdict:
+    async def on_stop(self, turn: Turn) -> Verdict:
         misses, self.misses = self.misses + 1, 0
-        if (fault := schema_mismatch(turn.answer, self.schema)) is None:
+        if (fault := await schema_mismatch(turn.answer, self.schema)) is None:
             return Pass(answer_json(turn.answer))
         if misses >= _MAX_TRIES:
             return Fail(f"The model was asked {_MAX_TRIES} times. {fault}")

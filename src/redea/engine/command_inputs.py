@@ -4,10 +4,10 @@ import contextlib
 import os
 import shlex
 
-import msgspec
 from msgspec import Struct
 
 from redea.checkouts import upwards
+from redea.nested import parse_json
 from redea.policy.judge import named_paths
 from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import SimpleCommand, analyse
@@ -72,9 +72,9 @@ class CommandInputs:
             break
 
     async def _scripts_in(self, path: str) -> dict[str, str] | None:
-        with contextlib.suppress(FileError, ValueError, RecursionError):
+        with contextlib.suppress(FileError, ValueError):
             if data := (await self._ctx.sandbox.look(path, limit=_MAX_PACKAGE_BYTES)).data:
-                found = msgspec.json.decode(data.decode("utf-8-sig"), type=_Package).scripts
+                found = parse_json(data.decode("utf-8-sig"), _Package).scripts
                 return {name: script for name, script in found.items() if isinstance(script, str)}
         return None
 

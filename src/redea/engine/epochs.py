@@ -18,12 +18,16 @@ from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.policy.settings import DENY
 from redea.project.instructions import find_instructions
+from redea.project.markdown import describe_skills
 from redea.sandbox.settings import BACKEND
 from redea.session.changes import digest_of
 from redea.session.events import Alert, Epoch, Notice
+from redea.session.history import BYTES_PER_TOKEN
+from redea.session.limits import window
 from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
 
+_SKILLS_SHARE = 0.2  # of the window, since compaction keeps the list
 # The fields whose change begins an epoch, and the reason that is recorded for each. `system` is not
 # one: changed project instructions reach the model as a notice, which keeps the provider's cache.
 _CAUSES = {
@@ -70,10 +74,12 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
     elif causes := [c for f, c in _CAUSES.items() if getattr(wanted, f) != getattr(epoch, f)]:
         epoch = log.record(replace(wanted, reason=causes[0]))
     warnings += subagents.warnings() if "task" in runtime.tools.by_name else []
-    for warning in filter(None, [*runtime.plugins.warnings, *warnings]):
+    room = int(window(log.state, settings) * BYTES_PER_TOKEN * _SKILLS_SHARE)
+    skills, cut = describe_skills(runtime.skills[0] if runtime.has_builtin_tools else [], room)
+    for warning in filter(None, [*runtime.plugins.warnings, *warnings, cut]):
         if warning not in log.state.alerted:
             log.record(Alert(warning, topic=warning))
-    for topic, text in _notices_by_topic(runtime, subagents, with_date=not short).items():
+    for topic, text in _notices_by_topic(runtime, subagents, skills, with_date=not short).items():
         _tell_if_changed(runtime, topic, text)
     told = log.state.notices.get("instructions")
     if _short_digest(rendered) != (told.version if told else epoch.instructions):
@@ -123,7 +129,9 @@ async def _environment_and_instructions(
     return environment, instructions, [*skill_warnings, box.caveat, *left_out]
 
 
-def _notices_by_topic(runtime: Runtime, subagents: Subagents, *, with_date: bool) -> dict[str, str]:
+def _notices_by_topic(
+    runtime: Runtime, subagents: Subagents, skills: str, *, with_date: bool
+) -> dict[str, str]:
     """By topic, what the model must know that can change without a new epoch."""
     notices, tools, mcp = {}, runtime.tools.by_name, runtime.plugins.mcp
     if with_date:
@@ -131,10 +139,8 @@ def _notices_by_topic(runtime: Runtime, subagents: Subagents, *, with_date: bool
         notices["date"] = f"Today is {today}."
     if borrowed := ", ".join(runtime.files.borrowed[:20]):
         notices["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
-    skills, _ = runtime.skills if runtime.has_builtin_tools else ([], [])
-    listed = "".join(f"\n- {skill.name}: {skill.description} ({skill.path})" for skill in skills)
     return notices | {
-        "skills": listed and f"Skills. When one fits the task, read its file first:{listed}",
+        "skills": skills,
         "servers": mcp.summary() if mcp and "mcp" in tools else "",
         "agents": subagents.describe() if "task" in tools else "",
     }

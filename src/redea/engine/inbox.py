@@ -26,7 +26,7 @@ from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.inference.contract import Delta
 from redea.journal.contract import Fenced, StoreError
-from redea.project.markdown import SlashCommand, expand, find_commands
+from redea.project.markdown import SlashCommand, expand, find_commands, name_and_argument
 from redea.redaction.marks import ANY_ORIGIN
 from redea.sandbox.contract import Command as ShellCommand
 from redea.sandbox.contract import FileError
@@ -157,7 +157,7 @@ class Inbox:
             return
         text = prompt.text
         if text.startswith("/") and not self._runtime.parent:
-            name, _, argument = text[1:].partition(" ")
+            name, argument = name_and_argument(text)
             found = command_files(self._runtime).get(name)
             text = expand(found, argument) if found else text
         self._log.record(
@@ -370,10 +370,10 @@ async def _run_slash(runtime: Runtime, command: Slash) -> None:
     """Run an extension's command or expand a file's. Either can make the user's next message."""
     if command.name in runtime.plugins.provided.commands:
         prompt = await _run_extension_command(runtime, command)
-    elif found := command_files(runtime).get(command.name):
+    elif (found := command_files(runtime).get(command.name)) and not found.flaw:
         prompt = expand(found, command.argument)
     else:
-        runtime.log.record(Alert(f"There is no command /{command.name}."))
+        runtime.log.record(Alert(found.flaw if found else f"There is no command /{command.name}."))
         return
     if not prompt.strip():
         return

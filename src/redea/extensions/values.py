@@ -16,6 +16,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
 
+from redea.nested import parse_json
 from redea.session.messages import Json, valid
 
 
@@ -26,11 +27,7 @@ def json_schema(kind: Any) -> Json:
 
 def from_json(kind: Any, text: str) -> Any:
     """Parse JSON as a type. Raises ValueError if the text is not JSON or does not fit."""
-    try:
-        value = msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(str(error)) from None
-    return JsonType(kind).convert(value, strict=True)
+    return JsonType(kind).convert(parse_json(text), strict=True)
 
 
 def to_text(value: Any) -> str:

@@ -4,15 +4,19 @@ A request carries `Constraints`, which a codec sends only if the profile says th
 Directors that ask for them therefore check each reply, and retry with the messages from here.
 """
 
-import json
 import re
-from typing import Any
+import sys
+from asyncio.subprocess import DEVNULL, PIPE
+
+import msgspec
 
 from redea.errors import UsageError
+from redea.inference import schema_check
 from redea.inference.profile import Profile
+from redea.nested import check_depth, parse_json
+from redea.processes import async_child
 from redea.session.messages import Json
 
-_PROBLEMS_SHOWN = 5
 _PROBLEM_LENGTH = 300
 # Where providers' requests and tool definitions hold a schema, and what marks a schema itself.
 _WRAPPED = (
@@ -20,7 +24,17 @@ _WRAPPED = (
     *("function", "parameters", "input_schema", "inputSchema"),
 )
 _STRUCTURE = {"properties", "items", "required", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-_FENCED = r"(?sm)^```\w*[ \t]*\n(.*?)\n```[ \t]*$"
+_CONSTRAINTS = {
+    *_STRUCTURE,
+    *("type", "format", "pattern", "multipleOf", "not", "if", "$dynamicRef"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength"),
+    *("prefixItems", "contains", "minItems", "maxItems", "uniqueItems", "unevaluatedItems"),
+    *("patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
+}
+_DRAFT = r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?"
+# The last group is empty for a fence that never ends, which is then passed over only once.
+_FENCED = r"(?sm)^```\w*[ \t]*\n(.*?)(?:\n(```)[ \t]*$|\Z)"
 
 
 def instruction_to_call(tool: str, profile: Profile) -> str | None:
@@ -31,7 +45,7 @@ def instruction_to_call(tool: str, profile: Profile) -> str | None:
 
 def answer_json(text: str) -> str:
     """Return the JSON in an answer, without the code fence that models like to put around it."""
-    fenced = re.findall(_FENCED, text)
+    fenced = [code for code, end in re.findall(_FENCED, text) if end]
     return (fenced[0] if len(fenced) == 1 else text).strip()
 
 
@@ -46,54 +60,72 @@ def unwrapped(schema: Json) -> Json:
 
 def enforces_nothing(schema: Json) -> bool:
     """Whether this is something else than a schema, such as an example, which any answer fits."""
-    from jsonschema import Draft202012Validator  # heavy
-
     schema = unwrapped(schema)
     keys = {key for key in schema if not key.startswith("$")} - {"title", "description"}
-    return bool(keys) and not schema.keys() & Draft202012Validator.VALIDATORS.keys()
+    return bool(keys) and not schema.keys() & _CONSTRAINTS
 
 
 def check_schema(schema: Json) -> None:
-    """Raise UsageError for an invalid schema, before any tokens are spent on it."""
-    from jsonschema import SchemaError  # heavy
+    """Raise UsageError for a schema of the wrong shape. This is quick, as it compiles nothing."""
+    import jsonschema_rs  # heavy
 
+    check_depth(schema)
     try:
-        _validator(schema).check_schema(schema)
-    except SchemaError as error:
-        raise UsageError(f"The schema is invalid at {error.json_path}: {error.message}.") from None
+        jsonschema_rs.meta.validate(_in_known_draft(schema))
+    except jsonschema_rs.ValidationError as error:
+        raise _invalid(schema_check.path_of(error), error.message) from None
 
 
-def schema_mismatch(text: str, schema: Json) -> str | None:
+async def compile_schema(schema: Json) -> None:
+    """Raise UsageError for a bad pattern or reference, before any tokens are spent on it."""
+    if re.search(rb'"(pattern|\$ref|\$dynamicRef)', msgspec.json.encode(schema)):
+        await _problems(None, schema)
+
+
+async def schema_mismatch(text: str, schema: Json) -> str | None:
     """Return what is wrong with an answer, for the model, or None if it fits the schema."""
-    from referencing.exceptions import Unresolvable  # heavy
-
     try:
-        value = json.loads(answer_json(text), parse_constant=_refuse)
-        errors = list(_validator(schema).iter_errors(value))
-    except (ValueError, RecursionError) as error:
+        value = parse_json(answer_json(text))
+    except ValueError as error:
         return f"The answer is not JSON: {error}."
-    except Unresolvable as error:
-        raise UsageError(f"The schema refers to {error.ref}, which it does not hold.") from None
-    problems = [f"- {e.json_path}: {_shortened(e.message)}" for e in errors[:_PROBLEMS_SHOWN]]
-    return "\n".join(["The answer does not fit the schema:", *problems]) if errors else None
+    if (problems := await _problems(value, schema)) is None:
+        seconds = schema_check.CPU_SECONDS
+        return f"The answer could not be checked against the schema in {seconds} s. Simplify it."
+    listed = [f"- {path}: {_shortened(message)}" for path, message in problems]
+    return "\n".join(["The answer does not fit the schema:", *listed]) if listed else None
 
 
-def _validator(schema: Json) -> Any:
-    from jsonschema import Draft202012Validator  # heavy
-    from jsonschema.validators import validator_for
-    from referencing import Registry
+async def _problems(value: object, schema: Json) -> list[list[str]] | None:
+    """Return the place and the message of each misfit, or None if the check ran into a limit."""
+    argv = [sys.executable, "-P", schema_check.__file__]
+    async with async_child(argv, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as process:
+        try:
+            output, _ = await process.communicate(
+                msgspec.json.encode([_in_known_draft(schema), value])
+            )
+        finally:
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+    if process.returncode:
+        return None
+    verdict: dict[str, list[list[str]]] = msgspec.json.decode(output)
+    if "schema" in verdict:
+        raise _invalid(*verdict["schema"][0])
+    return verdict["value"]
 
-    # Without a registry of its own, a validator fetches the URLs that a schema refers to.
-    named = isinstance(schema.get("$schema"), str)
-    kind = validator_for(schema, Draft202012Validator) if named else Draft202012Validator
-    return kind(schema, registry=Registry())
+
+def _in_known_draft(schema: Json) -> Json:
+    """Drop a `$schema` that would have to be fetched. The latest draft then applies."""
+    is_known = re.fullmatch(_DRAFT, str(schema.get("$schema")))
+    return {key: value for key, value in schema.items() if key != "$schema" or is_known}
+
+
+def _invalid(path: str, message: str) -> UsageError:
+    return UsageError(f"The schema is invalid at {path}: {_shortened(message)}.")
 
 
 def _shortened(message: str) -> str:
     """Cut the middle of a message, which begins with the bad value and ends with the rule."""
     half = _PROBLEM_LENGTH // 2
     return message if len(message) <= _PROBLEM_LENGTH else f"{message[:half]}...{message[-half:]}"
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not a JSON value")

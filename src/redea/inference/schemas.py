@@ -7,6 +7,7 @@ translation may allow more than its source, but must never forbid what the sourc
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
+from redea.nested import MAX_DEPTH
 from redea.session.messages import Json
 
 T = TypeVar("T")
@@ -85,20 +86,21 @@ def _nodes(schema: Json) -> list[Json]:
 
 
 def _inlined(root: Json) -> Json:
-    """Replace references with their targets. A recursive or external one allows anything."""
+    """Replace references with their targets. A recursive, external or deep one allows anything."""
     budget = MAX_INLINED
 
-    def expand(node: Json, trail: tuple[str, ...]) -> Json:
+    def expand(node: Json, trail: tuple[str, ...], depth: int) -> Json:
         nonlocal budget
         rest = {k: v for k, v in node.items() if k not in ("$ref", "$defs", "definitions")}
-        rest = _with_children(rest, lambda child: expand(child, trail))
+        rest = _with_children(rest, lambda child: expand(child, trail, depth + 1))
         reference = node.get("$ref")
-        if not isinstance(reference, str) or reference in trail or budget == 0:
+        is_spent = budget == 0 or depth > MAX_DEPTH // 2
+        if not isinstance(reference, str) or reference in trail or is_spent:
             return rest
         budget -= 1
-        return expand(_target(root, reference), (*trail, reference)) | rest
+        return expand(_target(root, reference), (*trail, reference), depth + 1) | rest
 
-    return expand(root, ("#",))
+    return expand(root, ("#",), 0)
 
 
 def _target(root: Json, reference: str) -> Json:

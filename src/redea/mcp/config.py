@@ -15,13 +15,11 @@ from msgspec.structs import replace
 from redea.errors import UsageError
 from redea.files import decode, read_settings_file, write_settings_file
 from redea.mcp.settings import OFF, SERVERS, Server
+from redea.nested import parse_loose_json, without_comments
 from redea.settings.declare import Settings
 
 PROJECT_FILE = ".mcp.json"
 _SERVER_TYPES = ("", "stdio", "http", "streamablehttp", "sse")
-_STRING_COMMENT_OR_TRAILING_COMMA = (
-    r'(?s)("(?:[^"\\]|\\.)*+"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|,(?=\s*+[]}])'
-)
 
 
 class DeclaredServer(Struct, frozen=True):
@@ -63,7 +61,7 @@ def find_entries(
         if origin == str(project) and not server.cwd:
             server = replace(server, cwd=workspace)
         off = any(fnmatchcase(n, pattern) for pattern in settings[OFF] for n in (name, given))
-        entries[name] = DeclaredServer(server, origin, not (off or server.disabled))
+        entries[name] = DeclaredServer(server, origin, server.is_on and not off)
     return dict(sorted(entries.items())), warnings
 
 
@@ -101,7 +99,7 @@ def parse_server(raw: object) -> Server:
         raise ValueError(str(error)) from None
     if re.sub("[-_]", "", server.type.lower()) not in _SERVER_TYPES:
         raise ValueError(f"its type must be stdio, http or sse, not `{server.type[:40]}`")
-    if bool(server.command) == bool(server.url) and not server.disabled:
+    if bool(server.command) == bool(server.url) and server.is_on:
         raise ValueError("it needs either `command` or `url`")
     if server.url and not re.match(r"(?i)https?://|\$\{", server.url):
         raise ValueError("its url must begin with https:// or http://")
@@ -131,15 +129,11 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
     """Parse a file of servers. Comments and trailing commas are allowed, as in editors."""
-    if not (text := decode(data or b"")).strip():
+    if not (text := without_comments(decode(data or b""))).strip():
         return {"mcpServers": {}}
-    for _ in range(2):  # a comment may stand between a comma and its bracket
-        text = re.sub(
-            _STRING_COMMENT_OR_TRAILING_COMMA, lambda m: m[1] or "\n" * m[0].count("\n"), text
-        )
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = parse_loose_json(text)
+    except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}. Correct it.") from None
     if document == {}:
         return {"mcpServers": {}}

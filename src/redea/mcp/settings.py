@@ -30,6 +30,11 @@ class Server(Struct, frozen=True, omit_defaults=True):
     url: str = ""
     headers: dict[str, str] = {}
     disabled: bool = False
+    enabled: bool = True  # other programs spell it this way
+
+    @property
+    def is_on(self) -> bool:
+        return self.enabled and not self.disabled
 
 
 def _no_literal_secrets(servers: dict[str, Server]) -> None:

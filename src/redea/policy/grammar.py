@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
 
+MAX_RULE_CHARS = 4096
 _HELP = 'Write "bash(git push)", "tool(publish)", "read(PATH)" or "edit(PATH)".'
 _WITH_KIND = r"\s*(\w+)\s*\((.*)\)\s*"
 _TOOL_NAME = r"[\w.:*?-]+"
@@ -98,6 +99,8 @@ def allowed_by(text: str, tools: Collection[str], *, is_grant: bool = False) -> 
 
 def check_rule(text: str) -> None:
     """Raise ValueError for a rule that is malformed, or could not match as its author meant."""
+    if len(text) > MAX_RULE_CHARS:
+        raise ValueError(f"The rule {text[:40]!r}… is over {MAX_RULE_CHARS:,} characters long.")
     rule, *_ = readings(text)
     if odd := next((c for c in text if not c.isprintable() and c != "\t"), None):
         name = unicodedata.name(odd, "character that cannot be seen").lower()

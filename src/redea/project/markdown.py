@@ -8,17 +8,28 @@ values need no YAML parser, which keeps that library off the launch path.
 import os
 import re
 import shlex
-from collections.abc import Iterator
-from itertools import islice
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 from pathlib import Path
 
 from msgspec import Struct
 
+from redea.errors import UsageError
 from redea.files import decode
-from redea.project.instructions import MAX_FILE_BYTES, LeftOut, read_markdown
+from redea.nested import yaml_events
+from redea.project.instructions import (
+    MAX_FILE_BYTES,
+    LeftOut,
+    files_named,
+    is_markdown,
+    read_markdown,
+)
+from redea.text import abridged, count, one_line
 
-MAX_FILES = 200  # files of one kind in one folder
+MAX_FILES = 1000  # files of one kind in one folder
 _MAX_DESCRIPTION_CHARS = 1024
+_SHORTER_DESCRIPTIONS = (512, 256, 128, 64, 32)  # characters
 _NAME = r"\w[\w.:+-]{0,127}"
 _PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
 _FRONT_MATTER = r"(?ms)\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
@@ -40,6 +51,7 @@ class SlashCommand(Struct, frozen=True):
     name: str
     description: str
     template: str
+    flaw: str = ""  # a sentence that says why it cannot be used
 
 
 def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
@@ -47,9 +59,9 @@ def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
     skills: dict[str, Skill] = {}
     warnings = []
     for folder, within in _folders("skills", workspace, home):
-        paths = [p for name in _listing(folder) if os.path.isfile(p := folder / name / "SKILL.md")]
+        paths = [p for name in _listing(folder) for p in files_named(folder / name, "SKILL.md")[:1]]
         if len(paths) > MAX_FILES:
-            warnings.append(f"Only the first {MAX_FILES} skills in {folder} are used.")
+            warnings.append(f"Only the first {MAX_FILES:,} skills in {folder} are used.")
         for path in paths[:MAX_FILES]:
             try:
                 skill = _skill(path, within)
@@ -59,22 +71,56 @@ def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
     return [skills[name] for name in sorted(skills)], list(dict.fromkeys(warnings))
 
 
+def describe_skills(skills: Sequence[Skill], room: int) -> tuple[str, str]:
+    """Return the list that the model is shown, in `room` bytes, and a warning if that cuts it."""
+    for width in (_MAX_DESCRIPTION_CHARS, *_SHORTER_DESCRIPTIONS):
+        lines = [f"\n- {s.name}: {one_line(s.description, width)} ({s.path})" for s in skills]
+        sizes = list(accumulate(len(line.encode(errors="replace")) for line in lines))
+        if (shown := bisect(sizes, room)) == len(skills):
+            break
+    text = f"Skills. When one fits the task, read its file first:{''.join(lines[:shown])}"
+    if rest := skills[shown:]:
+        folders = list(dict.fromkeys(str(Path(skill.path).parents[1]) for skill in rest))
+        text += f"\nThere are {len(rest)} more, in {', '.join(abridged(folders, 4))}."
+    elif width == _MAX_DESCRIPTION_CHARS:
+        return text if skills else "", ""
+    return text, (
+        f"The list of {count(len(skills), 'skill')} is too long for the context window, so the "
+        f"model is told of {shown}, in {width} characters each. Remove those that you do not use."
+    )
+
+
 def find_commands(workspace: str, home: Path, config: Path) -> dict[str, SlashCommand]:
     """Return the commands by name, without the slash. `git/sync.md` is `git:sync`."""
     commands: dict[str, SlashCommand] = {}
     for path, folder, within in markdown_files("commands", workspace, home, config):
+        name = "-".join(":".join(path.relative_to(folder).with_suffix("").parts).split())
         try:
             document = parse_document(read_whole(path, within))
-        except LeftOut:
-            continue
-        name = "-".join(":".join(path.relative_to(folder).with_suffix("").parts).split())
-        if re.fullmatch(_NAME, name) and document.body:
-            commands.setdefault(name, SlashCommand(name, document.description, document.body))
+            if not document.body:
+                raise LeftOut("it has no prompt after its front matter")
+            command = SlashCommand(name, document.description, document.body)
+        except LeftOut as reason:
+            flaw = f"The command in {path} cannot be used: {reason}."
+            command = SlashCommand(name, f"Cannot be used: {reason}", "", flaw)
+        if re.fullmatch(_NAME, name):
+            commands.setdefault(name, command)
     return commands
 
 
+def name_and_argument(prompt: str) -> tuple[str, str]:
+    """Split a prompt such as `/review the parser`. A line break ends the name too."""
+    name, *rest = re.split(r"\s", prompt[1:], maxsplit=1)
+    return name, "".join(rest)
+
+
 def expand(command: SlashCommand, argument: str) -> str:
-    """Return a command's prompt. The argument is appended if the template has no place for it."""
+    """Return a command's prompt, or raise UsageError if its file has a flaw.
+
+    The argument is appended if the template has no place for it.
+    """
+    if command.flaw:
+        raise UsageError(command.flaw)
     argument = argument.strip()
     words = _words(argument)
 
@@ -136,10 +182,13 @@ def _parse_value(source: str) -> object:
     import yaml  # slow to import, and most values are plain
 
     try:
+        # A few aliases of aliases can stand for a value of any size.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml_events(f"key: {source}")):
+            return plain
         value = yaml.load(f"key: {source}", yaml.BaseLoader)["key"]
         if isinstance(value, str):
             value.encode()  # an escape may have made half a surrogate pair
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
+    except (yaml.YAMLError, ValueError, OverflowError):
         return plain
     return value
 
@@ -185,7 +234,7 @@ def _listing(folder: Path) -> list[str]:
 
 def _walk(folder: Path, depth: int = 3) -> Iterator[Path]:
     for name in _listing(folder)[:MAX_FILES]:
-        if name.endswith(".md"):
+        if is_markdown(folder / name):
             yield folder / name
         elif depth > 1 and (depth == 3 or not os.path.islink(folder / name)):
             yield from _walk(folder / name, depth - 1)
@@ -203,5 +252,9 @@ def read_whole(path: Path, within: str | None) -> str:
     """Return a file's text. A long one is not cut, since half a prompt may mean something else."""
     data = read_markdown(path, within)
     if not 0 < len(data) <= MAX_FILE_BYTES:
-        raise LeftOut(f"it is over {MAX_FILE_BYTES // 1024} KB long" if data else "it is empty")
+        raise LeftOut(
+            f"it is over the limit of {MAX_FILE_BYTES // 1024} KB. Shorten it"
+            if data
+            else "it is empty"
+        )
     return decode(data)

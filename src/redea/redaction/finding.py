@@ -140,7 +140,7 @@ def secrets_in_file(path: str, data: bytes) -> list[Secret]:
     """Return the secrets in a file. Its path decides how readily a value is taken for one."""
     kind, has_key = kind_of_file(path), b"PRIVATE KEY" in data
     found: list[Secret] = []
-    for text in _readings(data) if has_key or kind is not FileKind.OTHER else ():
+    for text in _readings(path, data) if has_key or kind is not FileKind.OTHER else ():
         if has_key:
             found += (
                 secret for *_, secret in Redactor().find(text) if secret.name == "private-key"
@@ -153,14 +153,16 @@ def secrets_in_file(path: str, data: bytes) -> list[Secret]:
     return list(by_value.values())
 
 
-def _readings(data: bytes) -> list[str]:
+def _readings(path: str, data: bytes) -> list[str]:
     """Return the file's text in each form in which the model could see it."""
     # `read` detects the encoding, a command's output is UTF-8, and the sandbox's own search falls
     # back on cp1252.
     output = data.decode("utf-8-sig", "replace")
     others = [output, data.decode("cp1252", "replace")] if "\ufffd" in output else [output]
     others = [re.sub(r"\r\n?", "\n", text) for text in others if "\0" not in text]
-    if data.isascii() and others:  # all of them read it alike
+    # Every launch in a repository reads this file, and the detector takes 30 MB. Git allows it no
+    # wide encoding, and its secrets are in URLs and headers, which every other one reads alike.
+    if f"/{path}".endswith("/.git/config"):
         return others
     return list(dict.fromkeys([decode(data), *others]))
 

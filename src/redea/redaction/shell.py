@@ -20,7 +20,10 @@ def quote_at(script: str, offset: int, value: str) -> str | None:
     # A mark's brackets and `#` would mislead the parser.
     plain = re.sub(MARK, lambda mark: "x" * len(mark[0]), script)
     source, start = plain.encode(errors="replace"), len(plain[:offset].encode(errors="replace"))
-    root, is_sound = syntax.parse_checked(source)
+    try:
+        root, is_sound = syntax.parse_checked(syntax.BoundedParser(), source)
+    except syntax.TooLarge:
+        return None
     node = root.descendant_for_byte_range(start, start + 1)
     if node is None or not is_sound or root.text != source.lstrip():
         return None

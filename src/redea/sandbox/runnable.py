@@ -7,6 +7,8 @@ import json
 import re
 from typing import Any
 
+from redea.nested import parse_loose_json, without_comments
+
 PACKAGE = "package.json"
 # The keys of a package.json that hook managers read.
 _HOOK_KEYS = (
@@ -22,8 +24,6 @@ _PLAIN_SETTING = (
     r"|(javascript|typescript)\.(preferences|format|suggest|inlayHints|updateImportsOnFileMove)\..+"
     r"|python\.analysis\.typeCheckingMode|eslint\.validate"
 )
-_STRING = r'("(?:[^"\\\r\n]|\\.)*+")'
-_COMMENT = r"//[^\r\n\u2028\u2029]*|/\*(?s:.*?)(?:\*/|\Z)"
 
 _Object = dict[str, Any]
 
@@ -44,7 +44,7 @@ def runnable_part(name: str, content: bytes) -> bytes | None:
         else:
             return content
         return json.dumps(found).encode() if found else None
-    except (ValueError, RecursionError):  # the file's own reader may be more lenient
+    except ValueError:  # the file's own reader may be more lenient
         return content
 
 
@@ -63,7 +63,7 @@ def with_hooks_of(source: bytes | None, package: bytes) -> bytes | None:
             return source if ours else None
         indent = found[1].decode() if (found := re.search(rb'\n([ \t]+)"', package)) else None
         text = json.dumps(merged, indent=indent, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
     newline = b"\r\n" if b"\r\n" in package else b"\n"
     return text.replace(b"\n", newline) + newline * package.endswith(b"\n")
@@ -71,7 +71,7 @@ def with_hooks_of(source: bytes | None, package: bytes) -> bytes | None:
 
 def _package(content: bytes) -> _Object:
     try:
-        found = json.loads(content.decode("utf-8-sig", "replace"))
+        found = parse_loose_json(content.decode("utf-8-sig", "replace"))
     except json.JSONDecodeError:  # as in a merge conflict. Node cannot read it either
         return {}
     return found if isinstance(found, dict) else {}
@@ -79,10 +79,8 @@ def _package(content: bytes) -> _Object:
 
 def _with_comments(content: bytes) -> _Object:
     """Parse an object that may have comments and trailing commas."""
-    text = content.decode("utf-8-sig")
-    for extra in (_COMMENT, r",(?=\s*[\]}])"):
-        text = re.sub(f"{_STRING}|{extra}", lambda found: found[1] or " ", text)
-    return _as_object(json.loads(text.strip() or "{}"))
+    text = without_comments(content.decode("utf-8-sig"))
+    return _as_object(parse_loose_json(text.strip() or "{}"))
 
 
 def _other_settings(settings: object) -> _Object:

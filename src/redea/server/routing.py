@@ -21,6 +21,7 @@ from redea.config.ceiling import AboveCeiling, ServerCeiling
 from redea.config.options import SESSION_ID, check_session_id
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import SessionOwned, StoreError
+from redea.nested import parse_json
 from redea.server.errors import Problem, Refusal
 from redea.server.streams import Streams
 from redea.server.tokens import Token, TokenStore
@@ -184,8 +185,9 @@ async def _arguments(request: Request, types: dict[str, Any]) -> dict[str, Any]:
             given = {**request.query_params, **request.path_params}
             found["query"] = msgspec.convert(given, types["query"], strict=False)
         if "body" in types:
-            found["body"] = msgspec.json.decode(await _body(request) or b"{}", type=types["body"])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            text = (await _body(request)).decode("utf-8-sig")  # JSON over HTTP is always UTF-8
+            found["body"] = parse_json(text or "{}", types["body"])
+    except ValueError as error:
         raise UsageError(f"The request is not valid: {error}. See /openapi.json.") from None
     return found
 

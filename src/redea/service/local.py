@@ -21,7 +21,7 @@ from redea.engine.services import Services, open_store
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import SessionOwned, Store
-from redea.project.markdown import expand, find_commands
+from redea.project.markdown import expand, find_commands, name_and_argument
 from redea.redaction.marks import MARK, could_be
 from redea.service.client import Forked
 from redea.service.manager import SessionManager, Start
@@ -90,7 +90,7 @@ class LocalClient:
         """Refuse to pass off the answer to another prompt as the answer to this one."""
         state, paths = (await self._folded(session)).state, self.services.paths
         forms, sent = [text], [state.prompt]
-        name, _, argument = text[1:].partition(" ")
+        name, argument = name_and_argument(text)
         if text.startswith("/") and (
             found := find_commands(state.workspace, paths.home, paths.config).get(name)
         ):

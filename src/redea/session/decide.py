@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from redea.session import effects as fx
 from redea.session.events import Notice, ToolResult
-from redea.session.history import BYTES_PER_TOKEN, weigh
+from redea.session.history import BYTES_PER_TOKEN, size, weigh
 from redea.session.ledger import Ledger
 from redea.session.limits import COMPACT_AT, exhausted, out_of_time, window
 from redea.session.retries import after_failure, image_excess
@@ -153,12 +153,15 @@ def _compact_if_full(state: State, settings: Settings) -> fx.Effect | None:
         return None
     if state.futile_compactions < _MAX_FUTILE_COMPACTIONS:
         return None if state.just_compacted else fx.CompactHistory()
-    first = weigh(history.messages[0]) // BYTES_PER_TOKEN
+    kept = {
+        "the fixed overhead of system prompt, project instructions and tool schemas": history.fixed,
+        "the first message": weigh(history.messages[0]),
+        **{f"the text about {topic}": size(note.text) for topic, note in state.notices.items()},
+    }
+    largest = max(kept, key=kept.__getitem__)
     return fx.End(
         "failed",
-        f"Compaction cannot make room in a window of {tokens:,} tokens. The fixed overhead "
-        f"(system prompt, project instructions and tool schemas) is about "
-        f"{history.fixed // BYTES_PER_TOKEN:,} tokens, and the first message {first:,}. "
-        "Resume with a shorter prompt, shorten AGENTS.md, raise context.window, or use a larger "
-        "model.",
+        f"Compaction cannot make room in a window of {tokens:,} tokens. The largest part that it "
+        f"must keep is {largest}, at about {kept[largest] // BYTES_PER_TOKEN:,} tokens. "
+        "Shorten that, raise context.window, or use a larger model.",
     )

@@ -6,12 +6,12 @@ and an `Assistant` message with calls is followed at once by one `Results` that 
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from redea.nested import parse_json
 from redea.session.fields import DataBlob, Id, Plain
 
 Json = dict[str, Any]
@@ -119,8 +119,8 @@ class Usage(Struct, frozen=True):
 def arguments_of(call: Call) -> Json:
     """Return a call's arguments, or an empty dict if the model wrote anything but a JSON object."""
     try:
-        return msgspec.json.decode(call.arguments, type=Json)
-    except (msgspec.DecodeError, RecursionError):
+        return cast(Json, parse_json(call.arguments, Json))
+    except ValueError:
         return {}
 
 

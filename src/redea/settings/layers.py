@@ -1,7 +1,7 @@
 """Merges layers of raw values into checked settings, and keeps where each value came from."""
 
 import contextlib
-import tomllib
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, get_origin
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from redea.errors import UsageError
+from redea.nested import TooDeep, check_depth, check_key, parse_toml
 from redea.settings.declare import Origin, Setting, Settings
 
 Registry = Mapping[str, Setting[Any]]
@@ -39,12 +40,26 @@ class Typed(Struct, frozen=True):
         yield self.text
 
 
-def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError, also for a document that is nested too deeply."""
+def parse_settings(text: str) -> dict[str, Any]:
+    """Parse a file of settings. Raises ValueError."""
     try:
-        return tomllib.loads(text)
-    except RecursionError as error:
-        raise ValueError(error) from None
+        return parse_toml(text)
+    except ValueError:
+        if not (short := next((key for key in _ALIASES if _parses_without(key, text)), None)):
+            raise
+    full = _ALIASES[short]
+    raise ValueError(
+        f"`{short} = …` cannot stand beside other `{short}.` settings. Write `{full} = …`, "
+        f"or `{full.partition('.')[2]} = …` if there is a `[{short}]` table"
+    )
+
+
+def _parses_without(key: str, text: str) -> bool:
+    try:
+        parse_toml(re.sub(rf"(?m)^[ \t]*{key}(?=[ \t]*=)", "renamed", text))
+    except ValueError:
+        return False
+    return True
 
 
 def merge(registry: Registry, layers: Iterable[Layer]) -> tuple[Settings, list[str]]:
@@ -53,7 +68,11 @@ def merge(registry: Registry, layers: Iterable[Layer]) -> tuple[Settings, list[s
     origins: dict[str, Origin] = {}
     refused = []
     for layer in layers:
-        for setting, raw in _entries(registry, layer.values, layer.label):
+        try:
+            entries = list(_entries(registry, layer.values, layer.label))
+        except TooDeep as error:
+            raise UsageError(f"{layer.label}: a setting is refused, since {error}.") from None
+        for setting, raw in entries:
             current = values.get(setting.key, setting.default)
             wanted = _checked(setting, _overlaid(current, raw), layer.label)
             if layer.trusted or _stays_within(setting, current, wanted):
@@ -97,7 +116,8 @@ def _entries(
 ) -> Iterator[tuple[Setting[Any], object]]:
     """Each setting that the values name, with its raw value."""
     for name, value in values.items():
-        key = prefix + name
+        check_key(key := prefix + name)
+        check_depth(value)
         if key not in registry and isinstance(value, Typed):
             value = first if isinstance(first := next(value.readings()), dict) else value
         if not isinstance(value, dict):
@@ -112,7 +132,9 @@ def _entries(
         elif isinstance(value, dict) and (value or any(k.startswith(f"{key}.") for k in registry)):
             yield from _entries(registry, value, origin, f"{key}.")
         else:
-            raise UsageError(f"{origin}: there is no setting `{key}`. {suggestion(registry, key)}")
+            raise UsageError(
+                f"{origin}: there is no setting `{key[:200]}`. {suggestion(registry, key[:200])}"
+            )
 
 
 def suggestion(registry: Registry, key: str) -> str:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 
+from redea.nested import parse_json
 from redea.session.messages import Call, Json
 from redea.tools.contract import Tool
 
@@ -27,8 +28,8 @@ def parse(call: Call, tools: Mapping[str, Tool]) -> tuple[Tool, Any]:
     names = ", ".join(name if name in required else f"{name} (optional)" for name in properties)
     usage = f"Nothing ran. `{call.name}` takes: {names or 'no arguments'}."
     try:
-        given = msgspec.json.decode(call.arguments.strip() or "{}")
-    except (msgspec.DecodeError, RecursionError) as error:
+        given = parse_json(call.arguments.strip() or "{}")
+    except ValueError as error:
         raise Malformed(f"The arguments are not valid JSON: {error}. {usage}") from None
     if isinstance(given, dict):
         # Models send null for an optional argument that they mean to leave out.
@@ -80,7 +81,7 @@ def _unquoted(value: object, wanted: object) -> object:
     """Decode a list or an object that came as a string of JSON, as models often send them."""
     if isinstance(value, str) and wanted in ("array", "object"):
         try:
-            return msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError):
+            return parse_json(value)
+        except ValueError:
             pass
     return value

@@ -23,6 +23,7 @@ from xml.parsers import expat
 import msgspec
 
 from redea.errors import RedeaError
+from redea.nested import parse_loose_json, parse_toml, without_comments, yaml_events
 from redea.policy.settings import MODE
 from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command, Sandbox
@@ -244,7 +245,7 @@ def check_syntax(path: str, text: str) -> Problem | None:
     """Return the first syntax error, if the file's type has a parser. Nothing is run or loaded."""
     checker = _CHECKERS.get(posixpath.splitext(path)[1].lower())
     if checker is _json and re.search(_JSON_WITH_COMMENTS, path):
-        text = _without_comments(text)
+        text = without_comments(text)
     if checker is None or not text.strip() or len(text) > _MAX_PARSED_CHARACTERS:
         return None
     try:
@@ -270,26 +271,15 @@ def _python(text: str) -> Problem | None:
 
 def _json(text: str) -> Problem | None:
     try:
-        json.loads(text)
+        parse_loose_json(text)
     except json.JSONDecodeError as error:
         return Problem(error.lineno, f"{error.msg} (column {error.colno})")
     return None
 
 
-def _without_comments(text: str) -> str:
-    """Blank out comments and trailing commas, so that positions stay the same."""
-
-    def blank(found: re.Match[str]) -> str:
-        return found[1] or re.sub(r"[^\n]", " ", found[0])
-
-    string = r'("(?:[^"\\\n]|\\.)*+"?)'
-    text = re.sub(string + r"|//.*|/\*[\s\S]*?(?:\*/|\Z)", blank, text)
-    return re.sub(string + r"|,(?=\s*+[\]}])", blank, text)
-
-
 def _toml(text: str) -> Problem | None:
     try:
-        tomllib.loads(text)
+        parse_toml(text)
     except tomllib.TOMLDecodeError as error:
         message, _, place = str(error).rpartition(" (at ")
         line = re.match(r"line (\d+)", place)
@@ -303,7 +293,7 @@ def _yaml(text: str) -> Problem | None:
     import yaml  # heavy
 
     try:
-        for _ in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        for _ in yaml_events(text):
             pass
     except yaml.MarkedYAMLError as error:
         return Problem(error.problem_mark.line + 1 if error.problem_mark else 1, str(error.problem))
@@ -327,6 +317,6 @@ _CHECKERS: dict[str, Callable[[str], Problem | None]] = {
     **dict.fromkeys([".json", ".ipynb"], _json),
     **dict.fromkeys([".yaml", ".yml"], _yaml),
     **dict.fromkeys([".xml", ".svg", ".csproj"], _xml),
-    ".jsonc": lambda text: _json(_without_comments(text)),
+    ".jsonc": lambda text: _json(without_comments(text)),
     ".toml": _toml,
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from redea.nested import parse_json
 from redea.session import events as e
 from redea.session.messages import Call, Json, Reasoning, map_json
 
@@ -143,8 +144,8 @@ def _reply(event: e.AssistantMessage) -> Json:
 def _call(call: Call) -> Json:
     named = {"tool_call_id": call.id, "function_name": call.name}
     try:
-        return {**named, "arguments": msgspec.json.decode(call.arguments or "{}", type=Json)}
-    except (msgspec.DecodeError, RecursionError):
+        return {**named, "arguments": parse_json(call.arguments or "{}", Json)}
+    except ValueError:
         return {**named, "arguments": {}, "extra": {"malformed_arguments": call.arguments}}
 
 

@@ -13,6 +13,7 @@ from redea.inference.text import grammar
 from redea.inference.text.grammar import ANSWER
 from redea.inference.text.schemas import Schemas, dumps, parameters, schemas_of, types
 from redea.inference.text.syntax import render_call
+from redea.nested import parse_loose_json
 from redea.session.messages import (
     Assistant,
     Call,
@@ -125,8 +126,8 @@ class TextEncoder:
 
     def _call_text(self, call: Call) -> str:
         try:
-            arguments = json.loads(call.arguments)
-        except (ValueError, RecursionError):
+            arguments = parse_loose_json(call.arguments)
+        except ValueError:
             arguments = None
         if call.problem or not isinstance(arguments, dict):
             return call.arguments  # as the model wrote it, since the feedback speaks of that

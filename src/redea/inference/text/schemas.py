@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from redea.nested import parse_loose_json
 from redea.session.messages import Json, ToolSpec
 
 Schemas = Mapping[str, Json]
@@ -65,8 +66,8 @@ def _coerced(value: Any, wanted: list[str]) -> Any:
     spelled = value.strip()
     spelled = {"True": "true", "False": "false", "None": "null"}.get(spelled, spelled)
     try:
-        parsed = json.loads(spelled, strict=False)
-    except (ValueError, RecursionError):
+        parsed = parse_loose_json(spelled, strict=False)
+    except ValueError:
         return value  # the tool's own check of its arguments will say what is wrong
     return parsed if _fits(parsed, wanted) else value
 

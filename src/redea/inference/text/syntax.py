@@ -15,6 +15,7 @@ import re
 from msgspec import Struct
 
 from redea.inference.text.schemas import Schemas, dumps, parameters
+from redea.nested import parse_loose_json
 from redea.session.messages import Call, Json
 
 NAME = r"[\w.:-]{1,128}"
@@ -87,8 +88,8 @@ def read_json_calls(text: str, start: int, schemas: Schemas, cut: bool) -> list[
     stop = json_reach(text, start)
     source = text[start:stop]
     try:
-        value = json.loads(re.sub(_REPAIRABLE, _repaired, source), strict=False)
-    except (ValueError, RecursionError) as error:
+        value = parse_loose_json(re.sub(_REPAIRABLE, _repaired, source), strict=False)
+    except ValueError as error:
         named = re.search(_NAMES, source)
         if not named or not (named[1] in schemas or re.search(_HAS_ARGUMENTS, source)):
             return []
@@ -145,8 +146,8 @@ def _decoded(arguments: object) -> object:
     if not isinstance(arguments, str):
         return {} if arguments is None else arguments
     try:
-        return json.loads(arguments, strict=False)
-    except (ValueError, RecursionError):
+        return parse_loose_json(arguments, strict=False)
+    except ValueError:
         return arguments
 
 

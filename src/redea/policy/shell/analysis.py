@@ -13,11 +13,12 @@ from redea.policy.partial_words import ANY, is_known
 from redea.policy.shell.programs import ASSIGNMENT, Access, files_of, nested_in
 from redea.policy.shell.syntax import (
     REDIRECTS,
+    BoundedParser,
+    TooLarge,
     body_of,
     delimiter,
     input_of,
     opens_with,
-    parse,
     parse_checked,
     target_of,
     text,
@@ -66,10 +67,6 @@ class Analysis(Struct):
     doubt: str = ""  # why more may run than is listed
 
 
-class _TooLarge(Exception):
-    pass
-
-
 @lru_cache(maxsize=8)
 def analyse(command: str, cwd: str) -> Analysis:
     """Analyse a script that starts in the folder `cwd`."""
@@ -78,7 +75,7 @@ def analyse(command: str, cwd: str) -> Analysis:
         if re.search(r"[\x00-\x07]", command):
             walker.doubt("it has control characters")
         walker.script(re.sub(r"[\x00-\x07]", " ", command))
-    except (_TooLarge, RecursionError):
+    except (TooLarge, RecursionError):
         walker.doubt("it is too long or too deeply nested")
     return walker.found
 
@@ -90,6 +87,7 @@ class _Walker:
         self.found = Analysis()
         self._folders = [cwd]  # where the shell may be, the likeliest first
         self._bytes, self._steps = _MAX_PARSED_BYTES, _MAX_STEPS
+        self._parser = BoundedParser()
         self._covered = False  # inside a command whose rule also allows what it runs
         self._redirects: dict[int, list[Node]] = {}  # by the id of their command's node
 
@@ -103,7 +101,7 @@ class _Walker:
         # Bash runs these even from quoted text, once that is used as a number or a prompt.
         if re.search(r"\w\[\\?(\$\(|`)|@P\}|\bPS4=|\$\{[\s|]", source):
             self.doubt("it may evaluate text as code")
-        root, sound = parse_checked(self._charged(source))
+        root, sound = parse_checked(self._parser, self._charged(source))
         if not sound:
             self.doubt("it cannot be parsed with certainty")
         outer, self._redirects = self._redirects, {}
@@ -114,13 +112,13 @@ class _Walker:
         """Take the text's length from the budget, and return it as bytes."""
         self._bytes -= len(source) + _BYTES_PER_PARSE
         if self._bytes < 0:
-            raise _TooLarge
+            raise TooLarge
         return source.encode(errors="replace")
 
     def _spend(self, steps: int) -> None:
         self._steps -= steps
         if self._steps < 0:
-            raise _TooLarge
+            raise TooLarge
 
     def _visit(self, node: Node, *, quotes_hold: bool = True) -> None:
         self._spend(1)
@@ -280,7 +278,7 @@ class _Walker:
         end = start
         while (end := source.find(")", end) + 1) > 0:
             candidate = f"_=$({source[start:end]}"
-            if not parse(self._charged(candidate)).has_error:
+            if not self._parser.parse(self._charged(candidate)).has_error:
                 self.script(candidate)
                 return end
         self.doubt("it cannot be parsed with certainty")

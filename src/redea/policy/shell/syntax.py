@@ -28,6 +28,10 @@ _MAX_REPAIRS = 4
 _MAX_NODES = 50_000
 _MAX_RESCANNED_BYTES = 10_000_000
 _LINE_BYTES = 100
+_MAX_WORK = 30_000_000  # in bytes that the grammar reads, each time that it reads them
+_READ_BYTES = 256
+_PIPE_WORK = 6  # for each pair of pipes
+_FEW_PIPES = 200
 
 # Braces, commas and brackets are special only outside quotes. There they become control characters
 # until the word is expanded.
@@ -44,8 +48,41 @@ def _parser() -> Parser:
     return Parser(Language(tree_sitter_bash.language()))
 
 
-def parse(source: bytes) -> Node:
-    return _parser().parse(_with_short_lines(source)[0]).root_node
+class TooLarge(Exception):
+    """A script takes more work to analyse than it is given."""
+
+
+class BoundedParser:
+    """Parses a script and the texts inside it, and raises TooLarge once their work is too much.
+
+    The grammar takes quadratic time on some text, and on a long pipeline quadratic memory as well.
+    """
+
+    def __init__(self) -> None:
+        self._work = _MAX_WORK
+
+    def parse(self, source: bytes) -> Node:
+        source = _with_short_lines(source)[0]
+        pipes = source.count(b"|")
+        if pipes > _FEW_PIPES:
+            # Most are text, as in a table. `&` parses cheaply, and is text in the same places.
+            trial = self._parse(source.replace(b"|", b"&"))
+            if trial.descendant_count <= _MAX_NODES:
+                operators = (node for node in _nodes(trial) if node.type in ("&", "&&"))
+                pipes = sum(source.startswith(b"|", node.start_byte) for node in operators)
+        self._work -= _PIPE_WORK * pipes**2
+        return self._parse(source)
+
+    def _parse(self, source: bytes) -> Node:
+        def read(at: int, _: object) -> bytes:
+            self._work -= _READ_BYTES
+            return source[at : at + _READ_BYTES] if self._work > 0 else b""
+
+        # This only measures the work, since its tree would call `read` for the text of each node.
+        _parser().parse(read)
+        if self._work <= 0:
+            raise TooLarge
+        return _parser().parse(source).root_node
 
 
 def _with_short_lines(source: bytes) -> tuple[bytes, list[int]]:
@@ -71,10 +108,10 @@ def text(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
 
 
-def parse_checked(source: bytes) -> tuple[Node, bool]:
+def parse_checked(parser: BoundedParser, source: bytes) -> tuple[Node, bool]:
     """Return the tree, and whether bash would certainly read the script in the same way."""
     source, breaks = _with_short_lines(source)
-    root = parse(source)
+    root = parser.parse(source)
     if root.descendant_count > _MAX_NODES or not _lie_in_heredocs(root, breaks):
         return root, False
     for _ in range(_MAX_REPAIRS):
@@ -83,7 +120,7 @@ def parse_checked(source: bytes) -> tuple[Node, bool]:
         if (repaired := _repaired(root, source)) == source:
             sound = not root.has_error and _gaps_are_blank(root, source)
             return root, sound and all(_parsed_as_in_bash(node, source) for node in _nodes(root))
-        source, root = repaired, parse(repaired)
+        source, root = repaired, parser.parse(repaired)
     return root, False
 
 
