@@ -86,7 +86,7 @@ async def test_loopback_is_not_proxied_and_other_hosts_are(variable):
 
 
 async def test_no_proxy_exempts_a_host(monkeypatch):
-    monkeypatch.setattr("redea.inference.transport._is_loopback", lambda host: False)
+    monkeypatch.setattr("redea.network.proxies._LOOPBACK", ())
     async with serving() as (proxy, proxied), serving() as (address, direct):
         await fetch(f"http://{address}", {"http_proxy": proxy, "NO_PROXY": "a.test, 127.0.0.0/8"})
         await fetch(f"http://{address}", {"http_proxy": proxy, "NO_PROXY": "*"})

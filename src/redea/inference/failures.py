@@ -121,7 +121,7 @@ def classify(
     return ProviderError(
         failure,
         f"{source}: {error.message or 'no reason given'}",
-        retry_after=_retry_after(header, text),
+        retry_after=retry_after(header, text),
         window=_window(text) if failure == "overflow" else None,
         seq=request.seq_at(index) if request.seq_at and index is not None else None,
         parameters=parameters,
@@ -224,7 +224,8 @@ def _window(text: str) -> int | None:
     return room if room > 0 else None
 
 
-def _retry_after(header: Header, text: str) -> float | None:
+def retry_after(header: Header, text: str = "") -> float | None:
+    """Return the seconds that a server asks to be left alone, in a header or in an error's text."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if (value := header(name)) and (seconds := _seconds(value, unit)) is not None:
             return max(0.0, seconds)

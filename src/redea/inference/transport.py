@@ -1,13 +1,10 @@
 """The HTTP client, with pooled connections and the user's proxy and certificate authorities."""
 
-import ipaddress
-import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from pyreqwest.client import Client, ClientBuilder
@@ -18,11 +15,11 @@ from pyreqwest.response import Response
 from redea.errors import UsageError
 from redea.inference.contract import ProviderError
 from redea.inference.settings import BASE_URL, SILENCE_TIMEOUT
+from redea.network.authorities import extra_authorities, how_to_trust
+from redea.network.proxies import Proxy, proxy_for
 from redea.settings.declare import Settings
 
 CONNECT_SECONDS = 30
-CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-CERTIFICATE = rb"(?s)-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----"
 
 
 class HttpTransport:
@@ -31,7 +28,7 @@ class HttpTransport:
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._silence = settings[SILENCE_TIMEOUT]
         self._environ = environ
-        self._clients: dict[tuple[bool, str | None], Client] = {}
+        self._clients: dict[tuple[bool, Proxy | None], Client] = {}
         # Building a client takes 8 ms to read the system's certificates, and releases the GIL.
         self._first = threading.Thread(target=self._prepare, args=[settings[BASE_URL] or "https:"])
         self._first.start()
@@ -68,12 +65,12 @@ class HttpTransport:
             self._client(url)
 
     def _client(self, url: str) -> Client:
-        route = url.lower().startswith("https:"), self._proxy_variable(url)
+        route = url.lower().startswith("https:"), proxy_for(url, self._environ)
         if route not in self._clients:
             self._clients[route] = self._build(*route)
         return self._clients[route]
 
-    def _build(self, secure: bool, proxy_variable: str | None) -> Client:
+    def _build(self, secure: bool, proxy: Proxy | None) -> Client:
         builder = (
             ClientBuilder()
             .user_agent("redea")
@@ -82,48 +79,12 @@ class HttpTransport:
             .connect_timeout(timedelta(seconds=min(CONNECT_SECONDS, self._silence)))
             .read_timeout(timedelta(seconds=self._silence))
         )
-        if proxy_variable:
-            builder = builder.proxy(self._proxy(proxy_variable))
-        for certificate in self._authorities() if secure else ():
-            builder = builder.add_root_certificate_pem(certificate)
+        if proxy:
+            builder = builder.proxy(ProxyBuilder.all(proxy.url.geturl()))
+        if secure or (proxy and proxy.url.scheme == "https"):
+            for certificate in extra_authorities(self._environ):
+                builder = builder.add_root_certificate_pem(certificate)
         return builder.build()
-
-    def _variable(self, *names: str) -> str | None:
-        """Return the first of these variables that is set, as given or in upper case."""
-        spellings = (spelling for name in names for spelling in (name, name.upper()))
-        return next((name for name in spellings if self._environ.get(name)), None)
-
-    def _exempt(self) -> str:
-        return self._environ.get("no_proxy") or self._environ.get("NO_PROXY", "")
-
-    def _proxy_variable(self, url: str) -> str | None:
-        """Return the name of the variable whose proxy applies to this URL, if any."""
-        parts = urlsplit(url)
-        name = self._variable(f"{parts.scheme}_proxy", "all_proxy")
-        # The library applies "*" to names alone, and people mean addresses too.
-        if not name or _is_loopback(parts.hostname or "") or self._exempt().strip() == "*":
-            return None
-        return name
-
-    def _proxy(self, name: str) -> ProxyBuilder:
-        address = self._environ[name]
-        try:
-            proxy = ProxyBuilder.all(address if "://" in address else f"http://{address}")
-        except ValueError:
-            raise UsageError(f"{name} is not a proxy's URL, such as http://host:3128.") from None
-        return proxy.no_proxy(self._exempt())
-
-    def _authorities(self) -> list[bytes]:
-        if not (name := self._variable(*CA_VARIABLES)):
-            return []
-        path = self._environ[name]
-        try:
-            certificates: list[bytes] = re.findall(CERTIFICATE, Path(path).read_bytes())
-        except OSError as error:
-            raise UsageError(f"{name} names {path}, which cannot be read: {error}.") from None
-        if not certificates:
-            raise UsageError(f"{name} names {path}, which holds no certificate in PEM format.")
-        return certificates
 
     def _failure(self, url: str, error: PyreqwestError) -> ProviderError:
         """Convert the library's error to one that names the cause and the remedy."""
@@ -136,9 +97,7 @@ class HttpTransport:
             )
             return ProviderError("transient", f"{host} was silent for too long ({wait}).")
         if "certificate" in cause.lower():
-            remedy = "If a private authority signs it, name that one's PEM file in SSL_CERT_FILE."
-            if name := self._variable(*CA_VARIABLES):
-                remedy = f"Check the authorities in {self._environ[name]}, which {name} names."
+            remedy = how_to_trust(self._environ)
             if "CaUsedAsEndEntity" in cause:  # what `openssl req -x509` makes by default
                 cause = "its certificate is marked as an authority's"
                 remedy = "Make it again with `-addext basicConstraints=critical,CA:FALSE`."
@@ -148,8 +107,8 @@ class HttpTransport:
             return ProviderError("fatal", f"The proxy wants a name and a password. {remedy}")
         if isinstance(error, BuilderError):
             return ProviderError("fatal", f"No request to {host} can be made: {cause}.")
-        proxy = self._proxy_variable(url)
-        route = f"{host} (with {proxy} set)" if proxy else host
+        proxy = proxy_for(url, self._environ)
+        route = f"{host} (with {proxy.variable} set)" if proxy else host
         return ProviderError("transient", f"The connection to {route} failed: {cause}.")
 
 
@@ -168,11 +127,3 @@ class _Response:
                 yield bytes(chunk)
         except PyreqwestError as error:
             raise self._failure(error) from None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified

@@ -8,15 +8,21 @@ that were checked are used.
 
 import asyncio
 import base64
-import contextlib
 import socket
+import ssl
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import cached_property
 from http import HTTPStatus
 from typing import NamedTuple, Protocol
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
+from python_socks import ProxyError, ProxyType
+from python_socks.async_.asyncio import Proxy as SocksProxy
 
+from redea.errors import UsageError
+from redea.network.authorities import trust_authorities
+from redea.network.proxies import port_of, proxy_for
 from redea.sandbox import hosts
 from redea.sandbox.contract import NetworkDecision, NetworkGate
 from redea.sandbox.denials import grant
@@ -25,11 +31,13 @@ from redea.sandbox.settings import NETWORK_ALLOW
 from redea.settings.declare import Settings
 
 _REQUEST_HEAD_SECONDS = 60
+_CANNOT_CONNECT = (OSError, ValueError, EOFError, asyncio.LimitOverrunError, ProxyError, UsageError)
 _HOP_BY_HOP = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
 
 
 Resolver = Callable[[str], Awaitable[list[Address]]]
 _CONNECT_SECONDS = 10  # seconds for each address
+_TUNNEL_SECONDS = 30  # for the user's own proxy to open one
 
 
 class ProxyClient(Protocol):
@@ -130,15 +138,18 @@ class Router:
         self._asking: dict[tuple[str, int], asyncio.Future[bool]] = {}
 
     async def connect(self, host: str, port: int, tunnel: bool) -> Upstream:
-        addresses = await self.admit(host, port)
+        addresses, where = await self.admit(host, port), hosts.join(host, port)
         try:
-            if proxy := self._users_proxy(host, tunnel):
-                return await _through_proxy(proxy, hosts.join(host, port) if tunnel else None)
-            return await _dial([str(address) for address in addresses], port)
-        except (OSError, ValueError, EOFError, asyncio.LimitOverrunError) as error:
-            cause = str(error) or "no answer"
-            reason = f"{hosts.join(host, port)} is allowed, but cannot be reached: {cause}."
-            raise Refusal(502, reason) from None
+            proxy = proxy_for(f"{'https' if tunnel else 'http'}://{where}", self._environ)
+            if proxy is None:
+                return await _dial([str(address) for address in addresses], port)
+            if proxy.url.scheme == "socks5h":
+                return await _through_socks(proxy.url, host, port)
+            tls = self._tls if proxy.url.scheme == "https" else None
+            return await _through_proxy(proxy.url, tls, where if tunnel else None)
+        except _CANNOT_CONNECT as error:
+            cause = str(error).rstrip(".") or "no answer"
+            raise Refusal(502, f"{where} is allowed, but cannot be reached: {cause}.") from None
 
     async def connect_loopback(self, port: int) -> Upstream:
         by_address = self._allowlist.lists("127.0.0.1", port)
@@ -194,16 +205,9 @@ class Router:
             shared.set_result(answer)
         return answer
 
-    def _users_proxy(self, host: str, tunnel: bool) -> SplitResult | None:
-        def variable(name: str) -> str:
-            return self._environ.get(name) or self._environ.get(name.upper(), "")
-
-        url = variable("https_proxy" if tunnel else "http_proxy") or variable("all_proxy")
-        literal = hosts.address(host)
-        own = host == "localhost" or (literal and literal.is_loopback)
-        if not url or own or _is_exempt(host, variable("no_proxy")):
-            return None
-        return urlsplit(url if "://" in url else f"http://{url}")
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return trust_authorities(ssl.create_default_context(), self._environ)
 
 
 class _Target(NamedTuple):
@@ -301,19 +305,7 @@ def _error_response(status: int, reason: str) -> bytes:
     return head.encode() + body
 
 
-def _is_exempt(host: str, no_proxy: str) -> bool:
-    """Return whether the user's NO_PROXY covers a host."""
-    for entry in no_proxy.lower().replace(",", " ").split():
-        name = entry.lstrip("*.").rsplit(":", entry.count(":") == 1)[0]
-        with contextlib.suppress(ValueError):
-            if "/" in entry and Allowlist([entry]).lists(host, 0):
-                return True
-        if entry == "*" or host == name or host.endswith(f".{name}"):
-            return True
-    return False
-
-
-async def _dial(addresses: list[str], port: int, *, tls: bool = False) -> Upstream:
+async def _dial(addresses: list[str], port: int, tls: ssl.SSLContext | None = None) -> Upstream:
     last_error = OSError("the name does not resolve")
     for address in sorted(dict.fromkeys(addresses), key=lambda text: ":" in text):
         try:
@@ -326,12 +318,18 @@ async def _dial(addresses: list[str], port: int, *, tls: bool = False) -> Upstre
     raise last_error
 
 
-async def _through_proxy(proxy: SplitResult, tunnel_to: str | None) -> Upstream:
+async def _through_socks(proxy: SplitResult, host: str, port: int) -> Upstream:
+    name, password = unquote(proxy.username or ""), unquote(proxy.password or "")
+    socks = SocksProxy(ProxyType.SOCKS5, proxy.hostname or "", port_of(proxy), name, password, True)
+    connected = await socks.connect(host, port, _TUNNEL_SECONDS)
+    return Upstream(*await asyncio.open_connection(sock=connected, limit=1 << 17))
+
+
+async def _through_proxy(
+    proxy: SplitResult, tls: ssl.SSLContext | None, tunnel_to: str | None
+) -> Upstream:
     """Connect to the user's own proxy, whose password stays out of the sandbox."""
-    if proxy.scheme not in ("http", "https") or not proxy.hostname:
-        raise ValueError("your proxy variables name no http:// or https:// proxy")
-    tls = proxy.scheme == "https"
-    reader, writer, _ = await _dial([proxy.hostname], proxy.port or (443 if tls else 80), tls=tls)
+    reader, writer, _ = await _dial([proxy.hostname or ""], port_of(proxy), tls)
     login = f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}".encode()
     headers = [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login))] * (login != b":")
     if not tunnel_to:
@@ -339,7 +337,7 @@ async def _through_proxy(proxy: SplitResult, tunnel_to: str | None) -> Upstream:
     lines = [f"CONNECT {tunnel_to} HTTP/1.1\r\nHost: {tunnel_to}".encode()]
     writer.write(b"\r\n".join([*lines, *map(b": ".join, headers), b"", b""]))
     try:
-        async with asyncio.timeout(3 * _CONNECT_SECONDS):
+        async with asyncio.timeout(_TUNNEL_SECONDS):
             status = (await reader.readuntil(b"\r\n\r\n"))[9:12]
         if status != b"200":
             raise OSError(f"your proxy answered {int(status)}")

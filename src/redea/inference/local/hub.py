@@ -1,18 +1,24 @@
 """Downloads a model from the Hugging Face hub into the hub's usual cache."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils._http import hf_request_event_hook
 from huggingface_hub.utils.tqdm import tqdm
 
 from redea.errors import RedeaError
 from redea.inference.local.source import Report, format_size, require_space
+from redea.network.authorities import named_authorities
+from redea.network.httpx import RoutedTransport
+from redea.network.proxies import any_proxy
 
 _TIMEOUT_SECONDS = 30
 _ABANDONED_SECONDS = 600
@@ -31,6 +37,7 @@ class Repository:
         self.report = report
         self.home = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
         self.cached = _cached_files(self.home)
+        _use_proxies_and_authorities()
         self.sizes = self._list()
 
     def _list(self) -> dict[str, int]:
@@ -100,6 +107,22 @@ class Repository:
             f"Could not fetch {self.name} from {constants.ENDPOINT}: {cause}. "
             f"Check the connection and try again, or {_ALTERNATIVES}"
         )
+
+
+def _use_proxies_and_authorities() -> None:
+    """Replace the hub's client, which serves the whole process, if the user has named either."""
+    if not (any_proxy(os.environ) or named_authorities(os.environ)):
+        return
+    huggingface_hub.set_client_factory(
+        lambda: httpx2.Client(
+            transport=RoutedTransport(os.environ),
+            trust_env=False,
+            event_hooks={"request": [hf_request_event_hook]},  # it carries out HF_HUB_OFFLINE
+            follow_redirects=True,
+            timeout=None,
+        )
+    )
+    constants.HF_HUB_DISABLE_XET = True  # its client cannot be replaced
 
 
 def _cached_files(home: Path) -> dict[str, Path]:

@@ -20,6 +20,7 @@ from obstore.store import S3Store
 
 from redea.errors import UsageError
 from redea.journal.contract import StoreError
+from redea.network.s3 import network_options
 
 _T = TypeVar("_T")
 
@@ -76,16 +77,18 @@ class Bucket:
         self._url = url
         self._threads = ThreadPoolExecutor(_MAX_PARALLEL_REQUESTS, "bucket")
         config: Any = _configuration(environ)
+        options: Any = {
+            "allow_http": config.get("endpoint", "").startswith("http://"),
+            "timeout": timedelta(minutes=5),
+            **network_options(config, environ),
+        }
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
         with self._as_store_error():
             self._store = S3Store(
                 bucket,
                 prefix=prefix or None,
                 config=config,
-                client_options={
-                    "allow_http": config.get("endpoint", "").startswith("http://"),
-                    "timeout": timedelta(minutes=5),
-                },
+                client_options=options,
                 retry_config={
                     "backoff": {
                         "init_backoff": timedelta(seconds=0.1),
