@@ -94,6 +94,7 @@ class Http:
             finally:
                 self.calls.append("stopped")
 
+        self.add_tool = server.add_tool
         self._app = server.sse_app() if sse else server.streamable_http_app()
 
     async def _serve(self, scope, receive, send):

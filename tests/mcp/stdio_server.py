@@ -19,6 +19,7 @@ TOOLS = {
     "files.createIssue": "Open a new ticket in the tracker.",
 }
 DAEMON = f"trap '' TERM; (exec -a {heard} sleep 300) &"
+replies_to_listing = []  # a call of `echo` can queue these; None is no reply
 
 
 def text(value):
@@ -26,6 +27,10 @@ def text(value):
 
 
 def call(name, arguments):
+    if name == "echo" and "then" in arguments:
+        replies_to_listing.extend(arguments["then"])
+    while name == "echo" and not os.path.exists(arguments.get("await", "/")):
+        time.sleep(0.01)
     if name == "give":
         return {"result": arguments}
     if name == "die":
@@ -43,6 +48,8 @@ def answer(method, params):
     if method == "initialize":
         about = {"serverInfo": {"name": "test", "version": "1"}, "instructions": "Be brief."}
         return {"result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, **about}}
+    if method == "tools/list" and replies_to_listing:
+        return replies_to_listing.pop(0)
     if method == "tools/list":
         schema = {"type": "object", "properties": {"text": {"type": "string"}}}
         common = {"inputSchema": schema, "annotations": {"readOnlyHint": True}}

@@ -175,3 +175,67 @@ async def test_a_third_party_server(using):
     arguments = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
     assert "T21:00:00+09:00" in (await use(call="time__convert_time", arguments=arguments)).text
     assert (await use(call="time__convert_time")).status == "error"
+
+
+BUSY = {"error": {"code": -32000, "message": "busy indexing"}}
+LOST = "Any state that earlier calls left in the server is gone."
+
+
+def page(*tools, **more):
+    listed = [
+        {"name": t, "inputSchema": {"type": "object"}} if type(t) is str else t for t in tools
+    ]
+    return {"result": {"tools": listed, **more}}
+
+
+async def test_an_error_in_reply_to_a_listing_does_not_restart_the_server(using, stdio):
+    use = using({"t": stdio.entry})
+    await use(call="t__echo", arguments={"then": [BUSY]})
+    assert (await use(call="t__echo", arguments={"then": [BUSY, BUSY]})).text == "done"
+    outcome = await use(call="t__give")
+    assert (outcome.status, outcome.text) == ("error", "t is unavailable: busy indexing.")
+    assert (await use(call="t__echo")).text == "done"
+    assert (len(stdio.heard("initialize")), stdio.calls()) == (1, ["echo"] * 3)
+
+
+async def test_a_call_does_not_end_a_slow_one_before_it(using, stdio, tmp_path):
+    use = using({"t": stdio.entry})
+    slow = asyncio.create_task(use(call="t__echo", arguments={"await": f"{tmp_path}/go"}))
+    await eventually(stdio.calls)
+    assert "t__echo" in (await use(search="t")).text  # while the server reads nothing
+    second = asyncio.create_task(use(call="t__echo"))
+    (tmp_path / "go").touch()
+    assert [outcome.text for outcome in await asyncio.gather(slow, second)] == ["done", "done"]
+    assert len(stdio.heard("initialize")) == 1
+
+
+async def test_the_model_is_told_once_that_a_server_was_replaced(using, stdio):
+    use = using({"t": stdio.entry})
+    await use(call="t__die")
+    await use(search="t")
+    outcome = await use(call="t__echo")
+    assert outcome.text[: outcome.value_length] == "done"
+    assert LOST in outcome.text and LOST in outcome.alerts[0]
+    assert (await use(call="t__echo")).text == "done"
+
+
+@pytest.mark.parametrize(
+    "after",
+    [page("b"), page("a", "b", nextCursor=""), {"error": {"code": -32602, "message": "cursor"}}],
+)
+async def test_an_empty_cursor_is_followed_once(using, stdio, after):
+    use = using({"t": stdio.entry})
+    await use(call="t__echo", arguments={"then": [page("a", nextCursor=""), after]})
+    found = (await use(search="t")).text
+    assert ("t__a" in found, "t__b" in found) == (True, "result" in after)
+    assert stdio.heard("tools/list")[2:] == [None, {"cursor": ""}]
+
+
+async def test_a_flawed_tool_costs_only_itself(using, stdio):
+    use = using({"t": stdio.entry})
+    untyped = {"name": "echo", "inputSchema": {"properties": {}}, "annotations": 7}
+    flawed = page("a", untyped, {"name": "bad", "inputSchema": {"required": 1}}, 7)
+    await use(call="t__echo", arguments={"then": [flawed] * 3})
+    found = (await use(search="t")).text
+    assert "t__a" in found and "t__bad" not in found and "`bad` is malformed" in found
+    assert (await use(call="t__echo")).text == "done"

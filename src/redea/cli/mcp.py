@@ -181,8 +181,9 @@ async def _list(args: Arguments) -> int:
         found: dict[str, Any] = {"name": name, "state": state, "origin": entry.origin}
         if args.check and state == "on":
             try:
-                tools = await (await servers.connection(name)).tools()
-                found["tools"] = [tool.name for tool in tools]
+                connection = await servers.connection(name)
+                found["tools"] = [tool.name for tool in await connection.tools()]
+                found |= {"warning": "\n".join(connection.notes)} if connection.notes else {}
             except RedeaError as error:
                 found |= {"state": "failed", "error": str(error).strip()}
         redactor.add(servers.secrets())
@@ -213,7 +214,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
         lines.append([row["name"], state, one_line(row["server"], 70), row["origin"]])
     say(table(lines) if rows else f"There are no MCP servers. {_ADD}")
     for row in rows:
-        if "error" in row:
-            say(f"\n{row['error']}")
+        if problem := row.get("error") or row.get("warning"):
+            say(f"\n{problem}")
     if any(row["state"] == "untrusted" for row in rows):
         say(f"\nTo turn on the project's servers, read {PROJECT_FILE} and run `redea trust`.")

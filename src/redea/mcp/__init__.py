@@ -1,13 +1,14 @@
 """Gives the model the tools of MCP servers, through one tool called `mcp`.
 
 `config` finds the declared servers, and `tool` searches and calls their tools. A `connection` talks
-to one server through the official SDK, over one of the `transports`.
+to one server through the official SDK, over one of the `transports`, and reads its `listing`.
 
 The rules:
 
 - The tool's schema never depends on the servers, so none of them can break the prompt cache.
 - A server starts when it is first used. Only then is the SDK imported, which takes about a second.
 - A call is never sent twice. If its reply is lost, the outcome is unknown.
+- A server that answers, even with an error, is kept. If one is replaced, the model is told.
 - What a server says about its tools, such as that one only reads, grants nothing.
 - Servers run outside the sandbox. They inherit no provider's key, and their secrets are redacted.
 """

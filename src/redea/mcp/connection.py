@@ -5,6 +5,7 @@ import base64
 import contextlib
 import json
 import logging
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,18 +14,19 @@ import mcp_types as types
 from mcp import Client
 from mcp.client import oauth
 from mcp.shared.exceptions import MCPError
+from msgspec.structs import replace
 
 from redea import __version__
 from redea.errors import RedeaError, UsageError
+from redea.mcp.listing import ToolLister
 from redea.mcp.settings import START_TIMEOUT, TIMEOUT, Server, expand_variables
-from redea.mcp.transports import HttpTransport, StdioTransport, auth_for
+from redea.mcp.transports import HttpTransport, Rejected, ServerTransport, StdioTransport, auth_for
 from redea.session.messages import Image, Json
 from redea.settings.declare import Settings
 from redea.text import duration
 from redea.tools.contract import Context, Outcome
 from redea.tools.images import prepare
 
-_MAX_PAGES = 100
 _MAX_IMAGES = 8
 _CLOSE_TIMEOUT = 3.0
 _REVOKE_TIMEOUT = 10.0
@@ -61,19 +63,46 @@ class ServerConnection:
         self.instructions = ""  # the server's advice for the model
         self.tokens: set[str] = set()  # every bearer token that was sent, for the redactor
         self._authorize: oauth.AuthorizationHandler | None = None  # set only by `log_in`
-        self._current: _ClientTask | None = None
+        self._latest: _ClientTask | None = None
+        self._lost_state = (
+            False  # a server that had served calls is gone, and the model is not told yet
+        )
         self._closing: set[asyncio.Task[None]] = set()
 
+    @property
+    def notes(self) -> list[str]:
+        """What the latest listing left out."""
+        notes = self._latest.lister.notes if self._latest else []
+        return [f"{self._name}: {note}" for note in notes]
+
     async def tools(self) -> list[types.Tool]:
-        return (await self._connect_and_list())[1]
+        return (await self._connect_and_list()).tools or []
 
     async def call(self, ctx: Context, tool: str, arguments: Json) -> Outcome | None:
         """Call a tool. Returns None if the server has no such tool."""
         # Listing first finds a dead server while it is still safe to start another.
-        running, tools = await self._connect_and_list()
-        if all(one.name != tool for one in tools):
+        running = await self._connect_and_list()
+        if all(one.name != tool for one in running.tools or ()):
             return None
+        running.was_called = True
+        running.open_calls += 1
+        try:
+            outcome = await self._send_call(running, ctx, tool, arguments)
+        finally:
+            running.open_calls -= 1
+        if not self._lost_state or running.is_stopped:
+            return outcome
+        self._lost_state = False
+        note = (
+            f"The connection to {self._name} was lost before this call, which went to a new one. "
+            "Any state that earlier calls left in the server is gone."
+        )
+        text = f"{outcome.text}\n[{note}]"
+        return replace(outcome, text=text, value_length=len(outcome.text), alerts=(note,))
 
+    async def _send_call(
+        self, running: "_ClientTask", ctx: Context, tool: str, arguments: Json
+    ) -> Outcome:
         async def report(progress: float, total: float | None, message: str | None) -> None:
             text = message or f"{progress:g}" + (f" of {total:g}" if total else "")
             ctx.progress(f"{text}\n")
@@ -89,9 +118,11 @@ class ServerConnection:
         except Exception as error:
             cause = self._cause(error)
             answered = isinstance(error, MCPError) and error.code not in _LOST_REPLY_CODES
+            answered |= isinstance(_unwrapped(error), Rejected)
             refused = answered and transport.server_errors == errors_before
             if refused or isinstance(error, oauth.OAuthError):
-                raise RedeaError(f"{self._name} failed the call: {cause}.") from None
+                text = f"{self._name} failed the call: {cause}. {transport.refusal}"
+                return Outcome(text.strip(), "error")
         else:
             return await _outcome_of(result, ctx)
         unknown = f"The outcome is unknown: {cause}. {transport.diagnostics()}".strip()
@@ -133,49 +164,71 @@ class ServerConnection:
             raise RedeaError(f"Cannot delete the tokens in {folder}: {error}.") from None
 
     async def close(self) -> None:
-        if self._current:
-            self._disconnect(self._current)
+        if self._latest:
+            self._disconnect(self._latest)
         for _ in range(2):  # wait for a clean exit, and then for the cancellation
             if self._closing:
                 for task in (await asyncio.wait(self._closing, timeout=_CLOSE_TIMEOUT))[1]:
                     task.cancel()
 
-    async def _connect_and_list(self) -> tuple["_ClientTask", list[types.Tool]]:
-        if (running := self._current) and running.settled.is_set():
-            with contextlib.suppress(RedeaError):  # the connection was lost, so make another
-                return running, await self._list(running)
-        if self._current is None:
+    async def _connect_and_list(self) -> "_ClientTask":
+        """Return a connection whose `tools` are current. Listing is safe to try twice."""
+        running = await self._connect()
+        has_worked = running.tools is not None
+        try:
+            await self._list(running)
+        except RedeaError:
+            if not (has_worked or running.transport.retry_at):
+                raise
+            await self._list(running := await self._connect())
+        return running
+
+    async def _connect(self) -> "_ClientTask":
+        """Wait for as long as the server has asked, and return the open connection or a new one."""
+        if self._latest and (pause := self._latest.transport.retry_at - time.monotonic()) > 0:
+            if pause > self._settings[START_TIMEOUT]:
+                raise RedeaError(f"{self._name} is busy, and wants no call for {duration(pause)}.")
+            await asyncio.sleep(pause)
+        if self._latest is None or self._latest.is_stopped:
             try:
-                self._current = _ClientTask(self._transport())
+                self._latest = _ClientTask(self._transport())
             except Exception as error:
                 raise RedeaError(f"{self._name} is unavailable: {self._cause(error)}.") from None
-        return (running := self._current), await self._list(running)
+        return self._latest
 
-    async def _list(self, running: "_ClientTask") -> list[types.Tool]:
-        """List the server's tools. Any failure ends this connection."""
+    async def _list(self, running: "_ClientTask") -> None:
+        """Update the connection's tools. It is ended if the server is gone, or silent and idle."""
+        if running.open_calls:  # a server may answer nothing else until it has finished a call
+            return
         seconds = _LOGIN_TIMEOUT if self._authorize else self._settings[START_TIMEOUT]
         try:
             async with asyncio.timeout(seconds):
                 client = await running.ready()
                 self.instructions = client.instructions or ""
-                return await _all_tools(client)
+                running.tools = await running.lister.tools(client)
+                return
         except TimeoutError:
+            if running.open_calls:
+                return
             cause = f"it did not answer within {duration(seconds)} ({START_TIMEOUT.key})"
+            self._disconnect(running)
         except Exception as error:
             cause = self._cause(error)
-        self._disconnect(running)
+            if not running.is_open or running.transport.is_lost(error):
+                self._disconnect(running)
         raise RedeaError(f"{self._name} is unavailable: {cause}. {running.transport.diagnostics()}")
 
-    def _transport(self) -> StdioTransport | HttpTransport:
+    def _transport(self) -> ServerTransport:
         server = expand_variables(self._server, self._workspace, self._environ)
         if not server.url:
             return StdioTransport(server, self._workspace, self._config, self._environ)
-        return HttpTransport(server, auth_for(server, self._config, self._authorize), self.tokens)
+        auth = auth_for(server, self._config, self._environ, self._authorize)
+        return HttpTransport(server, auth, self.tokens, self._environ)
 
     def _oauth(self) -> oauth.UserAuth:
         try:
             server = expand_variables(self._server, self._workspace, self._environ)
-            auth = auth_for(server, self._config)
+            auth = auth_for(server, self._config, self._environ)
         except (UsageError, ValueError, oauth.OAuthError, httpx2.InvalidURL) as error:
             raise UsageError(f"{self._name} is unavailable: {error}.") from None
         if auth is None:
@@ -185,18 +238,16 @@ class ServerConnection:
         return auth
 
     def _cause(self, error: BaseException) -> str:
-        """Describe an error from the SDK, without the groups and wrappers around it."""
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        """Describe an error from the SDK."""
+        error = _unwrapped(error)
         if isinstance(error, oauth.AuthorizationRequiredError):
             return f"it needs the user to run `redea mcp login {self._name}`"
-        if isinstance(error, MCPError) and error.__cause__:
-            error = error.__cause__
         return (str(error) or type(error).__name__).rstrip(".")
 
     def _disconnect(self, running: "_ClientTask") -> None:
-        if self._current is running:
-            self._current = None
+        if running.is_stopped:
+            return
+        self._lost_state |= running.was_called and running.transport.has_session
         running.stop()
         self._closing.add(running.task)
         running.task.add_done_callback(self._closing.discard)
@@ -205,57 +256,73 @@ class ServerConnection:
 class _ClientTask:
     """Keeps the SDK's client open in a task of its own, since one task must enter and exit it."""
 
-    def __init__(self, transport: StdioTransport | HttpTransport) -> None:
-        self.transport = transport
-        self.settled = asyncio.Event()  # set once connecting has succeeded or failed
+    def __init__(self, transport: ServerTransport) -> None:
+        self.transport, self.lister = transport, ToolLister()
+        self.tools: list[types.Tool] | None = None  # None until they have been listed
+        self.open_calls, self.was_called = 0, False
+        self._settled = asyncio.Event()  # set once connecting has succeeded or failed
         self._stopping = asyncio.Event()
         self._client: Client | None = None
         self._error: BaseException | None = None
         self.task = asyncio.create_task(self._run())
 
+    @property
+    def is_open(self) -> bool:
+        return self._client is not None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopping.is_set()
+
     async def _run(self) -> None:
-        me = types.Implementation(name="redea", version=__version__)
+        try:
+            self._error = await self._stay_connected()
+            if not self._settled.is_set() and self.transport.fall_back():
+                # The first way's error explains more, unless the second only lacks a login.
+                error = await self._stay_connected()
+                if error and isinstance(_unwrapped(error), oauth.OAuthError):
+                    self._error = error
+        finally:
+            self._client = None
+            self._settled.set()
+
+    async def _stay_connected(self) -> Exception | None:
+        """Connect, and wait for `stop`. Returns the error that ended the connection, if one did."""
         try:
             async with (
                 self.transport.opened() as transport,
-                # A result that does not fit its schema still tells what happened.
-                Client(transport, client_info=me, cache=None, validate_tool_results=False) as one,
+                Client(
+                    transport,
+                    client_info=types.Implementation(name="redea", version=__version__),
+                    cache=None,
+                    middleware=[self.lister.screen],
+                    validate_tool_results=False,  # one that does not fit still tells what happened
+                ) as client,
             ):
-                self._client = one
-                self.settled.set()
+                self._client, self._error = client, None
+                self._settled.set()
                 await self._stopping.wait()
         except Exception as error:
-            self._error = error
-        finally:
-            self._client = None
-            self.settled.set()
+            return error
+        return None
 
     async def ready(self) -> Client:
-        await self.settled.wait()
+        await self._settled.wait()
         if self._client is None:
             raise self._error or ConnectionError("the connection was closed")
         return self._client
 
     def stop(self) -> None:
-        if not self.settled.is_set() and not self._stopping.is_set():
+        if not self._settled.is_set():
             self.task.cancel()
         self._stopping.set()
 
 
-async def _all_tools(client: Client) -> list[types.Tool]:
-    tools: dict[str, types.Tool] = {}
-    cursor = None
-    for _ in range(_MAX_PAGES):
-        try:
-            page = await client.list_tools(cursor=cursor)
-        except MCPError as error:
-            if error.code == types.METHOD_NOT_FOUND and not client.server_capabilities.tools:
-                break
-            raise
-        tools |= {tool.name: tool for tool in page.tools}
-        if not (cursor := page.next_cursor):
-            break
-    return list(tools.values())
+def _unwrapped(error: BaseException) -> BaseException:
+    """Return an error from the SDK without the groups and wrappers around it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
 
 
 async def _outcome_of(result: types.CallToolResult, ctx: Context) -> Outcome:

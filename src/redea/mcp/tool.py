@@ -145,7 +145,8 @@ class McpServers:
 
     async def _no_such_tool(self, server: str, tool: str) -> Outcome:
         nearest = _search_results(await self._tools(server), tool, 2000)
-        return Outcome(f"Nothing ran: {server} has no tool `{tool[:128]}`.\n{nearest}", "error")
+        lines = [f"Nothing ran: {server} has no tool `{tool[:128]}`.", nearest]
+        return Outcome("\n".join([*lines, *self._connections[server].notes]), "error")
 
     async def _tools(self, server: str) -> list[_ToolListing]:
         tools = await (await self.connection(server)).tools()
@@ -198,6 +199,7 @@ class McpServers:
                 notes.append(str(error).strip())
             else:
                 found.append(task.result())
+                notes += self._connections[name].notes
         return found, notes
 
 

@@ -6,9 +6,10 @@ import os
 import re
 import shlex
 import shutil
+import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx2
 from mcp.client import Transport
@@ -16,13 +17,18 @@ from mcp.client.oauth import AuthorizationHandler, FileOAuthStore, OAuthApp, Use
 from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared._per_request_error import PerRequestError
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+from redea.inference.failures import retry_after
 from redea.mcp.settings import Server
+from redea.network.httpx import AsyncRoutedTransport
 from redea.processes import supervised
 from redea.tools.processes import terminal_text
 
 _MAX_STDERR_BYTES = 16_384
 _MAX_EVENT_BYTES = 32 << 20
+_DEFAULT_RETRY_SECONDS = 1.0
 # What programs need in order to run and to fetch packages. No provider's key is among them.
 _INHERITED_VARIABLES = (
     r"(?i)HOME|USER|LOGNAME|PATH|SHELL|TERM|TZ|TMPDIR|LANG|LC_\w+|XDG_\w+|(WAYLAND_)?DISPLAY"
@@ -31,7 +37,30 @@ _INHERITED_VARIABLES = (
 )
 
 
-class StdioTransport:
+class ServerTransport(ABC):
+    """One connection to a server, and what it has shown of that server."""
+
+    has_session = True  # whether the server can keep state that ends with the connection
+    server_errors = 0  # HTTP 5xx replies, which a gateway gives whether or not the call ran
+    refusal = ""  # describes the latest reply, if it was an HTTP error
+    retry_at = 0.0  # by the monotonic clock; the server wants no request before it
+
+    @abstractmethod
+    def opened(self) -> contextlib.AbstractAsyncContextManager[Transport]: ...
+
+    def is_lost(self, error: BaseException) -> bool:
+        """Whether this error of a request means that no later one can succeed."""
+        return isinstance(error, ConnectionClosedError)
+
+    def fall_back(self) -> bool:
+        """After a failure to connect, switch to another way. Returns False if there is none."""
+        return False
+
+    def diagnostics(self) -> str:
+        return self.refusal
+
+
+class StdioTransport(ServerTransport):
     """Runs a server as a child process, and keeps the end of its standard error."""
 
     def __init__(
@@ -43,7 +72,6 @@ class StdioTransport:
         self._env = inherited | server.env
         self._stderr = bytearray()
         self._pipe: int | None = None
-        self.server_errors = 0  # only HTTP has them
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Transport]:
@@ -97,19 +125,23 @@ class StdioTransport:
         return "\n".join(["Its last words:", *lines]) if lines else ""
 
 
-class HttpTransport:
+class HttpTransport(ServerTransport):
     """Reaches a server by URL. It adds each bearer token that it sends to `tokens`."""
 
-    def __init__(self, server: Server, auth: httpx2.Auth | None, tokens: set[str]) -> None:
-        self._server, self._auth, self._tokens = server, auth, tokens
-        self._last_error = ""
-        self.server_errors = 0  # 5xx replies, which a gateway gives whether or not the call ran
+    def __init__(
+        self, server: Server, auth: httpx2.Auth | None, tokens: set[str], environ: Mapping[str, str]
+    ) -> None:
+        self._server, self._auth, self._tokens, self._environ = server, auth, tokens, environ
+        self._is_sse = self.has_session = server.type.lower() == "sse"
+        self._status = 0  # of the latest POST
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Transport]:
         url = self._server.url
-        if self._server.type.lower() == "sse":
-            yield sse_client(url, httpx_client_factory=self._client)
+        if self._is_sse:
+            yield sse_client(
+                url, httpx_client_factory=self._client, max_sse_event_size=_MAX_EVENT_BYTES
+            )
             return
         async with self._client() as client:
             yield streamable_http_client(
@@ -119,35 +151,56 @@ class HttpTransport:
                 keep_open_on_network_error=True,
             )
 
+    def is_lost(self, error: BaseException) -> bool:
+        # The protocol's answer for an unknown session is 404, but many servers say 400.
+        if isinstance(error, SessionNotFoundError) or self._status in (400, 404, 410):
+            return True
+        # Over streamable HTTP, a session outlasts the connection of any one request.
+        return self._is_sse and super().is_lost(error)
+
+    def fall_back(self) -> bool:
+        if self._is_sse or self._status not in (400, 404, 405):
+            return False
+        self._is_sse = self.has_session = True
+        return True
+
     def _client(self, *_: object, **__: object) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
             headers=self._server.headers,
             auth=self._auth,
             timeout=httpx2.Timeout(None),  # the caller has the deadlines
-            trust_env=not _is_plain_loopback(self._server.url),
+            transport=AsyncRoutedTransport(self._environ),
+            trust_env=False,
             event_hooks={"response": [self._on_response]},
         )
 
     async def _on_response(self, response: httpx2.Response) -> None:
         if token := response.request.headers.get("authorization", "").partition(" ")[2]:
             self._tokens.add(token)
-        if response.request.method == "POST":
-            self.server_errors += response.is_server_error
-            status = f"It answered HTTP {response.status_code} {response.reason_phrase}."
-            self._last_error = status if response.is_error else ""
+        if response.request.method != "POST":
+            return
+        self._status, self.refusal = response.status_code, ""
+        self.has_session |= "mcp-session-id" in response.headers
+        if not response.is_error:
+            return
+        self.server_errors += response.is_server_error
+        self.refusal = f"It answered HTTP {self._status} {response.reason_phrase}."
+        if self._status in (429, 503):
+            asked = retry_after(response.headers.get)
+            self.retry_at = time.monotonic() + (_DEFAULT_RETRY_SECONDS if asked is None else asked)
+        if self._is_sse and not (self._auth and self._status in (401, 403)):
+            raise Rejected("Server returned an error response")
 
-    def diagnostics(self) -> str:
-        return self._last_error
 
-
-def _is_plain_loopback(url: str) -> bool:
-    """Whether this is an http:// URL on this machine, which no proxy could reach."""
-    parts = urlsplit(url)
-    return parts.scheme == "http" and parts.hostname in ("localhost", "127.0.0.1", "::1")
+class Rejected(PerRequestError):
+    """An HTTP error that fails one request over SSE, where the SDK would stop sending for good."""
 
 
 def auth_for(
-    server: Server, config: Path, handler: AuthorizationHandler | None = None
+    server: Server,
+    config: Path,
+    environ: Mapping[str, str],
+    handler: AuthorizationHandler | None = None,
 ) -> UserAuth | None:
     """Return the OAuth client for a server, or None if it has its own credentials or no URL.
 
@@ -161,7 +214,7 @@ def auth_for(
         store=FileOAuthStore(config / "mcp", encryption_key=None),
         authorization_handler=handler,
         http_client_factory=lambda: httpx2.AsyncClient(
-            trust_env=not _is_plain_loopback(server.url)
+            transport=AsyncRoutedTransport(environ), trust_env=False
         ),
     )
     # Tokens are kept by URL, so another server that takes the name gets none of them.

@@ -1,0 +1,72 @@
+"""Lists a server's tools, so that a flaw in one of them costs only that one."""
+
+from typing import Any
+
+import mcp_types as types
+from mcp import Client
+from mcp.client import MCPMessage, SendNext
+from mcp.shared.exceptions import MCPError
+from mcp_types.methods import validate_server_result
+
+_MAX_PAGES = 100
+_MAX_NOTES = 10
+_REVISION = "2025-11-25"  # it asks the most of a tool's schema
+
+
+class ToolLister:
+    """Give `screen` to a client as middleware, since the SDK refuses a page for any flaw in it."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []  # on what the latest listing left out
+
+    async def tools(self, client: Client) -> list[types.Tool]:
+        self.notes = []
+        tools: dict[str, types.Tool] = {}
+        cursor: str | None = None
+        asked: set[str | None] = set()
+        # Only an absent cursor ends the list, but some servers put an empty one on their last page.
+        # Those answer it with an error, or start again.
+        while cursor not in asked:
+            if len(asked) == _MAX_PAGES:
+                self.notes.append(f"Only the first {_MAX_PAGES} pages of its tools were read.")
+                break
+            asked.add(cursor)
+            try:
+                page = await client.list_tools(cursor=cursor)
+            except MCPError as error:
+                has_none = error.code == types.METHOD_NOT_FOUND
+                if has_none and not client.server_capabilities.tools:
+                    break
+                if cursor == "" and error.code == types.INVALID_PARAMS:
+                    break
+                raise
+            tools |= {tool.name: tool for tool in page.tools}
+            cursor = page.next_cursor
+        return list(tools.values())
+
+    async def screen(self, message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
+        result = await call_next(message)
+        if message.method != "tools/list" or not isinstance(result.get("tools"), list):
+            return result
+        kept = []
+        for listed in result["tools"]:
+            tool = _used_fields(listed if isinstance(listed, dict) else {})
+            try:
+                validate_server_result("tools/list", _REVISION, {"tools": [tool]})
+            except ValueError:
+                note = f"Its tool `{str(tool['name'])[:128]}` is malformed, and was left out."
+                if note not in self.notes and len(self.notes) < _MAX_NOTES:
+                    self.notes.append(note)
+            else:
+                kept.append(tool)
+        return result | {"tools": kept}
+
+
+def _used_fields(tool: dict[str, Any]) -> dict[str, Any]:
+    """Keep what the model is shown. Arguments are always an object, said or not."""
+    schema = tool.get("inputSchema") or {}
+    return {
+        "name": tool.get("name"),
+        "description": tool.get("description"),
+        "inputSchema": {"type": "object", **schema} if isinstance(schema, dict) else schema,
+    }
