@@ -12,6 +12,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.status, self.requests, self.accepted = 200, [], []
+        self.reply_headers, self.reply = {}, b""
         self.stopping = threading.Event()
 
     @property
@@ -34,8 +35,11 @@ class Handler(BaseHTTPRequestHandler):
         if status == 200:
             self.server.accepted.append(body)
         self.send_response(status)
-        self.send_header("content-length", "0")
+        self.send_header("content-length", str(len(self.server.reply)))
+        for name, value in self.server.reply_headers.items():
+            self.send_header(name, value)
         self.end_headers()
+        self.wfile.write(self.server.reply)
 
     def log_message(self, *_):
         pass

@@ -8,10 +8,12 @@ import subprocess
 import termios
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from redea.journal.contract import Batch
 from redea.journal.records import pack
 from redea.journal.sqlite import SqliteStore
+from redea.session.events import RunStarted
 from redea.settings.declare import Settings
 from redea.tracing.export import Tracer
 from tests.support.cli import until
@@ -122,6 +124,77 @@ async def test_a_rejected_batch_is_reported_and_not_sent_again(store, receiver, 
     assert len(receiver.requests) == 1
 
 
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+REFUSED = "Part of the trace was refused. The collector"
+
+
+def accepted(**fields):
+    return ExportTraceServiceResponse(partial_success=fields).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("status", "media_type", "reply", "warning"),
+    [
+        (
+            200,
+            PROTOBUF,
+            accepted(rejected_spans=7, error_message="too old"),
+            f"{REFUSED} rejected 7 spans: too old.",
+        ),
+        (200, JSON, b'{"partialSuccess": {"rejectedSpans": "1"}}', f"{REFUSED} rejected 1 span."),
+        (200, PROTOBUF, accepted(error_message="Slow."), "The trace's collector warns: Slow."),
+        (200, PROTOBUF, accepted(), None),
+        (200, JSON, b"[" * 99_999, None),
+        (200, "text/html", b"<p>OK", None),
+        (400, PROTOBUF, b"\x08\x03\x12\x06bad id", f"{REFUSED} answered HTTP 400: bad id."),
+        (400, JSON, b'{"message": "not hunter2"}', f"{REFUSED} answered HTTP 400: not …."),
+        (413, "text/plain", b"too\nlarge\n", f"{REFUSED} answered HTTP 413: too large."),
+    ],
+    ids=range(9),
+)
+async def test_what_the_collector_says_is_passed_on(
+    store, receiver, caplog, status, media_type, reply, warning
+):
+    await append(store, "s", PARENT)
+    receiver.status, receiver.reply = status, reply
+    receiver.reply_headers = {"content-type": media_type}
+    await trace(store, {ENDPOINT: receiver.url, "OTEL_EXPORTER_OTLP_HEADERS": "key=Bearer hunter2"})
+    assert (caplog.messages, len(receiver.requests)) == ([warning] if warning else [], 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "retried"),
+    [
+        *((status, {}, True) for status in (429, 502, 503, 504)),
+        *((status, {}, False) for status in (401, 404, 500)),
+        (429, {"retry-after": "3600"}, False),
+        (503, {"retry-after": "Fri, 01 Jan 2100 00:00:00 GMT"}, False),
+    ],
+)
+async def test_a_request_is_repeated_only_as_the_collector_allows(
+    store, receiver, caplog, monkeypatch, status, headers, retried
+):
+    monkeypatch.setattr("redea.tracing.export._BATCH_SECONDS", 0.001)
+    await append(store, "s", PARENT)
+    receiver.status, receiver.reply_headers = status, headers
+    # Closing sends once more, if that is allowed.
+    await trace(store, {ENDPOINT: receiver.url}, until_then=lambda: receiver.requests)
+    assert (len(receiver.requests) > 1) == retried
+    assert f"HTTP {status}" in caplog.text
+
+
+async def test_the_next_run_of_an_open_session_tries_again(store, receiver, caplog):
+    await append(store, "s", PARENT)
+    receiver.status = 500
+    tracer = Tracer(Settings(), {ENDPOINT: receiver.url}, store, "s")
+    tracer.event(PARENT[0])
+    await asyncio.to_thread(until, lambda: tracer._failure)
+    receiver.status = 200
+    tracer.event(RunStarted("/workspace"))
+    await tracer.close()
+    assert (len(receiver.spans), caplog.messages) == (7, [])
+
+
 async def test_json_has_its_ids_in_hex(store, receiver):
     await append(store, "s", PARENT)
     environ = {ENDPOINT: receiver.url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}
@@ -164,7 +237,7 @@ def viewer():
 
 @pytest.mark.system
 @pytest.mark.parametrize("protocol", ["http/protobuf", "http/json"])
-async def test_the_collectors_own_receiver_takes_the_trace(store, viewer, protocol):
+async def test_the_collectors_own_receiver_takes_the_trace(store, viewer, protocol, caplog):
     url, shows = viewer
     await append(store, "s", PARENT)
     environ = {
@@ -172,5 +245,7 @@ async def test_the_collectors_own_receiver_takes_the_trace(store, viewer, protoc
         "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
         "OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer token",
     }
+    await trace(store, environ | {"OTEL_EXPORTER_OTLP_HEADERS": "authorization=Bearer hunter2"})
+    assert re.search(r"HTTP 401: \w", caplog.text) and "hunter2" not in caplog.text
     assert not shows("invoke_agent")
     await trace(store, environ, until_then=lambda: shows("invoke_agent"))

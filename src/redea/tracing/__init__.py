@@ -1,6 +1,7 @@
 """Exports a session's log as OpenTelemetry spans.
 
-`spans` turns events into spans without any I/O, and `export` sends them to a collector.
+`spans` turns events into spans without any I/O, and `export` sends them to a collector, whose
+answers `replies` reads.
 
 The rules:
 

@@ -11,6 +11,8 @@ import asyncio
 import contextlib
 import json
 import logging
+import random
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -19,11 +21,14 @@ import msgspec
 
 from redea import __version__
 from redea.errors import RedeaError
+from redea.inference.failures import retry_after
 from redea.inference.transport import HttpTransport
 from redea.journal.contract import Store
 from redea.session.changes import digest_of
-from redea.session.events import Event, SessionStarted
+from redea.session.events import Event, RunStarted, SessionStarted
 from redea.settings.declare import Settings
+from redea.text import count, one_line
+from redea.tracing.replies import MAX_REPLY_BYTES, error_message, partial_success
 from redea.tracing.settings import CONTENT, collector_url
 from redea.tracing.spans import Bookmark, Span, SpanBuilder
 
@@ -34,6 +39,9 @@ _CLOSE_SECONDS = 1.5
 _CLOSE_SECONDS_AFTER_FAILURE = 0.25
 _BATCH_EVENTS = 256
 _BATCH_EVENTS_WITH_CONTENT = 32
+_RETRYABLE_STATUSES = (429, 502, 503, 504)
+_BAD_BATCH_STATUSES = (400, 413, 422)
+_MIN_CREDENTIAL_CHARS = 6
 _OTLP_KINDS = {"internal": 1, "client": 3}
 _OTLP_ERROR_STATUS = 2
 
@@ -49,10 +57,13 @@ class Tracer:
         self._exporter: _SessionExporter | None = None
         self._has_work, self._closing = asyncio.Event(), asyncio.Event()
         self._failure = ""  # of the latest attempt
+        self._waits_for_next_run = False
         self._task = asyncio.create_task(self._keep_sending()) if self._collector.url else None
 
     def event(self, event: Event) -> None:
         """Note that the log has grown. Call this once the event is durable."""
+        if isinstance(event, RunStarted):
+            self._waits_for_next_run = False
         self._has_work.set()
 
     async def close(self) -> None:
@@ -75,22 +86,27 @@ class Tracer:
         warn = logging.getLogger("redea").warning
         if self._failure:
             warn("The trace is incomplete until this session runs again. %s", self._failure)
-        elif self._collector.rejection:
-            warn("Part of the trace was refused. %s", self._collector.rejection)
+        for remark in self._collector.remarks.values():
+            warn("%s", remark)
 
     async def _keep_sending(self) -> None:
         pause, is_last = _BATCH_SECONDS, False
         while not is_last:
             await self._has_work.wait()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), pause)
+                await asyncio.wait_for(self._closing.wait(), pause + self._collector.wait())
             self._has_work.clear()
             is_last = self._closing.is_set()
+            if self._waits_for_next_run or (is_last and self._collector.wait()):
+                continue
             try:
                 await self._catch_up()
                 pause, self._failure = _BATCH_SECONDS, ""
+            except _NotRetryable as error:
+                self._failure, self._waits_for_next_run = str(error), True
             except Exception as error:  # whatever it is, it must not end the run
-                pause = min(pause * 2, _MAX_RETRY_PAUSE_SECONDS)
+                # At random, so that many workers do not all come back at once.
+                pause = min(pause * 2, _MAX_RETRY_PAUSE_SECONDS) * random.uniform(0.75, 1)
                 self._failure = str(error) or repr(error)
                 self._has_work.set()
 
@@ -147,18 +163,27 @@ class _SessionExporter:
             self._spool.replace(msgspec.json.encode(self._bookmark))
 
 
+class _NotRetryable(RedeaError):
+    """The protocol forbids a retry, and the batch may not be at fault. It waits for another run."""
+
+
 class _Collector:
     """The client of an OTLP collector, configured by the standard OTEL_* variables."""
 
     def __init__(self, url: str, environ: Mapping[str, str]) -> None:
         self.url, self._environ = url, environ
-        self.rejection = ""  # why a batch was dropped, if one was
+        self.remarks: dict[str, str] = {}  # for the user: the latest loss, and the latest advice
+        self._retry_at = 0.0  # by the monotonic clock
         self._protocol = self._variable("PROTOCOL") or "http/protobuf"
         self._transport: HttpTransport | None = None
 
     async def load_protobuf(self) -> None:
         """Import protobuf in a thread, where that does not hold up the session."""
         await asyncio.to_thread(self._encode, [])
+
+    def wait(self) -> float:
+        """Return the seconds for which the collector still wants no request."""
+        return max(0.0, self._retry_at - time.monotonic())
 
     async def send(self, spans: Sequence[Span]) -> None:
         """Send a batch. Raises if it should be sent again, and drops it if that cannot help."""
@@ -167,22 +192,54 @@ class _Collector:
                 "redea has no OTLP over gRPC. Set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL=http/protobuf "
                 "and name the collector's HTTP port, usually 4318."
             )
-        body, media_type = self._encode(spans)
-        headers = _parse_pairs(self._variable("HEADERS")) | {"content-type": media_type}
+        status, media_type, reply = await self._post(*self._encode(spans))
+        if 200 <= status < 300:
+            rejected, reason = partial_success(media_type, reply)
+            if rejected:
+                self._note_loss(f"The collector rejected {count(rejected, 'span')}", reason)
+            elif reason:
+                self.remarks["advice"] = self._quote("The trace's collector warns", reason)
+            return
+        answer, reason = f"The collector answered HTTP {status}", error_message(media_type, reply)
+        if status in _BAD_BATCH_STATUSES:  # one bad batch must not hold up the rest
+            self._note_loss(answer, reason)
+        elif status in _RETRYABLE_STATUSES:
+            raise RedeaError(self._quote(answer, reason))
+        else:
+            raise _NotRetryable(self._quote(answer, reason))
+
+    async def _post(self, body: bytes, media_type: str) -> tuple[int, str, bytes]:
+        """Return the reply's status, its media type and the start of its body."""
+        headers, reply = self._headers() | {"content-type": media_type}, b""
         try:
             async with (
                 asyncio.timeout(_REQUEST_SECONDS),
                 self._http().post(self.url, headers, body) as response,
             ):
-                status = response.status
+                if response.status in _RETRYABLE_STATUSES:
+                    self._retry_at = time.monotonic() + (retry_after(response.header) or 0)
+                with contextlib.suppress(RedeaError):  # the status holds, even if the body is cut
+                    async for chunk in response.chunks():
+                        if len(reply := reply + chunk) > MAX_REPLY_BYTES:
+                            break
+                return response.status, response.header("content-type") or "", reply
         except TimeoutError:
             raise RedeaError("The collector did not answer.") from None
         except ValueError:  # its text could quote a header
             raise RedeaError("The collector's URL or headers are not valid.") from None
-        if status in (400, 413):  # one bad batch must not hold up the rest
-            self.rejection = f"The collector answered HTTP {status}."
-        elif not 200 <= status < 300:
-            raise RedeaError(f"The collector answered HTTP {status}.")
+
+    def _note_loss(self, what: str, reason: str) -> None:
+        self.remarks["loss"] = f"Part of the trace was refused. {self._quote(what, reason)}"
+
+    def _quote(self, what: str, reason: str) -> str:
+        """Add the collector's reason to a sentence, without any credential that it repeats."""
+        for value in self._headers().values():
+            if len(credential := value.rpartition(" ")[2]) >= _MIN_CREDENTIAL_CHARS:
+                reason = reason.replace(credential, "…")
+        return f"{what}: {one_line(reason, 300).rstrip('.')}." if reason else f"{what}."
+
+    def _headers(self) -> dict[str, str]:
+        return _parse_pairs(self._variable("HEADERS"))
 
     async def close(self) -> None:
         if self._transport:
