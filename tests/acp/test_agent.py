@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import io
+import re
 
 import pytest
 from acp import PROTOCOL_VERSION, RequestError, spawn_agent_process
@@ -12,7 +13,9 @@ from PIL import Image
 
 from redea.acp.translation import diffs
 from tests.mcp.servers import Stdio
-from tests.support.cli import REDEA, bash, call, say, until
+from tests.support.cli import REDEA, bash, call, say, together, until
+from tests.support.gateway import Gateway
+from tests.support.inference import sse
 
 
 class Editor:
@@ -34,7 +37,7 @@ class Editor:
         return [update for update in self.updates if update.session_update == kind]
 
     def text(self, kind="agent_message_chunk"):
-        return "".join(update.content.text for update in self.of(kind))
+        return "".join(getattr(update.content, "text", "") for update in self.of(kind))
 
 
 @contextlib.asynccontextmanager
@@ -93,6 +96,8 @@ async def test_a_session_with_permissions_diffs_plans_and_a_reload(redea):
         assert loaded.modes.current_mode_id == "ask"
         assert await prompt(agent, session, "More.") == "end_turn"
     assert editor.text("user_message_chunk").startswith("Go. @/my notes.txt")
+    shown = editor.of("user_message_chunk")[1].content
+    assert Image.open(io.BytesIO(base64.b64decode(shown.data))).size == (8, 8)
     assert editor.text() == script[4]["text"] + "Back." and len(editor.of("tool_call")) == 4
 
 
@@ -153,3 +158,69 @@ async def test_compact_undo_restores_the_history(redea):
             await prompt(agent, session, text)
     kinds = [event["kind"] for event in redea.events(session=session)]
     assert [kind for kind in kinds if "compaction" in kind] == ["compaction", "compaction_undone"]
+
+
+async def test_a_refusal_and_the_output_limit_are_stop_reasons(redea):
+    delta = {"stop_reason": "refusal", "stop_details": {"explanation": "It could do harm."}}
+    refusal = sse(
+        {"type": "message_start", "message": {}},
+        {"type": "message_delta", "delta": delta},
+        {"type": "message_stop"},
+    )
+    script = [{**say("So"), "fault": {"finish_reason": "length"}}] * 8
+    gateway = Gateway(redea, script, lambda _: len(gateway.requests) == 1 and (200, [refusal]))
+    async with connected(redea, gateway.flags) as (editor, agent):
+        session = (await agent.new_session(cwd=str(redea.workspace), mcp_servers=[])).session_id
+        assert await prompt(agent, session, "Go.") == "refusal"
+        assert await prompt(agent, session, "Something else.") == "max_tokens"
+    assert editor.text().count("It could do harm.") == 1
+
+
+async def test_a_calls_location_follows_cd_and_its_picture_is_shown(redea):
+    Image.new("RGB", (8, 8)).save(redea.write("sub/a.png", ""))
+    look, cwd = call("read", path="a.png"), str(redea.workspace)
+    flags = redea.serve([together(bash("cd sub"), look), say("Seen."), look, say("Again.")])
+    async with connected(redea, flags) as (editor, agent):
+        session = (await agent.new_session(cwd=cwd, mcp_servers=[])).session_id
+        await prompt(agent, session, "Go.")
+        started, ended = editor.of("tool_call_update")[-2:]
+        assert [place.path for place in started.locations] == [f"{cwd}/sub/a.png"]
+        assert ended.content[-1].content.type == "image"
+
+        editor.updates.clear()
+        await agent.resume_session(cwd=cwd, session_id=session)
+        await prompt(agent, session, "More.")
+    assert editor.text() == "Again."
+    assert [u.locations[0].path for u in editor.of("tool_call")] == [f"{cwd}/sub/a.png"]
+
+
+async def test_a_server_may_have_any_title(redea, tmp_path):
+    entry = Stdio(tmp_path).entry
+    titles = ["文档", "图片", "文档 docs", "图片 docs"]
+    servers = [s.McpServerStdio(name=title, env=[], **entry) for title in titles]
+    async with connected(redea, redea.serve([say("Done.")])) as (_, agent):
+        new = await agent.new_session(cwd=str(redea.workspace), mcp_servers=servers)
+        await prompt(agent, new.session_id, "Go.")
+    assert re.search(r"mcp tool: docs, docs-\w{6}, server-\w{6}, server-\w{6}\.", redea.sent())
+
+
+async def test_a_session_without_a_prompt_can_be_loaded_and_is_listed_only_after_one(redea):
+    flags, cwd = redea.serve([bash("touch began; sleep 99")]), str(redea.workspace)
+    async with connected(redea, flags) as (_, agent):
+        session = (await agent.new_session(cwd=cwd, mcp_servers=[])).session_id
+        await agent.load_session(cwd=cwd, session_id=session, mcp_servers=[])
+        await agent.set_session_mode(session_id=session, mode_id="ask")
+    async with connected(redea, flags, "once") as (_, agent):
+        loaded = await agent.load_session(cwd=cwd, session_id=session, mcp_servers=[])
+        assert loaded.modes.current_mode_id == "ask"
+        assert (await agent.list_sessions()).sessions == []
+        turn = asyncio.create_task(prompt(agent, session, "Go."))
+        await asyncio.to_thread(redea.await_file, "began")
+        await agent.close_session(session_id=session)
+        assert await turn == "cancelled"
+        [listed] = (await agent.list_sessions(cwd=cwd)).sessions
+        assert (listed.session_id, listed.cwd, listed.title) == (session, cwd, "Go.")
+        assert (await agent.list_sessions(cwd=f"{cwd}/elsewhere")).sessions == []
+        await asyncio.to_thread(redea, "purge", session, "--yes")
+        with pytest.raises(RequestError, match="no session"):
+            await agent.load_session(cwd=cwd, session_id=session, mcp_servers=[])

@@ -6,6 +6,7 @@ import math
 import os
 import signal
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any, cast
 
 from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent
@@ -18,6 +19,7 @@ from redea.acp.conversation import Conversation
 from redea.config.options import Options, check_session_id
 from redea.errors import RedeaError, UsageError
 from redea.service.interactive import InteractiveClient
+from redea.text import one_line
 
 _INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
 
@@ -49,6 +51,11 @@ class EditorAgent:
                 load_session=True,
                 prompt_capabilities=s.PromptCapabilities(image=True, embedded_context=True),
                 mcp_capabilities=s.McpCapabilities(http=True, sse=True),
+                session_capabilities=s.SessionCapabilities(
+                    list=s.SessionListCapabilities(),
+                    resume=s.SessionResumeCapabilities(),
+                    close=s.SessionCloseCapabilities(),
+                ),
             ),
         )
 
@@ -63,21 +70,49 @@ class EditorAgent:
         self, cwd: str, session_id: str, mcp_servers: Sequence[object] | None = None, **_: Any
     ) -> s.LoadSessionResponse:
         with _explained():
-            if earlier := self._conversations.pop(session_id, None):
-                await earlier.close()
-            opened = await self._open(check_session_id(session_id), cwd, mcp_servers or ())
+            opened = await self._open(session_id, cwd, mcp_servers or ())
         return s.LoadSessionResponse(modes=opened[1])
 
+    async def resume_session(
+        self, cwd: str, session_id: str, mcp_servers: Sequence[object] | None = None, **_: Any
+    ) -> s.ResumeSessionResponse:
+        with _explained():
+            opened = await self._open(session_id, cwd, mcp_servers or (), replay=False)
+        return s.ResumeSessionResponse(modes=opened[1])
+
+    async def close_session(self, session_id: str, **_: Any) -> s.CloseSessionResponse:
+        if conversation := self._conversations.pop(session_id, None):
+            await conversation.end_turn()
+            await conversation.close()
+        return s.CloseSessionResponse()
+
+    async def list_sessions(self, cwd: str | None = None, **_: Any) -> s.ListSessionsResponse:
+        with _explained():
+            rows = await self._client.sessions(cwd and os.path.realpath(cwd))
+        found = [
+            s.SessionInfo(
+                session_id=row.id,
+                cwd=row.workspace,
+                title=one_line(row.prompt, 100),
+                updated_at=datetime.fromtimestamp(row.updated, UTC).isoformat(),
+            )
+            for row in rows
+            if not row.repo  # a task of the fleet has no folder here
+        ]
+        return s.ListSessionsResponse(sessions=found)
+
     async def _open(
-        self, session: str | None, cwd: str, servers: Sequence[object]
+        self, session: str | None, cwd: str, servers: Sequence[object], *, replay: bool = True
     ) -> tuple[str, s.SessionModeState]:
+        if session is not None:
+            await self.close_session(check_session_id(session))
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise UsageError(f"`cwd` must be the absolute path of a folder, and {cwd} is not.")
         options = replace(self._options, workspace=cwd, mcp_servers=translation.servers(servers))
         client = InteractiveClient(self._client.services, options, linger=math.inf)
         conversation = Conversation(self._editor, client)
         try:
-            modes = await conversation.open(session)
+            modes = await conversation.open(session, replay=replay)
         except BaseException:
             await conversation.close()
             raise

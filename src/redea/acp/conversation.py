@@ -11,6 +11,7 @@ from acp import schema as s
 from acp.schema import PermissionOption
 
 from redea.acp import translation
+from redea.acp.drafts import Drafts
 from redea.acp.translation import Translator, Update, subject
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
@@ -30,6 +31,7 @@ _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 class Conversation:
     def __init__(self, editor: Editor, client: InteractiveClient) -> None:
         self._editor, self._client = editor, client
+        self._drafts = Drafts(client.services.paths.cache / "editor-drafts")
         self.id = self._mode = ""
         self._seen = 0
         self._ended: e.RunEnded | None = None
@@ -40,21 +42,36 @@ class Conversation:
         self._tasks: set[asyncio.Task[None]] = set()
         self._follower: asyncio.Task[None]
 
-    async def open(self, session: str | None) -> s.SessionModeState:
-        """Start a session, or replay a stored one, which runs nothing before the next prompt."""
-        self.id = session or await self._client.new()
-        if session:
+    async def open(self, session: str | None, *, replay: bool = True) -> s.SessionModeState:
+        """Start a session, or open an earlier one, which runs nothing before the next prompt."""
+        draft_mode = self._drafts.mode(session) if session else None
+        if session and (draft_mode is None or await self._client.head(session)):
+            self.id = session
             await self._client.open(session)
+        else:
+            self.id = await self._client.new(session)
+            if draft_mode:
+                await self.set_mode(draft_mode)
+            else:
+                self._drafts.save(self.id, "")
         status = await self._client.status(self.id)
         translator, self._mode = Translator(status.workspace), status.named_mode
         for event in await self._client.events(self.id, 0):
             self._seen = event.seq
-            for update in translator.updates(event):
-                await self._tell(update)
+            if replay:
+                await self._translate(translator, event)
+            else:
+                translator.follow_folder(event)
         self._follower = self._spawn(self._follow(translator))
         self._spawn(self._offer_commands(after=0.05))  # the editor must first learn the id
         modes = [s.SessionMode(id=m, name=m.capitalize(), description=MODES[m]) for m in MODES]
         return s.SessionModeState(current_mode_id=self._mode, available_modes=modes)
+
+    async def end_turn(self) -> None:
+        """Cancel the prompt that is under way, if one is, and wait until it is answered."""
+        await self.cancel()
+        async with self._turn:
+            pass
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -68,6 +85,11 @@ class Conversation:
 
     async def _tell(self, update: Update) -> None:
         await self._editor.session_update(session_id=self.id, update=update)
+
+    async def _translate(self, translator: Translator, item: e.Event | Delta) -> None:
+        images = item.images if isinstance(item, e.UserMessage | e.ToolResult) else ()
+        for update in translator.updates(item, await self._client.image_data(images)):
+            await self._tell(update)
 
     async def _commands(self) -> dict[str, str]:
         own = {"compact": "Summarise older messages"}
@@ -83,8 +105,10 @@ class Conversation:
         try:
             async for item in self._client.watch(self.id, self._seen):
                 if not isinstance(item, e.UserMessage):  # the editor shows those itself
-                    for update in translator.updates(item):
-                        await self._tell(update)
+                    await self._translate(translator, item)
+                if isinstance(item, e.Rewound):
+                    for event in await self._client.events(self.id, 0):
+                        translator.follow_folder(event)
                 if not isinstance(item, Delta):
                     await self._react(item)
                     self._seen = item.seq
@@ -94,7 +118,9 @@ class Conversation:
 
     async def _react(self, event: e.Event) -> None:
         """After an event, update the editor's permission requests, mode and usage."""
-        if isinstance(event, e.RunEnded):
+        if isinstance(event, e.SessionStarted):
+            self._drafts.remove(self.id)
+        elif isinstance(event, e.RunEnded):
             self._ended = event
         elif isinstance(event, e.ExtensionsLoaded):
             await self._offer_commands()
@@ -170,6 +196,8 @@ class Conversation:
         self._mode = mode
         for values in changes_for(mode):
             await self._client.send(self.id, Set(values, **envelope()), {})
+        if self._drafts.mode(self.id) is not None:
+            self._drafts.save(self.id, mode)
 
 
 # The protocol has no field for a typed answer.

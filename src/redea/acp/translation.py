@@ -1,9 +1,10 @@
 """Translates between the protocol and redea: prompts and servers in, events and live text out."""
 
 import base64
+import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -14,7 +15,7 @@ from redea.inference.contract import Delta
 from redea.mcp.config import normalize_name, parse_server
 from redea.mcp.settings import Server
 from redea.session import events as e
-from redea.session.changes import Planned
+from redea.session.changes import Moved, Planned
 from redea.session.messages import Call, Image, Reasoning, arguments_of, valid
 from redea.text import fenced
 from redea.tools.catalog import describe, kind_of
@@ -65,7 +66,7 @@ def message(blocks: Sequence[object]) -> tuple[str, tuple[Image, ...], dict[str,
 
 
 def servers(given: Sequence[object]) -> dict[str, Server]:
-    found = {}
+    found: dict[str, Server] = {}
     for server in given:
         entry: dict[str, object]
         if isinstance(server, s.McpServerStdio):
@@ -77,10 +78,25 @@ def servers(given: Sequence[object]) -> dict[str, Server]:
         else:
             raise UsageError("An MCP server must be reached over stdio, HTTP or SSE.")
         try:
-            found[normalize_name(server.name)] = parse_server(entry)
+            found[_server_name(server.name, found)] = parse_server(entry)
         except ValueError as error:
             raise UsageError(f"The MCP server `{server.name[:60]}` is wrong: {error}.") from None
     return found
+
+
+def _server_name(title: str, taken: Container[str]) -> str:
+    """A name that rules can spell, for a title that may be any text.
+
+    Where the title gives none of its own, a digest keeps the name the same in every session.
+    """
+    try:
+        name = normalize_name(title)
+    except ValueError:
+        name = ""
+    if name and name not in taken:
+        return name
+    digest = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:6]
+    return f"{name[:56] or 'server'}-{digest}"
 
 
 Update = (
@@ -104,6 +120,20 @@ _LIVE_OUTPUT = 4000
 
 def words(text: str) -> s.TextContentBlock:
     return s.TextContentBlock(text=text)
+
+
+def _aside(text: str) -> s.AgentMessageChunk:
+    """Words of redea's own, set apart from the model's."""
+    return s.AgentMessageChunk(content=words(f"\n\n{fenced(text)}\n\n"))
+
+
+def _pictures(images: Sequence[Image], data: Sequence[bytes | None]) -> list[Any]:
+    return [
+        s.ImageContentBlock(data=base64.b64encode(found).decode(), mime_type=image.media_type)
+        if found
+        else words("[an image that is no longer stored]")
+        for image, found in zip(images, data, strict=True)
+    ]
 
 
 def _verbatim(text: str) -> list[Any]:
@@ -161,37 +191,61 @@ class Translator:
 
     def __init__(self, workspace: str) -> None:
         self._workspace = workspace
+        self._root = workspace  # where the workspace was when the latest event was recorded
+        self._folder = ""  # the working folder, from the workspace if it is inside
+        self._paths: dict[str, str] = {}  # of open calls
         self._streamed: list[str] = []
         self._thought = False
         self._outputs: dict[str, str] = {}
         self._callless: set[int] = set()
 
-    def updates(self, item: e.Event | Delta) -> Iterator[Update]:
+    def follow_folder(self, event: e.Event) -> None:
+        """Keep track of the folder that the paths in calls start from."""
+        match event:
+            case e.SessionStarted():
+                self._root, self._folder = event.workspace, ""
+            case e.RunStarted():
+                self._root = event.workspace
+            case e.ToolResult() | e.Learned():
+                for moved in (fact for fact in event.facts if isinstance(fact, Moved)):
+                    self._folder = f"{moved.cwd}/".removeprefix(f"{self._root}/")
+
+    def updates(self, item: e.Event | Delta, images: Sequence[bytes | None]) -> Iterator[Update]:
+        """`images` has the bytes of the item's images."""
+        if not isinstance(item, Delta):
+            self.follow_folder(item)
         match item:
             case Delta():
                 yield from self._delta(item)
             case e.UserMessage():
                 yield s.UserMessageChunk(content=words(item.text))
+                yield from (s.UserMessageChunk(content=x) for x in _pictures(item.images, images))
             case e.AssistantMessage():
                 yield from self._reply(item)
             case e.ToolStarted():
                 self._outputs[item.call] = ""
-                yield s.ToolCallProgress(tool_call_id=item.call, status="in_progress")
+                # An earlier call of the same reply may have changed the folder.
+                places = self._locations(item.call) or None
+                yield s.ToolCallProgress(
+                    tool_call_id=item.call, status="in_progress", locations=places
+                )
             case e.ToolResult():
-                yield from self._result(item)
+                yield from self._result(item, _pictures(item.images, images))
             case e.ApprovalRequested(call=""):
                 self._callless.add(item.seq)
                 yield s.ToolCallStart(tool_call_id=f"request-{item.seq}", title=item.summary)
             case e.ApprovalDecided() | e.ApprovalWithdrawn() if item.request in self._callless:
                 status: Any = "completed" if getattr(item, "approved", False) else "failed"
                 yield s.ToolCallProgress(tool_call_id=f"request-{item.request}", status=status)
+            case e.RunEnded(cause="refusal") | e.RunEnded(outcome="limit"):
+                yield _aside(item.text)  # a stop reason has no room for why
             case e.Epoch() | e.Notice(shown=False) | e.ApprovalRequested() | e.ApprovalDecided():
                 pass
             case _:
                 if isinstance(item, e.RequestFailed):
                     self._streamed = []
                 if text := "\n".join(map(str, remarks(item))):
-                    yield s.AgentMessageChunk(content=words(f"\n\n{fenced(text)}\n\n"))
+                    yield _aside(text)
 
     def _delta(self, delta: Delta) -> Iterator[Update]:
         if delta.kind == "text":
@@ -219,23 +273,32 @@ class Translator:
 
     def _proposed(self, call: Call) -> s.ToolCallStart:
         arguments = arguments_of(call)
-        paths = [path] if isinstance(path := arguments.get("path"), str) else []
+        if isinstance(path := arguments.get("path"), str):
+            self._paths[call.id] = path
         return s.ToolCallStart(
             tool_call_id=call.id,
             title=describe(call),
             kind=kind_of(call.name),
             status="pending",
             raw_input=arguments,
-            locations=[s.ToolCallLocation(path=os.path.join(self._workspace, p)) for p in paths],
+            locations=self._locations(call.id),
         )
 
-    def _result(self, result: e.ToolResult) -> Iterator[Update]:
+    def _locations(self, call: str) -> list[s.ToolCallLocation]:
+        if call not in self._paths:
+            return []
+        path = os.path.join(self._workspace, self._folder, self._paths[call])
+        return [s.ToolCallLocation(path=os.path.normpath(path))]
+
+    def _result(self, result: e.ToolResult, pictures: Sequence[Any]) -> Iterator[Update]:
+        self._paths.pop(result.call, None)
         self._outputs.pop(result.call, None)
         changes = diffs(diff_of(result), self._workspace)
+        shown = [s.ContentToolCallContent(content=picture) for picture in pictures]
         yield s.ToolCallProgress(
             tool_call_id=result.call,
             status="completed" if result.status == "ok" else "failed",
-            content=[*changes, *_verbatim(result.text)],
+            content=[*changes, *_verbatim(result.text), *shown],
             raw_output=None if changes else result.view,
         )
         for plan in (fact for fact in result.facts if isinstance(fact, Planned)):

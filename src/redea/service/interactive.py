@@ -34,6 +34,7 @@ from redea.service.manager import Start
 from redea.session.commands import Command, Interrupt, Prompt, Set
 from redea.session.events import Event
 from redea.session.ledger import Ledger
+from redea.session.messages import Image
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
@@ -150,6 +151,10 @@ class InteractiveClient(LocalClient):
         files = find_commands(workspace, paths.home, paths.config)
         described = {name: command.description for name, command in files.items()}
         return described | dict(self._manager.extension_commands(session))
+
+    async def image_data(self, images: Sequence[Image]) -> list[bytes | None]:
+        """The bytes of each image, or None for one that is no longer stored."""
+        return [await self._store.blob(image.blob) for image in images]
 
     async def recent_sessions(self) -> list[Row]:
         workspace = self._own_workspace()
