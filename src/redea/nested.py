@@ -7,6 +7,7 @@ code that walks them later. Every function here raises ValueError for input that
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,20 +54,35 @@ def parse_json(text: str, kind: Any = Any) -> Any:
     except RecursionError:
         raise TooDeep from None
     except msgspec.DecodeError:
-        parse_loose_json(text)  # whose errors say more than the offset of a byte
+        parse_loose_json(text, parse_constant=_refuse)  # which says more than a byte's offset
         raise
     check_depth(value)
     return msgspec.convert(value, kind, str_keys=True)
 
 
-def parse_loose_json(text: str, *, strict: bool = True) -> Any:
+def parse_loose_json(text: str, **options: Any) -> Any:
     """Parse as `json.loads` does, which also takes NaN and half a surrogate pair."""
     try:
-        value = json.loads(text, strict=strict)
+        value = json.loads(text, **options)
     except RecursionError:
         raise TooDeep from None
+    except json.JSONDecodeError as error:
+        _name_character(error, text, error.lineno, error.colno)
+        raise
     check_depth(value)
     return value
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON value")
+
+
+def _name_character(error: ValueError, text: str, line: int, column: int) -> None:
+    """Add to an error the character at its place, if that may look like a plain one."""
+    found = text.split("\n", line)[line - 1][column - 1 : column]
+    if not found.isascii():
+        name = unicodedata.name(found, "character").lower()
+        error.args = (f"{error}, which is a {name} (U+{ord(found):04X})",)
 
 
 def without_comments(text: str) -> str:
@@ -87,6 +103,10 @@ def parse_toml(text: str) -> dict[str, Any]:
         document = tomllib.loads(text)
     except RecursionError:
         raise TooDeep from None
+    except tomllib.TOMLDecodeError as error:
+        if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):  # it has no field
+            _name_character(error, text, int(place[1]), int(place[2]))
+        raise
     check_depth(document)
     return document
 

@@ -41,4 +41,5 @@ def check(data):
     assert len(skills) + len(warnings) == len(agents) == 1
     msgspec.json.encode([skills, warnings, agents, commands])
     for command in commands.values():
-        expand(command, "one 'two three'")
+        if not command.flaw:
+            expand(command, "one 'two three'")

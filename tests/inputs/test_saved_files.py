@@ -62,9 +62,19 @@ def test_a_schema_may_have_comments_and_trailing_commas(redea):
     assert redea.run([say('"a"'), say('"a//b"')], "--schema", path).stdout == '"a//b"\n'
 
 
-def test_a_mistake_in_json_is_named_by_its_line(redea):
-    path = redea.write("s.json", '/* a\nb */ {\n"type": "object"\n"required": []}')
-    assert "',' delimiter: line 4" in redea.run([], "--schema", path, status=2).stderr
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("s.json", '/* a\nb */ {\n"type": "object"\n"required": []}', "',' delimiter: line 4"),
+        ("s.json", '{"maximum": NaN}', "NaN is not a JSON value"),
+        ("s.json", "{\u201ctype\u201d: 1}", "left double quotation mark"),
+        (".redea/config.toml", "\nbudget.steps =\xa05", "no-break space"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(redea, name, text, cause):
+    redea.write("s.json", "{}")
+    redea.write(name, text)
+    assert cause in redea.run([], "--schema", "s.json", status=2).stderr
 
 
 @pytest.mark.parametrize(("count", "words"), [(200, 40), (900, 2)])

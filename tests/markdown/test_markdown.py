@@ -51,14 +51,30 @@ def places(tmp_path):
         ("---\ndescription: [beta]\n---\n", "[beta]"),
         ("# Fill forms\nBody", "Fill forms"),
         (f"---\ndescription: {'[' * 5000}\n---\n", "[" * 1024),
+        ("<!-- Licence -->\n---\nname: pdf\ndescription: Fill forms\n---\n", "Fill forms"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_skill_is_read_however_it_was_written(put, places, content, description):
     path = put("project/.agents/skills/pdf/SKILL.md", content)
     [skill], warnings = find_skills(*places[:2])
     assert (skill.name, skill.description, skill.path) == ("pdf", description, str(path))
     assert not warnings
+
+
+def test_a_comment_may_follow_a_name_a_model_or_a_mode(put, places):
+    put(
+        "config/agents/a.md", "---\nname: critic # ours\nmodel: a/b  # fast\nmode: plan # safe\n---"
+    )
+    [agent] = find_agents(*places).values()
+    assert (agent.name, agent.model, agent.read_only) == ("critic", "a/b", True)
+
+
+@pytest.mark.parametrize("text", ["---\nname: a\nBody", "---\xa0\nname: a\n---\nBody"])
+def test_a_skill_whose_front_matter_cannot_be_read_is_named(put, places, text):
+    put("project/.agents/skills/a/SKILL.md", text)
+    skills, [warning] = find_skills(*places[:2])
+    assert not skills and "front matter" in warning
 
 
 def test_a_projects_skill_hides_the_users(put, places):

@@ -84,7 +84,7 @@ def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile
 def _agent(name: str, document: MarkdownDocument) -> AgentFile:
     _check_placement(document)
     given: list[str] | None = None
-    barred, read_only = list[str](), document.text("mode").lower() in ("plan", "read-only")
+    barred, read_only = list[str](), document.word("mode").lower() in ("plan", "read-only")
     for key in document.fields:
         value = _value(document, key)
         match _KEYS.get(_plain(key)):
@@ -113,7 +113,7 @@ def _agent(name: str, document: MarkdownDocument) -> AgentFile:
     given = None if given and "*" in given else given
     tools = None if given is None else _names(given)
     # `inherit`, `sonnet` and the like name no provider, so the parent's model is used.
-    model = model if "/" in (model := document.text("model")) else None
+    model = model if "/" in (model := document.word("model")) else None
     limits = tools, _names(barred), _rules(given or ()), read_only
     return AgentFile(name, document.description, document.body, *limits, model)
 

@@ -32,7 +32,7 @@ _MAX_DESCRIPTION_CHARS = 1024
 _SHORTER_DESCRIPTIONS = (512, 256, 128, 64, 32)  # characters
 _NAME = r"\w[\w.:+-]{0,127}"
 _PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
-_FRONT_MATTER = r"(?ms)\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
+_FRONT_MATTER = r"(?ms)(?:\s*+<!--.*?-->)*+\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
 _KEY = r"(?m)^([A-Za-z][\w-]*)[ \t]*:(?!//)"
 MAX_VALUE_CHARS = 8192
 
@@ -142,12 +142,16 @@ class MarkdownDocument(Struct, frozen=True):
         source = self.fields.get(key.lower(), "")
         return value.strip() if isinstance(value := _parse_value(source), str) else source.strip()
 
+    def word(self, key: str) -> str:
+        """Return a value that is no prose, so that a `#` after it can only begin a comment."""
+        return re.split(r"(?:^|\s)#", self.text(key), maxsplit=1)[0].strip()
+
     def value(self, key: str) -> object:
         """Return a text, a list or a dict. What is not valid YAML stays text."""
         return _parse_value(self.fields.get(key.lower(), ""))
 
     def name(self, fallback: str) -> str:
-        for given in (self.text("name"), fallback):
+        for given in (self.word("name"), fallback):
             if re.fullmatch(_NAME, name := "-".join(given.split())):
                 return name
         raise LeftOut("its name must be letters, digits and hyphens")
@@ -195,6 +199,8 @@ def _parse_value(source: str) -> object:
 
 def _skill(path: Path, within: str | None) -> Skill:
     document = parse_document(decode(read_markdown(path, within)[:MAX_FILE_BYTES]))
+    if not document.fields and document.body.startswith("---"):
+        raise LeftOut("its front matter must be `key: value` lines between two that are `---`")
     name = document.name(path.parent.name)
     if not (description := document.description):
         raise LeftOut("it has no description")
