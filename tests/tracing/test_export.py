@@ -29,6 +29,11 @@ async def store(tmp_path):
     await opened.close()
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("redea.tracing.export._BATCH_SECONDS", 0.01)
+
+
 async def append(store, session, events):
     lease = await store.acquire(session, "test")
     await store.append(lease, Batch([pack(session, event) for event in events]))
@@ -158,7 +163,8 @@ async def test_what_the_collector_says_is_passed_on(
     await append(store, "s", PARENT)
     receiver.status, receiver.reply = status, reply
     receiver.reply_headers = {"content-type": media_type}
-    await trace(store, {ENDPOINT: receiver.url, "OTEL_EXPORTER_OTLP_HEADERS": "key=Bearer hunter2"})
+    environ = {ENDPOINT: receiver.url, "OTEL_EXPORTER_OTLP_HEADERS": "key=Bearer hunter2"}
+    await trace(store, environ, until_then=lambda: receiver.requests)
     assert (caplog.messages, len(receiver.requests)) == ([warning] if warning else [], 1)
 
 
@@ -172,13 +178,14 @@ async def test_what_the_collector_says_is_passed_on(
     ],
 )
 async def test_a_request_is_repeated_only_as_the_collector_allows(
-    store, receiver, caplog, monkeypatch, status, headers, retried
+    store, receiver, caplog, status, headers, retried
 ):
-    monkeypatch.setattr("redea.tracing.export._BATCH_SECONDS", 0.001)
     await append(store, "s", PARENT)
     receiver.status, receiver.reply_headers = status, headers
-    # Closing sends once more, if that is allowed.
-    await trace(store, {ENDPOINT: receiver.url}, until_then=lambda: receiver.requests)
+    # Closing would send once more, if that were allowed.
+    await trace(
+        store, {ENDPOINT: receiver.url}, until_then=lambda: len(receiver.requests) > retried
+    )
     assert (len(receiver.requests) > 1) == retried
     assert f"HTTP {status}" in caplog.text
 
@@ -191,6 +198,7 @@ async def test_the_next_run_of_an_open_session_tries_again(store, receiver, capl
     await asyncio.to_thread(until, lambda: tracer._failure)
     receiver.status = 200
     tracer.event(RunStarted("/workspace"))
+    await asyncio.to_thread(until, lambda: not tracer._failure)
     await tracer.close()
     assert (len(receiver.spans), caplog.messages) == (7, [])
 
