@@ -118,7 +118,8 @@ class Models:
         elif error.failure == "parameter":
             self._log.record(ParameterDropped(name, refused := error.parameters[0]))
             text = f"{name} refused `{refused}`, so this session goes on without it."
-            self._log.record(Alert(f'{text} A rule with `omit = ["{refused}"]` never sends it.'))
+            omit = msgspec.json.encode(self.profile(name).omit).decode()
+            self._log.record(Alert(f"{text} A rule with `omit = {omit}` never sends it."))
 
     async def side_request(self, name: str, system: str, text: str, bill: Bill) -> Reply:
         """Make a request outside the conversation. Even if it fails, add it to `bill`."""

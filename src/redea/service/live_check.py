@@ -89,7 +89,7 @@ class LiveCheck:
         price = catalog.price_of(self._profile, self._settings)
         usage = Usage(_REQUESTS * len(self._system) // BYTES_PER_TOKEN, _REQUESTS * _REPLY_TOKENS)
         cost = (
-            f", for about {dollars(price.cost(usage))} or less"
+            f", for about {dollars(price.cost(usage))}"
             if price
             else ", at an unknown price"
         )
@@ -310,7 +310,7 @@ class LiveCheck:
             f"{self._name} at {place}",
             msgspec.json.encode(fields).decode(),
             *(f"{finding.check}: {finding.status}: {finding.text}" for finding in findings),
-            *(f"mended by {key} = {value}" for key, value in self._changes().items()),
+            f"mended by {msgspec.json.encode(self._changes()).decode()}",
         ]
         text = Redactor(secrets_in_environ(self._environ)).text("\n".join(lines))
         host = re.escape(urlsplit(profile.base_url).hostname or "localhost")
