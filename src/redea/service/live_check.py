@@ -88,11 +88,7 @@ class LiveCheck:
     def announcement(self) -> str:
         price = catalog.price_of(self._profile, self._settings)
         usage = Usage(_REQUESTS * len(self._system) // BYTES_PER_TOKEN, _REQUESTS * _REPLY_TOKENS)
-        cost = (
-            f", for about {dollars(price.cost(usage))}"
-            if price
-            else ", at an unknown price"
-        )
+        cost = f", for about {dollars(price.cost(usage))}" if price else ", at an unknown price"
         size = f"about {_REQUESTS} requests and {round(usage.input, -3):,} tokens"
         return f"Trying {self._name} with {size}{cost}. None of your files are sent."
 

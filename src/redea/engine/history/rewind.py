@@ -13,14 +13,14 @@ from redea.engine.recording import Recording
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import Store
 from redea.session import events as e
-from redea.session.changes import Change
+from redea.session.changes import Change, Version
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.views.rewinds import Preview, RewindRequest, conflict_remedy
 from redea.workspace import restore
 from redea.workspace.contract import changes_only_mode, is_folder
 from redea.workspace.disk import opened_folder
-from redea.workspace.paths import decode_path, encode_path
+from redea.workspace.paths import decode_path, encode_path, parents
 from redea.workspace.settings import ENABLED
 
 _TOLD_TO_MODEL = 30
@@ -114,7 +114,7 @@ async def _plan_files(
     for path in happened.doubtful_files():
         found.left[path] = "someone else may have changed it while a job or a command ran"
     going = {change.path for change in found.git_changes if change.after is None}
-    wanted = _without_full_folders(root, wanted, going)
+    wanted = _without_full_folders(root, [*wanted, *_missing_folders(root, wanted)], going)
     found.changes = sorted(wanted, key=lambda change: change.path)
     files = {c.path for c in wanted if any(v and v.kind != "folder" for v in (c.before, c.after))}
     for folder in (c.path for c in happened.own.values() if is_folder(c.after) and not c.before):
@@ -126,6 +126,16 @@ async def _plan_files(
     found.conflicts |= {path: why for path, why in doubts.items() if path in files}
     for path in [*(happened.interleaved & files) - ignored, *restore.conflicts(root, wanted)]:
         found.conflicts[path] = found.left.pop(path, "someone else has changed it since")
+
+
+def _missing_folders(root: str, changes: list[Change]) -> list[Change]:
+    """Create the folders that the session made and removed, if another's file comes back in one."""
+    needed = {folder: c for c in changes if c.after for folder in parents(c.path)}
+    return [
+        Change(folder, None, Version("folder", "", 0o755, ignored=needed[folder].ignored))
+        for folder in needed.keys() - {change.path for change in changes}
+        if not os.path.lexists(os.path.join(root, decode_path(folder)))
+    ]
 
 
 def _without_full_folders(root: str, changes: list[Change], going: set[str]) -> list[Change]:

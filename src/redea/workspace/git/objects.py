@@ -221,7 +221,8 @@ class _Keeper:
                 os.link(name, name, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
                 return False
             if not _has_room(target, info.st_size):
-                raise OSError(errno.ENOSPC, f"{self._file.parent} has no room for its objects")
+                remedy = "Free some space there, or set REDEA_HOME to the repository's disk"
+                raise OSError(errno.ENOSPC, f"{self._file.parent} has no room for it. {remedy}")
         return _copy(source, name, target)
 
 
