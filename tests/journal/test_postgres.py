@@ -7,14 +7,18 @@ import signal
 import sys
 import time
 
+import psycopg
 import pytest
 
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, StoreError
+from redea.journal.postgres.store import PostgresStore
 from redea.journal.records import pack
 from redea.maintenance.blobs import sweep_blobs
 from redea.session.changes import digest_of
 from redea.session.commands import Interrupt
+from tests.support.cli import until
+from tests.support.postgres import PASSWORD
 from tests.support.s3 import s3_server
 from tests.support.stores import SOON, batch, everything, opener, said
 
@@ -25,6 +29,15 @@ pytestmark = pytest.mark.system
 async def reopen(request, tmp_path):
     async with opener("postgres", request, tmp_path / "store") as opens:
         yield opens
+
+
+@contextlib.asynccontextmanager
+async def opened(url, home):
+    store = await PostgresStore.open(url, home, {})
+    try:
+        yield store
+    finally:
+        await store.close()
 
 
 def stop(id="a"):
@@ -154,6 +167,63 @@ async def test_a_restart_fails_nothing_and_takes_no_session_away(postgres, reope
     assert await work == [None, True]
     await asyncio.wait_for(store.wait_for_inbox(lease), SOON)
     assert await everything(other) == [said(1), said(2)] and len(await store.inbox("s")) == 1
+
+
+async def test_writes_wait_for_the_primary_and_never_settle_on_a_standby(postgres, tmp_path):
+    url = postgres.new_database()
+    with postgres.standby() as standby:
+        hosts = f"127.0.0.1:{postgres.port},127.0.0.1:{standby.port}"
+        both = url.replace(f"127.0.0.1:{postgres.port}", hosts)
+        async with opened(both, tmp_path) as store:
+            lease = await store.acquire("s", "me")
+            await asyncio.to_thread(postgres.stop)
+            write = asyncio.create_task(store.append(lease, batch(said(1))))
+            await asyncio.wait([write], timeout=1)
+            await asyncio.to_thread(postgres.start)
+            await write
+            assert await everything(store) == [said(1)]
+        with pytest.raises(StoreError, match="Point REDEA_STORE at the primary"):
+            await PostgresStore.open(standby.url, tmp_path, {})
+
+
+async def test_a_write_outlasts_a_switchover_that_makes_the_server_read_only(postgres, reopen):
+    def read_only(value):
+        postgres.sql(postgres.url, f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+        postgres.sql(postgres.url, "SELECT pg_reload_conf()")
+        query = "SELECT current_setting('transaction_read_only')"
+        until(lambda: postgres.sql(postgres.url, query) == [(value,)])
+
+    store = await reopen()
+    lease = await store.acquire("s", "me")
+    read_only("on")
+    try:
+        write = asyncio.create_task(store.append(lease, batch(said(1))))
+        await asyncio.wait([write], timeout=0.3)
+    finally:
+        read_only("off")
+    await write
+
+
+@pytest.mark.parametrize("limit", ["statement_timeout", "lock_timeout"])
+async def test_the_servers_time_limits_fail_no_write(postgres, tmp_path, limit):
+    url = postgres.new_database()
+    postgres.sql(postgres.url, f"ALTER DATABASE {url.rpartition('/')[2]} SET {limit} = 200")
+    async with opened(url, tmp_path) as store:
+        lease = await store.acquire("s", "me")
+        with psycopg.connect(url, options=f"-c {limit}=0") as other:
+            other.execute("LOCK redea.events")
+            write = asyncio.create_task(store.append(lease, batch(said(1))))
+            await asyncio.wait([write], timeout=0.6)
+        await write
+
+
+async def test_a_role_that_owns_only_the_schema_can_make_the_store(postgres, tmp_path):
+    url = postgres.new_database()
+    postgres.sql(url, "CREATE USER \"app@corp\" PASSWORD 'a'")
+    postgres.sql(url, 'CREATE SCHEMA redea AUTHORIZATION "app@corp"')
+    by_query = url.replace(f"redea:{PASSWORD}@", "") + "?user=app@corp&password=a"
+    async with opened(by_query, tmp_path) as store:
+        await store.append(await store.acquire("s", "me"), batch(said(1)))
 
 
 class Wire:

@@ -101,7 +101,7 @@ async def test_a_store_that_cannot_be_used_is_explained(redea, postgres, url):
         return str(caught.value)
 
     assert "must be a URL" in await refusal(url.replace("postgresql", "mysql"))
-    for password in (f"a@{PASSWORD}", f"a/{PASSWORD}", f"%zz{PASSWORD}"):
+    for password in (f"a@{PASSWORD}", f"a/{PASSWORD}", f"%zz{PASSWORD}", f"1/a?b={PASSWORD}"):
         assert "not a valid URL" in await refusal(url.replace(PASSWORD, password))
     assert "the user and the password" in await refusal(url.replace(PASSWORD, PASSWORD * 2))
     assert "createdb" in await refusal(postgres.url_of("absent"))

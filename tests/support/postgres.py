@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -34,6 +35,15 @@ class Postgres(trial.Postgres):
 
     def _command(self):
         return [*super()._command(), f"--fsync={'on' if self._durable else 'off'}"]
+
+    def standby(self):
+        """A hot standby of this server, as it is now."""
+        other = Postgres()
+        shutil.rmtree(data := other.folder / "data")
+        backup = Path(self._program).with_name("pg_basebackup")
+        words = [backup, "-d", self.url, "-D", data, "-R", "--no-sync", "--checkpoint=fast"]
+        subprocess.run(words, cwd="/", check=True, **self._account)
+        return other
 
     def url_of(self, database):
         return f"{self.url.rpartition('/')[0]}/{database}"

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -33,9 +34,10 @@ RETRY_SECONDS = 60.0  # how long to wait for a server that is down, by default
 
 _POOL_SIZE = 4
 _TRANSIENT_STATES = ("08", "40", "53300", "57P")  # lost, deadlocked, full, or shutting down
-# Without these, a server that vanishes is noticed only after many minutes.
 _DEFAULT_PARAMETERS = {
     "application_name": "redea",
+    "target_session_attrs": "read-write",  # or libpq takes a standby while the primary restarts
+    # Without these, a server that vanishes is noticed only after many minutes.
     "connect_timeout": "5",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
@@ -47,15 +49,22 @@ _DEFAULT_PARAMETERS = {
 _SETTINGS = """
 SELECT set_config('synchronous_commit', 'on', false)
     WHERE current_setting('synchronous_commit') = 'off';
+SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN
+    ('statement_timeout', 'lock_timeout', 'transaction_timeout', 'idle_session_timeout');
 SET default_transaction_isolation = 'read committed'; SET jit = off;
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4;
 SET tcp_user_timeout = 30000
 """
 # A migration is sent as one script, and so is one transaction. Of several processes that try it at
 # once, all but the first wait for the lock, and then fail to record the same number.
+# `CREATE SCHEMA IF NOT EXISTS` would need the right to create one, even where it exists.
 _BEGIN_MIGRATION = """
 SELECT pg_advisory_xact_lock(1919247461, 1);
-CREATE SCHEMA IF NOT EXISTS redea;
+DO $$ BEGIN
+    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'redea') THEN
+        CREATE SCHEMA redea;
+    END IF;
+END $$;
 CREATE TABLE IF NOT EXISTS redea.formats (number integer PRIMARY KEY);
 INSERT INTO redea.formats VALUES ({});
 """
@@ -74,6 +83,7 @@ _REMEDIES_BY_TEXT = {
     'database "': "Make the database with `createdb`, or correct REDEA_STORE",
     "pg_hba.conf": "Let this machine in, in the server's pg_hba.conf",
     "too many": "Raise the server's max_connections",
+    "read-only": _REMEDIES_BY_STATE["25006"],
 }
 
 # Otherwise Python prints each of psycopg's warnings about a connection that is then retried.
@@ -198,7 +208,7 @@ class Database:
                     continue  # every connection is busy, which is no failure
                 cause = self.connect_error or psycopg.OperationalError("no connection is free")
             except psycopg.Error as error:
-                if not _is_transient(error):
+                if not self._is_transient(error):
                     raise self._translated(error) from error
                 cause = error
             # An attempt that seems to take longer than 15 s means that this process was paused.
@@ -214,10 +224,21 @@ class Database:
             # Only the text protocol takes a script of several statements.
             cursor = await connection.execute(query, values or None, binary=bool(values))
             return await cursor.fetchall() if cursor.rownumber is not None else []
+        except psycopg.errors.ReadOnlySqlTransaction:
+            await connection.close()  # so that the pool looks for the primary again
+            raise
         finally:
             await self._pool.putconn(connection)
 
     # Errors
+
+    def _is_transient(self, error: psycopg.Error) -> bool:
+        if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+            # A server that took writes when we connected is handing over to another.
+            return bool(self._parameters["target_session_attrs"] == "read-write")
+        if error.sqlstate:
+            return error.sqlstate.startswith(_TRANSIENT_STATES)
+        return isinstance(error, psycopg.OperationalError) and not isinstance(error, PoolClosed)
 
     def _translated(self, error: psycopg.Error) -> Exception:
         """Return the contract's error for one that the schema raises, or else a StoreError."""
@@ -237,12 +258,6 @@ class Database:
         return StoreError(f"Cannot use the store {self.name}: {cause}. {remedy}.")
 
 
-def _is_transient(error: psycopg.Error) -> bool:
-    if error.sqlstate:
-        return error.sqlstate.startswith(_TRANSIENT_STATES)
-    return isinstance(error, psycopg.OperationalError) and not isinstance(error, PoolClosed)
-
-
 def _parse_url(url: str) -> dict[str, Any]:
     """Return a URL's parameters, or raise an error that quotes none of it.
 
@@ -252,8 +267,9 @@ def _parse_url(url: str) -> dict[str, Any]:
         "REDEA_STORE is not a valid URL. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
         "with any @, /, % or space in the password as %40, %2F, %25 or %20."
     )
-    login = url.partition("://")[2].rpartition("@")[0]
-    if "@" in login or "/" in login:
+    # An @ ends the login, except in a query that follows the database's name.
+    address = re.sub(r"(/[^?]*)\?.*", r"\1", url.partition("://")[2], count=1)
+    if re.search(r"[@/]|\?\w+=", address.rpartition("@")[0]):
         raise invalid
     try:
         given = conninfo_to_dict(url)
