@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -142,6 +143,31 @@ def test_a_session_goes_on_though_temporal_has_forgotten_it(fleet, redea, outsid
     fleet.temporal.start()
     fleet.worker(*outside.allowed)
     assert redea("wait", "s").stdout == "Done.\n" and outside.hits["hold/it"] == 1
+
+
+def test_a_task_that_an_operator_stops_in_temporal_is_interrupted(fleet, redea, outside):
+    def temporal(verb, name):
+        words = ["temporal", "workflow", verb, "-w", name, "--address", fleet.temporal.address]
+        return subprocess.run([*words, "-o", "json"], env=redea.env, capture_output=True, text=True)
+
+    stops = {"running": "cancel", "killed": "terminate", "queued": "cancel", "lost": "terminate"}
+    held = [bash(outside.touch("hold/it")), say("Done.")]
+    fleet.serve(dict.fromkeys(stops, held) | {"next": [say("Done.")]})
+    worker = fleet.worker(*outside.allowed, slots=2)
+    fleet.submit("running", "killed")
+    until(lambda: outside.hits["hold/it"] == 2)
+    fleet.submit("queued", "lost", "next")
+    for name, verb in reversed(stops.items()):
+        until(lambda name=name, verb=verb: temporal(verb, name).returncode == 0)
+    assert redea("wait", "next").stdout == "Done.\n"
+    for name in stops:
+        assert fleet.await_event(name, "run_ended")["outcome"] == "interrupted"
+    assert outside.hits["hold/it"] == 2 and not fleet.events("queued", "placed")
+    assert "STATUS_CANCELED" in temporal("describe", "queued").stdout
+    assert "Session lost: its workflow was stopped" in worker.said()
+    outside.released.set()
+    assert redea("resume", "lost").stdout == "Done.\n"
+    fleet.assert_healthy()
 
 
 def test_an_outage_of_the_store_is_reported_and_waited_out(fleet, redea, outside):

@@ -206,6 +206,21 @@ def test_the_result_is_whole_and_the_checkout_holds_only_its_own_history(fleet, 
     assert files["a.id"].endswith("$\ntwo\n") and list(fleet.folder.glob("*/repo/large"))
 
 
+def test_the_workers_own_rules_for_git_do_not_shape_a_task(fleet, redea):
+    fleet.serve([bash("wc -c < notes.txt > size; git status --short"), say("Done.")])
+    fleet.submit("s")
+    theirs = redea.root / "theirs/git"
+    theirs.mkdir(parents=True)
+    (theirs / "attributes").write_text("* text eol=crlf\n")
+    (theirs / "ignore").write_text("size\n")
+    fleet.keys |= {"XDG_CONFIG_HOME": str(theirs.parent)}
+    fleet.keys |= {"GIT_CONFIG_PARAMETERS": "'core.autocrlf=true'"}
+    fleet.worker()
+    redea("wait", "s")
+    assert fleet.events("s", "tool_result")[0]["text"].strip() == "?? size"
+    assert fleet.result("s")["size"] == "6\n"
+
+
 def test_files_that_become_ignored_stay_in_the_result(fleet, redea):
     hide = bash("echo 1 > made"), bash("echo '*' > .gitignore")
     fleet.serve([*hide, say("Hid."), bash("echo 2 | tee -a made notes.txt new"), say("Done.")])

@@ -4,6 +4,7 @@ Temporal replays this code for workflows in flight. After a change to it, the up
 drain the workers and let those workflows end, so that no `workflow.patched` branches are needed.
 """
 
+import asyncio
 import contextlib
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +17,7 @@ SESSIONS, SWEEPS = "redea", "redea-sweep"  # task queues; a sweep takes no sessi
 SWEEP_ID = "redea/sweep"  # which no session can be called
 DRIVE, SWEEP = "redea.drive", "redea.sweep"
 SILENCE = timedelta(seconds=7)  # after which a worker is taken for dead
+TASK_TIMEOUT = timedelta(seconds=4)  # how long a worker that dies with a workflow's task delays it
 _FOR_EVER = timedelta(days=3650)
 _KEEP_RETRYING = RetryPolicy(backoff_coefficient=1.3, maximum_interval=timedelta(seconds=3))
 
@@ -46,7 +48,9 @@ class Session:
             try:
                 rest = await self._drive(begun, RetryPolicy(maximum_attempts=1))
             except ActivityError:  # a plain retry would go to the back of the queue
+                _end_if_cancelled()
                 rest = await self._drive(True, _KEEP_RETRYING)
+            _end_if_cancelled()
             begun = True
             if rest.wake_in is None and not self._woken:
                 return rest.outcome
@@ -69,9 +73,15 @@ class Session:
         return rest
 
 
+def _end_if_cancelled() -> None:
+    """A cancel comes only once, as an activity's error, or unnoticed if that ends just then."""
+    if workflow.cancellation_reason() is not None:
+        raise asyncio.CancelledError
+
+
 @workflow.defn(name="redea.sweep")
 class Sweep:
-    """Has one worker at a time watch the inboxes."""
+    """Has one worker at a time run the `Sweeper`."""
 
     @workflow.run
     async def run(self) -> None:

@@ -28,8 +28,17 @@ _LOOK_UP_TIME = 30
 _SILENCE = 60
 _LOCAL_TIME = 1800
 _PAUSES = (1, 4)  # between attempts to fetch
-# A checkout is the same on every worker, and a filter that the repository asks for is undefined.
-_PRISTINE = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+# The files of rules that git reads by default are the worker's, and must not shape a task's result.
+_CHECKOUT_CONFIG = f"""\
+[user]
+\tname = redea
+\temail = redea@localhost
+[core]
+\tattributesFile = {os.devnull}
+\texcludesFile = {os.devnull}
+\tautocrlf = false
+\teol = lf
+"""
 
 
 class GitError(RedeaError):
@@ -162,7 +171,7 @@ class Mirrors:
                 except GitError as error:
                     self._failures[mirror] = time.monotonic(), commit, str(error)
                     raise
-            return await _clone({**self._environ, **_PRISTINE}, mirror, commit, target)
+            return await _clone(_pristine(self._environ), mirror, commit, target)
         except GitError as error:
             raise RedeaError(
                 f"The worker cannot check out {commit[:12]} of {repo}: {error}. See that it "
@@ -185,7 +194,7 @@ class Mirrors:
         if not mirror.exists():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._folder) as draft:
-                await _init({**environ, **_PRISTINE}, commit, Path(draft, "new"), "--bare")
+                await _init(_pristine(environ), commit, Path(draft, "new"), "--bare")
                 with contextlib.suppress(OSError):  # another worker of this machine was first
                     os.rename(Path(draft, "new"), mirror)
         for pause in (*_PAUSES, None):
@@ -237,6 +246,13 @@ async def _download(environ: Mapping[str, str], mirror: Path, repo: str, commit:
     await _git(environ, "-C", mirror, "cat-file", "-e", f"{commit}^{{commit}}")
 
 
+def _pristine(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which git is the same on every worker, and knows no filter."""
+    kept = {k: v for k, v in environ.items() if k == "GIT_EXEC_PATH" or not k.startswith("GIT_")}
+    no_system = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
+    return kept | no_system | {"GIT_CONFIG_GLOBAL": os.devnull}
+
+
 async def _init(environ: Mapping[str, str], commit: str, folder: Path, *flags: str) -> None:
     hashes = "sha1" if len(commit) == 40 else "sha256"
     await _git(environ, "init", "-q", "--template=", f"--object-format={hashes}", *flags, folder)
@@ -250,7 +266,7 @@ async def _clone(environ: Mapping[str, str], mirror: Path, commit: str, target: 
         shutil.copy(mirror / "shallow", own)
     (borrowed := own / "objects/info/alternates").write_bytes(bytes(mirror / "objects") + b"\n")
     with (own / "config").open("a") as config:
-        config.write("[user]\n\tname = redea\n\temail = redea@localhost\n")
+        config.write(_CHECKOUT_CONFIG)
     (own / "info").mkdir(exist_ok=True)
     (own / "info/attributes").write_text("* -ident\n")  # or the patch would not apply
     await _git(environ, "-C", target, "checkout", "-q", "-B", "redea", commit)

@@ -1,8 +1,4 @@
-"""`redea worker`: takes tasks from Temporal, and tells Temporal of sessions that have commands.
-
-Senders only write to an inbox, which one worker at a time watches. So they need no access to
-Temporal, and there is no second write for them to crash before.
-"""
+"""`redea worker`: connects to Temporal, and carries out the activities of its workflows."""
 
 import asyncio
 import contextlib
@@ -29,13 +25,12 @@ from redea.errors import RedeaError, UsageError
 from redea.extensions.settings import EXTENSIONS
 from redea.fleet import checkouts
 from redea.fleet import orchestration as plan
-from redea.fleet.orchestration import SESSIONS, Session
+from redea.fleet.sweeping import Sweeper
 from redea.fleet.turns import TaskRunner
 from redea.inference.settings import MODEL
-from redea.journal.contract import SessionOwned, Store, StoreError
+from redea.journal.contract import SessionOwned, StoreError
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.service.checks import check_sandbox
-from redea.session.events import RunStarted, Submitted
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.workspace.settings import ENABLED
@@ -78,9 +73,8 @@ class Activities:
     @activity.defn(name=plan.SWEEP)
     async def sweep(self) -> None:
         async with self._heartbeating("The sweep"):
-            if activity.info().attempt <= _FIRST_SWEEPS:
-                await wake_unfinished(self._services.store, self._client)
-            await sweep(self._services.store, self._client)
+            sweeper = Sweeper(self._services, self._client, self._report)
+            await sweeper.run(wake_unfinished=activity.info().attempt <= _FIRST_SWEEPS)
 
     @contextlib.asynccontextmanager
     async def _heartbeating(self, subject: str) -> AsyncIterator[None]:
@@ -217,7 +211,7 @@ async def _ensure_sweep(client: Client) -> None:
         plan.Sweep.run,
         id=plan.SWEEP_ID,
         task_queue=plan.SWEEPS,
-        task_timeout=TASK_TIMEOUT,
+        task_timeout=plan.TASK_TIMEOUT,
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
     )
 
@@ -246,56 +240,3 @@ def _on_signal(report: Report) -> asyncio.Future[int]:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, handle, number)
     return stop
-
-
-# How long a worker that dies while it holds a workflow's task delays that.
-TASK_TIMEOUT = timedelta(seconds=4)
-_WAKES_AT_ONCE = 16
-_SWEEP_PAUSE = 0.05
-_SUBMITTING = 0.5  # seconds to wait for a task whose command came before its events
-
-
-async def sweep(store: Store, client: Client) -> None:
-    """For ever, signal the workflow of each task that has a new command.
-
-    A second signal does no harm, so a sweep that takes over needs no state from the last one.
-    """
-    known: dict[str, int] = {}
-    untold: dict[str, bool] = {}  # whether each has begun
-    while True:
-        pending = await store.pending_inboxes()
-        known = {session: last for session, last in known.items() if pending.get(session) == last}
-        for session in sorted(pending.keys() - known.keys(), key=pending.__getitem__):
-            # A task is four events, and a fifth means that it has begun.
-            if first := await store.read(session, 1, 4):
-                known[session] = pending[session]
-                if isinstance(first[0], Submitted):
-                    untold[session] = len(first) > 3
-        # An approval must not wait for thousands of new tasks to be announced.
-        batch = sorted(untold, key=untold.__getitem__, reverse=True)[:_WAKES_AT_ONCE]
-        await asyncio.gather(*(_wake(client, session, untold.pop(session)) for session in batch))
-        if not untold:
-            await asyncio.sleep(_SWEEP_PAUSE)
-            await (
-                asyncio.sleep(_SUBMITTING)
-                if len(known) < len(pending)
-                else store.wait_for_any_inbox()
-            )
-
-
-async def wake_unfinished(store: Store, client: Client) -> None:
-    """Signal the tasks that have no command, but were running or wait for a timer."""
-    for summary in await store.sessions():
-        if summary.repo and (run := summary.run) and (isinstance(run, RunStarted) or run.wake_at):
-            await _wake(client, summary.id, True)
-
-
-async def _wake(client: Client, session: str, begun: bool) -> None:
-    await client.start_workflow(
-        Session.run,
-        begun,
-        id=session,
-        task_queue=SESSIONS,
-        task_timeout=TASK_TIMEOUT,
-        start_signal="wake",
-    )

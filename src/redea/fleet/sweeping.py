@@ -1,0 +1,125 @@
+"""Keeps Temporal and the journal in step. One worker at a time does this.
+
+A task with a new command has its workflow signalled. So senders only write to an inbox: they need
+no access to Temporal, and there is no second write for them to crash before.
+
+A task whose workflow an operator has cancelled or terminated is interrupted. That is done here
+because a terminated workflow is never told.
+
+Doing either twice does no harm, so a sweeper that takes over needs no state from the last one.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from temporalio.client import Client, WorkflowExecution
+from temporalio.service import RPCError, RPCStatusCode
+
+from redea.config.options import Options
+from redea.engine.services import Services
+from redea.fleet.orchestration import SESSIONS, TASK_TIMEOUT, Session
+from redea.service.local import LocalClient
+from redea.service.schedulers import is_task
+from redea.session.commands import Interrupt
+from redea.session.events import RunStarted, Submitted
+
+_WAKES_AT_ONCE = 16
+_PAUSE = 0.05
+_SUBMITTING = 0.5  # seconds to wait for a task whose command came before its events
+_LISTING_PAUSE = 2.0  # seconds between two listings of the stopped workflows, at least
+_LISTING_OVERLAP = timedelta(minutes=5)  # Temporal's lists lag, and its clock may differ from ours
+_INTERRUPT_TIME = 1.0  # seconds to wait for a running task to take its interrupt
+_STOPPED = "WorkflowType = 'redea.session' AND ExecutionStatus IN ('Canceled', 'Terminated')"
+
+
+class Sweeper:
+    def __init__(self, services: Services, temporal: Client, report: Callable[[str], None]) -> None:
+        self._store, self._temporal, self._report = services.store, temporal, report
+        self._sessions = LocalClient(services, Options())
+        self._next_listing = 0.0
+        self._closed_after: datetime | None = None  # where the next listing starts
+        self._listed: set[str] = set()  # the run ids in the last one
+        self._listing_fails = False
+
+    async def run(self, *, wake_unfinished: bool) -> None:
+        """Sweep for ever. Pass `wake_unfinished` if Temporal may have lost its workflows."""
+        await self._interrupt_stopped()  # first, or a signal would start their workflows again
+        if wake_unfinished:
+            await self._wake_unfinished()
+        store, known = self._store, dict[str, int]()
+        untold: dict[str, bool] = {}  # whether each has begun
+        while True:
+            await self._interrupt_stopped()
+            pending = await store.pending_inboxes()
+            known = {name: last for name, last in known.items() if pending.get(name) == last}
+            for session in sorted(pending.keys() - known.keys(), key=pending.__getitem__):
+                # A task is four events, and a fifth means that it has begun.
+                if first := await store.read(session, 1, 4):
+                    known[session] = pending[session]
+                    if isinstance(first[0], Submitted):
+                        untold[session] = len(first) > 3
+            # An approval must not wait for thousands of new tasks to be announced.
+            batch = sorted(untold, key=untold.__getitem__, reverse=True)[:_WAKES_AT_ONCE]
+            await asyncio.gather(*(self._wake(session, untold.pop(session)) for session in batch))
+            if not untold:
+                await asyncio.sleep(_PAUSE)
+                is_submitting = len(known) < len(pending)
+                await (asyncio.sleep(_SUBMITTING) if is_submitting else store.wait_for_any_inbox())
+
+    async def _wake_unfinished(self) -> None:
+        """Signal the tasks that have no command, but were running or wait for a timer."""
+        for task in await self._store.sessions():
+            if task.repo and (run := task.run) and (isinstance(run, RunStarted) or run.wake_at):
+                await self._wake(task.id, True)
+
+    async def _wake(self, session: str, begun: bool) -> None:
+        await self._temporal.start_workflow(
+            Session.run,
+            begun,
+            id=session,
+            task_queue=SESSIONS,
+            task_timeout=TASK_TIMEOUT,
+            start_signal="wake",
+        )
+
+    async def _interrupt_stopped(self) -> None:
+        """Interrupt the tasks whose workflows were stopped lately, if it is time to look again."""
+        if time.monotonic() < self._next_listing:
+            return
+        query, began = _STOPPED, datetime.now(UTC)
+        if self._closed_after:
+            query += f" AND CloseTime > '{self._closed_after.isoformat()}'"
+        try:
+            stopped = {run.run_id: run async for run in self._temporal.list_workflows(query)}
+            for run_id in stopped.keys() - self._listed:
+                await self._interrupt(stopped[run_id])
+        except RPCError as error:  # lists have a database of their own, and tasks run without it
+            if not self._listing_fails:
+                self._report(f"Cancels in Temporal go unseen until it lists workflows: {error}")
+            self._listing_fails = True
+        else:
+            self._listed, self._closed_after = set(stopped), began - _LISTING_OVERLAP
+            self._listing_fails = False
+        self._next_listing = time.monotonic() + _LISTING_PAUSE
+
+    async def _interrupt(self, run: WorkflowExecution) -> None:
+        session, command = run.id, Interrupt(id=f"stopped {run.run_id}", actor="Temporal")
+        if (
+            await is_task(self._store, session)
+            and not await self._store.was_sent(session, command.id)
+            and await self._is_latest(run)
+        ):
+            self._report(f"Session {session}: its workflow was stopped, so it is interrupted")
+            await self._sessions.apply_without_run(session, command, _INTERRUPT_TIME)
+
+    async def _is_latest(self, run: WorkflowExecution) -> bool:
+        """Return whether no later command has started the task's workflow again."""
+        try:
+            latest = await self._temporal.get_workflow_handle(run.id).describe()
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return False  # it is past the namespace's retention
+        return latest.run_id == run.run_id
