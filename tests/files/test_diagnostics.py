@@ -13,7 +13,7 @@ from redea.tools.files.write import WRITE
 from tests.files.desk import open_desk
 from tests.support.box import run
 
-# A server that pushes its diagnostics, slowly, and asks for its configuration first.
+# A server that asks for its configuration first, and pushes diagnostics slowly and with no version.
 PUSHER = r"""
 import json, os, sys, time
 def send(**message):
@@ -36,8 +36,15 @@ while header := sys.stdin.buffer.readline():
             {"range": {"start": {"line": number}}, "message": line}
             for number, line in enumerate(text.split("\n")) if "bad" in line
         ]
+        if os.path.exists("cold"):  # it has not loaded the project yet
+            found = os.remove("cold") or []
         report = {"uri": params["textDocument"]["uri"], "diagnostics": found}
         send(method="textDocument/publishDiagnostics", params=report)
+    elif method == "textDocument/didClose":
+        time.sleep(0.2)
+        report = {"uri": params["textDocument"]["uri"], "diagnostics": []}
+        send(method="textDocument/publishDiagnostics", params=report)
+        time.sleep(0.2)
 """
 
 
@@ -95,6 +102,30 @@ async def test_a_real_server_reports_what_an_edit_introduced(desk, patient):
     await run(desk.sandbox, "echo 'def g(): ...' >> b.py; echo 'h = 1' > d.py")
     text = await desk.ok(WRITE, path="e.py", content="from b import g\nfrom d import h\n")
     assert "problems" not in text
+
+
+@pytest.mark.system
+async def test_typescripts_server_blames_no_edit_for_an_old_error(desk, patient):
+    shutil.copytree(Path.home() / ".cache/redea-ci/typescript", desk.root, True, dirs_exist_ok=True)
+    desk.settings = Settings()
+    desk.put("a.ts", "export const old: string = 9;\nexport const n: number = 0;\n")
+    for n in range(3):
+        assert "problems" not in await desk.ok(
+            EDIT, path="a.ts", old=f"= {n};\n", new=f"= {n + 1};\n"
+        )
+    text = await desk.ok(EDIT, path="a.ts", old="= 3;", new="= true;")
+    assert "a.ts:2: Type 'boolean'" in text and "a.ts:1:" not in text
+
+
+async def test_a_list_that_is_empty_from_a_start_or_a_close_is_not_believed(desk, patient):
+    desk.put("server.py", PUSHER)
+    desk.settings = Settings({"diagnostics.servers": {"x": "python3 server.py"}})
+    desk.put("cold", "")
+    desk.put("a.x", "bad before\n0\n")
+    assert "bad" not in await desk.ok(EDIT, path="a.x", old="0", new="1")
+    assert "bad" not in await desk.ok(EDIT, path="a.x", old="1", new="2")
+    text = await desk.ok(EDIT, path="a.x", old="2", new="bad now")
+    assert text.endswith("New problems:\na.x:2: bad now")
 
 
 @pytest.mark.parametrize("values", [{"mode": "ask"}, {"sandbox.backend": "none", "mode": "auto"}])

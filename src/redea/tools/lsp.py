@@ -6,8 +6,9 @@ The server runs in the sandbox and may run the project's code, so its output is 
 import asyncio
 import contextlib
 import re
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -20,6 +21,9 @@ _ERROR = 1
 _CREATED, _CHANGED, _DELETED = 1, 2, 3
 _SETTLE_SECONDS = 0.15  # a server that pushes diagnostics is done after this much silence
 _FIRST_PUSH_SECONDS = 5.0  # some push nothing if nothing changed, so the wait has a limit
+_CLEARING_SECONDS = 1.0  # how long after a file is closed its server may still clear its list
+# typescript-language-server pushes in stages that nothing tells apart, but can be asked this way.
+_TSSERVER_REQUEST = "typescript.tsserverRequest"
 _CAPABILITIES = {
     "textDocument": {"diagnostic": {}, "publishDiagnostics": {"versionSupport": True}},
     "workspace": {"configuration": True},
@@ -42,14 +46,20 @@ class RequestDeclined(RedeaError):
 
 
 class LanguageServer:
-    """One running language server. It checks one file at a time."""
+    """One running language server. It checks one file at a time.
+
+    Errors are asked for where the server allows that. Otherwise it pushes them, and a push need not
+    say which version of the text it is about.
+    """
 
     def __init__(self) -> None:
         self._connection = _JsonRpc(self._on_notification)
-        self._pulls = False  # it answers requests for diagnostics, instead of pushing them
+        self._pull: Callable[[], Awaitable[list[Problem]]] | None = None
         self._uri, self._version = "", 0
         self._pushed: list[Problem] = []
         self._published = asyncio.Event()
+        self._gives_versions = False
+        self._clearing: dict[str, float] = {}  # for each closed file, until when a push may come
 
     async def start(self, sandbox: Sandbox, script: str, workspace: str) -> None:
         await self._connection.open(sandbox, script, workspace)
@@ -61,28 +71,25 @@ class LanguageServer:
             "capabilities": _CAPABILITIES,
         }
         reply = await self._connection.request("initialize", parameters)
-        capabilities = msgspec.convert(reply, dict[str, Any]).get("capabilities")
-        self._pulls = (
-            isinstance(capabilities, dict) and capabilities.get("diagnosticProvider") is not None
-        )
+        capabilities = msgspec.convert(reply, _Greeting).capabilities
+        provider = capabilities.execute_command_provider
+        if capabilities.diagnostic_provider is not None:
+            self._pull = self._pull_diagnostics
+        elif provider and _TSSERVER_REQUEST in provider.commands:
+            self._pull = self._pull_from_tsserver
         await self._connection.notify("initialized", {})
 
     async def introduced(self, path: str, language: str, before: str, after: str) -> list[Problem]:
         """Return the errors that the file has with the text `after` and not with `before`."""
-        self._uri, self._pushed = _uri(path), []
-        document = {"uri": self._uri}
-        try:
-            opened = {**self._next_version(), "languageId": language, "text": before or after}
-            await self._connection.notify("textDocument/didOpen", {"textDocument": opened})
+        async with self._opened(path, language, before or after):
             if not before:
                 return await self._errors()
             old = await self._errors()
-            change = {"textDocument": self._next_version(), "contentChanges": [{"text": after}]}
-            await self._connection.notify("textDocument/didChange", change)
-            return _new_problems(await self._errors(), after, old, before)
-        finally:
-            # While a file is open the server ignores the disk, where a command may change it.
-            await self._connection.notify("textDocument/didClose", {"textDocument": document})
+            is_sure = bool(old or self._pull or self._gives_versions)
+            new = await self._errors_with(after)
+            if new and not is_sure:  # a server that has just started may not have been ready
+                old = await self._errors_with(before)
+            return _new_problems(new, after, old, before)
 
     async def changed(self, paths: Sequence[str], *, removed: bool = False) -> None:
         """Tell the server that these files have changed on disk."""
@@ -93,16 +100,39 @@ class LanguageServer:
     async def close(self) -> None:
         await self._connection.close()
 
+    @contextlib.asynccontextmanager
+    async def _opened(self, path: str, language: str, text: str) -> AsyncIterator[None]:
+        """Have a file open. Meanwhile the server ignores the disk, where commands may change it."""
+        self._uri = _uri(path)
+        if deadline := self._clearing.pop(unquote(self._uri), None):
+            # The empty list that follows the last close would pass for the errors of this text.
+            self._published.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._published.wait(), deadline - time.monotonic())
+        self._pushed = []
+        try:
+            opened = {**self._next_version(), "languageId": language, "text": text}
+            await self._connection.notify("textDocument/didOpen", {"textDocument": opened})
+            yield
+        finally:
+            if not (self._pull or self._gives_versions):
+                self._clearing[unquote(self._uri)] = time.monotonic() + _CLEARING_SECONDS
+            closed = {"textDocument": {"uri": self._uri}}
+            await self._connection.notify("textDocument/didClose", closed)
+
     def _next_version(self) -> dict[str, object]:
         self._version += 1
         self._published.clear()
         return {"uri": self._uri, "version": self._version}
 
+    async def _errors_with(self, text: str) -> list[Problem]:
+        change = {"textDocument": self._next_version(), "contentChanges": [{"text": text}]}
+        await self._connection.notify("textDocument/didChange", change)
+        return await self._errors()
+
     async def _errors(self) -> list[Problem]:
-        if self._pulls:
-            asked = {"textDocument": {"uri": self._uri}}
-            reply = await self._connection.request("textDocument/diagnostic", asked)
-            return msgspec.convert(reply or {}, _Report).errors()
+        if self._pull:
+            return await self._pull()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._published.wait(), _FIRST_PUSH_SECONDS)
             while True:
@@ -110,15 +140,43 @@ class LanguageServer:
                 await asyncio.wait_for(self._published.wait(), _SETTLE_SECONDS)
         return self._pushed
 
+    async def _pull_diagnostics(self) -> list[Problem]:
+        asked = {"textDocument": {"uri": self._uri}}
+        reply = await self._connection.request("textDocument/diagnostic", asked)
+        return msgspec.convert(reply or {}, _Report).errors()
+
+    async def _pull_from_tsserver(self) -> list[Problem]:
+        found: list[_TsDiagnostic] = []
+        for kind in ("syntacticDiagnosticsSync", "semanticDiagnosticsSync"):
+            asked = {"command": _TSSERVER_REQUEST, "arguments": [kind, {"file": self._uri}]}
+            reply = await self._connection.request("workspace/executeCommand", asked)
+            found += msgspec.convert(reply, _TsReply).body
+        return sorted(Problem(x.start.line, x.text) for x in found if x.category == "error")
+
     def _on_notification(self, method: str, params: object) -> None:
-        if method == "textDocument/publishDiagnostics":
-            report = msgspec.convert(params, _Report)
-            if unquote(report.uri) == unquote(self._uri) and report.version in (
-                None,
-                self._version,
-            ):
-                self._pushed = report.errors()
-                self._published.set()
+        if method != "textDocument/publishDiagnostics":
+            return
+        report = msgspec.convert(params, _Report)
+        self._clearing.pop(unquote(report.uri), None)
+        # A server that gives versions leaves them out only for files that are not open.
+        self._gives_versions |= bool(report.version)
+        is_current = report.version == self._version or not self._gives_versions
+        if is_current and unquote(report.uri) == unquote(self._uri):
+            self._pushed = report.errors()
+            self._published.set()
+
+
+class _CommandProvider(msgspec.Struct):
+    commands: list[str] = []
+
+
+class _Capabilities(msgspec.Struct, rename="camel"):
+    diagnostic_provider: Any = None
+    execute_command_provider: _CommandProvider | None = None
+
+
+class _Greeting(msgspec.Struct):
+    capabilities: _Capabilities
 
 
 class _Position(msgspec.Struct):
@@ -144,6 +202,16 @@ class _Report(msgspec.Struct):
     def errors(self) -> list[Problem]:
         found = (one for one in self.diagnostics + self.items if one.severity in (None, _ERROR))
         return sorted(Problem(one.range.start.line + 1, one.message) for one in found)
+
+
+class _TsDiagnostic(msgspec.Struct):
+    start: _Position  # whose lines count from 1
+    text: str
+    category: str
+
+
+class _TsReply(msgspec.Struct):
+    body: list[_TsDiagnostic] = []
 
 
 def _uri(path: str) -> str:
