@@ -1,4 +1,9 @@
-"""Finds the git repository that a folder belongs to, without running git."""
+"""Finds the git repository that a folder belongs to, without running git.
+
+The sandbox's stub is sent a copy, so this uses only the standard library of Python 3.9.
+"""
+
+from __future__ import annotations
 
 import os
 import re
@@ -12,6 +17,14 @@ class Checkout(NamedTuple):
     top: str
     own: str  # has this work tree's HEAD and index
     common: str  # has the objects and the refs; the same as `own`, except in a linked work tree
+
+
+class GitRules(NamedTuple):
+    """What git's config says about a checkout's files. `sandbox.git.rules` asks git for it."""
+
+    excludes_file: str = ""  # a real path, or empty for none
+    attributes_file: str = ""  # likewise
+    line_ends: tuple[tuple[str, str], ...] = ()  # the settings that concern them, with their values
 
 
 def checkout_of(folder: str, home: str) -> Checkout | None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from redea.journal import disk
+from redea import mounts
 from redea.journal.contract import StoreError
 from redea.journal.database import FORMAT
 from redea.journal.postgres.store import PostgresStore
@@ -188,7 +188,7 @@ async def test_a_network_disk_gets_no_write_ahead_log(tmp_path, monkeypatch, is_
     if not is_new:
         unpack_format_1(home)
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "_MOUNTS", tmp_path / "mounts")
+        patch.setattr(mounts, "_MOUNTS", tmp_path / "mounts")
         store = await SqliteStore.open(home)
         await store.append(await store.acquire("s", "me"), batch(said(1)))
         await store.compact(erase=True)

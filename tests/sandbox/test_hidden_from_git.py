@@ -51,3 +51,14 @@ async def test_one_that_the_user_changed_stops_git_with_a_hint(name, opener, wor
         assert (await run(box, "git commit -qm x a"))[1].status == 0
     assert shell("git log -1 --format= --name-status") == "M\ta\n"
     assert (workspace / name).read_text() == "hush\nchanged\n"
+
+
+@pytest.mark.parametrize("settings", [{}, {"sandbox.hide": [".env"]}])
+async def test_git_keeps_the_users_rules(tier, opener, workspace, environ, home, shell, settings):
+    environ["XDG_CONFIG_HOME"] = str(home / "xdg")
+    shell("git init -q; touch .env private; mkdir -p ~/xdg/git")
+    (home / "xdg/git/ignore").write_text("private\n")
+    (home / "xdg/git/attributes").write_text("* mine\n")
+    async with opener(workspace, settings) as box:
+        output, _ = await run(box, "git check-ignore private; git check-attr mine a")
+    assert output == "private\na: mine: set\n"

@@ -14,6 +14,7 @@ from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import load_tree
 from redea.workspace.recording.recorder import open_recorder
 from tests.support.box import run
+from tests.support.repositories import git, new_repository
 from tests.support.trees import MemoryBlobs, git_ignores
 
 TREE = {
@@ -90,6 +91,13 @@ async def test_which_files_are_searched(find, workspace):
     assert names(await find(glob="!*.*")) == "binary"
     shutil.rmtree(workspace / ".git")
     assert names(await find("needle")) == FOUND
+
+
+async def test_a_linked_work_tree_has_the_ignore_files_of_git(find, workspace, home):
+    git(new_repository(home / "main"), "worktree", "add", "-q", workspace)
+    plant(home, {"main/.git/info/exclude": "b\n!c", ".config/git/ignore": "c\nd\ne"})
+    plant(workspace, {".gitignore": "!e"} | dict.fromkeys("abcde", "needle"))
+    assert names(await find("needle")) == "a c e"
 
 
 async def test_what_patterns_mean(find, workspace):

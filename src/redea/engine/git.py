@@ -75,7 +75,7 @@ class GitRecording:
         """`checkout` holds the workspace. Those inside the workspace are named at each scan."""
         self.log, self.repositories, self._checkout = log, repositories, checkout
         self.state: GitState = {}
-        self.folders = GitFolders(repositories.root)
+        self.folders = GitFolders()
         self.subagents = 0  # that can write, and are at work
         self.unrecorded: set[str] = set()  # the git folders whose latest reading failed
         self._has_begun = False

@@ -16,8 +16,7 @@ MANY_FOLDERS = 12
 
 
 class GitFolders:
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self) -> None:
         self.stamps: dict[str, Stamps | None] = {}  # by folder; None if it is yet to be read
         self.tops: set[str] = set()  # the folders of which only the `.git` file counts
         self._watcher: Watcher | None = None
@@ -33,7 +32,7 @@ class GitFolders:
         """Return the folders that are to be read again."""
         if not self._watcher and len(self.stamps) > MANY_FOLDERS:
             self._quiet.clear()
-            self._watcher = open_watcher(self._root)
+            self._watcher = open_watcher()
         touched = self._watcher.drain() if self._watcher else None
         for name in list(self._quiet) if touched is None else (x.split("\0")[0] for x in touched):
             self._quiet.pop(name, None)

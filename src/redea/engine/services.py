@@ -3,12 +3,14 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from msgspec import Struct, field
 
+from redea.checkouts import GitRules
 from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.inference.catalog import key_variables
@@ -21,12 +23,15 @@ from redea.redaction.finding import secrets_in_environ
 from redea.redaction.marks import Marks
 from redea.redaction.redactor import Redactor
 from redea.redaction.shapes import Secret, named_secret
+from redea.sandbox import git
 from redea.sandbox.client import open_sandbox
 from redea.sandbox.contract import Sandbox
 from redea.sandbox.hidden import HiddenPaths
+from redea.sandbox.settings import ADD_DIRS
 from redea.session.commands import Command
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
+from redea.workspace.git.program import Git, safe_path
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.tracked import TrackedFiles
@@ -74,7 +79,19 @@ class Services(Struct, frozen=True, eq=False):
             private=private,
             hides=hides,
             tracked=self.tracked_files,
+            git_rules=partial(self.git_rules, root, settings[ADD_DIRS]),
         )
+
+    def host_git(self, workspace: str, added: Iterable[str]) -> Git:
+        """A git that no command can have replaced, if it can write to these folders."""
+        folders = (os.path.join(workspace, os.path.expanduser(folder)) for folder in added)
+        writable = [workspace, *self.paths.private, *folders]
+        return Git(self.paths.held / "scratch", safe_path(self.environ.get("PATH", ""), writable))
+
+    def git_rules(self, workspace: str, added: Iterable[str]) -> GitRules:
+        """What git's config says about a workspace's files. This waits for git."""
+        environ = {**self.environ, "PATH": self.host_git(workspace, added).path}
+        return git.rules(workspace, str(self.paths.home), environ)
 
     def hidden(self, settings: Settings, workspace: str) -> HiddenPaths:
         """What the sandbox hides from a session in this folder."""

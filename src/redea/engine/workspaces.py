@@ -43,7 +43,6 @@ from redea.workspace.contract import restorable
 from redea.workspace.copies.builder import ParentFiles
 from redea.workspace.copies.manager import Copies, Copy
 from redea.workspace.disk import remove_folder, run_in_thread
-from redea.workspace.git.program import Git, safe_path
 from redea.workspace.git.repositories import Repositories
 from redea.workspace.merge import merge
 from redea.workspace.patch import patch
@@ -100,8 +99,9 @@ class Files(Struct, frozen=True):
         """A recording of the changes to these files."""
         if self.copy and self.copies:
             hidden = services.hidden(settings, self.original)
+            rules = partial(services.git_rules, self.original, settings[ADD_DIRS])
             open_recorder = partial(
-                self.copies.recorder, self.copy, settings, services.held_files, hidden.names
+                self.copies.recorder, self.copy, settings, services.held_files, hidden.names, rules
             )
         else:
             open_recorder = partial(services.recorder, self.root, settings)
@@ -121,9 +121,7 @@ class Files(Struct, frozen=True):
     def _git(self, services: Services, log: Log, settings: Settings) -> GitRecording:
         """Only the user's own repositories are held. Those of a copy end with it."""
         paths, is_users = services.paths, not (self.copy or self.scratch) and self.path == self.root
-        added = (os.path.join(self.path, os.path.expanduser(x)) for x in settings[ADD_DIRS])
-        writable = [self.path, self.original, *paths.private, *added]
-        git = Git(paths.held / "scratch", safe_path(services.environ.get("PATH", ""), writable))
+        git = services.host_git(self.path, [self.original, *settings[ADD_DIRS]])
         checkout = checkout_of(self.root, str(paths.home)) if is_users else None
         repositories = Repositories(self.root, git, paths.held if is_users else None)
         return GitRecording(log, repositories, checkout)

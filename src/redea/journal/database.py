@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from redea.journal.contract import StoreError
-from redea.journal.disk import MB, Reserve, free_bytes, is_on_network, release_free_pages
+from redea.journal.disk import MB, Reserve, free_bytes, release_free_pages
+from redea.mounts import is_shared
 
 T = TypeVar("T")
 
@@ -135,7 +136,7 @@ class Database:
 
     async def _choose_journal(self, *, is_new: bool) -> None:
         # A store never goes back to a WAL: the machine that serves its disk sees a local one.
-        if is_on_network(self.path.parent):
+        if is_shared(self.path.parent.stat().st_dev):
             try:
                 await self._retrying(_run("PRAGMA journal_mode = TRUNCATE"), seconds=2)
             except StoreError as error:

@@ -1,4 +1,4 @@
-"""The disk that a SQLite store is on: whether it is on a network, and making room on it."""
+"""The disk that a SQLite store is on: how much room it has, and making more."""
 
 import contextlib
 import ctypes
@@ -12,24 +12,6 @@ from pathlib import Path
 MB = 1 << 20
 _RESERVE_BYTES = MB
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_KEEP_SIZE
-_MOUNTS = Path("/proc/self/mountinfo")
-# File systems that several machines can share. What is behind FUSE cannot be known.
-_SHARED = {
-    *(b"nfs", b"nfs4", b"cifs", b"smb3", b"9p", b"afs", b"ceph", b"lustre", b"gpfs", b"beegfs"),
-    *(b"gfs2", b"ocfs2", b"virtiofs", b"vboxsf", b"fuse"),
-}
-
-
-def is_on_network(folder: Path) -> bool:
-    try:
-        device, mounts = folder.stat().st_dev, _MOUNTS.read_bytes()
-    except OSError:
-        return False
-    wanted = b"%d:%d" % (os.major(device), os.minor(device))
-    for mount in map(bytes.split, mounts.splitlines()):
-        if mount[2] == wanted:
-            return mount[mount.index(b"-", 6) + 1].partition(b".")[0] in _SHARED
-    return False
 
 
 def free_bytes(folder: Path) -> int:

@@ -173,7 +173,10 @@ class SandboxClient:
         stub = await self._process.ready()
         if denials.is_shadowed(stub.layout, query.path):
             await self.look(query.path)  # which raises the denial
-        found: SearchResult = await self._call(stub, "search", SearchResult, **asdict(query))
+        excludes = await asyncio.to_thread(lambda: stub.layout.git_excludes)
+        found: SearchResult = await self._call(
+            stub, "search", SearchResult, excludes=excludes, **asdict(query)
+        )
         return found
 
     async def spawn(self, command: Command, sink: Sink, *, intended: Sequence[str] = ()) -> Process:

@@ -59,6 +59,7 @@ _SYSTEM_CONFIGS = words("""
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc
     /usr/local/etc/npmrc /etc/gitconfig
 """)
+_VISIBLE = (zones.READ, zones.WRITE, zones.PROTECTED)
 _FILE_SETTING = (
     r"""(?im)^\s*(?:cert|cafile|cainfo|find-links|constraint)\s*=\s*["']?(?:file://)?(/[^\s"']+)"""
 )
@@ -153,7 +154,7 @@ def substitutes(layout: Layout) -> dict[str, bytes]:
     found = {}
     for name in (*_SYSTEM_CONFIGS, *PERSONAL_CONFIGS):
         path = os.path.realpath(os.path.join(layout.home, name))
-        if layout.zone(path) in (zones.READ, zones.WRITE, zones.PROTECTED):
+        if layout.zone(path) in _VISIBLE:
             text = read_text(path)
             layout.show(re.findall(_FILE_SETTING, text) if name in _SYSTEM_CONFIGS else ())
             if without_credentials(text) != text:
@@ -177,8 +178,9 @@ def _git_files(layout: Layout, home: str) -> dict[str, bytes]:
     ]
     files = {}
     if hidden:
-        own = dict(entries).get("core.excludesfile", f"{layout.home}/.config/git/ignore")
-        patterns = [_text_unless_hidden(layout, own), *(f"**{name}" for name in hidden), ""]
+        own = dict(entries).get("core.excludesfile", "")
+        users = read_text(own) if own and layout.zone(own) in _VISIBLE else ""
+        patterns = [users, *(f"**{name}" for name in hidden), ""]
         files[f"{home}/.git-excludes"] = os.fsencode("\n".join(patterns))
         entries.append(("core.excludesfile", f"{home}/.git-excludes"))
     if layout.tracked and layout.capabilities.can_mount:

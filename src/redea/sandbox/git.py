@@ -9,10 +9,11 @@ import os
 import re
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from redea.checkouts import checkout_at, checkout_of, read_pointer, upwards, work_tree
+from redea.checkouts import GitRules, checkout_at, checkout_of, read_pointer, upwards, work_tree
 
 ConfigEntries = list[tuple[str, str]]
 
@@ -25,9 +26,16 @@ _HARMLESS_KEYS = (
     r"|merge\.conflictstyle|advice\.\w+|remote\..+\.(url|fetch)|branch\..+\.(remote|merge|rebase)"
 )
 # Other global keys that are copied inside. Files that they name become readable.
-_PERSONAL_KEYS = (
-    r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+|core\.(excludes|attributes)file"
-)
+_PERSONAL_KEYS = r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+"
+# A repository's config can come with a download, so it reveals only files that have such a name.
+_RULE_FILE_NAME = r"(?i)(ignore|exclude|attributes)[^/]*$"
+
+
+class _Setting(NamedTuple):
+    scope: str
+    origin: str
+    key: str
+    value: str
 
 
 class RepositoryAccess(Struct):
@@ -50,10 +58,9 @@ def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAcc
         if os.path.isfile(f"{own}/.git") or (gitdir and not gitdir.startswith(f"{own}/")):
             found.protected.append(f"{own}/.git")
         found.protected += _control_files(gitdir or f"{own}/.git")
-    listing = _run(["-C", folder, "config", "-zl", "--show-scope", "--show-origin"], environ)
-    for scope, origin, text in zip(listing[::3], listing[1::3], listing[2::3], strict=False):
-        key, value = _split_entry(text)
-        path = re.sub("^~(?=/)", lambda _: home, value)
+    settings = _settings(folder, environ)
+    for scope, origin, key, value in settings:
+        path = _with_home(value, home)
         if key == "core.hookspath":
             found.hooks.append(os.path.normpath(os.path.join(top, path)))
         elif fnmatch.fnmatch(key, "include*.path"):
@@ -61,10 +68,51 @@ def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAcc
             found.protected.append(os.path.join(os.path.dirname(source), path))
         elif scope == "global" and re.fullmatch(_PERSONAL_KEYS, key):
             found.settings.append((key, path))
-            found.readable += [path] * (key.startswith(("core", "http")) and path.startswith("/"))
+            found.readable += [path] * (key.startswith("http") and path.startswith("/"))
         elif scope == "global" and is_harmless(key, value) and not key.startswith("remote"):
             found.settings.append((key, value))
+    users = [setting for setting in settings if setting.scope not in ("local", "worktree")]
+    for key, path in _rule_files(users, top, home, environ).items():
+        found.settings.append((key, _real(path)))  # even a default, as the home inside may differ
+        found.readable += filter(os.path.isfile, [path])
+    for path in _rule_files(settings, top, home, environ).values():
+        if os.path.isfile(path) and re.search(_RULE_FILE_NAME, _real(path)):
+            found.readable.append(path)
     return found
+
+
+def rules(folder: str, home: str, environ: Mapping[str, str]) -> GitRules:
+    """Ask git what its config says about the files in a folder."""
+    top = checkout.top if (checkout := checkout_of(folder, home)) else folder
+    settings = _settings(top, environ)
+    excludes, attributes = map(_real, _rule_files(settings, top, home, environ).values())
+    line_ends = {x.key: x.value for x in settings if x.key in ("core.autocrlf", "core.eol")}
+    return GitRules(excludes, attributes, tuple(line_ends.items()))
+
+
+def _rule_files(
+    settings: list[_Setting], top: str, home: str, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the paths of the ignore file and the attributes file, by key. Empty means none."""
+    folder = os.path.join(environ.get("XDG_CONFIG_HOME") or f"{home}/.config", "git")
+    paths = {"core.excludesfile": f"{folder}/ignore", "core.attributesfile": f"{folder}/attributes"}
+    paths |= {setting.key: setting.value for setting in settings if setting.key in paths}
+    return {key: path and os.path.join(top, _with_home(path, home)) for key, path in paths.items()}
+
+
+def _real(path: str) -> str:
+    return path and os.path.realpath(path)
+
+
+def _settings(folder: str, environ: Mapping[str, str]) -> list[_Setting]:
+    """Return git's config for a folder, weakest first."""
+    listing = _run(["-C", folder, "config", "-zl", "--show-scope", "--show-origin"], environ)
+    rows = zip(listing[::3], listing[1::3], listing[2::3], strict=False)
+    return [_Setting(scope, origin, *_split_entry(text)) for scope, origin, text in rows]
+
+
+def _with_home(path: str, home: str) -> str:
+    return os.path.expanduser(re.sub("^~(?=/)", lambda _: home, path))
 
 
 def tracked(paths: Iterable[str], environ: Mapping[str, str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -34,7 +35,7 @@ _TOOLCHAINS = words("""
     .local/share/pipx/venvs .local/share/uv/python .local/share/uv/tools .local/share/fnm
     .local/share/mise/installs .local/share/mise/shims .local/share/virtualenvs
     .local/share/pypoetry/venv .cache/pypoetry/virtualenvs .cache/ms-playwright anaconda3 miniconda3
-    miniforge3 mambaforge micromamba go/bin .tool-versions .config/git/ignore .config/git/attributes
+    miniforge3 mambaforge micromamba go/bin .tool-versions
 """)
 
 # Files that make something run outside the sandbox later, and so are protected: in a project, and
@@ -147,6 +148,13 @@ class Layout:
         writable = [path for path, kind in self.zones.items() if kind == WRITE]
         hidden = [path for path, kind in self.zones.items() if kind == HIDDEN]
         return [path for path in hidden if within_any(path, writable)]
+
+    @functools.cached_property
+    def git_excludes(self) -> str:
+        """The ignore file that git's config names for the workspace, or "" on another system."""
+        if self.capabilities.remote:
+            return ""
+        return git.rules(self.original, self.home, self.git_environ).excludes_file
 
     def show(self, paths: Iterable[str]) -> None:
         """Make paths readable, unless they have a zone already or would reveal the whole home."""

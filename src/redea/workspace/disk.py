@@ -113,6 +113,13 @@ def read_version(folder: int, path: str, info: os.stat_result, limit: int) -> tu
     return Version("file", digest_of(data), info.st_mode & 0o777), data
 
 
+def read_rules(path: str) -> bytes:
+    """Return a file of git's rules, such as attributes, or nothing if it is no such file."""
+    with contextlib.suppress(OSError), opened_folder(os.path.dirname(path), "") as folder:
+        return read_content(folder, os.path.basename(path), MB) or b""
+    return b""
+
+
 def read_content(folder: int, name: str, limit: int) -> bytes | None:
     """Return a file's bytes, or None unless it is a regular file within the limit."""
     descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any, ClassVar
 
-from redea import globs
+from redea import checkouts, globs
 from redea.processes import ChildProcess, isolated_python
 from redea.sandbox import environment, stub
 from redea.sandbox.connection import StubConnection
@@ -155,8 +155,9 @@ def stub_code(*, compiled: bool) -> bytes:
     folder = os.path.dirname(stub.__file__)
     names = [name[:-3] for name in os.listdir(folder) if name.endswith(".py") and name[0] != "_"]
     paths = {f"{stub.__name__}.{name}": f"{folder}/{name}.py" for name in names}
+    paths |= {module.__name__: str(module.__file__) for module in (checkouts, globs)}
     modules: dict[str, Any] = dict.fromkeys(("redea", "redea.sandbox", stub.__name__), "")
-    for name, path in {**paths, globs.__name__: globs.__file__}.items():
+    for name, path in paths.items():
         loader = SourceFileLoader(name, path)
         modules[name] = (
             marshal.dumps(loader.get_code(name)) if compiled else loader.get_source(name)

@@ -1,7 +1,8 @@
 """The one program inside the sandbox. It runs processes and file operations, and decides nothing.
 
-The host sends these modules, and `redea.globs`, down a pipe to a fresh interpreter, which may be on
-another machine. So they use only each other and the standard library of Python 3.9.
+The host sends these modules, `redea.checkouts` and `redea.globs` down a pipe to a fresh
+interpreter, which may be on another machine. So they use only each other and the standard library
+of Python 3.9.
 
 Every import costs each sandbox time and memory. That is why they use the C modules behind `signal`,
 `socket` and `ctypes`, import `typing` only for the type checker, and import what only some

@@ -11,6 +11,7 @@ import os
 import re
 import warnings
 
+from redea.checkouts import checkout_at
 from redea.globs import IgnoreFile, compile_glob, is_ignored, parse_ignore_file
 from redea.sandbox.stub import files, zones
 from redea.sandbox.stub.wire import Failure
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-Rules = list[tuple[str, IgnoreFile]]  # each with its name, strongest first
+Rules = list[tuple[int, IgnoreFile]]  # each with its rank, strongest first
 
 BLOCK_SIZE = 1 << 20
 MAX_HIT_CHARS = 2000  # characters of a line that a hit carries
@@ -41,7 +42,9 @@ DIALECT = re.compile(
 # Regular expressions that must be tried on each line, and not first on the whole text.
 LINE_BY_LINE = re.compile(r"\\[AZzDSW]|\(\?<?!|\(\?[a-z]*[s-]|\[\^|\\s[*+{]\+|\(\?>")
 DECLARED = rb"""(?i)(?:coding|charset)\s*[:=]\s*["']?([a-z][\w.-]{1,30})"""
-IGNORE_FILES = (".rgignore", ".ignore", ".gitignore", ".git/info/exclude")  # strongest first
+# The ignore files that any folder may have, by rank. A repository's info/exclude comes after them,
+# and then the user's own file.
+IGNORE_FILES = (".rgignore", ".ignore", ".gitignore")
 # Lines of an ignore file that ripgrep reads differently from git: those with braces, a tab, or a
 # bracket that is negated, unclosed, or holds a class or an escape.
 IGNORE_DIALECT = r"(?-u)^(?:[^#].*)?(?:[{\t]|\[(?:[!^]|[^\]]*(?:[\[\\]|$)))"
@@ -54,9 +57,15 @@ RIPGREP = (
 
 
 def search(
-    zone_map: dict[str, str], ripgrep: str | None, path: str, pattern: str, glob: str, limit: int
+    zone_map: dict[str, str],
+    ripgrep: str | None,
+    excludes: str,
+    path: str,
+    pattern: str,
+    glob: str,
+    limit: int,
 ) -> dict[str, object]:
-    """Return the fields of a `SearchResult`."""
+    """Return the fields of a `SearchResult`. `excludes` is the user's own ignore file for git."""
     root = files.readable(zone_map, path)
     os.stat(root)
     signal.signal(signal.SIGALRM, on_timeout)
@@ -65,10 +74,10 @@ def search(
     regex = compile_pattern(pattern) if pattern else None
     paths: Iterable[str] = [root]
     if os.path.isdir(root):
-        outer = rules_above(root)
+        outer = rules_above(root, excludes)
         hidden = {place for place, zone in zone_map.items() if zone == zones.HIDDEN}
         only = candidates(ripgrep, regex.pattern, root) if ripgrep and regex else None
-        paths = filter_by_glob(walk(root, outer, hidden, only), root, glob)
+        paths = filter_by_glob(walk(root, outer, excludes, hidden, only), root, glob)
     hits: list[dict[str, object]] = []
     for found in paths:
         hits += matches(found, regex, limit + 1 - len(hits)) if regex else [{"path": found}]
@@ -107,14 +116,16 @@ def filter_by_glob(paths: Iterator[str], root: str, glob: str) -> Iterator[str]:
     return (path for path in paths if bool(regex.fullmatch(path[len(base) :])) == wanted)
 
 
-def walk(folder: str, outer: Rules, hidden: set[str], only: set[str] | None) -> Iterator[str]:
+def walk(
+    folder: str, outer: Rules, excludes: str, hidden: set[str], only: set[str] | None
+) -> Iterator[str]:
     """Yield the regular files that are not ignored, sorted by path. `only` narrows the walk."""
     try:
         with os.scandir(folder) as scan:
             entries = list(scan)
     except OSError:
         return
-    rules = rules_in(outer, folder, {entry.name for entry in entries})
+    rules = rules_in(outer, folder, {entry.name for entry in entries}, excludes)
     ignore_files = [file for _, file in rules]
     wanted = [entry for entry in entries if only is None or entry.path in only]
     wanted.sort(key=lambda entry: entry.name + ("/" if entry.is_dir(follow_symlinks=False) else ""))
@@ -123,30 +134,33 @@ def walk(folder: str, outer: Rules, hidden: set[str], only: set[str] | None) -> 
         if entry.name == ".git" or path in hidden or is_ignored(ignore_files, path, is_folder):
             continue
         if is_folder:
-            yield from walk(path, rules, hidden, only)
+            yield from walk(path, rules, excludes, hidden, only)
         elif entry.is_file(follow_symlinks=False):
             yield path
 
 
-def rules_in(outer: Rules, folder: str, names: set[str]) -> Rules:
+def rules_in(outer: Rules, folder: str, names: set[str], excludes: str) -> Rules:
     """Return the ignore files that apply in a folder that holds `names`, given its parent's."""
-    if ".git" in names:  # an outer repository's rules end here
-        outer = [(name, file) for name, file in outer if not name.startswith(".git")]
     base = folder.rstrip("/") + "/"
+    paths = [base + name if name in names else "" for name in IGNORE_FILES]
+    if ".git" in names:  # an outer repository's rules end here
+        outer = [(rank, file) for rank, file in outer if rank < IGNORE_FILES.index(".gitignore")]
+        checkout = checkout_at(folder)
+        paths += [f"{checkout.common}/info/exclude" if checkout else "", excludes]
     own = [
-        (name, parse_ignore_file(read_ignore_file(base + name), base))
-        for name in IGNORE_FILES
-        if name.partition("/")[0] in names
+        (rank, parse_ignore_file(read_ignore_file(path), base))
+        for rank, path in enumerate(paths)
+        if path
     ]
-    return sorted(own + outer, key=lambda rule: IGNORE_FILES.index(rule[0])) if own else outer
+    return sorted(own + outer, key=lambda rule: rule[0]) if own else outer
 
 
-def rules_above(folder: str) -> Rules:
+def rules_above(folder: str, excludes: str) -> Rules:
     if folder == "/":
         return []
     above = os.path.dirname(folder)
-    names = {name for name in (*IGNORE_FILES[:3], ".git") if os.path.exists(f"{above}/{name}")}
-    return rules_in(rules_above(above), above, names)
+    names = {name for name in (*IGNORE_FILES, ".git") if os.path.exists(f"{above}/{name}")}
+    return rules_in(rules_above(above, excludes), above, names, excludes)
 
 
 def read_ignore_file(path: str) -> bytes:
@@ -161,7 +175,7 @@ def candidates(ripgrep: str, pattern: str, root: str) -> set[str] | None:
     """Return the files in which ripgrep sees a match, and their folders. None if it cannot say."""
     if DIALECT.search(pattern):
         return None
-    ignore_files = [f"--glob={name}" for name in IGNORE_FILES[:3]]
+    ignore_files = [f"--glob={name}" for name in IGNORE_FILES]
     if run_ripgrep(ripgrep, [*ignore_files, "--regexp", IGNORE_DIALECT], root) != []:
         return None
     # The second expression finds any file that is not UTF-8, which we may decode differently.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from redea.checkouts import GitRules
 from redea.errors import RedeaError, cause_of
 from redea.session.changes import Change, Version, digest_of
 from redea.settings.declare import Settings
@@ -121,7 +122,12 @@ class Copies:
                 )
 
     def recorder(
-        self, copy: Copy, settings: Settings, held: HeldFiles, hides: Hides = nothing_hidden
+        self,
+        copy: Copy,
+        settings: Settings,
+        held: HeldFiles,
+        hides: Hides = nothing_hidden,
+        git_rules: Callable[[], GitRules] = GitRules,
     ) -> Recorder:
         """Start a recorder for an open copy."""
         return open_recorder(
@@ -133,6 +139,7 @@ class Copies:
             private=self._private,
             hides=hides,
             workspace=self.workspace,
+            git_rules=git_rules,
         )
 
     async def remove(self, name: str) -> None:

@@ -79,7 +79,9 @@ class CleanFiles:
         return found, rest
 
 
-def find_clean_files(index: GitIndex, tracked: TrackedFiles) -> CleanFiles | None:
+def find_clean_files(
+    index: GitIndex, tracked: TrackedFiles, attributes_file: str
+) -> CleanFiles | None:
     """Hold the repository's objects. Returns None if it is small, or is not one that serves."""
     checkout = index.checkout
     # A command can name any repository as an alternate, whose files a rewind would then hand it.
@@ -94,7 +96,7 @@ def find_clean_files(index: GitIndex, tracked: TrackedFiles) -> CleanFiles | Non
         unfit = _differing(entries, objects, tracked)
     except (OSError, ValueError, RedeaError):
         return None
-    if filters := list(_filters(entries, checkout.top, checkout.common, tracked.home)):
+    if filters := list(_filters(entries, checkout.top, checkout.common, attributes_file)):
         unfit += (name for name in entries if _is_filtered(filters, os.fsdecode(name)))
     for name in unfit:
         entries.pop(name, None)
@@ -132,17 +134,10 @@ def _at(entries: dict[bytes, bytes], places: list[int]) -> list[bytes]:
 
 
 def _filters(
-    entries: dict[bytes, bytes], top: str, common: str, home: str
+    entries: dict[bytes, bytes], top: str, common: str, attributes_file: str
 ) -> Iterator[tuple[str, IgnoreFile]]:
     """Yield each folder whose attributes name a filter, with the patterns of those lines."""
-    config = read_text(f"{home}/.gitconfig") + read_text(f"{common}/config")
-    named = re.findall(r"(?im)^\s*attributesfile\s*=\s*\"?(.+?)\"?\s*$", config)
-    files = [
-        *(re.sub("^~", lambda _: home, path) for path in named),
-        f"{home}/.config/git/attributes",
-        f"{common}/info/attributes",
-        f"{top}/.gitattributes",
-    ]
+    files = [attributes_file, f"{common}/info/attributes", f"{top}/.gitattributes"]
     inner = (os.fsdecode(x) for x in entries if x.endswith(b"/" + _ATTRIBUTES))
     folders = dict.fromkeys(files, "") | {f"{top}/{x}": x[: -len(_ATTRIBUTES)] for x in inner}
     for file, folder in folders.items():

@@ -5,8 +5,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from redea.checkouts import checkout_at
 from redea.globs import IgnoreFile, is_ignored, parse_ignore_file
-from redea.workspace.disk import FOLDER_FLAGS, MB, opened_folder, read_content
+from redea.workspace.disk import FOLDER_FLAGS, MB, opened_folder, read_content, read_rules
 from redea.workspace.paths import join
 
 GITIGNORE = ".gitignore"
@@ -31,31 +32,41 @@ class IgnoreRules(NamedTuple):
 IGNORE_EVERYTHING = IgnoreRules(everything=True)
 
 
-def rules_in(
-    outer: IgnoreRules, folder: str, descriptor: int, content: bytes | None = None
-) -> IgnoreRules:
-    """Return the rules in an open folder, given its parent's. `content` replaces its .gitignore."""
-    if outer.everything:
-        return outer
-    if os.access(".git", os.F_OK, dir_fd=descriptor):  # an outer repository's rules end here
-        outer = IgnoreRules().with_file(folder, _read_excludes(descriptor))
-    return outer.with_file(folder, _read(descriptor, GITIGNORE) if content is None else content)
+class IgnoreFiles:
+    """Reads the ignore files of a workspace, or of a copy of it."""
 
+    def __init__(self, workspace: str, excludes_file: str) -> None:
+        """`excludes_file` is the user's own ignore file, which applies in every repository."""
+        self._workspace, self._users = workspace, read_rules(excludes_file)
+        self.above = self._rules_above()
 
-def rules_above(root: str) -> IgnoreRules:
-    """Return the rules of a repository that holds the root, apart from files that ignore it all."""
-    above = list(Path(root).parents)
-    top = next((n for n, folder in enumerate(above) if os.path.lexists(folder / ".git")), -1)
-    rules = IgnoreRules()
-    for folder in reversed(above[: top + 1]):
-        prefix = f"{Path(root).relative_to(folder)}/"
-        folders_to_root = [str(step) for step in Path(prefix, "x").parents][:-1]
-        with contextlib.suppress(OSError), opened_folder(str(folder), "") as descriptor:
-            for content in (_read_excludes(descriptor), _read(descriptor, GITIGNORE)):
-                alone = IgnoreRules().with_file("", content)
-                if not any(alone.ignores(step, True) for step in folders_to_root):
-                    rules = rules.with_file("", content, prefix)
-    return rules
+    def rules_in(
+        self, outer: IgnoreRules, folder: str, descriptor: int, content: bytes | None = None
+    ) -> IgnoreRules:
+        """Return an open folder's rules, given its parent's. `content` replaces its .gitignore."""
+        if outer.everything:
+            return outer
+        if os.access(".git", os.F_OK, dir_fd=descriptor):  # an outer repository's rules end here
+            excludes = _read_excludes(Path(self._workspace, folder), descriptor)
+            outer = IgnoreRules().with_file(folder, self._users).with_file(folder, excludes)
+        return outer.with_file(folder, _read(descriptor, GITIGNORE) if content is None else content)
+
+    def _rules_above(self) -> IgnoreRules:
+        """Return the rules of a repository that holds the workspace, unless they ignore it."""
+        above = list(Path(self._workspace).parents)
+        top = next((n for n, folder in enumerate(above) if os.path.lexists(folder / ".git")), -1)
+        rules = IgnoreRules()
+        for folder in reversed(above[: top + 1]):
+            prefix = f"{Path(self._workspace).relative_to(folder)}/"
+            folders_to_root = [str(step) for step in Path(prefix, "x").parents][:-1]
+            with contextlib.suppress(OSError), opened_folder(str(folder), "") as descriptor:
+                of_repository = [self._users, _read_excludes(folder, descriptor)]
+                contents = of_repository if folder == above[top] else []
+                for content in (*contents, _read(descriptor, GITIGNORE)):
+                    alone = IgnoreRules().with_file("", content)
+                    if not any(alone.ignores(step, True) for step in folders_to_root):
+                        rules = rules.with_file("", content, prefix)
+        return rules
 
 
 def _read(folder: int, name: str) -> bytes:
@@ -65,11 +76,14 @@ def _read(folder: int, name: str) -> bytes:
         return b""
 
 
-def _read_excludes(folder: int) -> bytes:
-    """Return the content of .git/info/exclude, reached without following a link."""
+def _read_excludes(top: Path, descriptor: int) -> bytes:
+    """Return a checkout's info/exclude, reached without following a link in its git folder."""
+    checkout = checkout_at(str(top))
+    # A copy has a `.git` folder of its own, but shares one that is elsewhere.
+    is_elsewhere = checkout and checkout.common != f"{top}/.git"
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        for name in (".git", "info"):
-            folder = os.open(name, FOLDER_FLAGS, dir_fd=folder)
-            stack.callback(os.close, folder)
-        return _read(folder, "exclude")
+        for name in (checkout.common if checkout and is_elsewhere else ".git", "info"):
+            descriptor = os.open(name, FOLDER_FLAGS, dir_fd=descriptor)
+            stack.callback(os.close, descriptor)
+        return _read(descriptor, "exclude")
     return b""

@@ -5,11 +5,11 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Coroutine, Generator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Generator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from redea.checkouts import checkout_of
+from redea.checkouts import GitRules, checkout_of
 from redea.errors import RedeaError, cause_of
 from redea.session.changes import Change
 from redea.settings.declare import Settings
@@ -61,17 +61,19 @@ def open_recorder(
     hides: Hides = nothing_hidden,
     workspace: str | None = None,
     tracked: TrackedFiles | None = None,
+    git_rules: Callable[[], GitRules] = GitRules,
 ) -> Recorder:
     """Return a recorder for `root`, and start its baseline.
 
     Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
     subagent's copy, `workspace` is the real folder that it stands for. With `tracked`, the
-    baseline of a large repository leaves the bytes of clean files to git's objects.
+    baseline of a large repository leaves the bytes of clean files to git's objects. `git_rules`
+    is called in a thread.
     """
     holder = Holder(held, root, is_copy=workspace is not None)
     workspace = os.path.realpath(workspace or root)
     return _Recorder(
-        root, blobs, holder, cache / "stat", settings, private, hides, workspace, tracked
+        root, blobs, holder, cache / "stat", settings, private, hides, workspace, tracked, git_rules
     )
 
 
@@ -93,10 +95,12 @@ class _Recorder:
         hides: Hides,
         workspace: str,
         tracked: TrackedFiles | None,
+        git_rules: Callable[[], GitRules],
     ) -> None:
         self._root, self._blobs, self._cache = root, blobs, cache
         self._settings, self._private, self._workspace = settings, private, workspace
         self._hides, self._holder, self._tracked = hides, holder, tracked
+        self._git_rules = git_rules
         self._storing = deque[asyncio.Task[None]]()
         self._manifest = ""
         self._scanner: Scanner | None = None
@@ -243,18 +247,18 @@ class _Recorder:
             raise Unrecordable("The workspace is redea's own folder. Set REDEA_HOME elsewhere.")
         private = {below for path in hidden if (below := self._relative(path))}
         home = self._tracked.home if self._tracked else "/"
-        watcher, outer = open_watcher(self._root), ignore.rules_above(self._workspace)
+        rules = await run_in_thread(self._git_rules)
         self._scanner = scanner = Scanner(
             self._root,
-            watcher,
+            open_watcher(),
             self._settings,
             private,
             self._hides,
-            outer,
+            ignore.IgnoreFiles(self._workspace, rules.excludes_file),
             GitIndex(self._workspace, checkout_of(self._workspace, home)),
         )
         hints = await asyncio.to_thread(FileIndex.load, self._cache, scanner.budget.largest)
-        clean = await self._clean_files(scanner.git)
+        clean = await self._clean_files(scanner.git, rules)
         await self._run_steps(scanner, scanner.list_baseline(hints, clean))
         del hints, clean
         await self._reread_lost(scanner)
@@ -274,10 +278,10 @@ class _Recorder:
         await run_in_thread(cache.save)
         scanner.found = Findings()
 
-    async def _clean_files(self, index: GitIndex) -> CleanFiles | None:
+    async def _clean_files(self, index: GitIndex, rules: GitRules) -> CleanFiles | None:
         if not (self._tracked and self._tracked.is_wanted and index.checkout):
             return None
-        return await run_in_thread(find_clean_files, index, self._tracked)
+        return await run_in_thread(find_clean_files, index, self._tracked, rules.attributes_file)
 
     async def _stored(self, changes: list[Change]) -> list[Change]:
         """Return the changes, once the store has the bytes that were left to git."""
@@ -362,21 +366,21 @@ class _Recorder:
 
     async def _formerly_ignored(self, manifest: str, created: list[Change]) -> dict[str, Change]:
         """Return the creations that the earlier tree's ignore files kept out of it."""
-        outer = (await self._wait_for_scanner()).outer
+        files = (await self._wait_for_scanner()).ignore_files
         rules: dict[str, ignore.IgnoreRules] = {}
         revealed = {}
         for change in created:
             path = checked_path(change.path)
             for folder in ["", *reversed([*parents(path)])]:
                 if folder not in rules:
-                    above = rules[split(folder)[0]] if folder else outer
-                    rules[folder] = await self._earlier_rules(manifest, folder, above)
+                    above = rules[split(folder)[0]] if folder else files.above
+                    rules[folder] = await self._earlier_rules(files, manifest, folder, above)
             if rules[split(path)[0]].ignores(path, is_folder(change.after)):
                 revealed[change.path] = change
         return revealed
 
     async def _earlier_rules(
-        self, manifest: str, folder: str, outer: ignore.IgnoreRules
+        self, files: ignore.IgnoreFiles, manifest: str, folder: str, outer: ignore.IgnoreRules
     ) -> ignore.IgnoreRules:
         """Return a folder's ignore rules, with the .gitignore that a manifest has for it."""
         if folder and outer.ignores(folder, True):
@@ -386,7 +390,7 @@ class _Recorder:
         )
         text = await self._blobs.blob(version.digest) if version else b""
         with contextlib.suppress(OSError), opened_folder(self._root, folder) as descriptor:
-            return ignore.rules_in(outer, folder, descriptor, text or b"")
+            return files.rules_in(outer, folder, descriptor, text or b"")
         return outer.with_file(folder, text or b"")
 
 

@@ -38,7 +38,7 @@ from redea.workspace.recording.bulk import Budget
 from redea.workspace.recording.clean_files import CleanFiles
 from redea.workspace.recording.findings import Findings
 from redea.workspace.recording.git_index import GitIndex
-from redea.workspace.recording.ignore import IGNORE_EVERYTHING, IgnoreRules
+from redea.workspace.recording.ignore import IGNORE_EVERYTHING, IgnoreFiles, IgnoreRules
 from redea.workspace.recording.index import (
     FileIndex,
     IndexEntry,
@@ -92,10 +92,10 @@ class Scanner:
         limits: Settings,
         private: set[str],
         hides: Hides,
-        outer: IgnoreRules,
+        ignore_files: IgnoreFiles,
         git: GitIndex,
     ) -> None:
-        self.root, self.watcher, self.outer, self.git = root, watcher, outer, git
+        self.root, self.watcher, self.ignore_files, self.git = root, watcher, ignore_files, git
         self.index = FileIndex()
         self.found: Findings | None = None  # None during the baseline
         self.contents: dict[str, bytes] = {}  # blobs that wait to be stored
@@ -266,10 +266,10 @@ class Scanner:
 
     def _rules_in(self, folder: str, descriptor: int, *, plain: bool = False) -> IgnoreRules:
         """Return a folder's rules. It is `plain` if it has no ignore file and no .git."""
-        outer = self._rules[split(folder)[0]] if folder else self.outer
+        outer = self._rules[split(folder)[0]] if folder else self.ignore_files.above
         if folder and outer.ignores(folder, True):
             return IGNORE_EVERYTHING
-        return outer if plain else ignore.rules_in(outer, folder, descriptor)
+        return outer if plain else self.ignore_files.rules_in(outer, folder, descriptor)
 
     def _visit(self, folder: str, names: Collection[str] | None, adopting: bool = False) -> Steps:
         """Examine the given names in a folder, or with None all of them."""

@@ -1,13 +1,13 @@
 """Reports which paths may have changed, so that a scan need not visit the whole tree."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import struct
 import sys
 from typing import Protocol
 
+from redea.mounts import is_shared
 from redea.workspace import disk
 from redea.workspace.disk import NOT_THERE
 from redea.workspace.paths import join, split
@@ -19,11 +19,6 @@ _MOVED_OR_GONE, _UNMOUNT, _OVERFLOW, _ENDED = 0xC00, 0x2000, 0x4000, 0x8000
 _DONT_FOLLOW, _EXCLUDE_UNLINKED = 0x02000000, 0x04000000
 _EVENT = struct.Struct("iIII")
 _READ_BYTES = 1 << 16
-# NFS, SMB, CIFS, SMB2, FUSE, 9P, Ceph, AFS, VirtualBox and Lustre change unseen by this kernel.
-_REMOTE_FILE_SYSTEMS = (
-    *(0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x65735546),
-    *(0x01021997, 0x00C36400, 0x5346414F, 0x786F4256, 0x0BD00BD0),
-)
 
 
 class Watcher(Protocol):
@@ -46,10 +41,10 @@ class Watcher(Protocol):
     def close(self) -> None: ...
 
 
-def open_watcher(root: str) -> Watcher:
+def open_watcher() -> Watcher:
     if sys.platform != "linux":
         return NullWatcher()
-    return InotifyWatcher(root)
+    return InotifyWatcher()
 
 
 class NullWatcher:
@@ -75,18 +70,27 @@ class NullWatcher:
 
 
 class InotifyWatcher:
-    """Uses Linux's inotify. Once a watch is refused, it acts as a `NullWatcher`."""
+    """Uses Linux's inotify.
 
-    def __init__(self, root: str) -> None:
+    Once a watch is refused, it acts as a `NullWatcher`. So it does once it meets a file system that
+    other machines share, since this kernel does not see their changes.
+    """
+
+    def __init__(self) -> None:
         self._descriptor: int | None = None
         self._folders: dict[int, str] = {}  # by the number of their watch
         self._numbers: dict[str, int] = {}
         self._files: dict[int, tuple[str, ...]] = {}
+        self._devices: set[int] = set()
         with contextlib.suppress(OSError):
-            if file_system(root) not in _REMOTE_FILE_SYSTEMS and os.path.isdir("/proc/self/fd"):
+            if os.path.isdir("/proc/self/fd"):
                 self._descriptor = disk.call_libc("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
 
     def folder(self, path: str, descriptor: int) -> None:
+        if (device := os.fstat(descriptor).st_dev) not in self._devices:
+            self._devices.add(device)
+            if is_shared(device):
+                self.close()
         number = self._add(f"/proc/self/fd/{descriptor}", 0)
         if number is not None:
             if self._numbers.get(path) != number:
@@ -164,10 +168,3 @@ class InotifyWatcher:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor, self._folders, self._numbers, self._files = None, {}, {}, {}
-
-
-def file_system(path: str) -> int:
-    """Return the magic number of the type of the file system that holds a path."""
-    buffer = (ctypes.c_long * 32)()
-    disk.call_libc("statfs", os.fsencode(path), buffer)
-    return int(buffer[0]) & 0xFFFFFFFF
