@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import signal
 import ssl
 import textwrap
@@ -219,6 +220,21 @@ def test_the_workers_own_rules_for_git_do_not_shape_a_task(fleet, redea):
     redea("wait", "s")
     assert fleet.events("s", "tool_result")[0]["text"].strip() == "?? size"
     assert fleet.result("s")["size"] == "6\n"
+
+
+def test_the_result_has_the_hash_and_the_line_ends_of_its_repository(fleet, redea):
+    shutil.rmtree(fleet.repo / ".git")
+    fleet.git("init", "-q", "--object-format=sha256")
+    fleet.commit({"legacy.txt": "one\r\n", "picture": b"\0one"})
+    fleet.commit({".gitattributes": "* text=auto\n*.bat eol=crlf\n", "a.bat": "one\r\n"})
+    fleet.serve([bash(r"printf 'two\r\n' | tee -a legacy.txt a.bat picture"), say("Done.")])
+    fleet.submit("s")
+    fleet.worker()
+    redea("wait", "s")
+    fleet.git("apply", "--index", data=redea("diff", "s").stdout)
+    for name in ("legacy.txt", "a.bat", "picture"):
+        assert (fleet.repo / name).read_bytes().endswith(b"two\r\n")
+    assert fleet.git("ls-files", "--format=%(eolinfo:index)", "*.bat", "legacy.txt") == "lf\ncrlf"
 
 
 def test_files_that_become_ignored_stay_in_the_result(fleet, redea):

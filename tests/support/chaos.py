@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from msgspec.structs import astuple
 
 from redea.config.paths import find_paths
-from redea.engine.history.changes import patch_of
+from redea.engine.history.patches import patch_of
 from redea.engine.services import Services
 from tests.support.cli import bash, call, say
 

@@ -19,6 +19,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from redea.config.options import Options
 from redea.engine.services import Services
+from redea.errors import RedeaError
 from redea.fleet.orchestration import SESSIONS, TASK_TIMEOUT, Session
 from redea.service.local import LocalClient
 from redea.service.schedulers import is_task
@@ -35,6 +36,8 @@ _STOPPED = "WorkflowType = 'redea.session' AND ExecutionStatus IN ('Canceled', '
 
 
 class Sweeper:
+    """Signals workflows and interrupts tasks, for as long as its worker has the sweep."""
+
     def __init__(self, services: Services, temporal: Client, report: Callable[[str], None]) -> None:
         self._store, self._temporal, self._report = services.store, temporal, report
         self._sessions = LocalClient(services, Options())
@@ -112,7 +115,10 @@ class Sweeper:
             and await self._is_latest(run)
         ):
             self._report(f"Session {session}: its workflow was stopped, so it is interrupted")
-            await self._sessions.apply_without_run(session, command, _INTERRUPT_TIME)
+            try:
+                await self._sessions.apply_without_run(session, command, _INTERRUPT_TIME)
+            except RedeaError as error:  # one damaged session must not stop the sweep
+                self._report(f"Session {session}: {error}")
 
     async def _is_latest(self, run: WorkflowExecution) -> bool:
         """Return whether no later command has started the task's workflow again."""

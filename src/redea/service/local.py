@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
-from redea.engine.history.changes import Patch, patch_of
 from redea.engine.history.fork import fork
+from redea.engine.history.patches import Patch, patch_of
 from redea.engine.inbox import event_for_decision
 from redea.engine.log import Folded, branch_events, load, session_rows
 from redea.engine.model_request import ReplayCheck, replay

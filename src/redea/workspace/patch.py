@@ -2,15 +2,16 @@
 
 import asyncio
 import base64
-import hashlib
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from redea.diff import hunks, is_text, lines_of
 from redea.session.changes import Change, Version
 from redea.workspace.contract import Blobs, is_folder, net, restorable, stored_content
+from redea.workspace.git.conversion import Converter, object_id
 from redea.workspace.paths import checked_path, parents
 
 Redact = Callable[[str], str]
@@ -20,12 +21,17 @@ _NEEDS_QUOTING = re.compile(rb"[^ !#-\[\]-~]")
 _LENGTH_LETTERS = b" ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
-async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None = None) -> bytes:
+async def patch(
+    changes: Iterable[Change],
+    blobs: Blobs,
+    redact: Redact | None = None,
+    converter: Converter | None = None,
+) -> bytes:
     """Return the patch. Comments at its top name the files that were left out or redacted.
 
     A redacted file's hunks have headers that git and `patch` reject, so that no mark lands in a
     file. The format has no empty folders, and no modes beyond whether a file is executable. Ignored
-    files are left out.
+    files are left out. With a `converter`, contents have the form in which git stores them.
     """
     shown = (change for change in net(changes) if not change.ignored)
     files = net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in shown)
@@ -41,7 +47,7 @@ async def patch(changes: Iterable[Change], blobs: Blobs, redact: Redact | None =
             await stored_content(blobs, change.path, version) if version else b""
             for version in (change.before, change.after)
         ]
-        part, redacted = await asyncio.to_thread(_file_patch, change, old, new, redact)
+        part, redacted = await asyncio.to_thread(_file_patch, change, old, new, redact, converter)
         parts.append(part)
         if redacted:
             notes.append(_note(b"Redacted, so it cannot be applied", change.path))
@@ -95,10 +101,14 @@ def _split_kind_change(change: Change) -> list[Change]:
 
 
 def _file_patch(
-    change: Change, old: bytes, new: bytes, redact: Redact | None
+    change: Change, old: bytes, new: bytes, redact: Redact | None, converter: Converter | None
 ) -> tuple[bytes, bool]:
     """Return one file's part of the patch, and whether redacting altered it."""
-    whole = _render(change, old, new)
+    version = change.before or change.after
+    if converter and old != new and version and version.kind == "file":
+        old, new = converter.convert(checked_path(change.path), old, new)
+    render = partial(_render, change, sha256=bool(converter and converter.sha256))
+    whole = render(old, new)
     if redact is None:
         return whole, False
     # Whole files, since a hunk may hold only the middle of a key, and a binary one hides it.
@@ -106,7 +116,7 @@ def _file_patch(
         redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         for data in (old, new)
     )
-    clean = whole if (clean_old, clean_new) == (old, new) else _render(change, clean_old, clean_new)
+    clean = whole if (clean_old, clean_new) == (old, new) else render(clean_old, clean_new)
     if clean == whole:
         return whole, False
     head, binary, _ = clean.partition(b"\nGIT binary patch\n")
@@ -116,7 +126,7 @@ def _file_patch(
     return re.sub(rb"(?m)^(@@ -[\d,]+ \+[\d,]+) @@", rb"\1 redacted @@", head), True
 
 
-def _render(change: Change, old: bytes, new: bytes) -> bytes:
+def _render(change: Change, old: bytes, new: bytes, *, sha256: bool) -> bytes:
     before, after = change.before, change.after
     left, right = _quoted_name(b"a/", change.path), _quoted_name(b"b/", change.path)
     head = b""
@@ -133,7 +143,7 @@ def _render(change: Change, old: bytes, new: bytes) -> bytes:
         body += b"+++ %s\n" % (right if after else b"/dev/null")
         body += b"".join(_hunks(lines_of(old), lines_of(new)))
     else:
-        body = b"index %s..%s\n" % (_object_id(before, old), _object_id(after, new))
+        body = b"index %s..%s\n" % (_id(before, old, sha256), _id(after, new, sha256))
         body += b"GIT binary patch\n" + _binary_literal(new) + _binary_literal(old)
     return b"diff --git %s %s\n%s%s" % (left, right, head, body) if head or body else b""
 
@@ -147,11 +157,9 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
                 yield b"\n\\ No newline at end of file\n"
 
 
-def _object_id(version: Version | None, data: bytes) -> bytes:
-    if version is None:
-        return b"0" * 40
-    name = hashlib.sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False)
-    return name.hexdigest().encode()
+def _id(version: Version | None, data: bytes, sha256: bool) -> bytes:
+    found = object_id(data, sha256=sha256).encode()
+    return found if version else b"0" * len(found)
 
 
 def _binary_literal(data: bytes) -> bytes:

@@ -1,15 +1,10 @@
-"""What a session has changed: since an event, as a tree of files, and as a patch."""
+"""What a session has changed: since an event, and as a tree of files."""
 
-import shlex
 from collections.abc import AsyncIterator, Collection
-from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from redea.engine.history.secrets import redactor_for_logs
-from redea.engine.log import load, session_rows
-from redea.engine.services import Services
+from redea.engine.log import session_rows
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.changes import Change, Version
@@ -17,11 +12,9 @@ from redea.session.git import STASH, id_of
 from redea.session.ledger import Ledger
 from redea.session.messages import Json
 from redea.session.state import State
-from redea.text import abridged
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
-from redea.workspace.contract import BadRecord, Blobs, is_folder, restorable, topmost
-from redea.workspace.patch import patch
+from redea.workspace.contract import BadRecord, Blobs, is_folder
 
 EVERYTHING = (".",)
 EARLIEST = 3  # the last event before the first prompt, and so the furthest that one can go back
@@ -214,56 +207,3 @@ async def manifest_at(store: Store, session: str, seq: int) -> tuple[str | None,
     if manifest is None:
         return None, False
     return await manifests.amend(store, manifest, [*changes, *planned]), exact
-
-
-class Patch(Struct, frozen=True):
-    data: bytes
-    warnings: list[str]  # about what it lacks
-    is_redacted: bool  # it shows marks, and so it cannot be applied
-
-
-async def patch_of(
-    services: Services, session: str, *, redacted: bool, include: Collection[str] = ()
-) -> Patch:
-    """The session's own changes as a patch for `git apply`."""
-    store = services.store
-    folded = await load(store, session)
-    happened = await since(store, session, 0, included(folded.state, folded.ledger, include))
-    changes, workspace = happened.net_changes(), Path(folded.state.workspace)
-    warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
-    if ignored := ", ".join(abridged(topmost(c.path for c in changes if c.ignored), 20)):
-        warnings.append(f"Not in the patch, as git ignores them: {ignored}.")
-    changes = [change for change in changes if not change.ignored]
-    if doubtful := ", ".join(abridged(happened.doubtful_files(ignored=False), 20)):
-        warnings.append(
-            "Not in the patch, as someone else may have changed them during a job or a command: "
-            f"{doubtful}. `redea diff {session} --include PATH` adds one, and `--include .` all."
-        )
-    claimed = await claimed_by_others(store, session, str(workspace), happened)
-    warnings += [
-        f"The patch of {change.path} may be the work of session {claimed[change.path]}."
-        for change in changes
-        if change.path in claimed
-    ]
-    mixed = sorted(happened.interleaved & {change.path for change in changes})
-    warnings += [f"The patch of {path} also holds someone else's changes." for path in mixed]
-    kept = list(filter(restorable, changes))
-    warnings += [
-        f"Not in the patch: {c.path}, which was too large or was erased."
-        for c in set(changes) - set(kept)
-    ]
-    top = next((p for p in (workspace, *workspace.parents) if (p / ".git").exists()), workspace)
-    if top != workspace:
-        inner = shlex.quote(str(workspace.relative_to(top)))
-        warnings.append(
-            f"Its paths start below the repository's root: git apply --directory={inner}"
-        )
-    shown = exact = await patch(kept, store)
-    if redacted and kept:
-        shown = await patch(kept, store, (await redactor_for_logs(services, [session])).text)
-    if shown != exact:
-        warnings.append(
-            "The changes hold secrets, so this patch shows marks and cannot be applied. For one "
-            f"that has the secrets: redea diff {session} --raw"
-        )
-    return Patch(shown, warnings, shown != exact)

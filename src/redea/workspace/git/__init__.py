@@ -1,6 +1,7 @@
 """Records git's own data, and puts it back.
 
 - `objects` holds a repository's packs and loose objects in a folder of redea's, and reads them.
+- `conversion` gives files the form in which git stores them, for a patch.
 - `program` runs git on the host.
 
 A command can write a repository's config, and git runs what the config names. So git on the host
