@@ -52,8 +52,9 @@ def places(tmp_path):
         ("# Fill forms\nBody", "Fill forms"),
         (f"---\ndescription: {'[' * 5000}\n---\n", "[" * 1024),
         ("<!-- Licence -->\n---\nname: pdf\ndescription: Fill forms\n---\n", "Fill forms"),
+        ("---\n---\nname: pdf\ndescription: Fill forms\n---\n", "Fill forms"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_skill_is_read_however_it_was_written(put, places, content, description):
     path = put("project/.agents/skills/pdf/SKILL.md", content)

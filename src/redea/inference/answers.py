@@ -6,11 +6,11 @@ Directors that ask for them therefore check each reply, and retry with the messa
 
 import re
 import sys
-from asyncio.subprocess import DEVNULL, PIPE
+from asyncio.subprocess import PIPE
 
 import msgspec
 
-from redea.errors import UsageError
+from redea.errors import RedeaError, UsageError
 from redea.inference import schema_check
 from redea.inference.profile import Profile
 from redea.nested import check_depth, parse_json
@@ -98,17 +98,20 @@ async def schema_mismatch(text: str, schema: Json) -> str | None:
 async def _problems(value: object, schema: Json) -> list[list[str]] | None:
     """Return the place and the message of each misfit, or None if the check ran into a limit."""
     argv = [sys.executable, "-P", schema_check.__file__]
-    async with async_child(argv, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as process:
+    async with async_child(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
         try:
-            output, _ = await process.communicate(
+            output, errors = await process.communicate(
                 msgspec.json.encode([_in_known_draft(schema), value])
             )
         finally:
             if process.returncode is None:
                 process.kill()
                 await process.wait()
-    if process.returncode:
+    if (process.returncode or 0) < 0:
         return None
+    if process.returncode:
+        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        raise RedeaError(f"The schema cannot be checked: {_shortened(cause)}.")
     verdict: dict[str, list[list[str]]] = msgspec.json.decode(output)
     if "schema" in verdict:
         raise _invalid(*verdict["schema"][0])

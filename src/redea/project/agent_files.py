@@ -6,6 +6,7 @@ flaw cannot be started. It still hides other agents of its name, which may be al
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -125,7 +126,7 @@ def _check_placement(document: MarkdownDocument) -> None:
             raise LeftOut("its settings must come first, between two lines that are `---`")
         return
     keys = [_plain(key) for key in re.findall(rf"(?im)^({_KEY})[ \t]*:", document.head)]
-    if twice := [key for key in keys if keys.count(key) > 1]:
+    if twice := [key for key, times in Counter(keys).items() if times > 1]:
         raise LeftOut(f"it has `{twice[0]}` twice. Keep one")
     prose = re.sub(r"(?ms)^ *(```|~~~).*?^ *\1", "", document.body)
     strays = [key for pattern in _STRAY_IN_HEAD for key in re.findall(pattern, document.head)]

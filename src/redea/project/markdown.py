@@ -32,7 +32,11 @@ _MAX_DESCRIPTION_CHARS = 1024
 _SHORTER_DESCRIPTIONS = (512, 256, 128, 64, 32)  # characters
 _NAME = r"\w[\w.:+-]{0,127}"
 _PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
-_FRONT_MATTER = r"(?ms)(?:\s*+<!--.*?-->)*+\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$"
+_FRONT_MATTER = (
+    r"(?ms)(?:\s*+<!--.*?-->)*+\s*---[ \t]*\n"
+    r"(?:---\n(?=[a-z-]+:))?"  # YAML that was pasted with its own marker
+    r"(.*?)^(?:---|\.\.\.)[ \t]*$"
+)
 _KEY = r"(?m)^([A-Za-z][\w-]*)[ \t]*:(?!//)"
 MAX_VALUE_CHARS = 8192
 
