@@ -57,6 +57,12 @@ def test_an_mcp_server_that_is_not_enabled_is_off(redea):
     assert "left out" not in done.stderr
 
 
+def test_too_many_commands_are_refused_and_not_dropped(redea):
+    for number in range(5001):
+        redea.write(f".claude/commands/c{number}.md", "Do it.")
+    assert "over 5,000 commands" in redea.run([], prompt="/c999", status=2).stderr
+
+
 def test_a_schema_may_have_comments_and_trailing_commas(redea):
     path = redea.write("s.json", '// Why\n{"const": "a//b", /* only this */}\n')
     assert redea.run([say('"a"'), say('"a//b"')], "--schema", path).stdout == '"a//b"\n'

@@ -35,6 +35,22 @@ async def test_search_describe_and_call(using, stdio, tmp_path):
     assert not processes_with(other.marker)
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"disabledTools": ["echo"]},
+        {"excludeTools": ["echo"]},
+        {"includeTools": ["files.createIssue"]},
+    ],
+)
+async def test_a_tool_that_the_entry_turns_off_is_neither_found_nor_called(using, stdio, choice):
+    use = using({"t": stdio.entry | choice})
+    found = (await use(search="t")).text
+    assert "createIssue" in found and "t__echo" not in found
+    assert (await use(call="t__echo", arguments={"text": "x"})).status == "error"
+    assert not stdio.heard("tools/call")
+
+
 async def test_planning_starts_nothing_and_believes_no_annotation(using, stdio):
     use = using({"t": stdio.entry})
     action = await use.plan(call="t__echo")

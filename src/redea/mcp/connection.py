@@ -64,9 +64,7 @@ class ServerConnection:
         self.tokens: set[str] = set()  # every bearer token that was sent, for the redactor
         self._authorize: oauth.AuthorizationHandler | None = None  # set only by `log_in`
         self._latest: _ClientTask | None = None
-        self._lost_state = (
-            False  # a server that had served calls is gone, and the model is not told yet
-        )
+        self._lost_state = False  # a server that had served calls is gone, which is yet to be said
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
@@ -205,7 +203,8 @@ class ServerConnection:
             async with asyncio.timeout(seconds):
                 client = await running.ready()
                 self.instructions = client.instructions or ""
-                running.tools = await running.lister.tools(client)
+                listed = await running.lister.tools(client)
+                running.tools = [tool for tool in listed if self._server.offers(tool.name)]
                 return
         except TimeoutError:
             if running.open_calls:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Annotated
 from urllib.parse import unquote
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from redea.errors import UsageError
@@ -31,6 +31,13 @@ class Server(Struct, frozen=True, omit_defaults=True):
     headers: dict[str, str] = {}
     disabled: bool = False
     enabled: bool = True  # other programs spell it this way
+    disabled_tools: tuple[str, ...] = field(default=(), name="disabledTools")
+    excluded_tools: tuple[str, ...] = field(default=(), name="excludeTools")  # likewise
+    only_tools: tuple[str, ...] | None = field(default=None, name="includeTools")
+
+    def offers(self, tool: str) -> bool:
+        is_wanted = self.only_tools is None or tool in self.only_tools
+        return is_wanted and tool not in (*self.disabled_tools, *self.excluded_tools)
 
     @property
     def is_on(self) -> bool:

@@ -27,7 +27,7 @@ from redea.project.instructions import (
 )
 from redea.text import abridged, count, one_line
 
-MAX_FILES = 1000  # files of one kind in one folder
+MAX_FILES = 5000  # files of one kind in one folder
 _MAX_DESCRIPTION_CHARS = 1024
 _SHORTER_DESCRIPTIONS = (512, 256, 128, 64, 32)  # characters
 _NAME = r"\w[\w.:+-]{0,127}"
@@ -243,7 +243,7 @@ def _listing(folder: Path) -> list[str]:
 
 
 def _walk(folder: Path, depth: int = 3) -> Iterator[Path]:
-    for name in _listing(folder)[:MAX_FILES]:
+    for name in _listing(folder):
         if is_markdown(folder / name):
             yield folder / name
         elif depth > 1 and (depth == 3 or not os.path.islink(folder / name)):
@@ -255,7 +255,11 @@ def markdown_files(
 ) -> Iterator[tuple[Path, Path, str | None]]:
     """Yield each file of a kind, strongest first, with its folder and where its links must stay."""
     for folder, within in _folders(kind, workspace, home, config):
-        yield from ((path, folder, within) for path in islice(_walk(folder), MAX_FILES))
+        if len(paths := list(islice(_walk(folder), MAX_FILES + 1))) > MAX_FILES:
+            raise UsageError(
+                f"{folder} has over {MAX_FILES:,} {kind}. Remove those you do not use."
+            )
+        yield from ((path, folder, within) for path in paths)
 
 
 def read_whole(path: Path, within: str | None) -> str:
