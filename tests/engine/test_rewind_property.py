@@ -263,7 +263,9 @@ async def live(redea, monkeypatch, seed):
     assert HIDDEN not in str(model.requests) and HIDDEN.encode() not in redea.stored()
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SEEDS) or [*range(10), 618, 928])
+@pytest.mark.parametrize(
+    "seed", range(FIRST_SEED, FIRST_SEED + SEEDS) or [*range(9), 618, 928, 1827]
+)
 async def test_a_day_of_work_loses_nothing(redea, monkeypatch, seed):
     await live(redea, monkeypatch, seed)
 

@@ -156,6 +156,15 @@ async def test_the_home_folder_as_the_workspace(tier, opener, home):
     assert (store / "caches/one/box/cache").is_dir()
 
 
+async def test_gits_config_is_protected_where_xdg_puts_it(tier, opener, home, environ):
+    config = put(home / "settings/git/config", "# mine\n")
+    environ["XDG_CONFIG_HOME"] = str(home / "settings")
+    store = home / ".local/share/redea"
+    async with opener(home, private=[store], cache=store / "caches/one") as box:
+        await run(box, "echo '[core] pager = evil' >> settings/git/config")
+    assert config.read_text() == "# mine\n"
+
+
 async def test_toolchains_and_index_settings_come_along(tier, opener, workspace, home, environ):
     put(home / "sdk/lib/data", "library\n")
     put(home / "sdk/bin/tool", f"#!/bin/sh\ncat {home}/sdk/lib/data").chmod(0o755)

@@ -107,7 +107,8 @@ class Since:
             else:
                 self.by_others.add(path)
         if event.ours and any(c.before and not c.before.kept for c in event.changes):
-            made = (path for path, _ in self.inferred if self.own[path].before is None)
+            files = (path for path, version in self.inferred if not is_folder(version))
+            made = (path for path in files if self.own[path].before is None)
             self.last_copies.update(made)
 
     def _add_own(self, change: Change, event: e.FilesChanged) -> None:

@@ -96,7 +96,8 @@ async def _plan_files(
         for ours in happened.net_changes()
         if restore.current_version(root, ours.path, ours.before) != ours.before
     }
-    bulky = ((c.path, c.before) for c in to_undo.values() if c.before and not c.before.kept)
+    rewritten = (change for change in to_undo.values() if not changes_only_mode(change))
+    bulky = ((c.path, c.before) for c in rewritten if c.before and not c.before.kept)
     loses_content = not all(held.find(decode_path(path), old) for path, old in bulky)
     kept = tuple(f"{path.rstrip('/')}/" for path in request.keep)
     wanted = []

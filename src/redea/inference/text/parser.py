@@ -129,14 +129,17 @@ def parse(text: str, schemas: Schemas, cut: bool = False) -> list[Text | Call]:
     `cut` says that the text stops at the output limit.
     """
     blocks: list[Text | Call] = []
-    prose_from = at = 0
+    prose_from = at = data_end = 0
     fenced = False
     while found := re.compile(_CANDIDATE).search(text, at):
         if blocks and re.compile(_INVENTED_RESULT).search(text, at, found.start()):
             break
-        reads = _read(text, found, schemas, cut)
-        if not reads:
+        if found["json"] and found.start() < data_end:  # only a tag can start a call in there
+            at = found.end()
+            continue
+        if not (reads := _read(text, found, schemas, cut)):
             at = _skip(text, found)
+            data_end = json_reach(text, found.start("json")) if found["json"] else data_end
             continue
         if found.start() > prose_from:
             blocks.append(Text(text[prose_from : found.start()]))
