@@ -178,6 +178,16 @@ def test_nor_after_a_rewind_to_before_the_users_edit(redea):
     assert redea.read("a.py") == "mine\n"
 
 
+def test_a_bulky_file_that_a_killed_command_made_is_ours(redea):
+    script = [bash("truncate -s 2M big; touch ready; sleep 300")]
+    process = redea.start(script, "--set", "recording.max_file_mb=1")
+    redea.await_file("ready")
+    process.kill()
+    process.wait()
+    redea("rewind", "s", prompt(redea), "--yes")
+    assert tree(redea.workspace) == {}
+
+
 def test_an_ignored_file_that_a_killed_command_made_is_ours(redea):
     redea.write(".gitignore", "*.db\n")
     redea.write("old.db", "mine")

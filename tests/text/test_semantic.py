@@ -29,8 +29,8 @@ def test_a_call_is_forced_where_it_can_be_and_asked_for_elsewhere(quirks, forced
 @pytest.mark.parametrize(
     "text", ['{"n": 1}', '```json\n{"n": 1}\n```', 'Here:\n```\n{"n": 1}\n```\n']
 )
-def test_a_fitting_answer_stands(text):
-    assert answers.schema_mismatch(text, SCHEMA) is None
+async def test_a_fitting_answer_stands(text):
+    assert await answers.schema_mismatch(text, SCHEMA) is None
     assert answers.answer_json(text) == '{"n": 1}'
 
 
@@ -41,14 +41,14 @@ def test_a_fitting_answer_stands(text):
         ("", "not JSON"),
         ('{"n": NaN}', "NaN is not a JSON value"),
         ("[" * 100_000, "not JSON"),
-        ("{}", "$: 'n' is a required property"),
-        ('{"n": "1"}', "$.n: '1' is not of type 'integer'"),
-        ('{"n": "' + "x" * 10_000 + '"}', "is not of type 'integer'"),
+        ("{}", '$: "n" is a required property'),
+        ('{"n": "1"}', '$.n: "1" is not of type "integer"'),
+        ('{"n": "' + "x" * 10_000 + '"}', 'is not of type "integer"'),
     ],
     ids=lambda value: value[:20],
 )
-def test_a_misfit_earns_brief_and_precise_feedback(text, told):
-    feedback = answers.schema_mismatch(text, SCHEMA)
+async def test_a_misfit_earns_brief_and_precise_feedback(text, told):
+    feedback = await answers.schema_mismatch(text, SCHEMA)
     assert told in feedback and len(feedback) < 500
 
 
@@ -58,8 +58,8 @@ def test_a_bad_schema_is_the_users_error():
         answers.check_schema({"type": "thing"})
 
 
-def test_a_reference_to_another_document_is_not_followed(tmp_path):
+async def test_a_reference_to_another_document_is_not_followed(tmp_path):
     other = tmp_path / "other.json"
     other.write_text("{}")
     with pytest.raises(UsageError, match="does not hold"):
-        answers.schema_mismatch("1", {"$ref": other.as_uri()})
+        await answers.schema_mismatch("1", {"$ref": other.as_uri()})

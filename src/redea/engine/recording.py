@@ -362,7 +362,10 @@ class Recording:
         path = os.path.join(self.root, decode_path(change.path))
         while not os.path.lexists(path):  # a removal shows only in the time of its folder
             path = os.path.dirname(path)
-        if os.lstat(path).st_ctime <= died + CRASH_TIME_MARGIN:
+        changed = (info := os.lstat(path)).st_ctime
+        if change.after and not change.after.kept:  # holding it by a link has just set that time
+            changed = max(info.st_mtime, os.lstat(os.path.dirname(path)).st_mtime)
+        if changed <= died + CRASH_TIME_MARGIN:
             return "inferred"
         return None if change.after and change.after.kind != "folder" else "uncertain"
 

@@ -34,7 +34,9 @@ def _verdict(schema: Any, value: Any) -> dict[str, list[tuple[str, str]]]:
             schema, validate_formats=False, pattern_options=patterns, offline=True
         )
     except jsonschema_rs.ValidationError as error:
-        return {"schema": [(path_of(error), error.message)]}
+        is_reference = isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Referencing)
+        remedy = "it refers to something that it does not hold. Put that under `$defs`. "
+        return {"schema": [(path_of(error), remedy * is_reference + error.message)]}
     errors = () if validator.is_valid(value) else validator.iter_errors(value)
     return {"value": [(path_of(e), e.message) for e in islice(errors, _PROBLEMS_SHOWN)]}
 

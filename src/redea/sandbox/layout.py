@@ -248,10 +248,10 @@ class Layout:
             self.zones[self.cache] = WRITE
             self.protected += [os.path.join(self.home, name) for name in _HOME_HOOKS]
             if config := self.git_environ.get("XDG_CONFIG_HOME"):
-                inner = (
+                names = (
                     x.removeprefix(".config/") for x in _HOME_HOOKS if x.startswith(".config/")
                 )
-                self.protected += [os.path.join(config, name) for name in inner]
+                self.protected += [os.path.join(config, name) for name in names]
         self._protect()
 
     def _is_project_files(self, hooks: str) -> bool:
