@@ -164,6 +164,15 @@ def test_the_model_learns_why_the_provider_refused_its_call(redea, status):
     assert why in result["content"] and not redea.events("tool_started")
 
 
+def test_a_finished_reply_is_kept_although_its_stream_never_ends(redea):
+    whole = sse({"choices": [{"delta": {"content": "Done."}, "finish_reason": "stop"}]})
+    chunks = itertools.chain([whole], (time.sleep(0.05) or b":\n\n" for _ in itertools.count()))
+    gateway = Gateway(redea, [], lambda _: (200, chunks), "custom")
+    assert (
+        redea(*RUN, *gateway.flags, "--set", "model.silence_timeout=1", "Go.").stdout == "Done.\n"
+    )
+
+
 def test_replies_that_end_while_reasoning_are_named_as_such(redea):
     cut = sse({"choices": [{"delta": {"reasoning": "Hm"}, "finish_reason": "length"}]})
     gateway = Gateway(redea, [], lambda _: (200, [cut]), "groq")

@@ -124,6 +124,19 @@ open("draft", "w").close(); os.replace("draft", e)
     assert {name: (redea.workspace / name).read_bytes() for name in before} == before
 
 
+def test_a_bulky_file_that_is_overwritten_under_another_name_comes_back(redea):
+    lower_limits(redea)
+    script = """import os
+os.link("data/a", "link"); open("link", "w").close(); os.remove("link")
+os.rename("more", "moved"); open("moved/b", "r+").write("new")
+"""
+    project(redea, "data\nmore\n", **{"job.py": script})
+    before = {name: sparse(redea, name, 2 * MB).read_bytes() for name in ("data/a", "more/b")}
+    redea.run([bash("python3 ./*.py"), DONE])
+    rewind(redea)
+    assert {name: (redea.workspace / name).read_bytes() for name in before} == before
+
+
 def test_without_a_sandbox_a_held_file_that_was_changed_in_place_is_named(redea):
     lower_limits(redea)
     path = sparse(redea, "big", 2 * MB)

@@ -50,6 +50,32 @@ def test_the_providers_explanation_of_a_refusal_is_shown(redea):
     assert "The model refused: It could do harm." in done.stderr and len(gateway.requests) == 1
 
 
+def choice(**fields):
+    return {"choices": [fields]}
+
+
+CALL = {"function": {"name": "bash", "arguments": '{"command": "touch after"}'}}
+FILTERED = choice(delta={"tool_calls": [CALL]}, finish_reason="content_filter")
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [FILTERED, choice(finish_reason="stop"), "[DONE]"],
+        [FILTERED, {"error": {"code": 500, "message": "Oh"}}],
+        [choice(delta={"refusal": "I cannot."})],
+        [choice(finish_reason="error", native_finish_reason="PROHIBITED_CONTENT")],
+        [choice(finish_reason="stop", native_finish_reason="SAFETY")],
+        [{"promptFeedback": {"blockReason": "OTHER"}, "choices": []}],
+    ],
+)
+def test_a_refusal_holds_however_the_stream_goes_on_and_a_rerun_sends_nothing(redea, events):
+    gateway = Gateway(redea, [], lambda _: (200, [sse(*events)]), "custom")
+    for _ in range(2):
+        assert_stopped(redea, redea(*RUN, *gateway.flags, "Go.", status=1))
+    assert len(gateway.requests) == 1
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_a_subagents_stop_ends_its_parents_run(redea, background):
     first = together(call("task", prompt="Child", background=background), bash("sleep 1"))

@@ -1,5 +1,8 @@
 """What a subagent commits in its copy arrives in the real repository."""
 
+import re
+import subprocess
+
 import pytest
 
 from tests.engine.test_bound_folders import box  # noqa: F401
@@ -82,6 +85,20 @@ def test_a_repository_that_a_child_cloned_arrives_with_its_history(redea):
     assert "the repository vendor/lib/.git was created" in told
     clone = redea.workspace / "vendor/lib"
     assert git(clone, "rev-parse", "HEAD") == head and not git(clone, "status", "-s")
+
+
+def test_the_parent_is_told_how_to_follow_a_child_to_its_branch(redea):
+    new_repository(redea.workspace)
+    told = delegate(redea, f"git switch -qc feat; {commits('f')}")
+    subprocess.run(re.search(r"git symbolic-ref.*-q", told)[0], shell=True, cwd=redea.workspace)
+    assert git(redea.workspace, "status", "-sb") == "## feat"
+
+
+def test_the_branches_of_many_children_that_change_no_file_all_arrive(redea):
+    new_repository(redea.workspace)
+    script = "git switch -qc b{0}; git commit -q --allow-empty -m {0}; git switch -q main"
+    assert "Not merged" not in delegate(redea, *map(script.format, range(6)))
+    assert len(subjects(redea, "--branches")) == 7
 
 
 def test_commits_in_a_nested_repository_arrive(redea):

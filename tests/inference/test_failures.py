@@ -109,6 +109,12 @@ def test_overflows(message, window):
         (400, error("But model did not call a tool", code="tool_use_failed"), "transient"),
         (400, error("'messages[0].role' does not support 'system' with this model."), "fatal"),
         (400, error("No", code="bio_policy"), "safety"),
+        (400, error("Content Exists Risk"), "safety"),
+        (403, error("Content violates usage guidelines."), "safety"),
+        (500, error("litellm.ContentPolicyViolationError: The response was filtered"), "safety"),
+        (400, error("Your request was rejected as a result of our safety system."), "safety"),
+        (503, error("Content filter service is temporarily unavailable"), "transient"),
+        (400, error("Could not parse 'fix content_filter.py and the content policy'"), "rejected"),
         (400, error("No", code="cyber_policy"), "safety"),
         (400, error("No", code="invalid_prompt"), "safety"),
         (400, error("No", code="image_content_policy_violation"), "safety"),
@@ -157,6 +163,18 @@ def test_the_message_at_fault_is_found(body):
 )
 def test_retry_after(headers, body, wait):
     assert classify(429, body, headers.get).retry_after == wait
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        error("Invalid schema: 'temperature' is not valid", param="tools[3].function.parameters"),
+        error("messages.2.content: invalid text 'temperature'"),
+        error("The temperature in Lisbon is lovely"),
+    ],
+)
+def test_an_error_that_only_quotes_a_parameter_drops_nothing(body):
+    assert not classify(400, body, request=Request(b'{"temperature": 0.2}', "")).parameters
 
 
 def test_retry_after_as_a_date():

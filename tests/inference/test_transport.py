@@ -4,7 +4,7 @@ import asyncio
 import base64
 import socket
 import ssl
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
 import trustme
@@ -124,6 +124,27 @@ async def test_a_request_cancelled_before_any_answer_is_dropped_at_the_first_byt
         answer.set()
         await left.wait()
     assert attempt.cancelled()
+
+
+async def test_no_cancellation_is_lost_in_a_busy_stream():
+    async def flood(reader, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        with suppress(ConnectionError), closing(writer):
+            while True:
+                writer.write(b"x")
+                await writer.drain()
+                await asyncio.sleep(0)
+
+    async with await asyncio.start_server(flood, "127.0.0.1", 0) as server:
+        transport = HttpTransport(Settings(), {})
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        for attempt in range(100):
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(attempt / 20_000) as limit:
+                    async with transport.post(url, {}, b"") as response:
+                        async for _ in response.chunks():
+                            assert not limit.expired()
+        await transport.close()
 
 
 async def test_a_redirect_is_not_followed():

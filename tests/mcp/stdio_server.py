@@ -36,7 +36,7 @@ def call(name, arguments):
     if name == "die":
         sys.exit("out of cheese")
     if name == "refuse":
-        return {"error": {"code": -32603, "message": "no such ticket"}}
+        return {"error": {"code": -32603, "message": "no such ticket"} | arguments}
     if name == "surroundings":
         return text(json.dumps({"env": dict(os.environ), "cwd": os.getcwd(), "flags": flags}))
     if name == "daemon":

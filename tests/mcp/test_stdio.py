@@ -51,6 +51,15 @@ async def test_a_tool_that_the_entry_turns_off_is_neither_found_nor_called(using
     assert not stdio.heard("tools/call")
 
 
+async def test_a_servers_own_error_and_an_odd_block_leave_the_outcome_known(using, stdio):
+    use = using({"t": stdio.entry})
+    refused = await use(call="t__refuse", arguments={"code": -32000, "data": {"why": "down"}})
+    assert refused.status == "error" and '"why": "down"' in refused.text
+    blocks = [{"type": "text", "text": "created"}, {"type": "hologram"}]
+    given = await use(call="t__give", arguments={"content": blocks})
+    assert given.status == "ok" and "created" in given.text and "hologram" in given.text
+
+
 async def test_planning_starts_nothing_and_believes_no_annotation(using, stdio):
     use = using({"t": stdio.entry})
     action = await use.plan(call="t__echo")

@@ -9,6 +9,7 @@ import pytest
 from tests.support.cli import APIS, KEY, call, say, together
 from tests.support.gateway import Gateway, error
 
+MORE = "10.2.3.4, gw7.corp.internal, arn:aws:iam::123:user/jane or projects/acme/x"
 OBLIGING = [
     say("One, two, three."),
     together(call("look_up", key="north"), call("look_up", key="south")) | {"thinking": "Hm."},
@@ -70,11 +71,13 @@ def test_a_model_that_makes_no_calls_fails(redea):
 
 def test_a_wrong_key_ends_the_trial_and_the_report_has_nothing_private(redea):
     def refuse(_):
-        return error(401, f"{KEY} of ana@example.com in org-a1b2c3d4e5 is wrong for {gateway.url}")
+        return error(
+            401, f"{KEY} of ana@example.com in org-a1b2c3d4e5 is wrong for {gateway.url}, {MORE}"
+        )
 
     gateway = Gateway(redea, [], refuse)
     shown = redea("doctor", "--live", *gateway.flags, status=1).stdout
     assert "Check the key in ANTHROPIC_API_KEY" in shown and len(gateway.requests) == 1
     report = shown.split("```")[1]
     assert "streaming: problem: anthropic: HTTP 401" in report
-    assert not re.search(f"{KEY}|ana@|a1b2c3|127.0.0.1|{redea.root}", report)
+    assert not re.search(f"{KEY}|ana@|a1b2c3|127.0.0.1|10.2.3|gw7|jane|acme|{redea.root}", report)

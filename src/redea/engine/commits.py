@@ -8,11 +8,13 @@ is safe to repeat.
 import contextlib
 import os
 import posixpath
+import shlex
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from redea.sandbox.capture import output_of
-from redea.sandbox.contract import Command, FileError, Sandbox
+from redea.sandbox.contract import Command, FileError, Process, Sandbox
 from redea.session.git import POINTER, REPOSITORY, SYMBOLIC, GitChange, Kind, id_of
 from redea.workspace.paths import decode_path
 
@@ -57,6 +59,19 @@ class Arrivals(NamedTuple):
 
     made: list[GitChange]  # in the target
     left: list[GitChange]
+
+    def advice(self) -> list[str]:
+        """How to follow the copy to a branch that it switched to, whose files are here already."""
+        arrived = {(change.folder, SYMBOLIC + change.name) for change in self.made}
+        followed = (
+            c for c in self.left if c.name == "HEAD" and (c.folder, id_of(c.after)) in arrived
+        )
+        return [
+            f"You are still on your own branch in {change.folder}, where its work is uncommitted. "
+            "To move to its branch and keep the files: git symbolic-ref HEAD "
+            f"{shlex.quote(id_of(change.after).removeprefix(SYMBOLIC))} && git reset -q"
+            for change in followed
+        ]
 
 
 def can_travel(change: GitChange) -> bool:
@@ -143,14 +158,18 @@ async def _pipe(source: Place, target: Place, produce: str, consume: str, given:
         )
     except FileError:
         return False
+
+    async def feed(process: Process, data: bytes, *, close: bool = False) -> None:
+        with contextlib.suppress(FileError):  # it has all that it needs, or its status says why not
+            await process.write(data, close=close)
+
     try:
-        writer = await source.sandbox.spawn(
-            Command(produce, source.folder, {}, _DEADLINE, "pipe", stderr=False), reader.write
-        )
-        await writer.write(given.encode(), close=True)
+        command = Command(produce, source.folder, {}, _DEADLINE, "pipe", stderr=False)
+        writer = await source.sandbox.spawn(command, partial(feed, reader))
+        await feed(writer, given.encode(), close=True)
         if (await writer.exited()).status:
             return False
-        await reader.write(b"", close=True)
+        await feed(reader, b"", close=True)
         return not (await reader.exited()).status
     except FileError:
         return False

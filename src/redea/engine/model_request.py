@@ -27,7 +27,9 @@ from redea.inference.contract import (
     Reply,
     Request,
     Transport,
+    describe_refusal,
 )
+from redea.inference.parameters import remedy_for
 from redea.inference.profile import Price, Profile
 from redea.inference.settings import SILENCE_TIMEOUT, SUMMARISER
 from redea.inference.unknown_models import with_alternatives
@@ -117,9 +119,8 @@ class Models:
             self._log.record(SafetyStop(str(error)))
         elif error.failure == "parameter":
             self._log.record(ParameterDropped(name, refused := error.parameters[0]))
-            text = f"{name} refused `{refused}`, so this session goes on without it."
-            omit = msgspec.json.encode(self.profile(name).omit).decode()
-            self._log.record(Alert(f"{text} A rule with `omit = {omit}` never sends it."))
+            text = f"{name} refused `{refused}`, so this session leaves it at its default."
+            self._log.record(Alert(f"{text} {remedy_for(refused, self.profile(name).omit)}"))
 
     async def side_request(self, name: str, system: str, text: str, bill: Bill) -> Reply:
         """Make a request outside the conversation. Even if it fails, add it to `bill`."""
@@ -135,7 +136,7 @@ class Models:
             try:
                 reply = await self.complete(name, (), request, show)
                 if reply.stop == "refusal":
-                    raise ProviderError("safety", _refusal(reply))
+                    raise ProviderError("safety", describe_refusal(reply.text, reply.explanation))
                 return reply
             except ProviderError as error:
                 self.learn_from(name, error)
@@ -247,15 +248,10 @@ async def request_reply(
         )
     )
     if reply.stop == "refusal":
-        log.record(SafetyStop(_refusal(reply)))
+        log.record(SafetyStop(describe_refusal(reply.text, reply.explanation)))
     for alert in alerts:
         if alert.topic not in state.alerted:
             log.record(alert)
-
-
-def _refusal(reply: Reply) -> str:
-    said = " ".join(filter(None, [reply.text.strip(), reply.explanation]))
-    return f"The model refused{f': {said}' if said else '.'}"
 
 
 def _alerts(state: State, reply: Reply, profile: Profile) -> Iterator[Alert]:

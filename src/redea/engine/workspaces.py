@@ -180,20 +180,20 @@ class Workspace(ABC):
                     remedy = f"`redea diff {session}` prints all of its work."
                     return Merge(False, f"[The merge was not finished. {problem} {remedy}]\n{diff}")
             in_git = await self._bring_commits(own_changes(happened.git), receiver)
-        await self.discard()
+        if not (stranded := list(filter(can_travel, in_git.left))):
+            await self.discard()
         notes = ["[Its changes are merged into your files.]"] if changes else []
         if arrived := "; ".join(abridged(describe(in_git.made), _LISTED_LOSSES)):
             notes.append(f"[Its commits came along: {arrived}.]")
-        notes += (f"[{reason}]" for reason in abridged(kept_out, _LISTED_LOSSES))
+        notes += (f"[{text}]" for text in (*in_git.advice(), *abridged(kept_out, _LISTED_LOSSES)))
         if skipped := ", ".join(ledger.merged.get(session, ())):
             notes.append(f"[But not these, which could not be changed: {skipped}]")
         # What it did outside the sandbox is not lost with its copy.
         lost = [text for kind, text in happened.lost if kind != "outside"] + as_losses(in_git.left)
         lost += [f"changes to {path}, which could not be merged" for path in unmerged]
         if lost:
-            notes.append(
-                f"[Not merged, and gone with its copy: {'; '.join(lost[:_LISTED_LOSSES])}.]"
-            )
+            fate = "though its copy is kept" if stranded else "and gone with its copy"
+            notes.append(f"[Not merged, {fate}: {'; '.join(lost[:_LISTED_LOSSES])}.]")
         return Merge(not skipped, "\n".join([*notes, diff]) if notes else "")
 
     async def _bring_commits(self, changes: list[GitChange], receiver: Receiver) -> Arrivals:

@@ -104,6 +104,11 @@ class ProviderError(RedeaError):
         self.generation = generation  # the malformed call, as the model wrote it
 
 
+def describe_refusal(*reasons: str) -> str:
+    said = " ".join(filter(None, map(str.strip, reasons)))
+    return f"The model refused{f': {said}' if said else '.'}"
+
+
 class Encoder(Protocol):
     """Builds the requests of one epoch without I/O. Each message is encoded once."""
 

@@ -19,10 +19,11 @@ _MORE_WORDS = (("metadata", "raw"), ("misalignment", "detailed_explanation"))
 
 # Patterns are matched against lower case, and compiled only when something has failed.
 SAFETY = (
-    r"misalignment|(bio|cyber)_policy|invalid_prompt|content[ _](management )?(policy|filter)"
-    r"|responsibleaipolicy|safety (system|polic|check)"
-    r"|violat\w+ (of )?(our|the) usage (polic|guide)"
-    r"|requires moderation|data_inspection_failed|prohibited_content|\bcode:1301\b"
+    r"misalignment(_policy|:)|(bio|cyber)_policy|content_?policy_?violation|responsibleaipolicy"
+    r"|code\W{1,5}(content_filter|invalid_prompt|1301)\b|type:content_filter|safety_check_type"
+    r"|requires moderation|data_inspection_failed|prohibited_content|content exists risk"
+    r"|(violat|block|flag|filter|trigger|reject|refus|result of)[\w '`,]{0,60}"
+    r"(content|usage|safety) (management |filtering )?(polic|filter|guideline|system|check)"
 )
 QUOTA = (
     r"insufficient_quota|credit_balance_exhausted|spend_limit|usage[ _]limit|\bcode:1308\b"
@@ -139,8 +140,9 @@ def _refused_parameters(failure: Failure, text: str, request: bytes) -> tuple[st
     ):
         return ()
     named = named_in(text, request) if re.search(REFUSES, text) else ()
-    # An error that points into the conversation is about that, and quotes what it likes.
-    return tuple(name for name in named if name == CACHE_MARKS or not re.search(INDEX, text))
+    # An error that points into a message or a tool's schema is about that, and may quote anything.
+    is_elsewhere = re.search(rf"{INDEX}|\btools\W\d+\W+\w+\W(parameters|input_schema)", text)
+    return tuple(name for name in named if name == CACHE_MARKS or not is_elsewhere)
 
 
 def _failure(status: int | None, text: str) -> Failure:

@@ -6,6 +6,7 @@ redea does not know.
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from redea.session.messages import Json
@@ -60,6 +61,15 @@ def sent_in(request: bytes, *names: str) -> tuple[str, ...]:
         return body.get(name) is True if name == "stream" else without(body, name) != body
 
     return tuple(filter(is_sent, names))
+
+
+def remedy_for(refused: str, omit: Sequence[str]) -> str:
+    """Say how to avoid a refusal. `omit` has all that is left out, this parameter included."""
+    if refused in OUTPUT_LIMITS:
+        return "A rule can give another limit in `max_output`, or its name in `max_output_field`."
+    if refused.endswith("effort"):
+        return "Try another --effort, or list the levels that it takes in a rule's `efforts`."
+    return f"A rule with `omit = {json.dumps(omit)}` never sends it."
 
 
 def without(options: Json, path: str) -> Json:

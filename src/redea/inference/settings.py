@@ -16,6 +16,7 @@ def check_url(url: str | None) -> None:
     try:
         parts = urlsplit(url)
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        sound = sound and not parts.netloc.endswith(":")
     except ValueError:
         sound = False
     if not sound or any(character.isspace() for character in url):

@@ -1,5 +1,6 @@
 """The HTTP client, with pooled connections and the user's proxy and certificate authorities."""
 
+import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -47,12 +48,16 @@ class HttpTransport:
         Cancelling returns at once, and closes the connection once the server has begun to answer.
         """
         self._first.join()
+        raise_if_cancelled = _cancellation_check()
         try:
             request = self._client(url).request(method, url).headers(headers).body_bytes(body)
             # Without this limit, the response is held back until 64 KB of it have come.
             async with request.streamed_read_buffer_limit(0).build_streamed() as response:
+                raise_if_cancelled()
                 yield _Response(response, partial(self._failure, url))
+            raise_if_cancelled()
         except PyreqwestError as error:
+            raise_if_cancelled()
             raise self._failure(url, error) from None
 
     async def close(self) -> None:
@@ -103,7 +108,7 @@ class HttpTransport:
                 remedy = "Make it again with `-addext basicConstraints=critical,CA:FALSE`."
             return ProviderError("fatal", f"{host} cannot be trusted: {cause}. {remedy}")
         if "proxy auth" in cause.lower():
-            remedy = "Give them in its variable, as in http://user:password@host:3128."
+            remedy = "Give or correct them in its variable, as in http://user:password@host:3128."
             return ProviderError("fatal", f"The proxy wants a name and a password. {remedy}")
         if isinstance(error, BuilderError):
             return ProviderError("fatal", f"No request to {host} can be made: {cause}.")
@@ -122,8 +127,29 @@ class _Response:
 
     async def chunks(self) -> AsyncIterator[bytes]:
         reader = self._response.body_reader
-        try:
-            while (chunk := await reader.read_chunk()) is not None:
-                yield bytes(chunk)
-        except PyreqwestError as error:
-            raise self._failure(error) from None
+        while True:
+            raise_if_cancelled = _cancellation_check()
+            try:
+                chunk = await reader.read_chunk()
+            except PyreqwestError as error:
+                raise_if_cancelled()
+                raise self._failure(error) from None
+            raise_if_cancelled()
+            if chunk is None:
+                return
+            yield bytes(chunk)
+
+
+def _cancellation_check() -> Callable[[], None]:
+    """Return a function that raises if this task has been cancelled since now.
+
+    The library loses a cancellation that comes just as its result does.
+    """
+    task = asyncio.current_task()
+    before = task.cancelling() if task else 0
+
+    def check() -> None:
+        if task and task.cancelling() > before:
+            raise asyncio.CancelledError
+
+    return check

@@ -19,6 +19,7 @@ from redea.inference.contract import (
     Request,
     Response,
     Transport,
+    describe_refusal,
 )
 from redea.inference.failures import classify
 from redea.inference.profile import Api, Profile
@@ -110,6 +111,8 @@ class HttpModel:
                     raise await self._error_of(response, request)
                 return await self._read(response, reader)
         except ProviderError as error:
+            if reader.refused and error.failure != "safety":  # however the stream then ended
+                raise ProviderError("safety", describe_refusal(reader.explanation)) from None
             raise self._with_remedy(error) from None
 
     async def close(self) -> None:
@@ -127,6 +130,8 @@ class HttpModel:
                         progress = reader.progress
                         stall.reschedule(now() + self._patience)
         except TimeoutError:
+            with suppress(ProviderError):  # it may be whole, with only the stream's end missing
+                return reader.finish()
             wait = f"{SILENCE_TIMEOUT.key} = {self._patience:g} s"
             raise ProviderError(
                 "transient", f"The reply made no progress for too long ({wait})."
@@ -140,6 +145,9 @@ class HttpModel:
             return ProviderError("overflow", "HTTP 400 with no reason, as for a prompt too long.")
         body = self._without_key(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
         error = classify(response.status, body, response.header, request)
+        if response.status == 407:
+            remedy = "Check the name and the password in HTTP_PROXY."
+            return ProviderError("fatal", f"The proxy refused the request. {remedy}")
         if error.failure == "fatal" and response.status in (301, 302, 307, 308, 404, 405):
             return ProviderError("fatal", f"{error} (Check the model's name and {self._url}.)")
         return error

@@ -115,7 +115,7 @@ class ServerConnection:
             cause = f"no answer came within {duration(seconds)} ({TIMEOUT.key})"
         except Exception as error:
             cause = self._cause(error)
-            answered = isinstance(error, MCPError) and error.code not in _LOST_REPLY_CODES
+            answered = isinstance(error, MCPError) and self._is_servers_own(error)
             answered |= isinstance(_unwrapped(error), Rejected)
             refused = answered and transport.server_errors == errors_before
             if refused or isinstance(error, oauth.OAuthError):
@@ -126,6 +126,13 @@ class ServerConnection:
         unknown = f"The outcome is unknown: {cause}. {transport.diagnostics()}".strip()
         advice = "It may have taken effect, and was not sent again. Check before you repeat it."
         return Outcome(f"{unknown}\n{advice}", "unknown")
+
+    def _is_servers_own(self, error: MCPError) -> bool:
+        if error.code != types.CONNECTION_CLOSED:
+            return error.code not in _LOST_REPLY_CODES
+        # Many servers give this code to any error. The SDK's own never has `data`.
+        is_plain = not self._server.url and error.message != "Connection closed"
+        return is_plain or error.data is not None
 
     async def log_in(self) -> int:
         """Log in through the browser, and return how many tools the server then offers."""
@@ -241,7 +248,9 @@ class ServerConnection:
         error = _unwrapped(error)
         if isinstance(error, oauth.AuthorizationRequiredError):
             return f"it needs the user to run `redea mcp login {self._name}`"
-        return (str(error) or type(error).__name__).rstrip(".")
+        data = error.data if isinstance(error, MCPError) else None
+        details = "" if data is None else f": {json.dumps(data, ensure_ascii=False)}"
+        return (str(error) or type(error).__name__).rstrip(".") + details
 
     def _disconnect(self, running: "_ClientTask") -> None:
         if running.is_stopped:

@@ -1,5 +1,6 @@
-"""Lists a server's tools, so that a flaw in one of them costs only that one."""
+"""Lists a server's tools and screens its results, so that a flaw in one part costs only that."""
 
+import json
 from typing import Any
 
 import mcp_types as types
@@ -46,6 +47,8 @@ class ToolLister:
 
     async def screen(self, message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
         result = await call_next(message)
+        if message.method == "tools/call" and isinstance(result.get("content"), list):
+            return result | {"content": [*map(_readable_block, result["content"])]}
         if message.method != "tools/list" or not isinstance(result.get("tools"), list):
             return result
         kept = []
@@ -60,6 +63,15 @@ class ToolLister:
             else:
                 kept.append(tool)
         return result | {"tools": kept}
+
+
+def _readable_block(block: Any) -> Any:
+    """Return a block of a call's result, or a note in place of one that the SDK would refuse."""
+    try:
+        validate_server_result("tools/call", _REVISION, {"content": [block]})
+    except ValueError:
+        return {"type": "text", "text": f"[A block that cannot be read: {json.dumps(block)[:300]}]"}
+    return block
 
 
 def _used_fields(tool: dict[str, Any]) -> dict[str, Any]:

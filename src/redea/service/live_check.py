@@ -23,7 +23,7 @@ from redea.engine.model_request import Bill
 from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.connect import open_encoder, open_model, prints_a_call, with_tools
-from redea.inference.contract import Delta, ProviderError, Reply
+from redea.inference.contract import Delta, ProviderError, Reply, describe_refusal
 from redea.inference.profile import Profile
 from redea.inference.settings import SILENCE_TIMEOUT, SUMMARISER
 from redea.inference.transport import HttpTransport
@@ -59,6 +59,12 @@ _LOOK_UP = ToolSpec(
     {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]},
 )
 _HOPELESS = ("auth", "quota", "model", "safety")  # no rule helps, or none may be tried
+
+_ACCOUNT = r"\b(org|proj|user|acct)[-_]\w{8,}|[\w.+-]+@[\w.-]+|\barn:\S+|\b(projects|accounts)/\S+"
+_ADDRESS = (
+    r"https?://[^\s)]+|\b(\d{1,3}\.){3}\d{1,3}(:\d+)?"
+    r"|\b([\w-]+\.)+(com|net|org|io|ai|dev|cloud|internal|local|corp|lan)\b(:\d+)?"
+)
 
 Step = Callable[[], Awaitable[tuple[str, str]]]  # returns what it found and a caveat, or raises
 
@@ -108,13 +114,14 @@ class LiveCheck:
             finding, can_go_on = await self._take(name, step, remedies, is_needed)
             yield finding
             if not can_go_on:
+                self._profile = self._given  # no rule so far has made the model usable
                 return
 
     def conclusion(self, findings: Sequence[Finding]) -> str:
         """What was spent, the rule that mends what failed, and a report with nothing private."""
         usage, cost = self._bill.usage, self._bill.cost
         spent = f"Used {usage.input:,} tokens of input and {usage.output:,} of output"
-        lines = [f"{spent}{'' if cost is None else f', for {dollars(cost)}'}."]
+        lines = [f"{spent}{f', for {dollars(cost)}' if cost else ''}."]
         if changes := self._changes():
             rule = {"provider": self._given.provider, "model": self._given.model, **changes}
             lines += ["", "This works round it, in your settings file:", "", "[[model.rules]]"]
@@ -122,7 +129,11 @@ class LiveCheck:
                 f"{key} = {msgspec.json.encode(value).decode()}" for key, value in rule.items()
             )
         if any(finding.status != "ok" for finding in findings):
-            lines += ["", "To attach to a bug report, with keys and addresses removed:", ""]
+            lines += [
+                "",
+                "A report for a bug. Keys and addresses are removed, but read it first:",
+                "",
+            ]
             lines += ["```", self._report(findings), "```"]
         return "\n".join(lines)
 
@@ -134,7 +145,7 @@ class LiveCheck:
 
     async def _streaming(self) -> tuple[str, str]:
         reply = await self._say(User("Count from one to twenty, in words."))
-        if not reply.text.strip():
+        if not (reply.text.strip() or _calls_in(reply)):
             raise RedeaError("the reply had no text.")
         history = History(fixed=len(self._system))
         if cut := truncation_warning(history, reply.usage.input, self._profile.window_remedy or ""):
@@ -144,16 +155,16 @@ class LiveCheck:
 
     async def _calls(self) -> tuple[str, str]:
         reply = await self._say(
-            User("Look up the keys `north` and `south`, both at once. Then tell me the words.")
+            *self._answers(),
+            User("Look up the keys `north` and `south`, both at once. Then tell me the words."),
         )
         calls = _calls_in(reply)
         if problem := next((call.problem for call in calls if call.problem), None):
             raise RedeaError(f"a call was malformed. {problem}")
         if not calls:
             printed = prints_a_call(reply, self._profile, [_LOOK_UP])
-            raise RedeaError(
-                f"the model {'printed its call as text' if printed else 'made no call'}."
-            )
+            fault = "printed its call as text" if printed else "made no call"
+            raise RedeaError(f"the model {fault}. An agent needs a model that is trained on tools.")
         slower = "It works, but takes a request for each call." if len(calls) == 1 else ""
         return f"{count(len(calls), 'call')} in one reply", slower
 
@@ -230,7 +241,7 @@ class LiveCheck:
                     break
                 continue
             if failure:
-                return Finding(name, "problem", f"{failure}\n    The rule below mends it."), True
+                return Finding(name, "problem", f"{failure}\n    A rule got past this."), True
             text = "\n    ".join(filter(None, [found, *self._dropped, caveat]))
             return Finding(name, "warning" if caveat or self._dropped else "ok", text), True
         self._profile, self._messages = profile, messages
@@ -256,7 +267,7 @@ class LiveCheck:
                         error, profile, transport, self._environ
                     ) from None
         if reply.stop == "refusal":
-            raise ProviderError("safety", f"the model refused. {reply.explanation or reply.text}")
+            raise ProviderError("safety", describe_refusal(reply.text, reply.explanation))
         blocks = (
             replace(block, id=block.id or f"call_{len(sent)}_{place}")
             if isinstance(block, Call)
@@ -306,12 +317,13 @@ class LiveCheck:
             f"{self._name} at {place}",
             msgspec.json.encode(fields).decode(),
             *(f"{finding.check}: {finding.status}: {finding.text}" for finding in findings),
-            f"mended by {msgspec.json.encode(self._changes()).decode()}",
+            f"tried with: {msgspec.json.encode(self._changes() or 'no rule').decode()}",
         ]
         text = Redactor(secrets_in_environ(self._environ)).text("\n".join(lines))
         host = re.escape(urlsplit(profile.base_url).hostname or "localhost")
-        text = re.sub(rf"https?://[^\s)]+|{host}(:\d+)?", "[address]", text)
-        return re.sub(r"\b(org|proj|user|acct)[-_]\w{8,}|[\w.+-]+@[\w.-]+", "[account]", text)
+        return re.sub(
+            rf"{_ADDRESS}|{host}(:\d+)?", "[address]", re.sub(_ACCOUNT, "[account]", text)
+        )
 
 
 def _system_prompt(size: int) -> str:

@@ -87,7 +87,7 @@ class LocalClient:
         await (await self._scheduler(session)).start(session, start)
 
     async def _require_prompt(self, session: str, text: str) -> None:
-        """Refuse to pass off the answer to another prompt as the answer to this one."""
+        """Refuse to go on from another prompt as if it were this one, or from a safety stop."""
         state, paths = (await self._folded(session)).state, self.services.paths
         forms, sent = [text], [state.prompt]
         name, argument = name_and_argument(text)
@@ -95,6 +95,8 @@ class LocalClient:
             found := find_commands(state.workspace, paths.home, paths.config).get(name)
         ):
             forms.append(expand(found, argument))
+        if state.ended and state.ended.cause == "refusal":  # a script's retry is nobody's review
+            raise RedeaError(f"{state.ended.text} To go on: `redea resume {session}`.")
         first = await self.read(session, 0, _PAGE)
         sent += [event.text for event in first if isinstance(event, e.UserMessage)][:1]
         if not (state.workflow or any(could_be(one, other) for one in sent for other in forms)):

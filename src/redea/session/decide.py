@@ -34,6 +34,7 @@ _NUDGES = {
     ),
     "pause": ("Continue.", 8, "The model keeps pausing without finishing."),
     "interrupted": ("Your last reply was cut short. Go on with the task.", 8, ""),
+    "resumed": ("Your last reply ended in a refusal. The user has resumed the session.", 8, ""),
 }
 _TRY_ELSE = "Resume with a new prompt or another --model."
 _REVIEW = "That is a safety stop, which is never retried. Review the session before you resume it."

@@ -134,7 +134,7 @@ def _stop_running(state: State) -> None:
         job.awaited = False
     state.directors.failure, state.directors.rulings = None, 0
     if state.stop_reason == "refusal":  # a resume asks again, and does not fail on the old refusal
-        state.stop_reason, state.answer = "interrupted", ""
+        state.stop_reason, state.answer = "resumed", ""
 
 
 def _move_workspace(state: State, workspace: str) -> None:

@@ -110,7 +110,7 @@ class State(Struct):
     ended: RunEnded | None = None
     # Why the model last stopped without a call, or None while it owes a reply. It starts as "end",
     # since no reply is owed before the first prompt.
-    stop_reason: Stop | Literal["empty", "thought", "interrupted"] | None = "end"
+    stop_reason: Stop | Literal["empty", "thought", "interrupted", "resumed"] | None = "end"
     prompt: str = ""  # the user's latest message
     answer: str = ""  # the final answer, as far as it has come
     report: Report | None = None  # an earlier answer to the same message

@@ -136,24 +136,30 @@ class Holder:
         except OSError:
             self.unheld.add(path)
 
-    def copy(self, path: str) -> bool:
+    def copy(self, path: str, now_at: str = "") -> bool:
         """Hold a file by a copy of its own, which survives anything. Returns False if it cannot."""
-        if not (self._folder and _hold(self._root, path, self._held(path), copy=True)):
+        if not (
+            self._folder and _hold(self._root, path, self._held(path), copy=True, now_at=now_at)
+        ):
             return False
         self.linked.discard(path)
         self.unheld.discard(path)
         return True
 
-    def rescue(self, path: str) -> None:
-        """Copy a file that is about to change, unless that would use up `room`."""
+    def rescue(self, name: str) -> str | None:
+        """Copy the file that is about to change under this name, unless that would use up `room`.
+
+        Returns the path under which it is held, which differs after a move or a new hard link.
+        """
         with contextlib.suppress(OSError):
-            size = os.lstat(f"{self._root}/{path}").st_size
-            if (
-                (path in self.linked or path in self.unheld)
-                and size <= self.room
-                and self.copy(path)
-            ):
-                self.room -= size
+            info = os.lstat(f"{self._root}/{name}")
+            linked = (x for x in self.linked if os.path.samestat(info, self._held(x).stat()))
+            is_known = name in self.linked or name in self.unheld
+            path = name if is_known else next(linked, None) if info.st_nlink > 1 else None
+            if path and info.st_size <= self.room and self.copy(path, now_at=name):
+                self.room -= info.st_size
+            return path
+        return None
 
     def unlink(self, path: str) -> None:
         """Give up a hard link, for a program that refuses a file with several."""
@@ -212,9 +218,11 @@ class Holder:
         return self._folder
 
 
-def _hold(root: str, path: str, target: Path, *, copy: bool, link: bool = False) -> bool:
+def _hold(
+    root: str, path: str, target: Path, *, copy: bool, link: bool = False, now_at: str = ""
+) -> bool:
     """Put a workspace's file at `target`, if it has the version that `target` is named after."""
-    above, name = split(path)
+    above, name = split(now_at or path)
     draft = target.with_suffix(f".{os.getpid()}")
     try:
         with opened_folder(root, above) as source, opened_folder(str(target.parent), "") as folder:

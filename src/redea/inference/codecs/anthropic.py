@@ -24,7 +24,6 @@ DEFAULT_MAX_OUTPUT = 8192  # the API insists on a number, even for a model that 
 STOPS: dict[str, Stop] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "refusal": "refusal",
     "pause_turn": "pause",
 }
 
@@ -188,8 +187,6 @@ class Reader(BaseReader[_Event]):
         return [{"type": "message_start", "message": whole}, {"type": "message_stop"}]
 
     def reply(self) -> Reply:
-        if self._stop == "refusal":  # which must never be taken for a stream that was cut
-            self.done = True
         if not self.done or not (self._stop or self._blocks):
             raise cut_short()
         if self._stop in ("schema_enforcement_failed", "server_timeout"):
@@ -201,7 +198,8 @@ class Reader(BaseReader[_Event]):
 
     def _note_stop(self, part: _Part | _Message) -> None:
         self._stop = part.stop_reason or self._stop
-        self.explanation = (part.stop_details and part.stop_details.explanation) or ""
+        self.refused |= self._stop == "refusal"
+        self.explanation = (part.stop_details and part.stop_details.explanation) or self.explanation
 
     def _add_delta(self, index: int, part: _Part) -> None:
         if (opened := self._blocks.get(index)) is None:

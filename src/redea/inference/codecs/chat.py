@@ -20,19 +20,16 @@ from redea.inference.codecs.encoding import (
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
-from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
+from redea.session.messages import Call, Json, Reasoning, Results, Text, ToolSpec, Usage
 
 PATH = "/chat/completions"
 
-STOPS: dict[str, Stop] = {
-    "length": "length",
-    "max_tokens": "length",
-    "model_length": "length",
-    "model_context_window_exceeded": "length",
-    "content_filter": "refusal",
-    **dict.fromkeys(["sensitive", "safety", "prohibited_content", "refusal"], "refusal"),
-    "guardrail_intervened": "refusal",
-}
+# Reasons for finishing, by how they begin.
+CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
+REFUSALS = (
+    *("content_filter", "refusal", "sensitive", "guardrail"),
+    *("safety", "image_safety", "prohibited_content", "blocklist", "spii"),  # Gemini's
+)
 GAVE_UP = ("error", "network_error", "insufficient_system_resource", "abort", "malformed_function")
 
 
@@ -173,6 +170,7 @@ class _Choice(Struct):
     delta: _Delta | None = None
     message: _Delta | None = None  # of a whole reply
     finish_reason: str | None = None
+    native_finish_reason: str | None = None  # as a router's own provider gave it
     usage: _Usage | None = None
     error: Any = None
 
@@ -180,6 +178,7 @@ class _Choice(Struct):
 class _Chunk(Struct):
     model: str | None = None
     choices: list[_Choice] | None = None
+    feedback: Json | None = msgspec.field(default=None, name="promptFeedback")
     x_groq: _Extras | None = None
     prompt_progress: Any = None  # llama.cpp's, while it reads the prompt
     usage: _Usage | None = None
@@ -204,13 +203,15 @@ class Reader(BaseReader[_Chunk]):
         self._calls: list[_OpenCall] = []
         self._by_index: dict[int | None, _OpenCall] = {}
         self._finish = ""
-        self._refused = False
         self._whole: _Delta | None = None
 
     def take(self, event: _Chunk) -> None:
         choice, extras = event.choices[0] if event.choices else _Choice(), event.x_groq or _Extras()
         if usage := event.usage or choice.usage or extras.usage:
             self.receipt.usage, self.receipt.cost = _counted(usage), _cost(usage)
+        reasons = (x.lower() for x in (choice.finish_reason, choice.native_finish_reason) if x)
+        self.refused |= any(reason.startswith(REFUSALS) for reason in reasons)
+        self.refused |= bool(event.feedback and event.feedback.get("blockReason"))
         if error := event.error or choice.error or extras.error:
             raise self.error(error)
         self.model = event.model or self.model
@@ -221,7 +222,7 @@ class Reader(BaseReader[_Chunk]):
             self._add_delta(choice.delta)
 
     def as_events(self, whole: Json) -> list[Json]:
-        return [whole] if isinstance(whole.get("choices"), list) else []
+        return [whole] if whole.get("choices") or whole.get("promptFeedback") else []
 
     def reply(self) -> Reply:
         # Some servers repeat the deltas in a `message`, and others send nothing else.
@@ -237,8 +238,7 @@ class Reader(BaseReader[_Chunk]):
             raise ProviderError("transient", f"The provider gave up: {self._finish[:80]!a}.")
         if self._finish == "model_context_window_exceeded" and not blocks:
             raise self.error(self._finish)
-        stop = "refusal" if self._refused else STOPS.get(self._finish.partition(":")[0], "end")
-        return self.assemble(blocks, stop)
+        return self.assemble(blocks, "length" if self._finish.startswith(CUT_OFF) else "end")
 
     def _add_delta(self, delta: _Delta) -> None:
         if delta.reasoning_content:
@@ -256,7 +256,7 @@ class Reader(BaseReader[_Chunk]):
                 self._native |= {"field": "content", "signature": piece.signature}
             self._say(piece.text)
         self._say(delta.refusal)
-        self._refused |= bool(delta.refusal)
+        self.refused |= bool(delta.refusal)
         for fragment in delta.tool_calls or ():
             self._add_call_fragment(fragment)
 

@@ -30,6 +30,7 @@ class BaseReader(ABC, Generic[Event]):
         self.model = model
         self.done = False  # the provider has said that nothing more will come
         self.progress = 0  # grows as the reply does, and not with what only keeps the line open
+        self.refused = False  # once this is so, no later event or failure changes it
         self.explanation = ""  # of a refusal
         self.receipt = request.receipt  # `take` keeps it up to date
         self._request, self._on_delta = request, on_delta
@@ -94,6 +95,7 @@ class BaseReader(ABC, Generic[Event]):
                 ids.add(call_id)
             whole.append(block)
         usage, cost = self.receipt.usage, self.receipt.cost
+        stop = "refusal" if self.refused else stop
         return Reply(tuple(whole), stop, usage, self.model, cost, self.explanation)
 
     def _read_whole(self, body: bytes) -> None:
@@ -108,7 +110,9 @@ class BaseReader(ABC, Generic[Event]):
         if not events and b'"error"' in body:
             raise classify(None, body, request=self._request)
         if not events:
-            raise ProviderError("fatal", "The server's answer is no model's. Check the base URL.")
+            raise ProviderError(
+                "fatal", "The server did not answer as this API does. Check the base URL."
+            )
         self._read([*(json.dumps(event).encode() for event in events), b"[DONE]"])
 
     def _read(self, events: list[bytes]) -> None:

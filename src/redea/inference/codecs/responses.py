@@ -17,7 +17,7 @@ from redea.inference.codecs.encoding import (
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
-from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
+from redea.session.messages import Call, Json, Reasoning, Results, Text, ToolSpec, Usage
 
 PATH = "/responses"
 UNFINISHED = ("incomplete", "failed", "cancelled", "queued", "in_progress")
@@ -154,6 +154,7 @@ class Reader(BaseReader[_Event]):
     def take(self, event: _Event) -> None:
         if event.response and event.response.usage:
             self.receipt.usage = _counted(event.response.usage)
+        self.refused |= event.type.startswith("response.refusal.")
         self.progress += bool(event.delta or event.type.endswith(PROGRESS))
         match event.type.removeprefix("response."), event:
             case "output_text.delta" | "refusal.delta", _Event(delta=str(text)):
@@ -198,10 +199,8 @@ class Reader(BaseReader[_Event]):
         blocks = [block for pair in zip(items, raw, strict=True) if (block := _block(*pair))]
         reason = response.incomplete_details and response.incomplete_details.reason
         refused = any(part.refusal for item in items for part in item.content or ())
-        stop: Stop = "end" if complete else "length"
-        if refused or reason == "content_filter":
-            stop = "refusal"
-        return self.assemble(blocks, stop)
+        self.refused |= refused or reason == "content_filter"
+        return self.assemble(blocks, "end" if complete else "length")
 
 
 def _counted(usage: _Usage) -> Usage:

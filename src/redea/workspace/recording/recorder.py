@@ -103,6 +103,7 @@ class _Recorder:
         self._git_rules = git_rules
         self._storing = deque[asyncio.Task[None]]()
         self._manifest = ""
+        self._rescued: set[str] = set()  # which may have been written through another name
         self._scanner: Scanner | None = None
         self._failure: RecordingError | None = None
         self._failure_raised = self._closed = False
@@ -119,7 +120,9 @@ class _Recorder:
     async def changes(self, also: Collection[str] = ()) -> ScanResult:
         scanner = await self._wait_for_scanner()
         pins = [path for path in map(self._relative, also) if path and not scanner.is_pinned(path)]
-        touched, self._holder.room = scanner.watcher.drain(), LARGEST_COPY
+        if (touched := scanner.watcher.drain()) is not None:
+            touched |= self._rescued
+        self._rescued, self._holder.room = set(), LARGEST_COPY
         if pins or touched is None or touched:
             self._task = self._start(self._scan(scanner, touched, pins))
             scanner = await self._wait_for_scanner()
@@ -178,12 +181,15 @@ class _Recorder:
         return at_risk
 
     async def preserve(self, paths: Collection[str]) -> None:
-        holder = self._holder
-        for path in filter(None, map(self._relative, paths)):
-            if path in holder.linked or path in holder.unheld:
-                await self._wait_for_scanner()
-                self._task = self._start(run_in_thread(holder.rescue, path))
-                await self._wait_for_scanner()
+        async def work() -> None:
+            for name in filter(None, map(self._relative, paths)):
+                if path := await run_in_thread(self._holder.rescue, name):
+                    self._rescued.add(path)
+
+        if self._holder.linked or self._holder.unheld:
+            await self._wait_for_scanner()
+            self._task = self._start(work())
+            await self._wait_for_scanner()
 
     async def close(self) -> None:
         self._closed = True
