@@ -23,6 +23,7 @@ from redea.session.events import Event
 from tests.support.stores import batch, said
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+SESSIONS = {1: 4, 2: 5}  # in the store of each format
 
 
 async def assert_whole(store, sessions):
@@ -38,7 +39,7 @@ async def test_a_store(tmp_path, number):
     data = gzip.decompress((FIXTURES / f"store-{number}.db.gz").read_bytes())
     (tmp_path / "journal.db").write_bytes(data)
     store = await SqliteStore.open(tmp_path)
-    await assert_whole(store, sessions=4)
+    await assert_whole(store, sessions=SESSIONS[number])
     await store.close()
 
 
@@ -48,7 +49,7 @@ async def test_a_postgres_store(postgres, tmp_path, number):
     url = postgres.new_database()
     postgres.sql(url, gzip.decompress((FIXTURES / f"postgres-{number}.sql.gz").read_bytes()))
     store = await PostgresStore.open(url, tmp_path, {})
-    await assert_whole(store, sessions=4)
+    await assert_whole(store, sessions=SESSIONS[number])
     assert [entry.command.text for entry in await store.inbox("fork")] == ["Go on."]
     more = batch(said(await store.head("fork") + 1), session="fork", taken={"waiting"})
     await store.append(await store.acquire("fork", "me"), more)

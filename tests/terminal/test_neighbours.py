@@ -54,7 +54,7 @@ def test_work_follows_a_workspace_that_was_replaced(redea, launch, away):
         shutil.rmtree(redea.workspace)
     redea.write("cloned", "")
     terminal.send("Again.")
-    terminal.expect("was replaced", "Two.", IDLE)
+    terminal.expect("replaced.", "Two.", IDLE)
     assert redea.texts()[-1] == "cloned" and redea.read("second") == "2\n"
     changed = [(e["by"], c["path"]) for e in redea.events("files_changed") for c in e["changes"]]
     assert changed[1:] == [("outside", "cloned"), ("outside", "first"), ("call", "second")]
