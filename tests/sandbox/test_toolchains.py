@@ -71,7 +71,7 @@ def nobody():
         shutil.copytree(Path(redea.__file__).parent, code / "redea")
         shutil.copytree(Path(__file__).parents[1] / "support", code / "tests/support")
         install = ["uv", "pip", "install", "-q", "--python=/usr/bin/python3", "--target", code]
-        subprocess.run([*install, "--link-mode=copy", "msgspec", "h11"], check=True)
+        subprocess.run([*install, "--link-mode=copy", "msgspec", "h11", "python-socks"], check=True)
         rust = subprocess.check_output(["rustc", "--print=sysroot"], text=True).strip()
         uv = subprocess.check_output(["uv", "run", "--no-project", "printenv", "UV"], text=True)
         (home / ".local/bin").mkdir(parents=True)

@@ -74,7 +74,10 @@ def _in_file(variable: str, path: str) -> list[bytes]:
     except OSError as error:
         raise UsageError(f"{variable} names {path}, which cannot be read: {error}.") from None
     if not certificates:
-        raise UsageError(f"{variable} names {path}, which holds no certificate in PEM format.")
+        remedy = "`openssl x509 -in FILE -out FILE.pem` converts one"
+        raise UsageError(
+            f"{variable} names {path}, which holds no certificate in PEM format. {remedy}."
+        )
     return certificates
 
 
