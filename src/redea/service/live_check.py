@@ -84,6 +84,8 @@ class LiveCheck:
         # A longer one shows whether a server of the user's own cuts prompts without a word.
         tokens = _PROMPT_TOKENS * (2 if self._profile.window_remedy else 1)
         tokens = min(tokens, (self._profile.window or 2 * tokens) // 2)
+        if self._profile.embedded:  # it caches any prompt, and takes minutes to read a long one
+            tokens = 0
         self._system = _system_prompt(tokens * BYTES_PER_TOKEN)
         self._messages: list[Message] = []
         self._replies: list[Reply] = []
@@ -92,6 +94,8 @@ class LiveCheck:
         self._bill = Bill()
 
     def announcement(self) -> str:
+        if self._profile.embedded:
+            return f"Trying {self._name} on this machine, which can take minutes the first time."
         price = catalog.price_of(self._profile, self._settings)
         usage = Usage(_REQUESTS * len(self._system) // BYTES_PER_TOKEN, _REQUESTS * _REPLY_TOKENS)
         cost = f", for about {dollars(price.cost(usage))}" if price else ", at an unknown price"
