@@ -17,9 +17,8 @@ from pathlib import Path
 
 from redea.sandbox.backends.landlock import LandlockBackend
 from redea.sandbox.client import BACKENDS, open_sandbox
-from redea.sandbox.contract import Command, Sandbox, SearchQuery
+from redea.sandbox.contract import Command, NoNetwork, Sandbox, SearchQuery
 from redea.sandbox.stub import tree
-from redea.service.checks import NoNetwork
 from redea.settings.declare import Settings
 
 OUTPUT = 500_000_000

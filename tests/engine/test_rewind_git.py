@@ -402,7 +402,7 @@ def test_a_second_sessions_commit_is_not_ours(redea, sandbox):
     assert git(redea.workspace, "log", "-1", "--format=%s") == "Ours"
 
 
-def test_what_a_subagent_does_to_a_shared_repository_is_listed(redea):
+def test_a_subagents_branch_in_a_linked_work_tree_is_merged_and_rewound(redea):
     in_linked_work_tree(redea)
     before = git_state(redea.workspace)
     script = {
@@ -410,8 +410,8 @@ def test_what_a_subagent_does_to_a_shared_repository_is_listed(redea):
         "Branch.": [bash("git branch child"), say("Made.")],
     }
     redea.run(script, "--mode", "auto")
-    assert [path.rpartition("/")[2] for path in preview(redea)["left"]] == ["child"]
-    rewind(redea, "--git", "--include", ".")
+    assert git(redea.workspace, "branch", "--list", "child") == "child"
+    rewind(redea, "--git")
     assert git_state(redea.workspace) == before
 
 

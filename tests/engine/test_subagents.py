@@ -53,7 +53,8 @@ def test_the_parents_later_change_neither_disturbs_the_child_nor_is_overwritten(
     }
     assert redea.run(scripts).stdout == "Done.\n"
     assert child_results(redea)[0]["text"] == "base"
-    assert redea.read("f") == "parent\n" and not (redea.workspace / "extra").exists()
+    assert redea.read("f").startswith("<<<<<<< yours\nparent\n=======\nchild\n>>>>>>> ")
+    assert (redea.workspace / "extra").exists()
     assert "conflict" in redea.sent() and "+child" in redea.sent()
 
 
@@ -167,7 +168,7 @@ def test_the_parent_is_told_what_was_not_merged(redea):
         "Child": [bash("mkdir dist; touch a dist/CACHEDIR.TAG"), say("ok")],
     }
     redea.run(scripts)
-    assert "Not merged, and gone with its copy: changes to dist" in redea.results()[0]["text"]
+    assert "no merge can bring them: changes to dist" in redea.results()[0]["text"]
 
 
 def test_a_trusted_projects_hooks_hold_for_a_child_at_a_path_of_its_own(redea):

@@ -150,6 +150,8 @@ async def test_only_judged_addresses_are_used():
 
 async def test_a_name_is_asked_about_once_and_not_looked_up_before():
     class Slow(Doorman):
+        is_repeated = False
+
         async def ask(self, host, port):
             await asyncio.sleep(0)
             return await super().ask(host, port)

@@ -23,6 +23,7 @@ class Doorman:
     """A gate that gives one answer and remembers everything."""
 
     answer: bool = False
+    is_repeated: bool = False
     asked: list = field(default_factory=list)
     passages: list = field(default_factory=list)
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 
-def killed(redea, step, *words):
+def killed(redea, step, *words, statuses=(0,)):
     """Run a command with a kill at this step. Returns False if it ended before that."""
     done = subprocess.run(
         [sys.executable, "-P", __file__, str(step), *map(str, words)],
@@ -20,8 +20,8 @@ def killed(redea, step, *words):
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )
-    assert done.returncode in (0, -signal.SIGKILL), done.stderr
-    return done.returncode != 0
+    assert done.returncode in (*statuses, -signal.SIGKILL), done.stderr
+    return done.returncode == -signal.SIGKILL
 
 
 def main():

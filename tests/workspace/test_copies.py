@@ -4,9 +4,10 @@ import signal
 import pytest
 
 from redea.settings.declare import Settings
-from redea.workspace.copies import builder
+from redea.workspace.copies import mounting
 from redea.workspace.copies.builder import ParentFiles
-from redea.workspace.copies.manager import Copies, CopyError
+from redea.workspace.copies.locks import CopyError
+from redea.workspace.copies.manager import Copies
 from redea.workspace.manifests import amend
 from redea.workspace.merge import merge
 from redea.workspace.restore import apply
@@ -59,7 +60,7 @@ async def test_a_child_starts_from_the_present_files(views, mount, root, record,
     then = picture(root)
     view = await views.open("child", await origin(recorder), mount=mount)
     assert (view.path == str(root)) == mount
-    assert list(view.borrowed) == ["build", "model.bin"] * mount
+    assert list(view.description.borrowed) == ["build"] * mount
     assert len(checkouts(tmp_path)) == mount
     shell(root, "echo later | tee a new/c later .env; rm d")
     assert picture(view.root) == then
@@ -86,7 +87,7 @@ async def test_a_view_survives_a_crash(views, mount, root, record, origin):
     shell(view.root, "rm a; echo 6 | tee d/b build/new")
     then = picture(view.root)
     with pytest.raises(CopyError, match="in use"):
-        await views.open("child", None, mount=mount)
+        await views.remove("child")
     if view.namespace:
         os.kill(view.namespace, signal.SIGKILL)
     await view.close()
@@ -127,7 +128,7 @@ async def test_where_mounts_are_refused_it_is_a_copy(
 ):
     start = await origin(await record())
     await (await views.open("earlier", start)).close()
-    monkeypatch.setattr(builder, "_HELPER_SOURCE", "raise SystemExit")
+    monkeypatch.setattr(mounting, "_HELPER_SOURCE", "raise SystemExit")
     view = await views.open("child", start)
     assert view.namespace is None and picture(view.path) == picture(root)
     with pytest.raises(CopyError, match="cannot be mounted again"):
@@ -155,6 +156,6 @@ async def test_sweeping_keeps_only_what_is_needed(views, record, origin, tmp_pat
     await running.close()
     await views.remove("running")
     await views.sweep(keep=[], spare_checkouts=0)
-    assert not checkouts(tmp_path) and os.listdir(tmp_path / "views") == ["checkouts"]
+    assert not checkouts(tmp_path) and not list(tmp_path.glob("views/*/[0-9a-f]*"))
     with pytest.raises(CopyError, match="gone"):
         await views.open("kept", None)

@@ -48,37 +48,36 @@ async def test_both_sides_work_is_kept(parent, child, result, both, blobs, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("parent", "child", "path", "words"),
+    ("parent", "child", "path", "words", "written"),
     [
-        ("rm a", "echo >> a", "a", "You deleted it, and the subagent changed the file"),
-        ("echo >> a", "rm a", "a", "You changed the file, and the subagent deleted it"),
-        ("echo 1 > n", "echo 2 > n", "n", "one place"),
-        ("echo 1 >> bin", "echo 2 >> bin", "bin", "binary"),
-        ("ln -sf x link", "ln -sf y link", "link", "changed the link"),
-        ("mkdir n", "touch n", "n", "created a folder"),
-        ("touch d/mine", "rm -r d; touch d", "d", "in the way"),
-        ("rm -r d; ln -s .. d", "touch d/new", "d/new", "in the way"),
+        ("rm a", "echo >> a", "a", "deleted here, and changed in the copy", "a~theirs"),
+        ("echo >> a", "rm a", "a", "changed here, and deleted in the copy", None),
+        ("echo 1 > n", "echo 2 > n", "n", "1 place", "n"),
+        ("echo 1 >> bin", "echo 2 >> bin", "bin", "binary", "bin~theirs"),
+        ("ln -sf x link", "ln -sf y link", "link", "changed here", "link~theirs"),
+        ("mkdir n", "touch n", "n", "made a folder", "n~theirs"),
+        ("touch d/mine", "rm -r d; touch d", "d", "in the way", "d/b"),
+        ("rm -r d; ln -s .. d", "touch d/new", "d/new", "in the way", None),
     ],
 )
-async def test_a_conflict_holds_everything_back(parent, child, path, words, both):
+async def test_a_conflict_holds_nothing_else_back(parent, child, path, words, written, both):
     merged = await both(parent, f"touch harmless; {child}")
-    [conflict] = merged.conflicts
-    assert conflict.path == path and words in conflict.reason
-    assert not merged.changes
+    [(found, why)] = (merged.conflicts | merged.left).items()
+    assert found == path and words in why
+    assert {change.path for change in merged.changes} == {"harmless", written} - {None}
 
 
-async def test_a_conflict_shows_the_lines(both):
-    [conflict] = (await both("sed -i '1d; s/5/mine/' a", "sed -i s/5/its/ a")).conflicts
-    assert conflict.detail == (
-        "<<<<<<< yours, from line 4\nmine\n||||||| when the subagent started\n5\n"
-        "=======\nits\n>>>>>>> the subagent's\n"
-    )
+async def test_markers_end_as_the_lines_do(both, blobs, tmp_path):
+    merged = await both(r"printf 'x\r\nmine' > n", r"printf 'x\r\nits\r\n' > n")
+    await apply(str(tmp_path / "parent"), merged.changes, blobs)
+    marked = b"x\r\n<<<<<<< yours\r\nmine\r\n=======\r\nits\r\n>>>>>>> theirs\r\n"
+    assert (tmp_path / "parent/n").read_bytes() == marked
 
 
 async def test_what_was_not_kept_is_skipped(root, blobs):
     huge = Change("huge", None, Version("file", "0" * 64, 0o644, kept=False))
     merged = await merge([huge, small := Change("a", None, blobs.add(b""))], str(root), blobs)
-    assert merged.changes == (small,)
+    assert merged.changes == [small] and list(merged.left) == ["huge"]
 
 
 async def test_text_merges_as_in_git(root, blobs):

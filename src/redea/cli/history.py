@@ -1,4 +1,4 @@
-"""The commands that work on what sessions have recorded: list, print, rewind, fork and replay."""
+"""The commands that work on what sessions have recorded: list, print, rewind and replay."""
 
 import os
 import sys
@@ -64,7 +64,13 @@ async def sessions(args: Arguments) -> int:
         print(as_json(rows))
     elif rows:
         cells = [
-            [r.id, r.status, _when(r.updated)[:-3], r.repo or r.workspace, one_line(r.prompt, 60)]
+            [
+                r.id,
+                r.status + " (isolated)" * r.isolated,
+                _when(r.updated)[:-3],
+                r.repo or r.workspace,
+                one_line(r.prompt, 60),
+            ]
             for r in rows
         ]
         say(table([["ID", "STATUS", "UPDATED", "WORKSPACE", "PROMPT"], *cells]))
@@ -207,21 +213,6 @@ async def rewind(args: Arguments) -> int:
     else:
         say("This is a preview. Add --yes to do it.")
     return int(bool(found.conflicts))
-
-
-@command(
-    SESSION,
-    argument("seq", type=int, nargs="?", metavar="SEQ", help="by default, the latest event"),
-    argument("--session", metavar="NEW", help="name the new session"),
-    argument("-C", "--workspace", metavar="DIR", help="a new folder for the files as they were"),
-)
-async def fork(args: Arguments) -> int:
-    async with LocalClient.connect() as client:
-        source = await find_session(client, args.id)
-        forked = await client.fork(source, args.seq, args.session, args.workspace)
-    warn(*forked.warnings)
-    print(forked.id)
-    return 0
 
 
 def _from_workspace(root: str, paths: list[str]) -> list[str]:

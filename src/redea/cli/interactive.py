@@ -15,6 +15,7 @@ from redea.cli.command import (
     say,
     text_of,
 )
+from redea.cli.running import refuse_late_flags
 from redea.config.declarations import ATTENDED
 from redea.config.options import Options, check_session_id, check_workspace
 from redea.errors import UsageError
@@ -55,6 +56,8 @@ async def terminal(args: Arguments) -> int:
             session = await chosen_session(client, None, last=True, folder=workspace)
         elif name:
             session = name if await client.head(name) else await client.new(name)
+        if session:
+            await refuse_late_flags(client, session, args, has_prompt=True)
         prompt = text_of(" ".join(args.prompt)).strip()
         session = await run_local_terminal(
             client, workspace, args.layers, session, prompt, pick=args.resume == ""

@@ -24,11 +24,16 @@ from redea.cli.command import (
 )
 from redea.cli.progress import Progress, is_terminal
 from redea.cli.prompts import IMAGE, has_unread_input, read_prompt
+from redea.config.declarations import ISOLATE
+from redea.config.loading import from_layers
+from redea.directors.builtin import GOAL, VERIFY
 from redea.errors import RedeaError, UsageError
 from redea.service.local import LocalClient, NotRunning
 from redea.service.manager import Start
-from redea.session.events import RunEnded
+from redea.session.events import AttemptEnded, AttemptsStarted, RunEnded
+from redea.session.settings import ATTEMPT_COUNT
 from redea.text import count, dollars, duration, one_line, safe
+from redea.views.attempts import attempts_table
 from redea.views.transcript import Line, changed_checks_warning, how_to_settle
 
 EXIT_STATUS = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
@@ -53,8 +58,9 @@ async def run(args: Arguments) -> int:
         prompt, blobs = read_prompt(args, given, adds_input=True)
         if not (exists or prompt):
             raise UsageError('Say what to do: redea run "PROMPT".')
+        await refuse_late_flags(client, session, args, has_prompt=False)
         start = Start(prompt, blobs, only_if_new=True, layers=args.layers, workspace=args.workspace)
-        return await _start_and_follow(client, session, start, json=args.json)
+        return await start_and_follow(client, session, start, json=args.json)
 
 
 @command(*SESSION_OR_LAST, *_SHARED)
@@ -63,10 +69,11 @@ async def resume(args: Arguments) -> int:
     given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
     async with LocalClient.connect() as client:
         session = await chosen_session(client, given, args.last, args.workspace or ".")
+        await refuse_late_flags(client, session, args, has_prompt=words is not None)
         start = Start(
             *read_prompt(args, words, adds_input=True), layers=args.layers, workspace=args.workspace
         )
-        return await _start_and_follow(client, session, start, json=args.json)
+        return await start_and_follow(client, session, start, json=args.json)
 
 
 @command(
@@ -83,7 +90,28 @@ async def wait(args: Arguments) -> int:
             return next((status for status in await asyncio.gather(*ends) if status != 0), 0)
 
 
-async def _start_and_follow(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
+async def refuse_late_flags(
+    client: LocalClient, session: str, args: Arguments, *, has_prompt: bool
+) -> None:
+    """Refuse the flags that would do nothing, since the session has begun or is done."""
+    if not await client.head(session):
+        return
+    given, status = from_layers(*args.layers), await client.status(session)
+    if given[ISOLATE] and not (status.isolated or status.remote):
+        raise UsageError(
+            f"Session {session} works in the folder itself. To go on in a copy: "
+            f"redea fork {session} --isolate"
+        )
+    if (
+        given[ATTEMPT_COUNT] > 1
+        and status.outcome == "done"
+        and not (has_prompt or status.attempts or given[VERIFY] or given[GOAL])
+    ):
+        raise UsageError(f"Session {session} is done, so --attempts needs a prompt.")
+
+
+async def start_and_follow(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
+    """Begin a session or go on with it, show its progress, and return the exit status."""
     was_unread = has_unread_input()  # which the user has been told
     status = await _run(client, session, start, json=json)
     if start.prompt and has_unread_input() and not was_unread:
@@ -151,6 +179,17 @@ async def _report(
             progress.show_event(request)
     for seq, summary in status.unknown.items():
         progress.show(Line("warning", how_to_settle(session, seq, summary)))
+    if status.attempts and any(
+        isinstance(x, AttemptsStarted | AttemptEnded) for x in await client.events(session, seen)
+    ):
+        progress.show(Line("plain", attempts_table(status.attempts)))
+        progress.show(
+            Line("quiet", "`redea diff ATTEMPT` shows one, and `redea merge ATTEMPT` picks it.")
+        )
+    if status.isolated:
+        progress.show(
+            Line("quiet", f"The work is in a copy. To bring it in: redea merge {session}")
+        )
     facts = [ended.outcome, count(status.spent.steps, "step"), duration(status.spent.seconds)]
     facts += [dollars(status.spent.cost)] if status.spent.cost else []
     facts.append(f"session {session}" if ended.outcome == "done" else f"redea resume {session}")

@@ -1,7 +1,6 @@
 """The table of commands. A command's module is imported only when the command is used."""
 
 from importlib import import_module
-from keyword import iskeyword
 from typing import Any
 
 # Each command, the module in this package that has a function of its name, and what it does.
@@ -15,7 +14,13 @@ COMMANDS = {
     "settle": ("control", "Say whether a call with an unknown outcome took effect"),
     "compact": ("control", "Replace older messages with a summary, or undo that"),
     "rewind": ("history", "Go back to an earlier event, files included"),
-    "fork": ("history", "Start a new session from any event of an old one"),
+    "fork": ("forking", "Start a new session from any event of an old one"),
+    "merge": (
+        "merging",
+        "Bring an isolated session's work into the real folder, or pick an attempt",
+    ),
+    "shell": ("merging", "Run a shell or a command in a session's own copy of the files"),
+    "open": ("merging", "Print a folder in which an editor can open a session's own copy"),
     "diff": ("history", "Print a session's changes as a patch"),
     "sessions": ("history", "List sessions"),
     "show": ("history", "Print a session's transcript"),
@@ -47,4 +52,5 @@ TERMINAL = ("interactive", "The interactive terminal")  # what `redea` alone sta
 def load_command(name: str) -> Any:
     """The `Command` of this name. The terminal's is "terminal"."""
     module = import_module(f"redea.cli.{COMMANDS.get(name, TERMINAL)[0]}")
-    return getattr(module, f"{name}_" if iskeyword(name) else name)
+    # A function takes an underscore where Python has its name already.
+    return getattr(module, f"{name}_", None) or getattr(module, name)

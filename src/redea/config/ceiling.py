@@ -28,7 +28,7 @@ from redea.inference.settings import BASE_URL, EFFORT, MODEL, TOOL_PROTOCOL
 from redea.policy.judge import Policy, Subject
 from redea.policy.settings import MODE, without_void_rules
 from redea.sandbox.settings import BACKEND
-from redea.session.settings import DEADLINE, MAX_COST, MAX_STEPS
+from redea.session.settings import ATTEMPT_COUNT, DEADLINE, MAX_COST, MAX_STEPS
 from redea.session.state import State
 from redea.settings.declare import Setting, Settings
 from redea.settings.layers import Layer
@@ -36,7 +36,7 @@ from redea.tools.catalog import NAMES
 
 DEFAULT_BUDGETS: dict[Setting[Any], float] = {MAX_STEPS: 2000, MAX_COST: 200.0, DEADLINE: 86400.0}
 # These choose how a session works, and give it no authority.
-_FREE = (EFFORT, TOOL_PROTOCOL, PLAN, GOAL, SCHEMA, VERIFY)
+_FREE = (EFFORT, TOOL_PROTOCOL, PLAN, GOAL, SCHEMA, VERIFY, ATTEMPT_COUNT)
 _AUTHORITY_GROUPS = {
     "mode",
     "policy",

@@ -87,6 +87,25 @@ ROLE: Setting[str | None] = Setting(
     "Text that replaces the opening of the system prompt, which says what the agent is.",
     inherited=False,
 )
+ISOLATE: Setting[bool] = Setting(
+    "isolate",
+    bool,
+    False,
+    "A new session works in its own copy of the files, until `redea merge` brings its work in.",
+    flag="--isolate",
+    guard=lambda current, wanted: wanted or not current,
+    recorded=False,
+    inherited=False,
+)
+ATTEMPT_MODELS: Setting[tuple[str, ...]] = Setting(
+    "attempts.models",
+    tuple[str, ...],
+    (),
+    "With --attempts, the models that the attempts take in turn. By default the session's own.",
+    flag="--attempt-model",
+    metavar="PROVIDER/MODEL",
+    inherited=False,
+)
 SUBAGENT: Setting[dict[str, Any]] = Setting(
     "subagent",
     dict[str, Any],

@@ -26,7 +26,7 @@ from redea.policy.settings import MODE, Mode, default_mode, without_void_rules
 from redea.sandbox import settings as sandbox
 from redea.sandbox.settings import BACKEND
 from redea.session import settings as session
-from redea.session.settings import FALLBACK, MAX_COST
+from redea.session.settings import ATTEMPT_COUNT, FALLBACK, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
 from redea.settings.layers import Layer, Registry, Typed, merge, narrow, parse_settings
 from redea.tools import settings as tools
@@ -173,6 +173,29 @@ def check_models(settings: Settings, environ: Mapping[str, str]) -> None:
                 f"--max-cost needs the price of {name}, which is unknown. Give it in dollars "
                 "for a million tokens: --set 'model.price={input = 3, output = 15}'."
             )
+
+
+def attempt_settings(settings: Settings, model: str) -> Settings:
+    """The settings of one attempt, on this model."""
+    own = settings.replaced({ATTEMPT_COUNT.key: 1, declarations.ATTEMPT_MODELS.key: ()})
+    return narrowed(own, Settings({MODEL.key: model}), [MODEL])[0]
+
+
+def check_attempts(settings: Settings, environ: Mapping[str, str]) -> None:
+    """Refuse attempts that nothing would judge, or whose models cannot be used."""
+    count, models = settings[ATTEMPT_COUNT], settings[declarations.ATTEMPT_MODELS]
+    is_asked_for = count > 1 or settings.origin(declarations.ATTEMPT_MODELS).kind == "caller"
+    if is_asked_for and len(models) > count:
+        raise UsageError(f"That is {len(models)} models, so give --attempts {len(models)} or more.")
+    if is_asked_for and count == 1:
+        raise UsageError("--attempt-model needs --attempts. For one try, use --model.")
+    if count > 1 and not (settings[directors.VERIFY] or settings[directors.GOAL]):
+        raise UsageError(
+            "Attempts need something that judges them: --verify COMMAND or --goal TEXT. In the "
+            "terminal, use /set verify.command=COMMAND."
+        )
+    for model in models if count > 1 else ():
+        check_models(attempt_settings(settings, model), environ)
 
 
 def mode_of(settings: Settings) -> Mode:

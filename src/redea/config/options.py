@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from redea.config.loading import Configuration
+from redea.config.loading import Configuration, configure_session
+from redea.config.paths import Paths
 from redea.directors.contract import Director
 from redea.errors import UsageError
 from redea.extensions.flow import Workflow
@@ -31,8 +32,22 @@ class Options(Struct, frozen=True, eq=False):
     approval_wait: float = 0.0  # seconds that a run waits for a person before it ends as waiting
     supervised: bool = False  # a server runs it, and goes on with it after a restart
     hostile_project: bool = False  # load none of the project's code, and grant no host
+    needs_model: bool = True  # False if it is opened only to work on its files
     # Replaces the usual layering where a server, a worker or a parent limits the settings.
     configure: Callable[[State, Sequence[Layer]], Configuration] | None = None
+
+    def configuration(
+        self,
+        paths: Paths,
+        environ: Mapping[str, str],
+        folder: str,
+        state: State,
+        layers: Sequence[Layer],
+    ) -> Configuration:
+        """The settings of a session in this state and folder, with these layers on top."""
+        if self.configure:
+            return self.configure(state, layers)
+        return configure_session(paths, environ, folder, state.settings, layers)
 
     def __repr__(self) -> str:
         return f"Options({self.workspace})"  # layers and servers may hold secrets

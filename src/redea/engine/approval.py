@@ -67,6 +67,7 @@ class Permissions:
         *,
         allows_network_grants: bool,
         copied_from: str | None = None,
+        is_repeated: bool = False,
     ) -> None:
         """If the files are a copy, the rules see them in the folder they were `copied_from`."""
         self._log, self._settings, self._copied_from = log, settings, copied_from
@@ -77,7 +78,7 @@ class Permissions:
             allows_network_grants,
         )
         self._cached: tuple[object, Policy] | None = None
-        self.network = NetworkApproval(log, settings, self.grants)
+        self.network = NetworkApproval(log, settings, self.grants, is_repeated)
 
     @property
     def mode(self) -> Mode:
@@ -363,9 +364,14 @@ class NetworkApproval:
     """Answers the sandbox's proxy about hosts that are not listed, and records its connections."""
 
     def __init__(
-        self, log: Log, settings: Callable[[], Settings], grants: Callable[[], Sequence[str]]
+        self,
+        log: Log,
+        settings: Callable[[], Settings],
+        grants: Callable[[], Sequence[str]],
+        is_repeated: bool,
     ) -> None:
         self._log, self._settings, self._grants = log, settings, grants
+        self.is_repeated = is_repeated
         self._questions: dict[str, tuple[int, asyncio.Future[bool]]] = {}  # by rule
         self._refusals: dict[str, None] = {}
         self._denied: set[str] = set()  # so that a program that retries does not ask again
@@ -381,6 +387,7 @@ class NetworkApproval:
             if len(self._questions) >= _MAX_OPEN_HOST_QUESTIONS:
                 return False
             summary, reason = f"connect to {host}:{port}", "network.allow does not list it"
+            reason = "each of the other attempts may do so too" if self.is_repeated else reason
             request = ApprovalRequested("", "network", summary, reason, rules=(rule,))
             answer = asyncio.get_running_loop().create_future()
             self._questions[rule] = self._log.record(request).seq, answer

@@ -21,6 +21,7 @@ from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
+from redea.policy.judge import only_prints
 from redea.project.instructions import nested_instructions
 from redea.redaction.marks import ANY_ORIGIN, MARK
 from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
@@ -48,6 +49,9 @@ from redea.tools.processes import Output, terminal_text
 _LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
 PROGRAM = "program"  # the origin of the secrets that the user's own tools and workflows return
 _SEARCHED_FILE = r"(?m)^([^\s:]{1,256}):"
+_REPEATED = (
+    "It can act outside the copy of the files, and each of the other attempts may do so too."
+)
 _PROGRESS_LENGTH = 2000  # characters
 _PROGRESS_EVERY = 0.05  # seconds
 
@@ -166,6 +170,8 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         return
     if tool.confined and (caution := await runtime.recording.protect_from(action)):
         action = replace(action, caution=caution)
+    if runtime.is_repeated and not action.caution and _would_be_repeated(runtime, tool, action):
+        action = replace(action, caution=_REPEATED)
     blocked = await runtime.permissions.check_call(ctx, call_state, tool, action)
     if blocked := blocked or await _run_before_hooks(runtime, ctx, call):
         log.record(blocked)
@@ -215,17 +221,33 @@ async def _plan(
     return action
 
 
-def _start_event(
-    runtime: Runtime, call_state: CallState, key: str, tool: Tool, action: Action
-) -> ToolStarted:
-    call, settings = call_state.call, runtime.settings
-    only_reads = tool.effect == "read" or (
-        action.harmless and not (action.command or action.awaits_job)
-    )
+def _only_reads(tool: Tool, action: Action) -> bool:
+    return tool.effect == "read" or (action.harmless and not (action.command or action.awaits_job))
+
+
+def _reaches_outside(runtime: Runtime, tool: Tool, action: Action) -> bool:
+    """Whether a call can act beyond the sandbox, where no rewind reaches."""
+    settings = runtime.settings
     if action.command is None:
         stays_inside = all(path.startswith(f"{runtime.files.path}/") for path in action.edits)
     else:
         stays_inside = settings[BACKEND] == "native" and not settings[ADD_DIRS]
+    return not _only_reads(tool, action) and not (tool.confined and stays_inside)
+
+
+def _would_be_repeated(runtime: Runtime, tool: Tool, action: Action) -> bool:
+    """Whether a call of an attempt is an outside effect. Without a sandbox, any command may be."""
+    if action.command and only_prints(action.command, runtime.log.state.cwd):
+        return False
+    # All that this sandbox can write outside the copy, such as its /tmp, is the attempt's own.
+    is_private = runtime.settings[BACKEND] == "native" and not runtime.settings[ADD_DIRS]
+    return _reaches_outside(runtime, tool, action) and not (tool.confined and is_private)
+
+
+def _start_event(
+    runtime: Runtime, call_state: CallState, key: str, tool: Tool, action: Action
+) -> ToolStarted:
+    call, only_reads = call_state.call, _only_reads(tool, action)
     return ToolStarted(
         call.id,
         call.name,
@@ -235,7 +257,7 @@ def _start_event(
         action.intent,
         attempt=call_state.started.attempt + 1 if call_state.started else 1,
         edits=action.edits if only_reads or (action.edits and not action.command) else None,
-        outside=not only_reads and not (tool.confined and stays_inside),
+        outside=_reaches_outside(runtime, tool, action),
         git=False,
     )
 

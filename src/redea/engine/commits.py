@@ -21,6 +21,7 @@ from redea.workspace.paths import decode_path
 _BRANCH, _TAG = "refs/heads/", "refs/tags/"
 _DEADLINE = 600.0  # seconds
 _LIST_REFS = "git for-each-ref --format='%(refname) %(objectname) %(worktreepath)'"
+_LIST_TIPS = "git show-ref --head --hash"
 _HEAD = "git symbolic-ref -q HEAD"
 _PACK = "git rev-list --objects --ignore-missing --stdin | git pack-objects -q --stdout"
 _UNPACK = "git unpack-objects -q"
@@ -43,15 +44,15 @@ class Place(NamedTuple):
     def inside(self, path: str) -> "Place":
         return Place(self.sandbox, os.path.normpath(os.path.join(self.folder, decode_path(path))))
 
-    async def run(self, script: str, **variables: str) -> str | None:
-        """Return a script's output, or None if it fails."""
+    async def run(self, script: str, given: bytes | None = None, **variables: str) -> str | None:
+        """Return a script's output, or None if it fails. `given` is its standard input."""
         with contextlib.suppress(FileError):  # the folder is gone
-            output = await output_of(self.sandbox, script, self.folder, **variables)
+            output = await output_of(self.sandbox, script, self.folder, given, **variables)
             return None if output is None else os.fsdecode(output).strip()
         return None
 
     async def succeeds(self, script: str, **variables: str) -> bool:
-        return await self.run(script, **variables) is not None
+        return await self.run(script, None, **variables) is not None
 
 
 class Arrivals(NamedTuple):
@@ -76,11 +77,17 @@ class Arrivals(NamedTuple):
 
 def can_travel(change: GitChange) -> bool:
     """Whether this is a new repository, or a branch or a tag with new commits."""
-    if posixpath.basename(change.folder) != POINTER or not change.after:
+    is_plain = posixpath.basename(change.folder) == POINTER or _is_outside(change.folder)
+    if not (is_plain and change.after):
         return False
     if change.name == REPOSITORY:
-        return not change.before
+        return not (change.before or _is_outside(change.folder))
     return change.name.startswith((_BRANCH, _TAG)) and not change.after.id.startswith(SYMBOLIC)
+
+
+def _is_outside(folder: str) -> bool:
+    """Whether this is the git folder of a workspace that is a subfolder or a linked work tree."""
+    return folder.startswith("../")
 
 
 async def bring_commits(
@@ -94,7 +101,8 @@ async def bring_commits(
     made, left = list[GitChange](), list[GitChange]()
     for folder in sorted({change.folder for change in changes}):
         here = [change for change in changes if change.folder == folder]
-        travelling, top = list(filter(can_travel, here)), posixpath.dirname(folder)
+        travelling = list(filter(can_travel, here))
+        top = "" if _is_outside(folder) else posixpath.dirname(folder)
         places = source.inside(top), target.inside(top)
         if travelling and travelling[0].name != REPOSITORY:
             arrived = await _bring_refs(travelling, *places, label)
@@ -104,7 +112,7 @@ async def bring_commits(
         elif travelling and await _pipe(*places, _ARCHIVE, _EXTRACT):
             made += here
         else:
-            left += here
+            left += (change for change in here if change.kind is not Kind.INDEX or not made)
     return Arrivals(made, left)
 
 
@@ -116,8 +124,7 @@ async def _bring_refs(
         return {}
     rows = [(*line.split(" ", 2), "") for line in listed.splitlines()]
     present, checked_out = {row[0]: row[1] for row in rows}, {row[0] for row in rows if row[2]}
-    wanted = [*(id_of(c.after) for c in changes), *(f"^{commit}" for commit in present.values())]
-    if not await _pipe(source, target, _PACK, _UNPACK, "".join(f"{x}\n" for x in wanted)):
+    if not await send_objects(source, target, [id_of(change.after) for change in changes]):
         return {}
     head, source_head = await target.run(_HEAD), await source.run(_HEAD)
 
@@ -139,11 +146,24 @@ async def _bring_refs(
         if present.get(name) != new and not await prepare_to_advance(
             name, id_of(change.before), new
         ):
-            made = GitChange(change.folder, f"{change.name}-{label}", None, change.after)
+            beside = f"{change.name}-{label}"
+            # An earlier merge of the same copy may have left it there.
+            is_ours = change.before and present.get(decode_path(beside)) == change.before.id
+            is_free = is_ours and decode_path(beside) not in checked_out
+            made = GitChange(
+                change.folder, beside, change.before if is_free else None, change.after
+            )
         name, old = decode_path(made.name), id_of(made.before)
         if present.get(name) == new or await target.succeeds(_MOVE, REF=name, OLD=old, NEW=new):
             arrived[change.name] = made
     return arrived
+
+
+async def send_objects(source: Place, target: Place, tips: Sequence[str]) -> bool:
+    """Give the target's repository these commits and all that they need. False if that fails."""
+    known = (await target.run(_LIST_TIPS) or "").split()
+    wanted = [*tips, *(f"^{commit}" for commit in known)]
+    return await _pipe(source, target, _PACK, _UNPACK, "".join(f"{x}\n" for x in wanted))
 
 
 async def _pipe(source: Place, target: Place, produce: str, consume: str, given: str = "") -> bool:

@@ -17,7 +17,9 @@ from redea import __version__
 from redea.config.declarations import ATTENDED, GRACE
 from redea.config.options import Options
 from redea.directors.builtin import PLAN
+from redea.engine.attempts import AttemptRunner
 from redea.engine.calls import execute_calls
+from redea.engine.children import Children
 from redea.engine.compaction import Compactor
 from redea.engine.directing import DirectorStack
 from redea.engine.epochs import update_epoch
@@ -80,7 +82,7 @@ async def _run_child(
     parent: Parent,
     prompt: Prompt | None,
 ) -> e.RunEnded:
-    """Run a subagent, which is a session like any other."""
+    """Run a subagent or an attempt, which is a session like any other."""
     async with open_driver(services, log, options, workspace, parent) as driver:
         await driver.begin(prompt)
         return await driver.run()
@@ -96,7 +98,9 @@ class Driver:
         self._inbox = Inbox(runtime, self.interrupt)
         self._requests = RequestBuilder(self.log.get_blob)
         self._directors = DirectorStack(runtime)
-        self._subagents = Subagents(runtime, _run_child)
+        children = Children(runtime, _run_child)
+        self._subagents = Subagents(runtime, children)
+        self._attempts = AttemptRunner(runtime, children)
         workflow = runtime.options.workflow
         self._workflow = WorkflowRunner(workflow, runtime) if workflow else None
         self._prepared_mode: str | None = None  # None until `prepare`, and after a rewind
@@ -202,6 +206,12 @@ class Driver:
                 return None
             case fx.RequestReply():
                 return await run(self._workflow.advance if self._workflow else self._ask_model)
+            case fx.StartAttempts():
+                return await run(self._attempts.start)
+            case fx.RunAttempts():
+                return await run(partial(self._attempts.run, effect.attempts))
+            case fx.MergeAttempt():
+                return await run(partial(self._attempts.merge, effect.attempt))
             case fx.Execute():
                 return await run(partial(execute_calls, runtime, effect.calls))
             case fx.Recover():
@@ -228,7 +238,7 @@ class Driver:
 
     async def _ask_model(self) -> fx.End | None:
         runtime = self.runtime
-        if runtime.parent and (spent := runtime.parent.exhausted()):
+        if runtime.parent and (spent := runtime.parent.must_stop()):
             return spent
         # If a Director has added something, `decide` must see that before the request is made.
         if not (await self._directors.before_request() or self.log.state.safety_stop):
@@ -244,7 +254,9 @@ class Driver:
         # the next run to recover them, as do a workflow's steps, which must keep their keys.
         if log.state.open_calls and not (log.state.crashed or log.state.workflow):
             await cancel_open_calls(runtime, by_user=by_user)
-        if not self._runner.forced_end and runtime.mode != "read-only":
+        if runtime.files.is_isolated and not log.ledger.manifest:
+            await runtime.recording.scan_before_write()  # the user may work in the copy next
+        elif not self._runner.forced_end and runtime.mode != "read-only":
             await runtime.recording.record_baseline_if_quick()
         if runtime.options.keep_jobs:  # `end_jobs` records the last changes to files too
             await runtime.recording.scan_if_watching()
@@ -277,7 +289,10 @@ class Driver:
         runtime, parent = self.runtime, self.runtime.parent
         origin = (parent.session, parent.call_key, parent.root_nonce) if parent else ()
         nonce = runtime.services.new_id()
-        return e.SessionStarted(self.log.session, runtime.files.path, nonce, __version__, *origin)
+        started = e.SessionStarted(
+            self.log.session, runtime.files.path, nonce, __version__, *origin
+        )
+        return replace(started, copy_of=runtime.files.original if runtime.files.is_isolated else "")
 
     async def _queue_prompt(self, prompt: Prompt, blobs: Mapping[str, bytes]) -> None:
         """Put the prompt of a resumed run in the inbox, since open calls may have to come first."""
@@ -518,7 +533,8 @@ def _check_can_resume_here(log: Log, options: Options, parent: Parent | None) ->
     """Refuse a session that needs a parent, a workflow or tools that this process lacks."""
     state, session = log.state, log.session
     if state.parent_session and not parent:
-        raise UsageError(f"{session} is a subagent. Resume its parent, {state.parent_session}.")
+        what = "an attempt" if state.is_attempt else "a subagent"
+        raise UsageError(f"{session} is {what}. Resume its parent, {state.parent_session}.")
     if log.ledger.seq and state.workflow != (options.workflow.name if options.workflow else ""):
         what = f"the workflow `{state.workflow}`" if state.workflow else "no workflow"
         raise UsageError(

@@ -69,10 +69,12 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
         functions=tuple(tool.spec.name for tool in runtime.options.tools),
         role=settings[ROLE] or "",
     )
-    if (epoch := log.state.epoch) is None:
-        epoch = log.record(wanted)
-    elif causes := [c for f, c in _CAUSES.items() if getattr(wanted, f) != getattr(epoch, f)]:
-        epoch = log.record(replace(wanted, reason=causes[0]))
+    epoch = log.state.epoch
+    causes = [c for f, c in _CAUSES.items() if epoch and getattr(wanted, f) != getattr(epoch, f)]
+    # A notice names a copy's own path, so that a fork keeps its source's cached prompt.
+    is_fork_in_copy = causes == ["workspace"] and runtime.files.copy
+    if epoch is None or (causes and not is_fork_in_copy):
+        epoch = log.record(replace(wanted, reason=causes[0]) if causes else wanted)
     warnings += subagents.warnings() if "task" in runtime.tools.by_name else []
     room = int(window(log.state, settings) * BYTES_PER_TOKEN * _SKILLS_SHARE)
     skills, cut = describe_skills(runtime.skills[0] if runtime.has_builtin_tools else [], room)
@@ -99,15 +101,18 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     # `ask` stays while a question is unanswered, or its call could not finish.
     question_is_open = any(c.call.name == "ask" for c in runtime.log.state.open_calls)
     attended = settings[ATTENDED] or runtime.options.approval_wait
-    if question_is_open or (attended and not (small_model or runtime.parent)):
+    can_ask = attended and not (small_model or runtime.parent)
+    if (state := runtime.log.state).is_attempt and state.epoch:  # its prompt stays its parent's
+        can_ask = "ask" in state.epoch.effects
+    if question_is_open or can_ask:
         tools.append(question_tool(runtime.log))
     if (wanted := settings[BUILTIN_TOOLS]) is not None:
         names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
         tools = [tool for tool in tools if tool.spec.name in names]
     added = [*runtime.options.tools, *plugins.provided.tools]
-    if runtime.parent:  # its agent's file leaves these tools out by denying them
+    if is_subagent := runtime.parent and not state.is_attempt:  # its agent's file denies these
         added = [tool for tool in added if f"tool({tool.spec.name})" not in settings[DENY]]
-    if plugins.mcp and (not runtime.parent or wanted is None or "mcp" in wanted):
+    if plugins.mcp and (not is_subagent or wanted is None or "mcp" in wanted):
         added.append(plugins.mcp.tool)
     return tools + [tool for tool in added if not read_only or tool.effect == "read"]
 
@@ -137,7 +142,10 @@ def _notices_by_topic(
     if with_date:
         today = time.strftime("%Y-%m-%d", time.localtime(runtime.services.now()))
         notices["date"] = f"Today is {today}."
-    if borrowed := ", ".join(runtime.files.borrowed[:20]):
+    path, epoch = runtime.files.path, runtime.log.state.epoch
+    if epoch and epoch.workspace != path:
+        notices["workspace"] = f"The workspace is now {path}. Use it in place of {epoch.workspace}."
+    if borrowed := ", ".join([x for x in runtime.files.borrowed if ".git/" not in x][:20]):
         notices["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
     return notices | {
         "skills": skills,

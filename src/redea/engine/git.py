@@ -61,6 +61,11 @@ class _Saved(Struct, frozen=True):
     tops: list[str]
 
 
+def saved_state(blob: bytes) -> GitState:
+    """The entries in the blob that an event's `state` names."""
+    return msgspec.msgpack.decode(blob, type=_Saved).state
+
+
 class GitScan(Struct, frozen=True):
     """The git folders that were read again, and how they differ from the record."""
 
@@ -76,7 +81,6 @@ class GitRecording:
         self.log, self.repositories, self._checkout = log, repositories, checkout
         self.state: GitState = {}
         self.folders = GitFolders()
-        self.subagents = 0  # that can write, and are at work
         self.unrecorded: set[str] = set()  # the git folders whose latest reading failed
         self._has_begun = False
         self._failures: set[str] = set()
@@ -86,7 +90,11 @@ class GitRecording:
         if self._has_begun:
             return
         root, last = self.repositories.root, self.log.ledger.git
-        stored = await self.log.get_blob(last[1]) if last and last[0] == root else None
+        stored = (
+            await self.log.get_blob(last[1])
+            if last and last[0] == self.repositories.identity
+            else None
+        )
         saved = msgspec.msgpack.decode(stored, type=_Saved) if stored else _Saved({}, [])
         self.state = saved.state
         self.folders.add(saved.state, tops=[*saved.tops, *tops])
@@ -199,8 +207,6 @@ class GitRecording:
             origin = usual
             if change.path in planned and fits(planned[change.path], change.after):
                 origin = _Origin("rewind")
-            elif usual.by == "outside" and self.subagents and change.folder.startswith("../"):
-                origin = _Origin("job", "", "inferred")
             elif all(x in untouched for x in self._files_behind(whole.get(change.folder, change))):
                 origin = _Origin("outside", "", "inferred")
             groups.setdefault(origin, []).append(change)
@@ -212,20 +218,20 @@ class GitRecording:
         return GitChanged(
             state=self.log.put_blob(msgspec.msgpack.encode(saved, order="sorted")),
             contents=tuple([await self.log.put_blob_if_new(data) for data in contents]),
-            root=repositories.root,
+            root=repositories.identity,
             held=tuple(sorted(held)),
         )
 
     def _settle(self, scan: GitScan, by: Author) -> tuple[GitState, list[bytes]]:
         """Return the state after a scan, and the bytes that are new in it."""
-        state, contents = dict(self.state), []
+        state, contents, repositories = dict(self.state), [], self.repositories
         for reading in (reading for reading in scan.readings if not reading.failure):
             old, new = state.get(reading.folder.name, {}), dict(reading.entries)
             for name, (_, data) in reading.contents.items():
                 kind, earlier = kind_of(name), old.get(name)
                 if earlier and earlier.id == new[name].id and kind is not Kind.REFLOG:
                     new[name] = earlier
-                elif not self.repositories.held:
+                elif not (repositories.held if kind is Kind.SETUP else repositories.can_restore):
                     new[name] = GitValue(new[name].id)
                 elif kind is Kind.SETUP:
                     new[name] = GitValue(new[name].id, held=self._hold(reading, name, earlier, by))

@@ -6,17 +6,19 @@ by the sandbox. The run goes on, and waits for the answer only when nothing else
 
 import os
 import stat
-from collections.abc import Sequence
-
-from msgspec.structs import replace
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
 
 from redea.engine.approval import git_warning
+from redea.engine.merging import Receiver, Screened
 from redea.engine.runtime import Runtime
 from redea.journal.contract import Store
 from redea.sandbox.contract import FileState, ProposedChange
 from redea.session.changes import Change, Version
 from redea.session.events import HeldSettled
+from redea.views.merges import NEEDS_APPROVAL
 from redea.workspace.contract import is_folder, stored_content
+from redea.workspace.merge import is_chosen
 from redea.workspace.paths import decode_path
 
 
@@ -40,33 +42,65 @@ async def settle_held_changes(runtime: Runtime) -> None:
         log.record(HeldSettled(request.seq, text, needs_reply))
 
 
-async def screen_merge(
-    runtime: Runtime, changes: Sequence[Change]
-) -> tuple[tuple[Change, ...], list[str]]:
-    """Return the changes of a merge that this session could make itself, and notes on the rest."""
-    workspace, store = runtime.files.path, runtime.services.store
-    allowed, notes, auto_run = {}, [], {}
-    for change in changes:
-        path = os.path.join(os.path.realpath(workspace), decode_path(change.path))
-        verdict = runtime.permissions.judge_files("task", edits=(path,))
-        refusal = verdict.reason if verdict.decision == "deny" else None
-        if refusal := refusal or await runtime.sandbox.refusal_to_write(path):
-            notes.append(f"Not merged: {change.path}. {refusal}")
-            continue
-        allowed[path] = change
-        is_link = change.after is not None and change.after.kind == "link"
-        if await runtime.sandbox.needs_approval(path, is_link=is_link) and (
-            new := await _state(store, change.path, change.after)
-        ):
-            auto_run[path] = ProposedChange(await _state(store, change.path, change.before), new)
+def holding_receiver(runtime: Runtime) -> Receiver:
+    """A running session as the receiver of a merge. A change to an auto-run file is a question."""
+    return _receiver(runtime, partial(_hold, runtime))
+
+
+def asking_receiver(runtime: Runtime, approved: Collection[str]) -> Receiver:
+    """The receiver of a person's merge. An auto-run file stays out unless it is `approved`."""
+
+    async def refuse(screened: Screened, auto_run: dict[str, Change]) -> set[str]:
+        left = {c.path for c in auto_run.values() if not is_chosen(c.path, approved)}
+        screened.refused |= dict.fromkeys(sorted(left), NEEDS_APPROVAL)
+        return left
+
+    return _receiver(runtime, refuse)
+
+
+def _receiver(
+    runtime: Runtime, keep_back: Callable[[Screened, dict[str, Change]], Awaitable[set[str]]]
+) -> Receiver:
+    """`keep_back` gets the changes to auto-run files by full path, and returns those to omit."""
+
+    async def screen(changes: Sequence[Change]) -> Screened:
+        screened, auto_run = Screened(), {}
+        for change in changes:
+            path = _full_path(runtime, change)
+            verdict = runtime.permissions.judge_files("task", edits=(path,))
+            refusal = verdict.reason if verdict.decision == "deny" else None
+            if refusal := refusal or await runtime.sandbox.refusal_to_write(path):
+                screened.refused[change.path] = refusal
+                continue
+            screened.allowed.append(change)
+            kind = change.after.kind if change.after else "folder"
+            if kind != "folder" and await runtime.sandbox.needs_approval(
+                path, is_link=kind == "link"
+            ):
+                auto_run[path] = change
+        left_out = await keep_back(screened, auto_run)
+        screened.allowed = [change for change in screened.allowed if change.path not in left_out]
+        return screened
+
+    return Receiver(runtime.services.store, runtime.recording, runtime.sandbox, screen)
+
+
+async def _hold(runtime: Runtime, screened: Screened, auto_run: dict[str, Change]) -> set[str]:
     # A file that was moved stays at its old place for as long as the new one is held back.
-    removed = {c.before.digest: path for path, c in allowed.items() if c.before and not c.after}
-    for path, proposed in auto_run.items():
-        if (after := allowed[path].after) and after.digest:
-            auto_run[path] = replace(proposed, source=removed.get(after.digest, ""))
-    held, held_notes = await runtime.sandbox.hold(auto_run)
-    left_out = {*held, *(auto_run[path].source for path in held)}
-    return tuple(allowed[path] for path in allowed if path not in left_out), [*held_notes, *notes]
+    removed = {c.before.digest: c for c in screened.allowed if c.before and not c.after}
+    store, proposed, paths = runtime.services.store, {}, {}
+    for path, change in auto_run.items():
+        old, new = [await _state(store, change.path, x) for x in (change.before, change.after)]
+        assert new and change.after
+        source = removed.get(change.after.digest)
+        proposed[path] = ProposedChange(old, new, _full_path(runtime, source) if source else "")
+        paths[path] = [change.path, *([source.path] if source else [])]
+    held, screened.notes = await runtime.sandbox.hold(proposed)
+    return {name for path in held for name in paths[path]}
+
+
+def _full_path(runtime: Runtime, change: Change) -> str:
+    return os.path.join(os.path.realpath(runtime.files.path), decode_path(change.path))
 
 
 async def _state(store: Store, path: str, version: Version | None) -> FileState | None:

@@ -237,7 +237,7 @@ async def apply_decision(services: Services, log: Log, command: Decision) -> App
         if log.has_taken(command.id):  # by the listener or the driver, during the `await`
             return None
         if isinstance(event, ApprovalDecided) and event.scope == "always":
-            save_rules(services.paths, log.state.workspace, event.rules)
+            save_rules(services.paths, log.state.folder, event.rules)
         recorded = log.record(event)
         decided = recorded if isinstance(recorded, ApprovalDecided) else None
     except StoreError:

@@ -9,7 +9,7 @@ baseline of the whole tree.
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -82,13 +82,29 @@ class Recording:
         self.git, self._records_git = git, open_recorder is not None
         self._recorder: Recorder | None = None
         self._has_baseline = False
+        self._failure = ""  # the latest
         self._scanning = asyncio.Lock()
         self._latest_call: dict[str, list[str]] = {}  # its id, and the paths that it changed
-        self.merging = asyncio.Lock()  # one subagent's work is merged at a time
+        self.merging = asyncio.Lock()  # one session's work is merged at a time
 
     @property
     def enabled(self) -> bool:
         return self._open_recorder is not None
+
+    @property
+    def checkouts(self) -> Collection[str]:
+        """The folders that hold a `.git`, as of the last scan."""
+        return self._recorder.checkouts() if self._recorder else ()
+
+    async def catch_up(self) -> Recorder:
+        """Record the files as they are now, for a copy or a merge. Raises if that fails."""
+        await self.finish_interrupted()
+        await self.scan_before_write()
+        if not (self._recorder and self._has_baseline):
+            raise RedeaError(
+                f"A copy of the files needs recording, which is not on. {self._failure}".strip()
+            )
+        return self._recorder
 
     def start(self) -> Recorder | None:
         """Begin the baseline in the background, unless that has begun or recording is off."""
@@ -161,10 +177,9 @@ class Recording:
         """
         async with self._scanning:
             noticed = await self._notice(also)
-            checkouts = self._recorder.checkouts() if self._recorder else ()
             if begin_git and self._records_git:
-                await self.git.begin(checkouts)
-            in_git = await self.git.look(checkouts)
+                await self.git.begin(self.checkouts)
+            in_git = await self.git.look(self.checkouts)
             if only is None:
                 paths = self._contents_changed(noticed.changes)
                 idle = await self._untouched([*paths, *self.git.files_behind(in_git)], untouched)
@@ -187,16 +202,15 @@ class Recording:
         async with self._scanning:
             await self.git.catch_up(self._other_author())
 
-    @contextlib.asynccontextmanager
-    async def sharing_git(self) -> AsyncIterator[None]:
-        """Note that a subagent works, whose copy shares any git folder outside the workspace."""
-        self.git.subagents += 1
-        try:
-            yield
-            async with self._scanning:
-                await self.git.record(await self.git.look(), "outside")
-        finally:
-            self.git.subagents -= 1
+    async def scan_after_commits(self, untouched: Untouched) -> None:
+        """Scan after a merge has run git, which changes git's own data and no file."""
+        async with self._scanning:
+            await self._record(
+                self._other_author(), (await self._notice(())).changes, "", "inferred"
+            )
+            in_git = await self.git.look(self.checkouts)
+            idle = await self._untouched(list(self.git.files_behind(in_git)), untouched)
+            await self.git.record(in_git, "call", "", idle)
 
     async def _notice(self, also: Collection[str]) -> ScanResult:
         """The changes to files since the last scan. There are none if recording them fails."""
@@ -373,7 +387,7 @@ class Recording:
         if isinstance(error.__cause__, StoreError):  # nothing more may run, or it goes unrecorded
             await self.close()
             raise error.__cause__
-        self.log.record(RecordingFailed(str(error)))
+        self._failure = self.log.record(RecordingFailed(str(error))).text
         if isinstance(error, Unrecordable):
             self._open_recorder = None
         await self.close()

@@ -13,11 +13,11 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from redea.config.declarations import BUILTIN_TOOLS, PROCESS_SETTINGS, STANDALONE
+from redea.config.declarations import BUILTIN_TOOLS, ISOLATE, PROCESS_SETTINGS, STANDALONE
 from redea.config.loading import (
     Configuration,
+    check_attempts,
     check_models,
-    configure_session,
     from_layers,
     recordable,
     unrecorded,
@@ -52,7 +52,7 @@ from redea.session.effects import End
 from redea.session.events import Alert, ApprovalWithdrawn, Configured, ExtensionsLoaded, Notice
 from redea.session.limits import output_budget, window
 from redea.session.messages import Json
-from redea.session.settings import MAX_COST
+from redea.session.settings import ATTEMPT_COUNT, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
 from redea.settings.layers import Layer
 from redea.tools.catalog import NAMES
@@ -110,15 +110,16 @@ _RULES = (MODE, ALLOW, ASK, DENY, APPROVERS)
 
 
 class Parent(Struct, frozen=True):
-    """What a subagent's runtime needs to know about the session that started it."""
+    """What a child's runtime needs to know about the session that started it."""
 
     session: str
     call_key: str
     root_nonce: str
     extensions: LoadedExtensions  # as the parent loaded them
     grants: Callable[[], Sequence[str]]
-    exhausted: Callable[[], End | None]  # the budget is shared
+    must_stop: Callable[[], End | None]  # the budget is shared
     secrets: SessionSecrets
+    is_repeated: bool = False  # the child is an attempt or works for one, so others do the same
 
 
 class Runtime:
@@ -152,6 +153,7 @@ class Runtime:
             lambda: self.tool_names,
             allows_network_grants=not options.hostile_project,
             copied_from=files.original if files.copy else None,
+            is_repeated=self.is_repeated,
         )
         self.tools = ToolRegistry()
         self._earlier_rules = rule_texts(log.state.settings)
@@ -194,20 +196,25 @@ class Runtime:
         return self.settings[BUILTIN_TOOLS] != ()
 
     @property
+    def is_repeated(self) -> bool:
+        """Whether other attempts do the same task, so that an outside effect would be repeated."""
+        return bool(self.parent and self.parent.is_repeated)
+
+    @property
     def output_budget(self) -> int:
         """The bytes of one tool's output that reach the model."""
         return output_budget(window(self.log.state, self.settings))
 
     def _configure(self, layers: Sequence[Layer]) -> Configuration:
         services, state = self.services, self.log.state
-        if self.options.configure:
-            found = self.options.configure(state, layers)
-        else:
-            found = configure_session(
-                services.paths, services.environ, self.files.path, state.settings, layers
-            )
-        if not self.options.workflow:  # only its agent steps need a model, and they check
+        paths, folder = services.paths, self.files.original
+        found = self.options.configuration(paths, services.environ, folder, state, layers)
+        if self.options.workflow:  # only its agent steps need a model, and they check
+            if found.settings[ATTEMPT_COUNT] > 1:
+                raise UsageError("A workflow takes no --attempts. Run its agent steps in parallel.")
+        elif self.options.needs_model:
             check_models(found.settings, services.environ)
+            check_attempts(found.settings, services.environ)
         return found
 
     def change_settings(self, values: Json) -> None:
@@ -216,6 +223,11 @@ class Runtime:
         The caller's flags are not applied again, since they would undo earlier changes.
         """
         change = Layer("The change", values, "other")
+        if (
+            from_layers(change).values.get(ISOLATE.key, self.files.is_isolated)
+            != self.files.is_isolated
+        ):
+            raise UsageError("A session stays where it began. A fork can have its own copy.")
         for setting in PROCESS_SETTINGS:
             if setting.key in from_layers(change).values:
                 raise UsageError(
@@ -327,7 +339,7 @@ class Runtime:
             workspace,
             read_only=self._sandbox_is_read_only,
             private=paths.private,
-            cache=str(paths.packages(workspace)),
+            cache=str(paths.packages(self.files.original)),
             environ=self.services.environ,
             gate=self.permissions.network,
             namespace=self.files.namespace,
@@ -336,22 +348,6 @@ class Runtime:
             shared=not (self.files.copy or self.files.scratch),
             changes=ChangeApproval(self.log, self.permissions, self.redactor, self.woken.set),
             preserve=lambda paths: self.recording.preserve(paths),
-        )
-
-    def open_reader(self, files: Files) -> Sandbox:
-        """A read-only sandbox with this session's limits, on a copy of its files."""
-        paths = self.services.paths
-        return self.services.sandbox(
-            self.settings,
-            files.path,
-            read_only=True,
-            private=paths.private,
-            cache=str(paths.packages(files.path)),
-            environ=self.services.environ,
-            gate=self.permissions.network,
-            namespace=files.namespace,
-            original=files.original,
-            shared=False,
         )
 
     def _open_recording(self, settings: Settings) -> Recording:

@@ -81,4 +81,4 @@ def _commands_given(ctx: Context, action: Action, value: str) -> list[tuple[str,
 
 
 async def _succeeds(ctx: Context, script: str, **variables: str) -> bool:
-    return await output_of(ctx.sandbox, script, ctx.workspace, **variables) is not None
+    return await output_of(ctx.sandbox, script, ctx.workspace, None, **variables) is not None

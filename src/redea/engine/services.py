@@ -31,6 +31,7 @@ from redea.sandbox.settings import ADD_DIRS
 from redea.session.commands import Command
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
+from redea.workspace.copies.manager import Copies
 from redea.workspace.git.program import Git, safe_path
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
@@ -80,6 +81,13 @@ class Services(Struct, frozen=True, eq=False):
             hides=hides,
             tracked=self.tracked_files,
             git_rules=partial(self.git_rules, root, settings[ADD_DIRS]),
+        )
+
+    def copies(self, workspace: str) -> Copies:
+        """The copies of a real folder."""
+        paths = self.paths
+        return Copies(
+            workspace, paths.copies(workspace), self.store, paths.private, self.tracked_files
         )
 
     def host_git(self, workspace: str, added: Iterable[str]) -> Git:

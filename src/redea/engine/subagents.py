@@ -6,7 +6,7 @@ it.
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from functools import cached_property, partial
 
 import msgspec
@@ -14,32 +14,30 @@ from msgspec.structs import replace
 
 from redea.config.agents import agent_settings, describe_agents
 from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
-from redea.config.loading import Configuration
-from redea.config.options import Options
 from redea.engine.calls import CallContext
-from redea.engine.held import screen_merge
-from redea.engine.log import Log, acquire_log
-from redea.engine.runtime import Parent, Runtime
-from redea.engine.services import Services
-from redea.engine.workspaces import InPlace, OwnCopy, Receiver, Workspace
+from redea.engine.children import Children, ChildReporter, child_copy
+from redea.engine.commits import can_travel
+from redea.engine.copies import ChildCopy
+from redea.engine.held import holding_receiver
+from redea.engine.history.changes import in_copy
+from redea.engine.log import load
+from redea.engine.merging import Work
+from redea.engine.runtime import Runtime
+from redea.engine.workspaces import InPlace, Workspace
 from redea.errors import RedeaError, UsageError
-from redea.inference.contract import Delta
-from redea.journal.contract import StoreError
 from redea.policy.settings import MODE
 from redea.project.agent_files import AgentFile, find_agents
 from redea.sandbox.contract import Exit
 from redea.session import events as e
 from redea.session.commands import Prompt
-from redea.session.effects import End
-from redea.session.limits import exhausted
 from redea.settings.declare import Settings
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
 from redea.tools.session_tools import Task, task_tool
+from redea.views.merges import merge_for_model
 from redea.views.transcript import changed_checks_warning
-
-RunChild = Callable[
-    [Services, Log, Options, Workspace, Parent, Prompt | None], Awaitable[e.RunEnded]
-]
+from redea.workspace.contract import restorable
+from redea.workspace.copies.locks import CopyError
+from redea.workspace.patch import patch
 
 
 def _for_workflow(ctx: Context, outcome: Outcome) -> Outcome:
@@ -57,8 +55,8 @@ def _for_workflow(ctx: Context, outcome: Outcome) -> Outcome:
 class Subagents:
     """Starts, resumes and merges the subagents of one session."""
 
-    def __init__(self, runtime: Runtime, run_child: RunChild) -> None:
-        self._runtime, self._log, self._run_child = runtime, runtime.log, run_child
+    def __init__(self, runtime: Runtime, children: Children) -> None:
+        self._runtime, self._log, self._children = runtime, runtime.log, children
         self._working = 0
         self._slot_freed = asyncio.Event()
         self._background: dict[int, _BackgroundTask] = {}  # by job number
@@ -100,14 +98,14 @@ class Subagents:
 
     async def _run_in_foreground(self, ctx: Context, task: Task) -> Outcome:
         ended = await self._run(ctx.key, ctx.call, task)
-        if self._is_paused(ended):
+        if self._children.is_paused(ended):
             raise Suspended
         outcome = await self._merge_and_report(ended, task)
         return _for_workflow(ctx, outcome) if self._log.state.workflow else outcome
 
     async def _run_in_background(self, ctx: Context, task: Task) -> Outcome:
         workspace = await self._workspace(self._session_name(ctx.key), task)
-        if isinstance(workspace, OwnCopy):
+        if isinstance(workspace, ChildCopy):
             async with workspace.open():
                 pass  # this makes the copy now, before the parent changes more files
         work = _BackgroundTask(self._run(ctx.key, ctx.key, task))
@@ -121,37 +119,20 @@ class Subagents:
         runtime = self._runtime
         if not runtime.has_builtin_tools or self._settings_for(task)[MODE] == "read-only":
             return InPlace(runtime.files)
-        probe = await runtime.sandbox.probe()
-        return OwnCopy(
-            runtime.services, name, runtime.files, runtime.recording, runtime.settings, probe
-        )
+        if not runtime.recording.enabled:
+            raise RedeaError('A writing subagent needs recording. Use agent "explore" instead.')
+        return await child_copy(runtime, name)
 
     async def _run(self, key: str, call: str, task: Task) -> e.RunEnded:
         """Start or resume a subagent, and wait until its run ends."""
-        runtime, name = self._runtime, self._session_name(key)
-        reporter = _ChildReporter(self._log, name, call)
-        await self._log.commit()
-        async with (
-            self._slot(),
-            reporter.committing(),
-            acquire_log(runtime.services, name, reporter) as log,
-        ):
-            reporter.follow(log)
-            if (ended := log.state.ended) and ended.outcome == "done":
-                return ended
-            prompt = None if log.ledger.seq else Prompt(task.prompt, id=key, actor="parent")
-            try:
-                workspace, options = await self._workspace(name, task), self._options(task)
-                parent = self._as_parent(key)
-                writes = isinstance(workspace, OwnCopy)
-                async with runtime.recording.sharing_git() if writes else contextlib.nullcontext():
-                    return await self._run_child(
-                        runtime.services, log, options, workspace, parent, prompt
-                    )
-            except StoreError:
-                raise
-            except RedeaError as error:
-                return e.RunEnded(name, "failed", str(error))
+        name, prompt = self._session_name(key), Prompt(task.prompt, id=key, actor="parent")
+
+        async def configure() -> tuple[Settings, Workspace]:
+            return self._settings_for(task), await self._workspace(name, task)
+
+        async with self._slot():
+            reporter = ChildReporter(self._log, name, call, "subagent")
+            return await self._children.run(reporter, key, prompt, configure)
 
     @contextlib.asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
@@ -166,43 +147,32 @@ class Subagents:
             self._working -= 1
             self._slot_freed.set()
 
-    def _options(self, task: Task) -> Options:
-        ours, settings = self._runtime.options, self._settings_for(task)
-        return Options(
-            tools=ours.tools,
-            mcp_servers=ours.mcp_servers,
-            hostile_project=ours.hostile_project,
-            configure=lambda state, layers: Configuration(settings),
-        )
-
-    def _as_parent(self, key: str) -> Parent:
-        runtime, state = self._runtime, self._log.state
-        root_nonce = runtime.parent.root_nonce if runtime.parent else state.nonce
-        grants, loaded = runtime.permissions.grants, runtime.plugins.provided
-        return Parent(
-            self._log.session, key, root_nonce, loaded, grants, self._exhausted, runtime.secrets
-        )
-
-    def _exhausted(self) -> End | None:
-        """How a subagent must stop if our budget, or that of a session above us, is used up."""
-        runtime, log = self._runtime, self._log
-        spent = exhausted(log.state, log.ledger, runtime.settings, runtime.services.now())
-        return spent or (runtime.parent.exhausted() if runtime.parent else None)
-
-    def _is_paused(self, ended: e.RunEnded) -> bool:
-        """Whether it can go on later, after an approval or with a larger budget."""
-        return ended.outcome == "waiting" or (ended.outcome == "limit" and bool(self._exhausted()))
-
     async def _merge_and_report(self, ended: e.RunEnded, task: Task) -> Outcome:
         if ended.outcome != "done":
             text = f"The subagent ended as {ended.outcome}, and nothing was merged.\n{ended.text}"
             return Outcome(text, "error")
-        workspace, runtime = await self._workspace(ended.session, task), self._runtime
-        screen = partial(screen_merge, runtime)
-        receiver = Receiver(runtime.recording, runtime.sandbox, screen, runtime.open_reader)
-        merge = await workspace.merge(runtime.services.store, ended.session, receiver)
-        text = "\n\n".join(filter(None, [ended.text, changed_checks_warning(ended), merge.report]))
-        return Outcome(text, "ok" if merge.is_complete else "error", value_length=len(ended.text))
+        parts, is_complete = [ended.text, changed_checks_warning(ended)], True
+        if isinstance(copy := await self._workspace(ended.session, task), ChildCopy):
+            report, is_complete = await self._merge(ended.session, copy)
+            parts.append(report)
+        text = "\n\n".join(filter(None, parts))
+        return Outcome(text, "ok" if is_complete else "error", value_length=len(ended.text))
+
+    async def _merge(self, name: str, copy: ChildCopy) -> tuple[str, bool]:
+        """Merge a subagent's work. Returns the report for the model, and whether all went well."""
+        store, receiver = self._runtime.services.store, holding_receiver(self._runtime)
+        happened = await in_copy(store, name, (await load(store, name)).ledger, 0)
+        report, git_left = await copy.merge(
+            work := await Work.of(name, happened, receiver), receiver
+        )
+        notes = [f"[{note}]" for note in merge_for_model(report)]
+        if any(map(can_travel, git_left)):
+            notes.append("[Its copy is kept, since it has commits that could not be brought.]")
+        else:
+            with contextlib.suppress(CopyError):  # the user is looking at it; `gc` removes it
+                await copy.discard()
+        diff = (await patch(filter(restorable, work.changes), store)).decode(errors="replace")
+        return "\n".join([*notes, diff]) if notes else "", report.is_complete
 
     async def collect_and_resume(self) -> None:
         """Between steps, report the background subagents that have ended, and resume the rest."""
@@ -214,7 +184,7 @@ class Subagents:
                 del self._background[number], runtime.jobs.live[number]
                 await self._report_job(number, work.task, task)
             asking = any(request.call == key for request in state.approvals.values())
-            if not (job.end or number in self._background or asking or self._exhausted()):
+            if not (job.end or number in self._background or asking or self._children.must_stop()):
                 self._background[number] = work = _BackgroundTask(self._run(key, key, task))
                 runtime.jobs.attach(number, work, CallContext(runtime, key).output())
 
@@ -222,7 +192,7 @@ class Subagents:
         jobs = self._runtime.jobs
         if work.cancelled():
             jobs.record_end(number, "was killed", b"", None)
-        elif not self._is_paused(ended := work.result()):
+        elif not self._children.is_paused(ended := work.result()):
             outcome = await self._merge_and_report(ended, task)
             how = "has finished" if outcome.status == "ok" else "has failed"
             room = self._runtime.output_budget
@@ -265,64 +235,3 @@ class _BackgroundTask:
     async def kill(self) -> None:
         self.task.cancel()
         await asyncio.gather(self.task, return_exceptions=True)
-
-
-class _ChildReporter:
-    """Observes a subagent, and records in its parent what it spends, asks and does outside."""
-
-    def __init__(self, parent: Log, name: str, call: str) -> None:
-        self._parent, self._name, self._call = parent, name, call
-        self._child: Log
-        self._urgent = asyncio.Event()
-
-    def follow(self, child: Log) -> None:
-        self._child = child
-        self._update_parent()
-
-    @contextlib.asynccontextmanager
-    async def committing(self) -> AsyncIterator[None]:
-        """Commit the parent's log at each question or outside effect, as it may be idle."""
-
-        async def commit() -> None:
-            with contextlib.suppress(StoreError):  # the parent's driver meets it too
-                while await self._urgent.wait():
-                    self._urgent.clear()
-                    await self._parent.commit()
-
-        task = asyncio.create_task(commit())
-        try:
-            yield
-        finally:
-            task.cancel()
-
-    def event(self, event: e.Event) -> None:
-        self._update_parent()
-        if isinstance(event, e.ToolStarted):
-            self._parent.observer.delta(Delta("status", f"subagent: {event.summary}", self._call))
-            if event.outside:
-                self._record(e.ChildActed(self._name, f"`{event.summary}`"))
-        elif isinstance(event, e.Connection | e.ChildActed | e.SafetyStop):
-            self._record(event)
-
-    def delta(self, delta: Delta) -> None:
-        if delta.kind == "status":
-            self._parent.observer.delta(replace(delta, call=self._call))
-
-    def _record(self, event: e.Event) -> None:
-        self._parent.record(event)
-        self._urgent.set()
-
-    def _update_parent(self) -> None:
-        """Copy the child's totals and its waiting requests to the parent."""
-        parent, child = self._parent, self._child
-        spent = child.ledger.spent.steps, child.ledger.spent.cost
-        if parent.ledger.children.get(self._name) != spent:
-            parent.record(e.ChildSpent(self._name, *spent))
-        for request in child.state.approvals.values():
-            if (relay := e.Relay(self._name, request.seq)) not in parent.ledger.relayed:
-                summary = request.summary if request.relay else f"subagent: {request.summary}"
-                self._record(replace(request, call=self._call, summary=summary, relay=relay))
-        for request in list(parent.state.approvals.values()):
-            is_ours = request.relay and request.relay.session == self._name
-            if request.relay and is_ours and request.relay.request not in child.state.approvals:
-                self._record(e.ApprovalWithdrawn(request.seq))

@@ -10,9 +10,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from redea.engine.isolation.merge import is_all_merged
 from redea.engine.log import load, session_rows
 from redea.engine.services import Services
-from redea.errors import UsageError
+from redea.errors import RedeaError, UsageError
 from redea.journal.contract import Lease, SessionOwned, StoreError, events
 from redea.journal.records import pack
 from redea.maintenance import held_repositories, sessions
@@ -24,7 +25,7 @@ from redea.session.events import ToolStarted
 from redea.tracing.export import bookmark_key
 from redea.views.status import Row
 from redea.workspace.copies.builder import read_description
-from redea.workspace.copies.manager import CopyError
+from redea.workspace.copies.locks import CopyError
 
 _DAY = 86_400
 _CACHE_SECONDS = 30 * _DAY  # how long an unused cache is kept
@@ -130,6 +131,8 @@ class _GarbageCollector:
             names = {*tree, *(await sessions.copy_names(self._store, tree) if copies else ())}
             with_copy = [name for name in names if any(x.exists(name) for x in copies)]
             unmerged = [name for name in with_copy if await self._has_unmerged_work(name)]
+            # Its children's copies are mounted on top of it.
+            unmerged += [root] * bool(unmerged and root in with_copy and root not in unmerged)
             self._report.unmerged += sorted(unmerged)
             self._spent_copies.update(set(with_copy) - set(unmerged))
             if unmerged:  # a merge needs the file records too
@@ -140,12 +143,23 @@ class _GarbageCollector:
     async def _has_unmerged_work(self, session: str) -> bool:
         if not (row := self._rows.get(session)):
             return False  # its copy was made, but it never began
-        if row.parent and session in (await load(self._store, row.parent)).ledger.merged:
-            return False
         if not row.parent:
-            return True  # the user may have worked in it too
+            return not await self._is_merged(session)
+        parent = await load(self._store, row.parent)
+        if (await load(self._store, session)).state.is_attempt:  # the user may still pick it
+            is_chosen = parent.state.attempts and parent.state.attempts.chosen == session
+            return not is_chosen or bool(
+                session in parent.ledger.merged and parent.ledger.merged[session].left
+            )
+        if session in parent.ledger.merged:
+            return False
         calls = [x async for x in events(self._store, session) if isinstance(x, ToolStarted)]
         return any(call.may_write for call in calls)
+
+    async def _is_merged(self, session: str) -> bool:
+        with contextlib.suppress(RedeaError):  # it is in use, or cannot be looked at
+            return await is_all_merged(self._services, session)
+        return False
 
     async def _changed_since_survey(self, session: str) -> bool:
         latest = await self._store.read(session, await self._store.head(session) - 1, 1)
@@ -286,6 +300,8 @@ class _GarbageCollector:
             sizes = {path: _size_of(path) for path in stale}
             if not self._dry:
                 for name in filter(copies.exists, self._spent_copies):
+                    if name in rows and rows[name].isolated and not await self._is_merged(name):
+                        continue  # someone has worked in it since the survey
                     with contextlib.suppress(CopyError):  # it is open
                         await copies.remove(name)
                 await copies.sweep(spare_checkouts=0)

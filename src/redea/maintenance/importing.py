@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.config.options import check_session_id
-from redea.engine.history.fork import as_ordinary
+from redea.engine.fork import as_ordinary
 from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import UsageError

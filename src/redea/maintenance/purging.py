@@ -34,7 +34,8 @@ from redea.settings.layers import Layer, merge
 from redea.views.status import Row
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord
-from redea.workspace.copies.manager import CopyError, remove_copy
+from redea.workspace.copies.locks import CopyError
+from redea.workspace.copies.manager import remove_copy
 from redea.workspace.git.objects import all_held
 from redea.workspace.git.program import GitError
 
@@ -205,8 +206,10 @@ async def _purge_copies(
 ) -> None:
     """Remove the copies, of these names or of any, that hold the secret or overlay it.
 
-    No work is lost: a subagent's changes are in its log, from which it gets a new copy.
+    No work is lost: a subagent's changes are in its log, from which it gets a new copy. An isolated
+    session's copy stays, as the user's own folder does, since it may have commits and their edits.
     """
+    isolated = [row.id for row in (await session_rows(services.store)).values() if row.isolated]
     for folder, copies in sessions.all_copies(services):
         checkouts = list(filter(secret.is_in_folder, sessions.checkouts_in(folder)))
         candidates = set(folder.glob("view-*"))
@@ -218,7 +221,7 @@ async def _purge_copies(
             if sessions.checkout_of(copy) in [path.name for path in checkouts]
             or secret.is_in_folder(copy)
         ]
-        for copy in found:
+        for copy in set(found) - set(map(copies.folder_of, isolated)):
             with contextlib.suppress(CopyError, OSError):  # one that stays is reported below
                 await remove_copy(copy)
         await copies.sweep(spare_checkouts=0)

@@ -146,11 +146,25 @@ class NetworkDecision(Struct, frozen=True):
 class NetworkGate(Protocol):
     """How the proxy asks the session about a connection, and has its decisions recorded."""
 
+    is_repeated: bool  # the session is one of several attempts, so a listed host is a question too
+
     async def ask(self, host: str, port: int) -> bool:
         """Return whether commands may reach a host that `network.allow` does not list."""
 
     async def record(self, decision: NetworkDecision) -> None:
         """Record a decision, before any byte leaves. If this raises, the connection is refused."""
+
+
+class NoNetwork:
+    """The gate of a sandbox that belongs to no run, so that nobody can be asked."""
+
+    is_repeated = False
+
+    async def ask(self, host: str, port: int) -> bool:
+        return False
+
+    async def record(self, decision: NetworkDecision) -> None:
+        pass
 
 
 class FileState(Struct, frozen=True):

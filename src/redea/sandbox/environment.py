@@ -68,6 +68,9 @@ _FILE_SETTING = (
 def inherited(layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
     """Return those of the host's variables that builds need."""
     env = {name: re.sub(USER_IN_URL, "", environ[name]) for name in environ if _is_inherited(name)}
+    if layout.original != layout.workspace:  # an active virtual environment must be the copy's
+        real = re.compile(rf"(?<![^:]){re.escape(layout.original)}(?![^/:])")
+        env = {name: real.sub(lambda _: layout.workspace, value) for name, value in env.items()}
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     env.setdefault("HOME", layout.given_home)
     return env

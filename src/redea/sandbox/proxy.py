@@ -27,7 +27,7 @@ from redea.sandbox import hosts
 from redea.sandbox.contract import NetworkDecision, NetworkGate
 from redea.sandbox.denials import grant
 from redea.sandbox.hosts import Address, Allowlist
-from redea.sandbox.settings import NETWORK_ALLOW
+from redea.sandbox.settings import ATTEMPT_HOSTS, NETWORK_ALLOW
 from redea.settings.declare import Settings
 
 _REQUEST_HEAD_SECONDS = 60
@@ -180,6 +180,8 @@ class Router:
             entry = where if hosts.is_local(host) or port not in (80, 443) else host
             entry = next((name for name, its in hosts.REGISTRIES.items() if entry in its), entry)
             raise self._refusal(f"The sandbox refused a connection to {where}.", entry)
+        if listed and self._gate.is_repeated:
+            await self._ask_for_attempt(host, port)
         addresses = [literal] if literal else await self._resolver(host)
         admitted = [found for found in addresses if self._allowlist.admits(host, found, port)]
         if addresses and not admitted:
@@ -187,6 +189,15 @@ class Router:
             cause = f"The sandbox refused {where}, which is at the private address {addresses[0]}."
             raise self._refusal(cause, private)
         return admitted, f"listed in {NETWORK_ALLOW.key}" if listed else "approved"
+
+    async def _ask_for_attempt(self, host: str, port: int) -> None:
+        if not (
+            Allowlist(self._settings[ATTEMPT_HOSTS]).lists(host, port)
+            or await self._ask(host, port)
+        ):
+            remedy = grant(self._settings, ATTEMPT_HOSTS, where := hosts.join(host, port))
+            cause = f"The sandbox refused a connection to {where}, as each attempt would make it."
+            raise Refusal(403, f"{cause} The user can allow it with {remedy}.")
 
     def _refusal(self, cause: str, entry: str) -> Refusal:
         remedy = grant(self._settings, NETWORK_ALLOW, entry)

@@ -113,3 +113,11 @@ NETWORK_ALLOW: Setting[tuple[str, ...]] = Setting(
     check=Allowlist,
     guard=subset,
 )
+ATTEMPT_HOSTS: Setting[tuple[str, ...]] = Setting(
+    "attempts.hosts",
+    tuple[str, ...],
+    ("registries",),
+    "Those of `network.allow` that attempts reach without a question, each attempt for itself.",
+    check=Allowlist,
+    guard=subset,
+)

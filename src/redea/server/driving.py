@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from redea.config.declarations import ISOLATE
 from redea.errors import RedeaError, UsageError
 from redea.server.errors import Refusal
 from redea.server.routing import ApiCall, Seq, SessionId, route
@@ -14,6 +15,7 @@ from redea.session import commands as c
 from redea.session.messages import Json
 from redea.settings.layers import Layer
 from redea.tools.images import prepare
+from redea.views.merges import MergeReport, MergeRequest, request_to_resolve
 from redea.views.rewinds import Preview, RewindRequest
 from redea.views.status import Status
 
@@ -122,7 +124,7 @@ async def send_command(call: ApiCall, body: Sent) -> Named:
     session, fields = call.session, _envelope(call, body)
     status = await _drivable(call)
     if not isinstance(body, InterruptCommand | DenyCommand):
-        await _check_authority(call, status)
+        await _check_authority(call, status, session)
     if await call.client.was_sent(session, fields["id"]):
         return Named(fields["id"])
     if isinstance(body, PromptCommand):
@@ -136,25 +138,23 @@ def _envelope(call: ApiCall, sent: _Sent) -> dict[str, Any]:
     return {"id": sent.id or envelope()["id"], "actor": call.token.name}
 
 
-async def _drivable(call: ApiCall) -> Status:
-    """The session's status. Raises unless this server may change the session now."""
-    status = await call.client.status(call.session)
+async def _drivable(call: ApiCall, other: str = "") -> Status:
+    """The status of the call's session, or of another. Raises unless we may change it now."""
+    status = await call.client.status(session := other or call.session)
     if status.parent:
-        raise RedeaError(f"{call.session} is a subagent. Speak to its parent, {status.parent}.")
+        raise RedeaError(f"{session} is a subagent. Speak to its parent, {status.parent}.")
     if not call.server.may_drive(status):
         raise Refusal(403, "This session is outside the server's workspace, so only watch it here.")
-    if call.session in call.server.rewinding:
+    if session in call.server.rewinding:
         raise RedeaError("The session is being rewound. Try again in a moment.")
     return status
 
 
-async def _check_authority(call: ApiCall, status: Status) -> None:
+async def _check_authority(call: ApiCall, status: Status, session: str) -> None:
     """Refuse a session with wider settings than ours, unless we will run it and can lower them."""
     client, ceiling = call.client, call.server.ceiling
-    recorded = await client.recorded_settings(call.session)
-    if call.session in client.owned_sessions or not (
-        status.remote or await client.owner(call.session)
-    ):
+    recorded = await client.recorded_settings(session)
+    if session in client.owned_sessions or not (status.remote or await client.owner(session)):
         ceiling.lowering(recorded)
     else:
         ceiling.check_session(recorded)
@@ -231,12 +231,44 @@ async def rewind_session(call: ApiCall, body: Rewind) -> Preview:
 class Fork(Struct, forbid_unknown_fields=True):
     seq: Seq | None = None
     id: SessionId | None = None
+    isolate: bool = False
 
 
 @route("POST", "/v1/sessions/{id}/fork", driver=True, everywhere=True, status=201)
 async def fork_session(call: ApiCall, body: Fork) -> Forked:
-    """Start a new session from an event, by default the latest, on the same files."""
-    await _drivable(call)
-    forked = await call.client.fork(call.session, body.seq, body.id)
+    """Start a new session from an event, by default the latest.
+
+    With `isolate` it gets its own copy of the files, as they were. Otherwise it shares them.
+    """
+    status = await _drivable(call)
+    isolate = body.isolate or status.isolated or call.server.ceiling.settings[ISOLATE]
+    forked = await call.client.fork(call.session, body.seq, body.id, isolate=isolate)
     call.server.forget_rows()
-    return Forked(forked.id, ["The files stay as they are now."] if forked.warnings else [])
+    if forked.warnings and not isolate:
+        return Forked(forked.id, ["The files stay as they are now."])
+    return forked
+
+
+class Merge(Struct, forbid_unknown_fields=True):
+    preview: bool = True
+    branch: str = ""
+    resolve: bool = False
+    include: tuple[str, ...] = ()
+
+
+@route("POST", "/v1/sessions/{id}/merge", driver=True)
+async def merge_session(call: ApiCall, body: Merge) -> MergeReport:
+    """Merge an isolated session into the real folder, or an attempt into its parent's files.
+
+    Unless `preview` is false, this only says what would happen. With `resolve`, the agent is asked
+    to resolve the conflicts; merge again once it has.
+    """
+    client, status = call.client, await call.client.status(call.session)
+    owner = status.parent if status.is_attempt else call.session
+    await _check_authority(call, await _drivable(call, owner), owner)
+    request = MergeRequest(call.token.name, body.branch, body.resolve, body.include)
+    report = await client.merge(call.session, request, preview=body.preview)
+    if report.returned and not body.preview:
+        text = request_to_resolve(report.returned)
+        await client.send(owner, c.Prompt(text, id=envelope()["id"], actor=call.token.name))
+    return report

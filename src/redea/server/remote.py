@@ -22,6 +22,7 @@ from redea.session.commands import Approve, Command, Interrupt, Prompt, Set
 from redea.session.events import Event
 from redea.session.messages import Json
 from redea.settings.declare import Settings
+from redea.views.merges import MergeReport, MergeRequest
 from redea.views.rewinds import Preview, RewindRequest
 from redea.views.stats import Stats
 from redea.views.status import Row, Status
@@ -199,8 +200,14 @@ class RemoteClient:
         del body["to"], body["actor"]  # the server takes the actor from the token
         return await self._request(self._at(session, "/rewind"), Preview, body, repeat=False)
 
-    async def fork(self, session: str) -> Forked:
-        return await self._request(self._at(session, "/fork"), Forked, {}, repeat=False)
+    async def fork(self, session: str, seq: int | None, *, isolate: bool) -> Forked:
+        body = {"seq": seq, "isolate": isolate}
+        return await self._request(self._at(session, "/fork"), Forked, body, repeat=False)
+
+    async def merge(self, session: str, request: MergeRequest, *, preview: bool) -> MergeReport:
+        body = {**msgspec.to_builtins(request), "preview": preview}
+        del body["actor"]
+        return await self._request(self._at(session, "/merge"), MergeReport, body, repeat=False)
 
 
 def _item(data: bytes) -> Event | Delta:

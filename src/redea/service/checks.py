@@ -8,7 +8,7 @@ from msgspec import Struct
 from redea.config.paths import Paths
 from redea.errors import RedeaError
 from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Command, NetworkDecision, Probe
+from redea.sandbox.contract import Command, NoNetwork, Probe
 from redea.settings.declare import Settings
 
 
@@ -18,16 +18,6 @@ class Finding(Struct):
     check: str
     status: Literal["ok", "warning", "problem"]
     text: str
-
-
-class NoNetwork:
-    """Refuses every connection."""
-
-    async def ask(self, host: str, port: int) -> bool:
-        return False
-
-    async def record(self, decision: NetworkDecision) -> None:
-        pass
 
 
 async def _drop(output: bytes) -> None:

@@ -15,6 +15,7 @@ from redea.config.paths import local_user
 from redea.inference.contract import Delta
 from redea.session.commands import Command, Compact, Slash
 from redea.session.events import Event
+from redea.views.merges import MergeReport, MergeRequest
 from redea.views.rewinds import Preview, RewindRequest
 from redea.views.stats import Stats
 from redea.views.status import Row, Status
@@ -70,7 +71,11 @@ class Client(Protocol):
     async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
         """Go back to an earlier event. With `preview`, only say what that would do."""
 
-    async def fork(self, session: str) -> Forked: ...
+    async def fork(self, session: str, seq: int | None, *, isolate: bool) -> Forked:
+        """Start a session from an event, by default the latest, perhaps with its own files."""
+
+    async def merge(self, session: str, request: MergeRequest, *, preview: bool) -> MergeReport:
+        """Merge an isolated session into its real folder, or an attempt into its parent's files."""
 
 
 def envelope() -> dict[str, Any]:

@@ -14,7 +14,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 import msgspec
 
 from redea.config import trust
-from redea.config.loading import REGISTRY, mode_of
+from redea.config.declarations import ISOLATE
+from redea.config.loading import REGISTRY, check_attempts, mode_of
 from redea.config.options import Options, check_workspace
 from redea.config.paths import Paths
 from redea.engine.log import Folded
@@ -39,6 +40,7 @@ from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.text import one_line, table
+from redea.views.merges import MergeReport, MergeRequest
 from redea.views.rewinds import draw
 from redea.views.status import Row, Status, status_of
 
@@ -107,7 +109,8 @@ class InteractiveClient(LocalClient):
     async def status(self, session: str) -> Status:
         if draft := self._drafts.get(session):
             settings, workspace = self._draft_settings(draft.layers), self._own_workspace()
-            return status_of(State(workspace=workspace), Ledger(), settings)
+            state = State(workspace=workspace, copy_of=workspace * settings[ISOLATE])
+            return status_of(state, Ledger(), settings)
         return await super().status(session)
 
     async def fork(
@@ -116,10 +119,17 @@ class InteractiveClient(LocalClient):
         seq: int | None = None,
         name: str | None = None,
         folder: str | None = None,
+        *,
+        isolate: bool = False,
     ) -> Forked:
         if session in self._drafts:
             raise RedeaError(NOT_BEGUN)
-        return await super().fork(session, seq, name, folder)
+        return await super().fork(session, seq, name, folder, isolate=isolate)
+
+    async def merge(self, session: str, request: MergeRequest, *, preview: bool) -> MergeReport:
+        if session in self._drafts:
+            raise RedeaError(NOT_BEGUN)
+        return await super().merge(session, request, preview=preview)
 
     async def report(self, session: str, topic: Report) -> str:
         state, paths = (await self._folded(session)).state, self.services.paths
@@ -171,13 +181,14 @@ class InteractiveClient(LocalClient):
     def _draft_settings(self, layers: Sequence[Layer]) -> Settings:
         settings = self._manager.settings(State(), [*self._manager.options.layers, *layers])
         catalog.resolve(settings[MODEL] or "", settings, self.services.environ)
+        check_attempts(settings, self.services.environ)
         return settings
 
     def _own_workspace(self) -> str:
         return check_workspace(self._manager.options.workspace)
 
     def _workspace(self, state: State) -> str:
-        return state.workspace or self._own_workspace()
+        return state.folder or self._own_workspace()
 
 
 def _permissions(paths: Paths, settings: Settings, workspace: str, state: State) -> str:

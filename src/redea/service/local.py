@@ -4,25 +4,31 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
 from msgspec.structs import replace
 
+from redea.config.loading import check_attempts, check_models
 from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
-from redea.engine.history.fork import fork
+from redea.engine.attempts import pick_attempt
+from redea.engine.copies import Isolated
+from redea.engine.fork import fork
 from redea.engine.history.patches import Patch, patch_of
 from redea.engine.inbox import event_for_decision
+from redea.engine.isolation.merge import merge_isolated
 from redea.engine.log import Folded, branch_events, load, session_rows
 from redea.engine.model_request import ReplayCheck, replay
 from redea.engine.services import Services, open_store
+from redea.engine.workspaces import Files
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import SessionOwned, Store
 from redea.project.markdown import expand, find_commands, name_and_argument
 from redea.redaction.marks import MARK, could_be
+from redea.service import copies
 from redea.service.client import Forked
 from redea.service.manager import SessionManager, Start
 from redea.service.schedulers import Scheduler, scheduler_for
@@ -31,6 +37,9 @@ from redea.session.commands import Command, Decision, Interrupt, Resume, Settle
 from redea.session.effects import INTERRUPTED, SHUT_DOWN
 from redea.session.messages import Json
 from redea.session.schedule import implied_resume, should_run, will_run
+from redea.settings.declare import Settings
+from redea.settings.layers import Layer
+from redea.views.merges import MergeReport, MergeRequest
 from redea.views.rewinds import Branch, Preview, RewindRequest, branches
 from redea.views.stats import Stats, Tally
 from redea.views.status import Row, Status, status_of
@@ -92,7 +101,7 @@ class LocalClient:
         forms, sent = [text], [state.prompt]
         name, argument = name_and_argument(text)
         if text.startswith("/") and (
-            found := find_commands(state.workspace, paths.home, paths.config).get(name)
+            found := find_commands(state.folder, paths.home, paths.config).get(name)
         ):
             forms.append(expand(found, argument))
         if state.ended and state.ended.cause == "refusal":  # a script's retry is nobody's review
@@ -124,7 +133,7 @@ class LocalClient:
             if summary.owner or (ended and summary.id not in with_commands):
                 continue  # which saves reading most logs
             state, inbox = (await self._folded(summary.id)).state, await self._inbox(summary.id)
-            is_ours = state.supervised and state.workspace == workspace
+            is_ours = state.supervised and state.folder == workspace
             if is_ours and should_run(state, inbox, self.services.now(), supervised=True):
                 found.append(summary.id)
         return found
@@ -272,6 +281,12 @@ class LocalClient:
         """The live process that owns the session, described for people."""
         return await self._store.owner(session)
 
+    async def check_settings(self, session: str, layers: Sequence[Layer]) -> None:
+        """Raise UsageError if a session could not run with these settings on top of its own."""
+        settings = self._manager.settings((await self._folded(session)).state, layers)
+        check_models(settings, self.services.environ)
+        check_attempts(settings, self.services.environ)
+
     async def recorded_settings(self, session: str) -> Json:
         return (await self._folded(session)).state.settings
 
@@ -323,6 +338,11 @@ class LocalClient:
         self, session: str, *, redacted: bool = True, include: Collection[str] = ()
     ) -> Patch:
         """The session's own changes as a patch."""
+        state = (await self._folded(session)).state
+        if (state.copy_of or state.is_attempt) and not await self.owner(session):
+            await copies.record_changes(
+                self.services, session, await self._stored_settings(session)
+            )
         return await patch_of(self.services, session, redacted=redacted, include=include)
 
     async def exact_text(self, session: str, ended: e.RunEnded) -> str:
@@ -341,7 +361,7 @@ class LocalClient:
 
     async def rewind(self, session: str, request: RewindRequest, *, preview: bool) -> Preview:
         state, scheduler = (await self._folded(session)).state, await self._scheduler(session)
-        files, settings = scheduler.workspace(state), scheduler.settings(state)
+        files, settings = scheduler.workspace(session, state), scheduler.settings(state)
         return await self._manager.rewind(session, request, files, settings, preview=preview)
 
     async def fork(
@@ -350,13 +370,71 @@ class LocalClient:
         seq: int | None = None,
         name: str | None = None,
         folder: str | None = None,
+        *,
+        isolate: bool = False,
     ) -> Forked:
-        """Copy a session up to an event. With `folder`, the copy gets the files as they were."""
+        """Copy a session up to an event. With `folder` or `isolate` it gets the files as they were.
+
+        Without a folder, the fork of a session that works in a copy gets a copy too.
+        """
         (await self._scheduler(session)).check_fork(session, folder)
-        name = self.session_name(name)
-        warnings = await fork(self.services, session, seq, name, folder)
+        if folder and isolate:
+            raise UsageError("Give a fork either a folder or --isolate, not both.")
+        name, state, copy = self.session_name(name), (await self._folded(session)).state, None
+        if isolate or (not folder and (state.copy_of or state.is_attempt)):
+            settings, real = await self._stored_settings(session), await self._real_folder(session)
+            copy = Isolated(self.services, name, real, settings)
+        warnings = await fork(self.services, session, seq, name, folder, copy)
         self._manager.note_fork(session, name)
         return Forked(name, warnings)
+
+    # A session's own copy of the files
+
+    async def merge(self, session: str, request: MergeRequest, *, preview: bool) -> MergeReport:
+        """Merge an isolated session into its real folder, or an attempt into its parent's files."""
+        state = (await self._folded(session)).state
+        if state.parent_session and not state.is_attempt:
+            raise UsageError(f"{session} is a subagent, whose parent merges its work.")
+        owner = state.parent_session or session
+        state, scheduler = (await self._folded(owner)).state, await self._scheduler(owner)
+        if scheduler.remote:
+            raise UsageError(
+                f"Session {owner} runs on the fleet. `redea diff {session}` prints its work."
+            )
+        files, settings = scheduler.workspace(owner, state), scheduler.settings(state)
+        async with self._manager.idle_runtime(owner, files, settings) as runtime:
+            if owner == session:
+                return await merge_isolated(runtime, request, preview=preview)
+            return await pick_attempt(runtime, session, request, preview=preview)
+
+    @contextlib.asynccontextmanager
+    async def entered_copy(self, session: str) -> AsyncIterator[Files]:
+        """Open a session's copy, so that a person's own commands can run in it."""
+        settings = await self._stored_settings(session)
+        async with copies.entered(self.services, session, settings) as files:
+            yield files
+
+    async def copy_folder(self, session: str) -> str:
+        """A folder in which any program finds a session's copy."""
+        return await copies.plain_folder(
+            self.services, session, await self._stored_settings(session)
+        )
+
+    async def auto_run_changes(self, session: str) -> list[str]:
+        return await copies.auto_run_changes(self.services, session)
+
+    async def _stored_settings(self, session: str) -> Settings:
+        """The settings of a session, under the trust of the real folder even if it is a child's."""
+        state = replace(
+            (await self._folded(session)).state, copy_of=await self._real_folder(session)
+        )
+        return (await self._scheduler(session)).settings(state)
+
+    async def _real_folder(self, session: str) -> str:
+        state = (await self._folded(session)).state
+        return (
+            await self._real_folder(state.parent_session) if state.parent_session else state.folder
+        )
 
     # Many sessions
 

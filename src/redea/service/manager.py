@@ -11,21 +11,26 @@ Each session that the manager owns is a task, which goes through these stages:
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from redea.config.declarations import ISOLATE
 from redea.config.loading import configure_session, from_layers, recordable, unrecorded
 from redea.config.options import Options, check_workspace
 from redea.directors.builtin import GOAL, SCHEMA, VERIFY
 from redea.engine.compaction import Compactor
+from redea.engine.copies import Isolated
 from redea.engine.driver import Driver, open_driver
 from redea.engine.history.rewind import plan_rewind, rewind
+from redea.engine.idle import open_for_files
 from redea.engine.inbox import apply_decision, apply_interrupts, drop_resumes
+from redea.engine.isolation.rewind import rewind_with_merges
 from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.model_request import Models
+from redea.engine.runtime import Runtime
 from redea.engine.services import Services
 from redea.engine.workspaces import Workspace, in_folder
 from redea.errors import RedeaError, UsageError
@@ -84,7 +89,7 @@ class _Handle:
         self.opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.woken = asyncio.Event()  # there may be something to do
         self.idle = asyncio.Event()
-        self.working = asyncio.Lock()  # held while busy, and by a rewind
+        self.working = asyncio.Lock()  # held while busy, and by a rewind or a merge
         self.closing = False
 
     def mark_opened(self) -> None:
@@ -214,7 +219,23 @@ class SessionManager:
             layers = [unrecorded(from_layers(*layers))]
         workflow = self._workflows.get(log.session)
         options = replace(self.options, layers=[*layers, *start.layers], workflow=workflow)
-        await drive(options, in_folder(start.workspace or log.state.workspace or options.workspace))
+        await drive(options, self._workspace(log, options, start.workspace))
+
+    def _workspace(self, log: Log, options: Options, moved_to: str | None) -> Workspace:
+        """The files of a session here. Whether they are a copy is decided as it begins."""
+        state = log.state
+        folder = check_workspace(moved_to or state.folder or options.workspace)
+        if state.copy_of and folder != state.copy_of:
+            raise UsageError(
+                f"Session {log.session} has a copy of {state.copy_of}, and cannot move."
+            )
+        if state.copy_of or not log.ledger.seq:
+            settings = options.configuration(
+                self.services.paths, self.services.environ, folder, state, options.layers
+            ).settings
+            if state.copy_of or settings[ISOLATE]:
+                return Isolated(self.services, log.session, folder, settings)
+        return in_folder(folder)
 
     async def _needs_driver(self, log: Log, start: Start | None) -> bool:
         if self._linger or await self._should_run(log, start):
@@ -327,24 +348,53 @@ class SessionManager:
         preview: bool,
     ) -> Preview:
         """Rewind a session that is not running. `files` and `settings` serve if it is closed."""
+        services = self.services
+        async with (
+            self._between_runs(session) as (log, driver),
+            contextlib.AsyncExitStack() as stack,
+        ):
+            if parent := log.state.parent_session:
+                raise UsageError(f"{session} is a subagent. Rewind {parent} instead.")
+            if not driver:
+                opened = await stack.enter_async_context(files.open(log))
+                recording = opened.recording(services, log, settings, lambda: "outside")
+                stack.push_async_callback(recording.close)
+
+            async def rewind_own(preview: bool) -> Preview:
+                if driver:
+                    return await driver.rewind(request, preview=preview)
+                act = plan_rewind if preview else rewind
+                return await act(services.store, log, recording, request)
+
+            return await rewind_with_merges(
+                services, log, settings, request, rewind_own, preview=preview
+            )
+
+    @contextlib.asynccontextmanager
+    async def idle_runtime(
+        self, session: str, files: Workspace, settings: Settings
+    ) -> AsyncIterator[Runtime]:
+        """The runtime of a session that is not running. The arguments serve if it is closed."""
+        async with self._between_runs(session) as (log, driver):
+            if driver:
+                yield driver.runtime
+            else:
+                async with open_for_files(self.services, log, files, settings) as runtime:
+                    yield runtime
+
+    @contextlib.asynccontextmanager
+    async def _between_runs(self, session: str) -> AsyncIterator[tuple[Log, Driver | None]]:
+        """Keep a session from running during the block. It has a driver if it is open here."""
         if self.is_busy(session):
             raise RedeaError(f"Session {session} is running. Interrupt it first.")
         if (handle := self._handles.get(session)) and handle.driver and not handle.closing:
             async with handle.working:
-                return await handle.driver.rewind(request, preview=preview)
+                yield handle.driver.log, handle.driver
+            return
         if handle:
             await asyncio.wait([handle.task])
-        services = self.services
-        async with acquire_log(services, session, self.watchers.observer(session)) as log:
-            if parent := log.state.parent_session:
-                raise UsageError(f"{session} is a subagent. Rewind {parent} instead.")
-            async with files.open(log) as opened:
-                recording = opened.recording(services, log, settings, lambda: "outside")
-                try:
-                    act = plan_rewind if preview else rewind
-                    return await act(services.store, log, recording, request)
-                finally:
-                    await recording.close()
+        async with acquire_log(self.services, session, self.watchers.observer(session)) as log:
+            yield log, None
 
     # Queries
 
@@ -386,7 +436,7 @@ class SessionManager:
     def settings(self, state: State, layers: Sequence[Layer] | None = None) -> Settings:
         """The settings that a session would run with here. The default layers are the manager's."""
         paths, environ = self.services.paths, self.services.environ
-        workspace = state.workspace or check_workspace(self.options.workspace)
+        workspace = state.folder or check_workspace(self.options.workspace)
         layers = self.options.layers if layers is None else layers
         return configure_session(paths, environ, workspace, state.settings, layers).settings
 

@@ -10,9 +10,10 @@ from typing import Protocol
 
 from redea import __version__
 from redea.config.loading import from_layers, recordable
+from redea.engine.copies import stored_workspace
 from redea.engine.log import acquire_log
 from redea.engine.services import Services
-from redea.engine.workspaces import FileHistory, FromJournal, Workspace, in_folder
+from redea.engine.workspaces import FileHistory, FromJournal, Workspace
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, Store
 from redea.policy.settings import without_void_rules
@@ -41,8 +42,8 @@ class Scheduler(Protocol):
     def settings(self, state: State) -> Settings:
         """The session's settings, as far as they are known here."""
 
-    def workspace(self, state: State) -> Workspace:
-        """The files that a rewind acts on."""
+    def workspace(self, session: str, state: State) -> Workspace:
+        """The files that a rewind or a merge acts on."""
 
     def check_fork(self, session: str, folder: str | None) -> None:
         """Refuse a fork that would have no files."""
@@ -86,11 +87,11 @@ class LocalScheduler:
     def settings(self, state: State) -> Settings:
         return self._manager.settings(state, ())
 
-    def workspace(self, state: State) -> Workspace:
-        return in_folder(state.workspace)
+    def workspace(self, session: str, state: State) -> Workspace:
+        return stored_workspace(self._manager.services, session, state, self.settings(state))
 
     def check_fork(self, session: str, folder: str | None) -> None:
-        """Without a folder, the fork shares its source's."""
+        """Without a folder, the fork shares its source's or gets a copy."""
 
     async def notes_on_result(self, session: str, ended: e.RunEnded) -> list[str]:
         return []
@@ -130,7 +131,7 @@ class FleetScheduler:
         recorded, _ = without_void_rules(state.settings or state.requested_settings)
         return from_layers(Layer("the session", recorded, "other"))
 
-    def workspace(self, state: State) -> Workspace:
+    def workspace(self, session: str, state: State) -> Workspace:
         return FromJournal(self._services)
 
     def check_fork(self, session: str, folder: str | None) -> None:

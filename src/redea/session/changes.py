@@ -41,6 +41,11 @@ class Change(Struct, frozen=True):
     after: Version | None
 
     @property
+    def is_of_a_file(self) -> bool:
+        """Whether a file or a link is on either side."""
+        return any(side and side.kind != "folder" for side in (self.before, self.after))
+
+    @property
     def ignored(self) -> bool:
         """Whether git ignores the path. Such a change is rewound, but is in no list or patch."""
         return all(version.ignored for version in (self.before, self.after) if version)

@@ -8,7 +8,8 @@ from redea.session.history import BYTES_PER_TOKEN, size, weigh
 from redea.session.ledger import Ledger
 from redea.session.limits import COMPACT_AT, exhausted, out_of_time, window
 from redea.session.retries import after_failure, image_excess
-from redea.session.state import Job, State
+from redea.session.settings import ATTEMPT_COUNT
+from redea.session.state import Attempts, Job, State
 from redea.settings.declare import Settings
 
 _MAX_MALFORMED_REPLIES = 8
@@ -57,14 +58,38 @@ def decide(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.E
         return _next_after_answer(state, ledger, settings, now)
     if state.workflow:
         return out_of_time(state, ledger, settings, now) or fx.RequestReply()
+    if state.attempts and state.attempts.is_open:
+        return _next_for_attempts(state, state.attempts, exhausted(state, ledger, settings, now))
     return (
         exhausted(state, ledger, settings, now)
         or _nudge(state)
         or after_failure(state, settings, now)
         or _compact_if_full(state, settings)
         or image_excess(state)
+        or (fx.StartAttempts() if _wants_attempts(state, settings) else None)
         or fx.RequestReply()
     )
+
+
+def _wants_attempts(state: State, settings: Settings) -> bool:
+    """One message gets one round, which waits for a plan's approval and for the subagents."""
+    if settings[ATTEMPT_COUNT] == 1 or (state.attempts and state.attempts.is_current):
+        return False
+    return not (state.directors.read_only or state.subagents)
+
+
+def _next_for_attempts(state: State, attempts: Attempts, spent: fx.End | None) -> fx.Effect:
+    """Run all that can run, and then merge the best. One that passed waits for no approval."""
+    asking = {request.call for request in state.approvals.values()}
+    if not spent and (ready := [name for name in attempts.unfinished if name not in asking]):
+        return fx.RunAttempts(ready)
+    if ranked := attempts.ranked():
+        return fx.MergeAttempt(ranked[0].attempt)
+    if attempts.unfinished:
+        return spent or fx.Wait()
+    first = attempts.ended[attempts.started.sessions[0]]
+    text = f"No attempt passed, so nothing was merged. The first ended so: {first.text}"
+    return fx.End("failed", text)
 
 
 def safety_stop(state: State) -> fx.End | None:

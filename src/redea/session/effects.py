@@ -16,6 +16,20 @@ class RequestReply(Struct, frozen=True):
     """Get the next reply: from the model, or from the workflow that stands in for it."""
 
 
+class StartAttempts(Struct, frozen=True):
+    """Begin a round of attempts at the reply that is owed."""
+
+
+class RunAttempts(Struct, frozen=True):
+    """Run these attempts, all at once, until each has ended or has to wait."""
+
+    attempts: list[str]
+
+
+class MergeAttempt(Struct, frozen=True):
+    attempt: str
+
+
 class Execute(Struct, frozen=True):
     """Run these calls, all at once."""
 
@@ -76,6 +90,9 @@ SHUT_DOWN = End("interrupted", "The run was told to stop.", shutdown=True)
 Effect = (
     Record
     | RequestReply
+    | StartAttempts
+    | RunAttempts
+    | MergeAttempt
     | Execute
     | Recover
     | CompactHistory

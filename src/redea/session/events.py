@@ -92,6 +92,7 @@ class SessionStarted(Base, frozen=True, tag="session_started"):
     parent_session: SessionName[str] = ""
     parent_call: Grant[str] = ""  # the idempotency key of the call that made it
     root_nonce: Grant[str] = ""
+    copy_of: Grant[str] = ""  # the real folder, if the session is isolated
 
 
 class Submitted(Base, frozen=True, tag="submitted"):
@@ -486,8 +487,67 @@ class FilesPlanned(Base, frozen=True, tag="files_planned"):
 
     by: Plain[Literal["rewind", "merge"]]
     changes: Grant[tuple[Change, ...]]
-    source: SessionName[str] = ""  # the subagent whose work this merges
+    source: SessionName[str] = ""  # the session whose work this merges
     git: Grant[tuple[GitChange, ...]] = ()
+    # Of a merge:
+    merge: Plain[int] = 0  # tells it from other merges of the same source
+    conflicts: Plain[dict[str, str]] = {}  # what happened, by path
+    left: Plain[dict[str, str]] = {}  # why a change is not among `changes`, by path
+
+
+class MergeStarted(Base, frozen=True, tag="merge_started"):
+    """This isolated session's work is about to be merged. After a crash, a merge finishes that."""
+
+    actor: Plain[str]
+    branch: Grant[str] = ""  # it goes to this branch, and not into the real folder
+    resolve: Grant[bool] = False  # conflicts are marked in the copy, for the agent to resolve
+    include: Grant[tuple[str, ...]] = ()  # paths that the actor has approved
+
+
+class Merged(Base, frozen=True, tag="merged"):
+    """A merge has ended; or a rewind has put the real folder back to where this one left it."""
+
+    upto: Plain[int]  # the `seq` of its start; the changes since are not merged
+    text: Plain[str]
+    left: Grant[tuple[Change, ...]] = ()  # earlier changes that are still to be merged
+    git_left: Grant[tuple[GitChange, ...]] = ()
+    receiver_seq: Plain[int] = 1  # the end of this merge in the log of the real folder's changes
+    branch: Grant[str] = ""
+    commit: Grant[str] = ""  # of the branch
+
+
+class Attempt(Struct, frozen=True):
+    session: SessionName[str]
+    model: Plain[str]
+
+
+class AttemptsStarted(Base, frozen=True, tag="attempts_started"):
+    """Forks of this session are to answer the latest message, each in its own copy of the files."""
+
+    attempts: tuple[Attempt, ...]
+    fork_at: Plain[int]  # the last event that they inherit
+
+    @property
+    def sessions(self) -> list[str]:
+        return [attempt.session for attempt in self.attempts]
+
+
+class AttemptEnded(Base, frozen=True, tag="attempt_ended"):
+    attempt: SessionName[str]
+    outcome: Plain[Outcome]
+    text: Plain[str]
+    changed_checks: Plain[tuple[str, ...]] = ()
+    files: Plain[int] = 0  # that it changed
+    added: Plain[int] = 0  # lines
+    removed: Plain[int] = 0
+
+
+class AttemptChosen(Base, frozen=True, tag="attempt_chosen"):
+    """An attempt's work was merged, in place of that of any attempt that was chosen before."""
+
+    attempt: SessionName[str]
+    text: Plain[str]  # for the model
+    actor: Plain[str] = ""  # who picked it, if anyone did
 
 
 class FilesChanged(Base, frozen=True, tag="files_changed"):
@@ -544,6 +604,7 @@ class Rewound(Base, frozen=True, tag="rewound"):
     actor: Plain[str]
     # Files that others have changed since `to`, from the workspace.
     unseen: Plain[tuple[str, ...]] = ()
+    copy_of: Grant[str] = ""  # which, like the workspace, a rewind does not change
 
 
 class Forked(Base, frozen=True, tag="forked"):
@@ -554,6 +615,8 @@ class Forked(Base, frozen=True, tag="forked"):
     text: Plain[str]
     imported: Plain[bool] = False  # from an archive, so `source` names no session of this store
     nonce: Id[str] = ""  # a new one, since the source may go on under the same name elsewhere
+    copy_of: Grant[str] = ""  # the real folder, if the fork is isolated
+    is_attempt: Grant[bool] = False  # the source is its parent, and runs it
 
 
 class Erased(Base, frozen=True, tag="erased"):
@@ -610,6 +673,11 @@ Event = (
     | ChildActed
     | Baseline
     | FilesPlanned
+    | MergeStarted
+    | Merged
+    | AttemptsStarted
+    | AttemptEnded
+    | AttemptChosen
     | FilesChanged
     | GitChanged
     | RecordingFailed

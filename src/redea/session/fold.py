@@ -23,11 +23,19 @@ from redea.session.messages import (
     Text,
     User,
 )
-from redea.session.state import CallState, DirectorState, Job, Replaced, State, WorkflowStep
+from redea.session.state import (
+    Attempts,
+    CallState,
+    DirectorState,
+    Job,
+    Replaced,
+    State,
+    WorkflowStep,
+)
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 15
+VERSION = 16
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -56,6 +64,7 @@ _WINDOW_SETTINGS = ("context.window", "model.base_url")
 def on_session_started(state: State, event: e.SessionStarted) -> None:
     state.nonce, state.parent_session = event.nonce, event.parent_session
     state.workspace = state.cwd = event.workspace
+    state.copy_of = event.copy_of
 
 
 @_handles
@@ -91,13 +100,18 @@ def on_run_started(state: State, event: e.RunStarted) -> None:
 def on_run_ended(state: State, event: e.RunEnded) -> None:
     _stop_running(state)
     state.ended = event
+    if (attempts := state.attempts) and attempts.is_open and event.outcome == "failed":
+        # A resume goes on with those that failed, as it would with one session.
+        attempts.retried = set(attempts.ended) - {end.attempt for end in attempts.ranked()}
 
 
 @_handles
 def on_rewind(state: State, event: e.Rewound) -> None:
     _move_workspace(state, event.workspace)
-    state.supervised = False
+    state.supervised, state.copy_of = False, event.copy_of
     if event.conversation:
+        if state.attempts and state.attempts.is_open:  # their own logs do not go back
+            state.attempts.is_current = False
         _stop_running(state)
         state.crashed, state.ended = False, None
         state.approvals.clear()  # their calls are closed next, and a Director will ask again
@@ -112,7 +126,9 @@ def on_rewind(state: State, event: e.Rewound) -> None:
 def on_fork(state: State, event: e.Forked) -> None:
     _stop_running(state)
     _move_workspace(state, event.workspace)
-    state.crashed, state.ended, state.parent_session = False, None, ""
+    state.crashed, state.ended, state.attempts = False, None, None
+    state.copy_of, state.is_attempt = event.copy_of, event.is_attempt
+    state.parent_session = event.source if event.is_attempt else ""
     state.nonce, state.supervised = event.nonce or state.nonce, False
     state.approvals.clear()
     state.directors.decisions.clear()
@@ -215,6 +231,9 @@ def on_user_message(state: State, event: e.UserMessage) -> None:
     _add_message(state, User(event.text, event.images, event.seq))
     state.prompt, state.stop_reason, state.answer, state.bad_replies = event.text, None, "", 0
     state.report = None
+    if state.attempts:
+        _drop_requests_of(state, state.attempts)
+        state.attempts.is_current = False
     state.directors.before_request_done, state.directors.failure = False, None
     # New words supersede what a Director asked about the last answer.
     state.approvals = {n: r for n, r in state.approvals.items() if not r.is_from_director}
@@ -504,7 +523,7 @@ def on_job_end(state: State, event: e.JobEnded) -> None:
 def on_files_changed(state: State, event: e.FilesChanged) -> None:
     if event.ours and event.by != "rewind":
         for change in event.unignored:
-            if any(v and v.kind != "folder" for v in (change.before, change.after)):
+            if change.is_of_a_file:
                 _note_changed(state, f"{state.workspace}/{change.path}")
     for change in event.changes:
         path = f"{state.workspace}/{change.path}"
@@ -556,6 +575,41 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
             case changes.Stored():
                 values = state.stored.get(fact.scope, {}) | fact.values
                 state.stored[fact.scope] = {k: values[k] for k in values if k not in fact.removed}
+
+
+# Attempts
+
+
+@_handles
+def on_attempts_started(state: State, event: e.AttemptsStarted) -> None:
+    state.attempts = Attempts(event)
+
+
+@_handles
+def on_attempt_ended(state: State, event: e.AttemptEnded) -> None:
+    if state.attempts and event.attempt in state.attempts.started.sessions:
+        state.attempts.ended[event.attempt] = event
+        state.attempts.retried.discard(event.attempt)
+
+
+@_handles
+def on_attempt_chosen(state: State, event: e.AttemptChosen) -> None:
+    if (attempts := state.attempts) is None:
+        return
+    if attempts.is_open:  # its answer stands for the reply that the model owed
+        end = attempts.ended.get(event.attempt)
+        answer = end.text if end and end.outcome == "done" else "The work is merged."
+        state.history.append(Assistant((Text(answer),), event.seq))
+        _propose(state, [], event.seq)
+        state.stop_reason, state.answer = "end", answer
+    attempts.chosen, attempts.chosen_at = event.attempt, event.seq
+    _drop_requests_of(state, attempts)
+    _tell_model(state, event.text, event.seq)
+
+
+def _drop_requests_of(state: State, attempts: Attempts) -> None:
+    names = attempts.started.sessions
+    state.approvals = {n: r for n, r in state.approvals.items() if r.call not in names}
 
 
 # Directors

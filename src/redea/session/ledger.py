@@ -32,6 +32,14 @@ class Spent(Struct):
         self.unpriced |= cost is None
 
 
+class Received(Struct, frozen=True):
+    """The latest merge of another session's work into this one's files."""
+
+    merge: int  # as in its `files_planned`
+    conflicts: dict[str, str]  # what happened, by path
+    left: dict[str, str]  # why a change was not made, by path
+
+
 class Ledger(Struct):
     seq: int = 0
     time: float = 0.0
@@ -43,7 +51,7 @@ class Ledger(Struct):
     unknown: dict[int, e.ToolStarted] = field(default_factory=dict)  # by `seq`
     children: dict[str, tuple[int, float]] = field(default_factory=dict)  # steps and cost
     relayed: set[e.Relay] = field(default_factory=set)  # subagents' requests that were shown here
-    merged: dict[str, list[str]] = field(default_factory=dict)  # by child, the paths left out
+    merged: dict[str, Received] = field(default_factory=dict)  # by source
     rewinds: list[tuple[int, int]] = field(default_factory=list)  # each one's `seq` and target
     task: e.Submitted | None = None
     placement: int = 0  # the `seq` of the latest `placed` event
@@ -55,6 +63,17 @@ class Ledger(Struct):
     file_change_count: int = 0  # of events that changed files
     unfinished_changes: e.FilesPlanned | None = None  # of a rewind or merge
     git: tuple[str, str] | None = None  # the `root` and `state` of the latest `git_changed`
+
+    # Of a session that works in a copy.
+    copied_at: int = 0  # the `seq` of the fork that made the copy
+    last_merge: e.Merged | None = None  # into the real folder
+    branches: dict[str, e.Merged] = field(default_factory=dict)  # the latest merge to each
+    unfinished_merge: e.MergeStarted | None = None
+
+    @property
+    def merged_upto(self) -> int:
+        """The event after which a copy's changes are not in the real folder."""
+        return max(self.copied_at, self.last_merge.upto if self.last_merge else 0)
 
     def path(self, end: int) -> list[range]:
         """The ranges of `seq` that make up the branch from the first event to `end`."""
@@ -114,16 +133,31 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             ledger.manifest, ledger.amendments, ledger.git = None, {}, None
         case e.RunEnded():
             ledger.placement_times = []
-        case e.Forked(imported=True):
-            # An archive may come from anyone, and a negative sum would enlarge the budgets.
-            spent, ledger.unfinished_changes = ledger.spent, None
-            spent.steps, spent.cost = max(spent.steps, 0), max(spent.cost, 0.0)
-        case e.Forked():  # what was spent stays on the source's account
-            ledger.spent, ledger.unfinished_changes = Spent(), None
+        case e.Forked():
+            _apply_fork(ledger, event)
+        case e.MergeStarted():
+            ledger.unfinished_merge = event
+        case e.Merged() if event.branch:
+            ledger.unfinished_merge, ledger.branches[event.branch] = None, event
+        case e.Merged():
+            ledger.unfinished_merge, ledger.last_merge = None, event
         case e.GitChanged():
             ledger.git = event.root, event.state
         case e.Baseline() | e.FilesPlanned() | e.FilesChanged():
             _apply_file_event(ledger, event)
+
+
+def _apply_fork(ledger: Ledger, event: e.Forked) -> None:
+    if event.imported:
+        # An archive may come from anyone, and a negative sum would enlarge the budgets.
+        spent = ledger.spent
+        spent.steps, spent.cost = max(spent.steps, 0), max(spent.cost, 0.0)
+    else:  # what was spent stays on the source's account
+        ledger.spent = Spent()
+    ledger.unfinished_changes = ledger.unfinished_merge = ledger.last_merge = None
+    ledger.copied_at, ledger.branches = 0, {}
+    if event.copy_of or event.is_attempt:  # recording starts afresh in the copy
+        ledger.copied_at, ledger.manifest, ledger.amendments, ledger.git = event.seq, None, {}, None
 
 
 def _add_child_spending(ledger: Ledger, event: e.ChildSpent) -> None:
@@ -147,11 +181,11 @@ def _apply_file_event(ledger: Ledger, event: e.Baseline | e.FilesPlanned | e.Fil
         ledger.amendments.update((change.path, change) for change in event.changes)
         counts = any(event.by == "rewind" or not change.ignored for change in event.changes)
         ledger.file_change_count += counts and event.by != "adopted"
-        if event.by == "merge" and ledger.unfinished_changes:
-            left_out = set(ledger.unfinished_changes.changes) - set(event.changes)
-            ledger.merged[ledger.unfinished_changes.source] = sorted(
-                change.path for change in left_out
-            )
+        if event.by == "merge" and (plan := ledger.unfinished_changes):
+            unmade = sorted(change.path for change in set(plan.changes) - set(event.changes))
+            conflicts = {path: why for path, why in plan.conflicts.items() if path not in unmade}
+            left = plan.left | dict.fromkeys(unmade, "It could not be changed.")
+            ledger.merged[plan.source] = Received(plan.merge, conflicts, left)
         if event.by in ("rewind", "merge"):
             ledger.unfinished_changes = None
 

@@ -35,6 +35,17 @@ DEADLINE: Setting[float | None] = Setting(
     metavar="SECONDS",
     guard=lower,
 )
+ATTEMPT_COUNT: Setting[int] = Setting(
+    "attempts.count",
+    Annotated[int, Meta(ge=1, le=16)],
+    1,
+    "Try the next task this many times at once, each in its own copy of the files, and merge one "
+    "that passes --verify or --goal.",
+    flag="--attempts",
+    metavar="N",
+    guard=lower,
+    inherited=False,
+)
 RETRIES: Setting[int] = Setting(
     "retry.attempts",
     Annotated[int, Meta(ge=0)],

@@ -9,6 +9,8 @@ from redea.session.changes import Backgrounded, Shown, Todo
 from redea.session.events import (
     ApprovalDecided,
     ApprovalRequested,
+    AttemptEnded,
+    AttemptsStarted,
     Epoch,
     Frame,
     JobEnded,
@@ -86,11 +88,40 @@ class DirectorState(Struct):
         return any(frame.read_only for frame in self.stack)
 
 
+class Attempts(Struct):
+    """The latest round of parallel attempts."""
+
+    started: AttemptsStarted
+    ended: dict[str, AttemptEnded] = field(default_factory=dict)  # by session
+    retried: set[str] = field(default_factory=set)  # have failed, and are to go on all the same
+    chosen: str = ""
+    chosen_at: int = 0  # the `seq` of that choice
+    is_current: bool = True  # it is about the user's latest message
+
+    @property
+    def is_open(self) -> bool:
+        return self.is_current and not self.chosen
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [x for x in self.started.sessions if x not in self.ended or x in self.retried]
+
+    def ranked(self) -> list[AttemptEnded]:
+        """Those that passed, the best first: with the check untouched, and the smallest change."""
+        passed = (end for end in self.ended.values() if end.outcome == "done")
+        order = self.started.sessions.index
+        return sorted(
+            passed, key=lambda x: (bool(x.changed_checks), x.added + x.removed, order(x.attempt))
+        )
+
+
 class State(Struct):
     head: int | None = None  # the `seq` of the latest event on this branch
     nonce: str = ""  # random, and part of every idempotency key
     parent_session: str = ""
+    is_attempt: bool = False  # of its parent
     workspace: str = ""
+    copy_of: str = ""  # the real folder, if the session is isolated
     cwd: str = ""
     settings: Json = field(default_factory=dict)
     requested_settings: Json = field(default_factory=dict)  # by a task of the fleet
@@ -140,6 +171,7 @@ class State(Struct):
     todos: tuple[Todo, ...] = ()
     jobs: dict[int, Job] = field(default_factory=dict)
 
+    attempts: Attempts | None = None
     directors: DirectorState = field(default_factory=DirectorState)
     extensions: dict[str, str] = field(default_factory=dict)  # each file's digest, by path
     stored: dict[str, Json] = field(default_factory=dict)  # each extension's `ctx.state`
@@ -147,6 +179,11 @@ class State(Struct):
     exact_answer: str | None = None  # a blob with the workflow's answer, if that had a secret
     workflow_arguments: dict[str, str] | None = None  # a digest of each, by name
     workflow_steps: dict[int, WorkflowStep] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> str:
+        """The user's folder, whose settings and trust apply even if the session works in a copy."""
+        return self.copy_of or self.workspace
 
     @property
     def outcome(self) -> Outcome | None:

@@ -26,6 +26,7 @@ class Summary(Struct):
     workflow: str = ""
     parent: str = ""  # of a subagent
     repo: str = ""  # of a task of the fleet
+    is_isolated: bool = False  # it works in a copy of `workspace`
     run: e.RunStarted | e.RunEnded | None = None  # the latest
     since_run: e.Rewound | e.Forked | None = None  # the latest, if it came after `run`
 
@@ -37,8 +38,8 @@ class Summary(Struct):
         self.seq, self.updated = event.seq, max(self.updated, event.time)
         match event:
             case e.SessionStarted():
-                self.started, self.workspace = event.time, event.workspace
-                self.parent = event.parent_session
+                self.started, self.parent = event.time, event.parent_session
+                self._move(event)
             case e.Submitted():
                 self.repo = event.repo
             case e.UserMessage():
@@ -46,8 +47,13 @@ class Summary(Struct):
             case e.Proposed():
                 self.workflow = self.workflow or event.workflow
             case e.RunStarted():
-                self.run, self.since_run, self.workspace = event, None, event.workspace
+                self.run, self.since_run = event, None
+                self.workspace = self.workspace if self.is_isolated else event.workspace
             case e.RunEnded():
                 self.run, self.since_run = replace(event, text=""), None
             case e.Rewound() | e.Forked():
-                self.since_run, self.workspace = replace(event, text=""), event.workspace
+                self.since_run = replace(event, text="")
+                self._move(event)
+
+    def _move(self, event: e.SessionStarted | e.Rewound | e.Forked) -> None:
+        self.workspace, self.is_isolated = event.copy_of or event.workspace, bool(event.copy_of)

@@ -139,7 +139,7 @@ def banner(status: Status, width: int) -> Rows:
     rows = [
         plain("redea ", f"bold {ACCENT}") + plain(__version__, "dim"),
         plain(f"{status.model or 'No model yet'} · ", "dim") + box,
-        plain(short(status.workspace), "dim"),
+        plain("a copy of " * status.isolated + short(status.workspace), "dim"),
     ]
     return [cut(plain("▌ ", ACCENT) + row, width) for row in rows]
 
@@ -163,6 +163,7 @@ def footer(status: Status, mode: str, cache_hits: float | None, width: int) -> T
         plain(f"{used:.0%} context", "yellow" if used >= 0.7 else "dim"),
         plain(dollars(status.cost) if status.cost else "", "dim"),
         plain(count(jobs, "job") if jobs else "", ACCENT),
+        plain("isolated" if status.isolated else "", ACCENT),
         plain("goal set" if status.goal else "", ACCENT),
         model,
         plain("" if cache_hits is None else f"{cache_hits:.0%} cached", "dim"),

@@ -48,6 +48,7 @@ class Terminal:
         self._undelivered: list[Prompt] = []  # sent, but not yet part of the conversation
         self._asking: tuple[int, asyncio.Task[None]] | None = None
         self._busy_since = 0.0
+        self.was_offered_copy = ""  # the latest session that was
         self.key_hint = ""  # what a second press of the last key would do
         screen.live, screen.footer, screen.placeholder = self._live, self._footer, self._hint
 
@@ -216,6 +217,11 @@ class Terminal:
             if now.running or not (self.busy or now.busy or self._seen < now.seq):
                 return
             await asyncio.sleep(0.03)
+
+    async def require_idle(self) -> None:
+        await self.settle()
+        if self.busy:
+            raise RedeaError("A run is under way. Press Esc to interrupt it first.")
 
     # Sending
 

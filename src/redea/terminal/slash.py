@@ -17,9 +17,9 @@ from redea.service.client import Names, Report, envelope, slash_command, split_s
 from redea.session.commands import Shell
 from redea.session.events import UserMessage
 from redea.settings.layers import Typed
-from redea.terminal.markup import diff_rows
+from redea.terminal import copies
 from redea.terminal.menu import Menu, Option
-from redea.terminal.rows import ACCENT, cut, hung, indented, plain
+from redea.terminal.rows import ACCENT, cut, hung, plain
 from redea.terminal.session import Terminal
 from redea.text import duration, one_line, table
 from redea.views.rewinds import RewindRequest, describe_rewind
@@ -49,6 +49,7 @@ _KEYS = {
     "ctrl-o": "Show folded output or reasoning",
     "ctrl-c": "Clear the message, or interrupt. Twice: quit",
 }
+_BEGIN_WORK = ("plan", "goal", "init", "attempts")  # the commands that can start to change files
 _CLIPBOARDS = {
     "WAYLAND_DISPLAY": ["wl-copy"],
     "DISPLAY": ["xclip", "-selection", "clipboard"],
@@ -62,6 +63,8 @@ async def handle_input(terminal: Terminal, text: str, *, queue: bool = False) ->
     try:
         async with terminal.input_lock:
             await terminal.modes.flush()
+            if not slash or slash[0] in _BEGIN_WORK:
+                await copies.offer_isolation(terminal)
             if slash:
                 await _run_slash(terminal, *slash)
             elif text.startswith("!") and text[1:].strip():
@@ -154,14 +157,6 @@ async def _report(topic: Report, terminal: Terminal, _: str) -> None:
     terminal.say(await terminal.client.report(terminal.session, topic), "")
 
 
-async def _diff(terminal: Terminal, _: str) -> None:
-    if not (patch := await terminal.client.report(terminal.session, "diff")):
-        terminal.say("This session has changed no files.")
-        return
-    rows = diff_rows(patch, terminal.screen.width - 2)
-    terminal.screen.print(indented(rows[not rows[0] :], "  ", "  "))
-
-
 async def _context(terminal: Terminal, _: str) -> None:
     sources, now = (await terminal.client.stats(terminal.session)).context, terminal.status
     most = max(sources.values(), default=0) or 1
@@ -236,14 +231,8 @@ def _ago(then: float) -> str:
     return f"{' '.join(duration(int(seconds)).split()[:2])} ago"
 
 
-async def _require_idle(terminal: Terminal) -> None:
-    await terminal.settle()
-    if terminal.busy:
-        raise RedeaError("A run is under way. Press Esc to interrupt it first.")
-
-
 async def new(terminal: Terminal, _: str) -> None:
-    await _require_idle(terminal)
+    await terminal.require_idle()
     await terminal.enter(None)
 
 
@@ -260,7 +249,7 @@ async def pick_session(terminal: Terminal) -> str | None:
 
 
 async def resume(terminal: Terminal, given: str) -> None:
-    await _require_idle(terminal)
+    await terminal.require_idle()
     known = [row.id for row in await terminal.client.recent_sessions() if row.id.startswith(given)]
     session = (known[0] if len(known) == 1 else given) if given else await pick_session(terminal)
     if session == terminal.session and terminal.status.running:  # its run was cut off
@@ -269,15 +258,19 @@ async def resume(terminal: Terminal, given: str) -> None:
         await terminal.enter(session)
 
 
-async def fork(terminal: Terminal, _: str) -> None:
-    await _require_idle(terminal)
+async def fork(terminal: Terminal, given: str) -> None:
+    await terminal.require_idle()
+    if given and not (given.isdecimal() and len(given) <= 12):
+        raise UsageError("/fork takes the number of an event, as /tree shows them.")
     source = terminal.session
-    await terminal.enter((await terminal.client.fork(source)).id, replay=False)
-    terminal.say(f"This is now the fork {terminal.session}. /resume {source} goes back.")
+    forked = await terminal.client.fork(source, int(given) if given else None, isolate=True)
+    await terminal.enter(forked.id, replay=False)
+    how = f"It has its own copy of the files, which /merge brings in. /resume {source} goes back."
+    terminal.say("\n".join([f"This is now the fork {forked.id}. {how}", *forked.warnings]))
 
 
 async def _prompts(terminal: Terminal) -> list[UserMessage]:
-    await _require_idle(terminal)
+    await terminal.require_idle()
     events = await terminal.client.events(terminal.session, 0)
     if not (prompts := [event for event in events if isinstance(event, UserMessage)]):
         raise RedeaError("There is no message to go back to.")
@@ -286,7 +279,7 @@ async def _prompts(terminal: Terminal) -> list[UserMessage]:
 
 async def rewind(terminal: Terminal, given: str) -> None:
     if given:
-        await _require_idle(terminal)
+        await terminal.require_idle()
         if not given.isdecimal() or len(given) > 12:
             raise UsageError("/rewind takes the number of an event, as /tree shows them.")
         await _go_back(terminal, int(given), "")
@@ -311,7 +304,7 @@ async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
     ways = (
         list(_REWIND_CHOICES)[1:2]
         if found.conflicts
-        else list(_REWIND_CHOICES)[: 3 if found.changes or found.git_changes else 1]
+        else list(_REWIND_CHOICES)[: 3 if found.changes or found.git_changes or found.merged else 1]
     )
     ways += [_REWIND_GIT] if found.git_stays and not found.conflicts else []
     ways += [_REWIND_ALL] if found.left else []
@@ -338,7 +331,7 @@ COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "help": (_help, "List the commands and keys"),
     "new": (new, "Start a new session"),
     "resume": (resume, "Go to an earlier session"),
-    "fork": (fork, "Go on in a copy of this session"),
+    "fork": (fork, "Go on in a copy of this session and its files; from an event if given"),
     "rewind": (rewind, "Go back to an earlier message, files included"),
     "undo": (undo, "Take back the last message and all that it caused"),
     "tree": (partial(_report, "tree"), "Show the branches that rewinds have made"),
@@ -348,7 +341,9 @@ COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "plan": (_plan, "Change nothing until you approve a plan"),
     "goal": (_goal, "Work until a judge finds that this holds; or `off`"),
     "review": (_review, "Review the uncommitted changes, or what you name"),
-    "diff": (_diff, "Show this session's changes"),
+    "diff": (copies.show_diff, "Show this session's changes"),
+    "merge": (copies.merge, "Bring a copy's work into the real folder, or make it this branch"),
+    "attempts": (copies.attempts, "Try a task N times at once: N TASK. Alone, compare and pick"),
     "context": (_context, "Show what fills the context window"),
     "cost": (_cost, "Show cost, tokens, cache hits and time"),
     "jobs": (_jobs, "List background jobs"),

@@ -63,6 +63,7 @@ class Preview(Struct):
 
     to: int
     changes: list[Change] = field(default_factory=list)  # from what is there to what was
+    merged: list[Change] = field(default_factory=list)  # likewise in an isolated one's real folder
     inferred: list[str] = field(default_factory=list)  # seen to change while our command ran
     conflicts: dict[str, str] = field(default_factory=dict)  # why, by path
     left: dict[str, str] = field(default_factory=dict)  # why a file stays unless included, by path
@@ -99,6 +100,10 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
     ]
     for title, items in (
         ("Files", files),
+        (
+            "Merged files, in the real folder",
+            [f"{'restore' if c.after else 'remove '} {c.path}" for c in found.merged],
+        ),
         (f"These changes to git {'were' if done else 'would be'} undone", found.git),
         ("These stay, as you asked", found.kept),
         ("These changes to git's own data stay", found.git_stays),

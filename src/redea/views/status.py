@@ -17,9 +17,11 @@ from redea.session.events import Outcome
 from redea.session.ledger import Ledger, Spent
 from redea.session.limits import window
 from redea.session.messages import Json
+from redea.session.settings import ATTEMPT_COUNT
 from redea.session.state import State
 from redea.session.summary import Summary
 from redea.settings.declare import Settings
+from redea.views.attempts import AttemptRow, attempt_rows
 
 # Clients offer planning as a mode, beside the three of the setting.
 MODES = {
@@ -57,7 +59,9 @@ class Status(Struct, frozen=True):
     # It runs on other machines, a server's or the fleet's, where no rule is saved for good.
     remote: bool = field(default=False, name="afar")
     watching: bool = False  # whoever asks can change nothing
-    parent: str = ""  # of a subagent
+    parent: str = ""  # of a subagent or an attempt
+    is_attempt: bool = False
+    isolated: bool = False  # it works in its own copy of `workspace`
     needs_program: bool = False  # only the program that began it can run it
     compacted: bool = False  # there is a compaction to undo
     seq: int = 0  # zero until the session has begun
@@ -68,6 +72,8 @@ class Status(Struct, frozen=True):
     todos: tuple[Todo, ...] = ()
     jobs: tuple[JobRow, ...] = ()
     subagents: tuple[Subagent, ...] = ()
+    attempts: tuple[AttemptRow, ...] = ()  # of the latest round
+    attempt_count: int = 1  # for the next message
     approvals: tuple[e.ApprovalRequested, ...] = ()
     goes_on: bool = False  # although requests are open
     unknown: dict[int, str] = {}  # calls whose outcome nobody knows, by the `seq` of their start
@@ -113,8 +119,9 @@ def status_of(
     goals = (frame.state.get("goal", "") for frame in state.directors.stack if frame.name == "Goal")
     held_up = state.outcome == "waiting" or any(r.call for r in state.approvals.values())
     steered = any(isinstance(command, Prompt) and not command.queue for command in inbox)
+    tried = state.attempts.started.sessions if state.attempts else []
     return Status(
-        workspace=state.workspace,
+        workspace=state.folder,
         model=epoch.model if epoch else settings[MODEL] or "",
         mode=mode,
         planning=planning,
@@ -127,6 +134,8 @@ def status_of(
         outcome=state.outcome,
         remote=remote,
         parent=state.parent_session,
+        is_attempt=state.is_attempt,
+        isolated=bool(state.copy_of),
         needs_program=bool(state.workflow or (epoch and epoch.functions)),
         compacted=state.before_compaction is not None,
         seq=ledger.seq,
@@ -139,7 +148,11 @@ def status_of(
             JobRow(number, job.origin.command, job.end.ending if job.end else "")
             for number, job in state.jobs.items()
         ),
-        subagents=tuple(Subagent(name, *spent) for name, spent in ledger.children.items()),
+        subagents=tuple(
+            Subagent(name, *spent) for name, spent in ledger.children.items() if name not in tried
+        ),
+        attempts=attempt_rows(state, ledger),
+        attempt_count=settings[ATTEMPT_COUNT],
         approvals=tuple(state.approvals.values()),
         goes_on=bool(state.approvals) and not state.is_held_up,
         unknown={seq: started.summary for seq, started in ledger.unknown.items()},
@@ -164,11 +177,14 @@ class Row(Struct):
     owner: str | None
     parent: str | None  # for a subagent
     repo: str | None = None  # for a task of the fleet
+    isolated: bool = False  # it works in its own copy of `workspace`
 
 
 def row(summary: Summary) -> Row:
     edge, repo = summary.since_run or summary.run, summary.repo
     status = "running" if summary.owner else "queued" if repo and not edge else "crashed"
+    if summary.parent and not edge:  # it records the merges of its parent, and never runs
+        status = "merged"
     if edge and not isinstance(edge, e.RunStarted):
         status = edge.outcome if isinstance(edge, e.RunEnded) else edge.kind
         status = "imported" if isinstance(edge, e.Forked) and edge.imported else status
@@ -183,4 +199,5 @@ def row(summary: Summary) -> Row:
         summary.owner,
         summary.parent or None,
         repo or None,
+        summary.is_isolated,
     )

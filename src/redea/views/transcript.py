@@ -16,6 +16,7 @@ from redea.session.events import ToolResult
 from redea.session.messages import Call, Reasoning, arguments_of
 from redea.text import abridged, count, one_line
 from redea.tools.catalog import describe
+from redea.views.attempts import result_of, size_of
 
 Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]
 _MARKS = {"open": "☐", "doing": "◐", "done": "☑"}
@@ -145,6 +146,23 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"{event.name}: {one_line(event.ruling.text, 300)}")
         case e.RecordingFailed():
             yield Line("warning", f"Some changes are not being recorded: {event.text}", "!")
+        case e.Merged() if event.text:
+            yield Line("quiet", event.text)
+        case e.AttemptsStarted():
+            models = ", ".join(dict.fromkeys(attempt.model for attempt in event.attempts))
+            yield Line("quiet", f"Trying {len(event.attempts)} times at once, with {models}.")
+        case e.AttemptEnded():
+            tone: Tone = "good" if event.outcome == "done" else "warning"
+            yield Line(tone, f"{event.attempt}: {result_of(event)}, {size_of(event)}.")
+        case e.AttemptChosen():
+            yield Line(
+                "good",
+                f"{event.actor} picked {event.attempt}."
+                if event.actor
+                else f"Merged {event.attempt}.",
+            )
+        case e.SessionStarted() if event.copy_of:
+            yield Line("quiet", f"This session works in its own copy of {event.copy_of}.")
         case e.FilesChanged(by="rewind" | "merge"):
             yield Line("quiet", f"The {event.by} changed {count(len(event.changes), 'path')}.")
         case e.Rewound():
@@ -152,7 +170,8 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("warning", f"{event.actor} rewound{what} to event {event.to}.")
         case e.Forked():
             verb = "Imported" if event.imported else "Forked"
-            yield Line("warning", f"{verb} from session {event.source}.")
+            where = ", into its own copy of the files" * bool(event.copy_of or event.is_attempt)
+            yield Line("warning", f"{verb} from session {event.source}{where}.")
         case e.Notice() if not event.topic:
             yield Line("quiet", f"Told the model: {one_line(event.text, 160)}")
         case e.ApprovalDecided():

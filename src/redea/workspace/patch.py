@@ -31,7 +31,7 @@ async def patch(
 
     A redacted file's hunks have headers that git and `patch` reject, so that no mark lands in a
     file. The format has no empty folders, and no modes beyond whether a file is executable. Ignored
-    files are left out. With a `converter`, contents have the form in which git stores them.
+    files are left out. With a `converter`, contents have the form and the ids that git gives them.
     """
     shown = (change for change in net(changes) if not change.ignored)
     files = net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in shown)
@@ -108,7 +108,7 @@ def _file_patch(
     if converter and old != new and version and version.kind == "file":
         old, new = converter.convert(checked_path(change.path), old, new)
     render = partial(_render, change, sha256=bool(converter and converter.sha256))
-    whole = render(old, new)
+    whole = render(old, new, with_ids=converter is not None)
     if redact is None:
         return whole, False
     # Whole files, since a hunk may hold only the middle of a key, and a binary one hides it.
@@ -116,8 +116,8 @@ def _file_patch(
         redact(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         for data in (old, new)
     )
-    clean = whole if (clean_old, clean_new) == (old, new) else render(clean_old, clean_new)
-    if clean == whole:
+    is_same = (clean_old, clean_new) == (old, new)
+    if is_same or (clean := render(clean_old, clean_new)) == render(old, new):
         return whole, False
     head, binary, _ = clean.partition(b"\nGIT binary patch\n")
     if binary or b"\n@@ -" not in clean:  # nothing that changed can be shown
@@ -126,7 +126,9 @@ def _file_patch(
     return re.sub(rb"(?m)^(@@ -[\d,]+ \+[\d,]+) @@", rb"\1 redacted @@", head), True
 
 
-def _render(change: Change, old: bytes, new: bytes, *, sha256: bool) -> bytes:
+def _render(
+    change: Change, old: bytes, new: bytes, *, sha256: bool, with_ids: bool = False
+) -> bytes:
     before, after = change.before, change.after
     left, right = _quoted_name(b"a/", change.path), _quoted_name(b"b/", change.path)
     head = b""
@@ -139,11 +141,12 @@ def _render(change: Change, old: bytes, new: bytes, *, sha256: bool) -> bytes:
     if old == new:
         body = b""
     elif is_text(old) and is_text(new):
-        body = b"--- %s\n" % (left if before else b"/dev/null")
+        body = _index_line(change, old, new, sha256) if with_ids else b""
+        body += b"--- %s\n" % (left if before else b"/dev/null")
         body += b"+++ %s\n" % (right if after else b"/dev/null")
         body += b"".join(_hunks(lines_of(old), lines_of(new)))
     else:
-        body = b"index %s..%s\n" % (_id(before, old, sha256), _id(after, new, sha256))
+        body = _index_line(change, old, new, sha256)
         body += b"GIT binary patch\n" + _binary_literal(new) + _binary_literal(old)
     return b"diff --git %s %s\n%s%s" % (left, right, head, body) if head or body else b""
 
@@ -157,9 +160,13 @@ def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
                 yield b"\n\\ No newline at end of file\n"
 
 
-def _id(version: Version | None, data: bytes, sha256: bool) -> bytes:
-    found = object_id(data, sha256=sha256).encode()
-    return found if version else b"0" * len(found)
+def _index_line(change: Change, old: bytes, new: bytes, sha256: bool) -> bytes:
+    """Name both contents as git does, by which `git apply --3way` finds the base of its merge."""
+    before, after = change.before, change.after
+    ids = (object_id(data, sha256=sha256).encode() for data in (old, new))
+    left, right = (x if v else b"0" * len(x) for x, v in zip(ids, (before, after), strict=True))
+    mode = b" %o" % after.mode if before and after and before.mode == after.mode else b""
+    return b"index %s..%s%s\n" % (left, right, mode)
 
 
 def _binary_literal(data: bytes) -> bytes:

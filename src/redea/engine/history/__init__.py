@@ -1,4 +1,4 @@
-"""Looks back over a session's log: what it changed, and how to rewind or fork it.
+"""Looks back over a session's log: what it changed, and how to rewind it.
 
-History is never rewritten. A rewind appends an event, and a fork copies events to a new session.
+History is never rewritten: a rewind appends an event.
 """

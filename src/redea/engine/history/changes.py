@@ -8,10 +8,11 @@ from redea.engine.log import session_rows
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.changes import Change, Version
-from redea.session.git import STASH, id_of
+from redea.session.git import STASH, GitChange, id_of
 from redea.session.ledger import Ledger
 from redea.session.messages import Json
 from redea.session.state import State
+from redea.views.git import net
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, is_folder
@@ -28,7 +29,9 @@ class Since:
     `include`, in which "." stands for all.
     """
 
-    def __init__(self, include: Collection[str] = ()) -> None:
+    def __init__(self, include: Collection[str] = (), all_after: int | None = None) -> None:
+        """Whoever makes a change after the event `all_after`, it counts as the session's own."""
+        self._all_after = all_after
         self._include = tuple("" if path == "." else f"{path.rstrip('/')}/" for path in include)
         self.own: dict[str, Change] = {}  # the session's changes, from first version to last
         self.doubtful: dict[str, Change] = {}  # likewise
@@ -58,9 +61,20 @@ class Since:
     def net_changes(self) -> list[Change]:
         return sorted((c for c in self.own.values() if c.before != c.after), key=lambda c: c.path)
 
+    def net_git_changes(self) -> list[GitChange]:
+        return net(change for x in self.git if self._is_ours(x) for change in x.changes)
+
+    def _is_ours(self, event: e.FilesChanged | e.GitChanged) -> bool:
+        return event.ours or self._counts_all(event)
+
+    def _counts_all(self, event: e.Event) -> bool:
+        return self._all_after is not None and event.seq > self._all_after
+
     def stashed(self) -> set[str]:
         """The paths that changed along with git's stash, unless that has ended as it began."""
-        moves = [(x.call, c) for x in self.git if x.ours for c in x.changes if c.name == STASH]
+        moves = [
+            (x.call, c) for x in self.git if self._is_ours(x) for c in x.changes if c.name == STASH
+        ]
         if not moves or id_of(moves[0][1].before) == id_of(moves[-1][1].after):
             return set()
         return {path for call, _ in moves for path in self._paths_by_call.get(call, ())}
@@ -99,7 +113,9 @@ class Since:
             path = change.path
             # A rewind that took a doubtful change back has made none of its own.
             takes_back = event.by == "rewind" and path in self.doubtful and path not in self.own
-            if takes_back or (is_doubtful and not self.includes(path)):
+            if self._counts_all(event):
+                self._add_own(change, event)
+            elif takes_back or (is_doubtful and not self.includes(path)):
                 self.doubtful[path] = _combined(self.doubtful.get(path), change)
                 self.by_others.add(path)
             elif is_doubtful or event.ours:
@@ -152,20 +168,31 @@ async def since(store: Store, session: str, seq: int, include: Collection[str] =
     return found
 
 
-def included(state: State, ledger: Ledger, chosen: Collection[str]) -> Collection[str]:
-    """The `include` for a session. Nobody else writes to a subagent's files or a task's."""
-    return EVERYTHING if state.parent_session or ledger.task else chosen
+async def in_copy(store: Store, session: str, ledger: Ledger, after: int, until: int = 0) -> Since:
+    """What happened between two events of a session that works in a copy, whoever did it there."""
+    found = Since(all_after=ledger.copied_at)
+    async for event in whole_events(store, session, after):
+        if event.seq == until:
+            break
+        found.add(event)
+    return found
+
+
+def included(ledger: Ledger, chosen: Collection[str]) -> Collection[str]:
+    """The `include` for a session. Nobody else writes to a task's files."""
+    return EVERYTHING if ledger.task else chosen
 
 
 async def claimed_by_others(
-    store: Store, session: str, workspace: str, happened: Since
+    store: Store, session: str, state: State, happened: Since
 ) -> dict[str, str]:
     """By path, another session in this folder that also takes one of these changes for its own."""
     claimed: dict[str, str] = {}
     ours = {*happened.inferred, *(x for event in happened.git for x in _git_claims(event))}
-    for other in (await session_rows(store)).values() if ours else ():
+    for other in (await session_rows(store)).values() if ours and not state.copy_of else ():
         busy = other.owner or other.updated >= happened.began
-        if other.id == session or other.workspace != workspace or other.parent or not busy:
+        is_beside = other.workspace == state.workspace and not (other.parent or other.isolated)
+        if other.id == session or not (is_beside and busy):
             continue
         claims = set[tuple[str, Version | str | None]]()
         async for event in events(store, other.id):

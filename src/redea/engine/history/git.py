@@ -131,8 +131,11 @@ class _Planner:
 
     def _is_held(self, folder: str, steps: list[_Step]) -> bool:
         repositories = self._repositories
-        is_here = all(x.event.root == repositories.root and x.event.held for x in steps if x.is_own)
-        return bool(is_here and repositories.held and repositories.objects(folder).folder.is_dir())
+        own = [step.event for step in steps if step.is_own]
+        if not repositories.held:  # a fork's copy has the objects of its source's events too
+            return repositories.can_restore
+        is_here = all(event.root == repositories.identity and event.held for event in own)
+        return is_here and repositories.objects(folder).folder.is_dir()
 
     def _deletion(self, steps: list[_Step]) -> int | None:
         """Return the first step of the event that deleted the repository, if it is to come back."""
@@ -239,7 +242,8 @@ class _Planner:
                 if held:
                     yield change
             elif value and (
-                (value.blob and value.blob not in blobs) or gone & objects_named([change], {})
+                ((value.blob or change.kind is Kind.INDEX) and value.blob not in blobs)
+                or gone & objects_named([change], {})
             ):
                 self._lose([reverse(change)], "and what it was is held no longer")
             else:

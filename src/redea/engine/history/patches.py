@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.checkouts import checkout_of
-from redea.engine.history.changes import claimed_by_others, included, manifest_at, since
+from redea.engine.history.changes import claimed_by_others, in_copy, included, manifest_at, since
 from redea.engine.history.secrets import redactor_for_logs
 from redea.engine.log import load
 from redea.engine.services import Services
@@ -42,8 +42,12 @@ async def patch_of(
     """The session's own changes as a patch for `git apply`."""
     store = services.store
     folded = await load(store, session)
-    happened = await since(store, session, 0, included(folded.state, folded.ledger, include))
-    changes, workspace = happened.net_changes(), Path(folded.state.workspace)
+    state, ledger = folded.state, folded.ledger
+    if state.copy_of or state.parent_session:
+        happened = await in_copy(store, session, ledger, ledger.copied_at * state.is_attempt)
+    else:
+        happened = await since(store, session, 0, included(ledger, include))
+    changes, workspace = happened.net_changes(), Path(state.folder)
     warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
     if ignored := ", ".join(abridged(topmost(c.path for c in changes if c.ignored), 20)):
         warnings.append(f"Not in the patch, as git ignores them: {ignored}.")
@@ -53,7 +57,7 @@ async def patch_of(
             "Not in the patch, as someone else may have changed them during a job or a command: "
             f"{doubtful}. `redea diff {session} --include PATH` adds one, and `--include .` all."
         )
-    claimed = await claimed_by_others(store, session, str(workspace), happened)
+    claimed = await claimed_by_others(store, session, state, happened)
     warnings += [
         f"The patch of {change.path} may be the work of session {claimed[change.path]}."
         for change in changes
@@ -72,7 +76,7 @@ async def patch_of(
         warnings.append(
             f"Its paths start below the repository's root: git apply --directory={inner}"
         )
-    converter = await _converter(services, session, folded.state, folded.ledger, kept)
+    converter = await _converter(services, session, state, ledger, kept)
     shown = exact = await patch(kept, store, None, converter)
     warnings += _conversion_warnings(converter)
     if redacted and kept:
@@ -114,12 +118,12 @@ async def _converter(
     if ledger.task:
         repository = Repository(sha256=len(ledger.task.commit) == 64)
     else:
-        repository = await asyncio.to_thread(_repository_at, services, state.workspace, added)
+        repository = await asyncio.to_thread(_repository_at, services, state.folder, added)
     if repository:
         recorded = await _first_attributes(services.store, session, paths)
         inside = {repository.prefix + folder: data for folder, data in recorded.items()}
         repository = replace(repository, attributes={**repository.attributes, **inside})
-    return Converter(services.host_git(state.workspace, added), repository or Repository(), paths)
+    return Converter(services.host_git(state.folder, added), repository or Repository(), paths)
 
 
 def _repository_at(services: Services, workspace: str, added: Collection[str]) -> Repository | None:

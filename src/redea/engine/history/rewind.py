@@ -39,10 +39,10 @@ async def plan_rewind(
     await recording.finish_interrupted()
     if log.state.running or log.state.crashed:  # learn what the crash left behind
         await recording.scan("outside")
-    elif log.ledger.git and recording.git.repositories.held:
+    elif log.ledger.git and recording.git.repositories.can_restore:
         await recording.scan_git()
     await log.commit()
-    include = included(log.state, log.ledger, request.include)
+    include = included(log.ledger, request.include)
     happened = await since(store, log.session, request.to, include)
     _check_kept(request.keep, happened, recording.root)
     found = Preview(max(request.to, EARLIEST), irreversible=[loss.text for loss in happened.lost])
@@ -61,7 +61,7 @@ async def plan_rewind(
         then = (await state_at(store, log.session, log.ledger, found.to)).settings
         if not all(Settings(values)[ENABLED] for values in (then, *happened.settings)):
             found.irreversible.append("changes to files while recording was off")
-    claimed = await claimed_by_others(store, log.session, log.state.workspace, happened)
+    claimed = await claimed_by_others(store, log.session, log.state, happened)
     doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
     doubts |= {p: f"session {other} ran a command at the same time" for p, other in claimed.items()}
     doubts = {p: f"uncertain: {why}" for p, why in doubts.items() if not request.restore_uncertain}
@@ -117,7 +117,7 @@ async def _plan_files(
     going = {change.path for change in found.git_changes if change.after is None}
     wanted = _without_full_folders(root, [*wanted, *_missing_folders(root, wanted)], going)
     found.changes = sorted(wanted, key=lambda change: change.path)
-    files = {c.path for c in wanted if any(v and v.kind != "folder" for v in (c.before, c.after))}
+    files = {c.path for c in wanted if c.is_of_a_file}
     for folder in (c.path for c in happened.own.values() if is_folder(c.after) and not c.before):
         is_known = not {folder, f"{folder}/.git"}.isdisjoint(recording.git.state)
         if not is_known and os.path.lexists(os.path.join(root, decode_path(folder), ".git")):
@@ -184,10 +184,7 @@ async def _can_restore(store: Store, recording: Recording, change: Change) -> bo
 async def rewind(store: Store, log: Log, recording: Recording, request: RewindRequest) -> Preview:
     """Go back, unless a file is in conflict. Returns what was done."""
     found = await plan_rewind(store, log, recording, request)
-    if found.conflicts:
-        listed = "".join(f"\n  {path}: {why}" for path, why in found.conflicts.items())
-        remedy = conflict_remedy(found)
-        raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{remedy}")
+    refuse_conflicts(found)
     await recording.scan_if_watching()
     happened = await since(store, log.session, found.to)
     workspace, before = log.state.workspace, log.state
@@ -196,7 +193,7 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
     # Others' changes stay on disk, although the model goes back to before it heard of them.
     unseen = tuple(sorted(happened.by_others))
     what = request.conversation, request.files
-    event = e.Rewound(found.to, *what, workspace, text, request.actor, unseen)
+    event = e.Rewound(found.to, *what, workspace, text, request.actor, unseen, before.copy_of)
     if request.conversation:
         await log.commit()
         log.record_rewind(await state_at(store, log.session, log.ledger, found.to), event)
@@ -213,6 +210,13 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
         )
         raise RedeaError(f"The rewind failed. {went} all of the files. {problem}")
     return found
+
+
+def refuse_conflicts(found: Preview) -> None:
+    if found.conflicts:
+        listed = "".join(f"\n  {path}: {why}" for path, why in found.conflicts.items())
+        remedy = conflict_remedy(found)
+        raise RedeaError(f"Nothing was changed, because of these files:{listed}\n{remedy}")
 
 
 def close_open_work(log: Log, happened: Since, present: State | None = None) -> None:

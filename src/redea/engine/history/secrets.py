@@ -20,7 +20,7 @@ async def redactor_for_logs(services: Services, sessions: Iterable[str]) -> Reda
     workspaces, recorded, sources = set[str](), dict[str, str](), set[str]()
     for session in sessions:
         state = (await load(store, session)).state
-        workspaces.add(state.workspace)
+        workspaces.add(state.folder)
         sources.update(state.secret_sources)
         async for event in events(store, session):
             for change in event.changes if isinstance(event, FilesChanged) else ():

@@ -3,16 +3,17 @@
 import { api } from "./api.js";
 import { button, dialog, diff, fill, h, toast } from "./dom.js";
 
-function listing(title, lines) {
+export function listing(title, lines) {
   const shown = lines.length > 200 ? [...lines.slice(0, 200), `and ${lines.length - 200} more`] : lines;
   return lines.length > 0 && [h("h3", null, title), h("ul", null, shown.map((line) => h("li", null, line)))];
 }
 
-function previewed({ changes, inferred, irreversible, conflicts, git, git_stays }) {
+function previewed({ changes, merged, inferred, irreversible, conflicts, git, git_stays }) {
   const line = ({ path, after }) =>
     `${after ? "restore" : "remove"} ${path}${inferred.includes(path) ? " (it changed while a command ran)" : ""}`;
   return [
     listing("Files", changes.map(line)) || h("p.note", null, "No file changes."),
+    listing("Merged files, in the real folder", merged.map(line)),
     listing("These changes to git would be undone", git),
     listing("These changes to git's own data stay", git_stays),
     listing("These cannot be undone", irreversible.filter((text) => !git_stays.some((line) => text.endsWith(line)))),
@@ -62,7 +63,7 @@ export function rewindDialog(path, seq, mayFork) {
   }
 
   async function fork() {
-    const made = await api(`${path}/fork`, { seq });
+    const made = await api(`${path}/fork`, { seq, isolate: true });
     box.close();
     location.hash = new URLSearchParams({ session: made.id });
     if (made.warnings.length) toast(made.warnings.join(" "));

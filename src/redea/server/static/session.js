@@ -5,6 +5,7 @@ import { composer } from "./composer.js";
 import { Details } from "./details.js";
 import { changesDialog, rewindDialog, shareDialog } from "./dialogs.js";
 import { badge, button, dollars, fill, h, redraw, toast, tokens } from "./dom.js";
+import { attemptsDialog, mergeDialog } from "./merging.js";
 import { requestCard, unknownCards } from "./requests.js";
 import { Transcript } from "./transcript.js";
 
@@ -19,7 +20,7 @@ export class Session {
     this.transcript = new Transcript(this.path, rewind);
     this.details = new Details(this.path, rewind);
     this.composer = composer(id, "Message", (message) => this.say(message));
-    this.parts = Object.fromEntries(["title", "request", "unknown", "unheard", "watching"].map((name) => [name, h(`div.${name}-part`)]));
+    this.parts = Object.fromEntries(["title", "copies", "request", "unknown", "unheard", "watching"].map((name) => [name, h(`div.${name}-part`)]));
     this.offline = h("p.offline", { role: "status", hidden: true }, "Reconnecting…");
     const { request, unknown, unheard, watching } = this.parts;
     const waiting = h("div.waiting", { "aria-live": "polite" }, unknown, request, unheard);
@@ -46,6 +47,7 @@ export class Session {
       h(
         "div.actions",
         null,
+        this.parts.copies,
         driver && [button("Changes", () => changesDialog(this.path)), button("Share", () => shareDialog(this.path, this.id))],
         toggle,
       ),
@@ -140,17 +142,22 @@ export class Session {
     this.element.classList.toggle("drivable", drivable);
     document.title = `${status === "waiting" ? "● " : ""}${prompt.slice(0, 60)} · redea`;
     const mode = standing.planning ? "plan" : standing.mode;
-    const facts = [standing.model, mode, `${tokens(standing.tokens)} / ${tokens(standing.window)}`, standing.cost && dollars(standing.cost)];
+    const facts = [standing.model, mode, standing.isolated && "isolated", `${tokens(standing.tokens)} / ${tokens(standing.window)}`, standing.cost && dollars(standing.cost)];
     redraw(parts.title, [prompt, status, facts], () => [
       h("h1", null, prompt || this.id),
       h("p", null, badge(status), h("span", null, facts.filter(Boolean).join(" · "))),
+    ]);
+    const may = () => ({ mayRead: this.token.role === "driver" && !this.token.session, mayPick: drivable && !this.token.session && !this.overview.standing.busy });
+    redraw(parts.copies, [standing.attempts.length > 0, standing.isolated && drivable && !active], ([tried, mergeable]) => [
+      tried && button("Attempts", () => attemptsDialog(this.overview.standing.attempts, may())),
+      mergeable && button("Merge", () => mergeDialog(this.id)),
     ]);
     redraw(parts.request, standing.approvals[0] ?? null, (request) => requestCard(request, send));
     redraw(parts.unknown, standing.unknown, (unknown) => unknownCards(unknown, send));
     redraw(parts.unheard, this.unheard, (all) => all.map(({ text, queue }) => h("p.note.unheard", null, `${queue ? "Queued" : "Next"}: ${text}`)));
     redraw(parts.watching, drivable, () => {
       const why = this.token.role === "driver" ? "This session is outside the server's workspace." : "You are watching as a spectator.";
-      const up = parent && ["A subagent of ", h("a", { href: `#${new URLSearchParams({ session: parent })}` }, parent)];
+      const up = parent && [standing.is_attempt ? "An attempt of " : "A subagent of ", h("a", { href: `#${new URLSearchParams({ session: parent })}` }, parent)];
       return !drivable && h("p.note.watching", null, up || why);
     });
     composer.input.placeholder = active ? "Steer the run" : "Message";

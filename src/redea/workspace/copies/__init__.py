@@ -1,4 +1,4 @@
-"""Gives each writing subagent a private copy of its parent's files.
+"""Gives a subagent, an attempt or an isolated session a private copy of a workspace's files.
 
 `manager` is the entry point. A copy is an overlay on a cached checkout of the recorded tree where
 the system allows that, and a plain copy elsewhere. Where possible it is mounted at the workspace's

@@ -1,57 +1,41 @@
 """Makes and mounts one copy.
 
 Where overlays work, a copy is a writable layer over a cached checkout of the recorded tree. Small
-unrecorded files and folders are copied into the layer. Large ones are *borrowed*: mounted from the
-parent, each folder under a layer of its own. Elsewhere every file is copied. What is hidden from
-the agent is never copied, and the sandbox covers it in what is borrowed.
+unrecorded files and folders are copied into the layer. Large files are linked into a read-only one.
+Large folders are *borrowed*: mounted from the parent, each under a layer of its own. Elsewhere
+every file is copied. What is hidden from the agent is never copied, and the sandbox covers it in
+what is borrowed.
+
+A git folder that lies outside the workspace gets an overlay of its own, kept in `git/`.
 
 A copy exists once its description is on disk. Until then, making it starts over.
 """
 
-from __future__ import annotations
-
 import contextlib
-import errno
-import itertools
-import marshal
 import os
 import shutil
 import stat
-import subprocess
-import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from redea.processes import isolated_python
+from redea.checkouts import Checkout
+from redea.files import write_settings_file
 from redea.session.changes import Change, digest_of
 from redea.workspace.contract import Blobs, Hides, nothing_hidden
-from redea.workspace.disk import (
-    MB,
-    NOT_THERE,
-    chmod,
-    clone,
-    each_in_folder,
-    lstat,
-    opened_folder,
-    run_in_thread,
-    sync_all,
-)
-from redea.workspace.paths import decode_path, encode_path, join, split
+from redea.workspace.copies.checkouts import Checkouts
+from redea.workspace.copies.copying import copy_paths, is_opaque, make_stand_ins
+from redea.workspace.copies.mounting import MountHelper, MountRefused
+from redea.workspace.copies.relocating import give_own_repository, relocate
+from redea.workspace.copies.unrecorded import choose_sources, is_git_lock
+from redea.workspace.disk import opened_folder, remove_folder, run_in_thread, sync_all
+from redea.workspace.paths import decode_path, encode_path, parents
 from redea.workspace.restore import apply
 
 DESCRIPTION_FILE = "view.json"
-_MAX_NAMES_COPIED, _MAX_BYTES_COPIED = 64, 2 * MB  # an unrecorded path with more is borrowed
-_MAX_BORROWED = 200
-# Read once, as redea may be installed inside the workspace, where a command could rewrite it.
-_HELPER_SOURCE = Path(__file__).with_name("mount_helper.py").read_text()
-
-
-class MountRefused(Exception):
-    """This system, or this file system, will not mount the copy."""
+_WRITABLE = ("files", "layer*/upper", "git/layer*/upper")  # the parts of a copy's folder
 
 
 class ParentFiles(Struct, frozen=True):
@@ -61,13 +45,18 @@ class ParentFiles(Struct, frozen=True):
     unrecorded: Sequence[str]  # from its recorder
     hides: Hides = nothing_hidden
     stand_ins: Sequence[str] = ()  # hidden files that git would otherwise take for deleted
+    checkout: Checkout | None = None  # that holds the real folder
+    git_path: str = os.defpath  # where the host finds a git that it can trust
 
 
-class CopyDescription(Struct):
+class CopyDescription(Struct, omit_defaults=True):
     """How to mount a copy again. It is stored in the copy's folder."""
 
     checkout: str | None = None  # the manifest under the overlay, or None for a plain copy
     borrowed: list[str] = []
+    git: str = ""  # the git folder outside the workspace that it has an overlay on
+    git_borrowed: list[str] = []
+    is_relocated: bool = False  # it works at a path of its own, and is never mounted
 
 
 def read_description(folder: Path) -> CopyDescription | None:
@@ -76,6 +65,24 @@ def read_description(folder: Path) -> CopyDescription | None:
         return msgspec.json.decode((folder / DESCRIPTION_FILE).read_bytes(), type=CopyDescription)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
+
+
+def is_own_change(folder: Path, borrowed: Sequence[str], path: str) -> bool:
+    """Return False for a path in a borrowed folder at which the parent's file shows through."""
+    top = next((top for top in borrowed if f"{path}/".startswith(f"{top}/")), None)
+    if top is None:
+        return True
+    upper, below = f"{_layer_of(folder, top)}/upper", decode_path(path[len(top) + 1 :])
+    for name in (below, *parents(below)) if below else ():
+        with contextlib.suppress(OSError):
+            mode = os.lstat(f"{upper}/{name}").st_mode
+            if name == below or not stat.S_ISDIR(mode) or is_opaque(upper, name):
+                return True
+    return False
+
+
+def _layer_of(folder: Path, borrowed: str) -> str:
+    return f"{folder}/layer-{digest_of(borrowed.encode())[:16]}"
 
 
 class CopyBuilder:
@@ -91,11 +98,12 @@ class CopyBuilder:
         workspace: str,
         source: str,
         parent_namespace: int | None,
-        checkouts: Path,
+        checkouts: Checkouts,
     ) -> None:
         self.folder, self.workspace, self.source = folder, workspace, source
         self.parent_namespace, self.checkouts = parent_namespace, checkouts
         self._helper: MountHelper | None = None
+        self._git_helper: MountHelper | None = None
 
     @property
     def namespace(self) -> int | None:
@@ -103,235 +111,183 @@ class CopyBuilder:
 
     def root(self, description: CopyDescription) -> str:
         """Return where the host finds the copy's files."""
-        overlaid = f"/proc/{self.namespace}/root{self.workspace}"
-        return overlaid if description.checkout else str(self.folder / "files")
+        is_overlaid = self.namespace and (description.checkout or description.git)
+        return _seen_by(self.namespace, self.workspace) if is_overlaid else f"{self.folder}/files"
 
     def cache(self, description: CopyDescription) -> Path:
         """Return the recorder's cache folder. All copies on one checkout can share it."""
-        return (
-            self.checkouts / description.checkout if description.checkout else self.folder
-        ) / "cache"
+        name = description.checkout
+        return (self.checkouts.folder / name if name else self.folder) / "cache"
 
     def start_helper(self) -> MountHelper:
         self._helper = self._helper or MountHelper()
         return self._helper
 
     async def unmount(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper:
+        helpers, self._helper, self._git_helper = (self._helper, self._git_helper), None, None
+        for helper in filter(None, helpers):
             await helper.close()
 
     async def probe(self) -> None:
         """Raise `MountRefused` if overlays do not work here, before a checkout is wasted."""
-        (self.folder / "empty").mkdir()
+        (empty := self.folder / "empty").mkdir()
         try:
-            await self.start_helper().mount(
-                None, self.workspace, self.folder / "empty", self.folder / "layer"
-            )
+            await self.start_helper().mount(None, self.workspace, [empty], self.folder / "layer")
         finally:
             await self.unmount()
+
+    async def join(self, other: int) -> bool:
+        """Share the mounts of another process that has the copy open. False if it has ended."""
+        try:
+            await self.start_helper().join(other)
+        except MountRefused:
+            await self.unmount()
+        return self.namespace is not None
 
     async def mount(self, description: CopyDescription) -> None:
         """Mount an existing copy. A plain one that cannot be mounted stays at its own path."""
         try:
+            if description.git:
+                helper = await self._mount_git(description.git)
+                await _borrow(helper, self.folder / "git", description.git_borrowed)
             await self._mount_base(description)
-            await self._borrow(description.borrowed)
+            await _borrow(self.start_helper(), self.folder, description.borrowed)
         except MountRefused:
             await self.unmount()
-            if description.checkout:
+            if description.checkout or description.git:
                 raise
 
     async def make_overlay(
         self, checkout: str, changes: list[Change], origin: ParentFiles, blobs: Blobs
     ) -> None:
         """Make the copy from a checkout, the changes since, and the unrecorded paths."""
-        small, large = await run_in_thread(_split_by_size, self.source, origin.unrecorded)
-        await self._mount_base(description := CopyDescription(checkout))
-        await apply(self.root(description), changes, blobs)
-        refused = await self._borrow(large)
-        await _copy(self.source, self.root(description), [*small, *refused], origin.hides)
-        await run_in_thread(_make_stand_ins, self.source, self.root(description), origin.stand_ins)
-        description.borrowed = [path for path in large if decode_path(path) not in refused]
-        await run_in_thread(self._write_description, description)
 
-    async def make_plain(self, origin: ParentFiles, private: Collection[str]) -> None:
+        def hides(path: str) -> bool:
+            return origin.hides(path) or is_git_lock(path)
+
+        description, paths = CopyDescription(checkout), map(decode_path, origin.unrecorded)
+        await self._overlay_outside_git(description, origin.checkout)
+        sources = await run_in_thread(
+            lambda: choose_sources(self.source, paths, hides, is_git=False)
+        )
+        await self._link(self.source, sources.linked, self.folder)
+        await self._mount_base(description)
+        await apply(root := self.root(description), changes, blobs)
+        await copy_paths(self.source, root, sources.copied, hides)
+        large = list(map(encode_path, sources.borrowed))
+        refused = await _borrow(self.start_helper(), self.folder, large)
+        await copy_paths(self.source, root, refused, hides)
+        await run_in_thread(make_stand_ins, self.source, root, origin.stand_ins)
+        description.borrowed = [path for path in large if decode_path(path) not in refused]
+        await self._finish(description)
+
+    async def _overlay_outside_git(
+        self, description: CopyDescription, checkout: Checkout | None
+    ) -> None:
+        """Keep the copy's commits apart, if the workspace is a subfolder or linked work tree."""
+        if not checkout or os.path.commonpath([checkout.common, self.workspace]) in (
+            checkout.common,
+            self.workspace,
+        ):
+            return
+
+        def hides(path: str) -> bool:
+            return path.endswith(".lock")
+
+        source, folder = _seen_by(self.parent_namespace, checkout.common), self.folder / "git"
+        names = os.listdir(source)
+        sources = await run_in_thread(lambda: choose_sources(source, names, hides, is_git=True))
+        await self._link(source, sources.linked, folder)
+        helper = await self._mount_git(checkout.common)
+        large = list(map(encode_path, sources.borrowed))
+        refused = await _borrow(helper, folder, large)
+        target = _seen_by(helper.pid, checkout.common)
+        await copy_paths(source, target, [*sources.copied, *refused], hides)
+        description.git = checkout.common
+        description.git_borrowed = [path for path in large if decode_path(path) not in refused]
+
+    async def make_plain(self, origin: ParentFiles, private: Collection[str], mount: bool) -> None:
         """Make the copy by copying every file, apart from the hidden and the `private` ones."""
-        os.mkdir(root := str(self.folder / "files"))
-        await _copy(self.source, root, [""], lambda path: path in private or origin.hides(path))
-        await run_in_thread(_make_stand_ins, self.source, root, origin.stand_ins)
-        await run_in_thread(sync_all, str(self.folder))
-        await run_in_thread(self._write_description, CopyDescription())
+
+        def hides(path: str) -> bool:
+            return path in private or origin.hides(path) or is_git_lock(path)
+
+        os.mkdir(root := f"{self.folder}/files")
+        await copy_paths(self.source, root, hides=hides)
+        await run_in_thread(make_stand_ins, self.source, root, origin.stand_ins)
+        checkout = origin.checkout
+        if not mount:
+            old = self.workspace if self.parent_namespace else self.source
+            await run_in_thread(relocate, root, old, map(decode_path, origin.unrecorded))
+            if checkout and checkout.top == self.source and os.path.isfile(f"{root}/.git"):
+                await give_own_repository(root, checkout, origin.git_path)
+        await self._finish(CopyDescription(is_relocated=not mount))
+
+    async def make_like(self, other: Path, description: CopyDescription) -> None:
+        """Make the copy from another of the same workspace, which need not be mounted."""
+        for top in (top for pattern in _WRITABLE for top in other.glob(pattern)):
+            (target := self.folder / top.relative_to(other)).mkdir(parents=True)
+            target.chmod(stat.S_IMODE(top.stat().st_mode))
+            await copy_paths(str(top), str(target), hides=is_git_lock, is_layer=top.name == "upper")
+        for part in ("linked", "git/linked"):
+            await run_in_thread(_link_tree, other / part, self.folder / part)
+        if description.is_relocated:
+            await run_in_thread(relocate, f"{self.folder}/files", f"{other}/files", [""])
+        await self._finish(description)
+
+    async def flatten(self, description: CopyDescription, hides: Hides) -> None:
+        """Turn a mounted overlay into a plain copy, whose files any program can open."""
+        await run_in_thread(remove_folder, files := self.folder / "files")
+        files.mkdir()
+        await copy_paths(self.root(description), str(files), hides=hides)
+        await self.unmount()
+        await self._finish(msgspec.structs.replace(description, checkout=None, borrowed=[]))
+        for layer in [*self.folder.glob("layer*"), self.folder / "linked"]:
+            await run_in_thread(remove_folder, layer)
+
+    async def _link(self, source: str, paths: Sequence[str], folder: Path) -> None:
+        (folder / "linked").mkdir(parents=True)
+        await run_in_thread(self.checkouts.link, source, paths, folder / "linked")
+
+    async def _mount_git(self, path: str) -> MountHelper:
+        self._git_helper = helper = MountHelper()
+        folder = self.folder / "git"
+        await helper.mount(self.parent_namespace, path, [folder / "linked"], folder / "layer")
+        return helper
 
     async def _mount_base(self, description: CopyDescription) -> None:
-        lower, layer = self.folder / "files", None
+        above = self._git_helper.pid if self._git_helper else self.parent_namespace
+        lowers, layer = [self.folder / "files"], None
         if description.checkout:
-            lower, layer = self.checkouts / description.checkout / "files", self.folder / "layer"
-        await self.start_helper().mount(self.parent_namespace, self.workspace, lower, layer)
+            lowers = [
+                self.folder / "linked",
+                self.checkouts.folder / description.checkout / "files",
+            ]
+            # The copies of version 0.1.0 have no linked files.
+            lowers, layer = (
+                list(filter(Path.exists, lowers[:1])) + lowers[1:],
+                self.folder / "layer",
+            )
+        await self.start_helper().mount(above, self.workspace, lowers, layer)
 
-    async def _borrow(self, paths: list[str]) -> list[str]:
-        layers = {
-            decode_path(p): f"{self.folder}/layer-{digest_of(p.encode())[:16]}" for p in paths
-        }
-        return await self.start_helper().borrow(layers)
-
-    def _write_description(self, description: CopyDescription) -> None:
-        with (self.folder / DESCRIPTION_FILE).open("wb") as file:
-            file.write(msgspec.json.encode(description))
-            file.flush()
-            os.fsync(file.fileno())
+    async def _finish(self, description: CopyDescription) -> None:
+        # A file that lost its content in a power cut would pass for one that was emptied.
+        await run_in_thread(sync_all, str(self.folder))
+        data = msgspec.json.encode(description)
+        await run_in_thread(write_settings_file, self.folder / DESCRIPTION_FILE, data, 0o600)
         with opened_folder(str(self.folder), "") as folder:
             os.fsync(folder)
 
 
-class MountHelper:
-    """The host's handle on a `mount_helper` process.
-
-    It starts at once, so that its interpreter boots while the caller works out what to mount.
-    """
-
-    def __init__(self) -> None:
-        self._process = isolated_python(
-            _HELPER_SOURCE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-        self.pid = self._process.pid
-
-    async def mount(
-        self, parent: int | None, workspace: str, lower: Path, layer: Path | None
-    ) -> None:
-        """Show `lower` at `workspace`, under a writable layer if one is given."""
-        await run_in_thread(
-            self._ask, (parent, workspace, str(lower), str(layer) if layer else None)
-        )
-
-    async def borrow(self, layers: dict[str, str]) -> list[str]:
-        """Mount the parent's paths under these layers. Returns those that were refused.
-
-        This is the helper's second and last request.
-        """
-        return await run_in_thread(self._ask, layers)
-
-    def _ask(self, request: Any) -> list[str]:
-        assert self._process.stdin and self._process.stdout
-        try:
-            marshal.dump(request, self._process.stdin)
-            self._process.stdin.flush()
-            answer = marshal.load(self._process.stdout)
-        except (OSError, EOFError, ValueError):
-            answer = "the program that mounts it ended early"
-        if not isinstance(answer, list):
-            raise MountRefused(answer)
-        return answer
-
-    async def close(self) -> None:
-        if self._process.returncode is None:
-            self._process.kill()
-            await run_in_thread(self._process.communicate)  # unmounting syncs the file system
+def _seen_by(process: int | None, path: str) -> str:
+    """Return where the host finds what a process with mounts of its own has at a path."""
+    return f"/proc/{process}/root{path}" if process else path
 
 
-def _split_by_size(source: str, unrecorded: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return the paths to copy, decoded, and those to borrow, in the log's spelling."""
-    small: list[str] = []
-    large: list[str] = []
-    for path in map(decode_path, unrecorded):
-        if split(path)[1] == "__pycache__":  # stale anyway, since a checkout's times are new
-            continue
-        found = [
-            info
-            for _, info in itertools.islice(_walk(source, path, nothing_hidden), _MAX_NAMES_COPIED)
-        ]
-        size = sum(info.st_size for info in found if stat.S_ISREG(info.st_mode))
-        if (len(found) == _MAX_NAMES_COPIED or size > _MAX_BYTES_COPIED) and len(
-            large
-        ) < _MAX_BORROWED:
-            large.append(encode_path(path))
-        else:
-            small.append(path)
-    return small, large
+async def _borrow(helper: MountHelper, folder: Path, paths: Sequence[str]) -> list[str]:
+    return await helper.borrow({decode_path(path): _layer_of(folder, path) for path in paths})
 
 
-async def _copy(source: str, target: str, tops: list[str], hides: Hides) -> None:
-    steps = (step for top in tops for step in _copy_tree(source, target, top, hides))
-    try:
-        while await run_in_thread(_run_for_a_while, steps):
-            pass
-    finally:
-        steps.close()
-
-
-def _run_for_a_while(steps: Iterator[None]) -> bool:
-    """Run steps for a moment, so that a copy can be cancelled. Returns True if more remain."""
-    deadline = time.monotonic() + 0.05
-    return any(time.monotonic() > deadline for _ in steps)
-
-
-def _walk(root: str, top: str, hides: Hides) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield `top` and all below it, folders first. What is unreadable or gone is left out."""
-    folders = [] if top else [""]
-    with _skip_unreachable(), opened_folder(root, split(top)[0]) as folder:
-        if top and (info := lstat(folder, split(top)[1])):
-            yield top, info
-            folders += [top] if stat.S_ISDIR(info.st_mode) else []
-    while folders:
-        with _skip_unreachable(), opened_folder(root, above := folders.pop()) as folder:
-            for name in os.listdir(folder):
-                if not hides(path := join(above, name)) and (info := lstat(folder, name)):
-                    yield path, info
-                    folders += [path] if stat.S_ISDIR(info.st_mode) else []
-
-
-def _copy_tree(source: str, target: str, top: str, hides: Hides) -> Iterator[None]:
-    """Copy `top`, pausing after each file. Times are kept, so build tools see nothing to do."""
-    modes = {}
-    for path, info in _walk(source, top, hides):
-        above, name = split(path)
-        with (
-            _skip_unreachable(),
-            opened_folder(source, above) as old,
-            opened_folder(target, above, create=True) as new,
-        ):
-            if stat.S_ISDIR(info.st_mode):
-                modes[path] = stat.S_IMODE(info.st_mode)
-                os.mkdir(name, 0o700, dir_fd=new)
-            elif stat.S_ISLNK(info.st_mode):
-                os.symlink(os.readlink(name, dir_fd=old), name, dir_fd=new)
-            elif stat.S_ISREG(info.st_mode):
-                _copy_file(old, new, name)
-        yield
-    for path, folder, name in each_in_folder(target, reversed(modes)):
-        with _skip_unreachable():
-            chmod(folder, name, modes[path])
-
-
-def _copy_file(old: int, new: int, name: str) -> None:
-    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=old), "rb") as one:
-        info = os.fstat(one.fileno())
-        if not stat.S_ISREG(info.st_mode):
-            return
-        with contextlib.suppress(FileNotFoundError):  # what a refused mount left in its place
-            os.unlink(name, dir_fd=new)
-        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=new), "wb") as two:
-            if not clone(one.fileno(), two.fileno()):
-                shutil.copyfileobj(one, two)
-                two.flush()
-            os.fchmod(two.fileno(), info.st_mode & 0o777)
-            os.utime(two.fileno(), ns=(info.st_atime_ns, info.st_mtime_ns))
-
-
-def _make_stand_ins(source: str, target: str, paths: Sequence[str]) -> None:
-    """Give the copy files that have the size and time of these, and nothing of their content."""
-    for path, old, name in each_in_folder(source, paths):
-        with _skip_unreachable(), opened_folder(target, split(path)[0], create=True) as new:
-            if (info := lstat(old, name)) and stat.S_ISREG(info.st_mode):
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                with open(os.open(name, flags, info.st_mode & 0o777, dir_fd=new), "wb") as file:
-                    file.truncate(info.st_size)
-                    os.utime(file.fileno(), ns=(info.st_atime_ns, info.st_mtime_ns))
-
-
-@contextlib.contextmanager
-def _skip_unreachable() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (*NOT_THERE, errno.EACCES, errno.EEXIST, errno.EINVAL, errno.EISDIR):
-            raise
+def _link_tree(source: Path, target: Path) -> None:
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=os.link)

@@ -1,56 +1,56 @@
-"""Finds, opens and removes the copies of one workspace, and the checkouts that they share."""
+"""Finds, opens and removes the copies of one workspace."""
 
-import asyncio
 import contextlib
 import fcntl
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from msgspec import Struct
 
 from redea.checkouts import GitRules
-from redea.errors import RedeaError, cause_of
-from redea.session.changes import Change, Version, digest_of
+from redea.errors import cause_of
+from redea.session.changes import Change, digest_of
 from redea.settings.declare import Settings
-from redea.workspace import manifests
 from redea.workspace.contract import (
-    BadRecord,
     Blobs,
     Hides,
     Recorder,
-    net,
     nothing_hidden,
-    without_ignored,
 )
 from redea.workspace.copies.builder import (
     DESCRIPTION_FILE,
     CopyBuilder,
-    MountRefused,
+    CopyDescription,
     ParentFiles,
+    is_own_change,
     read_description,
 )
+from redea.workspace.copies.checkouts import Checkouts
+from redea.workspace.copies.locks import (
+    CopyError,
+    announce_mount,
+    announced_mounts,
+    lock_copy,
+    locked,
+)
+from redea.workspace.copies.mounting import MountRefused
 from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
-from redea.workspace.restore import checkout
 from redea.workspace.tracked import TrackedFiles
-
-_MAX_CHANGES_FROM_CHECKOUT = 200  # with more, a new checkout is made
-
-
-class CopyError(RedeaError):
-    """A copy cannot be made, opened or removed."""
 
 
 class Copy(Struct):
-    """An open copy. No other process can open or remove it meanwhile."""
+    """An open copy. Other processes can open it too, but none can remove it meanwhile."""
 
     root: str  # where the host finds the files while it is open, to merge and apply into
-    path: str  # where the subagent sees them: the workspace of its session and its sandbox
+    path: str  # where its session and its sandbox see them
     namespace: int | None  # for the sandbox: the process whose mounts show them there
-    borrowed: Sequence[str]  # these can be emptied, but not removed; files are read-only
+    folder: Path  # where it is kept
+    description: CopyDescription
     cache: Path  # for its recorder
     _stack: contextlib.AsyncExitStack
 
@@ -60,7 +60,7 @@ class Copy(Struct):
 
 
 class Copies:
-    """The copies of one workspace, which are kept in `folder` and named after their subagents."""
+    """The copies of one workspace, which are kept in `folder` and named after their sessions."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Copies:
     ) -> None:
         self.workspace, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
         self._blobs, self._private = blobs, [*private, str(folder)]
-        self._checkouts = _Checkouts(self._folder / "checkouts", blobs, tracked)
+        self._checkouts = Checkouts(self._folder / "checkouts", blobs, tracked)
         below = (os.path.relpath(os.path.realpath(path), self.workspace) for path in self._private)
         self._private_inside = {path for path in below if path.split("/")[0] != ".."}
         # A mount on the workspace would cover a store that is inside it.
@@ -95,31 +95,82 @@ class Copies:
         `parent` is the parent's own copy, if it has one. Pass `mount` only if the sandbox can show
         a copy at the workspace's path. Without it, a new copy is a plain one at a path of its own.
         """
-        folder = self.folder_of(name)
+        builder = self._builder(name, parent)
         mount = mount and self._mountable and (not parent or parent.namespace is not None)
-        source, above = (parent.root, parent.namespace) if parent else (self.workspace, None)
-        builder = CopyBuilder(folder, self.workspace, source, above, self._checkouts.folder)
+        folder, is_new = builder.folder, origin and not self.exists(name)
         with _as_copy_error():
             async with contextlib.AsyncExitStack() as stack:
-                stack.enter_context(_lock_copy(folder))
+                lock = stack.enter_context(
+                    lock_copy(folder, fcntl.LOCK_EX if is_new else fcntl.LOCK_SH)
+                )
                 stack.push_async_callback(builder.unmount)
-                if not read_description(folder) and origin:
+                if origin and not self.exists(name):
                     await self._make(builder, origin, mount)
                 if not (description := read_description(folder)):
-                    raise CopyError(f"The files of subagent {name} are gone. Start a new one.")
+                    raise CopyError(f"The files of {name} are gone. Start a new session.")
                 if description.checkout and not mount:
                     raise MountRefused("this session does not use the native sandbox")
-                if mount and not builder.namespace:
+                if mount and not description.is_relocated:
+                    await self._mount(builder, description, stack)
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                root, namespace = builder.root(description), builder.namespace
+                path, cache = self.workspace if namespace else root, builder.cache(description)
+                return Copy(root, path, namespace, folder, description, cache, stack.pop_all())
+
+    async def _mount(
+        self, builder: CopyBuilder, description: CopyDescription, stack: contextlib.AsyncExitStack
+    ) -> None:
+        """Mount a copy, or join a process that has it mounted, and announce that until closing."""
+        mounts = builder.folder / "mounts"
+        async with locked(builder.folder / "mounting.lock"):
+            for other in () if builder.namespace else announced_mounts(mounts):
+                if await builder.join(other):
+                    break
+            if not builder.namespace:
+                await builder.mount(description)
+            if builder.namespace:
+                stack.enter_context(announce_mount(mounts, builder.namespace))
+
+    async def duplicate(self, source: str, name: str) -> None:
+        """Make a copy that has what another has now, and that does not depend on it."""
+        builder, other = self._builder(name, None), self.folder_of(source)
+        with _as_copy_error(), lock_copy(other, fcntl.LOCK_SH), lock_copy(builder.folder):
+            if not (description := read_description(other)):
+                raise CopyError(f"The files of {source} are gone.")
+            await run_in_thread(empty_folder, str(builder.folder))
+            await builder.make_like(other, description)
+
+    async def flatten(self, name: str, hides: Hides, parent: Copy | None) -> str:
+        """Return a folder in which any program finds a copy's files, making one if need be."""
+        builder = self._builder(name, parent)
+        description = read_description(builder.folder)
+        if description and description.git:
+            raise CopyError(
+                "This folder's git data lies outside it, so only a program that starts in the "
+                f"copy's mounts can see it. Start your editor with: redea shell {name} -- EDITOR ."
+            )
+        if description and description.checkout:
+            with _as_copy_error(), lock_copy(builder.folder):
+                try:
                     await builder.mount(description)
-                root = builder.root(description)
-                return Copy(
-                    root,
-                    self.workspace if builder.namespace else root,
-                    builder.namespace,
-                    description.borrowed,
-                    builder.cache(description),
-                    stack.pop_all(),
-                )
+                    await builder.flatten(description, hides)
+                finally:
+                    await builder.unmount()
+        return f"{builder.folder}/files"
+
+    def own_changes(self, name: str, changes: Iterable[Change]) -> list[Change]:
+        """Return a copy's changes without the parent's, which show through what it borrows."""
+        folder = self.folder_of(name)
+        borrowed = description.borrowed if (description := read_description(folder)) else []
+        return [change for change in changes if is_own_change(folder, borrowed, change.path)]
+
+    def merging(self) -> AbstractAsyncContextManager[None]:
+        """Wait until no other process merges into the real folder, and keep them waiting."""
+        return locked(self._folder / "merging.lock")
+
+    def _builder(self, name: str, parent: Copy | None) -> CopyBuilder:
+        source, above = (parent.root, parent.namespace) if parent else (self.workspace, None)
+        return CopyBuilder(self.folder_of(name), self.workspace, source, above, self._checkouts)
 
     def recorder(
         self,
@@ -185,15 +236,16 @@ class Copies:
             except MountRefused:
                 await builder.unmount()
                 await run_in_thread(empty_folder, str(builder.folder))
-        await builder.make_plain(origin, self._private_inside)
+        await builder.make_plain(origin, self._private_inside, mount)
 
     async def _checkout(self, manifest: str) -> tuple[str, list[Change]]:
         """Return a checkout and the changes from it to the manifest, making one if need be."""
         if found := await self._checkouts.find(manifest):
             return found
-        with _lock_copy(folder := self.folder_of(os.urandom(8).hex())):
+        builder = self._builder(os.urandom(8).hex(), None)
+        with lock_copy(folder := builder.folder):
             try:
-                await CopyBuilder(folder, self.workspace, self.workspace, None, folder).probe()
+                await builder.probe()
             except MountRefused:
                 self._overlays = False
                 raise
@@ -204,79 +256,10 @@ class Copies:
 
 async def remove_copy(folder: Path) -> None:
     """Delete the copy in a folder. Raises CopyError if it is open."""
-    with _lock_copy(folder):
+    with lock_copy(folder):
         # The description goes first, so that half a copy never passes for one.
         (folder / DESCRIPTION_FILE).unlink(missing_ok=True)
         await run_in_thread(remove_folder, folder)
-
-
-class _Checkouts:
-    """Cached checkouts of recorded trees, named by manifest. Overlays need them unchanged."""
-
-    def __init__(self, folder: Path, blobs: Blobs, tracked: TrackedFiles | None) -> None:
-        self.folder, self._blobs, self._tracked = folder, blobs, tracked
-
-    @contextlib.asynccontextmanager
-    async def using(self) -> AsyncIterator[None]:
-        """Keep checkouts from being swept during the block."""
-        async with _locked(self.folder / "using.lock", fcntl.LOCK_SH):
-            yield
-
-    async def make(self, manifest: str) -> tuple[str, list[Change]]:
-        """Check out a manifest, unless another process did while this one waited its turn."""
-        async with _locked(self.folder / "making.lock", fcntl.LOCK_EX):
-            if found := await self.find(manifest):
-                return found
-            partial = self.folder / "partial"
-            await run_in_thread(remove_folder, partial)
-            tree = without_ignored(await manifests.load_tree(self._blobs, manifest))
-            if self._tracked:
-                tree = await self._tracked.stored_tree(self._blobs, tree)
-            await checkout(tree, partial / "files", self._blobs)
-            partial.rename(self.folder / manifest)
-        return manifest, []
-
-    async def find(self, manifest: str) -> tuple[str, list[Change]] | None:
-        """Return a checkout that is close to the manifest, and the changes that lead there."""
-        for name in sorted(self._names(), key=manifest.__ne__)[:3]:
-            with contextlib.suppress(BadRecord):  # the store has dropped its manifest
-                found = await manifests.differences(self._blobs, name, manifest)
-                if self._tracked:
-                    found = await self._tracked.stored_changes(self._blobs, found)
-                changes = net(Change(c.path, _kept(c.before), _kept(c.after)) for c in found)
-                if len(changes) <= _MAX_CHANGES_FROM_CHECKOUT:
-                    os.utime(self.folder / name)
-                    return name, changes
-        return None
-
-    def _names(self) -> list[str]:
-        """Return the checkouts' names, the most recently used first."""
-        found = [path for path in self.folder.iterdir() if len(path.name) == 64]
-        return [path.name for path in sorted(found, key=lambda path: -path.stat().st_mtime)]
-
-    async def sweep(self, needed: Callable[[], Collection[str]], spare_checkouts: int) -> None:
-        async with _locked(self.folder / "using.lock", fcntl.LOCK_EX):
-            await run_in_thread(remove_folder, partial := self.folder / "partial")
-            wanted = needed()
-            for name in [name for name in self._names() if name not in wanted][spare_checkouts:]:
-                (self.folder / name).rename(partial)  # half a checkout must never pass for one
-                await run_in_thread(remove_folder, partial)
-
-
-@contextlib.contextmanager
-def _lock_copy(folder: Path) -> Iterator[None]:
-    """Create and lock a copy's folder. Raises CopyError if it is in use."""
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CopyError("A subagent's files are in use. Stop its session first.") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -285,28 +268,11 @@ def _as_copy_error() -> Iterator[None]:
         yield
     except MountRefused as refusal:
         raise CopyError(
-            f"A subagent's files cannot be mounted again: {refusal}. "
+            f"The copy of the files cannot be mounted again: {refusal}. "
             "Resume with the sandbox, and on the system, that it started with."
         ) from None
     except OSError as error:
         raise CopyError(
-            f"Cannot keep a subagent's files: {cause_of(error)}. "
+            f"Cannot keep a copy of the files: {cause_of(error)}. "
             "Check that redea's folder is writable and has room, or run `redea gc`."
         ) from error
-
-
-def _kept(version: Version | None) -> Version | None:
-    return version if version and version.kept and not version.ignored else None
-
-
-@contextlib.asynccontextmanager
-async def _locked(path: Path, kind: int) -> AsyncIterator[None]:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        while True:
-            try:
-                fcntl.flock(file, kind | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                await asyncio.sleep(0.02)
-        yield

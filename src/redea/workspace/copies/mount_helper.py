@@ -1,8 +1,9 @@
 """A script that mounts a copy at the workspace's path in new namespaces, and keeps them open.
 
 The host reaches the copy through this process's root in /proc, and a sandbox starts by joining its
-namespaces. `builder.MountHelper` starts it and sends it two marshalled requests. It runs only on
-Linux, and imports little so as to start quickly.
+namespaces. `mounting.MountHelper` starts it and sends it two marshalled requests. It runs only on
+Linux, and imports little so as to start quickly. With arguments, it runs a person's command in the
+namespaces of another helper.
 """
 
 import ctypes
@@ -24,11 +25,15 @@ def call(name: str, *arguments: int | bytes | None) -> None:
         raise OSError(code := ctypes.get_errno(), f"{name}: {os.strerror(code)}")
 
 
+def join(process: int) -> None:
+    for kind in [os.open(f"/proc/{process}/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]:
+        call("setns", kind, 0)
+
+
 def isolate(parent: int | None) -> None:
     """Enter a new mount namespace, which starts from that of the process `parent` if given."""
     if parent:
-        for kind in [os.open(f"/proc/{parent}/ns/{name}", os.O_RDONLY) for name in ("user", "mnt")]:
-            call("setns", kind, 0)
+        join(parent)
     else:
         user, group = os.geteuid(), os.getegid()
         call("unshare", NEW_USER)
@@ -67,14 +72,15 @@ def fd_path(descriptor: int) -> bytes:
     return b"/proc/self/fd/%d" % descriptor
 
 
-def overlay(lower: int, layer: str, target: bytes) -> None:
-    """Mount `lower` at `target` under a writable layer. Descriptors' paths need no escaping."""
+def overlay(lowers: list[int], layer: str, target: bytes) -> None:
+    """Mount `lowers` at `target` under a writable layer. Descriptors' paths need no escaping."""
     if not os.path.isdir(f"{layer}/work"):
-        os.makedirs(f"{layer}/upper", stat.S_IMODE(os.fstat(lower).st_mode) | 0o700, exist_ok=True)
+        mode = stat.S_IMODE(os.fstat(lowers[-1]).st_mode) | 0o700
+        os.makedirs(f"{layer}/upper", mode, exist_ok=True)
         os.mkdir(f"{layer}/work")
     upper, work = (os.open(f"{layer}/{name}", os.O_PATH) for name in ("upper", "work"))
     options = b"lowerdir=%s,upperdir=%s,workdir=%s" % (
-        fd_path(lower),
+        b":".join(map(fd_path, lowers)),
         fd_path(upper),
         fd_path(work),
     )
@@ -89,11 +95,17 @@ def overlay(lower: int, layer: str, target: bytes) -> None:
 
 def borrow(real: int, copy: int, path: str, layer: str) -> None:
     """Show the parent's own folder under a layer for changes, or its own file read-only."""
-    source = open_below(real, path)
+    try:
+        source = open_below(real, path)
+    except OSError:  # the parent has lost the folder, but what the copy wrote in it must still show
+        if not os.path.isdir(layer):
+            raise
+        os.makedirs(f"{layer}/empty", exist_ok=True)
+        source = os.open(f"{layer}/empty", os.O_PATH)
     mode = os.fstat(source).st_mode
     target = open_below(copy, path, create=mode)
     if stat.S_ISDIR(mode):
-        overlay(source, layer, fd_path(target))
+        overlay([source], layer, fd_path(target))
     else:
         call("mount", fd_path(source), fd_path(target), None, BIND, None)
         change = (READ_ONLY | NO_SETUID | NO_DEVICES).to_bytes(8, sys.byteorder) + bytes(24)
@@ -113,29 +125,52 @@ def answer(problem: str | list[str]) -> None:
     sys.stdout.flush()
 
 
-def main() -> None:
+def mount(parent: int | None, workspace: str, lowers: list[str], layer: str | None) -> None:
     """Mount the copy itself, and then what it borrows. The host fills it in between."""
-    parent, workspace, lower, layer = marshal.load(sys.stdin.buffer)
-    try:
-        isolate(parent)
-        real = os.open(workspace, os.O_PATH)
-        if layer:
-            overlay(os.open(lower, os.O_PATH), layer, os.fsencode(workspace))
-        else:
-            call("mount", os.fsencode(lower), os.fsencode(workspace), None, BIND, None)
-    except OSError as error:
-        answer(str(error.strerror))
-        return
+    isolate(parent)
+    real = os.open(workspace, os.O_PATH)
+    if layer:
+        overlay([os.open(lower, os.O_PATH) for lower in lowers], layer, os.fsencode(workspace))
+    else:
+        call("mount", os.fsencode(lowers[0]), os.fsencode(workspace), None, BIND, None)
     answer([])
     copy, refused = os.open(workspace, os.O_PATH), []
-    for path, layer in marshal.load(sys.stdin.buffer).items():
+    for path, its_layer in marshal.load(sys.stdin.buffer).items():
         try:
-            borrow(real, copy, path, layer)
+            borrow(real, copy, path, its_layer)
         except OSError:
             refused.append(path)
     answer(refused)
+
+
+def main() -> None:
+    parent, workspace, lowers, layer = marshal.load(sys.stdin.buffer)
+    try:
+        if lowers:
+            mount(parent, workspace, lowers, layer)
+        else:
+            join(parent)
+            answer([])
+    except OSError as error:
+        answer(str(error.strerror))
+        return
     os.execv("/bin/sh", ["redea-view", "-c", "read _"])  # waits, in a tenth of Python's memory
 
 
+def run(helper: str, folder: str, *words: str) -> None:
+    import signal  # which the helper does without
+
+    try:
+        if int(helper):
+            join(int(helper))
+        os.chdir(folder)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would it
+            signal.signal(number, signal.SIG_DFL)
+        os.execvp(words[0], words)
+    except OSError as error:
+        sys.stderr.write(f"redea: cannot run {words[0]!r} in the copy: {error.strerror}.\n")
+        sys.exit(127)
+
+
 if __name__ == "__main__":
-    main()
+    run(*sys.argv[1:]) if sys.argv[1:] else main()

@@ -22,9 +22,14 @@ _SUBMODULE_MODE = b"160000"
 class Repositories:
     """Each method blocks, and takes git folders by the names that the log has for them."""
 
-    def __init__(self, root: str, git: Git, held: Path | None) -> None:
-        """Without `held`, the repositories are only observed, and nothing can be put back."""
+    def __init__(self, root: str, git: Git, held: Path | None, copy: str = "") -> None:
+        """Without `held`, nothing can be put back, except in a copy whose objects are still there.
+
+        `copy` is the folder that keeps the copy, if the workspace is one.
+        """
         self.root, self.git, self.held = root, git, held
+        self.identity = copy or root  # the same in every process, which a copy's root is not
+        self.can_restore = bool(held or copy)
         self._index_ids: dict[str, str] = {}  # by the digest of the file
 
     def folder(self, name: str) -> GitFolder:
@@ -33,6 +38,11 @@ class Repositories:
     def objects(self, name: str) -> HeldObjects:
         assert self.held
         return HeldObjects(held_folder(self.held, self.folder(common_folder(name)).path), self.git)
+
+    def objects_folder(self, name: str, *, held: bool) -> str | Path:
+        """Return the folder of a repository's held objects if there is one, or else its own."""
+        own = f"{self.folder(common_folder(name)).path}/objects"
+        return self.objects(name).objects if held and self.held else own
 
     def read(self, folders: Iterable[str], pointers: Collection[str]) -> list[Reading]:
         """Read these folders and those inside them. Of `pointers`, only the `.git` file is read."""
@@ -164,7 +174,7 @@ class Repositories:
     @contextlib.contextmanager
     def _scratch(self, name: str, ids: Collection[str], *, held: bool) -> Iterator[Scratch]:
         folder = self.folder(common_folder(name))
-        objects = self.objects(name).objects if held else f"{folder.path}/objects"
+        objects = self.objects_folder(name, held=held)
         with self.git.scratch(objects, sha256=len(next(iter(ids))) == 64) as git:
             (git.folder / "shallow").write_bytes(folder.read("shallow"))
             yield git
@@ -179,6 +189,8 @@ class Repositories:
 
     def held_setup(self, name: str, held: str) -> tuple[Version, bytes] | None:
         """Return what `hold_setup` was given, unless that is gone or damaged."""
+        if not self.held:
+            return None
         packed = read_regular(self._setup_folder(name) / os.path.basename(held), LARGEST_FILE)
         if packed is None or digest_of(packed) != held:
             return None

@@ -124,7 +124,7 @@ class _Writer:
             common.make(inner)
         if is_new and not parse_packed(common.read(PACKED)):
             common.remove(PACKED)  # git refuses to work with a damaged one
-        if is_new or repositories.missing(name, needed, held=False):
+        if repositories.held and (is_new or repositories.missing(name, needed, held=False)):
             repositories.objects(name).put_back(common.root, common.below)
 
     @contextlib.contextmanager
@@ -132,8 +132,9 @@ class _Writer:
         if not reftable:
             yield FileRefs(self._folder)
             return
-        git, held = self._repositories.git, self._repositories.objects(self._folder.name)
-        with copied_tables(self._folder, git, held.objects, sha256=sha256, write=True) as tables:
+        git, folder = self._repositories.git, self._folder
+        objects = self._repositories.objects_folder(folder.name, held=True)
+        with copied_tables(folder, git, objects, sha256=sha256, write=True) as tables:
             yield tables
 
     def _write(self, change: GitChange, refs: Refs) -> None:

@@ -5,7 +5,8 @@ import os
 from msgspec.structs import replace
 
 from redea.config.loading import configure_session
-from redea.engine.history.changes import EARLIEST, manifest_at, since
+from redea.engine.copies import ChildCopy, Isolated
+from redea.engine.history.changes import EARLIEST, Since, manifest_at, since
 from redea.engine.history.rewind import close_open_work
 from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.services import Services
@@ -20,13 +21,19 @@ from redea.workspace.settings import ENABLED
 
 
 async def fork(
-    services: Services, source: str, seq: int | None, name: str, folder: str | None
+    services: Services,
+    source: str,
+    seq: int | None,
+    name: str,
+    folder: str | None,
+    copy: Isolated | None = None,
 ) -> list[str]:
     """Copy a session up to an event, by default its latest. Returns warnings about the files.
 
-    With `folder`, the fork gets the files as they were. Otherwise it shares its source's folder.
+    With `folder` or `copy`, the fork gets the files there as they were. Otherwise it shares its
+    source's folder.
     """
-    store = services.store
+    store, asked = services.store, seq
     present = await load(store, source)
     if not 1 <= (seq := present.ledger.seq if seq is None else seq) <= present.ledger.seq:
         raise UsageError(f"Session {source} has events 1 to {present.ledger.seq}.")
@@ -46,23 +53,43 @@ async def fork(
         happened = await since(store, source, seq)
         warnings = list[str]()
         if filling:
-            manifest, warnings = await _files_at(services, source, seq, present.state.workspace)
+            manifest, warnings = await _files_at(services, source, seq, present.state.folder)
             warnings += await _fill(services, filling, name, manifest)
+        if copy:
+            workspace, warnings = await copy.fork_from(source, present.state, asked and seq)
         await _copy_events(services, source, seq, log)
         text = ""
-        if folder:
+        if copy:
+            text = " ".join(warnings)
+        elif folder:
             text = f"The work goes on in a copy at {workspace}, without .git and ignored files."
         elif happened.net_changes():
             text = "This is a fork, and the files have changed since this point. Read them again."
             warnings = [
-                "The files stay as they are now. Pass -C DIR for a copy of them as they were."
+                "The files stay as they are now. For a copy as they were: --isolate or -C DIR."
             ]
-        log.record(e.Forked(source, workspace, text))
+        log.record(e.Forked(source, workspace, text, copy_of=copy.folder if copy else ""))
         close_open_work(log, happened)
         await log.commit()  # the first, so the session appears whole or not at all
         if filling:
             filling.finish()
     return warnings
+
+
+async def fork_attempt(
+    services: Services, parent: str, started: e.AttemptsStarted, attempt: e.Attempt, copy: ChildCopy
+) -> None:
+    """Make an attempt's session and its copy of the parent's files, unless they exist."""
+    async with acquire_log(services, attempt.session) as log:
+        if log.ledger.seq:
+            if log.state.parent_session != parent:
+                raise RedeaError(f"An attempt needs the name {log.session}, which a session has.")
+            return
+        async with copy.open() as files:
+            await _copy_events(services, parent, started.fork_at, log, parent)
+            log.record(e.Forked(parent, files.path, "", is_attempt=True))
+        close_open_work(log, Since())
+        await log.commit()
 
 
 def as_ordinary(event: e.Event) -> e.Event:
@@ -73,7 +100,9 @@ def as_ordinary(event: e.Event) -> e.Event:
     return e.Alert(text, seq=event.seq, parent=event.parent, time=event.time)
 
 
-async def _copy_events(services: Services, source: str, seq: int, log: Log) -> None:
+async def _copy_events(
+    services: Services, source: str, seq: int, log: Log, parent: str = ""
+) -> None:
     folded, copied = Folded(), list[e.Event]()
     async for event in events(services.store, source):
         if event.seq > seq:
@@ -81,7 +110,7 @@ async def _copy_events(services: Services, source: str, seq: int, log: Log) -> N
         event = as_ordinary(event)
         await folded.apply_stored(services.store, source, event)
         if isinstance(event, e.SessionStarted):
-            event = replace(event, session=log.session, parent_session="")
+            event = replace(event, session=log.session, parent_session=parent)
         elif isinstance(event, e.RunEnded):
             event = replace(event, session=log.session)
         copied.append(event)

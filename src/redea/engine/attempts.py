@@ -1,0 +1,210 @@
+"""Tries one task several times at once, and merges an attempt that passes.
+
+An attempt is a fork of the session with its own copy of the files. It is the session's child, as a
+subagent is, so it shares the budget and its questions appear in the session. All attempts begin
+with the same request, which the provider can serve from its cache.
+"""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+from redea.config.declarations import ATTEMPT_MODELS
+from redea.config.loading import attempt_settings
+from redea.diff import edits, is_text, lines_of
+from redea.engine.children import Children, ChildReporter, child_copy
+from redea.engine.commits import can_travel
+from redea.engine.fork import fork_attempt
+from redea.engine.held import asking_receiver, holding_receiver
+from redea.engine.history.changes import Since, in_copy
+from redea.engine.idle import catch_up
+from redea.engine.log import Log, load
+from redea.engine.merging import Receiver, Work, plan_merge
+from redea.engine.runtime import Runtime
+from redea.engine.workspaces import Workspace
+from redea.errors import UsageError
+from redea.inference import catalog
+from redea.inference.settings import MODEL
+from redea.journal.contract import Store
+from redea.session import events as e
+from redea.session.changes import Change
+from redea.session.settings import ATTEMPT_COUNT
+from redea.settings.declare import Settings
+from redea.text import abridged
+from redea.views.merges import MergeReport, MergeRequest, merge_for_model
+from redea.workspace.contract import has_bytes, is_folder, net
+
+_WAIT_FOR_CACHE = 10.0  # seconds that the others wait for the first attempt's reply to begin
+_LISTED_FILES = 40
+
+
+class AttemptRunner:
+    """Starts, runs and merges the attempts of one session."""
+
+    def __init__(self, runtime: Runtime, children: Children) -> None:
+        self._runtime, self._log, self._children = runtime, runtime.log, children
+
+    async def start(self) -> None:
+        log, settings = self._log, self._runtime.settings
+        await self._runtime.recording.catch_up()
+        names = (f"{log.session[:110]}.attempt-{number}" for number in itertools.count(1))
+        unused = (name for name in names if name not in log.ledger.children)
+        models = itertools.cycle(settings[ATTEMPT_MODELS] or [settings[MODEL] or ""])
+        attempts = [e.Attempt(next(unused), next(models)) for _ in range(settings[ATTEMPT_COUNT])]
+        log.record(e.AttemptsStarted(tuple(attempts), log.ledger.seq))
+        for attempt in attempts:
+            log.record(e.ChildSpent(attempt.session, 0, 0.0))
+
+    async def run(self, names: Sequence[str]) -> None:
+        """Run these attempts at once, until each has ended or has to wait."""
+        runtime, current = self._runtime, self._log.state.attempts
+        assert current
+        if runtime.settings[ATTEMPT_COUNT] > 1:  # it was meant for this message alone
+            runtime.change_settings({ATTEMPT_COUNT.key: 1})
+        await self._log.commit()
+        attempts = [one for one in current.started.attempts if one.session in names]
+        for attempt in attempts:  # before any runs, so that all have the same files
+            copy = await child_copy(runtime, attempt.session)
+            await fork_attempt(runtime.services, self._log.session, current.started, attempt, copy)
+        first: dict[str, ChildReporter] = {}  # by model
+        try:
+            async with asyncio.TaskGroup() as group:
+                for attempt in attempts:
+                    name = attempt.session
+                    reporter = ChildReporter(self._log, name, name, name.rpartition(".")[2])
+                    leader = first.setdefault(attempt.model, reporter)
+                    group.create_task(self._run(attempt, reporter, leader))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _run(
+        self, attempt: e.Attempt, reporter: ChildReporter, leader: ChildReporter
+    ) -> None:
+        runtime, name = self._runtime, attempt.session
+        settings = attempt_settings(runtime.settings, attempt.model)
+
+        async def configure() -> tuple[Settings, Workspace]:
+            return settings, await child_copy(runtime, name)
+
+        if reporter is not leader and self._has_cheaper_cache(settings, attempt.model):
+            # A provider's cache has the prompt only once it has read it for someone.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(leader.has_answered.wait(), _WAIT_FOR_CACHE)
+        ended = await self._children.run(reporter, name, None, configure)
+        reporter.has_answered.set()
+        if not await self._will_go_on(ended):
+            store = runtime.services.store
+            size = await _size(store, (await _work_done(store, name)).net_changes())
+            event = e.AttemptEnded(name, ended.outcome, ended.text, ended.changed_checks, *size)
+            self._log.record(event)
+            await self._log.commit()
+
+    def _has_cheaper_cache(self, settings: Settings, model: str) -> bool:
+        profile = catalog.resolve(model, settings, self._runtime.services.environ)
+        price = catalog.price_of(profile, settings)
+        return bool(price and price.cache_read is not None and price.cache_read < price.input)
+
+    async def _will_go_on(self, ended: e.RunEnded) -> bool:
+        """Whether it waits for a larger budget, or for an answer that it will get."""
+        if ended.outcome != "waiting":
+            return self._children.is_paused(ended)
+        is_asking = any(r.call == ended.session for r in self._log.state.approvals.values())
+        return is_asking or bool(await self._runtime.services.store.inbox(ended.session))
+
+    async def merge(self, name: str) -> None:
+        """Merge the attempt that passed. The session's own checks then run on the merged files."""
+        runtime, log = self._runtime, self._log
+        assert log.state.attempts
+        receiver = holding_receiver(runtime)
+        work = await _work_of(log, name, receiver)
+        work.merge = log.state.attempts.started.seq
+        report, _ = await (await child_copy(runtime, name)).merge(work, receiver)
+        # A Director that the attempt has satisfied for good, such as its goal, is not asked again.
+        directors = (await load(runtime.services.store, name)).state.directors
+        log.record(e.Stacked(tuple(directors.stack), log.state.directors.installed))
+        log.record(_chosen_event(name, report))
+        for path, why in report.left.items():
+            log.record(e.Alert(f"Not merged: {path}. {why}"))
+        if report.conflicts:
+            text = "The user changed the same files meanwhile. Resolve the conflicts, then answer."
+            log.record(e.Notice(text, wakes=True))
+
+
+async def pick_attempt(
+    runtime: Runtime, name: str, request: MergeRequest, *, preview: bool
+) -> MergeReport:
+    """Merge one of a session's attempts into its files, in place of any that was merged before."""
+    log, attempts = runtime.log, runtime.log.state.attempts
+    if not (attempts and name in attempts.started.sessions):
+        raise UsageError(
+            f"{name} is not among the latest attempts of {log.session}. To merge it all the same: "
+            f"redea fork {name} --isolate"
+        )
+    if request.branch or request.resolve:
+        raise UsageError(
+            f"For that, give the attempt a session of its own: redea fork {name} --isolate"
+        )
+    copy = await child_copy(runtime, name)
+    if copy.exists:  # the user may have worked in it
+        await catch_up(runtime.services, name, copy, runtime.settings)
+    await runtime.recording.finish_interrupted()
+    receiver = asking_receiver(runtime, request.include)
+    work = await _work_of(log, name, receiver)
+    work.chosen = request.include
+    if preview:
+        return await plan_merge(work, receiver)
+    await runtime.recording.catch_up()
+    # The same number until the choice is recorded, so that a crash does not merge it twice.
+    work.merge, before = attempts.chosen_at or attempts.started.seq, log.ledger.seq
+    report, _ = await copy.merge(work, receiver)
+    log.record(_chosen_event(name, report, request.actor))
+    await log.commit()
+    report.undo = log.session, before
+    return report
+
+
+async def _work_of(log: Log, name: str, receiver: Receiver) -> Work:
+    """The changes that lead to an attempt's files, from those of any that was merged before."""
+    work = await Work.of(name, await _work_done(receiver.store, name), receiver)
+    if not (log.state.attempts and (earlier := log.state.attempts.chosen)):
+        return work
+    old = await Work.of(earlier, await _work_done(receiver.store, earlier), receiver)
+    left = log.ledger.merged[earlier].left if earlier in log.ledger.merged else {}
+    undone = (Change(c.path, c.after, c.before) for c in old.changes if c.path not in left)
+    own, work.changes = work.changes, net([*undone, *work.changes])
+    await work.prefer(own, receiver.recording.root)
+    if earlier != name and any(map(can_travel, old.git)):
+        work.lost.append(f"the removal of the commits of {earlier}, which stay where they are")
+    return work
+
+
+def _chosen_event(name: str, report: MergeReport, actor: str = "") -> e.AttemptChosen:
+    paths = ", ".join(abridged([c.path for c in report.files if not c.ignored], _LISTED_FILES))
+    how = "The user picked another attempt's work" if actor else "That answer is from an attempt"
+    changed = f"Read these again before you change them: {paths}." if paths else ""
+    text = "\n".join(
+        [f"{how} at this task, in a copy of the files. {changed}", *merge_for_model(report)]
+    )
+    return e.AttemptChosen(name, text, actor)
+
+
+async def _work_done(store: Store, name: str) -> Since:
+    ledger = (await load(store, name)).ledger
+    return await in_copy(store, name, ledger, ledger.copied_at)
+
+
+async def _size(store: Store, changes: Sequence[Change]) -> tuple[int, int, int]:
+    """The number of files that git would show as changed, and of lines added and removed."""
+    files = [c for c in changes if not (c.ignored or is_folder(c.after or c.before))]
+    added = removed = 0
+    for change in files:
+        old, new = [
+            (await store.blob(side.digest) if side and has_bytes(side) else None) or b""
+            for side in (change.before, change.after)
+        ]
+        if is_text(old) and is_text(new):
+            for edit in await asyncio.to_thread(edits, lines_of(old), lines_of(new)):
+                added += edit.new_end - edit.new_start
+                removed += edit.end - edit.start
+    return len(files), added, removed

@@ -1,0 +1,75 @@
+"""Makes a branch in the real repository from a copy's commits and its uncommitted work.
+
+As in `commits`, git runs only in the two sandboxes. Neither side's files or index change.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from redea.engine.commits import Place, send_objects
+from redea.errors import UsageError
+from redea.text import one_line
+from redea.workspace.paths import decode_path
+
+_CHECK_NAME = 'git check-ref-format "refs/heads/$NAME" && git check-ref-format --branch "$NAME"'
+_LOOK_UP = "git for-each-ref --format='%(refname) %(objectname) %(worktreepath)' \"$REF\""
+# The tree of HEAD, with the files that standard input names as they are now.
+_COMMIT = """set -e; folder=$(mktemp -d); trap 'rm -rf "$folder"' EXIT
+export GIT_INDEX_FILE="$folder/index"
+head=$(git rev-parse -q --verify HEAD) || head=
+git read-tree ${head:---empty}
+git update-index --add --remove --replace -z --stdin
+tree=$(git write-tree)
+if [ -n "$head" ] && [ "$tree" = "$(git rev-parse HEAD^{tree})" ]; then echo "$head"; exit; fi
+git var GIT_AUTHOR_IDENT >/dev/null 2>&1 || export GIT_AUTHOR_NAME=redea GIT_COMMITTER_NAME=redea \
+    GIT_AUTHOR_EMAIL=redea@localhost GIT_COMMITTER_EMAIL=redea@localhost
+git commit-tree --no-gpg-sign ${head:+-p "$head"} -m "$MESSAGE" "$tree"
+"""
+_LOG = 'git log -n 200 --format="%h %s" --ignore-missing "$NEW" ${BASE:+"^$BASE"}'
+_MOVE = 'git update-ref -m "redea: merge" "$REF" "$NEW" "$OLD"'
+
+
+class Branch(NamedTuple):
+    name: str
+    earlier: str  # the commit at which an earlier merge of the same session left it, if one did
+    prompt: str  # for the last commit's message
+    time: float  # of the last commit, which is thus the same when a crash makes it again
+
+
+async def make_branch(
+    branch: Branch, paths: Sequence[str], copy: Place, real: Place, *, preview: bool
+) -> tuple[str, list[str]]:
+    """Return the branch's commit, and a line for each commit that the real HEAD lacks.
+
+    `paths` are those that the session changed, so the user's other uncommitted work stays out.
+    """
+    ref = f"refs/heads/{branch.name}"
+    for place, where in ((real, real.folder), (copy, "The copy")):
+        if not await place.succeeds("git rev-parse --git-dir"):
+            raise UsageError(f"{where} is in no git repository, so merge without --branch.")
+    if not await real.succeeds(_CHECK_NAME, NAME=branch.name):
+        raise UsageError(f"Git does not take `{one_line(branch.name, 80)}` as a branch's name.")
+    date = f"@{int(branch.time)} +0000"
+    new = await copy.run(
+        _COMMIT,
+        b"".join(os.fsencode(decode_path(path)) + b"\0" for path in paths),
+        MESSAGE=one_line(branch.prompt, 72) or "The rest of the work",
+        GIT_AUTHOR_DATE=date,
+        GIT_COMMITTER_DATE=date,
+    )
+    if not new:
+        raise UsageError("Git could not commit the copy's files. Try that in `redea shell`.")
+    rows = (
+        f"{line}  ".split(" ", 2) for line in (await real.run(_LOOK_UP, REF=ref) or "").splitlines()
+    )
+    old, checked_out = next(((row[1], row[2].strip()) for row in rows if row[0] == ref), ("", ""))
+    if old not in ("", new) and (old != branch.earlier or checked_out):
+        raise UsageError(f"The branch {branch.name} exists. Choose another name.")
+    base = await real.run("git rev-parse -q --verify HEAD") or ""
+    lines = (await copy.run(_LOG, NEW=new, BASE=base) or "").splitlines()
+    if not (preview or old == new):
+        arrived = await send_objects(copy, real, [new])
+        if not (arrived and await real.succeeds(_MOVE, REF=ref, NEW=new, OLD=old)):
+            raise UsageError(f"Git could not make the branch {branch.name}. Try another name.")
+    return new, lines
