@@ -96,7 +96,7 @@ async def copies(recorder: Recorder, store: SqliteStore, top: Path) -> None:
         )
         copy = await every.open(name, origin)
         times.append((time.perf_counter() - start) * 1000)
-        assert copy.borrowed == ["build"], "overlays do not work here"
+        assert copy.description.borrowed == ["build"], "overlays do not work here"
         if len(baselines) < 2:
             child = every.recorder(copy, Settings(), HeldFiles(top / "held"))
             baselines.append(await timed(child.baseline()))

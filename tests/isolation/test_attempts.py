@@ -71,7 +71,8 @@ def test_all_begin_with_the_same_prompt_and_the_session_goes_on_alone(redea):
 
 def test_if_none_passes_nothing_is_merged(redea, attempts):
     before = tree(redea.workspace)
-    assert "No attempt passed" in run(redea, words := attempts(WRONG, WRONG), status=1).stderr
+    words = attempts(WRONG, WRONG)
+    assert "No attempt passed" in run(redea, words, status=1).stderr
     run(redea, words, status=1)
     assert tree(redea.workspace) == before
     redea("merge", "s.attempt-2")

@@ -63,11 +63,16 @@ class Command(Struct, frozen=True):
     def invoke(self, words: list[str]) -> int:
         """Parse the arguments, run the command, and return its exit status."""
         parser = self.parser()
+        program: list[str] = []
+        if PROGRAM in self.arguments and "--" in words:  # argparse loses it after a flag
+            words, program = words[: words.index("--")], words[words.index("--") + 1 :]
         args, rest = parser.parse_known_args(words)
         if rest:  # this parser lets a prompt follow flags, but loses the meaning of `--`
             args = (
                 parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
             )
+        if program:
+            args.program += program
         args.layers = _layers(args)
         from_layers(*args.layers)  # a mistake is reported even by a command that needs no setting
         for stream in (sys.stdout, sys.stderr):
@@ -103,6 +108,7 @@ SESSION_OR_LAST = (
 )
 JSON = argument("--json", action="store_true", help="print JSON")
 WORKSPACE = argument("-C", "--workspace", metavar="DIR", help="the folder to work in")
+PROGRAM = argument("program", nargs="*", metavar="COMMAND", help="what to run, after --")
 SETTING_FLAGS = [_flag(setting, setting.flag) for setting in REGISTRY.values() if setting.flag]
 _SET = argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting")
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from redea.cli.command import (
     JSON,
+    PROGRAM,
     SESSION,
     SESSION_OR_LAST,
     Arguments,
@@ -23,6 +24,7 @@ from redea.cli.command import (
 from redea.cli.running import start_and_follow
 from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
+from redea.sandbox.environment import ACROSS_MOUNTS
 from redea.service.client import envelope
 from redea.service.local import LocalClient
 from redea.service.manager import Start
@@ -119,22 +121,16 @@ async def open_(args: Arguments) -> int:
     return 0
 
 
-@command(
-    SESSION,
-    argument(
-        "words", nargs="*", metavar="COMMAND", help="what to run, after --; by default $SHELL"
-    ),
-    _ANYWAY,
-)
+@command(SESSION, PROGRAM, _ANYWAY)
 async def shell(args: Arguments) -> int:
-    words: Sequence[str] = args.words or [os.environ.get("SHELL") or "/bin/sh"]
+    words: Sequence[str] = args.program or [os.environ.get("SHELL") or "/bin/sh"]
     async with LocalClient.connect() as client:
         session = await find_session(client, args.id)
         await _refuse_auto_run(client, session, is_accepted=args.yes)
         async with client.entered_copy(session) as files:
-            if not args.words:
+            if not args.program:
                 warn(f"{files.path} is now the copy of session {session}, until you exit.")
-            environ = os.environ | {"REDEA_COPY": session, "PWD": files.path}
+            environ = os.environ | {"REDEA_COPY": session, "PWD": files.path, **ACROSS_MOUNTS}
             line = in_namespace(files.namespace, files.path, words)
             process = await asyncio.create_subprocess_exec(*line, env=environ)
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is meant for the command

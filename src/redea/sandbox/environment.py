@@ -65,6 +65,10 @@ _FILE_SETTING = (
 )
 
 
+# A mounted copy of a subfolder is a file system of its own, at whose edge git would stop looking.
+ACROSS_MOUNTS = {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"}
+
+
 def inherited(layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
     """Return those of the host's variables that builds need."""
     env = {name: re.sub(USER_IN_URL, "", environ[name]) for name in environ if _is_inherited(name)}
@@ -73,7 +77,7 @@ def inherited(layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
         env = {name: real.sub(lambda _: layout.workspace, value) for name, value in env.items()}
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     env.setdefault("HOME", layout.given_home)
-    return env
+    return env | ACROSS_MOUNTS if layout.namespace else env
 
 
 def withheld(environ: Mapping[str, str]) -> list[str]:

@@ -231,7 +231,9 @@ class Layout:
                 (self._hooks if self._is_project_files(folder) else self.protected).append(folder)
             self.protected += [os.path.join(root, name) for name in _PROJECT_HOOKS]
         if self.original != self.workspace and self.capabilities.confined:
-            self.protected += git.inspect(self.original, self.home, self.git_environ).protected
+            real = git.inspect(self.original, self.home, self.git_environ).protected
+            # Where the real folder has a `.git` file, a copy has a repository of its own.
+            self.protected += [path for path in real if path != f"{self.original}/.git"]
             self.protected += [os.path.join(self.original, name) for name in _PROJECT_HOOKS]
         self.zones.update({path: zones.READ for path in readable if not within_any(path, roots)})
         # Toolchains in a granted folder are a part of it, unless that folder is all of home.

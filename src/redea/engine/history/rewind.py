@@ -37,7 +37,8 @@ async def plan_rewind(
         )
     unfinished = log.ledger.unfinished_changes
     await recording.finish_interrupted()
-    if log.state.running or log.state.crashed:  # learn what the crash left behind
+    # Learn what a crash left behind, or what a fork's new copy has.
+    if log.state.running or log.state.crashed or (log.ledger.copied_at and not log.ledger.git):
         await recording.scan("outside")
     elif log.ledger.git and recording.git.repositories.can_restore:
         await recording.scan_git()

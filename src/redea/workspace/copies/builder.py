@@ -218,7 +218,7 @@ class CopyBuilder:
         checkout = origin.checkout
         if not mount:
             old = self.workspace if self.parent_namespace else self.source
-            await run_in_thread(relocate, root, old, map(decode_path, origin.unrecorded))
+            await run_in_thread(relocate, root, old)
             if checkout and checkout.top == self.source and os.path.isfile(f"{root}/.git"):
                 await give_own_repository(root, checkout, origin.git_path)
         await self._finish(CopyDescription(is_relocated=not mount))
@@ -232,7 +232,7 @@ class CopyBuilder:
         for part in ("linked", "git/linked"):
             await run_in_thread(_link_tree, other / part, self.folder / part)
         if description.is_relocated:
-            await run_in_thread(relocate, f"{self.folder}/files", f"{other}/files", [""])
+            await run_in_thread(relocate, f"{self.folder}/files", f"{other}/files")
         await self._finish(description)
 
     async def flatten(self, description: CopyDescription, hides: Hides) -> None:

@@ -8,13 +8,13 @@ import os
 import re
 import stat
 import subprocess
-from collections.abc import Iterable
 
 from redea.checkouts import Checkout
 from redea.workspace.copies.copying import copy_paths, skip_unreachable, walk
 from redea.workspace.disk import MB, opened_folder, run_in_thread
 from redea.workspace.paths import split
 
+_PACKAGES = frozenset(("node_modules", "site-packages"))
 # The scripts of installed packages, and the files that say where editable ones are.
 _NAMES_A_PATH = re.compile(
     r"/(\.?bin/[^/]+|site-packages/([^/]+\.(pth|egg-link)|_[^/]*editable[^/]*\.py"
@@ -22,16 +22,16 @@ _NAMES_A_PATH = re.compile(
 )
 
 
-def relocate(root: str, old: str, tops: Iterable[str]) -> None:
-    """In installed packages and in links below `tops`, replace the path `old` with the root's."""
+def relocate(root: str, old: str) -> None:
+    """In installed packages, replace the path `old` with the root's."""
     pattern = re.compile(re.escape(os.fsencode(old)) + rb"(?![^/\s\"':])")
 
     def moved(data: bytes) -> bytes:
         return pattern.sub(lambda _: os.fsencode(root), data)
 
-    for path, info in (found for top in tops for found in walk(root, top, _is_git)):
+    for path, info in walk(root, "", _is_git):
         above, name = split(path)
-        is_link = stat.S_ISLNK(info.st_mode)
+        is_link = stat.S_ISLNK(info.st_mode) and not _PACKAGES.isdisjoint(above.split("/"))
         if not (is_link or (_NAMES_A_PATH.search(path) and _is_installed(root, path, info))):
             continue
         with skip_unreachable(), opened_folder(root, above) as folder:
