@@ -158,7 +158,9 @@ class Isolated(OwnCopy):
             await self.discard()
         services, real, settings = self._services, self._source, self._settings
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback((recorder := services.recorder(real.path, settings)).close)
+            stack.push_async_callback(
+                (recorder := services.recorder(real.path, settings, watch=False)).close
+            )
             place = await stack.enter_async_context(real.place(services, settings))
             try:
                 probe, manifest = await place.sandbox.probe(), await recorder.baseline()

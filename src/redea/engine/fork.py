@@ -129,7 +129,7 @@ async def _files_at(services: Services, source: str, seq: int, old: str) -> tupl
                 raise RedeaError(f"Session {source} has no record of its files. Leave out -C.")
         recorded = (await load(services.store, source)).state.settings
         settings = configure_session(services.paths, services.environ, old, recorded, ()).settings
-        recorder = services.recorder(old, settings.replaced({ENABLED.key: True}))
+        recorder = services.recorder(old, settings.replaced({ENABLED.key: True}), watch=False)
         try:
             manifest = await recorder.baseline()
         finally:

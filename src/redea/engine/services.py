@@ -67,8 +67,8 @@ class Services(Struct, frozen=True, eq=False):
         is_local = isinstance(self.store, SqliteStore) and not self.paths.scratch
         return TrackedFiles(self.paths.held, str(self.paths.home), is_wanted=is_local)
 
-    def recorder(self, root: str, settings: Settings) -> Recorder:
-        """Starts to watch the files in a folder."""
+    def recorder(self, root: str, settings: Settings, *, watch: bool = True) -> Recorder:
+        """Starts to record the files in a folder. Only for a baseline, it need not `watch`."""
         cache, private = self.paths.recording(root), self.paths.private
         hides = self.hidden(settings, root).names
         return open_recorder(
@@ -80,6 +80,7 @@ class Services(Struct, frozen=True, eq=False):
             private=private,
             hides=hides,
             tracked=self.tracked_files,
+            watch=watch,
             git_rules=partial(self.git_rules, root, settings[ADD_DIRS]),
         )
 

@@ -92,14 +92,14 @@ export function dialog(title, ...children) {
 }
 
 const TONES = [
-  [/^(diff --git|index |--- |\+\+\+ |@@|new file|deleted file)/, "meta"],
+  [/^(diff --git|--- |\+\+\+ |@@|new file|deleted file)/, "meta"],
   [/^\+/, "added"],
   [/^-/, "removed"],
 ];
 const DIFF_LINES = 5000;
 
 export function diff(text) {
-  const lines = text.replace(/\n$/, "").split("\n");
+  const lines = text.replace(/\n$/, "").split("\n").filter((line) => !line.startsWith("index "));
   if (lines.length > DIFF_LINES) lines.splice(DIFF_LINES, Infinity, `… ${lines.length - DIFF_LINES} more lines`);
   const tone = (line) => TONES.find(([pattern]) => pattern.test(line))?.[1] ?? "";
   return h("pre.diff", null, lines.map((line) => h(`span.${tone(line)}`, null, line || " ")));

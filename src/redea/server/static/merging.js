@@ -54,7 +54,7 @@ export async function attemptsDialog(attempts, { mayRead, mayPick }) {
       "section.attempt",
       { "aria-label": id },
       h("h3", null, h("a", { href: `#${new URLSearchParams({ session: id })}`, onclick: () => box.close() }, id.split(".").at(-1))),
-      h("p", null, badge(result), merged && badge("merged")),
+      h("div.actions", null, badge(result), merged && badge("merged")),
       h("p.note", null, [model, change, count(steps, "step"), dollars(cost)].filter(Boolean).join(" · ")),
       text && h("p", null, text),
       mayPick && !merged && button("Use this one", pick),

@@ -37,7 +37,7 @@ from redea.workspace.recording.git_index import GitIndex
 from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digests_in
 from redea.workspace.recording.protection import protect
 from redea.workspace.recording.scanner import Scanner
-from redea.workspace.recording.watcher import open_watcher
+from redea.workspace.recording.watcher import NullWatcher, open_watcher
 from redea.workspace.settings import ENABLED
 from redea.workspace.tracked import TrackedFiles
 
@@ -62,18 +62,29 @@ def open_recorder(
     workspace: str | None = None,
     tracked: TrackedFiles | None = None,
     git_rules: Callable[[], GitRules] = GitRules,
+    watch: bool = True,
 ) -> Recorder:
     """Return a recorder for `root`, and start its baseline.
 
     Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
     subagent's copy, `workspace` is the real folder that it stands for. With `tracked`, the
     baseline of a large repository leaves the bytes of clean files to git's objects. `git_rules`
-    is called in a thread.
+    is called in a thread. Without `watch` the baseline is quicker, and each later scan is slow.
     """
     holder = Holder(held, root, is_copy=workspace is not None)
     workspace = os.path.realpath(workspace or root)
     return _Recorder(
-        root, blobs, holder, cache / "stat", settings, private, hides, workspace, tracked, git_rules
+        root,
+        blobs,
+        holder,
+        cache / "stat",
+        settings,
+        private,
+        hides,
+        workspace,
+        tracked,
+        git_rules,
+        watch,
     )
 
 
@@ -96,11 +107,12 @@ class _Recorder:
         workspace: str,
         tracked: TrackedFiles | None,
         git_rules: Callable[[], GitRules],
+        watch: bool,
     ) -> None:
         self._root, self._blobs, self._cache = root, blobs, cache
         self._settings, self._private, self._workspace = settings, private, workspace
         self._hides, self._holder, self._tracked = hides, holder, tracked
-        self._git_rules = git_rules
+        self._git_rules, self._watch = git_rules, watch
         self._storing = deque[asyncio.Task[None]]()
         self._manifest = ""
         self._rescued: set[str] = set()  # which may have been written through another name
@@ -256,7 +268,7 @@ class _Recorder:
         rules = await run_in_thread(self._git_rules)
         self._scanner = scanner = Scanner(
             self._root,
-            open_watcher(),
+            open_watcher() if self._watch else NullWatcher(),
             self._settings,
             private,
             self._hides,
