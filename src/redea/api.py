@@ -30,6 +30,7 @@ from redea.service.manager import Start
 from redea.session import commands
 from redea.session.messages import valid
 from redea.settings.layers import Layer
+from redea.views.merges import MergeRequest
 from redea.views.rewinds import RewindRequest
 
 StrPath = str | os.PathLike[str]
@@ -57,6 +58,17 @@ class Rewind:
     left: dict[str, str] = field(default_factory=dict)  # why, by path; `include` takes one back
     git: list[str] = field(default_factory=list)  # the changes to git that are undone, or would be
     git_stays: list[str] = field(default_factory=list)  # those that only `git=True` undoes
+
+
+@dataclass(frozen=True)
+class Merge:
+    """What a merge has done, or would do."""
+
+    files: list[str]
+    conflicts: dict[str, str]  # what happened, by path
+    left: dict[str, str]  # why a change stays in the copy, by path; `include` takes it
+    commits: list[str]  # what happened to git, in words
+    lost: list[str]  # what no merge can bring
 
 
 class Harness:
@@ -232,7 +244,7 @@ class Session:
         )
         found = await self._client.rewind(self.id, request, preview=preview)
         return Rewind(
-            [change.path for change in found.changes],
+            [change.path for change in (*found.changes, *found.merged)],
             found.conflicts,
             found.irreversible,
             found.left,
@@ -246,10 +258,21 @@ class Session:
         *,
         session: str | None = None,
         workspace: StrPath | None = None,
+        isolate: bool = False,
     ) -> "Session":
-        """A new session from an event. With `workspace`, it gets the files as they were."""
+        """A new session from an event. `workspace` or `isolate` gives it the files as they were."""
         folder = os.fspath(workspace) if workspace else None
-        return Session(self._harness, (await self._client.fork(self.id, seq, session, folder)).id)
+        forked = await self._client.fork(self.id, seq, session, folder, isolate=isolate)
+        return Session(self._harness, forked.id)
+
+    async def merge(
+        self, *, branch: str = "", include: Sequence[str] = (), preview: bool = False
+    ) -> Merge:
+        """Bring an isolated session's work into the real folder, or make it a branch there."""
+        request = MergeRequest(local_user(), branch, include=tuple(include))
+        found = await self._client.merge(self.id, request, preview=preview)
+        files = [change.path for change in found.files]
+        return Merge(files, found.conflicts, found.left, found.commits, found.lost)
 
 
 def _prompt(text: str, *, queue: bool = False) -> commands.Prompt:
