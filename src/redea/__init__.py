@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from redea.api import Harness, Result, Rewind, Session, run
+    from redea.api import Harness, Merge, Result, Rewind, Session, run
     from redea.directors.contract import (
         Continue,
         Director,
@@ -41,6 +41,7 @@ __all__ = [
     "Fail",
     "Flow",
     "Harness",
+    "Merge",
     "Pass",
     "Push",
     "RedeaError",

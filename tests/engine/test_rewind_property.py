@@ -115,6 +115,10 @@ class Day:
         redea.write("big.bin", self.random.randbytes(1_100_000))
         redea.write("private/key", HIDDEN)
 
+    def actions(self):
+        between = self.random.choices([self.work, self.others_work, self.rewind], k=3)
+        return [self.work, *between, self.rewind]
+
     def unique(self):
         return str(self.random.randrange(10**9))
 
@@ -251,13 +255,11 @@ class Day:
         )
 
 
-async def live(redea, monkeypatch, seed):
+async def live(redea, monkeypatch, seed, kind=Day):
     monkeypatch.setenv("HOME", redea.env["HOME"])
     monkeypatch.setenv("REDEA_HOME", str(redea.home))
     with Model() as model:
-        day = Day(redea, seed, model)
-        actions = day.random.choices([day.work, day.others_work, day.rewind], k=3)
-        for action in (day.work, *actions, day.rewind):
+        for action in kind(redea, seed, model).actions():
             await action()
             assert redea.read("private/key") == HIDDEN
     assert HIDDEN not in str(model.requests) and HIDDEN.encode() not in redea.stored()
