@@ -50,6 +50,8 @@ def test_the_best_is_merged_and_another_can_be_picked(redea, attempts):
     assert redea.read("answer") == "41\n" and "notes" not in tree(redea.workspace)
     redea(*re.search("To undo this: redea (.*)", picked.stdout)[1].split())
     assert redea.read("answer") == "42\n" and redea.read("notes")
+    redea("merge", "s.attempt-2")
+    assert redea.read("answer") == "41\n" and "notes" not in tree(redea.workspace)
 
 
 @both_boxes

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.engine.test_rewind import tree
+from tests.support.cli import until
 from tests.support.killing import killed
 from tests.support.plans import sh
 from tests.support.repositories import commit, git, git_state, new_repository
@@ -181,3 +182,49 @@ def test_ten_sessions_and_the_user_in_one_folder_lose_nothing(redea, isolate):
     assert redea.read("shared").split() == [*names, "line", "10"]
     assert all(redea.read(f"mine{n}") == "mine again" and redea.read(f"s{n}") for n in range(10))
     assert set(subjects(redea, "--branches")) >= set(names)
+
+
+def test_a_merge_waits_for_the_end_of_a_rebase(redea, isolate):
+    commit(new_repository(redea.workspace), "n", "1")
+    isolate("echo 1 > one; git add one; git commit -qm One")
+    git(redea.workspace, "-c", "sequence.editor=sed -i s/pick/edit/", "rebase", "-qi", "HEAD~")
+    assert "middle of a rebase" in redea("merge", "s", status=2).stderr
+    git(redea.workspace, "rebase", "--continue")
+    redea("merge", "s")
+    assert subjects(redea)[0] == "One"
+
+
+@pytest.mark.parametrize("checkout", ["true", "git checkout -q --detach"])
+def test_the_commits_of_a_submodule_come_along(redea, isolate, checkout):
+    (library := redea.root / "library").mkdir()
+    adding = "-c", "protocol.file.allow=always", "submodule", "-q", "add"
+    git(new_repository(redea.workspace), *adding, str(new_repository(library)), "lib")
+    git(redea.workspace, "commit", "-qm", "Add it")
+    inside = f"{checkout}; echo more >> a.txt; git -c user.name=A -c user.email=a@b commit -qam In"
+    isolate(f"(cd lib; {inside}); git commit -qam Bump")
+    redea("merge", "s")
+    redea("gc")
+    wanted = git(redea.workspace, "rev-parse", "HEAD:lib")
+    assert git(redea.workspace / "lib", "log", "-1", "--format=%s", wanted) == "In"
+    assert git(redea.workspace / "lib", "branch", "--contains", wanted)
+
+
+def test_a_conflict_that_cannot_go_to_the_agent_is_still_reported(redea, isolate):
+    conflicting(redea, isolate)
+    isolate.model.plans["conflict markers"] = [sh("sed -i '/^[<=>]/d' n")]
+    assert "gone~s" in redea("merge", "s", "--resolve", status=1).stdout
+
+
+def test_a_killed_merge_takes_in_what_the_user_changed_since(redea, isolate):
+    names = [f"f{n}" for n in range(300)]
+    for name in names:
+        redea.write(name, LINES)
+    isolate("sed -i s/1/one/ f*")
+    running = redea.spawn("merge", "s")
+    until(lambda: "one" in redea.read("f0"))
+    running.kill()
+    running.wait()
+    for name in names:
+        redea.write(name, redea.read(name).replace("9", "nine"))
+    redea("merge", "s")
+    assert set(map(redea.read, names)) == {LINES.replace("1", "one").replace("9", "nine")}

@@ -53,6 +53,16 @@ def test_an_editable_install_leads_to_the_copy(redea, isolate):
     redea.env["PATH"] = f"{tool.parent}:{redea.env['PATH']}"
     isolate("sed -i s/old/new/ src/app.py; tool; .venv/bin/tool")
     assert redea.texts() == ["new\nnew"]
+    folder = redea("open", "s").stdout.strip()
+    assert subprocess.check_output([f"{folder}/.venv/bin/tool"], text=True) == "new\n"
+    assert isolate.more(".venv/bin/tool") == "new"
+
+
+def test_the_model_is_told_how_to_move_a_folder(redea, isolate):
+    redea.write("src/app.py", "")
+    git(new_repository(redea.workspace), "add", "src")
+    isolate("git mv src lib", "mv src lib; git add src lib; git ls-files lib")
+    assert "Plain `mv`" in redea.texts()[0] and redea.texts()[1] == "lib/app.py"
 
 
 @both_boxes

@@ -97,6 +97,8 @@ async def purge(args: Arguments) -> int:
             )
         assert session is not None
         deleted = [] if args.yes else await held_repositories.deleted_by(client.services, session)
+        if not (args.yes or is_unfinished) and (await client.status(session)).isolated:
+            say("It has its own copy of the files. Any work there that is not merged goes with it.")
         doomed = await (purging.purge_session if args.yes else purging.preview_purge)(
             client.services, session
         )

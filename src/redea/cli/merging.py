@@ -89,9 +89,8 @@ async def merge_and_report(
             warn(f"Once it has resolved them: redea merge {session}")
             return status
         again = MergeRequest(request.actor, include=request.include)
-        first, report = report, await client.merge(session, again, preview=False)
-        report.undo = first.undo
-        report.commits = [*first.commits, *report.commits]
+        report.returned = []
+        report = report.followed_by(await client.merge(session, again, preview=False))
     say(
         as_json(report)
         if json
@@ -108,6 +107,8 @@ def _next_steps(session: str, report: MergeReport) -> list[str]:
         name, seq = report.undo
         flags = " --files-only" * (name != session)  # an attempt's parent keeps its messages
         flags += " --git" * bool(report.commits)
+        if report.conflicts and name == session:
+            steps.append("To have the agent resolve texts, undo this and merge with --resolve.")
         steps.append(f"To undo this: redea rewind {name} {seq} --yes{flags}")
     return steps
 

@@ -115,10 +115,9 @@ class AttemptRunner:
     async def merge(self, name: str) -> None:
         """Merge the attempt that passed. The session's own checks then run on the merged files."""
         runtime, log = self._runtime, self._log
-        assert log.state.attempts
         receiver = holding_receiver(runtime)
         work = await _work_of(log, name, receiver)
-        work.merge = log.state.attempts.started.seq
+        work.merge = log.ledger.picks[-1][0]
         report, _ = await (await child_copy(runtime, name)).merge(work, receiver)
         # A Director that the attempt has satisfied for good, such as its goal, is not asked again.
         directors = (await load(runtime.services.store, name)).state.directors
@@ -152,22 +151,35 @@ async def pick_attempt(
     receiver = asking_receiver(runtime, request.include)
     work = await _work_of(log, name, receiver)
     work.chosen = request.include
+    if attempts.is_open and name not in attempts.ended and not (work.changes or work.git):
+        raise UsageError(
+            f"{name} has not ended, and has changed nothing. To let the attempts go on: "
+            f"redea resume {log.session}"
+        )
+    notes = ["The unfinished attempts go no further."] * bool(
+        attempts.is_open and attempts.unfinished
+    )
     if preview:
-        return await plan_merge(work, receiver)
-    await runtime.recording.catch_up()
-    # The same number until the choice is recorded, so that a crash does not merge it twice.
-    work.merge, before = attempts.chosen_at or attempts.started.seq, log.ledger.seq
-    report, _ = await copy.merge(work, receiver)
-    log.record(_chosen_event(name, report, request.actor))
-    await log.commit()
-    report.undo = log.session, before
+        report = await plan_merge(work, receiver)
+    else:
+        await runtime.recording.catch_up()
+        # The same number until the choice is recorded, so that a crash does not merge it twice.
+        work.merge, before = log.ledger.picks[-1][0], log.ledger.seq
+        report, _ = await copy.merge(work, receiver)
+        log.record(_chosen_event(name, report, request.actor))
+        await log.commit()
+        report.undo = log.session, before
+    if log.state.copy_of:
+        report.into = f"the copy of session {log.session}"
+        notes.append(f"To bring that into the real folder: redea merge {log.session}")
+    report.notes += notes
     return report
 
 
 async def _work_of(log: Log, name: str, receiver: Receiver) -> Work:
     """The changes that lead to an attempt's files, from those of any that was merged before."""
     work = await Work.of(name, await _work_done(receiver.store, name), receiver)
-    if not (log.state.attempts and (earlier := log.state.attempts.chosen)):
+    if not (earlier := log.ledger.picked()):
         return work
     old = await Work.of(earlier, await _work_done(receiver.store, earlier), receiver)
     left = log.ledger.merged[earlier].left if earlier in log.ledger.merged else {}

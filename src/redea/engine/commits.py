@@ -19,10 +19,15 @@ from redea.session.git import POINTER, REPOSITORY, SYMBOLIC, GitChange, Kind, id
 from redea.workspace.paths import decode_path
 
 _BRANCH, _TAG = "refs/heads/", "refs/tags/"
+_DETACHED = f"{_BRANCH}detached"  # with a label, the branch for commits that are on none
 _DEADLINE = 600.0  # seconds
 _LIST_REFS = "git for-each-ref --format='%(refname) %(objectname) %(worktreepath)'"
 _LIST_TIPS = "git show-ref --head --hash"
 _HEAD = "git symbolic-ref -q HEAD"
+_FIRST_CONTAINING = 'git for-each-ref --count=1 --contains "$NEW"'
+_REBASED = """cd "$(git rev-parse --git-common-dir)" &&
+cat rebase-*/head-name worktrees/*/rebase-*/head-name 2>/dev/null; true"""
+_IS_REBASING = 'cd "$(git rev-parse --git-dir || echo /)" && ls -d rebase-*'
 _PACK = "git rev-list --objects --ignore-missing --stdin | git pack-objects -q --stdout"
 _UNPACK = "git unpack-objects -q"
 _IS_AHEAD = 'git merge-base --is-ancestor "$OLD" "$NEW"'
@@ -54,20 +59,30 @@ class Place(NamedTuple):
     async def succeeds(self, script: str, **variables: str) -> bool:
         return await self.run(script, None, **variables) is not None
 
+    async def is_rebasing(self) -> bool:
+        return await self.succeeds(_IS_REBASING)
+
 
 class Arrivals(NamedTuple):
     """What came of a copy's changes to git."""
 
     made: list[GitChange]  # in the target
     left: list[GitChange]
+    diverted: Sequence[GitChange] = ()  # those made under another name
 
     def advice(self) -> list[str]:
-        """How to follow the copy to a branch that it switched to, whose files are here already."""
+        """What to do about commits that are not on this branch, whose files are here already."""
         arrived = {(change.folder, SYMBOLIC + change.name) for change in self.made}
         followed = (
             c for c in self.left if c.name == "HEAD" and (c.folder, id_of(c.after)) in arrived
         )
-        return [
+        beside = [
+            f"{change.name.removeprefix('refs/').partition('/')[2]} has its commits, since "
+            "your own ref has moved on or is in use, or they were on none. Their changes to your "
+            "files are uncommitted."
+            for change in self.diverted
+        ]
+        return beside + [
             f"You are still on your own branch in {change.folder}, where its work is uncommitted. "
             "To move to its branch and keep the files: git symbolic-ref HEAD "
             f"{shlex.quote(id_of(change.after).removeprefix(SYMBOLIC))} && git reset -q"
@@ -77,12 +92,24 @@ class Arrivals(NamedTuple):
 
 def can_travel(change: GitChange) -> bool:
     """Whether this is a new repository, or a branch or a tag with new commits."""
-    is_plain = posixpath.basename(change.folder) == POINTER or _is_outside(change.folder)
-    if not (is_plain and change.after):
-        return False
+    is_plain = posixpath.basename(change.folder) == POINTER
     if change.name == REPOSITORY:
-        return not (change.before or _is_outside(change.folder))
-    return change.name.startswith((_BRANCH, _TAG)) and not change.after.id.startswith(SYMBOLIC)
+        return bool(is_plain and change.after and not (change.before or _is_outside(change.folder)))
+    is_reachable = is_plain or _is_outside(change.folder) or _is_submodule(change.folder)
+    return is_reachable and _is_commit(change) and change.name.startswith((_BRANCH, _TAG))
+
+
+def has_commits(change: GitChange) -> bool:
+    """Whether `bring_commits` has anything to do for this change, as for a detached HEAD."""
+    return can_travel(change) or (change.name == "HEAD" and _is_commit(change))
+
+
+def _is_commit(change: GitChange) -> bool:
+    return id_of(change.after).isalnum()
+
+
+def _is_submodule(folder: str) -> bool:
+    return f"/{POINTER}/modules/" in f"/{folder}"
 
 
 def _is_outside(folder: str) -> bool:
@@ -98,34 +125,37 @@ async def bring_commits(
     No commit of the target's is ever dropped. A branch that cannot simply advance arrives beside
     the target's own, with `label` added to its name.
     """
-    made, left = list[GitChange](), list[GitChange]()
+    made, left, diverted = list[GitChange](), list[GitChange](), list[GitChange]()
     for folder in sorted({change.folder for change in changes}):
         here = [change for change in changes if change.folder == folder]
-        travelling = list(filter(can_travel, here))
-        top = "" if _is_outside(folder) else posixpath.dirname(folder)
+        travelling = list(filter(has_commits, here))
+        top = posixpath.dirname(folder)
+        top = "" if _is_outside(folder) else folder if _is_submodule(folder) else top
         places = source.inside(top), target.inside(top)
-        if travelling and travelling[0].name != REPOSITORY:
+        if travelling and all(change.name != REPOSITORY for change in travelling):
             arrived = await _bring_refs(travelling, *places, label)
-            made += arrived.values()
+            made += filter(None, arrived.values())
+            diverted += (c for name, c in arrived.items() if c and c.name != name)
             # Committing changes the index too, which is no loss of its own.
             left += (c for c in here if not (c.name in arrived or c.kind is Kind.INDEX))
         elif travelling and await _pipe(*places, _ARCHIVE, _EXTRACT):
             made += here
         else:
             left += (change for change in here if change.kind is not Kind.INDEX or not made)
-    return Arrivals(made, left)
+    return Arrivals(made, left, diverted)
 
 
 async def _bring_refs(
     changes: Sequence[GitChange], source: Place, target: Place, label: str
-) -> dict[str, GitChange]:
-    """Return what was done in the target, by the name of each ref that arrived."""
+) -> dict[str, GitChange | None]:
+    """Return what was done in the target, by the name of each ref whose commits it has now."""
     if (listed := await target.run(_LIST_REFS)) is None:
         return {}
     rows = [(*line.split(" ", 2), "") for line in listed.splitlines()]
     present, checked_out = {row[0]: row[1] for row in rows}, {row[0] for row in rows if row[2]}
     if not await send_objects(source, target, [id_of(change.after) for change in changes]):
         return {}
+    checked_out.update((await target.run(_REBASED) or "").split())
     head, source_head = await target.run(_HEAD), await source.run(_HEAD)
 
     async def prepare_to_advance(name: str, old: str, new: str) -> bool:
@@ -140,10 +170,23 @@ async def _bring_refs(
         # It must go on matching the files, which came from the source's HEAD.
         return name == source_head and await target.succeeds(_STAGE, OLD=old, NEW=new)
 
-    arrived = {}
-    for change in changes:
+    async def has_already(change: GitChange) -> bool:
+        old, new = id_of(change.before), id_of(change.after)
+        if change.name == "HEAD":
+            return bool(await target.run(_FIRST_CONTAINING, NEW=new))
+        now = present.get(decode_path(change.name), old)
+        is_branch = change.name.startswith(_BRANCH) and now not in (old, new)
+        return is_branch and await target.succeeds(_IS_AHEAD, OLD=new, NEW=now)
+
+    arrived: dict[str, GitChange | None] = {}
+    for change in sorted(changes, key=lambda change: change.name == "HEAD"):
         made, name, new = change, decode_path(change.name), id_of(change.after)
-        if present.get(name) != new and not await prepare_to_advance(
+        if await has_already(change):
+            arrived[change.name] = None
+            continue
+        if name == "HEAD":
+            made = GitChange(change.folder, f"{_DETACHED}-{label}-{new[:7]}", None, change.after)
+        elif present.get(name) != new and not await prepare_to_advance(
             name, id_of(change.before), new
         ):
             beside = f"{change.name}-{label}"

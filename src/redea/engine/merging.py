@@ -4,11 +4,12 @@ Subagents, attempts and isolated sessions all go through `merge_work`. The recei
 holds the plan, so a crash never leaves half a merge, and a rewind of that session undoes it.
 """
 
+import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 
 from msgspec import Struct, field
 
-from redea.engine.commits import Arrivals, can_travel
+from redea.engine.commits import Arrivals, can_travel, has_commits
 from redea.engine.history.changes import Since
 from redea.engine.recording import Recording
 from redea.engine.set_aside import changes_to_merge
@@ -22,6 +23,8 @@ from redea.views.merges import MergeReport
 from redea.workspace import restore
 from redea.workspace.disk import run_in_thread
 from redea.workspace.merge import merge
+
+_CACHE = re.compile(r"__pycache__|\.(pytest|mypy|ruff)_cache")  # nobody misses these
 
 
 class Screened(Struct):
@@ -58,6 +61,7 @@ class Work(Struct):
         changes = await changes_to_merge(happened, receiver.sandbox, cwd, receiver.store)
         # What it did outside the sandbox is not lost with its copy.
         lost = [text for kind, text in happened.lost if kind != "outside"]
+        lost = [text for text in lost if not _CACHE.search(text)]
         return cls(session, changes, happened.net_git_changes(), lost)
 
     async def prefer(self, others: Iterable[Change], root: str) -> None:
@@ -84,7 +88,7 @@ async def plan_merge(work: Work, receiver: Receiver) -> MergeReport:
     conflicts = {path: why for path, why in merged.conflicts.items() if path not in left}
     report = MergeReport(into.log.state.workspace, screened.allowed, conflicts, left)
     report.notes, report.lost = screened.notes, list(work.lost)
-    report.commits = describe(list(filter(can_travel, work.git)))
+    report.commits = [f"in the copy, {x}" for x in describe(list(filter(has_commits, work.git)))]
     return _judged(report, work)
 
 
@@ -108,7 +112,7 @@ async def merge_work(
             report.conflicts, report.left = dict(received.conflicts), dict(received.left)
             report.changes = [c for c in report.changes if c.path not in report.left]
         in_git = Arrivals([], work.git)
-        if any(map(can_travel, work.git)):
+        if any(map(has_commits, work.git)):
             await into.scan_before_write()
             in_git = await bring_commits()
             await into.scan_after_commits(receiver.sandbox.untouched)

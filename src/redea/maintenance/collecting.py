@@ -147,8 +147,7 @@ class _GarbageCollector:
             return not await self._is_merged(session)
         parent = await load(self._store, row.parent)
         if (await load(self._store, session)).state.is_attempt:  # the user may still pick it
-            is_chosen = parent.state.attempts and parent.state.attempts.chosen == session
-            return not is_chosen or bool(
+            return parent.ledger.picked() != session or bool(
                 session in parent.ledger.merged and parent.ledger.merged[session].left
             )
         if session in parent.ledger.merged:

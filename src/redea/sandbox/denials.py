@@ -76,7 +76,7 @@ def explain(layout: Layout, settings: Settings, output: str) -> str | None:
                 reason = denial(layout, settings, found[0], writing=found[1])
                 by_git = found[0] in layout.tracked and line.startswith(("error:", "fatal:"))
                 return f"{reason} {_TRACKED_ADVICE}" if by_git else reason
-    return _explain_network(settings, output)
+    return _explain_copy(layout, output) or _explain_network(settings, output)
 
 
 def grant(settings: Settings, setting: Setting[tuple[str, ...]], *more: str) -> str:
@@ -113,6 +113,16 @@ def _nearest_folder(path: str) -> str:
     while path != "/" and not os.path.isdir(path):
         path = zones.parent(path)
     return path
+
+
+def _explain_copy(layout: Layout, output: str) -> str | None:
+    """Explain what an overlay refuses. Without privileges, it cannot rename its old folders."""
+    if layout.namespace and re.search(r"cross-device link|EXDEV", output[-20_000:]):
+        return (
+            "In this copy of the files, a folder that was there at the start can only be moved by "
+            "copying. Plain `mv` does that; then `git add` both paths."
+        )
+    return None
 
 
 def _explain_network(settings: Settings, output: str) -> str | None:

@@ -227,7 +227,8 @@ class SessionManager:
         folder = check_workspace(moved_to or state.folder or options.workspace)
         if state.copy_of and folder != state.copy_of:
             raise UsageError(
-                f"Session {log.session} has a copy of {state.copy_of}, and cannot move."
+                f"Session {log.session} has a copy of {state.copy_of}, and cannot move. Put the "
+                f"folder back, or take the work with: redea diff {log.session} | git apply"
             )
         if state.copy_of or not log.ledger.seq:
             settings = options.configuration(

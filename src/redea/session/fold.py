@@ -35,7 +35,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 16
+VERSION = 17
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -602,7 +602,7 @@ def on_attempt_chosen(state: State, event: e.AttemptChosen) -> None:
         state.history.append(Assistant((Text(answer),), event.seq))
         _propose(state, [], event.seq)
         state.stop_reason, state.answer = "end", answer
-    attempts.chosen, attempts.chosen_at = event.attempt, event.seq
+    attempts.chosen = event.attempt
     _drop_requests_of(state, attempts)
     _tell_model(state, event.text, event.seq)
 

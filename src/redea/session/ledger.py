@@ -10,6 +10,8 @@ from redea.session.changes import Change
 from redea.session.messages import Usage
 from redea.session.state import State
 
+UNMADE = "It could not be written, or was changed during the merge. Merge again."
+
 
 class Spent(Struct):
     """What a session has used. Budgets, status lines and statistics all read this."""
@@ -53,6 +55,8 @@ class Ledger(Struct):
     relayed: set[e.Relay] = field(default_factory=set)  # subagents' requests that were shown here
     merged: dict[str, Received] = field(default_factory=dict)  # by source
     rewinds: list[tuple[int, int]] = field(default_factory=list)  # each one's `seq` and target
+    # Each `seq` from which the files had another attempt's work, and its name, or "" for none.
+    picks: list[tuple[int, str]] = field(default_factory=list)
     task: e.Submitted | None = None
     placement: int = 0  # the `seq` of the latest `placed` event
     placement_times: list[float] = field(default_factory=list)  # since a run last ended
@@ -74,6 +78,10 @@ class Ledger(Struct):
     def merged_upto(self) -> int:
         """The event after which a copy's changes are not in the real folder."""
         return max(self.copied_at, self.last_merge.upto if self.last_merge else 0)
+
+    def picked(self, seq: int | None = None) -> str:
+        """The attempt of the latest round whose work is in the files, now or after an event."""
+        return next((name for at, name in reversed(self.picks) if at <= (seq or self.seq)), "")
 
     def path(self, end: int) -> list[range]:
         """The ranges of `seq` that make up the branch from the first event to `end`."""
@@ -123,8 +131,15 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             _add_child_spending(ledger, event)
         case e.ApprovalRequested(relay=e.Relay() as relay):
             ledger.relayed.add(relay)
-        case e.Rewound(conversation=True):
-            ledger.rewinds.append((event.seq, event.to))
+        case e.Rewound():
+            if event.conversation:
+                ledger.rewinds.append((event.seq, event.to))
+            if event.files and ledger.picks:
+                ledger.picks.append((event.seq, ledger.picked(event.to)))
+        case e.AttemptsStarted():
+            ledger.picks.append((event.seq, ""))
+        case e.AttemptChosen():
+            ledger.picks.append((event.seq, event.attempt))
         case e.Submitted():
             ledger.task = event
         case e.Placed():
@@ -184,7 +199,7 @@ def _apply_file_event(ledger: Ledger, event: e.Baseline | e.FilesPlanned | e.Fil
         if event.by == "merge" and (plan := ledger.unfinished_changes):
             unmade = sorted(change.path for change in set(plan.changes) - set(event.changes))
             conflicts = {path: why for path, why in plan.conflicts.items() if path not in unmade}
-            left = plan.left | dict.fromkeys(unmade, "It could not be changed.")
+            left = plan.left | dict.fromkeys(unmade, UNMADE)
             ledger.merged[plan.source] = Received(plan.merge, conflicts, left)
         if event.by in ("rewind", "merge"):
             ledger.unfinished_changes = None

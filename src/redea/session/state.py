@@ -95,7 +95,6 @@ class Attempts(Struct):
     ended: dict[str, AttemptEnded] = field(default_factory=dict)  # by session
     retried: set[str] = field(default_factory=set)  # have failed, and are to go on all the same
     chosen: str = ""
-    chosen_at: int = 0  # the `seq` of that choice
     is_current: bool = True  # it is about the user's latest message
 
     @property

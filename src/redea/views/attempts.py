@@ -34,7 +34,7 @@ def attempt_rows(state: State, ledger: Ledger) -> tuple[AttemptRow, ...]:
         if (end := attempts.ended.get(name)) and result == "stopped":
             result, change, text = result_of(end), size_of(end), one_line(end.text, 400)
         rows.append(
-            AttemptRow(name, model, result, steps, cost, change, text, name == attempts.chosen)
+            AttemptRow(name, model, result, steps, cost, change, text, name == ledger.picked())
         )
     return tuple(rows)
 

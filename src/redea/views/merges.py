@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from redea.session.changes import Change
 from redea.text import abridged, count
@@ -42,6 +43,21 @@ class MergeReport(Struct):
     @property
     def is_empty(self) -> bool:
         return not (self.changes or self.commits or self.conflicts or self.left or self.returned)
+
+    def followed_by(self, later: "MergeReport") -> "MergeReport":
+        """One report for this merge and a later one, which took up what this one left."""
+        changes = {change.path: change for change in (*self.changes, *later.changes)}
+        return replace(
+            later,
+            changes=list(changes.values()),
+            conflicts=self.conflicts | later.conflicts,
+            returned=[*dict.fromkeys([*self.returned, *later.returned])],
+            commits=[*dict.fromkeys([*self.commits, *later.commits])],
+            lost=[*dict.fromkeys([*self.lost, *later.lost])],
+            notes=[*dict.fromkeys([*self.notes, *later.notes])],
+            is_complete=later.is_complete and not self.conflicts,
+            undo=self.undo,
+        )
 
 
 def describe_merge(report: MergeReport, *, done: bool) -> str:

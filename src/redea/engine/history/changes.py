@@ -189,7 +189,8 @@ async def claimed_by_others(
     """By path, another session in this folder that also takes one of these changes for its own."""
     claimed: dict[str, str] = {}
     ours = {*happened.inferred, *(x for event in happened.git for x in _git_claims(event))}
-    for other in (await session_rows(store)).values() if ours and not state.copy_of else ():
+    is_shared = not (state.copy_of or state.is_attempt)
+    for other in (await session_rows(store)).values() if ours and is_shared else ():
         busy = other.owner or other.updated >= happened.began
         is_beside = other.workspace == state.workspace and not (other.parent or other.isolated)
         if other.id == session or not (is_beside and busy):

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from redea.config.loading import configure
-from redea.engine.commits import Place, can_travel
+from redea.engine.commits import Place
 from redea.engine.copies import Isolated
 from redea.engine.held import asking_receiver
 from redea.engine.history.changes import in_copy, with_bulk
@@ -22,7 +22,8 @@ from redea.errors import UsageError
 from redea.journal.contract import events
 from redea.session import events as e
 from redea.session.changes import Change
-from redea.session.git import GitChange, Kind, id_of
+from redea.session.git import REPOSITORY, GitChange, Kind, id_of
+from redea.session.ledger import UNMADE
 from redea.text import abridged
 from redea.views import git as git_views
 from redea.views.merges import MergeReport, MergeRequest, summarise_merge
@@ -44,13 +45,20 @@ async def merge_isolated(runtime: Runtime, request: MergeRequest, *, preview: bo
     async with real_folder(runtime.services, log, runtime.settings) as target:
         merger, cut_short = _Merger(runtime, target), log.ledger.unfinished_merge
         wanted = e.MergeStarted(request.actor, request.branch, request.resolve, request.include)
+        if not request.branch and await Place(target.sandbox, log.state.copy_of).is_rebasing():
+            raise UsageError(  # whose `--abort` would take the merged work with it
+                f"{log.state.copy_of} is in the middle of a rebase. Finish or abort that first, "
+                "or merge with --branch."
+            )
         if preview:
             return await merger.preview(wanted)
         if cut_short:
             with contextlib.suppress(UsageError):  # it was for a branch that cannot be made
                 report = await merger.carry_out(cut_short)
-                is_same = replace(cut_short, seq=0, parent=None, time=0.0) == wanted
-                if is_same and not await has_work_after(runtime, cut_short.seq):
+                if replace(cut_short, seq=0, parent=None, time=0.0) == wanted:
+                    is_stale = UNMADE in report.left.values()
+                    if is_stale or await has_work_after(runtime, cut_short.seq):
+                        return report.followed_by(await merger.carry_out(log.record(wanted)))
                     return report
         return await merger.carry_out(log.record(wanted))
 
@@ -89,8 +97,9 @@ async def has_work_after(runtime: Runtime, seq: int, staged: Sequence[e.Event] =
 
 def _is_worth_keeping(change: GitChange) -> bool:
     """Whether a change to git holds work that the files may not: commits or a stash."""
-    is_detached = change.name == "HEAD" and change.after and change.after.id.isalnum()
-    return bool(can_travel(change) or is_detached or (change.kind is Kind.STASH and change.after))
+    is_own = change.name == "HEAD" or change.name.startswith(("refs/heads/", "refs/tags/"))
+    is_new = change.kind is Kind.STASH or (change.name == REPOSITORY and not change.before)
+    return bool(change.after and (is_new or (is_own and change.after.id.isalnum())))
 
 
 class _Merger:

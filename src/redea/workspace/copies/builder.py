@@ -236,12 +236,16 @@ class CopyBuilder:
         await self._finish(description)
 
     async def flatten(self, description: CopyDescription, hides: Hides) -> None:
-        """Turn a mounted overlay into a plain copy, whose files any program can open."""
-        await run_in_thread(remove_folder, files := self.folder / "files")
-        files.mkdir()
-        await copy_paths(self.root(description), str(files), hides=hides)
+        """Turn the copy into a plain one at a path of its own, for any program to open."""
+        files = self.folder / "files"
+        if description.checkout:
+            await self.mount(description)
+            await run_in_thread(remove_folder, files)
+            files.mkdir()
+            await copy_paths(self.root(description), str(files), hides=hides)
         await self.unmount()
-        await self._finish(msgspec.structs.replace(description, checkout=None, borrowed=[]))
+        await run_in_thread(relocate, str(files), self.workspace)
+        await self._finish(CopyDescription(is_relocated=True))
         for layer in [*self.folder.glob("layer*"), self.folder / "linked"]:
             await run_in_thread(remove_folder, layer)
 

@@ -96,8 +96,9 @@ class Copies:
         a copy at the workspace's path. Without it, a new copy is a plain one at a path of its own.
         """
         builder = self._builder(name, parent)
-        mount = mount and self._mountable and (not parent or parent.namespace is not None)
         folder, is_new = builder.folder, origin and not self.exists(name)
+        is_below_plain = is_new and parent and parent.namespace is None
+        mount = mount and self._mountable and not is_below_plain
         with _as_copy_error():
             async with contextlib.AsyncExitStack() as stack:
                 lock = stack.enter_context(
@@ -149,10 +150,9 @@ class Copies:
                 "This folder's git data lies outside it, so only a program that starts in the "
                 f"copy's mounts can see it. Start your editor with: redea shell {name} -- EDITOR ."
             )
-        if description and description.checkout:
+        if description and not description.is_relocated:
             with _as_copy_error(), lock_copy(builder.folder):
                 try:
-                    await builder.mount(description)
                     await builder.flatten(description, hides)
                 finally:
                     await builder.unmount()
