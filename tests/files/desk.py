@@ -23,7 +23,7 @@ class Desk:
         self.root, self.sandbox = root, sandbox
         self.workspace = self.cwd = str(root)
         self.settings, self.redactor = Settings({"diagnostics.enabled": False}), Redactor()
-        self.seen, self.shown, self.blobs, self.services = {}, {}, {}, {}
+        self.seen, self.revised, self.shown, self.blobs, self.services = {}, {}, {}, {}, {}
 
     def readable(self, path):
         policy = Policy(self.settings, "auto", self.workspace)

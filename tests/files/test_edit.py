@@ -135,7 +135,7 @@ async def test_what_is_no_text_file_is_refused(desk):
 
 async def test_paths_are_relative_to_the_working_folder(desk):
     desk.cwd = str(desk.put("a/f", "").parent)
-    assert await desk.ok(WRITE, path="b/c", content="x\n") == "Created b/c (1 line)."
+    assert await desk.ok(WRITE, path="b/c", content="x\n") == f"Created {desk.cwd}/b/c (1 line)."
     assert (desk.root / "a/b/c").read_text() == "x\n"
 
 

@@ -60,3 +60,12 @@ async def test_an_edit_that_would_respell_other_bytes_is_refused(desk):
 def test_a_missing_file_does_not_load_the_detector():
     script = "import sys, redea.files as f; f.decode(b''); print('chardet' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+async def test_japanese_is_added_to_a_shift_jis_source_file(desk):
+    comment = "合計を表示する"  # the second byte of 表 is that of a backslash
+    source = f'#include <stdio.h>\n\n/* {comment} */\nint main(void) {{\n  puts("ok\\n");\n}}\n'
+    path = desk.put("main.c", source.encode("cp932"))
+    assert comment in await desk.ok(READ, path="main.c")
+    await desk.ok(EDIT, path="main.c", old="ok", new="完了しました")
+    assert path.read_bytes() == source.replace("ok", "完了しました").encode("cp932")

@@ -37,3 +37,35 @@ def test_path_rules_follow_links_for_every_tool(redea):
     redea.run(script, "--set", "policy.deny=read(closed/**)")
     assert redea.statuses() == ["denied", "denied", "denied", "ok"]
     assert "classified" not in redea.sent() and not (redea.workspace / "ran").exists()
+
+
+def test_an_edit_follows_the_sessions_own_sed_but_not_someone_elses_change(redea):
+    lines = "".join(f"line {n}\n" for n in range(1, 10))
+    for name in ("own", "shared"):
+        redea.write(name, lines)
+    several = [{"old": "line 1", "new": "first"}, {"old": "line 2", "new": "second"}]
+    script = [
+        call("read", path="own"),
+        call("read", path="shared"),
+        say("Seen."),
+        bash("sed -i 9s/line/LINE/ own shared"),
+        bash("sed -i 8d own"),
+        call("write", path="own", content="without the command's work"),
+        call("edit", path="own", edits=several),
+        call("edit", path="shared", edits=several),
+    ]
+    redea.run([*script, say("Done.")])
+    redea.write("shared", lines + "theirs\n")
+    redea("resume", "s", "Go on.")
+    assert redea.statuses()[-3:] == ["error", "ok", "error"]
+    assert redea.read("own").startswith("first\nsecond\n")
+    assert redea.read("own").endswith("line 7\nLINE 9\n")
+    assert "has changed since" in redea.texts()[-1] and "first" not in redea.read("shared")
+
+
+def test_several_edits_are_one_question_with_one_diff(redea):
+    redea.write("f", "one\ntwo\n")
+    several = [{"old": "one", "new": "1"}, {"old": "two", "new": "2"}]
+    redea.run([call("edit", path="f", edits=several)], "--set", "policy.ask=edit(f)", status=None)
+    (request,) = redea.events("approval_requested")
+    assert request["preview"].endswith("-one\n-two\n+1\n+2\n") and redea.read("f") == "one\ntwo\n"

@@ -74,6 +74,7 @@ class CallContext:
         self.output_budget = runtime.output_budget
         self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
         self.seen: Mapping[str, str] = state.seen
+        self.revised: Mapping[str, str] = state.revised
         self.unseen: Collection[str] = state.unseen
         self.shown: Mapping[str, Shown] = state.shown
         self.put_blob, self.get_blob = runtime.log.put_blob, runtime.log.get_blob

@@ -35,7 +35,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 17
+VERSION = 18
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -164,6 +164,7 @@ def _move_workspace(state: State, workspace: str) -> None:
 
     state.workspace, state.cwd = workspace, moved(state.cwd)
     state.seen = {moved(path): digest for path, digest in state.seen.items()}
+    state.revised = {moved(path): digest for path, digest in state.revised.items()}
     state.changed = dict.fromkeys(map(moved, state.changed))
     state.unseen = set(map(moved, state.unseen))
     state.secret_sources = dict.fromkeys(map(moved, state.secret_sources))
@@ -525,12 +526,16 @@ def on_files_changed(state: State, event: e.FilesChanged) -> None:
         for change in event.unignored:
             if change.is_of_a_file:
                 _note_changed(state, f"{state.workspace}/{change.path}")
+    is_own = event.by == "call" and event.authorship != "uncertain"
     for change in event.changes:
         path = f"{state.workspace}/{change.path}"
+        known = (state.seen.get(path), state.revised.get(path))
         if change.after is None or change.after.digest == state.seen.get(path):
             state.unseen.discard(path)
         elif event.by in ("outside", "job") and change.after.kind == "file":
             state.unseen.add(path)
+        elif is_own and change.before and change.before.digest in known:
+            state.revised[path] = change.after.digest
     if event.unignored and event.by == "job" and state.running:
         # What the Directors approved of is no longer what is there.
         state.directors.next = len(state.directors.stack) - 1
@@ -552,12 +557,14 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
         match fact:
             case changes.Seen():
                 state.seen[fact.path] = fact.digest
+                state.revised.pop(fact.path, None)
                 state.unseen.discard(fact.path)
             case changes.Shown():
                 state.shown[fact.path] = fact
             case changes.Changed():
                 _note_changed(state, fact.path)
                 state.seen.pop(fact.path, None)
+                state.revised.pop(fact.path, None)
                 if fact.after:
                     state.seen[fact.path] = fact.after
             case changes.Moved():

@@ -161,6 +161,7 @@ class State(Struct):
     held_answers: dict[int, tuple[ApprovalRequested, ApprovalDecided]] = field(default_factory=dict)
     grants: list[str] = field(default_factory=list)  # rules that approvals have allowed
     seen: dict[str, str] = field(default_factory=dict)  # the digest that the model knows, by path
+    revised: dict[str, str] = field(default_factory=dict)  # what its commands have made of that
     unseen: set[str] = field(default_factory=set)  # paths that others changed, and it has not read
     shown: dict[str, Shown] = field(default_factory=dict)  # pages that the model has, by path
     changed: dict[str, None] = field(default_factory=dict)  # paths that it changed, the latest last

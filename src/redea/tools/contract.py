@@ -106,6 +106,10 @@ class Context(Protocol):
         """For each path, the digest of the version that the model last read or wrote."""
 
     @property
+    def revised(self) -> Mapping[str, str]:
+        """For each path, the digest of what the session's own commands have made of `seen`."""
+
+    @property
     def unseen(self) -> Collection[str]:
         """The files that someone else has changed or made since the model last read them."""
 

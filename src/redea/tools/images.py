@@ -1,5 +1,6 @@
 """Converts an image, as it enters a session, to a size and format that every model accepts."""
 
+import asyncio
 import re
 import warnings
 import zlib
@@ -9,11 +10,13 @@ from typing import TYPE_CHECKING
 from redea.errors import RedeaError
 from redea.session.changes import digest_of
 from redea.session.messages import Image
+from redea.tools.contract import Context
 
 if TYPE_CHECKING:  # Pillow is heavy, so it is imported only when there is an image
     from PIL.Image import Image as Picture
 
 LARGEST_FILE = 16 << 20
+MAX_PER_RESULT = 6
 _MAX_PIXELS = 64_000_000
 _MAX_SIDE = 1568
 _MAX_ENCODED_BYTES = 1 << 20
@@ -24,6 +27,13 @@ _SIGNATURE = rb"(?s)\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|I
 
 def is_image(head: bytes) -> bool:
     return re.match(_SIGNATURE, head) is not None
+
+
+async def attach(ctx: Context, data: bytes) -> Image:
+    """Prepare an image and store it with a call's result. Raises RedeaError as `prepare` does."""
+    data, image = await asyncio.to_thread(prepare, data)
+    ctx.put_blob(data)
+    return image
 
 
 def prepare(data: bytes) -> tuple[bytes, Image]:

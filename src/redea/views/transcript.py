@@ -265,6 +265,9 @@ def _call(seq: int, call: Call) -> Item:
         case "todo", {"items": list(todos)}:
             done = sum(isinstance(todo, dict) and todo.get("status") == "done" for todo in todos)
             text, detail, diff = f"{done} of {len(todos)} done", call.arguments, False
+        case "edit", {"edits": [_, *_] as edits} if all(isinstance(x, dict) for x in edits):
+            hunks = (_diff(str(edit.get("old", "")), str(edit.get("new", ""))) for edit in edits)
+            detail, diff = "\n@@\n".join(hunks), True
         case "edit", {"old": str(old), "new": str(new)}:
             detail, diff = _diff(old, new), True
         case "write", {"content": str(new)}:

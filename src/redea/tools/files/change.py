@@ -5,10 +5,12 @@ The action's intent holds each file's digest before and after, which is how `rec
 a crash whether the change was made.
 """
 
+import asyncio
 import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher, get_close_matches
 from functools import cached_property, partial
 
@@ -23,7 +25,8 @@ from redea.session.changes import Changed, digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
 from redea.tools.diagnostics import Revision, report
-from redea.tools.files.paths import absolute, display_path, not_found
+from redea.tools.files.notebook import Cells, is_notebook
+from redea.tools.files.paths import display_path, locate, not_found
 from redea.tools.files.text import Document, document_of, split_lines
 
 MAX_FILE_BYTES = 16 << 20
@@ -97,15 +100,18 @@ class FileSecrets:
         return mark.replace("[", "[literal:", 1)
 
 
-async def look_to_change(ctx: Context, path: str) -> PathInfo:
+async def look_to_change(ctx: Context, path: str, *, creating: bool = False) -> PathInfo:
     """Look at a path from the model, and fetch its content unless it is too large to change."""
     if mark := re.search(MARK, path):
         raise Refused(f"{mark[0]} stands for a secret, and cannot be part of a file's name.")
-    return await ctx.sandbox.look(absolute(ctx, path), limit=MAX_FILE_BYTES)
+    return await ctx.sandbox.look(await locate(ctx, path, creating=creating), limit=MAX_FILE_BYTES)
 
 
-def check_current(ctx: Context, entry: PathInfo) -> None:
-    """Refuse what is not a file, is too large, or has changed since the model saw it."""
+def check_current(ctx: Context, entry: PathInfo, *, keeps_rest: bool = False) -> None:
+    """Refuse what is not a file, is too large, or has changed since the model saw it.
+
+    A change that `keeps_rest` of the file may follow those that the session's own commands made.
+    """
     name = display_path(ctx, entry.path)
     if entry.kind in ("folder", "other"):
         raise Refused(f"{name} is {'a folder' if entry.kind == 'folder' else 'no regular file'}.")
@@ -113,13 +119,17 @@ def check_current(ctx: Context, entry: PathInfo) -> None:
         return
     if entry.data is None:
         raise Refused(f"{name} is over {MAX_FILE_BYTES >> 20} MB. Change it with bash.")
-    if ctx.seen.get(entry.path, entry.digest) != entry.digest:
+    is_own = keeps_rest and ctx.revised.get(entry.path) == entry.digest
+    if ctx.seen.get(entry.path, entry.digest) != entry.digest and not is_own:
         raise _stale(name)
 
 
-async def open_text(ctx: Context, entry: PathInfo) -> Document:
-    """Return the content of an existing text file, or refuse if it cannot be edited safely."""
-    check_current(ctx, entry)
+async def open_text(ctx: Context, entry: PathInfo, sought: str) -> Document:
+    """Return the content of an existing text file, or refuse if it cannot be edited safely.
+
+    Of a notebook it returns the cells, unless the `sought` text is a piece of the JSON itself.
+    """
+    check_current(ctx, entry, keeps_rest=True)
     if entry.data is None:
         raise await not_found(ctx, entry.path)
     if (document := document_of(entry.data)) is None:
@@ -130,7 +140,17 @@ async def open_text(ctx: Context, entry: PathInfo) -> Document:
             f"{display_path(ctx, entry.path)} cannot be written back as {document.encoding.name} "
             "without changing other bytes. Change it with bash."
         )
+    if is_notebook(entry.path):
+        with suppress(ValueError):  # `read` has shown it as JSON
+            cells = await asyncio.to_thread(Cells.of, document)
+            if '"' not in sought or sought in cells.text or sought not in document.text:
+                return cells
     return document
+
+
+def outputs_note(path: str) -> str:
+    """Return what the model must know after a change to this file, if it is a notebook."""
+    return " Nothing was run, so outputs are from before." if is_notebook(path) else ""
 
 
 async def propose(

@@ -4,6 +4,7 @@
 finds each by its lines, and refuses one that fits in more than one place.
 """
 
+import asyncio
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -24,10 +25,11 @@ from redea.tools.files.change import (
     look_to_change,
     nearest_text_hint,
     open_text,
+    outputs_note,
     propose,
     reconcile,
 )
-from redea.tools.files.paths import absolute, display_path, not_found
+from redea.tools.files.paths import display_path, locate, not_found
 from redea.tools.files.text import Document, document_of, normalized, split_lines
 from redea.tools.files.write import overwrite
 
@@ -109,7 +111,8 @@ async def _look(ctx: Context, sections: list[Section]) -> dict[str, PathInfo]:
     for section in sections:
         same = section.move_to in (None, section.path)
         for path in [section.path] if same else [section.path, section.move_to or ""]:
-            entry = await look_to_change(ctx, path)
+            creating = section.verb == "Add" or path != section.path
+            entry = await look_to_change(ctx, path, creating=creating)
             if any(entry.path == other.path for other in entries.values()):
                 raise Refused(f"The patch names {path} twice. Give all its hunks in one section.")
             entries[path] = entry
@@ -125,14 +128,14 @@ async def _changes(
     name = display_path(ctx, entry.path)
     if section.verb == "Add":
         content = "".join(f"{text}\n" for hunk in section.hunks for _, text in hunk.lines)
-        return [overwrite(ctx, entry, content)]
-    check_current(ctx, entry)
+        return [await overwrite(ctx, entry, content)]
+    check_current(ctx, entry, keeps_rest=section.verb == "Update")
     if entry.data is None:
         raise await not_found(ctx, entry.path)
     data = await _updated(ctx, entry, section) if section.hunks else entry.data
     target = entries[section.move_to or section.path]
     if section.verb == "Update" and target is entry:
-        return [FileChange(entry, data, f"Updated {name}.")]
+        return [FileChange(entry, data, f"Updated {name}.{outputs_note(entry.path)}")]
     await _check_no_link(ctx, section.path, entry)
     if section.verb == "Delete":
         return [FileChange(entry, None, f"Deleted {name}.", discards=True)]
@@ -144,7 +147,8 @@ async def _changes(
 
 async def _updated(ctx: Context, entry: PathInfo, section: Section) -> bytes:
     """Return the file's bytes after a section's hunks."""
-    document, name = await open_text(ctx, entry), display_path(ctx, entry.path)
+    sought = "\n".join(text for sign, text in section.hunks[0].lines if sign != "+")
+    document, name = await open_text(ctx, entry, sought), display_path(ctx, entry.path)
     secrets = FileSecrets(ctx, document.text)
     hunks = [
         replace(
@@ -155,7 +159,7 @@ async def _updated(ctx: Context, entry: PathInfo, section: Section) -> bytes:
         for hunk in section.hunks
     ]
     try:
-        data = patched(document, hunks)
+        data = await asyncio.to_thread(patched, document, hunks)
     except HunkNotFound as miss:
         hint = "Its text is earlier in the file. Hunks go in order and do not overlap."
         if not miss.earlier:
@@ -172,7 +176,7 @@ async def _updated(ctx: Context, entry: PathInfo, section: Section) -> bytes:
 
 async def _check_no_link(ctx: Context, path: str, entry: PathInfo) -> None:
     """Refuse a link, because the sandbox would follow it and remove the file that it points to."""
-    folder, name = posixpath.split(absolute(ctx, path))
+    folder, name = posixpath.split(await locate(ctx, path))
     if posixpath.join(await ctx.sandbox.resolve(folder), name) != entry.path:
         raise Refused(f"{path} is a link. Move or delete it with bash.")
 

@@ -1,7 +1,8 @@
-"""The `read` tool, which shows a page of a file, an image or a folder's listing."""
+"""The `read` tool, which shows part of a text file, a notebook or a PDF, an image or a folder."""
 
 import asyncio
-from functools import partial
+import base64
+import re
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,11 +12,12 @@ from redea.errors import RedeaError
 from redea.redaction.forms import MAX_KEY_BYTES, MAX_TOKEN_BYTES
 from redea.sandbox.contract import PathInfo
 from redea.session.changes import Fact, Seen, Shown
-from redea.session.messages import ToolSpec
+from redea.session.messages import Image, ToolSpec
 from redea.tools import images
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
-from redea.tools.files.paths import absolute, display_path, look_again, not_found
+from redea.tools.files import notebook, pdf
+from redea.tools.files.paths import absolute, display_path, locate, look_again, not_found
 from redea.tools.files.text import (
     SAMPLE_BYTES,
     Encoding,
@@ -25,7 +27,7 @@ from redea.tools.files.text import (
     split_lines,
 )
 
-_NOTE_BYTES = 320  # the part of the budget that is reserved for the notes after a page
+_NOTE_BYTES = 480  # the part of the budget that is reserved for the notes after a page
 _MIN_REFERENCED_CHARACTERS = 200  # a shorter page is simply sent again
 
 MAX_FETCHED_WHOLE = 2 << 20  # a larger file is fetched a piece at a time
@@ -43,21 +45,32 @@ class Excerpt(Struct, frozen=True):
 
     lines: list[str]
     total: int | None  # the number of lines in the file, if its end was seen
-    encoding: Encoding
+    encoding: Encoding = Encoding()
+    pictures: tuple[str, ...] = ()  # a notebook's, in base64
+    note: str = ""
 
 
 async def plan(ctx: Context, arguments: ReadArguments) -> Action:
     if min(arguments.offset or 0, arguments.limit or 0) < 0:
         raise Refused("`offset` is a line number, from 1, and `limit` a number of lines.")
-    path = await ctx.sandbox.resolve(absolute(ctx, arguments.path))
+    located = await locate(ctx, arguments.path)
+    path = await ctx.sandbox.resolve(located)
     first = min(arguments.offset or 1, 1 << 48)
-    return Action(partial(_read, ctx, path, first, arguments.limit or None), reads=(path,))
+
+    async def run() -> Outcome:
+        outcome = await _read(ctx, path, first, arguments.limit or None)
+        if located == absolute(ctx, arguments.path):
+            return outcome
+        note = f"[Its name only looks like the one you gave: {display_path(ctx, located)!a}.]"
+        return replace(outcome, text=f"{outcome.text}\n{note}")
+
+    return Action(run, reads=(path,))
 
 
 READ = Tool(
     ToolSpec(
         "read",
-        "Read a file (numbered lines), image or folder. `offset` is the first line.",
+        "Read a file (numbered lines), image, PDF or folder. `offset` is the first line.",
         schema_of(ReadArguments),
     ),
     ReadArguments,
@@ -108,7 +121,13 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
     if entry.kind == "folder":
         return Outcome(_listing(ctx, entry, first, limit))
     facts: tuple[Fact, ...] = (Seen(path, entry.digest),) if entry.digest else ()
-    if (part := await excerpt(ctx, entry, first, ctx.output_budget)) is None:
+    if pdf.is_pdf(path, entry.data or await ctx.sandbox.lines(path, 1, SAMPLE_BYTES)):
+        return replace(await pdf.read(ctx, entry, first, limit), facts=facts)
+    if notebook.is_notebook(path) and entry.size:
+        part = await _notebook_excerpt(ctx, entry, first)
+    else:
+        part = await excerpt(ctx, entry, first, ctx.output_budget)
+    if part is None:
         return replace(await _read_binary(ctx, entry), facts=facts)
     if part.total == 0:
         return Outcome(f"{name} is empty.", facts=facts)
@@ -116,13 +135,62 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
         length = f"only {part.total}" if part.total else f"fewer than {first}"
         raise Refused(f"There is no line {first}: {name} has {length} lines.")
     page = _fit(part.lines[:limit], first, ctx.output_budget - _NOTE_BYTES)
+    page, pictures, remarks = await _with_pictures(ctx, page, part.pictures)
     last = first + len(page) - 1
-    notes = _notes(part, first, last)
-    if shorter := await _relative_to_earlier_page(ctx, path, page, first, ends=last == part.total):
+    notes = remarks + _notes(part, first, last)
+    shorter = await _relative_to_earlier_page(ctx, path, page, first, ends=last == part.total)
+    if shorter and not pictures:  # a picture may have changed, though the text has not
         return Outcome(shorter + notes, facts=facts)
     blob = ctx.put_blob("\n".join([*page, "end" if last == part.total else "more"]).encode())
     numbered = "\n".join(f"{number}\t{line}" for number, line in enumerate(page, first))
-    return Outcome(numbered + notes, facts=(*facts, Shown(path, first, last, blob)))
+    return Outcome(
+        numbered + notes, facts=(*facts, Shown(path, first, last, blob)), images=pictures
+    )
+
+
+async def _notebook_excerpt(ctx: Context, entry: PathInfo, first: int) -> Excerpt | None:
+    """Return a notebook's cells from line `first` on, or else its JSON and a note on why."""
+    try:
+        data = entry.data or (await look_again(ctx, entry.path, notebook.MAX_BYTES)).data
+        if data is None:
+            raise ValueError(f"it is over {notebook.MAX_BYTES >> 20} MB")
+        if (document := await asyncio.to_thread(document_of, data)) is None:
+            return None
+        parsed = await asyncio.to_thread(notebook.parse, document.text)
+        if not parsed.cells:
+            raise ValueError("it has none")
+    except ValueError as error:
+        part = await excerpt(ctx, entry, first, ctx.output_budget)
+        return part and replace(part, note=f"\n[Shown as text, not as cells: {error}.]")
+    text, pictures = await notebook.render(parsed, ctx.redactor.text)
+    lines, example = split_lines(text), f"{parsed.rule} cell: code {parsed.rule}"
+    note = f"\n[Edit the cells as this text, without outputs. A line `{example}` adds a cell.]"
+    return Excerpt(lines[first - 1 :], len(lines), document.encoding, tuple(pictures), note)
+
+
+async def _with_pictures(
+    ctx: Context, page: list[str], pictures: tuple[str, ...]
+) -> tuple[list[str], tuple[Image, ...], str]:
+    """Return the page, ended before it has too many pictures, those pictures, and notes on them."""
+    numbers: list[int] = []
+    for count, line in enumerate(page if pictures else ()):
+        found = [n for n in map(int, re.findall(notebook.PICTURE, line)) if 0 < n <= len(pictures)]
+        if ctx.vision and count and len(numbers) + len(found) > images.MAX_PER_RESULT:
+            page = page[:count]
+            break
+        numbers += found
+    if numbers and not ctx.vision:
+        return page, (), "\n[You cannot see pictures.]"
+    shown, notes = [], ""
+    for number in numbers[: images.MAX_PER_RESULT]:
+        try:
+            data = base64.b64decode(pictures[number - 1].encode() + b"==")
+            shown.append(await images.attach(ctx, data))
+        except (RedeaError, ValueError) as error:
+            notes += f"\n[Picture {number} is left out. {error}]"
+    if len(numbers) > images.MAX_PER_RESULT:
+        notes += f"\n[Only the first {images.MAX_PER_RESULT} pictures of a line are shown.]"
+    return page, tuple(shown), notes
 
 
 async def _read_binary(ctx: Context, entry: PathInfo) -> Outcome:
@@ -135,10 +203,9 @@ async def _read_binary(ctx: Context, entry: PathInfo) -> Outcome:
     if data is None:
         raise Refused(f"{name} is an image of over {images.LARGEST_FILE >> 20} MB. Scale it down.")
     try:
-        data, image = await asyncio.to_thread(images.prepare, data)
+        image = await images.attach(ctx, data)
     except RedeaError as error:
         raise Refused(f"{name}: {error}") from None
-    ctx.put_blob(data)
     return Outcome(f"{name}, shown at {image.width}x{image.height}.", images=(image,))
 
 
@@ -156,7 +223,7 @@ def _fit(lines: list[str], first: int, room: int) -> list[str]:
 
 
 def _notes(part: Excerpt, first: int, last: int) -> str:
-    notes = ""
+    notes = part.note
     if part.encoding.guessed:
         notes += f"\n[Not UTF-8: shown as {part.encoding.name}, which may be wrong.]"
     if last != part.total:

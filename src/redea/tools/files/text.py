@@ -7,6 +7,7 @@ mark, its own line endings, and any bytes that do not decode.
 import codecs
 import re
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from functools import cached_property
 
 from msgspec import Struct
@@ -98,6 +99,11 @@ class Document(Struct, frozen=True, dict=True):
                 f"The file's encoding, {self.encoding.name}, has no {raw[error.start]!r}. "
                 "Use other characters, or first convert the file to UTF-8 with iconv."
             ) from None
+
+    def places(self, offsets: Sequence[int]) -> str:
+        """Name the places at these offsets of `text`, as in "lines 3, 8"."""
+        numbers = dict.fromkeys(self.text.count("\n", 0, offset) + 1 for offset in offsets)
+        return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
     def _raw_offsets(self, offsets: list[int]) -> list[int]:
         """Convert ascending offsets in `text` to offsets in `raw`, where a CRLF counts twice."""
