@@ -4,7 +4,9 @@ Every file, argument and piped prompt is decoded through `encoding_of`. A comman
 it is always UTF-8.
 """
 
+import codecs
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -14,12 +16,14 @@ _MAX_SETTINGS_BYTES = 1 << 20
 # Each of these can be taken for plain ASCII's encoding, and would then misread it: the first three
 # give escape bytes a meaning, and the last reads a backslash as a yen sign. cp932 covers Shift-JIS.
 _NEVER_GUESSED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004")
+_DECLARES = (rb"(?i)coding|charset", rb"(?i)charset")  # in the first two lines, and in later ones
 
 
 def encoding_of(data: bytes) -> str | None:
     """Return the name of the codec that the data is in, or None if it does not look like text."""
     import chardet  # heavy: with its models, 85 ms and 30 MB
 
+    data = _telling_part(data)
     return chardet.detect(
         data,
         encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO,
@@ -28,6 +32,24 @@ def encoding_of(data: bytes) -> str | None:
         prefer_superset=True,
         compat_names=False,
     )["encoding"]
+
+
+def _telling_part(data: bytes) -> bytes:
+    """Return the words beyond ASCII, after any lines that declare an encoding.
+
+    chardet weighs all that it is given, so a page of code would outweigh a comment in Japanese.
+    Text with only a lone accent here and there is returned whole, since its other words are clues.
+    """
+    is_wide = b"\0" in data or data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if data.isascii() or is_wide or not re.search(rb"[\x80-\xff][@-\xff][\x80-\xff][@-\xff]", data):
+        return data
+    head = data[:4096].split(b"\n")
+    declared = [x for at, x in enumerate(head) if re.search(_DECLARES[at > 1], x)]
+    lines = (line for line in data.split(b"\n") if not line.isascii())
+    words = b" ".join(word for line in lines for word in line.split() if not word.isascii())
+    bom = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)
+    end = b"\n" * data[-1:].isascii()  # a file's first piece may end inside a character
+    return bom + b"\n".join([*declared, words]) + end
 
 
 def decode(data: bytes) -> str:

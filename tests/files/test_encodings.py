@@ -62,9 +62,9 @@ def test_a_missing_file_does_not_load_the_detector():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
-async def test_japanese_is_added_to_a_shift_jis_source_file(desk):
-    comment = "合計を表示する"  # the second byte of 表 is that of a backslash
-    source = f'#include <stdio.h>\n\n/* {comment} */\nint main(void) {{\n  puts("ok\\n");\n}}\n'
+@pytest.mark.parametrize("comment", ["合計を表示する", "初期化"])  # 表 ends with a backslash's byte
+async def test_japanese_is_added_to_a_shift_jis_source_file(desk, comment):
+    source = f'/* {comment} */\nint main(void) {{\n  puts("ok\\n");\n}}\n' + "int unused;\n" * 200
     path = desk.put("main.c", source.encode("cp932"))
     assert comment in await desk.ok(READ, path="main.c")
     await desk.ok(EDIT, path="main.c", old="ok", new="完了しました")

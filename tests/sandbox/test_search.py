@@ -118,7 +118,10 @@ async def test_what_patterns_mean(find, workspace):
 
 async def test_lines_are_counted_through_large_files(find, workspace):
     plant(workspace, {"big": "filler\r\n" * 400_000 + "x" * 3_000_000 + "needle\nneedle"})
-    assert await find("needle") == [("big", 400_001, "x" * 2000), ("big", 400_002, "needle")]
+    assert await find("needle") == [
+        ("big", 400_001, "x" * 34_000 + "needle"),
+        ("big", 400_002, "needle"),
+    ]
 
 
 async def test_bad_queries_are_clear_errors(find, workspace):
@@ -204,3 +207,12 @@ async def test_a_file_in_an_old_encoding_is_searched_as_it_is_read(find, workspa
     both = [("menu", 1, "café 3 €"), ("torn", 1, "café\ufffd")]
     assert await find("café") == await find(r"caf\w") == both
     assert await find("щи") == [("ru.py", 2, "щи")]
+
+
+async def test_options_mean_the_same_with_ripgrep_and_across_blocks(find, workspace):
+    filler = "filler\n" * ((1 << 20) // 7)  # the next line is the first of the second block
+    plant(workspace, {"big": f"{filler}É Needle\nafter\n", "other": "é NEEDLE"})
+    assert names(await find("é needle", ignore_case=True, files_only=True)) == "big other"
+    lines = [hit[1:] for hit in await find("Needle", context=1)]
+    assert lines == [(149_796, "filler"), (149_797, "É Needle"), (149_798, "after")]
+    assert [hit[1] for hit in await find(r"r\nÉ", multiline=True)] == [149_796, 149_797]

@@ -77,14 +77,25 @@ class SearchQuery(Struct, frozen=True):
     pattern: str = ""  # a regular expression; empty to list file names
     glob: str = ""
     limit: int = 200
+    context: int = 0  # lines before and after each match
+    ignore_case: bool = False  # in the pattern, or without one in the glob
+    files_only: bool = False
+    multiline: bool = False  # a match may span lines, and `.` matches a line break
+    survey: bool = False  # list the first files, and report in `skipped` what a search leaves out
 
 
 class SearchHit(Struct, frozen=True):
-    """A matching line or, for a query without a pattern, a file."""
+    """A line that matches or is near one that does, or else a file."""
 
     path: str
     line: int = 0
-    text: str = ""
+    text: str = ""  # of a very long line, only a wide margin on both sides of the match
+    column: int | None = None  # where in `text` the match begins; None for a line of context
+    others: int = 0  # how many more matches the line has, up to 99
+    guessed: bool = False  # the file is not UTF-8, so `text` may be garbled
+
+
+SkipReason = Literal["ignored", "binary", "large", "hidden", "unreadable", "link", "encoding"]
 
 
 class SearchResult(Struct, frozen=True):
@@ -92,6 +103,7 @@ class SearchResult(Struct, frozen=True):
 
     hits: tuple[SearchHit, ...]  # ordered by path, then line
     more: bool
+    skipped: tuple[tuple[SkipReason, str], ...] = ()  # a folder's path ends with a slash
 
 
 class Command(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""A minimal client of the Language Server Protocol, which asks what errors a change introduced.
+"""A minimal client of the Language Server Protocol, for errors, definitions and references.
 
 The server runs in the sandbox and may run the project's code, so its output is bounded and checked.
 """
@@ -25,7 +25,13 @@ _CLEARING_SECONDS = 1.0  # how long after a file is closed its server may still 
 # typescript-language-server pushes in stages that nothing tells apart, but can be asked this way.
 _TSSERVER_REQUEST = "typescript.tsserverRequest"
 _CAPABILITIES = {
-    "textDocument": {"diagnostic": {}, "publishDiagnostics": {"versionSupport": True}},
+    "textDocument": {
+        "diagnostic": {},
+        "publishDiagnostics": {"versionSupport": True},
+        "definition": {},
+        "references": {},
+        "documentSymbol": {"hierarchicalDocumentSymbolSupport": True},
+    },
     "workspace": {"configuration": True},
 }
 
@@ -37,6 +43,12 @@ class Problem(NamedTuple):
     message: str
 
 
+class Place(NamedTuple):
+    path: str
+    line: int  # from 1
+    column: int  # from 0, in UTF-16 code units
+
+
 class ServerFailed(RedeaError):
     """The server has exited, or has broken the protocol."""
 
@@ -46,7 +58,7 @@ class RequestDeclined(RedeaError):
 
 
 class LanguageServer:
-    """One running language server. It checks one file at a time.
+    """One running language server. It has one file open at a time.
 
     Errors are asked for where the server allows that. Otherwise it pushes them, and a push need not
     say which version of the text it is about.
@@ -90,6 +102,43 @@ class LanguageServer:
             if new and not is_sure:  # a server that has just started may not have been ready
                 old = await self._errors_with(before)
             return _new_problems(new, after, old, before)
+
+    @contextlib.asynccontextmanager
+    async def looking_at(self, path: str, language: str, text: str) -> AsyncIterator[None]:
+        """Have a file open for the questions about it below."""
+        async with self._opened(path, language, text):
+            if self._pull == self._pull_from_tsserver:
+                await self._pull()  # until the project has loaded, it answers from this file alone
+            yield
+
+    async def definitions(self, place: Place) -> list[Place]:
+        return await self._places("textDocument/definition", place)
+
+    async def references(self, place: Place) -> list[Place]:
+        context = {"includeDeclaration": True}
+        return await self._places("textDocument/references", place, context=context)
+
+    async def enclosing(self, place: Place) -> list[str]:
+        """Return the names of the classes and functions around a place, the outermost first."""
+        asked = {"textDocument": {"uri": _uri(place.path)}}
+        try:
+            reply = await self._connection.request("textDocument/documentSymbol", asked)
+        except RequestDeclined:
+            return []
+        names, level = [], msgspec.convert(reply or [], list[_Symbol])
+        while around := [symbol for symbol in level if symbol.spans(place.line - 1)]:
+            names += [symbol.name for symbol in around]
+            level = around[0].children or []
+        return names
+
+    async def _places(self, method: str, place: Place, **more: object) -> list[Place]:
+        position = {"line": place.line - 1, "character": place.column}
+        asked = {"textDocument": {"uri": _uri(place.path)}, "position": position, **more}
+        reply = await self._connection.request(method, asked)
+        found = msgspec.convert(
+            [reply] if isinstance(reply, dict) else reply or [], list[_Location]
+        )
+        return [one.place() for one in found if one.uri.startswith("file:///")]
 
     async def changed(self, paths: Sequence[str], *, removed: bool = False) -> None:
         """Tell the server that these files have changed on disk."""
@@ -181,10 +230,34 @@ class _Greeting(msgspec.Struct):
 
 class _Position(msgspec.Struct):
     line: int
+    character: int = 0
 
 
 class _Range(msgspec.Struct):
     start: _Position
+    end: _Position | None = None
+
+
+class _Location(msgspec.Struct):
+    uri: str
+    range: _Range
+
+    def place(self) -> Place:
+        start = self.range.start
+        return Place(unquote(self.uri.removeprefix("file://")), start.line + 1, start.character)
+
+
+class _Symbol(msgspec.Struct):
+    """A symbol as part of a tree, with a `range`, or of a flat list, with a `location`."""
+
+    name: str
+    range: _Range | None = None
+    location: _Location | None = None
+    children: "list[_Symbol] | None" = None
+
+    def spans(self, line: int) -> bool:
+        span = self.location.range if self.location else self.range
+        return span is not None and span.start.line <= line <= (span.end or span.start).line
 
 
 class _Diagnostic(msgspec.Struct):

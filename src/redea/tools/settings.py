@@ -31,7 +31,7 @@ DIAGNOSTICS: Setting[bool] = Setting(
     "diagnostics.enabled",
     bool,
     True,
-    "Whether language servers check what a write or an edit did. Syntax is checked in any case.",
+    "Whether language servers run, to check edits and find symbols. Syntax is checked in any case.",
     guard=lambda current, wanted: not wanted,
 )
 SERVERS: Setting[dict[str, str]] = Setting(

@@ -24,10 +24,11 @@ from redea.sandbox.contract import FileChanged, FileError, PathInfo
 from redea.session.changes import Changed, digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
-from redea.tools.diagnostics import Revision, report
+from redea.tools.diagnostics import report
 from redea.tools.files.notebook import Cells, is_notebook
 from redea.tools.files.paths import display_path, locate, not_found
 from redea.tools.files.text import Document, document_of, split_lines
+from redea.tools.language_servers import Revision
 
 MAX_FILE_BYTES = 16 << 20
 _MAX_DIFFED_BYTES = 1 << 20  # clients are shown no diff for larger files

@@ -1,52 +1,80 @@
-"""The `search` tool. The sandbox searches, and this filters, redacts and formats the hits."""
+"""The `search` tool. The sandbox searches, and this applies the rules and explains the result."""
 
-import re
 from contextlib import suppress
-from functools import partial
-from itertools import groupby
+from functools import cache, partial
+from typing import Annotated
 from unicodedata import normalize
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from redea.sandbox.contract import FileError, SearchHit, SearchQuery
+from redea.sandbox.contract import FileError, SearchHit, SearchQuery, SearchResult, SkipReason
 from redea.session.messages import ToolSpec
+from redea.text import abridged, one_line
 from redea.tools.arguments import schema_of
-from redea.tools.contract import Action, Context, Outcome, Tool
-from redea.tools.files.paths import absolute, display_path
-from redea.tools.files.read import MAX_FETCHED_WHOLE, excerpt
-from redea.tools.files.text import normalized
+from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.files import symbols
+from redea.tools.files.hits import format_hits
+from redea.tools.files.paths import display_path, locate
+from redea.tools.language_servers import NoServer
 
-_MAX_LINE_CHARACTERS = 300
-_NOTE_BYTES = 120  # the part of the budget that is reserved for the notes after the hits
-_LIKE_A_KEY = r"[A-Za-z0-9+/]{60}|^\W{0,16}(?:[A-Za-z0-9+/=]{4}){2,}(?:\\n)?\W{0,4}$"
+_NOTE_BYTES = 600  # the part of the budget that is reserved for the notes after the hits
+_MAX_SURVEYED = 2000  # files
+_REASONS: dict[SkipReason, str] = {
+    "ignored": "ignored",
+    "binary": "binary",
+    "link": "links",
+    "large": "over 16 MB, too large for multiline",
+    "hidden": "hidden by the sandbox",
+    "unreadable": "unreadable",
+    "encoding": "not UTF-8, so only ASCII is sure to match",
+}
 
 
 class SearchArguments(Struct, frozen=True, forbid_unknown_fields=True):
     pattern: str | None = None
     path: str | None = None
     glob: str | None = None
+    context: Annotated[int, Meta(ge=0, le=500)] = 0
+    ignore_case: bool = False
+    files_only: bool = False
+    multiline: bool = False
+    symbol: str | None = None
 
 
 async def plan(ctx: Context, arguments: SearchArguments) -> Action:
-    path = await ctx.sandbox.resolve(absolute(ctx, arguments.path or "."))
-    limit = 200 if arguments.pattern else 1000
-    query = SearchQuery(path, arguments.pattern or "", arguments.glob or "", limit)
+    if arguments.symbol and arguments.pattern not in (None, "", arguments.symbol):
+        raise Refused("Give `symbol` or `pattern`, not both.")
+    path = await ctx.sandbox.resolve(await locate(ctx, arguments.path or ctx.workspace))
+    pattern = symbols.pattern_for(arguments.symbol) if arguments.symbol else arguments.pattern or ""
+    lists_files = arguments.files_only or not pattern
+    query = SearchQuery(
+        path,
+        pattern,
+        arguments.glob or "",
+        limit=1000 if lists_files or arguments.context or arguments.multiline else 200,
+        context=arguments.context,
+        ignore_case=arguments.ignore_case,
+        files_only=arguments.files_only,
+        multiline=arguments.multiline,
+    )
+    if arguments.symbol:
+        return Action(partial(_search_symbol, ctx, query, arguments.symbol), reads=(path,))
     return Action(partial(_search, ctx, query), reads=(path,))
 
 
 SEARCH = Tool(
     ToolSpec(
         "search",
-        "Find lines by regex `pattern`, or without one list files. `glob` filters names, "
-        "like *.py. Skips ignored files.",
+        "Find lines by regex `pattern`, a `symbol`'s definition and uses, or else list files. "
+        "`glob` filters names, like *.py. Skips ignored files.",
         schema_of(SearchArguments),
     ),
     SearchArguments,
     plan,
     effect="read",
     kind="search",
-    title_from=("pattern", "path", "glob"),
+    title_from=("pattern", "symbol", "path", "glob"),
     confined=True,
 )
 
@@ -57,74 +85,65 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
     if not found.hits and (apart := normalize("NFD", query.pattern)) != query.pattern:
         with suppress(FileError):
             found = await ctx.sandbox.search(replace(query, pattern=apart))
-    lines, room, more = [], ctx.output_budget - _NOTE_BYTES, found.more
-    for path, hits in groupby(found.hits, lambda hit: hit.path):
-        # The path that was asked for has been judged already, perhaps by a person.
-        if path != query.path and not ctx.readable(path):
-            continue
-        for line in await _result_lines(ctx, list(hits), query.pattern):
-            room -= len(line.encode()) + 1
-            if room >= 0:
-                lines.append(line)
-        if room < 0:
-            more = True
-            break
-    if more:
+    if not (hits := _open_hits(ctx, query, found)):
+        return Outcome(await _nothing_found(ctx, query, found))
+    lines, is_all = await format_hits(ctx, hits, ctx.output_budget - _NOTE_BYTES)
+    if found.more or not is_all:
         lines.append("[There are more. Narrow the pattern, path or glob.]")
-    if not query.pattern and [hit.path for hit in found.hits] == [query.path]:
+    if not query.pattern and [hit.path for hit in hits] == [query.path]:
         lines.append("[That is a file. Use read to see its text.]")
-    nothing = "No matches" if query.pattern else "No files"
-    return Outcome("\n".join(lines) or f"{nothing}. Ignored files are left out.")
+    if skipped := _skipped(ctx, query, found):
+        lines.append(f"[Passed over: {'; '.join(skipped)}.]")
+    return Outcome("\n".join(lines))
 
 
-async def _result_lines(ctx: Context, hits: list[SearchHit], pattern: str) -> list[str]:
-    """Format the hits of one file."""
-    name = normalized(display_path(ctx, hits[0].path))
-    if not hits[0].line:
-        return [name]
-    texts = await _redacted(ctx, hits)
-    return [
-        f"{name}:{hit.line}:{_around_match(text, pattern)}"
-        for hit, text in zip(hits, texts, strict=True)
-    ]
+async def _search_symbol(ctx: Context, query: SearchQuery, symbol: str) -> Outcome:
+    plain = replace(query, limit=5000, context=0, files_only=False, multiline=False)
+    found = await ctx.sandbox.search(plain)
+    if not (hits := _open_hits(ctx, query, found)):
+        return Outcome(await _nothing_found(ctx, query, found))
+    try:
+        room = ctx.output_budget - _NOTE_BYTES
+        return Outcome(await symbols.describe(ctx, symbol, query, hits, room, more=found.more))
+    except NoServer as cause:
+        note = f"[No language server answered: {cause}. These are matches of the word.]"
+        return Outcome(f"{note}\n{(await _search(ctx, query)).text}")
 
 
-def _around_match(text: str, pattern: str) -> str:
-    """Shorten a long line to the part around the match.
+def _open_hits(ctx: Context, query: SearchQuery, found: SearchResult) -> list[SearchHit]:
+    """Return the hits in files that no rule closes. The query's own path was judged already."""
+    readable = cache(ctx.readable)
+    return [hit for hit in found.hits if hit.path == query.path or readable(hit.path)]
 
-    The model's regex could run for ever, so it runs only in the sandbox. This looks for its longest
-    word instead.
+
+async def _nothing_found(ctx: Context, query: SearchQuery, found: SearchResult) -> str:
+    """Say where nothing was found, and what was passed over there.
+
+    That comes from a second walk which ignores the pattern, so it tells nothing of closed files.
     """
-    if len(text) <= _MAX_LINE_CHARACTERS:
-        return text
-    words = sorted(re.findall(r"\w+", re.sub(r"\\.", " ", pattern.lower())), key=len, reverse=True)
-    found = next((at for word in words if (at := text.lower().find(word)) >= 0), 0)
-    start = max(0, found - _MAX_LINE_CHARACTERS // 3)
-    return (
-        "…" * (start > 0)
-        + text[start : start + _MAX_LINE_CHARACTERS]
-        + "…" * (len(text) > start + _MAX_LINE_CHARACTERS)
-    )
+    survey = await ctx.sandbox.search(replace(query, survey=True, limit=_MAX_SURVEYED))
+    skipped = _skipped(ctx, query, replace(survey, skipped=(*found.skipped, *survey.skipped)))
+    if len(_open_hits(ctx, query, survey)) < len(survey.hits):
+        skipped.append("files that a rule closes")
+    if survey.more:
+        skipped.append("any other ignored or binary files")
+    text = f"No {'matches' if query.pattern and survey.hits else 'files'} in {query.path}"
+    text += f" for the glob {query.glob}." if query.glob else "."
+    if skipped:
+        text += f" Passed over: {'; '.join(skipped)}."
+    if any(reason in ("ignored", "binary", "link") for reason, _ in survey.skipped):
+        text += " Give one as `path` to search it."
+    if not query.multiline and ("\n" in query.pattern or r"\n" in query.pattern):
+        text += " A match across lines needs `multiline`."
+    return text
 
 
-async def _redacted(ctx: Context, hits: list[SearchHit]) -> list[str]:
-    """Return the redacted text of each hit in one file.
-
-    Only the preceding lines show that a line is part of a private key, so those are fetched for any
-    hit that looks like one.
-    """
-    texts = [ctx.redactor.text(normalized(hit.text)).replace("\r", " ") for hit in hits]
-    suspects = [at for at, text in enumerate(texts) if re.search(_LIKE_A_KEY, text)]
-    if not suspects:
-        return texts
-    entry = await ctx.sandbox.look(hits[0].path, limit=MAX_FETCHED_WHOLE)
-    lines: list[str] = []
-    first = 1
-    for at in range(suspects[0], len(hits)):
-        number = hits[at].line
-        if number - first >= len(lines) and at in suspects:
-            part = await excerpt(ctx, entry, number, ctx.output_budget)
-            first, lines = number, part.lines if part else []
-        if number - first < len(lines) and "[redacted:" in lines[number - first]:
-            texts[at] = lines[number - first]
-    return texts
+def _skipped(ctx: Context, query: SearchQuery, found: SearchResult) -> list[str]:
+    """Return a phrase for each reason for which files were passed over, with the first names."""
+    phrases = []
+    for reason, words in _REASONS.items():
+        paths = [path for why, path in found.skipped if why == reason]
+        names = [one_line(display_path(ctx, x), 100) for x in paths if ctx.readable(x.rstrip("/"))]
+        if names and not (reason == "encoding" and query.pattern.isascii()):
+            phrases.append(f"{words} ({', '.join(abridged(names, 4))})")
+    return phrases
