@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from tests.support.cli import APIS, REDEA, bash, call, say, together
+from tests.support.repositories import git, new_repository
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -119,7 +120,9 @@ def test_unusable_calls_run_nothing_and_become_feedback(redea, api):
     texts = [result["text"] for result in redea.results()]
     assert redea.statuses() == ["error"] * 6
     assert (
-        "no tool `teleport`" in texts[0] and "`command`" in texts[1] and "output limit" in texts[5]
+        "no tool `teleport`" in texts[0]
+        and "takes: command" in texts[1]
+        and "output limit" in texts[5]
     )
     assert not redea.events("tool_started") and not list(redea.workspace.iterdir())
     redea.assert_healthy()
@@ -262,3 +265,34 @@ def test_a_workspace_beyond_ascii_works_in_the_c_locale(redea):
     redea.env |= {"LC_ALL": "C", "PYTHONUTF8": "0"}
     redea.run([say("ok")], "-C", folder)
     assert "A rule." in redea.sent()
+
+
+def test_the_first_message_gives_the_check_the_hosts_and_gits_state(redea):
+    new_repository(redea.workspace)
+    redea.write("a.txt", "changed")
+    redea.write("new.txt", "")
+    redea.run([say("Done.")], "--verify", "true", "--set", 'network.allow=["pypi"]')
+    first = redea.sent(0)
+    assert "only when `true` passes" in first and "Allowed hosts: pypi." in first
+    assert r"main) Write a.txt\nNot committed:\n M a.txt\n?? new.txt" in first
+
+
+def test_describing_git_runs_no_filter_of_the_repositorys(redea):
+    new_repository(redea.workspace)
+    git(redea.workspace, "config", "filter.x.clean", "touch ran; cat")
+    redea.write(".gitattributes", "* filter=x")
+    redea.write("a.txt", "two\n")
+    redea.run([say("Done.")], "--mode", "ask")
+    assert "Write a.txt" in redea.sent(0) and not (redea.workspace / "ran").exists()
+
+
+def test_a_reminder_costs_a_request_only_when_work_is_open(redea):
+    def listed(*statuses):
+        return call("todo", items=[{"text": f"#{n}", "status": s} for n, s in enumerate(statuses)])
+
+    steps = [bash(f"echo {n}") for n in range(8)]
+    redea.run(
+        [listed("doing", "open"), *steps, listed("done", "doing"), bash("true"), say("Done.")]
+    )
+    assert len(redea.turns) == 12 and "These to-dos are open" not in redea.sent()
+    assert "update the list" in redea.sent(9) and "update the list" not in redea.sent(8)

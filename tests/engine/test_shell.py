@@ -1,3 +1,4 @@
+import re
 import uuid
 
 from redea.tools.processes import HEAD_BYTES, TAIL_BYTES
@@ -43,7 +44,7 @@ def test_long_output_keeps_a_third_and_two_thirds_and_recall_has_the_rest(redea)
     head, _, tail = cut.partition("bytes cut")
     assert len(cut.encode()) <= 6000 and 1.8 < len(tail) / len(head) < 2.2
     assert head.startswith("line 1\n") and tail.endswith("line 20000")
-    assert f"recall(id={redea.results()[0]['seq']})" in cut
+    assert f"recall(id={redea.results()[0]['seq']}, offset=" in cut
     assert "line 9876\n" in found and "no text with id" in missing
 
 
@@ -149,3 +150,57 @@ def test_a_command_never_runs_in_place_of_a_folder_that_is_gone(redea):
     script = [bash("mkdir b; cd b"), bash("rmdir ../b"), bash("rm -f ./*"), bash("ls"), say("ok")]
     redea.run(script)
     assert "is gone" in redea.texts()[2] and redea.texts()[3] == "precious"
+
+
+def test_a_timeout_spares_what_the_command_left_running(redea):
+    server = bash("(sleep 0.6; echo alive) & echo up", timeout=0.3)
+    redea.run([server, call("job", action="wait", id=1), say("Done.")])
+    assert redea.texts()[1].startswith("alive\n[Job 1 ended with exit status 0")
+
+
+def test_a_job_is_awaited_by_pattern_and_signalled(redea):
+    server = "trap 'echo reloaded' HUP; echo port 80 ready; while :; do sleep 0.05; done 2>&-"
+    redea.run(
+        [
+            bash(server, background=True),
+            call("job", action="wait", id=1, until=r"port \d+ ready$"),
+            call("job", action="wait", id=1, until="ready", timeout=0.1),
+            call("job", action="signal", id=1, signal="hup", until="reloaded"),
+            call("job", action="wait", id=1, until="(unclosed"),
+            call("job", action="signal", id=1, signal="SIGFOO"),
+            call("job", action="signal", id=1, signal="TERM", until="never"),
+            say("Done."),
+        ]
+    )
+    _, ready, again, reloaded, bad_pattern, bad_signal, ended = redea.texts()
+    assert "is running. Its output matches" in ready and "does not match" in again
+    assert "reloaded\n[Job 1 is running" in reloaded and "exit status 143" in ended
+    assert "not a regular expression" in bad_pattern and "USR1" in bad_signal
+
+
+def test_output_that_was_cut_is_a_read_only_file(redea):
+    noisy = bash("seq 200000; echo FAILED here; seq 200000")
+    redea.run([noisy, say("One.")])
+    seq, offset, path, line = re.search(
+        r"recall\(id=(\d+), offset=(\d+)\) has them, and so does (\S+) from line (\d+) on",
+        redea.texts()[0],
+    ).groups()
+    assert f"\n{int(line) - 1}\n[…" in redea.texts()[0]
+    reading = [
+        bash(f"grep -n FAILED {path}; stat -c %a {path}"),
+        call("read", path=path, offset=200001, limit=1),
+        call("recall", id=int(seq), offset=int(offset)),
+    ]
+    redea("resume", "s", *redea.serve([noisy, say("One."), *reading, say("Two.")]), "Look.")
+    found, page, recalled = redea.texts()[1:]
+    assert found == "200001:FAILED here\n400" and "FAILED here" in page
+    assert recalled.split()[0] == line
+
+
+def test_without_a_sandbox_the_files_of_cut_output_end_with_the_run(redea):
+    script = [bash("seq 100000"), bash("grep -H ^50000$ $TMPDIR/redea-output*/*"), say("Done.")]
+    (tmp := redea.root / "tmp").mkdir()
+    redea.env["TMPDIR"] = str(tmp)
+    redea.run(script, "--sandbox", "none", "--mode", "auto")
+    path, _, found = redea.texts()[1].partition(":")
+    assert found == "50000" and path in redea.texts()[0] and not list(tmp.iterdir())

@@ -34,7 +34,7 @@ def test_children_work_at_once_on_the_present_files_and_are_merged(redea):
         redea.read("f") == "one\n2\n3\n4\n5\n6\n7\neight\n"
         and not (redea.workspace / "new").exists()
     )
-    assert "Alpha did it." in redea.sent() and "+one" in redea.sent()
+    assert "Alpha did it." in redea.sent() and "changed f (" in redea.sent()
     assert [row["id"] for row in json.loads(redea("sessions", "--json").stdout)] == ["s"]
     redea("rewind", "s", redea.results()[0]["seq"], "--yes")
     assert redea.read("f").startswith("1\n") and redea.read("new") == "draft\n"
@@ -55,7 +55,7 @@ def test_the_parents_later_change_neither_disturbs_the_child_nor_is_overwritten(
     assert child_results(redea)[0]["text"] == "base"
     assert redea.read("f").startswith("<<<<<<< yours\nparent\n=======\nchild\n>>>>>>> ")
     assert (redea.workspace / "extra").exists()
-    assert "conflict" in redea.sent() and "+child" in redea.sent()
+    assert "conflict" in redea.sent() and "changed f" in redea.sent()
 
 
 def test_explore_is_read_only_and_no_agent_gains_authority(redea):
@@ -212,3 +212,52 @@ def test_a_childs_stash_does_not_take_the_users_work(redea, together):
     merged = {"edited": "mine\n2\n3\nits\n", "clean": "1\n2\n3\nits\n", "made": "its\n"}
     found = {name: data.decode() for name, (data, _) in tree(redea.workspace).items() if data}
     assert found == mine | merged
+
+
+def test_the_parent_gets_a_list_of_files_with_their_sizes(redea):
+    redea.write("old", "x")
+    work = bash("head -c 200000 /dev/urandom > logo.png; rm old")
+    redea.run({MAIN: [task("Draw"), say("Done.")], "Draw": [work, say("Drawn.")]})
+    report = redea.texts()[0]
+    assert "added logo.png (200,000 bytes)\nremoved old" in report and len(report) < 200
+
+
+def test_a_subagent_takes_a_further_message_and_is_rewound_with_its_parent(redea):
+    more = task("Now the second.", id="s1")
+    scripts = {
+        MAIN: [task("Child"), bash("echo ours >> f"), more, task("x", id="s9"), say("Done.")],
+        "Child": [
+            bash("echo one > f"),
+            say("First."),
+            bash("cat f; echo two >> f"),
+            say("Second."),
+        ],
+    }
+    redea.run(scripts)
+    first, _, second, unknown = redea.texts()
+    assert "[Its id is s1.]" in first and second.startswith("Second.") and "s1" in unknown
+    assert child_results(redea, 1)[-1]["text"] == "one\nours"
+    assert redea.read("f") == "one\nours\ntwo\n"
+    assert [row["id"] for row in json.loads(redea("sessions", "--json").stdout)] == ["s"]
+    redea("rewind", "s", redea.results()[1]["seq"], "--yes")
+    assert redea.read("f") == "one\nours\n"
+    redea("resume", "s")
+    assert redea.read("f") == "one\nours\ntwo\n"
+    last = redea.events("child_spent")[-1]["child"]
+    assert [x["text"] for x in redea.events("user_message", last)] == ["Child", "Now the second."]
+
+
+def test_a_background_subagent_takes_a_message_once_it_has_answered(redea):
+    scripts = {
+        MAIN: [
+            task("Child", background=True, agent="explore"),
+            task("Too early.", id=1),
+            bash("touch go"),
+            say("Waiting."),
+            task("More.", id=1),
+            say("Done."),
+        ],
+        "Child": [bash("until [ -e go ]; do sleep 0.02; done; sleep 0.5"), say("A."), say("B.")],
+    }
+    redea.run(scripts)
+    assert "s1 is still working" in redea.texts()[1] and redea.texts()[3].startswith("B.")

@@ -80,3 +80,12 @@ def test_a_projects_servers_wait_for_trust_and_obey_rules(redea, stdio):
     redea("approve", "s", "--scope", "session")
     redea("resume", "s")
     assert redea.statuses() == ["ok", "denied", "ok", "ok"]
+
+
+def test_a_tool_may_be_called_by_name_and_no_argument_is_dropped(redea, stdio):
+    configure(redea, t=stdio.entry)
+    extra = call("mcp", call="t__echo", arguments={"text": "x", "dry_run": True})
+    redea.run([call("mcp__t__echo", text="hello", description="Greet"), extra, say("Done.")])
+    assert redea.statuses() == ["ok", "error"] and "hello" in redea.texts()[0]
+    assert "no argument `dry_run`. It takes: text" in redea.texts()[1]
+    assert len(stdio.heard("tools/call")) == 1

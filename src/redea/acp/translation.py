@@ -269,7 +269,9 @@ class Translator:
         rest = reply.text.removeprefix(streamed)
         if rest and "".join(streamed.split()) != "".join(reply.text.split()):
             yield s.AgentMessageChunk(content=words(rest))
-        yield from (self._proposed(block) for block in reply.blocks if isinstance(block, Call))
+        yield from (
+            self._proposed(block.understood) for block in reply.blocks if isinstance(block, Call)
+        )
 
     def _proposed(self, call: Call) -> s.ToolCallStart:
         arguments = arguments_of(call)

@@ -42,7 +42,9 @@ def agent_settings(
     if name in files and files[name].flaw and name not in parent[AGENTS]:
         raise UsageError(f"{files[name].flaw} Tell the user, and do not use another in its place.")
     definitions = _definitions(parent, files, tools)
-    name = "" if name == "general" and name not in definitions else name
+    if name not in definitions:  # as other harnesses spell the built-in ones
+        name = "" if name in ("general", "general-purpose") else name
+        name = name.lower() if name.lower() in definitions else name
     if name not in definitions:
         names = ", ".join(filter(None, definitions))
         raise UsageError(f"There is no agent `{name}`. Leave `agent` out, or use one of: {names}.")

@@ -2,6 +2,8 @@
 
 from redea.session.history import BYTES_PER_TOKEN, History
 
+_HANDLE_BYTES = 90  # the room for a note on how to get what was cut, without its path
+
 
 def clip(text: str, budget: int, handle: str = "") -> str:
     """Shorten text to about `budget` bytes: a third from its start and two thirds from its end.
@@ -10,20 +12,39 @@ def clip(text: str, budget: int, handle: str = "") -> str:
     """
     if len(text) * 4 <= budget or len(data := text.encode()) <= budget:
         return text
-    room = max(budget - len(handle) - 40, 0)
+    head, tail = _ends(data, budget - len(handle))
+    return _joined(data, head, tail, handle)
+
+
+def fit(text: str, budget: int, seq: int, file: str = "") -> str:
+    """Clip the text of event `seq`, with a note on where the cut begins and how to get the rest.
+
+    `file` is where the sandbox has all of it, if it does.
+    """
+    if clip(text, budget) is text:
+        return text
+    head, tail = _ends(data := text.encode(), budget - _HANDLE_BYTES - len(file))
+    handle = f"recall(id={seq}, offset={len(head.decode(errors='ignore'))}) has them"
+    if file:
+        line = data.count(b"\n", 0, len(head) + 1) + 1
+        handle += f", and so does {file} from line {line} on"
+    return _joined(data, head, tail, handle)
+
+
+def _ends(data: bytes, budget: int) -> tuple[bytes, bytes]:
+    room = max(budget - 40, 0)
     head, tail = data[: room // 3], data[len(data) - room * 2 // 3 :]
     # End on whole lines, unless that would waste much of the room.
     if (end := head.rfind(b"\n")) > len(head) * 3 // 4:
         head = head[:end]
     if 0 <= (start := tail.find(b"\n")) < len(tail) // 4:
         tail = tail[start + 1 :]
+    return head, tail
+
+
+def _joined(data: bytes, head: bytes, tail: bytes, handle: str) -> str:
     gap = f"{len(data) - len(head) - len(tail):,} bytes cut{f': {handle}' if handle else ''}"
     return f"{head.decode(errors='ignore')}\n[… {gap} …]\n{tail.decode(errors='ignore')}"
-
-
-def fit(text: str, budget: int, seq: int) -> str:
-    """Clip the text of event `seq`, with a note on how `recall` gets the rest."""
-    return clip(text, budget, f"recall(id={seq}) has them")
 
 
 def truncation_warning(history: History, reported: int, remedy: str) -> str | None:

@@ -1,5 +1,6 @@
 """The built-in Directors, and the settings that put them on the stack."""
 
+import itertools
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -225,22 +226,32 @@ class Reminder(Director):
     """Reminds the model of its open to-dos when it wants to stop, once for each.
 
     It passes over those that were open when the user last spoke or a call was denied, since the
-    user may no longer want them.
+    user may no longer want them. A list that has gone stale is mentioned with a request that is
+    made anyway, so that the model ticks off what is done before it stops.
     """
+
+    STALE_AFTER: ClassVar[int] = 8  # replies
 
     def __init__(self) -> None:
         self.reminded: list[str] = []
 
-    def before_request(self, turn: Turn) -> None:
+    def before_request(self, turn: Turn) -> str | None:
         remaining = _open_todos(turn)
         if set(remaining) <= set(self.reminded):
-            return
+            return None
         latest = next(turn.recent(), None)
         if latest is None or any(c.status == "denied" or c.name == "ask" for c in latest):
             self.reminded = remaining
+        elif _replies_since_todo(turn, self.STALE_AFTER + 1) == self.STALE_AFTER:
+            return "If some of your to-dos are done, update the list along with your next call."
+        return None
 
     def on_stop(self, turn: Turn) -> Verdict:
         remaining = _open_todos(turn)
+        # The last item, which the model has worked on since it began it, ends with the answer.
+        is_last = [status for _, status in turn.todos if status != "done"] == ["doing"]
+        if is_last and any(c.name != "todo" for c in next(turn.recent(), ())):
+            return Pass()
         if not (listed := "".join(f"\n- {t}" for t in remaining if t not in self.reminded)):
             return Pass()
         self.reminded = remaining
@@ -248,6 +259,11 @@ class Reminder(Director):
             f"These to-dos are open:{listed}\nFinish those that the user still wants, or say why "
             "not. If that changes your report, give all of it again."
         )
+
+
+def _replies_since_todo(turn: Turn, limit: int) -> int | None:
+    recent = enumerate(itertools.islice(turn.recent(), limit))
+    return next((age for age, calls in recent if any(c.name == "todo" for c in calls)), None)
 
 
 def _open_todos(turn: Turn) -> list[str]:

@@ -123,7 +123,11 @@ class Permissions:
         state = self._log.state
         command = command and command.replace(state.workspace, self.workspace)
         reads, edits = (tuple(map(self._in_original, paths)) for paths in (reads, edits))
-        return Subject(tool, command, reads, edits, self._in_original(state.cwd), harmless=True)
+        variables = {
+            name: value and value.replace(state.workspace, self.workspace)
+            for name, value in state.variables.items()
+        }
+        return Subject(tool, command, reads, edits, self._in_original(state.cwd), True, variables)
 
     def judge_files(
         self, tool: str, *, reads: Sequence[str] = (), edits: Sequence[str] = ()
@@ -163,6 +167,7 @@ class Permissions:
             return None
         inputs = CommandInputs(ctx)
         if action.command:
+            inputs.add_surroundings()
             await inputs.add(action.command, ctx.cwd)
         files = await _bound_files(ctx, tool, action, inputs.paths)
         digest = _digest(ctx, call_state, action, files, inputs.git)
@@ -334,7 +339,8 @@ def _digest(
     """A digest of the call, and of its files and commits. An approval holds for this alone."""
     files = [(one.path, one.kind, one.digest) for one in found.values() if one.kind != "unreadable"]
     facts = [call_state.call.name, call_state.call.arguments, ctx.cwd, action.intent, ascii(files)]
-    return digest_of(msgspec.json.encode([*facts, *git]))
+    variables = sorted(ctx.variables.items()) if action.command else []
+    return digest_of(msgspec.json.encode([*facts, *git, *variables]))
 
 
 def _lapse(changed: Sequence[str]) -> str:

@@ -16,7 +16,6 @@ from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from redea.context.prompt import render_instructions
-from redea.context.truncation import fit
 from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
@@ -41,7 +40,8 @@ from redea.session.events import (
 from redea.session.messages import Call, Json, map_json, strings_in, valid
 from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
-from redea.tools.catalog import describe
+from redea.tools.bash import BashArguments
+from redea.tools.catalog import describe, kind_of
 from redea.tools.contract import Action, Outcome, Postponed, Quote, Refused, Suspended, Tool
 from redea.tools.processes import Output, terminal_text
 
@@ -70,7 +70,7 @@ class CallContext:
         self.redactor, self.on_host = runtime.secrets.redactor_for(origin), runtime.files.on_host
         self.restored: list[str] = []  # the marks whose values were put into the call
         self.named_files: list[str] = []
-        self.workspace, self.cwd = state.workspace, state.cwd
+        self.workspace, self.cwd, self.variables = state.workspace, state.cwd, state.variables
         self.output_budget = runtime.output_budget
         self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
         self.seen: Mapping[str, str] = state.seen
@@ -93,6 +93,9 @@ class CallContext:
         text, marks = self._runtime.secrets.restore(text, self.origin, quote)
         self.restored += marks
         return text
+
+    def restore_kept(self, text: str) -> str:
+        return self._runtime.secrets.restore(text, self.origin, None)[0]
 
     def host_fingerprints(self, paths: Sequence[str]) -> list[Fingerprint]:
         private = map(os.path.realpath, self._runtime.services.paths.private)
@@ -160,8 +163,13 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     except Malformed as error:
         log.record(ToolResult(call.id, call.name, "error", str(error)[:2000], malformed=True))
         return
+    if skipped := _skipped_after_failed_edit(runtime, call_state, tool, arguments):
+        log.record(skipped)
+        return
     key = _idempotency_key(runtime, call_state)
     ctx = CallContext(runtime, key, call.id, origin_of(tool, arguments))
+    if tool.confined and runtime.has_builtin_tools:
+        await runtime.outputs.save_mentioned(call.arguments, runtime.sandbox)
     try:
         action = await _plan(runtime, ctx, tool, arguments, call_state)
     except (SandboxError, StoreError):
@@ -193,6 +201,27 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         raise
     finally:  # whatever stops the run from here on, the outcome is known and must not be lost
         await _shielded(_record_changes_and_result(runtime, call, started, ctx, action, outcome))
+
+
+def _skipped_after_failed_edit(
+    runtime: Runtime, call_state: CallState, tool: Tool, arguments: Any
+) -> ToolResult | None:
+    """The result of a call that may write, if an edit before it in its reply was not made.
+
+    The model wrote the call on the assumption that the edit would be, as with a commit.
+    """
+    state, call = runtime.log.state, call_state.call
+    earlier = [] if state.workflow or call_state.started else state.calls[: call_state.index]
+    edits = (one.result for one in earlier if one.result and kind_of(one.call.name) == "edit")
+    if not (failed := next((result for result in edits if result.status != "ok"), None)):
+        return None
+    prints = isinstance(arguments, BashArguments) and only_prints(arguments.command, state.cwd)
+    if tool.effect == "read" or prints:
+        return None
+    text = (
+        f"Not run, because an earlier {failed.name} in this reply failed. Send it again if needed."
+    )
+    return ToolResult(call.id, call.name, "cancelled", text)
 
 
 def origin_of(tool: Tool, arguments: Any) -> str:
@@ -238,7 +267,8 @@ def _reaches_outside(runtime: Runtime, tool: Tool, action: Action) -> bool:
 
 def _would_be_repeated(runtime: Runtime, tool: Tool, action: Action) -> bool:
     """Whether a call of an attempt is an outside effect. Without a sandbox, any command may be."""
-    if action.command and only_prints(action.command, runtime.log.state.cwd):
+    state = runtime.log.state
+    if action.command and only_prints(action.command, state.cwd, state.variables):
         return False
     # All that this sandbox can write outside the copy, such as its /tmp, is the attempt's own.
     is_private = runtime.settings[BACKEND] == "native" and not runtime.settings[ADD_DIRS]
@@ -393,8 +423,7 @@ def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outco
     view = outcome.view and map_json(outcome.view, redact)
     if ctx.origin == ANY_ORIGIN and re.search(MARK, whole):
         runtime.secrets.note_sources(ctx.named_files)
-    text = fit(whole, runtime.output_budget, log.next_seq)
-    blob = None if text is whole else log.put_blob(whole.encode())
+    text, blob = runtime.outputs.cut_result(whole, runtime.output_budget)
     result = ToolResult(
         call.id, call.name, outcome.status, text, outcome.images, outcome.facts, blob
     )

@@ -24,7 +24,9 @@ _MAX_OUTPUT_BYTES = 16 << 20
 _MAX_SCRIPTS = 50
 _MAX_SHOWN = 20
 # These run before the approval, so they start nothing that a repository or the workspace names.
-_GIT = f"PATH={SYSTEM_PATH} GIT_ALLOW_PROTOCOL= git -c core.fsmonitor= -c log.showSignature=false"
+SAFE_GIT = (
+    f"PATH={SYSTEM_PATH} GIT_ALLOW_PROTOCOL= git -c core.fsmonitor= -c log.showSignature=false"
+)
 
 
 class _Package(Struct):
@@ -40,6 +42,15 @@ class CommandInputs:
         self.paths: list[str] = []
         self.git: list[str] = []  # lines that change whenever what git would act on does
         self.lines: list[str] = []  # for the approver
+
+    def add_surroundings(self) -> None:
+        """Show the folder and the variables that earlier commands have left."""
+        ctx = self._ctx
+        self._show("In the folder:", [ctx.cwd] if ctx.cwd != ctx.workspace else [])
+        rows = [
+            f"unset {n}" if value is None else f"{n}={value}" for n, value in ctx.variables.items()
+        ]
+        self._show("With what earlier commands exported:", rows, len(rows))
 
     async def add(self, script: str, cwd: str) -> None:
         self.paths += named_paths(script, cwd)
@@ -80,7 +91,7 @@ class CommandInputs:
 
     async def _add_git(self, use: GitUse, folder: str) -> None:
         location = use.location if all(map(is_known, use.location)) else ()
-        git, names = f"{_GIT} {shlex.join(location)}", use.revisions
+        git, names = f"{SAFE_GIT} {shlex.join(location)}", use.revisions
         look_up = (
             f"printf '%s\\n' {shlex.join(names)} | {git} cat-file '--batch-check=%(objectname)'"
         )

@@ -183,7 +183,7 @@ class _Turn:
             if isinstance(later, User) and not later.by_harness:
                 return
             if isinstance(later, Results) and isinstance(earlier, Assistant):
-                calls = (block for block in earlier.blocks if isinstance(block, Call))
+                calls = (block.understood for block in earlier.blocks if isinstance(block, Call))
                 pairs = zip(calls, later.results, strict=False)
                 yield [FinishedCall(c.name, c.arguments, r.status, r.text) for c, r in pairs]
 

@@ -242,7 +242,8 @@ class Driver:
             return spent
         # If a Director has added something, `decide` must see that before the request is made.
         if not (await self._directors.before_request() or self.log.state.safety_stop):
-            await request_reply(runtime.services, self.log, runtime.models, self._requests)
+            tools = runtime.tools.by_name
+            await request_reply(runtime.services, self.log, runtime.models, self._requests, tools)
         return None
 
     async def _end_run(self, end: fx.End) -> e.RunEnded:

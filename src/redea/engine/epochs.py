@@ -9,9 +9,12 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from redea.checkouts import checkout_of
 from redea.config.declarations import ATTENDED, BUILTIN_TOOLS, ROLE, TASK_DEPTH
 from redea.context.prompt import Environment, Instructions, render_instructions, system_prompt
+from redea.directors.builtin import VERIFY
 from redea.engine.approval import question_tool
+from redea.engine.git_summary import git_summary
 from redea.engine.runtime import Runtime
 from redea.engine.subagents import Subagents
 from redea.inference.profile import Profile
@@ -19,11 +22,12 @@ from redea.inference.wire import ENCODER_VERSION
 from redea.policy.settings import DENY
 from redea.project.instructions import find_instructions
 from redea.project.markdown import describe_skills
-from redea.sandbox.settings import BACKEND
+from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.session.changes import digest_of
 from redea.session.events import Alert, Epoch, Notice
 from redea.session.history import BYTES_PER_TOKEN
 from redea.session.limits import window
+from redea.text import abridged
 from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
 
@@ -73,6 +77,7 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
     causes = [c for f, c in _CAUSES.items() if epoch and getattr(wanted, f) != getattr(epoch, f)]
     # A notice names a copy's own path, so that a fork keeps its source's cached prompt.
     is_fork_in_copy = causes == ["workspace"] and runtime.files.copy
+    is_first = epoch is None
     if epoch is None or (causes and not is_fork_in_copy):
         epoch = log.record(replace(wanted, reason=causes[0]) if causes else wanted)
     warnings += subagents.warnings() if "task" in runtime.tools.by_name else []
@@ -83,6 +88,8 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
             log.record(Alert(warning, topic=warning))
     for topic, text in _notices_by_topic(runtime, subagents, skills, with_date=not short).items():
         _tell_if_changed(runtime, topic, text)
+    if environment and not short:
+        await _tell_surroundings(runtime, environment, with_git=is_first and not runtime.parent)
     told = log.state.notices.get("instructions")
     if _short_digest(rendered) != (told.version if told else epoch.instructions):
         text = f"The project instructions changed.\n{rendered or 'There are none now.'}"
@@ -126,6 +133,7 @@ async def _environment_and_instructions(
     found, left_out = find_instructions(runtime.files.project, runtime.services.paths.config)
     instructions = [Instructions(i.path, runtime.redactor.text(i.text)) for i in found]
     box = await runtime.sandbox.probe()
+    runtime.outputs.folder = box.outputs
     confined, read_only = box.confined, runtime.mode == "read-only"
     environment = Environment(
         box.system, box.shell, box.workspace, box.programs, confined, read_only
@@ -147,11 +155,28 @@ def _notices_by_topic(
         notices["workspace"] = f"The workspace is now {path}. Use it in place of {epoch.workspace}."
     if borrowed := ", ".join([x for x in runtime.files.borrowed if ".git/" not in x][:20]):
         notices["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
+    check = runtime.settings[VERIFY]
     return notices | {
+        "checks": f"The task is done only when `{check}` passes. It is run when you answer."
+        if check
+        else "",
         "skills": skills,
         "servers": mcp.summary() if mcp and "mcp" in tools else "",
         "agents": subagents.describe() if "task" in tools else "",
     }
+
+
+async def _tell_surroundings(runtime: Runtime, environment: Environment, *, with_git: bool) -> None:
+    """Say what the model would otherwise spend its first steps on finding out."""
+    if runtime.log.state.workflow or "bash" not in runtime.tools.by_name:
+        return
+    if environment.confined:
+        hosts = ", ".join(abridged(runtime.settings[NETWORK_ALLOW], 30)) or "none"
+        others = " The user is asked about any other." if runtime.settings[ATTENDED] else ""
+        _tell_if_changed(runtime, "limits on hosts", f"Allowed hosts: {hosts}.{others}")
+    files, home = runtime.files, str(runtime.services.paths.home)
+    if with_git and "git" in environment.programs and checkout_of(files.original, home):
+        _tell_if_changed(runtime, "git", await git_summary(runtime.sandbox, files.path))
 
 
 def _tell_if_changed(runtime: Runtime, topic: str, text: str) -> None:

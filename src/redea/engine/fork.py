@@ -10,6 +10,7 @@ from redea.engine.history.changes import EARLIEST, Since, manifest_at, since
 from redea.engine.history.rewind import close_open_work
 from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.services import Services
+from redea.engine.workspaces import Workspace
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e
@@ -89,6 +90,30 @@ async def fork_attempt(
             await _copy_events(services, parent, started.fork_at, log, parent)
             log.record(e.Forked(parent, files.path, "", is_attempt=True))
         close_open_work(log, Since())
+        await log.commit()
+
+
+async def fork_subagent(
+    services: Services, parent: str, source: str, name: str, files: Workspace, prompt: str
+) -> None:
+    """Make the session in which a subagent answers a further message, unless it exists.
+
+    Its earlier session stays as it is, for the case that the parent is rewound to before this.
+    """
+    async with acquire_log(services, name) as log:
+        if log.ledger.seq:
+            return
+        earlier, text = await load(services.store, source), ""
+        if isinstance(files, ChildCopy):
+            text = "Your files are now a new copy of the parent's, which may have changed."
+            text += (
+                "" if earlier.state.outcome == "done" else " Your earlier changes are not in it."
+            )
+        async with files.open(log) as opened:
+            await _copy_events(services, source, earlier.ledger.seq, log, parent)
+            log.record(e.Forked(source, opened.path, text, parent_session=parent))
+        close_open_work(log, Since())
+        log.record(e.UserMessage(prompt, actor="parent"))
         await log.commit()
 
 

@@ -4,7 +4,7 @@ A request depends on the log alone, so `replay` can build each one again and che
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -51,6 +51,8 @@ from redea.session.retries import QUOTA_PAUSE, backoff
 from redea.session.settings import MAX_COST
 from redea.session.state import State
 from redea.settings.declare import Settings
+from redea.tools.aliases import with_translation
+from redea.tools.contract import Tool
 
 _SIDE_REQUEST_KEY = "aside"  # takes the place of the session's nonce, in the provider's cache key
 
@@ -204,7 +206,11 @@ class RequestBuilder:
 
 
 async def request_reply(
-    services: Services, log: Log, models: Models, requests: RequestBuilder
+    services: Services,
+    log: Log,
+    models: Models,
+    requests: RequestBuilder,
+    tools: Mapping[str, Tool],
 ) -> None:
     """Make one attempt at the next reply. `decide` says what follows a failure."""
     state = log.state
@@ -235,10 +241,11 @@ async def request_reply(
             log.record(SideRequest(*spent))
         raise
     alerts = list(_alerts(state, reply, models.profile(name)))  # before the reply changes the state
+    blocks = _with_unique_ids(reply, state.history.call_ids, log.next_seq)
     log.record(
         AssistantMessage(
             reply.text,
-            tuple(_with_unique_ids(reply, state.history.call_ids, log.next_seq)),
+            tuple(with_translation(b, tools) if isinstance(b, Call) else b for b in blocks),
             request.digest,
             reply.model or name,
             reply.stop,

@@ -28,6 +28,7 @@ from redea.engine.approval import ChangeApproval, Permissions
 from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
+from redea.engine.outputs import CutOutputs
 from redea.engine.recording import Recording
 from redea.engine.rule_checks import refuse_misread_paths
 from redea.engine.secrets import SessionSecrets
@@ -144,7 +145,8 @@ class Runtime:
             parent.secrets if parent else None,
         )
         self.redactor = self.secrets.redactor
-        self.jobs = JobTracker(log, services.store, self.redactor, self.woken.set)
+        self.outputs = CutOutputs(log, services.store)
+        self.jobs = JobTracker(log, services.store, self.redactor, self.outputs, self.woken.set)
         self.permissions = Permissions(
             log,
             lambda: self.settings,

@@ -1,11 +1,12 @@
 """Runs the `task` tool. A subagent is an ordinary session with a driver of its own.
 
 It is named after the call that started it, so running that call again after a crash only resumes
-it.
+it. A further message is answered in a fork of that session, which is named in the same way.
 """
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Coroutine
 from functools import cached_property, partial
 
@@ -18,6 +19,7 @@ from redea.engine.calls import CallContext
 from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
 from redea.engine.copies import ChildCopy
+from redea.engine.fork import fork_subagent
 from redea.engine.held import holding_receiver
 from redea.engine.history.changes import in_copy
 from redea.engine.log import load
@@ -27,17 +29,20 @@ from redea.engine.workspaces import InPlace, Workspace
 from redea.errors import RedeaError, UsageError
 from redea.policy.settings import MODE
 from redea.project.agent_files import AgentFile, find_agents
+from redea.redaction.marks import ANY_ORIGIN
 from redea.sandbox.contract import Exit
 from redea.session import events as e
+from redea.session.changes import Change, Delegated
 from redea.session.commands import Prompt
 from redea.settings.declare import Settings
+from redea.text import abridged
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
 from redea.tools.session_tools import Task, task_tool
 from redea.views.merges import merge_for_model
 from redea.views.transcript import changed_checks_warning
-from redea.workspace.contract import restorable
 from redea.workspace.copies.locks import CopyError
-from redea.workspace.patch import patch
+
+_LISTED_FILES = 50
 
 
 def _for_workflow(ctx: Context, outcome: Outcome) -> Outcome:
@@ -82,16 +87,49 @@ class Subagents:
     def _session_name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"
 
+    def _earlier_messages(self, task: Task, name: str) -> list[Delegated]:
+        """The messages that the task's subagent got before the one that session `name` answers."""
+        state, wanted = self._log.state, str(task.id)
+        if wanted.isdecimal() and (job := state.jobs.get(int(wanted))):  # its job's number will do
+            first = self._session_name(job.origin.key)
+            wanted = next((x.subagent for x in state.delegations if x.session == first), wanted)
+        return [x for x in state.delegations if x.subagent == wanted and x.session != name]
+
+    def _as_further_message(self, task: Task, name: str) -> Task:
+        """Return the task with its subagent's own id and agent, or refuse it."""
+        state, earlier = self._log.state, self._earlier_messages(task, name)
+        if not earlier:
+            ids = ", ".join(dict.fromkeys(x.subagent for x in state.delegations)) or "none"
+            raise Refused(
+                f"No subagent has that `id`. Leave it out to start one. There are: {ids}."
+            )
+        last = earlier[-1]
+        working = (self._session_name(job.origin.key) for job in state.subagents.values())
+        if last.session in working or state.open_call(last.call):
+            raise Refused(
+                f"{last.subagent} is still working. Wait for its answer, or kill its job."
+            )
+        if task.agent not in ("", last.agent):
+            raise Refused(
+                f"{last.subagent} cannot become another agent. Leave out `agent` or `id`."
+            )
+        return replace(task, id=last.subagent, agent=last.agent)
+
     async def _plan(self, ctx: Context, task: Task) -> Action:
+        name, children = self._session_name(ctx.key), self._log.ledger.children
+        task = self._as_further_message(task, name) if task.id else task
         try:
             self._settings_for(task)
         except UsageError as error:
             raise Refused(str(error)) from None
-        name, children = self._session_name(ctx.key), self._log.ledger.children
         if name not in children:
             if len(children) >= ctx.settings[TASK_TOTAL]:
                 raise Refused("This session has started all the subagents that task.total allows.")
             self._log.record(e.ChildSpent(name, 0, 0.0))
+        delegations = self._log.state.delegations
+        if all(x.session != name for x in delegations):
+            subagent = str(task.id or f"s{len({x.subagent for x in delegations}) + 1}")
+            self._log.record(e.Learned((Delegated(subagent, ctx.call, task.agent, name),)))
         run = self._run_in_background if task.background else self._run_in_foreground
         # Starting one needs no approval, since each of its calls is judged under the same rules.
         return Action(partial(run, ctx, task), harmless=True)
@@ -131,8 +169,21 @@ class Subagents:
             return self._settings_for(task), await self._workspace(name, task)
 
         async with self._slot():
+            if task.id:
+                await self._fork_earlier_session(task, name)
             reporter = ChildReporter(self._log, name, call, "subagent")
             return await self._children.run(reporter, key, prompt, configure)
+
+    async def _fork_earlier_session(self, task: Task, name: str) -> None:
+        services = self._runtime.services
+        await self._log.commit()
+        # A message that was denied has no session. If none has one, the subagent starts afresh.
+        for earlier in reversed(self._earlier_messages(task, name)):
+            if earlier.session and await services.store.head(earlier.session):
+                files, parent = await self._workspace(name, task), self._log.session
+                prompt = self._runtime.secrets.redactor_for(ANY_ORIGIN).text(task.prompt)
+                await fork_subagent(services, parent, earlier.session, name, files, prompt)
+                return
 
     @contextlib.asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:
@@ -148,31 +199,42 @@ class Subagents:
             self._slot_freed.set()
 
     async def _merge_and_report(self, ended: e.RunEnded, task: Task) -> Outcome:
+        ids = [x.subagent for x in self._log.state.delegations if x.session == ended.session]
+        its_id = f"[Its id is {ids[0]}.]" if ids and not self._log.state.workflow else ""
         if ended.outcome != "done":
             text = f"The subagent ended as {ended.outcome}, and nothing was merged.\n{ended.text}"
-            return Outcome(text, "error")
+            return Outcome(f"{text}\n{its_id}".rstrip(), "error")
         parts, is_complete = [ended.text, changed_checks_warning(ended)], True
         if isinstance(copy := await self._workspace(ended.session, task), ChildCopy):
             report, is_complete = await self._merge(ended.session, copy)
             parts.append(report)
-        text = "\n\n".join(filter(None, parts))
+        text = "\n\n".join(filter(None, [*parts, its_id]))
         return Outcome(text, "ok" if is_complete else "error", value_length=len(ended.text))
 
     async def _merge(self, name: str, copy: ChildCopy) -> tuple[str, bool]:
         """Merge a subagent's work. Returns the report for the model, and whether all went well."""
         store, receiver = self._runtime.services.store, holding_receiver(self._runtime)
-        happened = await in_copy(store, name, (await load(store, name)).ledger, 0)
-        report, git_left = await copy.merge(
-            work := await Work.of(name, happened, receiver), receiver
-        )
+        ledger = (await load(store, name)).ledger
+        happened = await in_copy(store, name, ledger, ledger.copied_at)
+        report, git_left = await copy.merge(await Work.of(name, happened, receiver), receiver)
         notes = [f"[{note}]" for note in merge_for_model(report)]
         if any(map(can_travel, git_left)):
             notes.append("[Its copy is kept, since it has commits that could not be brought.]")
         else:
             with contextlib.suppress(CopyError):  # the user is looking at it; `gc` removes it
                 await copy.discard()
-        diff = (await patch(filter(restorable, work.changes), store)).decode(errors="replace")
-        return "\n".join([*notes, diff]) if notes else "", report.is_complete
+        files = [self._describe(c) for c in report.changes if c.is_of_a_file and not c.ignored]
+        return "\n".join([*notes, *abridged(files, _LISTED_FILES)]), report.is_complete
+
+    def _describe(self, change: Change) -> str:
+        """Name a merged file with its size. The parent reads those that it needs."""
+        if change.after is None:
+            return f"removed {change.path}"
+        size = ""
+        with contextlib.suppress(OSError, ValueError):
+            found = os.lstat(os.path.join(self._runtime.files.root, change.path))
+            size = f" ({found.st_size:,} bytes)"
+        return f"{'changed' if change.before else 'added'} {change.path}{size}"
 
     async def collect_and_resume(self) -> None:
         """Between steps, report the background subagents that have ended, and resume the rest."""
@@ -230,7 +292,10 @@ class _BackgroundTask:
     exited = gone
 
     async def write(self, data: bytes, *, close: bool = False) -> None:
-        raise Refused("A subagent takes no input.")
+        raise Refused("A subagent takes no input. Once it has answered, use `task` with its `id`.")
+
+    async def signal(self, name: str) -> None:
+        raise Refused("A subagent takes no signals. It can be killed.")
 
     async def kill(self) -> None:
         self.task.cancel()

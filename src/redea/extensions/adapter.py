@@ -260,6 +260,9 @@ class _FunctionProcess:
     async def write(self, data: bytes, *, close: bool = False) -> None:
         raise Refused("This job is a function, and takes no input.")
 
+    async def signal(self, name: str) -> None:
+        raise Refused("This job is a function, and takes no signals. It can be killed.")
+
     async def kill(self) -> None:
         await _stop(self._running)
 

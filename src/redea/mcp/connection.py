@@ -24,7 +24,8 @@ from redea.mcp.transports import HttpTransport, Rejected, ServerTransport, Stdio
 from redea.session.messages import Image, Json
 from redea.settings.declare import Settings
 from redea.text import duration
-from redea.tools.contract import Context, Outcome
+from redea.tools.aliases import decoded
+from redea.tools.contract import Context, Outcome, Refused
 from redea.tools.images import prepare
 
 _MAX_IMAGES = 8
@@ -80,8 +81,9 @@ class ServerConnection:
         """Call a tool. Returns None if the server has no such tool."""
         # Listing first finds a dead server while it is still safe to start another.
         running = await self._connect_and_list()
-        if all(one.name != tool for one in running.tools or ()):
+        if not (listed := next((one for one in running.tools or () if one.name == tool), None)):
             return None
+        arguments = _fitted(arguments, listed)
         running.was_called = True
         running.open_calls += 1
         try:
@@ -384,3 +386,21 @@ async def _keep_image(encoded: str, images: list[Image], ctx: Context) -> str:
     ctx.put_blob(data)
     images.append(image)
     return f"[image {len(images)}, {image.width}x{image.height}]"
+
+
+def _fitted(arguments: Json, tool: types.Tool) -> Json:
+    """Return the arguments as the tool declares them. Refuses those that it may drop in silence."""
+    schema = tool.input_schema
+    properties = schema.get("properties")
+    widening = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+    is_open = any(schema.get(key) not in (None, False) for key in widening)
+    if not isinstance(properties, dict) or is_open:
+        return arguments
+    if unknown := [name for name in arguments if name not in (*properties, "description")]:
+        takes = ", ".join(properties)[:1000] or "no arguments"
+        raise Refused(
+            f"Nothing ran: {tool.name} has no argument `{unknown[0]}`. It takes: {takes}."
+        )
+    return {
+        name: decoded(arguments[name], properties[name]) for name in arguments if name in properties
+    }

@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Callable, Collection
 from functools import lru_cache
 
-from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
+from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule, VariableRule
 
 MAX_RULE_CHARS = 4096
 _HELP = 'Write "bash(git push)", "tool(publish)", "read(PATH)" or "edit(PATH)".'
@@ -71,6 +71,8 @@ def readings(text: str, *, aliases: bool = True) -> tuple[Rule, ...]:
         return tuple(_path_rule(text, access, one) for one in _patterns(text, body))
     if kind == "tool" and re.fullmatch(_TOOL_NAME, body):
         return _tool_rules(text, body, aliases=aliases)
+    if kind == "env" and re.fullmatch(r"[\w*]+(=.*)?", body):
+        return (VariableRule(text, body),)
     if kind not in ("", "bash"):
         raise ValueError(f"The rule {text!r} is not understood. {_HELP}")
     words = _words(text, body)
@@ -108,6 +110,8 @@ def check_rule(text: str) -> None:
             f"The rule {text!r} has a {name} (U+{ord(odd):04X}). Type the rule again, "
             "or write ? where that character is meant."
         )
+    if isinstance(rule, VariableRule):
+        return
     kind, body = _split(text)
     if isinstance(rule, CommandRule) or not kind:
         program = _words(text, body)[0]

@@ -1,7 +1,8 @@
 """Decides whether a call is allowed, needs approval or is denied.
 
-A call is split into acts: the use of the tool, each command that it runs and each file that it
-touches. Each act is matched against the rules, and the strictest result holds for the whole call.
+A call is split into acts: the use of the tool, each command that it runs, each variable that it
+inherits from an earlier command and each file that it touches. Each act is matched against the
+rules, and the strictest result holds for the whole call.
 
 Every act has three methods. `caught_by` matches a deny or ask rule, and `covered_by` an allow rule.
 `offer` returns a rule that a person could grant, to allow such acts from then on. An act with
@@ -19,9 +20,9 @@ from msgspec import Struct
 
 from redea.policy.grammar import allowed_by, readings
 from redea.policy.partial_words import ANY, GLOB, MANY, Match, is_known, printable
-from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
+from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule, VariableRule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
-from redea.policy.shell.analysis import Analysis, analyse
+from redea.policy.shell.analysis import Analysis, analyse, is_harmless_variable
 from redea.settings.declare import Settings
 
 _MAX_PATHS = 256
@@ -51,6 +52,7 @@ class Subject(Struct, frozen=True):
     edits: tuple[str, ...]
     cwd: str
     harmless: bool  # the tool changes nothing outside the session
+    variables: Mapping[str, str | None] = {}  # that earlier commands exported; None is unset
 
 
 class Verdict(Struct, frozen=True):
@@ -112,6 +114,37 @@ class CommandRun(Struct, frozen=True):
         return _quoted(" ".join(self.variables + self.words))
 
 
+class VariableUse(Struct, frozen=True):
+    """The act of running a command with a variable that an earlier one exported or unset."""
+
+    name: str
+    value: str | None
+
+    @property
+    def needs_allowing(self) -> bool:
+        return not is_harmless_variable(self.name)
+
+    @property
+    def _assignment(self) -> str:
+        return f"{self.name}={self.value or ''}"
+
+    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
+        return Match.YES if self.covered_by(rule, context) else Match.NO
+
+    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
+        return isinstance(rule, VariableRule) and rule.covers(self._assignment)
+
+    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
+        text = self._assignment
+        is_plain = len(text) <= 400 and text.isprintable() and not re.search(r"[*?]", text)
+        return f"env({text})" if is_plain else None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return f"commands without {_quoted(self.name)}, which an earlier one unset"
+        return f"commands with {_quoted(self._assignment)}, which an earlier one exported"
+
+
 class FileAccess(Struct, frozen=True):
     """The act of reading or changing a path."""
 
@@ -164,7 +197,7 @@ class UnknownEffect(Struct, frozen=True):
         return f"this command, since {self.doubt}"
 
 
-Act = ToolUse | CommandRun | FileAccess | UnknownEffect
+Act = ToolUse | CommandRun | VariableUse | FileAccess | UnknownEffect
 
 
 class _ReasonToAsk(Struct, frozen=True):
@@ -249,6 +282,11 @@ class Policy:
             return
         analysis = analyse(subject.command, subject.cwd)
         yield from (CommandRun(c.words, c.variables, c.needs_allowing) for c in analysis.commands)
+        # A command that only changes variables is not affected by them, and can take one back.
+        if any("".join(c.words[:1]) not in ("export", "unset") for c in analysis.commands):
+            yield from (VariableUse(*variable) for variable in subject.variables.items())
+        if "HOME" in subject.variables and re.search(r"~|\bcd\b", subject.command):
+            yield UnknownEffect("an earlier command changed HOME")
         for access, path, sure, needs_allowing in analysis.uses:
             written = posixpath.normpath(path) if is_known(path) or ".." not in path else path
             yield FileAccess(access, resolved.get(path, written), written, sure, needs_allowing)
@@ -323,8 +361,10 @@ def changed_paths(command: str, cwd: str) -> list[str]:
     return [*filter(is_known, (use.path.replace(GLOB, "*") for use in uses))]
 
 
-def only_prints(command: str, cwd: str) -> bool:
-    """Tell whether a command certainly has no effect other than its output."""
+def only_prints(command: str, cwd: str, variables: Collection[str] = ()) -> bool:
+    """Tell whether a command, run with these variables, certainly has no effect but its output."""
+    if not all(map(is_harmless_variable, variables)):
+        return False
     analysis = analyse(command, cwd)
     programs = {"".join([*one.variables, *one.words[:1]]) for one in analysis.commands}
     writes = any(use.access != "read" for use in analysis.uses)

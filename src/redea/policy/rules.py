@@ -65,6 +65,17 @@ class CommandRule(Struct, frozen=True):
         )
 
 
+class VariableRule(Struct, frozen=True):
+    """A rule for running commands with a variable that an earlier command exported."""
+
+    text: str
+    pattern: str  # NAME=VALUE, or NAME for any value and for none
+
+    def covers(self, variable: str) -> bool:
+        subject = variable if "=" in self.pattern else variable.partition("=")[0]
+        return fits(subject, self.pattern) is Match.YES
+
+
 class PathRule(Struct, frozen=True):
     """A rule for reading or for editing the paths that match a pattern, and all below them."""
 
@@ -120,7 +131,7 @@ class PathRule(Struct, frozen=True):
         return posixpath.normpath(posixpath.join(workspace, with_home(self.pattern)))
 
 
-Rule = ToolRule | CommandRule | PathRule
+Rule = ToolRule | CommandRule | VariableRule | PathRule
 
 
 def _is_option(word: str) -> bool:

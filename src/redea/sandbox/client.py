@@ -117,6 +117,7 @@ class SandboxClient:
             confinement=stub.backend.name,
             confined=stub.backend.capabilities.confined,
             can_mount=stub.backend.capabilities.can_mount,
+            outputs=hello.outputs,
             caveat=stub.backend.caveat(stub.layout, hello.gaps),
             ask_first=stub.backend.ask_first(hello.gaps),
             tracked_hidden=tuple(
@@ -169,6 +170,9 @@ class SandboxClient:
     async def remove(self, path: str, *, expect: str) -> None:
         await self._call(await self._process.ready(), "remove", None, path=path, expect=expect)
 
+    async def save_output(self, name: str, data: bytes) -> None:
+        await self._call(await self._process.ready(), "save_output", None, file=name, data=data)
+
     async def search(self, query: SearchQuery) -> SearchResult:
         stub = await self._process.ready()
         if denials.is_shadowed(stub.layout, query.path):
@@ -186,7 +190,11 @@ class SandboxClient:
         stub.guard.command_started(
             stub.connection.next_number, intended, supervised=hello.supervised
         )
-        arguments = {**asdict(command), "env": dict(command.env)}
+        arguments = {
+            **asdict(command),
+            "env": dict(command.env),
+            "variables": {**command.variables},
+        }
         number, call = stub.connection.call("spawn", arguments, None)
         take_notes = partial(self._take_notes, stub, command, number)
         process = SandboxProcess(stub.connection, number, command, take_notes)
@@ -421,6 +429,7 @@ class _Hello(Struct):
     shell: str
     programs: tuple[str, ...]
     gaps: tuple[str, ...]  # what this kernel cannot enforce, by names that the backend knows
+    outputs: str = ""
     supervised: bool = False  # it reports the watched paths that commands touch
 
 

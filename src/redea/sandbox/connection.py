@@ -400,6 +400,9 @@ class SandboxProcess(Channel):
             if reported.cwd and reported.cwd[0] == "/" and "\0" not in reported.cwd
             else None
         )
+        for name, value in (reported.variables or {}).items():
+            if not name.isidentifier() or "\0" in (value or ""):
+                raise ProtocolViolation("a variable that no shell can have exported")
         reported = replace(
             reported, cwd=cwd, notes=self._take_notes(kind == wire.GONE, new_in_home)
         )
@@ -462,6 +465,13 @@ class SandboxProcess(Channel):
         if close:
             self.end()
             self._input = "closed" if self._input == "pipe" else self._input
+
+    async def signal(self, name: str) -> None:
+        _, call = self.connection.call("signal", {"job": self.number, "name": name}, bool)
+        try:
+            await call.result()
+        except wire.Failure as failure:
+            raise FileError(f"The signal was not sent: {failure.args[2]}.") from None
 
     async def kill(self) -> None:
         if self.ended:

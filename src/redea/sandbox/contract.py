@@ -44,6 +44,7 @@ class Probe(Struct, frozen=True):
     confinement: str  # the backend's name, to show to people
     confined: bool  # False if commands run with all of the user's rights
     can_mount: bool  # a subagent's copy can be mounted at the workspace's path
+    outputs: str = ""  # the folder into which `Sandbox.save_output` writes
     caveat: str = ""  # what is weaker here than in the full sandbox, and how to get that
     ask_first: str = ""  # if the sandbox is too weak for commands to run unasked, the reason
     tracked_hidden: tuple[str, ...] = ()  # the hidden files that git tracks, from the workspace
@@ -115,6 +116,8 @@ class Command(Struct, frozen=True):
     deadline: float | None = None  # seconds, for the whole tree
     input: Literal["closed", "pipe", "terminal"] = "closed"
     stderr: bool = True  # merged into the output, or else dropped
+    variables: Mapping[str, str | None] = {}  # an earlier `Exit`'s
+    spares_survivors: bool = False  # the deadline ends when the shell does
 
 
 class Exit(Struct, frozen=True):
@@ -125,6 +128,9 @@ class Exit(Struct, frozen=True):
     ended_by: Literal["deadline", "memory", "processes", "kill"] | None = None
     survivors: bool = False  # the shell left processes running
     notes: tuple[str, ...] = ()  # for the model and the user, such as a restored protected file
+    # If the shell changed its exported variables: all that now differ from the sandbox's own.
+    variables: dict[str, str | None] | None = None
+    dropped_variables: tuple[str, ...] = ()  # left out of those, being too large or not UTF-8
 
 
 class Process(Protocol):
@@ -137,6 +143,9 @@ class Process(Protocol):
         """Wait until the shell and every process that it started have ended."""
 
     async def write(self, data: bytes, *, close: bool = False) -> None: ...
+
+    async def signal(self, name: str) -> None:
+        """Send a signal, such as SIGINT, to every process of the tree."""
 
     async def kill(self) -> None:
         """End the whole tree, and return once it is gone."""
@@ -254,6 +263,9 @@ class Sandbox(Protocol):
         """
 
     async def remove(self, path: str, *, expect: str) -> None: ...
+
+    async def save_output(self, name: str, data: bytes) -> None:
+        """Make a read-only file in `Probe.outputs`, which lasts as long as the sandbox."""
 
     async def search(self, query: SearchQuery) -> SearchResult: ...
 

@@ -89,6 +89,24 @@ class Moved(_Fact, frozen=True, tag="moved"):
     cwd: Grant[str]
 
 
+class Exported(_Fact, frozen=True, tag="exported"):
+    """All the variables in which the next command's environment differs from the sandbox's.
+
+    None is unset. A secret stands as its mark, and `$PATH` in PATH for the sandbox's own.
+    """
+
+    variables: Grant[dict[str, str | None]] = {}
+
+
+class Delegated(_Fact, frozen=True, tag="delegated"):
+    """A message to a subagent. Each is answered in a session of its own."""
+
+    subagent: Plain[str]  # the id that the model knows it by
+    call: Id[str]
+    agent: Plain[str]
+    session: Grant[str] = ""
+
+
 class Todo(Struct, frozen=True):
     text: str
     status: Literal["open", "doing", "done"] = "open"
@@ -139,4 +157,5 @@ class SecretsIn(_Fact, frozen=True, tag="secrets_in"):
 
 
 SecretFact = Labelled | Displaced | SecretsIn
-Fact = Seen | Shown | Changed | Moved | Planned | Backgrounded | Stored | SecretFact
+_FileFact = Seen | Shown | Changed
+Fact = _FileFact | Moved | Exported | Delegated | Planned | Backgrounded | Stored | SecretFact

@@ -617,6 +617,7 @@ class Forked(Base, frozen=True, tag="forked"):
     nonce: Id[str] = ""  # a new one, since the source may go on under the same name elsewhere
     copy_of: Grant[str] = ""  # the real folder, if the fork is isolated
     is_attempt: Grant[bool] = False  # the source is its parent, and runs it
+    parent_session: Grant[str] = ""  # of a subagent that goes on with a further message
 
 
 class Erased(Base, frozen=True, tag="erased"):

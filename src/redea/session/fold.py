@@ -128,7 +128,7 @@ def on_fork(state: State, event: e.Forked) -> None:
     _move_workspace(state, event.workspace)
     state.crashed, state.ended, state.attempts = False, None, None
     state.copy_of, state.is_attempt = event.copy_of, event.is_attempt
-    state.parent_session = event.source if event.is_attempt else ""
+    state.parent_session = event.source if event.is_attempt else event.parent_session
     state.nonce, state.supervised = event.nonce or state.nonce, False
     state.approvals.clear()
     state.directors.decisions.clear()
@@ -163,6 +163,10 @@ def _move_workspace(state: State, workspace: str) -> None:
         return workspace + path[len(old) - 1 :] if f"{path}/".startswith(old) else path
 
     state.workspace, state.cwd = workspace, moved(state.cwd)
+    state.variables = {
+        name: value and ":".join(map(moved, value.split(":")))
+        for name, value in state.variables.items()
+    }
     state.seen = {moved(path): digest for path, digest in state.seen.items()}
     state.revised = {moved(path): digest for path, digest in state.revised.items()}
     state.changed = dict.fromkeys(map(moved, state.changed))
@@ -354,7 +358,7 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
     _note_acceptance(state, event)
     blocks = (Text(f"{event.text}\n[interrupted]"),) if event.interrupted else event.blocks
     calls = [block for block in blocks if isinstance(block, Call)]
-    _propose(state, calls, event.seq)
+    _propose(state, [call.understood for call in calls], event.seq)
     if calls or event.text.strip():
         state.history.append(Assistant(blocks, event.seq))
 
@@ -569,6 +573,10 @@ def _apply_facts(state: State, learned: tuple[changes.Fact, ...]) -> None:
                     state.seen[fact.path] = fact.after
             case changes.Moved():
                 state.cwd = fact.cwd
+            case changes.Exported():
+                state.variables = fact.variables
+            case changes.Delegated():
+                state.delegations.append(fact)
             case changes.Planned():
                 state.todos = fact.items
             case changes.Backgrounded():

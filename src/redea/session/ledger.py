@@ -171,7 +171,7 @@ def _apply_fork(ledger: Ledger, event: e.Forked) -> None:
         ledger.spent = Spent()
     ledger.unfinished_changes = ledger.unfinished_merge = ledger.last_merge = None
     ledger.copied_at, ledger.branches = 0, {}
-    if event.copy_of or event.is_attempt:  # recording starts afresh in the copy
+    if event.copy_of or event.is_attempt or event.parent_session:  # recording starts afresh
         ledger.copied_at, ledger.manifest, ledger.amendments, ledger.git = event.seq, None, {}, None
 
 

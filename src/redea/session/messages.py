@@ -61,6 +61,13 @@ class Call(Block, frozen=True, tag="call"):
     name: Plain[str]
     arguments: Plain[str]  # JSON text as the model wrote it, so perhaps malformed
     problem: Plain[str | None] = None  # why it could not be parsed; it then runs nothing
+    # The name and arguments that it stands for, if the model used another harness's.
+    translation: Plain[tuple[str, str] | None] = None
+
+    @property
+    def understood(self) -> "Call":
+        """The call that is judged, run and shown. Only the provider gets it as it was written."""
+        return Call(self.id, *self.translation, self.problem) if self.translation else self
 
 
 class Image(Struct, frozen=True):

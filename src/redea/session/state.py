@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from redea.session.answer import Report
-from redea.session.changes import Backgrounded, Shown, Todo
+from redea.session.changes import Backgrounded, Delegated, Shown, Todo
 from redea.session.events import (
     ApprovalDecided,
     ApprovalRequested,
@@ -122,6 +122,7 @@ class State(Struct):
     workspace: str = ""
     copy_of: str = ""  # the real folder, if the session is isolated
     cwd: str = ""
+    variables: dict[str, str | None] = field(default_factory=dict)  # as in `Exported`
     settings: Json = field(default_factory=dict)
     requested_settings: Json = field(default_factory=dict)  # by a task of the fleet
     epoch: Epoch | None = None
@@ -170,6 +171,7 @@ class State(Struct):
     secret_sources: dict[str, None] = field(default_factory=dict)  # paths
     todos: tuple[Todo, ...] = ()
     jobs: dict[int, Job] = field(default_factory=dict)
+    delegations: list[Delegated] = field(default_factory=list)
 
     attempts: Attempts | None = None
     directors: DirectorState = field(default_factory=DirectorState)

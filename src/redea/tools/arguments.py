@@ -34,9 +34,7 @@ def parse(call: Call, tools: Mapping[str, Tool]) -> tuple[Tool, Any]:
     if isinstance(given, dict):
         # Models send null for an optional argument that they mean to leave out.
         given = {
-            name: _unquoted(value, properties.get(name, {}).get("type"))
-            for name, value in given.items()
-            if value is not None or name in required
+            name: value for name, value in given.items() if value is not None or name in required
         }
     try:
         return tool, msgspec.convert(given, tool.arguments, strict=False)
@@ -75,13 +73,3 @@ def schema_of(annotation: Any) -> Json:
 def shown_as(simpler: type) -> msgspec.Meta:
     """Annotate a lenient type, so that the schema shows the model this simpler one instead."""
     return msgspec.Meta(extra={"shown_as": simpler})
-
-
-def _unquoted(value: object, wanted: object) -> object:
-    """Decode a list or an object that came as a string of JSON, as models often send them."""
-    if isinstance(value, str) and wanted in ("array", "object"):
-        try:
-            return parse_json(value)
-        except ValueError:
-            pass
-    return value

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 import re
+import shlex
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -10,16 +12,18 @@ from msgspec.structs import replace
 
 from redea.redaction.shell import quote_at
 from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
-from redea.session.changes import Fact, Moved
+from redea.session.changes import Exported, Fact, Moved
 from redea.session.messages import ToolSpec
+from redea.tools import variables
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import describe_exit
-from redea.tools.settings import DEADLINE, PATIENCE
+from redea.tools.settings import DEADLINE, PATIENCE, longest_wait
 
 
-class BashArguments(Struct):
+class BashArguments(Struct, forbid_unknown_fields=True):
     command: str
+    workdir: str = ""
     timeout: (
         Annotated[float, Meta(ge=0, le=1e9, description="Seconds until it is killed")] | None
     ) = None
@@ -31,18 +35,26 @@ async def plan(ctx: Context, arguments: BashArguments) -> Action:
     if not arguments.command.strip() or "\0" in arguments.command:
         raise Refused("`command` must be shell text: not empty, and without NUL characters.")
     await ctx.sandbox.probe()  # fail now if the sandbox cannot start, while nothing has run
-    if ctx.cwd != ctx.workspace and not await _is_folder(ctx, ctx.cwd):
+    is_needed = ctx.cwd != ctx.workspace and not os.path.isabs(arguments.workdir)
+    if is_needed and not await _is_folder(ctx, ctx.cwd):
         return Action(lambda: _return_to_workspace(ctx), harmless=True)
+    folder = os.path.normpath(os.path.join(ctx.cwd, os.path.expanduser(arguments.workdir)))
+    if folder != ctx.cwd and not await _is_folder(ctx, folder):
+        raise Refused(f"Nothing ran: `workdir` is {folder}, and the sandbox has no such folder.")
     script = ctx.restore(arguments.command, quote_for_shell)
+    # Rules and approvals judge `workdir` as they would the `cd` that it stands for.
+    entering = "" if folder == ctx.cwd else f"cd {shlex.quote(folder)}\n"
     return Action(
-        lambda: _run(ctx, arguments, script), command=script, preview=lambda: arguments.command
+        lambda: _run(ctx, arguments, script, folder),
+        command=entering + script,
+        preview=lambda: entering + arguments.command,
     )
 
 
 BASH = Tool(
     ToolSpec(
         "bash",
-        "Run a command with no input. The directory persists; variables do not. "
+        "Run a command with no input. The directory and exported variables persist. "
         "A slow or background command becomes a job.",
         schema_of(BashArguments),
     ),
@@ -77,36 +89,38 @@ async def _return_to_workspace(ctx: Context) -> Outcome:
     return Outcome(text, "error", (Moved(ctx.workspace),))
 
 
-async def _run(ctx: Context, arguments: BashArguments, script: str) -> Outcome:
+async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str) -> Outcome:
     background = arguments.background or arguments.terminal
+    values, lost = variables.restored(ctx)
     command = Command(
         script,
-        ctx.cwd,
+        folder,
         {"REDEA_IDEMPOTENCY_KEY": ctx.key},
         arguments.timeout or (None if background else ctx.settings[DEADLINE]),
         "terminal" if arguments.terminal else "pipe" if background else "closed",
+        variables=values,
+        spares_survivors=True,
     )
     output = ctx.output()
     process = await ctx.sandbox.spawn(command, output.write)
     output.open_spool()
-    # Without a `timeout` it becomes a job after `shell.patience`, and is killed at the deadline.
-    background_after = None if arguments.timeout else ctx.settings[PATIENCE]
+    background_after = longest_wait(ctx.settings) if arguments.timeout else ctx.settings[PATIENCE]
     end = None if background else await _wait(process, background_after)  # None: still running
     if end and not end.survivors:
         output.finish()
     text = output.take()
-    lines, facts = [text.rstrip("\n")], list[Fact]()
+    facts, notes = _shell_changes(ctx, arguments, end, values)
+    lines = [text.rstrip("\n"), *lost]
     alerts = list(end.notes) if end else []
     failed = bool(end and (end.status or end.ended_by))
     if end and failed:
-        lines.append(f"[The command {describe_exit(end)}.]")
+        limit = f" Its limit was {command.deadline:g} s." if end.ended_by == "deadline" else ""
+        lines.append(f"[The command {describe_exit(end)}.{limit}]")
     # Git may exit with 0 although it could not write its protected config.
     if failed or "resource busy" in text[-16_384:]:
         with contextlib.suppress(SandboxError):  # the outcome is known, whatever fails now
             alerts += filter(None, [await ctx.sandbox.explain(text[-16_384:])])
-    if end and end.cwd and end.cwd != ctx.cwd:
-        facts.append(Moved(end.cwd))
-        lines.append(f"[The working directory is now {end.cwd}.]")
+    lines += notes
     if end is None or end.survivors:
         job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
         facts.append(replace(job, foreground=end is None and not background))
@@ -117,7 +131,23 @@ async def _run(ctx: Context, arguments: BashArguments, script: str) -> Outcome:
     return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
 
 
-async def _wait(process: Process, background_after: float | None) -> Exit | None:
+def _shell_changes(
+    ctx: Context, arguments: BashArguments, end: Exit | None, values: variables.Variables
+) -> tuple[list[Fact], list[str]]:
+    """What a command leaves for the next, and notes on that. It ran with the variables `values`."""
+    facts, notes = list[Fact](), list[str]()
+    kept: variables.Variables = {name: ctx.variables[name] for name in values}
+    if end and end.variables is not None:
+        kept, notes = variables.to_record(ctx, end, arguments.command)
+    if kept != ctx.variables:
+        facts.append(Exported(dict(kept)))
+    if end and end.cwd and end.cwd != ctx.cwd and not arguments.workdir:
+        facts.append(Moved(end.cwd))
+        notes.append(f"[The working directory is now {end.cwd}.]")
+    return facts, notes
+
+
+async def _wait(process: Process, background_after: float) -> Exit | None:
     """Wait for the command's exit, or return None after this many seconds. Cancelling kills it."""
     try:
         async with asyncio.timeout(background_after):

@@ -41,7 +41,8 @@ def describe(call: Call) -> str:
 
     Where there are none, as for a tool that is not built in, the arguments' JSON follows the name.
     """
-    arguments = arguments_of(call)
+    arguments = arguments_of(call := call.understood)
     names = BY_NAME[call.name].title_from if call.name in BY_NAME else ()
     values = " ".join(str(arguments[name]) for name in names if arguments.get(name))
-    return one_line(f"{call.name} {values or call.arguments}", _TITLE_WIDTH)
+    place = f"(in {arguments['workdir']}) " if values and arguments.get("workdir") else ""
+    return one_line(f"{call.name} {place}{values or call.arguments}", _TITLE_WIDTH)

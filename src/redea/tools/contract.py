@@ -94,6 +94,10 @@ class Context(Protocol):
     @property
     def cwd(self) -> str: ...
     @property
+    def variables(self) -> Mapping[str, str | None]:
+        """What earlier commands have exported or unset, with marks in place of secrets."""
+
+    @property
     def output_budget(self) -> int:
         """How many bytes of a result reach the model before it is truncated."""
 
@@ -132,6 +136,9 @@ class Context(Protocol):
 
         Raises `Refused` at a mark that this call may not use.
         """
+
+    def restore_kept(self, text: str) -> str:
+        """As `restore`, for text that redea itself redacted and the model did not write."""
 
     def on_host(self, path: str) -> str:
         """Return the path as seen from outside the sandbox, which differs for a subagent's copy."""

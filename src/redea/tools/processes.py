@@ -14,7 +14,7 @@ from redea.session.changes import Backgrounded
 from redea.session.state import Job
 
 # Of a long output, only this much of the start and of the end is kept.
-HEAD_BYTES = 1 << 18
+HEAD_BYTES = 1 << 20
 TAIL_BYTES = 3 * HEAD_BYTES
 _LIVE_BYTES = 2000  # how much of each chunk watchers are shown
 _MAX_SPOOL_BYTES = 4 * (HEAD_BYTES + TAIL_BYTES)
@@ -42,7 +42,7 @@ class Output:
         self._spooled = 0
         self._head = bytearray()
         self._tail = bytearray()
-        self._total = 0
+        self.size = 0  # of all that has arrived
         self._taken = 0
 
     def open_spool(self) -> None:
@@ -56,7 +56,7 @@ class Output:
         if not data:
             return
         self._show(data[-_LIVE_BYTES:])
-        self._total += len(data)
+        self.size += len(data)
         room = HEAD_BYTES - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
@@ -74,14 +74,14 @@ class Output:
 
     def since(self, start: int) -> bytes:
         """Return the output from byte `start` on, with a note in place of what was not kept."""
-        tail_start = self._total - len(self._tail)
+        tail_start = self.size - len(self._tail)
         lost = tail_start - max(start, len(self._head))
         gap = f"\n[… {lost:,} bytes were not kept …]\n".encode() if lost > 0 else b""
         return bytes(self._head[start:] + gap + self._tail[max(start - tail_start, 0) :])
 
     def take(self) -> str:
         """Return the text that has arrived since the last call of this method."""
-        start, self._taken = self._taken, self._total
+        start, self._taken = self._taken, self.size
         return terminal_text(self.since(start))
 
     def discard(self) -> None:
@@ -95,6 +95,7 @@ class LiveJob(Struct):
     output: Output
     end: "asyncio.Task[Exit | None]"
     reported: bool = False  # a call has already told the model that it ended
+    unmatched_from: int = 0  # where in its output a wait for a pattern begins to look
 
     async def kill(self) -> None:
         with contextlib.suppress(SandboxError):

@@ -20,7 +20,7 @@ _LEAD_CHARACTERS = 200  # shown before a match; twice as many follow it
 _WORDS = re.compile(r"[^\W_]+")
 
 
-class RecallArguments(Struct):
+class RecallArguments(Struct, forbid_unknown_fields=True):
     query: Annotated[str, Meta(max_length=1000)] = ""
     id: Annotated[int, Meta(ge=1, lt=1 << 31)] | None = None
     offset: Annotated[int, Meta(ge=0)] = 0

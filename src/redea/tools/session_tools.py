@@ -11,19 +11,20 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from redea.session.messages import Json, ToolSpec
-from redea.tools.arguments import schema_of
+from redea.tools.arguments import schema_of, shown_as
 from redea.tools.contract import Action, Context, Tool
 
 
-class Task(Struct):
+class Task(Struct, forbid_unknown_fields=True):
     """The arguments of `task`."""
 
     prompt: Annotated[str, Meta(pattern=r"\S")]
     agent: str = ""
     background: bool = False
+    id: Annotated[str | int, shown_as(str)] = ""  # a job's number will do
 
 
-class Question(Struct):
+class Question(Struct, forbid_unknown_fields=True):
     """The arguments of `ask`."""
 
     question: Annotated[str, Meta(pattern=r"\S", max_length=4000)]
@@ -57,7 +58,7 @@ TASK = Tool(
     ToolSpec(
         "task",
         "Have a subagent do a task, and get its answer. It sees only `prompt`. It works on a copy "
-        'of the files, and its changes are merged. Agent "explore" only reads.',
+        'of the files, and its changes are merged. Agent "explore" only reads. `id` continues one.',
         schema_of(Task),
     ),
     Task,

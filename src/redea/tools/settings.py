@@ -4,7 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from redea.settings.declare import Setting, always
+from redea.settings.declare import Setting, Settings, always
+
+_LONGEST_WAIT = 600.0  # seconds
 
 
 def _check_servers(servers: dict[str, str]) -> None:
@@ -41,3 +43,8 @@ SERVERS: Setting[dict[str, str]] = Setting(
     'Language servers by file extension, such as {rs = "rust-analyzer"}. "" turns one off.',
     check=_check_servers,
 )
+
+
+def longest_wait(settings: Settings) -> float:
+    """Seconds after which a call returns to the model, whatever `timeout` it has asked for."""
+    return max(settings[PATIENCE], _LONGEST_WAIT)

@@ -27,10 +27,11 @@ class TodoItem(Struct):
 
     text: str = ""
     content: str = ""
+    step: str = ""
     status: str = "open"
 
 
-class TodoArguments(Struct):
+class TodoArguments(Struct, forbid_unknown_fields=True):
     items: Annotated[list[Annotated[TodoItem | str, shown_as(Todo)]], Meta(max_length=100)]
 
 
@@ -60,7 +61,7 @@ TODO = Tool(
 
 def _todo(given: TodoItem | str) -> Todo:
     item = TodoItem(given) if isinstance(given, str) else given
-    text = (item.text or item.content).strip()
+    text = (item.text or item.content or item.step).strip()
     if not 0 < len(text) <= _MAX_ITEM_CHARACTERS or item.status not in _STATUSES:
         raise Refused(
             f"Each item needs a `text` of up to {_MAX_ITEM_CHARACTERS} characters, "

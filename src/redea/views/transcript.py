@@ -256,7 +256,9 @@ def _reply(event: e.AssistantMessage) -> Iterator[Item]:
         yield Item(
             event.seq, "reply", event.text, status="interrupted" if event.interrupted else ""
         )
-    yield from (_call(event.seq, block) for block in event.blocks if isinstance(block, Call))
+    yield from (
+        _call(event.seq, block.understood) for block in event.blocks if isinstance(block, Call)
+    )
 
 
 def _call(seq: int, call: Call) -> Item:

@@ -80,6 +80,10 @@ def analyse(command: str, cwd: str) -> Analysis:
     return walker.found
 
 
+def is_harmless_variable(assignment: str) -> bool:
+    return bool(re.match(_HARMLESS_VARIABLE, assignment))
+
+
 class _Walker:
     """Visits a syntax tree, keeping track of the working folder and of a budget for the work."""
 
@@ -193,7 +197,7 @@ class _Walker:
         """Record a command, its files, and whatever it runs in its turn."""
         self._spend(len(words))
         count = next((at for at, w in enumerate(words) if not re.match(ASSIGNMENT, w)), len(words))
-        variables += tuple(w for w in words[:count] if not re.match(_HARMLESS_VARIABLE, w))
+        variables += tuple(w for w in words[:count] if not is_harmless_variable(w))
         if not (words := words[count:]):
             if variables:
                 self.found.commands.append(SimpleCommand((), variables, not self._covered))

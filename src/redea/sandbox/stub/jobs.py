@@ -6,7 +6,7 @@ import errno
 import os
 import time
 
-from redea.sandbox.stub import tree, wire
+from redea.sandbox.stub import shell_state, tree, wire
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.loop import Loop, Stream
 
@@ -35,7 +35,7 @@ class Jobs:
         self.loop, self.confinement, self.plan = loop, confinement, confinement.plan
         self.shell, self.env = shell, env
         # Far from the descriptors that scripts pick, where the shell allows it.
-        self.cwd_fd = 187 if shell.endswith("bash") else 8
+        self.report_fd = 187 if shell.endswith("bash") else 8
         self.running: dict[int, Job] = {}
         self.finder = tree.ProcessFinder(self.plan["sandbox_id"])
 
@@ -56,15 +56,15 @@ class Jobs:
         # A command that takes input may run for long, so it is worth saving its shell's process.
         script = command["script"]
         direct = command["input"] != "closed" and is_simple(script)
-        text, script_env = (script, {}) if direct else wrap(script, self.cwd_fd)
+        text, script_env = (script, {}) if direct else wrap(script, self.report_fd)
         argv = [os.path.basename(self.shell), "-c", "--", text]
-        env = {**self.env, **command["env"], **script_env, "PWD": command["cwd"]}
+        env = shell_state.applied(self.env, command["variables"])
+        env.update(command["env"], **script_env, PWD=command["cwd"])
         if command["input"] == "terminal":
             env["TERM"] = command["env"].get("TERM", "xterm")
         source, sink, theirs, actions = make_pipes(command["input"], command["stderr"])
-        cwd_pipe, their_cwd_pipe = os.pipe()
-        os.set_blocking(cwd_pipe, False)
-        actions.append((os.POSIX_SPAWN_DUP2, their_cwd_pipe, self.cwd_fd))
+        report = shell_state.open_report()
+        actions.append((os.POSIX_SPAWN_DUP2, report, self.report_fd))
         tree.mark(self.plan["sandbox_id"], number)
         try:
             terminal = os.ttyname(theirs[0]) if command["input"] == "terminal" else None
@@ -72,14 +72,14 @@ class Jobs:
                 lambda: spawn_session(self.shell, argv, env, actions), terminal
             )
         except (OSError, ValueError):
-            theirs += [fd for fd in (source, sink, cwd_pipe) if fd >= 0]
+            theirs += [fd for fd in (source, sink, report) if fd >= 0]
             raise
         finally:
             tree.mark(self.plan["sandbox_id"], tree.NO_JOB)
-            for fd in (*theirs, their_cwd_pipe):
+            for fd in theirs:
                 os.close(fd)
         kind = Terminal if command["input"] == "terminal" else Stream
-        job = Job(number, pid, kind(self.loop, number, source, sink), cwd_pipe)
+        job = Job(number, pid, kind(self.loop, number, source, sink), report, command, self.env)
         job.cwd = command["cwd"] if direct else None
         return job
 
@@ -87,6 +87,10 @@ class Jobs:
         if job := self.running.get(number):
             job.ended_by = job.ended_by or "kill"
             self.check_jobs()
+
+    def signal(self, number: int, signal: int) -> bool:
+        """Send a signal to each process of a job, and return whether any got it."""
+        return any([tree.signal(pid, signal) for pid in self.members().get(number, [])])  # noqa: C419
 
     def on_child(self) -> None:
         """Handle SIGCHLD, which the end of a job's last process always raises in the stub."""
@@ -169,9 +173,20 @@ class Jobs:
 class Job:
     """One command: its shell, and every process that descends from it."""
 
-    def __init__(self, number: int, pid: int, stream: Stream, cwd_pipe: int) -> None:
+    def __init__(
+        self,
+        number: int,
+        pid: int,
+        stream: Stream,
+        report: int,
+        command: dict[str, Any],
+        env: dict[str, str],
+    ) -> None:
+        """`report` is the file of `shell_state`, and `env` the sandbox's own environment."""
         self.number, self.pid, self.stream = number, pid, stream
-        self.cwd_pipe = cwd_pipe  # where the shell writes its last folder
+        self.report, self.command, self.env = report, command, env
+        self.variables: dict[str, str | None] | None = None
+        self.dropped_variables: list[str] = []
         self.deadline = float("inf")
         self.status: int | None = None
         self.ended_at = self.next_measure = 0.0
@@ -180,21 +195,28 @@ class Job:
         self.cwd: str | None = None
 
     def end(self, status: int) -> None:
-        """Note the shell's exit status, and the folder that it ended in."""
+        """Note the shell's exit status, and the folder and the variables that it ended with."""
         self.status, self.ended_at = status, time.monotonic()
-        try:
-            self.cwd = os.read(self.cwd_pipe, 8192).decode()[:-1] or self.cwd
-        except (OSError, ValueError):
-            return
-        finally:
-            os.close(self.cwd_pipe)
+        if self.command["spares_survivors"]:
+            self.deadline = float("inf")
+        cwd, changed = shell_state.read_report(self.report)
+        self.cwd = cwd or self.cwd
+        if changed:
+            variables = {**self.command["variables"], **changed}
+            self.variables, self.dropped_variables = shell_state.differences(self.env, variables)
 
     def report_exit(self, kind: int, new_in_home: list[str]) -> None:
         """Send the remaining output, and then an EXITED or GONE frame."""
         self.stream.drain()
         self.reported = True
-        facts = {"status": self.status, "cwd": self.cwd, "ended_by": self.ended_by}
-        end = {**facts, "survivors": kind == wire.EXITED}
+        end = {
+            "status": self.status,
+            "cwd": self.cwd,
+            "ended_by": self.ended_by,
+            "survivors": kind == wire.EXITED,
+            "variables": self.variables,
+            "dropped_variables": self.dropped_variables,
+        }
         self.stream.loop.send(kind, self.number, wire.pack((end, new_in_home)))
 
 
@@ -272,15 +294,15 @@ def is_simple(script: str) -> bool:
     )
 
 
-def wrap(script: str, cwd_fd: int) -> tuple[str, dict[str, str]]:
-    """Return the shell's text and variables that run a script and then report its last folder.
+def wrap(script: str, report_fd: int) -> tuple[str, dict[str, str]]:
+    """Return the shell's text and variables that run a script and then report the shell's state.
 
     The script travels in the environment, where `pkill -f` cannot match its own shell.
     """
     starts = range(0, len(script) + 1, SCRIPT_CHUNK)
     chunks = {f"_REDEA{at}": script[at : at + SCRIPT_CHUNK] for at in starts}
     load = f"_redea={''.join('$' + name for name in chunks)};unset {' '.join(chunks)}"
-    trap = f"trap '{{ command pwd >&{cwd_fd}; }} 2>&- || :' EXIT"
+    trap = shell_state.reporting_commands(report_fd)
     return f'{load};{trap};eval " $_redea"', chunks  # with the space, it cannot pass for an option
 
 

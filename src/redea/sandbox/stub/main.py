@@ -10,6 +10,7 @@ from redea.sandbox.stub import files, tree, wire, zones
 from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.jobs import Jobs
 from redea.sandbox.stub.loop import Loop, Relay
+from redea.sandbox.stub.outputs import Outputs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def main() -> None:
     finally:
         if stub:
             stub.jobs.close()
+            stub.outputs.remove()
     os._exit(0)
 
 
@@ -89,6 +91,7 @@ class Stub:
         self.workers: dict[int, Worker] = {}
         self.env = environment(plan, start_relays(loop, plan, confinement))
         self.jobs = Jobs(loop, confinement, self.which("bash") or "/bin/sh", self.env)
+        self.outputs = Outputs(self.env, plan)
         self.signal_pipe, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -115,6 +118,7 @@ class Stub:
             "system": f"{distribution() or system.sysname} {system.machine}",
             "shell": self.jobs.shell,
             "programs": [name for name in self.plan["programs"] if self.which(name)],
+            "outputs": self.outputs.folder,
             "gaps": self.confinement.gaps,
             "supervised": self.confinement.sees_files,
         }
@@ -173,6 +177,10 @@ class Stub:
             if name == "spawn":
                 self.jobs.spawn(number, arguments)
                 return None
+            if name == "signal":
+                return self.jobs.signal(arguments["job"], getattr(signal, arguments["name"]))
+            if name == "save_output":
+                return self.confinement.run(self.outputs.save, **arguments)
             if name == "resolve":
                 return files.resolve(path)
             if name == "untouched":
