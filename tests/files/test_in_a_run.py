@@ -1,5 +1,9 @@
 """The file tools and the rules, through the real command."""
 
+from nbformat import v4
+
+from tests.files.test_notebooks import plot, saved
+from tests.files.test_pdfs import page, pdf_of
 from tests.redaction.samples import noise
 from tests.support.cli import bash, call, say
 
@@ -69,3 +73,11 @@ def test_several_edits_are_one_question_with_one_diff(redea):
     redea.run([call("edit", path="f", edits=several)], "--set", "policy.ask=edit(f)", status=None)
     (request,) = redea.events("approval_requested")
     assert request["preview"].endswith("-one\n-two\n+1\n+2\n") and redea.read("f") == "one\ntwo\n"
+
+
+def test_the_pictures_of_a_notebook_and_a_pdf_reach_the_model(redea):
+    redea.write("n.ipynb", saved(v4.new_code_cell("plot()", outputs=[plot(), plot(50)])))
+    redea.write("a.pdf", pdf_of(page("Invoice 7")))
+    redea.run([call("read", path="n.ipynb"), call("read", path="a.pdf", limit=1), say("Done.")])
+    assert redea.sent().count('"type": "image"') == 3 and "Invoice 7" in redea.sent()
+    redea.assert_healthy()

@@ -149,8 +149,9 @@ async def test_a_source_that_looks_like_a_header_stays_a_source(desk):
         '{"nbformat": 3, "worksheets": []}',
         '{"nbformat": 4, "cells": [{"cell_type": "code", "source": 1}]}',
         '{"nbformat": 4, "metadata": ' + "[" * 200_000,
+        '{"nbformat": 4, "cells": [], "x": [' + "{}," * 200_000 + "{}]}",
     ],
-    ids=["conflict", "old", "mistyped", "deep"],
+    ids=["conflict", "old", "mistyped", "deep", "crowded"],
 )
 async def test_what_is_no_notebook_is_shown_as_text_with_the_cause(desk, text):
     desk.put("n.ipynb", text)

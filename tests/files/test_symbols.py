@@ -21,8 +21,10 @@ async def test_ty_tells_apart_two_symbols_of_one_name(desk):
         *("Definition of total:", "sums.py:1:def total():"),
         *("1 reference to Cart.total:", "use.py:3:print('😀😀😀😀😀😀', Cart().total())"),
         *("1 reference to total:", "sums.py:4:total()"),
-        "[The word is also in 1 other line, unresolved. `pattern` finds all.]",
+        "[The word is also in 1 other line. `pattern` finds all.]",
     ]
+    text = await desk.ok(SEARCH, symbol="Basket.total")
+    assert "Definition of Cart.total" in text and "None of these is defined in Basket" in text
     text = await desk.ok(SEARCH, symbol="total", path="use.py", context=1)
     assert "shop.py-1-class Cart:\nshop.py:2:" in text and "sums.py" not in text
     # The server is running by now, and must hear of what commands change.

@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from redea.sandbox.contract import PathInfo, SearchQuery, SearchResult
 from redea.sandbox.stub import wire
@@ -19,6 +19,7 @@ from tests.support.box import open_box
 
 NAMES = ["a.txt", "sub", "sub/" + "a" * 100, "loop", "none", "a.txt/b", ""]
 PIECES = [*"a/*?[]{},!()+|\\^$ \n\0é\udcff\ud800", "**/", "*a", "{a,", "[:alpha:]", "a{9}"]
+SWITCHES = ["ignore_case", "files_only", "multiline", "survey"]
 NUMBERS = [0, 1, 2, 1000, 1 << 40, 1 << 70]
 STRAYS = [wire.DATA, wire.CREDIT, wire.END, wire.DROP, wire.TOUCH, wire.PING]
 ANSWER_SECONDS = 20
@@ -33,6 +34,8 @@ def generate(chance):
         query = SearchQuery(
             chance.choice(NAMES), text("", "t.o"), text("", "**/*.{txt,md}"), number
         )
+        options = {name: chance.random() < 0.3 for name in SWITCHES}
+        query = replace(query, context=chance.choice([0, 1, 500]), **options)
         return chance.choice(
             [
                 ("look", {"path": path, "limit": number}, PathInfo),

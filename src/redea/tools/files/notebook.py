@@ -23,6 +23,7 @@ MAX_BYTES = 32 << 20
 PICTURE = r"\[picture (\d{1,9})\]"  # stands in the text for the picture with this number
 ANY_HEADER = r"-{3,} cell( \d+)?: (code|markdown|raw) -{3,}"
 _MAX_CELLS = 10_000
+_MAX_OBJECTS = 200_000  # decoding holds the GIL, so it must be quick even in a thread
 _MAX_OUTPUT_BYTES = 2000  # of one cell
 _REDACTED_CHARACTERS = 50_000  # at each end of an output: far more than is shown, or a secret has
 _EMBEDDED = r"data:image/(?:png|jpeg|gif|webp);base64,([A-Za-z0-9+/=]+)"
@@ -93,6 +94,8 @@ def is_notebook(path: str) -> bool:
 
 def parse(text: str) -> Notebook:
     """Decode a notebook. Raises ValueError, with the cause, if it is not one of format 4."""
+    if text.count("{") > _MAX_OBJECTS:
+        raise ValueError(f"it has over {_MAX_OBJECTS:,} objects")
     try:
         notebook = msgspec.json.decode(text, type=Notebook)
     except RecursionError:

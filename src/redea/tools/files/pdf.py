@@ -88,15 +88,16 @@ async def _extract(request: Request) -> Pages:
             async with asyncio.timeout(_SECONDS):
                 process.stdin.write(msgspec.msgpack.encode(request))
                 process.stdin.close()
-                await process.stdout.readexactly(_MAX_REPLY_BYTES)
-        except asyncio.IncompleteReadError as ended:
-            with suppress(msgspec.DecodeError):
-                return msgspec.msgpack.decode(ended.partial, type=Pages)
-        except TimeoutError:
+                try:
+                    await process.stdout.readexactly(_MAX_REPLY_BYTES)
+                except asyncio.IncompleteReadError as ended:  # as it should, within the limit
+                    await process.wait()
+                    return msgspec.msgpack.decode(ended.partial, type=Pages)
+        except (TimeoutError, msgspec.DecodeError):
             pass
         finally:
-            with suppress(ProcessLookupError):
+            if process.returncode is None:
                 process.kill()
-            await process.communicate()
+                await process.communicate()
     limits = f"{pdf_worker.CPU_SECONDS} s or {pdf_worker.MEMORY_BYTES >> 30} GB"
     return Pages(error=f"it is damaged, or needs over {limits}. Try other pages, or fewer.")

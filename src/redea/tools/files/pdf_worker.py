@@ -7,7 +7,7 @@ and writes `Pages`, both as MessagePack.
 
 import resource
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from io import BytesIO
 from typing import Any
 
@@ -52,6 +52,7 @@ def _pages(request: Request) -> Pages:
     _give_up_rights()
     try:
         document = pypdfium2.PdfDocument(request.data)
+        document.init_forms()
     except pypdfium2.PdfiumError as error:
         if error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
             return Pages(error="it needs a password. Ask for a copy without one.")
@@ -60,6 +61,9 @@ def _pages(request: Request) -> Pages:
     room, pictures = request.room, request.pictures
     for index in range(request.first - 1, len(document))[: request.count]:
         try:
+            # This makes what is filled into a form part of the page, once that is loaded again.
+            with closing(document[index]) as page:
+                pypdfium2.raw.FPDFPage_Flatten(page, pypdfium2.raw.FLAT_NORMALDISPLAY)
             page = document[index]
             text = _text(page)
         except pypdfium2.PdfiumError:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cache, partial
+from pathlib import PurePosixPath
 from typing import Annotated
 from unicodedata import normalize
 
@@ -143,6 +144,9 @@ def _skipped(ctx: Context, query: SearchQuery, found: SearchResult) -> list[str]
     phrases = []
     for reason, words in _REASONS.items():
         paths = [path for why, path in found.skipped if why == reason]
+        # One of each name comes first, or every __pycache__ would.
+        firsts = {PurePosixPath(path).name: path for path in reversed(paths)}
+        paths.sort(key=lambda path: firsts[PurePosixPath(path).name] != path)
         names = [one_line(display_path(ctx, x), 100) for x in paths if ctx.readable(x.rstrip("/"))]
         if names and not (reason == "encoding" and query.pattern.isascii()):
             phrases.append(f"{words} ({', '.join(abridged(names, 4))})")

@@ -6,8 +6,10 @@ That also tells apart different symbols of one name, and finds those that a libr
 """
 
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 
 from msgspec import Struct, field
@@ -21,6 +23,7 @@ from redea.tools.language_servers import MAX_SERVER_CHARACTERS, NoServer, Server
 from redea.tools.lsp import LanguageServer, Place
 
 _MAX_QUESTIONS = 40  # occurrences that each server is asked about
+_MAX_SECONDS = 15  # after which it gets no further question
 _MAX_PLACES = 300  # of one symbol
 _DEFINING = r"\b(?:def|class|func|function|fn|interface|type|struct|enum|trait|const|let|var)\b"
 
@@ -54,42 +57,41 @@ async def describe(
     *qualifiers, name = _names(symbol)
     lookup = _Lookup(ctx, query, qualifiers[-1] if qualifiers else "")
     await lookup.resolve(hits)
-    found = list(lookup.symbols.values())
-    if not found:
+    if not (found := list(lookup.symbols.values())):
         raise NoServer(next(iter(lookup.failures), "none knows a definition of that name"))
     notes = [f"[No language server answered for some files: {x}.]" for x in lookup.failures]
-    wanted = [one for one in found if lookup.qualifier in _homes(one)] if qualifiers else found
-    if not wanted:
+    if not (wanted := list(filter(lookup.is_wanted, found))):
         notes.append(f"[None of these is defined in {lookup.qualifier}.]")
-    # Every definition comes first, so that one symbol's many uses cannot crowd out another.
-    sections = []
-    for one in wanted or found:
-        title = ".".join([*(scope for scope in one.scopes if scope != name), name])[-200:]
-        sections.append((0, f"Definition of {title}:", one.definitions))
-        places = sorted(one.references - set(one.definitions), reverse=True)
-        uses = sorted({place[:2]: place for place in places}.values())  # the first of each line
-        sections.append(
-            (1, f"{count(len(uses), 'reference')} to {title}{':' if uses else '.'}", uses)
-        )
     lines: list[str] = []
-    for _, title, places in sorted(sections, key=lambda section: section[0]):
+    for title, places in _sections(name, wanted or found, with_uses=bool(wanted)):
         near, left_out = await lookup.lines_at(places[:_MAX_PLACES])
         shown, is_all = await format_hits(ctx, near, room := room - len(title.encode()) - 60)
         lines += [title, *shown, *["[Some are in files that cannot be shown.]"] * left_out]
         room -= sum(len(line.encode()) + 1 for line in shown)
         if not is_all or room < 0 or len(places) > _MAX_PLACES:
-            notes.append("[There are more. Give the symbol's class, or its file as `path`.]")
+            more = True
             break
-    known = {place[:2] for one in found for place in (*one.definitions, *one.references)}
-    if (others := sum((hit.path, hit.line) not in known for hit in hits)) or more:
-        amount = "more lines" if more else count(others, "other line")
-        notes.append(f"[The word is also in {amount}, unresolved. `pattern` finds all.]")
+    if more or (lookup.is_cut_short and not (qualifiers and wanted)):
+        notes.append("[There may be more. Give the symbol's class, or its file as `path`.]")
+    known = {place[:2] for one in wanted or found for place in (*one.definitions, *one.references)}
+    if others := sum((hit.path, hit.line) not in known for hit in hits):
+        notes.append(f"[The word is also in {count(others, 'other line')}. `pattern` finds all.]")
     return "\n".join([*lines, *notes])
 
 
-def _homes(symbol: _Symbol) -> list[str]:
-    """Return the names that may stand before a symbol's own: its classes, module and folders."""
-    return re.findall(r"[\w$]+", " ".join([*symbol.scopes, symbol.definitions[0].path]))
+def _sections(
+    name: str, symbols: list[_Symbol], *, with_uses: bool
+) -> Iterator[tuple[str, list[Place]]]:
+    """Yield headings with their places. Definitions come first, so that no uses crowd them out."""
+    titles = [".".join([*(x for x in one.scopes if x != name), name])[-200:] for one in symbols]
+    for title, one in zip(titles, symbols, strict=True):
+        yield f"Definition of {title}:", one.definitions
+    for title, one in zip(titles, symbols, strict=True) if with_uses else ():
+        if titles.count(title) > 1:
+            title += f" of {'/'.join(one.definitions[0].path.split('/')[-2:])}"
+        places = sorted(one.references - set(one.definitions), reverse=True)
+        uses = sorted({place[:2]: place for place in places}.values())  # the first of each line
+        yield f"{count(len(uses), 'reference')} to {title}{':' if uses else '.'}", uses
 
 
 class _Lookup:
@@ -101,6 +103,12 @@ class _Lookup:
         self._texts: dict[str, str | None] = {}
         self.symbols: dict[Place, _Symbol] = {}  # by their first definition
         self.failures: dict[str, None] = {}  # an ordered set
+        self.is_cut_short = False
+
+    def is_wanted(self, symbol: _Symbol) -> bool:
+        """Return whether the qualifier, if any, names the symbol's class, module or folder."""
+        homes = re.findall(r"[\w$]+", " ".join([*symbol.scopes, symbol.definitions[0].path]))
+        return not self.qualifier or self.qualifier in homes
 
     async def resolve(self, hits: list[SearchHit]) -> None:
         by_server: dict[str, list[SearchHit]] = {}
@@ -146,26 +154,32 @@ class _Lookup:
 
     async def _ask(self, server: LanguageServer, hits: list[SearchHit]) -> None:
         known: set[tuple[str, int]] = set()
-        questions = 0
+        questions, deadline = 0, time.monotonic() + _MAX_SECONDS
         for hit in hits:
             # A method's references may include the definitions of those that override it.
             is_known = (hit.path, hit.line) in known and not _looks_defining(hit)
-            if is_known or questions >= _MAX_QUESTIONS or not (text := await self._text(hit.path)):
+            if is_known or not (text := await self._text(hit.path)):
                 continue
-            questions += 1
+            if (questions := questions + 1) > _MAX_QUESTIONS or time.monotonic() > deadline:
+                self.is_cut_short = True
+                return
             before = hit.text[: hit.column].encode("utf-16-le", "replace")
             place = Place(hit.path, hit.line, len(before) // 2)
-            async with server.looking_at(hit.path, language_of(hit.path), text):
-                if not (definitions := await server.definitions(place)):
-                    continue
-                references = await server.references(place)
-            known |= {found[:2] for found in (*definitions, *references)}
-            if (home := definitions[0]) not in self.symbols:
-                symbol = self.symbols[home] = _Symbol(definitions)
-                if text := await self._text(home.path):
-                    async with server.looking_at(home.path, language_of(home.path), text):
-                        symbol.scopes = await server.enclosing(home)
-            self.symbols[home].references.update(references)
+            opened = partial(server.looking_at, hit.path, language_of(hit.path), text)
+            async with opened():
+                definitions = await server.definitions(place)
+            if definitions and self.is_wanted(symbol := await self._symbol(server, definitions)):
+                async with opened():
+                    symbol.references.update(await server.references(place))
+                known |= {found[:2] for found in (*definitions, *symbol.references)}
+
+    async def _symbol(self, server: LanguageServer, definitions: list[Place]) -> _Symbol:
+        if (home := definitions[0]) not in self.symbols:
+            self.symbols[home] = _Symbol(definitions)
+            if text := await self._text(home.path):
+                async with server.looking_at(home.path, language_of(home.path), text):
+                    self.symbols[home].scopes = await server.enclosing(home)
+        return self.symbols[home]
 
     async def _text(self, path: str) -> str | None:
         """Return a file's text, unless it is large, binary or closed: a server names any path."""
