@@ -111,9 +111,10 @@ class ServerPool:
         if (script := self._settings[SERVERS].get(extension)) is None:
             commands = _DEFAULT_SERVERS.get(extension, ("", ()))[1]
             # A server may run the project's own code, which no one has approved.
-            if self._settings[MODE] == "ask" or not (await self._sandbox.probe()).confined:
+            probe = await self._sandbox.probe()
+            if self._settings[MODE] == "ask" or not probe.confined or probe.ask_first:
                 raise NoServer(
-                    "in ask mode or without a sandbox, `diagnostics.servers` must name it"
+                    "in ask mode or without a full sandbox, `diagnostics.servers` must name it"
                 )
             tries = [f"command -v {c.split()[0]} >/dev/null && exec {c}" for c in commands]
             path_first = 'PATH="$PWD/.venv/bin:$PWD/node_modules/.bin:$PATH"'
