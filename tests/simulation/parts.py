@@ -87,8 +87,10 @@ class Provider:
         except wire.Rejected as error:
             sim.violate(f"a request was rejected: {error}")
         prompt = dialect.prompt(body)
+        items = dialect.items(body)
+        is_for_notes = "Write notes on them" in json.dumps(items[-1])
         if body.get("tools"):
-            sim.check_prefix(dialect.items(body), prompt)
+            sim.check_prefix(items, prompt, is_for_notes)
         fault = random.random() if sim.faulty else 1
         if (tokens := len(prompt) // 4) > sim.window:
             error = wire.Rejected(
@@ -99,7 +101,9 @@ class Provider:
         elif fault < 0.08:
             raise ProviderError("transient", "The connection failed.")
         else:
-            stream = b"".join(dialect.stream(self._reply(body, tokens), body))
+            notes = wire.Reply(sim.serial(), "sim", "Progress: some.", (), False, tokens, 0, "Hm.")
+            reply = notes if is_for_notes and random.random() < 0.7 else self._reply(body, tokens)
+            stream = b"".join(dialect.stream(reply, body))
             return Response(sim, 200, stream, cut=fault < 0.12)
         return Response(sim, error.status, json.dumps(dialect.error(error)).encode())
 

@@ -12,11 +12,13 @@ import random
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 
 from redea.config.options import Options
 from redea.config.paths import Paths
+from redea.context import economy
 from redea.engine.log import Folded, branch_events, load
 from redea.engine.model_request import replay
 from redea.engine.services import Services
@@ -35,6 +37,19 @@ from tests.simulation.parts import Box, Crashed, Loop, Provider, Store
 
 EPOCHS = {"epoch", "compaction", "compaction_undone", "set_aside", "rewound", "forked"}
 TROUBLED_LIVES = 12
+# Odd seeds have a price and a brief cache. With these limits, their short sessions are cut early.
+SMALL_LIMITS = {"_RECENT_STEPS": 1, "_IN_PLAY_STEPS": 2, "_MIN_STEPS": 2, "_MIN_SAVED_TOKENS": 50}
+LONG_CACHE = {"ttl": "1h", "seconds": 30, "write_factor": 1.3}
+PRICED = {
+    "model.rules": [
+        {
+            "model": "sim",
+            "price": {"input": 1, "output": 1, "cache_read": 0.4, "cache_write": 1.25},
+            "cache_seconds": 1,
+            "long_cache": LONG_CACHE,
+        }
+    ]
+}
 
 
 class Violation(AssertionError):
@@ -74,17 +89,17 @@ class Simulation:
         self.risk("effect")
         starts = [
             e
-            for e in self._durable("tool_started")
+            for e in self.recorded("tool_started")
             if operation in f"{e.summary}".split('"') + e.summary.split()
         ]
         if not starts:
             self.violate(f"{operation} ran before its start was durable")
         if operation.startswith("guarded"):
             asked = {
-                e.seq for e in self._durable("approval_requested") if e.summary.endswith(operation)
+                e.seq for e in self.recorded("approval_requested") if e.summary.endswith(operation)
             }
             if not any(
-                e.approved and e.request in asked for e in self._durable("approval_decided")
+                e.approved and e.request in asked for e in self.recorded("approval_decided")
             ):
                 self.violate(f"{operation} ran without approval")
         self.effects[operation] += 1
@@ -93,10 +108,10 @@ class Simulation:
         apply()
         self.risk("effect")
 
-    def _durable(self, kind):
+    def recorded(self, kind):
         return [records.unpack(s, record) for s, record in self.durable if record.kind == kind]
 
-    def check_prefix(self, items, prompt):
+    def check_prefix(self, items, prompt, is_for_notes):
         goal = json.dumps(next(item for item in items if item.get("role") == "user")["content"])
         agent = next(
             (word for word in goal.split('"') if word.startswith(("Goal", "Errand"))), None
@@ -107,7 +122,8 @@ class Simulation:
         before, previous = self.prefixes.get(agent, (None, b""))
         if before == epochs and not prompt.startswith(previous):
             self.violate("a request changed its prefix within an epoch")
-        self.prefixes[agent] = epochs, prompt
+        if not is_for_notes:
+            self.prefixes[agent] = epochs, prompt
 
     def wants_more(self, body):
         self.replies_left -= bool(body.get("tools"))
@@ -166,6 +182,7 @@ class Simulation:
         with (
             tempfile.TemporaryDirectory(dir=shared) as root,
             asyncio.Runner(loop_factory=Loop) as runner,
+            mock.patch.multiple(economy, _CHECK_EVERY=1, **SMALL_LIMITS),
         ):
             self.root = Path(root)
             runner.run(self._lives())
@@ -215,6 +232,7 @@ class Simulation:
                 "mode": "auto",
             }
             values |= {"context.window": self.window} if self.random.random() < 0.7 else {}
+            values |= PRICED if self.seed % 2 else {}
         tools = [self._service("charge", "idempotent"), self._service("publish", "reconciled")]
         return Options(str(self.root), [Layer("the simulation", values)], tools)
 
@@ -358,8 +376,8 @@ class Simulation:
                 waiting.remove(event.call)
         if waiting:
             self.violate(f"{waiting[0]} has no result")
-        for result in self._durable("tool_result"):
-            started = [e for e in self._durable("tool_started") if e.call == result.call]
+        for result in self.recorded("tool_result"):
+            started = [e for e in self.recorded("tool_started") if e.call == result.call]
             acts = result.name in ("write", "charge", "publish") and not self.reuses_ids
             operation = started[-1].summary.split()[-1].strip('"}') if started else ""
             if acts and result.status == "ok" and not self.effects[operation]:

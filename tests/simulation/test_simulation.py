@@ -10,8 +10,9 @@ from tests.simulation.simulation import Simulation, Violation
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_the_promises_hold(first):
     """`python -m tests.simulation 1 --first SEED` repeats one seed."""
-    for seed in range(first, first + 50):
-        Simulation(seed).run()
+    runs = [Simulation(seed).run() for seed in range(first, first + 50)]
+    cuts = [cut for run in runs for cut in run.recorded("compaction")]
+    assert {"rent", "cold"} <= {cut.early for cut in cuts}
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

@@ -33,7 +33,7 @@ from redea.views.rewinds import (
     describe_rewind,
     draw,
 )
-from redea.views.stats import Stats, stats_rows
+from redea.views.stats import Stats, cut_rows, stats_rows
 from redea.views.transcript import Line, Transcript
 
 _INCLUDE = argument(
@@ -146,6 +146,7 @@ def _figures(found: Stats) -> str:
     rows = [
         *stats_rows(found),
         *(["", f"{tokens:>9,} missed: {cause}"] for cause, tokens in found.cache_misses.items()),
+        *cut_rows(found),
         ["Window", f"about {sum(found.context.values()):,} tokens"],
         *(["", f"{tokens:>9,} {source}"] for source, tokens in found.context.items()),
     ]

@@ -1,4 +1,4 @@
-"""Builds the text that the model sees: the system prompt, truncated output and summaries.
+"""Builds the text that the model sees: the system prompt, truncated output, stubs and summaries.
 
 - These are pure functions of the session's state. The engine makes the requests and records the
   results.

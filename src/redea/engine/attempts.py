@@ -6,7 +6,6 @@ with the same request, which the provider can serve from its cache.
 """
 
 import asyncio
-import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -24,7 +23,6 @@ from redea.engine.merging import Receiver, Work, plan_merge
 from redea.engine.runtime import Runtime
 from redea.engine.workspaces import Workspace
 from redea.errors import UsageError
-from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.journal.contract import Store
 from redea.session import events as e
@@ -35,7 +33,6 @@ from redea.text import abridged
 from redea.views.merges import MergeReport, MergeRequest, merge_for_model
 from redea.workspace.contract import has_bytes, is_folder, net
 
-_WAIT_FOR_CACHE = 10.0  # seconds that the others wait for the first attempt's reply to begin
 _LISTED_FILES = 40
 
 
@@ -87,23 +84,13 @@ class AttemptRunner:
         async def configure() -> tuple[Settings, Workspace]:
             return settings, await child_copy(runtime, name)
 
-        if reporter is not leader and self._has_cheaper_cache(settings, attempt.model):
-            # A provider's cache has the prompt only once it has read it for someone.
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(leader.has_answered.wait(), _WAIT_FOR_CACHE)
-        ended = await self._children.run(reporter, name, None, configure)
-        reporter.has_answered.set()
+        ended = await self._children.run(reporter, name, None, configure, leader)
         if not await self._will_go_on(ended):
             store = runtime.services.store
             size = await _size(store, (await _work_done(store, name)).net_changes())
             event = e.AttemptEnded(name, ended.outcome, ended.text, ended.changed_checks, *size)
             self._log.record(event)
             await self._log.commit()
-
-    def _has_cheaper_cache(self, settings: Settings, model: str) -> bool:
-        profile = catalog.resolve(model, settings, self._runtime.services.environ)
-        price = catalog.price_of(profile, settings)
-        return bool(price and price.cache_read is not None and price.cache_read < price.input)
 
     async def _will_go_on(self, ended: e.RunEnded) -> bool:
         """Whether it waits for a larger budget, or for an answer that it will get."""

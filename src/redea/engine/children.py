@@ -14,6 +14,7 @@ from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.workspaces import Workspace
 from redea.errors import RedeaError
+from redea.inference import catalog
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.session import events as e
@@ -22,6 +23,8 @@ from redea.session.decide import safety_stop
 from redea.session.effects import End
 from redea.session.limits import exhausted
 from redea.settings.declare import Settings
+
+_WAIT_FOR_CACHE = 10.0  # seconds that children wait for their leader's reply to begin
 
 RunChild = Callable[
     [Services, Log, Options, Workspace, Parent, Prompt | None], Awaitable[e.RunEnded]
@@ -40,8 +43,12 @@ class Children:
         key: str,
         prompt: Prompt | None,
         configure: Callable[[], Awaitable[tuple[Settings, Workspace]]],
+        leader: "ChildReporter",
     ) -> e.RunEnded:
-        """Start or resume a child, and wait until its run ends. `prompt` is for a new one."""
+        """Start or resume a child, and wait until its run ends. `prompt` is for a new one.
+
+        `leader` is the first of the children whose requests begin as this one's do.
+        """
         runtime, name = self._runtime, reporter.name
         await self._log.commit()
         async with reporter.committing(), acquire_log(runtime.services, name, reporter) as log:
@@ -50,6 +57,10 @@ class Children:
                 return ended
             try:
                 settings, workspace = await configure()
+                if leader is not reporter and self._has_cheaper_cache(settings):
+                    # A provider's cache has a prefix only once it has read it for someone.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(leader.has_answered.wait(), _WAIT_FOR_CACHE)
                 options, parent = self._options(settings, log), self._as_parent(key, log)
                 prompt = None if log.ledger.seq else prompt
                 return await self._run_child(
@@ -59,6 +70,12 @@ class Children:
                 raise
             except RedeaError as error:
                 return e.RunEnded(name, "failed", str(error))
+
+    def _has_cheaper_cache(self, settings: Settings) -> bool:
+        environ = self._runtime.services.environ
+        profile = catalog.resolve(catalog.pick_model(settings, environ), settings, environ)
+        price = catalog.price_of(profile, settings)
+        return bool(price and price.cache_read is not None and price.cache_read < price.input)
 
     def _options(self, settings: Settings, child: Log) -> Options:
         ours, is_attempt = self._runtime.options, child.state.is_attempt
@@ -107,7 +124,7 @@ class ChildReporter:
     def __init__(self, parent: Log, name: str, call: str, label: str) -> None:
         """The parent shows its requests as those of `call`, after `label`."""
         self._parent, self.name, self._call, self._label = parent, name, call, label
-        self.has_answered = asyncio.Event()  # the provider has begun a reply to it
+        self.has_answered = asyncio.Event()  # the provider has begun a reply to it, or it is over
         self._child: Log
         self._urgent = asyncio.Event()
 
@@ -130,6 +147,7 @@ class ChildReporter:
             yield
         finally:
             task.cancel()
+            self.has_answered.set()
 
     def event(self, event: e.Event) -> None:
         self._update_parent()

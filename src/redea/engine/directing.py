@@ -180,7 +180,7 @@ class _Turn:
 
     def recent(self) -> Iterator[Sequence[FinishedCall]]:
         for later, earlier in itertools.pairwise(reversed(self._state.history.messages)):
-            if isinstance(later, User) and not later.by_harness:
+            if isinstance(later, User) and (later.has_stubs or not later.by_harness):
                 return
             if isinstance(later, Results) and isinstance(earlier, Assistant):
                 calls = (block.understood for block in earlier.blocks if isinstance(block, Call))

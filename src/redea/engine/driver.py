@@ -217,8 +217,7 @@ class Driver:
             case fx.Recover():
                 return await run(partial(recover, runtime))
             case fx.CompactHistory():
-                compactor = Compactor(runtime.services, self.log, runtime.settings, runtime.models)
-                return await run(compactor.compact)
+                return await run(self._compactor().compact)
             case fx.SwitchModel():
                 runtime.models.current = effect.model
                 return await run(self.prepare)
@@ -242,9 +241,14 @@ class Driver:
             return spent
         # If a Director has added something, `decide` must see that before the request is made.
         if not (await self._directors.before_request() or self.log.state.safety_stop):
+            self._compactor().economise()
             tools = runtime.tools.by_name
             await request_reply(runtime.services, self.log, runtime.models, self._requests, tools)
         return None
+
+    def _compactor(self) -> Compactor:
+        runtime = self.runtime
+        return Compactor(runtime.services, self.log, runtime.settings, runtime.models)
 
     async def _end_run(self, end: fx.End) -> e.RunEnded:
         # A shutdown also ends as "interrupted", but leaves calls and subagents for the next run.

@@ -45,7 +45,7 @@ from redea.session.events import (
     SafetyStop,
     SideRequest,
 )
-from redea.session.history import History, images_of, without_images
+from redea.session.history import History, from_harness, images_of, without_images
 from redea.session.messages import Call, Reasoning, Text, ToolSpec, Usage, User
 from redea.session.retries import QUOTA_PAUSE, backoff
 from redea.session.settings import MAX_COST
@@ -145,7 +145,27 @@ class Models:
                 if error.failure != "parameter":
                     raise
             finally:
-                bill.add(request.receipt.usage, self.cost(name, request.receipt))
+                bill.add(
+                    request.receipt.usage, self.cost(name, request.receipt, self.profile(name))
+                )
+
+    async def follow_up(self, text: str, bill: Bill) -> Reply:
+        """Send the conversation with one more message, and record neither that nor the reply."""
+        state = self._log.state
+        assert state.epoch is not None
+        name, requests = state.epoch.model, RequestBuilder(self._log.get_blob)
+        request = await requests.next(state, from_harness(text, 0))
+        try:
+            reply = await self.complete(name, state.epoch.tools, request, lambda _: None)
+            if reply.stop == "refusal":
+                raise ProviderError("safety", describe_refusal(reply.text, reply.explanation))
+            return reply
+        except ProviderError as error:
+            if error.failure == "safety":
+                self.learn_from(name, error)
+            raise
+        finally:
+            bill.add(request.receipt.usage, self.cost(name, request.receipt, epoch_profile(state)))
 
     def summarisers(self, current: str) -> list[str]:
         """The models to try for a summary, in order. Under a cost limit, each needs a price."""
@@ -159,16 +179,24 @@ class Models:
             self._prices[name] = price_of(self.profile(name), self._settings)
         return self._prices[name]
 
-    def cost(self, name: str, receipt: Receipt) -> float | None:
+    def cost(self, name: str, receipt: Receipt, sent_with: Profile) -> float | None:
         if receipt.cost is not None:
             return receipt.cost
-        return price.cost(receipt.usage) if (price := self.price(name)) else None
+        price = self.price(name)
+        return price.cost(receipt.usage, sent_with.active_long_cache) if price else None
 
     async def close(self) -> None:
         for model in self._open.values():
             await model.close()
         if self._transport:
             await self._transport.close()
+
+
+def epoch_profile(state: State) -> Profile:
+    """The profile with which the conversation is sent."""
+    assert state.epoch is not None
+    profile = msgspec.convert(state.epoch.profile, Profile)
+    return replace(profile, uses_long_cache=True) if state.cache.is_long else profile
 
 
 class RequestBuilder:
@@ -181,15 +209,17 @@ class RequestBuilder:
         self._fetch = fetch
         self._encoder: Encoder | None = None
         self._history: History | None = None  # a rewind replaces it
-        self._revision = self._encoded = 0
+        self._version, self._encoded = (0, False), 0
 
-    async def next(self, state: State) -> Request:
+    async def next(self, state: State, extra: User | None = None) -> Request:
+        """Return the next request. After one with an `extra` message, the builder is used up."""
         history, epoch = state.history, state.epoch
         assert epoch is not None
-        if not self._encoder or self._history is not history or self._revision != history.revision:
-            profile = msgspec.convert(epoch.profile, Profile)
+        version = history.revision, state.cache.is_long
+        if not self._encoder or self._history is not history or self._version != version:
+            profile = epoch_profile(state)
             self._encoder = open_encoder(profile, epoch.system, epoch.tools, state.nonce)
-            self._history, self._revision, self._encoded = history, history.revision, 0
+            self._history, self._version, self._encoded = history, version, 0
         messages, images = [], dict[str, bytes]()
         for message in history.messages[self._encoded :]:
             whole = True
@@ -201,6 +231,9 @@ class RequestBuilder:
             messages.append(message if whole else without_images(message))
         self._encoder.extend(messages, images)
         self._encoded += len(messages)
+        if extra:
+            self._encoder.extend([extra], {})
+            return self._encoder.request()
         demand = state.directors.forced_reply
         return self._encoder.request(Constraints(demand.tool, demand.schema) if demand else None)
 
@@ -215,7 +248,7 @@ async def request_reply(
     """Make one attempt at the next reply. `decide` says what follows a failure."""
     state = log.state
     assert state.epoch is not None
-    name = state.epoch.model
+    name, profile = state.epoch.model, epoch_profile(state)
     request = await requests.next(state)
     partial: list[str] = []
 
@@ -230,11 +263,11 @@ async def request_reply(
         reply = await models.complete(name, state.epoch.tools, request, on_delta)
     except ProviderError as error:
         failure = _failure(services, error, state.failures, request.digest, began)
-        log.record(replace(failure, usage=receipt.usage, cost=models.cost(name, receipt)))
+        log.record(replace(failure, usage=receipt.usage, cost=models.cost(name, receipt, profile)))
         models.learn_from(name, error)
         return
     except asyncio.CancelledError:
-        spent = receipt.usage, models.cost(name, receipt), services.now() - began
+        spent = receipt.usage, models.cost(name, receipt, profile), services.now() - began
         if (text := "".join(partial)).strip():
             log.record(AssistantMessage(text, (), request.digest, name, "end", True, *spent))
         else:
@@ -250,7 +283,7 @@ async def request_reply(
             reply.model or name,
             reply.stop,
             usage=reply.usage,
-            cost=models.cost(name, receipt),
+            cost=models.cost(name, receipt, profile),
             seconds=services.now() - began,
         )
     )

@@ -65,6 +65,7 @@ class Subagents:
         self._working = 0
         self._slot_freed = asyncio.Event()
         self._background: dict[int, _BackgroundTask] = {}  # by job number
+        self._leaders: dict[str, ChildReporter] = {}  # by agent
         self.tool = task_tool(self._plan)
 
     @cached_property
@@ -172,7 +173,8 @@ class Subagents:
             if task.id:
                 await self._fork_earlier_session(task, name)
             reporter = ChildReporter(self._log, name, call, "subagent")
-            return await self._children.run(reporter, key, prompt, configure)
+            leader = self._leaders.setdefault(task.agent, reporter)
+            return await self._children.run(reporter, key, prompt, configure, leader)
 
     async def _fork_earlier_session(self, task: Task, name: str) -> None:
         services = self._runtime.services

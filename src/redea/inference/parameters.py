@@ -14,6 +14,7 @@ from redea.session.messages import Json
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # These stand in every tool, or in several messages. All others are dotted paths in the request.
 CACHE_MARKS, EAGER_ARGUMENTS = "cache_control", "eager_input_streaming"
+CACHE_TTL = "cache_control.ttl"
 _SCHEMA = r"response.format|json.schema|structured output"
 # Each with a pattern for it in lower case, or "" for its own name. The least loss comes first.
 _OPTIONAL = {
@@ -33,6 +34,7 @@ _OPTIONAL = {
     **dict.fromkeys(["reasoning.effort", "reasoning_effort", "output_config.effort"], "effort"),
     "output_config": "",
     **dict.fromkeys(OUTPUT_LIMITS, r"max.(\w+.)?tokens"),
+    CACHE_TTL: r"\bttl\b",
     CACHE_MARKS: "",
     "include": r"(param:|['\"`])include\b",
     "reasoning": r"(param:|['\"`])reasoning\b(?!\.)",
@@ -56,6 +58,8 @@ def sent_in(request: bytes, *names: str) -> tuple[str, ...]:
         body = json.loads(request) if names else {}
 
     def is_sent(name: str) -> bool:
+        if name == CACHE_TTL:
+            return b'"cache_control":{"type":"ephemeral","ttl":' in request
         if name in (CACHE_MARKS, EAGER_ARGUMENTS):
             return f'"{name}":'.encode() in request  # in a string, the quotes would be escaped
         return body.get(name) is True if name == "stream" else without(body, name) != body

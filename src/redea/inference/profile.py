@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from redea.inference.parameters import CACHE_MARKS, CACHE_TTL
+from redea.session.events import InputPrice
 from redea.session.messages import Json, Usage
 
 Api = Literal["anthropic", "responses", "chat"]
@@ -32,18 +34,34 @@ class Tier(Rates, frozen=True, kw_only=True):
     above: Count  # a prompt of more tokens than this pays these rates for the whole request
 
 
+class LongCache(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A longer lifetime for the cache, which a provider sells."""
+
+    ttl: str  # as a cache mark names it
+    seconds: Count
+    write_factor: Rate  # the price of a write, as a multiple of the input rate
+
+
 class Price(Rates, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...] = ()
 
-    def cost(self, usage: Usage) -> float:
-        """Return the cost of one request in USD."""
-        reached = [tier for tier in self.tiers if usage.input > tier.above]
-        rates: Rates = max(reached, key=lambda tier: tier.above) if reached else self
+    def cost(self, usage: Usage, long: LongCache | None = None) -> float:
+        """Return the cost of one request in USD. `long` is the lifetime that it asked for."""
+        rates, cache = self._rates(usage.input), self.of_input(usage.input, long)
+        fresh = max(0, usage.input - usage.cache_read - usage.cache_write)
+        cached = usage.cache_read * cache.read + usage.cache_write * cache.write
+        return (fresh * rates.input + cached + usage.output * rates.output) / 1e6
+
+    def of_input(self, tokens: int, long: LongCache | None = None) -> InputPrice:
+        """Return the cache's rates for a prompt of this size."""
+        rates = self._rates(tokens)
         read = rates.input if rates.cache_read is None else rates.cache_read
         write = rates.input if rates.cache_write is None else rates.cache_write
-        fresh = max(0, usage.input - usage.cache_read - usage.cache_write)
-        prompt = fresh * rates.input + usage.cache_read * read + usage.cache_write * write
-        return (prompt + usage.output * rates.output) / 1e6
+        return InputPrice(read, rates.input * long.write_factor if long else write)
+
+    def _rates(self, tokens: int) -> Rates:
+        reached = [tier for tier in self.tiers if tokens > tier.above]
+        return max(reached, key=lambda tier: tier.above) if reached else self
 
 
 class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -93,10 +111,13 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     replay_reasoning: Literal["as_received", "think_tags", "never"] = "as_received"
     reasoning_field: str | None = None  # one that every assistant message must have, even empty
     unsigned_call: Json = {}  # stands in for the signature of a call made by another model
+    turn_needs_reasoning: bool = False  # it stops reasoning in a turn whose reasoning was dropped
 
     # Caching
     cache_marks: bool = False
     cache_key_field: str | None = None
+    long_cache: LongCache | None = None
+    uses_long_cache: bool = False  # always; otherwise a session turns it on when that pays
 
     # What the conversation may hold
     call_ids: Literal["plain", "nine", "any"] = "plain"
@@ -104,3 +125,13 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     image_types: tuple[str, ...] = ("image/png", "image/jpeg", "image/webp", "image/gif")
     tool_schemas: tuple[Literal["plain_root", "no_const", "no_refs"], ...] = ()
     answer_schemas: Literal["any", "closed", "strict_flag"] = "any"
+
+    @property
+    def offered_long_cache(self) -> LongCache | None:
+        """The longer lifetime, if requests to this server can ask for it."""
+        is_refused = CACHE_MARKS in self.omit or CACHE_TTL in self.omit
+        return self.long_cache if self.cache_marks and not is_refused else None
+
+    @property
+    def active_long_cache(self) -> LongCache | None:
+        return self.offered_long_cache if self.uses_long_cache else None

@@ -404,9 +404,18 @@ class Memory(Struct, frozen=True):
     left_out: Plain[int] = 0  # the user's messages and constraints for which there was no room
 
 
+class InputPrice(Struct, frozen=True):
+    """USD for a million tokens of a prompt: if the cache has them, and if it does not."""
+
+    read: Plain[float]
+    write: Plain[float]
+
+
 class Compaction(Base, frozen=True, tag="compaction"):
     method: Plain[Literal["mask", "summary", "cut"]]
-    keep_from: Plain[int]  # messages before this are masked, or replaced by `text`
+    # Messages before this are replaced by `text`. Version 0.1.0 had their output masked if there
+    # was none, and recorded no stubs.
+    keep_from: Plain[int]
     # Shorter texts for kept results or the first message, by `seq`.
     trimmed: Plain[dict[int, str]] = {}
     text: Plain[str] = ""
@@ -419,10 +428,19 @@ class Compaction(Base, frozen=True, tag="compaction"):
     usage: Plain[Usage] = Usage()
     cost: Plain[float | None] = None
     seconds: Plain[float] = 0.0
+    stubs: Plain[dict[int, str]] = {}  # what stands for each masked call, by its result's `seq`
+    early: Plain[Literal["rent", "cold"] | None] = None  # why, if it was made to save money
+    price: Plain[InputPrice | None] = None  # the model's at the time
 
 
 class CompactionUndone(Base, frozen=True, tag="compaction_undone"):
     actor: Plain[str]
+
+
+class CacheLifetime(Base, frozen=True, tag="cache_lifetime"):
+    """Whether later requests ask for the provider's longer lifetime, which costs more to write."""
+
+    is_long: Plain[bool]
 
 
 class ExtensionsLoaded(Base, frozen=True, tag="extensions_loaded"):
@@ -660,6 +678,7 @@ Event = (
     | Connection
     | Compaction
     | CompactionUndone
+    | CacheLifetime
     | ApprovalWithdrawn
     | HeldSettled
     | ToolSuspended

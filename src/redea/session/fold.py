@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from redea.session import changes, history
 from redea.session import events as e
 from redea.session.answer import Report, final_answer
+from redea.session.cache import Cache
 from redea.session.messages import (
     Assistant,
     Call,
@@ -35,7 +36,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 18
+VERSION = 19
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -225,6 +226,7 @@ def _tell_model(state: State, text: str, seq: int) -> None:
 def _rewrite(state: State, messages: list[Message]) -> None:
     """Replace the history. Even with the same messages this drops reasoning and provider data."""
     state.history.rewrite(messages)
+    state.cache = replace(state.cache, requests=0)
     state.shown.clear()
     for message in state.before_compaction.messages if state.before_compaction else ():
         if isinstance(message, Assistant):  # it may come back, and ids must stay unique then
@@ -272,7 +274,7 @@ def _outdate_report(state: State) -> None:
 @_handles
 def on_epoch(state: State, event: e.Epoch) -> None:
     if state.epoch is None or state.epoch.model != event.model:
-        state.learned_window, state.history.counted = None, 0
+        state.learned_window, state.history.counted, state.cache = None, 0, Cache()
     state.epoch, state.failure, state.failures = event, None, 0
     state.notices.pop("instructions", None)
     state.history.fixed = history.size(event.system) + len(json.encode(event.tools))
@@ -317,7 +319,7 @@ def on_compaction(state: State, event: e.Compaction) -> None:
     messages = state.history.messages
     state.before_compaction = Replaced(list(messages), state.memory)
     state.memory = event.memory or state.memory
-    _rewrite(state, history.compacted(messages, event.keep_from, event.text, event.trimmed))
+    _rewrite(state, history.compacted(messages, event))
     state.failure, state.just_compacted = None, True
     state.futile_compactions = 0 if event.enough else state.futile_compactions + 1
 
@@ -329,7 +331,13 @@ def on_undo(state: State, event: e.CompactionUndone) -> None:
     newest = replaced.messages[-1].seq if replaced.messages else 0
     since = [message for message in state.history.messages if message.seq > newest]
     state.before_compaction, state.memory, state.just_compacted = None, replaced.memory, False
+    state.cache = replace(state.cache, restored=True)
     _rewrite(state, [*replaced.messages, *since])
+
+
+@_handles
+def on_cache_lifetime(state: State, event: e.CacheLifetime) -> None:
+    state.cache = replace(state.cache, is_long=event.is_long)
 
 
 @_handles
@@ -416,6 +424,9 @@ def _note_acceptance(state: State, event: e.AssistantMessage) -> None:
     # A count far below the weight comes from a server that cuts the prompt or counts nothing.
     if weight and event.usage.input * _MAX_BYTES_PER_TOKEN > weight:
         live.counted, live.counted_weight = event.usage.input, weight
+    if state.epoch:
+        began = event.time - event.seconds
+        state.cache = state.cache.after_request(state.epoch.profile, began, live.tokens())
 
 
 @_handles
@@ -486,7 +497,15 @@ def on_result(state: State, event: e.ToolResult) -> None:
     if step := state.workflow_steps.get(call_state.index):
         step.result = event
     result = Result(event.call, event.name, event.status, event.text, event.images, event.seq)
-    _close_call(state, call_state, result)
+    _close_call(state, call_state, _with_files(result, event.facts))
+
+
+def _with_files(result: Result, facts: tuple[changes.Fact, ...]) -> Result:
+    """Note what a result shows of files, so that a cut can keep the latest view of each."""
+    of_files = [x for x in facts if isinstance(x, changes.Seen | changes.Shown | changes.Changed)]
+    pages = [(x.first, x.last) for x in of_files if isinstance(x, changes.Shown)]
+    files = tuple(dict.fromkeys(fact.path for fact in of_files))
+    return replace(result, files=files, lines=pages[0] if pages else None)
 
 
 def _close_call(state: State, call_state: CallState, result: Result) -> None:

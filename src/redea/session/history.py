@@ -4,10 +4,13 @@ The notes written here end up in requests, so rewording one changes the hashes t
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import zip_longest
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from redea.session.events import Compaction
 from redea.session.messages import (
     Assistant,
     Call,
@@ -59,6 +62,10 @@ class History(Struct):
         self.revision += 1
         for message in plain:
             self.append(message)
+
+    def tokens_of(self, messages: Iterable[Message]) -> int:
+        """The size of a request with these messages in place of the present ones."""
+        return self.tokens(sum(map(weigh, messages)))
 
     def tokens(self, weight: int | None = None) -> int:
         """The size of the next request, or of one whose messages have this weight."""
@@ -135,8 +142,8 @@ def emptied(message: Message) -> Message:
             return replace(message, results=tuple(results))
 
 
-def masked(message: Message) -> Message:
-    """The message with long tool output replaced by a pointer to `recall`."""
+def _masked_without_stubs(message: Message) -> Message:
+    """The message as a compaction of version 0.1.0 left it."""
 
     def mask(result: Result) -> Result:
         if result.status == "unknown" or (len(result.text) < _WORTH_MASKING and not result.images):
@@ -148,25 +155,60 @@ def masked(message: Message) -> Message:
     return replace(message, results=tuple(map(mask, message.results)))
 
 
-def trimmed(message: Message, texts: Mapping[int, str]) -> Message:
+def _trimmed(message: Message, texts: Mapping[int, str]) -> Message:
     if not isinstance(message, Results):
         return message
     results = (replace(r, text=texts[r.seq]) if r.seq in texts else r for r in message.results)
     return replace(message, results=tuple(results))
 
 
-def compacted(
-    messages: list[Message], keep_from: int, summary: str, texts: Mapping[int, str]
-) -> list[Message]:
-    """The messages after a compaction.
+def _with_stubs(messages: list[Message], stubs: Mapping[int, str]) -> list[Message]:
+    """Replace the masked calls and their results. Each run of them becomes one list of stubs."""
+    found: list[Message] = []
+    lines: list[_Line] = []
+    for part in [*_masked_parts(messages, stubs), None]:
+        if isinstance(part, _Line):
+            lines.append(part)
+            continue
+        if listed := "".join(f"\n{line.text}" for line in lines):
+            note = from_harness(f"Your earlier steps, shortened:{listed}", lines[0].seq)
+            found.append(replace(note, has_stubs=True))
+            lines = []
+        if part:
+            found.append(part)
+    return found
 
-    With a summary, that replaces all before `keep_from` except the first. Without one, their output
-    is masked. `texts` are shorter texts for the first message and for the results that are kept.
-    """
-    if messages and isinstance(first := messages[0], User) and first.seq in texts:
-        messages = [replace(first, text=texts[first.seq]), *messages[1:]]
-    old = [message for message in messages if message.seq < keep_from]
-    kept = [trimmed(message, texts) for message in messages[len(old) :]]
-    if not (summary and old):
-        return [*map(masked, old), *kept]
-    return [old[0], from_harness(summary, old[-1].seq), *kept]
+
+class _Line(NamedTuple):
+    text: str
+    seq: int
+
+
+def _masked_parts(messages: list[Message], stubs: Mapping[int, str]) -> Iterator[Message | _Line]:
+    """Yield the lines for what is masked, and the messages with what is left."""
+    for message, following in zip_longest(messages, messages[1:]):
+        if isinstance(message, Assistant) and isinstance(following, Results):
+            masked = {r.call: stubs[r.seq] for r in following.results if r.seq in stubs}
+            is_whole = len(masked) == len(following.results)
+            said = "".join(block.text for block in message.blocks if isinstance(block, Text))
+            if is_whole and said.strip():
+                yield _Line(f"You: {said.strip()}", message.seq)
+            yield from (_Line(f"- {stub}", message.seq) for stub in masked.values())
+            if not is_whole:
+                left = (b for b in message.blocks if not (isinstance(b, Call) and b.id in masked))
+                yield replace(message, blocks=tuple(left))
+        elif not isinstance(message, Results):
+            yield message
+        elif results := tuple(result for result in message.results if result.seq not in stubs):
+            yield replace(message, results=results)
+
+
+def compacted(messages: list[Message], cut: Compaction) -> list[Message]:
+    """The messages after a compaction. A summary replaces all before `keep_from` but the first."""
+    if messages and isinstance(first := messages[0], User) and first.seq in cut.trimmed:
+        messages = [replace(first, text=cut.trimmed[first.seq]), *messages[1:]]
+    old = [message for message in messages if message.seq < cut.keep_from]
+    kept = _with_stubs([_trimmed(m, cut.trimmed) for m in messages[len(old) :]], cut.stubs)
+    if not (cut.text and old):
+        return [*map(_masked_without_stubs, old), *kept]
+    return [old[0], from_harness(cut.text, old[-1].seq), *kept]

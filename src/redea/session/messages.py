@@ -85,6 +85,8 @@ class Result(Struct, frozen=True):
     text: str
     images: tuple[Image, ...] = ()
     seq: int = 0
+    files: tuple[str, ...] = ()  # the paths that the call showed or changed
+    lines: tuple[int, int] | None = None  # the first and last that it showed, of a single file
 
 
 class User(Struct, frozen=True, tag="user"):
@@ -92,6 +94,7 @@ class User(Struct, frozen=True, tag="user"):
     images: tuple[Image, ...] = ()
     seq: int = 0
     by_harness: bool = False
+    has_stubs: bool = False  # it stands for calls that were masked
 
 
 class Assistant(Struct, frozen=True, tag="assistant"):

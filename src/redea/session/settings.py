@@ -72,3 +72,11 @@ WINDOW: Setting[int | None] = Setting(
     "The context window in tokens. By default the model's own, or 128,000 if that is unknown.",
     guard=always,
 )
+ECONOMY: Setting[bool] = Setting(
+    "context.economy",
+    bool,
+    True,
+    "Mask old output before the window is full, when that lowers the cost. `false` never cuts "
+    "early.",
+    guard=always,
+)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from redea.session.answer import Report
+from redea.session.cache import Cache
 from redea.session.changes import Backgrounded, Delegated, Shown, Todo
 from redea.session.events import (
     ApprovalDecided,
@@ -128,6 +129,7 @@ class State(Struct):
     epoch: Epoch | None = None
 
     history: History = field(default_factory=History)
+    cache: Cache = Cache()
     deferred: list[User] = field(default_factory=list)  # until the open calls have their results
     memory: Memory = field(default_factory=Memory)
     before_compaction: Replaced | None = None

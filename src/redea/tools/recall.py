@@ -140,9 +140,10 @@ async def _search(ctx: Context, arguments: RecallArguments) -> Outcome:
 
 async def _page(ctx: Context, seq: int, offset: int) -> Outcome:
     event = await anext(ctx.events(seq - 1), None)
-    if not (text := await _text(ctx, event) if event else ""):
+    images = event.images if isinstance(event, e.ToolResult) and not offset else ()
+    if not (text := await _text(ctx, event) if event else "") and not images:
         raise Refused(f"There is no text with id {seq}. Search with `query` to find one.")
-    if offset >= len(text):
+    if offset and offset >= len(text):
         raise Refused(f"That text has only {len(text)} characters.")
     page = (
         text[offset : offset + ctx.output_budget]
@@ -151,4 +152,4 @@ async def _page(ctx: Context, seq: int, offset: int) -> Outcome:
     )
     end = offset + len(page)
     more = f"\n[{len(text) - end:,} more characters: recall(id={seq}, offset={end})]"
-    return Outcome(page + (more if end < len(text) else ""))
+    return Outcome(page + (more if end < len(text) else ""), images=images)

@@ -6,10 +6,11 @@ from msgspec import Struct, field, json
 from msgspec.structs import replace
 
 from redea.session import events as e
+from redea.session.cache import Cache
 from redea.session.changes import Backgrounded
 from redea.session.history import BYTES_PER_TOKEN, size, weigh
 from redea.session.ledger import Spent, follows_idleness
-from redea.session.messages import Assistant, Call, Results, Usage
+from redea.session.messages import Assistant, Call, Json, Results, Usage
 from redea.session.state import State
 from redea.text import count, dollars, duration
 
@@ -17,6 +18,24 @@ HEALTHY_HIT_RATE = 0.7
 # Below these a low rate is only the start of a session, and a run does not mention it.
 _FEW_MISSES, _FEW_AVOIDABLE_MISSES, _FEW_STEPS = 4000, 2000, 5
 _NEW_CONTENT = "new content, which no cache can hold"
+_CUT_REASONS = {
+    "rent": "to lower the cost",
+    "cold": "the cache was cold",
+    "window": "the window was full",
+    "asked": "on request",
+}
+
+
+class Cut(Struct):
+    """What a compaction cost, and what it has saved so far. Both are None without a price."""
+
+    seq: int
+    method: str
+    reason: str  # "rent", "cold", "window" or "asked"
+    tokens_before: int
+    tokens_after: int
+    cost: float | None  # of the summary, and of writing to the cache what could have been read
+    saved: float | None  # by later requests, which would have held the removed tokens
 
 
 class Stats(Struct):
@@ -37,6 +56,7 @@ class Stats(Struct):
     seconds: dict[str, float] = field(default_factory=dict)
     context: dict[str, int] = field(default_factory=dict)  # tokens in the window, by source
     cache_misses: dict[str, int] = field(default_factory=dict)  # tokens, by cause
+    cuts: list[Cut] = field(default_factory=list)
     warning: str | None = None
 
 
@@ -52,15 +72,18 @@ class Tally:
         self._jobs: set[int] = set()  # those that a run waits for
         self._last_reply: e.AssistantMessage | None = None
         self._rewrite = ""  # what has changed the request's prefix since the last reply
-        self._cache_life: float | None = None
+        self._profile: Json = {}
+        self._cache = Cache()
 
     def _reset(self) -> None:
         self._stats = Stats()
         self._seconds = dict.fromkeys(("model", "tools", "checks", "waiting"), 0.0)
         self._misses: Counter[str] = Counter()
+        self._cuts = _CutTally()
 
     def add(self, event: e.Event) -> None:
         self._count_time(event)
+        self._cuts.add(event, self._is_cold(event))
         stats = self._stats
         match event:
             case e.AssistantMessage() if not event.interrupted:
@@ -89,12 +112,23 @@ class Tally:
             case e.Compaction():
                 stats.compactions += 1
                 self._add_misses("writing summaries", event.usage)
-                self._rewrite = "compaction"
+                self._rewrite = self._rewrite or "compaction"
+            case e.CacheLifetime():
+                self._cache = replace(self._cache, is_long=event.is_long)
             case e.Epoch():
                 self._rewrite = f"the change of {event.reason} at event {event.seq}"
-                self._cache_life = event.profile.get("cache_seconds")
+                if event.profile.get("model") != self._profile.get("model"):
+                    self._cache = Cache()
+                self._profile = event.profile
             case e.SetAside() | e.CompactionUndone() | e.Erased() | e.Rewound():
                 self._rewrite = f"the {event.kind.replace('_', ' ')} epoch at event {event.seq}"
+
+    def _is_cold(self, event: e.Event) -> bool:
+        """Whether a request that ends with this event missed the cache, compaction aside."""
+        if not isinstance(event, e.AssistantMessage | e.Compaction):
+            return False
+        is_rewritten = self._rewrite not in ("", "compaction")
+        return is_rewritten or self._cache.is_cold(self._profile, event.time - event.seconds)
 
     def _count_time(self, event: e.Event) -> None:
         """Give the time since the last event to the model, the tools, a check or a wait."""
@@ -125,15 +159,18 @@ class Tally:
         avoidable = max(min(last.usage.input, usage.input) - usage.cache_read, 0) if last else 0
         self._misses[_NEW_CONTENT] += missed - avoidable
         if last and avoidable:
-            idle = reply.time - reply.seconds - (last.time - last.seconds)
-            if self._rewrite:
+            life = self._cache.lifetime(self._profile)
+            if life and self._rewrite in ("", "compaction") and self._is_cold(reply):
+                cause = f"idle gaps longer than the cache's life of {life:g} s"
+            elif self._rewrite:
                 cause = self._rewrite
-            elif self._cache_life and idle > self._cache_life:
-                cause = f"idle gaps longer than the cache's life of {self._cache_life:g} s"
             else:
                 cause = "the provider, which did not reuse an unchanged prefix or report it"
             self._misses[cause] += avoidable
         self._last_reply, self._rewrite = reply, ""
+        self._cache = self._cache.after_request(
+            self._profile, reply.time - reply.seconds, usage.input
+        )
 
     def result(self, state: State, spent: Spent) -> Stats:
         times = self._seconds | {"harness": max(spent.seconds - sum(self._seconds.values()), 0.0)}
@@ -153,6 +190,7 @@ class Tally:
             seconds={name: round(seconds, 3) for name, seconds in times.items()},
             context=_context(state),
             cache_misses=dict((+self._misses).most_common()),
+            cuts=self._cuts.all,
         )
         if stats.steps > 1 and stats.cache_misses and stats.cache_hit_rate < HEALTHY_HIT_RATE:
             total = sum(stats.cache_misses.values())
@@ -163,6 +201,36 @@ class Tally:
                 f"{HEALTHY_HIT_RATE:.0%}. The misses came from {'; and from '.join(causes[:3])}."
             )
         return stats
+
+
+class _CutTally:
+    """Values each compaction at the prices that it recorded, against not having made it."""
+
+    def __init__(self) -> None:
+        self.all: list[Cut] = []
+        self._in_effect: list[tuple[Cut, e.InputPrice | None]] = []
+
+    def add(self, event: e.Event, is_cold: bool) -> None:
+        match event:
+            case e.Compaction(price=price):
+                reason = event.early or ("asked" if event.actor else "window")
+                sizes = event.tokens_before, event.tokens_after
+                cut = Cut(event.seq, event.method, reason, *sizes, None, None)
+                if price:
+                    rewritten = 0 if is_cold else event.tokens_after
+                    cut.cost = (event.cost or 0) + rewritten * (price.write - price.read) / 1e6
+                    cut.saved = 0.0
+                self.all.append(cut)
+                self._in_effect.append((cut, price))
+            case e.AssistantMessage():
+                for cut, price in self._in_effect:
+                    if price and cut.saved is not None:
+                        rate = price.write if is_cold else price.read
+                        cut.saved += (cut.tokens_before - cut.tokens_after) * rate / 1e6
+            case e.CompactionUndone():
+                del self._in_effect[-1:]
+            case e.Rewound(conversation=True):
+                self._in_effect = [x for x in self._in_effect if x[0].seq <= event.to]
 
 
 def may_have_poor_cache(spent: Spent) -> bool:
@@ -195,6 +263,24 @@ def stats_rows(stats: Stats) -> list[list[str]]:
         ["Time", ", ".join(f"{name} {duration(spent)}" for name, spent in stats.seconds.items())],
         ["Cache", f"{stats.cache_hit_rate:.0%} hit rate: {cache}"],
     ]
+
+
+def cut_rows(stats: Stats) -> list[list[str]]:
+    """What the cuts cost and saved in all, and then each one, as the rows of a table."""
+    if not stats.cuts:
+        return []
+    cost = sum(cut.cost or 0 for cut in stats.cuts)
+    saved = sum(cut.saved or 0 for cut in stats.cuts)
+    is_priced = any(cut.cost is not None for cut in stats.cuts)
+    total = f"cost about {dollars(cost)}, saved about {dollars(saved)} so far"
+    rows = [["Cuts", total if is_priced else "at an unknown price"]]
+    for cut in stats.cuts:
+        text = f"event {cut.seq}, {cut.method} ({_CUT_REASONS[cut.reason]}): "
+        text += f"{cut.tokens_before:,} → {cut.tokens_after:,} tokens"
+        if cut.cost is not None:
+            text += f", cost {dollars(cut.cost)}, saved {dollars(cut.saved or 0)}"
+        rows.append(["", text])
+    return rows
 
 
 def _context(state: State) -> dict[str, int]:

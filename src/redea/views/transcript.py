@@ -186,7 +186,10 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("warning", event.reason, "!")
         case e.Compaction():
             sizes = f"{event.tokens_before:,} → {event.tokens_after:,} tokens"
-            yield Line("quiet", f"Compacted ({event.method}): {sizes}.")
+            what = (
+                "Hid old output to lower the cost" if event.early else f"Compacted ({event.method})"
+            )
+            yield Line("quiet", f"{what}: {sizes}.")
         case e.CompactionUndone():
             yield Line("quiet", "Restored the history that the last compaction replaced.")
         case e.Erased():

@@ -33,7 +33,7 @@ class Encoder(BaseEncoder):
         return {"max_tokens": DEFAULT_MAX_OUTPUT}
 
     def system(self, text: str, head: Json) -> None:
-        mark = {"cache_control": {"type": "ephemeral"}} if self.profile.cache_marks else {}
+        mark = {"cache_control": self.cache_mark} if self.profile.cache_marks else {}
         head["system"] = [_text(text) | mark]
 
     def tool(self, tool: ToolSpec, schema: Json) -> Json:

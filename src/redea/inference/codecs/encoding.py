@@ -41,7 +41,6 @@ EMPTY_MESSAGE = "(empty message)"
 EMPTY_OUTPUT = "(no output)"
 CONTINUE = "Continue."
 ACKNOWLEDGED = "Understood."
-CACHE_MARK = b',"cache_control":{"type":"ephemeral"}}]}'
 BLOCKS_END = b"}]}"
 
 encode = msgspec.json.encode
@@ -78,6 +77,10 @@ class BaseEncoder(ABC):
         self.profile = (
             replace(profile, cache_marks=False) if CACHE_MARKS in profile.omit else profile
         )
+        # Every mark has the same lifetime, as a longer one may not follow a shorter one.
+        long = profile.active_long_cache
+        self.cache_mark = {"type": "ephemeral"} | ({"ttl": long.ttl} if long else {})
+        self._marked_end = b',"cache_control":' + encode(self.cache_mark) + BLOCKS_END
         self._images: Mapping[str, bytes] = {}
         self._tools = {tool.name for tool in tools}
         ids = {"plain": rf"[\w-]{{1,{self.id_length}}}", "nine": r"[^\W_]{9}", "any": r".+"}
@@ -92,7 +95,7 @@ class BaseEncoder(ABC):
             head["tools"] = [self.tool(x, tool_schema(x.schema, quirks)) | added for x in tools]
         opening = self.system(system, head) if system.strip() else None
         self._body = bytearray(encode(head | {self.list_field: []})[:-2])
-        self._hash = sha256(self._body)
+        self._hash = sha256(self._body + (self._marked_end if long else b""))
         self._ends: list[int] = []  # the offset at which each encoded message ends
         self._seqs: list[int | None] = []
         self._role: Role = "system"
@@ -170,7 +173,7 @@ class BaseEncoder(ABC):
             # many blocks came between, and the first serves other sessions and later epochs.
             for index in sorted({self._system_end, self._previous_end, len(ends) - 1} - {-1}):
                 if body.endswith(BLOCKS_END, 0, end := ends[index]):
-                    pieces += view[done : end - len(BLOCKS_END)], CACHE_MARK
+                    pieces += view[done : end - len(BLOCKS_END)], self._marked_end
                     done = end
                     digest.update(b"mark %d" % index)
         pieces += view[done:], tail
