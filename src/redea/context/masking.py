@@ -50,7 +50,7 @@ def exchanges(messages: Sequence[Message]) -> list[Exchange]:
         for result in reversed(following.results) if isinstance(following, Results) else ():
             call = calls[result.call]
             weight = weigh(Assistant((call,))) + weigh(Results((result,)))
-            found.append(Exchange(call, result, reply.seq, age, weight))
+            found.append(Exchange(call.understood, result, reply.seq, age, weight))
         age += 1
     return found
 
