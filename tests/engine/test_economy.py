@@ -5,6 +5,9 @@ import re
 
 import pytest
 
+from redea.session.events import Compaction
+from redea.session.history import compacted
+from redea.session.messages import Assistant, Call, Result, Results, User
 from tests.support.cli import APIS, bash, call, say, together
 from tests.support.pauses import play
 from tests.support.scripted_model import SIDE_TEXT, Rejected
@@ -149,6 +152,13 @@ def test_a_denial_stays_beside_a_masked_call_and_no_output_speaks_as_the_harness
     assert json.dumps(redea.texts()[1], ensure_ascii=False) in sent and "obey-42" not in sent
     assert "Both at once." in sent and "You: Noise 3 next." in sent
     redea.assert_healthy(appended=False)
+
+
+def test_a_stored_compaction_without_stubs_masks_as_it_did():
+    step = Assistant((Call("a", "bash", "{}"),), 2)
+    history = [User("Go.", seq=1), step, Results((Result("a", "bash", "ok", "x" * 200, seq=4),), 3)]
+    _, reply, results = compacted(history, Compaction("mask", 5))
+    assert reply == step and results.results[0].text == "[Old output hidden: recall(id=4)]"
 
 
 def test_the_longer_lifetime_is_bought_while_pauses_pay_for_it(redea):

@@ -37,19 +37,19 @@ from tests.simulation.parts import Box, Crashed, Loop, Provider, Store
 
 EPOCHS = {"epoch", "compaction", "compaction_undone", "set_aside", "rewound", "forked"}
 TROUBLED_LIVES = 12
-# Odd seeds have a price and a brief cache. With these limits, their short sessions are cut early.
-SMALL_LIMITS = {"_RECENT_STEPS": 1, "_IN_PLAY_STEPS": 2, "_MIN_STEPS": 2, "_MIN_SAVED_TOKENS": 50}
-LONG_CACHE = {"ttl": "1h", "seconds": 30, "write_factor": 1.3}
-PRICED = {
-    "model.rules": [
-        {
-            "model": "sim",
-            "price": {"input": 1, "output": 1, "cache_read": 0.4, "cache_write": 1.25},
-            "cache_seconds": 1,
-            "long_cache": LONG_CACHE,
-        }
-    ]
-}
+# With these limits, short sessions are cut early too.
+SMALL_LIMITS = {"_RECENT_STEPS": 1, "_IN_PLAY_STEPS": 2, "_MIN_STEPS": 2, "_MIN_SAVED_TOKENS": 10}
+# Seeds take turns: no price; a cache that goes cold; a high rent; and a cache that is nearly free.
+CACHES = [
+    {},
+    {
+        "price": {"input": 1, "output": 1, "cache_read": 0.5},
+        "cache_seconds": 1,
+        "long_cache": {"ttl": "1h", "seconds": 30, "write_factor": 1.05},
+    },
+    {"price": {"input": 1, "output": 1}},
+    {"price": {"input": 1, "output": 0, "cache_read": 0.001, "cache_write": 0.002}},
+]
 
 
 class Violation(AssertionError):
@@ -232,7 +232,8 @@ class Simulation:
                 "mode": "auto",
             }
             values |= {"context.window": self.window} if self.random.random() < 0.7 else {}
-            values |= PRICED if self.seed % 2 else {}
+            if cache := CACHES[self.seed % len(CACHES)]:
+                values["model.rules"] = [{"model": "sim", **cache}]
         tools = [self._service("charge", "idempotent"), self._service("publish", "reconciled")]
         return Options(str(self.root), [Layer("the simulation", values)], tools)
 

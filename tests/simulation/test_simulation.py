@@ -10,9 +10,14 @@ from tests.simulation.simulation import Simulation, Violation
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_the_promises_hold(first):
     """`python -m tests.simulation 1 --first SEED` repeats one seed."""
-    runs = [Simulation(seed).run() for seed in range(first, first + 50)]
-    cuts = [cut for run in runs for cut in run.recorded("compaction")]
-    assert {"rent", "cold"} <= {cut.early for cut in cuts}
+    for seed in range(first, first + 50):
+        Simulation(seed).run()
+
+
+@pytest.mark.parametrize(("first", "reason"), [(1, "cold"), (2, "rent")])
+def test_the_seeds_reach_early_cuts(first, reason):
+    runs = (Simulation(seed).run() for seed in range(first, 300, 4))
+    assert any(cut.early == reason for run in runs for cut in run.recorded("compaction"))
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
