@@ -76,7 +76,7 @@ def ignore_the_rules(patch):
     [
         (skip_the_sync_of_tool_started, "before its start was durable"),
         (repeat_opaque_calls, "twice"),
-        (drop_a_result, "is lost|has no result"),
+        (drop_a_result, "is lost|has no result|cannot be rebuilt"),
         (ignore_the_rules, "without approval"),
     ],
 )
