@@ -143,6 +143,11 @@ class ServerCeiling(Ceiling):
         for key in self._narrow(from_layers(Layer("The change", values)))[1]:
             raise AboveCeiling(f"This value of `{key}` goes beyond the server's own settings.")
 
+    def check_lent(self, key: str) -> None:
+        """Raise AboveCeiling unless the setting, if any, that lends our user's rights is on."""
+        if key and self.settings.values.get(key) is not True:
+            raise AboveCeiling(f"That needs a server that was started with --set {key}=true.")
+
     def check_session(self, recorded: Mapping[str, Any], *layers: Layer) -> None:
         """Raise AboveCeiling if a session has more authority than the server."""
         if wider := self._exceeded(self._merge(recorded, layers).settings, _AUTHORITY):

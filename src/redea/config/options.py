@@ -36,6 +36,11 @@ class Options(Struct, frozen=True, eq=False):
     # Replaces the usual layering where a server, a worker or a parent limits the settings.
     configure: Callable[[State, Sequence[Layer]], Configuration] | None = None
 
+    @property
+    def has_remote_users(self) -> bool:
+        """Whether those who drive the session may be others than the user who runs the process."""
+        return self.supervised or self.hostile_project
+
     def configuration(
         self,
         paths: Paths,

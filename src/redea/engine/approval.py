@@ -15,6 +15,7 @@ from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
 from redea.engine.command_inputs import CommandInputs
 from redea.engine.log import Log
+from redea.engine.pushes import PlannedPush
 from redea.policy.judge import (
     Policy,
     Subject,
@@ -28,7 +29,7 @@ from redea.policy.settings import Mode
 from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
 from redea.sandbox.paths import moved
-from redea.sandbox.settings import BACKEND
+from redea.sandbox.settings import BACKEND, GIT_LOGIN, OUTSIDE
 from redea.session.changes import digest_of
 from redea.session.events import (
     ApprovalDecided,
@@ -48,6 +49,7 @@ from redea.tools.session_tools import Question, ask_tool
 _MAX_PREVIEW = 200_000  # bytes
 _MAX_OPEN_HOST_QUESTIONS = 20
 _REFUSALS_TOLD = 5
+_RUNS_OUTSIDE = "It runs outside the sandbox, with all your rights, files and logins."
 _RUNS_LATER = "Such a file makes programs run outside the sandbox, without being asked to."
 
 
@@ -156,21 +158,27 @@ class Permissions:
         return tuple(filter(None, rules)) if all(rules) else ()
 
     async def check_call(
-        self, ctx: Context, call_state: CallState, tool: Tool, action: Action
+        self,
+        ctx: Context,
+        call_state: CallState,
+        tool: Tool,
+        action: Action,
+        pushes: Sequence[PlannedPush],
     ) -> ToolResult | ApprovalRequested | None:
         """A denial or a request for approval to record, or None if the planned call may run."""
         call, redact = call_state.call, ctx.redactor.text
         verdict = await self._judge(ctx, call.name, tool, action)
+        verdict = self._ask_if_as_user(verdict, action, pushes)
         if verdict.decision == "deny":
             return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
             return None
         inputs = CommandInputs(ctx)
         if action.command:
-            inputs.add_surroundings()
+            inputs.add_surroundings(with_variables=not action.outside)
             await inputs.add(action.command, ctx.cwd)
         files = await _bound_files(ctx, tool, action, inputs.paths)
-        digest = _digest(ctx, call_state, action, files, inputs.git)
+        digest = _digest(ctx, call_state, action, files, [*inputs.git, *map(str, pushes)])
         # A call is judged again after its approval, which counts if nothing has changed since.
         if (request := call_state.request) and (decision := call_state.decision):
             entitled = not verdict.approvers or decision.actor in verdict.approvers
@@ -198,7 +206,31 @@ class Permissions:
             verdict.approvers,
             choices=tuple(map(redact, action.choices or ())),
             snapshot=shown.save(),
+            needs=OUTSIDE.key if action.outside else GIT_LOGIN.key if pushes else "",
         )
+
+    def judge_words(self, words: Sequence[str]) -> Verdict:
+        """What the rules say to one command. It is asked about unless a rule allows it."""
+        if self.mode == "read-only":
+            return Verdict("deny", "The mode is read-only.")
+        return self._policy("ask").judge_words(words)
+
+    def _ask_if_as_user(
+        self, verdict: Verdict, action: Action, pushes: Sequence[PlannedPush]
+    ) -> Verdict:
+        """No mode allows a push with the user's login, and nothing allows a command outside."""
+        if verdict.decision == "deny" or not (action.outside or pushes):
+            return verdict
+        if self.mode == "read-only":
+            return Verdict("deny", "The mode is read-only.")
+        if action.outside:
+            return Verdict("ask", _RUNS_OUTSIDE, approvers=verdict.approvers)
+        unruled = [self.judge_words(push.words) for push in pushes]
+        if verdict.decision == "allow" and all(one.decision == "allow" for one in unruled):
+            return verdict
+        offers = (verdict if verdict.decision == "ask" else unruled[0]).rules
+        reason = " ".join([*map(str, pushes), verdict.reason]).strip()
+        return Verdict("ask", reason, offers, verdict.approvers)
 
     async def _judge(self, ctx: Context, name: str, tool: Tool, action: Action) -> Verdict:
         runs_command = action.command and tool.confined and self.mode == "auto"
@@ -387,17 +419,22 @@ class NetworkApproval:
         rule = f"network({host}:{port})"
         if rule in self._grants():
             return True
-        if rule in self._denied or not (self._settings()[ATTENDED] and self._log.state.running):
+        summary, reason = f"connect to {host}:{port}", "network.allow does not list it"
+        reason = "each of the other attempts may do so too" if self.is_repeated else reason
+        return await self.ask_now(
+            rule, ApprovalRequested("", "network", summary, reason, rules=(rule,))
+        )
+
+    async def ask_now(self, topic: str, request: ApprovalRequested) -> bool:
+        """Ask while a command waits. It is refused if nobody attends, or was denied in this run."""
+        if topic in self._denied or not (self._settings()[ATTENDED] and self._log.state.running):
             return False
-        if rule not in self._questions:  # a package manager opens many connections at once
+        if topic not in self._questions:  # a package manager opens many connections at once
             if len(self._questions) >= _MAX_OPEN_HOST_QUESTIONS:
                 return False
-            summary, reason = f"connect to {host}:{port}", "network.allow does not list it"
-            reason = "each of the other attempts may do so too" if self.is_repeated else reason
-            request = ApprovalRequested("", "network", summary, reason, rules=(rule,))
             answer = asyncio.get_running_loop().create_future()
-            self._questions[rule] = self._log.record(request).seq, answer
-        _, answer = self._questions[rule]
+            self._questions[topic] = self._log.record(request).seq, answer
+        _, answer = self._questions[topic]
         await self._log.commit()
         return await asyncio.shield(answer)
 

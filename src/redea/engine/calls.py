@@ -48,6 +48,7 @@ from redea.tools.processes import Output, terminal_text
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
 _LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
 PROGRAM = "program"  # the origin of the secrets that the user's own tools and workflows return
+HOST = "host"  # and of those that a command outside the sandbox prints
 _SEARCHED_FILE = r"(?m)^([^\s:]{1,256}):"
 _REPEATED = (
     "It can act outside the copy of the files, and each of the other attempts may do so too."
@@ -85,6 +86,10 @@ class CallContext:
     @property
     def sandbox(self) -> Sandbox:
         return self._runtime.sandbox
+
+    @property
+    def host(self) -> Sandbox:
+        return self._runtime.host
 
     def stored(self, scope: str) -> Json:
         return self._runtime.log.state.stored.get(scope, {})
@@ -181,7 +186,8 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         action = replace(action, caution=caution)
     if runtime.is_repeated and not action.caution and _would_be_repeated(runtime, tool, action):
         action = replace(action, caution=_REPEATED)
-    blocked = await runtime.permissions.check_call(ctx, call_state, tool, action)
+    pushes = [] if action.outside else await runtime.pushes_in(action.command or "", ctx.cwd)
+    blocked = await runtime.permissions.check_call(ctx, call_state, tool, action, pushes)
     if blocked := blocked or await _run_before_hooks(runtime, ctx, call):
         log.record(blocked)
         return
@@ -191,7 +197,9 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     ctx.named_files += [*action.reads, *action.edits]
     await runtime.secrets.learn(ctx.named_files, on_host=not tool.confined)
     started = log.record(started)
-    if (outcome := await _run(runtime, ctx, started, action)) is None:
+    with runtime.access.approved(ctx.key, pushes):
+        outcome = await _run(runtime, ctx, started, action)
+    if outcome is None:
         return
     try:
         outcome = await _run_after_hooks(runtime, ctx, call, outcome)
@@ -225,6 +233,8 @@ def _skipped_after_failed_edit(
 
 
 def origin_of(tool: Tool, arguments: Any) -> str:
+    if isinstance(arguments, BashArguments) and arguments.outside:
+        return HOST
     if tool.confined:
         return ANY_ORIGIN
     return f"the server {tool.server(arguments)}" if tool.server else PROGRAM
@@ -261,7 +271,7 @@ def _reaches_outside(runtime: Runtime, tool: Tool, action: Action) -> bool:
     if action.command is None:
         stays_inside = all(path.startswith(f"{runtime.files.path}/") for path in action.edits)
     else:
-        stays_inside = settings[BACKEND] == "native" and not settings[ADD_DIRS]
+        stays_inside = settings[BACKEND] == "native" and not (settings[ADD_DIRS] or action.outside)
     return not _only_reads(tool, action) and not (tool.confined and stays_inside)
 
 

@@ -17,6 +17,7 @@ from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
+from redea.sandbox.settings import GIT_LOGIN, OUTSIDE
 from redea.session import events as e
 from redea.session.commands import Prompt
 from redea.session.decide import safety_stop
@@ -79,6 +80,9 @@ class Children:
 
     def _options(self, settings: Settings, child: Log) -> Options:
         ours, is_attempt = self._runtime.options, child.state.is_attempt
+        # What is off by default for a server's session is off for its children too.
+        off = (one for one in (OUTSIDE, GIT_LOGIN) if not self._runtime.access.is_granted(one))
+        settings = settings.replaced({setting.key: False for setting in off})
         return Options(
             tools=ours.tools,
             directors=ours.directors if is_attempt else (),

@@ -43,14 +43,14 @@ class CommandInputs:
         self.git: list[str] = []  # lines that change whenever what git would act on does
         self.lines: list[str] = []  # for the approver
 
-    def add_surroundings(self) -> None:
+    def add_surroundings(self, *, with_variables: bool) -> None:
         """Show the folder and the variables that earlier commands have left."""
         ctx = self._ctx
         self._show("In the folder:", [ctx.cwd] if ctx.cwd != ctx.workspace else [])
         rows = [
             f"unset {n}" if value is None else f"{n}={value}" for n, value in ctx.variables.items()
         ]
-        self._show("With what earlier commands exported:", rows, len(rows))
+        self._show("With what earlier commands exported:", rows * with_variables, len(rows))
 
     async def add(self, script: str, cwd: str) -> None:
         self.paths += named_paths(script, cwd)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from redea.config.declarations import STANDALONE
 from redea.config.trust import save_rules
 from redea.context.truncation import clip
-from redea.engine.calls import CallContext
+from redea.engine.calls import HOST, CallContext
 from redea.engine.compaction import Compactor
 from redea.engine.log import Log
 from redea.engine.recovery import settlement
@@ -303,31 +303,32 @@ async def run_user_command(runtime: Runtime, command: UserCommand | Set) -> None
 
 
 async def run_script(
-    runtime: Runtime, script: str, cwd: str, intended: Sequence[str] = ()
+    runtime: Runtime, script: str, cwd: str, intended: Sequence[str] = (), *, outside: bool = False
 ) -> tuple[bool, str, str]:
-    """Run shell text in the sandbox. No model wrote it, so no rule judges it.
+    """Run shell text in the sandbox, or `outside`. No model wrote it, so no rule judges it.
 
     Returns whether it passed, its output, and the folder that it ended in. Its changes to the
     `intended` paths are the user's own, and need no approval.
     """
     runtime.log.observer.delta(Delta("status", f"Running {script}"))
-    ctx = CallContext(runtime, runtime.services.new_id(), origin=ANY_ORIGIN)
+    ctx = CallContext(runtime, runtime.services.new_id(), origin=HOST if outside else ANY_ORIGIN)
     await runtime.recording.scan_before_write()
     await runtime.secrets.learn(runtime.secrets.named_files([script], cwd))
     try:
         script = ctx.restore(script, quote_for_shell)  # the client has redacted what the user typed
+        place = runtime.host if outside else runtime.sandbox
     except Refused as refusal:
         return False, str(refusal), cwd
     await runtime.log.commit()
     output = ctx.output()
     command = ShellCommand(script, cwd, deadline=runtime.settings[DEADLINE])
     try:
-        process = await runtime.sandbox.spawn(command, output.write, intended=intended)
+        process = await place.spawn(command, output.write, intended=intended)
         try:
             end = await process.exited()
         finally:
             await process.kill()
-            await runtime.recording.scan("call", untouched=runtime.sandbox.untouched)
+            await runtime.recording.scan("call", untouched=place.untouched)
         output.finish()
     finally:
         output.discard()
@@ -344,18 +345,23 @@ async def _run_shell(runtime: Runtime, command: Shell) -> None:
         log.record(Alert("A command cannot hold a NUL character, so it was not run."))
         return
     script = runtime.redactor.text(command.command)
-    log.record(Alert(f"{command.actor} runs: {script}", command=script))
+    where = " outside the sandbox" * command.outside
+    log.record(Alert(f"{command.actor} runs{where}: {script}", command=script))
     try:
         intended = runtime.permissions.intended_by(command.actor, command.command)
-        _, text, cwd = await run_script(runtime, command.command, log.state.cwd, intended)
-        if cwd != log.state.cwd:
+        # Typing a push approves it.
+        with runtime.access.approved(command.id, await runtime.pushes_in(script, log.state.cwd)):
+            _, text, cwd = await run_script(
+                runtime, command.command, log.state.cwd, intended, outside=command.outside
+            )
+        if cwd != log.state.cwd and not command.outside:
             log.record(Learned((Moved(cwd),)))
             text = f"{text}\n[The working directory is now {cwd}.]".lstrip()
     except FileError as error:  # the working directory is gone
         log.record(Learned((Moved(workspace),)))
         text = f"{error} The working directory is {workspace} again."
     text = text or "(no output)"
-    log.record(Notice(f"The user ran `{script}`:\n{text}", shown=True, command_output=text))
+    log.record(Notice(f"The user ran `{script}`{where}:\n{text}", shown=True, command_output=text))
 
 
 def command_files(runtime: Runtime) -> dict[str, SlashCommand]:
@@ -368,6 +374,12 @@ def command_files(runtime: Runtime) -> dict[str, SlashCommand]:
 
 async def _run_slash(runtime: Runtime, command: Slash) -> None:
     """Run an extension's command or expand a file's. Either can make the user's next message."""
+    if command.name == "publish" and command.argument.strip().isdecimal():
+        try:
+            await runtime.sandbox.publish(int(command.argument))
+        except FileError as error:
+            runtime.log.record(Alert(str(error)))
+        return
     if command.name in runtime.plugins.provided.commands:
         prompt = await _run_extension_command(runtime, command)
     elif (found := command_files(runtime).get(command.name)) and not found.flaw:

@@ -7,7 +7,7 @@ that reads a changed setting, and the part is built again when it is next used.
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,26 +29,29 @@ from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
 from redea.engine.outputs import CutOutputs
+from redea.engine.pushes import PlannedPush, planned_pushes
 from redea.engine.recording import Recording
 from redea.engine.rule_checks import refuse_misread_paths
 from redea.engine.secrets import SessionSecrets
 from redea.engine.services import Services
 from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
+from redea.engine.user_access import SessionAccess
 from redea.engine.workspaces import Files
 from redea.errors import UsageError
 from redea.extensions import settings as extension_settings
 from redea.extensions.host import LoadedExtensions
 from redea.extensions.settings import EXTENSIONS
 from redea.inference import settings as model_settings
+from redea.inference.catalog import key_variables
 from redea.inference.settings import SUMMARISER
 from redea.mcp import settings as mcp_settings
 from redea.policy.grammar import names_missing_tool
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode, rule_texts
 from redea.project.markdown import Skill, find_skills
 from redea.sandbox import settings as sandbox_settings
-from redea.sandbox.contract import Sandbox
+from redea.sandbox.contract import NoNetwork, Sandbox
 from redea.sandbox.hidden import HIDDEN_BY
-from redea.sandbox.settings import ADD_DIRS, READ
+from redea.sandbox.settings import ADD_DIRS, BACKEND, ENV, OUTSIDE, READ
 from redea.session.effects import End
 from redea.session.events import Alert, ApprovalWithdrawn, Configured, ExtensionsLoaded, Notice
 from redea.session.limits import output_budget, window
@@ -57,6 +60,7 @@ from redea.session.settings import ATTEMPT_COUNT, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
 from redea.settings.layers import Layer
 from redea.tools.catalog import NAMES
+from redea.tools.contract import Refused
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 from redea.tracing import settings as trace_settings
 from redea.tracing.export import Tracer
@@ -99,6 +103,12 @@ class Part(Generic[T]):
         """Whether a setting that it reads has changed since it was built."""
         wanted = self._settings().only(self._reads)
         return self.value is not None and wanted.values != self._built_from.values
+
+    async def update(self, adopt: Callable[[T, Settings], Awaitable[bool]]) -> None:
+        """Let a stale value take the present settings, if it can."""
+        wanted = self._settings().only(self._reads)
+        if self.value is not None and self.is_stale and await adopt(self.value, wanted):
+            self._built_from = wanted
 
     async def close(self) -> None:
         """Close the value. The next `get` builds another."""
@@ -157,6 +167,9 @@ class Runtime:
             copied_from=files.original if files.copy else None,
             is_repeated=self.is_repeated,
         )
+        self.access = SessionAccess(
+            log, lambda: self.settings, self.permissions, options, self.woken.set
+        )
         self.tools = ToolRegistry()
         self._earlier_rules = rule_texts(log.state.settings)
 
@@ -166,6 +179,7 @@ class Runtime:
         )
         self._sandbox: Part[Sandbox] = part(declared_in(sandbox_settings), self._open_sandbox)
         self._sandbox_is_read_only = False
+        self._host: Part[Sandbox] = part([], self._open_host)
         # Helpers that tools share, such as language servers.
         self._tool_servers: Part[ToolServers] = part([DIAGNOSTICS, SERVERS, MODE], ToolServers)
         self._recording: Part[Recording] = part(
@@ -281,6 +295,7 @@ class Runtime:
             await self._recording.close()
             text = f"{self.files.path} was {'replaced' if self._folder else 'removed'}."
             self.log.record(Notice(f"{text} Its files may all have changed.", shown=True))
+        await self._sandbox.update(lambda box, settings: box.adopt(self._with_skills(settings)))
         wrong_mode = self._sandbox_is_read_only != (self.mode == "read-only")
         if replaced or self._sandbox.is_stale or (self._sandbox.value and wrong_mode):
             await self.end_jobs("was killed when the sandbox was set up anew")
@@ -301,6 +316,23 @@ class Runtime:
     @property
     def sandbox(self) -> Sandbox:
         return self._sandbox.get()
+
+    @property
+    def host(self) -> Sandbox:
+        """Runs commands outside the sandbox. Raises `Refused` where none may run."""
+        if not self.access.is_granted(OUTSIDE):
+            raise Refused(f"Nothing ran. {OUTSIDE.key} is off for this session.")
+        if self.files.namespace:
+            raise Refused(
+                "Nothing ran. This session works in a copy of the files, which exists only in the "
+                "sandbox. A command can run outside once the work is merged."
+            )
+        return self._host.get()
+
+    async def pushes_in(self, script: str, cwd: str) -> list[PlannedPush]:
+        """The pushes in a script that would use the user's login."""
+        is_relayed = self.access.uses_git_login and self.settings[BACKEND] == "native"
+        return await planned_pushes(self.sandbox, script, cwd) if script and is_relayed else []
 
     @property
     def recording(self) -> Recording:
@@ -330,14 +362,31 @@ class Runtime:
         """The session's one `kind(sandbox, settings)`, such as its pool of language servers."""
         return self._tool_servers.get().get(kind, self.sandbox)
 
+    def _with_skills(self, settings: Settings) -> Settings:
+        """The sandbox's settings, with the folders of the user's own skills readable."""
+        skills, _ = self.skills if self.has_builtin_tools else ([], [])
+        outside = (x.path for x in skills if not x.path.startswith(f"{self.files.path}/"))
+        return settings.replaced({READ.key: (*settings[READ], *map(os.path.dirname, outside))})
+
+    def _open_host(self, _: Settings) -> Sandbox:
+        """The backend `none`, with the user's whole environment apart from redea's own keys."""
+        paths, withheld = self.services.paths, key_variables(self.settings)
+        environ = {k: v for k, v in self.services.environ.items() if k not in withheld}
+        return self.services.sandbox(
+            Settings({BACKEND.key: "none", ENV.key: ("*",)}),
+            self.files.path,
+            read_only=False,
+            private=paths.private,
+            cache=str(paths.packages(self.files.original)),
+            environ=environ | {"GIT_TERMINAL_PROMPT": "0", "GIT_EDITOR": "true"},
+            gate=NoNetwork(),
+        )
+
     def _open_sandbox(self, settings: Settings) -> Sandbox:
         paths, workspace = self.services.paths, self.files.path
-        skills, _ = self.skills if self.has_builtin_tools else ([], [])
-        outside = (skill.path for skill in skills if not skill.path.startswith(f"{workspace}/"))
-        readable = (*settings[READ], *map(os.path.dirname, outside))
         self._sandbox_is_read_only = self.mode == "read-only"
         return self.services.sandbox(
-            settings.replaced({READ.key: readable}),
+            self._with_skills(settings),
             workspace,
             read_only=self._sandbox_is_read_only,
             private=paths.private,
@@ -350,6 +399,7 @@ class Runtime:
             shared=not (self.files.copy or self.files.scratch),
             changes=ChangeApproval(self.log, self.permissions, self.redactor, self.woken.set),
             preserve=lambda paths: self.recording.preserve(paths),
+            user=self.access,
         )
 
     def _open_recording(self, settings: Settings) -> Recording:
@@ -411,7 +461,7 @@ class Runtime:
             for part in (self._tracer, self._models, self._recording):
                 stack.push_async_callback(part.close)
             stack.callback(self._remove_tmp)
-            for inner in (self._sandbox, self._tool_servers, self._plugins):
+            for inner in (self._host, self._sandbox, self._tool_servers, self._plugins):
                 stack.push_async_callback(inner.close)
 
     def _remove_tmp(self) -> None:

@@ -262,15 +262,22 @@ class Policy:
             return Verdict("deny", "The mode is read-only, so no file can be changed.")
         if self._allows_all:
             return Verdict("allow")
-        context = RuleContext(self._workspace, resolved)
         acts = list(dict.fromkeys(self._acts(subject, resolved)))
+        tool, context = ToolUse(subject.tool), RuleContext(self._workspace, resolved)
+        asks = self._asks and not subject.harmless
+        asks = asks and not any(tool.covered_by(rule, context) for rule in self.allow)
+        return self._judge_acts(acts, context, asks=asks)
+
+    def judge_words(self, words: Sequence[str]) -> Verdict:
+        """Decide on one command by the rules for commands alone. Without one it is asked about."""
+        context = RuleContext(self._workspace, {})
+        return self._judge_acts([CommandRun(tuple(words))], context, asks=True)
+
+    def _judge_acts(self, acts: Sequence[Act], context: RuleContext, *, asks: bool) -> Verdict:
         for act in acts:
             for rule in self._deny:
                 if act.caught_by(rule, context) is Match.YES:
                     return Verdict("deny", f"The rule `{rule.text}` in policy.deny forbids {act}.")
-        tool = ToolUse(subject.tool)
-        asks = self._asks and not subject.harmless
-        asks = asks and not any(tool.covered_by(rule, context) for rule in self.allow)
         reasons = [found for act in acts for found in self._reasons_to_ask(act, context, asks=asks)]
         return self._ask_verdict(reasons, context) if reasons else Verdict("allow")
 

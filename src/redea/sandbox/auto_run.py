@@ -35,7 +35,7 @@ _EDITORS = words("""
     .dir-locals*.el *.sublime-project
 """)
 _AGENTS = words("""
-    .mcp.json .redea/config.toml .redea/extensions .claude/settings.json .claude/settings.local.json
+    .mcp.json .redea .claude/settings.json .claude/settings.local.json
     .claude/hooks .codex/config.toml .codex/hooks* .cursor/hooks* .cursor/mcp.json
     .cursor/environment.json .gemini/settings.json .gemini/hooks .qwen/settings.json
     .windsurf/hooks* .github/hooks .roo/mcp.json .clinerules/hooks .kiro/hooks .kiro/settings

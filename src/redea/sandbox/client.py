@@ -17,7 +17,7 @@ from redea.sandbox.backends.base import Backend
 from redea.sandbox.backends.command import CommandBackend
 from redea.sandbox.backends.namespaces import NamespacesBackend
 from redea.sandbox.backends.none import NoneBackend
-from redea.sandbox.connection import Channel, PendingCall, SandboxProcess, StubConnection
+from redea.sandbox.connection import PendingCall, SandboxProcess, StubConnection
 from redea.sandbox.contract import (
     ChangeGate,
     Command,
@@ -36,10 +36,13 @@ from redea.sandbox.contract import (
     SearchQuery,
     SearchResult,
     Sink,
+    UserAccess,
 )
 from redea.sandbox.guard import Guard
 from redea.sandbox.held_versions import HeldVersions
+from redea.sandbox.hosts import Address
 from redea.sandbox.layout import Layout, SandboxOptions
+from redea.sandbox.network import SandboxNetwork
 from redea.sandbox.settings import BACKEND
 from redea.sandbox.stub import tree, wire, zones
 from redea.session.changes import digest_of
@@ -70,6 +73,7 @@ def open_sandbox(
     shared: bool = True,
     changes: ChangeGate | None = None,
     preserve: Preserve | None = None,
+    user: UserAccess | None = None,
 ) -> Sandbox:
     """Start a sandbox without waiting for it. If it cannot start, the first call says why.
 
@@ -89,6 +93,7 @@ def open_sandbox(
         shared,
         changes,
         preserve,
+        user,
     )
     return SandboxClient(options, gate)
 
@@ -97,13 +102,30 @@ class SandboxClient:
     """Implements `Sandbox` with requests to a stub."""
 
     def __init__(self, options: SandboxOptions, gate: NetworkGate) -> None:
-        self._options, self._settings, self._gate = options, options.settings, gate
+        self._options = options
         self._tasks: set[asyncio.Task[None]] = set()
         # Warnings, such as of a restored protected file, for the next `Exit`. An ordered set.
         self._notes: dict[str, None] = {}
-        self._proxy: Callable[[Channel, int], Coroutine[Any, Any, None]] | None = None
+        self._network = SandboxNetwork(options, gate, self._note, partial(_start_task, self._tasks))
         self._ran_commands: list[_Stub] = []  # since `untouched` was last asked, and just before
-        self._process = StubProcess(options, self._on_connection, self._note)
+        self._process = StubProcess(options, self._network, self._note)
+
+    @property
+    def _settings(self) -> Settings:
+        return self._network.settings
+
+    async def adopt(self, settings: Settings) -> bool:
+        try:
+            await self._process.ready()
+            return await self._network.adopt(settings)
+        except SandboxError:
+            return False
+
+    async def admit(self, host: str, port: int) -> list[Address]:
+        return await self._network.admit(host, port)
+
+    async def publish(self, port: int) -> None:
+        await self._network.publish(port)
 
     async def probe(self) -> Probe:
         stub = await self._process.ready()
@@ -242,6 +264,7 @@ class SandboxClient:
         return list(map(self._process.held.release, changes))
 
     async def close(self) -> None:
+        self._network.close()
         await self._process.close()
         for task in self._tasks:
             task.cancel()
@@ -270,16 +293,6 @@ class SandboxClient:
         error = {"changed": FileChanged, "lost": SandboxError}.get(kind, FileError)
         return error(f"{path}: {cause}." if path else f"{cause}.")
 
-    def _on_connection(self, connection: StubConnection, number: int, port: int) -> None:
-        """Hand a command's network connection to the proxy."""
-        if not self._proxy:
-            # It imports h11, which takes 15 ms that most sessions need not spend.
-            from redea.sandbox.proxy import Proxy
-
-            self._proxy = Proxy(self._settings, self._options.environ, self._gate, self._note).serve
-        # The stub is not trusted, so its port is forced into range.
-        _start_task(self._tasks, self._proxy(Channel(connection, number), port % 65536))
-
     def _note(self, *notes: str) -> None:
         self._notes = dict.fromkeys([*self._notes, *notes][-_MAX_NOTES:])
 
@@ -305,10 +318,10 @@ class StubProcess:
     def __init__(
         self,
         options: SandboxOptions,
-        on_connection: Callable[[StubConnection, int, int], None],
+        network: SandboxNetwork,
         note: Callable[..., None],
     ) -> None:
-        self._options, self._on_connection, self._note = options, on_connection, note
+        self._options, self._network, self._note = options, network, note
         self._backend = BACKENDS[options.settings[BACKEND]](options.settings, options.environ)
         # A random 30-bit number, never zero, that marks the sandbox's processes.
         self._id = int.from_bytes(os.urandom(4)) >> 2 | 1
@@ -332,7 +345,9 @@ class StubProcess:
             if self._fall_back(stub):
                 return await self.ready()
             raise SandboxError(stub.backend.start_error(failure.args[2])) from None
-        self._has_started = True
+        if not self._has_started:
+            self._has_started = True
+            await self._network.open_ports()
         return stub
 
     async def close(self) -> None:
@@ -358,11 +373,10 @@ class StubProcess:
             cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error
             raise SandboxError(f"The sandbox cannot start: {cause}") from None
         plan.update(sandbox_id=self._id, restarted=self._has_started)
+        self._network.attach(connection, backend, layout, plan)
         hello = connection.send_plan(plan, _Hello)
         guard = Guard(layout, f"{options.cache}/kept", self.held, options.changes)
         stub = self.stub = _Stub(backend, layout, connection, guard, hello)
-        if plan["proxy_env"]:
-            connection.on_open = partial(self._on_connection, connection)
         connection.on_touch = partial(self._on_touch, stub)
         connection.on_heartbeat = lambda: self._note(*guard.check())
         connection.on_end = partial(self._on_exit, stub)

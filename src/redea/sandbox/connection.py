@@ -20,6 +20,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.sandbox.contract import Command, Exit, FileError, SandboxError, Sink
+from redea.sandbox.settings import Port
 from redea.sandbox.stub import wire
 
 HEARTBEAT_SECONDS = 1.0
@@ -66,7 +67,9 @@ class StubConnection:
         self.error: SandboxError | None = None
         self.calls: dict[int, PendingCall] = {}
         self.streams: dict[int, Channel] = {}
-        self.on_open: Callable[[int, int], None] | None = None  # takes a stream number and a port
+        # Takes a stream's number, and the host and port of an OPEN frame.
+        self.on_open: Callable[[int, str, int], None] | None = None
+        self.on_listening: Callable[[list[int]], None] = lambda ports: None
         self.on_touch: Callable[[int, int, list[str]], None] = lambda n, *_: self.answer_touch(n, 0)
         self.on_heartbeat: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
@@ -221,11 +224,14 @@ class StubConnection:
         if kind in (wire.REPLY, wire.FAIL):
             self._on_reply(kind, number, payload)
         elif kind == wire.OPEN:
-            opened = sum(stream >= wire.FIRST_CONNECTION for stream in self.streams)
-            fresh = number >= wire.FIRST_CONNECTION and number not in self.streams
+            its_own = range(wire.FIRST_CONNECTION, wire.FIRST_INBOUND)
+            opened = sum(stream in its_own for stream in self.streams)
+            fresh = number in its_own and number not in self.streams
             if not (self.on_open and fresh and opened < wire.MAX_CONNECTIONS):
                 raise ProtocolViolation("a connection that it may not open")
-            self.on_open(number, _decode(payload, int))
+            self.on_open(number, *_decode(payload, tuple[str, int]))
+        elif kind == wire.LISTENING:
+            self.on_listening(_decode(payload, list[Port])[:100])
         elif kind == wire.TOUCH:
             command, paths = _decode(payload, tuple[int, list[bytes]])
             if any(path[:1] != b"/" or 0 in path for path in paths):
@@ -353,6 +359,10 @@ class Channel:
             self._credit -= len(piece)
             self.connection.send(wire.DATA, self.number, piece)
         return True
+
+    def accept(self) -> None:
+        """Tell the stub that the connection which it opened is made."""
+        self.connection.send(wire.CREDIT, self.number, marshal.dumps(0))
 
     def end(self) -> None:
         self.connection.send(wire.END, self.number)

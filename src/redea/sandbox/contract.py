@@ -1,11 +1,12 @@
 """What tools can ask of a sandbox. Paths are absolute, as seen from inside it."""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from redea.errors import RedeaError
+from redea.settings.declare import Settings
 
 
 class SandboxError(RedeaError):
@@ -31,6 +32,7 @@ class Capabilities(Struct, frozen=True):
     enforces_zones: bool = False  # the kernel holds them to the layout, path by path
     # The sandbox has its own mounts: a private /tmp and home, and read-only protected files.
     can_mount: bool = False
+    shares_ports: bool = False  # a command that listens takes that port of the user's machine
     kills_orphans: bool = False  # the kernel ends every command when the stub dies
 
 
@@ -188,6 +190,34 @@ class NoNetwork:
         pass
 
 
+class RefUpdate(NamedTuple):
+    """What a push asks of one ref. An id of zeros is no commit."""
+
+    old: str
+    new: str
+    ref: str
+
+    @property
+    def deletes(self) -> bool:
+        return not self.new.strip("0")
+
+
+class UserAccess(Protocol):
+    """How the sandbox asks the session about the user's ports and the user's login to git."""
+
+    def other_hosts(self) -> list[str]:
+        """Return the names that may be allowed although they are not listed, or "*" for any."""
+
+    @property
+    def uses_git_login(self) -> bool: ...
+
+    def on_listening(self, port: int, published_at: int | None) -> None:
+        """Take the news that a command listens on a port, and where the user reaches it."""
+
+    async def refusal_to_push(self, url: str, remote: str, updates: Sequence[RefUpdate]) -> str:
+        """Return why a push may not be made, or "" if it may. `remote` is its name, if known."""
+
+
 class FileState(Struct, frozen=True):
     """What is at one path."""
 
@@ -271,6 +301,15 @@ class Sandbox(Protocol):
 
     async def spawn(self, command: Command, sink: Sink, *, intended: Sequence[str] = ()) -> Process:
         """Start a command. Its changes at and below the `intended` paths are the user's own."""
+
+    async def adopt(self, settings: Settings) -> bool:
+        """Put changed settings into effect while commands run, or return False if it cannot."""
+
+    async def admit(self, host: str, port: int) -> Sequence[object]:
+        """Judge and record a connection as a command's. Returns the addresses that it may use."""
+
+    async def publish(self, port: int) -> None:
+        """Open a port on which a command listens on the user's loopback, until the sandbox ends."""
 
     async def explain(self, output: str) -> str | None:
         """Return which path or host in a command's output the sandbox denies, and the remedy."""

@@ -45,7 +45,7 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
     if zone == zones.PROTECTED or path in layout.pinned:
         return (
             f"{path} is read-only in the sandbox, because it decides what runs outside it. "
-            "Ask the user to make this change. For git's settings, `git config --global` works."
+            "To change it, ask the user, or run the one command with `outside`."
         )
     if zone == zones.WRITE:
         return (
@@ -137,8 +137,8 @@ def _explain_network(settings: Settings, output: str) -> str | None:
             )
         if re.search(_UNRESOLVED, line):
             return (
-                "The sandbox has no DNS and no direct network. Programs must use the proxy in "
-                f"HTTPS_PROXY, which reaches the hosts in {NETWORK_ALLOW.key}."
+                f"The sandbox knows only the host names in {NETWORK_ALLOW.key}. The user can add "
+                f"one with {grant(settings, NETWORK_ALLOW, 'HOST:PORT')}."
             )
     return None
 

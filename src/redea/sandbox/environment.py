@@ -176,8 +176,8 @@ def _text_unless_hidden(layout: Layout, path: str) -> str:
 
 def _git_files(layout: Layout, home: str) -> dict[str, bytes]:
     """Return a .gitconfig, and a file that makes git ignore the hidden paths."""
-    # The keys that sign are hidden, and `git add -A` would stop at a file that it cannot read.
-    entries = [entry for entry in layout.git_settings if not entry[0].endswith(".gpgsign")]
+    entries = [x for x in layout.git_settings if layout.signs or not x[0].endswith(".gpgsign")]
+    # `git add -A` would stop at a file that it cannot read.
     hidden = [
         re.sub(r"[*?\[\\ ]", r"\\\g<0>", path.removeprefix(layout.workspace))
         for path, kind in layout.zones.items()

@@ -8,14 +8,18 @@ import hashlib
 import os
 import re
 import subprocess
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from redea.checkouts import GitRules, checkout_at, checkout_of, read_pointer, upwards, work_tree
+from redea.sandbox.paths import list_folder
 
 ConfigEntries = list[tuple[str, str]]
+_MAX_TIPS = 500
 
 # Keys that name no program, no other file and no credential.
 _HARMLESS_KEYS = (
@@ -23,15 +27,21 @@ _HARMLESS_KEYS = (
     r"|core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|eol"
     r"|autocrlf|safecrlf|precomposeunicode|quotepath|sparsecheckout|sparsecheckoutcone)"
     r"|extensions\.(objectformat|refstorage)|(commit|tag)\.gpgsign|push\.default|gc\.auto"
-    r"|merge\.conflictstyle|advice\.\w+|remote\..+\.(url|fetch)|branch\..+\.(remote|merge|rebase)"
+    r"|merge\.conflictstyle|advice\.\w+|merge\.ff|fetch\.prune|rerere\.enabled|rebase\.auto\w+"
+    r"|push\.(autosetupremote|followtags)|lfs\.(repositoryformatversion|.+\.access)"
+    r"|remote\.(pushdefault|.+\.(url|pushurl|fetch|prune|tagopt|promisor|partialclonefilter))"
+    r"|branch\..+\.(remote|pushremote|merge|rebase|description)|submodule\.(.+\.)?(url|active|branch)"
 )
 # Other global keys that are copied inside. Files that they name become readable.
-_PERSONAL_KEYS = r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+"
+_PERSONAL_KEYS = (
+    r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+|init\.templatedir|hook\..+"
+)
+_HOOK_NAME = r"(pre|post|prepare)-[a-z-]+|(commit|applypatch)-msg|reference-transaction"
 # A repository's config can come with a download, so it reveals only files that have such a name.
 _RULE_FILE_NAME = r"(?i)(ignore|exclude|attributes)[^/]*$"
 
 
-class _Setting(NamedTuple):
+class ConfigSetting(NamedTuple):
     scope: str
     origin: str
     key: str
@@ -46,6 +56,7 @@ class RepositoryAccess(Struct):
     protected: list[str] = field(default_factory=list)
     hooks: list[str] = field(default_factory=list)  # the folders that `core.hooksPath` names
     settings: ConfigEntries = field(default_factory=list)  # the user's own, to copy inside
+    config: list[ConfigSetting] = field(default_factory=list)  # all that applies, for the host
 
 
 def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAccess:
@@ -55,20 +66,29 @@ def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAcc
     for own in dict.fromkeys((folder, top)):
         if gitdir := (checkout := checkout_at(own)) and checkout.common:
             found.writable.append(gitdir)
+            found.readable += _hook_programs(f"{gitdir}/hooks")
         if os.path.isfile(f"{own}/.git") or (gitdir and not gitdir.startswith(f"{own}/")):
             found.protected.append(f"{own}/.git")
         found.protected += _control_files(gitdir or f"{own}/.git")
-    settings = _settings(folder, environ)
+    settings = found.config = _settings(folder, environ)
     for scope, origin, key, value in settings:
-        path = _with_home(value, home)
+        path = with_home(value, home)
         if key == "core.hookspath":
-            found.hooks.append(os.path.normpath(os.path.join(top, path)))
+            found.hooks.append(hooks := os.path.normpath(os.path.join(top, path)))
+            if scope in ("global", "system"):
+                found.settings.append((key, path))
+                found.readable += [hooks, *_hook_programs(hooks)]
+            else:
+                found.readable += _hook_programs(hooks)
         elif fnmatch.fnmatch(key, "include*.path"):
             source = os.path.join(top, origin.removeprefix("file:"))
             found.protected.append(os.path.join(os.path.dirname(source), path))
         elif scope == "global" and re.fullmatch(_PERSONAL_KEYS, key):
             found.settings.append((key, path))
-            found.readable += [path] * (key.startswith("http") and path.startswith("/"))
+            found.readable += [path] * (key.startswith(("http", "init")) and path.startswith("/"))
+        elif scope == "global" and re.fullmatch(r"url\..+\.(push)?insteadof", key):
+            has_login = re.search(r"https?://[^/]*@", key + value)
+            found.settings += [] if has_login else [(key, value)]
         elif scope == "global" and is_harmless(key, value) and not key.startswith("remote"):
             found.settings.append((key, value))
     users = [setting for setting in settings if setting.scope not in ("local", "worktree")]
@@ -81,6 +101,41 @@ def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAcc
     return found
 
 
+def _hook_programs(folder: str) -> list[str]:
+    """Return the hooks in a folder. They may be links to programs that lie elsewhere."""
+    hooks = (f"{folder}/{name}" for name in list_folder(folder) if re.fullmatch(_HOOK_NAME, name))
+    real = {path: os.path.realpath(path) for path in hooks}
+    return [
+        one
+        for path, target in real.items()
+        if os.path.isfile(target) and os.stat(target).st_mode & 0o100
+        for one in (target, path)
+    ]
+
+
+def exec_path(environ: Mapping[str, str]) -> str:
+    """Return the folder of git's own programs, or "" without git."""
+    return _output(["--exec-path"], environ).strip()
+
+
+def place_of(url: str) -> str:
+    """Return a remote's host and path, the same for each spelling, or "" if it is a local path."""
+    found = re.fullmatch(r"(?:https?|ssh)://(?:[^/]*@)?([^/]+)(.*)", url)
+    found = found or re.fullmatch(r"(?:[^/:@]+@)?([^/:@]+):(?!//|:)(.*)", url)
+    return f"{found[1].lower()}/{found[2].strip('/').removesuffix('.git')}" if found else ""
+
+
+def in_any_tip(paths: list[str], tips: list[str], environ: Mapping[str, str]) -> list[str]:
+    """Return those of a checkout's paths that its index has, or any of these commits."""
+    if not (tips and (top := _top_above(paths[0]))):
+        return []
+    asked = [(path, tip) for path in paths for tip in ["", *tips[:_MAX_TIPS]]]
+    lines = os.fsencode("\n".join(f"{tip}:{os.path.relpath(p, top)}" for p, tip in asked))
+    words = ["-C", top, "-c", "core.fsmonitor=", "cat-file", "--batch-check=%(objectname)"]
+    found = _output(words, {**environ, "GIT_ALLOW_PROTOCOL": ""}, lines).splitlines()
+    return list({path for (path, _), one in zip(asked, found, strict=False) if " " not in one})
+
+
 def rules(folder: str, home: str, environ: Mapping[str, str]) -> GitRules:
     """Ask git what its config says about the files in a folder."""
     top = checkout.top if (checkout := checkout_of(folder, home)) else folder
@@ -91,27 +146,27 @@ def rules(folder: str, home: str, environ: Mapping[str, str]) -> GitRules:
 
 
 def _rule_files(
-    settings: list[_Setting], top: str, home: str, environ: Mapping[str, str]
+    settings: list[ConfigSetting], top: str, home: str, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the paths of the ignore file and the attributes file, by key. Empty means none."""
     folder = os.path.join(environ.get("XDG_CONFIG_HOME") or f"{home}/.config", "git")
     paths = {"core.excludesfile": f"{folder}/ignore", "core.attributesfile": f"{folder}/attributes"}
     paths |= {setting.key: setting.value for setting in settings if setting.key in paths}
-    return {key: path and os.path.join(top, _with_home(path, home)) for key, path in paths.items()}
+    return {key: path and os.path.join(top, with_home(path, home)) for key, path in paths.items()}
 
 
 def _real(path: str) -> str:
     return path and os.path.realpath(path)
 
 
-def _settings(folder: str, environ: Mapping[str, str]) -> list[_Setting]:
+def _settings(folder: str, environ: Mapping[str, str]) -> list[ConfigSetting]:
     """Return git's config for a folder, weakest first."""
     listing = _run(["-C", folder, "config", "-zl", "--show-scope", "--show-origin"], environ)
     rows = zip(listing[::3], listing[1::3], listing[2::3], strict=False)
-    return [_Setting(scope, origin, *_split_entry(text)) for scope, origin, text in rows]
+    return [ConfigSetting(scope, origin, *split_entry(text)) for scope, origin, text in rows]
 
 
-def _with_home(path: str, home: str) -> str:
+def with_home(path: str, home: str) -> str:
     return os.path.expanduser(re.sub("^~(?=/)", lambda _: home, path))
 
 
@@ -212,13 +267,22 @@ def is_harmless(key: str, value: str) -> bool:
     )
 
 
-def is_upstream(key: str, value: str) -> bool:
-    """Return whether an entry sets a branch's upstream, on a remote given by name."""
-    return bool(re.fullmatch(r"branch\..+\.(remote=[\w-]+|merge=refs/\S+)", f"{key}={value}"))
+def with_changes(
+    config: bytes, old: ConfigEntries, new: ConfigEntries, environ: Mapping[str, str]
+) -> bytes:
+    """Return a config with the changes from `old` to `new` made in it. Git keeps its comments."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "config")).write_bytes(config)
+        start, now = ["config", "--file", str(file)], parse_config(config, environ)
+        for entry in (entry for entry in old if entry not in new):
+            _output([*start, "--fixed-value", "--unset-all", "--", *entry], environ)
+        for entry in (entry for entry in new if entry not in old and entry not in now):
+            _output([*start, "--add", "--", *entry], environ)
+        return file.read_bytes()
 
 
 def parse_config(data: bytes, environ: Mapping[str, str]) -> ConfigEntries:
-    return [_split_entry(text) for text in _run(["config", "-zl", "--file", "-"], environ, data)]
+    return [split_entry(text) for text in _run(["config", "-zl", "--file", "-"], environ, data)]
 
 
 def render_config(entries: Iterable[tuple[str, str]]) -> bytes:
@@ -249,7 +313,7 @@ def _output(arguments: list[str], environ: Mapping[str, str], data: bytes = b"")
     return os.fsdecode(done.stdout)
 
 
-def _split_entry(text: str) -> tuple[str, str]:
+def split_entry(text: str) -> tuple[str, str]:
     key, separator, value = text.partition("\n")
     return key, value if separator else "true"
 

@@ -11,12 +11,14 @@ from collections.abc import Iterable
 from functools import partial
 
 from redea.sandbox.auto_run import PARTS
-from redea.sandbox.contract import ChangeGate
+from redea.sandbox.contract import ChangeGate, FileState
 from redea.sandbox.held import AutoRunGuard
-from redea.sandbox.held_versions import HeldVersions
+from redea.sandbox.held_versions import Held, HeldVersions
 from redea.sandbox.layout import Layout
 from redea.sandbox.protection import ProtectedFiles
+from redea.sandbox.stub import wire
 from redea.sandbox.stub.zones import PROTECTED
+from redea.session.changes import digest_of
 
 _ANYTHING = "/"
 _NO_COMMAND = 0
@@ -44,7 +46,7 @@ class Guard:
     def __init__(
         self, layout: Layout, kept: str, versions: HeldVersions, gate: ChangeGate | None
     ) -> None:
-        self._layout = layout
+        self._layout, self._can_ask = layout, gate is not None
         self._protected = ProtectedFiles(layout, kept)
         self.auto_run = AutoRunGuard(layout, versions, gate, self._is_claimed)
         self._claims: dict[int, set[str]] = {}  # by command
@@ -68,6 +70,9 @@ class Guard:
         """Return the error with which to refuse a command these paths, or 0 to let it go on."""
         # Of two paths the first is moved to the second, or is linked there and so stays.
         move = paths if len(paths) == 2 and paths == list(map(os.path.normpath, paths)) else None
+        if move and self._protected.is_config_update(*move):
+            code = self._protected.update_config(move[1], partial(self._hold_config, move[1]))
+            return code or wire.DONE_BY_HOST
         if _ANYTHING in paths:
             paths = [*self._layout.protected, *self._layout.auto_run.roots]
         elif code := max(map(self._protected.refusal, paths), default=0):
@@ -105,6 +110,14 @@ class Guard:
             self._intended.pop(command, None)
             self.auto_run.forget_unclaimed()
         return notes
+
+    def _hold_config(self, path: str, old: FileState, new: FileState) -> bool:
+        """Put a change to git's config to the user, if it is the user's own repository."""
+        if not (self._can_ask and self._layout.auto_run.roots) or self._layout.host_prefix:
+            return False
+        key = digest_of(b"config\0" + new.content)
+        self._notes += self.auto_run.ask([Held(path, key, old.content, old.mode, new.content)])
+        return True
 
     def all_commands_ended(self) -> list[str]:
         return [note for number in list(self._claims) for note in self.check(number, ended=True)]

@@ -182,7 +182,7 @@ class AutoRunGuard:
         for name in self._gate.waiting() if self._gate else ():
             if not (change := self._versions.load(name)):
                 notes.append(LOST)
-            elif change.path in paths and name not in new:
+            elif change.path in paths and name not in new and not change.is_git_config:
                 notes.append(
                     f"The change to {self._name(change.path)} replaces the one held before."
                 )

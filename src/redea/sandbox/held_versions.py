@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from redea.checkouts import read_text
+from redea.sandbox import git
 from redea.sandbox.contract import FileState
 from redea.sandbox.host_files import read_state, replace_file
 from redea.sandbox.runnable import PACKAGE, runnable_part, with_hooks_of
@@ -34,6 +35,11 @@ class Held(NamedTuple):
     def is_of_some_keys(self) -> bool:
         """Whether only the hooks of a package.json are held, while the rest of it may change."""
         return os.path.basename(self.path) == PACKAGE and stat.S_ISREG(self.mode)
+
+    @property
+    def is_git_config(self) -> bool:
+        """Whether it changes some settings of a repository, whose others may change meanwhile."""
+        return bool(re.search(r"/\.git/(.+/)?config$", self.path)) and self.old is not None
 
 
 class HeldVersions:
@@ -80,6 +86,10 @@ def _applied(held: Held, now: bytes | None) -> bytes | None:
     """Return a file's content with the change made, or None if that would undo a later one."""
     if now in (held.old, held.new):
         return held.new
+    if now is not None and held.is_git_config:
+        environ = {"PATH": os.defpath}
+        old, new = (git.parse_config(content or b"", environ) for content in (held.old, held.new))
+        return git.with_changes(now, old, new, environ) if new else None
     if now is None or not held.is_of_some_keys:
         return None
     if now == with_hooks_of(held.old, held.new):

@@ -116,6 +116,9 @@ class Allowlist:
             return True
         return found.is_loopback and host == "localhost" and self._has_name(host, port)
 
+    def name_patterns(self) -> list[str]:
+        return sorted({name for name, _ in self.names})
+
     def loopback_ports(self) -> set[int | None]:
         """Return the ports that are listed for the host's loopback. None stands for all."""
         ports = {port for name, port in self.names if name == "localhost"}

@@ -13,7 +13,7 @@ from msgspec import Struct
 from redea.checkouts import upwards
 from redea.sandbox import git
 from redea.sandbox.auto_run import AutoRunPaths
-from redea.sandbox.contract import Capabilities, ChangeGate, Preserve, SandboxError
+from redea.sandbox.contract import Capabilities, ChangeGate, Preserve, SandboxError, UserAccess
 from redea.sandbox.hidden import HiddenPaths
 from redea.sandbox.paths import PathResolver, list_folder, moved, within_any, words
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
@@ -74,6 +74,7 @@ class SandboxOptions(Struct, frozen=True):
     shared: bool = True  # the user works in the workspace too, which is no copy or task's checkout
     changes: ChangeGate | None = None
     preserve: Preserve | None = None
+    user: UserAccess | None = None
 
     def __repr__(self) -> str:
         return f"SandboxOptions({self.workspace})"  # the environment holds keys
@@ -111,12 +112,15 @@ class Layout:
         self.secrets = self._with_copies([*self._hidden.secrets, *copied])
         self.protected: list[str] = []
         self.git_settings: git.ConfigEntries = []  # the user's own, to copy inside
+        self.git_config: list[git.ConfigSetting] = []  # all that applies in the real folder
+        self.signs = bool(options.user and options.user.uses_git_login)
         roots = [self.workspace, *map(self._folder, settings[ADD_DIRS])]
         self._roots = [*roots, self.original, self.cache]
         # The host runs git, and must not run one that a command could have put on the path.
         folders = [path for path in environ.get("PATH", os.defpath).split(":") if path[:1] == "/"]
         safe = [path for path in folders if not self._commands_can_redirect(path)]
         self.git_environ = {**environ, "PATH": ":".join(safe or [os.defpath])}
+        self._tips = functools.cache(lambda root: git.tips(root, self.git_environ))
         if capabilities.enforces_zones:
             self._show_system(folders, environ)
         else:
@@ -129,7 +133,7 @@ class Layout:
         # What happens in a copy has no effect until it is merged.
         used = roots[0 if options.shared else 1 :] if capabilities.confined else []
         self.auto_run = AutoRunPaths([] if self.read_only else used, self._hooks)
-        self.git_tips = {root: git.tips(root, self.git_environ) for root in self.auto_run.roots}
+        self.git_tips = {root: self._tips(root) for root in self.auto_run.roots}
         hidden = {*self.secrets, *self.nested_hidden} if capabilities.enforces_zones else ()
         # The hidden files that git tracks, which need stand-ins.
         self.tracked = git.tracked(filter(os.path.lexists, hidden), self.git_environ)
@@ -226,15 +230,17 @@ class Layout:
             if root == self.workspace:
                 self.show(repository.readable)
                 writable += repository.writable
+                self.git_config = repository.config
             self.protected += repository.protected
             for folder in repository.hooks:
                 (self._hooks if self._is_project_files(folder) else self.protected).append(folder)
-            self.protected += [os.path.join(root, name) for name in _PROJECT_HOOKS]
+            self.protected += self._untracked_project_hooks(root)
         if self.original != self.workspace and self.capabilities.confined:
-            real = git.inspect(self.original, self.home, self.git_environ).protected
+            original = git.inspect(self.original, self.home, self.git_environ)
+            real, self.git_config = original.protected, original.config
             # Where the real folder has a `.git` file, a copy has a repository of its own.
             self.protected += [path for path in real if path != f"{self.original}/.git"]
-            self.protected += [os.path.join(self.original, name) for name in _PROJECT_HOOKS]
+            self.protected += self._untracked_project_hooks(self.original)
         self.zones.update({path: zones.READ for path in readable if not within_any(path, roots)})
         # Toolchains in a granted folder are a part of it, unless that folder is all of home.
         for root in writable:
@@ -256,9 +262,15 @@ class Layout:
                 self.protected += [os.path.join(config, name) for name in names]
         self._protect()
 
+    def _untracked_project_hooks(self, root: str) -> list[str]:
+        """Those that a branch has must change with a checkout, and so are auto-run instead."""
+        paths = [os.path.join(root, name) for name in _PROJECT_HOOKS]
+        tracked = git.in_any_tip(paths, self._tips(root), self.git_environ)
+        return [path for path in paths if path not in tracked or os.path.islink(path)]
+
     def _is_project_files(self, hooks: str) -> bool:
         """Return whether a folder of hooks is a part of the project, which git must update."""
-        return hooks.endswith(("/.husky", "/.githooks")) or bool(
+        return hooks.endswith(("/.husky", "/.husky/_", "/.githooks")) or bool(
             git.tracked([hooks], self.git_environ)
         )
 

@@ -23,6 +23,7 @@ from redea.sandbox.paths import list_folder, within_any
 from redea.sandbox.stub.zones import HIDDEN
 
 _GIT_CONFIG = r"/\.git/(.+/)?config(\.worktree)?$"
+_SAFEGUARDS = r"\w+\.gpgsign|core\.bare"  # harmless in a new repository, but not to change
 _CLOCK_TICK_NS = 50_000_000  # within which two changes may get the same time
 
 
@@ -77,12 +78,39 @@ class ProtectedFiles:
             return errno.EBUSY
         if not within_any(path, self._existing):
             return 0
-        if not re.search(_GIT_CONFIG, path):
-            return errno.EROFS
-        # Git writes a new config beside the old one first.
-        draft = read_state(f"{path}.lock") if path in self._paths else None
-        sets_upstream = draft and self._with_upstream_changes(read_state(path), draft) is draft
-        return 0 if sets_upstream else errno.EBUSY
+        return errno.EBUSY if re.search(_GIT_CONFIG, path) else errno.EROFS
+
+    def is_config_update(self, source: str, target: str) -> bool:
+        """Return whether a move is how git changes a protected config: from its lock file."""
+        is_config = target in self._existing and re.search(_GIT_CONFIG, target)
+        return bool(is_config) and source == f"{target}.lock"
+
+    def update_config(self, path: str, may_hold: Callable[[FileState, FileState], bool]) -> int:
+        """Take a config from its lock file, and return 0 or an error number.
+
+        A change that could run a program is not made, but is offered to `may_hold`.
+        """
+        real, name = self._host_prefix + path, os.path.basename(path)
+        old, draft = read_state(real), read_state(f"{real}.lock")
+        if not (old and draft and stat.S_ISREG(old.mode) and stat.S_ISREG(draft.mode)):
+            return errno.EBUSY
+        is_harmless = self._with_harmless_changes(old, draft) is draft
+        if not (is_harmless or may_hold(old, draft)):
+            return errno.EBUSY
+        try:
+            with opened_folder(self._host_prefix, os.path.dirname(path)) as folder:
+                if is_harmless:  # in place, since a new file would not be under the mount
+                    with open(
+                        os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder), "wb"
+                    ) as file:
+                        file.write(draft.content)
+                        file.truncate()
+                    if path in self._snapshot:
+                        self._snapshot[path] = FileState(old.mode, draft.content)
+                os.unlink(f"{name}.lock", dir_fd=folder)
+        except OSError as error:
+            return error.errno or errno.EBUSY
+        return 0
 
     def check(self, is_claimed: Callable[[str], bool], is_idle: bool = False) -> list[str]:
         """Put back the claimed files that have changed, and return notes that say so."""
@@ -168,7 +196,7 @@ class ProtectedFiles:
             old = (
                 self._harmless_config(old, new)
                 if path in self._new
-                else self._with_upstream_changes(old, new)
+                else self._with_harmless_changes(old, new)
             )
         if old == new or (plain and not new):
             return []
@@ -192,17 +220,20 @@ class ProtectedFiles:
         safe = [entry for entry in entries if git.is_harmless(*entry) or entry in before]
         return new if entries and safe == entries else FileState(new.mode, git.render_config(safe))
 
-    def _with_upstream_changes(self, old: FileState | None, new: FileState) -> FileState | None:
-        """Return the new config if only upstreams changed, as by `git push -u`, or the old."""
+    def _with_harmless_changes(self, old: FileState | None, new: FileState) -> FileState | None:
+        """Return the new config if its changes run nothing and drop no safeguard, or the old."""
         if not old:
             return None
         before, after = (
             git.parse_config(node.content, self._layout.git_environ) for node in (old, new)
         )
-        same = [entry for entry in before if not git.is_upstream(*entry)] == [
-            entry for entry in after if not git.is_upstream(*entry)
-        ]
-        return new if same and after and before != after else old
+
+        def fixed(entries: git.ConfigEntries) -> git.ConfigEntries:
+            return [
+                x for x in entries if re.fullmatch(_SAFEGUARDS, x[0]) or not git.is_harmless(*x)
+            ]
+
+        return new if after and fixed(before) == fixed(after) else old
 
     def _put_back(self, path: str, old: FileState | None, new: FileState | None) -> list[str]:
         name, where = os.path.basename(path), ""

@@ -26,6 +26,7 @@ from redea.network.proxies import port_of, proxy_for
 from redea.sandbox import hosts
 from redea.sandbox.contract import NetworkDecision, NetworkGate
 from redea.sandbox.denials import grant
+from redea.sandbox.git_login import GIT_HOST
 from redea.sandbox.hosts import Address, Allowlist
 from redea.sandbox.settings import ATTEMPT_HOSTS, NETWORK_ALLOW
 from redea.settings.declare import Settings
@@ -45,7 +46,16 @@ class ProxyClient(Protocol):
 
     async def read(self) -> bytes: ...
     async def send(self, data: bytes) -> bool: ...
+    def accept(self) -> None: ...
     def close(self) -> None: ...
+
+
+class Service(Protocol):
+    """Answers the requests for a host name of redea's own."""
+
+    async def serve(
+        self, client: ProxyClient, parser: h11.Connection, head: h11.Request
+    ) -> None: ...
 
 
 class Refusal(Exception):
@@ -82,19 +92,22 @@ class Proxy:
         note: Callable[[str], None],
         resolver: Resolver = lookup,
     ) -> None:
-        self._router = Router(settings, environ, gate, resolver)
+        self.router = Router(settings, environ, gate, resolver)
+        self.git_relay: Callable[[], Service | None] = lambda: None
         self._note = note
 
-    async def serve(self, client: ProxyClient, port: int = 0) -> None:
-        """Serve one connection. With a port, it is forwarded to the host's loopback there."""
+    async def serve(self, client: ProxyClient, port: int = 0, host: str = "") -> None:
+        """Serve one connection. With a port it leads there, by default on the host's loopback."""
         try:
             if port:
-                await _tunnel(client, await self._router.connect_loopback(port), b"")
+                upstream = await self.router.connect_directly(host, port)
+                client.accept()
+                await _tunnel(client, upstream, b"")
             else:
                 await self._serve(client)
         except Refusal as refusal:
             self._note(refusal.reason)
-            await client.send(b"" if port else _error_response(refusal.status, refusal.reason))
+            await client.send(b"" if port else error_response(refusal.status, refusal.reason))
         except (OSError, h11.ProtocolError):  # either side hung up, or broke off a body
             pass
         finally:
@@ -104,16 +117,19 @@ class Proxy:
         parser = h11.Connection(h11.SERVER)
         try:
             async with asyncio.timeout(_REQUEST_HEAD_SECONDS):
-                request = await _next_event(parser, client)
+                request = await next_event(parser, client)
             if not isinstance(request, h11.Request):
                 return
             host, port, path = _target(request)
         except (h11.RemoteProtocolError, ValueError) as error:
             await client.send(
-                _error_response(400, f"The sandbox's proxy cannot read this: {error}.")
+                error_response(400, f"The sandbox's proxy cannot read this: {error}.")
             )
             return
-        upstream = await self._router.connect(host, port, path is None)
+        if host == GIT_HOST and (relay := self.git_relay()):
+            await relay.serve(client, parser, request)
+            return
+        upstream = await self.router.connect(host, port, path is None)
         if path is None:
             await client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
             await _tunnel(client, upstream, parser.trailing_data[0])
@@ -132,16 +148,20 @@ class Router:
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], gate: NetworkGate, resolver: Resolver
     ) -> None:
-        self._settings, self._environ = settings, environ
-        self._gate, self._resolver = gate, resolver
-        self._allowlist = Allowlist(settings[NETWORK_ALLOW])
+        self._environ, self._gate, self._resolver = environ, gate, resolver
         self._asking: dict[tuple[str, int], asyncio.Future[bool]] = {}
+        self.adopt(settings)
 
-    async def connect(self, host: str, port: int, tunnel: bool) -> Upstream:
+    def adopt(self, settings: Settings) -> None:
+        self._settings, self._allowlist = settings, Allowlist(settings[NETWORK_ALLOW])
+
+    async def connect(
+        self, host: str, port: int, tunnel: bool, *, directly: bool = False
+    ) -> Upstream:
         addresses, where = await self.admit(host, port), hosts.join(host, port)
         try:
             proxy = proxy_for(f"{'https' if tunnel else 'http'}://{where}", self._environ)
-            if proxy is None:
+            if proxy is None or directly:
                 return await _dial([str(address) for address in addresses], port)
             if proxy.url.scheme == "socks5h":
                 return await _through_socks(proxy.url, host, port)
@@ -151,9 +171,14 @@ class Router:
             cause = str(error).rstrip(".") or "no answer"
             raise Refusal(502, f"{where} is allowed, but cannot be reached: {cause}.") from None
 
-    async def connect_loopback(self, port: int) -> Upstream:
-        by_address = self._allowlist.lists("127.0.0.1", port)
-        return await self.connect("127.0.0.1" if by_address else "localhost", port, True)
+    async def connect_directly(self, host: str, port: int) -> Upstream:
+        """Connect as a program that ignores proxies would. No host is the user's loopback."""
+        host = host or ("127.0.0.1" if self._allowlist.lists("127.0.0.1", port) else "localhost")
+        try:
+            host, _ = hosts.split(hosts.join(host, port))
+        except ValueError as error:
+            raise Refusal(400, f"The sandbox refused a connection: {error}.") from None
+        return await self.connect(host, port, True, directly=True)
 
     async def admit(self, host: str, port: int) -> list[Address]:
         """Return the addresses that may be used, once that is recorded, or raise Refusal."""
@@ -241,7 +266,7 @@ def _target(request: h11.Request) -> _Target:
     return _Target(host, port or 80, (url.path or "/") + f"?{url.query}" * ("?" in text))
 
 
-async def _next_event(parser: h11.Connection, client: ProxyClient) -> object:
+async def next_event(parser: h11.Connection, client: ProxyClient) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
         parser.receive_data(await client.read())
     return event
@@ -270,7 +295,7 @@ async def _forward_request(
     while isinstance(event, h11.Request | h11.Data):
         upstream.writer.write(writer.send(event))
         await upstream.writer.drain()
-        event = await _next_event(parser, client)
+        event = await next_event(parser, client)
     upstream.writer.write(writer.send(h11.EndOfMessage()))
     await client.read()  # its end, or a second request, which must come on a new connection
     upstream.writer.write_eof()
@@ -307,7 +332,7 @@ async def _exchange(
         await asyncio.wait([sending])
 
 
-def _error_response(status: int, reason: str) -> bytes:
+def error_response(status: int, reason: str) -> bytes:
     body = f"{reason}\n".encode(errors="replace")
     head = (
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nConnection: close\r\n"

@@ -9,6 +9,7 @@ from redea.sandbox.hosts import PRESETS, Allowlist
 from redea.settings.declare import Setting, always, lower, subset
 
 BackendName = Literal["native", "command", "none"]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
 def size(text: str) -> float:
@@ -37,6 +38,10 @@ def _check_variables(values: tuple[str, ...]) -> None:
 
 def _smaller(current: str, wanted: str) -> bool:
     return size(wanted) <= size(current)
+
+
+def _only_off(current: bool | None, wanted: bool | None) -> bool:
+    return wanted is False or wanted == current
 
 
 BACKEND: Setting[BackendName] = Setting(
@@ -112,6 +117,30 @@ NETWORK_ALLOW: Setting[tuple[str, ...]] = Setting(
     f"such as `10.1.0.0/16`, or a preset ({', '.join(PRESETS)}).",
     check=Allowlist,
     guard=subset,
+)
+PUBLISH: Setting[tuple[int, ...]] = Setting(
+    "network.publish",
+    Annotated[tuple[Port, ...], Meta(max_length=50)],
+    (),
+    "Ports of the sandbox that you can open at localhost, such as `[3000, 5173]`.",
+    guard=lambda current, wanted: set(wanted) <= set(current),
+    inherited=False,
+)
+OUTSIDE: Setting[bool | None] = Setting(
+    "sandbox.outside",
+    bool,
+    None,
+    "Whether a command can run outside the sandbox, each time with approval. Unless this is set, "
+    "it can, except on a server or a worker.",
+    guard=_only_off,
+)
+GIT_LOGIN: Setting[bool | None] = Setting(
+    "sandbox.git_login",
+    bool,
+    None,
+    "Whether git in the sandbox fetches, pushes and signs as you, with the secrets kept outside. "
+    "Unless this is set, it does, except on a server or a worker.",
+    guard=_only_off,
 )
 ATTEMPT_HOSTS: Setting[tuple[str, ...]] = Setting(
     "attempts.hosts",

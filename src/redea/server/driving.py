@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from redea.config.declarations import ISOLATE
 from redea.errors import RedeaError, UsageError
+from redea.sandbox.settings import OUTSIDE
 from redea.server.errors import Refusal
 from redea.server.routing import ApiCall, Seq, SessionId, route
 from redea.service.client import Forked, envelope
@@ -75,6 +76,7 @@ class SetCommand(_Sent, tag="set"):
 
 class ShellCommand(_Sent, tag="shell"):
     command: _Words
+    outside: bool = False
 
 
 class SlashCommand(_Sent, tag="slash"):
@@ -175,8 +177,9 @@ async def _prompt(sent: PromptCommand, fields: dict[str, Any]) -> tuple[c.Prompt
 def _command(call: ApiCall, status: Status, sent: _Plain, fields: dict[str, Any]) -> c.Command:
     match sent:
         case ApproveCommand():
-            seq = status.request(call.session, sent.request).seq
-            return c.Approve(seq, sent.scope, sent.answer, **fields)
+            request = status.request(call.session, sent.request)
+            call.server.ceiling.check_lent(request.needs)
+            return c.Approve(request.seq, sent.scope, sent.answer, **fields)
         case DenyCommand():
             return c.Deny(status.request(call.session, sent.request).seq, sent.reason, **fields)
         case SettleCommand():
@@ -191,7 +194,8 @@ def _command(call: ApiCall, status: Status, sent: _Plain, fields: dict[str, Any]
             call.server.ceiling.check_change(sent.values)
             return c.Set(sent.values, **fields)
         case ShellCommand():
-            return c.Shell(sent.command, **fields)
+            call.server.ceiling.check_lent(OUTSIDE.key if sent.outside else "")
+            return c.Shell(sent.command, sent.outside, **fields)
         case SlashCommand():
             return c.Slash(sent.name, sent.argument, **fields)
 

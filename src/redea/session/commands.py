@@ -57,9 +57,10 @@ class Resume(Set, frozen=True, tag="resume"):
 
 
 class Shell(_Base, frozen=True, tag="shell"):
-    """A person's own command. It runs in the sandbox, and the model sees its output."""
+    """A person's own command. It runs in the sandbox or `outside`. The model sees its output."""
 
     command: str
+    outside: bool = False
 
 
 class Slash(_Base, frozen=True, tag="slash"):

@@ -254,6 +254,8 @@ class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
     choices: Plain[tuple[str, ...]] = ()  # for the model's question, whose text is the preview
     snapshot: Grant[str] = ""  # a blob with the files as they were shown; `gc` may delete it
     held: Grant[tuple[str, ...]] = ()  # the ids of changes to files that the sandbox holds back
+    # The setting that lends the user's own rights for this. A server without it cannot approve.
+    needs: Plain[str] = ""
 
     @property
     def is_for_connection(self) -> bool:
@@ -391,6 +393,14 @@ class Connection(Base, frozen=True, tag="connection"):
     port: Plain[int]
     allowed: Plain[bool]
     reason: Plain[str]
+
+
+class Listening(Base, frozen=True, tag="listening"):
+    """A command listens on a port of the sandbox."""
+
+    port: Plain[int]
+    address: Grant[str] = ""  # where the user can open it, if it is published
+    remedy: Grant[str] = ""  # or else, what they type to publish it
 
 
 class Memory(Struct, frozen=True):
@@ -676,6 +686,7 @@ Event = (
     | Settled
     | JobEnded
     | Connection
+    | Listening
     | Compaction
     | CompactionUndone
     | CacheLifetime

@@ -44,6 +44,7 @@ _KEYS = {
     "shift-tab": "Change the mode",
     "@path": "Name a file, or attach an image",
     "!command": "Run a command in the sandbox, and show the model",
+    "!!command": "The same outside the sandbox, with all your rights",
     "ctrl-r": "Search the history",
     "ctrl-g": "Edit the message in $EDITOR",
     "ctrl-o": "Show folded output or reasoning",
@@ -67,6 +68,8 @@ async def handle_input(terminal: Terminal, text: str, *, queue: bool = False) ->
                 await copies.offer_isolation(terminal)
             if slash:
                 await _run_slash(terminal, *slash)
+            elif text.startswith("!!") and text[2:].strip():
+                await terminal.send(Shell(text[2:].strip(), outside=True, **envelope()))
             elif text.startswith("!") and text[1:].strip():
                 await terminal.send(Shell(text[1:].strip(), **envelope()))
             else:
@@ -99,6 +102,10 @@ async def _help(terminal: Terminal, _: str) -> None:
     for group in ({f"/{name}": text for name, text in described.items()}, _KEYS):
         entries = ((plain(f"  {name:<13} ", ACCENT), plain(text)) for name, text in group.items())
         terminal.screen.print([row for name, text in entries for row in hung(text, width, name)])
+
+
+async def _publish(terminal: Terminal, port: str) -> None:
+    await terminal.send(slash_command("publish", port))
 
 
 async def _compact(terminal: Terminal, focus: str) -> None:
@@ -347,6 +354,7 @@ COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "context": (_context, "Show what fills the context window"),
     "cost": (_cost, "Show cost, tokens, cache hits and time"),
     "jobs": (_jobs, "List background jobs"),
+    "publish": (_publish, "Open a port of the sandbox at localhost: PORT"),
     "permissions": (partial(_report, "permissions"), "Show the rules in force"),
     "mcp": (partial(_report, "mcp"), "List MCP servers"),
     "set": (_set, "Change a setting for this session: KEY=VALUE"),

@@ -20,6 +20,8 @@ from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE, PATIENCE, longest_wait
 
+_MAX_OUTSIDE = 4000  # characters
+
 
 class BashArguments(Struct, forbid_unknown_fields=True):
     command: str
@@ -29,11 +31,14 @@ class BashArguments(Struct, forbid_unknown_fields=True):
     ) = None
     background: bool = False
     terminal: Annotated[bool, Meta(description="As a job with a terminal")] = False
+    outside: Annotated[bool, Meta(description="Ask to run it outside the sandbox")] = False
 
 
 async def plan(ctx: Context, arguments: BashArguments) -> Action:
     if not arguments.command.strip() or "\0" in arguments.command:
         raise Refused("`command` must be shell text: not empty, and without NUL characters.")
+    if arguments.outside:
+        return await _plan_outside(ctx, arguments)
     await ctx.sandbox.probe()  # fail now if the sandbox cannot start, while nothing has run
     is_needed = ctx.cwd != ctx.workspace and not os.path.isabs(arguments.workdir)
     if is_needed and not await _is_folder(ctx, ctx.cwd):
@@ -48,6 +53,26 @@ async def plan(ctx: Context, arguments: BashArguments) -> Action:
         lambda: _run(ctx, arguments, script, folder),
         command=entering + script,
         preview=lambda: entering + arguments.command,
+    )
+
+
+async def _plan_outside(ctx: Context, arguments: BashArguments) -> Action:
+    """Plan a command on the host. Nothing that the model does later can add to what was shown."""
+    if arguments.background or arguments.terminal or len(arguments.command) > _MAX_OUTSIDE:
+        raise Refused(
+            "Nothing ran. A command outside takes no `background` or `terminal`, and has up to "
+            f"{_MAX_OUTSIDE:,} characters, so that the user can read all that it does."
+        )
+    folder = os.path.normpath(os.path.join(ctx.cwd, os.path.expanduser(arguments.workdir)))
+    if (await ctx.host.look(folder)).kind != "folder":
+        raise Refused(f"Nothing ran: there is no folder {folder} outside the sandbox.")
+    script = ctx.restore(arguments.command, quote_for_shell)
+    entering = "" if folder == ctx.cwd else f"cd {shlex.quote(folder)}\n"
+    return Action(
+        lambda: _run(ctx, arguments, script, folder),
+        command=entering + script,
+        preview=lambda: entering + arguments.command,
+        outside=True,
     )
 
 
@@ -91,7 +116,7 @@ async def _return_to_workspace(ctx: Context) -> Outcome:
 
 async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str) -> Outcome:
     background = arguments.background or arguments.terminal
-    values, lost = variables.restored(ctx)
+    values, lost = ({}, []) if arguments.outside else variables.restored(ctx)
     command = Command(
         script,
         folder,
@@ -102,14 +127,14 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
         spares_survivors=True,
     )
     output = ctx.output()
-    process = await ctx.sandbox.spawn(command, output.write)
+    process = await (ctx.host if arguments.outside else ctx.sandbox).spawn(command, output.write)
     output.open_spool()
     background_after = longest_wait(ctx.settings) if arguments.timeout else ctx.settings[PATIENCE]
     end = None if background else await _wait(process, background_after)  # None: still running
     if end and not end.survivors:
         output.finish()
     text = output.take()
-    facts, notes = _shell_changes(ctx, arguments, end, values)
+    facts, notes = ([], []) if arguments.outside else _shell_changes(ctx, arguments, end, values)
     lines = [text.rstrip("\n"), *lost]
     alerts = list(end.notes) if end else []
     failed = bool(end and (end.status or end.ended_by))
@@ -117,7 +142,7 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
         limit = f" Its limit was {command.deadline:g} s." if end.ended_by == "deadline" else ""
         lines.append(f"[The command {describe_exit(end)}.{limit}]")
     # Git may exit with 0 although it could not write its protected config.
-    if failed or "resource busy" in text[-16_384:]:
+    if not arguments.outside and (failed or "resource busy" in text[-16_384:]):
         with contextlib.suppress(SandboxError):  # the outcome is known, whatever fails now
             alerts += filter(None, [await ctx.sandbox.explain(text[-16_384:])])
     lines += notes

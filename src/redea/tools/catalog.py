@@ -45,4 +45,5 @@ def describe(call: Call) -> str:
     names = BY_NAME[call.name].title_from if call.name in BY_NAME else ()
     values = " ".join(str(arguments[name]) for name in names if arguments.get(name))
     place = f"(in {arguments['workdir']}) " if values and arguments.get("workdir") else ""
+    place += "(outside the sandbox) " if values and arguments.get("outside") else ""
     return one_line(f"{call.name} {place}{values or call.arguments}", _TITLE_WIDTH)

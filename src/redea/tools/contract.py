@@ -66,6 +66,7 @@ class Action(Struct, frozen=True):
     # Unless None, it is a request to approve its `reads`, which no grant answers. If it names
     # people, only they may answer.
     approvers: tuple[str, ...] | None = None
+    outside: bool = False  # its command runs on the host, which always needs approval
     caution: str = ""  # if given, why it is asked about, whatever the mode and the grants
     choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own
@@ -77,6 +78,10 @@ class Context(Protocol):
 
     @property
     def sandbox(self) -> Sandbox: ...
+    @property
+    def host(self) -> Sandbox:
+        """Runs commands unconfined. Raises `Refused` if this session may not."""
+
     @property
     def settings(self) -> Settings: ...
     @property

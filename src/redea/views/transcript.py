@@ -184,6 +184,8 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"Job {event.job} {event.ending}.")
         case e.Connection() if not event.allowed:
             yield Line("warning", event.reason, "!")
+        case e.Listening():
+            yield Line("good", _listening(event))
         case e.Compaction():
             sizes = f"{event.tokens_before:,} → {event.tokens_after:,} tokens"
             what = (
@@ -198,6 +200,12 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("bad", f"Event {event.seq} ({event.was}) is damaged.", "!")
 
 
+def _listening(event: e.Listening) -> str:
+    if event.address:
+        return f"Port {event.port} of the sandbox is open at {event.address}"
+    return f"A command listens on port {event.port} of the sandbox. To open it: {event.remedy}"
+
+
 _DETAIL = 20_000  # characters of a call's input
 
 
@@ -206,7 +214,17 @@ class Item(Struct, frozen=True, omit_defaults=True):
 
     seq: int
     type: Literal[
-        "user", "reply", "reasoning", "call", "started", "result", "files", "note", "end", "rewound"
+        "user",
+        "reply",
+        "reasoning",
+        "call",
+        "started",
+        "result",
+        "files",
+        "note",
+        "port",
+        "end",
+        "rewound",
     ]
     text: str = ""
     call: str = ""
@@ -242,6 +260,8 @@ def items(event: e.Event) -> Iterator[Item]:
         case e.JobEnded():
             text = f"Job {event.job} {event.ending}."
             yield Item(seq, "note", text, status="quiet", more=event.output is not None)
+        case e.Listening():
+            yield Item(seq, "port", str(event.port), detail=event.address)
         case e.RunEnded():
             text = "" if event.outcome == "done" else event.text
             yield Item(seq, "end", text, status=event.outcome)

@@ -36,6 +36,8 @@ OTHER_BACKENDS = (
     "Use a container or another machine with --sandbox command, or run unconfined with "
     "--sandbox none."
 )
+# For the resolver: ask over TCP, which the stub can answer, and for the name as it is written.
+NAME_OPTIONS = "use-vc ndots:0"
 # The model is told which of these the sandbox has.
 _PROGRAMS = words("""
     git rg curl jq make cmake gcc clang python3 uv pip node npm pnpm yarn bun cargo go java mvn
@@ -127,6 +129,7 @@ class LinuxBackend(Backend):
     def linux_plan(self, layout: Layout, env: dict[str, str]) -> Plan:
         """Return the basic plan, with the variables that point build tools at their caches."""
         env = environment.with_caches(layout, environment.inherited(layout, self.environ)) | env
+        env["RES_OPTIONS"] = NAME_OPTIONS
         proxy_env = environment.proxy_variables(self.allowlist)
         return self.basic_plan(layout, env, proxy_env | environment.java_variables(layout))
 

@@ -4,6 +4,7 @@ import os
 
 from redea.sandbox import environment
 from redea.sandbox.backends.base import (
+    NAME_OPTIONS,
     OTHER_BACKENDS,
     Backend,
     LinuxBackend,
@@ -26,6 +27,8 @@ class NamespacesBackend(LinuxBackend):
         tmp = make_private_folder(tmp)
         files = environment.personal_files(layout, self.environ, layout.home)
         substitutes = environment.substitutes(layout)
+        # Go's own resolver does not read RES_OPTIONS.
+        substitutes[os.path.realpath("/etc/resolv.conf")] = f"options {NAME_OPTIONS}\n".encode()
         has_private_home = layout.zone(layout.home) == zones.HOME
         if not has_private_home:  # the real one is visible, with the user's own files
             files = {path: text for path, text in files.items() if zones.within(path, layout.cache)}
@@ -33,7 +36,6 @@ class NamespacesBackend(LinuxBackend):
             "confinement": "namespaces",
             "private_home": layout.home if has_private_home else None,
             "files": files,
-            "supervise": bool(layout.auto_run.roots),
             "substitutes": substitutes,
             "tmp": tmp,
             "links": layout.links,

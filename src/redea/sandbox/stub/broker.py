@@ -47,7 +47,7 @@ class Broker(Supervisor):
         self.cache, self.may_hide = plan["cache"], bool(plan["nested_hidden"])
         self.terminals: dict[str, int] = {}  # those that commands made, held so as to see them end
         self.shared: set[int] = set()  # the inodes that commands made in /dev/shm
-        super().__init__(loop, plan)
+        super().__init__(loop, plan, loopback.direct)
 
     def rules(self) -> bytes:
         harmless = os.O_PATH | (0 if self.may_hide else os.O_DIRECTORY)

@@ -42,9 +42,12 @@ class Confinement:
             except OSError:  # an earlier command put something else there, in the sandbox's cache
                 continue
 
-    def socket(self) -> _socket.socket:
+    def socket(self, family: int = _socket.AF_INET) -> _socket.socket:
         """Return a TCP socket that commands can reach."""
-        return _socket.socket()
+        return _socket.socket(family)
+
+    def publish(self, ports: list[int]) -> None:
+        """Let the user's programs reach these ports, if they are the machine's own."""
 
     def forward(self, loop: Loop, port: int) -> None:
         """Forward a port of the sandbox's loopback to the same port on the host's."""

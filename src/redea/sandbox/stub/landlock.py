@@ -65,7 +65,7 @@ class Landlock(Confinement):
         linux.drop_privileges()
         rules.enforce()
         seccomp.install(b"")
-        self.loopback = Loopback(unix=self.abi >= 9)
+        self.loopback = Loopback(loop, unix=self.abi >= 9)
         if not seccomp.can_listen():
             seccomp.install(self.loopback.rules(seccomp.DENY))
         elif linux.can_read_children():
@@ -138,8 +138,11 @@ class Landlock(Confinement):
                 os.makedirs(os.path.dirname(link), exist_ok=True)
                 os.symlink(path, link)
 
-    def socket(self) -> _socket.socket:
-        return self.loopback.socket(_socket.AF_INET)
+    def socket(self, family: int = _socket.AF_INET) -> _socket.socket:
+        return self.loopback.socket(family)
+
+    def publish(self, ports: list[int]) -> None:
+        self.loopback.published = [port for port in ports if port not in self.loopback.relay_ports]
 
     def forward(self, loop: Loop, port: int) -> None:
         self.loopback.relay_ports[port] = Relay(loop, self.socket(), 0, port).port

@@ -203,10 +203,20 @@ class RelayedConnection(Stream):
         super().end_sink()
 
 
+_connection_numbers = iter(range(wire.FIRST_CONNECTION + 1, wire.FIRST_INBOUND))
+
+
+def next_connection() -> int:
+    return next(_connection_numbers)
+
+
+def count_connections(loop: Loop) -> int:
+    """Return how many connections commands have open to the host."""
+    return sum(wire.FIRST_CONNECTION <= number < wire.FIRST_INBOUND for number in loop.streams)
+
+
 class Relay:
     """Accepts connections for the proxy or, if `target` is not 0, for that port on the host."""
-
-    number = wire.FIRST_CONNECTION
 
     def __init__(self, loop: Loop, listener: _socket.socket, port: int, target: int) -> None:
         self.loop, self.listener, self.target = loop, listener, target
@@ -220,10 +230,7 @@ class Relay:
         self.loop.readers[self.listener.fileno()] = self.accept
 
     def accept(self) -> None:
-        if (
-            sum(number >= wire.FIRST_CONNECTION for number in self.loop.streams)
-            >= wire.MAX_CONNECTIONS
-        ):
+        if count_connections(self.loop) >= wire.MAX_CONNECTIONS:
             del self.loop.readers[self.listener.fileno()]
             self.loop.after(0.05, self.listen)
             return
@@ -231,6 +238,6 @@ class Relay:
             fd, _ = self.listener._accept()  # type: ignore[attr-defined]
         except OSError:
             return
-        Relay.number += 1
-        self.loop.send(wire.OPEN, self.number, wire.pack(self.target))
-        RelayedConnection(self.loop, self.number, fd, os.dup(fd))
+        number = next_connection()
+        self.loop.send(wire.OPEN, number, wire.pack(("", self.target)))
+        RelayedConnection(self.loop, number, fd, os.dup(fd))

@@ -3,7 +3,8 @@
 Landlock can restrict ports but not addresses, and seccomp cannot read an address at all. So
 commands make no sockets of their own. Seccomp passes each request to the stub, which hands over a
 socket that is bound to the loopback device, and that sends and accepts only packets with the
-highest time to live, which other programs do not use. A command can undo neither.
+highest time to live, which other programs do not use. A command can undo neither. While ports are
+published, a filter on each socket also lets other programs connect to those.
 
 Connecting passes through the stub too, but only so that what cannot work fails at once. Nothing
 rests on the address that it reads, which another thread could change.
@@ -12,13 +13,17 @@ rests on the address that it reads, which another thread could change.
 from __future__ import annotations
 
 import _socket
-import errno
-import os
-import sys
 
-from redea.sandbox.stub import seccomp, syscalls, tree
+from redea.sandbox.stub import linux, seccomp, syscalls
+from redea.sandbox.stub.direct import (
+    DirectConnections,
+    complete_connect,
+    destination,
+    error_if_not_listening,
+    give,
+)
 from redea.sandbox.stub.loop import Loop
-from redea.sandbox.stub.seccomp import ALLOW, CALLS, DENY, SOCKET_TYPE, argument, when
+from redea.sandbox.stub.seccomp import ALLOW, CALLS, DENY, SOCKET_TYPE, argument, instruction, when
 from redea.sandbox.stub.supervisor import Supervisor
 from redea.sandbox.stub.syscalls import Call
 
@@ -28,14 +33,18 @@ if TYPE_CHECKING:
 
 SO_BINDTODEVICE, TCP_SYNCNT = 25, 7
 IP_MINTTL, IPV6_MINHOPCOUNT, HOPS = 21, 73, 255
+SO_ATTACH_FILTER = 26
+SO_FILTERS = (SO_ATTACH_FILTER, 27, 50)  # with SO_DETACH_FILTER and SO_ATTACH_BPF
+IP_HEADER, SYN_ACK = -0x100000, 0x12  # the first is where a socket's filter finds that header
 V4, V6, TCP = _socket.AF_INET, _socket.AF_INET6, _socket.SOCK_STREAM
 
 
 class Loopback:
     """Makes the sockets of commands. With `unix`, Landlock confines Unix sockets."""
 
-    def __init__(self, *, unix: bool) -> None:
-        self.unix = unix
+    def __init__(self, loop: Loop, *, unix: bool) -> None:
+        self.unix, self.direct = unix, DirectConnections(loop, self.socket)
+        self.published: list[int] = []
         self.relay_ports: dict[int, int] = {}  # for each forwarded port, that of its relay
 
     def rules(self, ask: bytes) -> bytes:
@@ -50,9 +59,14 @@ class Loopback:
         # A datagram socket can write to any named one, even if it was made as half of a pair.
         pairs = SOCKET_TYPE + when(TCP, ALLOW) + when(_socket.SOCK_SEQPACKET, ALLOW) + DENY
         local = argument(0) + when(_socket.AF_UNIX, ALLOW if self.unix else pairs) + DENY
+        fixed = {
+            0: (IP_MINTTL,),
+            _socket.IPPROTO_IPV6: (IPV6_MINHOPCOUNT,),
+            _socket.SOL_SOCKET: SO_FILTERS,
+        }
         options = [
-            when(level, argument(2), when(name, DENY), ALLOW)
-            for level, name in ((0, IP_MINTTL), (_socket.IPPROTO_IPV6, IPV6_MINHOPCOUNT))
+            when(level, argument(2), *(when(name, DENY) for name in names), ALLOW)
+            for level, names in fixed.items()
         ]
         return b"".join(
             [
@@ -73,7 +87,12 @@ class Loopback:
             levels.append((_socket.IPPROTO_IPV6, _socket.IPV6_UNICAST_HOPS, IPV6_MINHOPCOUNT))
         for level, outgoing, incoming in levels:
             made.setsockopt(level, outgoing, HOPS)
-            made.setsockopt(level, incoming, HOPS)
+            made.setsockopt(level, incoming, 0 if self.published else HOPS)
+        if self.published:
+            program = linux.filter_program(_code := packet_filter(self.published))
+            linux.call(
+                "setsockopt", made.fileno(), _socket.SOL_SOCKET, SO_ATTACH_FILTER, program, 16
+            )
         return made
 
     def serve(self, call: Call) -> None:
@@ -86,23 +105,16 @@ class Loopback:
 
     def connect(self, call: Call) -> None:
         """Redirect a connection to a forwarded port, fail a hopeless one, and allow the rest."""
-        try:
-            address = call.read("address", 24)
-        except (OSError, syscalls.Unreadable):
-            address = b""
-        family = int.from_bytes(address[:2], sys.byteorder)
-        port = int.from_bytes(address[2:4], "big")
-        if len(address) < 24 or family not in (V4, V6):
+        if self.direct.serve(call):
+            return
+        if not (found := destination(call)):
             call.go_ahead()
             return
-        host = _socket.inet_ntop(family, address[4:8] if family == V4 else address[8:24])
+        family, host, port = found
         made = self.socket(family)
         if port in self.relay_ports and host.endswith("127.0.0.1"):
             made.connect((host.encode(), self.relay_ports[port]))
-            fd = call.integer("at")
-            flags = tree.read_proc(call.thread, f"fdinfo/{fd}").partition(b"flags:")[2].split()
-            give(call, made, int(flags[0], 8) if flags else 0, syscalls.AT_NUMBER, fd)
-            call.answer(0)
+            complete_connect(call, made)
         elif code := error_if_not_listening(made, host, port):
             call.answer(code)
         else:
@@ -114,7 +126,7 @@ class SocketSupervisor(Supervisor):
 
     def __init__(self, loop: Loop, plan: dict[str, Any], loopback: Loopback) -> None:
         self.loopback = loopback
-        super().__init__(loop, plan)
+        super().__init__(loop, plan, loopback.direct)
 
     def rules(self) -> bytes:
         return self.loopback.rules(seccomp.NOTIFY)
@@ -123,23 +135,21 @@ class SocketSupervisor(Supervisor):
         self.loopback.serve(call)
 
 
-def give(call: Call, made: _socket.socket, flags: int, how: int, number: int = 0) -> None:
-    """Move a socket into the calling process."""
-    try:
-        os.set_blocking(made.fileno(), not flags & os.O_NONBLOCK)
-        call.give(made.fileno(), flags, how, number)
-    finally:
-        made.close()
+def packet_filter(published: list[int]) -> bytes:
+    """Return a filter that passes commands' packets, and others' to a published port.
 
-
-def error_if_not_listening(probe: _socket.socket, host: str, port: int) -> int:
-    """Return the error for connecting to an address, or 0 if something listens there."""
-    try:
-        probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-        probe.bind((host.encode(), port))
-    except OSError as error:
-        codes = {errno.EADDRINUSE: 0, errno.EACCES: errno.ECONNREFUSED}
-        return codes.get(error.errno or 0, errno.ENETUNREACH)
-    finally:
-        probe.close()
-    return errno.ECONNREFUSED
+    It never passes another program's answer to a connection, so a command cannot make one by
+    sending from such a port.
+    """
+    byte, halfword, mask, result = 0x30, 0x28, 0x54, 0x06  # instructions
+    keep, drop = instruction(result, -1), instruction(result, 0)
+    rules = [
+        instruction(byte, IP_HEADER) + instruction(mask, 0xF0),
+        when(0x40, instruction(byte, IP_HEADER + 8), when(HOPS, keep)),
+        instruction(byte, IP_HEADER) + instruction(mask, 0xF0),
+        when(0x60, instruction(byte, IP_HEADER + 7), when(HOPS, keep)),
+        instruction(byte, 13) + instruction(mask, SYN_ACK) + when(SYN_ACK, drop),
+        instruction(halfword, 2),  # the port that it is for
+        *(when(port, keep) for port in published),
+    ]
+    return b"".join([*rules, drop])

@@ -11,6 +11,7 @@ from redea.sandbox.stub.confinement import Confinement
 from redea.sandbox.stub.jobs import Jobs
 from redea.sandbox.stub.loop import Loop, Relay
 from redea.sandbox.stub.outputs import Outputs
+from redea.sandbox.stub.ports import Ports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -91,7 +92,14 @@ class Stub:
         self.workers: dict[int, Worker] = {}
         self.env = environment(plan, start_relays(loop, plan, confinement))
         self.jobs = Jobs(loop, confinement, self.which("bash") or "/bin/sh", self.env)
-        self.outputs = Outputs(self.env, plan)
+        self.outputs, self.ports = Outputs(self.env, plan), Ports(self.jobs)
+        self.configure(plan["resolvable"], plan["published"], {})
+        self.quick_calls: dict[str, Callable[..., object]] = {
+            "configure": self.configure,
+            "connect": self.ports.connect,
+            "signal": lambda job, name: self.jobs.signal(job, getattr(signal, name)),
+            "save_output": lambda **file: confinement.run(self.outputs.save, **file),
+        }
         self.signal_pipe, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -102,6 +110,13 @@ class Stub:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         loop.readers[self.signal_pipe] = self.on_signal
         loop.readers[loop.source] = self.on_input
+
+    def configure(self, resolvable: list[str], published: list[int], env: dict[str, str]) -> None:
+        """Take the settings that can change while commands run."""
+        self.env.update(env)
+        self.confinement.publish(published)
+        if self.confinement.supervisor:
+            self.confinement.supervisor.direct.resolvable = resolvable
 
     def which(self, program: str) -> str | None:
         for folder in self.env.get("PATH", "").split(":"):
@@ -176,11 +191,10 @@ class Stub:
         def work() -> object:
             if name == "spawn":
                 self.jobs.spawn(number, arguments)
+                self.ports.watch()
                 return None
-            if name == "signal":
-                return self.jobs.signal(arguments["job"], getattr(signal, arguments["name"]))
-            if name == "save_output":
-                return self.confinement.run(self.outputs.save, **arguments)
+            if name in self.quick_calls:
+                return self.quick_calls[name](**arguments)
             if name == "resolve":
                 return files.resolve(path)
             if name == "untouched":

@@ -12,6 +12,7 @@ import stat
 
 from redea.sandbox.stub import linux, seccomp, zones
 from redea.sandbox.stub.confinement import Confinement
+from redea.sandbox.stub.direct import DirectConnections
 from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.supervisor import Supervisor
 from redea.sandbox.stub.wire import Failure
@@ -61,8 +62,9 @@ class Namespaces(Confinement):
         linux.drop_privileges(keep=1 << linux.CAP_SYS_ADMIN)
         if seccomp.CALLS:
             seccomp.install(seccomp.in_namespaces())
-            if self.plan["supervise"] and seccomp.can_listen() and linux.can_read_children():
-                self.supervisor, self.sees_files = Supervisor(loop, self.plan), True
+            if seccomp.can_listen() and linux.can_read_children():
+                direct = DirectConnections(loop, self.socket)
+                self.supervisor, self.sees_files = Supervisor(loop, self.plan, direct), True
         self.write_config_files()
         # What is put beside the workspace, in the private /tmp or home, would be lost.
         for path in self.plan["read_only_parents"]:

@@ -13,6 +13,7 @@ import os
 import stat
 
 from redea.sandbox.stub import seccomp, syscalls, tree, wire
+from redea.sandbox.stub.direct import DirectConnections
 from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.seccomp import ALLOW, NOTIFY, argument, when, when_any
 from redea.sandbox.stub.syscalls import AT_FOLLOW, SYSCALLS, WRITING, Call, Place, numbers
@@ -32,7 +33,8 @@ MAX_TOUCHED = 200_000
 class Supervisor:
     """Receives the system calls with which commands change files."""
 
-    def __init__(self, loop: Loop, plan: dict[str, Any]) -> None:
+    def __init__(self, loop: Loop, plan: dict[str, Any], direct: DirectConnections) -> None:
+        self.direct = direct
         self.loop, self.zones, self.watch = loop, plan["zones"], plan["watch"]
         self.sandbox = plan["sandbox_id"]
         self.thread: Thread | None = None  # under the filter, which the rest of the stub is not
@@ -47,7 +49,9 @@ class Supervisor:
             when(number, flags_of(number), when_any(WRITING, NOTIFY), ALLOW)
             for number in numbers("open")
         )
-        others = (when(number, NOTIFY) for number in numbers(*CHANGES, "truncate", "mount"))
+        others = (
+            when(number, NOTIFY) for number in numbers(*CHANGES, "truncate", "mount", "connect")
+        )
         return b"".join([*opens, *others, when(syscalls.OPENAT2, seccomp.ABSENT)])
 
     def run(self, start: Callable[[], int]) -> int:
@@ -77,7 +81,7 @@ class Supervisor:
         if question in self.waiting:
             call, cleared = self.waiting.pop(question)
             if code:
-                call.answer(code)
+                call.answer(0 if code == wire.DONE_BY_HOST else code)
             else:
                 self.handle(call, cleared)
 
@@ -91,6 +95,10 @@ class Supervisor:
             call.close()
 
     def decide(self, call: Call, cleared: list[str]) -> None:
+        if call.operation == "connect":
+            if not self.direct.serve(call):
+                call.go_ahead()
+            return
         if self.lost_track and self.command_of(call) in self.lost_track:
             call.go_ahead()
             return

@@ -16,19 +16,22 @@ HEADER_SIZE = 9
     CREDIT,  # the other side may send this many more bytes
     END,  # no more data will follow
     DROP,  # cancel a call, kill a command, or close a connection
-    OPEN,  # a command has connected to the proxy or to a forwarded port
+    OPEN,  # a command connects: to a host and port, to a forwarded port, or with 0 to the proxy
     EXITED,  # a command's shell has ended, and left processes running
     GONE,  # a command's last process has ended
     TOUCH,  # a command is about to change watched paths; the host answers with an error number or 0
+    LISTENING,  # the ports on which commands now listen
     PING,  # from the host, and echoed by the stub
-) = range(12)
+) = range(13)
 
 FILE_LIMIT = 64 << 20  # the most bytes of a file that one reply carries
 FRAME_LIMIT = FILE_LIMIT + (1 << 20)
 WINDOW = 1 << 19  # bytes of a stream that may be on their way before the receiver gives credit
 DRAIN_LIMIT = 1 << 20  # what a pipe can hold, which is sent without credit when its writer ends
 FIRST_CONNECTION = 1 << 31  # the stub numbers network connections from here on
+FIRST_INBOUND = 3 << 30  # and the host those to published ports
 MAX_CONNECTIONS = 256
+DONE_BY_HOST = -1  # an answer to TOUCH: the call succeeds, and the kernel does nothing
 _FAILURE_CHARS = 4096
 
 

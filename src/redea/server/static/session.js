@@ -17,7 +17,7 @@ export class Session {
   constructor(id, token, onChange) {
     Object.assign(this, { id, token, onChange, path: `/sessions/${encodeURIComponent(id)}`, unheard: [] });
     const rewind = (seq) => this.overview?.drivable && rewindDialog(this.path, seq, !token.session);
-    this.transcript = new Transcript(this.path, rewind);
+    this.transcript = new Transcript(this.path, rewind, (port) => this.send({ kind: "slash", name: "publish", argument: port }));
     this.details = new Details(this.path, rewind);
     this.composer = composer(id, "Message", (message) => this.say(message));
     this.parts = Object.fromEntries(["title", "copies", "request", "unknown", "unheard", "watching"].map((name) => [name, h(`div.${name}-part`)]));

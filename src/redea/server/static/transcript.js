@@ -16,8 +16,8 @@ function folded(selector, summary, content) {
 }
 
 export class Transcript {
-  constructor(path, onRewind) {
-    Object.assign(this, { path, onRewind, items: [], calls: new Map(), draft: {}, following: true });
+  constructor(path, onRewind, onPublish) {
+    Object.assign(this, { path, onRewind, onPublish, items: [], calls: new Map(), draft: {}, following: true });
     this.top = h("div.earlier");
     this.list = h("div.items", { role: "log", "aria-label": "Transcript" });
     this.live = h("div.live");
@@ -74,6 +74,14 @@ export class Transcript {
         return folded("thought", "Reasoning", () => markdown(item.text));
       case "files":
         return h("p.note.files", null, "Changed ", item.text.split("\n").join(", "));
+      case "port":
+        return h(
+          "p.note",
+          null,
+          item.detail
+            ? [`Port ${item.text} is open at `, h("a", { href: item.detail, target: "_blank", rel: "noopener noreferrer" }, item.detail)]
+            : [`A command listens on port ${item.text}. `, button("Publish", () => this.onPublish(item.text), { style: "quiet.drives" })],
+        );
       case "end":
         for (const call of this.calls.values()) call.box.classList.remove("working");
         return h(

@@ -1,0 +1,99 @@
+"""Answers the sandbox about the user's side of it: their ports, and their login to git."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from redea.config.declarations import ATTENDED
+from redea.config.options import Options
+from redea.engine.approval import Permissions
+from redea.engine.log import Log
+from redea.engine.pushes import PlannedPush, describe_updates, short_name
+from redea.sandbox.contract import RefUpdate
+from redea.sandbox.settings import GIT_LOGIN, PUBLISH
+from redea.session.events import ApprovalRequested, Listening
+from redea.settings.declare import Setting, Settings
+
+
+class SessionAccess:
+    """The `UserAccess` of one session. `wake` has its driver commit what was recorded."""
+
+    def __init__(
+        self,
+        log: Log,
+        settings: Callable[[], Settings],
+        permissions: Permissions,
+        options: Options,
+        wake: Callable[[], None],
+    ) -> None:
+        self._log, self._settings, self._permissions = log, settings, permissions
+        self._options, self._wake = options, wake
+        self._approved: dict[str, Sequence[PlannedPush]] = {}  # by the key of their call
+        self._running: set[str] = set()
+
+    def is_granted(self, setting: Setting[Any]) -> bool:
+        """Whether a setting that lends the user's rights is on. On a server the default is off."""
+        value = self._settings()[setting]
+        return not self._options.has_remote_users if value is None else bool(value)
+
+    @property
+    def uses_git_login(self) -> bool:
+        return self.is_granted(GIT_LOGIN)
+
+    def other_hosts(self) -> list[str]:
+        if self._settings()[ATTENDED]:
+            return ["*"]
+        grants = (rule for rule in self._permissions.grants() if rule.startswith("network("))
+        return [rule.removeprefix("network(").rpartition(":")[0] for rule in grants]
+
+    def on_listening(self, port: int, published_at: int | None) -> None:
+        if self._log.state.parent_session or self._options.hostile_project:
+            return
+        if published_at:
+            self._log.record(Listening(port, f"http://localhost:{published_at}"))
+        else:
+            ports = ",".join(map(str, [*self._settings()[PUBLISH], port]))
+            is_attended = self._settings()[ATTENDED] or self._options.supervised
+            remedy = f"/publish {port}" if is_attended else f"--set 'network.publish=[{ports}]'"
+            self._log.record(Listening(port, remedy=remedy))
+        self._wake()
+
+    @contextlib.contextmanager
+    def approved(self, key: str, pushes: Sequence[PlannedPush]) -> Iterator[None]:
+        """Let a call make these pushes, until it has ended, and any job that it became."""
+        if pushes:
+            self._approved[key] = pushes
+        self._running.add(key)
+        try:
+            yield
+        finally:
+            self._running.remove(key)
+
+    async def refusal_to_push(self, url: str, remote: str, updates: Sequence[RefUpdate]) -> str:
+        what, permissions = f"push {describe_updates(updates)} to {url}", self._permissions
+        commands = [
+            ("git", "push", remote or url, *["--delete"] * one.deletes, short_name(one))
+            for one in updates
+        ]
+        verdicts = [permissions.judge_words(words) for words in commands]
+        if denial := next((one for one in verdicts if one.decision == "deny"), None):
+            return f"The sandbox refused to {what}. {denial.reason}"
+        jobs = {job.origin.key for job in self._log.state.jobs.values() if not job.end}
+        live = (key for key in self._approved if key in self._running or key in jobs)
+        planned = [push for key in live for push in self._approved[key]]
+        if all(
+            verdict.decision == "allow" or any(push.covers(url, update) for push in planned)
+            for update, verdict in zip(updates, verdicts, strict=True)
+        ):
+            return ""
+        approvers = next((one.approvers for one in verdicts if one.approvers), ())
+        reason = "It uses your login, and was not part of a command that you approved."
+        request = ApprovalRequested(
+            "", "network", what, reason, approvers=approvers, needs=GIT_LOGIN.key
+        )
+        if await permissions.network.ask_now(repr((url, updates)), request):
+            return ""
+        return (
+            f"The sandbox refused to {what}, as that was not approved. Run `git push REMOTE REF` "
+            "as a command of its own, and the user is asked. The rule `bash(git push)` allows all."
+        )

@@ -1,0 +1,116 @@
+"""Opens ports of the sandbox on the user's loopback, and reports those that begin to listen."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+
+from redea.sandbox.connection import Channel
+from redea.sandbox.contract import SandboxError
+
+_FIRST_EPHEMERAL = 32768  # tests listen on such ports all the time, so they are not offered
+_OFFER_AFTER = 1.0  # seconds that a server must have been listening
+
+
+class PublishedPorts:
+    """The ports of one sandbox that the user can reach.
+
+    `connect` opens a connection to a port inside. `announce` takes a port that listens, and the
+    port at which the user reaches it, or None if it is not published.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[int], Awaitable[Channel | None]],
+        announce: Callable[[int, int | None], None],
+    ) -> None:
+        self._connect, self._announce = connect, announce
+        self.wanted: set[int] = set()
+        self._servers: dict[int, list[asyncio.Server]] = {}
+        self._outer: dict[int, int] = {}  # the user's port, for each that is published
+        self._listening: set[int] = set()
+        self._announced: set[tuple[int, int | None]] = set()
+        self._connections: set[asyncio.StreamWriter] = set()
+
+    async def publish(self, ports: Collection[int], *, are_shared: bool) -> None:
+        """Make these the published ports.
+
+        If ports `are_shared` with the machine, the stub itself lets the user reach a published
+        one. Only a server that was already listening needs a relay, which takes another port.
+        """
+        added, removed = set(ports) - self.wanted, self.wanted - set(ports)
+        self.wanted = set(ports)
+        for port in removed:
+            self._stop_relay(port)
+            self._outer.pop(port, None)
+        for port in added:
+            is_open = are_shared and port not in self._listening
+            self._outer[port] = port if is_open else await self._relay(port, not are_shared)
+            self._announced = {one for one in self._announced if one[0] != port}
+            self._report(port)
+
+    def on_listening(self, ports: Collection[int]) -> None:
+        began, self._listening = set(ports) - self._listening, set(ports)
+        for port in began:
+            if port in self._outer:
+                self._report(port)
+            elif port < _FIRST_EPHEMERAL:
+                asyncio.get_running_loop().call_later(_OFFER_AFTER, self._report, port)
+
+    def is_listening(self, port: int) -> bool:
+        return port in self._listening
+
+    def close(self) -> None:
+        self._listening.clear()
+        for port in list(self._servers):
+            self._stop_relay(port)
+        for writer in self._connections:
+            writer.transport.abort()
+
+    def _report(self, port: int) -> None:
+        news = port, self._outer.get(port)
+        if port in self._listening and news not in self._announced:
+            self._announced.add(news)
+            self._announce(*news)
+
+    async def _relay(self, port: int, is_same_port: bool) -> int:
+        """Listen for the user's programs, on the same port if it is free. Returns the port."""
+        serve = partial(self._serve, port)
+        try:
+            server = await asyncio.start_server(serve, "127.0.0.1", port if is_same_port else 0)
+        except OSError:
+            server = await asyncio.start_server(serve, "127.0.0.1", 0)
+        outer: int = server.sockets[0].getsockname()[1]
+        self._servers[port] = [server]
+        with contextlib.suppress(OSError):  # a machine may have no IPv6
+            self._servers[port].append(await asyncio.start_server(serve, "::1", outer))
+        return outer
+
+    def _stop_relay(self, port: int) -> None:
+        for server in self._servers.pop(port, ()):
+            server.close()
+
+    async def _serve(
+        self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        async def upload(channel: Channel) -> None:
+            with contextlib.suppress(OSError):
+                while (data := await reader.read(1 << 17)) and await channel.send(data):
+                    pass
+            channel.end()
+
+        self._connections.add(writer)
+        try:
+            with contextlib.suppress(SandboxError, OSError):
+                if channel := await self._connect(port):
+                    uploading = asyncio.create_task(upload(channel))
+                    try:
+                        while data := await channel.read():
+                            writer.write(data)
+                            await writer.drain()
+                    finally:
+                        uploading.cancel()
+                        channel.close()
+        finally:
+            self._connections.discard(writer)
+            writer.close()

@@ -1,0 +1,85 @@
+"""Finds the ports on which commands listen, and connects the user's programs to them."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import time
+
+from redea.sandbox.stub import tree, wire
+from redea.sandbox.stub.jobs import Jobs
+from redea.sandbox.stub.loop import RelayedConnection
+
+POLL_SECONDS = 0.25
+LISTENING = b"0A"  # a socket's state in /proc/net/tcp
+
+
+class Ports:
+    """Tells the host whenever the set of listening ports has changed."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self.jobs, self.loop = jobs, jobs.loop
+        self.is_ours: dict[bytes, bool] = {}  # by the inode of a listening socket
+        self.reported: list[int] = []
+
+    def watch(self) -> None:
+        """Keep looking for as long as any command runs."""
+        if self.check not in self.loop.timers and tree.LINUX and self.jobs.plan["proxy_env"]:
+            self.loop.after(POLL_SECONDS, self.check)
+
+    def check(self) -> None:
+        began = time.process_time()
+        sockets = listening_sockets() if self.jobs.running else {}
+        if sockets.keys() - self.is_ours.keys():
+            held = self.held_sockets()
+            self.is_ours = {inode: b"socket:[%s]" % inode in held for inode in sockets}
+        ports = sorted({port for inode, port in sockets.items() if self.is_ours[inode]})[:100]
+        if ports != self.reported:
+            self.reported = ports
+            self.loop.send(wire.LISTENING, 0, wire.pack(ports))
+        if self.jobs.running:  # the tables are long on a busy machine
+            self.loop.after(max(POLL_SECONDS, 50 * (time.process_time() - began)), self.check)
+
+    def held_sockets(self) -> set[bytes]:
+        held = set()
+        for pid in (pid for members in self.jobs.members().values() for pid in members):
+            folder = b"/proc/%d/fd/" % pid
+            try:
+                names = os.listdir(folder)
+            except OSError:
+                continue
+            for name in names:
+                try:
+                    held.add(os.readlink(folder + name))
+                except OSError:
+                    continue
+        return held
+
+    def connect(self, stream: int, port: int) -> bool:
+        """Join a stream from the host to whatever listens on a port here, if anything does."""
+        for family, host in ((_socket.AF_INET, b"127.0.0.1"), (_socket.AF_INET6, b"::1")):
+            try:
+                made = self.jobs.confinement.socket(family)
+                made.settimeout(0.5)
+                made.connect((host, port))
+            except OSError:
+                continue
+            RelayedConnection(self.loop, stream, os.dup(made.fileno()), made.detach())
+            return True
+        return False
+
+
+def listening_sockets() -> dict[bytes, int]:
+    """Return the port of each listening socket in this network, by its inode."""
+    found = {}
+    for table in ("tcp", "tcp6"):
+        try:
+            with open(f"/proc/self/net/{table}", "rb") as file:
+                file.readline()
+                for row in map(bytes.split, file):
+                    if row[3] != LISTENING:  # those come first
+                        break
+                    found[row[9]] = int(row[1].rpartition(b":")[2], 16)
+        except OSError:
+            continue
+    return found
