@@ -2,9 +2,12 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import cli  # noqa: E402
+from tests.support.box_refusing import refusing  # noqa: E402
 from tests.support.cli import Redea  # noqa: E402
 from tests.support.postgres import postgres  # noqa: E402, F401
 from tests.support.program import program  # noqa: E402, F401
+from tests.support.sshd import ssh  # noqa: E402, F401
 
 
 @pytest.fixture
@@ -12,3 +15,10 @@ def redea(tmp_path):
     runner = Redea(tmp_path)
     with runner.stack:
         yield runner
+
+
+@pytest.fixture(params=["namespaces", "landlock"])
+def both_boxes(request, monkeypatch):
+    if request.param == "landlock":
+        monkeypatch.setattr(cli, "REDEA", refusing("docker", *cli.REDEA))
+    return request.param

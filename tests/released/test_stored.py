@@ -4,6 +4,7 @@ These tests use only commands, so that they hold however the code is arranged.
 """
 
 import json
+import re
 import tarfile
 import zipfile
 
@@ -90,6 +91,11 @@ def assert_replays(redea, session, events):
     assert set(verdicts) <= {"matches"}, session
 
 
+def without_ids(patch):
+    """A patch without the lines for `git apply --3way`, which that release lacked."""
+    return re.sub(r"(?m)^index \w+\.\.\w+.*\n", "", patch)
+
+
 def test_the_fixtures_hold_every_kind_of_event():
     assert kinds(session["log"] for session in printed("postgres-1").values()) == KINDS
     # The fleet needs PostgreSQL, and an import turns `submitted` into an alert.
@@ -106,7 +112,7 @@ def test_a_store_keeps_every_event_request_and_patch(store, redea):
             continue  # the rest are as in SQLite, where a command is quicker
         assert_replays(redea, session, then["log"])
         if then["diff"]:
-            assert redea("diff", session).stdout == then["diff"]
+            assert without_ids(redea("diff", session).stdout) == without_ids(then["diff"])
 
 
 def test_a_store_can_be_shown_and_exported(store, redea):
@@ -149,7 +155,7 @@ def test_an_archive_keeps_every_event_request_and_patch(redea, name):
         assert_replays(redea, session, stored)
     source = printed("postgres-1" if name == "finished" else "sqlite-1")[name]
     if source["diff"]:
-        assert redea("diff", name).stdout == source["diff"]
+        assert without_ids(redea("diff", name).stdout) == without_ids(source["diff"])
     assert redea("show", name).stdout and redea("stats", name).stdout
     redea("export", name, "-o", "../again.redea")
 

@@ -239,3 +239,27 @@ async def test_fuzzed_requests_get_an_answer_and_never_pass():
     assert statuses == {b"HTTP/1.1 400", b"HTTP/1.1 403"}
     assert all(hosts.split(hosts.join(p.host, p.port)) == (p.host, p.port) for p in gate.passages)
     assert not any(passage.allowed for passage in gate.passages)
+
+
+async def test_a_program_without_a_proxy_reaches_a_listed_name(
+    opener, workspace, tier, monkeypatch
+):
+    looked_up, real = [], socket.getaddrinfo
+
+    def look_up(host, *more, **options):
+        looked_up.append(host)
+        return real("127.0.0.2" if host == "db.corp.test" else host, *more, **options)
+
+    async def answer(reader, writer):
+        writer.write(b"ready\n")
+        writer.close()
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    async with await asyncio.start_server(answer, "127.0.0.2", 0) as server:
+        port, gate = server.sockets[0].getsockname()[1], Doorman()
+        settings = {"network.allow": (f"*.corp.test:{port}", "127.0.0.2")}
+        async with opener(workspace, settings, gate=gate) as box:
+            script = f"cat </dev/tcp/db.corp.test/{port}; getent hosts leak.test || echo unknown"
+            assert (await run(box, script))[0] == "ready\nunknown\n"
+    assert [(one.host, one.allowed) for one in gate.passages] == [("db.corp.test", True)]
+    assert "leak.test" not in looked_up

@@ -184,3 +184,20 @@ def test_tls_and_mistakes_at_the_start(serve, redea):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in redea("serve", "--port", taken.getsockname()[1], status=1).stderr
     assert "--tls-cert" in redea("serve", "--port", 0, "--tls-cert", "none.pem", status=2).stderr
+
+
+def test_a_driver_cannot_leave_the_sandbox_unless_the_server_allows_it(serve, redea):
+    server = serve([bash("touch ~/made", outside=True), say("Done.")])
+    server.begin()
+    server.await_status("done")
+    assert "sandbox.outside is off" in redea.texts()[0]
+    server.command("shell", command="touch ~/made", outside=True, status=403)
+    for key in ("sandbox.outside", "sandbox.git_login"):
+        server.command("set", values={key: True}, status=403)
+    server.stop()
+    server = serve([say("Done.")], "--set", "sandbox.outside=true")
+    server.begin(session="t")
+    server.await_status("done", "t")
+    assert not (redea.root / "home/made").exists()
+    server.command("shell", session="t", command="touch ~/made", outside=True)
+    until((redea.root / "home/made").exists)

@@ -32,7 +32,6 @@ class Capabilities(Struct, frozen=True):
     enforces_zones: bool = False  # the kernel holds them to the layout, path by path
     # The sandbox has its own mounts: a private /tmp and home, and read-only protected files.
     can_mount: bool = False
-    shares_ports: bool = False  # a command that listens takes that port of the user's machine
     kills_orphans: bool = False  # the kernel ends every command when the stub dies
 
 

@@ -29,10 +29,10 @@ def http(real: str, remote: str, url: str = "") -> NoReturn:
     """Run git's own HTTP helper, against the proxy's copy of the address."""
     parts = urlsplit(url := url or remote)
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    own_login = parts.password or any(
-        subprocess.run(["git", "config", "--get-urlmatch", key, url], capture_output=True).stdout
-        for key in ("credential.helper", "http.extraheader")
-    )
+    # The user's own logins are not copied inside, so one in these scopes is the command's.
+    asking = ["git", "config", "--show-scope", "--get-regexp", r"\.(helper|extraheader)$"]
+    rows = subprocess.run(asking, capture_output=True).stdout.splitlines()
+    own_login = parts.password or any(row.startswith((b"command", b"global")) for row in rows)
     if not (own_login or is_in_sandbox(parts.hostname or "", port)):
         url = f"http://{GIT_HOST}/{parts.scheme}/{quote(parts.netloc, safe='')}{parts.path}"
     run_instead(real, remote, url)

@@ -70,9 +70,9 @@ class GitLogin:
 
     def install_helper(self, cache: str) -> dict[str, str]:
         """Put `git_helper` where the sandbox can run it, and return the variables that use it."""
-        layout, wanted = self._layout, [*self._config, *self.ignored_keys]
+        layout = self._layout
         has_http_login = os.path.exists(f"{layout.home}/.netrc") or "GIT_ASKPASS" in self.environ
-        has_http_login |= any(re.fullmatch(_HTTP_LOGIN, key) for key in wanted)
+        has_http_login |= any(re.fullmatch(_HTTP_LOGIN, key) for key in self._config)
         programs = git.exec_path(layout.git_environ) if has_http_login else ""
         folder = _helper_folder(os.path.realpath(cache), programs)
         layout.zones[folder] = zones.READ

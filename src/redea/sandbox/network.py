@@ -47,7 +47,6 @@ class SandboxNetwork:
         self._connection: StubConnection | None = None
         self._ports = PublishedPorts(self._connect, self._announce)
         self._also_published: set[int] = set()  # by `publish`, and not by the settings
-        self._shares_ports = False
         self._inbound_numbers = itertools.count(wire.FIRST_INBOUND)
 
     def attach(
@@ -58,7 +57,7 @@ class SandboxNetwork:
         plan["env"] |= common_variables(self.settings, self._options.environ)
         if not plan["proxy_env"]:  # there is no sandbox, so its network is the user's
             return
-        self._connection, self._shares_ports = connection, backend.capabilities.shares_ports
+        self._connection = connection
         connection.on_open = partial(self._on_open, connection)
         connection.on_listening = self._ports.on_listening
         if self._user and self._user.uses_git_login and not backend.capabilities.remote:
@@ -70,9 +69,8 @@ class SandboxNetwork:
                 plan["env"] = helper | {"REDEA_HOST_PORTS": ports} | plan["env"]
 
     async def open_ports(self) -> None:
-        """Publish the ports. Call it once the stub has started, when its backend is certain."""
         if self._connection:
-            await self._ports.publish(self._published, are_shared=self._shares_ports)
+            await self._ports.publish(self._published)
 
     async def adopt(self, settings: Settings) -> bool:
         """As `Sandbox.adopt`. What is taken away would stay with the commands that have it."""

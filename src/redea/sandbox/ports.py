@@ -25,27 +25,22 @@ class PublishedPorts:
         announce: Callable[[int, int | None], None],
     ) -> None:
         self._connect, self._announce = connect, announce
-        self.wanted: set[int] = set()
+        self._wanted: set[int] = set()
         self._servers: dict[int, list[asyncio.Server]] = {}
         self._outer: dict[int, int] = {}  # the user's port, for each that is published
         self._listening: set[int] = set()
         self._announced: set[tuple[int, int | None]] = set()
         self._connections: set[asyncio.StreamWriter] = set()
 
-    async def publish(self, ports: Collection[int], *, are_shared: bool) -> None:
-        """Make these the published ports.
-
-        If ports `are_shared` with the machine, the stub itself lets the user reach a published
-        one. Only a server that was already listening needs a relay, which takes another port.
-        """
-        added, removed = set(ports) - self.wanted, self.wanted - set(ports)
-        self.wanted = set(ports)
+    async def publish(self, ports: Collection[int]) -> None:
+        """Make these the published ports."""
+        added, removed = set(ports) - self._wanted, self._wanted - set(ports)
+        self._wanted = set(ports)
         for port in removed:
             self._stop_relay(port)
             self._outer.pop(port, None)
         for port in added:
-            is_open = are_shared and port not in self._listening
-            self._outer[port] = port if is_open else await self._relay(port, not are_shared)
+            self._outer[port] = await self._relay(port)
             self._announced = {one for one in self._announced if one[0] != port}
             self._report(port)
 
@@ -73,11 +68,11 @@ class PublishedPorts:
             self._announced.add(news)
             self._announce(*news)
 
-    async def _relay(self, port: int, is_same_port: bool) -> int:
+    async def _relay(self, port: int) -> int:
         """Listen for the user's programs, on the same port if it is free. Returns the port."""
         serve = partial(self._serve, port)
         try:
-            server = await asyncio.start_server(serve, "127.0.0.1", port if is_same_port else 0)
+            server = await asyncio.start_server(serve, "127.0.0.1", port)
         except OSError:
             server = await asyncio.start_server(serve, "127.0.0.1", 0)
         outer: int = server.sockets[0].getsockname()[1]

@@ -94,7 +94,7 @@ class ProtectedFiles:
         old, draft = read_state(real), read_state(f"{real}.lock")
         if not (old and draft and stat.S_ISREG(old.mode) and stat.S_ISREG(draft.mode)):
             return errno.EBUSY
-        is_harmless = self._with_harmless_changes(old, draft) is draft
+        is_harmless = self._with_harmless_changes(path, old, draft) is draft
         if not (is_harmless or may_hold(old, draft)):
             return errno.EBUSY
         try:
@@ -196,7 +196,7 @@ class ProtectedFiles:
             old = (
                 self._harmless_config(old, new)
                 if path in self._new
-                else self._with_harmless_changes(old, new)
+                else self._with_harmless_changes(path, old, new)
             )
         if old == new or (plain and not new):
             return []
@@ -220,7 +220,16 @@ class ProtectedFiles:
         safe = [entry for entry in entries if git.is_harmless(*entry) or entry in before]
         return new if entries and safe == entries else FileState(new.mode, git.render_config(safe))
 
-    def _with_harmless_changes(self, old: FileState | None, new: FileState) -> FileState | None:
+    def _is_free(self, path: str, key: str, value: str) -> bool:
+        """Return whether a command may change this entry of the config at a path."""
+        if key == "core.worktree" and "/modules/" in path:  # which `git submodule` sets
+            tree = os.path.realpath(os.path.join(os.path.dirname(path), value))
+            return tree.startswith(f"{self._layout.workspace}/") and "/.git/" not in f"{tree}/"
+        return git.is_harmless(key, value) and not re.fullmatch(_SAFEGUARDS, key)
+
+    def _with_harmless_changes(
+        self, path: str, old: FileState | None, new: FileState
+    ) -> FileState | None:
         """Return the new config if its changes run nothing and drop no safeguard, or the old."""
         if not old:
             return None
@@ -228,12 +237,8 @@ class ProtectedFiles:
             git.parse_config(node.content, self._layout.git_environ) for node in (old, new)
         )
 
-        def fixed(entries: git.ConfigEntries) -> git.ConfigEntries:
-            return [
-                x for x in entries if re.fullmatch(_SAFEGUARDS, x[0]) or not git.is_harmless(*x)
-            ]
-
-        return new if after and fixed(before) == fixed(after) else old
+        fixed = [[x for x in one if not self._is_free(path, *x)] for one in (before, after)]
+        return new if after and fixed[0] == fixed[1] else old
 
     def _put_back(self, path: str, old: FileState | None, new: FileState | None) -> list[str]:
         name, where = os.path.basename(path), ""

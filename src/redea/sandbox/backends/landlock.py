@@ -40,7 +40,7 @@ class LandlockBackend(LinuxBackend):
     """Plans for `stub.landlock`. `refusal` is why this sandbox did not get namespaces."""
 
     name = "landlock"
-    capabilities = Capabilities(enforces_zones=True, shares_ports=True)
+    capabilities = Capabilities(enforces_zones=True)
 
     def __init__(self, settings: Settings, environ: Mapping[str, str], refusal: str) -> None:
         super().__init__(settings, environ)

@@ -75,7 +75,7 @@ class Broker(Supervisor):
         operation = call.operation
         if operation == "open" and not call.integer("flags") & WRITING:
             self.open_to_read(call)
-        elif operation in ("socket", "connect"):
+        elif operation in ("socket", "bind", "connect"):
             self.loopback.serve(call)
         elif "pid" in call.arguments:
             if not is_inside(call.integer("pid")):

@@ -9,7 +9,7 @@ from redea.sandbox.stub.loop import Loop, Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any, TypeVar
 
     from redea.sandbox.stub.supervisor import Supervisor
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 class Confinement:
     """Confines nothing. `namespaces` and `landlock` override what they need."""
+
+    addresses: Sequence[bytes] = (b"127.0.0.1", b"::1")  # where a published port may be
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
@@ -47,7 +49,7 @@ class Confinement:
         return _socket.socket(family)
 
     def publish(self, ports: list[int]) -> None:
-        """Let the user's programs reach these ports, if they are the machine's own."""
+        """Leave these ports to the host, if commands would otherwise take them from it."""
 
     def forward(self, loop: Loop, port: int) -> None:
         """Forward a port of the sandbox's loopback to the same port on the host's."""

@@ -30,7 +30,7 @@ OWN_ADDRESSES = ("127.0.0.1", "::1", "0.0.0.0", "::")
 
 
 def destination(call: Call) -> tuple[int, str, int] | None:
-    """Return the family, address and port of a `connect`, if it is for IP."""
+    """Return the family, address and port of a `connect` or `bind`, if it is for IP."""
     try:
         address = call.read("address", 24)
     except (OSError, syscalls.Unreadable):
@@ -51,25 +51,12 @@ def give(call: Call, made: _socket.socket, flags: int, how: int, number: int = 0
         made.close()
 
 
-def complete_connect(call: Call, made: _socket.socket) -> None:
-    """End a `connect` by putting a socket that is connected in place of the caller's."""
+def replace_socket(call: Call, made: _socket.socket) -> None:
+    """End a call by putting a socket that is already connected or bound in place of its own."""
     fd = call.integer("at")
     flags = tree.read_proc(call.thread, f"fdinfo/{fd}").partition(b"flags:")[2].split()
     give(call, made, int(flags[0], 8) if flags else 0, syscalls.AT_NUMBER, fd)
     call.answer(0)
-
-
-def error_if_not_listening(probe: _socket.socket, host: str, port: int) -> int:
-    """Return the error for connecting to an address, or 0 if something listens there."""
-    try:
-        probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-        probe.bind((host.encode(), port))
-    except OSError as error:
-        codes = {errno.EADDRINUSE: 0, errno.EACCES: errno.ECONNREFUSED}
-        return codes.get(error.errno or 0, errno.ENETUNREACH)
-    finally:
-        probe.close()
-    return errno.ECONNREFUSED
 
 
 class DirectConnections:
@@ -77,6 +64,7 @@ class DirectConnections:
 
     def __init__(self, loop: Loop, make_socket: Callable[[int], _socket.socket]) -> None:
         self.loop, self.make_socket = loop, make_socket
+        self.own_ports: Callable[[], list[int]] = list  # on which commands listen
         self.resolvable: list[str] = []  # names, and patterns such as *.example.org or *
         self.addresses: dict[str, str] = {os.uname().nodename.lower(): "127.0.0.1"}  # by name
         self.names: dict[str, str] = {}  # by address
@@ -94,10 +82,8 @@ class DirectConnections:
         if port == DNS_PORT:
             ours, theirs = self.connected_pair(family)
             NameQueries(self, ours)
-            complete_connect(call, theirs)
-        elif plain.startswith("127.") and not error_if_not_listening(
-            self.make_socket(V4), plain, port
-        ):
+            replace_socket(call, theirs)
+        elif plain.startswith("127.") and port in self.own_ports():
             return False
         elif count_connections(self.loop) >= wire.MAX_CONNECTIONS:
             call.answer(errno.EAGAIN)
@@ -188,7 +174,7 @@ class WaitingConnection(RelayedConnection):
         if call := self.call:
             self.call = None
             try:
-                complete_connect(call, self.theirs)
+                replace_socket(call, self.theirs)
             except OSError:  # the caller was killed
                 call.answer(errno.ECONNABORTED)
 

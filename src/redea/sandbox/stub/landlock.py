@@ -142,7 +142,8 @@ class Landlock(Confinement):
         return self.loopback.socket(family)
 
     def publish(self, ports: list[int]) -> None:
-        self.loopback.published = [port for port in ports if port not in self.loopback.relay_ports]
+        self.loopback.published.update(ports)
+        self.addresses = [self.loopback.published_address, *Confinement.addresses]
 
     def forward(self, loop: Loop, port: int) -> None:
         self.loopback.relay_ports[port] = Relay(loop, self.socket(), 0, port).port

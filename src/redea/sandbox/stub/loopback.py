@@ -3,27 +3,31 @@
 Landlock can restrict ports but not addresses, and seccomp cannot read an address at all. So
 commands make no sockets of their own. Seccomp passes each request to the stub, which hands over a
 socket that is bound to the loopback device, and that sends and accepts only packets with the
-highest time to live, which other programs do not use. A command can undo neither. While ports are
-published, a filter on each socket also lets other programs connect to those.
+highest time to live, which other programs do not use. A command can undo neither.
 
 Connecting passes through the stub too, but only so that what cannot work fails at once. Nothing
-rests on the address that it reads, which another thread could change.
+rests on the address that it reads, which another thread could change. The same goes for binding a
+published port. The host listens on that port of 127.0.0.1, so the command's socket gets another
+address of the loopback.
 """
 
 from __future__ import annotations
 
 import _socket
+import errno
+import os
 
-from redea.sandbox.stub import linux, seccomp, syscalls
+from redea.sandbox.stub import seccomp, syscalls
 from redea.sandbox.stub.direct import (
+    OWN_ADDRESSES,
     DirectConnections,
-    complete_connect,
     destination,
-    error_if_not_listening,
     give,
+    is_tcp_here,
+    replace_socket,
 )
 from redea.sandbox.stub.loop import Loop
-from redea.sandbox.stub.seccomp import ALLOW, CALLS, DENY, SOCKET_TYPE, argument, instruction, when
+from redea.sandbox.stub.seccomp import ALLOW, CALLS, DENY, SOCKET_TYPE, argument, when
 from redea.sandbox.stub.supervisor import Supervisor
 from redea.sandbox.stub.syscalls import Call
 
@@ -33,9 +37,6 @@ if TYPE_CHECKING:
 
 SO_BINDTODEVICE, TCP_SYNCNT = 25, 7
 IP_MINTTL, IPV6_MINHOPCOUNT, HOPS = 21, 73, 255
-SO_ATTACH_FILTER = 26
-SO_FILTERS = (SO_ATTACH_FILTER, 27, 50)  # with SO_DETACH_FILTER and SO_ATTACH_BPF
-IP_HEADER, SYN_ACK = -0x100000, 0x12  # the first is where a socket's filter finds that header
 V4, V6, TCP = _socket.AF_INET, _socket.AF_INET6, _socket.SOCK_STREAM
 
 
@@ -44,7 +45,9 @@ class Loopback:
 
     def __init__(self, loop: Loop, *, unix: bool) -> None:
         self.unix, self.direct = unix, DirectConnections(loop, self.socket)
-        self.published: list[int] = []
+        self.published: set[int] = set()  # now or earlier
+        self.bound: set[tuple[int, tuple[bytes, int]]] = set()
+        self.published_address = _socket.inet_ntoa(b"\x7f\x4d" + os.urandom(2)).encode()
         self.relay_ports: dict[int, int] = {}  # for each forwarded port, that of its relay
 
     def rules(self, ask: bytes) -> bytes:
@@ -59,14 +62,9 @@ class Loopback:
         # A datagram socket can write to any named one, even if it was made as half of a pair.
         pairs = SOCKET_TYPE + when(TCP, ALLOW) + when(_socket.SOCK_SEQPACKET, ALLOW) + DENY
         local = argument(0) + when(_socket.AF_UNIX, ALLOW if self.unix else pairs) + DENY
-        fixed = {
-            0: (IP_MINTTL,),
-            _socket.IPPROTO_IPV6: (IPV6_MINHOPCOUNT,),
-            _socket.SOL_SOCKET: SO_FILTERS,
-        }
         options = [
-            when(level, argument(2), *(when(name, DENY) for name in names), ALLOW)
-            for level, names in fixed.items()
+            when(level, argument(2), when(name, DENY), ALLOW)
+            for level, name in ((0, IP_MINTTL), (_socket.IPPROTO_IPV6, IPV6_MINHOPCOUNT))
         ]
         return b"".join(
             [
@@ -74,6 +72,7 @@ class Loopback:
                 when(CALLS["socketpair"], local),
                 when(CALLS["setsockopt"], argument(1), *options, ALLOW),
                 when(CALLS["connect"], ask),
+                when(syscalls.numbers("bind")[0], ask),
                 *(when(CALLS[name], DENY) for name in seccomp.SYSTEM_V),
             ]
         )
@@ -87,34 +86,61 @@ class Loopback:
             levels.append((_socket.IPPROTO_IPV6, _socket.IPV6_UNICAST_HOPS, IPV6_MINHOPCOUNT))
         for level, outgoing, incoming in levels:
             made.setsockopt(level, outgoing, HOPS)
-            made.setsockopt(level, incoming, 0 if self.published else HOPS)
-        if self.published:
-            program = linux.filter_program(_code := packet_filter(self.published))
-            linux.call(
-                "setsockopt", made.fileno(), _socket.SOL_SOCKET, SO_ATTACH_FILTER, program, 16
-            )
+            made.setsockopt(level, incoming, HOPS)
         return made
 
     def serve(self, call: Call) -> None:
-        """Answer a command's `socket` or `connect` call."""
+        """Answer a command's `socket`, `bind` or `connect` call."""
         if call.operation == "socket":
             made = self.socket(call.integer("family"))
             give(call, made, call.integer("type"), syscalls.AND_ANSWER)
-        else:
+        elif call.operation == "bind":
+            self.bind(call)
+        elif not self.direct.serve(call):
             self.connect(call)
+
+    def place_of_published(self, call: Call) -> tuple[int, tuple[bytes, int]] | None:
+        """Return a call's family and the place that it stands for, if it names a published port."""
+        found = destination(call) if self.published else None
+        if not (found and found[2] in self.published and is_tcp_here(call)):
+            return None
+        family, host, port = found
+        address = b"::ffff:" * (family == V6) + self.published_address
+        return (family, (address, port)) if host.removeprefix("::ffff:") in OWN_ADDRESSES else None
+
+    def bind(self, call: Call) -> None:
+        if not (found := self.place_of_published(call)):
+            call.go_ahead()
+            return
+        if found in self.bound and found[1][1] in self.direct.own_ports():
+            raise OSError(errno.EADDRINUSE, "")
+        self.bound.add(found)
+        made = self.socket(found[0])
+        # A server may bind a port twice, for IPv4 and for IPv6.
+        for option in (_socket.SO_REUSEADDR, _socket.SO_REUSEPORT):
+            made.setsockopt(_socket.SOL_SOCKET, option, 1)
+        made.bind(found[1])
+        replace_socket(call, made)
 
     def connect(self, call: Call) -> None:
         """Redirect a connection to a forwarded port, fail a hopeless one, and allow the rest."""
-        if self.direct.serve(call):
-            return
         if not (found := destination(call)):
             call.go_ahead()
             return
         family, host, port = found
         made = self.socket(family)
+        if published := self.place_of_published(call):
+            made.settimeout(0.5)
+            if not made.connect_ex(published[1]):
+                replace_socket(call, made)
+            elif port in self.direct.own_ports():  # it listened before it was published
+                call.go_ahead()
+            else:
+                call.answer(errno.ECONNREFUSED)
+            return
         if port in self.relay_ports and host.endswith("127.0.0.1"):
             made.connect((host.encode(), self.relay_ports[port]))
-            complete_connect(call, made)
+            replace_socket(call, made)
         elif code := error_if_not_listening(made, host, port):
             call.answer(code)
         else:
@@ -135,21 +161,14 @@ class SocketSupervisor(Supervisor):
         self.loopback.serve(call)
 
 
-def packet_filter(published: list[int]) -> bytes:
-    """Return a filter that passes commands' packets, and others' to a published port.
-
-    It never passes another program's answer to a connection, so a command cannot make one by
-    sending from such a port.
-    """
-    byte, halfword, mask, result = 0x30, 0x28, 0x54, 0x06  # instructions
-    keep, drop = instruction(result, -1), instruction(result, 0)
-    rules = [
-        instruction(byte, IP_HEADER) + instruction(mask, 0xF0),
-        when(0x40, instruction(byte, IP_HEADER + 8), when(HOPS, keep)),
-        instruction(byte, IP_HEADER) + instruction(mask, 0xF0),
-        when(0x60, instruction(byte, IP_HEADER + 7), when(HOPS, keep)),
-        instruction(byte, 13) + instruction(mask, SYN_ACK) + when(SYN_ACK, drop),
-        instruction(halfword, 2),  # the port that it is for
-        *(when(port, keep) for port in published),
-    ]
-    return b"".join([*rules, drop])
+def error_if_not_listening(probe: _socket.socket, host: str, port: int) -> int:
+    """Return the error for connecting to an address, or 0 if something listens there."""
+    try:
+        probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        probe.bind((host.encode(), port))
+    except OSError as error:
+        codes = {errno.EADDRINUSE: 0, errno.EACCES: errno.ECONNREFUSED}
+        return codes.get(error.errno or 0, errno.ENETUNREACH)
+    finally:
+        probe.close()
+    return errno.ECONNREFUSED

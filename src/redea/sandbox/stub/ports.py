@@ -21,20 +21,24 @@ class Ports:
         self.jobs, self.loop = jobs, jobs.loop
         self.is_ours: dict[bytes, bool] = {}  # by the inode of a listening socket
         self.reported: list[int] = []
+        if supervisor := jobs.confinement.supervisor:
+            supervisor.direct.own_ports = self.own_ports
 
     def watch(self) -> None:
         """Keep looking for as long as any command runs."""
         if self.check not in self.loop.timers and tree.LINUX and self.jobs.plan["proxy_env"]:
             self.loop.after(POLL_SECONDS, self.check)
 
-    def check(self) -> None:
-        began = time.process_time()
+    def own_ports(self) -> list[int]:
         sockets = listening_sockets() if self.jobs.running else {}
         if sockets.keys() - self.is_ours.keys():
             held = self.held_sockets()
             self.is_ours = {inode: b"socket:[%s]" % inode in held for inode in sockets}
-        ports = sorted({port for inode, port in sockets.items() if self.is_ours[inode]})[:100]
-        if ports != self.reported:
+        return sorted({port for inode, port in sockets.items() if self.is_ours[inode]})
+
+    def check(self) -> None:
+        began = time.process_time()
+        if (ports := self.own_ports()[:100]) != self.reported:
             self.reported = ports
             self.loop.send(wire.LISTENING, 0, wire.pack(ports))
         if self.jobs.running:  # the tables are long on a busy machine
@@ -57,9 +61,12 @@ class Ports:
 
     def connect(self, stream: int, port: int) -> bool:
         """Join a stream from the host to whatever listens on a port here, if anything does."""
-        for family, host in ((_socket.AF_INET, b"127.0.0.1"), (_socket.AF_INET6, b"::1")):
+        confinement = self.jobs.confinement
+        for host in (
+            confinement.addresses if port in self.reported or port in self.own_ports() else ()
+        ):
             try:
-                made = self.jobs.confinement.socket(family)
+                made = confinement.socket(_socket.AF_INET6 if b":" in host else _socket.AF_INET)
                 made.settimeout(0.5)
                 made.connect((host, port))
             except OSError:

@@ -72,6 +72,7 @@ _TABLE = """
     467 467 mount
      41 198 socket    family type
      42 203 connect   at address
+     49 200 bind      at address
 """
 _COLUMN = int(os.uname().machine == "aarch64")
 SYSCALLS = {
