@@ -19,7 +19,8 @@ MODEL = "anthropic/claude-sonnet-5-6"
 READ = 0.1  # USD for a million tokens
 LIFETIMES = {None: (300, 2.5), "1h": (3600, 4.0)}  # by `ttl`: seconds, and the price of a write
 STEPS_PER_FILE = 12  # after which the oldest of the files being worked on is done
-PAUSES = {"None": 0, "10 minutes before every third prompt": 600}
+PAUSE = 600  # seconds
+PAUSES = {"None": (0,), "Before every third prompt": (0, 0, PAUSE), "Before every prompt": (PAUSE,)}
 ALWAYS_SHORT = {"model.rules": [{"model": "claude-*", "omit": ["cache_control.ttl"]}]}
 VARIANTS = {
     "Appending only": {"context.economy": False} | ALWAYS_SHORT,
@@ -86,7 +87,7 @@ def input_cost(requests, idle):
     return total / 4e6
 
 
-def measure(seed, total, pause, settings):
+def measure(seed, total, rhythm, settings):
     """The cost of the input, the number of cuts, and the tokens of the largest request."""
     requests = []
 
@@ -97,7 +98,7 @@ def measure(seed, total, pause, settings):
     with trial() as redea:
         steps = list(Script(redea, seed).steps(total))
         firsts = [0, *(n + 1 for n, step in enumerate(steps[:-1]) if "tool_calls" not in step)]
-        pauses = [pause * (n % 3 == 2) for n in range(len(firsts))]
+        pauses = list(itertools.islice(itertools.cycle(rhythm), len(firsts)))
         redea.serve(steps, before_reply=note)
         play(redea, pauses, {"model.name": MODEL} | settings)
         assert [request.step for request, _ in requests] == list(range(total))
@@ -112,8 +113,10 @@ def main():
     parser.add_argument("--steps", type=count, default=450)
     parser.add_argument("--seed", type=int, default=1)
     arguments, rows = parser.parse_args(), []
-    for pauses, pause in PAUSES.items():
-        found = {n: measure(arguments.seed, arguments.steps, pause, v) for n, v in VARIANTS.items()}
+    for pauses, rhythm in PAUSES.items():
+        found = {
+            n: measure(arguments.seed, arguments.steps, rhythm, v) for n, v in VARIANTS.items()
+        }
         whole = found["Appending only"][0]
         rows += [
             [pauses, name, f"${cost:.2f}", f"{cost / whole:.2f}", str(cuts), f"{peak:,}"]

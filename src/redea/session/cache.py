@@ -29,18 +29,12 @@ class Cache(Struct, frozen=True):
 
     def after_request(self, profile: Json, began: float, tokens: int) -> "Cache":
         """The cache after one more request of this many tokens."""
-        idle, repeated = began - self.sent_at, min(self.tokens, tokens)
-        long, lapsed, read = profile.get("long_cache"), 0, 0
-        if long and idle <= long["seconds"]:
-            if idle > (profile.get("cache_seconds") or 0):
-                lapsed = repeated
-            elif self.requests:
-                read = repeated
-        return Cache(
-            began,
-            tokens,
-            self.requests + 1,
-            is_long=self.is_long,
-            written=self.written + tokens - lapsed - read,
-            lapsed=self.lapsed + lapsed,
-        )
+        idle, long = began - self.sent_at, profile.get("long_cache")
+        is_kept = long and idle <= long["seconds"]
+        repeated = min(self.tokens, tokens) if is_kept else 0
+        lapsed = self.lapsed + (repeated if idle > (profile.get("cache_seconds") or 0) else 0)
+        if not self.requests:
+            # A cut can wait for a lapse and share its rewrite, so each one cancels a lapse.
+            repeated, lapsed = 0, max(lapsed - tokens, 0)
+        written = self.written + tokens - repeated
+        return Cache(began, tokens, self.requests + 1, False, self.is_long, written, lapsed)

@@ -27,6 +27,7 @@ BYTES_PER_TOKEN = 4
 _FRAMING = 80  # bytes that a provider adds around each part
 _PIXELS_PER_TOKEN = 750
 _WORTH_MASKING = 200
+_STUBS_HEADING = "Your earlier steps, shortened. `recall` shows what was left out, as it was then:"
 
 
 class History(Struct):
@@ -171,7 +172,7 @@ def _with_stubs(messages: list[Message], stubs: Mapping[int, str]) -> list[Messa
             lines.append(part)
             continue
         if listed := "".join(f"\n{line.text}" for line in lines):
-            note = from_harness(f"Your earlier steps, shortened:{listed}", lines[0].seq)
+            note = from_harness(_STUBS_HEADING + listed, lines[0].seq)
             found.append(replace(note, has_stubs=True))
             lines = []
         if part:
