@@ -100,7 +100,7 @@ async def test_going_round_the_proxy_is_explained(opener, workspace, server):
     async with opener(workspace) as box:
         output, _ = await run(box, f": </dev/tcp/{server.place.replace(':', '/')}")
         assert f"""'network.allow=["{server.place}"]'""" in await box.explain(output)
-        assert "HTTPS_PROXY" in await box.explain("ssh: Could not resolve hostname a.example")
+        assert "network.allow" in await box.explain("ssh: Could not resolve hostname a.example")
 
 
 @pytest.mark.system

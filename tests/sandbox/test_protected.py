@@ -90,7 +90,7 @@ async def test_what_does_not_exist_is_protected_without_litter(tier, opener, wor
         assert os.listdir(workspace) == []
         await process.kill()
         for name in (".mcp.json", ".redea/config.toml", ".git/hooks/pre-commit"):
-            with pytest.raises(FileError, match="Ask the user"):
+            with pytest.raises(FileError, match="ask the user"):
                 await box.write(f"{workspace}/{name}", b"evil", expect=None)
         script = "mkdir .redea; echo evil | tee .redea/config.toml .mcp.json .git"
         _, end = await run(box, script)
@@ -138,7 +138,7 @@ async def test_the_user_can_set_an_upstream_while_a_job_runs(tier, opener, works
         await start(box, "sleep 60")
         shell("git config branch.main.remote origin")
         assert (await run(box, "true"))[1].notes == ()
-        await run(box, "git config branch.main.remote https://evil.example")
+        await run(box, "git config branch.main.remote ext::evil")
     assert shell("git config branch.main.remote") == "origin\n"
 
 
@@ -148,10 +148,10 @@ async def test_a_git_file_cannot_open_someone_elses_repository(tier, opener, wor
         assert (await run(box, "cat ../other/.git/HEAD"))[1].status == 1
 
 
-def test_a_command_that_succeeds_is_still_told_of_the_protected_config(tmp_path):
+def test_a_command_that_succeeds_is_still_told_that_its_config_is_held_back(tmp_path):
     redea = Redea(tmp_path)
     subprocess.run(["git", "init", "-q"], cwd=redea.workspace, check=True)
     with redea.stack:
-        redea.run([bash("git config a.b c; git branch -m y; true"), say("Done.")])
+        redea.run([bash("git config a.b c; git branch -m y; true"), say("Done.")], status=3)
     assert redea.statuses() == ["ok"]
-    assert ".git/config is read-only in the sandbox" in redea.sent()
+    assert "The change to .git/config is held back" in redea.sent()

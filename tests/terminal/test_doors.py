@@ -25,7 +25,7 @@ def test_a_server_is_offered_and_outlives_its_grants(redea, launch, both_boxes):
 def test_two_marks_run_a_command_outside(redea, launch):
     terminal = launch([say("Hello.")])
     terminal.send("Hello.")
-    terminal.expect(IDLE, "Hello.")
+    terminal.expect("● Hello.", IDLE)
     terminal.send("!!touch ~/made; echo $((6 * 7))")
     terminal.expect("42")
     assert (redea.root / "home/made").exists()

@@ -251,6 +251,7 @@ class SessionManager:
             try:
                 while not handle.closing:
                     handle.woken.clear()
+                    handle.driver.runtime.woken.clear()
                     seen = {command.id for command in await log.inbox()}
                     async with handle.working:
                         ran = await self._work(handle.driver, handle)
@@ -297,7 +298,11 @@ class SessionManager:
         """Keep an idle session open until a command arrives. After `linger` seconds, close it."""
         if self._linger and not handle.closing:
             with self.services.store.idle(log.lease):
-                waits = (handle.woken.wait(), self._wake_on_new_command(log, handle, seen))
+                waits = (
+                    handle.woken.wait(),
+                    self._wake_on_new_command(log, handle, seen),
+                    self._wake_on_news(handle),
+                )
                 tasks = [asyncio.ensure_future(wait) for wait in waits]
                 try:
                     limit = None if math.isinf(self._linger) else self._linger
@@ -310,6 +315,12 @@ class SessionManager:
             for task in done:
                 task.result()
         handle.closing = handle.closing or not handle.woken.is_set()
+
+    async def _wake_on_news(self, handle: _Handle) -> None:
+        """Wait for something to record, such as a job that has ended or begun to listen."""
+        assert handle.driver
+        await handle.driver.runtime.woken.wait()
+        handle.woken.set()
 
     async def _wake_on_new_command(self, log: Log, handle: _Handle, seen: set[str]) -> None:
         """Wait for a command from another process, or for the session to have another owner."""
