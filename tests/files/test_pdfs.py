@@ -92,7 +92,7 @@ def test_the_parser_can_open_no_file_and_no_other_process_loads_it(tmp_path):
         import sys, redea.tools.catalog
         from redea.tools.files import pdf_worker
         print("pypdfium2" in sys.modules)
-        pdf_worker._give_up_rights()
+        pdf_worker.give_up_rights()
         try:
             open("a")
         except OSError:

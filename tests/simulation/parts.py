@@ -188,7 +188,7 @@ class Box:
     async def needs_approval(self, path, content=None):
         return False
 
-    async def explain(self, output):
+    async def explain(self, output, command):
         return None
 
     async def close(self):

@@ -4,7 +4,7 @@ import re
 
 from tests.doors.test_ports import dev_server, free_port, page
 from tests.support.cli import bash, say
-from tests.support.terminal import IDLE
+from tests.support.terminal import CHOOSING, IDLE
 
 
 def test_a_server_is_offered_and_outlives_its_grants(redea, launch, both_boxes):
@@ -29,3 +29,28 @@ def test_two_marks_run_a_command_outside(redea, launch):
     terminal.send("!!touch ~/made; echo $((6 * 7))")
     terminal.expect("42")
     assert (redea.root / "home/made").exists()
+
+
+def test_a_missing_variable_is_asked_for_and_jobs_go_on(redea, launch):
+    redea.env["STAGE"] = "staging"
+    needs = bash("echo =${STAGE?}=")
+    terminal = launch([bash("sleep 60", background=True), needs, needs, say("Seen.")])
+    terminal.send("Look.")
+    terminal.expect(
+        "Add STAGE to sandbox.env", "Allow this?", "every command can read it", CHOOSING
+    )
+    terminal.press("y")
+    terminal.expect("=staging=", "Seen.", IDLE, "1 job")
+    assert "run the command again" in redea.texts()[1]
+
+
+def test_the_projects_registries_are_offered_once(redea, launch):
+    redea.write("web/package-lock.json", "{}")
+    terminal = launch([say("Hello.")], ready=CHOOSING)
+    terminal.press("y")
+    terminal.expect(IDLE)
+    terminal.send("Hello.")
+    terminal.expect("● Hello.", IDLE)
+    assert "Allowed hosts: registry.npmjs.org, registry.yarnpkg.com." in redea.sent()
+    terminal.close()
+    assert "Let commands" not in launch(None, *redea.serve([])).text

@@ -46,6 +46,7 @@ _AUTHORITY_GROUPS = {
     "ext",
     "mcp",
     "diagnostics",
+    "web",
 }
 _AUTHORITY = [
     *(setting for key, setting in REGISTRY.items() if key.split(".")[0] in _AUTHORITY_GROUPS),

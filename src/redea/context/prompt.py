@@ -59,7 +59,7 @@ def _environment(env: Environment) -> str:
     if env.programs:
         lines.append(f"Programs: {', '.join(env.programs)}")
     if env.confined:
-        lines.append("Sandbox: write in the workspace or /tmp; only allowed hosts are reachable.")
+        lines.append("Sandbox: write in the workspace, or in a /tmp that the user does not see.")
     return "\n".join(lines)
 
 

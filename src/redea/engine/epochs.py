@@ -17,6 +17,7 @@ from redea.engine.approval import question_tool
 from redea.engine.git_summary import git_summary
 from redea.engine.runtime import Runtime
 from redea.engine.subagents import Subagents
+from redea.engine.web import web
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.policy.settings import DENY
@@ -103,6 +104,9 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     tools = builtin_tools(
         read_only=read_only, patches=profile.edit_format == "patch", small_model=small_model
     )
+    added = [*runtime.options.tools, *plugins.provided.tools]
+    if not (small_model or any(tool.spec.name == "web" for tool in added)):
+        tools.append(web(runtime))
     if settings[TASK_DEPTH] and not small_model:
         tools.append(task)
     # `ask` stays while a question is unanswered, or its call could not finish.
@@ -116,7 +120,6 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     if (wanted := settings[BUILTIN_TOOLS]) is not None:
         names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
         tools = [tool for tool in tools if tool.spec.name in names]
-    added = [*runtime.options.tools, *plugins.provided.tools]
     if is_subagent := runtime.parent and not state.is_attempt:  # its agent's file denies these
         added = [tool for tool in added if f"tool({tool.spec.name})" not in settings[DENY]]
     if plugins.mcp and (not is_subagent or wanted is None or "mcp" in wanted):
@@ -171,7 +174,8 @@ async def _tell_surroundings(runtime: Runtime, environment: Environment, *, with
     if runtime.log.state.workflow or "bash" not in runtime.tools.by_name:
         return
     if environment.confined:
-        hosts = ", ".join(abridged(runtime.settings[NETWORK_ALLOW], 30)) or "none"
+        allowed = [*runtime.settings[NETWORK_ALLOW], *runtime.access.granted_hosts()]
+        hosts = ", ".join(abridged(allowed, 30)) or "none"
         others = " The user is asked about any other." if runtime.settings[ATTENDED] else ""
         _tell_if_changed(runtime, "limits on hosts", f"Allowed hosts: {hosts}.{others}")
     files, home = runtime.files, str(runtime.services.paths.home)

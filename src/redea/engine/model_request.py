@@ -153,10 +153,27 @@ class Models:
         """Send the conversation with one more message, and record neither that nor the reply."""
         state = self._log.state
         assert state.epoch is not None
-        name, requests = state.epoch.model, RequestBuilder(self._log.get_blob)
-        request = await requests.next(state, from_harness(text, 0))
+        request = await RequestBuilder(self._log.get_blob).next(state, from_harness(text, 0))
+        return await self._once(
+            state.epoch.model, state.epoch.tools, request, epoch_profile(state), bill
+        )
+
+    async def search(self, name: str, system: str, query: str, bill: Bill) -> Reply:
+        """Make a request outside the conversation, which offers only the provider's web search."""
+        profile = self.profile(name)
+        assert profile.web_search
+        body = profile.body | {"tools": [profile.web_search.tool]}
+        profile = replace(profile, body=body, cache_marks=False)  # no later request begins so
+        encoder = open_encoder(profile, system, (), _SIDE_REQUEST_KEY)
+        encoder.extend([User(query)], {})
+        return await self._once(name, (), encoder.request(), profile, bill)
+
+    async def _once(
+        self, name: str, tools: Sequence[ToolSpec], request: Request, sent_with: Profile, bill: Bill
+    ) -> Reply:
+        """Send a request whose refused parameters say nothing about the conversation's."""
         try:
-            reply = await self.complete(name, state.epoch.tools, request, lambda _: None)
+            reply = await self.complete(name, tools, request, lambda _: None)
             if reply.stop == "refusal":
                 raise ProviderError("safety", describe_refusal(reply.text, reply.explanation))
             return reply
@@ -165,7 +182,7 @@ class Models:
                 self.learn_from(name, error)
             raise
         finally:
-            bill.add(request.receipt.usage, self.cost(name, request.receipt, epoch_profile(state)))
+            bill.add(request.receipt.usage, self.cost(name, request.receipt, sent_with))
 
     def summarisers(self, current: str) -> list[str]:
         """The models to try for a summary, in order. Under a cost limit, each needs a price."""
@@ -183,7 +200,8 @@ class Models:
         if receipt.cost is not None:
             return receipt.cost
         price = self.price(name)
-        return price.cost(receipt.usage, sent_with.active_long_cache) if price else None
+        fees = receipt.searches * sent_with.web_search.price if sent_with.web_search else 0
+        return price.cost(receipt.usage, sent_with.active_long_cache) + fees if price else None
 
     async def close(self) -> None:
         for model in self._open.values():

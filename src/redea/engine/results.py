@@ -1,6 +1,7 @@
 """What the user must know about a run besides its answer. It is worked out as the run ends."""
 
 import os
+import re
 
 from redea.directors.checks import Check
 from redea.engine.history.changes import EVERYTHING, since
@@ -18,6 +19,7 @@ async def conclude(runtime: Runtime, end: fx.End) -> RunEnded:
     """Record the run's warnings, and return its end, which is not recorded yet."""
     log = runtime.log
     await _warn_of_poor_cache(runtime)
+    _say_where_temporary_files_are(runtime, end.text)
     changed = await _changed_checks(runtime) if end.outcome == "done" else ()
     ended = RunEnded(
         log.session, end.outcome, end.text, end.wake_at, end.shutdown, changed, end.cause
@@ -25,6 +27,17 @@ async def conclude(runtime: Runtime, end: fx.End) -> RunEnded:
     if changed:
         log.record(Alert(changed_checks_warning(ended)))
     return ended
+
+
+def _say_where_temporary_files_are(runtime: Runtime, answer: str) -> None:
+    """An answer may name a file in /tmp, which the user will not find in their own."""
+    folder = runtime.services.paths.tmp(runtime.log.session)
+    names = dict.fromkeys(re.findall(r"(?<![\w.])/tmp/(\w[\w./+@-]*\w)", answer))
+    private = (x for x in names if ".." not in x and not os.path.exists(f"/tmp/{x}"))
+    for name in [x for x in private if os.path.exists(folder / x)][:5]:
+        runtime.keeps_tmp = True
+        where = f"You find it at {folder / name}, until `redea gc` removes it."
+        runtime.log.record(Alert(f"/tmp/{name} is in the sandbox's own /tmp. {where}"))
 
 
 async def _changed_checks(runtime: Runtime) -> tuple[str, ...]:

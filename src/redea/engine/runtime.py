@@ -168,9 +168,10 @@ class Runtime:
             is_repeated=self.is_repeated,
         )
         self.access = SessionAccess(
-            log, lambda: self.settings, self.permissions, options, self.woken.set
+            services, log, lambda: self.settings, self.permissions, options, self.woken.set
         )
         self.tools = ToolRegistry()
+        self.keeps_tmp = False  # the user was told of a file in the sandbox's /tmp
         self._earlier_rules = rule_texts(log.state.settings)
 
         part = partial(Part, lambda: self.settings)
@@ -466,6 +467,6 @@ class Runtime:
 
     def _remove_tmp(self) -> None:
         """Remove the sandbox's /tmp, unless an unfinished run or a conversation may want it."""
-        if self.log.state.outcome == "done" and not self.options.keep_jobs:
+        if self.log.state.outcome == "done" and not (self.options.keep_jobs or self.keeps_tmp):
             with contextlib.suppress(OSError):  # `redea gc` tries again
                 remove_folder(self.services.paths.tmp(self.log.session))

@@ -1,4 +1,4 @@
-"""Answers the sandbox about the user's side of it: their ports, and their login to git."""
+"""Answers the sandbox about the user's side of it: their ports, login to git, and grants."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,8 +9,10 @@ from redea.config.options import Options
 from redea.engine.approval import Permissions
 from redea.engine.log import Log
 from redea.engine.pushes import PlannedPush, describe_updates, short_name
-from redea.sandbox.contract import RefUpdate
+from redea.engine.services import Services
+from redea.sandbox.contract import Grant, RefUpdate
 from redea.sandbox.settings import GIT_LOGIN, PUBLISH
+from redea.session.commands import Set
 from redea.session.events import ApprovalRequested, Listening
 from redea.settings.declare import Setting, Settings
 
@@ -20,6 +22,7 @@ class SessionAccess:
 
     def __init__(
         self,
+        services: Services,
         log: Log,
         settings: Callable[[], Settings],
         permissions: Permissions,
@@ -27,7 +30,7 @@ class SessionAccess:
         wake: Callable[[], None],
     ) -> None:
         self._log, self._settings, self._permissions = log, settings, permissions
-        self._options, self._wake = options, wake
+        self._services, self._options, self._wake = services, options, wake
         self._approved: dict[str, Sequence[PlannedPush]] = {}  # by the key of their call
         self._running: set[str] = set()
 
@@ -41,10 +44,28 @@ class SessionAccess:
         return self.is_granted(GIT_LOGIN)
 
     def other_hosts(self) -> list[str]:
-        if self._settings()[ATTENDED]:
-            return ["*"]
+        return ["*"] if self._settings()[ATTENDED] else self.granted_hosts()
+
+    def granted_hosts(self) -> list[str]:
+        """The hosts that approvals have allowed for the session or the project."""
         grants = (rule for rule in self._permissions.grants() if rule.startswith("network("))
         return [rule.removeprefix("network(").rpartition(":")[0] for rule in grants]
+
+    async def offer(self, grant: Grant) -> bool:
+        # A server's settings are a ceiling, and a subagent's are its parent's.
+        if self._options.has_remote_users or self._log.state.parent_session:
+            return False
+        summary = f"add {', '.join(grant.values)} to {grant.key}, for this session"
+        jobs = any(not job.end for job in self._log.state.jobs.values())
+        ends_jobs = " It may start the sandbox anew, which ends its jobs." * jobs
+        request = ApprovalRequested(
+            "", "access", summary, f"{grant.cause} {grant.exposes}{ends_jobs}"
+        )
+        if not await self._permissions.network.ask_now(summary, request):
+            return False
+        values = [*self._settings().values.get(grant.key, ()), *grant.values]
+        change = Set({grant.key: values}, id=self._services.new_id(), actor="redea")
+        return await self._services.store.send(self._log.session, change, {})
 
     def on_listening(self, port: int, published_at: int | None) -> None:
         if self._log.state.parent_session or self._options.hostile_project:
@@ -89,7 +110,7 @@ class SessionAccess:
         approvers = next((one.approvers for one in verdicts if one.approvers), ())
         reason = "It uses your login, and was not part of a command that you approved."
         request = ApprovalRequested(
-            "", "network", what, reason, approvers=approvers, needs=GIT_LOGIN.key
+            "", "access", what, reason, approvers=approvers, needs=GIT_LOGIN.key
         )
         if await permissions.network.ask_now(repr((url, updates)), request):
             return ""

@@ -25,6 +25,7 @@ class Receipt(Struct):
 
     usage: Usage = Usage()
     cost: float | None = None  # in USD
+    searches: int = 0  # of the web, which the provider made
 
 
 class Request(Struct, frozen=True):
@@ -37,6 +38,13 @@ class Request(Struct, frozen=True):
     receipt: Receipt = field(default_factory=Receipt)  # filled in while the reply streams
 
 
+class Source(Struct, frozen=True):
+    """A page that the provider's search found."""
+
+    url: str = ""
+    title: str = ""
+
+
 class Reply(Struct, frozen=True):
     """A model's complete reply."""
 
@@ -46,6 +54,7 @@ class Reply(Struct, frozen=True):
     model: str  # the one that really answered
     cost: float | None = None  # in USD, where the provider reports it
     explanation: str = ""  # the provider's, of a refusal
+    sources: tuple[Source, ...] = ()
 
     @property
     def text(self) -> str:

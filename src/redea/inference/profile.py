@@ -42,6 +42,13 @@ class LongCache(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     write_factor: Rate  # the price of a write, as a multiple of the input rate
 
 
+class WebSearch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A search that the provider runs for the model."""
+
+    tool: Json  # its entry in a request's `tools`
+    price: Rate  # in USD for each search, besides the tokens
+
+
 class Price(Rates, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...] = ()
 
@@ -89,6 +96,7 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     edit_format: Literal["edit", "patch"] = "edit"
     summariser: str | None = None  # a cheaper model of the same provider
     window_remedy: str | None = None  # what to tell a user whose server cuts the prompt silently
+    web_search: WebSearch | None = None
     price: Price | None = None
     price_list: str | None = None  # the provider's name in the bundled table of models
 

@@ -25,6 +25,7 @@ TOOL_ALIASES = {
     **dict.fromkeys(["multiedit", "notebookedit"], "edit"),
     **dict.fromkeys(["bashoutput", "killbash", "killshell"], "job"),
     **dict.fromkeys(["todoread", "todowrite"], "todo"),
+    **dict.fromkeys(["web", "webfetch", "websearch"], "web"),
     "notebookread": "read",
     "agent": "task",
     "shell": "bash",

@@ -39,7 +39,7 @@ _STRAY_IN_HEAD = (
     rf"(?i)({_KEY})\W?[:=]\W{{0,3}}(?-i:Read|Grep|Bash)\b",
 )
 _STRAY_IN_BODY = rf"(?im)^(?=(?-i:[a-z]))({_KEY}) *:"  # "Tools:" is prose
-_KNOWN_TOOLS = {*TOOL_ALIASES, *TOOL_ALIASES.values(), "recall", "mcp", "webfetch", "websearch"}
+_KNOWN_TOOLS = {*TOOL_ALIASES, *TOOL_ALIASES.values(), "recall", "mcp"}
 _MAX_KEY_CHARS = 16
 _ITEM = r"[\w*][\w*./-]*(?:\([^()]*\))?"
 _LEADING_COMMENTS = r"\A(?:\s*+(?:<!--(?s:.*?)-->|(?:#|//).*))++"

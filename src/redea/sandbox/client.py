@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from redea.sandbox import denials
+from redea.sandbox import denials, withheld
 from redea.sandbox.backends.base import Backend
 from redea.sandbox.backends.command import CommandBackend
 from redea.sandbox.backends.namespaces import NamespacesBackend
@@ -24,6 +24,7 @@ from redea.sandbox.contract import (
     FileChanged,
     FileError,
     Fingerprint,
+    Grant,
     HeldChange,
     NetworkGate,
     PathInfo,
@@ -43,7 +44,7 @@ from redea.sandbox.held_versions import HeldVersions
 from redea.sandbox.hosts import Address
 from redea.sandbox.layout import Layout, SandboxOptions
 from redea.sandbox.network import SandboxNetwork
-from redea.sandbox.settings import BACKEND
+from redea.sandbox.settings import BACKEND, ENV
 from redea.sandbox.stub import tree, wire, zones
 from redea.session.changes import digest_of
 from redea.settings.declare import Settings
@@ -108,6 +109,7 @@ class SandboxClient:
         self._notes: dict[str, None] = {}
         self._network = SandboxNetwork(options, gate, self._note, partial(_start_task, self._tasks))
         self._ran_commands: list[_Stub] = []  # since `untouched` was last asked, and just before
+        self._named_grants: set[Grant] = set()
         self._process = StubProcess(options, self._network, self._note)
 
     @property
@@ -228,11 +230,22 @@ class SandboxClient:
             raise
         return process
 
-    async def explain(self, output: str) -> str | None:
+    async def explain(self, output: str, command: Command | None = None) -> str | None:
         stub = self._process.stub
         if not stub or not stub.backend.capabilities.enforces_zones:
             return None
-        return denials.explain(stub.layout, self._settings, output)
+        layout, settings, user = stub.layout, self._settings, self._options.user
+        command = command or Command("", layout.workspace)
+        needed = withheld.grants(layout, settings, self._options.environ, command, output)
+        # A variable is named once, since a command may well do without it.
+        if grant := next((x for x in needed if x not in self._named_grants), None):
+            self._named_grants |= {grant} if grant.key == ENV.key else set()
+            if output and grant.key and user and await user.offer(grant):
+                return f"{grant.cause} The user has now allowed it, so run the command again."
+            return denials.describe_grant(settings, grant)
+        return withheld.missing_login(layout, command, output) or denials.explain(
+            layout, settings, output
+        )
 
     async def refusal_to_write(self, path: str) -> str | None:
         layout = (await self._process.ready()).layout

@@ -201,8 +201,20 @@ class RefUpdate(NamedTuple):
         return not self.new.strip("0")
 
 
+class Grant(Struct, frozen=True):
+    """Values to add to a setting, so that commands get something that one of them lacked."""
+
+    key: str  # of the setting, or "" if none can give it here
+    values: tuple[str, ...]
+    cause: str  # a sentence on what is lacking
+    exposes: str  # a sentence on what the grant gives away
+
+
 class UserAccess(Protocol):
-    """How the sandbox asks the session about the user's ports and the user's login to git."""
+    """How the sandbox asks the session about what is the user's, such as ports and git's login."""
+
+    async def offer(self, grant: Grant) -> bool:
+        """Ask for a grant, if someone is there to give it. It holds from the next step on."""
 
     def other_hosts(self) -> list[str]:
         """Return the names that may be allowed although they are not listed, or "*" for any."""
@@ -310,8 +322,11 @@ class Sandbox(Protocol):
     async def publish(self, port: int) -> None:
         """Open a port on which a command listens on the user's loopback, until the sandbox ends."""
 
-    async def explain(self, output: str) -> str | None:
-        """Return which path or host in a command's output the sandbox denies, and the remedy."""
+    async def explain(self, output: str, command: Command | None = None) -> str | None:
+        """Return what the sandbox denied, going by a command's errors, and the remedy.
+
+        With the `command`, that covers what else it lacked, and the user may be asked for it.
+        """
 
     async def refusal_to_write(self, path: str) -> str | None:
         """Return why a resolved path in the workspace is hidden or protected, if it is."""

@@ -1,11 +1,11 @@
 """Explains what the sandbox denied, with a remedy that works as typed."""
 
-import contextlib
 import json
 import os
 import re
 import shlex
 
+from redea.sandbox.contract import Grant
 from redea.sandbox.layout import Layout
 from redea.sandbox.settings import ENV, HIDE, NETWORK_ALLOW, READ
 from redea.sandbox.stub import zones
@@ -18,8 +18,6 @@ _ERROR_TEXT = (
 )
 _PATH = r"""(?<!\w)['"`\u2018]([^'"`\u2019]+)['"\u2019]|([^\s'"`\u2018\u2019:,;()=]+)"""
 _HOME = r"^(~|.*/redea-[0-9a-f]{12}/home)(?=/)"  # the second is the private home under Landlock
-_LOOPBACK = r"(?:localhost|127\.0\.0\.1)\W{0,3}(?:port.)?([0-9]{1,5})\b"
-_UNANSWERED = r"(?i)refused|failed to connect|couldn't connect|timed ?out"
 _UNRESOLVED = r"(?i)could not resolve host|failure in name resolution|EAI_AGAIN"
 _TRACKED_ADVICE = (
     "Git tracks it and cannot check it from here, so name the files to add, commit or stash. "
@@ -85,6 +83,15 @@ def grant(settings: Settings, setting: Setting[tuple[str, ...]], *more: str) -> 
     return "--set " + shlex.quote(f"{setting.key}={values}")
 
 
+def describe_grant(settings: Settings, needed: Grant) -> str:
+    """Say what a command lacked, how the user can give it, and what that gives away."""
+    if not needed.key:
+        return f"{needed.cause} Without namespaces only a command with `outside` can use it."
+    setting = next(one for one in (ENV, READ, NETWORK_ALLOW) if one.key == needed.key)
+    flag = grant(settings, setting, *needed.values)
+    return f"{needed.cause} The user can allow it with {flag}. {needed.exposes}"
+
+
 def misplaced_files(layout: Layout, new_in_home: list[str]) -> list[str]:
     """Return a note on the new files in the private home that were meant for the real one.
 
@@ -127,29 +134,12 @@ def _explain_copy(layout: Layout, output: str) -> str | None:
 
 def _explain_network(settings: Settings, output: str) -> str | None:
     """Explain a connection that bypassed the proxy. The proxy explains its own refusals."""
-    for line in output[-20_000:].splitlines():
-        place = re.search(_LOOPBACK, line)
-        if place and re.search(_UNANSWERED, line) and int(place[1]) in _listening_ports():
-            return (
-                f"Port {place[1]} of the user's machine is outside the sandbox, which has its own "
-                "localhost. The user can allow it with "
-                f"{grant(settings, NETWORK_ALLOW, f'127.0.0.1:{place[1]}')}."
-            )
-        if re.search(_UNRESOLVED, line):
-            return (
-                f"The sandbox knows only the host names in {NETWORK_ALLOW.key}. The user can add "
-                f"one with {grant(settings, NETWORK_ALLOW, 'HOST:PORT')}."
-            )
-    return None
-
-
-def _listening_ports() -> set[int]:
-    ports = set()
-    for table in ("tcp", "tcp6"):
-        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as file:
-            rows = (line.split() for line in file)
-            ports |= {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
-    return ports
+    if not re.search(_UNRESOLVED, output[-20_000:]):
+        return None
+    return (
+        f"The sandbox knows only the host names in {NETWORK_ALLOW.key}. The user can add "
+        f"one with {grant(settings, NETWORK_ALLOW, 'HOST:PORT')}."
+    )
 
 
 def _as_path(layout: Layout, word: str) -> str | None:

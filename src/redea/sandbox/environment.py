@@ -3,11 +3,17 @@
 import fnmatch
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from redea.checkouts import read_text
 from redea.sandbox import git
-from redea.sandbox.hidden import PACKAGE_CONFIGS, PERSONAL_CONFIGS, USER_IN_URL, without_credentials
+from redea.sandbox.hidden import (
+    PACKAGE_CONFIGS,
+    PERSONAL_CONFIGS,
+    USER_IN_URL,
+    VARIABLE_IN_CONFIG,
+    without_credentials,
+)
 from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import PATH_VARIABLES, Layout
 from redea.sandbox.paths import list_folder, words
@@ -43,6 +49,7 @@ _NON_INTERACTIVE = {
     "npm_config_update_notifier": "false",
     "COREPACK_ENABLE_DOWNLOAD_PROMPT": "0",
 }
+_SET_INSIDE = words("_ PWD OLDPWD SHLVL HOSTNAME TMPDIR NO_PROXY no_proxy COLUMNS LINES PS1")
 _CACHES = {
     "XDG_CACHE_HOME": "cache",
     "npm_config_cache": "npm",
@@ -89,6 +96,19 @@ def withheld(environ: Mapping[str, str]) -> list[str]:
     ]
 
 
+def not_passed(settings: Settings, environ: Mapping[str, str]) -> set[str]:
+    """Return the names of the host's variables that commands lack, and that could be granted."""
+    inside = {*common_variables(settings, environ), *PROXIES, *_CACHES, *_SET_INSIDE}
+    return {name for name in environ.keys() - inside if environ[name] and not _is_inherited(name)}
+
+
+def registry_variables(layout: Layout, environ: Mapping[str, str]) -> list[str]:
+    """Return the variables that the user's and the project's settings for npm refer to."""
+    own = environ.get("NPM_CONFIG_USERCONFIG") or f"{layout.home}/.npmrc"
+    paths = [own, f"{layout.original}/.npmrc", f"{layout.original}/.yarnrc.yml"]
+    return [name for path in paths for name in re.findall(VARIABLE_IN_CONFIG, read_text(path))]
+
+
 def with_caches(layout: Layout, env: dict[str, str]) -> dict[str, str]:
     """Add the variables that make package managers use the sandbox's own cache."""
     env = env | {name: f"{layout.cache}/{folder}" for name, folder in _CACHES.items()}
@@ -131,10 +151,13 @@ def java_variables(layout: Layout) -> dict[str, str]:
     return {"GRADLE_OPTS": proxy, "MAVEN_OPTS": proxy + cache}
 
 
-def personal_files(layout: Layout, environ: Mapping[str, str], home: str) -> dict[str, bytes]:
+def personal_files(
+    layout: Layout, environ: Mapping[str, str], home: str, passed: Collection[str]
+) -> dict[str, bytes]:
     """Return copies of the user's config files for git and package tools, to put in `home`.
 
-    The certificates and folders that they name are made readable in the layout.
+    The certificates and folders that they name are made readable in the layout. A login stays only
+    if it is the name of a variable that is `passed` to commands.
     """
     config = environ.get("XDG_CONFIG_HOME") or f"{layout.home}/.config"
     sources = {
@@ -150,13 +173,13 @@ def personal_files(layout: Layout, environ: Mapping[str, str], home: str) -> dic
     sources[f"{layout.cache}/cargo/config.toml"] = f"{cargo}/config.toml"
     files = {}
     for target, source in sources.items():
-        if text := without_credentials(_text_unless_hidden(layout, source)):
+        if text := without_credentials(_text_unless_hidden(layout, source), passed):
             layout.show(re.findall(_FILE_SETTING, text))
             files[target] = os.fsencode(text)
     return {**files, **_git_files(layout, home)}
 
 
-def substitutes(layout: Layout) -> dict[str, bytes]:
+def substitutes(layout: Layout, passed: Collection[str]) -> dict[str, bytes]:
     """Return the visible config files that hold credentials, each with a copy that does not."""
     found = {}
     for name in (*_SYSTEM_CONFIGS, *PERSONAL_CONFIGS):
@@ -164,8 +187,8 @@ def substitutes(layout: Layout) -> dict[str, bytes]:
         if layout.zone(path) in _VISIBLE:
             text = read_text(path)
             layout.show(re.findall(_FILE_SETTING, text) if name in _SYSTEM_CONFIGS else ())
-            if without_credentials(text) != text:
-                found[path] = os.fsencode(without_credentials(text))
+            if (safe := without_credentials(text, passed)) != text:
+                found[path] = os.fsencode(safe)
     return found
 
 

@@ -6,7 +6,7 @@ files and of subagents' copies.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from redea.checkouts import read_text
@@ -38,6 +38,7 @@ _CREDENTIALS = words("""
 PACKAGE_CONFIGS = (".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/uv.toml", ".npmrc")
 PERSONAL_CONFIGS = (*PACKAGE_CONFIGS, ".gitconfig", ".cargo/config.toml")
 USER_IN_URL = r"(?<=://)[^/\s]*@"
+VARIABLE_IN_CONFIG = r"\$\{(\w+)\??\}"
 _SECRET_LINE = (
     r"(?im)^[^=\n]*(?:token|password|secret|_auth|extraheader|\bkey(?:file)?\b|client.cert)"
     r"[^=\n]*=.*\n?"
@@ -117,8 +118,16 @@ class HiddenPaths:
         ]
 
 
-def without_credentials(text: str) -> str:
-    return text and re.sub(_SECRET_LINE, "", re.sub(USER_IN_URL, "", text))
+def without_credentials(text: str, variables: Collection[str] = ()) -> str:
+    """Return a config without its logins, apart from those that only name one of `variables`."""
+
+    def kept(line: re.Match[str]) -> str:
+        named = re.fullmatch(
+            rf"""\s*["']?{VARIABLE_IN_CONFIG}["']?\s*""", line[0].partition("=")[2]
+        )
+        return line[0] if named and named[1] in variables else ""
+
+    return text and re.sub(_SECRET_LINE, kept, re.sub(USER_IN_URL, "", text))
 
 
 def _split_glob(pattern: str) -> tuple[str, str]:

@@ -219,6 +219,9 @@ class Layout:
         self.show([sys.base_prefix, "/etc/resolv.conf"])
         self.show(filter(_is_installation, map(os.path.dirname, path)))
         self.show(path)
+        programs = _linked_programs([x for x in path if not self._commands_can_redirect(x)])
+        self.show(filter(_is_installation, {zones.parent(zones.parent(x)) for x in programs}))
+        self.show(programs)
         self.show(_paths_in_variables(environ))
 
     def _grant(self, roots: list[str], readable: list[str]) -> None:
@@ -323,6 +326,14 @@ def _is_installation(prefix: str) -> bool:
     names = set(list_folder(prefix))
     libraries = names & {"lib", "libexec", "pyvenv.cfg", "conda-meta"}
     return bool(libraries) and ".git" not in names and os.path.basename(prefix) != ".local"
+
+
+def _linked_programs(folders: list[str]) -> list[str]:
+    """Return where the links in the user's own folders of programs lead."""
+    own = (x for x in folders if x not in ("/bin", "/sbin", "/usr/bin", "/usr/sbin"))
+    links = (f"{folder}/{name}" for folder in own for name in list_folder(folder))
+    found = (os.path.join(os.path.dirname(x), os.readlink(x)) for x in links if os.path.islink(x))
+    return [os.path.normpath(x) for x in found if os.path.isfile(x) and os.access(x, os.X_OK)]
 
 
 def _paths_in_variables(environ: Mapping[str, str]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from redea.sandbox.backends.base import Backend, Plan
 from redea.sandbox.connection import Channel, StubConnection
 from redea.sandbox.contract import FileError, NetworkGate
-from redea.sandbox.environment import common_variables
+from redea.sandbox.environment import common_variables, registry_variables
 from redea.sandbox.git_login import GitLogin
 from redea.sandbox.hosts import Address, Allowlist, join, split
 from redea.sandbox.layout import Layout, SandboxOptions
@@ -47,6 +47,7 @@ class SandboxNetwork:
         self._connection: StubConnection | None = None
         self._ports = PublishedPorts(self._connect, self._announce)
         self._also_published: set[int] = set()  # by `publish`, and not by the settings
+        self._left_out_of_configs: set[str] = set()  # variables whose lines only a restart adds
         self._inbound_numbers = itertools.count(wire.FIRST_INBOUND)
 
     def attach(
@@ -58,6 +59,8 @@ class SandboxNetwork:
         if not plan["proxy_env"]:  # there is no sandbox, so its network is the user's
             return
         self._connection = connection
+        referred_to = registry_variables(layout, self._options.environ)
+        self._left_out_of_configs = set(referred_to) - backend.variables.keys()
         connection.on_open = partial(self._on_open, connection)
         connection.on_listening = self._ports.on_listening
         if self._user and self._user.uses_git_login and not backend.capabilities.remote:
@@ -79,6 +82,8 @@ class SandboxNetwork:
         only_adds = all(set(old[one]) <= set(settings[one]) for one in (NETWORK_ALLOW, ENV))
         before, after = (Allowlist(one[NETWORK_ALLOW]).loopback_ports() for one in (old, settings))
         if not (self._connection and changed <= set(_LIVE) and only_adds and before == after):
+            return False
+        if self._left_out_of_configs & common_variables(settings, self._options.environ).keys():
             return False
         self.settings = settings
         if self._proxy:

@@ -258,12 +258,13 @@ class ApprovalRequested(Base, frozen=True, tag="approval_requested"):
     needs: Plain[str] = ""
 
     @property
-    def is_for_connection(self) -> bool:
-        return not self.call and self.name == "network"
+    def is_for_running_command(self) -> bool:
+        """Whether a running command waits for it, so that it lapses when the run ends."""
+        return not self.call and self.name in ("network", "access")
 
     @property
     def is_from_director(self) -> bool:
-        return not (self.call or self.is_for_connection or self.held)
+        return not (self.call or self.is_for_running_command or self.held)
 
 
 class ApprovalWithdrawn(Base, frozen=True, tag="approval_withdrawn"):

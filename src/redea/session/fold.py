@@ -177,7 +177,7 @@ def _move_workspace(state: State, workspace: str) -> None:
 
 
 def _drop_connection_requests(state: State) -> None:
-    state.approvals = {n: r for n, r in state.approvals.items() if not r.is_for_connection}
+    state.approvals = {n: r for n, r in state.approvals.items() if not r.is_for_running_command}
 
 
 @_handles

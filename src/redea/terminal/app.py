@@ -11,7 +11,7 @@ from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
 from redea.terminal import keys, slash
 from redea.terminal.composer import FileHistory
-from redea.terminal.dialogs import ask_for_trust, explain_model
+from redea.terminal.dialogs import ask_for_trust, explain_model, offer_registries
 from redea.terminal.screen import Screen
 from redea.terminal.session import Terminal
 
@@ -64,7 +64,9 @@ async def run_local_terminal(
         if not (status and status.remote):
             await ask_for_trust(screen, paths, here, found)
         if not status:
-            explain_model(screen, paths, environ, found().settings)
+            settings = found().settings
+            await offer_registries(screen, paths, here, settings)
+            explain_model(screen, paths, environ, settings)
 
     history = FileHistory(paths.project(workspace) / "history", client.redact)
     return await run_terminal(client, session, prompt, pick=pick, history=history, welcome=welcome)

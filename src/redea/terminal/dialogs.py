@@ -1,4 +1,4 @@
-"""The questions that the terminal puts to the user: approvals, the model's own, and trust."""
+"""The questions that the terminal puts to the user: approvals, the model's, and a first visit's."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -7,9 +7,12 @@ from functools import partial
 from redea.config import trust
 from redea.config.loading import Configuration
 from redea.config.paths import Paths
-from redea.files import decode
+from redea.files import decode, write_settings_file
 from redea.inference import catalog
 from redea.inference.settings import MODEL
+from redea.project.registries import needed_registries
+from redea.sandbox.hosts import REGISTRIES, Allowlist
+from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.service.client import envelope
 from redea.session.commands import Approve, Deny, Interrupt
 from redea.session.events import ApprovalRequested, Scope
@@ -23,6 +26,7 @@ Answer = Approve | Deny | Interrupt
 _TITLES = {
     "bash": "Run this command?",
     "network": "Allow this connection?",
+    "access": "Allow this?",
     "director": "Go ahead?",
 }
 _TITLES |= dict.fromkeys(("write", "edit", "apply_patch", "files"), "Make this change?")
@@ -106,6 +110,25 @@ async def ask_for_trust(
         == 1
     ):
         trust.trust(paths, workspace, files)
+
+
+async def offer_registries(
+    screen: Screen, paths: Paths, workspace: str, settings: Settings
+) -> None:
+    """Offer the hosts that the project's lock files need, once for each project."""
+    asked = paths.project(workspace) / "registries-offered"
+    if asked.exists() or settings[BACKEND] == "none":
+        return
+    listed = Allowlist(settings[NETWORK_ALLOW])
+    needed = (host for preset in needed_registries(workspace) for host in REGISTRIES[preset])
+    if not (hosts := [host for host in needed if not listed.lists(host, 443)]):
+        return
+    options = [Option("Yes, in this project", key="y"), Option("No, ask each time", key="n")]
+    why = f"Its lock files need {', '.join(hosts)}. Commands could also upload to them."
+    menu = Menu("Let commands reach the project's registries?", options, note=why, unasked=True)
+    if await screen.choose(menu) == 0:
+        trust.save_rules(paths, workspace, [f"network({host}:443)" for host in hosts])
+    write_settings_file(asked, b"")
 
 
 def explain_model(

@@ -26,6 +26,7 @@ _TOOLS = {
     "search": "grep glob",
     "todo": "todowrite updateplan",
     "task": "agent",
+    "web": "webfetch websearch",
 }
 _ARGUMENTS_OF_ANY_TOOL = {
     "path": "filepath filename file absolutepath targetfile notebookpath dirpath",
@@ -187,6 +188,11 @@ def _adapt_job(arguments: Json) -> None:
             arguments.setdefault("action", action)
 
 
+def _adapt_web(arguments: Json) -> None:
+    if arguments.get("url"):  # it asks for a part of the page, and gets all of it
+        arguments.pop("prompt", None)
+
+
 _ADAPTERS: dict[str, Callable[[Json], None]] = {
     "bash": _adapt_bash,
     "read": _adapt_read,
@@ -194,4 +200,5 @@ _ADAPTERS: dict[str, Callable[[Json], None]] = {
     "edit": _adapt_edit,
     "search": _adapt_search,
     "job": _adapt_job,
+    "web": _adapt_web,
 }

@@ -21,6 +21,11 @@ from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE, PATIENCE, longest_wait
 
 _MAX_OUTSIDE = 4000  # characters
+# The lines that may show a denial although the status is 0, as it is with `| tail`.
+_REFUSED = (
+    r"(?im)^.*(?:read-only file system|resource busy|permission denied|not permitted"
+    r"|connection refused|connect to the docker|could not resolve host|\bE401\b).*$"
+)
 
 
 class BashArguments(Struct, forbid_unknown_fields=True):
@@ -141,10 +146,10 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
     if end and failed:
         limit = f" Its limit was {command.deadline:g} s." if end.ended_by == "deadline" else ""
         lines.append(f"[The command {describe_exit(end)}.{limit}]")
-    # Git may exit with 0 although it could not write its protected config.
-    if not arguments.outside and (failed or "resource busy" in text[-16_384:]):
+    errors = text[-16_384:] if failed else "\n".join(re.findall(_REFUSED, text[-16_384:]))
+    if not arguments.outside and (errors or "$" in script):
         with contextlib.suppress(SandboxError):  # the outcome is known, whatever fails now
-            alerts += filter(None, [await ctx.sandbox.explain(text[-16_384:])])
+            alerts += filter(None, [await ctx.sandbox.explain(errors, command)])
     lines += notes
     if end is None or end.survivors:
         job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)

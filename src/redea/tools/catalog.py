@@ -11,13 +11,13 @@ from redea.tools.files.search import SEARCH
 from redea.tools.files.write import WRITE
 from redea.tools.job import JOB
 from redea.tools.recall import RECALL
-from redea.tools.session_tools import ASK, MCP, TASK
+from redea.tools.session_tools import ASK, MCP, TASK, WEB
 from redea.tools.todo import TODO
 
 _TITLE_WIDTH = 200
 # This is the order in which the model sees them, so changing it changes every request.
 _STANDALONE = (READ, WRITE, EDIT, PATCH, BASH, SEARCH, JOB, TODO, RECALL)
-BY_NAME = {tool.spec.name: tool for tool in (*_STANDALONE, TASK, ASK, MCP)}
+BY_NAME = {tool.spec.name: tool for tool in (*_STANDALONE, WEB, TASK, ASK, MCP)}
 NAMES = tuple(BY_NAME)
 
 

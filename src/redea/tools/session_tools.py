@@ -1,6 +1,6 @@
-"""Declares `task`, `ask` and `mcp`, whose code needs more of a session than a `Context` offers.
+"""Declares `task`, `ask`, `web` and `mcp`, which need more of a session than a `Context` offers.
 
-The package that has that code passes its `plan` to `task_tool`, `ask_tool` or `mcp_tool`. The
+The package that has a tool's code passes its `plan` to a function such as `task_tool`. The
 constants are the declarations alone, for the catalog, and cannot be run.
 """
 
@@ -31,6 +31,11 @@ class Question(Struct, forbid_unknown_fields=True):
     choices: Annotated[tuple[Annotated[str, Meta(max_length=400)], ...], Meta(max_length=9)] = ()
 
 
+class WebArguments(Struct, forbid_unknown_fields=True):
+    url: str = ""
+    query: str = ""
+
+
 class McpArguments(Struct, forbid_unknown_fields=True):
     search: str = ""
     describe: str = ""
@@ -44,6 +49,10 @@ def task_tool(plan: Callable[[Context, Task], Awaitable[Action]]) -> Tool:
 
 def ask_tool(plan: Callable[[Context, Question], Awaitable[Action]]) -> Tool:
     return replace(ASK, plan=plan)
+
+
+def web_tool(plan: Callable[[Context, WebArguments], Awaitable[Action]]) -> Tool:
+    return replace(WEB, plan=plan)
 
 
 def mcp_tool(plan: Callable[[Context, McpArguments], Awaitable[Action]]) -> Tool:
@@ -79,6 +88,15 @@ ASK = Tool(
     _no_plan,
     effect="idempotent",
     title_from=("question",),
+    confined=True,
+)
+WEB = Tool(
+    ToolSpec("web", "Fetch a `url` as Markdown, or search for a `query`.", schema_of(WebArguments)),
+    WebArguments,
+    _no_plan,
+    effect="read",
+    kind="search",
+    title_from=("url", "query"),
     confined=True,
 )
 MCP = Tool(

@@ -43,6 +43,13 @@ SERVERS: Setting[dict[str, str]] = Setting(
     'Language servers by file extension, such as {rs = "rust-analyzer"}. "" turns one off.',
     check=_check_servers,
 )
+WEB_SEARCH: Setting[bool] = Setting(
+    "web.search",
+    bool,
+    True,
+    "Whether the `web` tool may search through the model's provider, which charges for it.",
+    guard=lambda current, wanted: current or not wanted,
+)
 
 
 def longest_wait(settings: Settings) -> float:

@@ -92,7 +92,12 @@ def _image(picture: Picture) -> Json:
     return {"type": "image", "source": source}
 
 
+class _ServerToolUse(Struct):
+    web_search_requests: Tokens = None
+
+
 class _Usage(Struct):
+    server_tool_use: _ServerToolUse | None = None
     input_tokens: Tokens = None
     output_tokens: Tokens = None
     cache_read_input_tokens: Tokens = None
@@ -110,6 +115,7 @@ class _Part(Struct):
     id: str | None = None
     name: str | None = None
     input: Any = None
+    content: Any = None  # the results of a tool that the provider ran
     text: str | None = None
     thinking: str | None = None
     partial_json: str | None = None
@@ -207,11 +213,14 @@ class Reader(BaseReader[_Event]):
         opened.pieces.append(part.text or part.thinking or part.partial_json or "")
         opened.signature += part.signature or ""
         self.progress += bool(part is opened.start or opened.pieces[-1] or part.signature)
+        self.note_sources(part.content)
         self.show("text", part.text or "")
         self.show("reasoning", part.thinking or "")
 
     def _count(self, usage: _Usage | None) -> None:
         counts = msgspec.structs.asdict(usage) if usage else {}
+        if used := counts.pop("server_tool_use", None):
+            self.receipt.searches = used.web_search_requests or 0
         self._counts |= {name: count for name, count in counts.items() if count}
         read = self._counts.get("cache_read_input_tokens", 0)
         written = self._counts.get("cache_creation_input_tokens", 0)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
+from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request, Source
 from redea.inference.failures import classify
 from redea.session.messages import Call, Json, Stop, valid
 
@@ -32,6 +32,7 @@ class BaseReader(ABC, Generic[Event]):
         self.progress = 0  # grows as the reply does, and not with what only keeps the line open
         self.refused = False  # once this is so, no later event or failure changes it
         self.explanation = ""  # of a refusal
+        self._sources: list[Source] = []
         self.receipt = request.receipt  # `take` keeps it up to date
         self._request, self._on_delta = request, on_delta
         self._splitter = EventSplitter()
@@ -76,6 +77,12 @@ class BaseReader(ABC, Generic[Event]):
             self.progress += 1
             self._on_delta(Delta(kind, valid(text) if self._has_split_characters else text))
 
+    def note_sources(self, entries: object) -> None:
+        """Keep those of a search's results or a text's citations that name a page."""
+        for entry in entries if isinstance(entries, list) else ():
+            if isinstance(entry, dict) and isinstance(url := entry.get("url"), str):
+                self._sources.append(Source(url, str(entry.get("title") or "")))
+
     def error(self, error: object) -> ProviderError:
         """Classify an error that arrived as an event."""
         body = json.dumps({"error": error}).encode()
@@ -96,7 +103,7 @@ class BaseReader(ABC, Generic[Event]):
             whole.append(block)
         usage, cost = self.receipt.usage, self.receipt.cost
         stop = "refusal" if self.refused else stop
-        return Reply(tuple(whole), stop, usage, self.model, cost, self.explanation)
+        return Reply((*whole,), stop, usage, self.model, cost, self.explanation, (*self._sources,))
 
     def _read_whole(self, body: bytes) -> None:
         """Read a body that is no stream: a whole reply, an error, or some other server's page."""

@@ -129,6 +129,7 @@ class _Event(Struct):
 class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
+    annotations: Any = None
 
 
 class _Item(Struct):
@@ -136,6 +137,7 @@ class _Item(Struct):
     call_id: str | None = None
     name: str | None = None
     arguments: Any = None
+    action: Any = None  # of a tool that the provider ran
     content: list[_Part] | None = None
     summary: list[_Part] | None = None
     encrypted_content: str | None = None
@@ -197,10 +199,19 @@ class Reader(BaseReader[_Event]):
             raw = [a | _present(b) for a, b in zip(final, self._items, strict=True)]
         items = msgspec.convert(raw, list[_Item])
         blocks = [block for pair in zip(items, raw, strict=True) if (block := _block(*pair))]
+        self.receipt.searches = sum(map(_is_search, items))
+        for part in (part for item in items for part in item.content or ()):
+            self.note_sources(part.annotations)
         reason = response.incomplete_details and response.incomplete_details.reason
         refused = any(part.refusal for item in items for part in item.content or ())
         self.refused |= refused or reason == "content_filter"
         return self.assemble(blocks, "end" if complete else "length")
+
+
+def _is_search(item: _Item) -> bool:
+    """Whether an item is a search that is charged for, as opening one of its results is not."""
+    action = item.action.get("type") if isinstance(item.action, dict) else "search"
+    return item.type == "web_search_call" and action == "search"
 
 
 def _counted(usage: _Usage) -> Usage:

@@ -54,6 +54,7 @@ class Backend(ABC):
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self.settings, self.environ = settings, environ
         self.allowlist = Allowlist(settings[NETWORK_ALLOW])
+        self.variables = environment.common_variables(settings, environ)
 
     @abstractmethod
     def check_available(self) -> None:
@@ -94,7 +95,7 @@ class Backend(ABC):
             "watch": watch_plan(layout),
             "namespace": layout.namespace,  # a process whose mounts to start from
             "private_home": None,  # the folder that stands in for the user's home
-            "env": {**env, **environment.common_variables(self.settings, self.environ)},
+            "env": {**env, **self.variables},
             "inherit_env_except": None,  # if given, commands also get the stub's own variables
             "proxy_env": proxy_env,  # if empty, there is no proxy
             "forwarded_ports": [port for port in self.allowlist.loopback_ports() if port],

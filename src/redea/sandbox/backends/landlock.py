@@ -50,8 +50,8 @@ class LandlockBackend(LinuxBackend):
         # Landlock cannot mount a private /tmp or home, so both go in a folder in the real /tmp.
         scratch = f"{os.path.realpath('/tmp')}/redea-{os.urandom(6).hex()}"
         home, tmp = f"{scratch}/home", make_private_folder(tmp) or scratch
-        files = environment.personal_files(layout, self.environ, home)
-        with_credentials = environment.substitutes(layout)
+        files = environment.personal_files(layout, self.environ, home, self.variables)
+        with_credentials = environment.substitutes(layout, self.variables)
         layout.zones.update(dict.fromkeys((scratch, tmp), zones.TEMPORARY))
         layout.zones.update(dict.fromkeys(with_credentials, zones.HIDDEN))
         java = f"-Djava.io.tmpdir={scratch} -Duser.home={home}"

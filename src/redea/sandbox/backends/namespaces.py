@@ -25,8 +25,8 @@ class NamespacesBackend(LinuxBackend):
 
     def plan(self, layout: Layout, tmp: str | None) -> Plan:
         tmp = make_private_folder(tmp)
-        files = environment.personal_files(layout, self.environ, layout.home)
-        substitutes = environment.substitutes(layout)
+        files = environment.personal_files(layout, self.environ, layout.home, self.variables)
+        substitutes = environment.substitutes(layout, self.variables)
         # Go's own resolver does not read RES_OPTIONS.
         substitutes[os.path.realpath("/etc/resolv.conf")] = f"options {NAME_OPTIONS}\n".encode()
         has_private_home = layout.zone(layout.home) == zones.HOME

@@ -1,15 +1,8 @@
 """Reads a PDF for the `read` tool, as text and as pictures of its pages."""
 
-import asyncio
-import os
-import sys
-from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import suppress
 
-import msgspec
-
 from redea.errors import RedeaError
-from redea.processes import async_child
 from redea.sandbox.contract import PathInfo
 from redea.tools import images
 from redea.tools.contract import Context, Outcome, Refused
@@ -17,11 +10,10 @@ from redea.tools.files import pdf_worker
 from redea.tools.files.paths import display_path, look_again
 from redea.tools.files.pdf_worker import Pages, Request
 from redea.tools.files.text import displayable
+from redea.tools.parser_process import LIMITS, run_parser
 
 _MAX_BYTES = 64 << 20
-_MAX_REPLY_BYTES = 64 << 20
 _MAX_PAGES = 100  # in one call
-_SECONDS = 60
 _NOTE_BYTES = 480  # the part of the budget that is reserved for the notes after the pages
 
 
@@ -76,28 +68,15 @@ async def read(ctx: Context, entry: PathInfo, first: int, limit: int | None) -> 
     return Outcome("\n".join([*filter(None, parts), f"[{' '.join(notes)}]"]), images=(*pictures,))
 
 
+async def text_of(data: bytes) -> str:
+    """Return the text of a PDF that is no file of the workspace."""
+    found = await _extract(Request(data, 1, _MAX_PAGES, _MAX_BYTES, pictures=0, draw_all=False))
+    if found.error:
+        raise Refused(f"It cannot be read as a PDF: {found.error}")
+    parts = [f"--- page {number} ---\n{page.text}" for number, page in enumerate(found.pages, 1)]
+    return "\n".join([*parts, f"[Pages 1-{len(parts)} of {found.total}.]"])
+
+
 async def _extract(request: Request) -> Pages:
-    """Run `pdf_worker`, without this process's variables, and check what it returns."""
-    argv = [sys.executable, "-P", "-m", pdf_worker.__name__]
-    kept = ("PYTHONPATH", "LD_LIBRARY_PATH")
-    env = {name: os.environ[name] for name in kept if name in os.environ}
-    child = async_child(argv, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env, cwd="/")
-    async with child as process:
-        assert process.stdin and process.stdout
-        try:
-            async with asyncio.timeout(_SECONDS):
-                process.stdin.write(msgspec.msgpack.encode(request))
-                process.stdin.close()
-                try:
-                    await process.stdout.readexactly(_MAX_REPLY_BYTES)
-                except asyncio.IncompleteReadError as ended:  # as it should, within the limit
-                    await process.wait()
-                    return msgspec.msgpack.decode(ended.partial, type=Pages)
-        except (TimeoutError, msgspec.DecodeError):
-            pass
-        finally:
-            if process.returncode is None:
-                process.kill()
-                await process.communicate()
-    limits = f"{pdf_worker.CPU_SECONDS} s or {pdf_worker.MEMORY_BYTES >> 30} GB"
-    return Pages(error=f"it is damaged, or needs over {limits}. Try other pages, or fewer.")
+    failed = Pages(error=f"it is damaged, or needs over {LIMITS}. Try other pages, or fewer.")
+    return await run_parser(pdf_worker.__name__, request, Pages) or failed

@@ -1,23 +1,18 @@
 """A program that takes the text and the pictures of a PDF's pages, with PDFium.
 
-The file may be hostile, and PDFium is native code that cannot be interrupted. So `pdf` runs this
-as a process of its own, which gives up its rights before it parses anything. It reads a `Request`
-and writes `Pages`, both as MessagePack.
+`parser_process` runs it. It reads a `Request` and writes `Pages`.
 """
 
-import resource
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from io import BytesIO
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from redea.sandbox.stub import linux
+from redea.tools.parser_process import give_up_rights
 
-CPU_SECONDS = 20
-MEMORY_BYTES = 1 << 30
 _MAX_PAGE_CHARACTERS = 200_000
 _PICTURE_SIDE = 1400  # pixels
 _HEADER_BYTES = 50  # what a page costs besides its text
@@ -49,7 +44,7 @@ def _pages(request: Request) -> Pages:
 
     Image.preinit()  # no module can be loaded from here on
     "".encode("utf-16-le")
-    _give_up_rights()
+    give_up_rights()
     try:
         document = pypdfium2.PdfDocument(request.data)
         document.init_forms()
@@ -92,27 +87,6 @@ def _picture(page: Any) -> bytes:
     bitmap = page.render(scale=_PICTURE_SIDE / max(*page.get_size(), 1))
     bitmap.to_pil().save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()
-
-
-def _give_up_rights() -> None:
-    """Limit time and memory, and end the right to open a file or a socket or start a process."""
-    if sys.platform == "linux":
-        from redea.sandbox.stub import landlock  # it loads only on Linux
-
-        linux.drop_privileges()
-        with suppress(OSError):  # a kernel without Landlock, where the limits below still hold
-            abi = linux.call("syscall", landlock.CREATE_RULESET, None, 0, 1)
-            rights = sum(bits for since, bits in landlock.RIGHTS_SINCE.items() if since <= abi)
-            landlock.Ruleset(rights, 0b11 * (abi >= landlock.SCOPES_SINCE)).enforce()
-    for kind, limit in (
-        (resource.RLIMIT_CPU, CPU_SECONDS),
-        (resource.RLIMIT_DATA, MEMORY_BYTES),
-        (resource.RLIMIT_CORE, 0),
-        (resource.RLIMIT_NOFILE, 0),
-        (resource.RLIMIT_NPROC, 0),
-    ):
-        with suppress(ValueError):  # it is lower already
-            resource.setrlimit(kind, (limit, limit))
 
 
 if __name__ == "__main__":

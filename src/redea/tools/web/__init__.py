@@ -1,0 +1,1 @@
+"""Fetches pages for the `web` tool, which `engine.web` puts together."""
