@@ -5,14 +5,22 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import cli  # noqa: E402
 from tests.support.box_refusing import refusing  # noqa: E402
 from tests.support.cli import Redea  # noqa: E402
+from tests.support.fork_server import ForkServer  # noqa: E402
 from tests.support.postgres import postgres  # noqa: E402, F401
 from tests.support.program import program  # noqa: E402, F401
 from tests.support.sshd import ssh  # noqa: E402, F401
 
 
+@pytest.fixture(scope="session")
+def fork_server():
+    server = ForkServer({"LANG": "C.UTF-8"})
+    yield server
+    server.close()
+
+
 @pytest.fixture
-def redea(tmp_path):
-    runner = Redea(tmp_path)
+def redea(tmp_path, fork_server):
+    runner = Redea(tmp_path, fork_server)
     with runner.stack:
         yield runner
 

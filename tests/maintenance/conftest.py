@@ -7,10 +7,10 @@ from tests.support.cli import Redea
 
 
 @pytest.fixture
-def other(tmp_path):
+def other(tmp_path, fork_server):
     """Another machine."""
     (tmp_path / "other").mkdir()
-    runner = Redea(tmp_path / "other")
+    runner = Redea(tmp_path / "other", fork_server)
     with runner.stack:
         yield runner
 

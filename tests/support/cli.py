@@ -64,8 +64,8 @@ def processes_with(marker):
 class Redea:
     """Commands act on the session "s" unless they are told otherwise."""
 
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, fork_server=None):
+        self.root, self._fork_server = root, fork_server
         self.home, self.workspace = root / "redea-home", root / "workspace"
         self.workspace.mkdir()
         (root / "home").mkdir()
@@ -86,13 +86,14 @@ class Redea:
         return ["--model", f"{api}/scripted", "--base-url", self.model.url + APIS[api]]
 
     def __call__(self, *words, status=0, stdin=b"", env=None):
-        done = subprocess.run(
-            [*REDEA, *map(str, words)],
-            cwd=self.workspace,
-            env=self.env | (env or {}),
-            input=stdin,
-            capture_output=True,
-        )
+        words, env, server = [*map(str, words)], self.env | (env or {}), self._fork_server
+        is_plain = REDEA[1:] == ["-m", "redea"] and not stdin and sum(map(len, words)) < 10_000
+        if server and is_plain and server.can_run(env):
+            done = server.run(words, self.workspace, env)
+        else:
+            done = subprocess.run(
+                [*REDEA, *words], cwd=self.workspace, env=env, input=stdin, capture_output=True
+            )
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         assert "\nTraceback" not in f"\n{done.stderr}", done.stderr
         assert status in (None, done.returncode), f"exit {done.returncode}: {done.stderr}"
