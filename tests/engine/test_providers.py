@@ -91,7 +91,7 @@ def reject(word, message):
     return check
 
 
-@pytest.mark.parametrize("message", ["messages.3.content.0: invalid", "Something is wrong."])
+@pytest.mark.parametrize("message", ["messages.4.content.0: invalid", "Something is wrong."])
 def test_a_rejected_block_is_set_aside(redea, message):
     script = [bash("echo POI''SON"), bash("echo fine"), say("Done.")]
     assert "set aside" in redea.run(script, before_reply=reject("POISON", message)).stderr

@@ -81,7 +81,7 @@ def test_an_agent_from_a_markdown_file_has_its_own_role_and_tools(redea):
     )
     redea.run({MAIN: [task("Review", agent="critic"), say("Done.")], "Review": [say("Bad.")]})
     (child,) = [turn.body for turn in redea.turns if turn.script == "Review"]
-    assert [tool["name"] for tool in child["tools"]] == ["read"]
+    assert [tool["name"] for tool in child["tools"]] == ["read", "web"]
     assert child["system"][0]["text"].startswith("Be harsh.") and "Finds faults" in redea.sent(0)
 
 

@@ -52,6 +52,7 @@ def answer(method, params):
         return replies_to_listing.pop(0)
     if method == "tools/list":
         schema = {"type": "object", "properties": {"text": {"type": "string"}}}
+        schema["additionalProperties"] = "closed" not in flags
         common = {"inputSchema": schema, "annotations": {"readOnlyHint": True}}
         tools = [{"name": name, "description": about, **common} for name, about in TOOLS.items()]
         page = (

@@ -82,7 +82,8 @@ def test_a_projects_servers_wait_for_trust_and_obey_rules(redea, stdio):
     assert redea.statuses() == ["ok", "denied", "ok", "ok"]
 
 
-def test_a_tool_may_be_called_by_name_and_no_argument_is_dropped(redea, stdio):
+def test_a_tool_may_be_called_by_name_and_no_argument_is_dropped(redea):
+    stdio = Stdio(redea.root, "closed")
     configure(redea, t=stdio.entry)
     extra = call("mcp", call="t__echo", arguments={"text": "x", "dry_run": True})
     redea.run([call("mcp__t__echo", text="hello", description="Greet"), extra, say("Done.")])

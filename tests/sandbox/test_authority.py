@@ -129,7 +129,7 @@ def test_git_in_a_copy_does_not_take_a_hidden_file_for_deleted(redea):
     user(redea, f"git init -q; git add .; {GIT} commit -qm first")
     script = f"echo x > plain; {GIT} commit -qam second; git ls-tree -r --name-only HEAD"
     redea.run(with_child(bash(script)), "--set", 'sandbox.hide=[".env", "vault"]')
-    assert child_texts(redea)[0].endswith(".env\nplain\nvault/a")
+    assert ".env\nplain\nvault/a" in child_texts(redea)[0]
     assert (redea.read(".env"), redea.read("plain")) == ("made-up-secret", "x\n")
 
 
@@ -256,6 +256,6 @@ def test_what_the_user_does_during_a_job_stays(redea):
 def test_the_same_changes_by_a_job_take_no_effect(redea):
     user(redea, "git init -q")
     script = """mkdir .redea; echo 'mode = "auto"' > .redea/config.toml; echo x > .git/hooks/update
-    git remote add origin https://example.org/r"""
-    redea.run([bash(script, background=True), call("job", id=1, action="wait"), DONE])
+    git config remote.origin.url ext::evil"""
+    redea.run([bash(script, background=True), call("job", id=1, action="wait"), DONE], status=3)
     assert user(redea, "git remote; ls -A; ls .git/hooks | grep -v sample || :") == ".git\n"

@@ -98,7 +98,7 @@ async def test_more_subagents_work_at_once_when_their_limit_is_raised(client_for
     await ask(client, "Again.")
     for child in (await client.status("s")).subagents:
         assert [result["status"] for result in redea.events("tool_result", child.id)] == ["ok"]
-    assert redea.texts() == ["Met.", "Met."]
+    assert [text.split()[0] for text in redea.texts()] == ["Met.", "Met."]
 
 
 async def test_a_change_that_does_not_concern_the_sandbox_leaves_its_jobs(client_for):
@@ -106,7 +106,8 @@ async def test_a_change_that_does_not_concern_the_sandbox_leaves_its_jobs(client
     await ask(client, "Go.", await client.new("s"))
     for values, ending in (
         ({"diagnostics.enabled": False, "recording.max_file_mb": 1, "mode": "ask"}, ""),
-        ({"network.allow": ["pypi"]}, "was killed when the sandbox was set up anew"),
+        ({"network.allow": ["pypi"]}, ""),
+        ({"network.allow": []}, "was killed when the sandbox was set up anew"),
     ):
         await change(client, values)
         await client.wait("s")

@@ -153,7 +153,8 @@ class Redea:
 
     def stored(self):
         """Every byte that redea has kept, blobs and large events unpacked."""
-        raw = [path.read_bytes() for path in self.home.rglob("*") if path.is_file()]
+        files = (path for path in self.home.rglob("*") if path.is_file() and not path.is_symlink())
+        raw = [path.read_bytes() for path in files]
         with contextlib.closing(sqlite3.connect(self.home / "journal.db")) as sql:
             blobs = [zlib.decompress(data) for (data,) in sql.execute("SELECT data FROM blobs")]
         return b"".join([*raw, *blobs, json.dumps(self.events()).encode()])
