@@ -1,6 +1,7 @@
 """Calls as models write them after training in other harnesses."""
 
 import json
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from redea.session.messages import Call, arguments_of
 from redea.tools.aliases import with_translation
 from redea.tools.catalog import BY_NAME
 from tests.engine.test_subagents import MAIN, child_results
-from tests.support.cli import bash, call, say, together
+from tests.support.cli import bash, call, processes_with, say, together, until
 
 
 def understood(name, /, **arguments):
@@ -103,3 +104,50 @@ def test_a_failed_edit_stops_the_writing_calls_after_it(redea):
     assert "an earlier edit in this reply failed" in redea.texts()[2]
     assert {path.name for path in redea.workspace.iterdir()} == {"f", "later"}
     redea.assert_healthy()
+
+
+def test_the_options_of_grep_are_honoured(redea):
+    redea.write("a.py", "one\nhit 1\ntwo\nthree\nhit 2\nfour\n")
+    redea.write("b.rs", "hit 3\n")
+    wanted = [
+        ({"type": "py", "-A": 1, "head_limit": 1}, "a.py:2:hit 1\n3-two\n[There are more."),
+        ({"path": "a.py", "-B": 1, "offset": 1}, "4-three\na.py:5:hit 2"),
+        ({"glob": "*.py, *.rs", "output_mode": "count"}, "a.py:2\nb.rs:1"),
+        ({"type": "rust"}, "b.rs:1:hit 3"),
+    ]
+    searches = [call("Grep", pattern="hit", **options) for options, _ in wanted]
+    redea.run([*searches, call("Read", file_path="a.py", offset=-1), say("Done.")])
+    *found, end = redea.texts()
+    assert [text.partition(" Narrow")[0] for text in found] == [text for _, text in wanted]
+    assert "four" in end and "hit" not in end and "head_limit" not in str(redea.turns[0].body)
+
+
+def test_a_job_that_ends_just_before_it_is_waited_for_is_not_told_twice(redea):
+    def let_it_end(record):
+        if record.step == 2:
+            redea.write("go", "")
+            until(lambda: not processes_with(marker))
+
+    marker = f"{redea.root.name}-job"
+    work = "echo 1$$; until [ -e go ]; do sleep 0.02; done; echo END$$"
+    script = [
+        bash(f"sh -c '{work}' {marker}", background=True),
+        call("job", id=1, until="1"),
+        call("job", id=1, action="wait"),
+        say("Done."),
+    ]
+    redea.run(script, before_reply=let_it_end)
+    assert redea.texts()[2].startswith("END") and len(re.findall(r"END\d", redea.sent())) == 1
+
+
+def test_recall_finds_code_that_the_model_wrote(redea):
+    code = 'import os\ndef like(x):\n    return "a"'
+    script = [call("write", path="a.py", content=code), call("recall", query="def like"), say(".")]
+    redea.run(script)
+    assert 'def like(x):\n    return "a"' in redea.texts()[1]
+
+
+def test_the_model_is_told_when_its_tmp_is_gone(redea):
+    redea.run([bash("touch /tmp/helper"), say("Done."), say("Again.")])
+    redea("resume", "s", "More.")
+    assert "/tmp was emptied" in redea.sent()

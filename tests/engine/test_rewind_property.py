@@ -289,6 +289,6 @@ async def do_nothing(*_):
 async def test_a_planted_fault_is_noticed(tmp_path, monkeypatch, target, fault):
     monkeypatch.setattr(target, fault)
     with pytest.raises(AssertionError):
-        for seed in range(20):
+        for seed in (1, 9, 0, *range(10, 27)):  # the first few notice these faults soonest
             (root := tmp_path / str(seed)).mkdir()
             await live(Redea(root), monkeypatch, seed)

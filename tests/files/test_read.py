@@ -51,7 +51,7 @@ async def test_what_is_not_text_gets_a_clear_answer(desk):
     assert "is empty" in await desk.ok(READ, path="d/sub/empty")
     assert "pipe" in await desk.refused(READ, path="pipe")
     assert "does not exist" in await desk.refused(READ, path="nothing/here")
-    assert "from 1" in await desk.refused(READ, path="d", offset=-1)
+    assert "plain text file" in await desk.refused(READ, path="d", offset=-1)
 
 
 async def test_a_second_read_is_a_reference_or_a_diff_while_the_first_is_in_view(desk):

@@ -25,8 +25,8 @@ async def test_context_case_and_files_only(desk):
     desk.put("B.TXT", "needle\n2\n3\n")
     text = await desk.ok(SEARCH, pattern="needle", context=1, ignore_case=True)
     assert text.split() == [
-        *("B.TXT:1:needle", "B.TXT-2-2", "--"),
-        *("a-1-1", "a:2:Needle", "a-3-3", "a:4:needle", "a-5-5", "--", "a-7-7", "a:8:needle"),
+        *("B.TXT:1:needle", "2-2", "--"),
+        *("1-1", "a:2:Needle", "3-3", "a:4:needle", "5-5", "--", "7-7", "a:8:needle"),
     ]
     assert await desk.ok(SEARCH, pattern="needle", files_only=True, context=1) == "B.TXT\na"
     assert await desk.ok(SEARCH, glob="*.txt", ignore_case=True) == "B.TXT"

@@ -26,7 +26,7 @@ async def test_ty_tells_apart_two_symbols_of_one_name(desk):
     text = await desk.ok(SEARCH, symbol="Basket.total")
     assert "Definition of Cart.total" in text and "None of these is defined in Basket" in text
     text = await desk.ok(SEARCH, symbol="total", path="use.py", context=1)
-    assert "shop.py-1-class Cart:\nshop.py:2:" in text and "sums.py" not in text
+    assert "1-class Cart:\nshop.py:2:" in text and "sums.py" not in text
     # The server is running by now, and must hear of what commands change.
     desk.put("closed.py", "from shop import Cart\nCart().total()  # classified\n")
     desk.put("use.py", "from shop import Cart\nCart().total()\n")

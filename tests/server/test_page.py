@@ -223,4 +223,4 @@ def test_a_rewind_takes_git_and_the_files_that_are_picked(serve, redea, visit):
             git(redea.workspace, "status", "--porcelain").split() == ["??", "go", "??", "spared"]
         )
     )
-    assert git(redea.workspace, "rev-list", "--count", "HEAD") == "1"
+    until(lambda: git(redea.workspace, "rev-list", "--count", "HEAD") == "1")

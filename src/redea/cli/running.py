@@ -46,7 +46,7 @@ _SHARED = (_PROMPT, WORKSPACE, IMAGE, _EVENTS, *SETTING_FLAGS)
 
 
 @command(
-    argument("--session", metavar="ID", help="name the session; if it exists, go on with it"),
+    argument("--session", metavar="ID", help="name the session; the same command again resumes it"),
     *_SHARED,
 )
 async def run(args: Arguments) -> int:

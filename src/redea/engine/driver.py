@@ -189,7 +189,7 @@ class Driver:
                 return await runner.run(partial(settle_held_changes, runtime))
             if log.state.subagents and not log.state.crashed:
                 await self._subagents.collect_and_resume()
-        runtime.jobs.record_ended()
+        runtime.jobs.record_ended_unless_asked_for()
         effect = decide(log.state, log.ledger, runtime.settings, self._now())
         # Work that finished just as it was told to stop still counts as done.
         if runner.forced_end and not (isinstance(effect, fx.End) and effect.outcome == "done"):

@@ -28,6 +28,7 @@ from redea.session.changes import digest_of
 from redea.session.events import Alert, Epoch, Notice
 from redea.session.history import BYTES_PER_TOKEN
 from redea.session.limits import window
+from redea.session.messages import Assistant, Call
 from redea.text import abridged
 from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
@@ -178,9 +179,18 @@ async def _tell_surroundings(runtime: Runtime, environment: Environment, *, with
         hosts = ", ".join(abridged(allowed, 30)) or "none"
         others = " The user is asked about any other." if runtime.settings[ATTENDED] else ""
         _tell_if_changed(runtime, "limits on hosts", f"Allowed hosts: {hosts}.{others}")
+        if runtime.has_lost_tmp and _has_used_tmp(runtime):
+            runtime.log.record(Notice("The sandbox's /tmp was emptied after your last answer."))
+        runtime.has_lost_tmp = False
     files, home = runtime.files, str(runtime.services.paths.home)
     if with_git and "git" in environment.programs and checkout_of(files.original, home):
         _tell_if_changed(runtime, "git", await git_summary(runtime.sandbox, files.path))
+
+
+def _has_used_tmp(runtime: Runtime) -> bool:
+    replies = (x for x in runtime.log.state.history.messages if isinstance(x, Assistant))
+    calls = (block for reply in replies for block in reply.blocks if isinstance(block, Call))
+    return any("/tmp/" in call.arguments.replace(runtime.files.path, "") for call in calls)
 
 
 def _tell_if_changed(runtime: Runtime, topic: str, text: str) -> None:

@@ -55,6 +55,11 @@ class JobTracker(Jobs):
                 self._log.record(Alert(f"Job {number}:{self._redactor.text(notes)}"))
             self._log.after_commit(job.output.discard)
 
+    def record_ended_unless_asked_for(self) -> None:
+        """As `record_ended`, but not while a call of `job` is open, which would say it again."""
+        if not any(one.call.name == "job" for one in self._log.state.open_calls):
+            self.record_ended()
+
     async def finish(self, number: int) -> None:
         """Wait for a job's own command, and then end what it left running, such as a daemon."""
         if (job := self.live.get(number)) is None:

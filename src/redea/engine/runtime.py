@@ -171,6 +171,8 @@ class Runtime:
             services, log, lambda: self.settings, self.permissions, options, self.woken.set
         )
         self.tools = ToolRegistry()
+        tmp = services.paths.tmp(log.session)
+        self.has_lost_tmp = bool(log.state.outcome) and not tmp.exists()
         self.keeps_tmp = False  # the user was told of a file in the sandbox's /tmp
         self._earlier_rules = rule_texts(log.state.settings)
 

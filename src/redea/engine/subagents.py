@@ -258,7 +258,7 @@ class Subagents:
             jobs.record_end(number, "was killed", b"", None)
         elif not self._children.is_paused(ended := work.result()):
             outcome = await self._merge_and_report(ended, task)
-            how = "has finished" if outcome.status == "ok" else "has failed"
+            how = "has finished" if outcome.status == "ok" else "has ended with a problem"
             room = self._runtime.output_budget
             jobs.record_end(number, how, outcome.text.encode(), outcome.text, room)
 

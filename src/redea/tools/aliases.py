@@ -20,7 +20,8 @@ from redea.tools.contract import Tool
 # In these tables a name is written as `_plain` leaves it.
 _TOOLS = {
     "bash": "shell shellcommand execcommand executebash runshellcommand runterminalcmd",
-    "read": "readfile",
+    "read": "readfile ls listdir",
+    "job": "bashoutput killshell killbash",
     "write": "writefile createfile",
     "edit": "multiedit editfile strreplace",
     "search": "grep glob",
@@ -46,6 +47,21 @@ _ARGUMENTS = {
     "task": {"agent": "subagenttype", "background": "runinbackground", "id": "resume taskid"},
     "ask": {"choices": "options"},
     "mcp": {"arguments": "args"},
+}
+_JOB_ACTIONS = {"bashoutput": "read", "killshell": "kill", "killbash": "kill"}
+# Ripgrep's names for kinds of files, where the name is not the only extension.
+_FILE_TYPES = {
+    **dict.fromkeys(["py", "python"], "py,pyi"),
+    **dict.fromkeys(["ts", "typescript"], "ts,tsx,mts,cts"),
+    "js": "js,jsx,mjs,cjs,vue",
+    "rust": "rs",
+    "ruby": "rb",
+    "c": "c,h",
+    "cpp": "cpp,cc,cxx,hpp,hh,hxx,h",
+    "csharp": "cs",
+    "kotlin": "kt,kts",
+    "markdown": "md",
+    "yaml": "yaml,yml",
 }
 _MIN_MILLISECONDS = 4000
 _DAY = 86_400  # seconds
@@ -103,6 +119,8 @@ def _tool_call(name: str, given: Json, tools: Mapping[str, Tool]) -> tuple[str, 
     meant = _meant(name, tools, _TOOLS)
     if (_plain(name), meant) == ("glob", "search") and "glob" not in given:
         given = {"glob" if key == "pattern" else key: value for key, value in given.items()}
+    if meant == "job" and _plain(name) in _JOB_ACTIONS:
+        given = {"action": _JOB_ACTIONS[_plain(name)], **given}
     return meant, given
 
 
@@ -173,12 +191,19 @@ def _adapt_edit(arguments: Json) -> None:
 def _adapt_search(arguments: Json) -> None:
     if arguments.get("-n") is True:  # lines are always numbered
         del arguments["-n"]
-    for side in ("-A", "-B"):
-        if _is_number(arguments.get(side)) and _is_number(context := arguments.get("context", 0)):
-            arguments["context"] = max(arguments.pop(side), context)
+    for side, own in (("-A", "after"), ("-B", "before")):
+        if side in arguments:
+            arguments[own] = arguments.pop(side)
     mode = arguments.get("output_mode")
-    if mode in ("content", "files_with_matches") and "files_only" not in arguments:
-        arguments["files_only"] = arguments.pop("output_mode") != "content"
+    if mode in ("content", "files_with_matches", "count") and "files_only" not in arguments:
+        del arguments["output_mode"]
+        arguments["count" if mode == "count" else "files_only"] = mode != "content"
+    glob, kind = arguments.get("glob"), arguments.get("type")
+    if isinstance(kind, str) and kind.isalnum() and not glob:
+        arguments["glob"] = f"*.{{{_FILE_TYPES.get(arguments.pop('type'), kind)}}}"
+    elif isinstance(glob, str) and re.fullmatch(r"\*\.\w+([, ]+\*\.\w+)+", glob):
+        extensions = ",".join(re.findall(r"\w+", glob))
+        arguments["glob"] = f"*.{{{extensions}}}"
 
 
 def _adapt_job(arguments: Json) -> None:

@@ -12,6 +12,8 @@ from redea.nested import parse_json
 from redea.session.messages import Call, Json
 from redea.tools.contract import Tool
 
+UNLISTED = msgspec.Meta(extra={"unlisted": True})
+"""Annotates an argument that only translated calls use, and that the schema need not pay for."""
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
@@ -64,7 +66,7 @@ def schema_of(annotation: Any) -> Json:
         return {"type": "object", "additionalProperties": True}
     if annotation in _JSON_TYPES:
         return {"type": _JSON_TYPES[annotation]}
-    fields = msgspec.structs.fields(annotation)
+    fields = [f for f in msgspec.structs.fields(annotation) if UNLISTED not in get_args(f.type)]
     schema = {"type": "object", "properties": {f.name: schema_of(f.type) for f in fields}}
     required = [field.name for field in fields if field.required]
     return schema | {"required": required} if required else schema

@@ -84,7 +84,7 @@ async def _plan_outside(ctx: Context, arguments: BashArguments) -> Action:
 BASH = Tool(
     ToolSpec(
         "bash",
-        "Run a command with no input. The directory and exported variables persist. "
+        "Run a command with no input. The directory and exported variables persist, not functions. "
         "A slow or background command becomes a job.",
         schema_of(BashArguments),
     ),

@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from redea.session import events as e
-from redea.session.messages import Call, ToolSpec
+from redea.session.messages import Call, ToolSpec, arguments_of
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import terminal_text
@@ -118,10 +118,24 @@ async def _text(ctx: Context, event: e.Event) -> str:
             return event.text if whole is None else terminal_text(whole)
         case e.AssistantMessage():
             calls = (b for b in event.blocks if isinstance(b, Call) and b.name != "recall")
-            return "\n".join([event.text, *(f"{c.name} {c.arguments}" for c in calls)]).strip()
+            return "\n".join([event.text, *map(_call_text, calls)]).strip()
         case e.UserMessage():
             return event.text
     return ""
+
+
+def _call_text(call: Call) -> str:
+    """Return a call with its strings unescaped, so that code in it can be found and copied."""
+
+    def lines(name: str, value: object) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from lines(f"{name}.{key}".lstrip("."), inner)
+        else:
+            yield f"{name}: {value}"
+
+    arguments = arguments_of(call)
+    return "\n".join([call.name, *(lines("", arguments) if arguments else [call.arguments])])
 
 
 async def _search(ctx: Context, arguments: RecallArguments) -> Outcome:

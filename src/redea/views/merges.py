@@ -93,7 +93,8 @@ def summarise_merge(report: MergeReport) -> str:
 
 def merge_for_model(report: MergeReport) -> list[str]:
     """What the model of the receiving session must know, in a sentence or a list each."""
-    notes = ["Its changes are merged into your files."] if report.changes else []
+    extent = ", apart from conflicts" * bool(report.conflicts)
+    notes = [f"Its changes are merged into your files{extent}."] if report.changes else []
     if report.conflicts:
         notes.append(f"Resolve these conflicts:{_bullets(_by_path(report.conflicts))}")
     if commits := "; ".join(abridged(report.commits, _TOLD_TO_MODEL)):

@@ -1,4 +1,4 @@
-"""Turns the hits of a search into redacted lines for the model, in grep's format."""
+"""Turns the hits of a search into redacted lines. Only those that match name their file."""
 
 import re
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ async def format_hits(ctx: Context, hits: Sequence[SearchHit], room: int) -> tup
         # A file's secrets are learnt from its name in a matching line, so context needs one.
         start, has_match, previous = len(lines), False, -1
         for hit, text in zip(own, texts, strict=False):
-            sign = "-" if hit.column is None else ":"
+            place = f"{hit.line}-" if hit.column is None else f"{name}:{hit.line}:"
             new = ["--"] if has_context and lines and hit.line != previous + 1 else []
-            new.append(f"{name}{sign}{hit.line}{sign}{text}" if hit.line else name)
+            new.append(f"{place}{text}" if hit.line else name)
             if (room := room - sum(len(line.encode()) + 1 for line in new)) < 0:
                 return lines if has_match else lines[:start], False
             lines += new

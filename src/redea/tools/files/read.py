@@ -51,14 +51,15 @@ class Excerpt(Struct, frozen=True):
 
 
 async def plan(ctx: Context, arguments: ReadArguments) -> Action:
-    if min(arguments.offset or 0, arguments.limit or 0) < 0:
+    if (arguments.limit or 0) < 0:
         raise Refused("`offset` is a line number, from 1, and `limit` a number of lines.")
     located = await locate(ctx, arguments.path)
     path = await ctx.sandbox.resolve(located)
     first = min(arguments.offset or 1, 1 << 48)
 
     async def run() -> Outcome:
-        outcome = await _read(ctx, path, first, arguments.limit or None)
+        start = first if first > 0 else await _from_end(ctx, path, -first)
+        outcome = await _read(ctx, path, start, arguments.limit or None)
         if located == absolute(ctx, arguments.path):
             return outcome
         note = f"[Its name only looks like the one you gave: {display_path(ctx, located)!a}.]"
@@ -110,6 +111,20 @@ async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excer
     if not ended and len(wanted) > 1:
         wanted.pop()
     return Excerpt(wanted, start - 1 + len(lines) if known else None, encoding)
+
+
+async def _from_end(ctx: Context, path: str, lines: int) -> int:
+    """Return the number of the first of a text file's last lines."""
+    entry = await look_again(ctx, path, MAX_FETCHED_WHOLE)
+    if entry.kind == "missing":
+        raise await not_found(ctx, path)
+    if (
+        entry.data is None
+        or notebook.is_notebook(path)
+        or not (document := document_of(entry.data))
+    ):
+        raise Refused("A negative `offset` needs a plain text file of up to 2 MB. Use tail.")
+    return max(1, len(split_lines(document.text)) - lines + 1)
 
 
 async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outcome:

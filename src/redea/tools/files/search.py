@@ -1,5 +1,6 @@
 """The `search` tool. The sandbox searches, and this applies the rules and explains the result."""
 
+from collections import Counter
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import PurePosixPath
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from redea.sandbox.contract import FileError, SearchHit, SearchQuery, SearchResult, SkipReason
 from redea.session.messages import ToolSpec
 from redea.text import abridged, one_line
-from redea.tools.arguments import schema_of
+from redea.tools.arguments import UNLISTED, schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.files import symbols
 from redea.tools.files.hits import format_hits
@@ -21,6 +22,8 @@ from redea.tools.language_servers import NoServer
 
 _NOTE_BYTES = 600  # the part of the budget that is reserved for the notes after the hits
 _MAX_SURVEYED = 2000  # files
+_MAX_COUNTED = 5000  # lines
+_Lines = Annotated[int, Meta(ge=0, le=500)]
 _REASONS: dict[SkipReason, str] = {
     "ignored": "ignored",
     "binary": "binary",
@@ -36,11 +39,16 @@ class SearchArguments(Struct, frozen=True, forbid_unknown_fields=True):
     pattern: str | None = None
     path: str | None = None
     glob: str | None = None
-    context: Annotated[int, Meta(ge=0, le=500)] = 0
+    context: _Lines = 0
     ignore_case: bool = False
     files_only: bool = False
     multiline: bool = False
     symbol: str | None = None
+    before: Annotated[_Lines | None, UNLISTED] = None
+    after: Annotated[_Lines | None, UNLISTED] = None
+    head_limit: Annotated[int, Meta(ge=0), UNLISTED] = 0  # matches to show
+    offset: Annotated[int, Meta(ge=0), UNLISTED] = 0  # matches to skip
+    count: Annotated[bool, UNLISTED] = False
 
 
 async def plan(ctx: Context, arguments: SearchArguments) -> Action:
@@ -49,19 +57,21 @@ async def plan(ctx: Context, arguments: SearchArguments) -> Action:
     path = await ctx.sandbox.resolve(await locate(ctx, arguments.path or ctx.workspace))
     pattern = symbols.pattern_for(arguments.symbol) if arguments.symbol else arguments.pattern or ""
     lists_files = arguments.files_only or not pattern
+    context = max(arguments.context, arguments.before or 0, arguments.after or 0)
+    limit = 1000 if lists_files or context or arguments.multiline else 200
     query = SearchQuery(
         path,
         pattern,
         arguments.glob or "",
-        limit=1000 if lists_files or arguments.context or arguments.multiline else 200,
-        context=arguments.context,
+        limit=_MAX_COUNTED if arguments.count or arguments.offset else limit,
+        context=context,
         ignore_case=arguments.ignore_case,
         files_only=arguments.files_only,
         multiline=arguments.multiline,
     )
     if arguments.symbol:
         return Action(partial(_search_symbol, ctx, query, arguments.symbol), reads=(path,))
-    return Action(partial(_search, ctx, query), reads=(path,))
+    return Action(partial(_search, ctx, query, arguments), reads=(path,))
 
 
 SEARCH = Tool(
@@ -80,7 +90,7 @@ SEARCH = Tool(
 )
 
 
-async def _search(ctx: Context, query: SearchQuery) -> Outcome:
+async def _search(ctx: Context, query: SearchQuery, arguments: SearchArguments) -> Outcome:
     found = await ctx.sandbox.search(query)
     # Text from a Mac may spell an accented letter as two characters, which no model would type.
     if not found.hits and (apart := normalize("NFD", query.pattern)) != query.pattern:
@@ -88,14 +98,34 @@ async def _search(ctx: Context, query: SearchQuery) -> Outcome:
             found = await ctx.sandbox.search(replace(query, pattern=apart))
     if not (hits := _open_hits(ctx, query, found)):
         return Outcome(await _nothing_found(ctx, query, found))
-    lines, is_all = await format_hits(ctx, hits, ctx.output_budget - _NOTE_BYTES)
-    if found.more or not is_all:
+    wanted, has_later = _selected(hits, arguments)
+    lines, is_all = await format_hits(ctx, wanted, ctx.output_budget - _NOTE_BYTES)
+    if arguments.count:
+        counts = Counter(display_path(ctx, hit.path) for hit in hits if hit.column is not None)
+        lines, is_all, has_later = [f"{name}:{n}" for name, n in counts.items()], True, False
+    if found.more or has_later or not is_all:
         lines.append("[There are more. Narrow the pattern, path or glob.]")
     if not query.pattern and [hit.path for hit in hits] == [query.path]:
         lines.append("[That is a file. Use read to see its text.]")
     if skipped := _skipped(ctx, query, found):
         lines.append(f"[Passed over: {'; '.join(skipped)}.]")
     return Outcome("\n".join(lines))
+
+
+def _selected(hits: list[SearchHit], arguments: SearchArguments) -> tuple[list[SearchHit], bool]:
+    """Return the matches that were asked for, with their context, and whether more follow."""
+    matches = [hit for hit in hits if hit.column is not None or not hit.line]
+    end = arguments.offset + (arguments.head_limit or len(matches))
+    before, after = (
+        arguments.context if x is None else x for x in (arguments.before, arguments.after)
+    )
+    near = {
+        (hit.path, line)
+        for hit in matches[arguments.offset : end]
+        for line in range(hit.line - before, hit.line + after + 1)
+    }
+    is_whole = (arguments.offset, before) == (0, after) and end >= len(matches)
+    return [hit for hit in hits if is_whole or (hit.path, hit.line) in near], end < len(matches)
 
 
 async def _search_symbol(ctx: Context, query: SearchQuery, symbol: str) -> Outcome:
@@ -107,8 +137,8 @@ async def _search_symbol(ctx: Context, query: SearchQuery, symbol: str) -> Outco
         room = ctx.output_budget - _NOTE_BYTES
         return Outcome(await symbols.describe(ctx, symbol, query, hits, room, more=found.more))
     except NoServer as cause:
-        note = f"[No language server answered: {cause}. These are matches of the word.]"
-        return Outcome(f"{note}\n{(await _search(ctx, query)).text}")
+        note = f"[No language server answered: {cause}. These are matches of its last word.]"
+        return Outcome(f"{note}\n{(await _search(ctx, query, SearchArguments())).text}")
 
 
 def _open_hits(ctx: Context, query: SearchQuery, found: SearchResult) -> list[SearchHit]:
@@ -136,6 +166,8 @@ async def _nothing_found(ctx: Context, query: SearchQuery, found: SearchResult) 
         text += " Give one as `path` to search it."
     if not query.multiline and ("\n" in query.pattern or r"\n" in query.pattern):
         text += " A match across lines needs `multiline`."
+    if r"\|" in query.pattern:
+        text += r" Alternatives are written a|b, and \| matches a bar."
     return text
 
 
