@@ -184,3 +184,23 @@ def test_a_checkout_can_change_a_tracked_protected_file(redea, both_boxes):
     assert redea.texts()[:2] == ["The command succeeded. It printed nothing."] * 2
     assert "held back" in redea.texts()[2] and "x" not in git(redea.workspace, "diff", "--stat")
     assert git(redea.workspace, "show", "tools:.mcp.json") == listed
+
+
+def test_a_pulled_change_that_is_held_back_is_not_reverted(redea):
+    new_repository(theirs := redea.root / "theirs")
+    (theirs / ".husky").mkdir()
+    commit(theirs, ".husky/pre-commit", "old")
+    git(redea.root, "clone", "-q", "theirs", "workspace")
+    commit(theirs, ".husky/pre-commit", "new")
+    change = "echo two > a.txt; git -c user.name=A -c user.email=a@example.org commit"
+    script = [bash("git pull -q"), bash(f"{change} -am Two"), bash(f"{change} -m Two a.txt")]
+    redea.run([*script, say("Done.")], "--set", f'sandbox.read=["{theirs}"]', status=3)
+    assert redea.statuses() == ["ok", "error", "ok"] and "would revert it" in redea.texts()[1]
+    assert git(redea.workspace, "show", "HEAD:.husky/pre-commit") == "new"
+
+
+def test_a_rule_for_a_branch_allows_any_spelling_of_it(redea, origin):
+    cloned(redea, origin)
+    rule = 'policy.allow=["bash(git push origin fix-*)"]'
+    redea.run([bash("git push origin HEAD:fix-9"), say("Done.")], "--set", rule)
+    assert on_server(redea) == ["fix-9", "main"]

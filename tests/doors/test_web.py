@@ -14,7 +14,8 @@ from tests.support.network import Authority
 
 HTML = {"content-type": "text/html"}
 GUIDE = """<html><head><meta charset="windows-1252"><script>track()</script></head><body>
-<nav><a href="/">Home</a></nav><form><h1>Café guide</h1><p>See <a href="../api">the API</a>.
+<nav><a href="/">Home</a></nav><form><header><h1>Café guide</h1></header>10<sup>6</sup>
+<p role=tabpanel hidden>With yarn</p><p>See <a href="../api">the API</a>.
 <pre><code class="language-sh">make  install</code></pre></form></body></html>"""
 
 
@@ -64,10 +65,19 @@ def test_pages_come_as_readable_text(redea, site):
     page, data, printed, binary, missing = texts_in_order(redea)
     assert "# Café guide" in page and f"[the API]({site.url}/docs/api)" in page
     assert "```sh\nmake  install\n```" in page and "track()" not in page and "Home" not in page
+    assert "10^6" in page and "With yarn" in page
     assert data.endswith('\n{"a": "<b>"}') and "In print" in printed
     assert "256 bytes of application/zip" in binary
     assert missing.startswith("The server answered 404") and missing.endswith("No such page")
     redea.assert_healthy()
+
+
+def test_a_page_starts_at_its_content_and_is_decoded_as_a_browser_would(redea, site):
+    page = b'<div>Menu</div><div role="main">\x93One\x94<h2 id="two">Two</h2></div>'
+    site.pages["/"] = 200, {"content-type": "text/html; charset=iso-8859-1"}, page
+    redea.run(fetching(site, "/", "/#two"), *site.allowed)
+    whole, section = texts_in_order(redea)
+    assert whole.endswith("]\n“One”\n\n## Two") and section.endswith("#two on.]\n## Two")
 
 
 def test_every_redirect_is_judged(redea, site):

@@ -17,3 +17,4 @@ def test_a_port_is_offered_and_then_linked(serve, redea, visit):  # noqa: F811
     press(page, "Publish")
     address = page.get_by_role("link", name="http://localhost:").get_attribute("href")
     assert test_ports.page(address) == b"Hello"
+    assert page.get_by_role("button", name="Publish").count() == 0

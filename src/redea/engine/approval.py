@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import msgspec
@@ -26,8 +27,10 @@ from redea.policy.judge import (
 )
 from redea.policy.rules import PathRule, Rule
 from redea.policy.settings import Mode
+from redea.policy.shell.staging import stages_everything
 from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
+from redea.sandbox.git import INDEX
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND, GIT_LOGIN, OUTSIDE
 from redea.session.changes import digest_of
@@ -50,6 +53,10 @@ _MAX_PREVIEW = 200_000  # bytes
 _MAX_OPEN_HOST_QUESTIONS = 20
 _REFUSALS_TOLD = 5
 _RUNS_OUTSIDE = "It runs outside the sandbox, with all your rights, files and logins."
+_STAGES_HELD = (
+    "Nothing ran. Git has a newer version of {} than the disk, where the change waits for the "
+    "user. Staging everything would revert it, so name the files to add or commit."
+)
 _RUNS_LATER = "Such a file makes programs run outside the sandbox, without being asked to."
 
 
@@ -169,6 +176,8 @@ class Permissions:
         call, redact = call_state.call, ctx.redactor.text
         verdict = await self._judge(ctx, call.name, tool, action)
         verdict = self._ask_if_as_user(verdict, action, pushes)
+        if action.command and (reverted := await self._would_revert(ctx, action.command)):
+            return ToolResult(call.id, call.name, "error", _STAGES_HELD.format(reverted))
         if verdict.decision == "deny":
             return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
@@ -209,11 +218,26 @@ class Permissions:
             needs=OUTSIDE.key if action.outside else GIT_LOGIN.key if pushes else "",
         )
 
+    async def _would_revert(self, ctx: Context, command: str) -> str:
+        """The held files, as after a pull, whose old content this command would stage."""
+        held = [change for request in self._log.state.held_requests for change in request.held]
+        if not (held and stages_everything(command, ctx.cwd)):
+            return ""
+        changes = await ctx.sandbox.describe_held(held)
+        return ", ".join(abridged([one.path for one in changes if INDEX in one.in_git], 5))
+
     def judge_words(self, words: Sequence[str]) -> Verdict:
         """What the rules say to one command. It is asked about unless a rule allows it."""
         if self.mode == "read-only":
             return Verdict("deny", "The mode is read-only.")
         return self._policy("ask").judge_words(words)
+
+    def _judge_push(self, push: PlannedPush) -> Verdict:
+        """A rule such as `git push origin fix-*` also allows `git push origin HEAD:fix-1`."""
+        verdict = self.judge_words(push.words)
+        by_destination = [re.sub(r"^[\w/.-]+:(?=\w[\w/.-]*$)", "", x) for x in push.words[3:]]
+        other = self.judge_words([*push.words[:3], *by_destination])
+        return other if (verdict.decision, other.decision) == ("ask", "allow") else verdict
 
     def _ask_if_as_user(
         self, verdict: Verdict, action: Action, pushes: Sequence[PlannedPush]
@@ -225,7 +249,7 @@ class Permissions:
             return Verdict("deny", "The mode is read-only.")
         if action.outside:
             return Verdict("ask", _RUNS_OUTSIDE, approvers=verdict.approvers)
-        unruled = [self.judge_words(push.words) for push in pushes]
+        unruled = [self._judge_push(push) for push in pushes]
         if verdict.decision == "allow" and all(one.decision == "allow" for one in unruled):
             return verdict
         offers = (verdict if verdict.decision == "ask" else unruled[0]).rules
@@ -339,7 +363,8 @@ def git_warning(changes: Sequence[HeldChange]) -> str:
         return ""
     return (
         f"Git already has the new content, in {' and '.join(abridged(list(places), 3))}, so a "
-        "checkout of yours could install it. To take it out, commit the version that is on disk."
+        "checkout of yours could install it. Committing the version that is on disk takes it out, "
+        "which is a revert if it came with a pull."
     )
 
 

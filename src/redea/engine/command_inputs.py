@@ -119,12 +119,9 @@ class CommandInputs:
             self._show("Staged:", [line.partition("\t")[2] for line in staged])
 
     def _show(self, title: str, rows: list[str], limit: int = _MAX_SHOWN) -> None:
-        if rows:
-            self.lines += [
-                "",
-                title,
-                *(f"  {self._cut(row, 200)}" for row in abridged(rows, limit)),
-            ]
+        shown = [f"  {self._cut(row, 200)}" for row in abridged(rows, limit)]
+        if rows and not {title, *shown} <= set(self.lines):  # a script may run git several times
+            self.lines += ["", title, *shown]
 
     def _cut(self, text: str, length: int) -> str:
         return one_line(self._ctx.redactor.text(text), length)  # a cut could split a secret

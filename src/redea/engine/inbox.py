@@ -9,6 +9,7 @@ compaction and changes of settings.
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 
@@ -374,8 +375,10 @@ def command_files(runtime: Runtime) -> dict[str, SlashCommand]:
 
 async def _run_slash(runtime: Runtime, command: Slash) -> None:
     """Run an extension's command or expand a file's. Either can make the user's next message."""
-    if command.name == "publish" and command.argument.strip().isdecimal():
+    if command.name == "publish":
         try:
+            if not re.fullmatch(r"\s*[0-9]{1,5}\s*", command.argument):
+                raise FileError("Give one port, as in /publish 3000.")
             await runtime.sandbox.publish(int(command.argument))
         except FileError as error:
             runtime.log.record(Alert(str(error)))

@@ -33,6 +33,7 @@ class SessionAccess:
         self._services, self._options, self._wake = services, options, wake
         self._approved: dict[str, Sequence[PlannedPush]] = {}  # by the key of their call
         self._running: set[str] = set()
+        self.published_ports: set[int] = set()
 
     def is_granted(self, setting: Setting[Any]) -> bool:
         """Whether a setting that lends the user's rights is on. On a server the default is off."""
@@ -57,7 +58,9 @@ class SessionAccess:
             return False
         summary = f"add {', '.join(grant.values)} to {grant.key}, for this session"
         jobs = any(not job.end for job in self._log.state.jobs.values())
-        ends_jobs = " It may start the sandbox anew, which ends its jobs." * jobs
+        ends_jobs = " It starts the sandbox anew, which ends its jobs." * (
+            jobs and grant.needs_restart
+        )
         request = ApprovalRequested(
             "", "access", summary, f"{grant.cause} {grant.exposes}{ends_jobs}"
         )

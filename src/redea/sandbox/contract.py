@@ -208,10 +208,13 @@ class Grant(Struct, frozen=True):
     values: tuple[str, ...]
     cause: str  # a sentence on what is lacking
     exposes: str  # a sentence on what the grant gives away
+    needs_restart: bool = True
 
 
 class UserAccess(Protocol):
     """How the sandbox asks the session about what is the user's, such as ports and git's login."""
+
+    published_ports: set[int]  # by `Sandbox.publish`, and kept for the session's next sandbox
 
     async def offer(self, grant: Grant) -> bool:
         """Ask for a grant, if someone is there to give it. It holds from the next step on."""
@@ -320,7 +323,7 @@ class Sandbox(Protocol):
         """Judge and record a connection as a command's. Returns the addresses that it may use."""
 
     async def publish(self, port: int) -> None:
-        """Open a port on which a command listens on the user's loopback, until the sandbox ends."""
+        """Open a port on which a command listens on the user's loopback."""
 
     async def explain(self, output: str, command: Command | None = None) -> str | None:
         """Return what the sandbox denied, going by a command's errors, and the remedy.

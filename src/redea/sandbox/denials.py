@@ -50,7 +50,10 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
             f"{path} may be new in a folder that holds hidden files. Without namespaces, a program "
             "that is made there can be run only from the next command on, so run it again."
         )
-    add = f"--add-dir {shlex.quote(_nearest_folder(path))}"
+    folder = _nearest_folder(path)
+    if writing and folder in ("/", "/tmp", "/var/tmp"):  # far more than anyone should grant
+        return f"{path} is not writable in the sandbox. Use the workspace or $TMPDIR."
+    add = f"--add-dir {shlex.quote(folder)}"
     if writing:
         return f"{path} is not writable in the sandbox. The user can allow it with {add}."
     return (

@@ -19,6 +19,7 @@ from redea.checkouts import GitRules, checkout_at, checkout_of, read_pointer, up
 from redea.sandbox.paths import list_folder
 
 ConfigEntries = list[tuple[str, str]]
+INDEX = "the index"  # as `holders` names it
 _MAX_TIPS = 500
 
 # Keys that name no program, no other file and no credential.
@@ -28,13 +29,14 @@ _HARMLESS_KEYS = (
     r"|autocrlf|safecrlf|precomposeunicode|quotepath|sparsecheckout|sparsecheckoutcone)"
     r"|extensions\.(objectformat|refstorage)|(commit|tag)\.gpgsign|push\.default|gc\.auto"
     r"|merge\.conflictstyle|advice\.\w+|merge\.ff|fetch\.prune|rerere\.enabled|rebase\.auto\w+"
-    r"|push\.(autosetupremote|followtags)|lfs\.(repositoryformatversion|.+\.access)"
+    r"|blame\.ignorerevsfile|push\.(autosetupremote|followtags)|lfs\.(repositoryformatversion|.+\.access)"
     r"|remote\.(pushdefault|.+\.(url|pushurl|fetch|prune|tagopt|promisor|partialclonefilter))"
     r"|branch\..+\.(remote|pushremote|merge|rebase|description)|submodule\.(.+\.)?(url|active|branch)"
 )
 # Other global keys that are copied inside. Files that they name become readable.
 _PERSONAL_KEYS = (
     r"safe\.directory|http\.sslca(info|path)|filter\.lfs\.\w+|init\.templatedir|hook\..+"
+    r"|gpg\.ssh\.allowedsignersfile"
 )
 _HOOK_NAME = r"(pre|post|prepare)-[a-z-]+|(commit|applypatch)-msg|reference-transaction"
 # A repository's config can come with a download, so it reveals only files that have such a name.
@@ -85,7 +87,9 @@ def inspect(folder: str, home: str, environ: Mapping[str, str]) -> RepositoryAcc
             found.protected.append(os.path.join(os.path.dirname(source), path))
         elif scope == "global" and re.fullmatch(_PERSONAL_KEYS, key):
             found.settings.append((key, path))
-            found.readable += [path] * (key.startswith(("http", "init")) and path.startswith("/"))
+            found.readable += [path] * (
+                key.startswith(("http", "init", "gpg")) and path.startswith("/")
+            )
         elif scope == "global" and re.fullmatch(r"url\..+\.(push)?insteadof", key):
             has_login = re.search(r"https?://[^/]*@", key + value)
             found.settings += [] if has_login else [(key, value)]
@@ -235,7 +239,7 @@ def holders(files: Mapping[str, bytes], environ: Mapping[str, str]) -> dict[str,
         places = {ref: f"the branch {ref.removeprefix('refs/heads/')}" for ref in refs}
         if not _output([*start, "symbolic-ref", "-q", "HEAD"], offline):
             places["HEAD"] = "the commit at HEAD"
-        places[":0"] = "the index"
+        places[":0"] = INDEX
         asked = [(path, ref) for path in tops if tops[path] == top for ref in places]
         lines = os.fsencode("\n".join(f"{ref}:{os.path.relpath(p, top)}" for p, ref in asked))
         blobs = _output([*start, "cat-file", "--batch-check=%(objectname)"], offline, lines)

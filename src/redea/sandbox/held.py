@@ -197,7 +197,7 @@ class AutoRunGuard:
             hooks = " In a package.json, only the keys for git hooks are held."
             notes.insert(
                 0,
-                f"The change to {names} is held back, because it would make something run outside "
+                f"The change to {names} is held back, because it could make something run outside "
                 "the sandbox. It is made if the user approves it, which may be only after the "
                 "final answer. Work goes on without it: the file is as it was, and another change "
                 "to it would replace this one."

@@ -46,7 +46,7 @@ class SandboxNetwork:
         self._relay: Service | None = None
         self._connection: StubConnection | None = None
         self._ports = PublishedPorts(self._connect, self._announce)
-        self._also_published: set[int] = set()  # by `publish`, and not by the settings
+        self._also_published = self._user.published_ports if self._user else set()
         self._left_out_of_configs: set[str] = set()  # variables whose lines only a restart adds
         self._inbound_numbers = itertools.count(wire.FIRST_INBOUND)
 
@@ -94,6 +94,8 @@ class SandboxNetwork:
     async def admit(self, host: str, port: int) -> list[Address]:
         from redea.sandbox.proxy import Refusal
 
+        if host in ("localhost", "127.0.0.1", "::1") and self._ports.is_listening(port):
+            raise FileError(f"Port {port} is inside the sandbox, so use curl.")
         try:
             return await self.proxy.router.admit(split(join(host, port))[0], port)
         except Refusal as refusal:

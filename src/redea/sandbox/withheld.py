@@ -42,15 +42,15 @@ def grants(
 ) -> Iterator[Grant]:
     """Yield the grants that a command seems to have needed. `output` has its errors, if any."""
     lines = [line[:2000] for line in output.splitlines()]
-    yield from _sockets_and_devices(layout, lines)
+    yield from _sockets_and_devices(layout, lines, command.script[:2000])
     yield from _local_services(lines)
     withheld = environment.not_passed(settings, environ) - command.variables.keys()
     withheld -= set(re.findall(rf"\b({_NAME})(?:=| in )", command.script))
     names = re.findall(rf"\$\{{?({_NAME})", command.script)
     names += (x for line in lines if re.search(_UNSET, line) for x in re.findall(_NAME, line))
     names += ["DOCKER_HOST"] * bool(re.search(_NO_DOCKER, output))
-    if _registry_refused(command, output):
-        names += environment.registry_variables(layout, environ)
+    in_configs = environment.registry_variables(layout, environ)
+    names += in_configs if _registry_refused(command, output) else []
     for name in dict.fromkeys(name for name in names if name in withheld):
         cause = f"The user's variable {name} is not set in the sandbox."
         yield Grant(
@@ -58,6 +58,7 @@ def grants(
             (name,),
             cause,
             "Once allowed, every command can read it, and send it to allowed hosts.",
+            needs_restart=name in in_configs,
         )
 
 
@@ -78,7 +79,7 @@ def _registry_refused(command: Command, output: str) -> bool:
     return bool(re.search(_NO_LOGIN, output) and re.search(_PACKAGE_TOOL, command.script + output))
 
 
-def _sockets_and_devices(layout: Layout, lines: list[str]) -> Iterator[Grant]:
+def _sockets_and_devices(layout: Layout, lines: list[str], script: str) -> Iterator[Grant]:
     if any(re.search(_NO_GPU, line) for line in lines):
         devices = sorted(path for pattern in _GPU_DEVICES for path in glob.glob(pattern))
         if missing := tuple(path for path in devices if path not in layout.zones):
@@ -86,7 +87,8 @@ def _sockets_and_devices(layout: Layout, lines: list[str]) -> Iterator[Grant]:
                 "Once allowed, commands can use its driver, which is a large part of the kernel."
             )
             yield Grant(READ.key, missing, "The sandbox has no GPU.", exposes)
-    failures = (line for line in lines if re.search(_UNREACHED, line))
+    failures = [line for line in lines if re.search(_UNREACHED, line)]
+    failures += [script] if failures else []  # the message may not repeat the path
     for named in dict.fromkeys(x for line in failures for x in re.findall(r"/\w[\w./@-]*\w", line)):
         path = os.path.realpath(named)
         mode = os.stat(path).st_mode if os.path.exists(path) else 0

@@ -32,7 +32,7 @@ class NamespacesBackend(LinuxBackend):
         has_private_home = layout.zone(layout.home) == zones.HOME
         if not has_private_home:  # the real one is visible, with the user's own files
             files = {path: text for path, text in files.items() if zones.within(path, layout.cache)}
-        return self.linux_plan(layout, {}) | {
+        return self.linux_plan(layout, {"TMPDIR": "/tmp"}) | {
             "confinement": "namespaces",
             "private_home": layout.home if has_private_home else None,
             "files": files,

@@ -75,9 +75,10 @@ export class Transcript {
       case "files":
         return h("p.note.files", null, "Changed ", item.text.split("\n").join(", "));
       case "port":
+        if (item.detail) document.querySelector(`[data-offered="${Number(item.text)}"]`)?.remove();
         return h(
           "p.note",
-          null,
+          { "data-offered": item.detail ? null : item.text },
           item.detail
             ? [`Port ${item.text} is open at `, h("a", { href: item.detail, target: "_blank", rel: "noopener noreferrer" }, item.detail)]
             : [`A command listens on port ${item.text}. `, button("Publish", () => this.onPublish(item.text), { style: "quiet.drives" })],
