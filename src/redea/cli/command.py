@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct
 
+from redea.cli.foreign_flags import refuse_foreign_flags
 from redea.cli.table import COMMANDS, TERMINAL
 from redea.config.loading import REGISTRY, from_layers
 from redea.config.options import check_session_id
@@ -49,7 +50,8 @@ class Command(Struct, frozen=True):
 
     def parser(self) -> argparse.ArgumentParser:
         name = self.work.__name__.rstrip("_")
-        prog = f"redea {name}" if name in COMMANDS else "redea"
+        name = "run" if (is_print := name == "print") else name
+        prog = "redea -p" if is_print else f"redea {name}" if name in COMMANDS else "redea"
         parser = _Parser(
             prog,
             description=COMMANDS.get(name, TERMINAL)[1],
@@ -67,6 +69,7 @@ class Command(Struct, frozen=True):
         if PROGRAM in self.arguments and "--" in words:  # argparse loses it after a flag
             words, program = words[: words.index("--")], words[words.index("--") + 1 :]
         args, rest = parser.parse_known_args(words)
+        refuse_foreign_flags(rest)
         if rest:  # this parser lets a prompt follow flags, but loses the meaning of `--`
             args = (
                 parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)

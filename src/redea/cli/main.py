@@ -61,8 +61,10 @@ def _split(words: Sequence[str]) -> tuple[str, list[str]]:
         start += 2
     if start < len(words) and words[start] in COMMANDS:
         return words[start], [*words[:start], *words[start + 1 :]]
-    if "-p" in words:
-        return "run", [word for word in words if word != "-p"]
+    if "-p" in words or "--print" in words:
+        return "-p", [word for word in words if word not in ("-p", "--print")]
+    if words[:1] == ["exec"]:
+        raise UsageError('`exec` is Codex\'s command. Use redea run "PROMPT".')
     if not words or words[0].startswith("-") or " " in words[0].strip():
         return "terminal", list(words)
     # One bare word is a prompt too, unless it looks like a slip of the fingers.

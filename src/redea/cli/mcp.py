@@ -14,9 +14,8 @@ import msgspec
 from redea.cli.command import JSON, WORKSPACE, Arguments, argument, as_json, command, say, warn
 from redea.cli.setup import settings_given, workspace_given
 from redea.config.paths import find_paths
-from redea.config.trust import is_trusted
+from redea.config.servers import declared_servers
 from redea.errors import RedeaError, UsageError
-from redea.files import read_settings_file
 from redea.mcp import config
 from redea.mcp.config import PROJECT_FILE, DeclaredServer
 from redea.mcp.settings import Server, literal_secrets
@@ -45,12 +44,9 @@ class _KnownServers:
         self.workspace, self.settings = workspace_given(args), settings_given(args)
         paths = find_paths(os.environ)
         self.config = paths.config
-        project = read_settings_file(Path(self.workspace, PROJECT_FILE))
-        where = self.settings, self.workspace, self.config
-        every, warnings = config.find_entries(*where, project)
-        trusted = is_trusted(paths, self.workspace)
-        self.usable = every if trusted else config.find_entries(*where, None)[0]
-        self.untrusted = {n: entry for n, entry in every.items() if self.usable.get(n) != entry}
+        self.usable, self.untrusted, warnings = declared_servers(
+            paths, self.settings, self.workspace
+        )
         warn(*warnings)
 
     def servers(self, entries: dict[str, DeclaredServer]) -> McpServers:
@@ -61,7 +57,9 @@ class _KnownServers:
         if name in self.usable:
             return self.usable[name]
         if name in self.untrusted:
-            raise UsageError(f"{name} is in {PROJECT_FILE}. Read that, and run `redea trust`.")
+            raise UsageError(
+                f"{name} is in {self.untrusted[name].origin}. Read that, and run `redea trust`."
+            )
         raise UsageError(f"There is no MCP server `{name[:64]}`. `redea mcp list` shows them.")
 
 

@@ -28,9 +28,10 @@ from redea.config.declarations import ISOLATE
 from redea.config.loading import from_layers
 from redea.directors.builtin import GOAL, VERIFY
 from redea.errors import RedeaError, UsageError
+from redea.inference.contract import Delta
 from redea.service.local import LocalClient, NotRunning
 from redea.service.manager import Start
-from redea.session.events import AttemptEnded, AttemptsStarted, RunEnded
+from redea.session.events import AttemptEnded, AttemptsStarted, Event, RunEnded
 from redea.session.settings import ATTEMPT_COUNT
 from redea.text import count, dollars, duration, one_line, safe
 from redea.views.attempts import attempts_table
@@ -39,6 +40,8 @@ from redea.views.transcript import Line, changed_checks_warning, how_to_settle
 EXIT_STATUS = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 130}
 _EXIT_ON_SIGTERM = 128 + signal.SIGTERM
 _QUEUED_HINT_AFTER = 5.0  # seconds
+
+_Show = Callable[[Event], None]
 
 _PROMPT = argument("prompt", nargs="?", metavar="PROMPT", help="what to do; - reads standard input")
 _EVENTS = argument("--json", action="store_true", help="print events instead of the answer")
@@ -110,10 +113,15 @@ async def refuse_late_flags(
         raise UsageError(f"Session {session} is done, so --attempts needs a prompt.")
 
 
-async def start_and_follow(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
-    """Begin a session or go on with it, show its progress, and return the exit status."""
+async def start_and_follow(
+    client: LocalClient, session: str, start: Start, *, json: bool, instead: _Show | None = None
+) -> int:
+    """Begin a session or go on with it, show its progress, and return the exit status.
+
+    `instead` is given each event, and then has the standard output to itself.
+    """
     was_unread = has_unread_input()  # which the user has been told
-    status = await _run(client, session, start, json=json)
+    status = await _run(client, session, start, json=json, instead=instead)
     if start.prompt and has_unread_input() and not was_unread:
         raise RedeaError(
             "Standard input arrived after the run had started, so the model never saw it. To wait "
@@ -122,12 +130,15 @@ async def start_and_follow(client: LocalClient, session: str, start: Start, *, j
     return status
 
 
-async def _run(client: LocalClient, session: str, start: Start, *, json: bool) -> int:
+async def _run(
+    client: LocalClient, session: str, start: Start, *, json: bool, instead: _Show | None
+) -> int:
     seen = await client.head(session)
+    follow = partial(_follow, client, session, seen, json=json, instead=instead)
     await client.start(session, start)
     if session in client.owned_sessions:  # it runs in this process, so signals must stop the run
         signals = _Signals(client)
-        status = await _follow(client, session, seen, json=json)
+        status = await follow()
         return (
             _EXIT_ON_SIGTERM
             if signals.terminated and status == EXIT_STATUS["interrupted"]
@@ -138,18 +149,22 @@ async def _run(client: LocalClient, session: str, start: Start, *, json: bool) -
         later = " New settings apply from its next step." if start.layers else ""
         warn(f"Session {session} is under way.{later}")
     async with _explaining_delays(client, [session]):
-        return await _follow(client, session, seen, json=json)
+        return await follow()
 
 
-async def _follow(client: LocalClient, session: str, seen: int, *, json: bool) -> int:
+async def _follow(
+    client: LocalClient, session: str, seen: int, *, json: bool, instead: _Show | None = None
+) -> int:
     """Show the events after `seen`, and then how the session stands. Returns the exit status."""
     progress = Progress(session, json=json, can_save_rules=not await client.is_remote(session))
     async for item in client.follow(session, seen):
         progress.add(item)
+        if instead and not isinstance(item, Delta):
+            instead(item)
     ended = await client.wait(session)
     if json and ended.seq <= seen:  # it had ended before we followed it, so that was not printed
         print(as_json(ended))
-    elif ended.outcome == "done" and not json:
+    elif ended.outcome == "done" and not (json or instead):
         _print_answer(ended.text, progress)
     await _report(client, session, ended, progress, seen)
     if progress.lost:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 import msgspec
 
@@ -21,6 +21,7 @@ from redea.cli.command import (
 )
 from redea.cli.progress import paint
 from redea.config import trust as trusting
+from redea.config.inventory import inventory
 from redea.config.loading import REGISTRY, configure
 from redea.config.options import check_workspace
 from redea.config.paths import find_paths
@@ -29,6 +30,7 @@ from redea.files import decode
 from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.inference.wire import require_key
+from redea.project.items import Item
 from redea.service.checks import Finding, check_sandbox
 from redea.service.live_check import LiveCheck
 from redea.service.local import LocalClient
@@ -125,8 +127,11 @@ async def models(args: Arguments) -> int:
 @command(WORKSPACE, argument("--revoke", action="store_true", help="stop trusting it"))
 async def trust(args: Arguments) -> int:
     workspace, paths = workspace_given(args), find_paths(os.environ)
-    files = {} if args.revoke else trusting.gated_files(workspace)
-    trusting.trust(paths, workspace, files)
+    files: dict[str, bytes] = {}
+    for folder, found in trusting.project_files(paths, workspace).items():
+        if found or folder == workspace:
+            trusting.trust(paths, folder, found := {} if args.revoke else found)
+        files |= {os.path.relpath(f"{folder}/{name}", workspace): found[name] for name in found}
     for name, data in files.items():
         say(f"{name}:\n  " + decode(data).rstrip().replace("\n", "\n  "))
     if files:
@@ -152,10 +157,11 @@ class _Checks:
         self._places = find_paths(os.environ)
         self._workspace = workspace_given(args)
         self.chosen = Settings()
+        self.items: list[Item] = []
 
     async def settings(self) -> tuple[str, str]:
         found = configure(self._places, os.environ, self._workspace, {}, self._args.layers)
-        self.chosen = found.settings
+        self.chosen, self.items = found.settings, inventory(self._places, found, self._workspace)
         return f"valid; yours go in {self._places.config_file}", " ".join(found.warnings)
 
     async def store(self) -> tuple[str, str]:
@@ -188,6 +194,16 @@ class _Checks:
         return LiveCheck(name, self.chosen, os.environ, self._places.cache / "models")
 
 
+def _findings_by_file(items: list[Item]) -> Iterator[Finding]:
+    """Yield a finding for each file of the set-up, with what becomes of each item in it."""
+    for file in dict.fromkeys(item.file for item in items):
+        own = [item for item in items if item.file == file]
+        lines = [f"{x.state}: {one_line(x.what, 100)}{x.why and f' ({x.why})'}" for x in own]
+        is_whole = all(item.state == "used" for item in own)
+        text = file + ("\n    " if own[1:] else " - ") + "\n    ".join(lines)
+        yield Finding("set-up", "ok" if is_whole else "warning", text)
+
+
 async def _try(check: Callable[[], Awaitable[tuple[str, str]]]) -> Finding:
     try:
         text, caveat = await check()
@@ -216,6 +232,8 @@ async def doctor(args: Arguments) -> int:
     report(Finding("redea", "ok", f"{__version__} on Python {sys.version.split()[0]}"))
     checks = (parts.settings, parts.store, parts.model, parts.sandbox)
     settings, _, model, _ = [report(await _try(check)) for check in checks]
+    for finding in _findings_by_file(parts.items):
+        report(finding)
     if args.live and "problem" not in (settings.status, model.status):
         async with contextlib.aclosing(parts.live()) as live:
             warn(live.announcement())

@@ -51,6 +51,8 @@ TERMINAL = ("interactive", "The interactive terminal")  # what `redea` alone sta
 
 def load_command(name: str) -> Any:
     """The `Command` of this name. The terminal's is "terminal"."""
+    if name == "-p":
+        return import_module("redea.cli.printing").PRINT
     module = import_module(f"redea.cli.{COMMANDS.get(name, TERMINAL)[0]}")
     # A function takes an underscore where Python has its name already.
     return getattr(module, f"{name}_", None) or getattr(module, name)

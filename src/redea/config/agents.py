@@ -8,7 +8,7 @@ from redea.config.declarations import AGENTS, BUILTIN_TOOLS, ROLE, SUBAGENT, TAS
 from redea.config.loading import REGISTRY, from_layers, mode_of, narrowed
 from redea.directors.builtin import GOAL, SCHEMA, VERIFY
 from redea.errors import UsageError
-from redea.inference.catalog import provider_of
+from redea.inference.catalog import model_of_provider, provider_of
 from redea.inference.settings import BASE_URL, EFFORT, MODEL, PRICE, SUMMARISER, TOOL_PROTOCOL
 from redea.policy.settings import ALLOW, DENY, MODE
 from redea.project.agent_files import AgentFile
@@ -81,8 +81,8 @@ def _table(file: AgentFile, parent: Settings, tools: Collection[str]) -> dict[st
     elif file.rules:
         table |= {MODE.key: "ask", ALLOW.key: file.rules}
     # Anyone's repository can hold such a file, so it cannot send work to another provider.
-    if file.model and file.model.startswith(f"{provider_of(parent[MODEL])}/"):
-        table[MODEL.key] = file.model
+    if model := model_of_provider(provider_of(parent[MODEL]), file.model or "", parent):
+        table[MODEL.key] = model
     return table
 
 

@@ -1,6 +1,6 @@
 """The settings of runs, subagents, workers and the store, which no lower package declares."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -33,6 +33,12 @@ STANDALONE: Setting[bool] = Setting(
     False,
     "Use none of your own or the project's settings files, MCP servers, extensions and commands. "
     "The library's coding_tools=False sets this.",
+)
+FOREIGN_FILES: Setting[bool] = Setting(
+    "project.foreign_files",
+    bool,
+    True,
+    "Whether Claude Code's and Codex's files are read, your own and the project's.",
 )
 ENGINE: Setting[str | None] = Setting(
     "fleet.engine",
@@ -86,6 +92,14 @@ ROLE: Setting[str | None] = Setting(
     None,
     "Text that replaces the opening of the system prompt, which says what the agent is.",
     inherited=False,
+)
+APPENDED: Setting[str] = Setting("prompt.append", str, "", "Text for the system prompt's end.")
+UNAPPROVED: Setting[Literal["wait", "deny"]] = Setting(
+    "run.unapproved",
+    Literal["wait", "deny"],
+    "wait",
+    "Whether a call that needs approval waits for it, or is denied so that the run goes on.",
+    recorded=False,
 )
 ISOLATE: Setting[bool] = Setting(
     "isolate",

@@ -1,20 +1,23 @@
 """Collects every setting, and merges the layers that apply in a workspace."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.config import declarations
 from redea.config.paths import Paths
+from redea.config.project_layers import claude_layers, seen_from
 from redea.config.trust import CONFIG, is_trusted
 from redea.directors import builtin as directors
 from redea.errors import UsageError
 from redea.extensions import settings as extensions
 from redea.files import decode, encoding_of, read_settings_file
+from redea.hooks import settings as hooks
 from redea.inference import catalog
 from redea.inference import settings as inference
 from redea.inference.catalog import price_of
@@ -23,12 +26,15 @@ from redea.inference.settings import BASE_URL, MODEL, PRICE, SUMMARISER
 from redea.mcp import settings as mcp
 from redea.policy import settings as policy
 from redea.policy.settings import MODE, Mode, default_mode, without_void_rules
+from redea.project.items import Item
+from redea.project.root import project_folders
 from redea.sandbox import settings as sandbox
 from redea.sandbox.settings import BACKEND
 from redea.session import settings as session
 from redea.session.settings import ATTEMPT_COUNT, FALLBACK, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
-from redea.settings.layers import Layer, Registry, Typed, merge, narrow, parse_settings
+from redea.settings.layers import Layer, Registry, Typed, entries, merge, narrow, parse_settings
+from redea.text import abridged, one_line
 from redea.tools import settings as tools
 from redea.tracing import settings as tracing
 from redea.workspace import settings as recording
@@ -37,7 +43,7 @@ REGISTRY: Registry = {
     setting.key: setting
     for setting in declared_in(
         *(inference, policy, sandbox, session, declarations),
-        *(tools, directors, recording, extensions, tracing, mcp),
+        *(tools, directors, recording, extensions, tracing, mcp, hooks),
     )
 }
 
@@ -46,6 +52,7 @@ class Configuration(Struct, frozen=True):
     settings: Settings
     warnings: Sequence[str] = ()  # for the user
     requested_settings: Mapping[str, Any] = {}  # what a fleet's task asked for, granted or not
+    items: Sequence[Item] = ()  # of other harnesses' settings files
 
 
 def configure(
@@ -57,34 +64,71 @@ def configure(
 ) -> Configuration:
     """Merge, weakest first: the user's file, the project's, variables, `recorded` and `given`."""
     recorded, warnings = without_void_rules(recorded)
-    project = Path(workspace, CONFIG)
-    standalone = from_layers(Layer("the session", recorded, "other"), *given)[
-        declarations.STANDALONE
-    ]
-    data = None if standalone or project == paths.config_file else read_settings_file(project)
-    trusted = data is None or is_trusted(paths, workspace, {CONFIG: data})
+    session = Layer("the session", recorded, "other")
+    standalone = from_layers(session, *given)[declarations.STANDALONE]
     own = {} if standalone else _parse(paths.config_file, read_settings_file(paths.config_file))
+    folders = [] if standalone else project_folders(workspace, paths.home)
+    files = [Layer(str(paths.config_file), own, "other"), *_project_layers(paths, folders)]
+    reads_foreign = from_layers(files[0], session, *given)[declarations.FOREIGN_FILES]
+    foreign, items = claude_layers(paths, folders) if folders and reads_foreign else ([], [])
     layers = [
-        Layer(str(paths.config_file), own, "other"),
-        Layer(str(project), _parse(project, data), "project", trusted),
+        *files,
+        *(_without(layer, from_layers(*files).values) for layer in foreign),
         *(
             Layer(f"${s.env}", {s.key: Typed(environ[s.env])}, "other")
             for s in REGISTRY.values()
             if s.env and environ.get(s.env)
         ),
-        Layer("the session", recorded, "other"),
+        session,
         *given,
     ]
     settings, withheld = merge(REGISTRY, layers)
-    if other := _other_model_of_address(settings, layers[:2]):
+    if other := _other_model_of_address(settings, files):
         label = settings.origin(BASE_URL).label
         warnings.append(f"The base URL in {label} is for {other}. To use it, pass --base-url.")
         values = {key: value for key, value in settings.values.items() if key != BASE_URL.key}
         settings = Settings(values, settings.origins)
-    warning = (
-        f"Ignored in {project} until you read it and run `redea trust`: {', '.join(withheld)}."
-    )
-    return Configuration(settings, [*warnings, warning] if withheld else warnings)
+    for layer in (layer for layer in files if not layer.trusted):
+        if keys := ", ".join(key for key in dict.fromkeys(withheld) if key in layer.values):
+            warnings.append(
+                f"Ignored in {layer.label} until you read it and run `redea trust`: {keys}."
+            )
+    return Configuration(settings, [*warnings, *_not_in_force(items)], items=items)
+
+
+def _project_layers(paths: Paths, folders: list[str]) -> Iterator[Layer]:
+    """Yield a layer for the settings file of each folder that has one, the outermost first."""
+    for folder in reversed(folders):
+        path = Path(folder, CONFIG)
+        if path != paths.config_file and (data := read_settings_file(path)) is not None:
+            checked = from_layers(Layer(str(path), _parse(path, data))).values
+            # A table is given as it was written, so that it merges key by key.
+            values = _raw_tables(_parse(path, data), seen_from(checked, folder, folders[0]))
+            yield Layer(str(path), values, "project", is_trusted(paths, folder, {CONFIG: data}))
+
+
+def _raw_tables(raw: Mapping[str, Any], checked: Mapping[str, Any]) -> dict[str, Any]:
+    written = {setting.key: value for setting, value in entries(REGISTRY, raw, "")}
+    return {key: x if isinstance(x, list | tuple) else written[key] for key, x in checked.items()}
+
+
+def _without(layer: Layer, chosen: Collection[str]) -> Layer:
+    """A foreign layer without the single values, such as the mode, that redea's own files set."""
+    kept = {k: v for k, v in layer.values.items() if isinstance(v, list) or k not in chosen}
+    return replace(layer, values=kept)
+
+
+def _not_in_force(items: Sequence[Item]) -> Iterator[str]:
+    """Yield a warning for each file with restrictions that do not hold, or that needs trust."""
+    for file in dict.fromkeys(item.file for item in items):
+        own = [item for item in items if item.file == file]
+        limits = [one_line(x.what, 80) for x in own if x.restricts and x.state == "not supported"]
+        if limits:
+            listed = "; ".join(abridged(limits, 4))
+            yield f"Not in force from {file}: {listed}. `redea doctor` says why."
+        if waiting := [one_line(x.what, 60) for x in own if x.state == "needs trust"]:
+            listed = "; ".join(abridged(sorted(waiting, key=lambda x: x[:4] != "hook"), 3))
+            yield f"Ignored in {file} until you read it and run `redea trust`: {listed}."
 
 
 def _other_model_of_address(settings: Settings, files: list[Layer]) -> str | None:
@@ -140,7 +184,7 @@ def configure_session(
     if settings[BASE_URL] is None and environ.get(catalog.address_variable(provider, settings)):
         address = catalog.resolve(model, settings, environ).base_url
         settings = settings.replaced({BASE_URL.key: address})
-    return Configuration(settings, found.warnings)
+    return replace(found, settings=settings)
 
 
 def _tied_to_model(before: str | None, after: str | None) -> set[str]:

@@ -9,18 +9,24 @@ import tomli_w
 from redea.config.paths import Paths
 from redea.errors import UsageError
 from redea.files import decode, read_settings_file, write_settings_file
+from redea.foreign.claude_settings import PROJECT_FILES
+from redea.foreign.servers import CODEX_CONFIG
 from redea.nested import parse_toml
 from redea.policy.grammar import readings
+from redea.project.root import project_folders
 from redea.session.changes import digest_of
 
 CONFIG = ".redea/config.toml"
 EXTENSION_FOLDER = ".redea/extensions"
+# Each of these is trusted by itself, since its own product rewrites it all the time.
+FOREIGN = (*PROJECT_FILES, CODEX_CONFIG)
 
 
-def gated_files(workspace: str) -> dict[str, bytes]:
+def gated_files(workspace: str, *, foreign: bool = False) -> dict[str, bytes]:
     """The contents of the project's files that could run code on the host or widen access."""
     root = Path(workspace)
     paths = [root / CONFIG, root / ".mcp.json", *sorted(root.glob(f"{EXTENSION_FOLDER}/**/*.py"))]
+    paths += [root / name for name in FOREIGN if foreign]
     contents = {str(path.relative_to(root)): read_settings_file(path) for path in paths}
     return {name: data for name, data in contents.items() if data is not None}
 
@@ -34,10 +40,25 @@ def is_trusted(folders: Paths, workspace: str, read: Mapping[str, bytes] | None 
     """Whether the user has trusted the project's files as they are now.
 
     Pass in `read` the files that will be used, so that they cannot change between check and use.
+    Other harnesses' files count only if they are among those.
     """
     if (known := read_settings_file(folders.project(workspace) / "trusted")) is None:
         return False
-    return known == _fingerprint({**gated_files(workspace), **(read or {})})
+    lines, read = set(known.splitlines()), read or {}
+    foreign = {name: read[name] for name in FOREIGN if name in read}
+    if not set(_fingerprint(foreign).splitlines()) <= lines:
+        return False
+    if foreign and len(foreign) == len(read):
+        return True
+    own = {k: v for k, v in {**gated_files(workspace), **read}.items() if k not in FOREIGN}
+    endings = tuple(f" {name!a}".encode() for name in FOREIGN)
+    return {x for x in lines if not x.endswith(endings)} == set(_fingerprint(own).splitlines())
+
+
+def project_files(paths: Paths, workspace: str) -> dict[str, dict[str, bytes]]:
+    """The files that need trust, by folder, from the workspace up to the project's root."""
+    folders = project_folders(workspace, paths.home)
+    return {x: gated_files(x, foreign=x != str(paths.home)) for x in folders}
 
 
 def trust(folders: Paths, workspace: str, files: dict[str, bytes]) -> None:

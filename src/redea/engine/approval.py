@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from redea.config.declarations import ATTENDED
+from redea.config.declarations import ATTENDED, UNAPPROVED
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
@@ -26,7 +26,7 @@ from redea.policy.judge import (
     path_offer,
 )
 from redea.policy.rules import PathRule, Rule
-from redea.policy.settings import Mode
+from redea.policy.settings import DENY, Mode
 from redea.policy.shell.staging import stages_everything
 from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
@@ -144,6 +144,17 @@ class Permissions:
         """What the rules say to touching these resolved paths. The mode asks nothing."""
         return self._policy(self.mode).judge(self._subject(tool, None, reads, edits))
 
+    def may_apply(self, rules: Sequence[str], subject: Subject) -> bool:
+        """Whether one of these rules applies to a call, or might."""
+        policy = Policy(Settings({DENY.key: tuple(rules)}), "auto", self.workspace)
+        seen = self._subject(subject.tool, subject.command, subject.reads, subject.edits)
+        return policy.judge(seen).decision != "allow"
+
+    def objection_to(self, script: str) -> str:
+        """Why a script that the user's command file names may not run unasked, or ""."""
+        mode = self.mode if self._settings()[BACKEND] == "none" else "auto"
+        return self._policy(mode).judge(self._subject("bash", script, (), ())).reason
+
     def intended_by(self, actor: str, command: str) -> list[str]:
         """The files that a person's own command plainly changes, if they could approve that.
 
@@ -182,6 +193,9 @@ class Permissions:
             return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
             return None
+        if self._settings()[UNAPPROVED] == "deny":
+            text = f"Not run: it needs approval, and nobody can give that. {verdict.reason}"
+            return ToolResult(call.id, call.name, "denied", redact(text))
         inputs = CommandInputs(ctx)
         if action.command:
             inputs.add_surroundings(with_variables=not action.outside)
@@ -259,7 +273,8 @@ class Permissions:
     async def _judge(self, ctx: Context, name: str, tool: Tool, action: Action) -> Verdict:
         runs_command = action.command and tool.confined and self.mode == "auto"
         too_weak = (await ctx.sandbox.probe()).ask_first if runs_command else ""
-        policy = self._policy("ask" if too_weak else self.mode)
+        mode = "auto" if action.is_approved and self.mode == "ask" else self.mode
+        policy = self._policy("ask" if too_weak else mode)
         subject = self._subject(action.target or name, action.command, action.reads, action.edits)
         subject = replace(subject, harmless=action.harmless or tool.effect == "read")
         resolved = {}

@@ -1,8 +1,8 @@
 """Takes one tool call from the model's proposal to its recorded result.
 
-The order is fixed: parse the arguments, let the tool plan, judge the plan, ask the extensions'
-`before_call` hooks, commit `tool_started`, run, pass the outcome through the `after_call` hooks,
-record the changes to files, and record the result.
+The order is fixed: parse the arguments, run the command hooks, let the tool plan, judge the plan,
+ask the extensions' `before_call` hooks, commit `tool_started`, run, pass the outcome through the
+`after_call` hooks, record the changes to files and the result, and run the command hooks again.
 """
 
 import asyncio
@@ -16,14 +16,15 @@ from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from redea.context.prompt import render_instructions
+from redea.engine.hooks import Hooks
 from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.policy.judge import only_prints
-from redea.project.instructions import nested_instructions
 from redea.redaction.marks import ANY_ORIGIN, MARK
 from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
+from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS, BACKEND
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.fingerprint import fingerprints
@@ -162,14 +163,20 @@ async def execute_calls(runtime: Runtime, calls: list[CallState]) -> None:
 
 
 async def _execute(runtime: Runtime, call_state: CallState) -> None:
-    log, call = runtime.log, call_state.call
+    log, call, hooks = runtime.log, call_state.call, Hooks(runtime)
     try:
         tool, arguments = parse(call, runtime.tools.by_name)
+        if skipped := _skipped_after_failed_edit(runtime, call_state, tool, arguments):
+            log.record(skipped)
+            return
+        verdict = await hooks.before_call(call)
+        if call_state.call is not call:  # a hook has changed the arguments
+            tool, arguments = parse(call := call_state.call, runtime.tools.by_name)
     except Malformed as error:
         log.record(ToolResult(call.id, call.name, "error", str(error)[:2000], malformed=True))
         return
-    if skipped := _skipped_after_failed_edit(runtime, call_state, tool, arguments):
-        log.record(skipped)
+    if verdict.denial:
+        log.record(ToolResult(call.id, call.name, "denied", f"Not run. {verdict.denial}"))
         return
     key = _idempotency_key(runtime, call_state)
     ctx = CallContext(runtime, key, call.id, origin_of(tool, arguments))
@@ -182,6 +189,9 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
     except Exception as error:
         record_result(runtime, call, ctx, _failed(error))
         return
+    action = replace(
+        action, caution=action.caution or verdict.question, is_approved=verdict.approved
+    )
     if tool.confined and (caution := await runtime.recording.protect_from(action)):
         action = replace(action, caution=caution)
     if runtime.is_repeated and not action.caution and _would_be_repeated(runtime, tool, action):
@@ -209,6 +219,8 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         raise
     finally:  # whatever stops the run from here on, the outcome is known and must not be lost
         await _shielded(_record_changes_and_result(runtime, call, started, ctx, action, outcome))
+    if result := call_state.result:
+        await hooks.after_call(call, result.status, result.text, wrote=started.may_write)
 
 
 def _skipped_after_failed_edit(
@@ -393,9 +405,12 @@ async def _printed_whole(ctx: CallContext, output: str) -> list[Seen]:
 
 
 def _tell_nested_instructions(runtime: Runtime, paths: Iterable[str]) -> None:
-    """Show a folder's own AGENTS.md when the model first touches something in that folder."""
+    """Show a folder's own instructions, or a rule's, when the model first touches its paths."""
+    files, instructions = runtime.files, runtime.instructions
     for path in paths:
-        for found in nested_instructions(runtime.files.path, path):
+        for found in (
+            instructions.for_path(moved(path, files.path, files.project)) if instructions else ()
+        ):
             if (topic := f"instructions {found.path}") not in runtime.log.state.notices:
                 text = runtime.redactor.text(render_instructions([found]))
                 runtime.log.record(Notice(text, topic))

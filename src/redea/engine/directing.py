@@ -11,6 +11,7 @@ from redea.context.truncation import clip
 from redea.directors import hosting
 from redea.directors.builtin import ONE_SHOT_SETTINGS, from_settings
 from redea.directors.contract import ApprovalAnswer, CheckResult, Director, FinishedCall
+from redea.engine.hooks import Hooks, StopHooks
 from redea.engine.inbox import run_script
 from redea.engine.log import branch_events
 from redea.engine.model_request import Bill
@@ -59,6 +60,8 @@ class DirectorStack:
         """
         runtime = self._runtime
         outer, inner = from_settings(runtime.settings)
+        if (hooks := Hooks(runtime)).any_for(hooks.stop_event):
+            outer.insert(0, StopHooks())  # the last to be asked
         own = [*outer, *runtime.options.directors, *inner]
         self._classes = {type(director).__name__: type(director) for director in own}
         wanted = [hosting.frame_of(director) for director in own]
@@ -156,6 +159,7 @@ class _Turn:
         self._state = runtime.log.state
         self.steps = runtime.log.ledger.spent.steps
         self.answer_was_read = False
+        self.hooks = Hooks(runtime)
 
     @property
     def answer(self) -> str:

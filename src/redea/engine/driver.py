@@ -25,8 +25,10 @@ from redea.engine.directing import DirectorStack
 from redea.engine.epochs import update_epoch
 from redea.engine.held import settle_held_changes
 from redea.engine.history.rewind import plan_rewind, rewind
+from redea.engine.hooks import Hooks
 from redea.engine.inbox import Inbox, run_user_command
 from redea.engine.log import Log
+from redea.engine.messages import check_message
 from redea.engine.model_request import RequestBuilder, request_reply
 from redea.engine.recovery import cancel_open_calls, reconcile_unknown, recover
 from redea.engine.results import conclude
@@ -41,7 +43,7 @@ from redea.journal.contract import StoreError
 from redea.redaction.marks import ANY_ORIGIN
 from redea.session import effects as fx
 from redea.session import events as e
-from redea.session.commands import Prompt, Resume, Set, Slash, UserCommand
+from redea.session.commands import Compact, Prompt, Resume, Set, Slash, UserCommand
 from redea.session.decide import decide, safety_stop
 from redea.session.limits import out_of_time, time_left
 from redea.text import duration, one_line
@@ -105,6 +107,7 @@ class Driver:
         self._workflow = WorkflowRunner(workflow, runtime) if workflow else None
         self._prepared_mode: str | None = None  # None until `prepare`, and after a rewind
         self._is_shutting_down = False
+        self._has_run_start_hooks = False
 
     # A run
 
@@ -189,6 +192,11 @@ class Driver:
                 return await runner.run(partial(settle_held_changes, runtime))
             if log.state.subagents and not log.state.crashed:
                 await self._subagents.collect_and_resume()
+            if not (log.state.open_calls or log.state.crashed):
+                if not self._has_run_start_hooks:
+                    return await runner.run(self._run_start_hooks)
+                if unchecked := log.state.unchecked:
+                    return await runner.run(partial(check_message, runtime, unchecked[0]))
         runtime.jobs.record_ended_unless_asked_for()
         effect = decide(log.state, log.ledger, runtime.settings, self._now())
         # Work that finished just as it was told to stop still counts as done.
@@ -217,7 +225,7 @@ class Driver:
             case fx.Recover():
                 return await run(partial(recover, runtime))
             case fx.CompactHistory():
-                return await run(self._compactor().compact)
+                return await run(self._compact)
             case fx.SwitchModel():
                 runtime.models.current = effect.model
                 return await run(self.prepare)
@@ -245,6 +253,23 @@ class Driver:
             tools = runtime.tools.by_name
             await request_reply(runtime.services, self.log, runtime.models, self._requests, tools)
         return None
+
+    async def _run_start_hooks(self) -> None:
+        self._has_run_start_hooks = True
+        await Hooks(self.runtime).session_start(
+            "resume" if self.log.ledger.spent.steps else "startup"
+        )
+
+    async def _compact(self, command: Compact | None = None) -> None:
+        """Compact, between the hooks for that. They cannot stop what the window forces."""
+        hooks, focus = Hooks(self.runtime), command.focus if command else None
+        if objection := await hooks.before_compaction(focus):
+            self.log.record(e.Alert(f"A hook objects to compacting: {objection}"))
+        if command and objection:
+            self.log.take(command.id)
+            return
+        await (self._compactor().run(command) if command else self._compactor().compact())
+        await hooks.after_compaction(focus)
 
     def _compactor(self) -> Compactor:
         runtime = self.runtime
@@ -346,7 +371,10 @@ class Driver:
             return
         if self._needs_preparing:
             await self.prepare()
-        await run_user_command(self.runtime, command)
+        if isinstance(command, Compact) and not command.undo:
+            await self._compact(command)
+        else:
+            await run_user_command(self.runtime, command)
 
     async def _change_settings(self, command: Set) -> None:
         """Put a change of settings into effect, or take it back if the session cannot run so."""
@@ -469,6 +497,8 @@ class Driver:
             if self.runtime.jobs.live and not self.log.state.running:
                 await self.runtime.end_jobs("was killed when the session was closed")
                 await self.log.commit()
+            if self._has_run_start_hooks and not self.log.state.running:
+                await Hooks(self.runtime).session_end()
         finally:
             if self._workflow:
                 self._workflow.close()

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.checkouts import checkout_of
-from redea.config.declarations import ATTENDED, BUILTIN_TOOLS, ROLE, TASK_DEPTH
+from redea.config.declarations import APPENDED, ATTENDED, BUILTIN_TOOLS, ROLE, TASK_DEPTH
 from redea.context.prompt import Environment, Instructions, render_instructions, system_prompt
 from redea.directors.builtin import VERIFY
 from redea.engine.approval import question_tool
@@ -21,7 +21,6 @@ from redea.engine.web import web
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.policy.settings import DENY
-from redea.project.instructions import find_instructions
 from redea.project.markdown import describe_skills
 from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.session.changes import digest_of
@@ -58,6 +57,7 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
     runtime.tools.offer(tools)
     environment, instructions, warnings = await _environment_and_instructions(runtime)
     rendered = render_instructions(instructions)
+    system = system_prompt(settings[ROLE], environment, instructions, short=short)
     wanted = Epoch(
         reason="start",
         model=model,
@@ -67,13 +67,13 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
         # Where a model is served from does not change what it is sent.
         profile=msgspec.json.decode(msgspec.json.encode(replace(profile, base_url=""))),
         encoder=ENCODER_VERSION,
-        system=system_prompt(settings[ROLE], environment, instructions, short=short),
+        system="\n\n".join(filter(None, [system, settings[APPENDED]])),
         tools=tuple(tool.spec for tool in tools),
         effects={tool.spec.name: tool.effect for tool in tools},
         instructions=_short_digest(rendered),
         parallel=tuple(tool.spec.name for tool in tools if tool.parallel),
         functions=tuple(tool.spec.name for tool in runtime.options.tools),
-        role=settings[ROLE] or "",
+        role=(settings[ROLE] or "") + settings[APPENDED],
     )
     epoch = log.state.epoch
     causes = [c for f, c in _CAUSES.items() if epoch and getattr(wanted, f) != getattr(epoch, f)]
@@ -134,16 +134,17 @@ async def _environment_and_instructions(
     """What the system prompt says about the sandbox and the project, and warnings for the user."""
     if not runtime.has_builtin_tools:
         return None, [], []
-    found, left_out = find_instructions(runtime.files.project, runtime.services.paths.config)
-    instructions = [Instructions(i.path, runtime.redactor.text(i.text)) for i in found]
+    found = runtime.find_instructions()
+    instructions = [Instructions(i.path, runtime.redactor.text(i.text)) for i in found.always]
     box = await runtime.sandbox.probe()
     runtime.outputs.folder = box.outputs
     confined, read_only = box.confined, runtime.mode == "read-only"
     environment = Environment(
         box.system, box.shell, box.workspace, box.programs, confined, read_only
     )
-    _, skill_warnings = runtime.skills
-    return environment, instructions, [*skill_warnings, box.caveat, *left_out]
+    skills, warnings = runtime.skills
+    with_hooks = (f"The hooks in {one.path} are not run." for one in skills if one.has_hooks)
+    return environment, instructions, [*warnings, *with_hooks, box.caveat, *found.warnings]
 
 
 def _notices_by_topic(

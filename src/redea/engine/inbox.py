@@ -15,7 +15,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from redea.config.declarations import STANDALONE
+from redea.config.declarations import FOREIGN_FILES, STANDALONE
 from redea.config.trust import save_rules
 from redea.context.truncation import clip
 from redea.engine.calls import HOST, CallContext
@@ -25,9 +25,17 @@ from redea.engine.recovery import settlement
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
 from redea.errors import RedeaError
+from redea.hooks.settings import HOOKS
 from redea.inference.contract import Delta
 from redea.journal.contract import Fenced, StoreError
-from redea.project.markdown import SlashCommand, expand, find_commands, name_and_argument
+from redea.project.markdown import (
+    SlashCommand,
+    expand,
+    find_commands,
+    name_and_argument,
+    references,
+)
+from redea.project.root import project_folders
 from redea.redaction.marks import ANY_ORIGIN
 from redea.sandbox.contract import Command as ShellCommand
 from redea.sandbox.contract import FileError
@@ -156,18 +164,12 @@ class Inbox:
         if self._log.state.workflow:
             self._log.record(Alert("A workflow takes no messages."))
             return
-        text = prompt.text
+        text, referred = prompt.text, tuple[str, ...]()
         if text.startswith("/") and not self._runtime.parent:
             name, argument = name_and_argument(text)
-            found = command_files(self._runtime).get(name)
-            text = expand(found, argument) if found else text
-        self._log.record(
-            UserMessage(
-                self._runtime.secrets.redactor_for(ANY_ORIGIN).text(text),
-                prompt.images,
-                prompt.actor,
-            )
-        )
+            if found := command_files(self._runtime).get(name):
+                text, referred = expand(found, argument), references(found, argument)
+        _record_message(self._runtime, UserMessage(text, prompt.images, prompt.actor, referred))
 
     async def next_prompt(self) -> Prompt | None:
         """The oldest prompt that waits, queued or not."""
@@ -197,6 +199,16 @@ class Inbox:
             if isinstance(prompt, Prompt) and prompt.queue:
                 text = one_line(self._runtime.redactor.text(prompt.text), 200)
                 self._log.record(Alert(f"Still queued for when a task is done: {text}"))
+
+
+def _record_message(runtime: Runtime, message: UserMessage) -> None:
+    redact, hooks = runtime.secrets.redactor_for(ANY_ORIGIN).text, runtime.settings[HOOKS]
+    has_hooks = not runtime.parent and any(hook.event == "UserPromptSubmit" for hook in hooks)
+    referred = tuple(map(redact, message.references)) if runtime.has_builtin_tools else ()
+    needs_check = has_hooks or bool(referred)
+    runtime.log.record(
+        replace(message, text=redact(message.text), references=referred, needs_check=needs_check)
+    )
 
 
 def event_for_decision(
@@ -370,7 +382,9 @@ def command_files(runtime: Runtime) -> dict[str, SlashCommand]:
     if runtime.settings[STANDALONE]:
         return {}
     paths = runtime.services.paths
-    return find_commands(runtime.files.root, paths.home, paths.config)
+    files = runtime.files
+    where = files.project if project_folders(files.project, paths.home)[1:] else files.root
+    return find_commands(where, paths.home, paths.config, foreign=runtime.settings[FOREIGN_FILES])
 
 
 async def _run_slash(runtime: Runtime, command: Slash) -> None:
@@ -383,10 +397,17 @@ async def _run_slash(runtime: Runtime, command: Slash) -> None:
         except FileError as error:
             runtime.log.record(Alert(str(error)))
         return
-    if command.name in runtime.plugins.provided.commands:
+    referred: tuple[str, ...] = ()
+    if command.name.startswith("mcp__") and runtime.plugins.mcp:
+        try:
+            prompt = await runtime.plugins.mcp.prompt(command.name, command.argument)
+        except (RedeaError, Refused) as error:
+            runtime.log.record(Alert(runtime.redactor.text(str(error))))
+            return
+    elif command.name in runtime.plugins.provided.commands:
         prompt = await _run_extension_command(runtime, command)
     elif (found := command_files(runtime).get(command.name)) and not found.flaw:
-        prompt = expand(found, command.argument)
+        prompt, referred = expand(found, command.argument), references(found, command.argument)
     else:
         runtime.log.record(Alert(found.flaw if found else f"There is no command /{command.name}."))
         return
@@ -395,9 +416,7 @@ async def _run_slash(runtime: Runtime, command: Slash) -> None:
     if not runtime.log.state.running:
         resume = Resume({}, id=f"{command.id} resume", actor=command.actor)
         await runtime.services.store.send(runtime.log.session, resume, {})
-    runtime.log.record(
-        UserMessage(runtime.secrets.redactor_for(ANY_ORIGIN).text(prompt), actor=command.actor)
-    )
+    _record_message(runtime, UserMessage(prompt, (), command.actor, referred))
 
 
 async def _run_extension_command(runtime: Runtime, command: Slash) -> str:

@@ -13,7 +13,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from redea.config.declarations import BUILTIN_TOOLS, ISOLATE, PROCESS_SETTINGS, STANDALONE
+from redea.config.declarations import (
+    BUILTIN_TOOLS,
+    FOREIGN_FILES,
+    ISOLATE,
+    PROCESS_SETTINGS,
+    STANDALONE,
+)
 from redea.config.loading import (
     Configuration,
     check_attempts,
@@ -47,10 +53,13 @@ from redea.inference.settings import SUMMARISER
 from redea.mcp import settings as mcp_settings
 from redea.policy.grammar import names_missing_tool
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode, rule_texts
+from redea.project.instructions import FoundInstructions
 from redea.project.markdown import Skill, find_skills
+from redea.project.root import project_folders
 from redea.sandbox import settings as sandbox_settings
 from redea.sandbox.contract import NoNetwork, Sandbox
-from redea.sandbox.hidden import HIDDEN_BY
+from redea.sandbox.hidden import HIDDEN_BY, HiddenPaths
+from redea.sandbox.paths import within_any
 from redea.sandbox.settings import ADD_DIRS, BACKEND, ENV, OUTSIDE, READ
 from redea.session.effects import End
 from redea.session.events import Alert, ApprovalWithdrawn, Configured, ExtensionsLoaded, Notice
@@ -173,6 +182,7 @@ class Runtime:
         self.tools = ToolRegistry()
         tmp = services.paths.tmp(log.session)
         self.has_lost_tmp = bool(log.state.outcome) and not tmp.exists()
+        self.instructions: FoundInstructions | None = None
         self.keeps_tmp = False  # the user was told of a file in the sandbox's /tmp
         self._earlier_rules = rule_texts(log.state.settings)
 
@@ -269,7 +279,10 @@ class Runtime:
         if self._recorded is None:
             self._record_settings()
             for warning in self.configuration.warnings:
-                self.log.record(Alert(warning))
+                # Other harnesses' files are spoken of once in a session.
+                topic = warning if warning.startswith("Not in force") else ""
+                if not (topic and topic in self.log.state.alerted):
+                    self.log.record(Alert(warning, topic))
         elif self._recorded != self.log.state.settings:
             self.change_settings({})
 
@@ -330,6 +343,11 @@ class Runtime:
                 "Nothing ran. This session works in a copy of the files, which exists only in the "
                 "sandbox. A command can run outside once the work is merged."
             )
+        return self.unconfined
+
+    @property
+    def unconfined(self) -> Sandbox:
+        """Runs commands of the user's own on the host."""
         return self._host.get()
 
     async def pushes_in(self, script: str, cwd: str) -> list[PlannedPush]:
@@ -359,7 +377,28 @@ class Runtime:
     @cached_property
     def skills(self) -> tuple[list[Skill], list[str]]:
         """The skills that were found, and warnings about those that could not be read."""
-        return find_skills(self.files.path, self.services.paths.home)
+        files, home = self.files, self.services.paths.home
+        # A copy of a subfolder may lie where the project's root is not above it.
+        where = files.project if project_folders(files.project, home)[1:] else files.path
+        return find_skills(where, home, foreign=self.settings[FOREIGN_FILES])
+
+    def find_instructions(self) -> FoundInstructions:
+        """Read the instructions again, and keep them as `instructions`."""
+        paths, files = self.services.paths, self.files
+        hidden = HiddenPaths(self.settings, files.original, str(paths.home), paths.private)
+
+        def may_read(path: str) -> bool:
+            is_denied = self.permissions.judge_files("read", reads=(path,)).decision != "allow"
+            return not (is_denied or within_any(path, hidden.secrets))
+
+        self.instructions = FoundInstructions(
+            files.project,
+            paths.config,
+            paths.home,
+            foreign=self.settings[FOREIGN_FILES],
+            may_read=may_read,
+        )
+        return self.instructions
 
     def tool_server(self, kind: Callable[..., Any]) -> Any:
         """The session's one `kind(sandbox, settings)`, such as its pool of language servers."""

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.config.agents import agent_settings, describe_agents
-from redea.config.declarations import TASK_PARALLEL, TASK_TOTAL
+from redea.config.declarations import FOREIGN_FILES, TASK_PARALLEL, TASK_TOTAL
 from redea.engine.calls import CallContext
 from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
@@ -71,7 +71,12 @@ class Subagents:
     @cached_property
     def _agent_files(self) -> dict[str, AgentFile]:
         paths = self._runtime.services.paths
-        return find_agents(self._runtime.files.project, paths.home, paths.config)
+        return find_agents(
+            self._runtime.files.project,
+            paths.home,
+            paths.config,
+            foreign=self._runtime.settings[FOREIGN_FILES],
+        )
 
     def describe(self) -> str:
         """The named agents, for the model."""
@@ -79,7 +84,9 @@ class Subagents:
 
     def warnings(self) -> list[str]:
         """For the user, why each agent that cannot be used cannot."""
-        return [file.flaw for file in self._agent_files.values() if file.flaw]
+        files = self._agent_files.values()
+        with_hooks = [f"The hooks in {file.path} are not run." for file in files if file.has_hooks]
+        return [file.flaw for file in files if file.flaw] + with_hooks
 
     def _settings_for(self, task: Task) -> Settings:
         parent = self._runtime.settings.replaced({MODE.key: self._runtime.mode})

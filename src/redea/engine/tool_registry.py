@@ -2,20 +2,21 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from redea.config.declarations import STANDALONE
 from redea.config.options import Options
+from redea.config.servers import declared_servers
 from redea.config.trust import CONFIG, EXTENSION_FOLDER, gated_files, is_trusted
 from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.extensions.host import ExtensionHost, LoadedExtensions
 from redea.extensions.settings import EXTENSIONS
 from redea.files import read_settings_file
-from redea.mcp.config import PROJECT_FILE, find_servers
 from redea.mcp.tool import McpServers
+from redea.project.root import project_folders
 from redea.redaction.shapes import Secret
 from redea.sandbox.contract import Sandbox
 from redea.session.changes import digest_of
@@ -39,21 +40,22 @@ class Plugins:
 
     async def load(self, earlier: LoadedExtensions, add_dirs: Sequence[str]) -> None:
         """Load them all. `earlier` is what this session, or its parent, loaded before."""
-        services, files = self._services, self._trusted_files()
-        in_project = (name for name in files if name.startswith(f"{EXTENSION_FOLDER}/"))
-        paths = [str(Path(self._project, name)) for name in in_project if name.count("/") == 2]
-        if paths := list(dict.fromkeys([*self._settings[EXTENSIONS], *paths])):
+        services = self._services
+        if paths := list(dict.fromkeys([*self._settings[EXTENSIONS], *self._project_extensions()])):
             self._refuse_changed_extensions(earlier, [self._project, *add_dirs])
             self.extensions = ExtensionHost(paths, self._settings, self._project, services.environ)
             self.provided = await self.extensions.load(earlier.modules)
             self.warnings += self.provided.warnings
-        servers, warnings = find_servers(
+        usable, waiting, warnings = declared_servers(
+            services.paths,
             self._settings,
             self._project,
-            None if self._settings[STANDALONE] else services.paths.config,
-            files.get(PROJECT_FILE),
+            ignores_project=self._options.hostile_project,
         )
+        servers = {name: entry.server for name, entry in usable.items() if entry.on}
         self.warnings += warnings
+        for path in dict.fromkeys(x.origin for x in waiting.values() if x.origin.endswith(".toml")):
+            self.warnings.append(f"Not used until you read it and run `redea trust`: {path}.")
         if servers := servers | dict(self._options.mcp_servers or {}):
             # A launcher such as npx prefers what is in its folder, and a task's folder is hostile.
             folder = str(services.paths.scratch or self._project)
@@ -62,16 +64,20 @@ class Plugins:
             )
         self.is_loaded = True
 
-    def _trusted_files(self) -> dict[str, bytes]:
-        """The project's extensions and list of MCP servers, if the user trusts them."""
+    def _project_extensions(self) -> Iterator[str]:
+        """Yield the paths of those that the user trusts, and warn of the files that they do not."""
+        paths = self._services.paths
         ignored = self._options.hostile_project or self._settings[STANDALONE]
-        files = {} if ignored else gated_files(self._project)
-        files.pop(CONFIG, None)
-        if files and not is_trusted(self._services.paths, self._project, files):
-            names = ", ".join(files)
-            self.warnings.append(f"Not used until you read them and run `redea trust`: {names}.")
-            return {}
-        return files
+        for folder in () if ignored else reversed(project_folders(self._project, paths.home)):
+            files = {name: data for name, data in gated_files(folder).items() if name != CONFIG}
+            if files and not is_trusted(paths, folder, files):
+                names = ", ".join(os.path.relpath(Path(folder, x), self._project) for x in files)
+                self.warnings.append(
+                    f"Not used until you read them and run `redea trust`: {names}."
+                )
+                continue
+            in_folder = (name for name in files if os.path.dirname(name) == EXTENSION_FOLDER)
+            yield from (str(Path(folder, name)) for name in in_folder)
 
     def _refuse_changed_extensions(self, earlier: LoadedExtensions, writable: list[str]) -> None:
         """An extension runs outside the sandbox, so the agent's edits to one must not be loaded."""

@@ -58,7 +58,7 @@ class ExplainedField(NamedTuple):
 def pick_model(settings: Settings, environ: Environ) -> str:
     """Return the model that the user named, or the default of the first usable provider."""
     if name := settings[MODEL]:
-        return name
+        return name if "/" in name else _unaliased(name, _table(settings))
     table = _table(settings)
     offers = [
         (name, _provider_values(table, name))
@@ -76,6 +76,27 @@ def pick_model(settings: Settings, environ: Environ) -> str:
         raise UsageError("Say which model to ask for with --model: no provider's key is set.")
     provider = (keyed or embedded)[0]
     return f"{provider}/{_default_model(table, provider)}"
+
+
+def model_of_provider(provider: str, name: str, settings: Settings) -> str | None:
+    """Return the whole name of a model that is given by a short one, if this provider has it."""
+    if name.startswith(f"{provider}/"):
+        return name
+    entry = _table(settings).providers.get(provider)
+    if entry and name in entry.aliases:
+        return f"{provider}/{_living(provider, entry.aliases[name])}"
+    return f"{provider}/{name}" if entry and name.startswith(entry.own_models) else None
+
+
+def aliases_of(provider: str, settings: Settings) -> list[str]:
+    return list(_table(settings).providers[provider].aliases)
+
+
+def _unaliased(name: str, table: RuleTable) -> str:
+    for host, provider in table.providers.items():
+        if name in provider.aliases:
+            return f"{host}/{_living(host, provider.aliases[name])}"
+    return name
 
 
 def provider_of(model: str | None) -> str:
@@ -245,7 +266,7 @@ def _without_own_keys(profile: Profile, provider: Provider, environ: Environ) ->
 
 
 def _split(name: str, table: RuleTable) -> tuple[str, str]:
-    host, _, model = name.strip().partition("/")
+    host, _, model = _unaliased(name.strip(), table).partition("/")
     if host not in table.providers:
         raise UsageError(
             f"Unknown provider in the model's name {name!r}.{_name_hint(name, table)} "

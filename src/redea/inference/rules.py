@@ -37,6 +37,7 @@ class Provider(msgspec.Struct, frozen=True):
 
     api: str
     default_model: str | None = None
+    aliases: dict[str, str] = {}  # short names for its models
     base_url_env: str | None = None
     base_url_path: str = ""  # added to an address that is only a host
     # How its own keys and the names of its own models begin. Such a key is sent to another address

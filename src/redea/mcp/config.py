@@ -1,9 +1,9 @@
-"""Reads the servers from the user's mcp.json, the project's .mcp.json and the settings."""
+"""Reads and checks the entries of MCP servers. `config.servers` finds their files."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -30,57 +30,38 @@ class DeclaredServer(Struct, frozen=True):
     on: bool
 
 
+class ServerFile(Struct, frozen=True):
+    path: str
+    entries: dict[str, Any]
+    project: str = ""  # the folder of a project's file, where its servers start
+
+
 def user_file(config: Path) -> Path:
     return config / "mcp.json"
 
 
-def find_servers(
-    settings: Settings, workspace: str, config: Path | None, project_json: bytes | None
-) -> tuple[dict[str, Server], list[str]]:
-    """Return the servers that are on, and warnings.
-
-    Pass `project_json` only if it is trusted. Without `config`, only the settings declare servers.
-    """
-    entries, warnings = find_entries(settings, workspace, config, project_json)
-    return {name: entry.server for name, entry in entries.items() if entry.on}, warnings
-
-
 def find_entries(
-    settings: Settings, workspace: str, config: Path | None, project_json: bytes | None
+    settings: Settings, files: Sequence[ServerFile]
 ) -> tuple[dict[str, DeclaredServer], list[str]]:
-    """Return every declared server by name, even if it is off, and a warning for each bad entry."""
+    """Return every declared server by name, even if it is off, and a warning for each bad entry.
+
+    A later file overrides an earlier one, and the settings override them all.
+    """
     entries: dict[str, DeclaredServer] = {}
     warnings: list[str] = []
-    project = Path(workspace, PROJECT_FILE)
-    for origin, given, raw in _raw_entries(settings, config, project, project_json, warnings):
+    files = [*files, ServerFile(SERVERS.key, settings[SERVERS])]
+    for file, given, raw in ((one, *pair) for one in files for pair in one.entries.items()):
+        origin = file.path
         try:
             name, server = normalize_name(given), parse_server(raw)
         except ValueError as error:
             warnings.append(f"{origin}: the MCP server `{given[:60]}` was left out: {error}.")
             continue
-        if origin == str(project) and not server.cwd:
-            server = replace(server, cwd=workspace)
+        if file.project and not server.cwd.startswith(("~", "$")):
+            server = replace(server, cwd=os.path.normpath(os.path.join(file.project, server.cwd)))
         off = any(fnmatchcase(n, pattern) for pattern in settings[OFF] for n in (name, given))
         entries[name] = DeclaredServer(server, origin, server.is_on and not off)
     return dict(sorted(entries.items())), warnings
-
-
-def _raw_entries(
-    settings: Settings,
-    config: Path | None,
-    project: Path,
-    project_json: bytes | None,
-    warnings: list[str],
-) -> Iterator[tuple[str, str, object]]:
-    """Yield (origin, name, entry) for each declaration. A later one overrides an earlier one."""
-    for path in (user_file(config), project) if config else ():
-        try:
-            document = _parse(path, project_json) if path == project else read_document(path)
-        except UsageError as error:
-            warnings.append(str(error))
-            continue
-        yield from ((str(path), name, raw) for name, raw in document["mcpServers"].items())
-    yield from ((SERVERS.key, name, server) for name, server in settings[SERVERS].items())
 
 
 def normalize_name(given: str) -> str:
@@ -115,6 +96,8 @@ def _stringify(raw: object) -> object:
         return json.dumps(value) if isinstance(value, int | float) else value
 
     entry = {key: value for key, value in raw.items() if value is not None}
+    if not isinstance(entry.get("oauth"), dict):  # other programs take true or false
+        entry.pop("oauth", None)
     if isinstance(args := entry.get("args"), list):
         entry["args"] = [text(value) for value in args]
     for key in ("env", "headers"):
@@ -124,10 +107,10 @@ def _stringify(raw: object) -> object:
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    return _parse(path, read_settings_file(path))
+    return parse_document(path, read_settings_file(path))
 
 
-def _parse(path: Path, data: bytes | None) -> dict[str, Any]:
+def parse_document(path: Path, data: bytes | None) -> dict[str, Any]:
     """Parse a file of servers. Comments and trailing commas are allowed, as in editors."""
     if not (text := without_comments(decode(data or b""))).strip():
         return {"mcpServers": {}}

@@ -1,13 +1,13 @@
-"""Lists and calls the tools of one server, and logs in to it. This module imports the SDK."""
+"""Uses the tools, resources and prompts of one server, and logs in to it. It imports the SDK."""
 
 import asyncio
-import base64
 import contextlib
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 import httpx2
 import mcp_types as types
@@ -18,17 +18,19 @@ from msgspec.structs import replace
 
 from redea import __version__
 from redea.errors import RedeaError, UsageError
+from redea.mcp.content import outcome_of, text_of
 from redea.mcp.listing import ToolLister
 from redea.mcp.settings import START_TIMEOUT, TIMEOUT, Server, expand_variables
 from redea.mcp.transports import HttpTransport, Rejected, ServerTransport, StdioTransport, auth_for
-from redea.session.messages import Image, Json
+from redea.session.messages import Json
 from redea.settings.declare import Settings
-from redea.text import duration
+from redea.text import abridged, duration
 from redea.tools.aliases import decoded
 from redea.tools.contract import Context, Outcome, Refused
-from redea.tools.images import prepare
 
-_MAX_IMAGES = 8
+_IDEMPOTENCY_KEY = "redea/idempotency-key"
+_MAX_LISTED = 200  # resources
+_Result = TypeVar("_Result")
 _CLOSE_TIMEOUT = 3.0
 _REVOKE_TIMEOUT = 10.0
 _LOGIN_TIMEOUT = 330.0  # the SDK gives a person 300 seconds
@@ -100,6 +102,46 @@ class ServerConnection:
         text = f"{outcome.text}\n[{note}]"
         return replace(outcome, text=text, value_length=len(outcome.text), alerts=(note,))
 
+    async def resources(self) -> list[str]:
+        """Return a line for each resource and template on the first page of its lists."""
+
+        async def listed(client: Client) -> list[str]:
+            if not client.server_capabilities.resources:
+                return []
+            found = [(x.uri, x) for x in (await client.list_resources()).resources]
+            lines = [f"{uri}: {x.description or x.name}" for uri, x in found]
+            with contextlib.suppress(MCPError):
+                templates = (await client.list_resource_templates()).resource_templates
+                lines += (f"{x.uri_template}: {x.description or x.name}" for x in templates)
+            return abridged(lines, _MAX_LISTED)
+
+        return await self._ask(listed)
+
+    async def read_resource(self, ctx: Context, uri: str) -> Outcome:
+        contents = (await self._ask(lambda client: client.read_resource(uri))).contents
+        return await outcome_of(ctx, [types.EmbeddedResource(resource=one) for one in contents])
+
+    async def prompts(self) -> list[types.Prompt]:
+        async def listed(client: Client) -> list[types.Prompt]:
+            return (
+                (await client.list_prompts()).prompts if client.server_capabilities.prompts else []
+            )
+
+        return await self._ask(listed)
+
+    async def prompt(self, name: str, arguments: dict[str, str]) -> str:
+        messages = (await self._ask(lambda client: client.get_prompt(name, arguments))).messages
+        return "\n\n".join(text_of(message.content) for message in messages)
+
+    async def _ask(self, request: Callable[[Client], Awaitable[_Result]]) -> _Result:
+        """Make a request that changes nothing."""
+        running = await self._connect_and_list()
+        try:
+            async with asyncio.timeout(self._settings[TIMEOUT]):
+                return await request(await running.ready())
+        except Exception as error:
+            raise RedeaError(f"{self._name} failed the request: {self._cause(error)}.") from None
+
     async def _send_call(
         self, running: "_ClientTask", ctx: Context, tool: str, arguments: Json
     ) -> Outcome:
@@ -112,7 +154,8 @@ class ServerConnection:
         try:
             async with asyncio.timeout(seconds):
                 client = await running.ready()
-                result = await client.call_tool(tool, arguments, None, report)
+                meta: Any = {_IDEMPOTENCY_KEY: ctx.key}
+                result = await client.call_tool(tool, arguments, None, report, meta=meta)
         except TimeoutError:
             cause = f"no answer came within {duration(seconds)} ({TIMEOUT.key})"
         except Exception as error:
@@ -124,7 +167,8 @@ class ServerConnection:
                 text = f"{self._name} failed the call: {cause}. {transport.refusal}"
                 return Outcome(text.strip(), "error")
         else:
-            return await _outcome_of(result, ctx)
+            outcome = await outcome_of(ctx, result.content, result.structured_content)
+            return replace(outcome, status="error" if result.is_error else "ok")
         unknown = f"The outcome is unknown: {cause}. {transport.diagnostics()}".strip()
         advice = "It may have taken effect, and was not sent again. Check before you repeat it."
         return Outcome(f"{unknown}\n{advice}", "unknown")
@@ -198,7 +242,7 @@ class ServerConnection:
             await asyncio.sleep(pause)
         if self._latest is None or self._latest.is_stopped:
             try:
-                self._latest = _ClientTask(self._transport())
+                self._latest = _ClientTask(self._transport(), self._workspace)
             except Exception as error:
                 raise RedeaError(f"{self._name} is unavailable: {self._cause(error)}.") from None
         return self._latest
@@ -266,7 +310,8 @@ class ServerConnection:
 class _ClientTask:
     """Keeps the SDK's client open in a task of its own, since one task must enter and exit it."""
 
-    def __init__(self, transport: ServerTransport) -> None:
+    def __init__(self, transport: ServerTransport, workspace: str) -> None:
+        self._workspace = Path(workspace)
         self.transport, self.lister = transport, ToolLister()
         self.tools: list[types.Tool] | None = None  # None until they have been listed
         self.open_calls, self.was_called = 0, False
@@ -305,6 +350,7 @@ class _ClientTask:
                     transport,
                     client_info=types.Implementation(name="redea", version=__version__),
                     cache=None,
+                    list_roots_callback=self._roots,
                     middleware=[self.lister.screen],
                     validate_tool_results=False,  # one that does not fit still tells what happened
                 ) as client,
@@ -315,6 +361,10 @@ class _ClientTask:
         except Exception as error:
             return error
         return None
+
+    async def _roots(self, context: object) -> types.ListRootsResult:
+        root = {"uri": self._workspace.as_uri(), "name": self._workspace.name}
+        return types.ListRootsResult.model_validate({"roots": [root]})
 
     async def ready(self) -> Client:
         await self._settled.wait()
@@ -333,59 +383,6 @@ def _unwrapped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
-
-
-async def _outcome_of(result: types.CallToolResult, ctx: Context) -> Outcome:
-    """Convert a server's result. Text and images are kept, and anything else becomes a note."""
-    images: list[Image] = []
-    parts = []
-    for block in result.content:
-        if (encoded := _image_data(block)) is None:
-            parts.append(_text(block))
-        else:
-            parts.append(await _keep_image(encoded, images, ctx))
-    structured = result.structured_content
-    if structured is not None and not any(isinstance(b, types.TextContent) for b in result.content):
-        parts.append(json.dumps(structured, ensure_ascii=False))
-    text = "\n".join(parts).strip() or "(no output)"
-    return Outcome(text, "error" if result.is_error else "ok", images=tuple(images))
-
-
-def _image_data(block: types.ContentBlock) -> str | None:
-    match block:
-        case types.ImageContent():
-            return block.data
-        case types.EmbeddedResource(resource=types.BlobResourceContents() as resource):
-            return resource.blob if (resource.mime_type or "").startswith("image/") else None
-    return None
-
-
-def _text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent():
-            return block.text
-        case types.ResourceLink():
-            return f"[link: {block.uri}] {block.description or block.name}"
-        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-            return f"[{resource.uri}]\n{resource.text}"
-        case types.EmbeddedResource():
-            return f"[{block.resource.uri} was left out: it is binary]"
-    return f"[{block.type} was left out]"
-
-
-async def _keep_image(encoded: str, images: list[Image], ctx: Context) -> str:
-    """Store an image and add it to `images`. Returns the text that takes its place."""
-    if not ctx.vision:
-        return "[an image was left out: this model cannot see]"
-    if len(images) == _MAX_IMAGES:
-        return f"[an image was left out: a result holds at most {_MAX_IMAGES}]"
-    try:
-        data, image = await asyncio.to_thread(prepare, base64.b64decode(encoded))
-    except (RedeaError, ValueError) as error:
-        return f"[an image was left out: {error}]"
-    ctx.put_blob(data)
-    images.append(image)
-    return f"[image {len(images)}, {image.width}x{image.height}]"
 
 
 def _fitted(arguments: Json, tool: types.Tool) -> Json:

@@ -19,6 +19,14 @@ _VARIABLE = r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${env:NAME} or ${N
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
+class OAuthClient(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """How redea names itself to a server's authority, if not by registering with it."""
+
+    client_metadata_url: str = ""
+    client_id: str = ""
+    issuer: str = ""  # where that id was registered
+
+
 class Server(Struct, frozen=True, omit_defaults=True):
     """An entry of `mcpServers`. Fields that only other programs know are ignored."""
 
@@ -29,6 +37,7 @@ class Server(Struct, frozen=True, omit_defaults=True):
     cwd: str = ""
     url: str = ""
     headers: dict[str, str] = {}
+    oauth: OAuthClient | None = None
     disabled: bool = False
     enabled: bool = True  # other programs spell it this way
     disabled_tools: tuple[str, ...] = field(default=(), name="disabledTools")

@@ -109,6 +109,10 @@ class McpServers:
             return Action(partial(self._run, ctx, work), intent={"tool": target}, target=target)
         if given.arguments:
             raise Refused("Nothing ran. `arguments` needs `call`, the tool's name as server__tool.")
+        if given.read:
+            server, uri = self._split_name(given.read)
+            work = partial(self._read, ctx, server, uri)
+            return Action(partial(self._run, ctx, work), harmless=True, target=f"mcp__{server}")
         if given.describe:
             look = partial(self._describe, ctx, *self._split_name(given.describe))
         else:
@@ -134,6 +138,29 @@ class McpServers:
     async def _call(self, ctx: Context, server: str, tool: str, arguments: Json) -> Outcome:
         connection = await self.connection(server)
         return await connection.call(ctx, tool, arguments) or await self._no_such_tool(server, tool)
+
+    async def _read(self, ctx: Context, server: str, uri: str) -> Outcome:
+        connection = await self.connection(server)
+        if uri:
+            return await connection.read_resource(ctx, uri)
+        lines = [f"{server}__{line}" for line in await connection.resources()]
+        return Outcome("\n".join(lines) or f"{server} has no resources.")
+
+    async def prompt(self, command: str, argument: str) -> str:
+        """Return the prompt of `/mcp__server__name`, whose arguments are the words in order."""
+        server, name = self._split_name(command)
+        connection = await self.connection(server)
+        prompts = {prompt.name: prompt for prompt in await connection.prompts()}
+        if name not in prompts:
+            names = ", ".join(f"/mcp__{server}__{one}" for one in prompts) or "none"
+            raise Refused(f"There is no command /{command}. The prompts of {server} are: {names}.")
+        wanted = prompts[name].arguments or []
+        words = argument.split(maxsplit=max(len(wanted) - 1, 0))  # the last takes all the rest
+        if any(one.required for one in wanted[len(words) :]) or len(words) > len(wanted):
+            raise Refused(f"/{command} takes: {' '.join(one.name for one in wanted) or 'nothing'}.")
+        return await connection.prompt(
+            name, {x.name: y for x, y in zip(wanted, words, strict=False)}
+        )
 
     async def _describe(self, ctx: Context, server: str, tool: str) -> Outcome:
         if not tool:

@@ -13,7 +13,14 @@ from pathlib import Path
 
 import httpx2
 from mcp.client import Transport
-from mcp.client.oauth import AuthorizationHandler, FileOAuthStore, OAuthApp, UserAuth
+from mcp.client.oauth import (
+    AuthorizationHandler,
+    FileOAuthStore,
+    OAuthApp,
+    RegisteredClient,
+    ServerSettings,
+    UserAuth,
+)
 from mcp.client.sse import sse_client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
@@ -21,7 +28,7 @@ from mcp.shared._per_request_error import PerRequestError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from redea.inference.failures import retry_after
-from redea.mcp.settings import Server
+from redea.mcp.settings import OAuthClient, Server
 from redea.network.httpx import AsyncRoutedTransport
 from redea.processes import supervised
 from redea.tools.processes import terminal_text
@@ -60,6 +67,14 @@ class ServerTransport(ABC):
         return self.refusal
 
 
+# Launchers, and interpreters' flags, with which code or its settings are taken from the folder.
+_RUNS_FROM_FOLDER = (
+    r"p?np[mx]|yarn|bunx?|deno|tsx|ts-node|uvx?|pipx|poetry|pdm|pixi|hatch|conda|mise|direnv|go"
+    r"|cargo|dotnet|mvn|gradle|java|bundle|make|just|nix|(ba|z|fi)?sh|.*\.sh"
+    r"|-\w*[mcepr]|--(eval|require|import|loader)\b.*"
+)
+
+
 class StdioTransport(ServerTransport):
     """Runs a server as a child process, and keeps the end of its standard error."""
 
@@ -95,8 +110,9 @@ class StdioTransport(ServerTransport):
             words = shlex.split(server.command)  # a whole command line was given as the command
         if server.cwd:
             cwd = os.path.join(self._workspace, self._path(server.cwd))
-        else:
-            # Not the workspace, where `npx` or `python -m` would run what the agent wrote there.
+        elif not any(re.fullmatch(_RUNS_FROM_FOLDER, os.path.basename(word)) for word in words):
+            cwd = self._workspace
+        else:  # in the workspace it could run what the agent wrote there
             self._private_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             cwd = str(self._private_folder)
         program, *arguments = supervised([self._path(word) for word in words])
@@ -209,8 +225,14 @@ def auth_for(
     own = "authorization" in map(str.lower, server.headers)
     if not server.url or own or httpx2.URL(server.url).userinfo:
         return None
+    named = server.oauth or OAuthClient()
+    client = (
+        RegisteredClient(issuer=named.issuer, client_id=named.client_id) if named.issuer else None
+    )
     app = OAuthApp(
         "redea",
+        client_metadata_url=named.client_metadata_url or None,
+        server_settings={server.url: ServerSettings(client=client)},
         store=FileOAuthStore(config / "mcp", encryption_key=None),
         authorization_handler=handler,
         http_client_factory=lambda: httpx2.AsyncClient(

@@ -4,15 +4,17 @@ Text without a kind is a command, and a single word may also be a tool. So one t
 readings. A deny or ask rule holds under all of them, and an allow rule under only one kind.
 """
 
+import posixpath
 import re
 import shlex
 import unicodedata
 from collections.abc import Callable, Collection
 from functools import lru_cache
 
-from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule, VariableRule
+from redea.policy.rules import CommandRule, PathRule, Rule, ScriptRule, ToolRule, VariableRule
 
 MAX_RULE_CHARS = 4096
+EXACT = "$"  # as the last word of a command's rule: no more words may follow
 _HELP = 'Write "bash(git push)", "tool(publish)", "read(PATH)" or "edit(PATH)".'
 _WITH_KIND = r"\s*(\w+)\s*\((.*)\)\s*"
 _TOOL_NAME = r"[\w.:*?-]+"
@@ -64,6 +66,8 @@ def readings(text: str, *, aliases: bool = True) -> tuple[Rule, ...]:
 
     With `aliases`, other harnesses' spellings count too: `Bash` for the tool, and `rm:*` for `rm`.
     """
+    if script := re.fullmatch(r"(?s)script\(\s*(\S.*)\)", text):
+        return (ScriptRule(text, script[1].strip()),)
     if re.search(r"[\x00-\x08\x0a-\x1f]", text):
         raise ValueError(f"The rule {text!r} has a control character. {_HELP}")
     kind, body = _split(text)
@@ -76,6 +80,8 @@ def readings(text: str, *, aliases: bool = True) -> tuple[Rule, ...]:
         return (VariableRule(text, body),)
     if kind not in ("", "bash"):
         raise ValueError(f"The rule {text!r} is not understood. {_HELP}")
+    if kind and body.endswith(f" {EXACT}"):
+        return (CommandRule(text, _words(text, body[:-2]), is_exact=True),)
     words = _words(text, body)
     commands = [CommandRule(text, words)]
     if aliases and (prefix := body.removesuffix(":*").strip()) not in (body, ""):
@@ -105,6 +111,8 @@ def check_rule(text: str) -> None:
     if len(text) > MAX_RULE_CHARS:
         raise ValueError(f"The rule {text[:40]!r}… is over {MAX_RULE_CHARS:,} characters long.")
     rule, *_ = readings(text)
+    if isinstance(rule, ScriptRule):
+        return
     if odd := next((c for c in text if not c.isprintable() and c != "\t"), None):
         name = unicodedata.name(odd, "character that cannot be seen").lower()
         raise ValueError(
@@ -115,6 +123,7 @@ def check_rule(text: str) -> None:
         return
     kind, body = _split(text)
     if isinstance(rule, CommandRule) or not kind:
+        body = body.removesuffix(f" {EXACT}")
         program = _words(text, body)[0]
         if " " in program and "/" not in program:
             raise ValueError(f"The rule {text!r} has quotes around several words. Remove them.")
@@ -124,6 +133,14 @@ def check_rule(text: str) -> None:
     for pattern, flaw in (_PATH_FLAWS if isinstance(rule, PathRule) else _COMMAND_FLAWS).items():
         if re.search(pattern, body):
             raise ValueError(f"The rule {text!r} {flaw}.")
+
+
+def moved_rule(text: str, folder: str) -> str:
+    """Return a rule whose path starts at `folder`, if it starts at the workspace."""
+    rule = readings(text)[0]
+    if not isinstance(rule, PathRule) or rule.in_any_folder or rule.pattern[0] in "/~":
+        return text
+    return f"{rule.access}({posixpath.normpath(posixpath.join(folder, rule.pattern))})"
 
 
 def names_missing_tool(text: str, tools: Collection[str], servers: Collection[str]) -> bool:

@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from redea.policy.grammar import allowed_by, readings
 from redea.policy.partial_words import ANY, GLOB, MANY, Match, is_known, printable
-from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule, VariableRule
+from redea.policy.rules import CommandRule, PathRule, Rule, ScriptRule, ToolRule, VariableRule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
 from redea.policy.shell.analysis import Analysis, analyse, is_harmless_variable
 from redea.settings.declare import Settings
@@ -98,6 +98,8 @@ class CommandRun(Struct, frozen=True):
     needs_allowing: bool = True
 
     def caught_by(self, rule: Rule, context: RuleContext) -> Match:
+        if isinstance(rule, ScriptRule):
+            return Match.YES if rule.matches(" ".join(self.words)) else Match.NO
         if not isinstance(rule, CommandRule):
             return Match.NO
         if rule.covers(self.variables + self.words):
@@ -105,13 +107,36 @@ class CommandRun(Struct, frozen=True):
         return rule.catches(self.words) if self.words else Match.NO
 
     def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        return isinstance(rule, CommandRule) and rule.covers(self.variables + self.words)
+        words = self.variables + self.words
+        if isinstance(rule, ScriptRule):
+            return all(map(is_known, words)) and rule.matches(" ".join(words))
+        return isinstance(rule, CommandRule) and rule.covers(words)
 
     def offer(self, context: RuleContext, *, exact: bool) -> str | None:
         return command_offer(self.words, self.variables, exact=exact)
 
     def __str__(self) -> str:
         return _quoted(" ".join(self.variables + self.words))
+
+
+class ScriptRun(Struct, frozen=True):
+    """The act of running a whole script, whatever its commands are."""
+
+    script: str
+    needs_allowing: bool = False
+
+    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
+        return Match.YES if isinstance(rule, ScriptRule) and rule.matches(self.script) else Match.NO
+
+    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
+        """A wildcard could stand for more commands, so only the very text is covered."""
+        return isinstance(rule, ScriptRule) and rule.pattern == self.script.strip()
+
+    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
+        return None
+
+    def __str__(self) -> str:
+        return _quoted(self.script)
 
 
 class VariableUse(Struct, frozen=True):
@@ -197,7 +222,7 @@ class UnknownEffect(Struct, frozen=True):
         return f"this command, since {self.doubt}"
 
 
-Act = ToolUse | CommandRun | VariableUse | FileAccess | UnknownEffect
+Act = ToolUse | CommandRun | ScriptRun | VariableUse | FileAccess | UnknownEffect
 
 
 class _ReasonToAsk(Struct, frozen=True):
@@ -265,7 +290,8 @@ class Policy:
         acts = list(dict.fromkeys(self._acts(subject, resolved)))
         tool, context = ToolUse(subject.tool), RuleContext(self._workspace, resolved)
         asks = self._asks and not subject.harmless
-        asks = asks and not any(tool.covered_by(rule, context) for rule in self.allow)
+        wholes = tool, ScriptRun(subject.command or "")
+        asks = asks and not any(x.covered_by(rule, context) for rule in self.allow for x in wholes)
         return self._judge_acts(acts, context, asks=asks)
 
     def judge_words(self, words: Sequence[str]) -> Verdict:
@@ -287,6 +313,7 @@ class Policy:
         yield from (FileAccess("edit", path, path, needs_allowing=True) for path in subject.edits)
         if subject.command is None:
             return
+        yield ScriptRun(subject.command)
         analysis = analyse(subject.command, subject.cwd)
         yield from (CommandRun(c.words, c.variables, c.needs_allowing) for c in analysis.commands)
         # A command that only changes variables is not affected by them, and can take one back.

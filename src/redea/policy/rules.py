@@ -8,6 +8,7 @@ fits.
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -39,9 +40,12 @@ class CommandRule(Struct, frozen=True):
 
     text: str
     words: tuple[str, ...]
+    is_exact: bool = False  # the command has no more words than these
 
     def covers(self, words: Sequence[str]) -> bool:
         """Return whether the command begins with exactly the rule's words."""
+        if self.is_exact and len(words) > len(self.words):
+            return False
         return len(words) >= len(self.words) and all(
             fits(word, pattern) is Match.YES
             for word, pattern in zip(words, self.words, strict=False)
@@ -53,7 +57,8 @@ class CommandRule(Struct, frozen=True):
         if MANY in words[0]:
             return Match.MAYBE
         named = fits(posixpath.basename(words[0]), posixpath.basename(program))
-        if not named:
+        has_more = len([word for word in words if MANY not in word]) > len(self.words)
+        if not named or (self.is_exact and has_more):
             return Match.NO
         options = [_has_option(words[1:], word) for word in wanted if _is_option(word)]
         return min(
@@ -63,6 +68,17 @@ class CommandRule(Struct, frozen=True):
                 *options,
             ]
         )
+
+
+class ScriptRule(Struct, frozen=True):
+    """A rule for shell text as it is written, in which `*` stands for any text."""
+
+    text: str
+    pattern: str
+
+    def matches(self, script: str) -> bool:
+        literal = re.sub(r"[\[?]", r"[\g<0>]", self.pattern)
+        return any(fnmatchcase(script.strip(), x) for x in (literal, literal.removesuffix(" *")))
 
 
 class VariableRule(Struct, frozen=True):
@@ -131,7 +147,7 @@ class PathRule(Struct, frozen=True):
         return posixpath.normpath(posixpath.join(workspace, with_home(self.pattern)))
 
 
-Rule = ToolRule | CommandRule | VariableRule | PathRule
+Rule = ToolRule | CommandRule | ScriptRule | VariableRule | PathRule
 
 
 def _is_option(word: str) -> bool:

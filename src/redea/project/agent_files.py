@@ -12,11 +12,12 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.policy.grammar import TOOL_ALIASES, check_rule
-from redea.project.instructions import LeftOut
 from redea.project.markdown import (
     MAX_VALUE_CHARS,
+    LeftOut,
     MarkdownDocument,
     markdown_files,
     parse_document,
@@ -60,12 +61,16 @@ class AgentFile(Struct, frozen=True):
     read_only: bool = False
     model: str | None = None
     flaw: str = ""  # a sentence that says why it cannot be started, and what to do
+    path: str = ""
+    has_hooks: bool = False
 
 
-def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile]:
+def find_agents(
+    workspace: str, home: Path, config: Path, *, foreign: bool = True
+) -> dict[str, AgentFile]:
     """Return the agent definitions by name. A project's hides the user's."""
     agents: dict[str, AgentFile] = {}
-    for path, _, within in markdown_files("agents", workspace, home, config):
+    for path, _, within in markdown_files("agents", workspace, home, config, foreign):
         name = path.stem
         try:
             text = read_whole(path, within)
@@ -78,7 +83,7 @@ def find_agents(workspace: str, home: Path, config: Path) -> dict[str, AgentFile
             agent = _agent(name, document)
         except LeftOut as reason:
             agent = AgentFile(name, flaw=f"The agent in {path} cannot be used: {reason}.")
-        agents.setdefault(name, agent)
+        agents.setdefault(name, replace(agent, path=str(path)))
     return agents
 
 
@@ -104,6 +109,8 @@ def _agent(name: str, document: MarkdownDocument) -> AgentFile:
                 pass
             case "permits" | "mode":
                 raise LeftOut(f"its `{key}` is not understood. Use `tools` or `disallowedTools`")
+            case None if key == "hooks":
+                pass
             case None if key in _KNOWN_TOOLS and str(value).lower() in _OFF:
                 barred.append(key)
             case None:
@@ -113,10 +120,9 @@ def _agent(name: str, document: MarkdownDocument) -> AgentFile:
             raise LeftOut(f"it bars `{tool}`, which looks like a misspelling of `{close[0]}`")
     given = None if given and "*" in given else given
     tools = None if given is None else _names(given)
-    # `inherit`, `sonnet` and the like name no provider, so the parent's model is used.
-    model = model if "/" in (model := document.word("model")) else None
+    model, has_hooks = document.word("model") or None, "hooks" in document.fields
     limits = tools, _names(barred), _rules(given or ()), read_only
-    return AgentFile(name, document.description, document.body, *limits, model)
+    return AgentFile(name, document.description, document.body, *limits, model, has_hooks=has_hooks)
 
 
 def _check_placement(document: MarkdownDocument) -> None:

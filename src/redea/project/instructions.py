@@ -1,102 +1,161 @@
-"""Finds AGENTS.md and CLAUDE.md files: the user's own, and those above and in the workspace."""
+"""Finds the instructions for the model: the user's own, and those above and in the workspace."""
 
 import os
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from msgspec import Struct
+
 from redea.context.prompt import Instructions
-from redea.files import decode, read_regular
+from redea.files import decode
+from redea.globs import compile_glob
+from redea.project.items import Item
+from redea.project.markdown import (
+    MAX_FILE_BYTES,
+    LeftOut,
+    files_named,
+    is_markdown,
+    markdown_below,
+    parse_document,
+    read_markdown,
+)
+from redea.project.root import project_folders
 
-MAX_FILE_BYTES = 65_536
-_NAMES = ("AGENTS.md", "CLAUDE.md")
-
-
-class LeftOut(Exception):
-    """A file is not used. The message gives the reason."""
-
-
-def find_instructions(workspace: str, config: Path) -> tuple[list[Instructions], list[str]]:
-    """Return the files, outermost first, and warnings about those cut or left out."""
-    found, warnings = [], []
-    for folder in dict.fromkeys([config, *reversed(Path(workspace).parents), Path(workspace)]):
-        if not (paths := files_named(folder, *_NAMES)):
-            continue
-        path, *others = paths
-        warnings += [
-            f"{other} was left out, since {path.name} is beside it. Join the two."
-            for other in others
-            if other.name not in _NAMES and not other.samefile(path)
-        ]
-        try:
-            if folder != config and (objection := _reason_to_leave_out(path, workspace)):
-                warnings.append(f"{path} was left out: {objection}.")
-                continue
-            data = read_regular(path, MAX_FILE_BYTES + 1) or b""
-        except OSError as error:
-            warnings.append(f"{path} was left out: {error.strerror}.")
-            continue
-        if len(data) > MAX_FILE_BYTES:
-            warnings.append(
-                f"Only the first {MAX_FILE_BYTES // 1024} KB of {path} are used. Shorten it."
-            )
-        if text := decode(data[:MAX_FILE_BYTES]).strip():
-            found.append(Instructions(str(path), text))
-    return found, warnings
+_MAX_IMPORT_DEPTH = 5
+_MAX_FILES = 200
+_CODE = r"(?ms)^ *(```|~~~).*?^ *\1|`[^`\n]*`"
+_IMPORT = r"(?<!\S)@((?:[^\s\\]|\\ )+)"
+_CLAUDE_NAMES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
 
 
-def files_named(folder: Path, *names: str) -> list[Path]:
-    """Return a folder's files of these names, and then those that spell one in another case.
+class ScopedRule(Struct, frozen=True):
+    """Instructions that apply once the model touches a matching path."""
 
-    Such a file works on the system of a colleague that ignores case. The usual spellings are tried,
-    since a folder can be too large to list at each call.
+    folder: str
+    globs: tuple[re.Pattern[str], ...]
+    instructions: Instructions
+
+    def matches(self, path: str) -> bool:
+        inside = path.removeprefix(f"{self.folder}/")
+        return any(glob.fullmatch(inside) for glob in self.globs)
+
+
+class FoundInstructions:
+    """The instructions that hold in a workspace, outermost first.
+
+    They are read outside the sandbox and sent to the provider. So a project's links and imports
+    must lead to Markdown files of the project, and to none that `may_read` refuses.
     """
-    spellings = (str, str.lower, str.capitalize, str.upper)
-    candidates = (spell(name) for spell in spellings for name in names)
-    return [folder / name for name in candidates if os.path.isfile(f"{folder}/{name}")]
 
+    def __init__(
+        self,
+        workspace: str,
+        config: Path,
+        home: Path,
+        *,
+        foreign: bool = True,
+        may_read: Callable[[str], bool] = lambda path: True,
+    ) -> None:
+        self.always: list[Instructions] = []
+        self.scoped: list[ScopedRule] = []
+        self.items: list[Item] = []
+        self.warnings: list[str] = []
+        self._workspace, self._home = workspace, home
+        self._foreign, self._may_read = foreign, may_read
+        self._root = project_folders(workspace, home)[-1]
+        self._seen: set[object] = set()  # real paths, and texts
+        for path in self._in_folder(config):
+            self._add(path, None)
+        for path in (home / ".codex/AGENTS.md", home / ".claude/CLAUDE.md") if foreign else ():
+            self._add(path, None)
+        self._add_rules(home, workspace, None)
+        for folder in (*reversed(Path(workspace).parents), Path(workspace)):
+            within = min(str(folder), self._root, key=len)
+            for path in self._in_folder(folder):
+                self._add(path, within)
+            self._add_rules(folder, str(folder), within)
 
-def is_markdown(path: Path) -> bool:
-    return path.suffix.lower() == ".md"
+    def for_path(self, path: str) -> list[Instructions]:
+        """Return what applies to a path besides: the files of folders down to it, and rules."""
+        folder, touched = Path(self._workspace), Path(os.path.normpath(path))
+        found = [rule.instructions for rule in self.scoped if rule.matches(str(touched))]
+        for part in touched.relative_to(folder).parts if touched.is_relative_to(folder) else ():
+            folder /= part
+            seen = set(self._seen)
+            for file in self._in_folder(folder):
+                found += self._read(file, self._root, seen)
+        return found
 
+    def _in_folder(self, folder: Path) -> Iterator[Path]:
+        for name in ("AGENTS.md", *_CLAUDE_NAMES) if self._foreign else ("AGENTS.md",):
+            path = folder / name
+            yield from files_named(path.parent, path.name)
 
-def _reason_to_leave_out(path: Path, workspace: str) -> str | None:
-    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
-    target = path.resolve()
-    if path.is_symlink() and not (target.is_relative_to(path.parent) and is_markdown(target)):
-        return "it is a link to something other than a Markdown file in or below its folder"
-    if target.stat().st_uid not in (0, os.getuid(), os.stat(workspace).st_uid):
-        return "it belongs to another user"
-    return None
+    def _add(self, path: Path, within: str | None) -> None:
+        self.always += self._read(path, within, self._seen)
 
+    def _add_rules(self, owner: Path, base: str, within: str | None) -> None:
+        for path in markdown_below(owner / ".claude/rules") if self._foreign else ():
+            if not (found := self._read(path, within, self._seen)):
+                continue
+            document = parse_document(found[0].text)
+            found[0] = Instructions(found[0].path, document.body)
+            if patterns := _globs(document.value("paths")):
+                self.scoped += (ScopedRule(base, patterns, one) for one in found)
+            else:
+                self.always += found
 
-def nested_instructions(workspace: str, path: str) -> list[Instructions]:
-    """Return the files in the folders from below the workspace down to `path`, in order."""
-    folder, touched = Path(workspace), Path(os.path.normpath(os.path.join(workspace, path)))
-    if not touched.is_relative_to(folder):
-        return []
-    found = []
-    for part in touched.relative_to(folder).parts:
-        folder /= part
-        if (file := next(iter(files_named(folder, *_NAMES)), None)) is None:
-            continue
+    def _read(
+        self, path: Path, within: str | None, seen: set[object], depth: int = 0
+    ) -> list[Instructions]:
+        """Return a file and then those that it imports, without any that were read before."""
+        if (real := os.path.realpath(path)) in seen or not os.path.isfile(real):
+            return []
+        seen.add(real)
         try:
-            data = read_markdown(file, workspace)
-        except LeftOut:
-            continue
-        if text := decode(data[:MAX_FILE_BYTES]).strip():
-            cut = (
-                "\n[The file goes on. Read it for the rest.]" if len(data) > MAX_FILE_BYTES else ""
-            )
-            found.append(Instructions(str(file), text + cut))
-    return found
+            text = self._text(path, within, is_import=depth > 0, count=len(seen))
+        except LeftOut as reason:
+            self.items.append(Item(str(path), "instructions", "not supported", str(reason)))
+            self.warnings += [f"{path} was left out: {reason}."] * is_markdown(path)
+            return []
+        self.items.append(Item(str(path), "instructions"))
+        has_own_words = re.sub(_IMPORT, "", text).strip() and text not in seen
+        found = [Instructions(str(path), text)] if has_own_words else []
+        seen.add(text)
+        for name in (
+            re.findall(_IMPORT, re.sub(_CODE, "", text)) if depth < _MAX_IMPORT_DEPTH else ()
+        ):
+            name = name.replace("\\ ", " ").partition("#")[0].rstrip(".,;:)")
+            target = self._home / name[2:] if name.startswith("~/") else path.parent / name
+            is_personal = name.startswith("~/.claude/")
+            place = str(self._home / ".claude") if within and is_personal else within
+            found += self._read(Path(os.path.normpath(target)), place, seen, depth + 1)
+        return found
+
+    def _text(self, path: Path, within: str | None, *, is_import: bool, count: int) -> str:
+        if count > 2 * _MAX_FILES:
+            raise LeftOut(f"there are over {_MAX_FILES} files of instructions")
+        if is_import and not is_markdown(path):
+            raise LeftOut("only Markdown files are imported. The model can read others itself")
+        if within and not self._may_read(os.path.realpath(path)):
+            raise LeftOut("it is hidden, or a rule restricts reading it")
+        owners = 0, os.getuid(), os.stat(self._workspace).st_uid
+        if within and path.stat().st_uid not in owners:
+            raise LeftOut("it belongs to another user")
+        if len(data := read_markdown(path, within)) > MAX_FILE_BYTES:
+            limit = f"Only the first {MAX_FILE_BYTES // 1024} KB of {path} are used."
+            self.warnings.append(f"{limit} Shorten it.")
+            start = decode(data[:MAX_FILE_BYTES]).strip()
+            return f"{start}\n[The file goes on. Read it for the rest.]"
+        return decode(data).strip()
 
 
-def read_markdown(path: Path, within: str | None) -> bytes:
-    """Read up to one byte over the limit. With `within`, links must stay in that folder."""
-    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
-    target = Path(os.path.realpath(path))
-    if within and not (target.is_relative_to(os.path.realpath(within)) and is_markdown(target)):
-        raise LeftOut("it is a link to something other than a Markdown file in the project")
+def _globs(value: object) -> tuple[re.Pattern[str], ...]:
+    """Compile the `paths` of a rule. If one is malformed, the rule applies everywhere."""
+    texts = value if isinstance(value, list) else re.findall(r"(?:\{[^}]*\}|[^,])+", str(value))
+    names = (str(text).strip(" \"'[]\n-").removeprefix("./").rstrip("/") for text in texts)
     try:
-        return read_regular(target, MAX_FILE_BYTES + 1) or b""
-    except OSError as error:
-        raise LeftOut(error.strerror) from None
+        return tuple(compile_glob(x) for name in names if name for x in (name, f"{name}/**"))
+    except re.error:
+        return ()

@@ -10,23 +10,19 @@ import re
 import shlex
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, islice
 from pathlib import Path
 
 from msgspec import Struct
 
 from redea.errors import UsageError
-from redea.files import decode
+from redea.files import decode, read_regular
 from redea.nested import yaml_events
-from redea.project.instructions import (
-    MAX_FILE_BYTES,
-    LeftOut,
-    files_named,
-    is_markdown,
-    read_markdown,
-)
+from redea.project.root import project_folders
 from redea.text import abridged, count, one_line
 
+MAX_FILE_BYTES = 65_536
 MAX_FILES = 5000  # files of one kind in one folder
 _MAX_DESCRIPTION_CHARS = 1024
 _SHORTER_DESCRIPTIONS = (512, 256, 128, 64, 32)  # characters
@@ -39,6 +35,11 @@ _FRONT_MATTER = (
 )
 _KEY = r"(?m)^([A-Za-z][\w-]*)[ \t]*:(?!//)"
 MAX_VALUE_CHARS = 8192
+_REFERENCE = r"(?<![^\s(])!`([^`\n]+)`|(?m:^```!\n)((?s:.*?))\n```|(?<!\S)@([~\w./-]*\w|\$\w+)"
+
+
+class LeftOut(Exception):
+    """A file is not used. The message gives the reason."""
 
 
 class Skill(Struct, frozen=True):
@@ -47,6 +48,9 @@ class Skill(Struct, frozen=True):
     name: str
     description: str
     path: str  # of its SKILL.md, with links resolved, so that a sandbox can be given its folder
+    for_model: bool = True
+    for_user: bool = True
+    has_hooks: bool = False
 
 
 class SlashCommand(Struct, frozen=True):
@@ -56,13 +60,17 @@ class SlashCommand(Struct, frozen=True):
     description: str
     template: str
     flaw: str = ""  # a sentence that says why it cannot be used
+    path: str = ""
+    is_skill: bool = False
 
 
-def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
+def find_skills(
+    workspace: str, home: Path, *, foreign: bool = True
+) -> tuple[list[Skill], list[str]]:
     """Return the skills, sorted by name, and warnings. A project's skill hides the user's."""
     skills: dict[str, Skill] = {}
     warnings = []
-    for folder, within in _folders("skills", workspace, home):
+    for folder, within in _folders("skills", workspace, home, None, foreign):
         paths = [p for name in _listing(folder) for p in files_named(folder / name, "SKILL.md")[:1]]
         if len(paths) > MAX_FILES:
             warnings.append(f"Only the first {MAX_FILES:,} skills in {folder} are used.")
@@ -77,6 +85,7 @@ def find_skills(workspace: str, home: Path) -> tuple[list[Skill], list[str]]:
 
 def describe_skills(skills: Sequence[Skill], room: int) -> tuple[str, str]:
     """Return the list that the model is shown, in `room` bytes, and a warning if that cuts it."""
+    skills = [skill for skill in skills if skill.for_model]
     for width in (_MAX_DESCRIPTION_CHARS, *_SHORTER_DESCRIPTIONS):
         lines = [f"\n- {s.name}: {one_line(s.description, width)} ({s.path})" for s in skills]
         sizes = list(accumulate(len(line.encode(errors="replace")) for line in lines))
@@ -94,22 +103,36 @@ def describe_skills(skills: Sequence[Skill], room: int) -> tuple[str, str]:
     )
 
 
-def find_commands(workspace: str, home: Path, config: Path) -> dict[str, SlashCommand]:
-    """Return the commands by name, without the slash. `git/sync.md` is `git:sync`."""
+def find_commands(
+    workspace: str, home: Path, config: Path, *, foreign: bool = True
+) -> dict[str, SlashCommand]:
+    """Return commands and skills by name, without the slash. `git/sync.md` is `git:sync`."""
     commands: dict[str, SlashCommand] = {}
-    for path, folder, within in markdown_files("commands", workspace, home, config):
+    for path, folder, within in markdown_files("commands", workspace, home, config, foreign):
         name = "-".join(":".join(path.relative_to(folder).with_suffix("").parts).split())
         try:
             document = parse_document(read_whole(path, within))
             if not document.body:
                 raise LeftOut("it has no prompt after its front matter")
-            command = SlashCommand(name, document.description, document.body)
+            command = SlashCommand(name, document.description, document.body, path=str(path))
         except LeftOut as reason:
             flaw = f"The command in {path} cannot be used: {reason}."
-            command = SlashCommand(name, f"Cannot be used: {reason}", "", flaw)
+            command = SlashCommand(name, f"Cannot be used: {reason}", "", flaw, str(path))
         if re.fullmatch(_NAME, name):
             commands.setdefault(name, command)
+    for skill in find_skills(workspace, home, foreign=foreign)[0]:
+        if skill.for_user and skill.name not in commands:
+            with suppress(LeftOut):
+                commands[skill.name] = _skill_as_command(skill)
     return commands
+
+
+def _skill_as_command(skill: Skill) -> SlashCommand:
+    folder = os.path.dirname(skill.path)
+    body = parse_document(decode(read_markdown(Path(skill.path), None))).body
+    template = f"Follow this skill, whose files are in {folder}.\n\n{body}"
+    template = template.replace("${CLAUDE_SKILL_DIR}", folder)
+    return SlashCommand(skill.name, skill.description, template, path=skill.path, is_skill=True)
 
 
 def name_and_argument(prompt: str) -> tuple[str, str]:
@@ -125,14 +148,26 @@ def expand(command: SlashCommand, argument: str) -> str:
     """
     if command.flaw:
         raise UsageError(command.flaw)
-    argument = argument.strip()
+    text, filled = _filled(command.template, argument := argument.strip())
+    return text if filled or not argument else f"{text}\n\n{argument}"
+
+
+def references(command: SlashCommand, argument: str) -> tuple[str, ...]:
+    """Return the template's commands to run, each after a `!`, and its files, each after an `@`."""
+    found = (
+        f"@{path}" if path else f"!{inline or block}"
+        for inline, block, path in re.findall(_REFERENCE, command.template)
+    )
+    return tuple(dict.fromkeys(_filled(one, argument.strip())[0] for one in found))
+
+
+def _filled(template: str, argument: str) -> tuple[str, int]:
     words = _words(argument)
 
     def fill(found: re.Match[str]) -> str:
         return "".join(words[int(found[1]) - 1 : int(found[1])]) if found[1] else argument
 
-    text, filled = re.subn(_PLACEHOLDER, fill, command.template)
-    return text if filled or not argument else f"{text}\n\n{argument}"
+    return re.subn(_PLACEHOLDER, fill, template)
 
 
 class MarkdownDocument(Struct, frozen=True):
@@ -208,7 +243,14 @@ def _skill(path: Path, within: str | None) -> Skill:
     name = document.name(path.parent.name)
     if not (description := document.description):
         raise LeftOut("it has no description")
-    return Skill(name, description, os.path.realpath(path))
+    return Skill(
+        name,
+        description,
+        os.path.realpath(path),
+        document.word("disable-model-invocation").lower() not in ("true", "yes"),
+        document.word("user-invocable").lower() not in ("false", "no"),
+        "hooks" in document.fields,
+    )
 
 
 def _words(argument: str) -> list[str]:
@@ -224,15 +266,43 @@ def _words(argument: str) -> list[str]:
 
 
 def _folders(
-    kind: str, workspace: str, home: Path, config: Path | None = None
+    kind: str, workspace: str, home: Path, config: Path | None, foreign: bool
 ) -> Iterator[tuple[Path, str | None]]:
     """Yield the folders to search, strongest first, each with where its links must stay."""
-    if config:
-        yield Path(workspace, ".redea", kind), workspace
-    yield from ((Path(workspace, owner, kind), workspace) for owner in (".agents", ".claude"))
+    owners, folders = [".agents", *[".claude"] * foreign], project_folders(workspace, home)
+    for folder in folders:
+        yield from (
+            (Path(folder, x, kind), folders[-1]) for x in [".redea"] * bool(config) + owners
+        )
     if config:
         yield config / kind, None
-    yield from ((home / owner / kind, None) for owner in (".agents", ".claude"))
+    yield from ((home / owner / kind, None) for owner in owners)
+
+
+def files_named(folder: Path, name: str) -> list[Path]:
+    """Return a folder's file of this name, and then those that spell it in another case.
+
+    Such a file works on the system of a colleague that ignores case. The usual spellings are tried,
+    since a folder can be too large to list at each call.
+    """
+    spellings = dict.fromkeys([name, name.lower(), name.capitalize(), name.upper()])
+    return [folder / one for one in spellings if os.path.isfile(f"{folder}/{one}")]
+
+
+def is_markdown(path: Path) -> bool:
+    return path.suffix.lower() == ".md"
+
+
+def read_markdown(path: Path, within: str | None) -> bytes:
+    """Read up to one byte over the limit. With `within`, links must stay in that folder."""
+    # These are read outside the sandbox and sent to the provider, so a link must not reach a key.
+    target = Path(os.path.realpath(path))
+    if within and not (target.is_relative_to(os.path.realpath(within)) and is_markdown(target)):
+        raise LeftOut("it is a link to something other than a Markdown file in the project")
+    try:
+        return read_regular(target, MAX_FILE_BYTES + 1) or b""
+    except OSError as error:
+        raise LeftOut(error.strerror) from None
 
 
 def _listing(folder: Path) -> list[str]:
@@ -242,20 +312,20 @@ def _listing(folder: Path) -> list[str]:
         return []
 
 
-def _walk(folder: Path, depth: int = 3) -> Iterator[Path]:
+def markdown_below(folder: Path, depth: int = 3) -> Iterator[Path]:
     for name in _listing(folder):
         if is_markdown(folder / name):
             yield folder / name
         elif depth > 1 and (depth == 3 or not os.path.islink(folder / name)):
-            yield from _walk(folder / name, depth - 1)
+            yield from markdown_below(folder / name, depth - 1)
 
 
 def markdown_files(
-    kind: str, workspace: str, home: Path, config: Path
+    kind: str, workspace: str, home: Path, config: Path, foreign: bool
 ) -> Iterator[tuple[Path, Path, str | None]]:
     """Yield each file of a kind, strongest first, with its folder and where its links must stay."""
-    for folder, within in _folders(kind, workspace, home, config):
-        if len(paths := list(islice(_walk(folder), MAX_FILES + 1))) > MAX_FILES:
+    for folder, within in _folders(kind, workspace, home, config, foreign):
+        if len(paths := list(islice(markdown_below(folder), MAX_FILES + 1))) > MAX_FILES:
             raise UsageError(
                 f"{folder} has over {MAX_FILES:,} {kind}. Remove those you do not use."
             )

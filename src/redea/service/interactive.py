@@ -13,19 +13,21 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 
 import msgspec
 
+from redea.checkouts import read_text
 from redea.config import trust
-from redea.config.declarations import ISOLATE
+from redea.config.declarations import FOREIGN_FILES, ISOLATE
 from redea.config.loading import REGISTRY, check_attempts, mode_of
 from redea.config.options import Options, check_workspace
 from redea.config.paths import Paths
+from redea.config.servers import declared_servers
 from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import RedeaError
+from redea.globs import IgnoreFile, is_ignored, parse_ignore_file
 from redea.inference import catalog
 from redea.inference.contract import Delta
 from redea.inference.settings import MODEL
 from redea.maintenance.exporting import export
-from redea.mcp.config import PROJECT_FILE, find_entries
 from redea.policy.settings import ALLOW, ASK, DENY
 from redea.project.markdown import find_commands
 from redea.sandbox.settings import BACKEND
@@ -157,8 +159,9 @@ class InteractiveClient(LocalClient):
             return _models(await self._settings(session), self.services.environ)
         workspace, paths = self._workspace((await self._folded(session)).state), self.services.paths
         if kind == "files":
-            return dict.fromkeys(await asyncio.to_thread(_file_names, workspace), "")
-        files = find_commands(workspace, paths.home, paths.config)
+            return await asyncio.to_thread(_file_names, workspace)
+        foreign = (await self._settings(session))[FOREIGN_FILES]
+        files = find_commands(workspace, paths.home, paths.config, foreign=foreign)
         described = {name: command.description for name, command in files.items()}
         return described | dict(self._manager.extension_commands(session))
 
@@ -209,12 +212,9 @@ def _permissions(paths: Paths, settings: Settings, workspace: str, state: State)
 
 
 def _servers(paths: Paths, settings: Settings, workspace: str) -> str:
-    project = trust.gated_files(workspace).get(PROJECT_FILE)
-    entries, warnings = find_entries(settings, workspace, paths.config, project)
-    trusted, rows = trust.is_trusted(paths, workspace), []
-    for name, entry in entries.items():
-        waits = not trusted and entry.origin == os.path.join(workspace, PROJECT_FILE)
-        rows.append([name, "needs trust" if waits else "on" if entry.on else "off", entry.origin])
+    usable, waiting, warnings = declared_servers(paths, settings, workspace)
+    rows = [[name, "on" if entry.on else "off", entry.origin] for name, entry in usable.items()]
+    rows += [[name, "needs trust", entry.origin] for name, entry in waiting.items()]
     advice = "`redea mcp add` adds a server, and `redea mcp list --check` connects to each."
     return "\n".join([table(rows) if rows else "There are no MCP servers.", *warnings, advice])
 
@@ -225,24 +225,30 @@ def _changed_settings(settings: Settings) -> str:
 
 
 def _models(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
-    """The model in use, and the default model of each provider that can be used."""
+    """The model in use, and the default and the aliased models of each usable provider."""
     found = {settings[MODEL] or "": "in use"}
     for provider in catalog.list_providers(settings, environ):
         if provider.default_model and (provider.key_set or not provider.key_env):
             why = f"{provider.key_env[0]} is set" if provider.key_env else "needs no key"
             found.setdefault(f"{provider.provider}/{provider.default_model}", why)
+            for alias in catalog.aliases_of(provider.provider, settings):
+                name = catalog.model_of_provider(provider.provider, alias, settings)
+                found.setdefault(name or alias, why)
     return found
 
 
-def _file_names(workspace: str) -> list[str]:
-    """The paths in a workspace, shallow ones first.
+def _file_names(workspace: str) -> dict[str, str]:
+    """The paths in a workspace, shallow ones first, each with "ignored" if it is.
 
     Git is not asked for them, since a repository's settings can make it run programs.
     """
     found: list[str] = []
-    folders = deque([""])
+    ignored: dict[str, None] = {}
+    folders = deque([("", list[IgnoreFile]())])
     while folders and len(found) < _MAX_FILE_NAMES:
-        folder = folders.popleft()
+        folder, rules = folders.popleft()
+        if text := read_text(os.path.join(workspace, folder, ".gitignore")):
+            rules = [parse_ignore_file(os.fsencode(text), folder), *rules]
         try:
             with os.scandir(os.path.join(workspace, folder)) as listing:
                 entries = sorted((x.name, x.is_dir(follow_symlinks=False)) for x in listing)
@@ -253,5 +259,7 @@ def _file_names(workspace: str) -> list[str]:
         for name, is_folder in entries:
             if name not in _UNLISTED and name.isprintable():
                 found.append(f"{folder}{name}/" if is_folder else f"{folder}{name}")
-                folders.extend(found[-1:] if is_folder else ())
-    return found
+                folders += [(found[-1], rules)] * is_folder
+                if folder in ignored or is_ignored(rules, folder + name, is_folder):
+                    ignored[found[-1]] = None
+    return {path: "ignored" if path in ignored else "" for path in found}

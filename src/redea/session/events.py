@@ -163,6 +163,37 @@ class UserMessage(Base, frozen=True, tag="user_message"):
     text: Plain[str]
     images: tuple[Image, ...] = ()
     actor: Plain[str] = ""
+    references: Plain[tuple[str, ...]] = ()  # a command file's, such as "!git diff" or "@a.py"
+    needs_check: Plain[bool] = False  # no request is made before its `MessageChecked`
+
+
+class MessageChecked(Base, frozen=True, tag="message_checked"):
+    """The hooks have seen a user's message. One that they refuse never reaches the model."""
+
+    message: Id[int]
+    refusal: Plain[str] = ""
+
+
+class HookRan(Base, frozen=True, tag="hook_ran"):
+    key: Grant[str]  # names the event, the occasion and the hook
+    command: Plain[str]
+    status: Plain[int]
+    output: Plain[str]
+    errors: Plain[str]
+    seconds: Plain[float]
+
+
+class CallRewritten(Base, frozen=True, tag="call_rewritten"):
+    """A hook has given an open call other arguments, which are judged and run in their place."""
+
+    call: Id[str]
+    arguments: Plain[str]
+
+
+class RunStopped(Base, frozen=True, tag="run_stopped"):
+    """The run must fail once its open calls have their results."""
+
+    text: Plain[str]
 
 
 class Notice(Base, frozen=True, tag="notice"):
@@ -688,6 +719,10 @@ Event = (
     | JobEnded
     | Connection
     | Listening
+    | MessageChecked
+    | HookRan
+    | CallRewritten
+    | RunStopped
     | Compaction
     | CompactionUndone
     | CacheLifetime

@@ -36,7 +36,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 20
+VERSION = 21
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -238,12 +238,47 @@ def on_user_message(state: State, event: e.UserMessage) -> None:
     _add_message(state, User(event.text, event.images, event.seq))
     state.prompt, state.stop_reason, state.answer, state.bad_replies = event.text, None, "", 0
     state.report = None
+    state.unchecked += [event] * event.needs_check
     if state.attempts:
         _drop_requests_of(state, state.attempts)
         state.attempts.is_current = False
     state.directors.before_request_done, state.directors.failure = False, None
     # New words supersede what a Director asked about the last answer.
     state.approvals = {n: r for n, r in state.approvals.items() if not r.is_from_director}
+
+
+@_handles
+def on_message_checked(state: State, event: e.MessageChecked) -> None:
+    state.unchecked = [one for one in state.unchecked if one.seq != event.message]
+    if event.refusal:
+        note = "[A message of the user's was refused by their hook. Ask them what to do.]"
+        messages = [
+            User(note, (), one.seq)
+            if isinstance(one, User) and one.seq == event.message and not one.by_harness
+            else one
+            for one in state.history.messages
+        ]
+        _rewrite(state, messages)
+        state.prompt, state.directors.failure = note, event.refusal
+
+
+@_handles
+def on_hook(state: State, event: e.HookRan) -> None:
+    state.hook_runs[event.key] = event
+
+
+@_handles
+def on_call_rewritten(state: State, event: e.CallRewritten) -> None:
+    if call_state := state.open_call(event.call):
+        call_state.call = replace(call_state.call, arguments=event.arguments, translation=None)
+
+
+@_handles
+def on_run_stopped(state: State, event: e.RunStopped) -> None:
+    state.directors.failure = event.text
+    for call_state in state.open_calls:
+        if not call_state.started:
+            call_state.reason_not_to_run = f"Not run. {event.text}"
 
 
 @_handles
@@ -364,6 +399,7 @@ def on_reply(state: State, event: e.AssistantMessage) -> None:
         )
     _add_deferred(state)
     _note_acceptance(state, event)
+    state.hook_runs.clear()
     blocks = (Text(f"{event.text}\n[interrupted]"),) if event.interrupted else event.blocks
     calls = [block for block in blocks if isinstance(block, Call)]
     _propose(state, [call.understood for call in calls], event.seq)

@@ -14,6 +14,7 @@ from redea.session.events import (
     AttemptsStarted,
     Epoch,
     Frame,
+    HookRan,
     JobEnded,
     Memory,
     Notice,
@@ -24,6 +25,7 @@ from redea.session.events import (
     ToolResult,
     ToolStarted,
     ToolSuspended,
+    UserMessage,
 )
 from redea.session.history import History
 from redea.session.messages import Call, Json, Message, Result, Stop, User
@@ -158,6 +160,8 @@ class State(Struct):
     futile_compactions: int = 0  # in a row that left the window too full
     just_compacted: bool = False  # no request has been answered since
 
+    unchecked: list[UserMessage] = field(default_factory=list)
+    hook_runs: dict[str, HookRan] = field(default_factory=dict)  # since the latest reply, by key
     calls: list[CallState] = field(default_factory=list)  # of the latest reply
     approvals: dict[int, ApprovalRequested] = field(default_factory=dict)  # pending, by `seq`
     # The requests about held changes whose answers are still to be carried out, by `seq`.

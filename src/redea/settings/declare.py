@@ -41,6 +41,7 @@ class Setting(Struct, Generic[T], frozen=True, eq=False):
     check: Callable[[T], object] | None = None  # raises ValueError, saying what would be right
     guard: Guard = never
     accumulates: bool = False  # a list of restrictions: each layer adds to it and none removes
+    adds: bool = False  # each layer adds to this list too, but needs trust for that
     recorded: bool = True  # kept in the session, so that resuming needs no flags
     inherited: bool = True  # subagents start from their parent's value
 

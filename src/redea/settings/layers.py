@@ -25,6 +25,7 @@ class Layer(Struct, frozen=True):
     values: Mapping[str, Any]
     kind: Literal["caller", "project", "other"] = "caller"  # as in `Origin`
     trusted: bool = True
+    adds: bool = False  # its lists extend those of earlier layers, and do not replace them
 
 
 class Typed(Struct, frozen=True):
@@ -69,15 +70,20 @@ def merge(registry: Registry, layers: Iterable[Layer]) -> tuple[Settings, list[s
     refused = []
     for layer in layers:
         try:
-            entries = list(_entries(registry, layer.values, layer.label))
+            named = list(entries(registry, layer.values, layer.label))
         except TooDeep as error:
             raise UsageError(f"{layer.label}: a setting is refused, since {error}.") from None
-        for setting, raw in entries:
+        for setting, raw in named:
             current = values.get(setting.key, setting.default)
             wanted = _checked(setting, _overlaid(current, raw), layer.label)
+            origin = Origin(layer.label, layer.kind)
+            if (layer.adds or setting.adds) and is_list(setting):
+                wanted = tuple(dict.fromkeys([*(current or ()), *wanted]))
+                if (earlier := origins.get(setting.key, origin)).kind == "project":
+                    origin = earlier  # or what its trust allowed would be recorded for good
             if layer.trusted or _stays_within(setting, current, wanted):
                 values[setting.key] = _applied(setting, current, wanted)
-                origins[setting.key] = Origin(layer.label, layer.kind)
+                origins[setting.key] = origin
             else:
                 refused.append(setting.key)
     return Settings(values, origins), refused
@@ -111,7 +117,7 @@ def _applied(setting: Setting[Any], current: Any, wanted: Any) -> Any:
     return type(wanted)(dict.fromkeys([*current, *wanted])) if setting.accumulates else wanted
 
 
-def _entries(
+def entries(
     registry: Registry, values: Mapping[str, Any], origin: str, prefix: str = ""
 ) -> Iterator[tuple[Setting[Any], object]]:
     """Each setting that the values name, with its raw value."""
@@ -130,7 +136,7 @@ def _entries(
                 inner = {part: inner}
             yield registry[table], inner
         elif isinstance(value, dict) and (value or any(k.startswith(f"{key}.") for k in registry)):
-            yield from _entries(registry, value, origin, f"{key}.")
+            yield from entries(registry, value, origin, f"{key}.")
         else:
             raise UsageError(
                 f"{origin}: there is no setting `{key[:200]}`. {suggestion(registry, key[:200])}"

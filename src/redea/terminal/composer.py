@@ -31,9 +31,10 @@ def ranked(query: str, names: Mapping[str, str]) -> list[str]:
         letters = re.compile("".join(f"[^{c}]*+{c}" for c in map(re.escape, query)), re.I)
         found = list(filter(letters.match, names))
 
-    def rank(name: str) -> tuple[bool, bool]:
+    def rank(name: str) -> tuple[bool, ...]:
         last = name.lower().rstrip("/").rpartition("/")[2]
-        return name.lower() != query, not (last.startswith(query) or name.startswith(query))
+        begins = last.startswith(query) or name.startswith(query)
+        return name.lower() != query, names[name] == "ignored", not begins
 
     return heapq.nsmallest(_MATCHES, found, rank)
 

@@ -1,6 +1,7 @@
 """The questions that the terminal puts to the user: approvals, the model's, and a first visit's."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -8,6 +9,7 @@ from redea.config import trust
 from redea.config.loading import Configuration
 from redea.config.paths import Paths
 from redea.files import decode, write_settings_file
+from redea.foreign.claude_settings import PROJECT_FILES
 from redea.inference import catalog
 from redea.inference.settings import MODEL
 from redea.project.registries import needed_registries
@@ -87,11 +89,18 @@ async def ask_for_trust(
     screen: Screen, paths: Paths, workspace: str, configuration: Callable[[], Configuration]
 ) -> None:
     """Show the project's files that need trust, and ask for it, unless they have it."""
-    files = trust.gated_files(workspace)
-    if not files or trust.is_trusted(paths, workspace, files):
-        return
-    withheld = configuration().warnings
-    if list(files) == [trust.CONFIG] and not withheld:
+    by_folder = {
+        folder: files
+        for folder, files in trust.project_files(paths, workspace).items()
+        if files and not trust.is_trusted(paths, folder, files)
+    }
+    files = {
+        os.path.relpath(f"{folder}/{name}", workspace): data
+        for folder, found in by_folder.items()
+        for name, data in found.items()
+    }
+    only_settings = all(name.endswith((trust.CONFIG, *PROJECT_FILES)) for name in files)
+    if only_settings and not (files and any("redea trust" in x for x in configuration().warnings)):
         return
     bar = plain("  │ ", "yellow")
     for name, data in files.items():
@@ -109,7 +118,8 @@ async def ask_for_trust(
         await screen.choose(Menu("Trust these project files?", options, note=why, unasked=True))
         == 1
     ):
-        trust.trust(paths, workspace, files)
+        for folder, found in by_folder.items():
+            trust.trust(paths, folder, found)
 
 
 async def offer_registries(

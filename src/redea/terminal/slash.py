@@ -51,6 +51,7 @@ _KEYS = {
     "ctrl-c": "Clear the message, or interrupt. Twice: quit",
 }
 _BEGIN_WORK = ("plan", "goal", "init", "attempts")  # the commands that can start to change files
+_ONLY_PROMPTS = ("review", "init")  # the built-in commands that a user's own replace
 _CLIPBOARDS = {
     "WAYLAND_DISPLAY": ["wl-copy"],
     "DISPLAY": ["xclip", "-selection", "clipboard"],
@@ -84,12 +85,15 @@ async def _run_slash(terminal: Terminal, name: str, argument: str) -> None:
     if name not in ("quit", "exit"):
         echo = plain(one_line(f"❯ /{name} {argument}", 200), "dim")
         terminal.screen.print([cut(echo, terminal.screen.width)])
-    if own := COMMANDS.get(ALIASES.get(name, name)):
+    own = COMMANDS.get(ALIASES.get(name, name))
+    if name in _ONLY_PROMPTS and name in await terminal.client.names(terminal.session, "commands"):
+        own = None
+    if own:
         await own[0](terminal, argument)
         return
     known = await terminal.client.names(terminal.session, "commands")
     # Extensions name their commands once they are loaded, which is when the session begins.
-    if name not in known and terminal.status.seq:
+    if name not in known and terminal.status.seq and not name.startswith("mcp__"):
         close = get_close_matches(name, [*COMMANDS, *known], n=1)
         advice = f"Did you mean /{close[0]}?" if close else "/help lists them."
         raise UsageError(f"There is no command /{name}. {advice}")

@@ -67,6 +67,7 @@ class Action(Struct, frozen=True):
     # people, only they may answer.
     approvers: tuple[str, ...] | None = None
     outside: bool = False  # its command runs on the host, which always needs approval
+    is_approved: bool = False  # by a hook, so that the mode asks nothing. The rules still apply.
     caution: str = ""  # if given, why it is asked about, whatever the mode and the grants
     choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own

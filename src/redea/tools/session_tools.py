@@ -41,6 +41,7 @@ class McpArguments(Struct, forbid_unknown_fields=True):
     describe: str = ""
     call: str = ""
     arguments: Json = {}
+    read: str = ""
 
 
 def task_tool(plan: Callable[[Context, Task], Awaitable[Action]]) -> Tool:
@@ -104,10 +105,12 @@ MCP = Tool(
         "mcp",
         "Use the tools of MCP servers. Give one of: search (words or a server's name; lists "
         "tools), describe (server__tool; shows its arguments), call (server__tool, with "
-        "arguments).",
+        "arguments), read (server__URI of a resource; a server's name lists them).",
         schema_of(McpArguments),
     ),
     McpArguments,
     _no_plan,
-    server=lambda given: (given.call or "").strip().removeprefix("mcp__").partition("__")[0],
+    server=lambda given: (
+        (given.call or given.read).strip().removeprefix("mcp__").partition("__")[0]
+    ),
 )

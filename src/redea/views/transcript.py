@@ -184,6 +184,8 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"Job {event.job} {event.ending}.")
         case e.Connection() if not event.allowed:
             yield Line("warning", event.reason, "!")
+        case e.CallRewritten():
+            yield Line("quiet", f"A hook changed the call to {one_line(event.arguments, 200)}")
         case e.Listening():
             yield Line("good", _listening(event))
         case e.Compaction():
