@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redea.project.agent_files import find_agents
-from redea.project.instructions import nested_instructions
+from redea.project.instructions import FoundInstructions
 from redea.project.markdown import (
     SlashCommand,
     expand,
@@ -109,7 +109,9 @@ def test_a_projects_links_reach_only_its_own_markdown(put, places, tmp_path):
     assert all(found.flaw and not found.template for found in find_commands(*places).values())
     [agent] = find_agents(*places).values()
     assert "it is a link" in agent.flaw and not agent.instructions
-    assert nested_instructions(places[0], "src/a.py") == []
+    assert (
+        FoundInstructions(places[0], places[2], places[1]).for_path(f"{places[0]}/src/a.py") == []
+    )
 
 
 def test_the_users_links_are_followed(put, places, tmp_path):
@@ -174,14 +176,14 @@ def test_an_agents_tools_and_model(put, places, head, tools, model):
 def test_nested_instructions_run_from_below_the_root_to_the_file(put, places):
     put("project/AGENTS.md", "root")
     put("project/a/AGENTS.md", "a")
-    put("project/a/CLAUDE.md", "hidden")
+    put("project/a/CLAUDE.md", "a")
     put("project/a/b/c/CLAUDE.md", "\ufeffc\r\n")
     put("project/z/AGENTS.md", "aside")
     put("other/AGENTS.md", "outside")
-    workspace = places[0]
-    assert [i.text for i in nested_instructions(workspace, f"{workspace}/a/b/c/f.py")] == ["a", "c"]
-    assert nested_instructions(workspace, "f.py") == []
-    assert nested_instructions(workspace, "../other/f.py") == []
+    workspace, home, config = places
+    nested = FoundInstructions(workspace, config, home).for_path
+    assert [i.text for i in nested(f"{workspace}/a/b/c/f.py")] == ["a", "c"]
+    assert nested(f"{workspace}/f.py") == nested(f"{workspace}/../other/f.py") == []
 
 
 def test_plain_front_matter_does_not_load_yaml(put, places):

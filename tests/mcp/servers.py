@@ -39,6 +39,7 @@ class Stdio:
 
 class Use:
     def __init__(self, folder, entries, settings=None, environ=None):
+        (folder / "workspace").mkdir(exist_ok=True)
         self.servers = McpServers(
             msgspec.convert(entries, dict[str, Server]),
             Settings(settings or {}),
@@ -51,6 +52,7 @@ class Use:
             redactor=Redactor(),
             output_budget=20_000,
             vision=True,
+            key="key-1",
             put_blob=self.kept.append,
             progress=self.shown.append,
         )

@@ -1,9 +1,12 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
+from redea.config import trust
+from redea.config.paths import find_paths
+from redea.config.servers import declared_servers
 from redea.errors import UsageError
-from redea.mcp.config import find_servers
 from redea.mcp.settings import SERVERS, Server
 from redea.policy.judge import Policy, Subject
 from redea.settings.declare import Settings
@@ -14,12 +17,29 @@ def document(**servers):
     return json.dumps({"mcpServers": servers}).encode()
 
 
+def find_servers(settings, folder, project_json):
+    """The servers that are on, with the workspace written as /w, and the warnings."""
+    paths = find_paths({"HOME": str(folder / "home"), "REDEA_HOME": str(folder)})
+    (workspace := folder / "w").mkdir()
+    (workspace / ".mcp.json").write_bytes(project_json)
+    trust.trust(paths, str(workspace), trust.gated_files(str(workspace)))
+    usable, _, warnings = declared_servers(paths, settings, str(workspace))
+    servers = {name: entry.server for name, entry in usable.items() if entry.on}
+    return (
+        {
+            name: replace(one, cwd=one.cwd.removeprefix(str(folder)))
+            for name, one in servers.items()
+        },
+        [warning.removeprefix(str(folder)) for warning in warnings],
+    )
+
+
 def test_settings_outrank_the_project_which_outranks_the_user(tmp_path):
     user = {name: {"command": "user"} for name in ("a", "b", "c", "d", "noisy")}
     (tmp_path / "mcp.json").write_bytes(document(**user))
     project = document(b={"command": "project"}, c={"command": "project"}, d={"disabled": True})
     settings = Settings({"mcp.servers": {"c": Server(command="set")}, "mcp.off": ("noi*",)})
-    servers, warnings = find_servers(settings, "/w", tmp_path, project)
+    servers, warnings = find_servers(settings, tmp_path, project)
     found = {name: (server.command, server.cwd) for name, server in servers.items()}
     assert found == {"a": ("user", ""), "b": ("project", "/w"), "c": ("set", "")}
     assert not warnings
@@ -31,14 +51,14 @@ def test_a_sloppy_file_works_and_a_bad_entry_costs_only_itself(tmp_path):
             "autoApprove": [], /* theirs */ },
         "empty": {}, "socket": {"type": "ws", "url": "ws://x"}, "list": [], "--": {"url": "x"},
     }}"""
-    servers, warnings = find_servers(Settings(), "/w", tmp_path, text.encode())
+    servers, warnings = find_servers(Settings(), tmp_path, text.encode())
     assert servers == {"My_Server": Server("", "a//b,]", ("80",), {"ON": "true"}, "/w")}
     assert len(warnings) == 4
 
 
 @pytest.mark.parametrize("data", [b"{", b"[]", b'{"servers": {}}', b"[" * 100_000], ids=range(4))
 def test_a_broken_file_is_a_warning(tmp_path, data):
-    servers, [warning] = find_servers(Settings(), "/w", tmp_path, data)
+    servers, [warning] = find_servers(Settings(), tmp_path, data)
     assert (servers, warning.split()[0]) == ({}, "/w/.mcp.json")
 
 

@@ -31,8 +31,7 @@ _MODES: dict[str, dict[str, Any]] = {
     "plan": {"mode": "read-only"},
 }
 # Claude Code never asks about these, so scripts do not list them.
-_READING = [f"bash({x})" for x in "cat cd diff du echo grep head ls pwd stat tail wc".split()]
-_READING += ["bash(git status)"]
+_READING = "cat,cd,diff,du,echo,git status,grep,head,ls,pwd,stat,tail,wc"
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 _FLAGS = (
     argument("--output-format", choices=["text", "json", "stream-json"], help="how to print"),
@@ -89,7 +88,8 @@ def _layers(args: Arguments, steps: int) -> Iterator[Layer]:
     mode = args.permission_mode or ("default" if args.allowedTools else None)
     values = dict(_MODES[mode]) if mode else {}
     if values.get("mode") == "ask":
-        values["policy.allow"] = [*values.get("policy.allow", ()), *_READING]
+        reading = (f"bash({command})" for command in _READING.split(","))
+        values["policy.allow"] = [*values.get("policy.allow", ()), *reading]
     if mode or args.output_format:
         values["run.unapproved"] = "deny"
     if args.max_turns is not None:

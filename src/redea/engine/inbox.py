@@ -169,6 +169,8 @@ class Inbox:
             name, argument = name_and_argument(text)
             if found := command_files(self._runtime).get(name):
                 text, referred = expand(found, argument), references(found, argument)
+            elif name.startswith("mcp__"):
+                referred = (text,)
         _record_message(self._runtime, UserMessage(text, prompt.images, prompt.actor, referred))
 
     async def next_prompt(self) -> Prompt | None:
@@ -399,11 +401,7 @@ async def _run_slash(runtime: Runtime, command: Slash) -> None:
         return
     referred: tuple[str, ...] = ()
     if command.name.startswith("mcp__") and runtime.plugins.mcp:
-        try:
-            prompt = await runtime.plugins.mcp.prompt(command.name, command.argument)
-        except (RedeaError, Refused) as error:
-            runtime.log.record(Alert(runtime.redactor.text(str(error))))
-            return
+        referred = (prompt := f"/{command.name} {command.argument}".strip(),)
     elif command.name in runtime.plugins.provided.commands:
         prompt = await _run_extension_command(runtime, command)
     elif (found := command_files(runtime).get(command.name)) and not found.flaw:

@@ -6,9 +6,12 @@ from redea.context.truncation import clip
 from redea.engine.hooks import Hooks
 from redea.engine.inbox import run_script
 from redea.engine.runtime import Runtime
+from redea.errors import RedeaError
 from redea.files import decode
+from redea.project.markdown import name_and_argument
 from redea.sandbox.contract import FileError
 from redea.session.events import MessageChecked, Notice, UserMessage
+from redea.tools.contract import Refused
 
 _MAX_FILE_BYTES = 1 << 20
 
@@ -16,9 +19,18 @@ _MAX_FILE_BYTES = 1 << 20
 async def check_message(runtime: Runtime, message: UserMessage) -> None:
     """Record whether the message may be sent, and what it refers to."""
     refusal = await Hooks(runtime).prompt(message.seq, message.text)
+    from_server = ""
+    if not refusal and message.references == (message.text,) and (mcp := runtime.plugins.mcp):
+        try:
+            from_server = await mcp.prompt(*name_and_argument(message.text))
+        except (RedeaError, Refused) as error:
+            refusal = runtime.redactor.text(str(error))
     # It is committed before a command runs, so a crash never repeats one.
     runtime.log.record(MessageChecked(message.seq, refusal))
-    for reference in () if refusal else message.references:
+    if from_server:
+        text = runtime.redactor.text(from_server)
+        runtime.log.record(Notice(f"The user's command stands for this prompt:\n{text}"))
+    for reference in (x for x in message.references if x[0] in "!@" and not refusal):
         look_up = _output if reference.startswith("!") else _content
         if text := await look_up(runtime, reference[1:]):
             runtime.log.record(Notice(text))

@@ -163,7 +163,7 @@ class UserMessage(Base, frozen=True, tag="user_message"):
     text: Plain[str]
     images: tuple[Image, ...] = ()
     actor: Plain[str] = ""
-    references: Plain[tuple[str, ...]] = ()  # a command file's, such as "!git diff" or "@a.py"
+    references: Plain[tuple[str, ...]] = ()  # such as "!git diff", "@a.py" or an MCP prompt's name
     needs_check: Plain[bool] = False  # no request is made before its `MessageChecked`
 
 

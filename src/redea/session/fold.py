@@ -251,7 +251,7 @@ def on_user_message(state: State, event: e.UserMessage) -> None:
 def on_message_checked(state: State, event: e.MessageChecked) -> None:
     state.unchecked = [one for one in state.unchecked if one.seq != event.message]
     if event.refusal:
-        note = "[A message of the user's was refused by their hook. Ask them what to do.]"
+        note = "[A message of the user's was refused, and is left out.]"
         messages = [
             User(note, (), one.seq)
             if isinstance(one, User) and one.seq == event.message and not one.by_harness

@@ -1,0 +1,29 @@
+"""The user's own commands, models and files in the terminal."""
+
+from tests.support.cli import say
+
+
+def test_the_users_review_replaces_the_built_in_one(redea, launch):
+    redea.write(".claude/commands/review.md", "Review it my way.")
+    terminal = launch([say("Fine.")])
+    terminal.send("/review ")
+    terminal.expect("● Fine.")
+    assert "Review it my way." in redea.sent()
+
+
+def test_a_model_is_chosen_by_its_short_name(redea, launch):
+    terminal = launch([say("Fine.")])
+    terminal.press("/model ")
+    terminal.expect("anthropic/claude-haiku")
+    terminal.press("opus\r")
+    terminal.send("Hello.")
+    terminal.expect("● Fine.")
+    assert redea.turns[0].body["model"].startswith("claude-opus")
+
+
+def test_completion_offers_ignored_files_last(redea, launch):
+    for name, text in {".gitignore": "dist/", "dist/calc.min.js": "", "src/a/calc.js": ""}.items():
+        redea.write(name, text)
+    terminal = launch([])
+    terminal.press("@calc")
+    terminal.expect("src/a/calc.js", "dist/calc.min.js")
