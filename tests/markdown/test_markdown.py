@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 from hypothesis import given, settings
@@ -106,7 +107,8 @@ def test_a_projects_links_reach_only_its_own_markdown(put, places, tmp_path):
     skills, warnings = find_skills(*places[:2])
     assert [skill.name for skill in skills] == ["own"]
     assert "out/SKILL.md was left out: it is a link" in warnings[0]
-    assert all(found.flaw and not found.template for found in find_commands(*places).values())
+    commands = [found for found in find_commands(*places).values() if not found.is_skill]
+    assert all(found.flaw and not found.template for found in commands)
     [agent] = find_agents(*places).values()
     assert "it is a link" in agent.flaw and not agent.instructions
     assert (
@@ -131,7 +133,7 @@ def test_commands_come_from_every_folder(put, places):
     found = find_commands(*places)
     assert sorted(found) == ["fix", "git:sync", "huge", "mine", "old"]
     assert "over the limit of 64 KB" in found["huge"].flaw
-    assert found["fix"] == SlashCommand("fix", "Fix it", "Fix $1")
+    assert found["fix"] == SlashCommand("fix", "Fix it", "Fix $1", path=ANY)
     assert "not front matter" in found["mine"].template
 
 
@@ -154,13 +156,13 @@ def test_expansion(template, argument, prompt):
 @pytest.mark.parametrize(
     ("head", "tools", "model"),
     [
-        ("tools: Read, Grep, Glob\nmodel: sonnet", ("read", "search"), None),
+        ("tools: Read, Grep, Glob\nmodel: sonnet", ("read", "search"), "sonnet"),
         ("tools:\n- Bash(git diff:*)\n- mcp__a__b\nmodel: openai/x", ("bash", "mcp"), "openai/x"),
         ("tools: [MultiEdit, publish]  # few", ("edit", "publish"), None),
         ("tools:\n  read: true\n  write: false", ("read",), None),
         ("tools: Read Write\ndisallowedTools: Write", ("read", "write"), None),
         ("tools: []", (), None),
-        ("tools: '*'\nmodel: inherit", None, None),
+        ("tools: '*'\nmodel: inherit", None, "inherit"),
         ("tools:", None, None),
     ],
 )

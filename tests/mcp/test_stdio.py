@@ -179,7 +179,7 @@ async def test_closing_leaves_no_process(using, tmp_path):
     assert not processes_with(server.marker)
 
 
-async def test_a_server_gets_no_keys_and_no_folder_that_the_agent_can_write(
+async def test_a_server_gets_no_keys_and_a_launcher_no_folder_that_the_agent_can_write(
     using, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "provider-key")
@@ -190,7 +190,10 @@ async def test_a_server_gets_no_keys_and_no_folder_that_the_agent_can_write(
     assert seen["env"]["API_TOKEN"] == "s3cr3t-v"
     assert "provider-key" not in text
     assert "s3cr3t-v" not in use.ctx.redactor.text(text)
-    assert seen["cwd"] == str(tmp_path / "redea-home/mcp/work")
+    assert seen["cwd"] == str(tmp_path / "workspace")
+    launched = {"command": "sh", "args": ["-c", 'exec "$0" "$@"', entry["command"], *entry["args"]]}
+    other = json.loads((await using({"t": launched})(call="t__surroundings")).text)
+    assert other["cwd"] == str(tmp_path / "redea-home/mcp/work")
     assert seen["flags"] == [str(tmp_path / "workspace"), "x"]
 
 

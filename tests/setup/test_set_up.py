@@ -32,6 +32,7 @@ def test_deny_needs_no_trust_and_all_else_waits_for_it(redea):
     assert "used: deny Bash(rm:*)" in report and "needs trust: allow Bash(touch:*)" in report
     assert "not supported: deny Agent(Explore)" in report
     redea("trust")
+    redea("approve", "s")
     assert "Not in force" not in redea("resume", "s").stderr
     assert (redea.workspace / "x").exists() and (redea.workspace / "ran").exists()
 

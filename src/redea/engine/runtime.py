@@ -200,7 +200,7 @@ class Runtime:
         )
         # Extensions and MCP servers.
         self._plugins: Part[Plugins] = part(
-            [*declared_in(extension_settings, mcp_settings), STANDALONE],
+            [*declared_in(extension_settings, mcp_settings), STANDALONE, FOREIGN_FILES],
             lambda settings: Plugins(services, settings, options, files.project),
         )
         self._tracer: Part[Tracer] = part(

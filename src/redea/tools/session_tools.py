@@ -103,9 +103,9 @@ WEB = Tool(
 MCP = Tool(
     ToolSpec(
         "mcp",
-        "Use the tools of MCP servers. Give one of: search (words or a server's name; lists "
-        "tools), describe (server__tool; shows its arguments), call (server__tool, with "
-        "arguments), read (server__URI of a resource; a server's name lists them).",
+        "Use MCP servers. Give one of: search (words or a server; lists tools), describe "
+        "(server__tool; shows its arguments), call (server__tool, with arguments), read "
+        "(server__URI; a server lists its resources).",
         schema_of(McpArguments),
     ),
     McpArguments,
