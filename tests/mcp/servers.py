@@ -148,8 +148,8 @@ class Authority:
             return JSONResponse(json.loads(body) | {"client_id": "client"}, 201)
         if path == "/authorize":
             asked = request.query_params
-            self.challenge = asked["code_challenge"]
-            answer = urlencode({"code": "code", "state": asked["state"]})
+            self.challenge, self.client = asked["code_challenge"], asked["client_id"]
+            answer = urlencode({"code": "code", "state": asked["state"], "iss": origin})
             return RedirectResponse(f"{asked['redirect_uri']}?{answer}", 302)
         if path == "/token":
             return JSONResponse(*self._token(dict(parse_qsl(body.decode()))))
@@ -168,6 +168,8 @@ class Authority:
             "grant_types_supported": ["authorization_code", "refresh_token"],
             "token_endpoint_auth_methods_supported": ["none"],
             "code_challenge_methods_supported": ["S256"],
+            "client_id_metadata_document_supported": True,
+            "authorization_response_iss_parameter_supported": True,
         }
 
     def _token(self, form):

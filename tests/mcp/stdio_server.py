@@ -31,6 +31,9 @@ def call(name, arguments):
         replies_to_listing.extend(arguments["then"])
     while name == "echo" and not os.path.exists(arguments.get("await", "/")):
         time.sleep(0.01)
+    if name == "echo" and arguments.get("text") == "roots":
+        print(json.dumps({"jsonrpc": "2.0", "id": "r", "method": "roots/list"}), flush=True)
+        return text(json.loads(sys.stdin.readline())["result"]["roots"][0]["uri"])
     if name == "give":
         return {"result": arguments}
     if name == "die":

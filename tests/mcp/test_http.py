@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 import sys
 from unittest import mock
@@ -85,6 +86,19 @@ async def test_logging_in_refreshing_and_logging_out(using, http, redea):
     redea("mcp", "logout", "web")
     assert authority.refresh.encode() not in store.read_bytes()
     assert "`redea mcp login web`" in (await use(**ADD)).text
+
+
+@pytest.mark.parametrize("key", ["clientId", "clientMetadataUrl"])
+def test_a_login_can_name_a_client_in_place_of_registering_one(http, redea, key):
+    http.guard = authority = Authority(http)
+    name = "https://example.org/client.json"
+    oauth = {key: name} | ({"issuer": http.origin} if key == "clientId" else {})
+    servers = {"mcpServers": {"web": {"url": http.url, "oauth": oauth}}}
+    redea.write("../redea-home/mcp.json", json.dumps(servers))
+    browser = redea.write("browser", f"#!{sys.executable}\n{BROWSER}")
+    browser.chmod(0o700)
+    assert "2 tools" in redea("mcp", "login", "web", env={"BROWSER": str(browser)}).stdout
+    assert authority.client == name
 
 
 @pytest.mark.parametrize("kind", ["sse", "http", ""])

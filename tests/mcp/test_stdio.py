@@ -197,6 +197,11 @@ async def test_a_server_gets_no_keys_and_a_launcher_no_folder_that_the_agent_can
     assert seen["flags"] == [str(tmp_path / "workspace"), "x"]
 
 
+async def test_a_servers_root_is_the_workspace(using, stdio, tmp_path):
+    said = await using({"t": stdio.entry})(call="t__echo", arguments={"text": "roots"})
+    assert said.text == (tmp_path / "workspace").as_uri()
+
+
 async def test_a_third_party_server(using):
     use = using({"time": {"command": sys.executable, "args": ["-m", "mcp_server_time"]}})
     assert (await use(search="convert timezones")).text.startswith("time__convert_time: ")
