@@ -109,6 +109,7 @@ CASES = {
     "deny exactly": Case("x y", rules(deny=["Bash(touch x)"]), [sh("touch x y"), sh("touch x")]),
     "deny in the middle": Case("", rules(deny=["Bash(touch * z)"]), [sh("touch x y z")]),
     "deny by a path": Case("", rules(deny=["Bash(rm:*)"]), [sh("/bin/rm a.txt")]),
+    "deny a class": Case("", rules(deny=["Read(./[op]rivate.txt)"]), [read("private.txt")]),
     "deny a tool": Case("", rules(deny=["Bash"]), TOUCH),
     "deny a read": Case("", rules(deny=["Read(./private.txt)"]), [read("private.txt")]),
     "deny cat": Case("", rules(deny=["Read(./private.txt)"]), [sh("cat private.txt")]),
@@ -165,6 +166,9 @@ CASES = {
     "JSON allows": Case("x", answer("PreToolUse", permissionDecision="allow"), TOUCH, ASKS),
     "not past a deny rule": Case(
         "", answer("PreToolUse", permissionDecision="allow") | rules(deny=["Bash(touch:*)"]), TOUCH
+    ),
+    "a request is allowed": Case(
+        "x", answer("PermissionRequest", decision={"behavior": "allow"}), TOUCH, ASKS
     ),
     "new input": Case("y", answer("PreToolUse", updatedInput={"command": "touch y"}), TOUCH),
     "new input is judged": Case(

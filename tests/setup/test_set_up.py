@@ -229,3 +229,40 @@ def test_a_script_reads_the_result_and_goes_on_with_the_session(redea):
 )
 def test_another_harnesss_flag_names_our_way(redea, words, way):
     assert way in redea(*words, status=2).stderr
+
+
+def test_the_users_own_hooks_guard_and_change_a_copy_and_not_the_real_folder(redea, both_boxes):
+    guard = hook("PreToolUse", f"! grep -q '{redea.workspace}/frozen' || exit 2")
+    guard["hooks"] |= hook("PostToolUse", 'echo tidy > "$(pwd -P)/a"')["hooks"]
+    settings(redea, guard, "../home/.claude/settings.json")
+    script = [call("write", path=name, content="") for name in ("frozen", "a")]
+    redea.run([*script, bash("cat a"), DONE], "--isolate")
+    assert redea.statuses() == ["denied", "ok", "ok"] and redea.texts()[2] == "tidy"
+    assert not (redea.workspace / "a").exists()
+
+
+def test_a_deny_rule_covers_the_scripts_that_its_author_meant(redea):
+    settings(redea, rules(deny=["Bash(npm run db:*)"]))
+    redea.run([bash("npm run db:reset"), DONE])
+    assert redea.statuses() == ["denied"]
+
+
+def test_restrictions_that_are_not_in_force_are_named(redea):
+    redea.write("../home/.codex/config.toml", 'sandbox_mode = "read-only"')
+    settings(redea, hook("preToolUse", "exit 2"))
+    redea.write(".claude/commands/go.md", "---\ndisallowed-tools: Bash\n---\nUse $ARGUMENTS[1].")
+    told = redea.run([DONE], prompt="/go one two").stderr
+    assert all(words in told for words in ("sandbox_mode", "preToolUse", "disallowed-tools"))
+    assert "Use two." in redea.sent()
+
+
+def test_hooks_hear_of_a_question_and_of_a_failure(redea):
+    settings(
+        redea, {"hooks": {name: [{"command": LOG}] for name in ("Notification", "StopFailure")}}
+    )
+    redea("trust")
+    redea.run([bash("touch x"), DONE | {"fault": {"status": 401}}], "--mode", "ask", status=3)
+    redea("approve", "s")
+    redea("resume", "s", status=1)
+    asked, failed = map(json.loads, redea.read(".hooks").splitlines())
+    assert "touch x" in asked["message"] and failed["hook_event_name"] == "StopFailure"

@@ -1,6 +1,5 @@
 """Lists every item of a user's and a project's set-up, and what becomes of it."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,9 +7,6 @@ from redea.config.declarations import FOREIGN_FILES
 from redea.config.loading import Configuration
 from redea.config.paths import Paths
 from redea.config.servers import declared_servers
-from redea.errors import UsageError
-from redea.files import read_settings_file
-from redea.foreign.servers import CODEX_CONFIG, codex_config
 from redea.project.agent_files import find_agents
 from redea.project.instructions import FoundInstructions
 from redea.project.items import Item
@@ -21,7 +17,7 @@ _OTHER_PRODUCTS = """
     .cursorrules .cursor/rules .cursor/mcp.json .cursor/hooks.json .cursorignore .windsurfrules
     .windsurf .clinerules .roo .aider.conf.yml .aiderignore GEMINI.md .gemini/settings.json
     .github/copilot-instructions.md .github/instructions .vscode/mcp.json opencode.json .kiro
-    .codex/hooks.json .codex/rules .codex/skills .codex/prompts
+    .codex/skills .codex/prompts
     .claude/output-styles .claude/plugins
 """
 
@@ -39,12 +35,20 @@ def inventory(paths: Paths, configuration: Configuration, workspace: str) -> lis
     items += (
         Item(path, what, "not supported" if why else "used", why) for path, what, why in described
     )
+    items += (
+        Item(x.path, f"its {key}", "not supported", "put them in settings", True)
+        for x in commands
+        for key in x.unused_limits
+    )
     with_hooks = [x.path for x in skills if x.has_hooks] + [x.path for x in agents if x.has_hooks]
     items += (
         Item(x, "its hooks", "not supported", "put them in settings", True) for x in with_hooks
     )
     usable, waiting, warnings = declared_servers(paths, settings, workspace)
-    items += (Item(x.origin, f"MCP server {name}") for name, x in usable.items())
+    items += (
+        Item(x.origin, f"MCP server {name}{'' if x.on else ', which is off'}")
+        for name, x in usable.items()
+    )
     items += (Item(x.origin, f"MCP server {name}", "needs trust") for name, x in waiting.items())
     items += (Item("", "a flawed entry", "not supported", text) for text in (*flaws, *warnings))
     folders = dict.fromkeys([*project_folders(workspace, home), str(home)])
@@ -55,7 +59,3 @@ def _others(folder: Path) -> Iterator[Item]:
     for path in (folder / name for name in _OTHER_PRODUCTS.split()):
         if path.exists():
             yield Item(str(path), "another product's file", "not supported", "it is not read")
-    with contextlib.suppress(UsageError):  # the servers' warnings have said so
-        path = folder / CODEX_CONFIG
-        for key in codex_config(path, read_settings_file(path))[1]:
-            yield Item(str(path), key, "not supported", "only Codex's MCP servers are read")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from redea.config import declarations
 from redea.config.paths import Paths
-from redea.config.project_layers import claude_layers, seen_from
+from redea.config.project_layers import foreign_layers, seen_from
 from redea.config.trust import CONFIG, is_trusted
 from redea.directors import builtin as directors
 from redea.errors import UsageError
@@ -70,7 +70,7 @@ def configure(
     folders = [] if standalone else project_folders(workspace, paths.home)
     files = [Layer(str(paths.config_file), own, "other"), *_project_layers(paths, folders)]
     reads_foreign = from_layers(files[0], session, *given)[declarations.FOREIGN_FILES]
-    foreign, items = claude_layers(paths, folders) if folders and reads_foreign else ([], [])
+    foreign, items = foreign_layers(paths, folders) if folders and reads_foreign else ([], [])
     layers = [
         *files,
         *(_without(layer, from_layers(*files).values) for layer in foreign),

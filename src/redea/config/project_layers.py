@@ -16,6 +16,7 @@ from redea.foreign.claude_settings import (
     Translated,
     translate_settings,
 )
+from redea.foreign.servers import unused_by_codex_files
 from redea.hooks.settings import HOOKS
 from redea.policy.grammar import moved_rule
 from redea.project.items import Item
@@ -41,7 +42,7 @@ def seen_from(values: Mapping[str, Any], folder: str, workspace: str) -> dict[st
     return found
 
 
-def claude_layers(paths: Paths, folders: list[str]) -> tuple[list[Layer], list[Item]]:
+def foreign_layers(paths: Paths, folders: list[str]) -> tuple[list[Layer], list[Item]]:
     """Layers for Claude Code's files, the weakest first, and what became of each item."""
     layers, items = list[Layer](), list[Item]()
     for path, folder, data in _claude_files(paths, folders):
@@ -55,6 +56,8 @@ def claude_layers(paths: Paths, folders: list[str]) -> tuple[list[Layer], list[I
         if folder:
             values = seen_from(values, folder, folder)
         layers.append(Layer(str(path), values, "project" if folder else "other", trusted, True))
+    for folder in dict.fromkeys([*folders, str(paths.home)]):
+        items += unused_by_codex_files(Path(folder)) if os.path.isdir(f"{folder}/.codex") else ()
     return layers, items
 
 

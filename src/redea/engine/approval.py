@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from redea.config.declarations import ATTENDED, UNAPPROVED
+from redea.config.declarations import ATTENDED
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
@@ -193,9 +193,6 @@ class Permissions:
             return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
             return None
-        if self._settings()[UNAPPROVED] == "deny":
-            text = f"Not run: it needs approval, and nobody can give that. {verdict.reason}"
-            return ToolResult(call.id, call.name, "denied", redact(text))
         inputs = CommandInputs(ctx)
         if action.command:
             inputs.add_surroundings(with_variables=not action.outside)

@@ -15,6 +15,7 @@ from typing import Any
 from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
+from redea.config.declarations import UNAPPROVED
 from redea.context.prompt import render_instructions
 from redea.engine.hooks import Hooks
 from redea.engine.log import branch_events
@@ -31,6 +32,7 @@ from redea.sandbox.stub.fingerprint import fingerprints
 from redea.session.changes import Backgrounded, Seen, Shown, digest_of
 from redea.session.events import (
     Alert,
+    ApprovalRequested,
     Event,
     Learned,
     Notice,
@@ -198,8 +200,19 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         action = replace(action, caution=_REPEATED)
     pushes = [] if action.outside else await runtime.pushes_in(action.command or "", ctx.cwd)
     blocked = await runtime.permissions.check_call(ctx, call_state, tool, action, pushes)
+    if isinstance(blocked, ApprovalRequested) and hooks.any_for("PermissionRequest"):
+        if (verdict := await hooks.on_request(call)).denial:
+            blocked = ToolResult(call.id, call.name, "denied", f"Not run. {verdict.denial}")
+        elif verdict.approved:
+            action = replace(action, is_approved=True)
+            blocked = await runtime.permissions.check_call(ctx, call_state, tool, action, pushes)
+    if isinstance(blocked, ApprovalRequested) and runtime.settings[UNAPPROVED] == "deny":
+        text = f"Not run: it needs approval, and nobody can give that. {blocked.reason}"
+        blocked = ToolResult(call.id, call.name, "denied", text)
     if blocked := blocked or await _run_before_hooks(runtime, ctx, call):
         log.record(blocked)
+        if isinstance(blocked, ApprovalRequested):
+            await hooks.notify("permission_prompt", f"redea needs approval: {blocked.summary}")
         return
     started = _start_event(runtime, call_state, ctx.key, tool, action)
     if started.may_write:

@@ -294,6 +294,12 @@ class Driver:
             await runtime.end_jobs()
         if end.outcome == "limit":  # its text lists open calls, and some were just cancelled
             end = out_of_time(log.state, log.ledger, runtime.settings, self._now()) or end
+        for message in log.state.unchecked if by_user else ():
+            log.record(e.MessageChecked(message.seq, "The user interrupted its hooks."))
+        if end.outcome == "failed" and log.state.failure:
+            await Hooks(runtime).run_failed(end.text)
+        elif end.outcome == "done" and runtime.settings[ATTENDED] and not runtime.parent:
+            await Hooks(runtime).notify("idle_prompt", "redea is waiting for your input")
         ended = await conclude(runtime, end)
         await self._inbox.end_run()
         ended = log.record(ended)

@@ -7,6 +7,7 @@ is taken again, as after an approval or a crash, that record answers in its plac
 import contextlib
 import json
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from redea.engine.runtime import Runtime
 from redea.hooks import protocol
 from redea.hooks.protocol import Answer, ToolUse
 from redea.hooks.settings import HOOKS, Event, Hook
+from redea.inference.contract import Delta
 from redea.policy.judge import Subject
 from redea.sandbox.contract import Command, Exit, FileError, Sandbox
 from redea.sandbox.paths import moved
@@ -27,14 +29,16 @@ from redea.session.events import Alert, CallRewritten, HookRan, Learned, Notice,
 from redea.session.messages import Call, Json, ResultStatus, arguments_of, valid
 from redea.text import duration, one_line
 from redea.tools.aliases import with_translation
+from redea.workspace.copies.mounting import in_namespace
 
 _MAX_PRINTED = 1 << 20  # bytes
 _MAX_OBJECTIONS = 8  # in a row, to the model's stopping
+_GUARDS = ("PreToolUse", "PermissionRequest")
 _SECONDS_AT_END = 10.0  # for each hook of a session's end, which nobody wants to wait for
 # The sandbox merges a command's two streams, so this prints the errors after a NUL.
 _WRAPPER = """\
 errors=$(mktemp) exports=$(mktemp)
-CLAUDE_ENV_FILE=$exports bash -c "$REDEA_HOOK" 2>"$errors"; status=$?
+CLAUDE_ENV_FILE=$exports eval "$REDEA_HOOK" 2>"$errors"; status=$?
 printf '\\0'; cat "$errors"; . "$exports" >/dev/null 2>&1; rm -f "$errors" "$exports"; exit $status
 """
 
@@ -99,8 +103,25 @@ class Hooks:
                 return CallVerdict("A hook changes its input. Make each change as a plain call.")
             self._rewrite(call, changed[-1])
         question = _joined(answer.question for answer in answers)
-        approved = bool(by_use) and all(any(x.approves for x in found) for found in by_use)
-        return CallVerdict("", question and f"A hook asks: {question}", approved)
+        return CallVerdict("", question and f"A hook asks: {question}", _all_approve(by_use))
+
+    async def on_request(self, call: Call) -> CallVerdict:
+        """A person is about to be asked about a call."""
+        by_use = [
+            await self._fire("PermissionRequest", f"{call.id} {n}", self._about(call, use), use=use)
+            for n, use in enumerate(protocol.tool_uses(call, self._log.state.cwd))
+        ]
+        denial = _joined(answer.objection for found in by_use for answer in found)
+        return CallVerdict(denial and f"A hook refused it: {denial}", "", _all_approve(by_use))
+
+    async def notify(self, kind: str, message: str) -> None:
+        """`kind` is "permission_prompt" or "idle_prompt"."""
+        given = {"notification_type": kind, "message": message}
+        await self._fire("Notification", str(self._log.next_seq), given, kind)
+
+    async def run_failed(self, cause: str) -> None:
+        given = {"error": "unknown", "error_details": cause}
+        await self._fire("StopFailure", str(self._log.next_seq), given, "unknown")
 
     async def after_call(self, call: Call, status: ResultStatus, text: str, *, wrote: bool) -> None:
         event: Event = "PostToolUse" if status == "ok" else "PostToolUseFailure"
@@ -193,7 +214,14 @@ class Hooks:
             self._tell([answer])
         if answer.stop and is_about_call:
             self._log.record(RunStopped(f"A hook stopped the run: {answer.stop}"))
-        cannot_block = event in ("SessionStart", "SubagentStart", "SessionEnd", "PostCompact")
+        cannot_block = event in (
+            "SessionStart",
+            "SubagentStart",
+            "SessionEnd",
+            "PostCompact",
+            "Notification",
+            "StopFailure",
+        )
         for text in filter(None, [answer.for_user, cannot_block and answer.objection]):
             self._log.record(Alert(clip(str(text), 2000)))
 
@@ -216,10 +244,15 @@ class Hooks:
             "hook_event_name": hook.event,
         }
         given = common | given | ({"agent_id": self._log.session} if self._is_subagent else {})
-        if not hook.project:  # a copy may be mounted for the sandbox alone
-            folder, given = files.root, _on_host(given, files.path, files.root)
+        words = ["bash", "-c", hook.command]
+        if not hook.project and files.namespace:  # so that it sees the copy, as the sandbox does
+            words = in_namespace(files.namespace, folder, words)
+        elif not hook.project and hook.event in _GUARDS:  # which may name the real folder
+            folder, given = files.original, _moved_paths(given, files.path, files.original)
         seconds = min(hook.timeout, _SECONDS_AT_END) if hook.event == "SessionEnd" else hook.timeout
-        variables = {"REDEA_HOOK": hook.command, "CLAUDE_PROJECT_DIR": folder}
+        variables = {"REDEA_HOOK": shlex.join(words), "CLAUDE_PROJECT_DIR": folder}
+        name = one_line(runtime.redactor.text(hook.command), 200)
+        self._log.observer.delta(Delta("status", f"Running the hook {name}"))
         command = Command(_WRAPPER, folder, variables, seconds, "pipe")
         if writes:
             await runtime.recording.scan_before_write()
@@ -233,9 +266,11 @@ class Hooks:
         output, _, errors = redact(valid(printed.decode(errors="replace"))).partition("\0")
         if end.ended_by:
             output, errors = "", f"It was killed, as it has {duration(seconds)}."
+        if end.status not in (0, protocol.BLOCKS) and hook.project:
+            errors += f" It runs in the sandbox. {await sandbox.explain(errors) or ''}"
         for note in end.notes:
             self._log.record(Alert(redact(note)))
-        name, errors = one_line(redact(hook.command), 200), clip(errors, runtime.output_budget)
+        errors = clip(errors, runtime.output_budget)
         return HookRan(key, name, end.status, output, errors, runtime.services.now() - began)
 
     def _keep_variables(self, end: Exit) -> None:
@@ -295,10 +330,14 @@ def _subject(use: ToolUse) -> Subject:
     )
 
 
-def _on_host(given: Json, path: str, root: str) -> Json:
+def _all_approve(by_use: Sequence[Sequence[Answer]]) -> bool:
+    return bool(by_use) and all(any(answer.approves for answer in found) for found in by_use)
+
+
+def _moved_paths(given: Json, path: str, root: str) -> Json:
     def translated(key: str, value: object) -> object:
         if isinstance(value, dict):
-            return _on_host(value, path, root)
+            return _moved_paths(value, path, root)
         is_path = key in ("cwd", "file_path", "filePath") and isinstance(value, str)
         return moved(str(value), path, root) if is_path else value
 

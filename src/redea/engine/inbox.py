@@ -168,7 +168,7 @@ class Inbox:
         if text.startswith("/") and not self._runtime.parent:
             name, argument = name_and_argument(text)
             if found := command_files(self._runtime).get(name):
-                text, referred = expand(found, argument), references(found, argument)
+                text, referred = _expanded(self._runtime, found, argument)
             elif name.startswith("mcp__"):
                 referred = (text,)
         _record_message(self._runtime, UserMessage(text, prompt.images, prompt.actor, referred))
@@ -201,6 +201,15 @@ class Inbox:
             if isinstance(prompt, Prompt) and prompt.queue:
                 text = one_line(self._runtime.redactor.text(prompt.text), 200)
                 self._log.record(Alert(f"Still queued for when a task is done: {text}"))
+
+
+def _expanded(runtime: Runtime, found: SlashCommand, argument: str) -> tuple[str, tuple[str, ...]]:
+    """A command's prompt and its references."""
+    text = expand(found, argument)
+    if found.unused_limits:
+        keys = " and ".join(found.unused_limits)
+        runtime.log.record(Alert(f"Not in force from {found.path}: its {keys}."))
+    return text, references(found, argument)
 
 
 def _record_message(runtime: Runtime, message: UserMessage) -> None:
@@ -405,7 +414,7 @@ async def _run_slash(runtime: Runtime, command: Slash) -> None:
     elif command.name in runtime.plugins.provided.commands:
         prompt = await _run_extension_command(runtime, command)
     elif (found := command_files(runtime).get(command.name)) and not found.flaw:
-        prompt, referred = expand(found, command.argument), references(found, command.argument)
+        prompt, referred = _expanded(runtime, found, command.argument)
     else:
         runtime.log.record(Alert(found.flaw if found else f"There is no command /{command.name}."))
         return

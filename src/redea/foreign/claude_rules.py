@@ -43,14 +43,18 @@ def _rules(tool: str, scope: str, folder: str, anchor: str, *, is_limit: bool) -
         # A rule for a tool that redea lacks has nothing to allow or to forbid.
         return [tool] if tool.lower() in TOOL_ALIASES or tool == "*" else []
     if tool == "Bash":
-        return [_command_rule(scope)]
+        # Whoever forbids `npm run db:*` also means `db:reset`.
+        is_name = is_limit and re.fullmatch(r"[\w ./-]+ \w[\w:-]*:\*", scope)
+        return [_command_rule(scope), *([f"bash({scope})"] if is_name else [])]
     if tool in (*_READS, *_EDITS):
         access = "read" if tool in _READS else "edit"
         paths = [_path(one, folder, anchor) for one in _without_braces(scope)]
+        # Brackets may be a class of characters, which redea's rules lack, or a part of the name.
+        paths += [re.sub(r"\[[^]/]+\]", "?", path) for path in paths if is_limit and "[" in path]
         rules = [f"{access}({path})" for path in paths]
         # What Claude Code may not read, it may not change either.
         return rules + [f"edit({path})" for path in paths if is_limit and access == "read"]
-    if tool == "PowerShell":
+    if tool == "PowerShell" and is_limit:
         return []
     raise ValueError(f"redea has no rule for a part of {tool}")
 

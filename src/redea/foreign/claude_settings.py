@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -99,6 +100,10 @@ def _translate(key: str, document: dict[str, Any], context: _Context) -> Iterato
             yield from (_variable(*pair, context) for pair in _table(value, "`env`").items())
         case "sandbox":
             yield from _sandbox(key, value, context)
+        case "includeCoAuthoredBy" if value is False:  # redea adds no such line
+            yield context.used(key, {})
+        case "attribution" if isinstance(value, dict) and not any(value.values()):
+            yield context.used(key, {})
         case "disabledMcpjsonServers":
             yield context.used(key, {"mcp.off": _texts(value, key)}, restricts=True)
         case _ if key in ("hooks", *_IMPLIED.split()):
@@ -133,7 +138,10 @@ def _permissions(name: str, value: object, context: _Context) -> Iterator[Transl
 def _hook(
     event: str, group: dict[str, Any], handler: dict[str, Any], context: _Context
 ) -> Translated:
-    kind, restricts = handler.get("type", "command"), event in _BLOCKING
+    kind, restricts = (
+        handler.get("type", "command"),
+        bool(get_close_matches(event, _BLOCKING, cutoff=0.85)),
+    )
     command = " ".join([str(handler.get("command", "")), *map(shlex.quote, _arguments(handler))])
     what = f"hook {event}: {command or kind}"
     if event not in get_args(Event):

@@ -1,11 +1,13 @@
-"""Reads the MCP servers that Claude Code and Codex keep in files of their own."""
+"""Reads the MCP servers that Claude Code and Codex keep in files of their own, and Codex's rest."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from redea.errors import UsageError
-from redea.files import decode, read_regular
+from redea.files import decode, read_regular, read_settings_file
 from redea.nested import parse_loose_json, parse_toml
+from redea.project.items import Item
 
 CODEX_CONFIG = ".codex/config.toml"
 CLAUDE_STATE = ".claude.json"
@@ -28,14 +30,31 @@ def claude_servers(path: Path, folders: list[str]) -> dict[str, Any]:
         raise UsageError(f"The MCP servers in {path} cannot be read: {error}.") from None
 
 
-def codex_config(path: Path, data: bytes | None) -> tuple[dict[str, Any], list[str]]:
-    """Return a config's servers as entries of `mcpServers`, and the names of its other keys."""
+def codex_config(path: Path, data: bytes | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a config's servers as entries of `mcpServers`, and its other settings."""
     try:
         config = parse_toml(decode(data or b""))
         servers = config.pop("mcp_servers", {})
-        return {name: _codex_server(entry) for name, entry in servers.items()}, list(config)
+        return {name: _codex_server(entry) for name, entry in servers.items()}, config
     except (ValueError, AttributeError, TypeError) as error:
         raise UsageError(f"The MCP servers in {path} cannot be read: {error}.") from None
+
+
+def unused_by_codex_files(folder: Path) -> Iterator[Item]:
+    """Yield what Codex's files in a folder ask for besides servers."""
+    why = "only Codex's MCP servers and AGENTS.md are read"
+    for path in filter(Path.exists, [folder / ".codex/rules", folder / ".codex/hooks.json"]):
+        yield Item(str(path), f"Codex's {path.stem}", "not supported", why, restricts=True)
+    try:
+        others = codex_config(path := folder / CODEX_CONFIG, read_settings_file(path))[1]
+    except UsageError:  # which is reported when its servers are read
+        return
+    for key, value in others.items():
+        restricts = (key, value) in (
+            ("sandbox_mode", "read-only"),
+            ("approval_policy", "untrusted"),
+        )
+        yield Item(str(path), key, "not supported", why, restricts)
 
 
 def _codex_server(given: dict[str, Any]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class ToolUse(NamedTuple):
     @property
     def names(self) -> tuple[str, ...]:
         """Those that a matcher may use."""
-        return self.name, *_EARLIER_NAMES.get(self.name, ())
+        return self.name, self.name.replace(".", "_"), *_EARLIER_NAMES.get(self.name, ())
 
 
 class Answer(Struct, frozen=True):
@@ -68,6 +68,9 @@ def tool_uses(call: Call, cwd: str) -> list[ToolUse]:
             renamed["file_path"] = os.path.normpath(os.path.join(cwd, os.path.expanduser(path)))
         if name == "Bash" and isinstance(seconds := renamed.get("timeout"), int | float):
             renamed["timeout"] = round(seconds * 1000)
+        if name == "TodoWrite":
+            todos = (x if isinstance(x, dict) else {"text": x} for x in renamed.get("todos") or ())
+            renamed["todos"] = [{"content": todo.get("text"), **todo} for todo in todos]
         if name == "Edit":
             renamed.setdefault("replace_all", False)
         found.append(ToolUse(name, renamed))
@@ -135,8 +138,10 @@ def read_answer(event: Event, command: str, status: int, output: str, errors: st
             return Answer(for_user=_failure(event, command, f"printed bad JSON: {error}"))
         return Answer(for_model=output.strip() if event in _OUTPUT_IS_CONTEXT else "")
     own = found if isinstance(found := said.get("hookSpecificOutput"), dict) else {}
-    decision = own.get("permissionDecision") or said.get("decision")
-    reason = str(own.get("permissionDecisionReason") or said.get("reason") or "")
+    on_request = found if isinstance(found := own.get("decision"), dict) else {}
+    decision = own.get("permissionDecision") or on_request.get("behavior") or said.get("decision")
+    reasons = own.get("permissionDecisionReason"), on_request.get("message"), said.get("reason")
+    reason = str(next(filter(None, reasons), ""))
     reason = reason or f"The hook `{command}` gave no reason."
     return Answer(
         reason if decision in ("deny", "block") else None,

@@ -28,6 +28,7 @@ class ToolRule(Struct, frozen=True):
         names = [tool, _SAME_TOOL.get(tool, tool)]
         if tool.startswith("mcp__"):  # mcp__server__tool is also named by its server, and by `mcp`
             names += "mcp", "__".join(tool.split("__")[:2])
+            names += [name.replace(".", "_") for name in names]  # as Claude Code spells them
         return any(fits(name, self.pattern) for name in names)
 
     def concerns_server(self, server: str) -> bool:

@@ -26,7 +26,7 @@ _MAX_IMPORT_DEPTH = 5
 _MAX_FILES = 200
 _CODE = r"(?ms)^ *(```|~~~).*?^ *\1|`[^`\n]*`"
 _IMPORT = r"(?<!\S)@((?:[^\s\\]|\\ )+)"
-_CLAUDE_NAMES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
+_FOREIGN_NAMES = ("AGENTS.override.md", "CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
 
 
 class ScopedRule(Struct, frozen=True):
@@ -88,7 +88,7 @@ class FoundInstructions:
         return found
 
     def _in_folder(self, folder: Path) -> Iterator[Path]:
-        for name in ("AGENTS.md", *_CLAUDE_NAMES) if self._foreign else ("AGENTS.md",):
+        for name in ("AGENTS.md", *_FOREIGN_NAMES) if self._foreign else ("AGENTS.md",):
             path = folder / name
             yield from files_named(path.parent, path.name)
 
@@ -138,6 +138,8 @@ class FoundInstructions:
             raise LeftOut(f"there are over {_MAX_FILES} files of instructions")
         if is_import and not is_markdown(path):
             raise LeftOut("only Markdown files are imported. The model can read others itself")
+        if is_import and within and not path.is_relative_to(within):
+            raise LeftOut("it is imported from outside the project")
         if within and not self._may_read(os.path.realpath(path)):
             raise LeftOut("it is hidden, or a rule restricts reading it")
         owners = 0, os.getuid(), os.stat(self._workspace).st_uid

@@ -27,7 +27,7 @@ MAX_FILES = 5000  # files of one kind in one folder
 _MAX_DESCRIPTION_CHARS = 1024
 _SHORTER_DESCRIPTIONS = (512, 256, 128, 64, 32)  # characters
 _NAME = r"\w[\w.:+-]{0,127}"
-_PLACEHOLDER = r"\$ARGUMENTS\b|\$([1-9])(?!\d|[.,]\d)"
+_PLACEHOLDER = r"\$ARGUMENTS(?:\[(?P<index>[0-8])\]|\b)|\$([1-9])(?!\d|[.,]\d)"
 _FRONT_MATTER = (
     r"(?ms)(?:\s*+<!--.*?-->)*+\s*---[ \t]*\n"
     r"(?:---\n(?=[a-z-]+:))?"  # YAML that was pasted with its own marker
@@ -62,6 +62,7 @@ class SlashCommand(Struct, frozen=True):
     flaw: str = ""  # a sentence that says why it cannot be used
     path: str = ""
     is_skill: bool = False
+    unused_limits: tuple[str, ...] = ()  # keys of its front matter
 
 
 def find_skills(
@@ -114,7 +115,10 @@ def find_commands(
             document = parse_document(read_whole(path, within))
             if not document.body:
                 raise LeftOut("it has no prompt after its front matter")
-            command = SlashCommand(name, document.description, document.body, path=str(path))
+            limits = tuple(key for key in ("hooks", "disallowed-tools") if key in document.fields)
+            command = SlashCommand(
+                name, document.description, document.body, "", str(path), False, limits
+            )
         except LeftOut as reason:
             flaw = f"The command in {path} cannot be used: {reason}."
             command = SlashCommand(name, f"Cannot be used: {reason}", "", flaw, str(path))
@@ -165,7 +169,10 @@ def _filled(template: str, argument: str) -> tuple[str, int]:
     words = _words(argument)
 
     def fill(found: re.Match[str]) -> str:
-        return "".join(words[int(found[1]) - 1 : int(found[1])]) if found[1] else argument
+        if not (found["index"] or found[2]):
+            return argument
+        index = int(found["index"] or int(found[2]) - 1)
+        return "".join(words[index : index + 1])
 
     return re.subn(_PLACEHOLDER, fill, template)
 
