@@ -27,6 +27,7 @@ from redea.inference.contract import Delta
 from redea.journal import records
 from redea.journal.contract import events
 from redea.service.interactive import InteractiveClient
+from redea.service.local import NotRunning
 from redea.service.manager import Start
 from redea.session import commands
 from redea.session.messages import Call, ToolSpec
@@ -239,7 +240,7 @@ class Simulation:
 
     async def _life(self, services):
         """One process, which is a script or an open terminal. True if the session is done."""
-        linger = self.random.choice([0, 0, math.inf])
+        linger, self.closed_by_user = self.random.choice([0, 0, math.inf]), None
         fresh = not await services.store.head(self.session)
         client = InteractiveClient(services, self._options(fresh), linger=linger)
         tasks = []
@@ -255,6 +256,10 @@ class Simulation:
             user.cancel()
             await asyncio.wait([user])
             ended = await self._finish(client, linger)
+        except NotRunning:
+            if client is not self.closed_by_user:
+                raise
+            return False  # messages were waiting then, which the next process must take
         finally:
             for task in tasks:
                 task.cancel()
@@ -329,6 +334,7 @@ class Simulation:
             elif chance < 0.25:
                 await client.send(self.session, commands.Interrupt(**self._envelope()))
             elif chance < 0.35:
+                self.closed_by_user = client
                 await client.close(graceful=True)
             elif chance < 0.55 and len(self.said) < 4:
                 await self._say(client, queue=chance < 0.45)
