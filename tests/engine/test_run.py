@@ -208,10 +208,10 @@ def test_the_fixed_prompt_is_small(redea):
 def test_instructions_come_from_up_the_tree_and_changes_are_appended(redea):
     (redea.root / "CLAUDE.md").write_bytes("Outer règle.\r\n".encode("utf-16"))
     redea.write("AGENTS.md", "Inner rule.")
-    redea.write("CLAUDE.md", "Shadowed.")
+    redea.write("CLAUDE.md", "Inner rule.")
     redea.run([say("One."), say("Two.")])
     system = redea.turns[0].body["system"][0]["text"]
-    assert system.index("Outer règle.") < system.index("Inner rule.") and "Shadowed" not in system
+    assert system.index("Outer règle.") < system.index("Inner rule.") == system.rindex("Inner")
     redea.write("AGENTS.md", "New rule.")
     redea("resume", "s", "Again.")
     assert "New rule." in redea.sent()

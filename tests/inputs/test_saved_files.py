@@ -20,17 +20,22 @@ def test_instructions_and_piped_input_in_a_legacy_encoding(redea, encoding):
     assert f"1. {sentence}" in redea.sent() and f"2. {sentence}" in redea.sent()
 
 
-def test_names_in_another_case_are_used_or_named(redea):
+def test_names_in_another_case_are_used(redea):
     redea.write("agents.md", "Root rule.")
     redea.write("Claude.md", "Second rule.")
     redea.write("api/claude.md", "Nested rule.")
     redea.write("api/a.py", "pass\n")
     redea.write(".claude/skills/pdf/skill.md", "Fills forms.")
     redea.write(".claude/commands/go.MD", "Expanded: $ARGUMENTS")
-    done = redea.run([call("read", path="api/a.py"), say("Done.")], prompt="/go\nnow")
-    for text in ("Root rule.", "Nested rule.", "pdf: Fills forms.", "Expanded: now"):
+    redea.run([call("read", path="api/a.py"), say("Done.")], prompt="/go\nnow")
+    for text in (
+        "Root rule.",
+        "Second rule.",
+        "Nested rule.",
+        "pdf: Fills forms.",
+        "Expanded: now",
+    ):
         assert text in redea.sent()
-    assert "Claude.md was left out, since agents.md is beside it" in done.stderr
 
 
 @pytest.mark.parametrize(
