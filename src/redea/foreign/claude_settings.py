@@ -142,7 +142,7 @@ def _hook(
         handler.get("type", "command"),
         bool(get_close_matches(event, _BLOCKING, cutoff=0.85)),
     )
-    command = " ".join([str(handler.get("command", "")), *map(shlex.quote, _arguments(handler))])
+    command = " ".join([str(handler.get("command") or ""), *map(shlex.quote, _arguments(handler))])
     what = f"hook {event}: {command or kind}"
     if event not in get_args(Event):
         return context.refused(what, "redea has no such event", restricts=restricts)
