@@ -11,10 +11,10 @@ from redea.errors import UsageError
 from redea.inference import catalog
 from redea.inference.catalog import explain, key_variables, list_providers, pick_model, resolve
 from redea.inference.contract import ProviderError
+from redea.inference.keys import require_key
 from redea.inference.listing import TABLE
 from redea.inference.profile import Profile
 from redea.inference.rules import QUIRKS, bundled
-from redea.inference.wire import require_key
 from redea.settings.declare import Settings
 from tests.support.inference import Canned, body_of, profile_of, reply_to
 

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from redea.inference.codecs.reading import MAX_EVENT_BYTES
 from redea.inference.contract import ProviderError, Reply, Request
+from redea.inference.keys import Keys
 from redea.inference.wire import HttpModel
 from redea.session.messages import Assistant, Call, Reasoning, Text, Usage, User
 from tests.support.inference import Canned, answers, body_of, profile_of, reply_to, sse
@@ -363,7 +364,9 @@ async def test_damage_gives_an_error_or_a_reply_that_can_be_stored_and_sent_back
 )
 async def test_a_reply_that_fails_leaves_its_usage_on_the_receipt(api, events):
     profile, request = PROFILES[api], Request(b"{}", "digest")
-    model = HttpModel(profile, Canned([sse(*events)]), dict.fromkeys(profile.key_env, "made-up"))
+    model = HttpModel(
+        profile, Canned([sse(*events)]), Keys(dict.fromkeys(profile.key_env, "made-up"))
+    )
     with pytest.raises(ProviderError):
         await model.complete(request, lambda delta: None)
     assert (request.receipt.usage.input, request.receipt.usage.output) == (100, 20)

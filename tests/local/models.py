@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from redea.inference import catalog
 from redea.inference.connect import open_encoder, open_model, with_tools
+from redea.inference.keys import Keys
 from redea.inference.transport import HttpTransport
 from redea.session.messages import User
 from redea.settings.declare import Settings
@@ -146,7 +147,7 @@ async def talking(name, cache, environ=None, tools=(), **quirks):
     profile = catalog.resolve(f"local/{name}", Settings(), {})
     profile = replace(profile, **{"window": 2048, "max_output": 8, **quirks})
     transport = HttpTransport(Settings(), {})
-    model = open_model(profile, transport, {**os.environ, **(environ or {})}, cache)
+    model = open_model(profile, transport, Keys({**os.environ, **(environ or {})}), cache)
     model = with_tools(model, profile, tools)
 
     async def ask(prompt="Hi", demand=None, on_delta=lambda delta: None):

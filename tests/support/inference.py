@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from msgspec.structs import replace
 
 from redea.inference.catalog import resolve
+from redea.inference.keys import Keys
 from redea.inference.transport import HttpTransport
 from redea.inference.wire import HttpModel, encoder
 from redea.session.messages import Call, Result, Results, ToolSpec, User
@@ -43,7 +44,7 @@ async def talking(provider, script, settings=None, environ=None, **options):
         chosen = Settings({"model.name": name, "model.base_url": url, **(settings or {})})
         profile, transport = resolve(name, chosen, {}), HttpTransport(chosen, environ or {})
         try:
-            yield Talk(server, profile, HttpModel(profile, transport, environ or {}))
+            yield Talk(server, profile, HttpModel(profile, transport, Keys(environ or {})))
         finally:
             await transport.close()
 
@@ -89,4 +90,4 @@ async def reply_to(profile, transport, environ=None, on_delta=lambda delta: None
     built = encoder(profile, SYSTEM, TOOLS, "session")
     built.extend([User("Go", seq=7)], {})
     environ = dict.fromkeys(profile.key_env, "a-test-key") if environ is None else environ
-    return await HttpModel(profile, transport, environ).complete(built.request(), on_delta)
+    return await HttpModel(profile, transport, Keys(environ)).complete(built.request(), on_delta)

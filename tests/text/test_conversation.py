@@ -8,6 +8,7 @@ import pytest
 
 from redea.inference.connect import open_encoder, open_model, with_tools
 from redea.inference.contract import Constraints
+from redea.inference.keys import Keys
 from redea.inference.profile import Profile
 from redea.inference.text.encoder import render_call
 from redea.inference.transport import HttpTransport
@@ -46,7 +47,7 @@ async def talking(script, **quirks):
         chosen = profile(base_url=server.url + suffix, max_output=1000, **quirks)
         transport = HttpTransport(Settings(), {})
         encoder = open_encoder(chosen, "Be brief.", TOOLS, "")
-        model = with_tools(open_model(chosen, transport, {}, Path("unused")), chosen, TOOLS)
+        model = with_tools(open_model(chosen, transport, Keys({}), Path("unused")), chosen, TOOLS)
 
         async def ask(*messages):
             deltas = []

@@ -28,9 +28,10 @@ from redea.config.paths import find_paths
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.inference import catalog
-from redea.inference.settings import MODEL
-from redea.inference.wire import require_key
+from redea.inference.keys import Keys, require_key
+from redea.inference.settings import KEY_COMMANDS, MODEL
 from redea.project.items import Item
+from redea.sandbox.settings import ADD_DIRS
 from redea.service.checks import Finding, check_sandbox
 from redea.service.live_check import LiveCheck
 from redea.service.local import LocalClient
@@ -38,6 +39,7 @@ from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
 from redea.text import abridged, count, one_line, table
 from redea.views.transcript import Line, Tone
+from redea.workspace.git.program import safe_path
 
 
 def workspace_given(args: Arguments) -> str:
@@ -178,7 +180,7 @@ class _Checks:
     async def model(self) -> tuple[str, str]:
         name = catalog.pick_model(self.chosen, os.environ)
         profile = catalog.resolve(name, self.chosen, os.environ)
-        require_key(profile, os.environ)
+        require_key(profile, os.environ, self.chosen[KEY_COMMANDS])
         if profile.embedded:
             return name, "A small local model manages only simple tasks. Set a provider's key."
         untried = "" if self._args.live else "; --live tries it"
@@ -191,7 +193,14 @@ class _Checks:
 
     def live(self) -> LiveCheck:
         name = catalog.pick_model(self.chosen, os.environ)
-        return LiveCheck(name, self.chosen, os.environ, self._places.cache / "models")
+        added = (
+            os.path.join(self._workspace, os.path.expanduser(x)) for x in self.chosen[ADD_DIRS]
+        )
+        path = safe_path(
+            os.environ.get("PATH", ""), [self._workspace, *self._places.private, *added]
+        )
+        keys = Keys(os.environ, self.chosen[KEY_COMMANDS], path)
+        return LiveCheck(name, self.chosen, keys, self._places.cache / "models")
 
 
 def _findings_by_file(items: list[Item]) -> Iterator[Finding]:

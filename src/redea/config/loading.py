@@ -22,7 +22,7 @@ from redea.inference import catalog
 from redea.inference import settings as inference
 from redea.inference.catalog import price_of
 from redea.inference.connect import check_model
-from redea.inference.settings import BASE_URL, MODEL, PRICE, SUMMARISER
+from redea.inference.settings import BASE_URL, KEY_COMMANDS, MODEL, PRICE, SUMMARISER
 from redea.mcp import settings as mcp
 from redea.policy import settings as policy
 from redea.policy.settings import MODE, Mode, default_mode, without_void_rules
@@ -211,7 +211,7 @@ def check_models(settings: Settings, environ: Mapping[str, str]) -> None:
     """Refuse now a missing key or price, which would otherwise fail after the user has left."""
     for name in filter(None, [settings[MODEL], settings[FALLBACK], settings[SUMMARISER]]):
         profile = catalog.resolve(name, settings, environ)
-        check_model(profile, environ)
+        check_model(profile, environ, settings[KEY_COMMANDS])
         if settings[MAX_COST] is not None and price_of(profile, settings) is None:
             raise UsageError(
                 f"--max-cost needs the price of {name}, which is unknown. Give it in dollars "

@@ -29,12 +29,14 @@ from redea.inference.contract import (
     Transport,
     describe_refusal,
 )
+from redea.inference.keys import Keys
 from redea.inference.parameters import remedy_for
 from redea.inference.profile import Price, Profile
-from redea.inference.settings import SILENCE_TIMEOUT, SUMMARISER
+from redea.inference.settings import KEY_COMMANDS, SILENCE_TIMEOUT, SUMMARISER
 from redea.inference.unknown_models import with_alternatives
 from redea.inference.wire import ENCODER_VERSION
 from redea.journal.contract import Store, events
+from redea.sandbox.settings import ADD_DIRS
 from redea.session.events import (
     Alert,
     AssistantMessage,
@@ -80,6 +82,8 @@ class Models:
         self._prices: dict[str, Price | None] = {}
         self._open: dict[str, Model] = {}
         self._transport: Transport | None = None
+        path = services.host_git(log.state.folder, [log.state.workspace, *settings[ADD_DIRS]]).path
+        self._keys = Keys(services.environ, settings[KEY_COMMANDS], path)
 
     def profile(self, name: str) -> Profile:
         """What is known of a model, and what this session has learned that it refuses."""
@@ -102,10 +106,10 @@ class Models:
         on_delta: Callable[[Delta], None],
     ) -> Reply:
         """Send a request once. Raises ProviderError."""
-        profile, environ = self.profile(name), self._services.environ
+        profile, keys = self.profile(name), self._keys
         if name not in self._open:
             cache, patience = self._services.paths.cache / "models", self._settings[SILENCE_TIMEOUT]
-            self._open[name] = open_model(profile, self.connect(), environ, cache, patience)
+            self._open[name] = open_model(profile, self.connect(), keys, cache, patience)
         try:
             return await with_tools(self._open[name], profile, tools).complete(request, on_delta)
         except ProviderError as error:
@@ -113,7 +117,7 @@ class Models:
             error.parameters = [x for x in error.parameters if x not in profile.omit]
             if error.failure == "parameter" and not error.parameters:
                 error.failure = "fatal"
-            raise await with_alternatives(error, profile, self.connect(), environ) from None
+            raise await with_alternatives(error, profile, self.connect(), keys) from None
 
     def learn_from(self, name: str, error: ProviderError) -> None:
         """Record what a failure means for the requests that follow."""

@@ -18,6 +18,7 @@ from redea.inference.rules import Provider, QuirkRule, RuleTable, bundled, sugge
 from redea.inference.settings import (
     BASE_URL,
     EFFORT,
+    KEY_COMMANDS,
     MODEL,
     PRICE,
     PROVIDERS,
@@ -65,7 +66,7 @@ def pick_model(settings: Settings, environ: Environ) -> str:
         for name, provider in table.providers.items()
         if provider.default_model
     ]
-    keyed = [name for name, values in offers if _key_set(values, environ)]
+    keyed = [name for name, values in offers if _key_set(values, settings, environ)]
     embedded = [name for name, values in offers if values.get("embedded")]
     if settings[BASE_URL]:  # the key that happens to be set may have nothing to do with it
         raise UsageError(
@@ -131,7 +132,11 @@ def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
     rows = []
     for name, provider in table.providers.items():
         values = _provider_values(table, name)
-        address = values.get("base_url", ""), values.get("key_env", ()), _key_set(values, environ)
+        address = (
+            values.get("base_url", ""),
+            values.get("key_env", ()),
+            _key_set(values, settings, environ),
+        )
         rows.append(
             ProviderInfo(name, provider.api, *address, _default_model(table, name), name == chosen)
         )
@@ -200,8 +205,9 @@ def _provider_values(table: RuleTable, provider: str) -> Json:
     return {field: value for rule in rules for field, value in rule.values.items()}
 
 
-def _key_set(values: Json, environ: Environ) -> bool:
-    return any(environ.get(name, "").strip() for name in values.get("key_env", ()))
+def _key_set(values: Json, settings: Settings, environ: Environ) -> bool:
+    names = values.get("key_env", ())
+    return any(environ.get(name, "").strip() or name in settings[KEY_COMMANDS] for name in names)
 
 
 def _profile(found: _Fields) -> Profile:
@@ -232,7 +238,7 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
         found |= _address(from_rules, provider, settings, environ)
     is_elsewhere = "key_required" not in found
     if is_elsewhere and "key_env" in rules and not rules["key_env"].by_user:
-        found |= _without_own_keys(from_rules, provider, environ)
+        found |= _without_own_keys(from_rules, provider, settings, environ)
     for field, value in provider.elsewhere.items() if is_elsewhere else ():
         if not (field in rules and rules[field].by_user):
             found[field] = value, f"provider {host}, at another address"
@@ -255,12 +261,19 @@ def _from_listing(profile: Profile, rules: Mapping[str, QuirkRule]) -> _Fields:
     return {field: (value, TABLE.name) for field, value in found.items() if value is not None}
 
 
-def _without_own_keys(profile: Profile, provider: Provider, environ: Environ) -> _Fields:
+def _without_own_keys(
+    profile: Profile, provider: Provider, settings: Settings, environ: Environ
+) -> _Fields:
     """Keep the provider's own keys from a server that is asked for someone else's model."""
     if profile.model.lower().rpartition("/")[2].startswith(provider.own_models):
         return {}
-    keys = {name: environ.get(name, "").strip() for name in profile.key_env}
-    rest = tuple(name for name, key in keys.items() if not key.startswith(provider.own_keys))
+
+    def may_be_own(variable: str) -> bool:
+        if key := environ.get(variable, "").strip():
+            return key.startswith(provider.own_keys)
+        return bool(provider.own_keys) and variable in settings[KEY_COMMANDS]  # it has not run yet
+
+    rest = tuple(name for name in profile.key_env if not may_be_own(name))
     why = f"neither the address nor the model is {profile.provider}'s own"
     return {} if rest == profile.key_env else {"key_env": (rest, why)}
 

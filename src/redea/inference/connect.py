@@ -5,7 +5,7 @@ around that, and `with_tools` adds the reading of tool calls.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from redea.inference import wire
 from redea.inference.contract import Delta, Encoder, Model, ProviderError, Reply, Request, Transport
+from redea.inference.keys import Keys, require_key
 from redea.inference.local.model import LocalModel
 from redea.inference.local.source import parse
 from redea.inference.profile import Profile
@@ -26,9 +27,11 @@ _SIGNS_OF_A_CALL = ('"name"', "'name'", '"tool', "<tool", "<function", "<invoke"
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
-def check_model(profile: Profile, environ: Mapping[str, str]) -> None:
+def check_model(
+    profile: Profile, environ: Mapping[str, str], key_commands: Collection[str] = ()
+) -> None:
     """Raise UsageError for a missing key or a wrong local name, before anything starts."""
-    wire.require_key(profile, environ)
+    require_key(profile, environ, key_commands)
     if profile.embedded:
         parse(profile.model)
 
@@ -45,7 +48,7 @@ def open_encoder(
 def open_model(
     profile: Profile,
     transport: Transport,
-    environ: Mapping[str, str],
+    keys: Keys,
     cache: Path,
     patience: float | None = None,
 ) -> Model:
@@ -55,9 +58,9 @@ def open_model(
     """
     model: Model
     if profile.embedded:
-        model = LocalModel(profile, transport, environ, cache)
+        model = LocalModel(profile, transport, keys.environ, cache)
     else:
-        model = wire.HttpModel(profile, transport, environ, patience)
+        model = wire.HttpModel(profile, transport, keys, patience)
     return ThinkingModel(model)
 
 

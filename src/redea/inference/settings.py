@@ -28,6 +28,12 @@ def check_url(url: str | None) -> None:
         )
 
 
+def _check_key_commands(commands: dict[str, str]) -> None:
+    for variable, command in commands.items():
+        if not variable.isidentifier() or not command.strip() or "\0" in command:
+            raise ValueError('each entry looks like ANTHROPIC_API_KEY = "pass show anthropic"')
+
+
 MODEL: Setting[str | None] = Setting(
     "model.name",
     str | None,
@@ -45,6 +51,14 @@ BASE_URL: Setting[str | None] = Setting(
     flag="--base-url",
     metavar="URL",
     check=check_url,
+)
+KEY_COMMANDS: Setting[dict[str, str]] = Setting(
+    "model.key_commands",
+    dict[str, str],
+    {},
+    "By a key's variable, a shell command that prints the key. A variable that is set comes first.",
+    check=_check_key_commands,
+    recorded=False,  # a command may hold a secret, and an imported session must not bring one
 )
 EFFORT: Setting[Effort | None] = Setting(
     "model.effort",

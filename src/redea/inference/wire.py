@@ -1,13 +1,12 @@
 """A model behind HTTP, which sends a request to the profile's URL and reads the stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-from redea.errors import UsageError
 from redea.inference.codecs import anthropic, chat, responses
 from redea.inference.codecs.encoding import BaseEncoder
 from redea.inference.codecs.reading import BaseReader
@@ -15,6 +14,7 @@ from redea.inference.contract import (
     Delta,
     Encoder,
     ProviderError,
+    Receipt,
     Reply,
     Request,
     Response,
@@ -22,6 +22,7 @@ from redea.inference.contract import (
     describe_refusal,
 )
 from redea.inference.failures import classify
+from redea.inference.keys import Key, Keys
 from redea.inference.profile import Api, Profile
 from redea.inference.settings import SILENCE_TIMEOUT
 from redea.session.messages import ToolSpec
@@ -56,33 +57,16 @@ def encoder(profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key:
     return _CODECS[profile.api].encoder(profile, system, tools, cache_key)
 
 
-def require_key(profile: Profile, environ: Mapping[str, str]) -> None:
-    """Raise UsageError if a required key is missing, or if the key cannot be sent."""
-    name, key = _key(profile, environ)
-    if profile.key_required and not key:
-        names = " or ".join(profile.key_env)
-        raise UsageError(f"{profile.provider}/{profile.model} needs a key. Set {names}.")
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError(f"{name} holds characters that no key has. Copy the key again.")
-
-
-def _key(profile: Profile, environ: Mapping[str, str]) -> tuple[str, str]:
-    """Return the name and value of the first key variable that is set, or two empty strings."""
-    given = ((name, environ.get(name, "").strip()) for name in profile.key_env)
-    return next(((name, key) for name, key in given if key), ("", ""))
-
-
 def _url(profile: Profile, path: str) -> str:
     base = profile.base_url.rstrip("/")
     return (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path
 
 
-def _headers(profile: Profile, environ: Mapping[str, str]) -> dict[str, str]:
+def _headers(profile: Profile, key: Key) -> dict[str, str]:
     headers = {"content-type": "application/json", **profile.headers}
-    variable, key = _key(profile, environ)
-    for name in (profile.key_header, profile.second_key_header.get(variable)):
-        if name and key:
-            headers[name] = f"Bearer {key}" if name.lower() == "authorization" else key
+    for name in (profile.key_header, profile.second_key_header.get(key.variable)):
+        if name and key.value:
+            headers[name] = f"Bearer {key.value}" if name.lower() == "authorization" else key.value
     return headers
 
 
@@ -93,30 +77,41 @@ class HttpModel:
         self,
         profile: Profile,
         transport: Transport,
-        environ: Mapping[str, str],
+        keys: Keys,
         patience: float | None = None,
     ) -> None:
         """A reply fails once it has made no progress for `patience` seconds."""
-        self._profile, self._transport, self._environ = profile, transport, environ
+        self._profile, self._transport, self._keys = profile, transport, keys
         self._codec, self._patience = _CODECS[profile.api], patience
-        self._url, self._headers = _url(profile, self._codec.path), _headers(profile, environ)
-        self._key_name, self._key = _key(profile, environ)
+        self._url = _url(profile, self._codec.path)
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
-        require_key(self._profile, self._environ)
-        reader = self._codec.reader(request, self._profile.model, on_delta)
+        key = await self._keys.get(self._profile)
         try:
-            async with self._transport.post(self._url, self._headers, request.body) as response:
+            return await self._send(request, key, on_delta)
+        except ProviderError as error:
+            # A command's key may have expired. A request that was billed is never sent again here.
+            if error.failure != "auth" or request.receipt != Receipt():
+                raise
+            if (renewed := await self._keys.renew(self._profile, key)) == key:
+                raise
+        return await self._send(request, renewed, on_delta)
+
+    async def close(self) -> None:
+        """The transport is shared, so its owner closes it."""
+
+    async def _send(self, request: Request, key: Key, on_delta: Callable[[Delta], None]) -> Reply:
+        reader = self._codec.reader(request, self._profile.model, on_delta)
+        headers = _headers(self._profile, key)
+        try:
+            async with self._transport.post(self._url, headers, request.body) as response:
                 if response.status != 200:
-                    raise await self._error_of(response, request)
+                    raise await self._error_of(response, request, key)
                 return await self._read(response, reader)
         except ProviderError as error:
             if reader.refused and error.failure != "safety":  # however the stream then ended
                 raise ProviderError("safety", describe_refusal(reader.explanation)) from None
-            raise self._with_remedy(error) from None
-
-    async def close(self) -> None:
-        """The transport is shared, so its owner closes it."""
+            raise self._with_remedy(error, key) from None
 
     async def _read(self, response: Response, reader: BaseReader[Any]) -> Reply:
         chunks, progress, now = response.chunks(), 0, asyncio.get_running_loop().time
@@ -139,11 +134,11 @@ class HttpModel:
         await _drain(chunks)
         return reader.finish()
 
-    async def _error_of(self, response: Response, request: Request) -> ProviderError:
+    async def _error_of(self, response: Response, request: Request, key: Key) -> ProviderError:
         body = await _body_of(response, MAX_ERROR_BYTES)
         if response.status == 400 and not body and self._profile.silent_overflow:
             return ProviderError("overflow", "HTTP 400 with no reason, as for a prompt too long.")
-        body = self._without_key(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
+        body = key.hidden_in(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
         error = classify(response.status, body, response.header, request)
         if response.status == 407:
             remedy = "Check the name and the password in HTTP_PROXY."
@@ -152,27 +147,22 @@ class HttpModel:
             return ProviderError("fatal", f"{error} (Check the model's name and {self._url}.)")
         return error
 
-    def _with_remedy(self, error: ProviderError) -> ProviderError:
-        message = f"{self._profile.provider}: {self._without_key(str(error))}"
-        if error.failure == "auth" and self._key:
-            message += f" (Check the key in {self._key_name}.)"
+    def _with_remedy(self, error: ProviderError, key: Key) -> ProviderError:
+        message = f"{self._profile.provider}: {key.hidden_in(str(error))}"
+        if error.failure == "auth" and key.value:
+            message += f" (Check the key {'from' if key.is_from_command else 'in'} {key.source}.)"
         elif error.failure == "auth":
             names = " or ".join(self._profile.key_env) or "key_env in a rule"
             message += f" (No key was sent. Set {names}.)"
         error.args = (message,)
         return error
 
-    def _without_key(self, text: str) -> str:
-        """Hide the key, which servers quote when they refuse it. A short one is a placeholder."""
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
-
-async def reachable_models(
-    profile: Profile, transport: Transport, environ: Mapping[str, str]
-) -> list[str]:
+async def reachable_models(profile: Profile, transport: Transport, keys: Keys) -> list[str]:
     """Ask the provider which models the key can reach. There are none if it does not say."""
-    url, headers = _url(profile, _CODECS[profile.api].models), _headers(profile, environ)
+    url = _url(profile, _CODECS[profile.api].models)
     with suppress(ProviderError, TimeoutError, msgspec.DecodeError, UnicodeError, RecursionError):
+        headers = _headers(profile, await keys.get(profile))
         async with (
             asyncio.timeout(SHORT_BODY_SECONDS),
             transport.request("GET", url, headers, b"") as x,

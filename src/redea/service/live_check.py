@@ -9,7 +9,7 @@ import io
 import platform
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -24,6 +24,7 @@ from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.connect import open_encoder, open_model, prints_a_call, with_tools
 from redea.inference.contract import Delta, ProviderError, Reply, describe_refusal
+from redea.inference.keys import Keys
 from redea.inference.profile import Profile
 from redea.inference.settings import SILENCE_TIMEOUT, SUMMARISER
 from redea.inference.transport import HttpTransport
@@ -72,14 +73,12 @@ Step = Callable[[], Awaitable[tuple[str, str]]]  # returns what it found and a c
 class LiveCheck:
     """One trial of one model. Close it afterwards."""
 
-    def __init__(
-        self, name: str, settings: Settings, environ: Mapping[str, str], cache: Path
-    ) -> None:
-        self._name, self._settings, self._environ, self._cache = name, settings, environ, cache
-        self._profile = self._given = catalog.resolve(name, settings, environ)
-        self._transport = HttpTransport(settings, environ)
+    def __init__(self, name: str, settings: Settings, keys: Keys, cache: Path) -> None:
+        self._name, self._settings, self._keys, self._cache = name, settings, keys, cache
+        self._profile = self._given = catalog.resolve(name, settings, keys.environ)
+        self._transport = HttpTransport(settings, keys.environ)
         self._model = open_model(
-            self._profile, self._transport, environ, cache, settings[SILENCE_TIMEOUT]
+            self._profile, self._transport, keys, cache, settings[SILENCE_TIMEOUT]
         )
         # A longer one shows whether a server of the user's own cuts prompts without a word.
         tokens = _PROMPT_TOKENS * (2 if self._profile.window_remedy else 1)
@@ -213,7 +212,7 @@ class LiveCheck:
         )
         if (name := self._settings[SUMMARISER] or cheaper or self._name) == self._name:
             return "the model writes its own summaries", ""
-        other = LiveCheck(name, self._settings, self._environ, self._cache)
+        other = LiveCheck(name, self._settings, self._keys, self._cache)
         other._system, other._bill = "", self._bill
         try:
             await other._say(User("Say OK."))
@@ -267,9 +266,7 @@ class LiveCheck:
                     await asyncio.sleep(min(error.retry_after or 0.5, _LONGEST_WAIT))
                 else:
                     profile, transport = self._profile, self._transport
-                    raise await with_alternatives(
-                        error, profile, transport, self._environ
-                    ) from None
+                    raise await with_alternatives(error, profile, transport, self._keys) from None
         if reply.stop == "refusal":
             raise ProviderError("safety", describe_refusal(reply.text, reply.explanation))
         blocks = (
@@ -323,7 +320,7 @@ class LiveCheck:
             *(f"{finding.check}: {finding.status}: {finding.text}" for finding in findings),
             f"tried with: {msgspec.json.encode(self._changes() or 'no rule').decode()}",
         ]
-        text = Redactor(secrets_in_environ(self._environ)).text("\n".join(lines))
+        text = Redactor(secrets_in_environ(self._keys.environ)).text("\n".join(lines))
         host = re.escape(urlsplit(profile.base_url).hostname or "localhost")
         return re.sub(
             rf"{_ADDRESS}|{host}(:\d+)?", "[address]", re.sub(_ACCOUNT, "[account]", text)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.inference.contract import Delta, Model, ProviderError, Reply, Request, Transport
+from redea.inference.keys import Keys
 from redea.inference.local.source import Report
 from redea.inference.profile import Profile
 from redea.inference.wire import HttpModel
@@ -149,7 +150,7 @@ class LocalModel:
         # llama.cpp may drop a connection just as it is reused, and a new one costs nothing here.
         headers = {**profile.headers, "connection": "close"}
         served = replace(profile, base_url=f"{url}/v1", key_env=(_KEY,), headers=headers)
-        return server, HttpModel(served, self._transport, {_KEY: server.key})
+        return server, HttpModel(served, self._transport, Keys({_KEY: server.key}))
 
 
 async def _tail(stream: asyncio.StreamReader) -> str:
