@@ -56,11 +56,13 @@ class _Target:
         if isinstance(sent, Approve) and sent.scope != "once" and not request.rules:
             self.tell("No rule is safe to grant for this request, so the approval is for once.")
         self.tell(f"Request {request.seq}: {request.summary}")
+        # A worker may hold an ended task for a moment to apply the decision, and then lets it go.
+        has_ended_remotely = self.status.remote and self.status.outcome is not None
         if not await self.deliver(sent):
             self.tell("The decision waits in the inbox for the session's owner.")
         elif self.status.remote and self.status.waiting:
             self.tell(f"A worker goes on with it. To follow: redea wait {self.session}")
-        elif await self.client.owner(self.session) is None:
+        elif has_ended_remotely or await self.client.owner(self.session) is None:
             resume = f"redea resume {self.session}"
             self.tell(
                 f"To go on: {'run its program again' if self.status.needs_program else resume}"
