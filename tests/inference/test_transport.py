@@ -128,8 +128,9 @@ async def test_a_request_cancelled_before_any_answer_is_dropped_at_the_first_byt
 
 async def test_no_cancellation_is_lost_in_a_busy_stream():
     async def flood(reader, writer):
-        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        with suppress(ConnectionError), closing(writer):
+        with suppress(ConnectionError, asyncio.IncompleteReadError), closing(writer):
+            await reader.readuntil(b"\r\n\r\n")  # a client refuses an answer that comes first
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
             while True:
                 writer.write(b"x")
                 await writer.drain()
