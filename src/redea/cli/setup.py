@@ -24,7 +24,7 @@ from redea.config import trust as trusting
 from redea.config.inventory import inventory
 from redea.config.loading import REGISTRY, configure
 from redea.config.options import check_workspace
-from redea.config.paths import find_paths
+from redea.config.paths import find_paths, host_path
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.inference import catalog
@@ -39,7 +39,6 @@ from redea.settings.declare import Settings
 from redea.settings.layers import Layer, suggestion
 from redea.text import abridged, count, one_line, table
 from redea.views.transcript import Line, Tone
-from redea.workspace.git.program import safe_path
 
 
 def workspace_given(args: Arguments) -> str:
@@ -193,12 +192,7 @@ class _Checks:
 
     def live(self) -> LiveCheck:
         name = catalog.pick_model(self.chosen, os.environ)
-        added = (
-            os.path.join(self._workspace, os.path.expanduser(x)) for x in self.chosen[ADD_DIRS]
-        )
-        path = safe_path(
-            os.environ.get("PATH", ""), [self._workspace, *self._places.private, *added]
-        )
+        path = host_path(self._places, os.environ, self._workspace, self.chosen[ADD_DIRS])
         keys = Keys(os.environ, self.chosen[KEY_COMMANDS], path)
         return LiveCheck(name, self.chosen, keys, self._places.cache / "models")
 

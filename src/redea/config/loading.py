@@ -101,9 +101,10 @@ def _project_layers(paths: Paths, folders: list[str]) -> Iterator[Layer]:
     for folder in reversed(folders):
         path = Path(folder, CONFIG)
         if path != paths.config_file and (data := read_settings_file(path)) is not None:
-            checked = from_layers(Layer(str(path), _parse(path, data))).values
+            written = _parse(path, data)
+            checked = from_layers(Layer(str(path), written)).values
             # A table is given as it was written, so that it merges key by key.
-            values = _raw_tables(_parse(path, data), seen_from(checked, folder, folders[0]))
+            values = _raw_tables(written, seen_from(checked, folder, folders[0]))
             yield Layer(str(path), values, "project", is_trusted(paths, folder, {CONFIG: data}))
 
 

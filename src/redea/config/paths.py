@@ -4,13 +4,14 @@ import contextlib
 import os
 import pwd
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
 from redea.errors import UsageError
 from redea.session.changes import digest_of
+from redea.workspace.git.program import safe_path
 
 
 class Paths(Struct, frozen=True):
@@ -109,3 +110,11 @@ def local_user() -> str:
 
 def _name(workspace: str) -> str:
     return f"{Path(workspace).name[:40]}-{digest_of(os.fsencode(workspace))[:16]}"
+
+
+def host_path(
+    paths: Paths, environ: Mapping[str, str], workspace: str, added: Iterable[str]
+) -> str:
+    """Return the PATH for programs outside the sandbox: no folder that a command can write to."""
+    folders = (os.path.join(workspace, os.path.expanduser(folder)) for folder in added)
+    return safe_path(environ.get("PATH", ""), [workspace, *paths.private, *folders])

@@ -25,7 +25,8 @@ _MAX_SCRIPTS = 50
 _MAX_SHOWN = 20
 # These run before the approval, so they start nothing that a repository or the workspace names.
 SAFE_GIT = (
-    f"PATH={SYSTEM_PATH} GIT_ALLOW_PROTOCOL= git -c core.fsmonitor= -c log.showSignature=false"
+    f"PATH={SYSTEM_PATH} GIT_ALLOW_PROTOCOL= "
+    "command git -c core.fsmonitor= -c log.showSignature=false"
 )
 
 

@@ -12,7 +12,7 @@ _MAX_OUTPUT_BYTES = 1 << 20
 _LISTED_PATHS = 10
 # `git status` runs filters, so it is left out where the repository's own settings name any.
 _SCRIPT = f"""\
-git() {{ GIT_OPTIONAL_LOCKS=0 {SAFE_GIT.replace(" git ", " command git ")} "$@"; }}
+git() {{ GIT_OPTIONAL_LOCKS=0 {SAFE_GIT} "$@"; }}
 git log -1 --no-color --format='%h (%D) %s' --decorate-refs=HEAD --decorate-refs=refs/heads ||
     echo 'no commit yet'
 filters=$(git config --show-scope --name-only --get-regexp '^filter\\.')

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from redea.config.paths import host_path
 from redea.context.truncation import truncation_warning
 from redea.engine.log import Folded, Log
 from redea.engine.services import Services
@@ -82,7 +83,8 @@ class Models:
         self._prices: dict[str, Price | None] = {}
         self._open: dict[str, Model] = {}
         self._transport: Transport | None = None
-        path = services.host_git(log.state.folder, [log.state.workspace, *settings[ADD_DIRS]]).path
+        added = [log.state.workspace, *settings[ADD_DIRS]]
+        path = host_path(services.paths, services.environ, log.state.folder, added)
         self._keys = Keys(services.environ, settings[KEY_COMMANDS], path)
 
     def profile(self, name: str) -> Profile:

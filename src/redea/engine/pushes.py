@@ -70,7 +70,7 @@ async def _plan(
     sandbox: Sandbox, script: str, command: SimpleCommand, push: Push, cwd: str
 ) -> PlannedPush:
     location = push.location if all(map(is_known, push.location)) else ()
-    git = f"{SAFE_GIT.replace(' git ', ' command git ')} {shlex.join(location)}"
+    git = f"{SAFE_GIT} {shlex.join(location)}"
     remote = push.remote if is_known(push.remote) else ""
     describing = f"set -- {shlex.quote(remote)}\n{_DESCRIBE.format(git=git)}"
     try:

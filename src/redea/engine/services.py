@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from redea.checkouts import GitRules
-from redea.config.paths import Paths
+from redea.config.paths import Paths, host_path
 from redea.errors import UsageError
 from redea.inference.catalog import key_variables
 from redea.inference.contract import Transport
@@ -32,7 +32,7 @@ from redea.session.commands import Command
 from redea.settings.declare import Settings
 from redea.workspace.contract import Recorder
 from redea.workspace.copies.manager import Copies
-from redea.workspace.git.program import Git, safe_path
+from redea.workspace.git.program import Git
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import open_recorder
 from redea.workspace.tracked import TrackedFiles
@@ -93,13 +93,12 @@ class Services(Struct, frozen=True, eq=False):
 
     def host_git(self, workspace: str, added: Iterable[str]) -> Git:
         """A git that no command can have replaced, if it can write to these folders."""
-        folders = (os.path.join(workspace, os.path.expanduser(folder)) for folder in added)
-        writable = [workspace, *self.paths.private, *folders]
-        return Git(self.paths.held / "scratch", safe_path(self.environ.get("PATH", ""), writable))
+        path = host_path(self.paths, self.environ, workspace, added)
+        return Git(self.paths.held / "scratch", path)
 
     def git_rules(self, workspace: str, added: Iterable[str]) -> GitRules:
         """What git's config says about a workspace's files. This waits for git."""
-        environ = {**self.environ, "PATH": self.host_git(workspace, added).path}
+        environ = {**self.environ, "PATH": host_path(self.paths, self.environ, workspace, added)}
         return git.rules(workspace, str(self.paths.home), environ)
 
     def hidden(self, settings: Settings, workspace: str) -> HiddenPaths:

@@ -1,6 +1,5 @@
 """Turns what a server returns into text and images for the model. This module imports the SDK."""
 
-import asyncio
 import base64
 import json
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from redea.errors import RedeaError
 from redea.nested import parse_json
 from redea.session.messages import Image
 from redea.tools.contract import Context, Outcome
-from redea.tools.images import prepare
+from redea.tools.images import attach
 
 _MAX_IMAGES = 8
 
@@ -70,9 +69,8 @@ async def _keep_image(encoded: str, images: list[Image], ctx: Context) -> str:
     if len(images) == _MAX_IMAGES:
         return f"[an image was left out: a result holds at most {_MAX_IMAGES}]"
     try:
-        data, image = await asyncio.to_thread(prepare, base64.b64decode(encoded))
+        image = await attach(ctx, base64.b64decode(encoded))
     except (RedeaError, ValueError) as error:
         return f"[an image was left out: {error}]"
-    ctx.put_blob(data)
     images.append(image)
     return f"[image {len(images)}, {image.width}x{image.height}]"

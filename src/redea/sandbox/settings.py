@@ -123,7 +123,7 @@ PUBLISH: Setting[tuple[int, ...]] = Setting(
     Annotated[tuple[Port, ...], Meta(max_length=50)],
     (),
     "Ports of the sandbox that you can open at localhost, such as `[3000, 5173]`.",
-    guard=lambda current, wanted: set(wanted) <= set(current),
+    guard=subset,
     inherited=False,
 )
 OUTSIDE: Setting[bool | None] = Setting(

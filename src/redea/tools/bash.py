@@ -48,17 +48,10 @@ async def plan(ctx: Context, arguments: BashArguments) -> Action:
     is_needed = ctx.cwd != ctx.workspace and not os.path.isabs(arguments.workdir)
     if is_needed and not await _is_folder(ctx, ctx.cwd):
         return Action(lambda: _return_to_workspace(ctx), harmless=True)
-    folder = os.path.normpath(os.path.join(ctx.cwd, os.path.expanduser(arguments.workdir)))
+    folder = _workdir(ctx, arguments)
     if folder != ctx.cwd and not await _is_folder(ctx, folder):
         raise Refused(f"Nothing ran: `workdir` is {folder}, and the sandbox has no such folder.")
-    script = ctx.restore(arguments.command, quote_for_shell)
-    # Rules and approvals judge `workdir` as they would the `cd` that it stands for.
-    entering = "" if folder == ctx.cwd else f"cd {shlex.quote(folder)}\n"
-    return Action(
-        lambda: _run(ctx, arguments, script, folder),
-        command=entering + script,
-        preview=lambda: entering + arguments.command,
-    )
+    return _action(ctx, arguments, folder)
 
 
 async def _plan_outside(ctx: Context, arguments: BashArguments) -> Action:
@@ -68,16 +61,25 @@ async def _plan_outside(ctx: Context, arguments: BashArguments) -> Action:
             "Nothing ran. A command outside takes no `background` or `terminal`, and has up to "
             f"{_MAX_OUTSIDE:,} characters, so that the user can read all that it does."
         )
-    folder = os.path.normpath(os.path.join(ctx.cwd, os.path.expanduser(arguments.workdir)))
+    folder = _workdir(ctx, arguments)
     if (await ctx.host.look(folder)).kind != "folder":
         raise Refused(f"Nothing ran: there is no folder {folder} outside the sandbox.")
+    return _action(ctx, arguments, folder)
+
+
+def _workdir(ctx: Context, arguments: BashArguments) -> str:
+    return os.path.normpath(os.path.join(ctx.cwd, os.path.expanduser(arguments.workdir)))
+
+
+def _action(ctx: Context, arguments: BashArguments, folder: str) -> Action:
     script = ctx.restore(arguments.command, quote_for_shell)
+    # Rules and approvals judge `workdir` as they would the `cd` that it stands for.
     entering = "" if folder == ctx.cwd else f"cd {shlex.quote(folder)}\n"
     return Action(
         lambda: _run(ctx, arguments, script, folder),
         command=entering + script,
         preview=lambda: entering + arguments.command,
-        outside=True,
+        outside=arguments.outside,
     )
 
 
