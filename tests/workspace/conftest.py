@@ -26,7 +26,7 @@ def held(tmp_path):
 @pytest.fixture(params=["watching", "scanning"])
 def either_way(request, monkeypatch):
     if request.param == "scanning":
-        monkeypatch.setattr(recorder, "open_watcher", NullWatcher)
+        monkeypatch.setattr(recorder, "open_watcher", lambda root: NullWatcher())
     return request.param
 
 

@@ -25,10 +25,13 @@ LINK_MODE = 0o777
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
 _FICLONE = 0x40049409
+_CLONE_NOOWNERCOPY = 2
+_LOCKED = stat.UF_IMMUTABLE | stat.UF_APPEND | stat.SF_IMMUTABLE | stat.SF_APPEND
 _SAMPLE_BYTES = 4096
 
 T = TypeVar("T")
 _libc = ctypes.CDLL(None, use_errno=True)
+_CAN_CLONE_AS = hasattr(_libc, "fclonefileat")
 
 
 def open_folder(root: str, folder: str, *, create: bool = False) -> int:
@@ -217,6 +220,19 @@ def clone(source: int, target: int) -> bool:
     return False
 
 
+def clone_as(source: int, folder: int, name: str, mode: int) -> bool:
+    """Create a file with an open one's blocks and times, as macOS does. False if it cannot."""
+    # A clone of a locked file would be locked too, and so could not be removed.
+    if not _CAN_CLONE_AS or getattr(os.fstat(source), "st_flags", 0) & _LOCKED:
+        return False
+    try:
+        call_libc("fclonefileat", source, folder, os.fsencode(name), _CLONE_NOOWNERCOPY)
+    except OSError:
+        return False
+    chmod(folder, name, mode)
+    return True
+
+
 def _copy_bytes(source: int, target: int) -> bool:
     with open(source, "rb", closefd=False) as old, open(target, "wb", closefd=False) as new:
         shutil.copyfileobj(old, new, MB)
@@ -230,6 +246,8 @@ def _copy_file(
     with _opened_file(source, name) as old:
         if not stat.S_ISREG((info := os.fstat(old)).st_mode):
             return False
+        if clone_as(old, target, new, 0o600):
+            return True
         filled = False
         made = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
         try:

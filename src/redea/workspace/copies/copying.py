@@ -13,6 +13,7 @@ from redea.workspace.disk import (
     NOT_THERE,
     chmod,
     clone,
+    clone_as,
     each_in_folder,
     lstat,
     opened_folder,
@@ -107,6 +108,8 @@ def copy_file(old: int, name: str, new: int, new_name: str) -> None:
             return
         with contextlib.suppress(FileNotFoundError):  # what a refused mount left in its place
             os.unlink(new_name, dir_fd=new)
+        if clone_as(one.fileno(), new, new_name, info.st_mode & 0o777):
+            return
         with open(os.open(new_name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=new), "wb") as two:
             if not clone(one.fileno(), two.fileno()):
                 shutil.copyfileobj(one, two)

@@ -23,7 +23,7 @@ from typing import BinaryIO
 import msgspec
 
 from redea.checkouts import read_text
-from redea.workspace.disk import MB, lstat, opened_folder, set_owner, sync_all
+from redea.workspace.disk import MB, clone, clone_as, lstat, opened_folder, set_owner, sync_all
 from redea.workspace.git.folder import unless_missing
 from redea.workspace.git.program import Git, Scratch
 from redea.workspace.paths import join, split
@@ -35,7 +35,6 @@ _CACHE = r"commit-graph(-chain)?|multi-pack-index|.*\.(rev|bitmap|graph)"
 _COPIED_BYTES, _COPIED_FILES = 128 * MB, 1000
 _SETTLED_NS = 2_000_000_000  # a folder that changed within this time may change again unseen
 _MOST_ALTERNATES = 16
-_FICLONE = 0x40049409
 
 
 def held_folder(held: Path, git_folder: str) -> Path:
@@ -243,16 +242,13 @@ def _copy(source: int, name: str, target: int, *, only_clone: bool = False) -> b
     with contextlib.suppress(FileNotFoundError):
         os.unlink(draft, dir_fd=target)
     try:
-        with (
-            _opened(source, name) as old,
-            open(os.open(draft, flags, 0o444, dir_fd=target), "wb") as new,
-        ):
-            try:
-                fcntl.ioctl(new, _FICLONE, old.fileno())
-            except OSError:
-                if only_clone:
-                    return False
-                shutil.copyfileobj(old, new, MB)
+        with _opened(source, name) as old:
+            if not clone_as(old.fileno(), target, draft, 0o444):
+                with open(os.open(draft, flags, 0o444, dir_fd=target), "wb") as new:
+                    if not clone(old.fileno(), new.fileno()):
+                        if only_clone:
+                            return False
+                        shutil.copyfileobj(old, new, MB)
         os.replace(draft, name, src_dir_fd=target, dst_dir_fd=target)
         return True
     finally:

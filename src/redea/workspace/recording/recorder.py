@@ -268,7 +268,7 @@ class _Recorder:
         rules = await run_in_thread(self._git_rules)
         self._scanner = scanner = Scanner(
             self._root,
-            open_watcher() if self._watch else NullWatcher(),
+            open_watcher(self._root) if self._watch else NullWatcher(),
             self._settings,
             private,
             self._hides,

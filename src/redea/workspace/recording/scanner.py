@@ -62,6 +62,7 @@ from redea.workspace.recording.omissions import Omissions
 from redea.workspace.recording.watcher import Watcher
 
 _ENCODING = sys.getfilesystemencoding()
+_IGNORES_CASE = sys.platform == "darwin"
 _MAX_TRACKED = 1_000_000  # so many more files are allowed if git tracks them
 UNREAD = Version("file", "0" * 64, 0)  # stands in for a file that is listed but not read yet
 
@@ -76,6 +77,7 @@ class _Visit(Struct):
     adopting: bool  # whether new names in it are adopted, as opposed to created
     has_new_rules: bool
     is_whole: bool  # whether all its names are examined, and all below them
+    spelled: set[str] | None  # its names, where `lstat` also finds one in another case
 
 
 class Scanner:
@@ -285,8 +287,10 @@ class Scanner:
                 self._rules[folder] = self._rules_in(folder, descriptor, plain=plain)
                 names = {*present, *map(os.fsdecode, listing)}
             hints = self._hints.pop(folder) if self._hints else {}
+            has_new_rules = rules != self._rules[folder]
+            spelled = set(os.listdir(descriptor)) if _IGNORES_CASE else None
             visit = _Visit(
-                folder, descriptor, listing, hints, adopting, rules != self._rules[folder], is_whole
+                folder, descriptor, listing, hints, adopting, has_new_rules, is_whole, spelled
             )
             self.omissions.note_names(folder, names)
             if self._clean:
@@ -340,6 +344,8 @@ class Scanner:
         """Update one name's entry. Returns the steps that forget what was below it, if any."""
         key = os.fsencode(name)
         info, packed = disk.lstat(visit.descriptor, name), visit.listing.get(key)
+        if visit.spelled is not None and name not in visit.spelled:
+            info = None  # or a rewind of `mv a A` would take A for a second file, and remove it
         is_same = info and packed and stamp_in(packed) == stamp_of(info)
         may_show = packed and is_ignored(packed) and (visit.has_new_rules or path in self._pinned)
         if is_same and not may_show and path not in self._touched:

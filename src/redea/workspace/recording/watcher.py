@@ -11,6 +11,7 @@ from redea.mounts import is_shared
 from redea.workspace import disk
 from redea.workspace.disk import NOT_THERE
 from redea.workspace.paths import join, split
+from redea.workspace.recording.fsevents import FSEventsWatcher
 
 # Modify, attrib, close-write, both moves, create, delete, delete-self and move-self. A write
 # through a mapping raises nothing itself, but close-write follows when the mapping ends.
@@ -41,10 +42,14 @@ class Watcher(Protocol):
     def close(self) -> None: ...
 
 
-def open_watcher() -> Watcher:
-    if sys.platform != "linux":
-        return NullWatcher()
-    return InotifyWatcher()
+def open_watcher(root: str | None = None) -> Watcher:
+    """Return this system's watcher. That of macOS needs a `root` that holds all the folders."""
+    if sys.platform == "linux":
+        return InotifyWatcher()
+    # Network disks are mounted in /Volumes, and raise no events for other machines' changes.
+    if sys.platform == "darwin" and root and not os.path.realpath(root).startswith("/Volumes/"):
+        return FSEventsWatcher(root)
+    return NullWatcher()
 
 
 class NullWatcher:
