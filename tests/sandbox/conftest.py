@@ -1,4 +1,5 @@
 import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -8,6 +9,11 @@ from tests.support.box import open_box, use_landlock
 
 NATIVE = ["namespaces", "landlock", "landlock-4"]  # the last as on Ubuntu 24.04's kernel
 BACKENDS = ["namespaces", "landlock", "none", "env", pytest.param("ssh", marks=pytest.mark.system)]
+PATH = "/usr/local/bin:/usr/bin:/bin"
+if sys.platform == "darwin":
+    NATIVE, BACKENDS, PATH = ["seatbelt"], ["seatbelt", "none", "env"], f"{PATH}:/sbin"
+else:
+    collect_ignore = ["test_on_macos.py"]
 
 
 @pytest.fixture
@@ -25,7 +31,7 @@ def home(tmp_path):
 
 @pytest.fixture
 def environ(home):
-    return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": str(home), "LANG": "C.UTF-8"}
+    return {"PATH": PATH, "HOME": str(home), "LANG": "C.UTF-8"}
 
 
 def choose(name, request, monkeypatch):

@@ -43,7 +43,8 @@ async def test_scripts_of_any_reasonable_size_run_and_the_rest_are_refused(box, 
 async def test_nothing_waits_for_a_person(box):
     script = """git init -q .
     for i in 1 2 3; do git -c user.name=a -c user.email=a@b commit -qm $i --allow-empty; done
-    git log | wc -l; git --paginate log -1 --format=%s; cat; test -t 0 || test -t 1 || echo plain
+    git log | grep -c ''; git --paginate log -1 --format=%s
+    cat; test -t 0 || test -t 1 || echo plain
     (: </dev/tty) 2>/dev/null || echo no terminal"""
     assert (await run(box, script))[0] == "17\n3\nplain\nno terminal\n"
 

@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import glob
 import os
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from functools import partial
@@ -111,6 +113,9 @@ def unique_sleep():
 
 def running(command):
     """The ids of the processes on this machine whose whole command line is `command`."""
+    if sys.platform == "darwin":
+        rows = subprocess.check_output(["ps", "-axo", "pid=,command="], text=True).splitlines()
+        return [int(row.split()[0]) for row in rows if row.split()[1:] == command.split()]
     found = []
     for path in glob.glob("/proc/[0-9]*/cmdline"):
         with contextlib.suppress(OSError), open(path, "rb") as file:

@@ -10,9 +10,7 @@ import errno
 import os
 import sys
 
-from redea.sandbox.stub import linux, seccomp
-
-UNSHARE, MOUNT = {"x86_64": (272, 165), "aarch64": (97, 40)}[os.uname().machine]
+UNSHARE, MOUNT = (272, 165) if os.uname().machine == "x86_64" else (97, 40)
 LANDLOCK = 444
 REFUSED = {"docker": [UNSHARE], "ubuntu": [MOUNT], "everything": [UNSHARE, LANDLOCK]}
 REFUSED["supervised"] = [UNSHARE]
@@ -23,6 +21,8 @@ def refusing(system, *command):
 
 
 if __name__ == "__main__":
+    from redea.sandbox.stub import linux, seccomp  # here, since macOS collects tests too
+
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     refusal = seccomp.fail(errno.EPERM)
     seccomp.install(b"".join(seccomp.when(call, refusal) for call in REFUSED[sys.argv[1]]))

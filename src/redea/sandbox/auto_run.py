@@ -7,6 +7,7 @@ these files, so they cannot be read-only as git's own are. A change to one is a 
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -55,12 +56,13 @@ def _part(pattern: str) -> str:
 
 
 PARTS = tuple(dict.fromkeys(map(_part, _PATTERNS)))  # for a quick first test
+IGNORES_CASE = sys.platform == "darwin"  # where a program that opens `.envrc` gets `.ENVRC`
 
 
 @cache
 def _matcher() -> re.Pattern[str]:
     names = "|".join(compile_glob(f"/{pattern}").pattern for pattern in _PATTERNS)
-    return re.compile(rf"(?s)/(?:{names})(?=/|\Z)")
+    return re.compile(rf"(?s)/(?:{names})(?=/|\Z)", re.IGNORECASE if IGNORES_CASE else 0)
 
 
 class Match(NamedTuple):
@@ -88,7 +90,8 @@ class AutoRunPaths:
 
     def may_lead_to_one(self, path: str) -> bool:
         rest = f"{path[len(self.root_of(path) or '') :]}/"
-        return any(part in rest for part in PARTS) or any(within(path, o) for o in self.others)
+        rest, parts = (rest.casefold(), map(str.lower, PARTS)) if IGNORES_CASE else (rest, PARTS)
+        return any(part in rest for part in parts) or any(within(path, o) for o in self.others)
 
     def root_of(self, path: str) -> str | None:
         """Return the folder that holds a path, unless the path is in an installed package."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from redea.sandbox.backends.base import Backend
 from redea.sandbox.backends.command import CommandBackend
 from redea.sandbox.backends.namespaces import NamespacesBackend
 from redea.sandbox.backends.none import NoneBackend
+from redea.sandbox.backends.seatbelt import SeatbeltBackend
 from redea.sandbox.connection import PendingCall, SandboxProcess, StubConnection
 from redea.sandbox.contract import (
     ChangeGate,
@@ -51,7 +53,7 @@ from redea.settings.declare import Settings
 
 # The backend to try first, for each value of `sandbox.backend`.
 BACKENDS: dict[str, Callable[[Settings, Mapping[str, str]], Backend]] = {
-    "native": NamespacesBackend,
+    "native": SeatbeltBackend if sys.platform == "darwin" else NamespacesBackend,
     "command": CommandBackend,
     "none": NoneBackend,
 }
@@ -118,8 +120,8 @@ class SandboxClient:
 
     async def adopt(self, settings: Settings) -> bool:
         try:
-            await self._process.ready()
-            return await self._network.adopt(settings)
+            backend = (await self._process.ready()).backend
+            return backend.can_adopt(settings) and await self._network.adopt(settings)
         except SandboxError:
             return False
 
@@ -383,10 +385,12 @@ class StubProcess:
             connection.abort("was not needed")
             connection.process.kill()
             connection.process.wait()
+            backend.clean_up()
             cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) else error
             raise SandboxError(f"The sandbox cannot start: {cause}") from None
         plan.update(sandbox_id=self._id, restarted=self._has_started)
         self._network.attach(connection, backend, layout, plan)
+        backend.confine(connection, layout, plan)
         hello = connection.send_plan(plan, _Hello)
         guard = Guard(layout, f"{options.cache}/kept", self.held, options.changes)
         stub = self.stub = _Stub(backend, layout, connection, guard, hello)
@@ -441,6 +445,7 @@ class StubProcess:
             crashed = process.wait() != 0 and stub.connection.started
             if crashed and not stub.backend.capabilities.kills_orphans:
                 tree.kill_marked(self._id)
+            stub.backend.clean_up()
             self._note(*stub.guard.all_commands_ended())
 
 

@@ -33,6 +33,7 @@ class Capabilities(Struct, frozen=True):
     # The sandbox has its own mounts: a private /tmp and home, and read-only protected files.
     can_mount: bool = False
     kills_orphans: bool = False  # the kernel ends every command when the stub dies
+    shares_loopback: bool = False  # commands' servers listen on the user's own localhost
 
 
 class Probe(Struct, frozen=True):

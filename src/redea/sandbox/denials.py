@@ -17,7 +17,8 @@ _ERROR_TEXT = (
     r"|no such file|not found|ENOENT|does not exist|can(?:no|')t (?:open|cd|find|create)"
 )
 _PATH = r"""(?<!\w)['"`\u2018]([^'"`\u2019]+)['"\u2019]|([^\s'"`\u2018\u2019:,;()=]+)"""
-_HOME = r"^(~|.*/redea-[0-9a-f]{12}/home)(?=/)"  # the second is the private home under Landlock
+_HOME = r"^(~|.*/redea-[0-9a-f]{12}/home)(?=/)"  # the second is the private home without mounts
+_TOO_WIDE = ("/", "/tmp", "/var/tmp", "/private/tmp", "/private/var/tmp")  # for anyone to grant
 _UNRESOLVED = r"(?i)could not resolve host|failure in name resolution|EAI_AGAIN"
 _TRACKED_ADVICE = (
     "Git tracks it and cannot check it from here, so name the files to add, commit or stash. "
@@ -51,7 +52,7 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
             "that is made there can be run only from the next command on, so run it again."
         )
     folder = _nearest_folder(path)
-    if writing and folder in ("/", "/tmp", "/var/tmp"):  # far more than anyone should grant
+    if writing and folder in _TOO_WIDE:
         return f"{path} is not writable in the sandbox. Use the workspace or $TMPDIR."
     add = f"--add-dir {shlex.quote(folder)}"
     if writing:

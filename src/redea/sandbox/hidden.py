@@ -6,6 +6,7 @@ files and of subagents' copies.
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
@@ -34,6 +35,8 @@ _CREDENTIALS = words("""
     /etc/kubernetes /etc/rancher /etc/docker /etc/apt/auth.conf /etc/apt/auth.conf.d
     /etc/environment /run/user /run/secrets /run/docker.sock /run/dbus /run/systemd /run/containerd
 """)
+if sys.platform == "darwin":  # Library has keychains, cookies and what starts at login
+    _CREDENTIALS += words("Library .colima .lima .orbstack .rd .zsh_sessions .bash_sessions")
 # Config files that may hold credentials. Commands get them with those taken out.
 PACKAGE_CONFIGS = (".config/pip/pip.conf", ".pip/pip.conf", ".config/uv/uv.toml", ".npmrc")
 PERSONAL_CONFIGS = (*PACKAGE_CONFIGS, ".gitconfig", ".cargo/config.toml")

@@ -48,6 +48,7 @@ class SandboxNetwork:
         self._ports = PublishedPorts(self._connect, self._announce)
         self._also_published = self._user.published_ports if self._user else set()
         self._left_out_of_configs: set[str] = set()  # variables whose lines only a restart adds
+        self._shares_loopback = False
         self._inbound_numbers = itertools.count(wire.FIRST_INBOUND)
 
     def attach(
@@ -58,7 +59,7 @@ class SandboxNetwork:
         plan["env"] |= common_variables(self.settings, self._options.environ)
         if not plan["proxy_env"]:  # there is no sandbox, so its network is the user's
             return
-        self._connection = connection
+        self._connection, self._shares_loopback = connection, backend.capabilities.shares_loopback
         referred_to = registry_variables(layout, self._options.environ)
         self._left_out_of_configs = set(referred_to) - backend.variables.keys()
         connection.on_open = partial(self._on_open, connection)
@@ -72,7 +73,7 @@ class SandboxNetwork:
                 plan["env"] = helper | {"REDEA_HOST_PORTS": ports} | plan["env"]
 
     async def open_ports(self) -> None:
-        if self._connection:
+        if self._connection and not self._shares_loopback:  # a relay would take the server's port
             await self._ports.publish(self._published)
 
     async def adopt(self, settings: Settings) -> bool:
@@ -104,6 +105,8 @@ class SandboxNetwork:
             raise FileError(f"{error}.") from None
 
     async def publish(self, port: int) -> None:
+        if self._shares_loopback:
+            raise FileError(f"This sandbox shares your ports, so just open localhost:{port}.")
         if not self._ports.is_listening(port):
             raise FileError(f"Nothing in the sandbox listens on port {port}.")
         self._also_published.add(port)

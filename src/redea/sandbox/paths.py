@@ -1,9 +1,13 @@
 """Small helpers for the paths and tables of the sandbox's host side."""
 
 import os
+import sys
 from collections.abc import Iterable
 
 from redea.sandbox.stub.zones import within
+
+if sys.platform == "darwin":
+    from redea.sandbox.stub import darwin
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -31,7 +35,10 @@ class PathResolver:
             plain = folder.startswith("/") and name not in ("", ".", "..")
             real = f"{self.resolve(folder).rstrip('/')}/{name}" if plain else path
             settled = plain and not os.path.islink(real)
-            self._known[path] = real if settled else os.path.realpath(real)
+            real = real if settled else os.path.realpath(real)
+            if sys.platform == "darwin":  # Seatbelt goes by the spelling on the disk
+                real = darwin.as_on_disk(real)
+            self._known[path] = real
         return self._known[path]
 
 

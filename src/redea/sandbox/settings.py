@@ -48,7 +48,7 @@ BACKEND: Setting[BackendName] = Setting(
     "sandbox.backend",
     BackendName,
     "native",
-    "What confines commands and file tools: Linux itself, `sandbox.command`, or nothing.",
+    "What confines commands and file tools: the system itself, `sandbox.command`, or nothing.",
     flag="--sandbox",
     metavar="native|command|none",
 )

@@ -14,6 +14,7 @@ from redea.checkouts import read_text
 from redea.sandbox import environment
 from redea.sandbox.contract import Command, Grant
 from redea.sandbox.hidden import PACKAGE_CONFIGS, without_credentials
+from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import Layout
 from redea.sandbox.paths import within_any
 from redea.sandbox.settings import ENV, NETWORK_ALLOW, READ
@@ -32,7 +33,7 @@ _NO_GPU = r"(?i)NVIDIA-SMI has failed|no (CUDA|HIP|ROCm)[ -](capable|GPUs)|no NV
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri")
 _UNREACHED = r"(?i)connect|no such file|ENOENT|denied|not permitted|can(no|')t open|could not open"
 _LOOPBACK = r"""(?:localhost|127\.0\.0\.1)\W{0,4}(?:port.)?([0-9]{1,5})\b"""
-_UNANSWERED = r"(?i)refused|failed to connect|couldn't connect|timed ?out"
+_UNANSWERED = r"(?i)refused|failed to connect|couldn't connect|timed ?out|connect EPERM"
 _CONTAINER_SOCKET = r"docker|podman|containerd|lxd|incus|libvirt"
 _USUAL_DEVICES = r"/dev/(null|zero|full|u?random|tty|ptmx|pts/.*)"
 
@@ -43,7 +44,7 @@ def grants(
     """Yield the grants that a command seems to have needed. `output` has its errors, if any."""
     lines = [line[:2000] for line in output.splitlines()]
     yield from _sockets_and_devices(layout, lines, command.script[:2000])
-    yield from _local_services(lines)
+    yield from _local_services(layout, settings, lines)
     withheld = environment.not_passed(settings, environ) - command.variables.keys()
     withheld -= set(re.findall(rf"\b({_NAME})(?:=| in )", command.script))
     names = re.findall(rf"\$\{{?({_NAME})", command.script)
@@ -113,10 +114,19 @@ def _socket_grant(layout: Layout, path: str) -> Grant:
     return Grant("", (), cause, exposes)
 
 
-def _local_services(lines: list[str]) -> Iterator[Grant]:
+def _local_services(layout: Layout, settings: Settings, lines: list[str]) -> Iterator[Grant]:
+    allowed = Allowlist(settings[NETWORK_ALLOW]).loopback_ports()
     for line in lines:
         place = re.search(_UNANSWERED, line) and re.search(_LOOPBACK, line)
-        if place and int(place[1]) in _listening_ports():
+        if place and layout.capabilities.shares_loopback:
+            if allowed.isdisjoint((None, int(place[1]))):
+                yield Grant(
+                    NETWORK_ALLOW.key,
+                    (f"127.0.0.1:{place[1]}",),
+                    f"Port {place[1]} is closed to commands, which share the user's localhost.",
+                    "Once allowed, commands can use whatever listens there, theirs or the user's.",
+                )
+        elif place and int(place[1]) in _listening_ports():
             yield Grant(
                 NETWORK_ALLOW.key,
                 (f"127.0.0.1:{place[1]}",),

@@ -22,6 +22,7 @@ from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import Layout
 from redea.sandbox.paths import words
 from redea.sandbox.settings import MEMORY, NETWORK_ALLOW, PROCESSES, size
+from redea.sandbox.stub import zones
 from redea.settings.declare import Settings
 
 Plan = dict[str, Any]
@@ -70,6 +71,16 @@ class Backend(ABC):
     def plan(self, layout: Layout, tmp: str | None) -> Plan:
         """Return the stub's plan. `tmp` is a folder to keep temporary files in between stubs."""
 
+    def confine(self, connection: StubConnection, layout: Layout, plan: Plan) -> None:  # noqa: B027
+        """Confine the launched process from outside, now that the layout is final."""
+
+    def clean_up(self) -> None:  # noqa: B027
+        """Release what `plan` set up on the host, once its stub has ended."""
+
+    def can_adopt(self, settings: Settings) -> bool:
+        """Return whether a stub that is already confined could serve these settings."""
+        return True
+
     def caveat(self, layout: Layout, gaps: Sequence[str]) -> str:
         """Say what the user should know is weaker here. `gaps` are what the stub reported."""
         return ""
@@ -98,6 +109,7 @@ class Backend(ABC):
             "env": {**env, **self.variables},
             "inherit_env_except": None,  # if given, commands also get the stub's own variables
             "proxy_env": proxy_env,  # if empty, there is no proxy
+            "proxy_port": 0,  # any that is free
             "forwarded_ports": [port for port in self.allowlist.loopback_ports() if port],
             "memory": size(self.settings[MEMORY]),
             "processes": self.settings[PROCESSES],
@@ -105,13 +117,13 @@ class Backend(ABC):
         }
 
 
-class LinuxBackend(Backend):
-    """What the backends share in which the Linux kernel enforces the layout."""
+class NativeBackend(Backend):
+    """What the backends share in which the kernel enforces the layout."""
 
     def check_available(self) -> None:
         if sys.platform != "linux":
             raise SandboxError(
-                f"The native sandbox needs Linux, and this is {sys.platform}. {OTHER_BACKENDS}"
+                f"The native sandbox needs Linux or macOS, not {sys.platform}. {OTHER_BACKENDS}"
             )
 
     def caveat(self, layout: Layout, gaps: Sequence[str]) -> str:
@@ -127,12 +139,29 @@ class LinuxBackend(Backend):
             "another user's files. Run redea as that user."
         )
 
-    def linux_plan(self, layout: Layout, env: dict[str, str]) -> Plan:
+    def native_plan(self, layout: Layout, env: dict[str, str]) -> Plan:
         """Return the basic plan, with the variables that point build tools at their caches."""
         env = environment.with_caches(layout, environment.inherited(layout, self.environ)) | env
         env["RES_OPTIONS"] = NAME_OPTIONS
         proxy_env = environment.proxy_variables(self.allowlist)
         return self.basic_plan(layout, env, proxy_env | environment.java_variables(layout))
+
+    def plan_without_mounts(self, layout: Layout, tmp: str | None) -> Plan:
+        """Return the native plan, with a private home and temporary folder in the real /tmp."""
+        scratch = f"{os.path.realpath('/tmp')}/redea-{os.urandom(6).hex()}"
+        home, tmp = f"{scratch}/home", make_private_folder(tmp) or scratch
+        files = environment.personal_files(layout, self.environ, home, self.variables)
+        with_credentials = environment.substitutes(layout, self.variables)
+        layout.zones.update(dict.fromkeys((scratch, tmp), zones.TEMPORARY))
+        layout.zones.update(dict.fromkeys(with_credentials, zones.HIDDEN))
+        java = f"-Djava.io.tmpdir={scratch} -Duser.home={home}"
+        env = {"HOME": home, "TMPDIR": tmp, "JAVA_TOOL_OPTIONS": java}
+        return self.native_plan(layout, env) | {
+            "private_home": home,
+            "files": files,
+            "scratch": scratch,
+            "real_home": layout.home,
+        }
 
 
 def connect(program: str, start: Callable[..., ChildProcess]) -> StubConnection:

@@ -1,13 +1,10 @@
 """The weaker sandbox for Linux systems that refuse namespaces: Landlock and seccomp."""
 
-import os
 from collections.abc import Mapping, Sequence
 
-from redea.sandbox import environment
-from redea.sandbox.backends.base import OTHER_BACKENDS, LinuxBackend, Plan, make_private_folder
+from redea.sandbox.backends.base import OTHER_BACKENDS, NativeBackend, Plan
 from redea.sandbox.contract import Capabilities
 from redea.sandbox.layout import Layout
-from redea.sandbox.stub import zones
 from redea.settings.declare import Settings
 
 MAX_ABI = 9  # the newest version of Landlock's interface that the stub uses
@@ -36,7 +33,7 @@ _GAPS = {
 }
 
 
-class LandlockBackend(LinuxBackend):
+class LandlockBackend(NativeBackend):
     """Plans for `stub.landlock`. `refusal` is why this sandbox did not get namespaces."""
 
     name = "landlock"
@@ -47,22 +44,10 @@ class LandlockBackend(LinuxBackend):
         self._refusal = refusal
 
     def plan(self, layout: Layout, tmp: str | None) -> Plan:
-        # Landlock cannot mount a private /tmp or home, so both go in a folder in the real /tmp.
-        scratch = f"{os.path.realpath('/tmp')}/redea-{os.urandom(6).hex()}"
-        home, tmp = f"{scratch}/home", make_private_folder(tmp) or scratch
-        files = environment.personal_files(layout, self.environ, home, self.variables)
-        with_credentials = environment.substitutes(layout, self.variables)
-        layout.zones.update(dict.fromkeys((scratch, tmp), zones.TEMPORARY))
-        layout.zones.update(dict.fromkeys(with_credentials, zones.HIDDEN))
-        java = f"-Djava.io.tmpdir={scratch} -Duser.home={home}"
-        return self.linux_plan(layout, {"HOME": home, "TMPDIR": tmp, "JAVA_TOOL_OPTIONS": java}) | {
+        return self.plan_without_mounts(layout, tmp) | {
             "confinement": "landlock",
-            "private_home": home,
-            "files": files,
             "max_abi": MAX_ABI,
-            "scratch": scratch,
             "cache": layout.cache,
-            "real_home": layout.home,
             "nested_hidden": layout.nested_hidden,
         }
 

@@ -7,7 +7,7 @@ from redea.sandbox.backends.base import (
     NAME_OPTIONS,
     OTHER_BACKENDS,
     Backend,
-    LinuxBackend,
+    NativeBackend,
     Plan,
     make_private_folder,
 )
@@ -17,7 +17,7 @@ from redea.sandbox.layout import Layout
 from redea.sandbox.stub import zones
 
 
-class NamespacesBackend(LinuxBackend):
+class NamespacesBackend(NativeBackend):
     """Plans for `stub.namespaces`. Where the system refuses namespaces, Landlock takes over."""
 
     name = "namespaces"
@@ -32,7 +32,7 @@ class NamespacesBackend(LinuxBackend):
         has_private_home = layout.zone(layout.home) == zones.HOME
         if not has_private_home:  # the real one is visible, with the user's own files
             files = {path: text for path, text in files.items() if zones.within(path, layout.cache)}
-        return self.linux_plan(layout, {"TMPDIR": "/tmp"}) | {
+        return self.native_plan(layout, {"TMPDIR": "/tmp"}) | {
             "confinement": "namespaces",
             "private_home": layout.home if has_private_home else None,
             "files": files,

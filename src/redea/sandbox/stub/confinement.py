@@ -5,6 +5,7 @@ from __future__ import annotations
 import _socket
 import os
 
+from redea.sandbox.stub import zones
 from redea.sandbox.stub.loop import Loop, Relay
 
 TYPE_CHECKING = False
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Confinement:
-    """Confines nothing. `namespaces` and `landlock` override what they need."""
+    """Confines nothing. `namespaces`, `landlock` and `seatbelt` override what they need."""
 
     addresses: Sequence[bytes] = (b"127.0.0.1", b"::1")  # where a published port may be
 
@@ -43,6 +44,15 @@ class Confinement:
                     file.write(text)
             except OSError:  # an earlier command put something else there, in the sandbox's cache
                 continue
+
+    def link_toolchains(self) -> None:
+        """Link the readable parts of the real home into the private one."""
+        real, own = self.plan["real_home"], self.plan["scratch"] + "/home"
+        for path, zone in sorted(self.plan["zones"].items()):
+            link = own + path.removeprefix(real)
+            if zone == zones.READ and path.startswith(real + "/") and not os.path.lexists(link):
+                os.makedirs(os.path.dirname(link), exist_ok=True)
+                os.symlink(path, link)
 
     def socket(self, family: int = _socket.AF_INET) -> _socket.socket:
         """Return a TCP socket that commands can reach."""

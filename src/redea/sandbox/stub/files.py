@@ -10,6 +10,9 @@ import sys
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.wire import Failure
 
+if sys.platform == "darwin":
+    from redea.sandbox.stub import darwin
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
@@ -82,6 +85,8 @@ def resolve(path: str) -> str:
     if not path.startswith("/"):
         raise Failure("file", path, "not an absolute path")
     real = os.path.realpath(path)
+    if sys.platform == "darwin":  # or `.ENV` would pass the rules for `.env`
+        real = darwin.as_on_disk(real)
     if real.encode(errors="replace").decode() != real:
         raise Failure("file", real, "the name is not valid UTF-8; use a shell command for it")
     return real

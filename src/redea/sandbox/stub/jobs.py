@@ -12,6 +12,8 @@ from redea.sandbox.stub.loop import Loop, Stream
 
 if tree.LINUX:
     from redea.sandbox.stub import linux
+else:
+    from redea.sandbox.stub import darwin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -165,9 +167,9 @@ class Jobs:
                 for pid in members:
                     tree.signal(pid)
             time.sleep(0.001)
-        if not tree.LINUX:
-            for job in self.running.values():
-                tree.signal(-job.pid)
+        if not tree.LINUX:  # orphans are not the stub's children there
+            for job, members in self.members().items():
+                kill_tree(self.running[job].pid, members)
 
 
 class Job:
@@ -307,8 +309,5 @@ def wrap(script: str, report_fd: int) -> tuple[str, dict[str, str]]:
 
 
 def spawn_session(path: str, argv: list[str], env: dict[str, str], actions: list[Any]) -> int:
-    """Start a program in a new session, with default signal handling and without a fork."""
-    if tree.LINUX:
-        return linux.spawn(path, argv, env, actions)
-    ignored = (1, 2, 3, 13, 15, 25)  # by Python, or perhaps by the host's own parent
-    return os.posix_spawn(path, argv, env, file_actions=actions, setsid=True, setsigdef=ignored)
+    """Start a program in a new session, with default signal handling."""
+    return (linux.spawn if tree.LINUX else darwin.spawn)(path, argv, env, actions)

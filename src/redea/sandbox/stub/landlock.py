@@ -129,15 +129,6 @@ class Landlock(Confinement):
         self.hidden_inodes |= hidden_inodes
         self.above |= above
 
-    def link_toolchains(self) -> None:
-        """Link the readable parts of the real home into the private one."""
-        real, own = self.plan["real_home"], self.plan["scratch"] + "/home"
-        for path, zone in sorted(self.plan["zones"].items()):
-            link = own + path.removeprefix(real)
-            if zone == zones.READ and path.startswith(real + "/") and not os.path.lexists(link):
-                os.makedirs(os.path.dirname(link), exist_ok=True)
-                os.symlink(path, link)
-
     def socket(self, family: int = _socket.AF_INET) -> _socket.socket:
         return self.loopback.socket(family)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _socket
 import os
 import select
+import sys
 import time
 
 from redea.sandbox.stub import wire
@@ -61,13 +62,8 @@ class Loop:
     def run_once(self) -> None:
         if self.outbox:
             self.flush()
-        poll = select.poll()
-        for fd in self.readers:
-            poll.register(fd, select.POLLIN)
-        for fd in self.writers:
-            poll.register(fd, select.POLLOUT)
         wait = min(self.timers.values(), default=1e18) - time.monotonic()
-        for fd, _ in poll.poll(min(max(wait, 0), 3600) * 1000):
+        for fd in self.ready(min(max(wait, 0), 3600)):
             action = self.readers.get(fd) or self.writers.get(fd)
             if action:
                 action()
@@ -76,6 +72,18 @@ class Loop:
             if self.timers.get(action, now) < now:
                 del self.timers[action]
                 action()
+
+    def ready(self, seconds: float) -> list[int]:
+        """Wait for descriptors that can be read or written, and return them."""
+        if sys.platform == "darwin":  # whose `poll` does not take terminals
+            readable, writable, _ = select.select(self.readers, self.writers, (), seconds)
+            return readable + writable
+        poll = select.poll()
+        for fd in self.readers:
+            poll.register(fd, select.POLLIN)
+        for fd in self.writers:
+            poll.register(fd, select.POLLOUT)
+        return [fd for fd, _ in poll.poll(seconds * 1000)]
 
     def reap(self) -> bool:
         """Collect the children that have ended, and return whether any are left."""

@@ -22,6 +22,8 @@ else:
     import _signal as signal
 if tree.LINUX:
     from redea.sandbox.stub import linux
+else:
+    from redea.sandbox.stub import darwin
 
 FILE_CALLS: dict[str, Callable[..., object]] = {
     "look": files.look,
@@ -63,6 +65,10 @@ def make_confinement(plan: dict[str, Any]) -> Confinement:
         from redea.sandbox.stub.landlock import Landlock
 
         return Landlock(plan)
+    if plan["confinement"] == "seatbelt":
+        from redea.sandbox.stub.seatbelt import Seatbelt
+
+        return Seatbelt(plan)
     return Confinement(plan)
 
 
@@ -74,6 +80,8 @@ def start(loop: Loop, plan: dict[str, Any], confinement: Confinement) -> Stub:
             if plan["namespace"]:
                 linux.join_namespaces(plan["namespace"])
             linux.become_supervisor()
+        else:
+            darwin.allow_more_files()
         confinement.enter(loop)
     except OSError as error:
         cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
@@ -281,7 +289,7 @@ def start_relays(loop: Loop, plan: dict[str, Any], confinement: Confinement) -> 
         return 0
     for port in plan["forwarded_ports"]:
         confinement.forward(loop, port)
-    return Relay(loop, confinement.socket(), 0, 0).port
+    return Relay(loop, confinement.socket(), plan["proxy_port"], 0).port
 
 
 def environment(plan: dict[str, Any], port: int) -> dict[str, str]:
@@ -296,6 +304,8 @@ def environment(plan: dict[str, Any], port: int) -> dict[str, str]:
 
 
 def distribution() -> str:
+    if sys.platform == "darwin":
+        return "macOS"
     try:
         with open("/etc/os-release", "rb") as file:
             named = [line for line in file if line.startswith(b"PRETTY_NAME=")]

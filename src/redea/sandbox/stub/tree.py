@@ -3,6 +3,8 @@
 Linux has ignored the limit on file locks since 2.4, yet children inherit it through fork, exec,
 setsid and a cleared environment. So each job's shell starts with a *mark*: a limit that encodes the
 sandbox and the job. A process that changes its own mark is still known by its parent or session.
+
+macOS has no such limit. There a process is known only by its session, or by a parent that was seen.
 """
 
 from __future__ import annotations
@@ -12,6 +14,9 @@ import resource
 import sys
 
 LINUX = sys.platform == "linux"
+if not LINUX:
+    from redea.sandbox.stub import darwin
+
 RLIMIT_LOCKS = 10
 KILL = 9
 PAGE_SIZE = resource.getpagesize()
@@ -25,11 +30,12 @@ class ProcessFinder:
     def __init__(self, sandbox: int) -> None:
         self.sandbox = sandbox
         self.unrelated: set[int] = set()  # remembered, as a machine may have thousands
+        self.seen: dict[int, int] = {}  # on macOS, the job of each unique id
 
     def by_job(self, sessions: dict[int, int]) -> dict[int, list[int]]:
         """Return the processes of each job, given the job of each shell's session."""
         if not LINUX:
-            return {job: [-pid] for pid, job in sessions.items() if signal(-pid, 0)}
+            return self.by_descent(sessions)
         me, everyone = os.getpid(), pids()
         jobs = {pid: job_of(self.sandbox, pid) for pid in everyone if pid != me}
         unsure = {pid for pid, job in jobs.items() if job is None} - self.unrelated
@@ -49,6 +55,20 @@ class ProcessFinder:
             if job is not None:
                 members.setdefault(job, []).append(pid)
         return members
+
+    def by_descent(self, sessions: dict[int, int]) -> dict[int, list[int]]:
+        """Do the same without marks. A negative id stands for a whole process group."""
+        everyone = set(darwin.pids())
+        found = [(ids, pid) for pid in everyone - self.unrelated if (ids := darwin.lineage(pid))]
+        self.seen = {unique: job for unique, job in self.seen.items() if job in sessions.values()}
+        members: dict[int, list[int]] = {}
+        for (unique, parent, session), pid in sorted(found):  # parents first
+            if job := self.seen.get(unique) or sessions.get(session) or self.seen.get(parent):
+                self.seen[unique] = job
+                members.setdefault(job, []).append(pid)
+        self.unrelated = everyone.difference(*members.values())
+        groups = {job: [-pid] for pid, job in sessions.items() if signal(-pid, 0)}
+        return {**groups, **members}
 
 
 def mark(sandbox: int, job: int) -> None:
@@ -103,6 +123,8 @@ def kill_marked(sandbox: int) -> None:
 
 def resident_memory(members: list[int]) -> int:
     """Return the bytes in use. This is quick, but too high where processes share pages."""
+    if not LINUX:
+        return sum(map(darwin.footprint, members))
     return PAGE_SIZE * sum(int((read_proc(pid, "statm") or b"0 0").split()[1]) for pid in members)
 
 
