@@ -19,7 +19,9 @@ from benchmarks.common import count, markdown, some_of
 from benchmarks.tasks.harnesses import HARNESSES, Attempt, Setup
 from benchmarks.tasks.serving import serve
 from benchmarks.tasks.task import TASKS
+from redea.config.paths import find_paths
 from redea.errors import RedeaError
+from redea.inference.auth.keys import Keys
 from redea.inference.catalog import find_price, resolve
 from redea.inference.connect import check_model
 from redea.settings.declare import Settings
@@ -53,7 +55,7 @@ async def measure(options: argparse.Namespace, root: Path) -> dict[str, Scores]:
     }
     settings = Settings({key: value for key, value in chosen.items() if value})
     profile = resolve(options.model, settings, os.environ)
-    check_model(profile, os.environ)
+    check_model(profile, Keys(os.environ, logins=find_paths(os.environ).logins))
     changes = {"max_output": options.max_output} if options.max_output else {}
     if profile.embedded:
         server = serve(profile, options.threads)

@@ -16,7 +16,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from subprocess import PIPE
+from typing import Any, NamedTuple
 
 _WATCHDOG = 'read -r group || exit; read -r _; kill -"$1" -"$group"'
 _SUPERVISOR = os.path.join(os.path.dirname(__file__), "supervisor.py")
@@ -62,6 +63,47 @@ async def async_child(
         process = await asyncio.create_subprocess_exec(*argv, start_new_session=True, **options)
         watchdog.watch(process.pid)
         yield process
+
+
+class Finished(NamedTuple):
+    status: int
+    output: bytes
+    errors: bytes
+
+
+async def capture(
+    argv: Sequence[str], given: bytes = b"", *, limit: int = sys.maxsize, **options: Any
+) -> Finished:
+    """Run a program to its end with this input, and return what it printed.
+
+    Its process group is killed if it prints `limit` bytes to a stream, or if this is cancelled.
+    """
+    async with async_child(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, **options) as child:
+
+        def kill() -> None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+        async def read(stream: asyncio.StreamReader | None) -> bytes:
+            assert stream
+            try:
+                data = await stream.readexactly(limit)
+            except asyncio.IncompleteReadError as end:
+                return end.partial
+            kill()
+            await stream.read()  # asyncio reports the exit only once the pipes are at their end
+            return data
+
+        assert child.stdin
+        child.stdin.write(given)
+        child.stdin.close()
+        try:
+            output, errors = await asyncio.gather(read(child.stdout), read(child.stderr))
+            return Finished(await child.wait(), output, errors)
+        except asyncio.CancelledError:
+            kill()
+            await child.wait()
+            raise
 
 
 def isolated_python(code: str, **options: Any) -> ChildProcess:

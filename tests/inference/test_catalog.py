@@ -9,9 +9,9 @@ import pytest
 
 from redea.errors import UsageError
 from redea.inference import catalog
+from redea.inference.auth.keys import Keys
 from redea.inference.catalog import explain, key_variables, list_providers, pick_model, resolve
 from redea.inference.contract import ProviderError
-from redea.inference.keys import require_key
 from redea.inference.listing import TABLE
 from redea.inference.profile import Profile
 from redea.inference.rules import QUIRKS, bundled
@@ -55,10 +55,10 @@ def test_the_base_url_applies_to_the_chosen_provider_alone_and_makes_the_key_opt
     settings = chosen(name="anthropic/a", base_url="http://127.0.0.1:9/")
     cheaper, fallback = resolve("anthropic/b", settings, {}), resolve("openai/c", settings, {})
     assert cheaper.base_url == "http://127.0.0.1:9"
-    require_key(cheaper, {})
+    Keys({}).check(cheaper)
     assert fallback.base_url == "https://api.openai.com/v1"
     with pytest.raises(UsageError, match="OPENAI_API_KEY"):
-        require_key(fallback, {})
+        Keys({}).check(fallback)
 
 
 def test_the_sdks_variable_gives_an_address_and_no_key_enters_the_profile():

@@ -10,9 +10,9 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from redea.inference.codecs.reading import MAX_EVENT_BYTES
+from redea.inference.auth.keys import Keys
+from redea.inference.codecs.framing import MAX_EVENT_BYTES
 from redea.inference.contract import ProviderError, Reply, Request
-from redea.inference.keys import Keys
 from redea.inference.wire import HttpModel
 from redea.session.messages import Assistant, Call, Reasoning, Text, Usage, User
 from tests.support.inference import Canned, answers, body_of, profile_of, reply_to, sse

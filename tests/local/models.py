@@ -15,8 +15,8 @@ from gguf.vocab import bytes_to_unicode
 from msgspec.structs import replace
 
 from redea.inference import catalog
+from redea.inference.auth.keys import Keys
 from redea.inference.connect import open_encoder, open_model, with_tools
-from redea.inference.keys import Keys
 from redea.inference.transport import HttpTransport
 from redea.session.messages import User
 from redea.settings.declare import Settings

@@ -2,6 +2,7 @@ import pytest
 
 from redea.errors import UsageError
 from redea.inference import catalog
+from redea.inference.auth.keys import Keys
 from redea.inference.connect import check_model
 from redea.inference.local.source import Source, choose_gguf, parse
 from redea.settings.declare import Settings
@@ -30,7 +31,7 @@ def test_a_wrong_name_shows_the_right_forms(name):
 def test_a_missing_file_is_named_before_anything_starts(tmp_path):
     profile = catalog.resolve(f"local/{tmp_path}/m.gguf", Settings(), {})
     with pytest.raises(UsageError, match=f"no model at {tmp_path}/m.gguf"):
-        check_model(profile, {})
+        check_model(profile, Keys({}))
 
 
 @pytest.mark.parametrize(

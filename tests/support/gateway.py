@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 from tests.support.cli import APIS
 
@@ -15,6 +16,7 @@ class Sent:
     path: str
     headers: dict
     body: dict
+    data: bytes
 
 
 def error(status, message="", **fields):
@@ -22,7 +24,7 @@ def error(status, message="", **fields):
 
 
 class Gateway(ThreadingHTTPServer):
-    """`intercept` takes a `Sent`, and returns a status and chunks, or None to pass it on."""
+    """`intercept` takes a `Sent`, and returns a status, chunks and any headers, or None."""
 
     def __init__(self, redea, script, intercept, api="anthropic", model="scripted"):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -34,27 +36,31 @@ class Gateway(ThreadingHTTPServer):
         redea.stack.callback(self.server_close)
         redea.stack.callback(self.shutdown)
 
+    def pass_on(self, sent):
+        with contextlib.closing(HTTPConnection(self.behind.url.removeprefix("http://"))) as behind:
+            headers = sent.headers | {"content-length": str(len(sent.data))}
+            behind.request("POST" if sent.data else "GET", sent.path, sent.data, headers)
+            response = behind.getresponse()
+            return response.status, [response.read()]
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         data = self.rfile.read(int(self.headers.get("content-length", 0)))
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.server.requests.append(sent := Sent(self.path, headers, json.loads(data or "{}")))
-        status, chunks = self.server.intercept(sent) or self._pass_on(headers, data)
+        is_form = "urlencoded" in headers.get("content-type", "")
+        body = dict(parse_qsl(data.decode())) if is_form else json.loads(data or "{}")
+        self.server.requests.append(sent := Sent(self.path, headers, body, data))
+        status, chunks, *more = self.server.intercept(sent) or self.server.pass_on(sent)
         self.send_response(status)
+        for name, value in dict(*more).items():
+            self.send_header(name, value)
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             for chunk in chunks:
                 self.wfile.write(chunk)
 
     do_GET = do_POST
-
-    def _pass_on(self, headers, data):
-        address = self.server.behind.url.removeprefix("http://")
-        with contextlib.closing(HTTPConnection(address)) as behind:
-            behind.request(self.command, self.path, data, headers)
-            response = behind.getresponse()
-            return response.status, [response.read()]
 
     def log_message(self, *_):
         pass

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 from msgspec.structs import replace
 
+from redea.inference.auth.keys import Keys
 from redea.inference.catalog import resolve
-from redea.inference.keys import Keys
 from redea.inference.transport import HttpTransport
 from redea.inference.wire import HttpModel, encoder
 from redea.session.messages import Call, Result, Results, ToolSpec, User

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from redea.inference.auth.keys import Keys
 from redea.inference.connect import open_encoder, open_model, with_tools
 from redea.inference.contract import Constraints
-from redea.inference.keys import Keys
 from redea.inference.profile import Profile
 from redea.inference.text.encoder import render_call
 from redea.inference.transport import HttpTransport

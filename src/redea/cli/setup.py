@@ -28,7 +28,7 @@ from redea.config.paths import find_paths, host_path
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.inference import catalog
-from redea.inference.keys import Keys, require_key
+from redea.inference.auth.keys import Keys
 from redea.inference.settings import KEY_COMMANDS, MODEL
 from redea.project.items import Item
 from redea.sandbox.settings import ADD_DIRS
@@ -113,7 +113,7 @@ async def models(args: Arguments) -> int:
             [
                 provider.provider,
                 provider.api,
-                " or ".join(provider.key_env) + (" (set)" if provider.key_set else ""),
+                _ways_in(provider),
                 provider.default_model or "",
             ]
             for provider in providers
@@ -123,6 +123,12 @@ async def models(args: Arguments) -> int:
     rows = [[q.field, one_line(_value(q.value), 70), q.rule] for q in shown]
     say(table([[name, "VALUE", "RULE"], *rows]))
     return 0
+
+
+def _ways_in(provider: catalog.ProviderInfo) -> str:
+    login = [] if provider.login == "none" else [f"your {provider.login} login"]
+    keys = [" or ".join(provider.key_env) + (" (set)" if provider.key_set else "")]
+    return " or ".join(filter(None, [*keys, *login]))
 
 
 @command(WORKSPACE, argument("--revoke", action="store_true", help="stop trusting it"))
@@ -179,11 +185,12 @@ class _Checks:
     async def model(self) -> tuple[str, str]:
         name = catalog.pick_model(self.chosen, os.environ)
         profile = catalog.resolve(name, self.chosen, os.environ)
-        require_key(profile, os.environ, self.chosen[KEY_COMMANDS])
+        self._keys().check(profile)
         if profile.embedded:
             return name, "A small local model manages only simple tasks. Set a provider's key."
         untried = "" if self._args.live else "; --live tries it"
-        return f"{name} at {profile.base_url}{untried}", catalog.retirement_of(profile)
+        place = "in your cloud's region" if "{" in profile.base_url else f"at {profile.base_url}"
+        return f"{name} {place}{untried}", catalog.retirement_of(profile)
 
     async def sandbox(self) -> tuple[str, str]:
         probe = await check_sandbox(self._places, os.environ, self.chosen, self._workspace)
@@ -192,9 +199,11 @@ class _Checks:
 
     def live(self) -> LiveCheck:
         name = catalog.pick_model(self.chosen, os.environ)
+        return LiveCheck(name, self.chosen, self._keys(), self._places.cache / "models")
+
+    def _keys(self) -> Keys:
         path = host_path(self._places, os.environ, self._workspace, self.chosen[ADD_DIRS])
-        keys = Keys(os.environ, self.chosen[KEY_COMMANDS], path)
-        return LiveCheck(name, self.chosen, keys, self._places.cache / "models")
+        return Keys(os.environ, self.chosen[KEY_COMMANDS], path, self._places.logins)
 
 
 def _findings_by_file(items: list[Item]) -> Iterator[Finding]:

@@ -40,6 +40,8 @@ COMMANDS = {
     "fleet": ("fleet", "Bring up a trial fleet on this machine"),
     "config": ("setup", "Show settings and where they come from"),
     "models": ("setup", "Show providers, or what is known about a model"),
+    "login": ("login", "Sign in with ChatGPT, so that your plan pays"),
+    "logout": ("login", "Sign out, and revoke the sign-in"),
     "trust": ("setup", "Let this project's settings widen access"),
     "mcp": ("mcp", "Add, list or remove MCP servers, or log in to one"),
     "acp": ("interactive", "Serve an editor over the Agent Client Protocol"),

@@ -68,7 +68,7 @@ class Ceiling:
         self._configure = partial(configure_session, paths, environ, workspace)
         self._merge = partial(configure, paths, environ, workspace)
         given = self._configure({}, layers).settings
-        check_models(given, environ)
+        check_models(given, paths, environ)
         budgets = {s.key: most for s, most in DEFAULT_BUDGETS.items() if given[s] is None}
         if price_of(catalog.resolve(given[MODEL] or "", given, environ), given) is None:
             budgets.pop(MAX_COST.key, None)

@@ -20,6 +20,9 @@ from redea.files import decode, encoding_of, read_settings_file
 from redea.hooks import settings as hooks
 from redea.inference import catalog
 from redea.inference import settings as inference
+from redea.inference.auth import chatgpt
+from redea.inference.auth.chatgpt import ChatGptLogin
+from redea.inference.auth.keys import Keys
 from redea.inference.catalog import price_of
 from redea.inference.connect import check_model
 from redea.inference.settings import BASE_URL, KEY_COMMANDS, MODEL, PRICE, SUMMARISER
@@ -83,6 +86,11 @@ def configure(
         *given,
     ]
     settings, withheld = merge(REGISTRY, layers)
+    # Whoever has signed in wants their plan to pay, even if some variable holds a key.
+    is_open = not (settings[MODEL] or settings[BASE_URL] or standalone)
+    if is_open and ChatGptLogin(paths.logins, environ).exists:
+        signed_in = Layer("your sign-in", {MODEL.key: chatgpt.PROVIDER}, "other")
+        settings, _ = merge(REGISTRY, [signed_in, *layers])
     if other := _other_model_of_address(settings, files):
         label = settings.origin(BASE_URL).label
         warnings.append(f"The base URL in {label} is for {other}. To use it, pass --base-url.")
@@ -208,11 +216,11 @@ def narrowed(
     return Settings(values, settings.origins), refused
 
 
-def check_models(settings: Settings, environ: Mapping[str, str]) -> None:
+def check_models(settings: Settings, paths: Paths, environ: Mapping[str, str]) -> None:
     """Refuse now a missing key or price, which would otherwise fail after the user has left."""
     for name in filter(None, [settings[MODEL], settings[FALLBACK], settings[SUMMARISER]]):
         profile = catalog.resolve(name, settings, environ)
-        check_model(profile, environ, settings[KEY_COMMANDS])
+        check_model(profile, Keys(environ, settings[KEY_COMMANDS], logins=paths.logins))
         if settings[MAX_COST] is not None and price_of(profile, settings) is None:
             raise UsageError(
                 f"--max-cost needs the price of {name}, which is unknown. Give it in dollars "
@@ -226,7 +234,7 @@ def attempt_settings(settings: Settings, model: str) -> Settings:
     return narrowed(own, Settings({MODEL.key: model}), [MODEL])[0]
 
 
-def check_attempts(settings: Settings, environ: Mapping[str, str]) -> None:
+def check_attempts(settings: Settings, paths: Paths, environ: Mapping[str, str]) -> None:
     """Refuse attempts that nothing would judge, or whose models cannot be used."""
     count, models = settings[ATTEMPT_COUNT], settings[declarations.ATTEMPT_MODELS]
     is_asked_for = count > 1 or settings.origin(declarations.ATTEMPT_MODELS).kind == "caller"
@@ -240,7 +248,7 @@ def check_attempts(settings: Settings, environ: Mapping[str, str]) -> None:
             "terminal, use /set verify.command=COMMAND."
         )
     for model in models if count > 1 else ():
-        check_models(attempt_settings(settings, model), environ)
+        check_models(attempt_settings(settings, model), paths, environ)
 
 
 def mode_of(settings: Settings) -> Mode:

@@ -28,6 +28,11 @@ class Paths(Struct, frozen=True):
         return self.config / "config.toml"
 
     @property
+    def logins(self) -> Path:
+        """The folder for sign-ins. It is not among the settings, which people keep in git."""
+        return self.data / "logins"
+
+    @property
     def private(self) -> list[str]:
         """The folders that no sandbox may see."""
         others = [self.scratch.parent] if self.scratch else []

@@ -16,6 +16,7 @@ from redea.context.truncation import truncation_warning
 from redea.engine.log import Folded, Log
 from redea.engine.services import Services
 from redea.inference import catalog
+from redea.inference.auth.keys import Keys
 from redea.inference.catalog import price_of
 from redea.inference.connect import open_encoder, open_model, prints_a_call, with_tools
 from redea.inference.contract import (
@@ -30,7 +31,6 @@ from redea.inference.contract import (
     Transport,
     describe_refusal,
 )
-from redea.inference.keys import Keys
 from redea.inference.parameters import remedy_for
 from redea.inference.profile import Price, Profile
 from redea.inference.settings import KEY_COMMANDS, SILENCE_TIMEOUT, SUMMARISER
@@ -85,7 +85,13 @@ class Models:
         self._transport: Transport | None = None
         added = [log.state.workspace, *settings[ADD_DIRS]]
         path = host_path(services.paths, services.environ, log.state.folder, added)
-        self._keys = Keys(services.environ, settings[KEY_COMMANDS], path)
+        self._keys = Keys(
+            services.environ,
+            settings[KEY_COMMANDS],
+            path,
+            services.paths.logins,
+            services.fetched_keys,
+        )
 
     def profile(self, name: str) -> Profile:
         """What is known of a model, and what this session has learned that it refuses."""

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from redea.checkouts import GitRules
 from redea.config.paths import Paths, host_path
 from redea.errors import UsageError
+from redea.inference.auth.key import Key
 from redea.inference.catalog import key_variables
 from redea.inference.contract import Transport
 from redea.inference.transport import HttpTransport
@@ -51,6 +52,7 @@ class Services(Struct, frozen=True, eq=False):
     in_thread: Callable[..., Awaitable[Any]] = asyncio.to_thread
     # The secrets that users have sent through this process, by session and mark. None is stored.
     typed: dict[str, dict[str, Secret]] = field(default_factory=dict)
+    fetched_keys: dict[tuple[str, ...], Key] = field(default_factory=dict)  # see `Keys`
 
     def __repr__(self) -> str:
         return f"Services({self.store.name})"  # the environment holds keys

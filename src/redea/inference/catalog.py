@@ -44,6 +44,7 @@ class ProviderInfo(msgspec.Struct, frozen=True):
     base_url: str
     key_env: tuple[str, ...]
     key_set: bool
+    login: str  # that is used when no key is set
     default_model: str | None
     chosen: bool  # it serves the model that would be used
 
@@ -59,7 +60,7 @@ class ExplainedField(NamedTuple):
 def pick_model(settings: Settings, environ: Environ) -> str:
     """Return the model that the user named, or the default of the first usable provider."""
     if name := settings[MODEL]:
-        return name if "/" in name else _unaliased(name, _table(settings))
+        return _unaliased(name, _table(settings))
     table = _table(settings)
     offers = [
         (name, _provider_values(table, name))
@@ -85,7 +86,7 @@ def model_of_provider(provider: str, name: str, settings: Settings) -> str | Non
         return name
     entry = _table(settings).providers.get(provider)
     if entry and name in entry.aliases:
-        return f"{provider}/{_living(provider, entry.aliases[name])}"
+        return _unaliased(f"{provider}/{name}", _table(settings))
     return f"{provider}/{name}" if entry and name.startswith(entry.own_models) else None
 
 
@@ -94,9 +95,11 @@ def aliases_of(provider: str, settings: Settings) -> list[str]:
 
 
 def _unaliased(name: str, table: RuleTable) -> str:
+    named, _, alias = name.rpartition("/")
     for host, provider in table.providers.items():
-        if name in provider.aliases:
-            return f"{host}/{_living(host, provider.aliases[name])}"
+        if alias in provider.aliases and named in ("", host):
+            price_list = _provider_values(table, host).get("price_list")
+            return f"{host}/{_living(price_list, provider.aliases[alias])}"
     return name
 
 
@@ -136,6 +139,7 @@ def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
             values.get("base_url", ""),
             values.get("key_env", ()),
             _key_set(values, settings, environ),
+            values.get("login", "none"),
         )
         rows.append(
             ProviderInfo(name, provider.api, *address, _default_model(table, name), name == chosen)
@@ -236,6 +240,10 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
         found["effort"] = _nearest_effort(*found["effort"], from_rules.efforts)
     if not from_rules.embedded:
         found |= _address(from_rules, provider, settings, environ)
+    if provider.login_hosts and not rules["login"].by_user:
+        address = urlsplit(found["base_url"][0]).hostname or ""
+        if not address.endswith(provider.login_hosts):
+            found["login"] = "none", f"the address is not {host}'s own"
     is_elsewhere = "key_required" not in found
     if is_elsewhere and "key_env" in rules and not rules["key_env"].by_user:
         found |= _without_own_keys(from_rules, provider, settings, environ)

@@ -5,15 +5,15 @@ around that, and `with_tools` adds the reading of tool calls.
 """
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from redea.inference import wire
+from redea.inference.auth.keys import Keys
 from redea.inference.contract import Delta, Encoder, Model, ProviderError, Reply, Request, Transport
-from redea.inference.keys import Keys, require_key
 from redea.inference.local.model import LocalModel
 from redea.inference.local.source import parse
 from redea.inference.profile import Profile
@@ -27,11 +27,9 @@ _SIGNS_OF_A_CALL = ('"name"', "'name'", '"tool', "<tool", "<function", "<invoke"
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
-def check_model(
-    profile: Profile, environ: Mapping[str, str], key_commands: Collection[str] = ()
-) -> None:
+def check_model(profile: Profile, keys: Keys) -> None:
     """Raise UsageError for a missing key or a wrong local name, before anything starts."""
-    require_key(profile, environ, key_commands)
+    keys.check(profile)
     if profile.embedded:
         parse(profile.model)
 

@@ -98,6 +98,7 @@ class ProviderError(RedeaError):
         failure: Failure,
         message: str,
         *,
+        status: int | None = None,
         retry_after: float | None = None,
         window: int | None = None,
         seq: int | None = None,
@@ -106,6 +107,7 @@ class ProviderError(RedeaError):
     ) -> None:
         super().__init__(message)
         self.failure: Failure = failure
+        self.status = status  # of the HTTP response
         self.retry_after = retry_after  # seconds
         self.window = window  # the real one, where an overflow names it
         self.seq = seq  # of the message at fault, where the provider points at one

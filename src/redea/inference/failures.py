@@ -32,6 +32,7 @@ QUOTA = (
 )
 RATE_LIMIT = r"rate[ _-]?limit|too many requests|ramp_limit|throttl|resource_exhausted"
 AUTH = r"authentication_error|permission_error|invalid_api_key|api key not valid|incorrect api key"
+AUTH += r"|sharing_(invalid_user|user_not_eligible|route_not)|chatpass_v2"
 OVERFLOW = (
     r"(prompt|input) (is )?too long|request_too_large|too many (input )?tokens"
     r"|(exceed(s|ed)?|longer than|greater than) [\w' ]{0,30}context[ _](window|length|size|limit)"
@@ -72,6 +73,7 @@ MODEL = (
     r"model_not_found|^model: |(unknown|invalid|unsupported)[ _]model|\bparam:model\b"
     r"|model.{0,80}(not found|not exist|decommissioned|no longer (available|supported))"
     r"|not a valid model|have access to (the )?model|\bcode:1211\b"
+    r"|model identifier is invalid|on-demand throughput isn|publisher model"
 )
 REFUSES = (
     r"\bun(supported|known|recogni[sz]ed|expected)|invalid(?!_request)|extra |deprecated|only"
@@ -122,6 +124,7 @@ def classify(
     return ProviderError(
         failure,
         f"{source}: {error.message or 'no reason given'}",
+        status=status,
         retry_after=retry_after(header, text),
         window=_window(text) if failure == "overflow" else None,
         seq=request.seq_at(index) if request.seq_at and index is not None else None,
@@ -193,7 +196,8 @@ def _parse_body(body: bytes) -> _Error:
         error = error[0] if isinstance(error, list) and error else error
         error = error.get("error") or error if isinstance(error, dict) else error
         fields = dict(error) if isinstance(error, dict) else {"message": error}
-        message = fields.pop("message", None) or fields.pop("detail", "")
+        message = fields.pop("message", None) or fields.pop("Message", None)
+        message = message or fields.pop("detail", "")
         generation = str(fields.pop("failed_generation", None) or "")
         for holder, key in _MORE_WORDS:
             if isinstance(fields.get(holder), dict) and fields[holder].get(key):

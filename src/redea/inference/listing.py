@@ -7,7 +7,7 @@ from functools import cache
 import msgspec
 
 from redea.inference.profile import Effort, Known, Price
-from redea.inference.rules import DATA
+from redea.inference.rules import DATA, plain_name
 
 TABLE = DATA / "models.tsv"
 
@@ -38,7 +38,8 @@ def today() -> str:
 def listing_of(price_list: str | None, model: str) -> Listing:
     """Find a model by searching the table's bytes, and parse only its line."""
     table, model = TABLE.read_bytes() if price_list else b"", model.lower()
-    for name in (model, re.sub(r"-20\d\d-?\d\d-?\d\d$", "", model)):  # a dated snapshot
+    undated = re.sub(r"-20\d\d-?\d\d-?\d\d$", "", plain_name(model))
+    for name in (model, undated):
         key = f"\n{price_list}\t{name}\t".encode(errors="replace")
         if (start := table.find(key)) >= 0:
             line = table[start + len(key) : table.index(b"\n", start + len(key))]

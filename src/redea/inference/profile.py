@@ -49,6 +49,19 @@ class WebSearch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     price: Rate  # in USD for each search, besides the tokens
 
 
+class Route(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How a cloud addresses a model. Its paths and its base URL hold names such as `{model}`."""
+
+    path: str
+    unstreamed_path: str
+    not_in_body: tuple[str, ...] = ()  # the fields of a request that the path stands for
+    variables: dict[str, tuple[str, ...]] = {}  # for each other name, those that may give its value
+    region_urls: dict[str, str] = {}  # the base URLs that do not follow the pattern
+    # A model whose name begins in one of these ways gets a prefix, by how the region's begins.
+    plain_models: tuple[str, ...] = ()
+    model_prefixes: tuple[tuple[str, str], ...] = ()
+
+
 class Price(Rates, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...] = ()
 
@@ -101,6 +114,10 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     price_list: str | None = None  # the provider's name in the bundled table of models
 
     # Reaching the server
+    route: Route | None = None
+    login: Literal["none", "aws", "google", "entra", "chatgpt"] = "none"  # for when no key is set
+    issuer: str = ""  # of a sign-in in the browser
+    quota_remedy: str = ""  # what to tell a user who has reached a usage limit
     key_required: bool = False
     key_header: str = "authorization"  # which takes "Bearer KEY"; any other takes the bare key
     second_key_header: dict[str, str] = {}  # by the key's variable, a header that also gets it
@@ -128,11 +145,17 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uses_long_cache: bool = False  # always; otherwise a session turns it on when that pays
 
     # What the conversation may hold
+    system_role: Literal["system", "developer"] = "system"
+    tool_namespace: str | None = None  # the group that all tools must be in
     call_ids: Literal["plain", "nine", "any"] = "plain"
     alternate_roles: bool = False  # a user message may only follow an assistant's
     image_types: tuple[str, ...] = ("image/png", "image/jpeg", "image/webp", "image/gif")
     tool_schemas: tuple[Literal["plain_root", "no_const", "no_refs"], ...] = ()
     answer_schemas: Literal["any", "closed", "strict_flag"] = "any"
+
+    @property
+    def streams(self) -> bool:
+        return "stream" not in self.omit and bool(self.body.get("stream", True))
 
     @property
     def offered_long_cache(self) -> LongCache | None:

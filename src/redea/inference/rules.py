@@ -44,6 +44,7 @@ class Provider(msgspec.Struct, frozen=True):
     # only for such a model, since that address is then a gateway and not someone else's server.
     own_keys: tuple[str, ...] = ()
     own_models: tuple[str, ...] = ()
+    login_hosts: tuple[str, ...] = ()  # if any, its login is only for hosts whose names end so
     elsewhere: Json = {}  # values that replace the bundled ones at another address, as in a rule
 
 
@@ -75,9 +76,16 @@ class QuirkRule(NamedTuple):
         return not self.model or _matches(self.model, model.lower())
 
 
+def plain_name(model: str) -> str:
+    """Return a model's name without a cloud's additions: us.anthropic.NAME-v1:0, or NAME@DATE."""
+    if "anthropic." in model:
+        return re.sub(r"-v\d+(:\w+)*$", "", model.rpartition("anthropic.")[2])
+    return model.partition("@")[0] if model.startswith("claude-") else model
+
+
 def _matches(pattern: str, model: str) -> bool:
     # Hosts put the maker's name before a model's, and a pattern need not know that.
-    names = (model, model.rpartition("/")[2])
+    names = (model, plain_name(model.rpartition("/")[2]))
     if "*" not in pattern:
         return pattern in names
     start = pattern.partition("*")[0]  # tried first, since compiling each pattern slows a launch

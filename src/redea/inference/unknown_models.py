@@ -2,9 +2,9 @@
 
 from difflib import get_close_matches
 
+from redea.inference.auth.keys import Keys
 from redea.inference.catalog import retirement_of
 from redea.inference.contract import ProviderError, Transport
-from redea.inference.keys import Keys
 from redea.inference.profile import Profile
 from redea.inference.wire import reachable_models
 from redea.text import abridged, one_line
@@ -22,7 +22,8 @@ async def with_alternatives(
     closest = get_close_matches(profile.model, names[:5000], _LISTED, cutoff=0)
     listed = ", ".join(abridged([*dict.fromkeys([*closest, *names])], _LISTED))
     choice = f"Choose one with --model {profile.provider}/NAME: {listed}."
-    advice = choice if names else f"Check the model's name and {profile.base_url}."
+    place = "that your account may use it in this region" if profile.route else profile.base_url
+    advice = choice if names else f"Check the model's name and {place}."
     return ProviderError(
         "model", "\n".join(filter(None, [str(error), retirement_of(profile), advice]))
     )

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from redea.inference.auth.key import Key
+from redea.inference.auth.keys import Keys
 from redea.inference.codecs import anthropic, chat, responses
 from redea.inference.codecs.encoding import BaseEncoder
+from redea.inference.codecs.framing import splitter_for
 from redea.inference.codecs.reading import BaseReader
 from redea.inference.contract import (
     Delta,
@@ -21,8 +24,8 @@ from redea.inference.contract import (
     Transport,
     describe_refusal,
 )
+from redea.inference.endpoint import locate, routed_url, url_of
 from redea.inference.failures import classify
-from redea.inference.keys import Key, Keys
 from redea.inference.profile import Api, Profile
 from redea.inference.settings import SILENCE_TIMEOUT
 from redea.session.messages import ToolSpec
@@ -57,19 +60,6 @@ def encoder(profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key:
     return _CODECS[profile.api].encoder(profile, system, tools, cache_key)
 
 
-def _url(profile: Profile, path: str) -> str:
-    base = profile.base_url.rstrip("/")
-    return (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path
-
-
-def _headers(profile: Profile, key: Key) -> dict[str, str]:
-    headers = {"content-type": "application/json", **profile.headers}
-    for name in (profile.key_header, profile.second_key_header.get(key.variable)):
-        if name and key.value:
-            headers[name] = f"Bearer {key.value}" if name.lower() == "authorization" else key.value
-    return headers
-
-
 class HttpModel:
     """Implements `Model` for a server that speaks one of the APIs in `codecs`."""
 
@@ -83,17 +73,19 @@ class HttpModel:
         """A reply fails once it has made no progress for `patience` seconds."""
         self._profile, self._transport, self._keys = profile, transport, keys
         self._codec, self._patience = _CODECS[profile.api], patience
-        self._url = _url(profile, self._codec.path)
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
         key = await self._keys.get(self._profile)
         try:
             return await self._send(request, key, on_delta)
         except ProviderError as error:
-            # A command's key may have expired. A request that was billed is never sent again here.
-            if error.failure != "auth" or request.receipt != Receipt():
+            # The key may have expired, which AWS alone answers with 403. A request that was billed
+            # is never sent again here.
+            may_be_old = error.status != 403 or key.aws or key.variable
+            if error.failure != "auth" or not may_be_old or request.receipt != Receipt():
                 raise
-            if (renewed := await self._keys.renew(self._profile, key)) == key:
+            renewed = await self._keys.get(self._profile, refused=key)
+            if renewed.secrets == key.secrets:
                 raise
         return await self._send(request, renewed, on_delta)
 
@@ -101,12 +93,16 @@ class HttpModel:
         """The transport is shared, so its owner closes it."""
 
     async def _send(self, request: Request, key: Key, on_delta: Callable[[Delta], None]) -> Reply:
-        reader = self._codec.reader(request, self._profile.model, on_delta)
-        headers = _headers(self._profile, key)
+        profile = self._profile
+        location = locate(profile, self._keys.environ, key.location)
+        url = routed_url(profile, location) if profile.route else url_of(profile, self._codec.path)
+        headers = key.headers(profile, url, request.body, location.get("region", ""))
+        reader = self._codec.reader(request, profile.model, on_delta)
         try:
-            async with self._transport.post(self._url, headers, request.body) as response:
+            async with self._transport.post(url, headers, request.body) as response:
                 if response.status != 200:
-                    raise await self._error_of(response, request, key)
+                    raise await self._error_of(response, request, key, url)
+                reader.splitter = splitter_for(response.header("content-type"))
                 return await self._read(response, reader)
         except ProviderError as error:
             if reader.refused and error.failure != "safety":  # however the stream then ended
@@ -134,7 +130,9 @@ class HttpModel:
         await _drain(chunks)
         return reader.finish()
 
-    async def _error_of(self, response: Response, request: Request, key: Key) -> ProviderError:
+    async def _error_of(
+        self, response: Response, request: Request, key: Key, url: str
+    ) -> ProviderError:
         body = await _body_of(response, MAX_ERROR_BYTES)
         if response.status == 400 and not body and self._profile.silent_overflow:
             return ProviderError("overflow", "HTTP 400 with no reason, as for a prompt too long.")
@@ -144,40 +142,45 @@ class HttpModel:
             remedy = "Check the name and the password in HTTP_PROXY."
             return ProviderError("fatal", f"The proxy refused the request. {remedy}")
         if error.failure == "fatal" and response.status in (301, 302, 307, 308, 404, 405):
-            return ProviderError("fatal", f"{error} (Check the model's name and {self._url}.)")
+            return ProviderError("fatal", f"{error} (Check the model's name and {url}.)")
         return error
 
     def _with_remedy(self, error: ProviderError, key: Key) -> ProviderError:
         message = f"{self._profile.provider}: {key.hidden_in(str(error))}"
-        if error.failure == "auth" and key.value:
-            message += f" (Check the key {'from' if key.is_from_command else 'in'} {key.source}.)"
-        elif error.failure == "auth":
-            names = " or ".join(self._profile.key_env) or "key_env in a rule"
-            message += f" (No key was sent. Set {names}.)"
+        if error.failure == "auth":
+            message += f" ({key.remedy})"
+        elif error.failure == "quota" and self._profile.quota_remedy:
+            message += f"\n{self._profile.quota_remedy}"
         error.args = (message,)
         return error
 
 
 async def reachable_models(profile: Profile, transport: Transport, keys: Keys) -> list[str]:
     """Ask the provider which models the key can reach. There are none if it does not say."""
-    url = _url(profile, _CODECS[profile.api].models)
+    if profile.route:
+        return []
+    url = url_of(profile, _CODECS[profile.api].models)
     with suppress(ProviderError, TimeoutError, msgspec.DecodeError, UnicodeError, RecursionError):
-        headers = _headers(profile, await keys.get(profile))
+        headers = (await keys.get(profile)).headers(profile, url, b"")
         async with (
             asyncio.timeout(SHORT_BODY_SECONDS),
             transport.request("GET", url, headers, b"") as x,
         ):
             listed = msgspec.json.decode(await _body_of(x, MAX_LISTING_BYTES), type=_ModelList)
-            return [model.id.removeprefix("models/") for model in listed.data]
+            shown = (x for x in (*listed.data, *listed.models) if x.visibility == "list")
+            return [name for x in shown if (name := x.id.removeprefix("models/") or x.slug)]
     return []
 
 
 class _ListedModel(msgspec.Struct):
-    id: str
+    id: str = ""
+    slug: str = ""
+    visibility: str = "list"
 
 
 class _ModelList(msgspec.Struct):
-    data: list[_ListedModel]
+    data: list[_ListedModel] = []
+    models: list[_ListedModel] = []  # as a subscription lists them
 
 
 async def _body_of(response: Response, limit: int) -> bytes:

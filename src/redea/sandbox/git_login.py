@@ -16,10 +16,9 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from subprocess import PIPE
 
 from redea.errors import RedeaError
-from redea.processes import async_child
+from redea.processes import capture
 from redea.sandbox import git
 from redea.sandbox.layout import Layout
 from redea.sandbox.stub import zones
@@ -166,14 +165,13 @@ class GitLogin:
 
     async def _run(self, words: Sequence[str], given: bytes = b"") -> tuple[int, bytes, str]:
         """Run a program. Returns its status, its output and its last error message."""
-        options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "cwd": "/", "env": self.environ}
         try:
-            async with async_child(words, **options) as process, asyncio.timeout(_SECONDS):
-                output, errors = await process.communicate(given)
+            async with asyncio.timeout(_SECONDS):
+                status, output, errors = await capture(words, given, cwd="/", env=self.environ)
         except OSError as error:
             cause = error.strerror or f"no answer in {_SECONDS} s"
             raise LoginError(f"{words[0]} could not be run outside the sandbox: {cause}.") from None
-        return process.returncode or 0, output, last_message(errors)
+        return status, output, last_message(errors)
 
 
 def last_message(errors: bytes) -> str:

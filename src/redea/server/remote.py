@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.errors import RedeaError, UsageError
-from redea.inference.codecs.reading import EventSplitter
+from redea.inference.codecs.framing import EventSplitter
 from redea.inference.contract import Delta, ProviderError
 from redea.inference.settings import SILENCE_TIMEOUT
 from redea.inference.transport import HttpTransport

@@ -184,7 +184,7 @@ class InteractiveClient(LocalClient):
     def _draft_settings(self, layers: Sequence[Layer]) -> Settings:
         settings = self._manager.settings(State(), [*self._manager.options.layers, *layers])
         catalog.resolve(settings[MODEL] or "", settings, self.services.environ)
-        check_attempts(settings, self.services.environ)
+        check_attempts(settings, self.services.paths, self.services.environ)
         return settings
 
     def _own_workspace(self) -> str:
@@ -228,8 +228,9 @@ def _models(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
     """The model in use, and the default and the aliased models of each usable provider."""
     found = {settings[MODEL] or "": "in use"}
     for provider in catalog.list_providers(settings, environ):
-        if provider.default_model and (provider.key_set or not provider.key_env):
-            why = f"{provider.key_env[0]} is set" if provider.key_env else "needs no key"
+        needs_nothing = not provider.key_env and provider.login == "none"
+        if provider.default_model and (provider.key_set or provider.chosen or needs_nothing):
+            why = f"{provider.key_env[0]} is set" if provider.key_set else "needs no key"
             found.setdefault(f"{provider.provider}/{provider.default_model}", why)
             for alias in catalog.aliases_of(provider.provider, settings):
                 name = catalog.model_of_provider(provider.provider, alias, settings)

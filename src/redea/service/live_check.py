@@ -22,9 +22,9 @@ from redea.context.truncation import truncation_warning
 from redea.engine.model_request import Bill
 from redea.errors import RedeaError
 from redea.inference import catalog
+from redea.inference.auth.keys import Keys
 from redea.inference.connect import open_encoder, open_model, prints_a_call, with_tools
 from redea.inference.contract import Delta, ProviderError, Reply, describe_refusal
-from redea.inference.keys import Keys
 from redea.inference.profile import Profile
 from redea.inference.settings import SILENCE_TIMEOUT, SUMMARISER
 from redea.inference.transport import HttpTransport
@@ -309,10 +309,11 @@ class LiveCheck:
 
     def _report(self, findings: Sequence[Finding]) -> str:
         profile = self._given
-        private = ("base_url", "headers", "key_env", "price", "window_remedy")
+        private = ("base_url", "headers", "issuer", "key_env", "price", "window_remedy")
         fields = {k: v for k, v in msgspec.to_builtins(profile).items() if k not in private}
         fields["body"] = sorted(profile.body)  # the values of a user's own may say who they are
-        place = "its own address" if profile.key_required else "another address"
+        is_own = profile.key_required or profile.login == "chatgpt"
+        place = "its own address" if is_own else "another address"
         lines = [
             f"redea {__version__}, Python {platform.python_version()}, {platform.system()}",
             f"{self._name} at {place}",

@@ -284,8 +284,8 @@ class LocalClient:
     async def check_settings(self, session: str, layers: Sequence[Layer]) -> None:
         """Raise UsageError if a session could not run with these settings on top of its own."""
         settings = self._manager.settings((await self._folded(session)).state, layers)
-        check_models(settings, self.services.environ)
-        check_attempts(settings, self.services.environ)
+        check_models(settings, self.services.paths, self.services.environ)
+        check_attempts(settings, self.services.paths, self.services.environ)
 
     async def recorded_settings(self, session: str) -> Json:
         return (await self._folded(session)).state.settings

@@ -163,7 +163,8 @@ def explain_model(
         why = (
             f"No provider's key is set, so redea will use {name}. It is downloaded once and runs "
             f"on this machine, and it is far weaker than a hosted model. For one of those, set "
-            f"{', '.join(usual)} or another key that `redea models` lists."
+            f"{', '.join(usual)} or another key that `redea models` lists. "
+            "`redea login chatgpt` uses a subscription, and --model bedrock or vertex a cloud."
         )
     how = f'/model changes it for a session, and model = "…" in {paths.config_file} for all.'
     screen.print(note(f"{why}\n{how}", "", screen.width))

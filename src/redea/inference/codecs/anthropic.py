@@ -14,7 +14,8 @@ from redea.inference.codecs.encoding import (
     call_arguments,
     call_name,
 )
-from redea.inference.codecs.reading import BaseReader, Tokens, cut_short, damaged
+from redea.inference.codecs.framing import damaged
+from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import closed_schema
 from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage

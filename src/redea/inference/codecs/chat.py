@@ -37,7 +37,7 @@ class Encoder(BaseEncoder):
     id_length = 40
 
     def system(self, text: str, head: Json) -> Json:
-        return {"role": "system", "content": self._content(text, ())}
+        return {"role": self.profile.system_role, "content": self._content(text, ())}
 
     def tool(self, tool: ToolSpec, schema: Json) -> Json:
         function = {"name": tool.name, "description": tool.description, "parameters": schema}

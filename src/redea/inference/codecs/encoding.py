@@ -86,13 +86,16 @@ class BaseEncoder(ABC):
         ids = {"plain": rf"[\w-]{{1,{self.id_length}}}", "nine": r"[^\W_]{9}", "any": r".+"}
         self._valid_id = re.compile(ids[profile.call_ids], re.ASCII).fullmatch
         self._options = self._fixed_options(cache_key)
-        streams = self._options.pop("stream", "stream" not in profile.omit)
-        if not streams:
+        self._options.pop("stream", None)
+        if not profile.streams:
             self._options.pop("stream_options", None)
-        head: Json = {"model": profile.model, "stream": streams}
+        head: Json = {"model": profile.model, "stream": profile.streams}
+        for name in profile.route.not_in_body if profile.route else ():
+            head.pop(name, None)
         if tools:
             quirks, added = profile.tool_schemas, _sorted(self._accepted(profile.tool_fields))
-            head["tools"] = [self.tool(x, tool_schema(x.schema, quirks)) | added for x in tools]
+            listed = [self.tool(x, tool_schema(x.schema, quirks)) | added for x in tools]
+            head["tools"] = self.grouped(listed)
         opening = self.system(system, head) if system.strip() else None
         self._body = bytearray(encode(head | {self.list_field: []})[:-2])
         self._hash = sha256(self._body + (self._marked_end if long else b""))
@@ -129,6 +132,10 @@ class BaseEncoder(ABC):
     @abstractmethod
     def answer_format(self, schema: Json) -> Json:
         """Return the options that make the reply fit a schema, or {} if the API cannot."""
+
+    def grouped(self, tools: list[Json]) -> list[Json]:
+        """Return the request's list of tools."""
+        return tools
 
     def defaults(self) -> Json:
         """Return the options that every request has, unless the profile overrides them."""

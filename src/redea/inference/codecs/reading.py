@@ -1,4 +1,4 @@
-"""The base class of stream readers, and the splitting of a stream into server-sent events."""
+"""The base class of stream readers."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
+from redea.inference.codecs.framing import MAX_EVENT_BYTES, EventSplitter, Splitter, damaged
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request, Source
 from redea.inference.failures import classify
 from redea.session.messages import Call, Json, Stop, valid
@@ -16,7 +17,6 @@ Tokens = Annotated[int, msgspec.Meta(ge=0, le=10**12)] | None
 Event = TypeVar("Event")
 
 MAX_STREAM_BYTES = 256_000_000
-MAX_EVENT_BYTES = 32_000_000
 # What gateways send as an event's data to keep a connection open: a comment, or a few plain words.
 KEEP_ALIVE = rb'(?s):.*|\{\s*\}|[\w "\[\].!-]{1,60}'
 
@@ -35,7 +35,7 @@ class BaseReader(ABC, Generic[Event]):
         self._sources: list[Source] = []
         self.receipt = request.receipt  # `take` keeps it up to date
         self._request, self._on_delta = request, on_delta
-        self._splitter = EventSplitter()
+        self.splitter: Splitter = EventSplitter()  # may be replaced before the first chunk
         self._bytes = self._events = 0
         self._start = bytearray()  # all that has come, for as long as it holds no event
         self._has_split_characters = False
@@ -56,13 +56,13 @@ class BaseReader(ABC, Generic[Event]):
         self._bytes += len(chunk)
         if self._bytes > MAX_STREAM_BYTES:
             raise damaged(f"it exceeded {MAX_STREAM_BYTES:,} bytes")
-        self._read(self._splitter.feed(chunk))
+        self._read(self.splitter.feed(chunk))
         if not self._events and len(self._start) <= MAX_EVENT_BYTES:
             self._start += chunk if self._start else chunk.lstrip()
             self.progress += self._start.startswith(b"{") and not chunk.isspace()
 
     def finish(self) -> Reply:
-        self._read(self._splitter.finish())
+        self._read(self.splitter.finish())
         if not self._events:
             self._read_whole(bytes(self._start).removeprefix(b"\xef\xbb\xbf"))
         reply = self.reply()
@@ -155,10 +155,6 @@ class BaseReader(ABC, Generic[Event]):
             raise damaged(valid(str(error))) from None
 
 
-def damaged(why: str) -> ProviderError:
-    return ProviderError("transient", f"The reply's stream was damaged: {why}.")
-
-
 def cut_short() -> ProviderError:
     return ProviderError("transient", "The reply's stream ended before the reply did.")
 
@@ -169,47 +165,3 @@ def _not_json(word: str) -> Any:
 
 def _finite(number: str) -> float:
     return msgspec.json.decode(number, type=float)
-
-
-class EventSplitter:
-    """Splits a stream of server-sent events, cut anywhere, in linear time.
-
-    Only each event's data is kept, since every provider repeats the event's name in it.
-    """
-
-    def __init__(self) -> None:
-        self._line = bytearray()
-        self._data: list[bytes] = []
-        self._size = 0
-        self._after_return = False
-
-    def feed(self, chunk: bytes) -> list[bytes]:
-        """Return the data of each event that this chunk completes."""
-        if not chunk:
-            return []
-        rest = chunk.removeprefix(b"\n") if self._after_return else chunk
-        self._after_return = chunk.endswith(b"\r")
-        *lines, unfinished = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
-        if lines and self._line:
-            lines[0] = bytes(self._line) + lines[0]
-            self._line.clear()
-        self._line += unfinished
-        events = [event for line in lines if (event := self._take(line))]
-        if self._size + len(self._line) > MAX_EVENT_BYTES:
-            raise ProviderError("transient", f"An event exceeded {MAX_EVENT_BYTES:,} bytes.")
-        return events
-
-    def finish(self) -> list[bytes]:
-        """Return the last event, if the server left out the final blank line."""
-        return self.feed(b"\n\n")
-
-    def _take(self, line: bytes) -> bytes | None:
-        if not line:
-            event, self._size = b"\n".join(self._data).strip(), 0
-            self._data.clear()
-            return event
-        name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
-        if name == b"data":
-            self._data.append(value.removeprefix(b" "))
-            self._size += len(line)
-        return None

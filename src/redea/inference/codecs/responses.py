@@ -32,11 +32,16 @@ class Encoder(BaseEncoder):
 
     def system(self, text: str, head: Json) -> Json:
         # Not `instructions`, which newer models place after the input, where it is never cached.
-        return {"role": "system", "content": text}
+        return {"role": self.profile.system_role, "content": text}
 
     def tool(self, tool: ToolSpec, schema: Json) -> Json:
         function = {"type": "function", "name": tool.name, "description": tool.description}
         return {**function, "parameters": schema, "strict": False}
+
+    def grouped(self, tools: list[Json]) -> list[Json]:
+        if not (name := self.profile.tool_namespace):
+            return tools
+        return [{"type": "namespace", "name": name, "description": "Your tools.", "tools": tools}]
 
     def user(self, text: str, pictures: Sequence[Picture]) -> Json:
         return {"role": "user", "content": _content(text, pictures)}
@@ -83,6 +88,8 @@ class Encoder(BaseEncoder):
 
     def _call(self, call: Call) -> Json:
         item = {"type": "function_call", "call_id": self.call_id(call.id)}
+        if self.profile.tool_namespace:
+            item["namespace"] = self.profile.tool_namespace
         return {**item, "name": call_name(call), "arguments": call_arguments(call)}
 
 

@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from redea.inference.auth.keys import Keys
 from redea.inference.contract import Delta, Model, ProviderError, Reply, Request, Transport
-from redea.inference.keys import Keys
 from redea.inference.local.source import Report
 from redea.inference.profile import Profile
 from redea.inference.wire import HttpModel
