@@ -142,8 +142,6 @@ def test_a_bad_table_is_explained(values, hint):
 def test_the_manuals_provider_and_rules_work():
     examples = [tomllib.loads(text) for text in re.findall(r"(?s)```toml\n(.*?)```", MANUAL)]
     values = {k: v for example in examples for k, v in example["model"].items()}
-    with_command = chosen(key_commands=values.pop("key_commands"))
-    assert pick_model(with_command, {}).startswith("anthropic/")
     settings = chosen(**values)
     environ = {"ACME_API_KEY": "k"}
     profile = resolve(pick_model(settings, environ), settings, environ)

@@ -31,6 +31,7 @@ class Environment(Struct, frozen=True):
     programs: Sequence[str]
     confined: bool
     read_only: bool
+    has_own_tmp: bool = True  # if not, commands may write only to the folder that $TMPDIR names
 
 
 class Instructions(Struct, frozen=True):
@@ -59,7 +60,8 @@ def _environment(env: Environment) -> str:
     if env.programs:
         lines.append(f"Programs: {', '.join(env.programs)}")
     if env.confined:
-        lines.append("Sandbox: write in the workspace, or in a /tmp that the user does not see.")
+        tmp = "/tmp" if env.has_own_tmp else "$TMPDIR"
+        lines.append(f"Sandbox: write in the workspace, or in a {tmp} that the user does not see.")
     return "\n".join(lines)
 
 

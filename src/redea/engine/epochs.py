@@ -4,6 +4,7 @@ An epoch holds the system prompt and the tools. A new one discards the provider'
 begins only when requests cannot go on without it.
 """
 
+import os
 import time
 
 import msgspec
@@ -139,8 +140,9 @@ async def _environment_and_instructions(
     box = await runtime.sandbox.probe()
     runtime.outputs.folder = box.outputs
     confined, read_only = box.confined, runtime.mode == "read-only"
+    has_own_tmp = os.path.dirname(box.outputs) == "/tmp"
     environment = Environment(
-        box.system, box.shell, box.workspace, box.programs, confined, read_only
+        box.system, box.shell, box.workspace, box.programs, confined, read_only, has_own_tmp
     )
     skills, warnings = runtime.skills
     with_hooks = (f"The hooks in {one.path} are not run." for one in skills if one.has_hooks)
