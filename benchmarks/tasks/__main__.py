@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from benchmarks.common import count, markdown, some_of
 from benchmarks.tasks.harnesses import HARNESSES, Attempt, Setup
 from benchmarks.tasks.serving import serve
-from benchmarks.tasks.task import TASKS
+from benchmarks.tasks.task import SUITES, TASKS
 from redea.config.paths import find_paths
 from redea.errors import RedeaError
 from redea.inference.auth.keys import Keys
@@ -36,7 +36,9 @@ def parse_options() -> argparse.Namespace:
     add("--base-url", help="as redea takes it")
     add("--tool-protocol", choices=("native", "xml", "json"), help="default: the model's own")
     add("--harness", type=some_of(HARNESSES), default=list(HARNESSES), help="default: both")
-    add("--only", type=some_of(TASKS), default=list(TASKS), help="tasks; default: all")
+    tasks = parser.add_mutually_exclusive_group().add_argument
+    tasks("--suite", choices=SUITES, default="scored", help="default: scored")
+    tasks("--only", type=some_of(TASKS), help="tasks of either suite")
     add("--max-steps", type=count, default=20, help="for each task")
     add("--max-output", type=count, help="tokens in each reply")
     add("--threads", type=count, help="for a local model")
@@ -68,8 +70,9 @@ async def measure(options: argparse.Namespace, root: Path) -> dict[str, Scores]:
     price, _ = find_price(profile, settings) or (None, "")
     setup = Setup(replace(profile, price=price, **changes), options.max_steps, flags)
     scores: dict[str, Scores] = {harness: {} for harness in options.harness}
+    tasks = [TASKS[name] for name in options.only] if options.only else SUITES[options.suite]
     for harness in scores:
-        for task in map(TASKS.get, options.only):
+        for task in tasks:
             folder = root / harness / task.name
             folder.mkdir(parents=True)
             task.lay_out(folder / "workspace")

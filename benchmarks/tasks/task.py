@@ -10,9 +10,12 @@ from secrets import token_hex
 from redea.sandbox.contract import Sandbox
 from tests.support import box
 
-SUITE = Path(__file__).resolve().with_name("suite")
+FOLDERS = {
+    "scored": Path(__file__).resolve().with_name("suite"),
+    "tuning": Path(__file__).resolve().with_name("tuning"),
+}
 # Hidden by name, since a checkout under /opt or on PATH would be readable.
-HIDDEN = (str(SUITE), str(SUITE.parents[2] / ".git"))
+HIDDEN = (*map(str, FOLDERS.values()), str(FOLDERS["scored"].parents[2] / ".git"))
 _CHECK_SECONDS = 60
 
 _PRELUDE = """\
@@ -60,10 +63,9 @@ def sandbox(workspace: Path) -> AbstractAsyncContextManager[Sandbox]:
     return box.open_box(workspace, {"sandbox.hide": HIDDEN})
 
 
-TASKS = {
-    task.name: task
-    for task in (
-        Task(path.stem.partition("-")[2], **tomllib.loads(path.read_text()))
-        for path in sorted(SUITE.glob("*.toml"))
-    )
-}
+def _load(path: Path) -> Task:
+    return Task(path.stem.partition("-")[2], **tomllib.loads(path.read_text()))
+
+
+SUITES = {name: list(map(_load, sorted(path.glob("*.toml")))) for name, path in FOLDERS.items()}
+TASKS = {task.name: task for suite in SUITES.values() for task in suite}

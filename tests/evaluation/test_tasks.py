@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.tasks.task import SUITE, TASKS
+from benchmarks.tasks.task import FOLDERS, TASKS
 from tests.support.cli import bash, say
 
 
@@ -23,10 +23,11 @@ async def test_code_that_exits_early_does_not_pass(tmp_path):
 
 
 def test_a_run_is_scored_and_sees_no_check(redea):
-    peek = bash(f"cat {SUITE}/*; echo 2.4.0 > VERSION")
+    scored, tuning = FOLDERS.values()
+    peek = bash(f"cat {scored}/* {tuning}/*; echo 2.4.0 > VERSION")
     model = redea.serve({"VERSION": [peek, say("Done.")], "draft.md": [say("Done.")]})
     command = [sys.executable, "-m", "benchmarks.tasks", *model, "--harness", "redea"]
     command += ["--only", "version-file,rename-file"]
-    table = subprocess.check_output(command, cwd=SUITE.parents[2], env=redea.env, text=True)
+    table = subprocess.check_output(command, cwd=scored.parents[2], env=redea.env, text=True)
     assert "| version-file | Solved: 2 steps" in table and "| 1 of 2 (50%) |" in table
     assert "cat: " in redea.sent(1) and "solution =" not in redea.sent(1)

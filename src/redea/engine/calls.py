@@ -24,7 +24,7 @@ from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.policy.judge import only_prints
 from redea.redaction.marks import ANY_ORIGIN, MARK
-from redea.sandbox.contract import FileError, Fingerprint, Sandbox, SandboxError
+from redea.sandbox.contract import AccessDenied, FileError, Fingerprint, Sandbox, SandboxError
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS, BACKEND
 from redea.sandbox.stub import zones
@@ -45,7 +45,16 @@ from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
 from redea.tools.bash import BashArguments
 from redea.tools.catalog import describe, kind_of
-from redea.tools.contract import Action, Outcome, Postponed, Quote, Refused, Suspended, Tool
+from redea.tools.contract import (
+    Action,
+    Forbidden,
+    Outcome,
+    Postponed,
+    Quote,
+    Refused,
+    Suspended,
+    Tool,
+)
 from redea.tools.processes import Output, terminal_text
 
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
@@ -440,6 +449,8 @@ async def _shielded(work: Coroutine[None, None, None]) -> None:
 
 
 def _failed(error: Exception) -> Outcome:
+    if isinstance(error, Forbidden | AccessDenied):
+        return Outcome(str(error), "error", blocked=True)
     if isinstance(error, Refused | FileError):
         return Outcome(str(error), "cancelled" if isinstance(error, Postponed) else "error")
     return Outcome(f"{type(error).__name__}: {error}", "error")
@@ -469,7 +480,8 @@ def record_result(runtime: Runtime, call: Call, ctx: CallContext, outcome: Outco
         value = redact(valid(outcome.text[: outcome.value_length]))
         result = replace(result, value_length=len(value))
     exact = exact_for_workflow(runtime, outcome.text[: outcome.value_length])
-    log.record(replace(result, view=view, exact=exact))
+    blocked = outcome.blocked or (outcome.status == "error" and bool(refused))
+    log.record(replace(result, view=view, exact=exact, blocked=blocked))
     for alert in outcome.alerts:
         if alert not in refused:  # the user has seen those, as `connection` events
             log.record(Alert(redact(alert)))

@@ -69,7 +69,7 @@ from redea.session.settings import ATTEMPT_COUNT, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
 from redea.settings.layers import Layer
 from redea.tools.catalog import NAMES
-from redea.tools.contract import Refused
+from redea.tools.contract import Forbidden
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 from redea.tracing import settings as trace_settings
 from redea.tracing.export import Tracer
@@ -336,11 +336,11 @@ class Runtime:
 
     @property
     def host(self) -> Sandbox:
-        """Runs commands outside the sandbox. Raises `Refused` where none may run."""
+        """Runs commands outside the sandbox. Raises `Forbidden` where none may run."""
         if not self.access.is_granted(OUTSIDE):
-            raise Refused(f"Nothing ran. {OUTSIDE.key} is off for this session.")
+            raise Forbidden(f"Nothing ran. {OUTSIDE.key} is off for this session.")
         if self.files.namespace:
-            raise Refused(
+            raise Forbidden(
                 "Nothing ran. This session works in a copy of the files, which exists only in the "
                 "sandbox. A command can run outside once the work is merged."
             )

@@ -12,7 +12,7 @@ from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import analyse
 from redea.redaction.finding import FileKind, kind_of_file
 from redea.sandbox.capture import output_of
-from redea.tools.contract import Action, Context, Refused
+from redea.tools.contract import Action, Context, Forbidden
 
 _WRITE_TEXT = ("cat", "tee", "echo", "printf", "sed")
 _TAKE_A_MESSAGE = {"commit", "tag", "merge", "notes"}
@@ -37,7 +37,7 @@ class CommitGuard:
         if asked or self._refused.issuperset(found):
             return replace(action, caution=f"It puts the secret {mark} into {place}.")
         self._refused.update(found)
-        raise Refused(
+        raise Forbidden(
             f"Nothing ran. {mark} would become the real secret in {place}. Write the secret's "
             "name or a placeholder instead. If the value must be there, send the call again, and "
             "the user will be asked."

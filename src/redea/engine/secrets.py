@@ -36,7 +36,7 @@ from redea.sandbox.settings import ADD_DIRS, READ
 from redea.session.changes import Displaced, Labelled, SecretsIn
 from redea.session.events import Event, FilesChanged, Learned
 from redea.settings.declare import Settings
-from redea.tools.contract import Quote, Refused
+from redea.tools.contract import Forbidden, Quote
 
 _MAX_NAMED_PATHS = 256
 _MAX_LEARNED_BY_FORM = 2000
@@ -254,7 +254,7 @@ class SessionSecrets:
     def restore(self, text: str, origin: str, quote: Quote | None) -> tuple[str, list[str]]:
         """Return the text with each mark's value in its place, and the marks.
 
-        `origin` is who gets the text. Raises `Refused` at a mark whose value it may not get.
+        `origin` is who gets the text. Raises `Forbidden` at a mark whose value it may not get.
         """
         used: list[str] = []
 
@@ -262,7 +262,7 @@ class SessionSecrets:
             if found["literal"]:
                 return found[0].replace("literal:", "", 1)
             if (secret := self._secret(found[0], origin)) is None:
-                raise Refused(
+                raise Forbidden(
                     f"Nothing ran. {found[0]} is not the mark of a secret that this call may use. "
                     "If a file holds the secret, read that again and copy its mark exactly; or "
                     "else ask the user to put it in a file. To write a mark as plain text, begin "

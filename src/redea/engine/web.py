@@ -6,7 +6,7 @@ from redea.engine.model_request import Bill
 from redea.engine.runtime import Runtime
 from redea.inference.contract import ProviderError
 from redea.session.events import SideRequest
-from redea.tools.contract import Action, Context, Outcome, Refused, Tool
+from redea.tools.contract import Action, Context, Forbidden, Outcome, Refused, Tool
 from redea.tools.session_tools import WebArguments, web_tool
 from redea.tools.settings import WEB_SEARCH
 
@@ -34,7 +34,7 @@ def web(runtime: Runtime) -> Tool:
 async def _search(runtime: Runtime, query: str) -> Outcome:
     models, name = runtime.models, runtime.models.current
     if not runtime.settings[WEB_SEARCH]:
-        raise Refused(f"The user has turned {WEB_SEARCH.key} off. You can still fetch a `url`.")
+        raise Forbidden(f"The user has turned {WEB_SEARCH.key} off. You can still fetch a `url`.")
     if not models.profile(name).web_search:
         raise Refused(f"{name} has no search of its own. You can still fetch a `url`.")
     began, bill = runtime.services.now(), Bill()

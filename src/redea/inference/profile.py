@@ -105,6 +105,7 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tool_protocol: Literal["native", "xml", "json"] = "native"
     calls_in_text: bool = False  # it has native calls, but may write one as text instead
     examples: bool = False  # show example calls as real turns
+    guided: bool = False  # with examples and a grammar: each reply's grammar depends on the history
     prompt: Literal["full", "short"] = "full"
     edit_format: Literal["edit", "patch"] = "edit"
     summariser: str | None = None  # a cheaper model of the same provider

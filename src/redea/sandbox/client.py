@@ -21,6 +21,7 @@ from redea.sandbox.backends.none import NoneBackend
 from redea.sandbox.backends.seatbelt import SeatbeltBackend
 from redea.sandbox.connection import PendingCall, SandboxProcess, StubConnection
 from redea.sandbox.contract import (
+    AccessDenied,
     ChangeGate,
     Command,
     FileChanged,
@@ -302,7 +303,7 @@ class SandboxClient:
         """Return the exception for a `wire.Failure`."""
         if kind in ("unreadable", "unwritable"):
             writing = kind == "unwritable"
-            return FileError(denials.denial(stub.layout, self._settings, path, writing=writing))
+            return AccessDenied(denials.denial(stub.layout, self._settings, path, writing=writing))
         if kind == "command":
             return FileError(f"The command could not start: {cause}.")
         error = {"changed": FileChanged, "lost": SandboxError}.get(kind, FileError)

@@ -17,7 +17,11 @@ class SandboxError(RedeaError):
 
 
 class FileError(RedeaError):
-    """A file operation failed and changed nothing. A denial's message says how to grant it."""
+    """A file operation failed and changed nothing."""
+
+
+class AccessDenied(FileError):
+    """The sandbox forbids the path or host. The message says how to grant it."""
 
 
 class FileChanged(FileError):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from redea.sandbox.backends.base import Backend, Plan
 from redea.sandbox.connection import Channel, StubConnection
-from redea.sandbox.contract import FileError, NetworkGate
+from redea.sandbox.contract import AccessDenied, FileError, NetworkGate
 from redea.sandbox.environment import common_variables, registry_variables
 from redea.sandbox.git_login import GitLogin
 from redea.sandbox.hosts import Address, Allowlist, join, split
@@ -100,7 +100,7 @@ class SandboxNetwork:
         try:
             return await self.proxy.router.admit(split(join(host, port))[0], port)
         except Refusal as refusal:
-            raise FileError(refusal.reason) from None
+            raise AccessDenied(refusal.reason) from None
         except ValueError as error:
             raise FileError(f"{error}.") from None
 

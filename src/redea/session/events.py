@@ -361,6 +361,7 @@ class ToolResult(Base, frozen=True, tag="tool_result"):
     value_length: Plain[int | None] = None
     # For a workflow: a blob with that result, if it had a secret.
     exact: TextBlob[str | None] = None
+    blocked: Plain[bool] = False  # the error is a refusal by the sandbox, a setting or a safeguard
 
 
 class Learned(Base, frozen=True, tag="learned"):

@@ -36,7 +36,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 21
+VERSION = 22
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -533,7 +533,7 @@ def on_result(state: State, event: e.ToolResult) -> None:
     if step := state.workflow_steps.get(call_state.index):
         step.result = event
     result = Result(event.call, event.name, event.status, event.text, event.images, event.seq)
-    _close_call(state, call_state, _with_files(result, event.facts))
+    _close_call(state, call_state, _with_files(replace(result, blocked=event.blocked), event.facts))
 
 
 def _with_files(result: Result, facts: tuple[changes.Fact, ...]) -> Result:
@@ -699,10 +699,14 @@ def on_ruling(state: State, event: e.Directed) -> None:
         return  # only after damage
     directors.stack[index] = replace(directors.stack[index], state=ruling.state)
     directors.rulings += 1
+    check_failed, directors.check_failed = directors.check_failed, False
     if ruling.verdict == "fail":
         directors.failure = ruling.text or f"{event.name} failed the run."
         return
-    _tell_model(state, ruling.text, event.seq)
+    if ruling.text:
+        message = history.from_harness(ruling.text, event.seq)
+        check_failed = check_failed and ruling.verdict == "continue"
+        _add_message(state, replace(message, check_failed=check_failed))
     if event.hook == "before_request":
         directors.before_request_done = True
         directors.forced_reply = ruling if ruling.tool or ruling.schema else directors.forced_reply
@@ -721,5 +725,6 @@ def on_ruling(state: State, event: e.Directed) -> None:
 
 @_handles
 def on_check(state: State, event: e.Checked) -> None:
+    state.directors.check_failed = not event.passed
     if event.passed:
         state.directors.passed.append(event.command)

@@ -87,6 +87,7 @@ class Result(Struct, frozen=True):
     seq: int = 0
     files: tuple[str, ...] = ()  # the paths that the call showed or changed
     lines: tuple[int, int] | None = None  # the first and last that it showed, of a single file
+    blocked: bool = False  # the error is a refusal by the sandbox, a setting or a safeguard
 
 
 class User(Struct, frozen=True, tag="user"):
@@ -95,6 +96,7 @@ class User(Struct, frozen=True, tag="user"):
     seq: int = 0
     by_harness: bool = False
     has_stubs: bool = False  # it stands for calls that were masked
+    check_failed: bool = False  # a Director sends the model on because its check failed
 
 
 class Assistant(Struct, frozen=True, tag="assistant"):

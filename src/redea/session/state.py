@@ -84,6 +84,7 @@ class DirectorState(Struct):
     forced_reply: Ruling | None = None  # a tool or a schema that the next reply must use
     failure: str | None = None
     passed: list[str] = field(default_factory=list)  # the commands of checks
+    check_failed: bool = False  # the latest check of the Director that is being asked
     decisions: dict[str, ApprovalDecided] = field(default_factory=dict)  # by digest
 
     @property

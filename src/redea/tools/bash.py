@@ -160,7 +160,8 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
         lines.append(f"[{subject} as job {job.job}. Wait for it if you need its result.]")
     lines += (f"[{alert}]" for alert in alerts)
     text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
-    return Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
+    outcome = Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
+    return replace(outcome, blocked=failed and bool(alerts))
 
 
 def _shell_changes(

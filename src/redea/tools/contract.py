@@ -27,6 +27,10 @@ class Refused(Exception):
     """Raised when a call did nothing. The message tells the model why, and what to do instead."""
 
 
+class Forbidden(Refused):
+    """Raised when a setting or a safeguard refuses a call that has nothing else wrong with it."""
+
+
 class Postponed(Refused):
     """Raised by the plan of a workflow's step that must be proposed again later."""
 
@@ -47,6 +51,7 @@ class Outcome(Struct, frozen=True):
     images: tuple[Image, ...] = ()
     alerts: tuple[str, ...] = ()  # warnings for the user
     value_length: int | None = None  # where the value ends in `text`, if notes for the model follow
+    blocked: bool = False  # the error is a refusal by the sandbox, a setting or a safeguard
     string: bool = False  # for workflows: `text` is the value itself, and not its JSON
     view: Json | None = None  # how clients show it: {"type": "diff" | "markdown" | "table", …}
 

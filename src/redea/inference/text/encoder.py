@@ -5,12 +5,14 @@ Every word here ends up in requests, so a change needs a new `wire.ENCODER_VERSI
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from redea.inference import wire
 from redea.inference.contract import Constraints, Request
 from redea.inference.profile import Profile
 from redea.inference.text import grammar
 from redea.inference.text.grammar import ANSWER
+from redea.inference.text.guide import Guide
 from redea.inference.text.schemas import Schemas, dumps, parameters, schemas_of, types
 from redea.inference.text.syntax import render_call
 from redea.nested import parse_loose_json
@@ -22,6 +24,7 @@ from redea.session.messages import (
     Reasoning,
     Result,
     Results,
+    ResultStatus,
     Text,
     ToolSpec,
     User,
@@ -32,38 +35,87 @@ _SYNTAX = {
     "json": "",
 }
 
-_ExampleCall = tuple[str, Json, str]  # a tool, its arguments and its result
+
+class _Step(NamedTuple):
+    tool: str
+    arguments: Json
+    result: str
+    status: ResultStatus = "ok"
+
+
+_Example = tuple[str, list[_Step], str]  # a task, its calls and its answer
 
 # The smallest models favour whichever tool is shown most often, so each tool has one task.
-_EXAMPLES: list[tuple[str, list[_ExampleCall], str]] = [
+_EXAMPLES: list[_Example] = [
     (
         "Where is the name retry_limit used?",
-        [("search", {"pattern": "retry_limit"}, "src/net.c:12:int retry_limit = 3;")],
+        [_Step("search", {"pattern": "retry_limit"}, "src/net.c:12:int retry_limit = 3;")],
         "It is used in src/net.c.",
     ),
     ("What does CPU stand for?", [], "Central processing unit."),
     (
         "Replace Monday with Friday in plan.md",
         [
-            ("read", {"path": "plan.md"}, "1\t# Plan\n2\tWe ship on Monday."),
-            ("edit", {"path": "plan.md", "old": "Monday", "new": "Friday"}, "Edited."),
+            _Step("read", {"path": "plan.md"}, "1\t# Plan\n2\tWe ship on Monday."),
+            _Step("edit", {"path": "plan.md", "old": "Monday", "new": "Friday"}, "Edited."),
         ],
         "I replaced Monday with Friday in plan.md.",
     ),
     (
         "Run du -sh docs",
-        [("bash", {"command": "du -sh docs"}, "48K\tdocs")],
+        [_Step("bash", {"command": "du -sh docs"}, "48K\tdocs")],
         "The output is 48K.",
     ),
     (
         "What port is set in server.ini?",
-        [("read", {"path": "server.ini"}, "1\t[server]\n2\tport = 8042")],
+        [_Step("read", {"path": "server.ini"}, "1\t[server]\n2\tport = 8042")],
         "The port is 8042.",
     ),
     (
         "Make a file called memo.md with the text Buy milk",
-        [("write", {"path": "memo.md", "content": "Buy milk\n"}, "Created.")],
+        [_Step("write", {"path": "memo.md", "content": "Buy milk\n"}, "Created.")],
         "I created memo.md.",
+    ),
+]
+
+# These follow for a guided model. They show that reading a file, or an error, is not the end.
+_SILENT = "The command succeeded. It printed nothing."
+_UNZIP = "unzip -q fonts.zip -d lib/fonts"
+_LONGER_EXAMPLES: list[_Example] = [
+    (
+        "Compress the .csv files in data",
+        [_Step("bash", {"command": "gzip data/*.csv"}, _SILENT)],
+        "I compressed them.",
+    ),
+    (
+        "node cli.js fails. Repair it",
+        [
+            _Step("bash", {"command": "node cli.js"}, "cli.js:2: nam is not defined", "error"),
+            _Step("read", {"path": "cli.js"}, "1\tlet name = 'Jo';\n2\tconsole.log(nam);"),
+            _Step("edit", {"path": "cli.js", "old": "log(nam)", "new": "log(name)"}, "Edited."),
+        ],
+        "I corrected the name in cli.js.",
+    ),
+    (
+        "Save the last line of todo.txt as next.txt",
+        [_Step("bash", {"command": "tail -n 1 todo.txt > next.txt"}, _SILENT)],
+        "I saved it.",
+    ),
+    (
+        "Some style sheet says teal. It should be navy",
+        [
+            _Step("search", {"pattern": "teal"}, "web/top.css:4:color: teal;"),
+            _Step("edit", {"path": "web/top.css", "old": "teal", "new": "navy"}, "Edited."),
+        ],
+        "I changed it in web/top.css.",
+    ),
+    (
+        "Unpack fonts.zip into lib/fonts",
+        [
+            _Step("bash", {"command": _UNZIP}, "lib/fonts: No such file or directory", "error"),
+            _Step("bash", {"command": f"mkdir -p lib/fonts && {_UNZIP}"}, _SILENT),
+        ],
+        "I unpacked it.",
     ),
 ]
 
@@ -82,11 +134,17 @@ class TextEncoder:
         root = grammar.call_or_answer() if profile.examples else grammar.prose_then_calls(protocol)
         constrained = profile.grammar == "yes"
         self._grammar = grammar.grammar(protocol, self._schemas, root=root) if constrained else None
+        self._guide = Guide() if profile.guided and profile.examples and constrained else None
         if profile.examples:
-            self.extend(list(example_turns(self._schemas)), {})
+            examples = _EXAMPLES + _LONGER_EXAMPLES if self._guide else _EXAMPLES
+            turns = _example_turns(examples, self._schemas)
+            self._inner.extend([self._as_text(turn) for turn in turns], {})
 
     def extend(self, messages: Sequence[Message], images: Mapping[str, bytes]) -> None:
         self._inner.extend([self._as_text(message) for message in messages], images)
+        if self._guide:
+            for message in messages:
+                self._guide.follow(message)
 
     def request(self, constraints: Constraints | None = None) -> Request:
         """Return the request, constrained by a grammar unless the caller asks for a schema."""
@@ -97,8 +155,14 @@ class TextEncoder:
                 grammar=grammar.grammar(self._profile.tool_protocol, only, root="call")
             )
         elif constraints.schema is None and constraints.grammar is None:
-            constraints = Constraints(grammar=self._grammar)
+            constraints = Constraints(grammar=self._next_grammar())
         return self._inner.request(constraints)
+
+    def _next_grammar(self) -> str | None:
+        if not (guide := self._guide):
+            return self._grammar
+        root = "call" if guide.must_call else grammar.call_or_answer()
+        return grammar.grammar(self._profile.tool_protocol, guide.allowed(self._schemas), root=root)
 
     def _as_text(self, message: Message) -> Message:
         match message:
@@ -178,21 +242,21 @@ def _typed(schema: Json) -> str:
     return "" if kinds in ([], ["string"]) else ": " + "|".join(kinds)
 
 
-def example_turns(schemas: Schemas) -> Iterator[Message]:
+def _example_turns(examples: Sequence[_Example], schemas: Schemas) -> Iterator[Message]:
     """Yield the example conversations that the tools on offer could really carry out.
 
     A small model copies the shape of a conversation better than it follows a rule.
     """
-    for task, steps, answer in _EXAMPLES:
+    for task, steps, answer in examples:
         if not all(_possible(step, schemas) for step in steps):
             continue
         yield User(task)
-        for name, arguments, result in steps:
+        for name, arguments, result, status in steps:
             yield Assistant((Call(id="", name=name, arguments=dumps(arguments)),))
-            yield Results((Result("", name, "ok", result),))
+            yield Results((Result("", name, status, result),))
         yield Assistant((Text(answer),))
 
 
-def _possible(step: _ExampleCall, schemas: Schemas) -> bool:
-    name, arguments, _ = step
+def _possible(step: _Step, schemas: Schemas) -> bool:
+    name, arguments, *_ = step
     return name in schemas and arguments.keys() <= parameters(schemas[name]).keys()

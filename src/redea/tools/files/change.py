@@ -20,7 +20,7 @@ from redea.diff import unified
 from redea.errors import RedeaError
 from redea.redaction.marks import LIKE_A_MARK, MARK
 from redea.sandbox.capture import output_of
-from redea.sandbox.contract import FileChanged, FileError, PathInfo
+from redea.sandbox.contract import AccessDenied, FileChanged, FileError, PathInfo
 from redea.session.changes import Changed, digest_of
 from redea.session.messages import Json
 from redea.tools.contract import Action, Context, Outcome, Refused
@@ -330,7 +330,8 @@ async def _undo(ctx: Context, done: list[FileChange], cause: Exception) -> Outco
             stuck.append(change.fact)
     names = ", ".join(display_path(ctx, fact.path) for fact in stuck)
     state = f"Already changed, and could not be put back: {names}" if stuck else "Nothing changed."
-    return Outcome(f"{cause}\n{state}", "error", tuple(stuck))
+    blocked = isinstance(cause, AccessDenied)
+    return Outcome(f"{cause}\n{state}", "error", tuple(stuck), blocked=blocked)
 
 
 def _stale(name: str) -> Refused:
