@@ -1,7 +1,11 @@
 """The HTTP client, with pooled connections and the user's proxy and certificate authorities."""
 
 import asyncio
+import atexit
+import sys
 import threading
+import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from datetime import timedelta
@@ -138,6 +142,19 @@ class _Response:
             if chunk is None:
                 return
             yield bytes(chunk)
+
+
+@atexit.register
+def _wait_for_library_thread() -> None:
+    """Let the library's thread return from waking the event loop.
+
+    It gives up the GIL to do so, and aborts the process if Python has begun to end meanwhile.
+    """
+    for _ in range(1000):
+        frames = (x for top in sys._current_frames().values() for x, _ in traceback.walk_stack(top))
+        if all(frame.f_code.co_name != "call_soon_threadsafe" for frame in frames):
+            return
+        time.sleep(0.001)
 
 
 def _cancellation_check() -> Callable[[], None]:
