@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.chatgpt import ChatGpt
 from tests.support.cli import REDEA, bash, say, until
-from tests.support.gateway import error
+from tests.support.gateway import OBLIGING, error
 
 RUN = ("run", "--session", "s")
 
@@ -25,13 +25,13 @@ def start_login(redea, *flags):
 
 def log_in(redea, service, *flags, status=0):
     process, address = start_login(redea, *flags)
-    shown = "".join(process.communicate(f"nonsense\n{service.approve(address)}\n"))
+    shown = "".join(process.communicate(f"nonsense\n'{service.approve(address)}'\n"))
     assert process.returncode == status and "Traceback" not in shown, shown
     return shown
 
 
 def test_a_sign_in_pays_for_a_run_and_stays_private_until_it_is_revoked(redea):
-    peek = bash(f"cat {redea.home}/logins/*; env")
+    peek = bash(f"cat {redea.home}/logins/*; env; cat notes")
     service = ChatGpt(redea, [peek, say("Done.")])
     process, address = start_login(redea)
     back = service.approve(address)
@@ -41,11 +41,13 @@ def test_a_sign_in_pays_for_a_run_and_stays_private_until_it_is_revoked(redea):
     assert process.wait() == 0 and "me@example.test" in process.stdout.read()
     assert {file.stat().st_mode & 0o777 for file in redea.home.glob("logins/*.json")} == {0o600}
 
-    assert "Done." in redea(*RUN, "Go.").stdout  # though OPENAI_API_KEY is set
+    redea.write("notes", " ".join(["I saw", *service.access_tokens, service.refresh_token]))
+    done = redea(*RUN, "Go.")
+    assert "Done." in done.stdout and "chatgpt/gpt-" in done.stderr  # though OPENAI_API_KEY is set
+    assert "I saw [redacted:login-key] [redacted:login-refresh-token]" in redea.texts()[0]
     assert service.gateway.requests[-1].body["input"][-2]["namespace"] == "redea"
     recorded = repr(redea.events())
     assert not any(x in recorded for x in [*service.access_tokens, service.refresh_token])
-    assert "✓ streaming" in redea("doctor", "--live", status=None).stdout
     elsewhere = ("run", "--model", "chatgpt", "--base-url", f"{service.url}/other", "Go.")
     assert "is not sent" in redea(*elsewhere, status=2).stderr
 
@@ -73,7 +75,7 @@ def test_two_processes_renew_an_expired_token_once_and_a_revoked_one_stops_the_r
 
     service.revoke()
     assert "was revoked. Run `redea login chatgpt`" in redea("run", "Go.", status=1).stderr
-    assert "was revoked" in redea("run", "Go.", status=2).stderr  # and no API key is used instead
+    assert "redea logout" in redea("run", "Go.", status=2).stderr  # and no API key is used instead
     assert service.refreshes == 3
 
 
@@ -96,9 +98,10 @@ def test_a_renewal_survives_an_outage_and_an_interrupt(redea):
     assert "not signed in" in redea("logout").stdout
 
 
-def test_the_plans_refusals_are_explained(redea):
-    service = ChatGpt(redea)
+def test_doctor_tries_the_plan_and_its_refusals_are_explained(redea):
+    service = ChatGpt(redea, OBLIGING)
     log_in(redea, service)
+    assert "✓ cut" in redea("doctor", "--live").stdout
     for status, code, words in [
         (429, "subscription_sharing_usage_limit_exceeded", "chatgpt.com/settings/usage"),
         (403, "subscription_sharing_user_not_eligible", "Plus and Pro"),
@@ -107,6 +110,8 @@ def test_the_plans_refusals_are_explained(redea):
         service.api_error = error(status, "No.", code=code)
         assert words in redea("run", "Go.", status=1).stderr
     assert service.refreshes == 0
+    (redea.home / "logins/chatgpt-tokens.json").write_text("{")
+    assert "is damaged" in redea("run", "Go.", status=2).stderr
 
 
 def test_a_sign_in_that_proves_too_little_stores_no_tokens(redea):

@@ -15,6 +15,7 @@ from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
+from redea.errors import UsageError
 from redea.inference.auth.keys import Keys
 from redea.inference.catalog import pick_model, price_of, resolve
 from redea.inference.contract import ProviderError
@@ -22,11 +23,11 @@ from redea.inference.wire import HttpModel, encoder
 from redea.session.messages import User
 from redea.settings.declare import Settings
 from tests.support.cli import bash, say
-from tests.support.gateway import Gateway, Sent, error
+from tests.support.gateway import OBLIGING, Gateway, Sent, error
 from tests.support.inference import SYSTEM, TOOLS, Canned, body_of, profile_of, reply_to
 
 RUN = ("run", "--session", "s")
-SCRIPT = [bash("env"), say("Done.")]
+SCRIPT = [bash("env; cat notes"), say("Done.")]
 EVENT_STREAM = {"content-type": "application/vnd.amazon.eventstream"}
 # Without these, the libraries would look for their cloud's metadata service.
 LOCAL_ONLY = {
@@ -194,13 +195,59 @@ def test_bedrock_is_signed_with_a_profile_and_expired_credentials_are_fetched_ag
     )
     (config := redea.root / "home/.aws/config").parent.mkdir()
     config.write_text("[profile work]\nregion = eu-west-1\ncredential_process = vault\n")
+    redea.write("notes", "I saw a-secret-key and session-token-2")
     gateway = Gateway(redea, SCRIPT, answer)
     env = {"AWS_PROFILE": "work", "ANTHROPIC_BEDROCK_BASE_URL": gateway.url}
     assert "Done." in redea(*RUN, "--model", f"bedrock/{ARN}", "Go.", env=env).stdout
     assert len(gateway.requests) == 3 and not redea.events("request_failed")
     assert not (redea.root / "planted-ran").exists()
-    assert "a-secret-key" not in (kept := repr(redea.events())) and "session-token" not in kept
+    assert "a-secret-key" not in (kept := repr(redea.events())) and "session-token-" not in kept
+    assert "I saw [redacted:login-key] and [redacted:login-session-token]" in kept
     redea("replay", "s")
+
+
+def test_doctor_tries_bedrock_with_signed_requests(redea):
+    gateway = Gateway(redea, OBLIGING, lambda sent: from_bedrock(gateway, sent))
+    env = {"AWS_ACCESS_KEY_ID": "AKID", "AWS_SECRET_ACCESS_KEY": "a-secret-key"}
+    env |= {"AWS_REGION": "eu-west-1", "ANTHROPIC_BEDROCK_BASE_URL": gateway.url}
+    assert "✓ cut" in redea("doctor", "--live", "--model", "bedrock/sonnet", env=env).stdout
+    credentials = Credentials("AKID", "a-secret-key")
+    assert all(is_signed(x, gateway.url, credentials, "eu-west-1") for x in gateway.requests)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "failure", "words"),
+    [
+        (400, "The provided model identifier is invalid.", "model", "ap-south-1.amazonaws.com"),
+        (429, "Too many tokens per day, please wait before trying again.", "quota", "per day"),
+    ],
+)
+async def test_bedrocks_refusals_are_explained(status, message, failure, words):
+    environ = {"AWS_BEARER_TOKEN_BEDROCK": "a-token", "AWS_REGION": "ap-south-1"}
+    transport = Canned([json.dumps({"message": message}).encode()], status)
+    with pytest.raises(ProviderError, match=words) as raised:
+        await reply_to(profile_of("bedrock"), transport, environ)
+    assert raised.value.failure == failure
+
+
+@pytest.mark.parametrize("name", ["bedrock/amazon.nova-pro-v1:0", "vertex/gemini-3-pro"])
+def test_another_makers_model_is_refused_unless_a_gateway_serves_it(name):
+    with pytest.raises(UsageError, match=r"only models such as \w+/claude"):
+        resolve(name, Settings(), {})
+    assert resolve(
+        name, Settings({"model.name": name, "model.base_url": "http://127.0.0.1:1"}), {}
+    ).route
+
+
+def test_a_relative_path_to_a_login_file_is_refused():
+    with pytest.raises(UsageError, match="CREDENTIALS must be an absolute path"):
+        Keys({"GOOGLE_APPLICATION_CREDENTIALS": "account.json"}).check(profile_of("vertex"))
+
+
+def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setattr("redea.inference.auth.keys.find_spec", lambda module: None)
+    with pytest.raises(UsageError, match=r"uv tool install '\.\[bedrock\]'"):
+        Keys({}).check(profile_of("bedrock"))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +286,7 @@ def test_vertex_gets_a_token_for_a_service_account_and_takes_its_project(redea):
         assert sent.headers["authorization"] == "Bearer google-token"
         return from_claude(gateway, sent)
 
-    key, gateway = rsa.generate_private_key(65537, 2048), Gateway(redea, [], answer)
+    key, gateway = rsa.generate_private_key(65537, 2048), Gateway(redea, OBLIGING, answer)
     pem = key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -248,13 +295,15 @@ def test_vertex_gets_a_token_for_a_service_account_and_takes_its_project(redea):
     (file := redea.root / "account.json").write_text(json.dumps(account))
     env = {"GOOGLE_APPLICATION_CREDENTIALS": str(file), "CLOUD_ML_REGION": "us-east5"}
     env["ANTHROPIC_VERTEX_BASE_URL"] = f"{gateway.url}/v1"
-    shown = redea("doctor", "--live", "--model", "vertex/opus", env=env, status=None).stdout
-    assert "✓ streaming" in shown
+    assert "✓ cut" in redea("doctor", "--live", "--model", "vertex/opus", env=env).stdout
     first, *others = (sent.path for sent in gateway.requests)
     assert first == "/token" and set(others) == {
         "/v1/projects/acme-dev/locations/us-east5/publishers/anthropic/models/"
         "claude-opus-5-6:streamRawPredict"
     }
+    file.write_text("{")
+    shown = redea("run", "--model", "vertex/opus", "Go.", env=env, status=1).stderr
+    assert f"login failed: File {file} is not a valid json file.\n" in shown
 
 
 def test_azure_takes_a_token_from_entra(redea):
@@ -267,6 +316,16 @@ def test_azure_takes_a_token_from_entra(redea):
     assert "https://ai.azure.com" in (redea.root / "asked").read_text()
     assert "api-key" not in gateway.requests[0].headers
     assert not (redea.root / "planted-ran").exists()
+
+
+def test_doctor_tries_entra_and_names_a_missing_login(redea):
+    gateway = Gateway(redea, OBLIGING, lambda _: None, "azure")
+    words = ("doctor", "--live", *gateway.flags, "--set", 'model.providers.azure.login="entra"')
+    on_path(redea, "az", "echo \"ERROR: Please run 'az login' to setup account.\" >&2; exit 1")
+    assert "To mend it, run `az login`" in redea(*words, status=1).stdout
+    on_path(redea, "az", """echo '{"accessToken": "entra-token", "expires_on": 4102444800}'""")
+    assert "✓ cut" in redea(*words).stdout
+    assert {x.headers["authorization"] for x in gateway.requests} == {"Bearer entra-token"}
 
 
 @pytest.mark.parametrize(

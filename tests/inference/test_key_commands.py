@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.cli import APIS, bash, call, say
-from tests.support.gateway import Gateway, error
+from tests.support.gateway import OBLIGING, Gateway, error
 
 RUN = ("run", "--session", "s")
 MODEL = "claude-sonnet-5-6"
@@ -37,6 +37,40 @@ def test_the_command_runs_once_and_its_key_is_never_recorded(redea, api):
     assert keys_sent(gateway) == ["printed-1-token"] * 3
     recorded = repr(redea.events()) + repr([sent.body for sent in gateway.requests])
     assert "Done." in recorded and "printed-" not in recorded
+
+
+def test_a_key_that_a_call_prints_is_redacted_also_when_a_resumed_run_begins_with_it(redea):
+    (file := redea.root / "vault").write_text("printed-1-token\r\n", "utf-8-sig")
+    use_command(redea, f"cat {file}")
+    redea.write("notes", "I saw printed-1-token")
+    script = [bash("cat notes"), bash(f"cat {file}", outside=True), say("Done.")]
+    gateway = Gateway(redea, script, lambda _: None, model=MODEL)
+    redea(*RUN, *gateway.flags, "Go.", status=3)
+    redea("approve", "s")
+    redea("resume", "s")
+    assert ["[redacted:ANTHROPIC_API_KEY]" in text for text in redea.texts()] == [True, True]
+    assert "printed-" not in repr(redea.events()) + repr([x.body for x in gateway.requests])
+    assert keys_sent(gateway) == ["printed-1-token"] * 3
+
+
+def test_doctor_tries_the_command_and_names_one_that_no_provider_uses(redea):
+    use_command(redea, "echo printed-1-token")
+    gateway = Gateway(redea, OBLIGING, lambda _: None, model=MODEL)
+    stray = ("--set", 'model.key_commands.OPENAI_KEY="true"')
+    shown = redea("doctor", "--live", *gateway.flags, *stray).stdout
+    assert "✓ cut" in shown and set(keys_sent(gateway)) == {"printed-1-token"}
+    assert "No provider reads OPENAI_KEY" in shown and "Did you mean OPENAI_API_KEY?" in shown
+
+
+def test_claude_codes_helper_is_named_until_there_is_a_key(redea):
+    (file := redea.root / "home/.claude/settings.json").parent.mkdir()
+    file.write_text(json.dumps({"apiKeyHelper": numbered_keys(redea)}))
+    shown = redea("config", "model.name", env={"ANTHROPIC_API_KEY": "", "OPENAI_API_KEY": ""})
+    assert "apiKeyHelper" in shown.stderr and "model.key_commands" in shown.stderr
+    shown = redea("config", "model.name", "--model", "sonnet", env={"ANTHROPIC_API_KEY": ""})
+    assert "apiKeyHelper" in shown.stderr
+    use_command(redea, "echo printed-1-token")
+    assert not redea("config", "model.name").stderr and not (redea.root / "runs").exists()
 
 
 def test_an_expired_key_is_renewed_without_a_failure(redea):

@@ -6,15 +6,10 @@ import tomllib
 
 import pytest
 
-from tests.support.cli import APIS, KEY, call, say, together
-from tests.support.gateway import Gateway, error
+from tests.support.cli import APIS, KEY
+from tests.support.gateway import OBLIGING, Gateway, error
 
 MORE = "10.2.3.4, gw7.corp.internal, arn:aws:iam::123:user/jane or projects/acme/x"
-OBLIGING = [
-    say("One, two, three."),
-    together(call("look_up", key="north"), call("look_up", key="south")) | {"thinking": "Hm."},
-    *map(say, ["The word is heron.", "It is green.", "OK.", "Fine."]),
-]
 
 
 def statuses(done):

@@ -8,7 +8,13 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl
 
-from tests.support.cli import APIS
+from tests.support.cli import APIS, call, say, together
+
+OBLIGING = [  # a script that passes each step of `redea doctor --live`
+    say("One, two, three."),
+    together(call("look_up", key="north"), call("look_up", key="south")) | {"thinking": "Hm."},
+    *map(say, ["The word is heron.", "It is green.", "OK.", "Fine."]),
+]
 
 
 @dataclass

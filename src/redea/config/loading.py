@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +90,10 @@ def configure(
     # Whoever has signed in wants their plan to pay, even if some variable holds a key.
     is_open = not (settings[MODEL] or settings[BASE_URL] or standalone)
     if is_open and ChatGptLogin(paths.logins, environ).exists:
-        signed_in = Layer("your sign-in", {MODEL.key: chatgpt.PROVIDER}, "other")
+        default = f"{chatgpt.PROVIDER}/{catalog.default_model(chatgpt.PROVIDER, settings)}"
+        signed_in = Layer("your sign-in", {MODEL.key: default}, "other")
         settings, _ = merge(REGISTRY, [signed_in, *layers])
+    warnings += _unused_keys(settings, environ, items)
     if other := _other_model_of_address(settings, files):
         label = settings.origin(BASE_URL).label
         warnings.append(f"The base URL in {label} is for {other}. To use it, pass --base-url.")
@@ -138,6 +141,20 @@ def _not_in_force(items: Sequence[Item]) -> Iterator[str]:
         if waiting := [one_line(x.what, 60) for x in own if x.state == "needs trust"]:
             listed = "; ".join(abridged(sorted(waiting, key=lambda x: x[:4] != "hook"), 3))
             yield f"Ignored in {file} until you read it and run `redea trust`: {listed}."
+
+
+def _unused_keys(
+    settings: Settings, environ: Mapping[str, str], items: Sequence[Item]
+) -> Iterator[str]:
+    """Yield a warning for each way to a model that the user has set up to no effect."""
+    known = catalog.key_variables(settings) if settings[KEY_COMMANDS] else ()
+    for name in settings[KEY_COMMANDS]:
+        if name not in known:
+            hint = "".join(f" Did you mean {x}?" for x in get_close_matches(name, known, 1))
+            yield f"No provider reads {name}, so its entry in {KEY_COMMANDS.key} is unused.{hint}"
+    ways = [item for item in items if item.reaches_model]
+    if ways and not settings[BASE_URL] and not catalog.has_way_in(settings, environ):
+        yield from (f"Not in force from {x.file}: {x.what} ({x.why})." for x in ways)
 
 
 def _other_model_of_address(settings: Settings, files: list[Layer]) -> str | None:

@@ -282,6 +282,8 @@ async def _plan(
     texts = list(strings_in(given))
     ctx.named_files = secrets.named_files(texts, ctx.cwd)
     # First, since a plan may quote files.
+    if not runtime.log.state.workflow:  # which may never need a key
+        await runtime.models.learn_key()
     await secrets.learn(ctx.named_files, on_host=not tool.confined)
     # A workflow's step takes its arguments from the workflow's code.
     if not (tool.confined or runtime.log.state.workflow):

@@ -5,6 +5,7 @@ A request depends on the log alone, so `replay` can build each one again and che
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from redea.config.paths import host_path
 from redea.context.truncation import truncation_warning
 from redea.engine.log import Folded, Log
 from redea.engine.services import Services
+from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.auth.keys import Keys
 from redea.inference.catalog import price_of
@@ -37,6 +39,7 @@ from redea.inference.settings import KEY_COMMANDS, SILENCE_TIMEOUT, SUMMARISER
 from redea.inference.unknown_models import with_alternatives
 from redea.inference.wire import ENCODER_VERSION
 from redea.journal.contract import Store, events
+from redea.redaction.shapes import Secret
 from redea.sandbox.settings import ADD_DIRS
 from redea.session.events import (
     Alert,
@@ -75,8 +78,16 @@ class Bill(Struct):
 class Models:
     """A session's connections to models, each opened when it is first needed."""
 
-    def __init__(self, services: Services, log: Log, settings: Settings) -> None:
+    def __init__(
+        self,
+        services: Services,
+        log: Log,
+        settings: Settings,
+        hide: Callable[[list[Secret]], None] = lambda secrets: None,
+    ) -> None:
+        """`hide` is given each key from a command or a login."""
         self._services, self._log, self._settings = services, log, settings
+        self._has_asked_for_key = False
         self.chosen = catalog.pick_model(settings, services.environ)
         self.current = self.chosen  # or the fallback, once a run has switched to it
         self._profiles: dict[str, Profile] = {}
@@ -91,7 +102,15 @@ class Models:
             path,
             services.paths.logins,
             services.fetched_keys,
+            hide,
         )
+
+    async def learn_key(self) -> None:
+        """Fetch the key if no request has, as when a resumed run begins with a call."""
+        if not (self._open or self._has_asked_for_key):
+            with suppress(RedeaError):  # the next request reports it
+                await self._keys.get(self.profile(self.current))
+            self._has_asked_for_key = True
 
     def profile(self, name: str) -> Profile:
         """What is known of a model, and what this session has learned that it refuses."""

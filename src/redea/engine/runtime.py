@@ -189,7 +189,7 @@ class Runtime:
         part = partial(Part, lambda: self.settings)
         self._models: Part[Models] = part(
             [*declared_in(model_settings), SUMMARISER, MAX_COST, ADD_DIRS],
-            partial(Models, services, log),
+            partial(Models, services, log, hide=self.redactor.add),
         )
         self._sandbox: Part[Sandbox] = part(declared_in(sandbox_settings), self._open_sandbox)
         self._sandbox_is_read_only = False

@@ -128,10 +128,11 @@ class Services(Struct, frozen=True, eq=False):
         return map_strings(command, Redactor(known, mark).text)
 
     def secrets(self, settings: Settings) -> list[Secret]:
-        """The secrets of the environment. Each provider's key is one, whatever it is called."""
+        """The secrets of the environment, and each provider's key, whatever its name or source."""
         names = (name for name in key_variables(settings) if "KEY" not in name)
         keys = [named_secret(name, self.environ[name]) for name in names if name in self.environ]
-        return [*secrets_in_environ(self.environ), *keys]
+        fetched = (secret for key in list(self.fetched_keys.values()) for secret in key.secrets)
+        return [*secrets_in_environ(self.environ), *keys, *fetched]
 
 
 async def open_store(paths: Paths, environ: Mapping[str, str]) -> Store:

@@ -29,6 +29,13 @@ _MODES: dict[str, dict[str, Any]] = {
 }
 _OWN_VARIABLE = r"(ANTHROPIC|CLAUDE|DISABLE|ENABLE|OTEL|MCP|BASH|MAX|AWS|VERTEX|USE_BUILTIN)_\w+"
 _BLOCKING = ("PreToolUse", "PermissionRequest", "UserPromptSubmit", "Stop", "SubagentStop")
+# Not translated, since a helper's key may be for a gateway that only Claude Code knows of.
+_WAYS_TO_A_MODEL = {
+    "apiKeyHelper": "give its command to model.key_commands.ANTHROPIC_API_KEY",
+    "variable ANTHROPIC_BASE_URL": "export it",
+    "variable CLAUDE_CODE_USE_BEDROCK": 'set model.name to "bedrock/sonnet"',
+    "variable CLAUDE_CODE_USE_VERTEX": 'set model.name to "vertex/sonnet"',
+}
 # What `redea trust` or the sandbox already does.
 _IMPLIED = (
     "enableAllProjectMcpServers enabledMcpjsonServers disableAllHooks sandbox.enabled "
@@ -51,8 +58,10 @@ class _Context(NamedTuple):
         return Translated(Item(self.file, what, restricts=restricts), values)
 
     def refused(self, what: str, why: object, *, restricts: bool = False) -> Translated:
-        reason = str(why).rstrip(".")
-        return Translated(Item(self.file, what, "not supported", reason, restricts), {})
+        remedy = None if self.project else _WAYS_TO_A_MODEL.get(what)
+        reason = f"to use it in redea, {remedy}" if remedy else str(why).rstrip(".")
+        item = Item(self.file, what, "not supported", reason, restricts, bool(remedy))
+        return Translated(item, {})
 
 
 def translate_settings(path: Path, data: bytes, workspace: str, project: str) -> list[Translated]:

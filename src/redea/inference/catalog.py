@@ -90,6 +90,21 @@ def model_of_provider(provider: str, name: str, settings: Settings) -> str | Non
     return f"{provider}/{name}" if entry and name.startswith(entry.own_models) else None
 
 
+def default_model(provider: str, settings: Settings) -> str | None:
+    return _default_model(_table(settings), provider)
+
+
+def has_way_in(settings: Settings, environ: Environ) -> bool:
+    """Whether the chosen provider needs no key or has one. If none is chosen, whether any has."""
+    table = _table(settings)
+    if not settings[MODEL]:
+        offers = (_provider_values(table, name) for name in table.providers)
+        return any(_key_set(values, settings, environ) for values in offers)
+    values = _provider_values(table, provider_of(pick_model(settings, environ)))
+    needs_key = values.get("key_env") and values.get("login", "none") == "none"
+    return not needs_key or _key_set(values, settings, environ)
+
+
 def aliases_of(provider: str, settings: Settings) -> list[str]:
     return list(_table(settings).providers[provider].aliases)
 
@@ -245,6 +260,13 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
         if not address.endswith(provider.login_hosts):
             found["login"] = "none", f"the address is not {host}'s own"
     is_elsewhere = "key_required" not in found
+    # A route has one maker's format, but a gateway may have names of its own for those models.
+    own = provider.own_models if from_rules.route and not is_elsewhere else ()
+    if own and not any(part in model for part in own):
+        raise UsageError(
+            f"redea cannot reach {model} through {host}, only models such as "
+            f"{host}/{provider.default_model}. Choose one of those, or another provider."
+        )
     if is_elsewhere and "key_env" in rules and not rules["key_env"].by_user:
         found |= _without_own_keys(from_rules, provider, settings, environ)
     for field, value in provider.elsewhere.items() if is_elsewhere else ():

@@ -28,7 +28,7 @@ SAFETY = (
 QUOTA = (
     r"insufficient_quota|credit_balance_exhausted|spend_limit|usage[ _]limit|\bcode:1308\b"
     r"|credit balance is too low|insufficient (balance|credits)|billing_(error|hard_limit)"
-    r"|quota[^\n]{0,80}perday"
+    r"|quota[^\n]{0,80}perday|too many tokens per day"
 )
 RATE_LIMIT = r"rate[ _-]?limit|too many requests|ramp_limit|throttl|resource_exhausted"
 AUTH = r"authentication_error|permission_error|invalid_api_key|api key not valid|incorrect api key"

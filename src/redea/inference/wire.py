@@ -143,6 +143,8 @@ class HttpModel:
             return ProviderError("fatal", f"The proxy refused the request. {remedy}")
         if error.failure == "fatal" and response.status in (301, 302, 307, 308, 404, 405):
             return ProviderError("fatal", f"{error} (Check the model's name and {url}.)")
+        if error.failure == "model" and self._profile.route:  # the URL has the region and the id
+            error.args = (f"{error} (The request went to {url}.)",)
         return error
 
     def _with_remedy(self, error: ProviderError, key: Key) -> ProviderError:

@@ -13,3 +13,4 @@ class Item(Struct, frozen=True):
     state: State = "used"
     why: str = ""
     restricts: bool = False  # its author relies on it to keep the agent from something
+    reaches_model: bool = False  # it is how its author reaches a model

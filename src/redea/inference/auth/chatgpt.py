@@ -85,7 +85,7 @@ class Tokens(Struct, frozen=True):
     @property
     def key(self) -> Key:
         remedy = "Only Plus and Pro plans work in other apps. `redea login chatgpt` signs in again."
-        return Key(self.access_token, remedy=remedy, expires_at=self.expires_at)
+        return Key(self.access_token, "", remedy, self.expires_at, refresh_token=self.refresh_token)
 
 
 class OAuthError(ProviderError):
@@ -122,7 +122,10 @@ class ChatGptLogin:
         if (tokens := _read(self._tokens_file, Tokens)) is None:
             raise UsageError(f"You are not signed in with ChatGPT. {SIGN_IN}")
         if not tokens.refresh_token:
-            raise UsageError(f"Your sign-in with ChatGPT has expired or was revoked. {SIGN_IN}")
+            raise UsageError(
+                f"Your sign-in with ChatGPT has expired or was revoked. {SIGN_IN} "
+                "To go back to an API key, run `redea logout`."
+            )
         if tokens.resource != profile.base_url:
             raise UsageError(
                 f"Your sign-in with ChatGPT is for {tokens.resource} only, so it is not sent to "

@@ -63,7 +63,7 @@ class SignIn:
 
     def offer(self, address: str) -> bool:
         """Take an address that the browser was sent to, if it is the answer to this attempt."""
-        answer = dict(parse_qsl(address.strip().partition("?")[2]))
+        answer = dict(parse_qsl(address.strip().strip("\"'<>").partition("?")[2]))
         is_ours = secrets.compare_digest(ascii(answer.get("state")), ascii(self._state))
         if is_ours:
             self._answers.put(answer)

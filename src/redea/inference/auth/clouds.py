@@ -45,14 +45,16 @@ def _aws() -> Key:
 
 def _google() -> Key:
     from google import auth
-    from google.auth.exceptions import TransportError
+    from google.auth.exceptions import GoogleAuthError, TransportError
     from google.auth.transport.requests import Request
 
-    credentials, project = auth.default(["https://www.googleapis.com/auth/cloud-platform"])
     try:
+        credentials, project = auth.default(["https://www.googleapis.com/auth/cloud-platform"])
         credentials.refresh(Request())  # type: ignore[no-untyped-call]
     except TransportError as error:
         raise _UnreachableError(error) from None
+    except GoogleAuthError as error:  # with a cause after its message, it would print as a tuple
+        raise LookupError(*error.args[:1]) from None
     expires_at = credentials.expiry and credentials.expiry.replace(tzinfo=UTC).timestamp()
     return Key(str(credentials.token), expires_at=expires_at, location={"project": project or ""})
 
@@ -72,14 +74,34 @@ class Cloud(NamedTuple):
     module: str
     remedy: str
     find_key: Callable[[], Key]
+    file_variables: tuple[str, ...]  # that name the library's files
 
 
 CLOUDS = {
-    "aws": Cloud("AWS", "bedrock", "botocore", "run `aws sso login` for your AWS_PROFILE", _aws),
-    "google": Cloud(
-        "Google", "vertex", "google.auth", "run `gcloud auth application-default login`", _google
+    "aws": Cloud(
+        "AWS",
+        "bedrock",
+        "botocore",
+        "run `aws sso login` for your AWS_PROFILE",
+        _aws,
+        ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
     ),
-    "entra": Cloud("Entra", "entra", "azure.identity", "run `az login`", _entra),
+    "google": Cloud(
+        "Google",
+        "vertex",
+        "google.auth",
+        "run `gcloud auth application-default login`",
+        _google,
+        ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"),
+    ),
+    "entra": Cloud(
+        "Entra",
+        "entra",
+        "azure.identity",
+        "run `az login`",
+        _entra,
+        ("AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_CONFIG_DIR"),
+    ),
 }
 
 

@@ -5,6 +5,7 @@ import time
 from msgspec import Struct
 
 from redea.inference.profile import Profile
+from redea.redaction.shapes import Secret, named_secret
 
 _RENEWED_EARLY = 120  # seconds before it expires, to allow for a slow upload and a wrong clock
 
@@ -25,6 +26,7 @@ class Key(Struct, frozen=True):
     expires_at: float | None = None
     location: dict[str, str] = {}  # the region or project that its login is set up for
     aws: AwsIdentity | None = None  # with this, the key signs the request and is not sent
+    refresh_token: str = ""  # of its login. It is here only to be redacted
 
     def __repr__(self) -> str:
         return f"Key({self.variable})"
@@ -34,13 +36,18 @@ class Key(Struct, frozen=True):
         return self.expires_at is not None and self.expires_at - time.time() < _RENEWED_EARLY
 
     @property
-    def secrets(self) -> tuple[str, str]:
-        return self.value, (self.aws and self.aws.session_token) or ""
+    def secrets(self) -> list[Secret]:
+        values = {
+            self.variable or "login-key": self.value,
+            "login-session-token": self.aws and self.aws.session_token,
+            "login-refresh-token": self.refresh_token,
+        }
+        return [named_secret(name, value) for name, value in values.items() if value]
 
     def hidden_in(self, text: str) -> str:
         """Hide the key, which servers quote when they refuse it. A short one is a placeholder."""
         for secret in self.secrets:
-            text = text.replace(secret, "[key]") if len(secret) >= 8 else text
+            text = text.replace(secret.value, "[key]") if len(secret.value) >= 8 else text
         return text
 
     def headers(self, profile: Profile, url: str, body: bytes, region: str = "") -> dict[str, str]:

@@ -7,7 +7,7 @@ or is refused. The key is kept in memory only.
 import asyncio
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.errors import UsageError
+from redea.files import decode
 from redea.inference.auth.chatgpt import ChatGptLogin
 from redea.inference.auth.clouds import CLOUDS, Cloud
 from redea.inference.auth.key import Key
@@ -23,6 +24,7 @@ from redea.inference.contract import Failure, ProviderError
 from redea.inference.profile import Profile
 from redea.inference.settings import KEY_COMMANDS
 from redea.processes import Finished, capture
+from redea.redaction.shapes import Secret
 from redea.text import one_line
 
 COMMAND_SECONDS = 120  # enough for a password manager to ask for a fingerprint
@@ -39,14 +41,16 @@ class Keys:
         path: str = os.defpath,
         logins: Path | None = None,
         fetched: dict[tuple[str, ...], Key] | None = None,
+        hide: Callable[[list[Secret]], None] = lambda secrets: None,
     ) -> None:
         """`path` is the commands' PATH, and must hold no folder that the model can write to.
 
         `logins` is the folder of stored sign-ins. Sessions that share `fetched` share their keys.
+        `hide` is given each key from a command or a login, before that is used.
         """
         self.environ, self._commands, self._path = environ, commands or {}, path
         self._logins, self._fetched = logins, {} if fetched is None else fetched
-        self._lock = asyncio.Lock()
+        self._hide, self._lock = hide, asyncio.Lock()
 
     def check(self, profile: Profile) -> None:
         """Raise UsageError if the key is sure to be missing or unusable. Nothing is run."""
@@ -61,9 +65,13 @@ class Keys:
             if (not key.variable or profile.login == "aws") and not _is_installed(cloud.module):
                 other = "" if profile.login == "aws" else f", or set {variables}"
                 raise UsageError(
-                    f"{name} needs {cloud.title}'s library. Install redea with its "
-                    f"`{cloud.extra}` extra, as in pip install '.[{cloud.extra}]'{other}."
+                    f"{name} needs redea[{cloud.extra}]. From a clone: "
+                    f"uv tool install '.[{cloud.extra}]'{other}."
                 )
+            for variable in () if key.variable else cloud.file_variables:
+                # The library runs in /, since such a file can name a program for it to start.
+                if (path := self.environ.get(variable)) and not path.startswith(("/", "~", "$")):
+                    raise UsageError(f"{variable} must be an absolute path, not {path!r}.")
         elif profile.login == "chatgpt":
             self._chatgpt().require(profile)
         elif profile.key_required and not key.variable:
@@ -74,23 +82,27 @@ class Keys:
 
         Raises ProviderError if a command or a login fails.
         """
-        if profile.login == "chatgpt":  # another process may have renewed it, so it is never kept
-            return await asyncio.to_thread(self._chatgpt().key, profile, refused)
+        if profile.login == "chatgpt":  # another process may have renewed it, so it is read anew
+            key = await asyncio.to_thread(self._chatgpt().key, profile, refused)
+            return self._keep(("", profile.login), key)
         given = _given(profile, self.environ, self._commands)
         if given.value or not (given.variable or profile.login in CLOUDS):
             self.check(profile)
             return given
         source = given.variable, self._commands.get(given.variable, profile.login)
         async with self._lock:
-            key = self._fetched.get(source)
-            if key is None or key == refused or key.is_stale:
-                self._fetched.pop(source, None)
-                self.check(profile)
-                fetching = (
-                    self._from_command(given) if given.variable else self._from_cloud(profile)
-                )
-                key = self._fetched[source] = await fetching
-            return key
+            known = self._fetched.get(source)
+            if not (known is None or known == refused or known.is_stale):
+                return self._keep(source, known)
+            self._fetched.pop(source, None)
+            self.check(profile)
+            fetching = self._from_command(given) if given.variable else self._from_cloud(profile)
+            return self._keep(source, await fetching)
+
+    def _keep(self, source: tuple[str, str], key: Key) -> Key:
+        self._fetched[source] = key
+        self._hide(key.secrets)
+        return key
 
     def _chatgpt(self) -> ChatGptLogin:
         assert self._logins
@@ -99,7 +111,7 @@ class Keys:
     async def _from_command(self, given: Key) -> Key:
         source = _describe_command(given.variable)
         done = await self._run(["/bin/sh", "-c", self._commands[given.variable]], source)
-        key = replace(given, value=done.output.decode(errors="replace").strip())
+        key = replace(given, value=decode(done.output).strip())
         if done.status:
             said = one_line(key.hidden_in(done.errors.decode(errors="replace").strip()), 500)
             raise _no_key(source, f"exited with status {done.status}{said and f': {said}'}")
@@ -114,7 +126,7 @@ class Keys:
         if not done.status:
             remedy = f"Check what your {cloud.title} account may use, or {cloud.remedy}."
             return replace(msgspec.json.decode(done.output, type=Key), remedy=remedy)
-        said = one_line(done.errors.decode(errors="replace"), 1500).rstrip(".")
+        said = one_line(" ".join(done.errors.decode(errors="replace").split()), 1500).rstrip(".")
         if done.status == os.EX_TEMPFAIL:
             raise _no_key(source, f"got no answer: {said}.", "transient")
         other = "".join(f", or set {variable}" for variable in profile.key_env)
