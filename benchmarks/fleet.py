@@ -1,10 +1,13 @@
-"""The fleet under faults and under load: python -m benchmarks.fleet [chaos takeover scale]
+"""The fleet under faults and under load: python -m benchmarks.fleet [chaos partitions takeover …]
 
 It starts PostgreSQL and Temporal itself, and everything shares this machine.
 """
 
 import contextlib
+import itertools
 import os
+import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,6 +15,7 @@ from pathlib import Path
 import psycopg
 
 from benchmarks.engine import trial
+from benchmarks.hosts import Hosts, is_alone
 from tests.support import chaos as storm
 from tests.support.cli import bash, say, until
 from tests.support.fleet import Fleet
@@ -23,8 +27,26 @@ STEPS = 60
 
 def chaos():
     with trial() as redea:
-        tally = storm.run(Fleet(redea), 200, 4, None, every=4, pace=1)
+        faults = itertools.cycle(storm.FAULTS)
+        tally = storm.run(Fleet(redea), 200, 4, faults, every=6, pace=1, outage=60)
     print("chaos:", ", ".join(f"{name} {number}" for name, number in tally.items()))
+
+
+def partitions():
+    """Needs root. It runs itself again in a network namespace, as the host of the services."""
+    if not is_alone():
+        subprocess.run(
+            ["unshare", "--net", sys.executable, "-m", __spec__.name, "partitions"], check=True
+        )
+        return
+    with trial() as redea:
+        hosts, fleet = Hosts(redea.stack), Fleet(redea)
+        with (fleet.postgres.folder / "data/pg_hba.conf").open("a") as rules:
+            rules.write("host all all 10.9.0.0/16 scram-sha-256\n")
+        fleet.postgres.process.send_signal(signal.SIGHUP)
+        faults = itertools.cycle(storm.PARTITIONS)
+        tally = storm.run(fleet, 200, 3, faults, every=2, pace=2, hosts=hosts)
+    print("partitions:", ", ".join(f"{name} {number}" for name, number in tally.items()))
 
 
 def takeover():
@@ -146,5 +168,5 @@ def churn():
 
 
 if __name__ == "__main__":
-    for check in sys.argv[1:] or ["chaos", "takeover", "scale", "churn"]:
+    for check in sys.argv[1:] or ["chaos", "partitions", "takeover", "scale", "churn"]:
         globals()[check]()

@@ -1,5 +1,11 @@
 """Errors that are shown to a person as a message, never as a traceback."""
 
+from typing import Literal
+
+# What failed around a task: the provider for now, its key, the disk, a program that the set-up
+# needs, or this machine's access to the repository.
+Fault = Literal["outage", "key", "disk", "program", "fetch", "push"]
+
 
 class RedeaError(Exception):
     """Something failed. The message names the cause and the remedy."""
@@ -7,6 +13,14 @@ class RedeaError(Exception):
 
 class UsageError(RedeaError):
     """The arguments or settings are wrong, so trying again unchanged cannot help."""
+
+
+class EnvironmentFault(RedeaError):
+    """The task is not at fault, and may succeed later or on another machine."""
+
+    def __init__(self, fault: Fault, message: str) -> None:
+        super().__init__(message)
+        self.fault: Fault = fault
 
 
 def cause_of(error: OSError) -> str:

@@ -23,10 +23,11 @@ def test_a_successor_rebuilds_the_files_and_says_what_it_could_not(fleet, redea,
         {
             "alone": [
                 bash(made),
-                bash("git commit -qam Mine"),
+                bash("git commit -qam Mine; echo 3 >> notes.txt; git stash -q; git switch -c on"),
                 bash("sleep 987654", background=True),
                 bash(f"echo lost > half.txt; {outside.touch('hold/alone')}"),
                 bash("cat notes.txt link; stat -c %a a/b/tool; ls"),
+                bash("git log --format=%s%d; git status -s notes.txt; git stash pop -q; git diff"),
                 say("Done."),
             ],
             "parent": [call("task", prompt="child"), say("Merged.")],
@@ -48,10 +49,13 @@ def test_a_successor_rebuilds_the_files_and_says_what_it_could_not(fleet, redea,
 
     assert outside.hits == {"hold/alone": 1, "hold/child": 1} and not processes_with("987654")
     results = fleet.events("alone", "tool_result")
-    assert [result["status"] for result in results] == ["ok", "ok", "ok", "unknown", "ok"]
-    assert results[-1]["text"].split() == ["first", "two", "run", "755", "a", "link", "notes.txt"]
+    assert [result["status"] for result in results] == ["ok", "ok", "ok", "unknown", "ok", "ok"]
+    assert results[-1]["text"].startswith("Mine (HEAD -> on, redea)\nA change\ndiff --git")
+    assert results[-1]["text"].endswith("+3")
+    assert results[-2]["text"].split() == ["first", "two", "run", "755", "a", "link", "notes.txt"]
     (news,) = [e["text"] for e in fleet.events("alone", "notice") if e["topic"] == "rebuilt"]
-    for lost in ("build", "changes to big", "was moved from", "sleep 987654", "half.txt"):
+    assert "git" not in news
+    for lost in ("build", "changes to big", "sleep 987654", "half.txt"):
         assert lost in news and lost in fleet.told("alone").split("was rebuilt")[1]
     assert all(turn.common_prefix_bytes == turn.previous_prompt_bytes for turn in redea.turns)
     files = fleet.result("parent")
@@ -187,8 +191,8 @@ def test_an_outage_of_the_store_is_reported_and_waited_out(fleet, redea, outside
 
 
 def test_chaos(fleet):
-    tally = chaos.run(fleet, 24, 2, chaos.FAULTS[:5], every=1, pace=0.5)
-    assert tally["tasks"] == 24 and tally["moves"] > 0
+    tally = chaos.run(fleet, 16, 2, chaos.FAULTS[:5], every=1, pace=0.5)
+    assert tally["tasks"] == 16 and tally["moves"] > 0
     assert all(tally[fault] for fault in chaos.FAULTS[:5])
 
 

@@ -3,15 +3,15 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.server.test_page import DESKTOP, look, press, visit  # noqa: F401
 from tests.support import plans
+from tests.support.browser import DESKTOP, look, press
 from tests.support.cli import bash, say, until
 from tests.support.plans import sh
 
 pytestmark = pytest.mark.system
 
 
-def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):  # noqa: F811
+def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):
     server = serve([bash("echo 1 > a"), say("Made a."), bash("echo 2 > b"), say("Made b.")])
     server.begin()
     server.await_status("done")
@@ -32,7 +32,7 @@ def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):  # noqa: F
     assert (redea.read("seen"), redea.read("b")) == ("a\nseen\n", "2\n")
 
 
-def test_attempts_stand_side_by_side_and_one_is_picked(serve, redea, visit):  # noqa: F811
+def test_attempts_stand_side_by_side_and_one_is_picked(serve, redea, visit):
     model = plans.serve(redea, {"m1": [sh("echo short > a")], "m2": [sh("seq 3 > a")]})
     models = [f"--attempt-model=openai-chat/{name}" for name in model.plans]
     server = serve([], *model.flags, "--isolate", "--attempts=2", *models, "--verify=test -s a")

@@ -3,13 +3,13 @@
 import pytest
 
 from tests.doors import test_ports
-from tests.server.test_page import DESKTOP, press, visit  # noqa: F401
+from tests.support.browser import DESKTOP, press
 from tests.support.cli import say
 
 pytestmark = pytest.mark.system
 
 
-def test_a_port_is_offered_and_then_linked(serve, redea, visit):  # noqa: F811
+def test_a_port_is_offered_and_then_linked(serve, redea, visit):
     redea.write("index.html", "Hello")
     server = serve([test_ports.dev_server(test_ports.free_port()), say("It runs.")])
     server.begin()

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import io
 import json
 import shutil
 import signal
 import subprocess
+import tarfile
 import tempfile
 import threading
 from pathlib import Path
@@ -17,7 +19,9 @@ from redea.engine.services import open_store
 from redea.fleet.trial import Postgres, Temporal
 from redea.journal import contract as journal
 from tests.support.cli import REDEA, until
+from tests.support.git_server import PASSWORD, git_server
 
+NO_LOGIN, READER = {"GIT_CONFIG_GLOBAL": "/dev/null"}, {"GIT_USER": "reader"}  # for a worker
 _GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.org"]
 
 
@@ -35,6 +39,7 @@ class Fleet:
             stack.callback(service.stop, signal.SIGQUIT if service is self.postgres else 9)
             service.start()
         self.folder, self.flags, self.workers = redea.root / "fleet", [], []
+        self.source = ["--repo", "."]
         self.keys = {name: redea.env.pop(name) for name in list(redea.env) if "KEY" in name}
         redea.env["REDEA_STORE"] = self.postgres.url
         self._loop = asyncio.new_event_loop()
@@ -66,19 +71,38 @@ class Fleet:
         """Workers that start from now on use this model."""
         self.flags = self.redea.serve(scripts, **options)
 
-    def worker(self, *flags, slots=4, ready=True):
+    def serve_git(self):
+        """From now on, tasks name a copy of the repository on a server that wants a password."""
+        root = self.redea.root / "server"
+        root.mkdir()
+        port = self.redea.stack.enter_context(git_server(root))
+        self.origin, self.url = root / "private.git", f"http://127.0.0.1:{port}/private.git"
+        self.git("clone", "-q", "--bare", ".", str(self.origin))
+        self.git("config", "core.logAllRefUpdates", "always", cwd=self.origin)
+        helper = f"!f() {{ echo username=${{GIT_USER:-ada}}; echo password={PASSWORD}; }}; f"
+        (root / "login").write_text(f'[credential]\nhelper = "{helper}"\n')
+        self.keys["GIT_CONFIG_GLOBAL"] = str(root / "login")
+        self.source = ["--repo", self.url, "--ref", self.git("rev-parse", "HEAD")]
+
+    def branch(self, session):
+        """The files on a task's branch."""
+        words = ["git", "-C", self.origin, "archive", f"redea/{session}"]
+        with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(words))) as tree:
+            return {x.name: tree.extractfile(x).read().decode() for x in tree if x.isfile()}
+
+    def pushes(self, session):
+        """How often the server has moved a task's branch."""
+        return len((self.origin / "logs/refs/heads/redea" / session).read_text().splitlines())
+
+    def worker(self, *flags, slots=4, ready=True, env=None, through=()):
         home = self.redea.root / f"worker-{len(self.workers)}"
         home.mkdir()
-        own = [
-            "--set",
-            f"fleet.engine={self.temporal.address}",
-            "-C",
-            str(self.folder),
-        ]
+        own = ["--slots", str(slots), "--set", f"fleet.engine={self.temporal.address}"]
+        own += ["-C", str(self.folder)]
         with (home / "log").open("w") as log:
             process = subprocess.Popen(
-                [*REDEA, "worker", "--slots", str(slots), *self.flags, *own, *map(str, flags)],
-                env=self.redea.env | self.keys | {"REDEA_HOME": str(home)},
+                [*through, *REDEA, "worker", *self.flags, *own, *map(str, flags)],
+                env=self.redea.env | self.keys | {"REDEA_HOME": str(home)} | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stderr=log,
             )
@@ -91,13 +115,13 @@ class Fleet:
             assert process.poll() is None, process.said()
         return process
 
-    def submit(self, *names, **fields):
+    def submit(self, *names, flags=(), **fields):
         """A task for each name, which is also its prompt and so chooses its script."""
-        self.submit_all([{"session": name, "prompt": name, **fields} for name in names])
+        self.submit_all([{"session": name, "prompt": name, **fields} for name in names], *flags)
 
-    def submit_all(self, tasks):
+    def submit_all(self, tasks, *flags):
         lines = "".join(json.dumps(task) + "\n" for task in tasks)
-        return self.redea("submit", "--repo", ".", "--tasks", "-", stdin=lines.encode())
+        return self.redea("submit", *self.source, *flags, "--tasks", "-", stdin=lines.encode())
 
     def events(self, session, kind=None):
         async def collect():

@@ -14,15 +14,19 @@ PASSWORD = "tr0ub4dor-and-3-horses"
 
 @contextlib.contextmanager
 def git_server(root, tls=None):
-    """Yields the port. `root / "app.git"` has one commit."""
+    """Yields the port. `root / "app.git"` has one commit. Of its users, `reader` cannot push."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            login = base64.b64encode(f"ada:{PASSWORD}".encode()).decode()
+            logins = (f"{user}:{PASSWORD}".encode() for user in ("ada", "reader"))
+            login, reader = (base64.b64encode(one).decode() for one in logins)
             body = self.body()
             if self.path.startswith("/old.git/"):
                 return self.answer(301, [f"Location: {self.path.replace('old', 'app', 1)}"])
-            if self.headers["Authorization"] != f"Basic {login}":
+            if self.headers["Authorization"] == f"Basic {reader}":
+                if "receive-pack" in self.path:
+                    return self.answer(403, [])
+            elif self.headers["Authorization"] != f"Basic {login}":
                 return self.answer(401, ['WWW-Authenticate: Basic realm="git"'])
             path, _, query = self.path.partition("?")
             env = {
@@ -42,6 +46,9 @@ def git_server(root, tls=None):
             return self.answer(200, head.decode().split("\r\n"), content)
 
         do_POST = do_GET
+
+        def log_message(self, *words):
+            pass
 
         def body(self):
             if self.headers["Transfer-Encoding"] != "chunked":

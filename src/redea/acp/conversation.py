@@ -179,7 +179,7 @@ class Conversation:
         ended = self._ended
         if self._cancelled:
             return "cancelled"
-        if ended and ended.cause:
+        if ended and ended.cause in _STOPS_BY_CAUSE:
             return _STOPS_BY_CAUSE[ended.cause]
         if ended and ended.outcome == "failed":
             raise RedeaError(ended.text)

@@ -6,7 +6,16 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from redea.cli.command import SESSION, Arguments, argument, command, find_session, text_of
+from redea.cli.batches import BATCH, interrupt_batch, refuse_beside_batch
+from redea.cli.command import (
+    SESSION,
+    SESSION_OR_LAST,
+    Arguments,
+    argument,
+    command,
+    find_session,
+    text_of,
+)
 from redea.cli.progress import Progress
 from redea.cli.prompts import IMAGE, read_prompt
 from redea.config.options import Options
@@ -122,8 +131,15 @@ async def settle(args: Arguments) -> int:
         return 0
 
 
-@command(SESSION)
+@command(SESSION_OR_LAST[0], BATCH)
 async def interrupt(args: Arguments) -> int:
+    if args.batch is not None:
+        refuse_beside_batch(args.id)
+        async with LocalClient.connect() as client:
+            await interrupt_batch(client, args.batch, _DELIVERY_TIME)
+        return 0
+    if args.id is None:
+        raise UsageError("Give a session's ID, or --batch NAME. `redea sessions` lists them.")
     async with _target(args) as target:
         client, session, status = target.client, target.session, target.status
         owner = await client.owner(session)
@@ -137,6 +153,8 @@ async def interrupt(args: Arguments) -> int:
             target.tell("Its worker does not answer. The next one to take it will stop it.")
         elif status.busy or await client.head(session) > status.seq:
             target.tell(f"Interrupted session {session}.")
+            if status.batch:
+                target.tell(f"To stop its whole batch: redea interrupt --batch {status.batch}")
         else:
             target.tell(f"Session {session} is not running, though {owner} has it open.")
         return 0

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from redea.cli.batches import BATCH_LIMITS, limit_layers
 from redea.cli.command import (
     SETTING_FLAGS,
     Arguments,
@@ -20,14 +21,14 @@ from redea.cli.command import (
 )
 from redea.cli.prompts import IMAGE, read_prompt
 from redea.config.declarations import FLEET_FOLDER
-from redea.config.paths import find_paths
+from redea.config.paths import find_paths, local_user
 from redea.errors import UsageError
 from redea.files import decode
 from redea.fleet import trial
-from redea.fleet.tasks import Submission, Submitter, Task
 from redea.inference.settings import MODEL
 from redea.nested import parse_json, without_comments
 from redea.service.local import LocalClient
+from redea.service.tasks import OTHER_WORK, Submission, Submitter, Task
 from redea.settings.layers import Layer
 
 _LARGEST_FILE = 64 << 20
@@ -54,6 +55,9 @@ def _require_extra() -> None:
     argument("--ref", metavar="REF", help="a branch, tag or commit; by default HEAD"),
     argument("--session", metavar="ID", help="name the session; if it exists, nothing is added"),
     argument("--tasks", metavar="FILE", help="JSON Lines, a task each; - reads standard input"),
+    argument("--batch", metavar="NAME", help="add the tasks to this batch"),
+    *BATCH_LIMITS,
+    argument("--push", action="store_true", help="a task that is done becomes redea/SESSION"),
     argument("--workflow", metavar="NAME", help="one of the workers' workflows, for a prompt"),
     argument("--arguments", default="{}", metavar="JSON", help="the workflow's, as an object"),
     IMAGE,
@@ -69,9 +73,18 @@ async def submit(args: Arguments) -> int:
         flags = _from_flags(args, prompt.text if prompt else None)
         tasks = {"": flags} if args.tasks is None else dict(_from_file(args.tasks, flags))
         named = {MODEL.key: model} if (model := os.environ.get("REDEA_MODEL")) else {}
-        layers = [Layer("$REDEA_MODEL", named), *args.layers]
-        submitter = Submitter(client.services, layers, prompt.images if prompt else ())
-        checked = await _checked(client, submitter, tasks)
+        layers = [Layer("$REDEA_MODEL", named), *args.layers, *limit_layers(args)]
+        # A file of tasks under one name is a batch of that name.
+        batch = args.session if args.batch is None and args.tasks else args.batch
+        images = prompt.images if prompt else ()
+        submitter = Submitter(client.services, layers, local_user(), batch, images)
+        name = client.session_name(args.session)
+        if args.tasks is None and await submitter.exists(name):
+            if not await submitter.is_same(flags, name):
+                remark(f"Session {name} {OTHER_WORK}. These are not used.")
+            checked: dict[str, Submission | None] = {name: None}
+        else:
+            checked = await submitter.check_all(tasks)
         for session, task in checked.items():
             new = task is not None and await submitter.submit(task, blobs)
             print(as_json({"id": session, "new": new}) if args.json else session, flush=True)
@@ -80,42 +93,13 @@ async def submit(args: Arguments) -> int:
     return 0
 
 
-async def _checked(
-    client: LocalClient, submitter: Submitter, tasks: dict[str, Task]
-) -> dict[str, Submission | None]:
-    """Check every task before any is submitted, so that a bad line leaves nothing half done.
-
-    A task whose session exists maps to None.
-    """
-    checked: dict[str, Submission | None] = {}
-    for place, task in tasks.items():
-        try:
-            session = client.session_name(task.session)
-            if session in checked:
-                raise UsageError(f"An earlier line also names the session {session}.")
-            exists = await submitter.exists(session)
-            if exists and not await submitter.is_same(task, session):
-                clash = f"Session {session} exists with another prompt, repository, ref or setting."
-                if place:
-                    raise UsageError(
-                        f"{clash} Add new lines at the end of the file, or give each a session of "
-                        "its own. Nothing was submitted."
-                    )
-                remark(f"{clash} These are not used.")
-            checked[session] = None if exists else await submitter.check(task, session)
-        except UsageError as error:
-            raise UsageError(f"{place}{error}") from None
-    return checked
-
-
 def _from_flags(args: Arguments, prompt: str | None) -> Task:
     try:
         arguments = parse_json(text_of(args.arguments), dict[str, object])
     except ValueError as error:
         raise UsageError(f'--arguments takes JSON such as {{"version": "1.0"}}: {error}.') from None
-    return Task(
-        prompt, args.repo or args.workspace, args.ref, args.session, {}, args.workflow, arguments
-    )
+    repo = args.repo or args.workspace
+    return Task(prompt, repo, args.ref, args.session, {}, args.workflow, arguments, args.push)
 
 
 def _from_file(path: str, flags: Task) -> Iterator[tuple[str, Task]]:

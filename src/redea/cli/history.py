@@ -7,6 +7,7 @@ from collections import Counter
 
 import msgspec
 
+from redea.cli.batches import BATCH, print_batch, refuse_beside_batch
 from redea.cli.command import (
     JSON,
     SESSION,
@@ -25,6 +26,7 @@ from redea.config.paths import local_user
 from redea.errors import UsageError
 from redea.service.local import LocalClient
 from redea.text import count, one_line, safe, table
+from redea.views.batches import STATUSES
 from redea.views.rewinds import (
     GIT_REMEDY,
     LEFT_REMEDY,
@@ -55,11 +57,25 @@ _VERDICTS = {
     JSON,
     argument("-C", "--workspace", metavar="DIR", help="only those of this folder"),
     argument("--all", action="store_true", help="subagents too"),
+    BATCH,
+    argument(
+        "--status",
+        action="append",
+        default=[],
+        choices=[*STATUSES, "crashed"],
+        metavar="STATUS",
+        help="only those with this status, such as failed",
+    ),
 )
 async def sessions(args: Arguments) -> int:
     workspace = os.path.realpath(args.workspace) if args.workspace else None
     async with LocalClient.connect() as client:
+        if args.batch is not None:
+            refuse_beside_batch(workspace, args.all)
+            await print_batch(client, args.batch, args.status, json=args.json)
+            return 0
         rows = await client.sessions(workspace, subagents=args.all)
+    rows = [row for row in rows if not args.status or row.status in args.status]
     if args.json:
         print(as_json(rows))
     elif rows:
@@ -74,6 +90,8 @@ async def sessions(args: Arguments) -> int:
             for r in rows
         ]
         say(table([["ID", "STATUS", "UPDATED", "WORKSPACE", "PROMPT"], *cells]))
+    elif args.status:
+        warn(f"No session is {' or '.join(args.status)}.")
     else:
         where = f" in {workspace}" if workspace else ""
         print(f'No sessions{where} yet. Start one with: redea run "PROMPT"', file=sys.stderr)
@@ -131,9 +149,13 @@ async def log(args: Arguments) -> int:
     return 0
 
 
-@command(*SESSION_OR_LAST, JSON)
+@command(*SESSION_OR_LAST, BATCH, JSON)
 async def stats(args: Arguments) -> int:
     async with LocalClient.connect() as client:
+        if args.batch is not None:
+            refuse_beside_batch(args.id, args.last)
+            await print_batch(client, args.batch, [], json=args.json, totals=True)
+            return 0
         found = await client.stats(await chosen_session(client, args.id, args.last))
     if args.json:
         print(as_json(found))

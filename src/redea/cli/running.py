@@ -8,6 +8,15 @@ import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 
+from redea.cli.batches import (
+    BATCH,
+    BATCH_LIMITS,
+    explain_hold_ups,
+    limit_layers,
+    print_batch,
+    refuse_beside_batch,
+    retry_batch,
+)
 from redea.cli.command import (
     SESSION_OR_LAST,
     SETTING_FLAGS,
@@ -29,6 +38,7 @@ from redea.config.loading import from_layers
 from redea.directors.builtin import GOAL, VERIFY
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
+from redea.service.batches import Batches
 from redea.service.local import LocalClient, NotRunning
 from redea.service.manager import Start
 from redea.session.events import AttemptEnded, AttemptsStarted, Event, RunEnded
@@ -66,8 +76,12 @@ async def run(args: Arguments) -> int:
         return await start_and_follow(client, session, start, json=args.json)
 
 
-@command(*SESSION_OR_LAST, *_SHARED)
+@command(*SESSION_OR_LAST, *_SHARED, BATCH, *BATCH_LIMITS)
 async def resume(args: Arguments) -> int:
+    if args.batch is not None:
+        return await _resume_batch(args)
+    if limit_layers(args):
+        raise UsageError("A batch's limits need a batch. Name one with --batch.")
     # With --last, a lone word is the prompt.
     given, words = (None, args.id) if args.last and args.prompt is None else (args.id, args.prompt)
     async with LocalClient.connect() as client:
@@ -79,18 +93,54 @@ async def resume(args: Arguments) -> int:
         return await start_and_follow(client, session, start, json=args.json)
 
 
+async def _resume_batch(args: Arguments) -> int:
+    """Retry a batch's tasks that have stopped, and wait for all. A lone word is the prompt."""
+    refuse_beside_batch(args.prompt, args.last, args.workspace)
+    async with LocalClient.connect() as client:
+        refuse_beside_batch(args.id and await client.head(args.id))
+        layers = [*args.layers, *limit_layers(args)]
+        await retry_batch(client, args.batch, Start(*read_prompt(args, args.id), layers=layers))
+        return await _wait_for_batch(client, args.batch, json=args.json)
+
+
 @command(
-    argument("ids", nargs="+", metavar="ID", help="with several, print a line as each one ends"),
+    argument("ids", nargs="*", metavar="ID", help="with several, print a line as each one ends"),
+    BATCH,
     _EVENTS,
 )
 async def wait(args: Arguments) -> int:
     async with LocalClient.connect() as client:
+        if args.batch is not None:
+            refuse_beside_batch(args.ids)
+            return await _wait_for_batch(client, args.batch, json=args.json)
+        if not args.ids:
+            raise UsageError("Give sessions' IDs, or --batch NAME. `redea sessions` lists them.")
         sessions = list(dict.fromkeys([await find_session(client, given) for given in args.ids]))
+        if len(sessions) > 1:
+            return await _wait_for_all(client, sessions, json=args.json)
         async with _explaining_delays(client, sessions):
-            if len(sessions) == 1:
-                return await _follow(client, sessions[0], 0, json=args.json)
-            ends = (_print_end(client, session, json=args.json) for session in sessions)
-            return next((status for status in await asyncio.gather(*ends) if status != 0), 0)
+            return await _follow(client, sessions[0], 0, json=args.json)
+
+
+async def _wait_for_all(client: LocalClient, sessions: list[str], *, json: bool) -> int:
+    """Print a line as each ends. Returns the exit status of the first that is not done."""
+    async with _explaining_delays(client, sessions):
+        ends = (_print_end(client, session, json=json) for session in sessions)
+        return next((status for status in await asyncio.gather(*ends) if status != 0), 0)
+
+
+async def _wait_for_batch(client: LocalClient, name: str, *, json: bool) -> int:
+    batches = Batches(client)
+    tasks = await batches.tasks(name)
+    explaining = asyncio.create_task(explain_hold_ups(batches, name))
+    try:
+        status = await _wait_for_all(client, tasks, json=json)
+    finally:
+        explaining.cancel()
+    if not json:
+        print()
+        await print_batch(client, name, [], json=False)
+    return status
 
 
 async def refuse_late_flags(

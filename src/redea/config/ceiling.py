@@ -1,11 +1,21 @@
 """A server's or a worker's own settings, as the most that any of its sessions may have."""
 
+import fnmatch
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from redea.config.declarations import BUILTIN_TOOLS
+import msgspec
+
+from redea.config.declarations import (
+    BUILTIN_TOOLS,
+    FLEET_ENVIRONMENTS,
+    FLEET_REPOS,
+    PROCESS_SETTINGS,
+    SETUP,
+)
 from redea.config.loading import (
     REGISTRY,
     Configuration,
@@ -28,15 +38,17 @@ from redea.inference.settings import BASE_URL, EFFORT, MODEL, TOOL_PROTOCOL
 from redea.policy.judge import Policy, Subject
 from redea.policy.settings import MODE, without_void_rules
 from redea.sandbox.settings import BACKEND
-from redea.session.settings import ATTEMPT_COUNT, DEADLINE, MAX_COST, MAX_STEPS
+from redea.session.settings import ATTEMPT_COUNT, DEADLINE, MAX_COST, MAX_STEPS, RETRIES
 from redea.session.state import State
 from redea.settings.declare import Setting, Settings
 from redea.settings.layers import Layer
+from redea.text import one_line
 from redea.tools.catalog import NAMES
 
 DEFAULT_BUDGETS: dict[Setting[Any], float] = {MAX_STEPS: 2000, MAX_COST: 200.0, DEADLINE: 86400.0}
 # These choose how a session works, and give it no authority.
-_FREE = (EFFORT, TOOL_PROTOCOL, PLAN, GOAL, SCHEMA, VERIFY, ATTEMPT_COUNT)
+_FREE = (EFFORT, TOOL_PROTOCOL, PLAN, GOAL, SCHEMA, VERIFY, SETUP, ATTEMPT_COUNT)
+_WORKER_RETRIES = 2  # before a task gives up its slot, and waits for the provider in the queue
 _AUTHORITY_GROUPS = {
     "mode",
     "policy",
@@ -58,6 +70,12 @@ class AboveCeiling(RedeaError):
     """A session or a command asks for more than the server's own settings allow."""
 
 
+def matches_repo(repo: str, pattern: str) -> bool:
+    """Whether a pattern covers a repository. `..` could lead out of what it means to cover."""
+    climbs = re.search(r"(^|[/:])(\.|%2e){2}(/|%2f|$)", repo, re.IGNORECASE)
+    return pattern == "*" or (fnmatch.fnmatchcase(repo, pattern) and not climbs)
+
+
 class Ceiling:
     """Reads and checks the settings of a server or a worker, and adds the default budgets."""
 
@@ -75,6 +93,9 @@ class Ceiling:
         self.layers = [*layers, Layer("the default budgets", budgets, "other")]
         found = self._configure({}, self.layers)
         self.settings, self.warnings = found.settings, found.warnings
+
+    def allows_repo(self, repo: str) -> bool:
+        return any(matches_repo(repo, pattern) for pattern in self.settings[FLEET_REPOS])
 
     def describe_budgets(self) -> str:
         limits = ((setting.key, self.settings[setting]) for setting in DEFAULT_BUDGETS)
@@ -95,41 +116,73 @@ class Ceiling:
 class WorkerCeiling(Ceiling):
     """A task starts from the worker's settings, and gets what it asks for within them."""
 
+    def __init__(
+        self, paths: Paths, environ: Mapping[str, str], workspace: str, layers: Sequence[Layer]
+    ) -> None:
+        given = configure(paths, environ, workspace, {}, layers).settings
+        retries = {} if RETRIES.key in given.values else {RETRIES.key: _WORKER_RETRIES}
+        super().__init__(paths, environ, workspace, [*layers, Layer("the fleet", retries, "other")])
+        self._with_layers = partial(WorkerCeiling, paths, environ, workspace)
+        self.environments = [
+            (table["repo"], _environment(table)) for table in self.settings[FLEET_ENVIRONMENTS]
+        ]
+
+    def for_repo(self, repo: str) -> "WorkerCeiling":
+        """This ceiling, with the environments whose pattern covers a repository."""
+        added = [layer for pattern, layer in self.environments if matches_repo(repo, pattern)]
+        return self._with_layers([*self.layers, *added]) if added else self
+
     def configure(self, state: State, layers: Sequence[Layer]) -> Configuration:
         recorded, warnings = without_void_rules(state.requested_settings)
         requested_settings = recordable(
             from_layers(Layer("the session", recorded, "other"), *layers)
         )
         wanted = from_layers(Layer("the session", requested_settings, "other"))
-        if wanted[VERIFY] and wanted[VERIFY] != self.settings[VERIFY]:
-            wanted = wanted.replaced({VERIFY.key: self._with_own_check(wanted[VERIFY] or "")})
-        elif not state.workflow:  # an empty command must not switch the worker's own check off
-            wanted = wanted.replaced({VERIFY.key: self.settings[VERIFY]})
-        settings, refused = self._narrow(wanted)
-        warning = (
-            f"A task cannot go beyond the worker's settings, which hold for: {', '.join(refused)}."
-        )
-        return Configuration(
-            settings, [*warnings, warning] if refused else warnings, requested_settings
-        )
+        commands = {SETUP.key: self._after_own(SETUP, wanted[SETUP])}
+        if wanted[VERIFY] or not state.workflow:
+            commands[VERIFY.key] = self._after_own(VERIFY, wanted[VERIFY])
+        settings, refused = self._narrow(wanted.replaced(commands))
+        warnings += [
+            f"The task asks for {key} = {_shown(requested_settings[key])}, which goes beyond the "
+            "worker's settings, so the worker's value holds."
+            for key in refused
+        ]
+        return Configuration(settings, warnings, requested_settings)
 
-    def _with_own_check(self, command: str) -> str:
-        """The task's check, after the worker's own if it has one.
+    def _after_own(self, setting: Setting[str | None], command: str | None) -> str | None:
+        """The task's check or set-up, after the worker's own if it has one.
 
-        A check runs without a question, so it must be a command that would need none.
+        Both run without a question, so each must be a command that would need none.
         """
         own = self.settings
+        if not command or command == own[setting]:  # an empty one does not switch ours off
+            return own[setting]
         policy = Policy(
             own, mode_of(own), self.workspace, confined=own[BACKEND] != "none", tools=NAMES
         )
         verdict = policy.judge(Subject("bash", command, (), (), self.workspace, harmless=False))
         if verdict.decision != "allow":
+            what = f"{setting.flag} command" if setting.flag else setting.key
             raise UsageError(
-                f"The worker does not allow the task's --verify command. {verdict.reason} "
+                f"The worker does not allow the task's {what}. {verdict.reason} "
                 "Resume with another, or change the workers' policy."
             )
-        both = (f"bash -c {shlex.quote(check)}" for check in (own[VERIFY] or "", command))
-        return " && ".join(both) if own[VERIFY] else command
+        both = (f"bash -c {shlex.quote(one)}" for one in (own[setting] or "", command))
+        return " && ".join(both) if own[setting] else command
+
+
+def _environment(table: Mapping[str, Any]) -> Layer:
+    """One table of `fleet.environments`, whose lists add to the worker's own."""
+    values = {key: value for key, value in table.items() if key != "repo"}
+    layer = Layer(f"{FLEET_ENVIRONMENTS.key} for {table['repo']}", values, "other", adds=True)
+    given = from_layers(layer).values
+    if key := next((setting.key for setting in PROCESS_SETTINGS if setting.key in given), None):
+        raise UsageError(f"{layer.label}: `{key}` holds for the whole worker. Move it out.")
+    return layer
+
+
+def _shown(value: object) -> str:
+    return one_line(msgspec.json.encode(value).decode(), 120)
 
 
 class ServerCeiling(Ceiling):

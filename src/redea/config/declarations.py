@@ -13,6 +13,11 @@ def _check_tools(names: tuple[str, ...] | None) -> None:
         raise ValueError(f"there is no tool `{name}`. They are: {', '.join(NAMES)}")
 
 
+def _check_environments(tables: tuple[dict[str, Any], ...]) -> None:
+    if not all(isinstance(table.get("repo"), str) for table in tables):
+        raise ValueError('give each table a `repo`, such as "https://github.com/acme/*"')
+
+
 GRACE: Setting[float] = Setting(
     "run.grace",
     Annotated[float, Meta(ge=0, le=1e9)],
@@ -61,6 +66,29 @@ FLEET_REPOS: Setting[tuple[str, ...]] = Setting(
     'The repositories that a worker may fetch, as patterns such as "https://github.com/acme/*".',
     recorded=False,
 )
+FLEET_ENVIRONMENTS: Setting[tuple[dict[str, Any], ...]] = Setting(
+    "fleet.environments",
+    tuple[dict[str, Any], ...],
+    (),
+    "Tables of settings that a worker adds to its own for the repositories that match their "
+    "`repo`, such as hosts, variables and `setup.command`.",
+    check=_check_environments,
+    recorded=False,
+)
+FLEET_FREE_MB: Setting[int] = Setting(
+    "fleet.min_free_mb",
+    Annotated[int, Meta(ge=0)],
+    200,
+    "With less room than this in `fleet.folder`, a worker hands its tasks back and takes none.",
+    recorded=False,
+)
+FLEET_PATIENCE: Setting[float] = Setting(
+    "fleet.patience",
+    Annotated[float, Meta(ge=0, le=1e9)],
+    600.0,
+    "Seconds after which a task fails if every worker still hands it back.",
+    recorded=False,
+)
 FLEET_WORKFLOWS: Setting[tuple[str, ...]] = Setting(
     "fleet.workflows",
     tuple[str, ...],
@@ -76,7 +104,35 @@ QUOTA: Setting[str | None] = Setting(
     recorded=False,
 )
 # These configure a worker or a command, so a session refuses a change to them.
-PROCESS_SETTINGS = (ENGINE, FLEET_FOLDER, FLEET_REPOS, FLEET_WORKFLOWS, QUOTA)
+PROCESS_SETTINGS = (
+    *(ENGINE, FLEET_FOLDER, FLEET_REPOS, FLEET_ENVIRONMENTS, FLEET_FREE_MB, FLEET_PATIENCE),
+    *(FLEET_WORKFLOWS, QUOTA),
+)
+
+BATCH_COST: Setting[float | None] = Setting(
+    "batch.cost",
+    Annotated[float, Meta(gt=0, le=1e9)],
+    None,
+    "For a task in a batch: stop once the batch has cost this many US dollars in all.",
+    guard=lower,
+    inherited=False,
+)
+BATCH_CONCURRENCY: Setting[int | None] = Setting(
+    "batch.concurrency",
+    Annotated[int, Meta(ge=1)],
+    None,
+    "For a task in a batch: start only while fewer than this many of its tasks are under way.",
+    guard=lower,
+    inherited=False,
+)
+SETUP: Setting[str | None] = Setting(
+    "setup.command",
+    str,
+    None,
+    "Runs in the sandbox before the first step of a task or an isolated session, and after its "
+    "files are rebuilt. In your own folder it runs only if you give it with --set.",
+    inherited=False,
+)
 
 BUILTIN_TOOLS: Setting[tuple[str, ...] | None] = Setting(
     "tools.builtin",

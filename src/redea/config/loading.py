@@ -238,9 +238,11 @@ def check_models(settings: Settings, paths: Paths, environ: Mapping[str, str]) -
     for name in filter(None, [settings[MODEL], settings[FALLBACK], settings[SUMMARISER]]):
         profile = catalog.resolve(name, settings, environ)
         check_model(profile, Keys(environ, settings[KEY_COMMANDS], logins=paths.logins))
-        if settings[MAX_COST] is not None and price_of(profile, settings) is None:
+        has_limit = settings[MAX_COST] or settings[declarations.BATCH_COST]
+        if has_limit and price_of(profile, settings) is None:
+            flag = "--max-cost" if settings[MAX_COST] else "--batch-cost"
             raise UsageError(
-                f"--max-cost needs the price of {name}, which is unknown. Give it in dollars "
+                f"{flag} needs the price of {name}, which is unknown. Give it in dollars "
                 "for a million tokens: --set 'model.price={input = 3, output = 15}'."
             )
 

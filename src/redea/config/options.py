@@ -32,6 +32,9 @@ class Options(Struct, frozen=True, eq=False):
     approval_wait: float = 0.0  # seconds that a run waits for a person before it ends as waiting
     supervised: bool = False  # a server runs it, and goes on with it after a restart
     hostile_project: bool = False  # load none of the project's code, and grant no host
+    # A fault of the provider or the machine ends a run as waiting, for a worker to go on with.
+    puts_off_faults: bool = False
+    check_machine: Callable[[], None] | None = None  # before each request; raises EnvironmentFault
     needs_model: bool = True  # False if it is opened only to work on its files
     # Replaces the usual layering where a server, a worker or a parent limits the settings.
     configure: Callable[[State, Sequence[Layer]], Configuration] | None = None

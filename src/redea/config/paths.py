@@ -21,7 +21,8 @@ class Paths(Struct, frozen=True):
     data: Path
     cache: Path
     home: Path
-    scratch: Path | None = None  # on a worker, one session's folder, which replaces the last two
+    scratch: Path | None = None  # on a worker, one session's folder, for its data and caches
+    shared_packages: str = ""  # on a worker, the package caches of the session's repository
 
     @property
     def config_file(self) -> Path:

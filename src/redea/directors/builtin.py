@@ -123,7 +123,8 @@ class Verify(Director):
         if self.failures < self.attempts:
             return Continue(f"The task is done only when `{self.command}` passes:\n{ran.output}")
         self.failures = 0
-        return Fail(f"`{self.command}` failed {self.attempts} times. The last time:\n{ran.output}")
+        often = f" {self.attempts} times. The last time" if self.attempts > 1 else ""
+        return Fail(f"`{self.command}` failed{often}:\n{ran.output}")
 
 
 class Goal(Director):

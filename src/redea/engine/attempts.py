@@ -9,14 +9,15 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 
+from msgspec.structs import astuple
+
 from redea.config.declarations import ATTEMPT_MODELS
 from redea.config.loading import attempt_settings
-from redea.diff import edits, is_text, lines_of
 from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
 from redea.engine.fork import fork_attempt
 from redea.engine.held import asking_receiver, holding_receiver
-from redea.engine.history.changes import Since, in_copy
+from redea.engine.history.changes import Since, in_copy, size_of
 from redea.engine.idle import catch_up
 from redea.engine.log import Log, load
 from redea.engine.merging import Receiver, Work, plan_merge
@@ -31,7 +32,7 @@ from redea.session.settings import ATTEMPT_COUNT
 from redea.settings.declare import Settings
 from redea.text import abridged
 from redea.views.merges import MergeReport, MergeRequest, merge_for_model
-from redea.workspace.contract import has_bytes, is_folder, net
+from redea.workspace.contract import net
 
 _LISTED_FILES = 40
 
@@ -87,14 +88,14 @@ class AttemptRunner:
         ended = await self._children.run(reporter, name, None, configure, leader)
         if not await self._will_go_on(ended):
             store = runtime.services.store
-            size = await _size(store, (await _work_done(store, name)).net_changes())
+            size = astuple(await size_of(store, (await _work_done(store, name)).net_changes()))
             event = e.AttemptEnded(name, ended.outcome, ended.text, ended.changed_checks, *size)
             self._log.record(event)
             await self._log.commit()
 
     async def _will_go_on(self, ended: e.RunEnded) -> bool:
-        """Whether it waits for a larger budget, or for an answer that it will get."""
-        if ended.outcome != "waiting":
+        """Whether it waits for a larger budget, the provider, or an answer that it will get."""
+        if ended.outcome != "waiting" or ended.cause:
             return self._children.is_paused(ended)
         is_asking = any(r.call == ended.session for r in self._log.state.approvals.values())
         return is_asking or bool(await self._runtime.services.store.inbox(ended.session))
@@ -191,19 +192,3 @@ def _chosen_event(name: str, report: MergeReport, actor: str = "") -> e.AttemptC
 async def _work_done(store: Store, name: str) -> Since:
     ledger = (await load(store, name)).ledger
     return await in_copy(store, name, ledger, ledger.copied_at)
-
-
-async def _size(store: Store, changes: Sequence[Change]) -> tuple[int, int, int]:
-    """The number of files that git would show as changed, and of lines added and removed."""
-    files = [c for c in changes if not (c.ignored or is_folder(c.after or c.before))]
-    added = removed = 0
-    for change in files:
-        old, new = [
-            (await store.blob(side.digest) if side and has_bytes(side) else None) or b""
-            for side in (change.before, change.after)
-        ]
-        if is_text(old) and is_text(new):
-            for edit in await asyncio.to_thread(edits, lines_of(old), lines_of(new)):
-                added += edit.new_end - edit.new_start
-                removed += edit.end - edit.start
-    return len(files), added, removed

@@ -64,9 +64,13 @@ class Children:
                         await asyncio.wait_for(leader.has_answered.wait(), _WAIT_FOR_CACHE)
                 options, parent = self._options(settings, log), self._as_parent(key, log)
                 prompt = None if log.ledger.seq else prompt
-                return await self._run_child(
+                ended = await self._run_child(
                     runtime.services, log, options, workspace, parent, prompt
                 )
+                if ended.outcome == "waiting" and ended.cause:
+                    end = End("waiting", ended.text, ended.wake_at, cause=ended.cause)
+                    runtime.put_off_by_child = end
+                return ended
             except StoreError:
                 raise
             except RedeaError as error:
@@ -88,6 +92,7 @@ class Children:
             directors=ours.directors if is_attempt else (),
             mcp_servers=ours.mcp_servers,
             hostile_project=ours.hostile_project,
+            puts_off_faults=ours.puts_off_faults,
             configure=lambda state, layers: Configuration(settings),
         )
 
@@ -105,14 +110,14 @@ class Children:
         )
 
     def must_stop(self) -> End | None:
-        """How a child must stop, if a budget above it is used up or a sibling met a safety stop."""
+        """How a child must stop, if a budget above it is used up or a sibling ends the run."""
         runtime, log = self._runtime, self._log
         spent = exhausted(log.state, log.ledger, runtime.settings, runtime.services.now())
-        stop = safety_stop(log.state) or spent
+        stop = safety_stop(log.state) or spent or runtime.put_off_by_child
         return stop or (runtime.parent.must_stop() if runtime.parent else None)
 
     def is_paused(self, ended: e.RunEnded) -> bool:
-        """Whether it can go on later, after an approval or with a larger budget."""
+        """Whether it can go on later, after an approval or an outage, or with a larger budget."""
         return ended.outcome == "waiting" or (ended.outcome == "limit" and bool(self.must_stop()))
 
 

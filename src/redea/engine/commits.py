@@ -16,6 +16,7 @@ from typing import NamedTuple
 from redea.sandbox.capture import output_of
 from redea.sandbox.contract import Command, FileError, Process, Sandbox
 from redea.session.git import POINTER, REPOSITORY, SYMBOLIC, GitChange, Kind, id_of
+from redea.text import one_line
 from redea.workspace.paths import decode_path
 
 _BRANCH, _TAG = "refs/heads/", "refs/tags/"
@@ -34,6 +35,18 @@ _IS_AHEAD = 'git merge-base --is-ancestor "$OLD" "$NEW"'
 _MOVE = 'git update-ref -m "redea: merge" "$REF" "$NEW" "$OLD"'
 # What the commits changed is staged too, and all else that is staged stays so.
 _STAGE = 'git read-tree -m -i ${OLD:+"$OLD"} "$NEW"'
+_COMMIT = """set -e; folder=$(mktemp -d); trap 'rm -rf "$folder"' EXIT
+export GIT_INDEX_FILE="$folder/index"
+head=$(git rev-parse -q --verify HEAD) || head=
+git read-tree ${head:---empty}
+git update-index --add --remove --replace -z --stdin
+tree=$(git write-tree)
+[ -z "$ONTO" ] || git merge-base --is-ancestor "$ONTO" "$head" || head=$ONTO
+if [ -n "$head" ] && [ "$tree" = "$(git rev-parse "$head^{tree}")" ]; then echo "$head"; exit; fi
+git var GIT_AUTHOR_IDENT >/dev/null 2>&1 || export GIT_AUTHOR_NAME=redea GIT_COMMITTER_NAME=redea \
+    GIT_AUTHOR_EMAIL=redea@localhost GIT_COMMITTER_EMAIL=redea@localhost
+git commit-tree --no-gpg-sign ${head:+-p "$head"} -m "$MESSAGE" "$tree"
+"""
 _ARCHIVE = "tar -cf - -C .git ."
 _EXTRACT = """test ! -e .git && draft=$(mktemp -d .git.XXXXXX) || exit
 tar -xof - -C "$draft" && mv "$draft" .git || ! rm -rf "$draft"
@@ -61,6 +74,22 @@ class Place(NamedTuple):
 
     async def is_rebasing(self) -> bool:
         return await self.succeeds(_IS_REBASING)
+
+    async def commit_files(
+        self, paths: Sequence[str], prompt: str, time: float, onto: str = ""
+    ) -> str | None:
+        """Return a commit of HEAD's tree with these files as they are now. No ref or file changes.
+
+        It follows HEAD, or `onto` if HEAD does not lead back to that. If it would change nothing,
+        that commit is returned itself.
+        """
+        return await self.run(
+            _COMMIT,
+            b"".join(os.fsencode(decode_path(path)) + b"\0" for path in paths),
+            MESSAGE=one_line(prompt, 72) or "The rest of the work",
+            ONTO=onto,
+            **dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{int(time)} +0000"),
+        )
 
 
 class Arrivals(NamedTuple):

@@ -16,7 +16,7 @@ from redea.engine.inbox import run_script
 from redea.engine.log import branch_events
 from redea.engine.model_request import Bill
 from redea.engine.runtime import Runtime
-from redea.errors import RedeaError, UsageError
+from redea.errors import EnvironmentFault, RedeaError, UsageError
 from redea.inference.answers import instruction_to_call
 from redea.inference.contract import ProviderError
 from redea.session.changes import digest_of
@@ -32,6 +32,7 @@ from redea.session.events import (
 )
 from redea.session.limits import window
 from redea.session.messages import Assistant, Call, Results, User
+from redea.session.retries import FAULTS
 from redea.tools.contract import Suspended
 
 _MAX_STACK_DEPTH = 32
@@ -195,7 +196,7 @@ class _Turn:
         runtime, passed = self._runtime, False
         began = runtime.services.now()
         try:
-            passed, output, _ = await run_script(runtime, command, runtime.files.path)
+            passed, output, *_ = await run_script(runtime, command, runtime.files.path)
         finally:
             seconds = runtime.services.now() - began
             runtime.log.record(Checked(runtime.redactor.text(command), passed, seconds))
@@ -216,7 +217,11 @@ class _Turn:
         try:
             reply = await runtime.models.side_request(name, _JUDGE, text, bill)
         except ProviderError as error:
-            raise RedeaError(f"{self._name} could not ask the model: {error}") from None
+            text, fault = (
+                f"{self._name} could not ask the model: {error}",
+                FAULTS.get(error.failure),
+            )
+            raise (EnvironmentFault(fault, text) if fault else RedeaError(text)) from None
         finally:
             log.record(SideRequest(bill.usage, bill.cost, runtime.services.now() - began))
         return reply.text

@@ -21,6 +21,7 @@ from redea.engine.attempts import AttemptRunner
 from redea.engine.calls import execute_calls
 from redea.engine.children import Children
 from redea.engine.compaction import Compactor
+from redea.engine.delivery import push_work
 from redea.engine.directing import DirectorStack
 from redea.engine.epochs import update_epoch
 from redea.engine.held import settle_held_changes
@@ -34,10 +35,11 @@ from redea.engine.recovery import cancel_open_calls, reconcile_unknown, recover
 from redea.engine.results import conclude
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
+from redea.engine.setup_command import needs_setup, run_setup
 from redea.engine.subagents import Subagents
 from redea.engine.workflows import WorkflowRunner
 from redea.engine.workspaces import Workspace
-from redea.errors import RedeaError, UsageError
+from redea.errors import EnvironmentFault, RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.redaction.marks import ANY_ORIGIN
@@ -46,6 +48,7 @@ from redea.session import events as e
 from redea.session.commands import Compact, Prompt, Resume, Set, Slash, UserCommand
 from redea.session.decide import decide, safety_stop
 from redea.session.limits import out_of_time, time_left
+from redea.session.retries import put_off
 from redea.text import duration, one_line
 from redea.views.rewinds import Preview, RewindRequest
 
@@ -70,7 +73,8 @@ async def open_driver(
     _check_can_resume_here(log, options, parent)
     async with workspace.open(log) as files:
         if files.scratch:
-            services = replace(services, paths=replace(services.paths, scratch=files.scratch))
+            paths = replace(services.paths, scratch=files.scratch, shared_packages=files.packages)
+            services = replace(services, paths=paths)
         driver = Driver(Runtime(services, log, options, files, parent))
         async with contextlib.aclosing(driver):
             yield driver
@@ -176,7 +180,10 @@ class Driver:
         except StoreError:  # the run stays open, and the next one recovers it as a crash
             raise
         except RedeaError as error:
-            end = safety_stop(log.state) or fx.End("failed", str(error))
+            fault = error.fault if isinstance(error, EnvironmentFault) else None
+            end = safety_stop(log.state) or fx.End("failed", str(error), cause=fault)
+        if end.is_environment_fault and runtime.options.puts_off_faults:
+            end = put_off(end, log.state, log.ledger, self._now())
         return await self._end_run(end)
 
     async def _next_effect(self) -> fx.End | None:
@@ -188,6 +195,10 @@ class Driver:
                 return await runner.run(partial(self._run_command, command))
             if self._needs_preparing:
                 return await runner.run(self.prepare)
+            if runtime.put_off_by_child:
+                return runtime.put_off_by_child
+            if needs_setup(runtime):
+                return await runner.run(partial(run_setup, runtime))
             if log.state.held_answers and not log.state.crashed:
                 return await runner.run(partial(settle_held_changes, runtime))
             if log.state.subagents and not log.state.crashed:
@@ -231,6 +242,10 @@ class Driver:
                 return await run(self.prepare)
             case fx.ConsultDirector():
                 return await run(partial(self._directors.on_stop, effect.index))
+            case fx.Push():
+                return await run(partial(push_work, runtime))
+            case fx.Sleep() if runtime.options.puts_off_faults and self._is_far(effect.until):
+                return fx.End("waiting", "", cause="outage")
             case fx.Sleep():
                 return await self._runner.idle(
                     partial(self._count_down, effect.until), obeys_deadline=True
@@ -243,8 +258,13 @@ class Driver:
             case _:
                 assert_never(effect)
 
+    def _is_far(self, moment: float) -> bool:
+        return moment - self._now() >= _SHORT_TIMER
+
     async def _ask_model(self) -> fx.End | None:
         runtime = self.runtime
+        if runtime.options.check_machine:
+            runtime.options.check_machine()
         if runtime.parent and (spent := runtime.parent.must_stop()):
             return spent
         # If a Director has added something, `decide` must see that before the request is made.
@@ -346,7 +366,10 @@ class Driver:
         runtime = self.runtime
         await runtime.recording.finish_interrupted()
         runtime.models.current = runtime.models.chosen  # a fallback lasts for one run
+        runtime.put_off_by_child = None
         await self.prepare()
+        if needs_setup(runtime):  # before recording starts, so that its files are no change
+            await run_setup(runtime)
         if self._workflow:
             await self._workflow.catch_up()
         await self._inbox.cancel_superseded_calls()
@@ -457,9 +480,9 @@ class Driver:
 
     # Called from outside a run, or beside it
 
-    def interrupt(self) -> None:
-        """Cancel the running effect, and end the run as interrupted."""
-        self._runner.interrupt()
+    def interrupt(self, end: fx.End = fx.INTERRUPTED) -> None:
+        """Cancel the running effect, and end the run."""
+        self._runner.interrupt(end)
 
     def shut_down(self, grace: float | None, end: fx.End) -> None:
         """Start no new effect, and give the running one `grace` seconds. None is `run.grace`."""
@@ -556,8 +579,8 @@ class _EffectRunner:
         finally:
             self._is_idle = False
 
-    def interrupt(self) -> None:
-        self.forced_end = fx.INTERRUPTED
+    def interrupt(self, end: fx.End) -> None:
+        self.forced_end = end
         self._cancel()
 
     def shut_down(self, grace: float, end: fx.End) -> None:

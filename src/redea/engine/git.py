@@ -6,7 +6,7 @@ calls. The log's latest `git_changed` event names a blob with every entry, as of
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
@@ -41,6 +41,7 @@ from redea.workspace.paths import decode_path, encode_path
 
 Author = Literal["call", "job", "rewind", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
+OnRefsChanged = Callable[[], Awaitable[None]]
 CRASH_TIME_MARGIN = 0.1  # seconds by which a process may have outlived its last heartbeat
 # What git writes into `commondir`, and into the `.git` of a submodule or a linked work tree.
 _USUAL_POINTER = rb"\.\./\.\.\n|gitdir: .*\.git/(modules|worktrees)/(?!.*\.\.).+\n"
@@ -76,8 +77,18 @@ class GitScan(Struct, frozen=True):
 class GitRecording:
     """Watches the repositories of one workspace for a session."""
 
-    def __init__(self, log: Log, repositories: Repositories, checkout: Checkout | None) -> None:
-        """`checkout` holds the workspace. Those inside the workspace are named at each scan."""
+    def __init__(
+        self,
+        log: Log,
+        repositories: Repositories,
+        checkout: Checkout | None,
+        on_refs: OnRefsChanged | None,
+    ) -> None:
+        """`checkout` holds the workspace. Those inside the workspace are named at each scan.
+
+        `on_refs` is awaited whenever the refs of the repository at the top have changed.
+        """
+        self._on_refs = on_refs
         self.log, self.repositories, self._checkout = log, repositories, checkout
         self.state: GitState = {}
         self.folders = GitFolders()
@@ -193,6 +204,8 @@ class GitRecording:
             self.log.record(RecordingFailed(failure))
         for folder in repaired:
             self.log.record(Alert(f"A command destroyed history in {folder}. It was put back."))
+        if self._on_refs and any(change.is_of_top_refs for change in scan.changes):
+            await self._on_refs()
 
     def _by_origin(
         self, scan: GitScan, usual: _Origin, untouched: Collection[str]

@@ -12,6 +12,7 @@ import contextlib
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -83,7 +84,7 @@ _ROOM_FOR_NOTICE = 1000  # bytes, for the words around a command's output
 class Inbox:
     """The driver's side of the inbox."""
 
-    def __init__(self, runtime: Runtime, interrupt: Callable[[], None]) -> None:
+    def __init__(self, runtime: Runtime, interrupt: Callable[[End], None]) -> None:
         self._runtime, self._log, self._interrupt = runtime, runtime.log, interrupt
 
     @contextlib.asynccontextmanager
@@ -107,7 +108,7 @@ class Inbox:
                     self._runtime.woken.set()
                 await self._log.commit()  # with whatever else is staged, such as subagents' reports
             except Fenced:  # another process has the session, and nothing here can be recorded
-                self._interrupt()
+                self._interrupt(INTERRUPTED)
                 return
             except StoreError:  # if it lasts, the driver meets it too and ends the run
                 self._runtime.woken.set()
@@ -126,7 +127,7 @@ class Inbox:
                 # It counts only if it was sent while this process owned the session.
                 if entry.fence == log.lease.fence:
                     drop_resumes(log, commands[:place])
-                    self._interrupt()
+                    self._interrupt(_end_by(command))
             elif isinstance(command, Approve | Deny) and (
                 decided := await apply_decision(self._runtime.services, log, command)
             ):
@@ -282,8 +283,13 @@ async def apply_interrupts(log: Log, now: float, *, supervised: bool) -> None:
     would_run = will_run(log.state, earlier, now, supervised=supervised)
     would_run = would_run or (supervised and log.state.outcome == "waiting")
     if would_run and not should_run(log.state, commands[len(earlier) :], now):
-        record_empty_run(log, INTERRUPTED)
+        record_empty_run(log, _end_by(earlier[-1]))
     await log.commit()
+
+
+def _end_by(interrupt: Command) -> End:
+    assert isinstance(interrupt, Interrupt)
+    return End("limit", interrupt.limit) if interrupt.limit else INTERRUPTED
 
 
 def _take_through_last_interrupt(log: Log, commands: Sequence[Command]) -> Sequence[Command]:
@@ -326,23 +332,37 @@ async def run_user_command(runtime: Runtime, command: UserCommand | Set) -> None
             log.record(Alert(str(error)))
 
 
+class ScriptResult(NamedTuple):
+    passed: bool
+    output: str
+    cwd: str  # in which it ended
+    status: int | None = None  # none if it did not run
+
+
 async def run_script(
-    runtime: Runtime, script: str, cwd: str, intended: Sequence[str] = (), *, outside: bool = False
-) -> tuple[bool, str, str]:
+    runtime: Runtime,
+    script: str,
+    cwd: str,
+    intended: Sequence[str] = (),
+    *,
+    outside: bool = False,
+    is_recorded: bool = True,
+) -> ScriptResult:
     """Run shell text in the sandbox, or `outside`. No model wrote it, so no rule judges it.
 
-    Returns whether it passed, its output, and the folder that it ended in. Its changes to the
-    `intended` paths are the user's own, and need no approval.
+    Its changes to the `intended` paths are the user's own, and need no approval. Unless it
+    `is_recorded`, its changes are not the session's.
     """
     runtime.log.observer.delta(Delta("status", f"Running {script}"))
     ctx = CallContext(runtime, runtime.services.new_id(), origin=HOST if outside else ANY_ORIGIN)
-    await runtime.recording.scan_before_write()
+    if is_recorded:
+        await runtime.recording.scan_before_write()
     await runtime.secrets.learn(runtime.secrets.named_files([script], cwd))
     try:
         script = ctx.restore(script, quote_for_shell)  # the client has redacted what the user typed
         place = runtime.host if outside else runtime.sandbox
     except Refused as refusal:
-        return False, str(refusal), cwd
+        return ScriptResult(False, str(refusal), cwd)
     await runtime.log.commit()
     output = ctx.output()
     command = ShellCommand(script, cwd, deadline=runtime.settings[DEADLINE])
@@ -352,7 +372,8 @@ async def run_script(
             end = await process.exited()
         finally:
             await process.kill()
-            await runtime.recording.scan("call", untouched=place.untouched)
+            if is_recorded:
+                await runtime.recording.scan("call", untouched=place.untouched)
         output.finish()
     finally:
         output.discard()
@@ -360,7 +381,8 @@ async def run_script(
     await runtime.secrets.learn()
     text = ctx.redactor.text(output.take().rstrip("\n"))
     text += "" if passed else f"\n[The command {describe_exit(end)}.]"
-    return passed, clip(text, runtime.output_budget - _ROOM_FOR_NOTICE).strip(), end.cwd or cwd
+    text = clip(text, runtime.output_budget - _ROOM_FOR_NOTICE).strip()
+    return ScriptResult(passed, text, end.cwd or cwd, end.status)
 
 
 async def _run_shell(runtime: Runtime, command: Shell) -> None:
@@ -375,7 +397,7 @@ async def _run_shell(runtime: Runtime, command: Shell) -> None:
         intended = runtime.permissions.intended_by(command.actor, command.command)
         # Typing a push approves it.
         with runtime.access.approved(command.id, await runtime.pushes_in(script, log.state.cwd)):
-            _, text, cwd = await run_script(
+            _, text, cwd, _ = await run_script(
                 runtime, command.command, log.state.cwd, intended, outside=command.outside
             )
         if cwd != log.state.cwd and not command.outside:

@@ -262,6 +262,11 @@ class Log:
                 if self.tracer:
                     self.tracer.event(event)
 
+    async def check_lease(self) -> None:
+        """Raise Fenced if another process has taken the session."""
+        async with self._committing:
+            await self._services.store.append(self.lease, Batch())
+
     def _snapshot_is_due(self) -> bool:
         """Snapshots get rarer as they grow, so that their cost for each event stays constant."""
         since = self.ledger.seq - self._snapshot_at

@@ -39,7 +39,7 @@ async def check_message(runtime: Runtime, message: UserMessage) -> None:
 async def _output(runtime: Runtime, script: str) -> str:
     if reason := runtime.permissions.objection_to(script):
         return f"`{script}` in the user's message was not run. {reason}"
-    _, output, _ = await run_script(runtime, script, runtime.files.path)
+    output = (await run_script(runtime, script, runtime.files.path)).output
     return f"`{script}` in the user's message printed:\n{output or '(nothing)'}"
 
 

@@ -4,11 +4,11 @@ import os
 import re
 
 from redea.directors.checks import Check
-from redea.engine.history.changes import EVERYTHING, since
+from redea.engine.history.changes import EVERYTHING, since, size_of
 from redea.engine.runtime import Runtime
 from redea.journal.contract import events
 from redea.session import effects as fx
-from redea.session.events import Alert, RunEnded
+from redea.session.events import Alert, RunEnded, Size
 from redea.views.stats import Tally, has_poor_cache, may_have_poor_cache
 from redea.views.transcript import changed_checks_warning
 
@@ -21,12 +21,19 @@ async def conclude(runtime: Runtime, end: fx.End) -> RunEnded:
     await _warn_of_poor_cache(runtime)
     _say_where_temporary_files_are(runtime, end.text)
     changed = await _changed_checks(runtime) if end.outcome == "done" else ()
+    size = await _size_of_task(runtime) if log.ledger.task and not end.wake_at else None
     ended = RunEnded(
-        log.session, end.outcome, end.text, end.wake_at, end.shutdown, changed, end.cause
+        log.session, end.outcome, end.text, end.wake_at, end.shutdown, changed, end.cause, size
     )
     if changed:
         log.record(Alert(changed_checks_warning(ended)))
     return ended
+
+
+async def _size_of_task(runtime: Runtime) -> Size:
+    store, log = runtime.services.store, runtime.log
+    await log.commit()
+    return await size_of(store, (await since(store, log.session, 0, EVERYTHING)).net_changes())
 
 
 def _say_where_temporary_files_are(runtime: Runtime, answer: str) -> None:

@@ -31,6 +31,7 @@ from redea.config.loading import (
 from redea.config.options import Options
 from redea.config.trust import saved_rules
 from redea.engine.approval import ChangeApproval, Permissions
+from redea.engine.commits import Place
 from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.model_request import Models
@@ -38,6 +39,7 @@ from redea.engine.outputs import CutOutputs
 from redea.engine.pushes import PlannedPush, planned_pushes
 from redea.engine.recording import Recording
 from redea.engine.rule_checks import refuse_misread_paths
+from redea.engine.saved_commits import save_commits
 from redea.engine.secrets import SessionSecrets
 from redea.engine.services import Services
 from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
@@ -155,6 +157,7 @@ class Runtime:
         self._folder = files.identity()
 
         self.woken = asyncio.Event()  # set when a waiting driver has something to look at
+        self.put_off_by_child: End | None = None  # a child's fault, for which this run must end too
         self.secrets: SessionSecrets = SessionSecrets(
             services,
             log,
@@ -264,9 +267,12 @@ class Runtime:
                     f"`{setting.key}` is no setting of a session. Give it to the command that "
                     "uses it, or put it in your settings file."
                 )
+        known_warnings = self.configuration.warnings
         self.configuration = self._configure([unrecorded(self.settings), change])
         self.redactor.add(self.services.secrets(self.settings))
         self._record_settings()
+        for warning in (x for x in self.configuration.warnings if x not in known_warnings):
+            self.log.record(Alert(warning))
 
     def restore_settings(self, earlier: Configuration) -> None:
         """Go back to an earlier `configuration`, and record that."""
@@ -333,6 +339,11 @@ class Runtime:
     @property
     def sandbox(self) -> Sandbox:
         return self._sandbox.get()
+
+    @property
+    def place(self) -> Place:
+        """The workspace in the sandbox, for redea's own commands."""
+        return Place(self.sandbox, self.files.path)
 
     @property
     def host(self) -> Sandbox:
@@ -443,10 +454,13 @@ class Runtime:
             changes=ChangeApproval(self.log, self.permissions, self.redactor, self.woken.set),
             preserve=lambda paths: self.recording.preserve(paths),
             user=self.access,
+            shared_cache=paths.shared_packages,
         )
 
     def _open_recording(self, settings: Settings) -> Recording:
-        return self.files.recording(self.services, self.log, settings, self.jobs.take_author)
+        log, author = self.log, self.jobs.take_author
+        on_refs = (lambda: save_commits(log, self.place)) if log.ledger.task else None
+        return self.files.recording(self.services, log, settings, author, on_refs)
 
     async def load_plugins(self) -> None:
         """Start the extensions, the MCP servers and the tracer, or restart those that are stale."""

@@ -7,19 +7,20 @@ The copies are in `copies`. The fleet adds one more kind, a git checkout on a wo
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.checkouts import Checkout, checkout_of
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
 from redea.engine.commits import Place
-from redea.engine.git import GitRecording
+from redea.engine.git import GitRecording, OnRefsChanged
 from redea.engine.history.changes import manifest_at, whole_events
 from redea.engine.log import Log
 from redea.engine.merging import Receiver, Work
@@ -32,7 +33,7 @@ from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS, NETWORK_ALLOW
 from redea.session import events as e
 from redea.session.changes import Change, Version
-from redea.session.git import GitChange
+from redea.session.git import POINTER, GitChange, Kind
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.text import abridged
@@ -61,6 +62,9 @@ class Files(Struct, frozen=True):
     always_recorded: Collection[str] = ()  # paths from the root, even if git ignores them
     scratch: Path | None = None  # on a worker, the folder for temporary files and caches
     is_isolated: bool = False  # they are a copy that the user may work in too
+    packages: str = ""  # on a worker, the package caches that the repository's tasks share
+    # On a worker, brings a saved commit to the task's branch, and returns the branch's tip.
+    push: Callable[[str], Awaitable[str]] | None = None
 
     @property
     def namespace(self) -> int | None:
@@ -90,7 +94,12 @@ class Files(Struct, frozen=True):
         return found.st_dev, found.st_ino
 
     def recording(
-        self, services: Services, log: Log, settings: Settings, other_author: Callable[[], Author]
+        self,
+        services: Services,
+        log: Log,
+        settings: Settings,
+        other_author: Callable[[], Author],
+        on_refs: OnRefsChanged | None = None,
     ) -> Recording:
         """A recording of the changes to these files."""
         if self.copy and self.copies:
@@ -109,7 +118,7 @@ class Files(Struct, frozen=True):
             self.root,
             open_recorder if enabled else None,
             other_author,
-            self._git(services, log, settings),
+            self._git(services, log, settings, on_refs),
             sole_writer=self.copy is not None and not self.is_isolated,
             always_recorded=self.always_recorded,
         )
@@ -125,13 +134,15 @@ class Files(Struct, frozen=True):
     def _is_users(self) -> bool:
         return not (self.copy or self.scratch) and self.path == self.root
 
-    def _git(self, services: Services, log: Log, settings: Settings) -> GitRecording:
+    def _git(
+        self, services: Services, log: Log, settings: Settings, on_refs: OnRefsChanged | None
+    ) -> GitRecording:
         is_own = self._is_users or (self.copy and self.copy.description.git)
         checkout = checkout_of(self.path, str(services.paths.home)) if is_own else None
         if checkout:
             prefix = self.root.removesuffix(self.path)
             checkout = Checkout(*(prefix + path for path in checkout))
-        return GitRecording(log, self.repositories(services, settings[ADD_DIRS]), checkout)
+        return GitRecording(log, self.repositories(services, settings[ADD_DIRS]), checkout, on_refs)
 
     @contextlib.asynccontextmanager
     async def place(
@@ -245,6 +256,8 @@ class FileHistory:
                     self.lost[f"what `{event.summary}` did to git's own data"] = None
             case e.GitChanged():
                 self.git.append(event)
+            case e.CommitsSaved() if event.pack:
+                self.git = [replace(x, changes=_unsaved(x.changes)) for x in self.git]
             case e.RecordingFailed() | e.Damaged():
                 self.lost.update((loss.text, None) for loss in losses(event))
             case e.Notice() if event.topic == _REBUILT:
@@ -258,7 +271,17 @@ class FileHistory:
         )
 
 
-async def rebuild(log: Log, store: Store, root: str) -> None:
+def _unsaved(changes: Sequence[GitChange]) -> tuple[GitChange, ...]:
+    """Those changes that saved commits do not bring back. A commit uses up what was staged."""
+    with_refs = (Kind.INDEX, Kind.REFLOG)
+    return tuple(
+        c
+        for c in changes
+        if not (c.is_of_top_refs or (c.folder == POINTER and c.kind in with_refs))
+    )
+
+
+async def rebuild(log: Log, store: Store, root: str, also_lost: Sequence[str] = ()) -> None:
     """Apply a session's recorded changes to a fresh copy of the files that it began with.
 
     The model is told what could not be rebuilt.
@@ -276,7 +299,7 @@ async def rebuild(log: Log, store: Store, root: str) -> None:
         return
     too_large = [f"changes to {path}, which is too large or was erased" for path in sorted(left)]
     unfinished, in_git = _unfinished_work(log.state), as_losses(own_changes(past.git))
-    lost = abridged([*unfinished, *too_large, *in_git, *past.lost], _LISTED_LOSSES)
+    lost = abridged([*unfinished, *too_large, *also_lost, *in_git, *past.lost], _LISTED_LOSSES)
     listed = "".join(
         f"\n- {item}" for item in [*lost, "whatever was in /tmp and in package caches"]
     )

@@ -1,4 +1,4 @@
-"""A task's files on a worker: a git checkout, with the session's recorded changes applied.
+"""A task's files on a worker: a git checkout, with the session's commits and changes applied.
 
 Its path is the same on every worker, because the prompt holds it and the provider's cache needs
 that.
@@ -11,16 +11,19 @@ import os
 import stat
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from redea.config.declarations import FLEET_FOLDER
 from redea.engine.log import Log
+from redea.engine.services import Services
 from redea.engine.workspaces import FileHistory, Files, Workspace, rebuild
 from redea.errors import UsageError
 from redea.files import read_regular
-from redea.fleet.repositories import Mirrors
+from redea.fleet.commits import push_commit, restore_commits
+from redea.fleet.mirrors import Mirrors
 from redea.journal.contract import Store
 from redea.session.events import Erased, Placed
 from redea.settings.declare import Settings
@@ -39,23 +42,26 @@ class Checkout(Workspace):
 
     def __init__(
         self,
-        store: Store,
+        services: Services,
         mirrors: Mirrors,
         root: Path,
         worker: str,
         unless_stopped: Callable[[Awaitable[None]], Awaitable[None]],
     ) -> None:
         """`unless_stopped` awaits the slow work of checking out, or raises to abandon it."""
-        self._store, self._mirrors, self._root = store, mirrors, root
-        self._worker, self._unless_stopped = worker, unless_stopped
+        self._services, self._store, self._mirrors = services, services.store, mirrors
+        self._root, self._worker, self._unless_stopped = root, worker, unless_stopped
         self._folder: _Folder
 
     @contextlib.asynccontextmanager
     async def open(self, log: Log) -> AsyncIterator[Files]:
-        version = _files_version(log)
-        log.record(Placed(self._worker))
+        assert log.ledger.task
+        identity = hashlib.sha256(f"{log.state.nonce} {log.session}".encode()).hexdigest()
+        stamp = _read_stamp(place := self._root / identity[:16])
+        is_kept = stamp is not None and stamp.version == _files_version(log)
+        log.record(Placed(self._worker, is_kept))
         await log.commit()
-        self._folder = folder = _Folder(self._root, f"{log.state.nonce} {log.session}", version)
+        self._folder = folder = _Folder(place, is_kept=is_kept)
         try:
             if not folder.is_whole:
                 await self._unless_stopped(self._rebuild(log))
@@ -67,22 +73,29 @@ class Checkout(Workspace):
                 decode_path(p) for p, last in versions.items() if not (last and last.ignored)
             ]
             path = str(folder.workspace)
-            yield Files(path, path, path, always_recorded=[*tracked, *changed], scratch=folder.path)
+            yield Files(
+                *(path, path, path),
+                always_recorded=[*tracked, *changed],
+                scratch=folder.path,
+                packages=str(self._services.paths.packages(log.ledger.task.repo)),
+                push=partial(push_commit, self._services, self._mirrors, log),
+            )
         finally:
             await self._close(log)
 
     async def _rebuild(self, log: Log) -> None:
         task, folder = log.ledger.task, self._folder
         assert task is not None
-        tracked = await self._mirrors.check_out(task.repo, task.commit, folder.workspace)
+        tracked = await self._mirrors.check_out(task, folder.workspace)
         (folder.path / _TRACKED).write_bytes(tracked)
-        await rebuild(log, self._store, str(folder.workspace))
+        lost = await restore_commits(self._services, log, folder.workspace)
+        await rebuild(log, self._store, str(folder.workspace), lost)
         folder.is_whole = True
 
     async def _close(self, log: Log) -> None:
         keep = False
         try:
-            # An unfinished task may come back here, where its ignored files and its commits are.
+            # An unfinished task may come back here, where its packages and builds are.
             # A finished one may have left a part of its result that was too large to record.
             if self._folder.is_whole and (ended := log.state.ended):
                 keep = ended.outcome != "done"
@@ -133,12 +146,10 @@ def _read_stamp(folder: Path) -> _Stamp | None:
 class _Folder:
     """One session's folder, which is locked while a worker uses it."""
 
-    def __init__(self, root: Path, identity: str, version: str) -> None:
-        """Reuse the folder if it was left at this `version` of the files, or else make it anew."""
-        self.path = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
-        self.workspace = self.path / "repo"
-        self.is_whole = (stamp := _read_stamp(self.path)) is not None and stamp.version == version
-        if self.is_whole:
+    def __init__(self, path: Path, *, is_kept: bool) -> None:
+        """Reuse the folder if it was kept with the session's present files, or make it anew."""
+        self.path, self.workspace, self.is_whole = path, path / "repo", is_kept
+        if is_kept:
             (self.path / _STAMP).unlink()
         else:
             # A paused worker of this machine may have a command in it, which moves along with it.

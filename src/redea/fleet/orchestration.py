@@ -28,6 +28,7 @@ class Rest:
 
     outcome: str
     wake_in: float | None = None
+    handed_back: bool = False  # the worker has left it to another
 
 
 @workflow.defn(name="redea.session")
@@ -51,7 +52,8 @@ class Session:
                 _end_if_cancelled()
                 rest = await self._drive(True, _KEEP_RETRYING)
             _end_if_cancelled()
-            begun = True
+            # Otherwise a worker that can do none of them would move every task to the front.
+            begun = begun or not rest.handed_back
             if rest.wake_in is None and not self._woken:
                 return rest.outcome
             if rest.wake_in:

@@ -3,6 +3,8 @@
 A task with a new command has its workflow signalled. So senders only write to an inbox: they need
 no access to Temporal, and there is no second write for them to crash before.
 
+A task of a batch has that done by the batch's `BatchKeeper`, when its limits allow.
+
 A task whose workflow an operator has cancelled or terminated is interrupted. That is done here
 because a terminated workflow is never told.
 
@@ -10,16 +12,18 @@ Doing either twice does no harm, so a sweeper that takes over needs no state fro
 """
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from temporalio.client import Client, WorkflowExecution
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.service import RPCError, RPCStatusCode
 
 from redea.config.options import Options
 from redea.engine.services import Services
 from redea.errors import RedeaError
+from redea.fleet.batches import BatchKeeper
 from redea.fleet.orchestration import SESSIONS, TASK_TIMEOUT, Session
 from redea.service.local import LocalClient
 from redea.service.schedulers import is_task
@@ -28,6 +32,7 @@ from redea.session.events import RunStarted, Submitted
 
 _WAKES_AT_ONCE = 16
 _PAUSE = 0.05
+_BATCH_TICK = 0.2  # seconds between two looks at the batches that have work left
 _SUBMITTING = 0.5  # seconds to wait for a task whose command came before its events
 _LISTING_PAUSE = 2.0  # seconds between two listings of the stopped workflows, at least
 _LISTING_OVERLAP = timedelta(minutes=5)  # Temporal's lists lag, and its clock may differ from ours
@@ -45,12 +50,12 @@ class Sweeper:
         self._closed_after: datetime | None = None  # where the next listing starts
         self._listed: set[str] = set()  # the run ids in the last one
         self._listing_fails = False
+        self._keepers: dict[str, BatchKeeper] = {}  # by batch
 
     async def run(self, *, wake_unfinished: bool) -> None:
         """Sweep for ever. Pass `wake_unfinished` if Temporal may have lost its workflows."""
         await self._interrupt_stopped()  # first, or a signal would start their workflows again
-        if wake_unfinished:
-            await self._wake_unfinished()
+        await self._take_over(wake_unfinished=wake_unfinished)
         store, known = self._store, dict[str, int]()
         untold: dict[str, bool] = {}  # whether each has begun
         while True:
@@ -61,21 +66,38 @@ class Sweeper:
                 # A task is four events, and a fifth means that it has begun.
                 if first := await store.read(session, 1, 4):
                     known[session] = pending[session]
-                    if isinstance(first[0], Submitted):
+                    if isinstance(first[0], Submitted) and first[0].batch:
+                        await (await self._keeper(first[0].batch)).notify(session)
+                    elif isinstance(first[0], Submitted):
                         untold[session] = len(first) > 3
             # An approval must not wait for thousands of new tasks to be announced.
-            batch = sorted(untold, key=untold.__getitem__, reverse=True)[:_WAKES_AT_ONCE]
-            await asyncio.gather(*(self._wake(session, untold.pop(session)) for session in batch))
+            next_ones = sorted(untold, key=untold.__getitem__, reverse=True)[:_WAKES_AT_ONCE]
+            await asyncio.gather(*(self._wake(name, untold.pop(name)) for name in next_ones))
+            busy = [keeper for keeper in self._keepers.values() if keeper.needs_ticks]
+            for keeper in busy:
+                await keeper.tick()
             if not untold:
                 await asyncio.sleep(_PAUSE)
                 is_submitting = len(known) < len(pending)
-                await (asyncio.sleep(_SUBMITTING) if is_submitting else store.wait_for_any_inbox())
+                with contextlib.suppress(TimeoutError):
+                    limit = _BATCH_TICK if busy else _SUBMITTING if is_submitting else None
+                    await asyncio.wait_for(store.wait_for_any_inbox(), limit)
 
-    async def _wake_unfinished(self) -> None:
-        """Signal the tasks that have no command, but were running or wait for a timer."""
+    async def _take_over(self, *, wake_unfinished: bool) -> None:
+        """Take up the tasks that have no command, but were running or wait for a timer."""
         for task in await self._store.sessions():
             if task.repo and (run := task.run) and (isinstance(run, RunStarted) or run.wake_at):
-                await self._wake(task.id, True)
+                if task.batch:
+                    await self._keeper(task.batch)
+                elif wake_unfinished:
+                    await self._wake(task.id, True)
+
+    async def _keeper(self, batch: str) -> BatchKeeper:
+        if batch not in self._keepers:
+            keeper = BatchKeeper(batch, self._sessions, self._wake, self._has_workflow)
+            await keeper.adopt(x.id for x in await self._store.sessions() if x.batch == batch)
+            self._keepers[batch] = keeper
+        return self._keepers[batch]
 
     async def _wake(self, session: str, begun: bool) -> None:
         await self._temporal.start_workflow(
@@ -122,10 +144,18 @@ class Sweeper:
 
     async def _is_latest(self, run: WorkflowExecution) -> bool:
         """Return whether no later command has started the task's workflow again."""
+        latest = await self._latest_workflow(run.id)
+        return latest is not None and latest.run_id == run.run_id
+
+    async def _has_workflow(self, session: str) -> bool:
+        latest = await self._latest_workflow(session)
+        return latest is not None and latest.status == WorkflowExecutionStatus.RUNNING
+
+    async def _latest_workflow(self, session: str) -> WorkflowExecution | None:
+        """None if the task has had none within the namespace's retention."""
         try:
-            latest = await self._temporal.get_workflow_handle(run.id).describe()
+            return await self._temporal.get_workflow_handle(session).describe()
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
-            return False  # it is past the namespace's retention
-        return latest.run_id == run.run_id
+            return None

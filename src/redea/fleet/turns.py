@@ -2,32 +2,34 @@
 
 import asyncio
 import contextlib
-import os
 import runpy
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from redea.config.ceiling import WorkerCeiling
-from redea.config.declarations import FLEET_WORKFLOWS
+from redea.config.declarations import FLEET_FREE_MB, FLEET_PATIENCE, FLEET_REPOS, FLEET_WORKFLOWS
 from redea.config.options import Options
 from redea.engine.inbox import apply_interrupts, drop_resumes, record_empty_run
 from redea.engine.log import Log
 from redea.engine.services import Services
-from redea.errors import RedeaError, UsageError
+from redea.errors import EnvironmentFault, Fault, RedeaError, UsageError, cause_of
 from redea.extensions.calling import describe_error
 from redea.extensions.declare import loading_file
 from redea.extensions.flow import Workflow, is_workflow
 from redea.fleet import checkouts
 from redea.fleet.checkouts import Checkout
-from redea.fleet.repositories import Mirrors
+from redea.fleet.lacks import Lack, Lacks
+from redea.fleet.mirrors import Mirrors
+from redea.fleet.orchestration import Rest
+from redea.fleet.slots import Slots
 from redea.journal.contract import StoreError
 from redea.service.manager import RunInWorkspace, SessionManager
 from redea.service.schedulers import is_task
 from redea.session.commands import Interrupt, Resume
 from redea.session.effects import End
-from redea.session.events import RunEnded
 from redea.session.messages import Json
 from redea.settings.layers import Layer
 
@@ -45,11 +47,21 @@ class TaskRunner:
     """Runs tasks through a `SessionManager`, for which it sets up each one's files."""
 
     def __init__(
-        self, services: Services, ceiling: WorkerCeiling, report: Callable[[str], None]
+        self,
+        services: Services,
+        ceiling: WorkerCeiling,
+        name: str,
+        slots: int,
+        live_workers: Callable[[], Awaitable[set[str]]],
+        report: Callable[[str], None],
     ) -> None:
-        self._services, self._ceiling, self._report = services, ceiling, report
-        self.name = f"process {os.getpid()} on {os.uname().nodename}"
+        self._services, self._ceiling, self._name, self._report = services, ceiling, name, report
         self.root = checkouts.open_root(ceiling.settings)
+        self.slots = Slots(slots, self.root, ceiling.settings[FLEET_FREE_MB], report)
+        self._lacks = Lacks(
+            name, self.slots, ceiling.settings[FLEET_PATIENCE], live_workers, report
+        )
+        self._handed_back: set[str] = set()  # the sessions whose present turn has ended so
         self._mirrors = Mirrors(
             services.paths.cache / "mirrors", services.environ, ceiling.settings
         )
@@ -58,16 +70,22 @@ class TaskRunner:
         self._suspect_starting = asyncio.Lock()
         self._draining = asyncio.Event()
 
-    async def take_turn(self, session: str) -> RunEnded | None:
+    async def take_turn(self, session: str) -> Rest:
         """Run a task if it is due, and return how it stands. It is safe to repeat.
 
         Raises SessionOwned and StoreError.
         """
         if not await is_task(self._services.store, session):
-            return None
+            return Rest("idle")
+        self._handed_back.discard(session)
         await self._manager.wake(session)
         await self._manager.until_idle(session)
-        return (await self._manager.folded(session)).state.ended
+        if session in self._handed_back:
+            self._handed_back.remove(session)
+            return Rest("queued", 0.0, handed_back=True)
+        if not (ended := (await self._manager.folded(session)).state.ended):
+            return Rest("idle")
+        return Rest(ended.outcome, ended.wake_at and max(ended.wake_at - self._services.now(), 0.0))
 
     async def drain(self) -> None:
         """Hand every session over, once its step has had `run.grace` seconds to finish."""
@@ -81,28 +99,55 @@ class TaskRunner:
     async def _place(self, log: Log, drive: RunInWorkspace) -> None:
         """Run the session. If no run can begin, record why, since nobody is here to be told."""
         resumes = [command for command in await log.inbox() if isinstance(command, Resume)]
-        end: End | None
         try:
-            await self._check_out_and_drive(log, resumes, drive)
-            end = (
-                self._handover() if log.ledger.placement_times else None
-            )  # no run ended since `Placed`
-        except _Stopped:
-            end = self._handover()
+            if not (lack := self._refusal(log) or self._lacks.known_for(log)):
+                lack = await self._run(log, resumes, drive)
+            if lack:
+                await self._lacks.hand_back(log, lack, self._services.now())
+                self._handed_back.add(log.session)
+                return
         except StoreError:
             raise
         except RedeaError as error:
-            end = End("failed", str(error))
-        except OSError as error:
-            end = End(
-                "failed", f"The worker cannot keep the files: {error}. Mend that, and resume."
-            )
-        if end:
-            drop_resumes(log, resumes if end.outcome == "failed" else ())
-            record_empty_run(log, end)
-            await apply_interrupts(log, self._services.now(), supervised=True)
-            await log.commit()
+            drop_resumes(log, resumes)
+            await self._end(log, End("failed", str(error)))
         self._report(f"Session {log.session}: {log.state.outcome}")
+
+    def _refusal(self, log: Log) -> Lack | None:
+        """What this worker's settings lack for a task. Another worker's may differ."""
+        assert log.ledger.task
+        repo, workflow = log.ledger.task.repo, log.state.workflow
+        if not self._ceiling.allows_repo(repo):
+            return Lack(None, f"The worker's {FLEET_REPOS.key} does not allow {repo}.")
+        if workflow and workflow not in self._workflows:
+            has = ", ".join(self._workflows) or "none"
+            remedy = f"Add its file to the workers' {FLEET_WORKFLOWS.key}."
+            return Lack(None, f"The worker has no workflow `{workflow}`. It has: {has}. {remedy}")
+        return None
+
+    async def _run(self, log: Log, resumes: list[Resume], drive: RunInWorkspace) -> Lack | None:
+        """Run the session. If it stops for something that this worker lacks, return that."""
+        log.listeners.append(self.slots.follow_provider)
+        try:
+            self.slots.check_room()
+            await self._check_out_and_drive(log, resumes, drive)
+        except _Stopped:
+            await self._end(log, self._handover())
+        except EnvironmentFault as error:
+            return self._lacks.note(log, error.fault, str(error))
+        except OSError as error:
+            return self._lacks.note(log, "disk", f"It cannot keep the files: {cause_of(error)}.")
+        if log.ledger.placement_times:  # no run has ended since `Placed`
+            await self._end(log, self._handover())
+        ended = log.state.ended
+        if ended and ended.outcome == "waiting" and ended.cause not in (None, "outage"):
+            return self._lacks.note(log, cast(Fault, ended.cause), ended.text)
+        return None
+
+    async def _end(self, log: Log, end: End) -> None:
+        record_empty_run(log, end)
+        await apply_interrupts(log, self._services.now(), supervised=True)
+        await log.commit()
 
     async def _check_out_and_drive(
         self, log: Log, resumes: list[Resume], drive: RunInWorkspace
@@ -117,17 +162,17 @@ class TaskRunner:
         name = log.state.workflow
         options = Options(
             layers=[Layer("--set", resume.values) for resume in resumes],
-            workflow=_bind(self._workflows, name, task.arguments) if name else None,
+            workflow=_bind(self._workflows[name], task.arguments) if name else None,
             hostile_project=True,
-            configure=self._ceiling.configure,
+            puts_off_faults=True,
+            check_machine=self.slots.check_room,
+            configure=self._ceiling.for_repo(task.repo).configure,
         )
         unless_stopped = partial(self._unless_stopped, log)
         async with contextlib.AsyncExitStack() as stack:
             if deaths >= _DEATHS_TO_SUSPECT:
                 await unless_stopped(self._start_alone(stack))
-            files = Checkout(
-                self._services.store, self._mirrors, self.root, self.name, unless_stopped
-            )
+            files = Checkout(self._services, self._mirrors, self.root, self._name, unless_stopped)
             self._report(f"Session {log.session}: taken")
             await drive(options, files)
 
@@ -189,13 +234,9 @@ def _workflows_in(path: Path) -> list[Callable[..., Workflow]]:
     return list(filter(is_workflow, names.values()))
 
 
-def _bind(offered: Mapping[str, Callable[..., Workflow]], name: str, arguments: Json) -> Workflow:
-    if name not in offered:
-        raise RedeaError(
-            f"The worker has no workflow `{name}`. It has: {', '.join(offered) or 'none'}. "
-            "Add its file to the workers' fleet.workflows, and resume."
-        )
+def _bind(workflow: Callable[..., Workflow], arguments: Json) -> Workflow:
     try:
-        return offered[name](**arguments)
+        return workflow(**arguments)
     except TypeError as error:
+        name = workflow.__name__
         raise RedeaError(f"The workflow `{name}` was given wrong arguments: {error}.") from None

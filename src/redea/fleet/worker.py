@@ -4,18 +4,30 @@ import asyncio
 import contextlib
 import logging
 import os
+import shutil
 import signal
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 from temporalio import activity, runtime
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
-from temporalio.worker import PollerBehaviorSimpleMaximum, UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import (
+    CustomSlotSupplier,
+    FixedSizeSlotSupplier,
+    PollerBehaviorSimpleMaximum,
+    UnsandboxedWorkflowRunner,
+    Worker,
+    WorkerTuner,
+)
 
 from redea.config.ceiling import WorkerCeiling
 from redea.config.declarations import ATTENDED, ENGINE
@@ -27,6 +39,7 @@ from redea.fleet import checkouts
 from redea.fleet import orchestration as plan
 from redea.fleet.sweeping import Sweeper
 from redea.fleet.turns import TaskRunner
+from redea.inference.catalog import provider_of
 from redea.inference.settings import MODEL
 from redea.journal.contract import SessionOwned, StoreError
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
@@ -37,11 +50,13 @@ from redea.workspace.settings import ENABLED
 
 _HEARTBEAT = 2.0  # each is a write to Temporal's database, for each running session
 _CONNECT_TIME = 10.0
+_POLL_TIME = 90.0  # within which a live worker polls again
 _CLEAN_UP_EVERY = 30.0
 _FIRST_SWEEPS = 3  # a sweep that is this new to Temporal may mean that it has lost its data
 _SHUTDOWN_TIME = 10.0  # for telling Temporal, which may be down, that the sessions are free
 
 Report = Callable[[str], None]
+SlotSupplier = CustomSlotSupplier | FixedSizeSlotSupplier
 
 
 class Activities:
@@ -64,11 +79,7 @@ class Activities:
             while not work.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([work])
-            ended = work.result()
-        if ended is None:
-            return plan.Rest("idle")
-        wake_at = ended.wake_at
-        return plan.Rest(ended.outcome, wake_at and max(wake_at - self._services.now(), 0.0))
+            return work.result()
 
     @activity.defn(name=plan.SWEEP)
     async def sweep(self) -> None:
@@ -107,13 +118,14 @@ async def work(
     """Take tasks until a signal comes, and return its number."""
     ceiling = WorkerCeiling(services.paths, services.environ, workspace, layers)
     settings = ceiling.settings
-    _check(settings)
+    _check(ceiling, services)
     services.store.wait_out_outages(report)  # or it would lose what its running commands have done
-    runner = TaskRunner(services, ceiling, report)
+    name = f"process {os.getpid()} on {os.uname().nodename}"
+    runner = TaskRunner(services, ceiling, name, slots, lambda: _live_workers(client), report)
     probe = await check_sandbox(services.paths, services.environ, settings, ceiling.workspace)
-    client = await _connect(services, settings, runner.name)
+    client = await _connect(services, settings, name)
     activities = Activities(services, runner, client, report)
-    workers = _workers(client, activities, slots)
+    workers = _workers(client, activities, runner.slots)
     stop = _on_signal(report)
     running = [asyncio.create_task(worker.run()) for worker in workers]
     upkeep = asyncio.create_task(_clean_up_regularly(services, client, runner))
@@ -122,7 +134,7 @@ async def work(
         report(line)
     budgets = ceiling.describe_budgets()
     report(f"{settings[MODEL]} · {mode} mode · sandbox {settings[BACKEND]} · {budgets}")
-    report(f"Ready, with {slots} slot{'s' * (slots > 1)}, as {runner.name}.")
+    report(f"Ready, with {slots} slot{'s' * (slots > 1)}, as {name}.")
     try:
         endings: list[asyncio.Future[Any]] = [stop, upkeep, *running]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -139,8 +151,21 @@ async def work(
     raise RedeaError(f"Temporal refused this worker: {_reason(cause)}. Check TEMPORAL_NAMESPACE.")
 
 
-def _check(settings: Settings) -> None:
-    """Refuse settings that cannot work on a worker."""
+def _check(ceiling: WorkerCeiling, services: Services) -> None:
+    """Refuse to start with settings, or on a machine, with which no task could work."""
+    if not shutil.which("git", path=services.environ.get("PATH", os.defpath)):
+        raise UsageError("A worker needs git, which is not on PATH. Install it.")
+    model = ceiling.settings[MODEL]
+    if provider_of(model) == "local" and MODEL.key not in ceiling.settings.origins:
+        raise UsageError(
+            f"This worker has no provider's key, so its tasks would get the small model {model}. "
+            f"Set a key, such as ANTHROPIC_API_KEY. To use that model, pass --model {model}."
+        )
+    for pattern in ("", *(pattern for pattern, _ in ceiling.environments)):
+        _check_settings(ceiling.for_repo(pattern).settings)
+
+
+def _check_settings(settings: Settings) -> None:
     if settings[ATTENDED] or not settings[ENABLED]:
         raise UsageError(
             f"A worker needs {ENABLED.key}, to rebuild workspaces, and never waits for a person "
@@ -178,16 +203,36 @@ def _reason(error: BaseException | None) -> str:
     return "the connection was refused" if "ConnectionRefused" in text else text[:300].rstrip(".")
 
 
-def _workers(client: Client, activities: Activities, slots: int) -> list[Worker]:
+async def _live_workers(client: Client) -> set[str]:
+    """The workers that ask for workflow tasks, which even a busy one does. Empty if unknown."""
+    request = DescribeTaskQueueRequest(
+        namespace=client.namespace,
+        task_queue=TaskQueue(name=plan.SESSIONS),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    try:
+        pollers = (await client.workflow_service.describe_task_queue(request)).pollers
+    except RPCError:
+        return set()
+    return {x.identity for x in pollers if x.last_access_time.seconds > time.time() - _POLL_TIME}
+
+
+def _workers(client: Client, activities: Activities, slots: SlotSupplier) -> list[Worker]:
     def worker(
-        queue: str, flow: type, task: Callable[..., object], most: int, grace: int
+        queue: str, flow: type, task: Callable[..., object], supplier: SlotSupplier, grace: int
     ) -> Worker:
+        plenty = FixedSizeSlotSupplier(100)
         return Worker(
             client,
             task_queue=queue,
             workflows=[flow],
             activities=[task],
-            max_concurrent_activities=most,
+            tuner=WorkerTuner.create_composite(
+                workflow_supplier=plenty,
+                activity_supplier=supplier,
+                local_activity_supplier=plenty,
+                nexus_supplier=plenty,
+            ),
             workflow_runner=UnsandboxedWorkflowRunner(),
             # A cached workflow would be offered to its dead worker first, and histories are short.
             max_cached_workflows=0,
@@ -202,7 +247,7 @@ def _workers(client: Client, activities: Activities, slots: int) -> list[Worker]
 
     return [
         worker(plan.SESSIONS, plan.Session, activities.drive, slots, 1),
-        worker(plan.SWEEPS, plan.Sweep, activities.sweep, 2, 0),
+        worker(plan.SWEEPS, plan.Sweep, activities.sweep, FixedSizeSlotSupplier(2), 0),
     ]
 
 

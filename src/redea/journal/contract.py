@@ -120,6 +120,9 @@ class Store(Protocol):
     async def head(self, session: str) -> int:
         """Return the latest `seq`, or zero."""
 
+    async def heads(self, sessions: Collection[str]) -> dict[str, int]:
+        """Return `head` for each of these sessions."""
+
     async def snapshot(self, session: str) -> bytes | None:
         """Return the latest snapshot, or None if there is none or it is damaged."""
 

@@ -203,6 +203,9 @@ class SqliteStore(ChunkingStore):
         latest = await self._db.value(query, *_id_range(await self._number(session)))
         return (latest or 0) & _SEQ_MASK
 
+    async def heads(self, sessions: Collection[str]) -> dict[str, int]:
+        return {session: await self.head(session) for session in sessions}
+
     async def snapshot(self, session: str) -> bytes | None:
         query = "SELECT data FROM snapshots WHERE session = ?"
         return records.verified(session, await self._db.value(query, await self._number(session)))

@@ -78,6 +78,7 @@ def open_sandbox(
     changes: ChangeGate | None = None,
     preserve: Preserve | None = None,
     user: UserAccess | None = None,
+    shared_cache: str = "",
 ) -> Sandbox:
     """Start a sandbox without waiting for it. If it cannot start, the first call says why.
 
@@ -98,6 +99,7 @@ def open_sandbox(
         changes,
         preserve,
         user,
+        shared_cache,
     )
     return SandboxClient(options, gate)
 
@@ -379,7 +381,7 @@ class StubProcess:
         # The interpreter starts first, so that it boots while its paths and limits are worked out.
         connection = backend.launch(options.workspace)
         try:
-            os.makedirs(f"{options.cache}/box", mode=0o700, exist_ok=True)
+            os.makedirs(f"{options.packages}/box", mode=0o700, exist_ok=True)
             layout = Layout(options, backend.capabilities)
             plan = backend.plan(layout, options.tmp)
         except (OSError, SandboxError) as error:

@@ -61,7 +61,7 @@ _CACHES = {
     "CONDA_PKGS_DIRS": "conda",
     "NUGET_PACKAGES": "nuget",
 }
-_INSTALLED = ("python/bin", "cargo/bin", "go/bin")  # in the cache, and put on the path
+_INSTALLED = ("python/bin", "cargo/bin", "go/bin")  # these are put on the path
 _SYSTEM_CONFIGS = words("""
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc
     /usr/local/etc/npmrc /etc/gitconfig
@@ -109,13 +109,21 @@ def registry_variables(layout: Layout, environ: Mapping[str, str]) -> list[str]:
     return [name for path in paths for name in re.findall(VARIABLE_IN_CONFIG, read_text(path))]
 
 
-def with_caches(layout: Layout, env: dict[str, str]) -> dict[str, str]:
+def _installed(layout: Layout, tmp: str) -> str:
+    """The folder for what commands install. Workspaces may share downloads, but never this."""
+    return f"{tmp}/.installed" if layout.shares_cache else layout.cache
+
+
+def with_caches(layout: Layout, env: dict[str, str], tmp: str) -> dict[str, str]:
     """Add the variables that make package managers use the sandbox's own cache."""
     env = env | {name: f"{layout.cache}/{folder}" for name, folder in _CACHES.items()}
     env["UV_LINK_MODE"] = "copy"  # the cache is another mount, and uv warns of each try
+    own = _installed(layout, tmp)
+    if layout.shares_cache:
+        env |= {"CARGO_INSTALL_ROOT": f"{own}/cargo", "GOBIN": f"{own}/go/bin"}
     if not any(name.startswith("python") for name in list_folder(f"{layout.home}/.local/lib")):
-        env["PYTHONUSERBASE"] = f"{layout.cache}/python"  # pip's way round a read-only Python
-    env["PATH"] += "".join(f":{layout.cache}/{name}" for name in _INSTALLED)
+        env["PYTHONUSERBASE"] = f"{own}/python"  # pip's way round a read-only Python
+    env["PATH"] += "".join(f":{own}/{name}" for name in _INSTALLED)
     return env
 
 
@@ -140,13 +148,13 @@ def proxy_variables(allowlist: Allowlist) -> dict[str, str]:
     return env
 
 
-def java_variables(layout: Layout) -> dict[str, str]:
+def java_variables(layout: Layout, tmp: str) -> dict[str, str]:
     """Return the same for Gradle and Maven, which ignore the usual variables."""
     proxy = " ".join(
         f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={{port}}"
         for scheme in ("http", "https")
     )
-    repository = layout.cache.replace("{", "{{").replace("}", "}}") + "/maven"
+    repository = _installed(layout, tmp).replace("{", "{{").replace("}", "}}") + "/maven"
     cache = f" -Dmaven.repo.local={repository}" * (" " not in repository)
     return {"GRADLE_OPTS": proxy, "MAVEN_OPTS": proxy + cache}
 

@@ -75,6 +75,14 @@ class SandboxOptions(Struct, frozen=True):
     changes: ChangeGate | None = None
     preserve: Preserve | None = None
     user: UserAccess | None = None
+    shared_cache: str = (
+        ""  # holds package caches that other workspaces use too, in place of `cache`
+    )
+
+    @property
+    def packages(self) -> str:
+        """The folder above `box`, which is all that commands see of it."""
+        return self.shared_cache or self.cache
 
     def __repr__(self) -> str:
         return f"SandboxOptions({self.workspace})"  # the environment holds keys
@@ -102,7 +110,8 @@ class Layout:
         self.workspace = self._real(workspace)
         if not capabilities.remote and not os.path.isdir(self.workspace):
             raise SandboxError(f"the workspace {workspace} is not a folder.")
-        self.cache = self._resolve(options.cache) + "/box"
+        self.cache = self._resolve(options.packages) + "/box"
+        self.shares_cache = bool(options.shared_cache)
         self.original = self._resolve(options.original or workspace)
         private = [*options.private, options.cache]
         self._hidden = HiddenPaths(settings, self.original, self.home, private)

@@ -14,6 +14,7 @@ from redea.server.reading import Kind
 from redea.server.routing import ApiCall, route
 from redea.server.tokens import DAY, Token
 from redea.session.messages import Json
+from redea.views.batches import STATUSES
 from redea.views.status import Status
 
 
@@ -106,7 +107,12 @@ async def get_metrics(call: ApiCall) -> str:
     server, registry = call.server, CollectorRegistry()
     ProcessCollector(registry=registry)
     gauge, counter = partial(Gauge, registry=registry), partial(Counter, registry=registry)
-    gauge("redea_sessions_running", "Sessions with a run under way.").set(len(call.client.busy))
+    tasks = [row.status for row in await server.rows() if row.repo]
+    running = len(call.client.busy) + tasks.count("running")
+    gauge("redea_sessions_running", "Runs under way, here or on the fleet.").set(running)
+    by_status = gauge("redea_fleet_tasks", "The fleet's tasks by status.", ["status"])
+    for name in sorted({*STATUSES, *tasks}) if tasks else ():
+        by_status.labels(name).set(tasks.count(name))
     gauge("redea_sessions_held", "Sessions in memory, idle ones included.").set(
         len(call.client.owned_sessions)
     )

@@ -25,6 +25,7 @@ from redea.nested import parse_json
 from redea.server.errors import Problem, Refusal
 from redea.server.streams import Streams
 from redea.server.tokens import Token, TokenStore
+from redea.service.batches import Batches
 from redea.service.interactive import InteractiveClient
 from redea.service.manager import Start
 from redea.session import events as e
@@ -39,7 +40,7 @@ class ServerState:
         self, client: InteractiveClient, ceiling: ServerCeiling, tokens: TokenStore
     ) -> None:
         self.client, self.ceiling, self.tokens = client, ceiling, tokens
-        self.streams = Streams(client, tokens)
+        self.streams, self.batches = Streams(client, tokens), Batches(client)
         self.responses: Counter[int] = Counter()  # by status
         self.rewinding: set[str] = set()
         self.draining = False

@@ -13,6 +13,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -65,6 +66,11 @@ class Start(Struct, frozen=True):
     workspace: str | None = None  # moves a session that exists
     workflow: Workflow | None = None
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """The settings of `layers` that a session records."""
+        return recordable(from_layers(*self.layers))
+
     def prompt_for(self, ledger: Ledger) -> Prompt | None:
         return None if self.only_if_new and ledger.seq else self.prompt
 
@@ -73,7 +79,7 @@ class Start(Struct, frozen=True):
         other = self.workflow and self.workflow.mismatch(state.workflow_arguments, state.nonce)
         if other and state.outcome == "done":
             raise UsageError(f"{other} This session is done, so start a new one.")
-        given = recordable(from_layers(*self.layers))
+        given = self.values
         checks = given.keys() & {VERIFY.key, GOAL.key, SCHEMA.key}
         adds_check = any(given[key] != state.settings.get(key) for key in checks)
         return bool(state.outcome != "done" or self.prompt_for(ledger) or adds_check)
@@ -283,7 +289,9 @@ class SessionManager:
         start = start or Start()
         await driver.begin(start.prompt_for(log.ledger), start.blobs)
         handle.mark_opened()
-        await driver.run()
+        ended = await driver.run()
+        # It was put off for a fault here, so the fleet must choose when and where it goes on.
+        handle.closing |= ended.outcome == "waiting" and ended.cause is not None
         return True
 
     async def _should_run(self, log: Log, start: Start | None) -> bool:

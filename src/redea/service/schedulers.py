@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from redea import __version__
-from redea.config.loading import from_layers, recordable
+from redea.config.loading import from_layers
 from redea.engine.copies import stored_workspace
 from redea.engine.log import acquire_log
 from redea.engine.services import Services
@@ -113,9 +113,8 @@ class FleetScheduler:
         store, folded = self._services.store, await self._manager.folded(session)
         if prompt := start.prompt_for(folded.ledger):
             await store.send(session, self._services.redacted(session, prompt), start.blobs)
-        values = recordable(from_layers(*start.layers))
-        if values or start.wants_run(folded.state, folded.ledger):
-            await store.send(session, Resume(values, **envelope()), {})
+        if start.values or start.wants_run(folded.state, folded.ledger):
+            await store.send(session, Resume(start.values, **envelope()), {})
 
     def check(self, command: Command) -> None:
         if isinstance(command, Approve) and command.scope == "always":

@@ -130,7 +130,7 @@ def _can_run_in_parallel(state: State, tool: str) -> bool:
 
 
 def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: float) -> fx.Effect:
-    """The model wants to stop. Subagents, commands, Directors and held changes come first."""
+    """The model wants to stop. Subagents, commands, Directors, held changes and a push precede."""
     if state.subagents:
         return exhausted(state, ledger, settings, now) or fx.Wait()
     if commands := state.awaited_commands:
@@ -146,7 +146,9 @@ def _next_after_answer(state: State, ledger: Ledger, settings: Settings, now: fl
         if directors.rulings > _MAX_RULINGS:
             return fx.End("failed", f"The Director {directors.stack[index].name} never settles.")
         return out_of_time(state, ledger, settings, now) or fx.ConsultDirector(index)
-    return fx.Wait() if state.held_requests else fx.End("done", state.answer)
+    if state.held_requests:
+        return fx.Wait()
+    return fx.Push() if ledger.owes_push else fx.End("done", state.answer)
 
 
 def _reminder_of(commands: dict[int, Job]) -> Notice:

@@ -1,7 +1,10 @@
 """What `decide` can ask the driver to do. These are not a tool's `EffectClass`."""
 
+from typing import get_args
+
 from msgspec import Struct
 
+from redea.errors import Fault
 from redea.session.events import Cause, Event, Outcome
 from redea.session.state import CallState
 
@@ -74,6 +77,10 @@ class ConsultDirector(Struct, frozen=True):
     index: int
 
 
+class Push(Struct, frozen=True):
+    """Bring a task's work to its branch."""
+
+
 class End(Struct, frozen=True):
     """End the run."""
 
@@ -82,6 +89,10 @@ class End(Struct, frozen=True):
     wake_at: float | None = None
     shutdown: bool = False
     cause: Cause | None = None
+
+    @property
+    def is_environment_fault(self) -> bool:
+        return self.cause in get_args(Fault)
 
 
 INTERRUPTED = End("interrupted", "The run was interrupted.")
@@ -101,5 +112,6 @@ Effect = (
     | Wait
     | AwaitCommand
     | ConsultDirector
+    | Push
     | End
 )

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from redea.errors import Fault
 from redea.session.changes import Change, Fact
 from redea.session.fields import (
     DataBlob,
@@ -64,8 +65,9 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
 # tool's `reconcile`, and the outcome of an "opaque" one is unknown.
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]  # of a run
-# Why a run failed: the model or its provider refused, or replies kept reaching the output limit.
-Cause = Literal["refusal", "length"]
+# Why a run failed: the model or its provider refused, replies kept reaching the output limit, or
+# something around it failed.
+Cause = Literal["refusal", "length", Fault]
 Scope = Literal["once", "session", "always"]
 
 IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches
@@ -103,12 +105,64 @@ class Submitted(Base, frozen=True, tag="submitted"):
     actor: Plain[str]
     arguments: Grant[Json] = {}  # of its workflow
     ref: Grant[str] = "HEAD"  # as it was asked for
+    branch: Grant[str] = ""  # to which its work is pushed
+    batch: Grant[str] = ""
 
 
 class Placed(Base, frozen=True, tag="placed"):
     """A worker of the fleet is about to rebuild the session's files, so recording starts afresh."""
 
     worker: Plain[str]
+    has_files: Plain[bool] = False  # it has kept them since its last turn, and need not rebuild
+
+
+class HandedBack(Base, frozen=True, tag="handed_back"):
+    """A worker lacks something that the task needs, and leaves it to the others."""
+
+    worker: Plain[str]
+    text: Plain[str]
+
+
+class SetupStarted(Base, frozen=True, tag="setup_started"):
+    command: Plain[str]
+
+
+class SetupEnded(Base, frozen=True, tag="setup_ended"):
+    command: Grant[str]
+    passed: Plain[bool]
+    text: Plain[str]  # its output
+    seconds: Plain[float]
+    is_left_to_model: Plain[bool] = False  # it failed on files that the model had changed
+
+
+class CommitsSaved(Base, frozen=True, tag="commits_saved"):
+    """The refs of a task's checkout as they are now, so that another worker can restore them."""
+
+    head: Grant[str]  # a ref's name, or a commit if it is detached
+    refs: Grant[dict[str, str]]
+    stashes: Grant[tuple[str, ...]]  # the newest first
+    pack: DataBlob[str]  # the objects that the task's commit lacks; empty if they are too large
+
+
+class PushStarted(Base, frozen=True, tag="push_started"):
+    branch: Plain[str]
+    commit: Grant[str]
+
+
+class Pushed(Base, frozen=True, tag="pushed"):
+    """The task's branch has its work. With no `commit`, there is no change and so no branch."""
+
+    branch: Plain[str]
+    commit: Grant[str]
+    tip: Plain[str]  # of the branch, which is another commit if someone else has added to it
+
+
+class Size(Struct, frozen=True):
+    """How many files a change touches, and how many lines it adds and removes."""
+
+    files: Plain[int]
+    added: Plain[int]
+    removed: Plain[int]
 
 
 class RunStarted(Base, frozen=True, tag="run_started"):
@@ -127,6 +181,7 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
     # Files of a check that passed, which the session changed.
     changed_checks: Plain[tuple[str, ...]] = ()
     cause: Plain[Cause | None] = None
+    size: Plain[Size | None] = None  # of a task's whole change so far
 
 
 class Configured(Base, frozen=True, tag="configured"):
@@ -699,6 +754,12 @@ Event = (
     SessionStarted
     | Submitted
     | Placed
+    | HandedBack
+    | SetupStarted
+    | SetupEnded
+    | CommitsSaved
+    | PushStarted
+    | Pushed
     | RunStarted
     | RunEnded
     | Configured

@@ -61,6 +61,11 @@ class GitChange(Struct, frozen=True, array_like=True):
     def kind(self) -> Kind | None:
         return kind_of(self.name)
 
+    @property
+    def is_of_top_refs(self) -> bool:
+        """Whether it changes HEAD, a ref or the stash of the repository at the workspace's top."""
+        return self.folder == POINTER and self.kind in (Kind.REF, Kind.STASH)
+
 
 Entries = dict[str, GitValue]  # by name
 GitState = dict[str, Entries]  # by folder

@@ -57,9 +57,21 @@ class Ledger(Struct):
     rewinds: list[tuple[int, int]] = field(default_factory=list)  # each one's `seq` and target
     # Each `seq` from which the files had another attempt's work, and its name, or "" for none.
     picks: list[tuple[int, str]] = field(default_factory=list)
-    task: e.Submitted | None = None
     placement: int = 0  # the `seq` of the latest `placed` event
-    placement_times: list[float] = field(default_factory=list)  # since a run last ended
+    setup: e.SetupEnded | None = None  # the latest in the present files
+    has_been_set_up: bool = False  # in any files
+
+    # Of a task of the fleet.
+    task: e.Submitted | None = None
+    placement_times: list[float] = field(default_factory=list)  # since a worker last let go
+    outage_since: float | None = None  # when it was first put off, if it has had no reply since
+    handed_back: list[e.HandedBack] = field(default_factory=list)  # since it last got any further
+    commits: e.CommitsSaved | None = None
+    pushed: e.Pushed | None = None
+    branch_commit: str = ""  # the latest that its branch has, or may have after a crash
+    owes_push: bool = False
+    check: e.Checked | None = None  # the latest, unless the user has spoken since
+    size: e.Size | None = None
 
     # The files as they are, whichever branch the conversation is on.
     manifest: str | None = None  # the digest of the latest baseline's list of files
@@ -107,6 +119,8 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
     if isinstance(event, e.RunStarted | e.RunEnded | e.Rewound | e.Forked):
         ledger.running = isinstance(event, e.RunStarted)
     ledger.time, ledger.awaits_person = event.time, state.awaits_person
+    if ledger.task:
+        _apply_to_task(ledger, ledger.task, event)
     match event:
         case e.AssistantMessage(interrupted=False):
             ledger.spent.steps += 1
@@ -144,10 +158,11 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             ledger.task = event
         case e.Placed():
             ledger.placement = event.seq
-            ledger.placement_times.append(event.time)
             ledger.manifest, ledger.amendments, ledger.git = None, {}, None
-        case e.RunEnded():
-            ledger.placement_times = []
+            ledger.setup = ledger.setup if event.has_files else None
+        case e.SetupEnded():
+            ledger.setup = event
+            ledger.has_been_set_up |= event.passed
         case e.Forked():
             _apply_fork(ledger, event)
         case e.MergeStarted():
@@ -162,6 +177,35 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             _apply_file_event(ledger, event)
 
 
+def _apply_to_task(ledger: Ledger, task: e.Submitted, event: e.Event) -> None:
+    match event:
+        case e.Placed():
+            ledger.placement_times.append(event.time)
+        case e.HandedBack():
+            ledger.placement_times = []
+            ledger.handed_back.append(event)
+        case e.RunStarted():
+            ledger.owes_push = bool(task.branch)
+        case e.AssistantMessage() | e.Proposed() | e.ChildSpent():
+            ledger.owes_push, ledger.outage_since, ledger.handed_back = bool(task.branch), None, []
+        case e.UserMessage() | e.Checked():
+            ledger.check = event if isinstance(event, e.Checked) else None
+        case e.CommitsSaved():
+            ledger.commits = event
+        case e.PushStarted():
+            ledger.branch_commit = event.commit
+        case e.Pushed():
+            ledger.pushed, ledger.branch_commit, ledger.owes_push = event, event.commit, False
+        case e.RunEnded():
+            ledger.placement_times, ledger.size = [], event.size or ledger.size
+            if event.cause == "outage":
+                ledger.outage_since = ledger.outage_since or event.time
+            elif event.outcome != "waiting":
+                ledger.outage_since, ledger.handed_back = None, []
+            if event.outcome == "failed":  # a commit that was refused may be rewritten
+                ledger.branch_commit = ledger.pushed.commit if ledger.pushed else ""
+
+
 def _apply_fork(ledger: Ledger, event: e.Forked) -> None:
     if event.imported:
         # An archive may come from anyone, and a negative sum would enlarge the budgets.
@@ -170,7 +214,7 @@ def _apply_fork(ledger: Ledger, event: e.Forked) -> None:
     else:  # what was spent stays on the source's account
         ledger.spent = Spent()
     ledger.unfinished_changes = ledger.unfinished_merge = ledger.last_merge = None
-    ledger.copied_at, ledger.branches = 0, {}
+    ledger.copied_at, ledger.branches, ledger.setup = 0, {}, None
     if event.copy_of or event.is_attempt or event.parent_session:  # recording starts afresh
         ledger.copied_at, ledger.manifest, ledger.amendments, ledger.git = event.seq, None, {}, None
 
@@ -213,6 +257,7 @@ def follows_idleness(event: e.Event) -> bool:
         event,
         e.SessionStarted
         | e.Placed
+        | e.HandedBack
         | e.RunStarted
         | e.ApprovalDecided
         | e.Settled

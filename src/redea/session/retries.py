@@ -1,8 +1,10 @@
 """What to do after a request failed, or when it would. No other layer retries a request."""
 
+from redea.errors import Fault
 from redea.session import effects as fx
 from redea.session.events import RequestFailed, SetAside
 from redea.session.history import images_of
+from redea.session.ledger import Ledger
 from redea.session.messages import Assistant, User
 from redea.session.settings import FALLBACK, RETRIES, WAIT_FOR_QUOTA
 from redea.session.state import State
@@ -12,6 +14,8 @@ _OF_THE_CONVERSATION = ("reasoning", "image", "rejected")  # the failures that c
 _MOST_SET_ASIDE = 4
 _LONGEST_BACKOFF = 30.0
 QUOTA_PAUSE = 300.0  # a longer Retry-After is a usage limit
+_SHORTEST_PAUSE, _LONGEST_OUTAGE = 5.0, 86_400.0  # seconds, for a run that is put off
+FAULTS: dict[str, Fault] = {"transient": "outage", "quota": "outage", "auth": "key"}  # by failure
 
 
 def backoff(failure: str, attempt: int, retry_after: float | None, chance: float) -> float:
@@ -36,7 +40,7 @@ def after_failure(state: State, settings: Settings, now: float) -> fx.Effect | N
     if aside := _set_aside(state, failed):
         return fx.Record(aside)
     if failed.failure not in _OF_THE_CONVERSATION or not state.history.accepted:
-        return fx.End("failed", failed.text)
+        return fx.End("failed", failed.text, cause=FAULTS.get(failed.failure))
     remedy = "If the conversation is at fault, `redea compact` replaces it with a summary."
     return fx.End("failed", f"{failed.text}\n{remedy}")
 
@@ -52,11 +56,27 @@ def _wait_or_switch(
         return fx.SwitchModel(fallback)
     if failed.failure == "transient":
         tried = f"Gave up after {state.failures} attempts. " if state.failures > 1 else ""
-        return fx.End("failed", f"{failed.text}\n{tried}Resume to try again.")
+        return fx.End("failed", f"{failed.text}\n{tried}Resume to try again.", cause="outage")
     if settings[WAIT_FOR_QUOTA]:
         return wait
     remedy = "Resume later, or with --set retry.wait_for_quota=true to wait it out."
-    return fx.End("failed", f"{failed.text}\n{remedy}")
+    return fx.End("failed", f"{failed.text}\n{remedy}", cause="outage")
+
+
+def put_off(end: fx.End, state: State, ledger: Ledger, now: float) -> fx.End:
+    """Turn a run's end by a fault of its environment into a wait, after which it goes on.
+
+    After an outage that is half as long as the outage has lasted. Any other fault is this
+    machine's, so another can go on at once.
+    """
+    text = state.failure.text if state.failure else end.text
+    if end.cause != "outage":
+        return fx.End("waiting", text, now, cause=end.cause)
+    if (lasted := now - (ledger.outage_since or now)) > _LONGEST_OUTAGE:
+        return fx.End("failed", f"{text}\nGave up after a day. Resume to try again.")
+    allowed_at = state.failure.retry_at if state.failure else end.wake_at or now
+    pause = min(max(lasted / 2, _SHORTEST_PAUSE), QUOTA_PAUSE)
+    return fx.End("waiting", text, max(allowed_at, now + pause), cause="outage")
 
 
 def _set_aside(state: State, failed: RequestFailed) -> SetAside | None:

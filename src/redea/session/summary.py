@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from redea.session import events as e
 
-VERSION = 1  # raise it if the same log would give another summary; stored ones are then rebuilt
+VERSION = 2  # raise it if the same log would give another summary; stored ones are then rebuilt
 # Besides these kinds, only the first and the latest event count.
 KINDS = (
     *("submitted", "user_message", "proposed"),
@@ -26,6 +26,7 @@ class Summary(Struct):
     workflow: str = ""
     parent: str = ""  # of a subagent
     repo: str = ""  # of a task of the fleet
+    batch: str = ""
     is_isolated: bool = False  # it works in a copy of `workspace`
     run: e.RunStarted | e.RunEnded | None = None  # the latest
     since_run: e.Rewound | e.Forked | None = None  # the latest, if it came after `run`
@@ -41,7 +42,7 @@ class Summary(Struct):
                 self.started, self.parent = event.time, event.parent_session
                 self._move(event)
             case e.Submitted():
-                self.repo = event.repo
+                self.repo, self.batch = event.repo, event.batch
             case e.UserMessage():
                 self.prompt = self.prompt or event.text
             case e.Proposed():

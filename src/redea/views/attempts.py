@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from redea.session.events import AttemptEnded
+from redea.session.events import AttemptEnded, Size
 from redea.session.ledger import Ledger
 from redea.session.state import State
 from redea.text import count, dollars, one_line, table
@@ -45,7 +45,7 @@ def result_of(end: AttemptEnded) -> str:
     return "passed, but edited the check" if end.changed_checks else "passed"
 
 
-def size_of(end: AttemptEnded) -> str:
+def size_of(end: AttemptEnded | Size) -> str:
     return f"{count(end.files, 'file')} +{end.added} -{end.removed}" if end.files else "no change"
 
 

@@ -19,7 +19,7 @@ _SHOWN = {
     *("model", "mode", "backend", "workflow", "usage", "rules", "approvers", "relay", "events"),
     *("reused", "repeated", "verified", "unknown", "outcome", "status", "stop", "scope", "effect"),
     *("what", "method", "hook", "verdict", "by", "authorship", "command_output", "changed_checks"),
-    "cause",
+    *("cause", "size", "branch"),
 }
 _SCREENED = {"blocks", "facts", "ruling"}
 # Hidden fields that become None. Others become the empty value of their type.

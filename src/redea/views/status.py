@@ -58,6 +58,7 @@ class Status(Struct, frozen=True):
     outcome: Outcome | None = None  # of the latest run, if that has ended
     # It runs on other machines, a server's or the fleet's, where no rule is saved for good.
     remote: bool = field(default=False, name="afar")
+    batch: str = ""
     watching: bool = False  # whoever asks can change nothing
     parent: str = ""  # of a subagent or an attempt
     is_attempt: bool = False
@@ -133,6 +134,7 @@ def status_of(
         stalled=not busy and (steered or (not remote and (state.running or held_up))),
         outcome=state.outcome,
         remote=remote,
+        batch=ledger.task.batch if ledger.task else "",
         parent=state.parent_session,
         is_attempt=state.is_attempt,
         isolated=bool(state.copy_of),
@@ -170,7 +172,8 @@ class Row(Struct):
     """A session in one line of a list."""
 
     id: str
-    status: str  # how the last run ended; or "queued", "running", "crashed", "rewound" or "forked"
+    # How the last run ended; or "queued", "running", "paused", "crashed", "rewound" or "forked".
+    status: str
     updated: float
     workspace: str
     prompt: str
@@ -178,6 +181,14 @@ class Row(Struct):
     parent: str | None  # for a subagent
     repo: str | None = None  # for a task of the fleet
     isolated: bool = False  # it works in its own copy of `workspace`
+    batch: str | None = None
+
+
+def put_off_status(ended: e.RunEnded) -> str:
+    """The status of a task whose run has ended for the fleet to go on with it, or else ""."""
+    if ended.outcome == "waiting" and ended.cause == "outage":
+        return "paused"
+    return "queued" if ended.wake_at and ended.wake_at <= ended.time else ""
 
 
 def row(summary: Summary) -> Row:
@@ -188,8 +199,8 @@ def row(summary: Summary) -> Row:
     if edge and not isinstance(edge, e.RunStarted):
         status = edge.outcome if isinstance(edge, e.RunEnded) else edge.kind
         status = "imported" if isinstance(edge, e.Forked) and edge.imported else status
-    if repo and isinstance(edge, e.RunEnded) and edge.wake_at and edge.wake_at <= edge.time:
-        status = "queued"  # a worker has handed it over
+    if repo and isinstance(edge, e.RunEnded) and (put_off := put_off_status(edge)):
+        status = put_off
     return Row(
         summary.id,
         status,
@@ -200,4 +211,5 @@ def row(summary: Summary) -> Row:
         summary.parent or None,
         repo or None,
         summary.is_isolated,
+        summary.batch or None,
     )

@@ -14,7 +14,7 @@ from redea.session import events as e
 from redea.session.changes import Planned
 from redea.session.events import ToolResult
 from redea.session.messages import Call, Reasoning, arguments_of
-from redea.text import abridged, count, one_line
+from redea.text import abridged, count, duration, one_line
 from redea.tools.catalog import describe
 from redea.views.attempts import result_of, size_of
 
@@ -138,6 +138,19 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"{event.actor} submitted {event.repo} at {event.commit[:12]}.")
         case e.Placed():
             yield Line("quiet", f"Taken by {event.worker}.")
+        case e.HandedBack():
+            yield Line("warning", f"Handed back by {event.worker}. {event.text}", "!")
+        case e.RunEnded(outcome="waiting", cause="outage", wake_at=float(wake_at)):
+            pause = duration(wake_at - event.time)
+            yield Line("warning", f"Paused for the provider. The next try is in {pause}.")
+        case e.SetupStarted():
+            yield Line("call", f"Setting up: {event.command}")
+        case e.SetupEnded() if event.passed:
+            yield Line("quiet", f"Set up in {duration(event.seconds)}.")
+        case e.SetupEnded() if event.is_left_to_model:
+            yield Line("warning", "The set-up fails with the changes, and the model is told.", "!")
+        case e.Pushed():
+            yield Line("good" if event.commit else "quiet", _pushed(event))
         case e.Alert() | e.SetAside() | e.RequestFailed():
             yield Line("warning", event.text, "!")
         case e.Notice(shown=True) | e.HeldSettled():
@@ -200,6 +213,15 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"Erased a text from {count(len(event.events), 'event')}.")
         case e.Damaged():
             yield Line("bad", f"Event {event.seq} ({event.was}) is damaged.", "!")
+
+
+def _pushed(event: e.Pushed) -> str:
+    if not event.commit:
+        return "Nothing has changed, so there is no branch."
+    others = " It also has someone else's commits, which no check has seen."
+    return (
+        f"The branch {event.branch} is at {event.tip[:12]}.{others * (event.tip != event.commit)}"
+    )
 
 
 def _listening(event: e.Listening) -> str:

@@ -1,9 +1,11 @@
 """What a session has changed: since an event, and as a tree of files."""
 
-from collections.abc import AsyncIterator, Collection
+import asyncio
+from collections.abc import AsyncIterator, Collection, Sequence
 
 from msgspec.structs import replace
 
+from redea.diff import edits, is_text, lines_of
 from redea.engine.log import session_rows
 from redea.journal.contract import Store, events
 from redea.session import events as e
@@ -15,7 +17,7 @@ from redea.session.state import State
 from redea.views.git import net
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
-from redea.workspace.contract import BadRecord, Blobs, is_folder
+from redea.workspace.contract import BadRecord, Blobs, has_bytes, is_folder
 
 EVERYTHING = (".",)
 EARLIEST = 3  # the last event before the first prompt, and so the furthest that one can go back
@@ -176,6 +178,22 @@ async def in_copy(store: Store, session: str, ledger: Ledger, after: int, until:
             break
         found.add(event)
     return found
+
+
+async def size_of(store: Store, changes: Sequence[Change]) -> e.Size:
+    """The size of these changes, as git would show them."""
+    files = [c for c in changes if not (c.ignored or is_folder(c.after or c.before))]
+    added = removed = 0
+    for change in files:
+        old, new = [
+            (await store.blob(side.digest) if side and has_bytes(side) else None) or b""
+            for side in (change.before, change.after)
+        ]
+        if is_text(old) and is_text(new):
+            for edit in await asyncio.to_thread(edits, lines_of(old), lines_of(new)):
+                added += edit.new_end - edit.new_start
+                removed += edit.end - edit.start
+    return e.Size(len(files), added, removed)
 
 
 def included(ledger: Ledger, chosen: Collection[str]) -> Collection[str]:

@@ -87,7 +87,8 @@ async def patch_of(
             "The changes hold secrets, so this patch shows marks and cannot be applied. For one "
             f"that has the secrets: redea diff {session} --raw"
         )
-    return Patch(shown, warnings, shown != exact)
+    base = f"# base-commit: {ledger.task.commit}\n".encode() if ledger.task and shown else b""
+    return Patch(base + shown, warnings, shown != exact)
 
 
 def _conversion_warnings(converter: Converter) -> Iterator[str]:

@@ -3,29 +3,15 @@
 As in `commits`, git runs only in the two sandboxes. Neither side's files or index change.
 """
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from redea.engine.commits import Place, send_objects
 from redea.errors import UsageError
 from redea.text import one_line
-from redea.workspace.paths import decode_path
 
 _CHECK_NAME = 'git check-ref-format "refs/heads/$NAME" && git check-ref-format --branch "$NAME"'
 _LOOK_UP = "git for-each-ref --format='%(refname) %(objectname) %(worktreepath)' \"$REF\""
-# The tree of HEAD, with the files that standard input names as they are now.
-_COMMIT = """set -e; folder=$(mktemp -d); trap 'rm -rf "$folder"' EXIT
-export GIT_INDEX_FILE="$folder/index"
-head=$(git rev-parse -q --verify HEAD) || head=
-git read-tree ${head:---empty}
-git update-index --add --remove --replace -z --stdin
-tree=$(git write-tree)
-if [ -n "$head" ] && [ "$tree" = "$(git rev-parse HEAD^{tree})" ]; then echo "$head"; exit; fi
-git var GIT_AUTHOR_IDENT >/dev/null 2>&1 || export GIT_AUTHOR_NAME=redea GIT_COMMITTER_NAME=redea \
-    GIT_AUTHOR_EMAIL=redea@localhost GIT_COMMITTER_EMAIL=redea@localhost
-git commit-tree --no-gpg-sign ${head:+-p "$head"} -m "$MESSAGE" "$tree"
-"""
 _LOG = 'git log -n 200 --format="%h %s" --ignore-missing "$NEW" ${BASE:+"^$BASE"}'
 _MOVE = 'git update-ref -m "redea: merge" "$REF" "$NEW" "$OLD"'
 
@@ -50,15 +36,7 @@ async def make_branch(
             raise UsageError(f"{where} is in no git repository, so merge without --branch.")
     if not await real.succeeds(_CHECK_NAME, NAME=branch.name):
         raise UsageError(f"Git does not take `{one_line(branch.name, 80)}` as a branch's name.")
-    date = f"@{int(branch.time)} +0000"
-    new = await copy.run(
-        _COMMIT,
-        b"".join(os.fsencode(decode_path(path)) + b"\0" for path in paths),
-        MESSAGE=one_line(branch.prompt, 72) or "The rest of the work",
-        GIT_AUTHOR_DATE=date,
-        GIT_COMMITTER_DATE=date,
-    )
-    if not new:
+    if not (new := await copy.commit_files(paths, branch.prompt, branch.time)):
         raise UsageError("Git could not commit the copy's files. Try that in `redea shell`.")
     rows = (
         f"{line}  ".split(" ", 2) for line in (await real.run(_LOOK_UP, REF=ref) or "").splitlines()

@@ -187,6 +187,10 @@ class PostgresStore(ChunkingStore):
     async def head(self, session: str) -> int:
         return await self._db.value("SELECT head FROM redea.sessions WHERE id = %s", session) or 0
 
+    async def heads(self, sessions: Collection[str]) -> dict[str, int]:
+        query = "SELECT id, head FROM redea.sessions WHERE id = ANY (%s)"
+        return dict.fromkeys(sessions, 0) | dict(await self._db.rows(query, list(sessions)))
+
     async def snapshot(self, session: str) -> bytes | None:
         query = f"SELECT data FROM redea.snapshots WHERE session = {_NUMBER}"
         return records.verified(session, await self._db.value(query, session))

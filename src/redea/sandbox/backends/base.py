@@ -141,10 +141,11 @@ class NativeBackend(Backend):
 
     def native_plan(self, layout: Layout, env: dict[str, str]) -> Plan:
         """Return the basic plan, with the variables that point build tools at their caches."""
-        env = environment.with_caches(layout, environment.inherited(layout, self.environ)) | env
+        inherited, tmp = environment.inherited(layout, self.environ), env["TMPDIR"]
+        env = environment.with_caches(layout, inherited, tmp) | env
         env["RES_OPTIONS"] = NAME_OPTIONS
         proxy_env = environment.proxy_variables(self.allowlist)
-        return self.basic_plan(layout, env, proxy_env | environment.java_variables(layout))
+        return self.basic_plan(layout, env, proxy_env | environment.java_variables(layout, tmp))
 
     def plan_without_mounts(self, layout: Layout, tmp: str | None) -> Plan:
         """Return the native plan, with a private home and temporary folder in the real /tmp."""

@@ -1,11 +1,12 @@
 // Signing in, the list of sessions, and which of them is shown.
 
 import { api, hasToken, pause, rememberToken, signOut, useToken } from "./api.js";
+import { Batch, tally } from "./batch.js";
 import { composer } from "./composer.js";
 import { badge, button, fill, h, redraw } from "./dom.js";
 import { Session } from "./session.js";
 
-const PAGE = 50;
+const [PAGE, BATCHES] = [50, 5];
 const app = document.getElementById("app");
 const [list, stage] = [h("div.sessions"), h("div.stage")];
 let me, shown;
@@ -26,11 +27,15 @@ async function refreshList() {
   if (!me || me.token.session) return;
   const found = await api(`/sessions?limit=${limit}`).catch(() => null);
   if (!found) return;
+  const batches = me.token.role === "driver" ? await api("/batches").catch(() => []) : [];
+  const batchLink = ({ name, statuses }) =>
+    h("a", { href: `#${new URLSearchParams({ batch: name })}`, "aria-current": name === shown?.batch && "page" }, h("span.prompt", null, `Batch ${name}`), h("span.when", null, tally(statuses)));
   const rows = found.sessions.map((row) => ({ ...row, updated: ago(row.updated), current: row.id === shown?.id }));
   const link = ({ id, prompt, status, updated, current }) =>
     h("a", { href: linkTo(id), "aria-current": current && "page" }, h("span.prompt", null, prompt || id), badge(status), h("span.when", null, updated));
   const more = () => ((limit = Math.min(limit + PAGE, 1000)), refreshList());
-  redraw(list, rows, () => [
+  redraw(list, [rows, batches, shown?.batch], () => [
+    batches.slice(0, BATCHES).map(batchLink),
     rows.map(link),
     !rows.length && h("p.note", null, "No sessions yet."),
     found.next && limit < 1000 && button("Show more", more, { style: "quiet" }),
@@ -59,8 +64,9 @@ function clear() {
 function show() {
   const id = place().get("session") ?? me.token.session;
   clear();
-  shown = id && new Session(id, me.token, refreshList);
-  app.dataset.view = me.token.session ? "only" : id ? "session" : "home";
+  const batch = place().get("batch");
+  shown = id ? new Session(id, me.token, refreshList) : batch && new Batch(batch);
+  app.dataset.view = me.token.session ? "only" : shown ? "session" : "home";
   fill(stage, shown ? shown.element : welcome());
   refreshList();
 }

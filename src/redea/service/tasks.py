@@ -1,21 +1,25 @@
 """Checks tasks and hands them to the fleet. That only writes to the journal, where workers look."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from redea.config.declarations import BATCH_CONCURRENCY, BATCH_COST
 from redea.config.loading import from_layers, recordable
-from redea.config.paths import local_user
+from redea.config.options import SESSION_ID, check_session_id
 from redea.engine.services import Services
 from redea.errors import UsageError
-from redea.fleet.repositories import pin
+from redea.service.remote_git import pin
 from redea.service.schedulers import is_task, submit_task
 from redea.session import events as e
 from redea.session.messages import Image
 from redea.settings.layers import Layer
+
+OTHER_WORK = "exists with another prompt, repository, ref, batch or setting"
 
 
 class Task(Struct, frozen=True, forbid_unknown_fields=True):
@@ -28,6 +32,7 @@ class Task(Struct, frozen=True, forbid_unknown_fields=True):
     settings: dict[str, Any] = {}
     workflow: str | None = None
     arguments: dict[str, Any] = {}
+    push: bool | None = None
 
 
 class Submission(Struct, frozen=True):
@@ -40,12 +45,48 @@ class Submission(Struct, frozen=True):
 
 
 class Submitter:
-    """Checks and stores tasks, which share these settings and images."""
+    """Checks and stores tasks, which share these settings, images, batch and submitter."""
 
-    def __init__(self, services: Services, layers: list[Layer], images: tuple[Image, ...]) -> None:
+    def __init__(
+        self,
+        services: Services,
+        layers: Sequence[Layer],
+        actor: str,
+        batch: str | None = None,
+        images: tuple[Image, ...] = (),
+    ) -> None:
+        if batch is not None and not re.fullmatch(SESSION_ID, batch):
+            raise UsageError(
+                f"`{batch[:60]}` cannot name a batch. Use up to 128 letters, digits and _.:@+-."
+            )
         self._services, self._layers, self._images = services, layers, images
+        self._actor, self._batch = actor, batch or ""
         self._pins: dict[tuple[str, str], tuple[str, str]] = {}
         self._redact = services.redactor().text
+
+    async def check_all(self, tasks: Mapping[str, Task]) -> dict[str, Submission | None]:
+        """Check every task before any is submitted, so that a bad one leaves nothing half done.
+
+        Each is given by the words that begin an error about it. The result is by session, and has
+        None for one that exists.
+        """
+        checked: dict[str, Submission | None] = {}
+        for place, task in tasks.items():
+            try:
+                given = task.session
+                session = self._services.new_id() if given is None else check_session_id(given)
+                if session in checked:
+                    raise UsageError(f"An earlier task also names the session {session}.")
+                exists = await self.exists(session)
+                if exists and not await self.is_same(task, session):
+                    raise UsageError(
+                        f"Session {session} {OTHER_WORK}. Add new tasks at the end, or give each "
+                        "a session of its own. Nothing was submitted."
+                    )
+                checked[session] = None if exists else await self._check(task, session)
+            except UsageError as error:
+                raise UsageError(f"{place}{error}") from None
+        return checked
 
     async def exists(self, session: str) -> bool:
         if not await self._services.store.head(session):
@@ -66,6 +107,9 @@ class Submitter:
             return False
         if (origin.ref, wished.requested_settings) != (task.ref or "HEAD", self._settings(task)):
             return False
+        # A task from before there were batches is in none.
+        if bool(origin.branch) != bool(task.push) or origin.batch not in ("", self._batch):
+            return False
         if isinstance(first, e.Proposed):
             return (first.workflow, origin.arguments) == (task.workflow, task.arguments)
         return isinstance(first, e.UserMessage) and first.text == self._redact(task.prompt or "")
@@ -73,7 +117,7 @@ class Submitter:
     def _settings(self, task: Task) -> dict[str, Any]:
         return recordable(from_layers(*self._layers, Layer("settings", task.settings)))
 
-    async def check(self, task: Task, session: str) -> Submission:
+    async def _check(self, task: Task, session: str) -> Submission:
         if (task.workflow is None) == (task.prompt is None) or not (
             task.workflow or task.prompt or ""
         ).strip():
@@ -82,7 +126,11 @@ class Submitter:
             raise UsageError("Arguments are for a workflow. Name one with --workflow.")
         if task.repo is None:
             raise UsageError("A task needs a repository: --repo URL, or --repo FOLDER.")
+        if task.push and re.search(r":|\.\.|(\.|\.lock)$", session):
+            raise UsageError(f"Git takes no branch `redea/{session}`. Give the task another name.")
         settings = self._settings(task)
+        if not self._batch and settings.keys() & {BATCH_COST.key, BATCH_CONCURRENCY.key}:
+            raise UsageError("A batch's limits need a batch. Name one with --batch.")
         if (
             self._redact(stored := msgspec.json.encode([settings, task.arguments]).decode())
             != stored
@@ -92,10 +140,13 @@ class Submitter:
             )
         if (wanted := (task.repo, "HEAD" if task.ref is None else task.ref)) not in self._pins:
             self._pins[wanted] = await pin(self._services.environ, *wanted)
-        origin = e.Submitted(*self._pins[wanted], local_user(), task.arguments, wanted[1])
+        branch = f"redea/{session}" if task.push else ""
+        origin = e.Submitted(
+            *self._pins[wanted], self._actor, task.arguments, wanted[1], branch, self._batch
+        )
         if task.workflow:
             return Submission(session, origin, settings, e.Proposed(task.workflow))
-        message = e.UserMessage(self._redact(task.prompt or ""), self._images, local_user())
+        message = e.UserMessage(self._redact(task.prompt or ""), self._images, self._actor)
         return Submission(session, origin, settings, message)
 
     async def submit(self, task: Submission, blobs: Mapping[str, bytes]) -> bool:
