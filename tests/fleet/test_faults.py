@@ -1,9 +1,12 @@
 """Workers that die, pause and leave, and services that restart."""
 
+import asyncio
+import contextlib
 import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -188,6 +191,31 @@ def test_an_outage_of_the_store_is_reported_and_waited_out(fleet, redea, outside
     outside.released.set()
     assert waiting.stdout.read() == "Done.\n" and waiting.wait() == 0
     assert "answers again" in worker.said() and outside.hits["hold/it"] == 1
+
+
+def test_a_worker_that_is_cut_off_from_the_store_loses_its_task(fleet, redea, outside):
+    port, is_cut = fleet.postgres.port, threading.Event()
+
+    async def pour(source, target):
+        with contextlib.suppress(OSError), contextlib.closing(target):
+            while data := await source.read(65536):
+                if not is_cut.is_set():
+                    target.write(data)
+
+    async def relay(reader, writer):
+        behind, back = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(pour(reader, back), pour(behind, writer))
+
+    front = fleet.call(asyncio.start_server(relay, "127.0.0.1", 0)).sockets[0].getsockname()[1]
+    fleet.serve([bash(outside.touch("hold/it")), say("Done.")])
+    store = fleet.postgres.url.replace(f":{port}/", f":{front}/")
+    fleet.worker(*outside.allowed, env={"REDEA_STORE": store})
+    fleet.submit("s")
+    until(lambda: outside.hits)
+    is_cut.set()
+    second = fleet.worker(*outside.allowed)
+    assert redea("wait", "s").stdout == "Done.\n"
+    assert fleet.owner("s") is second and outside.hits["hold/it"] == 1
 
 
 def test_chaos(fleet):

@@ -22,7 +22,7 @@ from tests.support.fleet import NO_LOGIN
 FAULTS = ("kill", "pause", "postgres", "kill", "temporal", "terminate")
 PARTITIONS = ("cut from postgres", "cut from temporal")
 _ROUNDS = 3
-_PARTITION = 20.0  # seconds
+_PARTITION = 25.0  # seconds
 _PAUSE = 12.0  # long enough for the paused worker's sessions to be taken
 
 
@@ -174,7 +174,7 @@ def _check(fleet, name, hits):
         "tasks": 1,
         "effects": sum(hits[f"{name}/{n}"] for n in range(_ROUNDS)),
         "unknown": commands.count("unknown"),
-        "moves": len(fleet.events(name, "placed")) - 1,
+        "moves": sum(bool(run["crashed_at"]) for run in fleet.events(name, "run_started")),
         "handed back": bool(fleet.events(name, "handed_back")),
         "pushes resumed": len(fleet.events(name, "push_started")) - 1,
     }

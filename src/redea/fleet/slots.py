@@ -4,6 +4,7 @@ A worker that cannot work asks for none, so the queue stays in order and no slot
 """
 
 import asyncio
+import contextlib
 import shutil
 import time
 from collections.abc import Callable
@@ -19,16 +20,17 @@ from temporalio.worker import (
 
 from redea.config.declarations import FLEET_FREE_MB
 from redea.errors import EnvironmentFault
+from redea.journal.contract import Store, StoreError
 from redea.session import events as e
 from redea.session.retries import FAULTS, QUOTA_PAUSE
 
 # While the provider fails, the seconds between the single tasks that try it again.
 _PROBE_EVERY = {"outage": 10.0, "key": 60.0}
-_POLL = 0.25  # seconds
+_POLL, _STORE_SILENCE = 0.25, 4.0  # seconds
 
 
 class Slots(CustomSlotSupplier):
-    """A fixed number of slots, which close while the disk is full or the provider fails."""
+    """A fixed number of slots, which close while the disk, the store or the provider fails."""
 
     def __init__(
         self, count: int, folder: Path, free_mb: int, report: Callable[[str], None]
@@ -38,6 +40,19 @@ class Slots(CustomSlotSupplier):
         self._closed_until = 0.0  # on the monotonic clock
         self._probe_every = 0.0  # zero while the provider answers
         self._is_full = False
+        self._store_answered_at = time.monotonic()
+
+    @property
+    def reaches_store(self) -> bool:
+        return time.monotonic() - self._store_answered_at < _STORE_SILENCE
+
+    async def watch_store(self, store: Store) -> None:
+        """Keep `reaches_store` true, for as long as the store answers."""
+        while True:
+            with contextlib.suppress(StoreError):
+                await store.heads(())
+                self._store_answered_at = time.monotonic()
+            await asyncio.sleep(1)
 
     def close_for(self, seconds: float) -> None:
         self._closed_until = max(self._closed_until, time.monotonic() + seconds)
@@ -76,7 +91,7 @@ class Slots(CustomSlotSupplier):
             self._is_full = True
             if not was_full:
                 self._report(f"This worker takes no tasks for now. {error}")
-        return not self._is_full and time.monotonic() >= self._closed_until
+        return self.reaches_store and not self._is_full and time.monotonic() >= self._closed_until
 
     async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
         await self._free.acquire()

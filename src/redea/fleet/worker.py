@@ -93,7 +93,9 @@ class Activities:
 
         async def beat() -> None:
             while True:
-                activity.heartbeat()
+                # A worker that is cut off from the store must lose its work to the others.
+                if self._runner.slots.reaches_store:
+                    activity.heartbeat()
                 await asyncio.sleep(_HEARTBEAT)
 
         beating = asyncio.create_task(beat())
@@ -129,6 +131,7 @@ async def work(
     stop = _on_signal(report)
     running = [asyncio.create_task(worker.run()) for worker in workers]
     upkeep = asyncio.create_task(_clean_up_regularly(services, client, runner))
+    watching = asyncio.create_task(runner.slots.watch_store(services.store))
     mode = mode_of(settings)
     for line in filter(None, [probe.caveat, *ceiling.warnings]):
         report(line)
@@ -144,6 +147,7 @@ async def work(
         await runner.drain()
         while activities.drives:
             await asyncio.wait(activities.drives)
+        watching.cancel()
         await asyncio.wait(leaving, timeout=_SHUTDOWN_TIME)
     if stop.done():
         return stop.result()
