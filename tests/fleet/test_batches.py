@@ -52,7 +52,14 @@ def test_a_batch_is_capped_stopped_and_retried_as_one(fleet, redea, outside):
         in redea("resume", "--batch", "c", "--batch-cost", more, status=4).stdout
     )
 
-    assert "There are: c, b" in redea("wait", "--batch", "d", status=2).stderr
+    assert "not kept" in redea("resume", "--batch", "b", "--batch-cost", 9).stderr
+    # A task that was done under an earlier limit follows the batch's latest one.
+    fleet.submit("free-early", flags=["--batch", "e", "--batch-cost", 0.0001])
+    redea("wait", "free-early", status=None)
+    fleet.submit("free-late", flags=["--batch", "e", "--batch-cost", 1])
+    redea("resume", "free-early", "Once more.")
+
+    assert "There are: e, c, b" in redea("wait", "--batch", "d", status=2).stderr
     assert "--batch" in redea("submit", "-C", ".", "--concurrency", 2, "Go.", status=2).stderr
     assert "leave out" in redea("interrupt", "free", "--batch", "b", status=2).stderr
     assert first.poll() is None

@@ -30,9 +30,9 @@ def test_a_branch_gets_the_commits_and_later_ones_and_is_never_overwritten(fleet
                 bash("echo two >> notes.txt; git commit -qam 'Add two'; echo left > left.txt"),
                 bash(f"env; cat ~/.gitconfig; git push {fleet.url} HEAD:main"),
                 say("Fixed."),
-                bash("echo three >> notes.txt; git commit -qam 'Add three'; git status -s"),
+                bash("echo three >> notes.txt; touch draft; git add .; git commit -qm 'Add three'"),
                 say("Added."),
-                bash("echo four >> notes.txt; git commit -qa --amend -m Amended"),
+                bash("echo four >> notes.txt; git commit -qa --amend -m Amended; rm draft"),
                 say("Amended."),
                 bash("echo mine > theirs.txt"),
                 say("Clashed."),
@@ -41,10 +41,13 @@ def test_a_branch_gets_the_commits_and_later_ones_and_is_never_overwritten(fleet
             "failing": [bash("echo x > x"), say("Tried.")],
             "taken": [bash("echo x > x"), say("Done.")],
             "leaky": [bash("echo $NPM_TOKEN > x; git add x; git commit -qm X; rm x; touch y")],
+            "telling": [bash('touch x; git add x; git commit -qm X -m "- with $NPM_TOKEN"')],
             "hooked": [bash("touch x"), say("Done.")],
+            "large": [bash("seq 200000 > large"), say("Made."), bash("touch x"), say("Added.")],
         }
     )
-    fleet.worker("--set", "sandbox.env=NPM_TOKEN", env={"NPM_TOKEN": TOKEN})
+    flags = "--set", "sandbox.env=NPM_TOKEN", "--set", "recording.max_file_mb=1"
+    fleet.worker(*flags, env={"NPM_TOKEN": TOKEN})
     assert "--ref" in redea("submit", "--repo", fleet.url, "Go.", status=2).stderr
     assert (
         "no branch"
@@ -83,35 +86,42 @@ def test_a_branch_gets_the_commits_and_later_ones_and_is_never_overwritten(fleet
         "theirs.txt": "theirs\n",
     }
     assert "Add three" in log("s") and fleet.pushes("s") == 4
-    assert "conflict" in redea("resume", "s", "Write that too.", status=1).stderr
+    assert "conflict with it in theirs.txt." in redea("resume", "s", "That too.", status=1).stderr
     assert fleet.branch("s")["theirs.txt"] == "theirs\n"
 
     fleet.git("push", "-q", str(fleet.origin), "HEAD:refs/heads/redea/taken")
     (hook := fleet.origin / "hooks/update").write_text("#!/bin/sh\necho Names need a ticket; false")
     hook.chmod(0o755)
-    fleet.submit("idle", "taken", "leaky", "hooked", flags=["--push"])
+    names = "idle", "taken", "leaky", "telling", "hooked", "large"
+    fleet.submit(*names, flags=["--push"])
     fleet.submit("failing", push=True, settings={"verify": {"command": "false", "attempts": 1}})
-    lines = redea("wait", "idle", "failing", "taken", "leaky", "hooked", status=1).stdout
+    lines = redea("wait", "failing", *names, status=1).stdout
     ends = {line.split()[0]: line for line in lines.splitlines()}
     assert " done " in ends["idle"] and "`false` failed" in ends["failing"]
     assert "never overwrites" in ends["taken"] and "value of NPM_TOKEN" in ends["leaky"]
-    assert "Names need a ticket" in ends["hooked"]
+    assert "Names need a ticket" in ends["hooked"] and "value of NPM_TOKEN" in ends["telling"]
     hook.unlink()
     requests = len(redea.turns)
     redea("resume", "hooked")
     branches = fleet.git("branch", "--format=%(refname:short)", cwd=fleet.origin).split()
     assert branches == ["main", "redea/hooked", "redea/s", "redea/taken"]
     assert len(redea.turns) == requests
+    (kept,) = (path.parent.parent / "stamp" for path in fleet.folder.glob("*/repo/large"))
+    until(kept.exists)
+    kept.unlink()  # so that its files are rebuilt, as on another worker
+    redea("resume", "large", "Add one.")
+    assert fleet.branch("large")["large"].endswith("200000\n") and "x" in fleet.branch("large")
     redea("export", "s", "-o", redea.root / "s.redea")
     redea("import", redea.root / "s.redea", "--session", "brought")
     fleet.assert_healthy()
 
 
 def test_each_repository_has_its_own_setup_hosts_variables_and_cache(fleet, redea, outside):
+    fleet.commit({"prepare.sh": "! grep broken notes.txt || no-such-package\n"})
     fleet.git("clone", "-q", ".", str(other := redea.root / "other"))
     cached = "$npm_config_cache/left-pad"
     install = (
-        f"mkdir -p node_modules $npm_config_cache; ! grep broken notes.txt && "
+        f"mkdir -p node_modules $npm_config_cache; sh prepare.sh && "
         f"(test -e {cached} || ({outside.touch('left-pad')} && echo $FLAVOUR > {cached})) && "
         f"cp {cached} node_modules && date +%N > installed"
     )
@@ -124,7 +134,7 @@ def test_each_repository_has_its_own_setup_hosts_variables_and_cache(fleet, rede
     fleet.serve(
         {
             "first": [use, say("Used."), use, bash("echo broken > notes.txt"), say("Broke.")],
-            "second": [use, bash("echo $PYTHONUSERBASE $GOBIN"), say("Used.")],
+            "second": [use, bash("echo $PYTHONUSERBASE $GOBIN"), bash("git add -Av"), say("Used.")],
             "stranger": [
                 bash(f"echo ${{FLAVOUR:-none}}; cat {cached} {config}/cache/packages/*/box/npm/*"),
                 bash(f"mkdir -p $npm_config_cache; echo bad > {cached}; {outside.touch('no')}"),
@@ -145,6 +155,8 @@ def test_each_repository_has_its_own_setup_hosts_variables_and_cache(fleet, rede
     texts = {x: [e["text"] for e in fleet.events(x, "tool_result")] for x in redea.model.scripts}
     assert texts["first"][:2] == ["mint", "mint"] and texts["second"][0] == "mint"
     assert all(path.startswith("/tmp/") for path in texts["second"][1].split())
+    assert "printed nothing" in texts["second"][2]
+    assert "ignores what that made: installed, node_modules/, own." in fleet.told("second")
     assert texts["stranger"][0].startswith("none\n") and "mint" not in texts["stranger"][0]
     assert outside.hits == {"left-pad": 1} and redea("diff", "second").stdout == ""
     assert not fleet.events("unready", "assistant_message")

@@ -117,7 +117,8 @@ def test_a_merge_keeps_to_the_real_folders_rules(redea, isolate):
 def test_a_branch_has_the_commits_and_the_rest_and_no_file_changes(redea, isolate):
     commit(new_repository(redea.workspace), ".gitignore", "*.log\n")
     redea.write("private", "the user's own")
-    isolate("echo 1 > one; git add one; git commit -qm One; echo 2 | tee 'é two' x.log; rm a.txt")
+    committing = "echo 1 | tee one draft; git add one draft; git commit -qm One"
+    isolate(committing, "echo 2 | tee 'é two' x.log; rm a.txt draft")
     commit(redea.workspace, "mine", "x")
     before = tree(redea.workspace), git(redea.workspace, "status")
     assert "x.log" in redea("merge", "s", "--branch", "work").stdout

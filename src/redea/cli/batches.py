@@ -71,8 +71,13 @@ async def interrupt_batch(client: LocalClient, name: str, seconds: float) -> Non
 
 
 async def retry_batch(client: LocalClient, name: str, start: Start) -> None:
-    resumed, left = await Batches(client).retry(name, start, local_user())
+    batches = Batches(client)
+    resumed, left = await batches.retry(name, start, local_user())
     warn(f"Resumed {count(len(resumed), 'task')}." if resumed else "No task has stopped.")
+    if not resumed and start.prompt:
+        warn("So none got the prompt. To send it to one that is done: redea resume ID PROMPT")
+    if start.values and (await batches.read(name)).statuses.keys() == {"done"}:
+        warn("All are done, so the new settings are not kept.")
     if left:
         names = ", ".join(abridged(left, 20))
         warn(f"A safety stop ended these, so review each and resume it by name: {names}")

@@ -9,12 +9,13 @@ import contextlib
 import os
 import posixpath
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from redea.sandbox.capture import output_of
 from redea.sandbox.contract import Command, FileError, Process, Sandbox
+from redea.session.changes import Change
 from redea.session.git import POINTER, REPOSITORY, SYMBOLIC, GitChange, Kind, id_of
 from redea.text import one_line
 from redea.workspace.paths import decode_path
@@ -35,6 +36,7 @@ _IS_AHEAD = 'git merge-base --is-ancestor "$OLD" "$NEW"'
 _MOVE = 'git update-ref -m "redea: merge" "$REF" "$NEW" "$OLD"'
 # What the commits changed is staged too, and all else that is staged stays so.
 _STAGE = 'git read-tree -m -i ${OLD:+"$OLD"} "$NEW"'
+_COMMITTED = "git ls-tree -r -z --name-only HEAD"
 _COMMIT = """set -e; folder=$(mktemp -d); trap 'rm -rf "$folder"' EXIT
 export GIT_INDEX_FILE="$folder/index"
 head=$(git rev-parse -q --verify HEAD) || head=
@@ -72,21 +74,28 @@ class Place(NamedTuple):
     async def succeeds(self, script: str, **variables: str) -> bool:
         return await self.run(script, None, **variables) is not None
 
+    async def paths(self, script: str) -> list[str]:
+        """Return the paths that a script prints, each ended by a NUL. None at all if it fails."""
+        return (await self.run(rf"printf '\0'; {script}") or "").split("\0")[1:-1]
+
     async def is_rebasing(self) -> bool:
         return await self.succeeds(_IS_REBASING)
 
     async def commit_files(
-        self, paths: Sequence[str], prompt: str, time: float, onto: str = ""
+        self, changes: Iterable[Change], prompt: str, time: float, onto: str = ""
     ) -> str | None:
         """Return a commit of HEAD's tree with these files as they are now. No ref or file changes.
 
         It follows HEAD, or `onto` if HEAD does not lead back to that. If it would change nothing,
         that commit is returned itself.
         """
+        # A file in HEAD counts even if git ignores it, or if it was made and then removed again.
+        committed = set(await self.paths(_COMMITTED))
+        counts = {decode_path(x.path): x.is_of_a_file and not x.ignored for x in changes}
         return await self.run(
             _COMMIT,
-            b"".join(os.fsencode(decode_path(path)) + b"\0" for path in paths),
-            MESSAGE=one_line(prompt, 72) or "The rest of the work",
+            b"".join(os.fsencode(x) + b"\0" for x in counts if counts[x] or x in committed),
+            MESSAGE=one_line(prompt.strip().partition("\n")[0], 72) or "The rest of the work",
             ONTO=onto,
             **dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{int(time)} +0000"),
         )

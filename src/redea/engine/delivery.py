@@ -42,9 +42,8 @@ async def _commit_all(runtime: Runtime, base: str) -> str:
     log, services = runtime.log, runtime.services
     await log.commit()
     changes = (await since(services.store, log.session, 0, EVERYTHING)).own.values()
-    paths = [change.path for change in changes if change.is_of_a_file and not change.ignored]
     earlier, place = log.ledger.branch_commit, runtime.place
-    commit = await place.commit_files(paths, log.state.prompt, services.now(), earlier or base)
+    commit = await place.commit_files(changes, log.state.prompt, services.now(), earlier or base)
     if commit and not earlier and await place.succeeds(_SAME_FILES, OLD=base, NEW=commit):
         return ""
     if not (commit and await place.succeeds(_MOVE_HEAD, NEW=commit)):

@@ -4,6 +4,7 @@ The sweeper starts a batch's workflows only through this. It keeps no state that
 Temporal cannot give the next sweeper.
 """
 
+import math
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,8 @@ from redea.session.commands import Command, Interrupt, Set
 from redea.session.schedule import will_run
 from redea.settings.declare import Setting
 
+_LIMITS = BATCH_COST.key, BATCH_CONCURRENCY.key
+
 
 class _Task:
     """What is known of one task, as of the event `seq`."""
@@ -23,7 +26,7 @@ class _Task:
     def __init__(self) -> None:
         self.seq, self.cost = 0, 0.0
         self.is_due = self.has_answered = self.has_begun = False
-        self.settings: dict[str, Any] = {}
+        self.limits: dict[str, tuple[float, float]] = {}  # by key, since when and how much
         self.folded: Folded | None = None  # kept only while it runs, since it is large
 
     def update(self, folded: Folded, inbox: list[Command], now: float) -> None:
@@ -34,8 +37,9 @@ class _Task:
         is_stopped = bool(inbox) and isinstance(inbox[-1], Interrupt)
         self.is_due = bool(ledger.seq) and not is_stopped
         self.is_due &= will_run(state, inbox, now, supervised=True)
-        changes = (command.values for command in inbox if isinstance(command, Set))
-        self.settings = {k: v for x in (state.requested_settings, *changes) for k, v in x.items()}
+        self.limits = dict(ledger.batch_limits)
+        for values in (command.values for command in inbox if isinstance(command, Set)):
+            self.limits |= {key: (now, values[key]) for key in _LIMITS if values.get(key)}
 
 
 class BatchKeeper:
@@ -84,9 +88,7 @@ class BatchKeeper:
         folded = task.folded or await load(self._store, session)
         await folded.catch_up(self._store, session)
         task.update(folded, inbox, self._client.services.now())
-        self._has_limits |= (
-            BATCH_COST.key in task.settings or BATCH_CONCURRENCY.key in task.settings
-        )
+        self._has_limits |= bool(task.limits)
         if not task.is_due:
             self._started.discard(session)
             self._held.pop(session, None)
@@ -101,27 +103,22 @@ class BatchKeeper:
         await self._stop_if_spent()
         most = self._limit(BATCH_CONCURRENCY)
         for session in sorted(self._held, key=lambda name: not self._tasks[name].has_begun):
-            task = self._tasks[session]
-            if len(self._started) < task.settings.get(BATCH_CONCURRENCY.key, most):
-                await self._wake(session, task.has_begun)
+            if len(self._started) < most:
+                await self._wake(session, self._tasks[session].has_begun)
                 self._started.add(session)
                 del self._held[session]
 
     def _limit(self, setting: Setting[Any]) -> float:
-        """The limit for a task that was added to the batch without one."""
-        given = (task.settings.get(setting.key) for task in self._tasks.values())
-        return float(max(filter(None, given), default="inf"))
+        """The value that any task was given last. Those that were done by then keep an old one."""
+        given = (task.limits.get(setting.key) for task in self._tasks.values())
+        return max(filter(None, given), default=(0.0, math.inf))[1]
 
     async def _stop_if_spent(self) -> None:
-        spent, usual = sum(task.cost for task in self._tasks.values()), self._limit(BATCH_COST)
+        spent, most = sum(task.cost for task in self._tasks.values()), self._limit(BATCH_COST)
         stops = {}
         for session in (*self._held, *self._started):
-            task = self._tasks[session]
             # One that has answered costs no more, unless its check sends it on.
-            if (
-                spent >= (most := task.settings.get(BATCH_COST.key, usual))
-                and not task.has_answered
-            ):
+            if spent >= most and not self._tasks[session].has_answered:
                 text = (
                     f"The batch reached its limit of ${most:g} (${spent:.4f} spent). To go on: "
                     f"redea resume --batch {self._name} --batch-cost USD"

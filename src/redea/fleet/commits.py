@@ -4,6 +4,8 @@ Git runs here as the worker, outside the sandbox, and so only in repositories th
 touched. All that it gets from the task is the pack in the journal.
 """
 
+import contextlib
+import os
 import re
 from functools import partial
 from pathlib import Path
@@ -11,11 +13,13 @@ from pathlib import Path
 from redea.engine.log import Log
 from redea.engine.saved_commits import MAX_PACK_MB
 from redea.engine.services import Services
+from redea.engine.workspaces import FileHistory
 from redea.errors import EnvironmentFault, RedeaError
 from redea.fleet.mirrors import Mirrors, pristine
-from redea.service.remote_git import COMMIT, LOOK_UP_TIME, SILENCE, GitError, run_git, running_git
+from redea.service.remote_git import COMMIT, LOOK_UP_TIME, SILENCE, GitError, run_git
 from redea.settings.declare import Settings
-from redea.text import one_line
+from redea.text import abridged, one_line
+from redea.workspace.paths import decode_path
 
 _FIRST_BRANCH = "refs/heads/redea"  # on which a checkout begins
 _IDENTITY = "-c", "user.name=redea", "-c", "user.email=redea@localhost"
@@ -29,7 +33,10 @@ async def _saved_pack(log: Log) -> bytes | None:
 
 
 async def restore_commits(services: Services, log: Log, checkout: Path) -> list[str]:
-    """Give a new checkout the saved refs, and leave its files alone. Returns what was lost."""
+    """Give a new checkout the saved refs, and the files that only they hold.
+
+    Returns what was lost.
+    """
     if not ((saved := log.ledger.commits) and saved.pack):
         return []
     if (pack := await _saved_pack(log)) is None:
@@ -49,6 +56,12 @@ async def restore_commits(services: Services, log: Log, checkout: Path) -> list[
         await git("reset", "-q")
     except GitError as error:
         return [f"some of your git commits, since git says: {error}"]
+    # Otherwise the next push would take a file that was too large to record for a deleted one.
+    versions = (await FileHistory.read(services.store, log.session)).versions
+    large = (decode_path(p) for p, x in versions.items() if x and x.kind == "file" and not x.kept)
+    if paths := b"".join(os.fsencode(path) + b"\0" for path in large):
+        with contextlib.suppress(GitError):  # for those that are in no commit
+            await git("checkout-index", "-fqz", "--stdin", given=paths)
     return []
 
 
@@ -109,11 +122,11 @@ class _Push:
 
     async def _refuse_secrets(self) -> None:
         """Fail if a commit adds a secret of the worker's, such as a token that commands get."""
-        secrets = {x.value.encode(): x.name for x in self._services.secrets(Settings())}
-        flags = "-p", "-m", "-U0", "--text", "--format=%B"
-        words = "-C", self._folder, "log", *flags, f"{self._task.commit}..{self._commit}"
-        async with running_git(pristine(self._services.environ), *words) as output:
-            added = re.sub(rb"(?m)^[-@].*", b"", await output.read())
+        secrets = {x.value: x.name for x in self._services.secrets(Settings())}
+        log = partial(self._git, "log", f"{self._task.commit}..{self._commit}")
+        patches = await log("-p", "-m", "-U0", "--text", "--format=")
+        lines = re.sub(r"(?m)^(?:[-@].*\n|\+)", "", patches)
+        added = await log("--format=%an %ae %cn %ce %B") + lines
         if name := next((name for value, name in secrets.items() if value in added), None):
             raise self._failure(f"one of its commits holds the value of {name}")
 
@@ -144,9 +157,14 @@ class _Push:
         if not (pushed and pushed.commit and await self._leads_to(theirs, pushed.commit)):
             raise self._failure("that branch has other work, which redea never overwrites")
         try:
-            tree = await self._git("merge-tree", "--write-tree", theirs, ours)
-        except GitError:
-            raise self._failure("someone has added commits there that conflict with it") from None
+            tree = await self._git("merge-tree", "--write-tree", "--name-only", "-z", theirs, ours)
+        except GitError as error:
+            # After the tree come the paths that conflict, and an empty entry.
+            paths = error.output.partition("\0\0")[0].split("\0")[1:]
+            why = f"conflict with it in {', '.join(abridged(paths, 10))}"
+            why = why if paths else f"git cannot merge: {error}"
+            raise self._failure(f"someone has added commits there that {why}") from None
+        tree = tree.rstrip("\0")
         parents, message = ("-p", theirs, "-p", ours), "Merge the task's new commits"
         return await self._git(*_IDENTITY, "commit-tree", *parents, "-m", message, tree)
 

@@ -25,6 +25,7 @@ class GitError(RedeaError):
     def __init__(self, message: str, complaints: str = "") -> None:
         super().__init__(message)
         self.complaints = complaints  # the end of git's standard error
+        self.output = ""
 
 
 class Stalled(GitError):
@@ -90,8 +91,14 @@ async def run_git(
     environ: Mapping[str, str], *words: str | Path, seconds: float = _LOCAL_TIME, given: bytes = b""
 ) -> str:
     """Run git, and return its output."""
-    async with running_git(environ, *words, seconds=seconds, given=given) as output:
-        return os.fsdecode(await output.read()).removesuffix("\n")
+    text = ""
+    try:
+        async with running_git(environ, *words, seconds=seconds, given=given) as output:
+            text = os.fsdecode(await output.read()).removesuffix("\n")
+    except GitError as error:
+        error.output = text
+        raise
+    return text
 
 
 async def pin(environ: Mapping[str, str], repo: str, ref: str) -> tuple[str, str]:

@@ -72,6 +72,8 @@ class Ledger(Struct):
     owes_push: bool = False
     check: e.Checked | None = None  # the latest, unless the user has spoken since
     size: e.Size | None = None
+    # By key, when each of its batch's limits last changed here, and to what.
+    batch_limits: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     # The files as they are, whichever branch the conversation is on.
     manifest: str | None = None  # the digest of the latest baseline's list of files
@@ -190,6 +192,11 @@ def _apply_to_task(ledger: Ledger, task: e.Submitted, event: e.Event) -> None:
             ledger.owes_push, ledger.outage_since, ledger.handed_back = bool(task.branch), None, []
         case e.UserMessage() | e.Checked():
             ledger.check = event if isinstance(event, e.Checked) else None
+        case e.Configured():
+            for key, value in event.requested_settings.items():
+                earlier = ledger.batch_limits.get(key)
+                if key.startswith("batch.") and value and not (earlier and earlier[1] == value):
+                    ledger.batch_limits[key] = event.time, value
         case e.CommitsSaved():
             ledger.commits = event
         case e.PushStarted():

@@ -51,12 +51,14 @@ def task_row(
     assert ledger.task
     ended, check, pushed = state.ended, ledger.check, ledger.pushed
     is_due = should_run(state, inbox, 0.0, supervised=True)
-    note = ledger.handed_back[-1].text if ledger.handed_back and not is_owned else ""
+    # A worker also owns a task for the moment that it takes to hand it back untried.
+    is_running = is_owned and (state.running or bool(ledger.placement_times))
+    note = ledger.handed_back[-1].text if ledger.handed_back and not is_running else ""
     if ended and not is_due:
         status, note = put_off_status(ended) or ended.outcome, ended.text
         status = "paused" if status == "waiting" and not state.approvals else status
     elif is_due:
-        status = "running" if is_owned else "queued"
+        status = "running" if is_running else "queued"
     else:  # it was rewound
         status = "interrupted"
     passed: Check = "edited" if ended and ended.changed_checks else "passed"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from redea.engine.commits import Place, send_objects
 from redea.errors import UsageError
+from redea.session.changes import Change
 from redea.text import one_line
 
 _CHECK_NAME = 'git check-ref-format "refs/heads/$NAME" && git check-ref-format --branch "$NAME"'
@@ -24,11 +25,11 @@ class Branch(NamedTuple):
 
 
 async def make_branch(
-    branch: Branch, paths: Sequence[str], copy: Place, real: Place, *, preview: bool
+    branch: Branch, changes: Sequence[Change], copy: Place, real: Place, *, preview: bool
 ) -> tuple[str, list[str]]:
     """Return the branch's commit, and a line for each commit that the real HEAD lacks.
 
-    `paths` are those that the session changed, so the user's other uncommitted work stays out.
+    `changes` are the session's own, so the user's other uncommitted work stays out.
     """
     ref = f"refs/heads/{branch.name}"
     for place, where in ((real, real.folder), (copy, "The copy")):
@@ -36,7 +37,7 @@ async def make_branch(
             raise UsageError(f"{where} is in no git repository, so merge without --branch.")
     if not await real.succeeds(_CHECK_NAME, NAME=branch.name):
         raise UsageError(f"Git does not take `{one_line(branch.name, 80)}` as a branch's name.")
-    if not (new := await copy.commit_files(paths, branch.prompt, branch.time)):
+    if not (new := await copy.commit_files(changes, branch.prompt, branch.time)):
         raise UsageError("Git could not commit the copy's files. Try that in `redea shell`.")
     rows = (
         f"{line}  ".split(" ", 2) for line in (await real.run(_LOOK_UP, REF=ref) or "").splitlines()

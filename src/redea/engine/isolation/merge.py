@@ -201,7 +201,7 @@ class _Merger:
     ) -> tuple[MergeReport, e.Merged]:
         source, log = self._source, self._log
         happened = await in_copy(self._store, log.session, log.ledger, 0, until=started.seq)
-        touched = [change for change in happened.own.values() if not change.ignored]
+        touched = list(happened.own.values())
         nested = set(source.recording.checkouts) - {""}
         inside = {c.path for c in touched if not nested.isdisjoint([c.path, *parents(c.path)])}
         report = MergeReport(log.state.copy_of, branch=started.branch)
@@ -215,12 +215,12 @@ class _Merger:
         branch = Branch(
             started.branch, earlier.commit if earlier else "", log.state.prompt, started.time
         )
-        paths = [c.path for c in touched if c.path not in inside and c.is_of_a_file]
+        changes = [c for c in touched if c.path not in inside]
         target = Place(self._target.sandbox, log.state.copy_of)
         try:
             async with source.files.place(source.services, source.settings, writable=True) as copy:
                 commit, report.commits = await make_branch(
-                    branch, paths, copy, target, preview=preview
+                    branch, changes, copy, target, preview=preview
                 )
         except UsageError as error:
             if not preview:  # or every later merge would try to finish this one
