@@ -36,6 +36,8 @@ def test_a_branch_gets_the_commits_and_later_ones_and_is_never_overwritten(fleet
                 say("Amended."),
                 bash("echo mine > theirs.txt"),
                 say("Clashed."),
+                bash("rm theirs.txt"),
+                say("Yielded."),
             ],
             "idle": [bash("touch x; rm x"), say("Nothing to do.")],
             "failing": [bash("echo x > x"), say("Tried.")],
@@ -88,6 +90,8 @@ def test_a_branch_gets_the_commits_and_later_ones_and_is_never_overwritten(fleet
     assert "Add three" in log("s") and fleet.pushes("s") == 4
     assert "conflict with it in theirs.txt." in redea("resume", "s", "That too.", status=1).stderr
     assert fleet.branch("s")["theirs.txt"] == "theirs\n"
+    redea("resume", "s", "Keep theirs.")
+    assert "conflict with it in theirs.txt" in fleet.told("Fix it")
 
     fleet.git("push", "-q", str(fleet.origin), "HEAD:refs/heads/redea/taken")
     (hook := fleet.origin / "hooks/update").write_text("#!/bin/sh\necho Names need a ticket; false")

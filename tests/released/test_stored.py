@@ -92,8 +92,8 @@ def assert_replays(redea, session, events):
 
 
 def without_ids(patch):
-    """A patch without the lines for `git apply --3way`, which that release lacked."""
-    return re.sub(r"(?m)^index \w+\.\.\w+.*\n", "", patch)
+    """A patch without its base commit and the lines for `--3way`, which that release lacked."""
+    return re.sub(r"(?m)^(index \w+\.\.\w+.*|# base-commit: \w+)\n", "", patch)
 
 
 def test_the_fixtures_hold_every_kind_of_event():

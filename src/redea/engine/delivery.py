@@ -15,6 +15,17 @@ _SAME_FILES = 'git diff-tree --quiet "$OLD" "$NEW"'
 _MOVE_HEAD = '[ "$(git rev-parse HEAD)" = "$NEW" ] || git reset -q "$NEW" --'
 
 
+class PushRefused(RedeaError):
+    """A push that no other worker could make either."""
+
+    def __init__(self, session: str, branch: str, reason: str) -> None:
+        super().__init__(
+            f"Nothing was pushed to {branch}, since {reason}. Mend that and resume, or tell the "
+            f"task what to change. `redea diff {session}` prints its work."
+        )
+        self.reason = reason
+
+
 async def push_work(runtime: Runtime) -> None:
     """Commit what the agent left uncommitted, and push that unless the branch has it."""
     log, ledger = runtime.log, runtime.log.ledger
@@ -30,7 +41,12 @@ async def push_work(runtime: Runtime) -> None:
     await save_commits(log, runtime.place)
     log.record(PushStarted(branch, commit))
     await log.commit()
-    log.record(Pushed(branch, commit, await runtime.files.push(commit)))
+    try:
+        log.record(Pushed(branch, commit, await runtime.files.push(commit)))
+    except PushRefused as error:  # or it could not follow a request to mend that
+        text = f"Your work is committed as {commit[:12]}, but not pushed, since {error.reason}."
+        log.record(Notice(text, "pushed"))
+        raise
     text = (
         f"All your work so far is committed and pushed, as {commit[:12]}. Add to it; do not amend."
     )

@@ -10,11 +10,12 @@ import re
 from functools import partial
 from pathlib import Path
 
+from redea.engine.delivery import PushRefused
 from redea.engine.log import Log
 from redea.engine.saved_commits import MAX_PACK_MB
 from redea.engine.services import Services
 from redea.engine.workspaces import FileHistory
-from redea.errors import EnvironmentFault, RedeaError
+from redea.errors import EnvironmentFault
 from redea.fleet.mirrors import Mirrors, pristine
 from redea.service.remote_git import COMMIT, LOOK_UP_TIME, SILENCE, GitError, run_git
 from redea.settings.declare import Settings
@@ -97,12 +98,8 @@ class _Push:
                 break
         raise self._failure(f"the server refused it: {refusal}")
 
-    def _failure(self, reason: str) -> RedeaError:
-        session = self._log.session
-        return RedeaError(
-            f"Nothing was pushed to {self._task.branch}, since {reason}. Mend that and resume, or "
-            f"tell the task what to change. `redea diff {session}` prints its work."
-        )
+    def _failure(self, reason: str) -> PushRefused:
+        return PushRefused(self._log.session, self._task.branch, reason)
 
     def _fault(self, error: GitError) -> EnvironmentFault:
         remedy = "Give the worker a git login that may write there."
@@ -128,7 +125,9 @@ class _Push:
         lines = re.sub(r"(?m)^(?:[-@].*\n|\+)", "", patches)
         added = await log("--format=%an %ae %cn %ce %B") + lines
         if name := next((name for value, name in secrets.items() if value in added), None):
-            raise self._failure(f"one of its commits holds the value of {name}")
+            raise self._failure(
+                f"one of its commits holds the value of {name} and must be rewritten"
+            )
 
     async def _leads_to(self, commit: str, ancestor: str) -> bool:
         try:
