@@ -100,6 +100,7 @@ def test_people_steer_from_anywhere_and_a_waiting_session_holds_no_slot(fleet, r
     redea("interrupt", "slow")
     until(lambda: outside.hits["hold/steered"])
     redea("send", "steered", "Mind the gap.")
+    assert "under way" in redea.spawn("resume", "steered", "--max-steps", 9999).stderr.readline()
     outside.released.set()
     lines = redea("wait", "steered", "slow", "unwanted", status=130).stdout.splitlines()
     assert sorted(line.split()[:2] for line in lines) == [
@@ -108,6 +109,7 @@ def test_people_steer_from_anywhere_and_a_waiting_session_holds_no_slot(fleet, r
         ["unwanted", "interrupted"],
     ]
     assert "Mind the gap." in fleet.told("steered")
+    assert "asks for budget.steps = 9999" in fleet.events("steered", "alert")[-1]["text"]
     assert not fleet.events("unwanted", "placed")
     assert redea("resume", "slow").stdout == "Late.\n"
     assert outside.hits["hold/slow"] == 1

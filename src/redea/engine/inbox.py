@@ -289,7 +289,7 @@ async def apply_interrupts(log: Log, now: float, *, supervised: bool) -> None:
 
 def _end_by(interrupt: Command) -> End:
     assert isinstance(interrupt, Interrupt)
-    return End("limit", interrupt.limit) if interrupt.limit else INTERRUPTED
+    return End("limit", interrupt.limit, cause="batch") if interrupt.limit else INTERRUPTED
 
 
 def _take_through_last_interrupt(log: Log, commands: Sequence[Command]) -> Sequence[Command]:
@@ -311,7 +311,7 @@ def drop_resumes(log: Log, commands: Iterable[Command]) -> None:
 def record_empty_run(log: Log, end: End) -> None:
     """Record a run that takes no step. If the one before it crashed, the next recovers that."""
     log.record(RunStarted(log.state.workspace, log.crashed_at() if log.state.running else None))
-    log.record(RunEnded(log.session, end.outcome, end.text, end.wake_at))
+    log.record(RunEnded(log.session, end.outcome, end.text, end.wake_at, cause=end.cause))
 
 
 async def run_user_command(runtime: Runtime, command: UserCommand | Set) -> None:

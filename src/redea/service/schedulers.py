@@ -141,7 +141,7 @@ class FleetScheduler:
 
     async def notes_on_result(self, session: str, ended: e.RunEnded) -> list[str]:
         notes = []
-        if ended.outcome == "limit":
+        if ended.outcome == "limit" and ended.cause != "batch":
             notes.append("If that is the workers' own limit, raise it on the workers.")
         if large := ", ".join(
             (await FileHistory.read(self._services.store, session)).unstored[:20]

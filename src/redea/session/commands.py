@@ -19,7 +19,7 @@ class Prompt(_Base, frozen=True, tag="prompt"):
 
 
 class Interrupt(_Base, frozen=True, tag="interrupt"):
-    limit: str = ""  # if it is sent because a limit was reached, what to say about that
+    limit: str = ""  # if it is sent because the task's batch is at its limit, what to say of that
 
 
 class Approve(_Base, frozen=True, tag="approve"):

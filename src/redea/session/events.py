@@ -65,9 +65,9 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
 # tool's `reconcile`, and the outcome of an "opaque" one is unknown.
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]  # of a run
-# Why a run failed: the model or its provider refused, replies kept reaching the output limit, or
-# something around it failed.
-Cause = Literal["refusal", "length", Fault]
+# Why a run stopped: the model or its provider refused, replies kept reaching the output limit, its
+# batch has cost too much, or something around it failed.
+Cause = Literal["refusal", "length", "batch", Fault]
 Scope = Literal["once", "session", "always"]
 
 IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches
