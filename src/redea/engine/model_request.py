@@ -4,6 +4,7 @@ A request depends on the log alone, so `replay` can build each one again and che
 """
 
 import asyncio
+import io
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
@@ -299,11 +300,12 @@ async def request_reply(
     assert state.epoch is not None
     name, profile = state.epoch.model, epoch_profile(state)
     request = await requests.next(state)
-    partial: list[str] = []
+    partial, after = io.StringIO(), log.ledger.seq
 
     def on_delta(delta: Delta) -> None:
         if delta.kind == "text":
-            partial.append(delta.text)
+            delta = replace(delta, after=after, offset=partial.tell())
+            partial.write(delta.text)
         log.observer.delta(delta)
 
     await log.commit()
@@ -317,7 +319,7 @@ async def request_reply(
         return
     except asyncio.CancelledError:
         spent = receipt.usage, models.cost(name, receipt, profile), services.now() - began
-        if (text := "".join(partial)).strip():
+        if (text := partial.getvalue()).strip():
             log.record(AssistantMessage(text, (), request.digest, name, "end", True, *spent))
         else:
             log.record(SideRequest(*spent))

@@ -72,6 +72,9 @@ class Delta(Struct, frozen=True):
     kind: Literal["text", "reasoning", "status", "output", "failure"]
     text: str
     call: str = ""  # the id of the call that it is about, if any
+    # Where a piece of "text" belongs, so that a watcher can tell a gap or a repeat:
+    after: int = 0  # the `seq` of the last event before its request
+    offset: int = 0  # how many characters of the reply come before it
 
 
 Failure = Literal[

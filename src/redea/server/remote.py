@@ -135,13 +135,19 @@ class RemoteClient:
     async def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
         if draft := self._drafts.get(session):
             await draft[1].wait()
+        reply, heard = 0, 0  # a new connection repeats the start of the reply under way
         while True:
             splitter, chunks = EventSplitter(), self._chunks(f"/sessions/{session}/events?{after=}")
             try:
                 async with contextlib.aclosing(chunks):  # type: ignore[type-var]
                     async for chunk in chunks:
                         for item in map(_item, splitter.feed(chunk)):
-                            after = after if isinstance(item, Delta) else item.seq
+                            if not isinstance(item, Delta):
+                                after = item.seq
+                            elif item.kind == "text" and item.after:
+                                known = max(heard - item.offset, 0) if item.after == reply else 0
+                                reply, heard = item.after, item.offset + len(item.text)
+                                item = msgspec.structs.replace(item, text=item.text[known:])
                             yield item
             except RedeaError as error:
                 if not _is_transient(error):

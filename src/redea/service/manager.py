@@ -200,7 +200,7 @@ class SessionManager:
         finally:
             handle.closing = True
             del self._handles[session]
-            self.watchers.released()
+            self.watchers.released(session)
             handle.idle.set()
             handle.mark_opened()
 

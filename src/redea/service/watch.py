@@ -4,9 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
+from msgspec.structs import replace
+
 from redea.inference.contract import Delta
 from redea.journal.contract import Store, StoreError, events
-from redea.session.events import Event
+from redea.session.events import AssistantMessage, Event, RequestFailed, SideRequest
 
 _BACKLOG = 2000  # items; a watcher that falls further behind reads its events from the store
 _RETRY_AFTER = 0.5  # seconds
@@ -21,10 +23,16 @@ class _Queue:
 class _Broadcast:
     """The `Observer` of a session's log."""
 
-    def __init__(self, queues: dict[str, set[_Queue]], session: str) -> None:
-        self._queues, self._session = queues, session
+    def __init__(
+        self, queues: dict[str, set[_Queue]], replies: dict[str, list[Delta]], session: str
+    ) -> None:
+        self._queues, self._replies, self._session = queues, replies, session
 
     def event(self, event: Event | Delta) -> None:
+        if isinstance(event, AssistantMessage | RequestFailed | SideRequest):
+            self._replies.pop(self._session, None)
+        elif isinstance(event, Delta) and event.kind == "text":
+            self._replies.setdefault(self._session, []).append(event)
         for queue in self._queues.get(self._session, ()):
             queue.items.append(event)
             queue.ready.set()
@@ -39,11 +47,12 @@ class Watchers:
     def __init__(self, store: Store, is_owned_here: Callable[[str], bool]) -> None:
         self._store, self._is_owned_here = store, is_owned_here
         self._queues: dict[str, set[_Queue]] = {}
+        self._replies: dict[str, list[Delta]] = {}  # the text so far of each reply under way
         self._pollers: dict[str, asyncio.Task[None]] = {}
         self._released = asyncio.Event()
 
     def observer(self, session: str) -> _Broadcast:
-        return _Broadcast(self._queues, session)
+        return _Broadcast(self._queues, self._replies, session)
 
     async def announce(self, session: str, head: int) -> None:
         """Tell the watchers that another process has written up to this event.
@@ -53,8 +62,9 @@ class Watchers:
         if head and session in self._queues:
             self.observer(session).event((await self._store.read(session, head - 1, 1))[0])
 
-    def released(self) -> None:
-        """Note that this process has let go of some session, which another may now write."""
+    def released(self, session: str) -> None:
+        """Note that this process has let go of a session, which another may now write."""
+        self._replies.pop(session, None)
         self._released.set()  # wakes the pollers that wait now, and no later ones
         self._released.clear()
 
@@ -63,9 +73,12 @@ class Watchers:
     ) -> AsyncGenerator[Event | Delta]:
         """Yield each event after this `seq`, and live text.
 
+        If a reply is under way in this process, its text so far comes first, as one piece.
         It ends once the future `until` gives the last `seq` to yield. Without that it never ends.
         """
         queue = _Queue()
+        if pieces := self._replies.get(session):
+            queue.items.append(replace(pieces[0], text="".join(x.text for x in pieces)))
         self._queues.setdefault(session, set()).add(queue)
         if until:
             until.add_done_callback(lambda _: queue.ready.set())
