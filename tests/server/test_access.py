@@ -23,7 +23,9 @@ SECRET = "hunter2-hunter2-hunter2"
 
 
 def path_of(route, session="s"):
-    return route.path.format(id=session, seq=1, share="0" * 8, topic="diff", kind="files", name="b")
+    return route.path.format(
+        id=session, seq=1, job=1, share="0" * 8, topic="diff", kind="files", name="b"
+    )
 
 
 def test_each_route_wants_the_right_token(serve):

@@ -187,7 +187,7 @@ async def send(args: Arguments) -> int:
 async def compact(args: Arguments) -> int:
     async with _target(args) as target:
         status = target.status
-        if args.undo and not status.compacted:
+        if args.undo and not status.compactions:
             raise RedeaError(f"Session {target.session} has no compaction to undo.")
         sent = Compact(text_of(args.focus), args.undo, **envelope())
         seconds = _BRIEF_DELIVERY_TIME if status.running or status.remote else _DELIVERY_TIME

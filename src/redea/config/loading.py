@@ -37,7 +37,16 @@ from redea.sandbox.settings import BACKEND
 from redea.session import settings as session
 from redea.session.settings import ATTEMPT_COUNT, FALLBACK, MAX_COST
 from redea.settings.declare import Setting, Settings, declared_in
-from redea.settings.layers import Layer, Registry, Typed, entries, merge, narrow, parse_settings
+from redea.settings.layers import (
+    Layer,
+    Registry,
+    Typed,
+    entries,
+    is_list,
+    merge,
+    narrow,
+    parse_settings,
+)
 from redea.text import abridged, one_line
 from redea.tools import settings as tools
 from redea.tracing import settings as tracing
@@ -278,6 +287,20 @@ def mode_of(settings: Settings) -> Mode:
 def from_layers(*layers: Layer) -> Settings:
     """The checked values of these layers alone, without any file or variable."""
     return merge(REGISTRY, layers)[0]
+
+
+def refuse_removals(settings: Settings, values: Mapping[str, Any]) -> None:
+    """Raise if the values only leave entries out of a list that can only grow."""
+    for key, wanted in from_layers(Layer("The change", values, "other")).values.items():
+        setting = REGISTRY[key]
+        grows = (setting.accumulates or setting.adds) and is_list(setting)
+        kept = [x for x in settings[setting] if x not in wanted] if grows else []
+        if kept and all(entry in settings[setting] for entry in wanted):
+            listed = ", ".join(abridged([one_line(str(x), 60) for x in kept], 5))
+            raise UsageError(
+                f"Nothing changed: a session can only add to `{key}`, so this stays: {listed}. "
+                "Start a new session without it. `redea config` shows which file sets it."
+            )
 
 
 def recordable(settings: Settings) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Keeps what the user has decided about a project: that its files are trusted, and saved rules."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -72,8 +73,13 @@ def rules_file(folders: Paths, workspace: str) -> Path:
 def saved_rules(folders: Paths, workspace: str) -> list[str]:
     """The rules that the user has approved for good in this workspace."""
     path = rules_file(folders, workspace)
+    return list(_rules_in(path, read_settings_file(path) or b""))
+
+
+@functools.lru_cache(16)
+def _rules_in(path: Path, data: bytes) -> list[str]:
     try:
-        rules = parse_toml(decode(read_settings_file(path) or b"")).get("allow", [])
+        rules = parse_toml(decode(data)).get("allow", [])
         for rule in (rules := msgspec.convert(rules, list[str])):
             if not rule.startswith("network("):
                 readings(rule)
@@ -85,5 +91,13 @@ def saved_rules(folders: Paths, workspace: str) -> list[str]:
 
 
 def save_rules(folders: Paths, workspace: str, rules: Iterable[str]) -> None:
-    every = dict.fromkeys([*saved_rules(folders, workspace), *rules])
-    write_settings_file(rules_file(folders, workspace), tomli_w.dumps({"allow": [*every]}).encode())
+    _write_rules(folders, workspace, dict.fromkeys([*saved_rules(folders, workspace), *rules]))
+
+
+def remove_rule(folders: Paths, workspace: str, rule: str) -> None:
+    if rule in (rules := saved_rules(folders, workspace)):
+        _write_rules(folders, workspace, (other for other in rules if other != rule))
+
+
+def _write_rules(folders: Paths, workspace: str, rules: Iterable[str]) -> None:
+    write_settings_file(rules_file(folders, workspace), tomli_w.dumps({"allow": [*rules]}).encode())

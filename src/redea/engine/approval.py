@@ -70,7 +70,7 @@ class Permissions:
         self,
         log: Log,
         settings: Callable[[], Settings],
-        saved_grants: Sequence[str],
+        saved_grants: Callable[[], Sequence[str]],
         parent_grants: Callable[[], Sequence[str]],
         tools: Callable[[], Collection[str]],
         *,
@@ -95,7 +95,10 @@ class Permissions:
 
     def grants(self) -> list[str]:
         """The rules that approvals have allowed: for good, in a parent, and in this session."""
-        grants = [*self._saved_grants, *self._parent_grants(), *self._log.state.grants]
+        state = self._log.state
+        # An attempt has a copy of its parent's grants, which the parent may have taken back since.
+        own = [] if state.parent_session else self._log.ledger.unrevoked(state.grants)
+        grants = [*self._saved_grants(), *self._parent_grants(), *own]
         # A worker of the fleet never asks for network access, so it ignores a grant of that.
         return [
             rule

@@ -36,7 +36,6 @@ from redea.session.events import (
     ApprovalDecided,
     CacheLifetime,
     Compaction,
-    CompactionUndone,
     Notice,
     SideRequest,
     UserMessage,
@@ -57,10 +56,12 @@ class Compactor:
         self._services, self._log, self._settings, self._models = services, log, settings, models
 
     async def run(self, command: Compact) -> None:
-        """Carry out a person's command to compact, or to undo the last compaction."""
-        log = self._log
-        if command.undo and log.state.before_compaction:
-            log.record(CompactionUndone(command.actor))
+        """Carry out a person's command to compact, or to undo a compaction and all later ones."""
+        log, in_effect = self._log, self._log.state.compactions
+        if command.undo and in_effect and command.compaction in (0, *in_effect):
+            first = command.compaction or in_effect[-1]
+            for _ in in_effect[in_effect.index(first) :]:
+                await log.undo_compaction(command.actor)
         elif command.undo or not (log.state.epoch and log.state.history.messages):
             log.record(Alert(f"There is nothing to {'undo' if command.undo else 'compact'}."))
         else:

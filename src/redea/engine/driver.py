@@ -101,11 +101,11 @@ class Driver:
         self.runtime, self.log = runtime, runtime.log
         self._now = runtime.services.now
         self._runner = _EffectRunner(runtime)
-        self._inbox = Inbox(runtime, self.interrupt)
         self._requests = RequestBuilder(self.log.get_blob)
         self._directors = DirectorStack(runtime)
         children = Children(runtime, _run_child)
         self._subagents = Subagents(runtime, children)
+        self._inbox = Inbox(runtime, self._subagents, self.interrupt)
         self._attempts = AttemptRunner(runtime, children)
         workflow = runtime.options.workflow
         self._workflow = WorkflowRunner(workflow, runtime) if workflow else None
@@ -126,7 +126,8 @@ class Driver:
             log.record(self._session_started())
         elif prompt:
             await self._queue_prompt(prompt, blobs)
-        resumes = [command for command in await log.inbox() if isinstance(command, Resume)]
+        self._inbox.claim_prompts(waiting := await log.inbox())
+        resumes = [command for command in waiting if isinstance(command, Resume)]
         crashed_at = log.crashed_at() if log.state.running else None
         log.record(e.RunStarted(runtime.files.path, crashed_at, runtime.options.supervised))
         runtime.sync_settings()

@@ -21,10 +21,12 @@ from redea.config.trust import save_rules
 from redea.context.truncation import clip
 from redea.engine.calls import HOST, CallContext
 from redea.engine.compaction import Compactor
+from redea.engine.controls import control_work, revoke, withdraw
 from redea.engine.log import Log
 from redea.engine.recovery import settlement
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
+from redea.engine.subagents import Subagents
 from redea.errors import RedeaError
 from redea.hooks.settings import HOOKS
 from redea.inference.contract import Delta
@@ -45,16 +47,20 @@ from redea.session.commands import (
     Approve,
     Command,
     Compact,
+    ControlSubagent,
     Decision,
     Deny,
     Interrupt,
     Prompt,
     Resume,
+    Revoke,
     Set,
     Settle,
     Shell,
     Slash,
     UserCommand,
+    Withdraw,
+    WorkControl,
 )
 from redea.session.effects import INTERRUPTED, End
 from redea.session.events import (
@@ -84,12 +90,16 @@ _ROOM_FOR_NOTICE = 1000  # bytes, for the words around a command's output
 class Inbox:
     """The driver's side of the inbox."""
 
-    def __init__(self, runtime: Runtime, interrupt: Callable[[End], None]) -> None:
+    def __init__(
+        self, runtime: Runtime, subagents: Subagents, interrupt: Callable[[End], None]
+    ) -> None:
         self._runtime, self._log, self._interrupt = runtime, runtime.log, interrupt
+        self._subagents = subagents
+        self._claimed: set[str] = set()  # prompts for which a run begins: too late to withdraw
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        """Take interrupts and approvals during the block, since they cannot wait for its end."""
+        """Take the commands that cannot wait for the end of the block, such as interrupts."""
         listener = asyncio.create_task(self._listen())
         try:
             yield
@@ -115,7 +125,7 @@ class Inbox:
                 await asyncio.sleep(_RETRY_AFTER)
 
     async def _apply_urgent(self) -> list[Command]:
-        """Act on interrupts and approvals. Returns all the commands that were waiting."""
+        """Act on the commands that cannot wait. Returns all that were in the inbox."""
         log, entries = self._log, await self._log.inbox_entries()
         commands = [entry.command for entry in entries]
         for place, entry in enumerate(entries):
@@ -128,6 +138,12 @@ class Inbox:
                 if entry.fence == log.lease.fence:
                     drop_resumes(log, commands[:place])
                     self._interrupt(_end_by(command))
+            elif isinstance(command, Withdraw):
+                withdraw(log, command, commands, self._claimed)
+            elif isinstance(command, Revoke):
+                revoke(self._runtime.services.paths, log, command)
+            elif isinstance(command, WorkControl) and not _needs_run(command):
+                await control_work(self._runtime, self._subagents, command)
             elif isinstance(command, Approve | Deny) and (
                 decided := await apply_decision(self._runtime.services, log, command)
             ):
@@ -155,6 +171,8 @@ class Inbox:
                 continue  # nothing may come between a call and its result
             elif isinstance(command, UserCommand):
                 return command
+            elif isinstance(command, ControlSubagent) and log.state.running:
+                await control_work(self._runtime, self._subagents, command)
             elif isinstance(command, Prompt) and prompts and not command.queue:
                 self.record_prompt(command)
         return None
@@ -175,8 +193,16 @@ class Inbox:
         _record_message(self._runtime, UserMessage(text, prompt.images, prompt.actor, referred))
 
     async def next_prompt(self) -> Prompt | None:
-        """The oldest prompt that waits, queued or not."""
-        return next((c for c in await self._log.inbox() if isinstance(c, Prompt)), None)
+        """The oldest prompt that waits, queued or not. It can no longer be withdrawn."""
+        waiting = (c for c in await self._log.inbox() if isinstance(c, Prompt))
+        if prompt := next(waiting, None):
+            self._claimed.add(prompt.id)
+        return prompt
+
+    def claim_prompts(self, commands: Sequence[Command]) -> None:
+        """Keep the prompts that a run begins for. Without them it would resume stopped work."""
+        if not self._log.state.is_held_up:
+            self._claimed = {c.id for c in commands if isinstance(c, Prompt) and not c.queue}
 
     async def cancel_superseded_calls(self) -> None:
         """As a run begins, let a new message cancel the calls that the last run never started."""
@@ -196,12 +222,28 @@ class Inbox:
 
     async def end_run(self) -> None:
         """Take the interrupts that came too late, and say which prompts are still queued."""
-        commands = await self._log.inbox()
+        commands, self._claimed = await self._log.inbox(), set()
         _take_through_last_interrupt(self._log, commands)
         for prompt in commands:
             if isinstance(prompt, Prompt) and prompt.queue:
                 text = one_line(self._runtime.redactor.text(prompt.text), 200)
                 self._log.record(Alert(f"Still queued for when a task is done: {text}"))
+
+
+def _needs_run(command: WorkControl) -> bool:
+    return isinstance(command, ControlSubagent) and command.action == "resume"
+
+
+async def apply_without_runtime(services: Services, log: Log) -> None:
+    """Record the decisions and revocations that wait, and refuse commands for work that is gone."""
+    for command in await log.inbox():
+        if isinstance(command, Decision):
+            await apply_decision(services, log, command)
+        elif isinstance(command, Revoke):
+            revoke(services.paths, log, command)
+        elif isinstance(command, WorkControl) and not _needs_run(command):
+            log.take(command.id)
+            log.record(Alert("No process runs this session, so it has no work to control."))
 
 
 def _expanded(runtime: Runtime, found: SlashCommand, argument: str) -> tuple[str, tuple[str, ...]]:
@@ -274,8 +316,13 @@ async def apply_decision(services: Services, log: Log, command: Decision) -> App
 
 
 async def apply_interrupts(log: Log, now: float, *, supervised: bool) -> None:
-    """Between runs, let an interrupt stop the run that would otherwise start."""
+    """Between runs, let an interrupt or a withdrawal stop the run that would otherwise start."""
     commands = await log.inbox()
+    if withdrawals := [command for command in commands if isinstance(command, Withdraw)]:
+        for command in withdrawals:
+            withdraw(log, command, commands)
+        await log.commit()
+        commands = await log.inbox()
     if not (earlier := _take_through_last_interrupt(log, commands)):
         return
     # If the commands before the interrupt would have started a run, and none after it does, record

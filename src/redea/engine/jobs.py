@@ -71,6 +71,22 @@ class JobTracker(Jobs):
                 await job.kill()
         await asyncio.wait([job.end])
 
+    async def stop(self, number: int) -> None:
+        """Kill a job for the user."""
+        if (job := self.live.get(number)) and not job.end.done():
+            self._endings[number] = "was stopped by the user"
+            await job.kill()
+
+    def unrecorded_endings(self) -> dict[int, str]:
+        """How each command ended that has done so during this step, by job number."""
+        known = self._log.state.jobs
+        return {
+            number: self._endings.get(number) or describe_exit(job.end.result())
+            for number, job in self.live.items()
+            if number in known and not known[number].origin.agent
+            if job.end.done() and not job.end.cancelled()
+        }
+
     async def kill_and_record(self, how: str) -> None:
         self.record_ended()
         await self.kill_all()

@@ -27,10 +27,18 @@ from redea.journal.contract import Batch, InboxEntry, Lease, Store, StoreError, 
 from redea.session import fold
 from redea.session.changes import digest_of
 from redea.session.commands import Command
-from redea.session.events import Damaged, Event, Rewound, RunEnded, RunStarted
+from redea.session.events import (
+    Compaction,
+    CompactionUndone,
+    Damaged,
+    Event,
+    Rewound,
+    RunEnded,
+    RunStarted,
+)
 from redea.session.ledger import Ledger, apply_to_ledger
 from redea.session.messages import valid
-from redea.session.state import State
+from redea.session.state import Replaced, State
 from redea.tracing.export import Tracer
 from redea.views.status import Row, row
 
@@ -51,7 +59,15 @@ class Folded(msgspec.Struct):
         """Apply the next stored event. A rewind first restores the state of its target."""
         if isinstance(event, Rewound) and event.conversation:
             self.state = await state_at(store, session, self.ledger, event.to)
+        elif isinstance(event, CompactionUndone):
+            await self.load_replaced(store, session)
         self.apply(event)
+
+    async def load_replaced(self, store: Store, session: str) -> None:
+        """Read what the latest compaction in effect replaced, unless the state has that."""
+        if self.state.compactions and not self.state.before_compaction:
+            then = await state_at(store, session, self.ledger, self.state.compactions[-1])
+            self.state.before_compaction = then.before_compaction
 
     async def catch_up(self, store: Store, session: str) -> None:
         async for event in events(store, session, self.ledger.seq):
@@ -75,9 +91,13 @@ async def branch_events(
 
 async def state_at(store: Store, session: str, ledger: Ledger, seq: int) -> State:
     """The state just after an event."""
-    state = State()
+    state, replaced = State(), list[Replaced | None]()
     async for event in branch_events(store, session, ledger, seq):
+        if isinstance(event, CompactionUndone) and replaced:
+            state.before_compaction = replaced.pop()
         fold.evolve(state, event)
+        if isinstance(event, Compaction):
+            replaced.append(state.before_compaction)
     return state
 
 
@@ -191,6 +211,12 @@ class Log:
         self._folded.state = state
         self._snapshot_at = -(1 << 60)  # forces a snapshot, so that loading need not replay
         self.record(event)
+
+    async def undo_compaction(self, actor: str) -> None:
+        """Record that the latest compaction in effect is undone."""
+        await self.commit()
+        await self._folded.load_replaced(self._services.store, self.session)
+        self.record(CompactionUndone(actor))
 
     def inherit(self, events: Sequence[Event], folded: Folded) -> None:
         """Begin an empty log with the events of another. What was damaged there is lost here."""

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from redea.engine.calls import CallContext, exact_for_workflow, record_result
 from redea.engine.runtime import Runtime
+from redea.engine.subagents import unmerged_note
 from redea.journal.contract import StoreError
 from redea.session.events import (
     Learned,
@@ -150,6 +151,9 @@ async def _stopped(runtime: Runtime, started: ToolStarted, why: str) -> Outcome:
     """The outcome of a call that was cancelled while it ran."""
     if started.effect == "read":
         return Outcome(f"Stopped: {why}.", "cancelled")
+    ledger = runtime.log.ledger
+    if stopped := next((x for x in ledger.stopped.values() if x.key == started.key), None):
+        return Outcome(f"Stopped: {why}. {unmerged_note(ledger, stopped)}", "cancelled")
     if started.effect == "reconciled":
         finding = await _reconcile(runtime, started, _RECONCILE_TIME_AT_STOP)
         # The call was stopped only just now, so an effect that is not there yet may still come.

@@ -169,10 +169,12 @@ class Runtime:
         self.redactor = self.secrets.redactor
         self.outputs = CutOutputs(log, services.store)
         self.jobs = JobTracker(log, services.store, self.redactor, self.outputs, self.woken.set)
+        saved_grants = partial(saved_rules, services.paths, files.original)
+        saved_grants()  # a file with a mistake is refused before anything is recorded
         self.permissions = Permissions(
             log,
             lambda: self.settings,
-            saved_rules(services.paths, files.original),
+            saved_grants,
             parent.grants if parent else lambda: (),
             lambda: self.tool_names,
             allows_network_grants=not options.hostile_project,

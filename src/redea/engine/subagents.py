@@ -20,25 +20,27 @@ from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
 from redea.engine.copies import ChildCopy
 from redea.engine.fork import fork_subagent
-from redea.engine.held import holding_receiver
+from redea.engine.held import asking_receiver, holding_receiver
 from redea.engine.history.changes import in_copy
 from redea.engine.log import load
-from redea.engine.merging import Work
+from redea.engine.merging import Receiver, Work, plan_merge
 from redea.engine.runtime import Runtime
 from redea.engine.workspaces import InPlace, Workspace
 from redea.errors import RedeaError, UsageError
+from redea.journal.contract import events
 from redea.policy.settings import MODE
 from redea.project.agent_files import AgentFile, find_agents
 from redea.redaction.marks import ANY_ORIGIN
 from redea.sandbox.contract import Exit
 from redea.session import events as e
-from redea.session.changes import Change, Delegated
+from redea.session.changes import Backgrounded, Change, Delegated
 from redea.session.commands import Prompt
+from redea.session.ledger import Ledger
 from redea.settings.declare import Settings
-from redea.text import abridged
+from redea.text import abridged, one_line
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
 from redea.tools.session_tools import Task, task_tool
-from redea.views.merges import merge_for_model
+from redea.views.merges import MergeReport, MergeRequest, merge_for_model
 from redea.views.transcript import changed_checks_warning
 from redea.workspace.copies.locks import CopyError
 
@@ -57,6 +59,44 @@ def _for_workflow(ctx: Context, outcome: Outcome) -> Outcome:
     return replace(outcome, text=answer + notes, value_length=len(answer))
 
 
+def unmerged_note(ledger: Ledger, stopped: e.SubagentStopped) -> str:
+    """For the model, what became of the work of a subagent that was stopped."""
+    outside = " What it did outside the sandbox stays." * (stopped.child in ledger.acted)
+    return f"Nothing of subagent {stopped.name} was merged.{outside}"
+
+
+async def _work_in(name: str, receiver: Receiver) -> Work:
+    ledger = (await load(receiver.store, name)).ledger
+    happened = await in_copy(receiver.store, name, ledger, ledger.copied_at)
+    return await Work.of(name, happened, receiver)
+
+
+async def merge_stopped(
+    runtime: Runtime, name: str, request: MergeRequest, *, preview: bool
+) -> MergeReport:
+    """Merge the unfinished work of a subagent that was stopped, as a person asks."""
+    log = runtime.log
+    if (stopped := log.ledger.stopped.get(name)) is None:
+        raise UsageError(f"{name} is a subagent, whose parent merges its work.")
+    if request.branch or request.resolve:
+        raise UsageError(f"For that, give it a session of its own: redea fork {name} --isolate")
+    await runtime.recording.finish_interrupted()
+    work = await _work_in(name, receiver := asking_receiver(runtime, request.include))
+    work.chosen = request.include
+    if preview:
+        return await plan_merge(work, receiver)
+    await runtime.recording.catch_up()
+    before = log.ledger.seq
+    report, _ = await (await child_copy(runtime, name)).merge(work, receiver)
+    paths = ", ".join(abridged([c.path for c in report.files if not c.ignored], _LISTED_FILES))
+    text = f"The user merged the unfinished work of subagent {stopped.name}: {paths or 'no files'}."
+    log.record(e.Controlled("merge", request.actor, child=name, name=stopped.name))
+    log.record(e.Notice("\n".join([text, *merge_for_model(report)])))
+    await log.commit()
+    report.undo = log.session, before
+    return report
+
+
 class Subagents:
     """Starts, resumes and merges the subagents of one session."""
 
@@ -66,6 +106,8 @@ class Subagents:
         self._slot_freed = asyncio.Event()
         self._background: dict[int, _BackgroundTask] = {}  # by job number
         self._leaders: dict[str, ChildReporter] = {}  # by agent
+        self._runs: dict[str, asyncio.Task[e.RunEnded]] = {}  # by session
+        self._merging: set[str] = set()  # sessions, which it is too late to stop
         self.tool = task_tool(self._plan)
 
     @cached_property
@@ -92,14 +134,14 @@ class Subagents:
         parent = self._runtime.settings.replaced({MODE.key: self._runtime.mode})
         return agent_settings(task.agent, parent, self._agent_files, self._runtime.tool_names)
 
-    def _session_name(self, key: str) -> str:
+    def session_name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"
 
     def _earlier_messages(self, task: Task, name: str) -> list[Delegated]:
         """The messages that the task's subagent got before the one that session `name` answers."""
         state, wanted = self._log.state, str(task.id)
         if wanted.isdecimal() and (job := state.jobs.get(int(wanted))):  # its job's number will do
-            first = self._session_name(job.origin.key)
+            first = self.session_name(job.origin.key)
             wanted = next((x.subagent for x in state.delegations if x.session == first), wanted)
         return [x for x in state.delegations if x.subagent == wanted and x.session != name]
 
@@ -112,7 +154,7 @@ class Subagents:
                 f"No subagent has that `id`. Leave it out to start one. There are: {ids}."
             )
         last = earlier[-1]
-        working = (self._session_name(job.origin.key) for job in state.subagents.values())
+        working = (self.session_name(job.origin.key) for job in state.subagents.values())
         if last.session in working or state.open_call(last.call):
             raise Refused(
                 f"{last.subagent} is still working. Wait for its answer, or kill its job."
@@ -124,7 +166,7 @@ class Subagents:
         return replace(task, id=last.subagent, agent=last.agent)
 
     async def _plan(self, ctx: Context, task: Task) -> Action:
-        name, children = self._session_name(ctx.key), self._log.ledger.children
+        name, children = self.session_name(ctx.key), self._log.ledger.children
         task = self._as_further_message(task, name) if task.id else task
         try:
             self._settings_for(task)
@@ -137,7 +179,8 @@ class Subagents:
         delegations = self._log.state.delegations
         if all(x.session != name for x in delegations):
             subagent = str(task.id or f"s{len({x.subagent for x in delegations}) + 1}")
-            self._log.record(e.Learned((Delegated(subagent, ctx.call, task.agent, name),)))
+            start = one_line(self._runtime.redactor.text(task.prompt), 200)
+            self._log.record(e.Learned((Delegated(subagent, ctx.call, task.agent, name, start),)))
         run = self._run_in_background if task.background else self._run_in_foreground
         # Starting one needs no approval, since each of its calls is judged under the same rules.
         return Action(partial(run, ctx, task), harmless=True)
@@ -150,7 +193,7 @@ class Subagents:
         return _for_workflow(ctx, outcome) if self._log.state.workflow else outcome
 
     async def _run_in_background(self, ctx: Context, task: Task) -> Outcome:
-        workspace = await self._workspace(self._session_name(ctx.key), task)
+        workspace = await self._workspace(self.session_name(ctx.key), task)
         if isinstance(workspace, ChildCopy):
             async with workspace.open():
                 pass  # this makes the copy now, before the parent changes more files
@@ -170,8 +213,21 @@ class Subagents:
         return await child_copy(runtime, name)
 
     async def _run(self, key: str, call: str, task: Task) -> e.RunEnded:
-        """Start or resume a subagent, and wait until its run ends."""
-        name, prompt = self._session_name(key), Prompt(task.prompt, id=key, actor="parent")
+        """Start or resume a subagent, and wait until its run ends or the user stops it."""
+        name, current = self.session_name(key), asyncio.current_task()
+        if name not in self._log.ledger.stopped:
+            self._runs[name] = asyncio.create_task(self._run_session(key, call, task))
+            try:
+                return await self._runs[name]
+            except asyncio.CancelledError:
+                if current and current.cancelling():
+                    raise
+            finally:
+                del self._runs[name]
+        return e.RunEnded(name, "interrupted", "")
+
+    async def _run_session(self, key: str, call: str, task: Task) -> e.RunEnded:
+        name, prompt = self.session_name(key), Prompt(task.prompt, id=key, actor="parent")
 
         async def configure() -> tuple[Settings, Workspace]:
             return self._settings_for(task), await self._workspace(name, task)
@@ -210,6 +266,12 @@ class Subagents:
     async def _merge_and_report(self, ended: e.RunEnded, task: Task) -> Outcome:
         ids = [x.subagent for x in self._log.state.delegations if x.session == ended.session]
         its_id = f"[Its id is {ids[0]}.]" if ids and not self._log.state.workflow else ""
+        if stopped := self._log.ledger.stopped.get(ended.session):
+            note = unmerged_note(self._log.ledger, stopped)
+            return Outcome(f"The user stopped it. {note} Do not start it again.", "cancelled")
+        self._merging.add(ended.session)
+        if its_id:
+            its_id = "\n".join([*await self._steering_notes(ended.session), its_id])
         if ended.outcome != "done":
             text = f"The subagent ended as {ended.outcome}, and nothing was merged.\n{ended.text}"
             return Outcome(f"{text}\n{its_id}".rstrip(), "error")
@@ -220,12 +282,22 @@ class Subagents:
         text = "\n\n".join(filter(None, [*parts, its_id]))
         return Outcome(text, "ok" if is_complete else "error", value_length=len(ended.text))
 
+    async def _steering_notes(self, name: str) -> list[str]:
+        """For the model, what the user told a subagent. The user is told of what came too late."""
+        if name not in self._log.state.steered:
+            return []
+        store = self._runtime.services.store
+        if any(isinstance(entry.command, Prompt) for entry in await store.inbox(name)):
+            self._log.record(e.Alert("The subagent ended before your message reached it."))
+        said = [x async for x in events(store, name) if isinstance(x, e.UserMessage)]
+        return [
+            f"[The user told it: {one_line(x.text, 1000)}]" for x in said if x.actor != "parent"
+        ]
+
     async def _merge(self, name: str, copy: ChildCopy) -> tuple[str, bool]:
         """Merge a subagent's work. Returns the report for the model, and whether all went well."""
-        store, receiver = self._runtime.services.store, holding_receiver(self._runtime)
-        ledger = (await load(store, name)).ledger
-        happened = await in_copy(store, name, ledger, ledger.copied_at)
-        report, git_left = await copy.merge(await Work.of(name, happened, receiver), receiver)
+        receiver = holding_receiver(self._runtime)
+        report, git_left = await copy.merge(await _work_in(name, receiver), receiver)
         notes = [f"[{note}]" for note in merge_for_model(report)]
         if any(map(can_travel, git_left)):
             notes.append("[Its copy is kept, since it has commits that could not be brought.]")
@@ -266,15 +338,62 @@ class Subagents:
         elif not self._children.is_paused(ended := work.result()):
             outcome = await self._merge_and_report(ended, task)
             how = "has finished" if outcome.status == "ok" else "has ended with a problem"
+            how = "was stopped by the user" if outcome.status == "cancelled" else how
             room = self._runtime.output_budget
             jobs.record_end(number, how, outcome.text.encode(), outcome.text, room)
+
+    async def steer(self, subagent: Delegated, prompt: Prompt) -> None:
+        """Give a working subagent a person's message, which enters at its next step."""
+        store, name = self._runtime.services.store, subagent.session
+        if name in self._merging:
+            raise RedeaError(f"{subagent.subagent} has finished, so it got no message.")
+        if not await store.head(name):
+            raise RedeaError(f"{subagent.subagent} has not begun yet. Send that again in a moment.")
+        self._log.record(e.Controlled("steer", prompt.actor, child=name, name=subagent.subagent))
+        await store.send(name, prompt, {})
+
+    def stop_one(self, name: str, actor: str) -> None:
+        """Stop a working subagent for a person. Its call or its job then reports that."""
+        if name in self._merging or name not in self._log.state.working_subagents:
+            raise RedeaError("The subagent has finished already.")
+        self._record_stop(name, actor)
+        if (run := self._runs.get(name)) and not run.cancelling():
+            run.cancel()
+        for request in list(self._log.state.approvals.values()):
+            if request.relay and request.relay.session == name:
+                self._log.record(e.ApprovalWithdrawn(request.seq))
+
+    def _record_stop(self, name: str, actor: str) -> None:
+        log = self._log
+        if name not in log.ledger.stopped:
+            subagent = next(x.subagent for x in log.state.delegations if x.session == name)
+            log.record(e.SubagentStopped(name, subagent, log.state.working_subagents[name], actor))
+
+    async def resume(self, subagent: Delegated, actor: str) -> None:
+        """Between steps, have a stopped subagent go on in its copy, as a job."""
+        log, name = self._log, subagent.session
+        if not await self._runtime.services.store.head(name):
+            raise RedeaError(f"{subagent.subagent} never began. Ask the model to start it again.")
+        if name not in log.state.working_subagents:  # or else its stop was not reported yet
+            task = msgspec.json.encode(Task(subagent.task or "Go on.", subagent.agent)).decode()
+            number, key = self._runtime.jobs.next_number, log.ledger.stopped[name].key
+            log.record(e.Learned((Backgrounded(number, f"task {subagent.task}", key, task),)))
+            text = f"The user had subagent {subagent.subagent} go on, as job {number}."
+            log.record(e.Notice(f"{text} Leave its task to it. You will be told its answer."))
+        log.record(e.Controlled("resume", actor, child=name, name=subagent.subagent))
+        self._merging.discard(name)
 
     async def stop(self, *, for_good: bool) -> None:
         """Stop the background subagents. The next run resumes them, unless this is for good."""
         await self.kill()
         if not for_good:
             return
-        for number in self._log.state.subagents:
+        state, ledger = self._log.state, self._log.ledger
+        plan = ledger.unfinished_changes
+        for name in () if state.workflow else state.working_subagents:
+            if not (name in ledger.merged or (plan and plan.source == name)):
+                self._record_stop(name, "")
+        for number in state.subagents:
             self._runtime.jobs.record_end(number, "was stopped by the user's interrupt", b"", "")
         for request in list(self._log.state.approvals.values()):
             if request.relay:

@@ -64,8 +64,11 @@ class SettleCommand(_Sent, tag="settle"):
 
 
 class CompactCommand(_Sent, tag="compact"):
+    """With `undo`, restores what a `compaction` and all later ones replaced, or the latest."""
+
     focus: str = ""
     undo: bool = False
+    compaction: Seq = 0
 
 
 class SetCommand(_Sent, tag="set"):
@@ -84,8 +87,35 @@ class SlashCommand(_Sent, tag="slash"):
     argument: str = ""
 
 
+class BackgroundCommand(_Sent, tag="background"):
+    """Lets the running command go on as a job."""
+
+
+class JobCommand(_Sent, tag="job"):
+    """Stops a job, or writes `input` to it. Writing nothing closes its input."""
+
+    job: Seq
+    action: Literal["write", "stop"]
+    input: str = ""
+
+
+class SubagentCommand(_Sent, tag="subagent"):
+    """Sends one of the session's subagents `text`, stops it, or resumes one that was stopped."""
+
+    subagent: _Words
+    action: Literal["steer", "stop", "resume"]
+    text: str = ""
+
+
+class RevokeCommand(_Sent, tag="revoke"):
+    """Takes back a rule that an approval allowed."""
+
+    rule: _Words
+
+
 _Control = ApproveCommand | DenyCommand | SettleCommand | ResumeCommand | InterruptCommand
-_Plain = _Control | CompactCommand | SetCommand | ShellCommand | SlashCommand
+_OnWork = BackgroundCommand | JobCommand | SubagentCommand | RevokeCommand
+_Plain = _Control | _OnWork | CompactCommand | SetCommand | ShellCommand | SlashCommand
 Sent = PromptCommand | _Plain
 
 
@@ -125,7 +155,8 @@ async def send_command(call: ApiCall, body: Sent) -> Named:
     """
     session, fields = call.session, _envelope(call, body)
     status = await _drivable(call)
-    if not isinstance(body, InterruptCommand | DenyCommand):
+    stops = isinstance(body, JobCommand | SubagentCommand) and body.action == "stop"
+    if not (stops or isinstance(body, InterruptCommand | DenyCommand)):
         await _check_authority(call, status, session)
     if await call.client.was_sent(session, fields["id"]):
         return Named(fields["id"])
@@ -134,6 +165,22 @@ async def send_command(call: ApiCall, body: Sent) -> Named:
     else:
         await call.client.send(session, _command(call, status, body, fields))
     return Named(fields["id"])
+
+
+class Withdrawal(Struct, forbid_unknown_fields=True):
+    message: _Words
+
+
+@route("POST", "/v1/sessions/{id}/withdraw", driver=True)
+async def withdraw_message(call: ApiCall, body: Withdrawal) -> Named:
+    """Take back a message that waits, by its `id`.
+
+    After a 200 the model never gets it. If it no longer waits, the answer is 409.
+    """
+    await _drivable(call)
+    command = c.Withdraw(body.message, id=envelope()["id"], actor=call.token.name)
+    await call.client.withdraw(call.session, command)
+    return Named(body.message)
 
 
 def _envelope(call: ApiCall, sent: _Sent) -> dict[str, Any]:
@@ -189,7 +236,15 @@ def _command(call: ApiCall, status: Status, sent: _Plain, fields: dict[str, Any]
         case InterruptCommand():
             return c.Interrupt(**fields)
         case CompactCommand():
-            return c.Compact(sent.focus, sent.undo, **fields)
+            return c.Compact(sent.focus, sent.undo, sent.compaction, **fields)
+        case BackgroundCommand():
+            return c.Background(**fields)
+        case JobCommand():
+            return c.ControlJob(sent.job, sent.action, sent.input, **fields)
+        case SubagentCommand():
+            return c.ControlSubagent(sent.subagent, sent.action, sent.text, **fields)
+        case RevokeCommand():
+            return c.Revoke(sent.rule, **fields)
         case SetCommand():
             call.server.ceiling.check_change(sent.values)
             return c.Set(sent.values, **fields)
@@ -262,13 +317,16 @@ class Merge(Struct, forbid_unknown_fields=True):
 
 @route("POST", "/v1/sessions/{id}/merge", driver=True)
 async def merge_session(call: ApiCall, body: Merge) -> MergeReport:
-    """Merge an isolated session into the real folder, or an attempt into its parent's files.
+    """Merge an isolated session into the real folder, or a child into its parent's files.
 
+    The child is an attempt, or a subagent that was stopped.
     Unless `preview` is false, this only says what would happen. With `resolve`, the agent is asked
     to resolve the conflicts; merge again once it has.
     """
     client, status = call.client, await call.client.status(call.session)
-    owner = status.parent if status.is_attempt else call.session
+    owner = status.parent or call.session
+    if call.token.session not in (None, owner):
+        raise Refusal(403, f"This token is for session {call.token.session} alone.")
     await _check_authority(call, await _drivable(call, owner), owner)
     request = MergeRequest(call.token.name, body.branch, body.resolve, body.include)
     report = await client.merge(call.session, request, preview=body.preview)

@@ -78,7 +78,9 @@ async def get_session(call: ApiCall) -> Overview:
     if not is_driver:
         asked = (seen_by(call.token, request) for request in status.approvals)
         shown = tuple(request for request in asked if isinstance(request, e.ApprovalRequested))
-        status = replace(status, workspace="", approvals=shown)
+        # A message is redacted of the project's secrets only when it is delivered.
+        messages = tuple(replace(message, text="") for message in status.messages)
+        status = replace(status, workspace="", approvals=shown, messages=messages)
     return Overview(
         session,
         status.phase,

@@ -18,11 +18,12 @@ from redea.inference.settings import SILENCE_TIMEOUT
 from redea.inference.transport import HttpTransport
 from redea.server.errors import Problem, Refusal
 from redea.service.client import NOT_BEGUN, Forked, Names, Report
-from redea.session.commands import Approve, Command, Interrupt, Prompt, Set
+from redea.session.commands import Approve, Command, Interrupt, Prompt, Set, Withdraw
 from redea.session.events import Event
 from redea.session.messages import Json
 from redea.settings.declare import Settings
 from redea.views.merges import MergeReport, MergeRequest
+from redea.views.model_input import CompactionView, ModelRequest
 from redea.views.rewinds import Preview, RewindRequest
 from redea.views.stats import Stats
 from redea.views.status import Row, Status
@@ -131,6 +132,29 @@ class RemoteClient:
             draft[1].set()
         elif not isinstance(command, Interrupt):
             raise RedeaError(_NOT_BEGUN)
+
+    async def withdraw(self, session: str, command: Withdraw) -> None:
+        body = {"message": command.message}
+        await self._request(self._at(session, "/withdraw"), Json, body, repeat=False)
+
+    async def output(self, session: str, seq: int) -> str | None:
+        try:
+            return await self._request(self._at(session, f"/output/{seq}"), str)
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+        return None
+
+    async def job_output(self, session: str, job: int | None) -> str:
+        path = "/command/output" if job is None else f"/jobs/{job}/output"
+        return await self._request(self._at(session, path), str)
+
+    async def request(self, session: str, seq: int | None) -> ModelRequest:
+        path = "/request" if seq is None else f"/request?{seq=}"
+        return await self._request(self._at(session, path), ModelRequest)
+
+    async def compaction(self, session: str, seq: int) -> CompactionView:
+        return await self._request(self._at(session, f"/compactions/{seq}"), CompactionView)
 
     async def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
         if draft := self._drafts.get(session):

@@ -13,17 +13,19 @@ from msgspec import Struct
 
 from redea.config.paths import local_user
 from redea.inference.contract import Delta
-from redea.session.commands import Command, Compact, Slash
+from redea.session.commands import Command, Compact, Slash, Withdraw
 from redea.session.events import Event
 from redea.views.merges import MergeReport, MergeRequest
+from redea.views.model_input import CompactionView, ModelRequest
 from redea.views.rewinds import Preview, RewindRequest
 from redea.views.stats import Stats
 from redea.views.status import Row, Status
 
 # A drawing of the branches, a patch, three tables, and the conversation as a document.
 Report = Literal["tree", "diff", "permissions", "mcp", "settings", "markdown", "html"]
-# Slash commands with what each does; settings with their descriptions; models; workspace paths.
-Names = Literal["commands", "settings", "models", "files"]
+# Slash commands with what each does; settings with their descriptions; models; workspace paths;
+# the rules that approvals have allowed, with where each holds.
+Names = Literal["commands", "settings", "models", "files", "grants"]
 
 NOT_BEGUN = "Nothing has happened in this session yet."
 _SLASH = r"(?s)/([\w:.-]+)(?:\s+(.*))?"
@@ -49,6 +51,21 @@ class Client(Protocol):
 
         `blobs` holds the bytes of a prompt's images.
         """
+
+    async def withdraw(self, session: str, command: Withdraw) -> None:
+        """Take back a waiting message. If this returns, the model never gets it."""
+
+    async def output(self, session: str, seq: int) -> str | None:
+        """All the output of the call or job whose end is this event."""
+
+    async def job_output(self, session: str, job: int | None) -> str:
+        """All the output so far of a job, or else of the command that runs in the foreground."""
+
+    async def request(self, session: str, seq: int | None) -> ModelRequest:
+        """The request that led to this reply, by default the latest."""
+
+    async def compaction(self, session: str, seq: int) -> CompactionView:
+        """What the compaction with this `seq` took from the model, and what it gave instead."""
 
     def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
         """Yield each event after this `seq`, without gap or repeat and for ever, and live text."""
@@ -93,5 +110,6 @@ def slash_command(name: str, argument: str) -> Compact | Slash:
     """The command to send for a slash command that the session carries out."""
     if name != "compact":
         return Slash(name, argument, **envelope())
-    undo = argument == "undo"
-    return Compact("" if undo else argument, undo, **envelope())
+    if undo := re.fullmatch(r"undo(?:\s+([0-9]{1,9}))?", argument):
+        return Compact("", True, int(undo[1] or 0), **envelope())
+    return Compact(argument, **envelope())

@@ -16,10 +16,11 @@ import msgspec
 from redea.checkouts import read_text
 from redea.config import trust
 from redea.config.declarations import FOREIGN_FILES, ISOLATE
-from redea.config.loading import REGISTRY, check_attempts, mode_of
+from redea.config.loading import REGISTRY, check_attempts, mode_of, refuse_removals
 from redea.config.options import Options, check_workspace
 from redea.config.paths import Paths
 from redea.config.servers import declared_servers
+from redea.engine.controls import check_control, check_revocation, grants_of
 from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import RedeaError
@@ -30,11 +31,11 @@ from redea.inference.settings import MODEL
 from redea.maintenance.exporting import export
 from redea.policy.settings import ALLOW, ASK, DENY
 from redea.project.markdown import find_commands
-from redea.sandbox.settings import BACKEND
+from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.service.client import NOT_BEGUN, Forked, Names, Report
 from redea.service.local import LocalClient
 from redea.service.manager import Start
-from redea.session.commands import Command, Interrupt, Prompt, Set
+from redea.session.commands import Command, Interrupt, Prompt, Revoke, Set, WorkControl
 from redea.session.events import Event
 from redea.session.ledger import Ledger
 from redea.session.messages import Image
@@ -79,6 +80,8 @@ class InteractiveClient(LocalClient):
         await self._manager.release(session)
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
+        if type(command) is Set:
+            refuse_removals(await self._settings(session), command.values)
         if not (session in self._drafts and await self._send_to_draft(session, command, blobs)):
             await super().send(session, command, blobs)
 
@@ -93,7 +96,13 @@ class InteractiveClient(LocalClient):
                 layers = [*draft.layers, Layer("The change", command.values, "other")]
                 self._draft_settings(layers)  # a bad change is refused here
                 draft.layers = layers
-            if isinstance(command, Set | Interrupt):
+            if isinstance(command, Revoke):  # a draft has only the project's saved rules
+                paths, folder = self.services.paths, self._own_workspace()
+                check_revocation(paths, folder, State(), Ledger(), command.rule)
+                trust.remove_rule(paths, folder, command.rule)
+            elif isinstance(command, WorkControl):
+                check_control(State(), Ledger(), command)
+            if isinstance(command, Set | Interrupt | Revoke):
                 return True
             prompt = command if isinstance(command, Prompt) else None
             draft.stored.set()
@@ -136,7 +145,8 @@ class InteractiveClient(LocalClient):
     async def report(self, session: str, topic: Report) -> str:
         state, paths = (await self._folded(session)).state, self.services.paths
         if topic == "permissions":
-            return _permissions(paths, await self._settings(session), self._workspace(state), state)
+            grants = await self.names(session, "grants")
+            return _permissions(await self._settings(session), state, grants)
         if topic == "mcp":
             return _servers(paths, await self._settings(session), self._workspace(state))
         if topic == "settings":
@@ -157,7 +167,10 @@ class InteractiveClient(LocalClient):
             return {key: setting.description for key, setting in sorted(REGISTRY.items())}
         if kind == "models":
             return _models(await self._settings(session), self.services.environ)
-        workspace, paths = self._workspace((await self._folded(session)).state), self.services.paths
+        folded, paths = await self._folded(session), self.services.paths
+        workspace = self._workspace(folded.state)
+        if kind == "grants":
+            return grants_of(paths, workspace, folded.state, folded.ledger)
         if kind == "files":
             return await asyncio.to_thread(_file_names, workspace)
         foreign = (await self._settings(session))[FOREIGN_FILES]
@@ -194,21 +207,21 @@ class InteractiveClient(LocalClient):
         return state.folder or self._own_workspace()
 
 
-def _permissions(paths: Paths, settings: Settings, workspace: str, state: State) -> str:
-    saved = trust.saved_rules(paths, workspace)
-    rows = {
+def _permissions(settings: Settings, state: State, grants: Mapping[str, str]) -> str:
+    granted = (x.removeprefix("network(")[:-1] for x in grants if x.startswith("network("))
+    hosts = ["Any"] if settings[BACKEND] == "none" else [*settings[NETWORK_ALLOW], *granted]
+    rows: dict[str, Sequence[str]] = {
         "Mode": ["read-only" if state.directors.read_only else mode_of(settings)],
         "Sandbox": [settings[BACKEND]],
-        "Hosts": settings.values.get("network.allow", ["the default list"]),
+        "Hosts": hosts,
         "Never": settings[DENY],
         "Always ask": settings[ASK],
         "Allowed by settings": settings[ALLOW],
-        "Allowed in this session": [rule for rule in state.grants if rule not in saved],
-        "Allowed for good": saved,
+        "Allowed in this session": [rule for rule in grants if grants[rule] == "this session"],
+        "Allowed for good": [rule for rule in grants if grants[rule] == "this project"],
     }
-    listed = table([[title, ", ".join(items) or "-"] for title, items in rows.items()])
-    where = trust.rules_file(paths, workspace)
-    return f"{listed}\nTo take a saved rule back, edit {where}." if saved else listed
+    listed = table([[title, ", ".join(items) or "None"] for title, items in rows.items()])
+    return f"{listed}\nTo take a grant back: /permissions revoke RULE" if grants else listed
 
 
 def _servers(paths: Paths, settings: Settings, workspace: str) -> str:

@@ -14,14 +14,17 @@ from redea.config.loading import check_attempts, check_models
 from redea.config.options import Options, check_session_id
 from redea.config.paths import find_paths
 from redea.engine.attempts import pick_attempt
+from redea.engine.controls import check_control, check_revocation, find_job
 from redea.engine.copies import Isolated
 from redea.engine.fork import fork
 from redea.engine.history.patches import Patch, patch_of
 from redea.engine.inbox import event_for_decision
+from redea.engine.inspecting import compaction_of, request_of
 from redea.engine.isolation.merge import merge_isolated
 from redea.engine.log import Folded, branch_events, load, session_rows
 from redea.engine.model_request import ReplayCheck, replay
 from redea.engine.services import Services, open_store
+from redea.engine.subagents import merge_stopped
 from redea.engine.workspaces import Files
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
@@ -33,18 +36,31 @@ from redea.service.client import Forked
 from redea.service.manager import SessionManager, Start
 from redea.service.schedulers import Scheduler, scheduler_for
 from redea.session import events as e
-from redea.session.commands import Command, Decision, Interrupt, Resume, Settle
+from redea.session.commands import (
+    Command,
+    Compact,
+    Decision,
+    Interrupt,
+    Resume,
+    Revoke,
+    Settle,
+    Withdraw,
+    WorkControl,
+)
 from redea.session.effects import INTERRUPTED, SHUT_DOWN
 from redea.session.messages import Json
 from redea.session.schedule import implied_resume, should_run, will_run
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
+from redea.tools.processes import terminal_text
 from redea.views.merges import MergeReport, MergeRequest
+from redea.views.model_input import CompactionView, ModelRequest
 from redea.views.rewinds import Branch, Preview, RewindRequest, branches
 from redea.views.stats import Stats, Tally
 from redea.views.status import Row, Status, status_of
 
 _DELIVERY_POLL = 0.02  # seconds
+_WITHDRAWAL_TIME = 10.0  # seconds
 _PAGE = 128  # events
 
 
@@ -155,6 +171,13 @@ class LocalClient:
                 parent = state.parent_session
                 raise UsageError(f"{session} is a subagent. Answer in its parent, {parent}.")
             event_for_decision(state, folded.ledger, command)
+        elif isinstance(command, WorkControl):
+            check_control(state, folded.ledger, command)
+        elif isinstance(command, Revoke):
+            check_revocation(self.services.paths, state.folder, state, folded.ledger, command.rule)
+        elif isinstance(command, Compact) and command.compaction not in (0, *state.compactions):
+            known = ", ".join(map(str, state.compactions)) or "none"
+            raise RedeaError(f"Event {command.compaction} is no compaction in effect ({known}).")
         elif isinstance(command, Resume) and state.outcome == "done" and not command.values:
             return False
         resume = implied_resume(state, command)
@@ -193,6 +216,15 @@ class LocalClient:
                 return True
             await asyncio.sleep(_DELIVERY_POLL)
         return False
+
+    async def withdraw(self, session: str, command: Withdraw) -> None:
+        """Take back a waiting message. Raises unless it is certain never to reach the model."""
+        before = await self.head(session)
+        if not await self.apply_without_run(session, command, _WITHDRAWAL_TIME):
+            raise RedeaError("The session does not answer, so the message may still be delivered.")
+        found = [x async for x in self.all_events(session, before)]
+        if not any(isinstance(x, e.MessageWithdrawn) and x.id == command.message for x in found):
+            raise RedeaError("That message no longer waits, so it cannot be taken back.")
 
     async def was_sent(self, session: str, command_id: str) -> bool:
         return await self._store.was_sent(session, command_id)
@@ -267,7 +299,8 @@ class LocalClient:
             busy = self._manager.is_busy(session)
         else:
             busy = state.running and await self.owner(session) is not None
-        return status_of(state, folded.ledger, inbox=inbox, busy=busy, remote=remote)
+        ended = self._manager.unrecorded_endings(session)
+        return status_of(state, folded.ledger, inbox=inbox, busy=busy, remote=remote, endings=ended)
 
     async def is_remote(self, session: str) -> bool:
         """The same as `Status.remote`, without reading the log."""
@@ -326,6 +359,28 @@ class LocalClient:
                 if (data := await self._store.blob(digest)) is not None:
                     return data.decode(errors="replace")
         return None
+
+    async def job_output(self, session: str, job: int | None) -> str:
+        """All the output so far of a job, or else of the command that runs in the foreground."""
+        state = (await self._folded(session)).state
+        if job is None and not state.running_command:
+            job = min(state.awaited_commands, default=None)
+        found = None if job is None else find_job(state, job)
+        if not (origin := found.origin if found else state.running_command):
+            raise RedeaError("No command of the model's is running.")
+        # The spool stays until the job's end is committed.
+        data = self._store.spools.open(origin.key).read()
+        if found and found.end:
+            data = (await self._store.blob(found.end.output) or data) if found.end.output else b""
+        elif not data and await self.is_remote(session):
+            raise RedeaError("It runs on a worker, so its output can be read once it has ended.")
+        return terminal_text(data)
+
+    async def request(self, session: str, seq: int | None) -> ModelRequest:
+        return await request_of(self._store, session, (await self._folded(session)).ledger, seq)
+
+    async def compaction(self, session: str, seq: int) -> CompactionView:
+        return await compaction_of(self._store, session, (await self._folded(session)).ledger, seq)
 
     async def stats(self, session: str) -> Stats:
         tally = Tally()
@@ -391,11 +446,12 @@ class LocalClient:
     # A session's own copy of the files
 
     async def merge(self, session: str, request: MergeRequest, *, preview: bool) -> MergeReport:
-        """Merge an isolated session into its real folder, or an attempt into its parent's files."""
+        """Merge an isolated session into its real folder, or a child into its parent's files."""
         state = (await self._folded(session)).state
-        if state.parent_session and not state.is_attempt:
+        owner, is_attempt = state.parent_session or session, state.is_attempt
+        is_stopped = session in (await self._folded(owner)).ledger.stopped
+        if state.parent_session and not (is_attempt or is_stopped):
             raise UsageError(f"{session} is a subagent, whose parent merges its work.")
-        owner = state.parent_session or session
         state, scheduler = (await self._folded(owner)).state, await self._scheduler(owner)
         if scheduler.remote:
             raise UsageError(
@@ -405,7 +461,8 @@ class LocalClient:
         async with self._manager.idle_runtime(owner, files, settings) as runtime:
             if owner == session:
                 return await merge_isolated(runtime, request, preview=preview)
-            return await pick_attempt(runtime, session, request, preview=preview)
+            merge = pick_attempt if is_attempt else merge_stopped
+            return await merge(runtime, session, request, preview=preview)
 
     @contextlib.asynccontextmanager
     async def entered_copy(self, session: str) -> AsyncIterator[Files]:

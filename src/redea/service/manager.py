@@ -27,7 +27,7 @@ from redea.engine.copies import Isolated
 from redea.engine.driver import Driver, open_driver
 from redea.engine.history.rewind import plan_rewind, rewind
 from redea.engine.idle import open_for_files
-from redea.engine.inbox import apply_decision, apply_interrupts, drop_resumes
+from redea.engine.inbox import apply_interrupts, apply_without_runtime, drop_resumes
 from redea.engine.isolation.rewind import rewind_with_merges
 from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.model_request import Models
@@ -39,7 +39,7 @@ from redea.extensions.flow import Workflow
 from redea.inference.contract import Delta
 from redea.journal.contract import Fenced
 from redea.service.watch import Watchers
-from redea.session.commands import Command, Compact, Decision, Prompt, Resume, Set, UserCommand
+from redea.session.commands import Command, Compact, Prompt, Resume, Set, UserCommand
 from redea.session.effects import SHUT_DOWN, End
 from redea.session.ledger import Ledger
 from redea.session.schedule import should_run
@@ -460,6 +460,11 @@ class SessionManager:
         layers = self.options.layers if layers is None else layers
         return configure_session(paths, environ, workspace, state.settings, layers).settings
 
+    def unrecorded_endings(self, session: str) -> Mapping[int, str]:
+        """How the jobs of an open session ended that its next step will report, by number."""
+        handle = self._handles.get(session)
+        return handle.driver.runtime.jobs.unrecorded_endings() if handle and handle.driver else {}
+
     def extension_commands(self, session: str) -> Mapping[str, str]:
         """The slash commands of an open session's extensions, each with its description."""
         handle = self._handles.get(session)
@@ -469,9 +474,7 @@ class SessionManager:
 async def _apply_without_driver(services: Services, log: Log, *, supervised: bool) -> None:
     """Record the decisions that wait, which needs no model, sandbox or tool."""
     commands = await log.inbox()
-    for command in commands:
-        if isinstance(command, Decision):
-            await apply_decision(services, log, command)
+    await apply_without_runtime(services, log)
     # Drop the `Resume`s that came with the decisions, unless a worker will act on them. Otherwise
     # merely opening the session would start a run.
     if not (supervised and should_run(log.state, commands, services.now(), supervised=True)):

@@ -105,6 +105,7 @@ class Delegated(_Fact, frozen=True, tag="delegated"):
     call: Id[str]
     agent: Plain[str]
     session: Grant[str] = ""
+    task: Plain[str] = ""  # the start of the message
 
 
 class Todo(Struct, frozen=True):
@@ -127,6 +128,7 @@ class Backgrounded(_Fact, frozen=True, tag="backgrounded"):
     agent: Grant[str] = ""  # the arguments of a subagent's task, which goes on after a crash
     # The model meant to wait for it, but it outlasted `shell.patience`.
     foreground: Plain[bool] = False
+    takes_input: Plain[bool] = False
 
 
 class Stored(_Fact, frozen=True, tag="stored"):

@@ -1,5 +1,7 @@
 """What clients can ask of a session. A command waits in the inbox until the owner takes it."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from redea.session.events import Scope
@@ -44,6 +46,7 @@ class Settle(_Base, frozen=True, tag="settle"):
 class Compact(_Base, frozen=True, tag="compact"):
     focus: str = ""
     undo: bool = False
+    compaction: int = 0  # the `seq` of the one to undo, with all later ones; by default the latest
 
 
 class Set(_Base, frozen=True, tag="set"):
@@ -70,6 +73,39 @@ class Slash(_Base, frozen=True, tag="slash"):
     argument: str = ""
 
 
+class Withdraw(_Base, frozen=True, tag="withdraw"):
+    """Takes back a prompt that still waits. A `message_withdrawn` event says that it did."""
+
+    message: Id[str]
+
+
+class Background(_Base, frozen=True, tag="background"):
+    """Lets the running command go on as a job, for which the run does not wait."""
+
+
+class ControlJob(_Base, frozen=True, tag="job"):
+    job: int
+    action: Literal["write", "stop"]
+    input: str = ""  # writing nothing closes the job's input
+
+
+class ControlSubagent(_Base, frozen=True, tag="subagent"):
+    """Sent to the parent. A subagent that was stopped can be resumed, with its files."""
+
+    subagent: str  # its id, such as s1, or its session
+    action: Literal["steer", "stop", "resume"]
+    text: str = ""
+
+
+class Revoke(_Base, frozen=True, tag="revoke"):
+    """Takes back a rule that an approval allowed, for the session or for good."""
+
+    rule: str
+
+
+WorkControl = Background | ControlJob | ControlSubagent
 Decision = Approve | Deny | Settle
 UserCommand = Compact | Shell | Slash  # work that a person asks for directly, between steps
-Command = Prompt | Interrupt | Decision | Set | Resume | UserCommand
+Command = (
+    Prompt | Interrupt | Decision | Set | Resume | UserCommand | WorkControl | Withdraw | Revoke
+)

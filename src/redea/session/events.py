@@ -474,6 +474,39 @@ class JobEnded(Base, frozen=True, tag="job_ended"):
     output: TextBlob[str | None] = None
 
 
+class Controlled(Base, frozen=True, tag="controlled"):
+    """A person acted on a job, on a subagent, or else on the running command."""
+
+    what: Plain[Literal["background", "write", "stop", "steer", "resume", "merge"]]
+    actor: Plain[str]
+    job: Plain[int] = 0
+    child: SessionName[str] = ""
+    name: Plain[str] = ""  # the subagent's id
+
+
+class SubagentStopped(Base, frozen=True, tag="subagent_stopped"):
+    """A person stopped a subagent. Its work stays in its copy, until it is resumed or merged."""
+
+    child: SessionName[str]
+    name: Plain[str]  # its id
+    key: Key[str]  # of the call that started it
+    actor: Plain[str] = ""  # empty if the whole run was interrupted
+
+
+class MessageWithdrawn(Base, frozen=True, tag="message_withdrawn"):
+    """A prompt left the inbox, and never reaches the model."""
+
+    id: Id[str]
+    actor: Plain[str]
+
+
+class Revoked(Base, frozen=True, tag="revoked"):
+    """Rules that approvals allowed no longer hold, even after a rewind."""
+
+    rules: Plain[tuple[str, ...]]
+    actor: Plain[str]
+
+
 class Connection(Base, frozen=True, tag="connection"):
     """The sandbox's proxy allowed or refused a connection."""
 
@@ -532,6 +565,8 @@ class Compaction(Base, frozen=True, tag="compaction"):
 
 
 class CompactionUndone(Base, frozen=True, tag="compaction_undone"):
+    """The latest compaction that was still in effect is undone."""
+
     actor: Plain[str]
 
 
@@ -779,6 +814,10 @@ Event = (
     | Recovered
     | Settled
     | JobEnded
+    | Controlled
+    | SubagentStopped
+    | MessageWithdrawn
+    | Revoked
     | Connection
     | Listening
     | MessageChecked

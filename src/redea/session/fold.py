@@ -36,7 +36,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 24
+VERSION = 25
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -228,9 +228,6 @@ def _rewrite(state: State, messages: list[Message]) -> None:
     state.history.rewrite(messages)
     state.cache = replace(state.cache, requests=0)
     state.shown.clear()
-    for message in state.before_compaction.messages if state.before_compaction else ():
-        if isinstance(message, Assistant):  # it may come back, and ids must stay unique then
-            state.history.call_ids.update(b.id for b in message.blocks if isinstance(b, Call))
 
 
 @_handles
@@ -353,6 +350,7 @@ def on_set_aside(state: State, event: e.SetAside) -> None:
 def on_compaction(state: State, event: e.Compaction) -> None:
     messages = state.history.messages
     state.before_compaction = Replaced(list(messages), state.memory)
+    state.compactions.append(event.seq)
     state.memory = event.memory or state.memory
     _rewrite(state, history.compacted(messages, event))
     state.failure, state.just_compacted = None, True
@@ -367,7 +365,8 @@ def on_undo(state: State, event: e.CompactionUndone) -> None:
     since = [message for message in state.history.messages if message.seq > newest]
     state.before_compaction, state.memory, state.just_compacted = None, replaced.memory, False
     state.cache = replace(state.cache, restored=True)
-    _rewrite(state, [*replaced.messages, *since])
+    del state.compactions[-1:]
+    _rewrite(state, history.joined(replaced.messages, since, f"_{event.seq}"))
 
 
 @_handles
@@ -577,6 +576,14 @@ def on_job_end(state: State, event: e.JobEnded) -> None:
         _send_on(state, keep_answer=True)
         if job.origin.agent:  # it knew that the subagent's answer would follow
             _outdate_report(state)
+
+
+@_handles
+def on_control(state: State, event: e.Controlled) -> None:
+    if event.what == "background" and (job := state.jobs.get(event.job)):
+        job.awaited = False
+    elif event.what == "steer":
+        state.steered.add(event.child)
 
 
 @_handles

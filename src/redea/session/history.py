@@ -143,6 +143,25 @@ def emptied(message: Message) -> Message:
             return replace(message, results=tuple(results))
 
 
+def joined(earlier: list[Message], later: list[Message], suffix: str) -> list[Message]:
+    """Both lists as one. A call's id that both have gets `suffix` in the earlier."""
+    used = {r.call for m in later if isinstance(m, Results) for r in m.results}
+
+    def renamed(message: Message) -> Message:
+        if isinstance(message, Assistant):
+            blocks = (
+                replace(b, id=b.id + suffix) if isinstance(b, Call) and b.id in used else b
+                for b in message.blocks
+            )
+            return replace(message, blocks=tuple(blocks))
+        if isinstance(message, Results):
+            results = (replace(r, call=r.call + suffix * (r.call in used)) for r in message.results)
+            return replace(message, results=tuple(results))
+        return message
+
+    return [*map(renamed, earlier), *later]
+
+
 def _masked_without_stubs(message: Message) -> Message:
     """The message as a compaction of version 0.1.0 left it."""
 

@@ -53,6 +53,9 @@ class Ledger(Struct):
     unknown: dict[int, e.ToolStarted] = field(default_factory=dict)  # by `seq`
     children: dict[str, tuple[int, float]] = field(default_factory=dict)  # steps and cost
     relayed: set[e.Relay] = field(default_factory=set)  # subagents' requests that were shown here
+    stopped: dict[str, e.SubagentStopped] = field(default_factory=dict)  # by session
+    acted: set[str] = field(default_factory=set)  # children with calls beyond the sandbox
+    revoked: set[str] = field(default_factory=set)  # rules, until an approval allows them again
     merged: dict[str, Received] = field(default_factory=dict)  # by source
     rewinds: list[tuple[int, int]] = field(default_factory=list)  # each one's `seq` and target
     # Each `seq` from which the files had another attempt's work, and its name, or "" for none.
@@ -96,6 +99,9 @@ class Ledger(Struct):
     def picked(self, seq: int | None = None) -> str:
         """The attempt of the latest round whose work is in the files, now or after an event."""
         return next((name for at, name in reversed(self.picks) if at <= (seq or self.seq)), "")
+
+    def unrevoked(self, grants: list[str]) -> list[str]:
+        return [rule for rule in grants if rule not in self.revoked]
 
     def path(self, end: int) -> list[range]:
         """The ranges of `seq` that make up the branch from the first event to `end`."""
@@ -147,6 +153,18 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             _add_child_spending(ledger, event)
         case e.ApprovalRequested(relay=e.Relay() as relay):
             ledger.relayed.add(relay)
+        case e.SubagentStopped():
+            ledger.stopped[event.child] = event
+        case e.Controlled(what="resume" | "merge"):
+            ledger.stopped.pop(event.child, None)
+            # Its requests were withdrawn when it was stopped, and must be shown again.
+            ledger.relayed = {one for one in ledger.relayed if one.session != event.child}
+        case e.ChildActed():
+            ledger.acted.add(event.child)
+        case e.Revoked():
+            ledger.revoked.update(event.rules)
+        case e.ApprovalDecided():
+            ledger.revoked.difference_update(event.rules)
         case e.Rewound():
             if event.conversation:
                 ledger.rewinds.append((event.seq, event.to))
@@ -221,7 +239,7 @@ def _apply_fork(ledger: Ledger, event: e.Forked) -> None:
     else:  # what was spent stays on the source's account
         ledger.spent = Spent()
     ledger.unfinished_changes = ledger.unfinished_merge = ledger.last_merge = None
-    ledger.copied_at, ledger.branches, ledger.setup = 0, {}, None
+    ledger.copied_at, ledger.branches, ledger.setup, ledger.stopped = 0, {}, None, {}
     if event.copy_of or event.is_attempt or event.parent_session:  # recording starts afresh
         ledger.copied_at, ledger.manifest, ledger.amendments, ledger.git = event.seq, None, {}, None
 

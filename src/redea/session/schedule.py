@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from redea.session.commands import (
     Approve,
     Command,
+    ControlSubagent,
     Decision,
     Deny,
     Prompt,
@@ -64,6 +65,8 @@ def implied_resume(state: State, command: Command) -> Resume | None:
     # A decision may be recorded when no run can act on it, so a `Resume` goes with it, which stays
     # until a run takes it. A prompt needs one too, if the last run did not end as done.
     is_decision = isinstance(command, Decision)
-    if is_decision or (isinstance(command, Prompt) and state.outcome not in (None, "done")):
+    is_late_prompt = isinstance(command, Prompt) and state.outcome not in (None, "done")
+    resumes_subagent = isinstance(command, ControlSubagent) and command.action == "resume"
+    if is_decision or is_late_prompt or resumes_subagent:
         return Resume({}, if_waiting=is_decision, id=f"{command.id} resume", actor=command.actor)
     return None

@@ -135,6 +135,8 @@ class State(Struct):
     cache: Cache = Cache()
     deferred: list[User] = field(default_factory=list)  # until the open calls have their results
     memory: Memory = field(default_factory=Memory)
+    compactions: list[int] = field(default_factory=list)  # the `seq` of each that is in effect
+    # For the last of those. After an undo it is None, and is read from the log when it is needed.
     before_compaction: Replaced | None = None
     notices: dict[str, Notice] = field(default_factory=dict)  # the latest of each topic
     alerted: set[str] = field(default_factory=set)  # the topics of earlier alerts
@@ -179,6 +181,7 @@ class State(Struct):
     todos: tuple[Todo, ...] = ()
     jobs: dict[int, Job] = field(default_factory=dict)
     delegations: list[Delegated] = field(default_factory=list)
+    steered: set[str] = field(default_factory=set)  # subagents' sessions that a person wrote to
 
     attempts: Attempts | None = None
     directors: DirectorState = field(default_factory=DirectorState)
@@ -203,6 +206,19 @@ class State(Struct):
     def subagents(self) -> dict[int, Job]:
         """The subagents that are working in the background, by job number."""
         return {n: job for n, job in self.jobs.items() if job.origin.agent and not job.end}
+
+    @property
+    def working_subagents(self) -> dict[str, str]:
+        """The key of the call that started each subagent that has not reported, by its session."""
+        keys = [one.started.key for one in self.open_calls if one.started]
+        keys += [job.origin.key for job in self.subagents.values()]
+        named = ((one.session, key) for one in self.delegations for key in keys if key)
+        return {name: key for name, key in named if name.endswith(f".{key[:8]}")}
+
+    @property
+    def running_command(self) -> ToolStarted | None:
+        """The start of the model's shell command that runs in the foreground."""
+        return next((started for started in self.running_calls if started.name == "bash"), None)
 
     @property
     def awaited_commands(self) -> dict[int, Job]:

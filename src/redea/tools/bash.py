@@ -1,6 +1,5 @@
 """The `bash` tool. A command that is slow, or that leaves processes running, becomes a job."""
 
-import asyncio
 import contextlib
 import os
 import re
@@ -11,7 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from redea.redaction.shell import quote_at
-from redea.sandbox.contract import Command, Exit, FileError, Process, SandboxError
+from redea.sandbox.contract import Command, Exit, FileError, SandboxError
 from redea.session.changes import Exported, Fact, Moved
 from redea.session.messages import ToolSpec
 from redea.tools import variables
@@ -137,7 +136,8 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
     process = await (ctx.host if arguments.outside else ctx.sandbox).spawn(command, output.write)
     output.open_spool()
     background_after = longest_wait(ctx.settings) if arguments.timeout else ctx.settings[PATIENCE]
-    end = None if background else await _wait(process, background_after)  # None: still running
+    waited = None if background else await ctx.jobs.wait_for(process, background_after)
+    end = waited if isinstance(waited, Exit) else None  # None: still running
     if end and not end.survivors:
         output.finish()
     text = output.take()
@@ -155,8 +155,9 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
     lines += notes
     if end is None or end.survivors:
         job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
-        facts.append(replace(job, foreground=end is None and not background))
+        facts.append(replace(job, foreground=waited == "slow", takes_input=background))
         subject = "What it left running goes on" if end else "Running in the background"
+        subject = "The user sent it to the background" if waited == "user" else subject
         lines.append(f"[{subject} as job {job.job}. Wait for it if you need its result.]")
     lines += (f"[{alert}]" for alert in alerts)
     text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
@@ -178,16 +179,3 @@ def _shell_changes(
         facts.append(Moved(end.cwd))
         notes.append(f"[The working directory is now {end.cwd}.]")
     return facts, notes
-
-
-async def _wait(process: Process, background_after: float) -> Exit | None:
-    """Wait for the command's exit, or return None after this many seconds. Cancelling kills it."""
-    try:
-        async with asyncio.timeout(background_after):
-            return await process.exited()
-    except TimeoutError:
-        return None
-    except asyncio.CancelledError:
-        with contextlib.suppress(SandboxError):
-            await process.kill()
-        raise

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from msgspec import Struct
 
@@ -114,10 +115,40 @@ class Jobs:
         self._on_end = on_end
         self.known = known
         self.live: dict[int, LiveJob] = {}
+        self._waits: set[asyncio.Timeout] = set()  # for commands in the foreground
+
+    async def wait_for(self, process: Process, seconds: float) -> Exit | Literal["slow", "user"]:
+        """Wait for a command's exit, or say why it becomes a job. Cancelling kills it."""
+        wait = asyncio.timeout(seconds)
+        try:
+            async with wait:
+                self._waits.add(wait)
+                return await process.exited()
+        except TimeoutError:
+            return "slow" if wait in self._waits else "user"
+        except asyncio.CancelledError:
+            self._waits.discard(wait)
+            with contextlib.suppress(SandboxError):
+                await process.kill()
+            raise
+        finally:
+            self._waits.discard(wait)
+
+    def stop_waiting(self) -> bool:
+        """Make jobs of the commands in the foreground. Returns whether there were any."""
+        waits, self._waits = self._waits, set()
+        for wait in waits:
+            if not wait.expired():
+                wait.reschedule(0)
+        return bool(waits)
+
+    @property
+    def next_number(self) -> int:
+        return max([*self.known(), *self.live], default=0) + 1
 
     def adopt(self, process: Process, output: Output, command: str, key: str) -> Backgrounded:
         """Make a running command a new job, and return the fact that records it."""
-        number = max([*self.known(), *self.live], default=0) + 1
+        number = self.next_number
         self.attach(number, process, output)
         return Backgrounded(number, command, key)
 

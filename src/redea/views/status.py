@@ -1,6 +1,7 @@
 """Where a session stands: what is pending, waiting or spent. Every screen shows this projection."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -36,12 +37,28 @@ class JobRow(Struct, frozen=True):
     number: int
     command: str
     ending: str  # empty while it runs
+    takes_input: bool = False
+    subagent: bool = False
 
 
 class Subagent(Struct, frozen=True):
     id: str
     steps: int
     cost: float
+    name: str = ""  # by which the model knows it, such as s1
+    task: str = ""
+    # Of one that was stopped, nothing is merged. It can be resumed, or its files merged.
+    state: Literal["working", "stopped", "ended"] = "ended"
+
+
+class WaitingMessage(Struct, frozen=True):
+    """A prompt that is in the inbox, and can still be withdrawn."""
+
+    id: str
+    text: str
+    queue: bool  # it waits for the run to be done, and not just for the next step
+    actor: str
+    images: int
 
 
 class Status(Struct, frozen=True):
@@ -64,7 +81,9 @@ class Status(Struct, frozen=True):
     is_attempt: bool = False
     isolated: bool = False  # it works in its own copy of `workspace`
     needs_program: bool = False  # only the program that began it can run it
-    compacted: bool = False  # there is a compaction to undo
+    compactions: tuple[int, ...] = ()  # the `seq` of each that can be undone
+    can_background: bool = False  # the run waits for a command, which could be a job instead
+    messages: tuple[WaitingMessage, ...] = ()
     seq: int = 0  # zero until the session has begun
     tokens: int = 0  # in the context window
     cost: float = 0.0  # the same as `spent.cost`
@@ -110,8 +129,9 @@ def status_of(
     inbox: Sequence[Command] = (),
     busy: bool = False,
     remote: bool = False,
+    endings: Mapping[int, str] = {},
 ) -> Status:
-    """A session's status. `settings` are for a draft, which has recorded none."""
+    """A session's status. `settings` are for a draft, and `endings` for jobs that just ended."""
     settings, epoch = settings or Settings(state.settings or state.requested_settings), state.epoch
     planning = state.directors.read_only if epoch else settings[PLAN]
     backend = epoch.backend if epoch else settings[BACKEND]
@@ -139,7 +159,13 @@ def status_of(
         is_attempt=state.is_attempt,
         isolated=bool(state.copy_of),
         needs_program=bool(state.workflow or (epoch and epoch.functions)),
-        compacted=state.before_compaction is not None,
+        compactions=tuple(state.compactions),
+        can_background=busy and bool(state.running_command or state.awaited_commands),
+        messages=tuple(
+            WaitingMessage(one.id, one.text, one.queue, one.actor, len(one.images))
+            for one in inbox
+            if isinstance(one, Prompt)
+        ),
         seq=ledger.seq,
         tokens=state.history.tokens(),
         cost=ledger.spent.cost,
@@ -147,18 +173,34 @@ def status_of(
         goal=next(goals, "") if epoch else settings[GOAL] or "",
         todos=state.todos,
         jobs=tuple(
-            JobRow(number, job.origin.command, job.end.ending if job.end else "")
+            JobRow(
+                number,
+                job.origin.command,
+                job.end.ending if job.end else endings.get(number, ""),
+                job.origin.takes_input,
+                bool(job.origin.agent),
+            )
             for number, job in state.jobs.items()
         ),
-        subagents=tuple(
-            Subagent(name, *spent) for name, spent in ledger.children.items() if name not in tried
-        ),
+        subagents=tuple(one for one in _subagents(state, ledger) if one.id not in tried),
         attempts=attempt_rows(state, ledger),
         attempt_count=settings[ATTEMPT_COUNT],
         approvals=tuple(state.approvals.values()),
         goes_on=bool(state.approvals) and not state.is_held_up,
         unknown={seq: started.summary for seq, started in ledger.unknown.items()},
     )
+
+
+def _subagents(state: State, ledger: Ledger) -> Iterator[Subagent]:
+    sent, working = {one.session: one for one in state.delegations}, state.working_subagents
+    for session, spent in ledger.children.items():
+        if (one := sent.get(session)) is None:  # it is on another branch
+            yield Subagent(session, *spent)
+        elif session in ledger.stopped:
+            yield Subagent(session, *spent, one.subagent, one.task, "stopped")
+        else:
+            phase: Literal["working", "ended"] = "working" if session in working else "ended"
+            yield Subagent(session, *spent, one.subagent, one.task, phase)
 
 
 def changes_for(mode: str) -> list[Json]:

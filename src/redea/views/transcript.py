@@ -20,6 +20,14 @@ from redea.views.attempts import result_of, size_of
 
 Tone = Literal["plain", "user", "call", "quiet", "good", "warning", "bad"]
 _MARKS = {"open": "☐", "doing": "◐", "done": "☑"}
+_CONTROLS = {
+    "background": "sent {} to the background",
+    "write": "wrote to {}",
+    "stop": "stopped {}",
+    "steer": "sent {} a message",
+    "resume": "had {} go on",
+    "merge": "merged the files of {}",
+}
 
 
 class Line(Struct, frozen=True):
@@ -195,6 +203,20 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", event.text)
         case e.JobEnded():
             yield Line("quiet", f"Job {event.job} {event.ending}.")
+        case e.Controlled():
+            target = f"subagent {event.name}" if event.child else f"job {event.job}"
+            what = _CONTROLS[event.what].format(
+                target if event.child or event.job else "the command"
+            )
+            yield Line("quiet", f"{event.actor} {what}.")
+        case e.SubagentStopped():
+            yield Line(
+                "warning", f"Subagent {event.name} was stopped, and nothing of it is merged."
+            )
+        case e.MessageWithdrawn():
+            yield Line("quiet", f"{event.actor} took back a waiting message.")
+        case e.Revoked():
+            yield Line("quiet", f"{event.actor} took back the grant of {', '.join(event.rules)}.")
         case e.Connection() if not event.allowed:
             yield Line("warning", event.reason, "!")
         case e.CallRewritten():

@@ -1,0 +1,41 @@
+"""Rebuilds from the log what the model was given: a step's request, or what a compaction did."""
+
+from redea.engine.log import branch_events, state_at
+from redea.engine.model_request import RequestBuilder
+from redea.errors import RedeaError
+from redea.journal.contract import Store
+from redea.session import events as e
+from redea.session.ledger import Ledger
+from redea.views.model_input import CompactionView, ModelRequest, compaction_view
+
+_Step = e.AssistantMessage | e.RequestFailed
+
+
+async def request_of(store: Store, session: str, ledger: Ledger, seq: int | None) -> ModelRequest:
+    """The request that this event answered or failed. By default the latest on the branch."""
+    if seq is None:
+        found = branch_events(store, session, ledger, ledger.seq)
+        if not (seq := max([x.seq async for x in found if isinstance(x, _Step)], default=0)):
+            raise RedeaError(f"Session {session} has made no request yet.")
+    step = await _event(store, session, ledger, seq)
+    if not isinstance(step, _Step):
+        raise RedeaError(f"Event {seq} is no reply of the model. `redea log` numbers the events.")
+    state = await state_at(store, session, ledger, step.parent or 0)
+    if state.epoch is None:
+        raise RedeaError(f"The log before event {seq} is damaged, so its request is lost.")
+    request = await RequestBuilder(store.blob).next(state)
+    body = request.body.decode(errors="replace")
+    return ModelRequest(seq, state.epoch.model, body, request.digest == step.request)
+
+
+async def compaction_of(store: Store, session: str, ledger: Ledger, seq: int) -> CompactionView:
+    if not isinstance(await _event(store, session, ledger, seq), e.Compaction):
+        raise RedeaError(f"Event {seq} is no compaction.")
+    state = await state_at(store, session, ledger, seq)
+    assert state.before_compaction is not None
+    return compaction_view(seq, state.before_compaction.messages, state.history.messages)
+
+
+async def _event(store: Store, session: str, ledger: Ledger, seq: int) -> e.Event | None:
+    found = await store.read(session, seq - 1, 1) if 1 <= seq <= ledger.seq else []
+    return found[0] if found else None
