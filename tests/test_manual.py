@@ -24,6 +24,7 @@ from tests.support.manual import (
 
 # The released manual's examples run here too, unless they are the same as today's.
 PROGRAMS = {name: (code, examples()) for name, code in programs().items()} | changed_programs()
+del PROGRAMS["support_chat.py"]  # a server, which tests/library/test_support_chat.py runs
 SETTINGS = blocks("toml") | changed_settings()
 
 
@@ -31,7 +32,7 @@ SETTINGS = blocks("toml") | changed_settings()
 def test_each_program_runs_and_each_extension_loads(redea, name):
     (code, beside), flags = PROGRAMS[name], redea.serve([say('"Done."')] * 9)
     path = redea.write("../program.py", code)
-    if "import redea" in code and not re.search(r"redea\.(run|Harness)\(|crashes\(", code):
+    if "import redea" in code and not re.search(r"redea\.(run|send|Harness)\(|crashes\(", code):
         redea("run", *flags, "--extension", path, "Go.")
         return
     for file, text in beside.items():

@@ -7,7 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from redea.api import Harness, Merge, Result, Rewind, Session, run
+    from redea.api.blocking import run, send
+    from redea.api.events import (
+        ApprovalDecided,
+        ApprovalRequested,
+        AssistantMessage,
+        Delta,
+        Event,
+        RequestFailed,
+        RunEnded,
+        ToolCall,
+        ToolResult,
+        ToolStarted,
+        UserMessage,
+    )
+    from redea.api.harness import Harness, Session
+    from redea.api.results import Merge, Request, Result, Rewind, Usage
+    from redea.api.streams import Retry, Stream
     from redea.directors.contract import (
         Continue,
         Director,
@@ -34,10 +50,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ApprovalDecided",
+    "ApprovalRequested",
+    "AssistantMessage",
     "Context",
     "Continue",
+    "Delta",
     "Director",
     "Done",
+    "Event",
     "Fail",
     "Flow",
     "Harness",
@@ -45,13 +66,23 @@ __all__ = [
     "Pass",
     "Push",
     "RedeaError",
+    "Request",
+    "RequestFailed",
     "Result",
+    "Retry",
     "Rewind",
+    "RunEnded",
     "Session",
     "StepFailed",
+    "Stream",
     "Tell",
+    "ToolCall",
+    "ToolResult",
+    "ToolStarted",
     "Turn",
+    "Usage",
     "UsageError",
+    "UserMessage",
     "Yield",
     "after_call",
     "before_call",
@@ -59,6 +90,7 @@ __all__ = [
     "director",
     "remote",
     "run",
+    "send",
     "setting",
     "tool",
     "workflow",
@@ -72,7 +104,11 @@ _MODULES = (
     "extensions.settings",
     "extensions.flow",
     "extensions.remote",
-    "api",
+    "api.results",
+    "api.events",
+    "api.streams",
+    "api.harness",
+    "api.blocking",
 )
 
 

@@ -23,7 +23,7 @@ from redea.inference import catalog
 from redea.inference import settings as inference
 from redea.inference.auth import chatgpt
 from redea.inference.auth.chatgpt import ChatGptLogin
-from redea.inference.auth.keys import Keys
+from redea.inference.auth.keys import FetchedKeys, Keys
 from redea.inference.catalog import price_of
 from redea.inference.connect import check_model
 from redea.inference.settings import BASE_URL, KEY_COMMANDS, MODEL, PRICE, SUMMARISER
@@ -242,11 +242,15 @@ def narrowed(
     return Settings(values, settings.origins), refused
 
 
-def check_models(settings: Settings, paths: Paths, environ: Mapping[str, str]) -> None:
+def check_models(
+    settings: Settings, paths: Paths, environ: Mapping[str, str], keys: FetchedKeys | None = None
+) -> None:
     """Refuse now a missing key or price, which would otherwise fail after the user has left."""
     for name in filter(None, [settings[MODEL], settings[FALLBACK], settings[SUMMARISER]]):
         profile = catalog.resolve(name, settings, environ)
-        check_model(profile, Keys(environ, settings[KEY_COMMANDS], logins=paths.logins))
+        check_model(
+            profile, Keys(environ, settings[KEY_COMMANDS], logins=paths.logins, fetched=keys)
+        )
         has_limit = settings[MAX_COST] or settings[declarations.BATCH_COST]
         if has_limit and price_of(profile, settings) is None:
             flag = "--max-cost" if settings[MAX_COST] else "--batch-cost"
@@ -262,7 +266,9 @@ def attempt_settings(settings: Settings, model: str) -> Settings:
     return narrowed(own, Settings({MODEL.key: model}), [MODEL])[0]
 
 
-def check_attempts(settings: Settings, paths: Paths, environ: Mapping[str, str]) -> None:
+def check_attempts(
+    settings: Settings, paths: Paths, environ: Mapping[str, str], keys: FetchedKeys | None = None
+) -> None:
     """Refuse attempts that nothing would judge, or whose models cannot be used."""
     count, models = settings[ATTEMPT_COUNT], settings[declarations.ATTEMPT_MODELS]
     is_asked_for = count > 1 or settings.origin(declarations.ATTEMPT_MODELS).kind == "caller"
@@ -276,7 +282,7 @@ def check_attempts(settings: Settings, paths: Paths, environ: Mapping[str, str])
             "terminal, use /set verify.command=COMMAND."
         )
     for model in models if count > 1 else ():
-        check_models(attempt_settings(settings, model), paths, environ)
+        check_models(attempt_settings(settings, model), paths, environ, keys)
 
 
 def mode_of(settings: Settings) -> Mode:

@@ -7,7 +7,7 @@ After a crash the same loop simply starts on the stored state.
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, assert_never
 
@@ -48,6 +48,7 @@ from redea.session import events as e
 from redea.session.commands import Compact, Prompt, Resume, Set, Slash, UserCommand
 from redea.session.decide import decide, safety_stop
 from redea.session.limits import out_of_time, time_left
+from redea.session.messages import Said, Text
 from redea.session.retries import put_off
 from redea.text import duration, one_line
 from redea.views.rewinds import Preview, RewindRequest
@@ -115,10 +116,16 @@ class Driver:
 
     # A run
 
-    async def begin(self, prompt: Prompt | None = None, blobs: Mapping[str, bytes] = {}) -> None:
+    async def begin(
+        self,
+        prompt: Prompt | None = None,
+        blobs: Mapping[str, bytes] = {},
+        history: Sequence[Said] = (),
+    ) -> None:
         """Record the start of a run, and of the session if it is new. `run` must follow.
 
-        A new session's prompt is recorded at once. An existing session's goes through the inbox.
+        A new session's prompt is recorded at once, after its `history`. An existing session's goes
+        through the inbox.
         """
         log, runtime, is_new = self.log, self.runtime, self.log.ledger.seq == 0
         await self._start_parts()
@@ -141,8 +148,17 @@ class Driver:
         elif is_new and prompt:
             for data in blobs.values():
                 log.put_blob(data)
+            self._record_history(history)
             self._inbox.record_prompt(prompt)
         await log.commit()
+
+    def _record_history(self, history: Sequence[Said]) -> None:
+        for said in history:
+            text = self.runtime.secrets.redactor_for(ANY_ORIGIN).text(said.text)
+            if said.role == "user":
+                self.log.record(e.UserMessage(text))
+            else:
+                self.log.record(e.AssistantMessage(text, (Text(text),), "", "", given=True))
 
     async def run(self) -> e.RunEnded:
         """Carry out effects until the run ends, and return its end. Cancelling this interrupts it.

@@ -109,7 +109,8 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     added = [*runtime.options.tools, *plugins.provided.tools]
     if not (small_model or any(tool.spec.name == "web" for tool in added)):
         tools.append(web(runtime))
-    if settings[TASK_DEPTH] and not small_model:
+    is_workflow = runtime.options.workflow is not None  # whose `flow.agent` is a call of `task`
+    if settings[TASK_DEPTH] and (is_workflow or not small_model):
         tools.append(task)
     # `ask` stays while a question is unanswered, or its call could not finish.
     question_is_open = any(c.call.name == "ask" for c in runtime.log.state.open_calls)
@@ -120,7 +121,7 @@ def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
     if question_is_open or can_ask:
         tools.append(question_tool(runtime.log))
     if (wanted := settings[BUILTIN_TOOLS]) is not None:
-        names = {*wanted, *(["apply_patch"] if "edit" in wanted else [])}
+        names = {*wanted, *(["apply_patch"] if "edit" in wanted else []), *["task"] * is_workflow}
         tools = [tool for tool in tools if tool.spec.name in names]
     if is_subagent := runtime.parent and not state.is_attempt:  # its agent's file denies these
         added = [tool for tool in added if f"tool({tool.spec.name})" not in settings[DENY]]

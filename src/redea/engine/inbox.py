@@ -190,7 +190,9 @@ class Inbox:
                 text, referred = _expanded(self._runtime, found, argument)
             elif name.startswith("mcp__"):
                 referred = (text,)
-        _record_message(self._runtime, UserMessage(text, prompt.images, prompt.actor, referred))
+        sent_as = "" if self._runtime.parent else prompt.id
+        message = UserMessage(text, prompt.images, prompt.actor, referred, id=sent_as)
+        _record_message(self._runtime, message)
 
     async def next_prompt(self) -> Prompt | None:
         """The oldest prompt that waits, queued or not. It can no longer be withdrawn."""

@@ -399,7 +399,7 @@ async def replay(store: Store, session: str) -> AsyncIterator[ReplayCheck]:
     folded, requests, damaged = Folded(), RequestBuilder(store.blob), False
     async for event in events(store, session):
         damaged = damaged or isinstance(event, Damaged)
-        if isinstance(event, AssistantMessage | RequestFailed):
+        if isinstance(event, AssistantMessage | RequestFailed) and event.request:
             epoch = folded.state.epoch
             if epoch and epoch.encoder != ENCODER_VERSION:
                 yield ReplayCheck(event.seq, "other encoder")

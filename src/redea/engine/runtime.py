@@ -248,8 +248,8 @@ class Runtime:
             if found.settings[ATTEMPT_COUNT] > 1:
                 raise UsageError("A workflow takes no --attempts. Run its agent steps in parallel.")
         elif self.options.needs_model:
-            check_models(found.settings, paths, services.environ)
-            check_attempts(found.settings, paths, services.environ)
+            check_models(found.settings, paths, services.environ, services.fetched_keys)
+            check_attempts(found.settings, paths, services.environ, services.fetched_keys)
         return found
 
     def change_settings(self, values: Json) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from redea.config.agents import agent_settings, describe_agents
-from redea.config.declarations import FOREIGN_FILES, TASK_PARALLEL, TASK_TOTAL
+from redea.config.declarations import FOREIGN_FILES, ROLE, STANDALONE, TASK_PARALLEL, TASK_TOTAL
 from redea.engine.calls import CallContext
 from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
@@ -112,6 +112,8 @@ class Subagents:
 
     @cached_property
     def _agent_files(self) -> dict[str, AgentFile]:
+        if self._runtime.settings[STANDALONE] and not self._runtime.has_builtin_tools:
+            return {}
         paths = self._runtime.services.paths
         return find_agents(
             self._runtime.files.project,
@@ -132,7 +134,10 @@ class Subagents:
 
     def _settings_for(self, task: Task) -> Settings:
         parent = self._runtime.settings.replaced({MODE.key: self._runtime.mode})
-        return agent_settings(task.agent, parent, self._agent_files, self._runtime.tool_names)
+        found = agent_settings(task.agent, parent, self._agent_files, self._runtime.tool_names)
+        if self._runtime.options.workflow and parent[ROLE] and not found[ROLE]:
+            return found.replaced({ROLE.key: parent[ROLE]})  # a workflow has no other use for it
+        return found
 
     def session_name(self, key: str) -> str:
         return f"{self._log.session[:110]}.{key[:8]}"

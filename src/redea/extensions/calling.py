@@ -86,6 +86,9 @@ class Channel(abc.ABC):
 
 
 CURRENT_CHANNEL: ContextVar[Channel] = ContextVar("channel")  # set during a call
+# The library sets it while it opens a session. The session's task inherits it, and passes it on to
+# its subagents' tasks and its calls' threads.
+DEPS: ContextVar[Any] = ContextVar("deps", default=None)
 
 
 def perform(function: UserFunction, invoke: m.Invoke, channel: Channel) -> m.Finished:
@@ -174,7 +177,7 @@ class _CallContext:
 
     def __init__(self, invoke: m.Invoke, channel: Channel) -> None:
         self.key, self.session, self.workspace = invoke.key, invoke.session, invoke.workspace
-        self.state = copy.deepcopy(invoke.state)
+        self.state, self.deps = copy.deepcopy(invoke.state), DEPS.get()
         self.settings = SettingValues(invoke.settings)
         self._invoke, self._channel = invoke, channel
         self._committed = invoke.state

@@ -49,6 +49,10 @@ class Context(Protocol):
         """JSON that is committed with the call's result, so it resumes, rewinds and forks."""
 
     @property
+    def deps(self) -> Any:
+        """What the program passed as `deps`, or None. It is never stored or shown to the model."""
+
+    @property
     def session(self) -> str: ...
 
     @property

@@ -123,12 +123,13 @@ class LocalClient:
         if state.ended and state.ended.cause == "refusal":  # a script's retry is nobody's review
             raise RedeaError(f"{state.ended.text} To go on: `redea resume {session}`.")
         first = await self.read(session, 0, _PAGE)
-        sent += [event.text for event in first if isinstance(event, e.UserMessage)][:1]
+        # A message that was given as history has no actor.
+        sent += [x.text for x in first if isinstance(x, e.UserMessage) and x.actor][:1]
         if not (state.workflow or any(could_be(one, other) for one in sent for other in forms)):
             raise UsageError(
                 f"Session {session} exists and has another prompt, so nothing was sent. To add "
                 f"this one, use `redea resume {session} PROMPT` or `redea send`, or in the library "
-                "`Session.steer`. To start afresh, choose another name."
+                "`redea.send`. To start afresh, choose another name."
             )
 
     async def close(self, *, graceful: bool = False) -> None:
@@ -141,15 +142,19 @@ class LocalClient:
             self._manager.interrupt(session)
         await self._manager.close(0, INTERRUPTED)
 
-    async def supervised_sessions(self, workspace: str) -> list[str]:
-        """The sessions that a server was running in this workspace, and that should go on."""
+    async def supervised_sessions(self, workspace: str, *, by_server: bool = True) -> list[str]:
+        """The sessions that were running in this workspace, and that should go on.
+
+        They are a server's, or without `by_server` all others.
+        """
         found, with_commands = [], await self._store.pending_inboxes()
         for summary in await self._store.sessions(workspace):
             ended = isinstance(summary.run, e.RunEnded) and not summary.run.shutdown
             if summary.owner or (ended and summary.id not in with_commands):
                 continue  # which saves reading most logs
             state, inbox = (await self._folded(summary.id)).state, await self._inbox(summary.id)
-            is_ours = state.supervised and state.folder == workspace
+            is_here = state.folder == workspace and not state.parent_session
+            is_ours = is_here and state.supervised == by_server
             if is_ours and should_run(state, inbox, self.services.now(), supervised=True):
                 found.append(summary.id)
         return found

@@ -37,11 +37,12 @@ from redea.engine.workspaces import Workspace, in_folder
 from redea.errors import RedeaError, UsageError
 from redea.extensions.flow import Workflow
 from redea.inference.contract import Delta
-from redea.journal.contract import Fenced
+from redea.journal.contract import Fenced, SessionOwned
 from redea.service.watch import Watchers
 from redea.session.commands import Command, Compact, Prompt, Resume, Set, UserCommand
 from redea.session.effects import SHUT_DOWN, End
 from redea.session.ledger import Ledger
+from redea.session.messages import Said
 from redea.session.schedule import should_run
 from redea.session.state import State
 from redea.settings.declare import Settings
@@ -65,6 +66,8 @@ class Start(Struct, frozen=True):
     layers: Sequence[Layer] = ()  # settings on top of the manager's
     workspace: str | None = None  # moves a session that exists
     workflow: Workflow | None = None
+    history: Sequence[Said] = ()  # what comes before a new session's prompt
+    exclusive: bool = False  # raise SessionOwned if the session is open, even in this process
 
     @property
     def values(self) -> dict[str, Any]:
@@ -72,7 +75,8 @@ class Start(Struct, frozen=True):
         return recordable(from_layers(*self.layers))
 
     def prompt_for(self, ledger: Ledger) -> Prompt | None:
-        return None if self.only_if_new and ledger.seq else self.prompt
+        is_repeat = self.prompt and self.prompt.id in ledger.messages
+        return None if is_repeat or (self.only_if_new and ledger.seq) else self.prompt
 
     def wants_run(self, state: State, ledger: Ledger) -> bool:
         """True unless the session is done, and this adds no prompt, check, goal or schema."""
@@ -135,6 +139,8 @@ class SessionManager:
         If this opens the session, it returns once the run's start is committed. If a run is under
         way here already, `start` is ignored: use a command to reach that.
         """
+        if start.exclusive and session in self._handles:
+            raise SessionOwned(session, "this process")
         if start.workflow:
             self._workflows[session] = start.workflow
         await self._wake(session, start)
@@ -287,7 +293,7 @@ class SessionManager:
             if handle.closing or not await self._should_run(log, None):
                 return False
         start = start or Start()
-        await driver.begin(start.prompt_for(log.ledger), start.blobs)
+        await driver.begin(start.prompt_for(log.ledger), start.blobs, start.history)
         handle.mark_opened()
         ended = await driver.run()
         # It was put off for a fault here, so the fleet must choose when and where it goes on.
@@ -435,6 +441,12 @@ class SessionManager:
             await (handle.idle.wait() if self._linger else asyncio.wait([handle.task]))
         if error := self._errors.get(session):
             raise error
+
+    async def until_closed(self, session: str) -> None:
+        """If the session is about to be closed after a run, wait for that, but for no later run."""
+        handle = self._handles.get(session)
+        if handle and handle.driver and handle.opened.done() and handle.driver.log.state.ended:
+            await asyncio.wait([handle.task])
 
     async def folded(self, session: str) -> Folded:
         """The session's state and ledger, which must not be changed.

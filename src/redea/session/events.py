@@ -220,6 +220,7 @@ class UserMessage(Base, frozen=True, tag="user_message"):
     actor: Plain[str] = ""
     references: Plain[tuple[str, ...]] = ()  # such as "!git diff", "@a.py" or an MCP prompt's name
     needs_check: Plain[bool] = False  # no request is made before its `MessageChecked`
+    id: Id[str] = ""  # of the command that sent it
 
 
 class MessageChecked(Base, frozen=True, tag="message_checked"):
@@ -284,6 +285,7 @@ class AssistantMessage(Base, frozen=True, tag="assistant_message"):
     usage: Plain[Usage] = Usage()
     cost: Plain[float | None] = None
     seconds: Plain[float] = 0.0
+    given: Plain[bool] = False  # a program gave it as history, so no request was made
 
 
 class RequestFailed(Base, frozen=True, tag="request_failed"):

@@ -392,6 +392,11 @@ _LOST = "The record of this call is damaged, so whether it took effect is unknow
 
 @_handles
 def on_reply(state: State, event: e.AssistantMessage) -> None:
+    if event.given:
+        if not state.history.messages:  # providers want the user to speak first
+            state.history.append(history.from_harness("The conversation begins.", event.seq))
+        state.history.append(Assistant(event.blocks, event.seq))
+        return
     for call_state in state.open_calls:  # only after damage
         _close_call(
             state, call_state, Result(call_state.call.id, call_state.call.name, "unknown", _LOST)

@@ -49,6 +49,7 @@ class Ledger(Struct):
     awaits_person: bool = False  # as the state said after the latest event; the clock stands still
     spent: Spent = field(default_factory=Spent)
     finished_calls: int = 0
+    messages: dict[str, int] = field(default_factory=dict)  # each one's `seq`, by its command's id
     started: dict[str, e.ToolStarted] = field(default_factory=dict)  # with no result yet
     unknown: dict[int, e.ToolStarted] = field(default_factory=dict)  # by `seq`
     children: dict[str, tuple[int, float]] = field(default_factory=dict)  # steps and cost
@@ -130,7 +131,9 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
     if ledger.task:
         _apply_to_task(ledger, ledger.task, event)
     match event:
-        case e.AssistantMessage(interrupted=False):
+        case e.UserMessage() if event.id:
+            ledger.messages[event.id] = event.seq
+        case e.AssistantMessage(interrupted=False, given=False):
             ledger.spent.steps += 1
             ledger.spent.add_request(event.usage, event.cost)
         case e.Proposed():

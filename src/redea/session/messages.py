@@ -112,6 +112,13 @@ class Results(Struct, frozen=True, tag="results"):
 Message = User | Assistant | Results
 
 
+class Said(Struct, frozen=True):
+    """A message from a conversation that took place before the session."""
+
+    role: Literal["user", "assistant"]
+    text: str
+
+
 class ToolSpec(Struct, frozen=True):
     name: str
     description: str

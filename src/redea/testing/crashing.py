@@ -3,15 +3,18 @@
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
-from redea.api import Harness, Result, Task, block_on
+from redea.api.arguments import History, Task
+from redea.api.blocking import block_on
+from redea.api.harness import Harness
+from redea.api.results import Result
 from redea.journal.contract import Batch, Lease, StoreError
 from redea.journal.sqlite import SqliteStore
-from redea.service.local import LocalClient
+from redea.service.library import LibraryClient
 
 
 class _Crashed(StoreError):
@@ -30,20 +33,49 @@ class Crash:
         return f"<crash {self.place or 'that never came'}>"
 
     def run(
-        self, prompt: Task, *, session: str = "test", approve: bool = False, **options: Any
+        self,
+        prompt: Task,
+        *,
+        session: str = "test",
+        history: History = (),
+        approve: bool = False,
+        **options: Any,
     ) -> Result:
         """As `redea.run`. If the crash comes, the session is resumed as a new process would.
 
         With `approve`, every request for approval is granted.
         """
+        return self._survive(
+            lambda harness: harness.run(prompt, session=session, history=history), approve, options
+        )
 
+    def send(
+        self,
+        text: str,
+        *,
+        session: str = "test",
+        id: str | None = None,
+        history: History = (),
+        approve: bool = False,
+        **options: Any,
+    ) -> Result:
+        """As `redea.send`. If the crash comes, the message is sent again with the same id."""
+        id = id or os.urandom(8).hex()
+        return self._survive(
+            lambda harness: harness.send(text, session=session, id=id, history=history),
+            approve,
+            options,
+        )
+
+    def _survive(
+        self, work: Callable[[Harness], Awaitable[Result]], approve: bool, options: dict[str, Any]
+    ) -> Result:
         async def attempt() -> Result:
             async with _CrashingHarness(self, **options) as harness:
-                started = await harness.start(prompt, session=session)
-                result = await started.wait()
-                while approve and (await harness._client.status(session)).approvals:
-                    await started.decide(True)
-                    result = await started.wait()
+                result = await work(harness)
+                while approve and result.requests:
+                    await (session := await harness.open(result.session)).decide(True)
+                    result = await session.wait()
                 return result
 
         try:
@@ -84,11 +116,11 @@ class _CrashingHarness(Harness):
         super().__init__(**options)
         self._crash = crash
 
-    async def _connect(self) -> AbstractAsyncContextManager[LocalClient]:
+    async def _connect(self) -> AbstractAsyncContextManager[LibraryClient]:
         environ = {**os.environ, "REDEA_HOME": self._crash._home}
         store = await _CrashingStore.open(Path(self._crash._home))
         store.crash = self._crash
-        return LocalClient.connect(self._options, environ=environ, store=store)
+        return LibraryClient.connect(self._options, environ=environ, store=store)
 
 
 def crashes() -> Iterator[Crash]:

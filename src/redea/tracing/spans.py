@@ -105,7 +105,7 @@ class SpanBuilder:
                 return self._end_run(event)
             case e.ToolResult():
                 return self._end_call(event)
-            case e.AssistantMessage():
+            case e.AssistantMessage(given=False):
                 return self._reply_span(event)
             case e.RequestFailed():
                 spent = _usage(event) if event.usage.input else {}

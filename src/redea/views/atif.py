@@ -129,7 +129,7 @@ def _reply(event: e.AssistantMessage) -> Json:
         message=event.text,
         reasoning_content="\n".join(thoughts) or None,
         tool_calls=[_call(block) for block in event.blocks if isinstance(block, Call)],
-        llm_call_count=1,
+        llm_call_count=0 if event.given else 1,
         metrics=_given(
             prompt_tokens=event.usage.input,
             completion_tokens=event.usage.output,

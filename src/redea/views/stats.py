@@ -86,7 +86,7 @@ class Tally:
         self._cuts.add(event, self._is_cold(event))
         stats = self._stats
         match event:
-            case e.AssistantMessage() if not event.interrupted:
+            case e.AssistantMessage(interrupted=False, given=False):
                 self._explain_misses(event)
                 self._answered = not any(isinstance(block, Call) for block in event.blocks)
             case e.AssistantMessage() | e.SideRequest():

@@ -1,4 +1,4 @@
-"""Finds a provider's key: in a variable, in the output of a command, or through a login.
+"""Finds a provider's key: from the program, in a variable, from a command, or through a login.
 
 A command or a login is asked before the first request that needs it, and again when its key expires
 or is refused. The key is kept in memory only.
@@ -29,6 +29,9 @@ from redea.text import one_line
 
 COMMAND_SECONDS = 120  # enough for a password manager to ask for a fingerprint
 MAX_OUTPUT_BYTES = 32_000
+PASSED = "api_key"  # with a provider's name, the source of a key that the program has passed
+
+FetchedKeys = dict[tuple[str, ...], Key]  # by source
 
 
 class Keys:
@@ -40,7 +43,7 @@ class Keys:
         commands: Mapping[str, str] | None = None,
         path: str = os.defpath,
         logins: Path | None = None,
-        fetched: dict[tuple[str, ...], Key] | None = None,
+        fetched: FetchedKeys | None = None,
         hide: Callable[[list[Secret]], None] = lambda secrets: None,
     ) -> None:
         """`path` is the commands' PATH, and must hold no folder that the model can write to.
@@ -54,7 +57,7 @@ class Keys:
 
     def check(self, profile: Profile) -> None:
         """Raise UsageError if the key is sure to be missing or unusable. Nothing is run."""
-        key = _given(profile, self.environ, self._commands)
+        key = self._given(profile)
         name, variables = f"{profile.provider}/{profile.model}", " or ".join(profile.key_env)
         if not _can_be_sent(key.value):
             raise UsageError(
@@ -85,7 +88,7 @@ class Keys:
         if profile.login == "chatgpt":  # another process may have renewed it, so it is read anew
             key = await asyncio.to_thread(self._chatgpt().key, profile, refused)
             return self._keep(("", profile.login), key)
-        given = _given(profile, self.environ, self._commands)
+        given = self._given(profile)
         if given.value or not (given.variable or profile.login in CLOUDS):
             self.check(profile)
             return given
@@ -98,6 +101,11 @@ class Keys:
             self.check(profile)
             fetching = self._from_command(given) if given.variable else self._from_cloud(profile)
             return self._keep(source, await fetching)
+
+    def _given(self, profile: Profile) -> Key:
+        if passed := self._fetched.get((PASSED, profile.provider)):
+            return replace(passed, variable=(*profile.key_env, PASSED)[0])
+        return _from_variables(profile, self.environ, self._commands)
 
     def _keep(self, source: tuple[str, str], key: Key) -> Key:
         self._fetched[source] = key
@@ -147,7 +155,7 @@ class Keys:
         return done
 
 
-def _given(profile: Profile, environ: Mapping[str, str], commands: Collection[str]) -> Key:
+def _from_variables(profile: Profile, environ: Mapping[str, str], commands: Collection[str]) -> Key:
     """Return the first of the profile's variables that is set, else the first with a command."""
     for name in profile.key_env:
         if value := environ.get(name, "").strip():
