@@ -231,3 +231,17 @@ def test_messages_that_are_left_out_are_counted():
     memory = updated_memory(Memory(), messages, [], 10_000, 1)
     assert memory.said[0] == messages[0] and memory.said[-1] == messages[-1]
     assert memory.left_out == len(messages) - len(memory.said) > 0
+
+
+def test_compactions_are_undone_one_after_another_from_other_processes(redea):
+    redea.run([x for n in range(2) for x in (bash(f"echo mark-$((40+{n}))"), say(f"Ok {n}."))])
+    redea("compact", "s")
+    redea("resume", "s", "Next.")
+    redea("compact", "s")
+    assert "Result: mark-41" in redea("compact", "s", "--show").stdout
+    redea("compact", "s", "--undo")
+    redea("compact", "s", "--undo")
+    assert "no compaction" in redea("compact", "s", "--undo", status=1).stderr
+    redea("resume", "s", "Again.")
+    assert "mark-40" in redea.sent() and "mark-41" in redea.sent() and SIDE_TEXT not in redea.sent()
+    redea.assert_healthy(appended=False)

@@ -1,8 +1,10 @@
 """Work under way is controlled through the server, and spectators learn nothing from that."""
 
+import contextlib
 import json
 
-from tests.support.cli import bash, say, until
+from tests.support.cli import bash, call, say, until
+from tests.support.terminal import ENTER, IDLE, UP, Terminal
 
 WAIT = "echo begun; until [ -e go ]; do sleep 0.05; done"
 
@@ -61,3 +63,47 @@ def test_jobs_messages_and_the_models_input(serve, redea):
     for path in ("request?seq=1", "request?seq=9999", "compactions/1", "command/output"):
         assert server.ask(f"/v1/sessions/s/{path}").status == 409
     redea.assert_healthy()
+
+
+def test_a_subagent_that_waits_for_approval_is_stopped_and_asks_again(serve, redea):
+    parent = [call("task", prompt="Make it.", background=True), *map(say, ("A.", "B.", "C.", "D."))]
+    server = serve({"Do": parent, "Make": [bash("touch made"), say("Made.")]}, "--mode", "ask")
+    server.begin()
+    until(lambda: server.get()["standing"]["approvals"])
+    server.command("job", job=1, action="stop")
+    (stopped,) = server.await_status("done")["subagents"]
+    assert (stopped["name"], stopped["task"], stopped["state"]) == ("s1", "Make it.", "stopped")
+    assert "was stopped by the user" in redea.sent()
+    server.command("subagent", subagent=stopped["id"], action="resume")
+    until(lambda: server.get()["standing"]["approvals"])
+    server.command("approve")
+    until(lambda: len(redea.events("run_ended")) >= 2 and server.get()["status"] == "done")
+    assert (redea.workspace / "made").exists()
+
+
+def test_an_attached_terminal_has_the_same_controls(serve, redea):
+    script = [bash(WAIT), say("Soon."), say("Still soon."), say("Mended.")]
+    server = serve(script, "--set", "shell.patience=0.1")
+    server.begin()
+    words = ["attach", f"{server.url}/#token={server.driver}", "-r", "s"]
+    with contextlib.closing(Terminal(words, redea.root, redea.env)) as terminal:
+        terminal.expect("Still soon.", "ctrl-b to background")  # the run waits for job 1
+        terminal.send("Latr.", "\t")
+        terminal.expect("queued: Latr.")
+        terminal.press(UP)
+        terminal.expect("ana took back a waiting message", "❯ Latr.")
+        terminal.press("\x03")
+        terminal.until(lambda: "Latr." not in terminal.visible)
+        terminal.press("\x02")
+        terminal.expect("ana sent job 1 to the background", IDLE)
+        for line, answer in {
+            "/jobs 1": "Job 1 is running:\nbegun",
+            "/set --save mode=ask": "nothing is saved from afar",
+            "/compact": "The model has this instead",
+            "/request": "which step?",
+        }.items():
+            terminal.send(line)
+            terminal.expect(line, answer)
+        terminal.press(ENTER)
+        terminal.expect("The request to anthropic/scripted")
+    assert len(redea.events("user_message")) == 1

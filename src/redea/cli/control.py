@@ -14,6 +14,7 @@ from redea.cli.command import (
     argument,
     command,
     find_session,
+    say,
     text_of,
 )
 from redea.cli.progress import Progress
@@ -183,13 +184,30 @@ async def send(args: Arguments) -> int:
     SESSION,
     argument("--focus", default="", metavar="TEXT", help="what the summary must keep"),
     argument("--undo", action="store_true", help="restore what the last compaction replaced"),
+    argument("--show", action="store_true", help="print its summary, and what that replaced"),
+    argument(
+        "--event", type=int, metavar="SEQ", help="show or undo this one; later ones are undone too"
+    ),
 )
 async def compact(args: Arguments) -> int:
     async with _target(args) as target:
         status = target.status
-        if args.undo and not status.compactions:
-            raise RedeaError(f"Session {target.session} has no compaction to undo.")
-        sent = Compact(text_of(args.focus), args.undo, **envelope())
+        if args.undo + args.show + bool(args.focus) > 1 or (
+            args.event and not (args.undo or args.show)
+        ):
+            raise UsageError(
+                "Give one of --focus, --undo and --show. --event needs one of the last two."
+            )
+        if (args.undo or args.show) and not (status.compactions or args.event):
+            verb = "undo" if args.undo else "show"
+            raise RedeaError(f"Session {target.session} has no compaction to {verb}.")
+        if args.show:
+            view = await target.client.compaction(
+                target.session, args.event or status.compactions[-1]
+            )
+            say(f"It replaced:\n\n{view.replaced}\n\nThe model has this instead:\n\n{view.summary}")
+            return 0
+        sent = Compact(text_of(args.focus), args.undo, args.event or 0, **envelope())
         seconds = _BRIEF_DELIVERY_TIME if status.running or status.remote else _DELIVERY_TIME
         if not await target.deliver(sent, seconds):
             target.tell("Whichever process runs the session will do it before its next step.")

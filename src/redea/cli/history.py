@@ -27,6 +27,7 @@ from redea.errors import UsageError
 from redea.service.local import LocalClient
 from redea.text import count, one_line, safe, table
 from redea.views.batches import STATUSES
+from redea.views.model_input import INEXACT, readable
 from redea.views.rewinds import (
     GIT_REMEDY,
     LEFT_REMEDY,
@@ -173,6 +174,23 @@ def _figures(found: Stats) -> str:
         *(["", f"{tokens:>9,} {source}"] for source, tokens in found.context.items()),
     ]
     return table(rows) + (f"\n\nWarning: {found.warning}" if found.warning else "")
+
+
+@command(
+    SESSION,
+    argument("seq", nargs="?", type=int, metavar="SEQ", help="a reply; by default the latest"),
+    JSON,
+)
+async def request(args: Arguments) -> int:
+    async with LocalClient.connect() as client:
+        found = await client.request(await find_session(client, args.id), args.seq)
+    if args.json:
+        print(found.body)
+    else:
+        say(readable(found))
+    if not found.exact:
+        warn(INEXACT)
+    return 0
 
 
 @command(*SESSION_OR_LAST, JSON)

@@ -17,6 +17,7 @@ from redea.cli.command import (
     as_json,
     command,
     say,
+    text_of,
     warn,
 )
 from redea.cli.progress import paint
@@ -25,6 +26,7 @@ from redea.config.inventory import inventory
 from redea.config.loading import REGISTRY, configure
 from redea.config.options import check_workspace
 from redea.config.paths import find_paths, host_path
+from redea.config.saving import save_setting
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.inference import catalog
@@ -52,12 +54,18 @@ def settings_given(args: Arguments) -> Settings:
 
 
 @command(
-    argument("key", nargs="?", metavar="KEY", help="only this setting, or this group"),
+    argument(
+        "key", nargs="?", metavar="KEY", help="only this setting or group; or `set` or `unset`"
+    ),
+    argument("change", nargs="*", metavar="WORD", help="KEY VALUE after `set`, KEY after `unset`"),
+    argument("--project", action="store_true", help="change the project's file, and not yours"),
     JSON,
     WORKSPACE,
     *SETTING_FLAGS,
 )
 async def config(args: Arguments) -> int:
+    if args.key in ("set", "unset") or args.change or args.project:
+        return _save(args)
     settings = settings_given(args)
     chosen = [
         s for k, s in sorted(REGISTRY.items()) if not args.key or f"{k}.".startswith(f"{args.key}.")
@@ -83,6 +91,20 @@ async def config(args: Arguments) -> int:
     say(f"\nYour settings file: {paths.config_file}")
     if rules := trusting.saved_rules(paths, workspace := workspace_given(args)):
         say(f"Approved for good, in {trusting.rules_file(paths, workspace)}: {', '.join(rules)}")
+    return 0
+
+
+def _save(args: Arguments) -> int:
+    words = [*map(text_of, args.change)]
+    words = words[0].split("=", 1) if len(words) == 1 else words
+    if len(words) != {"set": 2, "unset": 1}.get(args.key) or args.layers or args.json:
+        raise UsageError(
+            "To change a setting: `redea config set KEY VALUE`, or `redea config unset KEY`. "
+            "Quote a value that has spaces. The only flags are --project and -C."
+        )
+    key, text = words[0].strip(), words[1] if words[1:] else None
+    paths, workspace = find_paths(os.environ), workspace_given(args)
+    say("\n".join(save_setting(paths, os.environ, workspace, key, text, project=args.project)))
     return 0
 
 

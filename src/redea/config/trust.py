@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
-import tomli_w
 
 from redea.config.paths import Paths
 from redea.errors import UsageError
@@ -66,6 +65,13 @@ def trust(folders: Paths, workspace: str, files: dict[str, bytes]) -> None:
     write_settings_file(folders.project(workspace) / "trusted", _fingerprint(files))
 
 
+def keep_trust(folders: Paths, workspace: str, old: bytes, new: bytes) -> None:
+    """If the project's settings file was trusted as `old`, trust the user's own change to it."""
+    path, line = folders.project(workspace) / "trusted", _fingerprint({CONFIG: old})
+    if line in (known := read_settings_file(path) or b""):
+        write_settings_file(path, known.replace(line, _fingerprint({CONFIG: new})))
+
+
 def rules_file(folders: Paths, workspace: str) -> Path:
     return folders.project(workspace) / "rules.toml"
 
@@ -100,4 +106,7 @@ def remove_rule(folders: Paths, workspace: str, rule: str) -> None:
 
 
 def _write_rules(folders: Paths, workspace: str, rules: Iterable[str]) -> None:
-    write_settings_file(rules_file(folders, workspace), tomli_w.dumps({"allow": [*rules]}).encode())
+    import tomlkit  # slow to import, and most runs save nothing
+
+    (allowed := tomlkit.array().multiline(True)).extend(rules)
+    write_settings_file(rules_file(folders, workspace), tomlkit.dumps({"allow": allowed}).encode())

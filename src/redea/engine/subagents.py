@@ -379,12 +379,13 @@ class Subagents:
         log, name = self._log, subagent.session
         if not await self._runtime.services.store.head(name):
             raise RedeaError(f"{subagent.subagent} never began. Ask the model to start it again.")
-        if name not in log.state.working_subagents:  # or else its stop was not reported yet
-            task = msgspec.json.encode(Task(subagent.task or "Go on.", subagent.agent)).decode()
-            number, key = self._runtime.jobs.next_number, log.ledger.stopped[name].key
-            log.record(e.Learned((Backgrounded(number, f"task {subagent.task}", key, task),)))
-            text = f"The user had subagent {subagent.subagent} go on, as job {number}."
-            log.record(e.Notice(f"{text} Leave its task to it. You will be told its answer."))
+        if name in log.state.working_subagents:
+            raise RedeaError(f"{subagent.subagent} is still stopping. Try again in a moment.")
+        task = msgspec.json.encode(Task(subagent.task or "Go on.", subagent.agent)).decode()
+        number, key = self._runtime.jobs.next_number, log.ledger.stopped[name].key
+        log.record(e.Learned((Backgrounded(number, f"task {subagent.task}", key, task),)))
+        text = f"The user had subagent {subagent.subagent} go on, as job {number}."
+        log.record(e.Notice(f"{text} Leave its task to it. You will be told its answer."))
         log.record(e.Controlled("resume", actor, child=name, name=subagent.subagent))
         self._merging.discard(name)
 

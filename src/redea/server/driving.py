@@ -103,7 +103,7 @@ class SubagentCommand(_Sent, tag="subagent"):
     """Sends one of the session's subagents `text`, stops it, or resumes one that was stopped."""
 
     subagent: _Words
-    action: Literal["steer", "stop", "resume"]
+    action: c.SubagentAction
     text: str = ""
 
 

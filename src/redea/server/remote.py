@@ -221,6 +221,12 @@ class RemoteClient:
             return await self._request(path, dict[str, str], repeat=False)
         return {}
 
+    async def save_setting(self, session: str, key: str, text: str, *, project: bool) -> list[str]:
+        raise RedeaError(
+            "A server's files set its limits, so nothing is saved from afar. Leave out --save, or "
+            "run `redea config set` on its machine."
+        )
+
     async def recent_sessions(self) -> list[Row]:
         found = await self._request("/sessions?limit=1000", Json)
         return sorted(msgspec.convert(found["sessions"], list[Row]), key=lambda row: -row.updated)

@@ -82,6 +82,9 @@ class Client(Protocol):
     async def names(self, session: str, kind: Names) -> dict[str, str]:
         """The words that completion offers, each with a description that may be empty."""
 
+    async def save_setting(self, session: str, key: str, text: str, *, project: bool) -> list[str]:
+        """Write a value, as typed, to the user's or the project's file. Returns what to say."""
+
     async def recent_sessions(self) -> list[Row]:
         """The sessions that the user may want to resume, the latest first."""
 

@@ -19,6 +19,7 @@ from redea.config.declarations import FOREIGN_FILES, ISOLATE
 from redea.config.loading import REGISTRY, check_attempts, mode_of, refuse_removals
 from redea.config.options import Options, check_workspace
 from redea.config.paths import Paths
+from redea.config.saving import save_setting
 from redea.config.servers import declared_servers
 from redea.engine.controls import check_control, check_revocation, grants_of
 from redea.engine.log import Folded
@@ -177,6 +178,12 @@ class InteractiveClient(LocalClient):
         files = find_commands(workspace, paths.home, paths.config, foreign=foreign)
         described = {name: command.description for name, command in files.items()}
         return described | dict(self._manager.extension_commands(session))
+
+    async def save_setting(self, session: str, key: str, text: str, *, project: bool) -> list[str]:
+        if await self.is_remote(session):
+            raise RedeaError("This session runs on the fleet, whose workers have their own files.")
+        services, workspace = self.services, self._workspace((await self._folded(session)).state)
+        return save_setting(services.paths, services.environ, workspace, key, text, project=project)
 
     async def image_data(self, images: Sequence[Image]) -> list[bytes | None]:
         """The bytes of each image, or None for one that is no longer stored."""

@@ -8,6 +8,8 @@ from redea.session.events import Scope
 from redea.session.fields import Id, Plain
 from redea.session.messages import Image, Json
 
+SubagentAction = Literal["steer", "stop", "resume"]
+
 
 class _Base(Struct, frozen=True, kw_only=True, tag_field="kind"):
     id: Id[str]  # a second command with the same id does nothing
@@ -93,7 +95,7 @@ class ControlSubagent(_Base, frozen=True, tag="subagent"):
     """Sent to the parent. A subagent that was stopped can be resumed, with its files."""
 
     subagent: str  # its id, such as s1, or its session
-    action: Literal["steer", "stop", "resume"]
+    action: SubagentAction
     text: str = ""
 
 

@@ -15,7 +15,7 @@ from redea.settings.declare import Origin, Setting, Settings
 
 Registry = Mapping[str, Setting[Any]]
 # `model = "…"` is what people write, although `model` is also a table.
-_ALIASES = {"model": "model.name", "sandbox": "sandbox.backend"}
+ALIASES = {"model": "model.name", "sandbox": "sandbox.backend"}
 
 
 class Layer(Struct, frozen=True):
@@ -46,9 +46,9 @@ def parse_settings(text: str) -> dict[str, Any]:
     try:
         return parse_toml(text)
     except ValueError:
-        if not (short := next((key for key in _ALIASES if _parses_without(key, text)), None)):
+        if not (short := next((key for key in ALIASES if _parses_without(key, text)), None)):
             raise
-    full = _ALIASES[short]
+    full = ALIASES[short]
     raise ValueError(
         f"`{short} = …` cannot stand beside other `{short}.` settings. Write `{full} = …`, "
         f"or `{full.partition('.')[2]} = …` if there is a `[{short}]` table"
@@ -127,7 +127,7 @@ def entries(
         if key not in registry and isinstance(value, Typed):
             value = first if isinstance(first := next(value.readings()), dict) else value
         if not isinstance(value, dict):
-            key = _ALIASES.get(key, key)
+            key = ALIASES.get(key, key)
         if key in registry:
             yield registry[key], value
         elif table := next((k for k in registry if key.startswith(f"{k}.")), None):

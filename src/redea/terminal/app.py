@@ -9,9 +9,10 @@ from redea.config.loading import configure
 from redea.service.client import Client
 from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
-from redea.terminal import keys, slash
+from redea.terminal import keys, slash, work
 from redea.terminal.composer import FileHistory
 from redea.terminal.dialogs import ask_for_trust, explain_model, offer_registries
+from redea.terminal.inspecting import show_new_summary
 from redea.terminal.screen import Screen
 from redea.terminal.session import Terminal
 
@@ -33,6 +34,7 @@ async def run_terminal(
     terminal = Terminal(client, screen)
     screen.composer.names = slash.Completions(terminal).get
     screen.app.key_bindings = keys.bindings(terminal)
+    terminal.listeners += [work.Offers(terminal).note, partial(show_new_summary, terminal)]
 
     async def begin() -> None:
         if welcome:

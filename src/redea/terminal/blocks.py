@@ -149,6 +149,8 @@ def activity(status: Status, note: str, seconds: float, width: int) -> Text:
     doing = next((todo.text for todo in status.todos if todo.status == "doing"), "")
     label = cut(plain(one_line(note or doing or "Working", 200), ACCENT), max(width - 32, 12))
     clock = plain(f"  {duration(int(seconds))} · esc to interrupt", "dim")
+    if status.can_background and not status.watching:
+        clock += plain(" · ctrl-b to background · ctrl-o for its output", "dim")
     return cut(plain(f"{spinner()} ", ACCENT) + label + clock, width)
 
 

@@ -17,7 +17,7 @@ from redea.terminal.menu import Option
 _FOLD_LINES, _FOLD_LENGTH = 12, 2000
 _MATCHES = 50
 _COMMAND = re.compile(r"/([\w:.-]*)")
-_ARGUMENT = re.compile(r"/(mode|model|set) +(\S*)")
+_ARGUMENT = re.compile(r"/(mode|model|set) +(?:--(?:save|project) +)*((?!-)\S*)")
 _MENTION = re.compile(r"(?:^|\s)@(\S*)$")
 _PASTED = re.compile(r"\[Paste \d+: [\d,]+ \w+\]")
 _LISTS = {"mode": "modes", "model": "models", "set": "settings"}

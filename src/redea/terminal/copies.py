@@ -48,10 +48,10 @@ async def show_diff(terminal: Terminal, session: str) -> None:
 
 async def merge(terminal: Terminal, branch: str) -> None:
     await terminal.require_idle()
-    await _merge(terminal, terminal.session, branch)
+    await merge_session(terminal, terminal.session, branch)
 
 
-async def _merge(terminal: Terminal, session: str, branch: str = "") -> None:
+async def merge_session(terminal: Terminal, session: str, branch: str = "") -> None:
     """Preview a merge, ask how it should go, and make it."""
     client, actor = terminal.client, local_user()
     found = await client.merge(session, MergeRequest(actor, branch), preview=True)
@@ -108,5 +108,5 @@ async def attempts(terminal: Terminal, given: str) -> None:
             continue
         ways = [Option("Look at another"), Option("Use this one")]
         if await terminal.screen.choose(Menu(row.id, ways)) == 1:
-            await _merge(terminal, row.id)
+            await merge_session(terminal, row.id)
             return

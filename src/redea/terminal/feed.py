@@ -54,7 +54,7 @@ class Feed:
         self._reply_begun = False  # some of the reply has been printed
         self._thought: list[str] = []
         self._thought_tail, self._thought_since = "", 0.0
-        self._folded: deque[Callable[[], Rows]] = deque(maxlen=50)
+        self._folded: deque[Callable[[], Rows] | e.ToolResult] = deque(maxlen=50)
         self._failure = ""
         self.status = ""  # what the wait is for
         self.answer = ""
@@ -78,10 +78,16 @@ class Feed:
             self._own_command("Interrupted.")
         self.status = ""
 
-    def unfold(self) -> None:
-        """Print the latest thing that was cut short, and next time the one before it."""
-        if self._folded:
-            self._printer.print(self._folded.pop()())
+    def unfold(self) -> e.ToolResult | None:
+        """Print the latest thing that was cut short, and next time the one before it.
+
+        A result that was cut for the model too is returned instead, since only the store has it.
+        """
+        latest = self._folded.pop() if self._folded else None
+        if latest is None or isinstance(latest, e.ToolResult):
+            return latest
+        self._printer.print(latest())
+        return None
 
     def _delta(self, delta: Delta) -> None:
         running = self._running.get(delta.call)
@@ -197,7 +203,9 @@ class Feed:
             return
         rows, folded = blocks.result(event, summary, self._printer.width, diff=not seen)
         self._printer.print(rows)
-        if folded or event.view:
+        if event.output and not event.view:
+            self._folded.append(event)
+        elif folded or event.view:
             self._folded.append(lambda: blocks.whole(event, summary, self._printer.width))
 
     def _request(self, event: e.ApprovalRequested) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 from prompt_toolkit.application import get_app
 from prompt_toolkit.filters import Condition, has_focus
@@ -19,6 +19,7 @@ from prompt_toolkit.keys import Keys
 from redea.service.client import envelope
 from redea.session.commands import Interrupt
 from redea.session.messages import valid
+from redea.terminal import work
 from redea.terminal.menu import Menu
 from redea.terminal.screen import Screen
 from redea.terminal.session import Terminal
@@ -75,7 +76,8 @@ def _editing(terminal: Terminal) -> KeyBindings:
 
     @keys.add("up")
     def _(event: KeyPressEvent) -> None:
-        buffer.auto_up()
+        if buffer.text or terminal.screen.question or not terminal.take_back():
+            buffer.auto_up()
         composer.options = []  # or the next press would move among them
 
     @keys.add("down")
@@ -112,12 +114,19 @@ def _submit(terminal: Terminal, *, queue: bool) -> None:
 def _steering(terminal: Terminal) -> KeyBindings:
     keys, escapes = KeyBindings(), _Escapes(terminal)
     empty = Condition(lambda: not terminal.screen.composer.buffer.text)
+
+    def start(action: Callable[[Terminal], Coroutine[None, None, None]]) -> None:
+        terminal.spawn(action(terminal))
+
     keys.add("escape", eager=_alone)(lambda _: escapes.escape())
     keys.add("c-c")(lambda _: escapes.cancel())
     keys.add(Keys.SIGINT)(lambda _: escapes.cancel())
     keys.add("c-d", filter=empty)(lambda _: terminal.quit())
     keys.add("s-tab")(lambda _: terminal.modes.cycle())
-    keys.add("c-o")(lambda _: terminal.feed.unfold())
+    keys.add("c-o")(lambda _: start(work.show_output))
+    keys.add("c-b", filter=empty & Condition(lambda: terminal.busy))(
+        lambda _: start(work.background)
+    )
     keys.add("c-z")(lambda event: event.app.suspend_to_background())
     return keys
 

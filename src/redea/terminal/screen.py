@@ -24,6 +24,7 @@ from rich.text import Text
 from redea.terminal.composer import Composer
 from redea.terminal.menu import Menu, columns
 from redea.terminal.rows import Rows, as_ansi, as_fragments, cut, plain
+from redea.text import safe
 
 _FRAME = 1 / 30
 # Seconds without a key before an unasked menu listens: with nothing typed, and with a draft.
@@ -96,6 +97,12 @@ class Screen:
         if rows:
             gap, self._blank = gap and not self._blank, False
             self._unprinted.append("\r\n" * gap + as_ansi(rows, colour=self._colour))
+            self.refresh()
+
+    def print_text(self, text: str) -> None:
+        """Add plain text of any length to the scrollback. The terminal itself wraps it."""
+        if text:
+            self._unprinted.append(safe(f"{text}\n").replace("\n", "\r\n"))
             self.refresh()
 
     def emit(self, codes: str) -> None:

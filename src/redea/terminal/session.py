@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from rich.text import Text
@@ -17,13 +17,14 @@ from redea.files import read_regular
 from redea.inference.contract import Delta
 from redea.service.client import Client, envelope
 from redea.session import events as e
-from redea.session.commands import Command, Prompt, Resume, Set
+from redea.session.commands import Command, Prompt, Resume, Set, Withdraw
 from redea.session.messages import Image, Json
 from redea.terminal import blocks
 from redea.terminal.dialogs import ask_decision
 from redea.terminal.feed import Feed
 from redea.terminal.rows import Rows, cut, plain
 from redea.terminal.screen import Screen
+from redea.terminal.waiting import Waiting
 from redea.text import one_line
 from redea.tools.images import LARGEST_FILE, prepare
 from redea.views.status import MODES, Status, changes_for
@@ -45,7 +46,8 @@ class Terminal:
         self.entered, self._stale = asyncio.Event(), asyncio.Event()
         self.input_lock = asyncio.Lock()  # what the user enters is handled in order
         self._seen = self._sending = 0
-        self._undelivered: list[Prompt] = []  # sent, but not yet part of the conversation
+        self._waiting = Waiting()
+        self.listeners: list[Callable[[e.Event], Awaitable[None]]] = []  # hear of each new event
         self._asking: tuple[int, asyncio.Task[None]] | None = None
         self._busy_since = 0.0
         self.was_offered_copy = ""  # the latest session that was
@@ -110,7 +112,7 @@ class Terminal:
             task.cancel()
         if self.session:
             await self.client.leave(self.session)
-        self.session, self.status, self._undelivered = name, status, []
+        self.session, self.status, self._waiting = name, status, Waiting()
         self.feed, self._seen = Feed(self.screen), past[-1].seq if past else 0
         if replay:
             self.screen.print(blocks.banner(status, self.screen.width))
@@ -150,20 +152,23 @@ class Terminal:
             if not isinstance(item, Delta):
                 self._seen = item.seq
                 self._stale.set()
-                self._note_delivery(item)
+                for listener in (self._note_end, *self.listeners):
+                    try:
+                        await listener(item)
+                    except RedeaError as error:
+                        self.say(str(error), "red")
 
-    def _note_delivery(self, event: e.Event) -> None:
-        if isinstance(event, e.UserMessage) and self._undelivered:
-            # Redaction may have changed its text. Those that steer enter before the queued.
-            self._undelivered.remove(
-                min(self._undelivered, key=lambda p: (p.text != event.text, p.queue))
-            )
-        elif isinstance(event, e.RunEnded):
-            if event.outcome == "interrupted" and any(not p.queue for p in self._undelivered):
-                # The user pressed Esc to have that message read at once.
-                self.spawn(self.send(Resume({}, **envelope())))
-            elif self._busy_since and time.monotonic() > self._busy_since + 10:
-                self.screen.emit("\a")
+    async def _note_end(self, event: e.Event) -> None:
+        if not isinstance(event, e.RunEnded):
+            return
+        was_interrupted = event.outcome == "interrupted"
+        if was_interrupted and self._waiting.has_typed_steer(
+            await self.client.status(self.session)
+        ):
+            # The user pressed Esc to have that message read at once.
+            self.spawn(self.send(Resume({}, **envelope())))
+        elif self._busy_since and time.monotonic() > self._busy_since + 10:
+            self.screen.emit("\a")
 
     async def _poll_status(self) -> None:
         """Keep the status fresh and the spinner turning. While nothing happens, this sleeps."""
@@ -173,7 +178,9 @@ class Terminal:
             interval = _STATUS_INTERVAL if self.status.running or self.status.remote else 0
             if self._stale.is_set() or time.monotonic() > asked + interval:
                 self._stale.clear()
+                stored = set(self._waiting.stored)
                 before, self.status = self.status, await self.client.status(self.session)
+                self._waiting.forget(stored)
                 asked = time.monotonic()
                 self._on_status(before)
             self.screen.refresh()
@@ -242,12 +249,30 @@ class Terminal:
 
     async def prompt(self, text: str, *, queue: bool = False) -> None:
         images, blobs = _attached_images(text, self.status.workspace)
-        self._undelivered.append(prompt := Prompt(text, images, queue, **envelope()))
+        self._waiting.add(prompt := Prompt(text, images, queue, **envelope()))
         try:
             await self.send(prompt, blobs)
-        except RedeaError:
-            self._undelivered = [other for other in self._undelivered if other is not prompt]
-            raise
+        finally:
+            self._waiting.stored.add(prompt.id)
+
+    def take_back(self) -> bool:
+        """Move the user's latest waiting message into the input. Returns whether there was one."""
+        if not (own := self._waiting.own(self.status)):
+            return False
+        self._waiting.withdrawn.add(own[-1].id)
+        self.screen.composer.put(text := self._waiting.text_of(own[-1]))
+        self.spawn(self._withdraw(own[-1].id, text))
+        return True
+
+    async def _withdraw(self, message: str, text: str) -> None:
+        async with self.input_lock:  # after the message itself, and before its next version
+            try:
+                await self.client.withdraw(self.session, Withdraw(message, **envelope()))
+            except RedeaError:
+                self._waiting.withdrawn.discard(message)
+                if self.screen.composer.text == text:
+                    self.screen.composer.put("")
+                raise
 
     # What the screen shows
 
@@ -257,14 +282,17 @@ class Terminal:
         if self._busy_since and not self._asking:
             seconds = time.monotonic() - self._busy_since
             rows += [Text(), blocks.activity(self.status, self.feed.status, seconds, width)]
-        for prompt in self._undelivered[-5:]:
-            label = "queued" if prompt.queue else "next"
-            rows.append(cut(plain(f"  ↳ {label}: {one_line(prompt.text, 200)}", "dim"), width))
+        for message in self._waiting.all(self.status)[-5:]:
+            label = "queued" if message.queue else "next"
+            text = one_line(message.text, 200) or f"a message from {message.actor}"
+            rows.append(cut(plain(f"  ↳ {label}: {text}", "dim"), width))
         return rows
 
     def _hint(self) -> str:
         if self.status.watching:
             return "You are watching this session"
+        if self.status.running and self._waiting.own(self.status):
+            return "Enter steers the run, up takes your last message back"
         if self.busy:
             return "Enter steers the run, tab queues for afterwards"
         return "Ask anything · / for commands · @ for files · ! for the shell"

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -14,10 +15,10 @@ from typing import cast
 from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
 from redea.service.client import Names, Report, envelope, slash_command, split_slash
-from redea.session.commands import Shell
+from redea.session.commands import Revoke, Shell
 from redea.session.events import UserMessage
 from redea.settings.layers import Typed
-from redea.terminal import copies
+from redea.terminal import copies, inspecting, work
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import ACCENT, cut, hung, plain
 from redea.terminal.session import Terminal
@@ -47,11 +48,15 @@ _KEYS = {
     "!!command": "The same outside the sandbox, with all your rights",
     "ctrl-r": "Search the history",
     "ctrl-g": "Edit the message in $EDITOR",
-    "ctrl-o": "Show folded output or reasoning",
+    "up": "Take back a message that waits; or else the history",
+    "ctrl-b": "Send the running command to the background",
+    "ctrl-o": "Show all of the running command's output, or what was folded",
     "ctrl-c": "Clear the message, or interrupt. Twice: quit",
 }
 _BEGIN_WORK = ("plan", "goal", "init", "attempts")  # the commands that can start to change files
-_ONLY_PROMPTS = ("review", "init")  # the built-in commands that a user's own replace
+_REPLACEABLE = ("review", "init", "agents", "background", "request")  # by a user's own command
+_NO_ARGUMENT = {"new", "undo", "tree", "context", "cost", "background", "mcp", "copy", "quit"}
+_SET = r"(?s)((?:--\S+\s+)*)([^\s=-][^\s=]*)\s*=(.*)"
 _CLIPBOARDS = {
     "WAYLAND_DISPLAY": ["wl-copy"],
     "DISPLAY": ["xclip", "-selection", "clipboard"],
@@ -86,8 +91,10 @@ async def _run_slash(terminal: Terminal, name: str, argument: str) -> None:
         echo = plain(one_line(f"❯ /{name} {argument}", 200), "dim")
         terminal.screen.print([cut(echo, terminal.screen.width)])
     own = COMMANDS.get(ALIASES.get(name, name))
-    if name in _ONLY_PROMPTS and name in await terminal.client.names(terminal.session, "commands"):
+    if name in _REPLACEABLE and name in await terminal.client.names(terminal.session, "commands"):
         own = None
+    if own and argument and ALIASES.get(name, name) in _NO_ARGUMENT:
+        raise UsageError(f"/{name} takes no argument, so nothing was done. Alone: {own[1]}.")
     if own:
         await own[0](terminal, argument)
         return
@@ -110,10 +117,6 @@ async def _help(terminal: Terminal, _: str) -> None:
 
 async def _publish(terminal: Terminal, port: str) -> None:
     await terminal.send(slash_command("publish", port))
-
-
-async def _compact(terminal: Terminal, focus: str) -> None:
-    await terminal.send(slash_command("compact", focus))
 
 
 async def _pick(terminal: Terminal, title: str, names: dict[str, str], note: str = "") -> str:
@@ -181,20 +184,40 @@ async def _cost(terminal: Terminal, _: str) -> None:
     terminal.say(f"{table(stats_rows(stats))}\n{stats.warning or ''}".strip(), "")
 
 
-async def _jobs(terminal: Terminal, _: str) -> None:
-    jobs = terminal.status.jobs
-    rows = [[str(j.number), j.ending or "is running", one_line(j.command, 80)] for j in jobs]
-    terminal.say(table(rows) if rows else "There are no jobs.", "")
+async def _permissions(terminal: Terminal, given: str) -> None:
+    if not given:
+        await _report("permissions", terminal, "")
+        return
+    action, _, rule = given.partition(" ")
+    if action != "revoke":
+        raise UsageError("Use /permissions, or /permissions revoke [RULE]. /set adds a rule.")
+    if not (rule := rule.strip()):
+        if not (grants := await terminal.client.names(terminal.session, "grants")):
+            raise RedeaError("No approval has allowed a rule, so there is none to take back.")
+        rule = await _pick(terminal, "Take back which grant?", grants)
+    if rule:
+        await terminal.send(Revoke(rule, **envelope()))
+        if not terminal.status.seq:  # a draft has no log to say so
+            terminal.say(f"Took back the grant of {rule}.")
 
 
-async def _set(terminal: Terminal, pair: str) -> None:
-    if not pair:
+async def _set(terminal: Terminal, given: str) -> None:
+    if not given:
         await _report("settings", terminal, "")
         return
-    key, equals, text = pair.partition("=")
-    if not equals:
-        raise UsageError("/set takes KEY=VALUE, such as /set context.window=20000.")
-    await terminal.set({key.strip(): next(Typed(text.strip()).readings())})
+    found = re.fullmatch(_SET, given)
+    if not found or not (flags := set(found[1].split())) <= {"--save", "--project"}:
+        raise UsageError(
+            "/set takes KEY=VALUE, such as /set context.window=20000. To keep it, put --save (your "
+            "file) or --project (the project's) first."
+        )
+    client, key, text = terminal.client, found[2], found[3].strip()
+    if re.search(r"\s--(save|project)$", text):
+        raise UsageError(f"Put the flag first: /set {text.split()[-1]} {key}=…")
+    if flags:
+        said = await client.save_setting(terminal.session, key, text, project="--project" in flags)
+        terminal.say("\n".join(said))
+    await terminal.set({key: next(Typed(text).readings())})
 
 
 async def _export(terminal: Terminal, name: str) -> None:
@@ -346,7 +369,11 @@ COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "rewind": (rewind, "Go back to an earlier message, files included"),
     "undo": (undo, "Take back the last message and all that it caused"),
     "tree": (partial(_report, "tree"), "Show the branches that rewinds have made"),
-    "compact": (_compact, "Summarise older messages, with a focus if given; or `undo`"),
+    "compact": (
+        inspecting.compact,
+        "Summarise older messages, with a focus if given; or `show`, `undo`",
+    ),
+    "request": (inspecting.request, "Print what the model was sent at a step"),
     "model": (_model, "Change the model"),
     "mode": (_mode, "Change what runs without a question"),
     "plan": (_plan, "Change nothing until you approve a plan"),
@@ -357,11 +384,13 @@ COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "attempts": (copies.attempts, "Try a task N times at once: N TASK. Alone, compare and pick"),
     "context": (_context, "Show what fills the context window"),
     "cost": (_cost, "Show cost, tokens, cache hits and time"),
-    "jobs": (_jobs, "List background jobs"),
+    "jobs": (work.jobs, "List background jobs; or read, write to or stop one"),
+    "background": (work.background, "Let the running command go on as a job"),
+    "agents": (work.agents, "List subagents; or open, steer or stop one"),
     "publish": (_publish, "Open a port of the sandbox at localhost: PORT"),
-    "permissions": (partial(_report, "permissions"), "Show the rules in force"),
+    "permissions": (_permissions, "Show the rules in force; or `revoke` a grant"),
     "mcp": (partial(_report, "mcp"), "List MCP servers"),
-    "set": (_set, "Change a setting for this session: KEY=VALUE"),
+    "set": (_set, "Change a setting: KEY=VALUE for this session, after --save for good"),
     "init": (_init, "Write an AGENTS.md for this project"),
     "export": (_export, "Save the conversation as Markdown, or as FILE.html"),
     "copy": (_copy, "Copy the last reply"),

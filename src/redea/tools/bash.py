@@ -157,8 +157,10 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
         job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
         facts.append(replace(job, foreground=waited == "slow", takes_input=background))
         subject = "What it left running goes on" if end else "Running in the background"
-        subject = "The user sent it to the background" if waited == "user" else subject
-        lines.append(f"[{subject} as job {job.job}. Wait for it if you need its result.]")
+        advice = "Wait for it if you need its result."
+        if waited == "user":
+            subject, advice = "The user sent it to the background", "Go on without waiting for it."
+        lines.append(f"[{subject} as job {job.job}. {advice}]")
     lines += (f"[{alert}]" for alert in alerts)
     text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
     outcome = Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))

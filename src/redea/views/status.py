@@ -60,6 +60,10 @@ class WaitingMessage(Struct, frozen=True):
     actor: str
     images: int
 
+    @classmethod
+    def of(cls, prompt: Prompt) -> "WaitingMessage":
+        return cls(prompt.id, prompt.text, prompt.queue, prompt.actor, len(prompt.images))
+
 
 class Status(Struct, frozen=True):
     workspace: str
@@ -161,11 +165,7 @@ def status_of(
         needs_program=bool(state.workflow or (epoch and epoch.functions)),
         compactions=tuple(state.compactions),
         can_background=busy and bool(state.running_command or state.awaited_commands),
-        messages=tuple(
-            WaitingMessage(one.id, one.text, one.queue, one.actor, len(one.images))
-            for one in inbox
-            if isinstance(one, Prompt)
-        ),
+        messages=tuple(WaitingMessage.of(one) for one in inbox if isinstance(one, Prompt)),
         seq=ledger.seq,
         tokens=state.history.tokens(),
         cost=ledger.spent.cost,
