@@ -131,18 +131,23 @@ class Offers:
         self._terminal = terminal
         self._jobs: list[int] = []  # that have ended since the model last replied
         self._stopped: list[str] = []
+        self._killed = 0  # the job that a person last stopped, whose end is no news
 
     async def note(self, event: e.Event) -> None:
         terminal = self._terminal
         if isinstance(event, e.AssistantMessage):
             self._jobs = []
-        elif isinstance(event, e.JobEnded) and event.text:
+        elif isinstance(event, e.Controlled) and event.what == "stop":
+            self._killed = event.job
+        elif isinstance(event, e.JobEnded) and event.text and event.job != self._killed:
             self._jobs.append(event.job)
         elif isinstance(event, e.SubagentStopped):
             self._stopped.append(event.child)
         if not (isinstance(event, e.JobEnded | e.RunEnded) and (self._jobs or self._stopped)):
             return
         if (status := await terminal.client.status(terminal.session)).running or status.watching:
+            return
+        if isinstance(event, e.JobEnded) and self._stopped:  # the end of its run is about to show
             return
         offers = [
             f"/jobs read {n} shows its output, and /jobs look {n} has the model look."
