@@ -4,7 +4,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import cli  # noqa: E402
 from tests.support.box_refusing import refusing  # noqa: E402
-from tests.support.browser import visit  # noqa: E402, F401
+from tests.support.browser import chromium, visit  # noqa: E402, F401
 from tests.support.cli import Redea  # noqa: E402
 from tests.support.fork_server import ForkServer  # noqa: E402
 from tests.support.postgres import postgres  # noqa: E402, F401

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESKTOP, PHONE, look, press
+from tests.support.browser import DESKTOP, PHONE, audit, look, press
 from tests.support.cli import bash, say, until
 from tests.support.server import Server
 
@@ -110,8 +110,10 @@ def test_the_morning_table_tells_results_apart_everywhere(fleet, redea, outside,
     page.get_by_role("link", name="Batch night").click()
     expect(page.get_by_role("row", name="cheat")).to_contain_text("edited")
     expect(page.get_by_role("row", name="same")).to_contain_text("no change")
-    look(page, "batch")
-    look(visit(f"{server.url}/#token={server.driver}&batch=night", PHONE), "batch-phone")
+    audit(page, "batch")
+    phone = visit(f"{server.url}/#token={server.driver}&batch=night", PHONE, "dark")
+    expect(phone.get_by_role("link", name="cheat")).to_be_visible()
+    look(phone, "batch-phone")
     press(page, "Stop batch")
     expect(page.get_by_role("row", name="slow")).to_contain_text("interrupted")
     redea("resume", "fail", "Take it back.")

@@ -5,7 +5,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESKTOP, PHONE, look, press
+from tests.support.browser import DESKTOP, PHONE, audit, go_to, look, press
 from tests.support.cli import bash, call, say, until
 from tests.support.repositories import git, git_state, new_repository
 
@@ -51,10 +51,10 @@ def test_a_driver_and_a_spectator_through_an_approval_and_a_rewind(serve, redea,
     expect(driver.get_by_role("region", name="Request")).to_contain_text("touch published")
     assert "token" not in driver.url
     expect(driver.locator(".diff .added")).to_contain_text("-(-total // size)")
-    expect(driver.get_by_role("navigation")).to_contain_text("waiting")
+    expect(driver.get_by_role("navigation", name="Sessions")).to_contain_text("waiting")
     expect(driver.get_by_text("6 steps")).to_be_visible()
     expect(driver.locator("figure")).to_have_count(3)
-    look(driver, "desktop-approval")
+    audit(driver, "desktop-approval")
 
     press(driver, "Share")
     press(driver, "Make a link")
@@ -62,7 +62,7 @@ def test_a_driver_and_a_spectator_through_an_approval_and_a_rewind(serve, redea,
     look(driver, "desktop-share")
     driver.keyboard.press("Escape")
     expect(spectator.get_by_role("region", name="Request")).to_contain_text("touch published")
-    expect(spectator.get_by_role("button")).to_have_text(["Details"])
+    expect(spectator.get_by_role("button")).to_have_count(0)
     expect(driver.get_by_text("Reasoning")).to_be_visible()
     expect(spectator.get_by_text("Reasoning")).to_have_count(0)
     look(spectator, "phone-spectator")
@@ -73,9 +73,6 @@ def test_a_driver_and_a_spectator_through_an_approval_and_a_rewind(serve, redea,
         expect(page.get_by_role("cell", name="41")).to_be_visible()
     expect(driver.locator(".bar .badge")).to_have_text("done")
     assert "Later" in redea.sent()
-    press(driver, "Changes")
-    expect(driver.get_by_role("dialog")).to_contain_text("+    return -(-total // size)")
-    press(driver, "Close")
 
     driver.emulate_media(color_scheme="dark")
     driver.locator(".user").get_by_role("button", name="Rewind").click()
@@ -87,8 +84,9 @@ def test_a_driver_and_a_spectator_through_an_approval_and_a_rewind(serve, redea,
         expect(page.get_by_role("log")).to_contain_text("ana rewound")
         expect(page.locator(".reply")).to_have_count(0)
     until(lambda: redea.read("paging.py") == before)
-    press(spectator, "Details")
-    expect(spectator.locator(".branch")).to_have_count(2)
+    expect(driver.locator(".branch")).to_have_count(2)
+    go_to(spectator, "Details")
+    expect(spectator.get_by_text("Cache hits")).to_be_visible()
     look(spectator, "phone-details")
 
     press(driver, "Share")
@@ -111,7 +109,9 @@ def test_a_phone_outlasts_a_restart_and_hostile_text(serve, redea, visit):
     server = serve(script, "--mode", "ask")
     server.begin(hostile)
     phone = visit(f"{server.url}/#token={server.driver}", PHONE)
-    expect(phone.get_by_role("navigation").get_by_role("link")).to_contain_text("waiting")
+    expect(phone.get_by_role("navigation", name="Sessions").get_by_role("link")).to_contain_text(
+        "waiting"
+    )
     look(phone, "phone-home")
     phone.get_by_role("link", name="<script>").tap()
     expect(phone.get_by_role("region", name="Request")).to_contain_text("<b>bold</b>")
@@ -143,7 +143,7 @@ def test_a_rewind_offers_git(serve, redea, visit):
     page = visit(f"{server.url}/#token={server.driver}", DESKTOP)
     page.get_by_label("Describe the task").fill("Switch.")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("navigation")).to_contain_text("done")
+    expect(page.get_by_role("navigation", name="Sessions")).to_contain_text("done")
     page.locator(".user").get_by_role("button", name="Rewind").click()
     expect(dialog := page.get_by_role("dialog")).to_contain_text("git's own data stay")
     expect(dialog).not_to_contain_text("cannot be undone")

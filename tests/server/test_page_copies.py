@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import plans
-from tests.support.browser import DESKTOP, look, press
+from tests.support.browser import DESKTOP, go_to, look, press
 from tests.support.cli import bash, say, until
 from tests.support.plans import sh
 
@@ -20,10 +20,16 @@ def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):
     page = visit(f"{server.url}/#token={server.driver}&session=s", DESKTOP)
     page.get_by_role("button", name="Make b.").click()
     press(page, "Fork from here")
-    expect(page.get_by_text("isolated")).to_be_visible()
+    expect(page.get_by_role("link", name="fork of s")).to_have_attribute("href", "#session=s")
     fork = page.url.rpartition("=")[2]
     server.command("shell", session=fork, command="ls > seen")
     expect(page.get_by_text("The user ran")).to_be_visible()
+    go_to(page, "Changes")
+    press(page, "Take back a")
+    expect(page.get_by_role("heading", name="1 file changed")).to_be_visible()
+    assert redea.read("a") == "1\n"  # only the copy has changed
+    press(page, "Undo")
+    expect(page.get_by_role("heading", name="2 files changed")).to_be_visible()
     press(page, "Merge")
     expect(page.get_by_text("add seen")).to_be_visible()
     look(page, "merge")

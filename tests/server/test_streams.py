@@ -33,7 +33,9 @@ async def test_it_is_dropped_and_the_run_does_not_wait_for_it(redea, monkeypatch
 
     with contextlib.closing(TokenStore(paths.data)) as records:
         hub = streams.Streams(sessions, records)
-        response = hub.open(records.issue("spectator", None, None, 600)[1], "s", 0, "events")
+        response = hub.open(
+            records.issue("spectator", None, None, 600)[1], "s", 0, "events", lambda seq: True
+        )
         client = asyncio.create_task(response({}, never, send))
         sweeping = asyncio.create_task(hub.sweep())
         await sessions.start("s", Start(Prompt("Hi.", id="1", actor="ana")))

@@ -530,7 +530,7 @@ class Driver:
         found = await plan_rewind(store, log, recording, request)
         if preview:
             return found
-        if not found.conflicts:  # jobs that began after the target go first, so they write no more
+        if not (found.conflicts or request.only):  # later jobs go first, so they write no more
             later = [number for number in jobs.live if log.state.jobs[number].seq > found.to]
             await asyncio.gather(*(jobs.live[number].kill() for number in later))
             jobs.record_ended("was killed by a rewind")

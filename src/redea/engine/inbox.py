@@ -52,6 +52,7 @@ from redea.session.commands import (
     Deny,
     Interrupt,
     Prompt,
+    Rename,
     Resume,
     Revoke,
     Set,
@@ -68,6 +69,7 @@ from redea.session.events import (
     ApprovalDecided,
     Learned,
     Notice,
+    Renamed,
     RunEnded,
     RunStarted,
     Settled,
@@ -144,6 +146,8 @@ class Inbox:
                 revoke(self._runtime.services.paths, log, command)
             elif isinstance(command, WorkControl) and not _needs_run(command):
                 await control_work(self._runtime, self._subagents, command)
+            elif isinstance(command, Rename):
+                apply_rename(log, command)
             elif isinstance(command, Approve | Deny) and (
                 decided := await apply_decision(self._runtime.services, log, command)
             ):
@@ -243,6 +247,8 @@ async def apply_without_runtime(services: Services, log: Log) -> None:
             await apply_decision(services, log, command)
         elif isinstance(command, Revoke):
             revoke(services.paths, log, command)
+        elif isinstance(command, Rename):
+            apply_rename(log, command)
         elif isinstance(command, WorkControl) and not _needs_run(command):
             log.take(command.id)
             log.record(Alert("No process runs this session, so it has no work to control."))
@@ -278,7 +284,9 @@ def event_for_decision(
     if (request := state.approvals.get(command.request)) is None:
         raise RedeaError(f"Request {command.request} is not waiting for a decision.")
     if isinstance(command, Deny):
-        return ApprovalDecided(request.seq, False, command.actor, reason=command.reason)
+        return ApprovalDecided(
+            request.seq, False, command.actor, reason=command.reason, summary=request.summary
+        )
     if request.approvers and command.actor not in request.approvers:
         raise RedeaError(
             f"Only {' or '.join(request.approvers)} may approve request {request.seq}, "
@@ -286,7 +294,14 @@ def event_for_decision(
         )
     scope = command.scope if request.rules else "once"
     rules = () if scope == "once" else request.rules
-    return ApprovalDecided(request.seq, True, command.actor, scope, command.answer, rules)
+    return ApprovalDecided(
+        request.seq, True, command.actor, scope, command.answer, rules, request.summary
+    )
+
+
+def apply_rename(log: Log, command: Rename) -> None:
+    log.take(command.id)
+    log.record(Renamed(command.name, command.actor))
 
 
 async def apply_decision(services: Services, log: Log, command: Decision) -> ApprovalDecided | None:

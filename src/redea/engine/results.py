@@ -3,6 +3,8 @@
 import os
 import re
 
+from msgspec.structs import replace
+
 from redea.directors.checks import Check
 from redea.engine.history.changes import EVERYTHING, since, size_of
 from redea.engine.runtime import Runtime
@@ -25,6 +27,7 @@ async def conclude(runtime: Runtime, end: fx.End) -> RunEnded:
     ended = RunEnded(
         log.session, end.outcome, end.text, end.wake_at, end.shutdown, changed, end.cause, size
     )
+    ended = replace(ended, advice=end.advice)
     if changed:
         log.record(Alert(changed_checks_warning(ended)))
     return ended

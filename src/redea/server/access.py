@@ -9,35 +9,49 @@ from msgspec import Meta, Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from redea import __version__
+from redea.config.ceiling import AboveCeiling
 from redea.server.errors import Refusal
-from redea.server.reading import Kind
+from redea.server.reading import Kind, names_for
 from redea.server.routing import ApiCall, route
 from redea.server.tokens import DAY, Token
+from redea.service.prompts import PromptName, built_in_prompt
 from redea.session.messages import Json
 from redea.views.batches import STATUSES
-from redea.views.status import Status
+from redea.views.status import MODES, Status, changes_for
+
+
+class Mode(Struct):
+    name: str
+    description: str
+    changes: list[Json]  # of settings, to be sent in order
 
 
 class Me(Struct):
     token: Token
     version: str
     new_session: Status | None  # how one would begin, if this token can start one
+    modes: list[Mode]  # those that the server allows
 
 
 @route("GET", "/v1/me", public=False)
 async def get_me(call: ApiCall) -> Me:
     """What this token is, and what a new session would have."""
+    modes = []
+    for name, description in MODES.items():
+        with contextlib.suppress(AboveCeiling):
+            call.server.ceiling.check_change(changes_for(name)[-1])
+            modes.append(Mode(name, description, changes_for(name)))
     if call.token.role != "driver" or call.token.session:
-        return Me(call.token, __version__, None)
+        return Me(call.token, __version__, None, modes)
     async with _draft(call) as draft:
-        return Me(call.token, __version__, await call.client.status(draft))
+        return Me(call.token, __version__, await call.client.status(draft), modes)
 
 
 @route("GET", "/v1/names/{kind}", public=False, driver=True, everywhere=True)
 async def list_first_names(call: ApiCall, query: Kind) -> dict[str, str]:
     """What a client can offer for completion before a session begins."""
     async with _draft(call) as draft:
-        return await call.client.names(draft, query.kind)
+        return await names_for(call, draft, query.kind)
 
 
 @contextlib.asynccontextmanager
@@ -47,6 +61,17 @@ async def _draft(call: ApiCall) -> AsyncIterator[str]:
         yield draft
     finally:
         await call.client.leave(draft)
+
+
+class BuiltIn(Struct):
+    command: PromptName = "review"
+    argument: str = ""
+
+
+@route("GET", "/v1/prompt", public=False, driver=True, media="text/plain")
+async def get_prompt(call: ApiCall, query: BuiltIn) -> str:
+    """The message that a built-in slash command stands for."""
+    return built_in_prompt(query.command, query.argument)
 
 
 class Values(Struct):

@@ -20,7 +20,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from redea.errors import RedeaError
-from redea.server import access, batches, driving, inspecting, reading
+from redea.server import access, batches, driving, inspecting, overview, reading, review
 from redea.server.errors import Refusal
 from redea.server.routing import Route, ServerState, openapi_document, refused
 from redea.server.tokens import Token
@@ -29,7 +29,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 ROUTES = [
     found
-    for module in (reading, inspecting, driving, batches, access)
+    for module in (reading, overview, review, inspecting, driving, batches, access)
     for found in vars(module).values()
     if isinstance(found, Route)
 ]

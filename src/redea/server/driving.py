@@ -4,6 +4,7 @@ import asyncio
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from redea.config.declarations import ISOLATE
 from redea.errors import RedeaError, UsageError
@@ -157,7 +158,7 @@ async def send_command(call: ApiCall, body: Sent) -> Named:
     status = await _drivable(call)
     stops = isinstance(body, JobCommand | SubagentCommand) and body.action == "stop"
     if not (stops or isinstance(body, InterruptCommand | DenyCommand)):
-        await _check_authority(call, status, session)
+        await call.server.check_authority(status, session)
     if await call.client.was_sent(session, fields["id"]):
         return Named(fields["id"])
     if isinstance(body, PromptCommand):
@@ -197,16 +198,6 @@ async def _drivable(call: ApiCall, other: str = "") -> Status:
     if session in call.server.rewinding:
         raise RedeaError("The session is being rewound. Try again in a moment.")
     return status
-
-
-async def _check_authority(call: ApiCall, status: Status, session: str) -> None:
-    """Refuse a session with wider settings than ours, unless we will run it and can lower them."""
-    client, ceiling = call.client, call.server.ceiling
-    recorded = await client.recorded_settings(session)
-    if session in client.owned_sessions or not (status.remote or await client.owner(session)):
-        ceiling.lowering(recorded)
-    else:
-        ceiling.check_session(recorded)
 
 
 async def _prompt(sent: PromptCommand, fields: dict[str, Any]) -> tuple[c.Prompt, dict[str, bytes]]:
@@ -264,13 +255,15 @@ class Rewind(Struct, forbid_unknown_fields=True):
     restore_uncertain: bool = False
     include: tuple[str, ...] = ()
     git: bool = False
+    only: tuple[str, ...] = ()
 
 
 @route("POST", "/v1/sessions/{id}/rewind", driver=True)
 async def rewind_session(call: ApiCall, body: Rewind) -> Preview:
     """Go back to just after an event.
 
-    Unless `preview` is false, this only says what would happen.
+    Unless `preview` is false, this only says what would happen. With `only`, those files go back,
+    and neither the conversation nor anything else does.
     """
     server, session = call.server, call.session
     if not (body.conversation or body.files):
@@ -278,6 +271,8 @@ async def rewind_session(call: ApiCall, body: Rewind) -> Preview:
     await _drivable(call)
     what = body.conversation, body.files, body.keep, body.restore_uncertain, body.include
     request = RewindRequest(body.seq, call.token.name, *what, git=body.git)
+    if body.only:
+        request = replace(request, conversation=False, files=True, only=body.only)
     if body.preview:
         return await call.client.rewind(session, request, preview=True)
     server.rewinding.add(session)
@@ -327,7 +322,7 @@ async def merge_session(call: ApiCall, body: Merge) -> MergeReport:
     owner = status.parent or call.session
     if call.token.session not in (None, owner):
         raise Refusal(403, f"This token is for session {call.token.session} alone.")
-    await _check_authority(call, await _drivable(call, owner), owner)
+    await call.server.check_authority(await _drivable(call, owner), owner)
     request = MergeRequest(call.token.name, body.branch, body.resolve, body.include)
     report = await client.merge(call.session, request, preview=body.preview)
     if report.returned and not body.preview:

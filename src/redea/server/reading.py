@@ -8,18 +8,17 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.responses import Response
 
-from redea.errors import UsageError
+from redea.errors import RedeaError, UsageError
 from redea.server.errors import Refusal
 from redea.server.routing import ApiCall, Seq, route
 from redea.server.streams import frame, seen_by
 from redea.server.tokens import DAY
 from redea.service.client import Names, Report
 from redea.session import events as e
-from redea.session.summary import Summary
 from redea.text import one_line
 from redea.views.rewinds import Branch
 from redea.views.stats import Stats
-from redea.views.status import Row, Status, Subagent
+from redea.views.status import Row
 from redea.views.transcript import Item, items
 
 _Limit = Annotated[int, Meta(ge=1, le=1000)]
@@ -29,6 +28,7 @@ _TRANSCRIPT_PAGE = 200  # events
 class Paging(Struct):
     offset: Seq = 0
     limit: _Limit = 50
+    search: Annotated[str, Meta(max_length=200)] = ""
 
 
 class Sessions(Struct):
@@ -39,7 +39,10 @@ class Sessions(Struct):
 
 @route("GET", "/v1/sessions")
 async def list_sessions(call: ApiCall, query: Paging) -> Sessions:
-    """Sessions, with those that need a person first."""
+    """Sessions, with those that need a person first.
+
+    Each word of `search` must be in a session's name, id, first prompt, status or folder.
+    """
     only, now = call.token.session, time.time()
 
     def urgency(found: Row) -> tuple[int, float]:
@@ -47,50 +50,23 @@ async def list_sessions(call: ApiCall, query: Paging) -> Sessions:
         return {"waiting": 0, "running": 2}.get(found.status, 1 if stuck else 3), -found.updated
 
     rows = [r for r in await call.server.rows() if (r.id == only if only else not r.parent)]
+    rows = rows if call.token.role == "driver" else list(map(_for_spectator, rows))
+    if words := query.search.casefold().split():
+        rows = [found for found in rows if _has_words(found, words)]
     end = query.offset + query.limit
-    page = [_row_for(call, found) for found in sorted(rows, key=urgency)[query.offset : end]]
+    page = sorted(rows, key=urgency)[query.offset : end]
+    page = [replace(found, prompt=one_line(found.prompt, 200)) for found in page]
     return Sessions(page, len(rows), end if end < len(rows) else None)
 
 
-def _row_for(call: ApiCall, found: Row) -> Row:
-    return found if call.token.role == "driver" else replace(found, workspace="", owner=None)
+def _for_spectator(row: Row) -> Row:
+    return replace(row, workspace="", owner=None, prompt="" if row.prompt_rewound else row.prompt)
 
 
-class Overview(Struct):
-    id: str
-    status: str
-    prompt: str
-    parent: str | None
-    drivable: bool  # by this token, on this server
-    steps: int
-    subagents: list[Subagent]
-    standing: Status
-
-
-@route("GET", "/v1/sessions/{id}")
-async def get_session(call: ApiCall) -> Overview:
-    """Where a session stands: what it waits for, its to-dos, jobs and subagents."""
-    session = call.session
-    status, summary = await call.client.status(session), Summary(session)
-    for event in await call.client.read(session, 0, 4):
-        summary.apply(event)
-    is_driver = call.token.role == "driver"
-    if not is_driver:
-        asked = (seen_by(call.token, request) for request in status.approvals)
-        shown = tuple(request for request in asked if isinstance(request, e.ApprovalRequested))
-        # A message is redacted of the project's secrets only when it is delivered.
-        messages = tuple(replace(message, text="") for message in status.messages)
-        status = replace(status, workspace="", approvals=shown, messages=messages)
-    return Overview(
-        session,
-        status.phase,
-        one_line(summary.title, 200),
-        status.parent or None,
-        is_driver and call.server.may_drive(status),
-        status.spent.steps,
-        list(status.subagents),
-        status,
-    )
+def _has_words(row: Row, words: list[str]) -> bool:
+    folder = (row.repo or row.workspace).rpartition("/")[2]
+    text = f"{row.name or ''} {row.id} {row.prompt} {row.status} {folder}".casefold()
+    return all(word in text for word in words)
 
 
 class After(Struct):
@@ -115,7 +91,7 @@ async def stream_events(call: ApiCall, query: After) -> Response:
     """
     resumed = _resumed_at(call)
     after = query.after if resumed is None else resumed
-    return call.server.streams.open(call.token, call.session, after, "events")
+    return call.server.streams.open(call.token, call.session, after, "events", await call.visible())
 
 
 class LogPaging(Struct):
@@ -128,7 +104,7 @@ class LogPaging(Struct):
 async def read_log(call: ApiCall, query: LogPaging) -> list[e.Event]:
     """A page of events. An empty one is the end."""
     after, limit = query.after, query.limit
-    if query.branch:
+    if query.branch or call.token.role != "driver":
         ranges = await call.client.branch_ranges(call.session)
         if not (parts := [part for part in ranges if part[-1] > after]):
             return []
@@ -161,21 +137,31 @@ async def _transcript(call: ApiCall, until: int) -> Transcript:
 @route("GET", "/v1/sessions/{id}/transcript")
 async def read_transcript(call: ApiCall, query: Before) -> Transcript:
     """A page of the transcript, counted from its end."""
+    if query.until and not (await call.visible())(query.until):
+        raise Refusal(404, f"Event {query.until} is not on the present branch.")
     return await _transcript(call, query.until)
 
 
+class Viewing(Struct):
+    once: bool = False
+
+
 @route("GET", "/v1/sessions/{id}/view", media="text/event-stream")
-async def stream_view(call: ApiCall) -> Response:
+async def stream_view(call: ApiCall, query: Viewing) -> Response:
     """A `snapshot` of the transcript's last page, and then the `items` of each event.
 
-    With Last-Event-ID there is no snapshot. Messages named `delta` have no id.
+    With Last-Event-ID there is no snapshot. Messages named `delta` have no id, and begin with the
+    live text so far. With `once`, the answer ends when it has caught up.
     """
-    streams = call.server.streams
-    if (after := _resumed_at(call)) is not None:
-        return streams.open(call.token, call.session, after, "items")
-    last = await _transcript(call, 0)
-    first = frame(last, name="snapshot", seq=last.seq)
-    return streams.open(call.token, call.session, last.seq, "items", first)
+    streams, first = call.server.streams, b": open\n\n"
+    if (after := _resumed_at(call)) is None:
+        last = await _transcript(call, 0)
+        after, first = last.seq, frame(last, name="snapshot", seq=last.seq)
+    visible = await call.visible()
+    if query.once:
+        rest = await streams.catch_up(call.token, call.session, after, visible)
+        return Response(first + rest, media_type="text/event-stream")
+    return streams.open(call.token, call.session, after, "items", visible, first)
 
 
 class Step(Struct):
@@ -188,12 +174,14 @@ class Step(Struct):
 
 @route("GET", "/v1/sessions/{id}/steps")
 async def list_steps(call: ApiCall, query: After) -> list[Step]:
-    """The tokens and cost of each model reply, on all branches."""
-    return [
-        Step(x.seq, x.usage.input, x.usage.cache_read, x.usage.output, x.cost)
-        async for x in call.client.all_events(call.session, query.after)
-        if isinstance(x, e.AssistantMessage) and not x.interrupted
-    ]
+    """The tokens and cost of each model reply, on all branches. A fork has only its own."""
+    steps: list[Step] = []
+    async for x in call.client.all_events(call.session, query.after):
+        if isinstance(x, e.AssistantMessage) and not x.interrupted:
+            steps.append(Step(x.seq, x.usage.input, x.usage.cache_read, x.usage.output, x.cost))
+        elif isinstance(x, e.Forked) and not x.imported:
+            steps.clear()
+    return steps
 
 
 @route("GET", "/v1/sessions/{id}/stats")
@@ -204,21 +192,15 @@ async def get_stats(call: ApiCall) -> Stats:
 
 @route("GET", "/v1/sessions/{id}/branches")
 async def list_branches(call: ApiCall) -> list[Branch]:
-    """The tree that rewinds have made, with the prompts on each branch."""
-    tree = await call.client.branches(call.session)
-    return [replace(b, prompts=[(n, one_line(text, 200)) for n, text in b.prompts]) for b in tree]
+    """The tree that rewinds have made, with the prompts on each branch.
 
-
-class Diff(Struct):
-    patch: str
-    warnings: list[str]
-
-
-@route("GET", "/v1/sessions/{id}/diff", driver=True)
-async def get_diff(call: ApiCall) -> Diff:
-    """The session's own changes as a patch. If it shows a secret's mark, no program applies it."""
-    patch = await call.client.diff(call.session)
-    return Diff(patch.data.decode(errors="backslashreplace"), patch.warnings)
+    A spectator gets only the prompts of the present one.
+    """
+    visible = await call.visible()
+    return [
+        replace(b, prompts=[(seq, one_line(text, 200)) for seq, text in b.prompts if visible(seq)])
+        for b in await call.client.branches(call.session)
+    ]
 
 
 class At(Struct):
@@ -229,7 +211,8 @@ class At(Struct):
 async def get_output(call: ApiCall, query: At) -> str:
     """All the output of a call or a job, by the `seq` of its result."""
     # No route takes a blob's digest, since the same store holds files that are not redacted.
-    if (output := await call.client.output(call.session, query.seq)) is None:
+    is_visible = (await call.visible())(query.seq)
+    if not is_visible or (output := await call.client.output(call.session, query.seq)) is None:
         raise Refusal(404, f"Event {query.seq} has no output.")
     return output
 
@@ -252,4 +235,15 @@ class Kind(Struct):
 @route("GET", "/v1/sessions/{id}/names/{kind}", public=False, driver=True)
 async def list_names(call: ApiCall, query: Kind) -> dict[str, str]:
     """What a client can offer for completion."""
-    return await call.client.names(call.session, query.kind)
+    return await names_for(call, call.session, query.kind)
+
+
+async def names_for(call: ApiCall, session: str, kind: Names) -> dict[str, str]:
+    """Of models, only those that the server allows."""
+    names = await call.client.names(session, kind)
+    for model in list(names) if kind == "models" else ():
+        try:
+            call.server.ceiling.check_change({"model.name": model})
+        except RedeaError:
+            del names[model]
+    return names

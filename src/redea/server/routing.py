@@ -31,8 +31,9 @@ from redea.service.manager import Start
 from redea.session import events as e
 from redea.session.events import SessionStarted
 from redea.session.messages import Json
-from redea.text import one_line
 from redea.views.status import Row, Status
+
+_SEARCHED = 2000  # characters of a session's first prompt
 
 
 class ServerState:
@@ -51,13 +52,22 @@ class ServerState:
         """Every session. The list is cached, so that making it takes a twentieth of the time."""
         if (began := time.monotonic()) >= self._rows_until:
             rows = await self.client.sessions(subagents=True)
-            self._rows = [replace(row, prompt=one_line(row.prompt, 200)) for row in rows]
+            self._rows = [replace(row, prompt=row.prompt[:_SEARCHED]) for row in rows]
             self._rows_until = began + 20 * (time.monotonic() - began)
         return self._rows
 
     def may_drive(self, status: Status) -> bool:
         """Whether a session is one that this server's clients may change, and not only watch."""
         return not status.parent and (status.remote or status.workspace == self.ceiling.workspace)
+
+    async def check_authority(self, status: Status, session: str) -> None:
+        """Refuse a session with wider settings than ours, unless we will run it and lower them."""
+        client = self.client
+        recorded = await client.recorded_settings(session)
+        if session in client.owned_sessions or not (status.remote or await client.owner(session)):
+            self.ceiling.lowering(recorded)
+        else:
+            self.ceiling.check_session(recorded)
 
     def forget_rows(self) -> None:
         self._rows_until = 0.0
@@ -112,6 +122,13 @@ class ApiCall:
     @property
     def session(self) -> str:
         return str(self.request.path_params["id"])
+
+    async def visible(self) -> Callable[[int], bool]:
+        """Tells by its `seq` whether the caller may see an event: a spectator, no rewound one."""
+        if self.token.role == "driver":
+            return lambda seq: True
+        present = await self.client.branch_ranges(self.session)
+        return lambda seq: seq >= present[-1].start or any(seq in part for part in present)
 
 
 Handler = Callable[..., Awaitable[Any]]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,6 +18,7 @@ from redea.server.errors import Refusal
 from redea.server.tokens import Token, TokenStore
 from redea.service.interactive import InteractiveClient
 from redea.session.events import Event
+from redea.views.live import ends_live_text
 from redea.views.spectating import for_spectator
 from redea.views.transcript import items
 
@@ -51,6 +52,12 @@ def seen_by(token: Token, event: Event) -> Event:
     return event if token.role == "driver" else for_spectator(event)
 
 
+def _shows(token: Token, visible: Callable[[int], bool], item: Event | Delta) -> bool:
+    if isinstance(item, Delta):
+        return token.role == "driver" or item.kind in ("text", "status", "output")
+    return visible(item.seq)
+
+
 @dataclass(eq=False)
 class _Client:
     token: Token
@@ -71,26 +78,43 @@ class Streams:
         self._frames: dict[tuple[int, str, Form], tuple[object, bytes]] = {}
 
     def open(
-        self, token: Token, session: str, after: int, form: Form, first: bytes = b": open\n\n"
+        self,
+        token: Token,
+        session: str,
+        after: int,
+        form: Form,
+        visible: Callable[[int], bool],
+        first: bytes = b": open\n\n",
     ) -> Response:
+        """A stream of the `visible` events after this `seq`, and of live text."""
         if self._open[token.id] >= _PER_TOKEN:
             raise Refusal(429, f"This token has {_PER_TOKEN:,} streams open. Close some.")
-        frames = self._follow(token, session, after, form, first)
+        frames = self._follow(token, self._client.watch(session, after), form, visible, first)
         return _Stream(lambda receive, send: self._serve(token, frames, receive, send))
 
+    async def catch_up(
+        self, token: Token, session: str, after: int, visible: Callable[[int], bool]
+    ) -> bytes:
+        """What a stream of items would send at once, for a client that cannot hold one open."""
+        events = [event async for event in self._client.all_events(session, after)]
+        news: list[Event | Delta] = [*events, *self._client.live_text(session)]
+        return b"".join(self._frame(x, token, "items") for x in news if _shows(token, visible, x))
+
     async def _follow(
-        self, token: Token, session: str, after: int, form: Form, first: bytes
+        self,
+        token: Token,
+        watched: AsyncGenerator[Event | Delta],
+        form: Form,
+        visible: Callable[[int], bool],
+        first: bytes,
     ) -> AsyncIterator[bytes]:
         yield first
-        async with contextlib.aclosing(self._client.watch(session, after)) as watched:
+        async with contextlib.aclosing(watched):
             async for item in watched:
-                if isinstance(item, Delta):
-                    if token.role == "driver" or item.kind in ("text", "status", "output"):
-                        yield self._frame(item, token, form)
-                    continue
-                yield self._frame(item, token, form)
-                if item.seq % 64 == 0:  # catching up must not keep runs waiting
-                    await asyncio.sleep(0)
+                if _shows(token, visible, item):
+                    yield self._frame(item, token, form)
+                if not isinstance(item, Delta) and item.seq % 64 == 0:
+                    await asyncio.sleep(0)  # catching up must not keep runs waiting
 
     def _frame(self, item: Event | Delta, token: Token, form: Form) -> bytes:
         key = id(item), token.role, form
@@ -101,7 +125,8 @@ class Streams:
         elif form == "events":
             made = frame(seen_by(token, item), seq=item.seq)
         else:
-            shown = {"kind": item.kind, "items": list(items(seen_by(token, item)))}
+            entries = list(items(seen_by(token, item)))
+            shown = {"kind": item.kind, "items": entries, "ends_live_text": ends_live_text(item)}
             made = frame(shown, name="items", seq=item.seq)
         if len(self._frames) >= _REMEMBERED:
             self._frames.clear()

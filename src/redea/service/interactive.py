@@ -22,6 +22,7 @@ from redea.config.paths import Paths
 from redea.config.saving import save_setting
 from redea.config.servers import declared_servers
 from redea.engine.controls import check_control, check_revocation, grants_of
+from redea.engine.history.review import picture_of, review_of
 from redea.engine.log import Folded
 from redea.engine.services import Services
 from redea.errors import RedeaError
@@ -45,6 +46,7 @@ from redea.settings.declare import Settings
 from redea.settings.layers import Layer
 from redea.text import one_line, table
 from redea.views.merges import MergeReport, MergeRequest
+from redea.views.review import Review
 from redea.views.rewinds import draw
 from redea.views.status import Row, Status, status_of
 
@@ -185,6 +187,18 @@ class InteractiveClient(LocalClient):
         services, workspace = self.services, self._workspace((await self._folded(session)).state)
         return save_setting(services.paths, services.environ, workspace, key, text, project=project)
 
+    def live_text(self, session: str) -> list[Delta]:
+        """The live text with which `watch` would begin."""
+        return self._manager.watchers.live_text(session)
+
+    async def review(self, session: str, path: str | None = None) -> Review:
+        """The session's own changes, file by file. With `path`, that file at any size."""
+        await self._record_copy(session)
+        return await review_of(self.services, session, path)
+
+    async def picture(self, session: str, path: str, *, before: bool) -> bytes:
+        return await picture_of(self.services, session, path, before=before)
+
     async def image_data(self, images: Sequence[Image]) -> list[bytes | None]:
         """The bytes of each image, or None for one that is no longer stored."""
         return [await self._store.blob(image.blob) for image in images]
@@ -202,7 +216,9 @@ class InteractiveClient(LocalClient):
         return (await self._scheduler(session)).settings((await self._folded(session)).state)
 
     def _draft_settings(self, layers: Sequence[Layer]) -> Settings:
-        settings = self._manager.settings(State(), [*self._manager.options.layers, *layers])
+        options, services = self._manager.options, self.services
+        place = services.paths, services.environ, self._own_workspace()
+        settings = options.configuration(*place, State(), [*options.layers, *layers]).settings
         catalog.resolve(settings[MODEL] or "", settings, self.services.environ)
         check_attempts(settings, self.services.paths, self.services.environ)
         return settings

@@ -398,12 +398,16 @@ class LocalClient:
         self, session: str, *, redacted: bool = True, include: Collection[str] = ()
     ) -> Patch:
         """The session's own changes as a patch."""
+        await self._record_copy(session)
+        return await patch_of(self.services, session, redacted=redacted, include=include)
+
+    async def _record_copy(self, session: str) -> None:
+        """Record what a person has changed in the session's copy, if it has one."""
         state = (await self._folded(session)).state
         if (state.copy_of or state.is_attempt) and not await self.owner(session):
             await copies.record_changes(
                 self.services, session, await self._stored_settings(session)
             )
-        return await patch_of(self.services, session, redacted=redacted, include=include)
 
     async def exact_text(self, session: str, ended: e.RunEnded) -> str:
         """A run's text. If that is a workflow's answer, it has its secrets and not their marks."""

@@ -4,11 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
-from msgspec.structs import replace
-
 from redea.inference.contract import Delta
 from redea.journal.contract import Store, StoreError, events
-from redea.session.events import AssistantMessage, Event, RequestFailed, SideRequest
+from redea.session.events import Event
+from redea.views.live import LiveText
 
 _BACKLOG = 2000  # items; a watcher that falls further behind reads its events from the store
 _RETRY_AFTER = 0.5  # seconds
@@ -24,15 +23,13 @@ class _Broadcast:
     """The `Observer` of a session's log."""
 
     def __init__(
-        self, queues: dict[str, set[_Queue]], replies: dict[str, list[Delta]], session: str
+        self, queues: dict[str, set[_Queue]], live: dict[str, LiveText], session: str
     ) -> None:
-        self._queues, self._replies, self._session = queues, replies, session
+        self._queues, self._live, self._session = queues, live, session
 
     def event(self, event: Event | Delta) -> None:
-        if isinstance(event, AssistantMessage | RequestFailed | SideRequest):
-            self._replies.pop(self._session, None)
-        elif isinstance(event, Delta) and event.kind == "text":
-            self._replies.setdefault(self._session, []).append(event)
+        if isinstance(event, Delta) or self._session in self._live:
+            self._live.setdefault(self._session, LiveText()).add(event)
         for queue in self._queues.get(self._session, ()):
             queue.items.append(event)
             queue.ready.set()
@@ -47,12 +44,16 @@ class Watchers:
     def __init__(self, store: Store, is_owned_here: Callable[[str], bool]) -> None:
         self._store, self._is_owned_here = store, is_owned_here
         self._queues: dict[str, set[_Queue]] = {}
-        self._replies: dict[str, list[Delta]] = {}  # the text so far of each reply under way
+        self._live: dict[str, LiveText] = {}
         self._pollers: dict[str, asyncio.Task[None]] = {}
         self._released = asyncio.Event()
 
     def observer(self, session: str) -> _Broadcast:
-        return _Broadcast(self._queues, self._replies, session)
+        return _Broadcast(self._queues, self._live, session)
+
+    def live_text(self, session: str) -> list[Delta]:
+        """The live text so far that no event has replaced, in one piece for each kind and call."""
+        return list(self._live[session].deltas()) if session in self._live else []
 
     async def announce(self, session: str, head: int) -> None:
         """Tell the watchers that another process has written up to this event.
@@ -64,7 +65,7 @@ class Watchers:
 
     def released(self, session: str) -> None:
         """Note that this process has let go of a session, which another may now write."""
-        self._replies.pop(session, None)
+        self._live.pop(session, None)
         self._released.set()  # wakes the pollers that wait now, and no later ones
         self._released.clear()
 
@@ -73,12 +74,11 @@ class Watchers:
     ) -> AsyncGenerator[Event | Delta]:
         """Yield each event after this `seq`, and live text.
 
-        If a reply is under way in this process, its text so far comes first, as one piece.
+        If a reply or a command is under way in this process, its `live_text` comes first.
         It ends once the future `until` gives the last `seq` to yield. Without that it never ends.
         """
         queue = _Queue()
-        if pieces := self._replies.get(session):
-            queue.items.append(replace(pieces[0], text="".join(x.text for x in pieces)))
+        queue.items.extend(self.live_text(session))
         self._queues.setdefault(session, set()).add(queue)
         if until:
             until.add_done_callback(lambda _: queue.ready.set())

@@ -105,9 +105,22 @@ class Revoke(_Base, frozen=True, tag="revoke"):
     rule: str
 
 
+class Rename(_Base, frozen=True, tag="rename"):
+    name: str
+
+
 WorkControl = Background | ControlJob | ControlSubagent
 Decision = Approve | Deny | Settle
 UserCommand = Compact | Shell | Slash  # work that a person asks for directly, between steps
 Command = (
-    Prompt | Interrupt | Decision | Set | Resume | UserCommand | WorkControl | Withdraw | Revoke
+    Prompt
+    | Interrupt
+    | Decision
+    | Set
+    | Resume
+    | UserCommand
+    | WorkControl
+    | Withdraw
+    | Revoke
+    | Rename
 )

@@ -89,6 +89,7 @@ class End(Struct, frozen=True):
     wake_at: float | None = None
     shutdown: bool = False
     cause: Cause | None = None
+    advice: str = ""  # the part of `text` that only helps on a command line
 
     @property
     def is_environment_fault(self) -> bool:

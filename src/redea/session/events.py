@@ -182,6 +182,7 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
     changed_checks: Plain[tuple[str, ...]] = ()
     cause: Plain[Cause | None] = None
     size: Plain[Size | None] = None  # of a task's whole change so far
+    advice: Plain[str] = ""  # the part of `text` that only helps on a command line
 
 
 class Configured(Base, frozen=True, tag="configured"):
@@ -366,6 +367,7 @@ class ApprovalDecided(Base, frozen=True, tag="approval_decided"):
     scope: Grant[Scope] = "once"
     reason: Plain[str] = ""  # for a denial; or the answer to a question
     rules: Grant[tuple[str, ...]] = ()
+    summary: Plain[str] = ""  # the request's
 
 
 class HeldSettled(Base, frozen=True, tag="held_settled"):
@@ -758,6 +760,14 @@ class Rewound(Base, frozen=True, tag="rewound"):
     # Files that others have changed since `to`, from the workspace.
     unseen: Plain[tuple[str, ...]] = ()
     copy_of: Grant[str] = ""  # which, like the workspace, a rewind does not change
+    only: Plain[tuple[str, ...]] = ()  # if any, no other file went back
+
+
+class Renamed(Base, frozen=True, tag="renamed"):
+    """The session has this name in lists from now on, whatever is rewound."""
+
+    name: Plain[str]
+    actor: Plain[str]
 
 
 class Forked(Base, frozen=True, tag="forked"):
@@ -852,6 +862,7 @@ Event = (
     | GitChanged
     | RecordingFailed
     | Rewound
+    | Renamed
     | Forked
     | Erased
     | Damaged

@@ -36,7 +36,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 26
+VERSION = 27
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}

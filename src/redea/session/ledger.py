@@ -50,6 +50,8 @@ class Ledger(Struct):
     spent: Spent = field(default_factory=Spent)
     finished_calls: int = 0
     messages: dict[str, int] = field(default_factory=dict)  # each one's `seq`, by its command's id
+    name: str = ""  # as a person gave it
+    source: str = ""  # the session that this is a fork of
     started: dict[str, e.ToolStarted] = field(default_factory=dict)  # with no result yet
     unknown: dict[int, e.ToolStarted] = field(default_factory=dict)  # by `seq`
     children: dict[str, tuple[int, float]] = field(default_factory=dict)  # steps and cost
@@ -188,6 +190,8 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             ledger.has_been_set_up |= event.passed
         case e.Forked():
             _apply_fork(ledger, event)
+        case e.Renamed():
+            ledger.name = event.name
         case e.MergeStarted():
             ledger.unfinished_merge = event
         case e.Merged() if event.branch:
@@ -240,7 +244,8 @@ def _apply_fork(ledger: Ledger, event: e.Forked) -> None:
         spent = ledger.spent
         spent.steps, spent.cost = max(spent.steps, 0), max(spent.cost, 0.0)
     else:  # what was spent stays on the source's account
-        ledger.spent = Spent()
+        ledger.spent, ledger.name = Spent(), ""
+    ledger.source = "" if event.imported else event.source
     ledger.unfinished_changes = ledger.unfinished_merge = ledger.last_merge = None
     ledger.copied_at, ledger.branches, ledger.setup, ledger.stopped = 0, {}, None, {}
     if event.copy_of or event.is_attempt or event.parent_session:  # recording starts afresh
@@ -292,5 +297,6 @@ def follows_idleness(event: e.Event) -> bool:
         | e.CompactionUndone
         | e.Erased
         | e.Rewound
+        | e.Renamed
         | e.Forked,
     )

@@ -43,11 +43,13 @@ def _limit(state: State, ledger: Ledger, limit: str, flag: str) -> End:
         f"a {call_state.call.name} call that has not run" for call_state in state.open_calls
     ]
     remaining += [f"unknown outcome of {call.summary}" for call in ledger.unknown.values()]
+    advice = f" Resume with a larger {flag} to go on."
     return End(
         "limit",
-        f"The session reached its limit of {limit}. Resume with a larger {flag} to go on.\n"
+        f"The session reached its limit of {limit}.{advice}\n"
         f"Finished: {'; '.join(finished)}.\n"
         f"Open: {'; '.join([*remaining, 'the final answer'])}.",
+        advice=advice,
     )
 
 

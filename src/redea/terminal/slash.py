@@ -15,6 +15,7 @@ from typing import cast
 from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
 from redea.service.client import Names, Report, envelope, slash_command, split_slash
+from redea.service.prompts import built_in_prompt
 from redea.session.commands import Revoke, Shell
 from redea.session.events import UserMessage
 from redea.settings.layers import Typed
@@ -27,16 +28,6 @@ from redea.views.rewinds import RewindRequest, describe_rewind
 from redea.views.stats import stats_rows
 from redea.views.status import MODES
 
-_REVIEW = (
-    "Review {}. Change nothing. Read enough of the surrounding code to be sure of each point. "
-    "Report real defects, the worst first, each with its file and line and the input that shows "
-    "it. If you find none, say so."
-)
-_INIT = (
-    "Study this project and write AGENTS.md, or improve the one that is there. Say how to build, "
-    "test and lint it, how it is laid out, and which conventions a newcomer would get wrong. "
-    "Try the commands that you list, and keep it to one page."
-)
 _KEYS = {
     "enter": "Send. During a run, steer it",
     "tab": "Complete. During a run, queue the message for afterwards",
@@ -160,11 +151,11 @@ async def _goal(terminal: Terminal, goal: str) -> None:
 
 
 async def _review(terminal: Terminal, what: str) -> None:
-    await terminal.prompt(_REVIEW.format(what or "the uncommitted changes"))
+    await terminal.prompt(built_in_prompt("review", what))
 
 
 async def _init(terminal: Terminal, extra: str) -> None:
-    await terminal.prompt(f"{_INIT} {extra}".strip())
+    await terminal.prompt(built_in_prompt("init", extra))
 
 
 async def _report(topic: Report, terminal: Terminal, _: str) -> None:

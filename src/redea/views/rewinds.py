@@ -56,6 +56,7 @@ class RewindRequest(Struct, frozen=True):
     restore_uncertain: bool = False
     include: Collection[str] = ()  # paths that go back although `Preview.left` would list them
     git: bool = False  # whether HEAD, the refs, the stash and the index go back too
+    only: tuple[str, ...] = ()  # if any, these files go back and nothing else does
 
 
 class Preview(Struct):

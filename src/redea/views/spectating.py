@@ -19,7 +19,7 @@ _SHOWN = {
     *("model", "mode", "backend", "workflow", "usage", "rules", "approvers", "relay", "events"),
     *("reused", "repeated", "verified", "unknown", "outcome", "status", "stop", "scope", "effect"),
     *("what", "method", "hook", "verdict", "by", "authorship", "command_output", "changed_checks"),
-    *("cause", "size", "branch"),
+    *("cause", "size", "branch", "advice"),
 }
 _SCREENED = {"blocks", "facts", "ruling"}
 # Hidden fields that become None. Others become the empty value of their type.
@@ -33,6 +33,8 @@ def for_spectator(event: e.Event) -> e.Event:
     elif isinstance(event, e.ToolResult | e.Learned):
         facts = tuple(fact for fact in event.facts if isinstance(fact, Planned | Backgrounded))
         event = msgspec.structs.replace(event, facts=facts)
+    elif isinstance(event, e.Rewound):  # its text may quote the calls that were taken back
+        event = msgspec.structs.replace(event, text="")
     shown: e.Event = msgspec.convert(_screened(msgspec.to_builtins(event)), type(event))
     return shown
 

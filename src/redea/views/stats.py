@@ -245,14 +245,36 @@ def has_poor_cache(stats: Stats) -> bool:
     return bool(stats.warning) and (avoidable >= _FEW_AVOIDABLE_MISSES or stats.steps >= _FEW_STEPS)
 
 
+class Figures(Struct, frozen=True):
+    """What a session has used, in the words that every screen shows."""
+
+    cost: str  # with its subagents'
+    subagent_cost: str  # empty if it has had none
+    context: str
+    cache_hits: str  # of its own requests
+
+
+def figures(spent: Spent, tokens: int, window: int) -> Figures:
+    return Figures(
+        _total_cost(spent.cost, unpriced=spent.unpriced),
+        dollars(spent.subagent_cost) if spent.subagent_cost else "",
+        f"{tokens:,} of {window:,}",
+        f"{round(spent.cache_hit_rate, 4):.0%}",
+    )
+
+
+def _total_cost(cost: float, *, unpriced: bool) -> str:
+    if not unpriced:
+        return dollars(cost)
+    return f"at least {dollars(cost)}" if cost else "unknown"
+
+
 def stats_rows(stats: Stats) -> list[list[str]]:
     """What was spent, as the rows of a table."""
     work = [count(stats.total_steps, "step"), count(stats.calls, "call")]
     work += [count(stats.retries, "failed request"), count(stats.compactions, "compaction")]
-    cost = dollars(stats.total_cost)
-    if stats.cost is None:
-        known = f"at least {cost}" if stats.total_cost else "unknown"
-        cost = f"{known}: set model.price"
+    cost = _total_cost(stats.total_cost, unpriced=stats.cost is None)
+    cost += ": set model.price" * (stats.cost is None)
     share = f"{count(stats.subagent_steps, 'step')} and {dollars(stats.subagent_cost)} of that"
     cache = f"{stats.cache_read_tokens:,} tokens read, {stats.cache_write_tokens:,} written"
     return [

@@ -23,6 +23,7 @@ from redea.session.state import State
 from redea.session.summary import Summary
 from redea.settings.declare import Settings
 from redea.views.attempts import AttemptRow, attempt_rows
+from redea.views.live import Activity, activity
 
 # Clients offer planning as a mode, beside the three of the setting.
 MODES = {
@@ -101,6 +102,10 @@ class Status(Struct, frozen=True):
     approvals: tuple[e.ApprovalRequested, ...] = ()
     goes_on: bool = False  # although requests are open
     unknown: dict[int, str] = {}  # calls whose outcome nobody knows, by the `seq` of their start
+    name: str = ""  # as a person gave it
+    source: str = ""  # the session that this is a fork of
+    activity: Activity | None = None
+    file_changes: int = 0  # grows whenever files have changed
 
     @property
     def named_mode(self) -> str:
@@ -188,6 +193,10 @@ def status_of(
         approvals=tuple(state.approvals.values()),
         goes_on=bool(state.approvals) and not state.is_held_up,
         unknown={seq: started.summary for seq, started in ledger.unknown.items()},
+        name=ledger.name,
+        source=ledger.source,
+        activity=activity(state, ledger) if busy else None,
+        file_changes=ledger.file_change_count,
     )
 
 
@@ -224,6 +233,9 @@ class Row(Struct):
     repo: str | None = None  # for a task of the fleet
     isolated: bool = False  # it works in its own copy of `workspace`
     batch: str | None = None
+    name: str | None = None  # as a person gave it
+    source: str | None = None  # the session that this is a fork of
+    prompt_rewound: bool = False  # the prompt is not on the present branch
 
 
 def put_off_status(ended: e.RunEnded) -> str:
@@ -254,4 +266,7 @@ def row(summary: Summary) -> Row:
         repo or None,
         summary.is_isolated,
         summary.batch or None,
+        summary.name or None,
+        summary.source or None,
+        bool(summary.prompt) and not summary.opening(summary.seq),
     )

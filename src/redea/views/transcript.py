@@ -7,11 +7,12 @@ as entries, for a client that does its own layout. Each client decides what a to
 from collections.abc import Iterator
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import replace
 
 from redea.diff import unified
 from redea.session import events as e
-from redea.session.changes import Planned
+from redea.session.changes import Planned, Todo
 from redea.session.events import ToolResult
 from redea.session.messages import Call, Reasoning, arguments_of
 from redea.text import abridged, count, duration, one_line
@@ -186,6 +187,8 @@ def remarks(event: e.Event) -> Iterator[Line]:
             yield Line("quiet", f"This session works in its own copy of {event.copy_of}.")
         case e.FilesChanged(by="rewind" | "merge"):
             yield Line("quiet", f"The {event.by} changed {count(len(event.changes), 'path')}.")
+        case e.Rewound() if event.only:
+            yield Line("warning", f"{event.actor} took back {', '.join(event.only)}.")
         case e.Rewound():
             what = "" if event.conversation else " the files"
             yield Line("warning", f"{event.actor} rewound{what} to event {event.to}.")
@@ -271,6 +274,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
         "port",
         "end",
         "rewound",
+        "forked",
     ]
     text: str = ""
     call: str = ""
@@ -279,7 +283,10 @@ class Item(Struct, frozen=True, omit_defaults=True):
     detail: str = ""  # a call's input
     diff: bool = False  # the detail is a diff
     more: bool = False  # the text was cut, and the whole output is kept
-    parent: int | None = None  # where to go back to, to take back a message
+    parent: int | None = None  # where to go back to, to take back a message or a rewind
+    pictures: int = 0
+    todos: tuple[Todo, ...] = ()
+    only: tuple[str, ...] = ()  # the files that a rewind took back, if it left the others
 
 
 def items(event: e.Event) -> Iterator[Item]:
@@ -287,8 +294,8 @@ def items(event: e.Event) -> Iterator[Item]:
     seq = event.seq
     match event:
         case e.UserMessage():
-            text = event.text + "\n[image]" * len(event.images)
-            yield Item(seq, "user", text, name=event.actor, parent=event.parent)
+            item = Item(seq, "user", event.text, name=event.actor, parent=event.parent)
+            yield replace(item, pictures=len(event.images))
         case e.AssistantMessage():
             yield from _reply(event)
         case e.Proposed():
@@ -296,26 +303,47 @@ def items(event: e.Event) -> Iterator[Item]:
         case e.ToolStarted():
             yield Item(seq, "started", event.summary, event.call, event.name)
         case e.ToolResult():
-            more = event.output is not None
-            yield Item(seq, "result", event.text, event.call, event.name, event.status, more=more)
+            item = Item(seq, "result", event.text, event.call, event.name, event.status)
+            todos = next((fact.items for fact in event.facts if isinstance(fact, Planned)), ())
+            yield replace(item, more=bool(event.output), pictures=len(event.images), todos=todos)
         case e.FilesChanged() if event.ours and event.unignored:
-            yield Item(seq, "files", "\n".join(change.path for change in event.unignored[:200]))
+            paths = [change.path for change in event.unignored if change.is_of_a_file]
+            paths = paths or [change.path for change in event.unignored]
+            yield Item(seq, "files", "\n".join(abridged(paths, 20)))
         case e.ApprovalRequested():
             if event.relay or not event.call:  # otherwise the call's own entry says it
-                yield Item(seq, "note", f"Request {seq}: {event.summary}", status="quiet")
+                yield Item(seq, "note", f"Asked for approval: {event.summary}", status="quiet")
+        case e.ApprovalDecided() if event.summary:
+            yield Item(seq, "note", _decision(event), status="quiet")
         case e.JobEnded():
             text = f"Job {event.job} {event.ending}."
             yield Item(seq, "note", text, status="quiet", more=event.output is not None)
         case e.Listening():
             yield Item(seq, "port", str(event.port), detail=event.address)
         case e.RunEnded():
-            text = "" if event.outcome == "done" else event.text
+            text = "" if event.outcome == "done" else event.text.replace(event.advice, "")
             yield Item(seq, "end", text, status=event.outcome)
-        case e.Rewound(conversation=True):
-            yield Item(seq, "rewound", f"{event.actor} rewound to event {event.to}.")
+        case e.Rewound():
+            what = "both" if event.files else "conversation"
+            what = what if event.conversation else "files"
+            text = next(remarks(event)).text
+            yield Item(seq, "rewound", text, status=what, parent=seq - 1, only=event.only)
+        case e.Forked(imported=False):
+            yield Item(seq, "forked", next(remarks(event)).text, name=event.source)
         case _:
             for line in remarks(event):
                 yield Item(seq, "note", line.text, status=line.tone)
+
+
+def _decision(event: e.ApprovalDecided) -> str:
+    summary = one_line(event.summary, 100)
+    if not event.approved:
+        return f"{event.actor} denied: {summary}{event.reason and f' ({event.reason})'}"
+    if event.reason:
+        return f"{event.actor} answered: {event.reason}"
+    span = "for good" if event.scope == "always" else "in this session"
+    grant = f", and allowed {', '.join(event.rules)} {span}" if event.rules else ""
+    return f"{event.actor} approved: {summary}{grant}"
 
 
 def _reply(event: e.AssistantMessage) -> Iterator[Item]:
@@ -335,7 +363,7 @@ def _call(seq: int, call: Call) -> Item:
     match call.name, arguments_of(call):
         case "todo", {"items": list(todos)}:
             done = sum(isinstance(todo, dict) and todo.get("status") == "done" for todo in todos)
-            text, detail, diff = f"{done} of {len(todos)} done", call.arguments, False
+            text, detail, diff = f"{done} of {len(todos)} done", "", False
         case "edit", {"edits": [_, *_] as edits} if all(isinstance(x, dict) for x in edits):
             hunks = (_diff(str(edit.get("old", "")), str(edit.get("new", ""))) for edit in edits)
             detail, diff = "\n@@\n".join(hunks), True
@@ -345,10 +373,15 @@ def _call(seq: int, call: Call) -> Item:
             detail, diff = _diff("", new), True
         case ("bash", {"command": str(detail)}) | ("task", {"prompt": str(detail)}):
             diff = False
-        case _:
-            detail, diff = call.arguments, False
+        case _, arguments:
+            rows = (f"{name}: {_plain(value)}" for name, value in arguments.items())
+            detail, diff = "\n".join(rows) or call.arguments, False
     detail = detail if len(detail) <= _DETAIL else f"{detail[:_DETAIL]}\n…"
     return Item(seq, "call", text, call.id, call.name, detail=detail, diff=diff)
+
+
+def _plain(value: object) -> str:
+    return value if isinstance(value, str) else json.encode(value).decode()
 
 
 def _diff(old: str, new: str) -> str:

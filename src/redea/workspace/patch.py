@@ -33,13 +33,12 @@ async def patch(
     file. The format has no empty folders, and no modes beyond whether a file is executable. Ignored
     files are left out. With a `converter`, contents have the form and the ids that git gives them.
     """
-    shown = (change for change in net(changes) if not change.ignored)
-    files = net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in shown)
+    files = file_changes(changes)
     notes = [_note(b"Left out, as it was not kept", c.path) for c in files if not restorable(c)]
     files = list(filter(restorable, files))
-    renames = _renames(files)
-    parts = [_rename(old, new) for new, old in renames.items()]
-    renamed = {*renames, *renames.values()}
+    moved = renames(files)
+    parts = [_rename(old, new) for new, old in moved.items()]
+    renamed = {*moved, *moved.values()}
     for change in (
         half for whole in files if whole.path not in renamed for half in _split_kind_change(whole)
     ):
@@ -52,6 +51,12 @@ async def patch(
         if redacted:
             notes.append(_note(b"Redacted, so it cannot be applied", change.path))
     return b"".join([*notes, *parts])
+
+
+def file_changes(changes: Iterable[Change]) -> list[Change]:
+    """Return the changes as git sees them: no folders, no ignored files, and its own modes."""
+    shown = (change for change in net(changes) if not change.ignored)
+    return net(Change(c.path, _as_file(c.before), _as_file(c.after)) for c in shown)
 
 
 def _as_file(version: Version | None) -> Version | None:
@@ -74,7 +79,7 @@ def _quoted_name(side: bytes, path: str) -> bytes:
     return b'"%s"' % _NEEDS_QUOTING.sub(lambda match: b"\\%03o" % ord(match[0]), name)
 
 
-def _renames(files: list[Change]) -> dict[str, str]:
+def renames(files: list[Change]) -> dict[str, str]:
     """Map new paths to old, for files that moved unchanged and do not swap with a folder."""
     paths = {change.path for change in files}
     folders = {above for path in paths for above in parents(path)}

@@ -18,6 +18,7 @@ from redea.views.git import net
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, has_bytes, is_folder
+from redea.workspace.paths import parents
 
 EVERYTHING = (".",)
 EARLIEST = 3  # the last event before the first prompt, and so the furthest that one can go back
@@ -53,6 +54,13 @@ class Since:
 
     def includes(self, path: str) -> bool:
         return f"{path}/".startswith(self._include)
+
+    def narrow_to(self, paths: Collection[str]) -> None:
+        """Forget the changes to all but these files and the folders above them."""
+        wanted = {*paths, *(folder for path in paths for folder in parents(path))}
+        self.own = {path: c for path, c in self.own.items() if path in wanted}
+        self.doubtful = {path: c for path, c in self.doubtful.items() if path in wanted}
+        self.inferred = {seen for seen in self.inferred if seen[0] in wanted}
 
     def doubtful_files(self, *, ignored: bool = True) -> list[str]:
         """The files that doubtful changes have left different."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from redea.checkouts import checkout_of
 from redea.engine.history.changes import claimed_by_others, in_copy, included, manifest_at, since
 from redea.engine.history.secrets import redactor_for_logs
-from redea.engine.log import load
+from redea.engine.log import Folded, load
 from redea.engine.services import Services
 from redea.journal.contract import Store
 from redea.sandbox.settings import ADD_DIRS
@@ -36,18 +36,16 @@ class Patch(Struct, frozen=True):
     is_redacted: bool  # it shows marks, and so it cannot be applied
 
 
-async def patch_of(
-    services: Services, session: str, *, redacted: bool, include: Collection[str] = ()
-) -> Patch:
-    """The session's own changes as a patch for `git apply`."""
-    store = services.store
-    folded = await load(store, session)
+async def own_changes(
+    store: Store, session: str, folded: Folded, include: Collection[str] = ()
+) -> tuple[list[Change], list[str]]:
+    """The session's own changes to files that git does not ignore, and warnings about them."""
     state, ledger = folded.state, folded.ledger
     if state.copy_of or state.parent_session:
         happened = await in_copy(store, session, ledger, ledger.copied_at * state.is_attempt)
     else:
         happened = await since(store, session, 0, included(ledger, include))
-    changes, workspace = happened.net_changes(), Path(state.folder)
+    changes = happened.net_changes()
     warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
     if ignored := ", ".join(abridged(topmost(c.path for c in changes if c.ignored), 20)):
         warnings.append(f"Not in the patch, as git ignores them: {ignored}.")
@@ -65,6 +63,17 @@ async def patch_of(
     ]
     mixed = sorted(happened.interleaved & {change.path for change in changes})
     warnings += [f"The patch of {path} also holds someone else's changes." for path in mixed]
+    return changes, warnings
+
+
+async def patch_of(
+    services: Services, session: str, *, redacted: bool, include: Collection[str] = ()
+) -> Patch:
+    """The session's own changes as a patch for `git apply`."""
+    store = services.store
+    folded = await load(store, session)
+    state, ledger, workspace = folded.state, folded.ledger, Path(folded.state.folder)
+    changes, warnings = await own_changes(store, session, folded, include)
     kept = list(filter(restorable, changes))
     warnings += [
         f"Not in the patch: {c.path}, which was too large or was erased."

@@ -66,7 +66,11 @@ async def plan_rewind(
     doubts = dict.fromkeys(happened.uncertain, "it may have been changed after a crash")
     doubts |= {p: f"session {other} ran a command at the same time" for p, other in claimed.items()}
     doubts = {p: f"uncertain: {why}" for p, why in doubts.items() if not request.restore_uncertain}
-    await plan_git(recording.git, happened, request, doubts, found)
+    if request.only:
+        found.irreversible = []
+        happened.narrow_to(request.only)
+    else:
+        await plan_git(recording.git, happened, request, doubts, found)
     if request.files:
         await _plan_files(store, recording, request, happened, doubts, found)
     found.uncertain = [path for path, why in found.conflicts.items() if why == doubts.get(path)]
@@ -195,6 +199,7 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
     unseen = tuple(sorted(happened.by_others))
     what = request.conversation, request.files
     event = e.Rewound(found.to, *what, workspace, text, request.actor, unseen, before.copy_of)
+    event = replace(event, only=request.only)
     if request.conversation:
         await log.commit()
         log.record_rewind(await state_at(store, log.session, log.ledger, found.to), event)

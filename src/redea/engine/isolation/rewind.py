@@ -29,7 +29,7 @@ async def rewind_with_merges(
     """
     ledger = log.ledger
     latest = max((x.seq for x in (ledger.last_merge, ledger.unfinished_merge) if x), default=0)
-    if not (request.files and latest > request.to):
+    if request.only or not (request.files and latest > request.to):
         return await rewind_own(preview)
     own, undo_to = await rewind_own(True), ledger.seq
     then = await merge_at(services, log, request.to) or e.Merged(0, "")

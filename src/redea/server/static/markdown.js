@@ -4,18 +4,26 @@ import { h } from "./dom.js";
 import MarkdownIt from "./markdown-it.js";
 
 const parser = new MarkdownIt({ html: false, breaks: true, maxNesting: 20 });
-const TAGS = new Set("p ul ol li blockquote strong em s table thead tbody tr th td h1 h2 h3 h4 h5 h6".split(" "));
+const TAGS = new Set(
+  "p ul ol li blockquote strong em s table thead tbody tr th td h1 h2 h3 h4 h5 h6".split(" "),
+);
 const LONGEST = 200_000;
 
 function link(address, ...children) {
   if (!/^https?:\/\//i.test(address)) return h("span", null, children);
-  return h("a", { href: address, title: address, target: "_blank", rel: "noopener noreferrer" }, children);
+  return h(
+    "a",
+    { href: address, title: address, target: "_blank", rel: "noopener noreferrer" },
+    children,
+  );
 }
 
 function opened(token) {
   if (token.tag === "a") return link(token.attrGet("href"));
   if (token.hidden || !TAGS.has(token.tag)) return h("span");
-  return h(token.tag.replace(/^h[12]$/, "h3"), { start: token.tag === "ol" && token.attrGet("start") });
+  return h(token.tag.replace(/^h[12]$/, "h3"), {
+    start: token.tag === "ol" && token.attrGet("start"),
+  });
 }
 
 function leaf(token) {

@@ -1,65 +1,103 @@
 // What a session needs from a person: approvals, answers, and verdicts on unknown outcomes.
 
-import { button, diff, h } from "./dom.js";
+import { button, field, note } from "./controls.js";
+import { diff } from "./diff.js";
+import { h } from "./dom.js";
 import { markdown } from "./markdown.js";
 
-function field(label, onEnter) {
-  const onkeydown = (event) => event.key === "Enter" && !event.isComposing && onEnter();
-  return h("input", { "aria-label": label, placeholder: label, onkeydown });
-}
+const DEAF_TIME = 500;
 
 const quoted = (text) => text.split("`").map((part, n) => (n % 2 ? h("code", null, part) : part));
 
-function question(request, send) {
-  const answer = (text) => send({ kind: "approve", request: request.seq, answer: text });
-  const typed = field("Your answer", () => submit.click());
-  const submit = button("Answer", () => (typed.value.trim() ? answer(typed.value) : typed.focus()), { style: "primary" });
+/** A box that scrolls, with a button that is there for as long as anything is below the fold. */
+function scroller(...children) {
+  const content = h("div", null, children);
+  const mark = () => {
+    more.hidden = box.scrollHeight - box.scrollTop - box.clientHeight < 2;
+  };
+  const box = h(
+    "div.scroller",
+    { tabindex: 0, role: "group", "aria-label": "What is asked", onscroll: mark },
+    content,
+  );
+  const more = button("More below ↓", () => box.scrollBy(0, box.clientHeight * 0.8), {
+    style: "more",
+    hidden: true,
+  });
+  const observer = new ResizeObserver(mark);
+  for (const element of [box, content]) observer.observe(element);
+  return h("div.scrolling", null, box, more);
+}
+
+function question({ request }, decide) {
+  const choice = (answer) =>
+    button(answer, () => decide("approve", { answer }), { style: "drives" });
   return [
     h("h2", null, "A question"),
-    markdown(request.preview),
-    h("div.actions.drives", null, request.choices.map((choice) => button(choice, () => answer(choice)))),
-    h("div.actions.drives", null, typed, submit, button("Decline", () => send({ kind: "deny", request: request.seq }))),
+    scroller(markdown(request.preview)),
+    h(
+      "fieldset.actions",
+      null,
+      request.choices.map(choice),
+      button("Decline", () => decide("deny"), { style: "quiet.stops" }),
+    ),
   ];
 }
 
-function approval(request, send) {
-  const approve = (scope) => send({ kind: "approve", request: request.seq, scope });
-  const reason = field("Reason to deny (optional)", () => deny.click());
-  const deny = button("Deny", () => send({ kind: "deny", request: request.seq, reason: reason.value }));
-  const isDiff = ["edit", "write", "apply_patch", "patch"].includes(request.name);
-  const repeats = !request.preview || request.summary.endsWith(request.preview);
+function subject({ name, summary, preview }, lines) {
+  if (summary.endsWith(preview)) return h("pre", null, summary);
+  const title = h("p.summary", { "data-repeats": name === "bash" }, summary);
+  if (lines.some(({ kind }) => kind !== "meta")) return [title, diff(lines)];
+  return [title, name === "director" ? markdown(preview) : h("pre", null, preview)];
+}
+
+function approval({ request, lines, refusal }, decide) {
+  const reason = field("Reason to deny", () => deny.click(), { class: "stops" });
+  const deny = button("Deny", () => decide("deny", { reason: reason.value }), { style: "stops" });
+  const approve = (label, scope, style) =>
+    !refusal && button(label, () => decide("approve", { scope }), { style });
+  const rules = request.rules.join(", ");
   return [
     h("h2", null, "Needs approval"),
-    h("pre.subject", null, request.summary),
-    !repeats && (isDiff ? diff(request.preview) : h("pre", null, request.preview)),
-    h("p.note", null, quoted(request.reason), request.approvers.length > 0 && ` Only ${request.approvers.join(" or ")} may approve.`),
+    scroller(note(quoted(request.reason)), subject(request, lines)),
+    refusal && note(refusal, "warning"),
     h(
-      "div.actions.drives",
+      "fieldset.actions",
       null,
-      button("Approve", () => approve("once"), { style: "primary" }),
-      request.rules.length > 0 && button(`Allow ${request.rules.join(", ")} in this session`, () => approve("session")),
+      approve("Approve", "once", "primary.drives"),
+      deny,
+      reason,
+      rules && approve(`Allow ${rules} in this session`, "session", "drives"),
     ),
-    h("div.actions.drives", null, reason, deny),
   ];
 }
 
-/** One at a time. It is deaf at first, so that a tap meant for the last one cannot approve it. */
-export function requestCard(request, send) {
-  if (!request) return null;
-  const card = h("fieldset", { disabled: true }, (request.name === "ask" ? question : approval)(request, send));
-  setTimeout(() => (card.disabled = false), 500);
-  return h("section.request", { "aria-label": "Request" }, card);
+/** Its answers are off at first, so that a tap meant for the last request cannot approve this. */
+export function requestCard(session, shown) {
+  const decide = (kind, fields) => session.send({ kind, request: shown.request.seq, ...fields });
+  const content = (shown.request.name === "ask" ? question : approval)(shown, decide);
+  const card = h("section.request", { "aria-label": "Request" }, content);
+  const answers = card.querySelector("fieldset");
+  answers.disabled = true;
+  setTimeout(() => answers.removeAttribute("disabled"), DEAF_TIME);
+  return card;
 }
 
-export function unknownCards(unknown, send) {
-  const settle = (seq, happened) => send({ kind: "settle", started: Number(seq), happened });
+export function unknownCards(session, unknown) {
+  const settle = (seq, happened) => () =>
+    session.send({ kind: "settle", started: Number(seq), happened });
   return Object.entries(unknown).map(([seq, summary]) =>
     h(
-      "details.request",
+      "details.unknown",
       null,
       h("summary", null, `Outcome unknown: ${summary}`),
-      h("p.note", null, "It was cut short, and has not been run again."),
-      h("div.actions.drives", null, button("It happened", () => settle(seq, true)), button("It did not", () => settle(seq, false))),
+      note("It was cut short, and has not been run again."),
+      h(
+        "div.actions.drives",
+        null,
+        button("It happened", settle(seq, true)),
+        button("It did not", settle(seq, false)),
+      ),
     ),
   );
 }
