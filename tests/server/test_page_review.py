@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.browser import PHONE, audit, enter, look, press, tab_to
+from tests.support.browser import PHONE, audit, enter, go_to, look, press, tab_to
 from tests.support.cli import bash, call, say, until
 from tests.support.repositories import git, new_repository
 
@@ -103,13 +103,14 @@ def test_changes_are_reviewed_commented_on_taken_back_and_downloaded(serve, rede
     press(page, "Take back año.sql")
     expect(page.get_by_role("alert")).to_contain_text("someone else has changed it")
     assert redea.read("año.sql") == "mine\n"
-    page.get_by_label("Changed files").get_by_text("package-lock.json").click()
-    expect(file("package-lock.json").locator(".added")).to_have_count(6000)
     expect(page.locator(".bar .badge")).to_have_text("done")
-    page.locator(".review-footer .primary").press("Enter")
+    page.get_by_role("button", name="Send comments").press("Enter")
     expect(page.locator(".reply").last).to_have_text("Noted.")
     said = redea.events("user_message")[-1]["text"]
     assert said.endswith("src/app.py, line 6:\n> return -(-total // size)\nUse math.ceil.")
+    go_to(page, "Changes")
+    page.get_by_label("Changed files").get_by_text("package-lock.json").click()
+    expect(page.locator('[aria-label="package-lock.json"] .added')).to_have_count(6000)
 
 
 def test_a_rewinds_preview_is_true_and_spectators_see_only_what_is_left(serve, redea, visit):
