@@ -1,13 +1,17 @@
 """Conversations: turns, deps, usage, approvers, keys and history."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import pytest
 
 import redea as lib
 from redea import testing
-from tests.support.cli import call, say
+from redea.journal.contract import StoreError
+from redea.journal.sqlite import SqliteStore
+from tests.support.cli import call, say, until
 from tests.support.gateway import Gateway, error
 
 PRICED = {"model.price": {"input": 1, "output": 2}}
@@ -98,7 +102,7 @@ async def test_a_named_person_decides_and_the_turn_goes_on(chat, redea):
         assert await session.send("Hello?", id="b") == waiting
         with pytest.raises(lib.RedeaError, match="Only rui"):
             await session.decide(True, by="ana")
-        for wrong in ({"approve": "false"}, {"by": " "}, {"request": "9"}):
+        for wrong in ({"approve": "false"}, {"approve": request}, {"by": " "}, {"request": "9"}):
             with pytest.raises(lib.UsageError, match=next(iter(wrong))):
                 await session.decide(**{"approve": True} | wrong)
         await session.decide(True, request=request, by="rui")
@@ -107,6 +111,7 @@ async def test_a_named_person_decides_and_the_turn_goes_on(chat, redea):
         events = [event async for event in session.events()]
     (decided,) = (event for event in events if isinstance(event, lib.ApprovalDecided))
     assert (decided.actor, decided.request, [*deps["refunds"].values()]) == ("rui", request.id, [7])
+    assert json.loads(json.dumps([*map(asdict, events)]))[-1]["outcome"] == "done"
     assert said(redea) == ["Refund it.", "Hello?"] and "Hello?" in redea.sent()
 
 
@@ -125,7 +130,7 @@ async def test_of_two_decisions_at_once_the_later_is_refused(chat, redea):
 
 def test_a_turn_survives_a_crash_at_every_write(program):
     history = [{"role": "user", "content": "Hi."}]
-    with testing.ScriptedModel(testing.call("refund", order=7), "Paid.") as model:
+    with testing.ScriptedModel(testing.call("refund", order=7), "Paid.", "Bye.") as model:
         options = {"model": model.name, "base_url": model.url, "coding_tools": False}
         for crash in testing.crashes():
             deps = {"refunds": {}}
@@ -133,7 +138,8 @@ def test_a_turn_survives_a_crash_at_every_write(program):
                 "Refund it.", tools=[refund], deps=deps, history=history, approve=True, **options
             )
             assert (result.text, len(deps["refunds"])) == ("Paid.", 1), crash
-            assert str(model.requests[-1]).count("Refund it.") == 1
+            assert crash.send("Thanks.", tools=[refund], **options).text == "Bye.", crash
+            assert [str(model.requests[-1]).count(x) for x in ("Refund it.", "Thanks.")] == [1, 1]
 
 
 async def test_a_failed_turn_is_tried_again_only_while_it_is_the_latest(chat, redea):
@@ -142,6 +148,29 @@ async def test_a_failed_turn_is_tried_again_only_while_it_is_the_latest(chat, re
         outcomes = [(await harness.send(id, session="s", id=id)).outcome for id in "aabcb"]
     assert outcomes == ["failed", "done", "failed", "done", "failed"]
     assert said(redea) == ["a", "b", "c"]
+
+
+async def test_a_message_that_a_crash_left_in_the_inbox_is_answered_after_an_interrupt(
+    chat, redea, monkeypatch
+):
+    append = SqliteStore.append
+
+    async def fail_at_start(store, lease, batch):
+        if any(record.kind == "run_started" for record in batch.records):
+            raise StoreError("A crash.")
+        await append(store, lease, batch)
+
+    async with lib.Harness(**chat([say("One.") | {"fault": {"hang": True}}])) as harness:
+        await harness.stream("First.", session="s", id="a")
+        await asyncio.to_thread(until, lambda: redea.model.requests)
+        await (await harness.open("s")).interrupt()
+        assert (await harness.send("First.", session="s", id="a")).outcome == "interrupted"
+        with monkeypatch.context() as patch, pytest.raises(lib.RedeaError, match="A crash"):
+            patch.setattr(SqliteStore, "append", fail_at_start)
+            await harness.send("Second.", session="s", id="b")
+        assert await harness.unfinished() == ["s"]
+        assert (await harness.send("Second.", session="s", id="b")).outcome == "done"
+    assert said(redea) == ["First.", "Second."]
 
 
 async def test_a_turn_outlives_its_caller_and_its_harness(chat, redea):
@@ -236,6 +265,8 @@ async def test_a_session_starts_from_a_history(program, redea, api):
             with pytest.raises(lib.UsageError, match="history"):
                 await harness.send("Go.", history=[wrong])
     assert whole[:3] == history and len(whole) == 7
+    given = redea.events("assistant_message")[0]["seq"]
+    assert "given as history" in redea("request", "s", given, status=1).stderr
     places = [redea.sent().index(message["content"]) for message in whole[:-1]]
     assert places == sorted(places) and redea.sent().count("teapot") == 1
     redea.assert_healthy()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from redea.config.loading import typed_value
 from redea.config.paths import find_paths
 from redea.config.saving import save_setting
 
@@ -52,6 +53,18 @@ def test_the_files_comments_and_layout_stay(redea, before, key, text, after):
     file = redea.write(redea.home / "config.toml", before)
     save_setting(find_paths(redea.env), redea.env, str(redea.workspace), key, text, project=False)
     assert file.read_bytes().decode() == after
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_the_files_encoding_and_line_ends_stay(redea, encoding):
+    before = "# Réglages de l'équipe, à ne pas déplacer\r\n[budget]\r\ncost = 1\r\n"
+    file = redea.write(redea.home / "config.toml", before.encode(encoding))
+    save_setting(find_paths(redea.env), redea.env, ".", "budget.steps", "5", project=False)
+    assert file.read_bytes() == f"{before}steps = 5\r\n".encode(encoding)
+
+
+def test_a_session_reads_a_value_as_the_file_does():
+    assert [typed_value(key, "42") for key in ("goal", "budget.steps")] == ["42", 42]
 
 
 def test_the_command_refuses_mistakes_and_keeps_links_and_trust(redea):

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.cli import bash, call, say, together, until
+from tests.support.cli import bash, call, say, together
 from tests.support.scripted_model import SIDE_TEXT
 from tests.support.terminal import CHOOSING, ENTER, ESC, IDLE, TAB, UP
 
@@ -13,7 +13,7 @@ def wait_for(name):
 
 def test_jobs_are_read_written_to_stopped_and_looked_at(redea, launch):
     fails = bash(f"{wait_for('go')}; echo broke-$((6*7)); exit 3", background=True)
-    reads = bash("read -r name; echo hello-$name; sleep 300", background=True)
+    reads = bash('read -r; read -r name; echo "hello-$name"; sleep 300', background=True)
     slow = bash("seq 100 130; sleep 300")
     script = [together(fails, reads), slow, say("Started."), bash("seq 9000"), say("Mended.")]
     terminal = launch(script, "--set", "context.window=20000", "Go.", ready="ctrl-b to background")
@@ -25,8 +25,18 @@ def test_jobs_are_read_written_to_stopped_and_looked_at(redea, launch):
 
     redea.write("go", "")
     terminal.expect("Job 1 ended with exit status 3", "/jobs look 1", "2 jobs")
-    terminal.send("/jobs write 2 ana")
-    until(lambda: len(redea.events("controlled")) == 2)
+    for written, line in enumerate(("", "ana"), 1):
+        terminal.send("/jobs write 2")
+        terminal.expect("A line for job 2")
+        terminal.press("mistyped")
+        terminal.expect("❯ ********")
+        terminal.press(f"\x03{line}")
+        terminal.until(lambda: "********" not in terminal.visible)
+        terminal.expect("A line for job 2", f"❯ {'*' * len(line)}".strip())
+        terminal.press(ENTER)
+        terminal.expect(*["wrote to job 2"] * written)
+    (history,) = redea.home.rglob("history")
+    assert "mistyped" not in history.read_text()
     terminal.send("/jobs kill 2")
     terminal.expect("Job 2 was stopped by the user")
     for line, answer in {
@@ -129,6 +139,8 @@ def test_requests_and_summaries_are_shown_and_every_compaction_is_undone(redea, 
     terminal.expect("which step?", CHOOSING)
     terminal.press(ENTER)
     terminal.expect("The request to anthropic/scripted", "role: user", "mark-42")
+    terminal.send("/compact undo all")
+    terminal.expect("undo all", "take the number of a compaction's event")
     terminal.send("/compact undo 1")
     terminal.expect("Event 1 is no compaction in effect")
     terminal.send("/compact undo")
@@ -160,10 +172,12 @@ def test_grants_are_taken_back_and_settings_are_saved(redea, launch):
         f"/permissions revoke {saved_rule}": f"took back the grant of {saved_rule}",
         "/set --save budget.steps=many": "Nothing was saved",
         "/set --save budget.steps=50": "Saved budget.steps",
+        "/set --save policy.deny=curl": "no longer has: rm",
     }.items():
         terminal.send(line)
         terminal.expect(line, answer)
-    assert config.read_text() == '# Mine.\npolicy.deny = ["rm"]  # never\nbudget.steps = 50\n'
+    assert config.read_text() == '# Mine.\npolicy.deny = ["curl"]  # never\nbudget.steps = 50\n'
+    terminal.until(lambda: "['curl', 'rm']" in str(redea.events("configured")))
     assert "Approved for good" not in redea("config").stdout
 
     terminal.send(f"/rewind {redea.events('run_ended')[0]['seq']}")  # to before the revocations

@@ -1,7 +1,7 @@
 """The events that a program follows, and how each is made from one of the log."""
 
-from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
 
@@ -32,7 +32,7 @@ class Event:
     kind: str
     seq: int
     time: float  # seconds since 1970
-    _stored: object = field(default=None, repr=False, compare=False)
+    _stored: ClassVar[object] = None  # set on each instance, but no field, so `asdict` omits it
 
     if not TYPE_CHECKING:  # or a misspelt field would pass a type checker
 
@@ -129,13 +129,14 @@ _CLASSES: dict[type[e.Event], type[Event]] = {
 
 def public_event(stored: e.Event) -> Event:
     kind = _CLASSES.get(type(stored), Event)
-    values: dict[str, Any] = {"_stored": stored}
+    values: dict[str, Any] = {}
     if isinstance(stored, e.AssistantMessage):
         calls = (block.understood for block in stored.blocks if isinstance(block, messages.Call))
         values["calls"] = tuple(ToolCall(c.id, c.name, messages.arguments_of(c)) for c in calls)
         values["usage"] = public_usage(stored.usage, stored.cost)
     copied = {x.name: getattr(stored, x.name) for x in fields(kind) if x.name not in values}
-    return kind(**values, **copied)
+    object.__setattr__(event := kind(**values, **copied), "_stored", stored)
+    return event
 
 
 def public_usage(usage: messages.Usage, cost: float | None) -> Usage:

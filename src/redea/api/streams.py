@@ -6,7 +6,7 @@ reply may be cut and asked for again. So the stored reply has the last word.
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from typing import Self
+from typing import Literal, Self, overload
 
 from redea.api.events import AssistantMessage, Delta, Event, public_event
 from redea.api.results import Result
@@ -60,6 +60,10 @@ class Stream:
                     yield gap + item.text
                     has_text, gap = True, ""
 
+    @overload
+    def events(self, *, deltas: Literal[False] = False) -> AsyncIterator[Event]: ...
+    @overload
+    def events(self, *, deltas: bool) -> AsyncIterator[Event | Delta]: ...
     def events(self, *, deltas: bool = False) -> AsyncIterator[Event | Delta]:
         """The turn's events, from its message on."""
         return self._events(deltas)

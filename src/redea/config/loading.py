@@ -1,5 +1,6 @@
 """Collects every setting, and merges the layers that apply in a workspace."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
@@ -295,6 +296,16 @@ def from_layers(*layers: Layer) -> Settings:
     return merge(REGISTRY, layers)[0]
 
 
+def typed_value(key: str, text: str) -> object:
+    """The likeliest reading of the text that this setting takes, or else the likeliest of all."""
+    readings = list(Typed(text).readings())
+    for value in readings:
+        with contextlib.suppress(UsageError):
+            from_layers(Layer("The change", {key: value}, "other"))
+            return value
+    return readings[0]
+
+
 def refuse_removals(settings: Settings, values: Mapping[str, Any]) -> None:
     """Raise if the values only leave entries out of a list that can only grow."""
     for key, wanted in from_layers(Layer("The change", values, "other")).values.items():
@@ -304,8 +315,8 @@ def refuse_removals(settings: Settings, values: Mapping[str, Any]) -> None:
         if kept and all(entry in settings[setting] for entry in wanted):
             listed = ", ".join(abridged([one_line(str(x), 60) for x in kept], 5))
             raise UsageError(
-                f"Nothing changed: a session can only add to `{key}`, so this stays: {listed}. "
-                "Start a new session without it. `redea config` shows which file sets it."
+                f"A session can only add to `{key}`, so in this one these stay: {listed}. "
+                "`redea config` shows what a new session gets, and from which file."
             )
 
 

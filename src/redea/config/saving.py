@@ -12,9 +12,11 @@ from redea.config import trust
 from redea.config.loading import REGISTRY, configure, from_layers
 from redea.config.paths import Paths
 from redea.errors import UsageError
-from redea.files import read_settings_file, write_settings_file
+from redea.files import decode, read_settings_file, write_settings_file
 from redea.project.root import project_folders
 from redea.settings.layers import ALIASES, Layer, Typed, entries, is_list, parse_settings
+from redea.text import abridged, one_line
+from redea.tools.files.text import Document, document_of
 
 
 def save_setting(
@@ -33,14 +35,27 @@ def save_setting(
     if project and not target.is_relative_to(os.path.realpath(folder)):
         raise UsageError(f"{path} leads out of the project, to {target}, so nothing was saved.")
     old = read_settings_file(target) or b""
-    new = _changed_file(path, old, key, text).encode()
+    document = document_of(old) or Document("\0")  # which is no valid TOML either
+    if document.encoding.guessed and not f"{key}{text}".isascii():
+        raise UsageError(f"{path} is not in UTF-8, so that could be misread. Save it as UTF-8.")
+    new = document.rewritten(_changed_file(path, document.text, key, text))
     mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
     write_settings_file(target, new, mode)
     if project:
         trust.keep_trust(paths, folder, old, new)
     if text is None:
         return [f"Removed {key} from {path}."]
-    return [f"Saved {key} in {path}.", *_why_not_in_force(paths, environ, workspace, key, path)]
+    notes = [*_dropped(key, old, new), *_why_not_in_force(paths, environ, workspace, key, path)]
+    return [f"Saved {key} in {path}.", *notes]
+
+
+def _dropped(key: str, old: bytes, new: bytes) -> list[str]:
+    """Name the entries that a list has lost, since its user may have meant to add one."""
+    was, now = (_flattened(parse_settings(decode(data))).get(key) for data in (old, new))
+    if not (isinstance(was, list) and isinstance(now, list)):
+        return []
+    lost = ", ".join(abridged([one_line(str(x), 100) for x in was if x not in now], 20))
+    return [f"That replaces its list, which no longer has: {lost}."] if lost else []
 
 
 def _project_folder(paths: Paths, workspace: str) -> str:
@@ -65,13 +80,12 @@ def _why_not_in_force(
     return [] if origin == str(path) else [f"Here, {origin} outranks it."]
 
 
-def _changed_file(path: Path, data: bytes, key: str, text: str | None) -> str:
+def _changed_file(path: Path, source: str, key: str, text: str | None) -> str:
     """The file's new text. Raises unless that is valid, and differs in this setting alone."""
     try:
-        source = data.decode("utf-8-sig")
         before = _flattened(values := parse_settings(source))
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}. Correct it first.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}. Correct it first.") from None
     others = {name: x for name, x in before.items() if not f"{name}.".startswith(f"{key}.")}
     if text is None and others == before:
         raise UsageError(f"{path} does not set `{key[:200]}`.")

@@ -50,6 +50,7 @@ from redea.session.decide import decide, safety_stop
 from redea.session.limits import out_of_time, time_left
 from redea.session.messages import Said, Text
 from redea.session.retries import put_off
+from redea.session.schedule import implied_resume
 from redea.text import duration, one_line
 from redea.views.rewinds import Preview, RewindRequest
 
@@ -377,7 +378,11 @@ class Driver:
         prompt = replace(
             prompt, text=self.runtime.secrets.redactor_for(ANY_ORIGIN).text(prompt.text)
         )
-        await self.runtime.services.store.send(self.log.session, prompt, blobs)
+        store, session = self.runtime.services.store, self.log.session
+        await store.send(session, prompt, blobs)
+        # If a crash comes before the run's start, this tells the prompt from an interrupted one.
+        if resume := implied_resume(self.log.state, prompt):
+            await store.send(session, resume, {})
 
     async def _set_up_run(self) -> None:
         runtime = self.runtime

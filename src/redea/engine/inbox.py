@@ -98,6 +98,7 @@ class Inbox:
         self._runtime, self._log, self._interrupt = runtime, runtime.log, interrupt
         self._subagents = subagents
         self._claimed: set[str] = set()  # prompts for which a run begins: too late to withdraw
+        self._controlling = asyncio.Lock()  # held while a job or a subagent is acted on
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -106,8 +107,12 @@ class Inbox:
         try:
             yield
         finally:
-            listener.cancel()
-            await asyncio.wait([listener])
+            try:
+                await self._controlling.acquire()  # its command is taken, and must not be lost
+                self._controlling.release()
+            finally:
+                listener.cancel()
+                await asyncio.wait([listener])
 
     async def _listen(self) -> None:
         seen: set[str] = set()
@@ -145,7 +150,9 @@ class Inbox:
             elif isinstance(command, Revoke):
                 revoke(self._runtime.services.paths, log, command)
             elif isinstance(command, WorkControl) and not _needs_run(command):
-                await control_work(self._runtime, self._subagents, command)
+                async with self._controlling:  # which also keeps a job's lines in order
+                    if not log.has_taken(command.id):
+                        await control_work(self._runtime, self._subagents, command)
             elif isinstance(command, Rename):
                 apply_rename(log, command)
             elif isinstance(command, Approve | Deny) and (

@@ -20,6 +20,8 @@ async def request_of(store: Store, session: str, ledger: Ledger, seq: int | None
     step = await _event(store, session, ledger, seq)
     if not isinstance(step, _Step):
         raise RedeaError(f"Event {seq} is no reply of the model. `redea log` numbers the events.")
+    if isinstance(step, e.AssistantMessage) and step.given:
+        raise RedeaError(f"Event {seq} was given as history, so no request led to it.")
     state = await state_at(store, session, ledger, step.parent or 0)
     if state.epoch is None:
         raise RedeaError(f"The log before event {seq} is damaged, so its request is lost.")

@@ -83,10 +83,12 @@ class InteractiveClient(LocalClient):
         await self._manager.release(session)
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
-        if type(command) is Set:
-            refuse_removals(await self._settings(session), command.values)
+        before = await self._settings(session) if type(command) is Set else None
         if not (session in self._drafts and await self._send_to_draft(session, command, blobs)):
             await super().send(session, command, blobs)
+        # Only now: `before` has the entries that were just saved in a file, which the run lacks.
+        if before and isinstance(command, Set):
+            refuse_removals(before, command.values)
 
     async def _send_to_draft(
         self, session: str, command: Command, blobs: Mapping[str, bytes]

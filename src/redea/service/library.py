@@ -22,6 +22,7 @@ from redea.session import events as e
 from redea.session.commands import Approve, Deny
 from redea.session.ledger import Spent
 from redea.session.messages import Json, Usage, arguments_of
+from redea.session.schedule import should_run
 from redea.session.state import State
 
 _DECISION_POLL, _DECISION_WAIT = 0.01, 5.0  # seconds
@@ -100,7 +101,9 @@ class LibraryClient(LocalClient):
         is_latest = id not in places or places[id] == max(places.values())
         if ended and not _is_pause(ended):
             can_retry = ended.outcome in ("failed", "limit") and ended.cause != "refusal"
-            resumes = is_latest and can_retry
+            # A crash can come after the message is put in the inbox, and before its run begins.
+            is_due = should_run(state, await self._inbox(session), self.services.now())
+            resumes = (is_due and id not in places) or (is_latest and can_retry)
         else:
             resumes = state.running or bool(ended and ended.shutdown)
         with contextlib.suppress(SessionOwned):

@@ -43,6 +43,11 @@ def _title(step: e.AssistantMessage | e.RequestFailed) -> str:
 
 
 async def compact(terminal: Terminal, given: str) -> None:
+    if re.fullmatch(r"(show|undo)\s+(?![1-9][0-9]{0,8}$)\S+", given):  # which is hardly a focus
+        raise UsageError(
+            "/compact show and /compact undo take the number of a compaction's event. Alone, each "
+            "acts on the latest."
+        )
     if not (shown := re.fullmatch(r"show(?:\s+([0-9]{1,9}))?", given)):
         await terminal.send(slash_command("compact", given))
         return

@@ -102,12 +102,14 @@ def _editing(terminal: Terminal) -> KeyBindings:
 def _submit(terminal: Terminal, *, queue: bool) -> None:
     """Take what was typed, as the answer to an open question or else as new input."""
     composer, question = terminal.screen.composer, terminal.screen.question
-    if not composer.text.strip():
+    is_secret = terminal.screen.is_secret
+    if not (composer.text.strip() or is_secret):
         return
-    text = valid(composer.take(remember=not question)).lstrip("\n").rstrip()
+    text = valid(composer.take(remember=not question))
+    text = text if is_secret else text.lstrip("\n").rstrip()
     if question and not question[1].done():
         question[1].set_result(text)
-    else:
+    elif not is_secret:
         terminal.spawn(handle_input(terminal, text, queue=queue))
 
 
@@ -179,7 +181,7 @@ class _Escapes:
 
     def cancel(self) -> None:
         if self._composer.text:
-            self._composer.take()
+            self._composer.take(remember=not self._terminal.screen.is_secret)
         elif self._again("ctrl-c"):
             self._terminal.quit()
         else:

@@ -15,7 +15,7 @@ from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import History
 from prompt_toolkit.layout import ConditionalContainer, Dimension, HSplit, Layout, Window
 from prompt_toolkit.layout.controls import BufferControl, UIContent, UIControl
-from prompt_toolkit.layout.processors import AfterInput
+from prompt_toolkit.layout.processors import AfterInput, ConditionalProcessor, PasswordProcessor
 from prompt_toolkit.output import ColorDepth
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.widgets import SearchToolbar
@@ -62,6 +62,7 @@ class Screen:
         self.footer: Callable[[], Text] = Text
         self.placeholder: Callable[[], str] = str
         self.question: tuple[str, asyncio.Future[str | None]] | None = None
+        self.is_secret = False  # the question's answer is masked, and is taken exactly as typed
         self._colour = not os.environ.get("NO_COLOR")
         self._output = FrameOutput()
         self._unprinted: list[str] = []
@@ -144,16 +145,17 @@ class Screen:
                 await asyncio.sleep(0.01)  # keys that wait unread, after a stall, come first
                 menu.armed = self._last_key <= since
 
-    async def ask(self, question: str) -> str | None:
+    async def ask(self, question: str, *, secret: bool = False) -> str | None:
         """Ask for a line of text. Returns None for Esc. The draft comes back afterwards."""
         async with self._turn:
             self.question = question, asyncio.get_running_loop().create_future()
             try:
                 with self._draft_aside():
+                    self.is_secret = secret
                     self.app.invalidate()
                     return await self.question[1]
             finally:
-                self.question = None
+                self.question, self.is_secret = None, False
 
     @contextlib.contextmanager
     def _draft_aside(self) -> Iterator[None]:
@@ -217,11 +219,12 @@ class Screen:
         def prefix(line: int, wraps: int) -> StyleAndTextTuples:
             return [("bold ansicyan", "  " if line or wraps else "❯ ")]
 
+        mask = ConditionalProcessor(PasswordProcessor(), Condition(lambda: self.is_secret))
         search = SearchToolbar(backward_search_prompt="  search history: ", ignore_case=True)
         self._input = Window(
             BufferControl(
                 buffer,
-                [AfterInput(hint)],
+                [mask, AfterInput(hint)],
                 search_buffer_control=search.control,
                 preview_search=True,
             ),

@@ -12,13 +12,13 @@ from difflib import get_close_matches
 from functools import partial
 from typing import cast
 
+from redea.config.loading import typed_value
 from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
 from redea.service.client import Names, Report, envelope, slash_command, split_slash
 from redea.service.prompts import built_in_prompt
 from redea.session.commands import Revoke, Shell
 from redea.session.events import UserMessage
-from redea.settings.layers import Typed
 from redea.terminal import copies, inspecting, work
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import ACCENT, cut, hung, plain
@@ -208,7 +208,7 @@ async def _set(terminal: Terminal, given: str) -> None:
     if flags:
         said = await client.save_setting(terminal.session, key, text, project="--project" in flags)
         terminal.say("\n".join(said))
-    await terminal.set({key: next(Typed(text).readings())})
+    await terminal.set({key: typed_value(key, text)})
 
 
 async def _export(terminal: Terminal, name: str) -> None:

@@ -69,8 +69,10 @@ async def jobs(terminal: Terminal, given: str) -> None:
         await terminal.send(ControlJob(job.number, "write", "", **envelope()))
     elif action != "write":
         raise UsageError(f"Use {_JOBS}.")
-    elif (line := text or await terminal.screen.ask(f"A line for job {number}")) is not None:
-        await terminal.send(ControlJob(job.number, "write", f"{line}\n", **envelope()))
+    else:
+        line = text or await terminal.screen.ask(f"A line for job {number}", secret=True)
+        if line is not None:
+            await terminal.send(ControlJob(job.number, "write", f"{line}\n", **envelope()))
 
 
 async def agents(terminal: Terminal, given: str) -> None:
