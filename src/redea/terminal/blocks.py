@@ -147,10 +147,11 @@ def banner(status: Status, width: int) -> Rows:
 def activity(status: Status, note: str, seconds: float, width: int) -> Text:
     """The line with the spinner, which says what is being waited for."""
     doing = next((todo.text for todo in status.todos if todo.status == "doing"), "")
-    label = cut(plain(one_line(note or doing or "Working", 200), ACCENT), max(width - 32, 12))
+    label = plain(one_line(note or doing or "Working", 200), ACCENT)
     clock = plain(f"  {duration(int(seconds))} · esc to interrupt", "dim")
     if status.can_background and not status.watching:
         clock += plain(" · ctrl-b to background · ctrl-o for its output", "dim")
+    label = cut(label, max(width - len(clock) - 2, 20))  # the keys matter more than its end
     return cut(plain(f"{spinner()} ", ACCENT) + label + clock, width)
 
 
