@@ -50,7 +50,7 @@ from redea.views.review import Review
 from redea.views.rewinds import draw
 from redea.views.status import Row, Status, status_of
 
-_MAX_FILE_NAMES = 50_000
+_MAX_FILE_NAMES = 200_000
 _UNLISTED = {".git", "node_modules", ".venv", "__pycache__"}
 
 

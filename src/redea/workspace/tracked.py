@@ -5,6 +5,7 @@ of its repository, followed by the object's id. It occurs only in manifests: bef
 event, a checkout or an archive, `TrackedFiles` puts its bytes in the store and makes it a "file".
 """
 
+import asyncio
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,7 @@ from redea.workspace.manifests import put_missing
 
 _FOLDER_DIGITS = 24
 _BATCH = 1000
+_BATCHES_AT_ONCE = 3  # so that git's reading, the compression and the store's writing overlap
 
 
 class TrackedFiles:
@@ -56,13 +58,23 @@ class TrackedFiles:
         ids: dict[str, list[str]] = {}
         for digest in files:
             ids.setdefault(digest[:_FOLDER_DIGITS], []).append(digest[_FOLDER_DIGITS:])
-        for folder, wanted in ids.items():
+        turn = asyncio.Semaphore(_BATCHES_AT_ONCE)
+
+        async def store(folder: str, batch: list[str]) -> None:
             objects = HeldObjects(held_folder(self._held, "").with_name(folder), self.git)
-            for start in range(0, len(wanted), _BATCH):
+            async with turn:
                 with contextlib.suppress(GitError):
-                    found = await run_in_thread(objects.read, wanted[start : start + _BATCH])
-                    files |= {folder + name: digest_of(data) for name, data in found.items()}
+                    found = await run_in_thread(objects.read, batch)
+                    files.update((folder + name, digest_of(data)) for name, data in found.items())
                     await put_missing(blobs, {files[folder + x]: found[x] for x in found})
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for folder, wanted in ids.items():
+                    for start in range(0, len(wanted), _BATCH):
+                        group.create_task(store(folder, wanted[start : start + _BATCH]))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
         return files
 
 
