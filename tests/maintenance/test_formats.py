@@ -3,6 +3,7 @@
 import gzip
 import json
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 import pytest
@@ -72,6 +73,8 @@ def test_every_kind_keeps_its_fields(name, union):
     for line in lines:
         again = json.loads(msgspec.json.encode(msgspec.json.decode(line, type=union)))
         assert json.loads(line).keys() <= again.keys()
+    kinds = {kind.__struct_config__.tag for kind in get_args(union)}
+    assert kinds == {json.loads(line)["kind"] for line in lines}
 
 
 def test_a_field_of_a_later_release_is_not_dropped_in_silence():

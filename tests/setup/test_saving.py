@@ -90,3 +90,10 @@ def test_the_command_refuses_mistakes_and_keeps_links_and_trust(redea):
     (project := redea.workspace / ".redea/config.toml").unlink()
     project.symlink_to(real)
     assert "leads out" in redea("config", "set", "--project", "mode", "auto", status=2).stderr
+
+
+def test_saves_at_the_same_time_all_stay(redea):
+    keys = ["task.depth", "task.parallel", "task.total", "budget.steps"]
+    for saving in [redea.spawn("config", "set", key, 3) for key in keys]:
+        assert saving.wait() == 0
+    assert (redea.home / "config.toml").read_text().count("= 3") == len(keys)

@@ -1,10 +1,11 @@
 """Changes one setting in the user's or the project's file, and keeps its comments and layout."""
 
 import contextlib
+import fcntl
 import os
 import re
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +35,29 @@ def save_setting(
     target = Path(os.path.realpath(path))  # a link, as to a folder of dotfiles, stays a link
     if project and not target.is_relative_to(os.path.realpath(folder)):
         raise UsageError(f"{path} leads out of the project, to {target}, so nothing was saved.")
-    old = read_settings_file(target) or b""
-    document = document_of(old) or Document("\0")  # which is no valid TOML either
-    if document.encoding.guessed and not f"{key}{text}".isascii():
-        raise UsageError(f"{path} is not in UTF-8, so that could be misread. Save it as UTF-8.")
-    new = document.rewritten(_changed_file(path, document.text, key, text))
-    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
-    write_settings_file(target, new, mode)
-    if project:
-        trust.keep_trust(paths, folder, old, new)
+    with _one_save_at_a_time(paths):
+        old = read_settings_file(target) or b""
+        document = document_of(old) or Document("\0")  # which is no valid TOML either
+        if document.encoding.guessed and not f"{key}{text}".isascii():
+            raise UsageError(f"{path} is not in UTF-8, so that could be misread. Save it as UTF-8.")
+        new = document.rewritten(_changed_file(path, document.text, key, text))
+        mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
+        write_settings_file(target, new, mode)
+        if project:
+            trust.keep_trust(paths, folder, old, new)
     if text is None:
         return [f"Removed {key} from {path}."]
     notes = [*_dropped(key, old, new), *_why_not_in_force(paths, environ, workspace, key, path)]
     return [f"Saved {key} in {path}.", *notes]
+
+
+@contextlib.contextmanager
+def _one_save_at_a_time(paths: Paths) -> Iterator[None]:
+    """Keep another process from writing a file between our reading and our writing of it."""
+    paths.cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with open(paths.cache / "saving.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _dropped(key: str, old: bytes, new: bytes) -> list[str]:
