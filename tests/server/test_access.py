@@ -50,6 +50,19 @@ def test_each_route_wants_the_right_token(serve):
     assert server.ask(f"/v1/sessions?token={server.driver}", token="").status == 401
     assert server.ask("/v1/sessions/none").status == 404
 
+    def statuses_after_rewind(seq):
+        rewind = {"seq": seq, "files": False, "preview": False}
+        assert server.ask("/v1/sessions/s/rewind", rewind).status == 200
+        tokens = spectator, server.token("spectator"), server.driver
+        return [server.ask(f"/v1/sessions/{child['id']}/log", token=one).status for one in tokens]
+
+    assert statuses_after_rewind(server.redea.results()[0]["seq"]) == [200, 200, 200]
+    assert statuses_after_rewind(server.redea.events("user_message")[0]["parent"]) == [
+        404,
+        404,
+        200,
+    ]
+
 
 def test_a_spectator_sees_no_secret_reasoning_or_file_record(serve, redea):
     redea.write(".env", f"DB_PASSWORD={SECRET}\n")

@@ -31,7 +31,7 @@ def png(colour):
 def test_changes_are_reviewed_commented_on_taken_back_and_downloaded(serve, redea, visit):
     new_repository(redea.workspace)
     before = {"src/app.py": APP, "año.sql": "-- comment\nselect 1;\n", "logo.png": png("teal")}
-    for name, content in before.items():
+    for name, content in (before | {"two\nlines.py": "# a\n"}).items():
         redea.write(name, content)
     git(redea.workspace, "add", ".")
     git(redea.workspace, "commit", "-qm", "Begin")
@@ -42,6 +42,7 @@ def test_changes_are_reviewed_commented_on_taken_back_and_downloaded(serve, rede
         call("edit", path="año.sql", old="-- comment", new="++ n"),
         bash(
             f"seq 6000 > package-lock.json; echo {logo} | base64 -d > logo.png; "
+            r"printf '# a\rb()\r\n' > two?lines.py; "
             "sed -i 's|total // size|-(-total // size)|' src/app.py"
         ),
         say("Fixed."),
@@ -67,8 +68,11 @@ def test_changes_are_reviewed_commented_on_taken_back_and_downloaded(serve, rede
         [
             *("año.sql+1 −1", "logo.pngpicture", "new/deep.txt+1 −0"),  # noqa: RUF001
             *("package-lock.json+6,000 −0", "src/app.py+1 −1"),  # noqa: RUF001
+            r"two\nlines.py+1 −1",  # noqa: RUF001
         ]
     )
+    expect(odd := page.locator(".file").last).to_contain_text("endings change from LF to CRLF")
+    expect(odd.locator(".added .code")).to_have_text(r"# a\u{d}b()")
     expect(file("año.sql").locator(".removed .code")).to_have_text("-- comment")
     expect(file("año.sql").locator(".added .code")).to_have_text("++ n")
     expect(file("logo.png").get_by_role("img")).to_have_count(2)

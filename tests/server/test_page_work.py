@@ -13,6 +13,12 @@ pytestmark = pytest.mark.system
 
 GATE = "until [ -e go ]; do sleep 0.05; done"
 NO_GRACE = ("--set", "run.grace=0")  # a provider still hangs when the server stops
+GIVE_PICTURE = """(target, [how, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], `${how}.png`, {type: "image/png"}));
+    const Kind = how === "paste" ? ClipboardEvent : DragEvent;
+    target.dispatchEvent(new Kind(how, {clipboardData: data, dataTransfer: data, bubbles: true}));
+}"""
 PRICE = ("--set", "model.price={input = 3, output = 15}")
 
 
@@ -26,16 +32,26 @@ def test_waiting_messages_live_text_and_jobs_outlast_a_reload(serve, redea, visi
     server.begin()
     page = visit(f"{server.url}/#token={server.driver}&session=s")
     expect(page.locator(".tail")).to_have_text("line 1\nline 2\nline 3")
-    enter(page, "Mind teh tests.")
+    press(page, "All output")
+    expect(page.get_by_role("dialog")).to_contain_text("line 3")
+    press(page, "Close")
+    page.route("**/commands", lambda route: route.fetch(), times=1)  # the answer is lost
+    page.get_by_label("Message", exact=True).fill("Mind teh tests.")
+    press(page, "Send")
+    expect(page.locator(".message")).to_be_visible()
     page.reload()
+    press(page, "Send")
+    expect(page.get_by_label("Message", exact=True)).to_have_value("")
+    assert len(server.get()["standing"]["messages"]) == 1
     other = visit(page.url, beside=page)
     for tab in (page, other):
         expect(tab.locator(".tail")).to_have_text("line 1\nline 2\nline 3")
         expect(tab.locator(".message")).to_contain_text("Next: Mind teh tests.")
     expect(page.locator(".activity")).to_contain_text("Running bash for n")
     audit(page, "desktop-running")
+    (box := other.get_by_label("Message", exact=True)).fill("And more.")
     press(other, "Withdraw")
-    expect(other.get_by_label("Message", exact=True)).to_have_value("Mind teh tests.")
+    expect(box).to_have_value("Mind teh tests.\nAnd more.")
     expect(page.locator(".message")).to_have_count(0)
 
     page.bring_to_front()
@@ -118,7 +134,13 @@ def test_the_message_box_and_the_figures_agree_with_the_terminal(serve, redea, v
     audit(page, "desktop-settings")
     press(page, "Apply")
     expect(page.get_by_title("Model and mode")).to_have_text("anthropic/scripted · ask")
-    page.get_by_label("Describe the task").fill("Paint this.")
+    (task := page.get_by_label("Describe the task")).fill("/compact")
+    press(page, "Start")
+    expect(page.get_by_role("alert")).to_contain_text("begins with a message")
+    for how, target in ("paste", task), ("drop", page.get_by_role("heading", level=1)):
+        target.evaluate(GIVE_PICTURE, [how, list(png("red"))])
+        press(page, f"Remove {how}.png")
+    task.fill("Paint this.")
     expect(page.get_by_role("button", name="Remove wall.png")).to_be_visible()
     audit(page, "desktop-start")
     press(page, "Start")
@@ -141,6 +163,8 @@ def test_the_message_box_and_the_figures_agree_with_the_terminal(serve, redea, v
     press(details, "Read")
     expect(page.get_by_role("dialog")).to_contain_text("Scripted summary")
     press(page, "Close")
+    press(details, "Undo")
+    expect(log).to_contain_text("Restored the history")
 
     session = page.url.rpartition("=")[2]
     assert len(redea.events("user_message", session)) == 1
@@ -210,6 +234,7 @@ def test_a_phone_shows_a_whole_approval_and_only_buttons_that_work(serve, redea,
     audit(phone, "phone-list")
     top.tap()
     expect(phone.locator(".restriction")).to_contain_text("outside this server's folder")
+    expect(phone.locator(".restriction")).to_contain_text("Once that has ended")
     expect(phone.locator(".restriction code")).to_have_text("redea resume far")
     expect(phone.get_by_role("button")).to_have_text(["Share"])
     look(phone, "phone-restricted")
@@ -257,3 +282,8 @@ def test_subagents_input_grants_and_requests_have_controls(serve, redea, visit):
     expect(page.get_by_role("alert")).to_contain_text("no command /nonsense")
     enter(page, "/help")
     expect(dialog).to_contain_text("/compact")
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="New session").click()
+    page.get_by_label("Describe the task").fill("/review")
+    press(page, "Start")
+    expect(page.locator(".user")).to_contain_text("Review the uncommitted changes.")

@@ -195,7 +195,10 @@ class ServerCeiling(Ceiling):
     def check_change(self, values: Mapping[str, Any]) -> None:
         """Raise AboveCeiling unless a client may give a session these values."""
         for key in self._narrow(from_layers(Layer("The change", values)))[1]:
-            raise AboveCeiling(f"This value of `{key}` goes beyond the server's own settings.")
+            raise AboveCeiling(
+                f"This value of `{key}` goes beyond the server's own settings. "
+                "Choose another, or ask whoever runs the server."
+            )
 
     def check_lent(self, key: str) -> None:
         """Raise AboveCeiling unless the setting, if any, that lends our user's rights is on."""

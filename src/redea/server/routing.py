@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -174,26 +175,40 @@ class Route:
         if self.method != "GET" and call.server.draining:
             raise Refusal(503, "The server is stopping. Try again when it is back.")
         if "{id}" in self.path:
-            if not await _covers(call, check_session_id(call.session)):
+            check_session_id(call.session)
+            if call.token.session and call.token.session not in await _lineage(call):
                 raise Refusal(403, f"This token is for session {call.token.session} alone.")
             if not await call.client.head(call.session):
                 raise Refusal(404, f"There is no session {call.session}.")
+            if call.token.role != "driver" and await _is_rewound_child(call):
+                raise Refusal(404, f"{call.session} is not on its parent's present branch.")
 
 
 def route(method: str, path: str, **options: Any) -> Callable[[Handler], Route]:
     return lambda handler: Route(method, path, handler, **options)
 
 
-async def _covers(call: ApiCall, session: str) -> bool:
-    """Whether the token is for this session, for one above it, or for all."""
-    seen = set()
-    while call.token.session not in (None, session):
-        seen.add(session)
-        first = await call.client.read(session, 0, 1)
-        session = first[0].parent_session if first and isinstance(first[0], SessionStarted) else ""
-        if not session or session in seen:
-            return False
-    return True
+async def _lineage(call: ApiCall) -> list[str]:
+    """The call's session and those above it, as far as the one that its token is for."""
+    found = [call.session]
+    while found[-1] != call.token.session:
+        first = await call.client.read(found[-1], 0, 1)
+        parent = first[0].parent_session if first and isinstance(first[0], SessionStarted) else ""
+        if not parent or parent in found:
+            break
+        found.append(parent)
+    return found
+
+
+async def _is_rewound_child(call: ApiCall) -> bool:
+    """Whether a rewind took back the step that began this session, or one above it."""
+    for child, parent in pairwise(await _lineage(call)):
+        if len(await call.client.branch_ranges(parent)) > 1:
+            status = await call.client.status(parent)
+            named = (one.id for one in status.subagents if one.name)
+            if child not in (*named, *(one.id for one in status.attempts)):
+                return True
+    return False
 
 
 async def _arguments(request: Request, types: dict[str, Any]) -> dict[str, Any]:

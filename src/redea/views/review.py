@@ -82,6 +82,9 @@ def compare(path: str, old: bytes | None, new: bytes | None, room: int | None) -
         for hunk in hunks(left, right, _CONTEXT)
         for line in _numbered([hunk.header, *(mark + text for mark, text in hunk.lines)])
     ]
+    was, now = _line_endings(left), _line_endings(right)
+    if was and now and was != now:  # the lines look the same either way
+        found.note = f"Its line endings change from {was} to {now}."
     found.added = sum(line.kind == "added" for line in lines)
     found.removed = sum(line.kind == "removed" for line in lines)
     if _is_generated(path, after or before):
@@ -126,6 +129,11 @@ def _split(data: bytes) -> list[str]:
     """Lines with their endings. Only a line feed ends one, as in git."""
     text = data.decode(encoding_of(data) or "utf-8", errors="backslashreplace")
     return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def _line_endings(lines: Sequence[str]) -> str:
+    kinds = {"CRLF" if line.endswith("\r\n") else "LF" for line in lines if line.endswith("\n")}
+    return "a mix of LF and CRLF" if len(kinds) > 1 else "".join(kinds)
 
 
 def _has_long_line(lines: Sequence[DiffLine]) -> bool:

@@ -142,7 +142,9 @@ def remarks(event: e.Event) -> Iterator[Line]:
         case e.Epoch() if event.reason == "start":
             yield Line("quiet", f"{event.model} · {event.mode} mode · sandbox {event.backend}")
         case e.Epoch():
-            yield Line("quiet", f"Changed {event.reason}: {event.model} · {event.mode} mode")
+            now = f"{event.model} · {event.mode} mode"
+            now += f" · sandbox {event.backend}" * ("sandbox" in event.reason)
+            yield Line("quiet", f"Changed {event.reason}: {now}")
         case e.Submitted():
             yield Line("quiet", f"{event.actor} submitted {event.repo} at {event.commit[:12]}.")
         case e.Placed():
@@ -309,7 +311,8 @@ def items(event: e.Event) -> Iterator[Item]:
         case e.FilesChanged() if event.ours and event.unignored:
             paths = [change.path for change in event.unignored if change.is_of_a_file]
             paths = paths or [change.path for change in event.unignored]
-            yield Item(seq, "files", "\n".join(abridged(paths, 20)))
+            names = (path.replace("\n", "\\n") for path in abridged(paths, 20))
+            yield Item(seq, "files", "\n".join(names))
         case e.ApprovalRequested():
             if event.relay or not event.call:  # otherwise the call's own entry says it
                 yield Item(seq, "note", f"Asked for approval: {event.summary}", status="quiet")

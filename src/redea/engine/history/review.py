@@ -71,7 +71,7 @@ async def _diff(
     def redact_and_compare() -> FileDiff:
         old, new = shown = [data and _redacted(redactor, data) for data in exact]
         found = compare(path, old, new, room)
-        notes = _mode_note(before, after), _HAS_SECRETS * (shown != exact)
+        notes = found.note, _mode_note(before, after), _HAS_SECRETS * (shown != exact)
         found.note = " ".join(filter(None, notes))
         return found
 

@@ -28,5 +28,5 @@ class NoneBackend(Backend):
     def caveat(self, layout: Layout, gaps: Sequence[str]) -> str:
         return (
             "There is no sandbox: commands can read and change whatever you can, and reach any "
-            "host. Use --sandbox native to confine them."
+            "host. To confine them, start redea with --sandbox native."
         )

@@ -8,7 +8,7 @@ import { fork, rewindDialog } from "./rewind.js";
 import { modeOf, nameDialog } from "./settings.js";
 import { permissionsDialog } from "./work.js";
 
-const SLASH = /^\/([\w:.-]+)(?:\s+(.*))?$/s;
+export const SLASH = /^\/([\w:.-]+)(?:\s+(.*))?$/s;
 
 const report = (title, topic) => async (session) =>
   wideDialog(title, preformatted(await api(`${session.path}/reports/${topic}`)));

@@ -10,10 +10,10 @@ const placeOf = (path, line) =>
   line.new ? `${path}, line ${line.new}` : `${path}, removed line ${line.old}`;
 
 export class Comments {
-  id = newId(); // of the message, so that pressing again cannot send it twice
-
   constructor(session, onChange) {
     Object.assign(this, { slot: `redea-comments-${session}`, onChange });
+    // Of the message, so that sending again, even after a reload, cannot double it.
+    this.id = sessionStorage.getItem(`id-of-${this.slot}`) ?? newId();
     // By the place and the text of their line, which is also how the message introduces them.
     this.texts = new Map(JSON.parse(sessionStorage.getItem(this.slot) ?? "[]"));
   }
@@ -27,6 +27,7 @@ export class Comments {
     if (text.trim()) this.texts.set(about, text);
     else this.texts.delete(about);
     this.id = newId();
+    sessionStorage.setItem(`id-of-${this.slot}`, this.id);
     sessionStorage.setItem(this.slot, JSON.stringify([...this.texts]));
     this.onChange();
   }

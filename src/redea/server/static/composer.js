@@ -1,12 +1,24 @@
 // The box for a message. What is typed survives a failure, a reload and a look at another session.
 
 import { newId } from "./api.js";
-import { button, reporting } from "./controls.js";
+import { button, reporting, toast } from "./controls.js";
 import { fill, h } from "./dom.js";
 import { attachment } from "./pictures.js";
 
+// A file may be dropped anywhere. Left to itself, the browser would open it in place of the page.
+addEventListener("dragover", (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+});
+addEventListener("drop", (event) => {
+  const detail = [...event.dataTransfer.files];
+  if (!detail.length) return;
+  event.preventDefault();
+  const box = document.querySelector(".composer");
+  if (box?.offsetWidth) box.dispatchEvent(new CustomEvent("dropped", { detail }));
+  else toast("There is no message box here to attach that to.");
+});
+
 export class Composer {
-  id = newId(); // kept until the message changes, so that pressing again cannot send it twice
   attached = [];
   thumbnails = h("div.thumbnails");
   hint = h("p.note.hint");
@@ -21,9 +33,10 @@ export class Composer {
       placeholder: label,
       oninput: () => this.changed(),
       onkeydown: (event) => this.pressed(event),
-      onpaste: (event) => this.received(event, event.clipboardData),
-      ondrop: (event) => this.received(event, event.dataTransfer),
+      onpaste: (event) => this.pasted(event),
     });
+    // Kept until the message changes, so that sending again, even after a reload, cannot double it.
+    this.id = sessionStorage.getItem(`id-of-${this.slot}`) ?? newId();
     this.input.value = sessionStorage.getItem(this.slot) ?? "";
     const onchange = () => {
       this.attach([...chooser.files]);
@@ -43,7 +56,8 @@ export class Composer {
     this.tools = h("div.tools", null, chooser, attach);
     this.go = button("Send", () => this.send(), { style: "primary" });
     const row = h("div.row", null, this.tools, this.extra, this.go);
-    this.element = h("div.composer", null, this.thumbnails, this.input, this.hint, row);
+    const ondropped = ({ detail }) => this.attach(detail);
+    this.element = h("div.composer", { ondropped }, this.thumbnails, this.input, this.hint, row);
   }
 
   put(text) {
@@ -53,6 +67,7 @@ export class Composer {
 
   changed() {
     this.id = newId();
+    sessionStorage.setItem(`id-of-${this.slot}`, this.id);
     sessionStorage.setItem(this.slot, this.input.value);
     this.input.rows = Math.min(this.input.value.split("\n").length, 8);
     fill(this.hint, this.hintFor(this.input.value));
@@ -65,8 +80,9 @@ export class Composer {
     this.go.click();
   }
 
-  received(event, { files, types }) {
-    if (!files.length || (event.type === "paste" && types.includes("text/plain"))) return;
+  pasted(event) {
+    const { files, types } = event.clipboardData;
+    if (!files.length || types.includes("text/plain")) return;
     event.preventDefault();
     this.attach([...files]);
   }
@@ -102,7 +118,8 @@ export class Composer {
       return this.input.focus();
     }
     await this.submit({ id: this.id, text, images: sent.map(({ data }) => data), ...options });
-    if (this.input.value === text) this.input.value = "";
+    // Whatever was typed meanwhile stays, without the part that has been sent.
+    if (this.input.value.startsWith(text)) this.input.value = this.input.value.slice(text.length);
     this.showAttached(this.attached.filter((one) => !sent.includes(one)));
   }
 }

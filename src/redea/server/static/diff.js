@@ -6,7 +6,12 @@ const MARKS = { added: "+", removed: "−", same: " ", meta: " " };
 
 /** `gutter` is what stands before the line. */
 export function diffLine({ kind, spans }, gutter) {
-  const code = spans.map(([style, text]) => (style ? h(`span.${style}`, null, text) : text));
+  const code = spans.map(([style, given], place) => {
+    // A browser draws nothing for a carriage return, but it ends a comment in many languages.
+    const inner = place === spans.length - 1 ? given.replace(/\r$/, "") : given;
+    const text = inner.replaceAll("\r", "\\u{d}");
+    return style ? h(`span.${style}`, null, text) : text;
+  });
   return h(
     `div.line.${kind}`,
     null,

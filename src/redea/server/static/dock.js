@@ -34,7 +34,7 @@ export class Dock {
     this.element = h("div.dock.column", null, parts, this.composer.element);
   }
 
-  draw({ status, parent, standing, request, restriction, larger_budget }) {
+  draw({ status, parent, standing, request, restriction, owner, larger_budget }) {
     const { session, composer } = this;
     const isActive = standing.busy && ["running", "waiting", "idle"].includes(status);
     const hadFocus = this.request.contains(document.activeElement);
@@ -58,8 +58,8 @@ export class Dock {
     );
     redraw(
       this.restriction,
-      [restriction, isActive],
-      () => restriction && this.restricted(restriction, parent, isActive),
+      [restriction, isActive, owner],
+      () => restriction && this.restricted(restriction, { parent, isActive, owner }),
     );
     redraw(this.setUp, joined(standing.model, modeOf(standing)), (label) =>
       button(label, () => session.chooseSettings(), {
@@ -86,7 +86,9 @@ export class Dock {
     const { session, composer } = this;
     async function withdraw() {
       await api(`${session.path}/withdraw`, { message: id });
-      if (!composer.input.value) composer.put(text);
+      // This also gives the draft a new id, since the server would ignore the withdrawn one.
+      const typed = composer.input.value;
+      composer.put(typed && typed !== text ? `${text}\n${typed}` : text);
       composer.input.focus();
       session.refresh();
     }
@@ -122,8 +124,9 @@ export class Dock {
     return h("div.card", null, note("The run stopped at a limit."), button(label, goOn));
   }
 
-  restricted({ reason, command }, parent, isActive) {
+  restricted({ reason, command }, { parent, isActive, owner }) {
     const { session } = this;
+    const lead = owner ? "Another process has it. Once that has ended, run " : "To drive it, run ";
     return h(
       "div.restriction",
       null,
@@ -131,7 +134,7 @@ export class Dock {
         reason,
         parent && [" ", h("a", { href: linkTo({ session: parent }) }, "Go to its parent")],
       ]),
-      command && note(["To drive it, run ", h("code", null, command), " in a terminal."]),
+      command && note([lead, h("code", null, command), " in a terminal."]),
       isActive && actions(button("Interrupt", () => session.interrupt(), { style: "stops" })),
     );
   }

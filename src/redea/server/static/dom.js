@@ -1,7 +1,7 @@
 // Everything on the page is built here, from text nodes. No string is ever parsed as markup.
 
 // Controls, and the marks that reorder or hide text, which could disguise a command.
-const UNSAFE = /[^\P{Cc}\t\n\r]|[\u200b\u202a-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
+const UNSAFE = /[^\P{Cc}\t\n\r]|[\u200b\u2028-\u202e\u2066-\u2069\u{e0000}-\u{e007f}]/gu;
 
 export const safe = (text) =>
   text.replace(UNSAFE, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);

@@ -4,7 +4,7 @@ import { api } from "./api.js";
 import { button, note, reporting } from "./controls.js";
 import { counts, diff } from "./diff.js";
 import { fill, h } from "./dom.js";
-import { bytes } from "./format.js";
+import { bytes, fileName } from "./format.js";
 import { picture } from "./pictures.js";
 
 const FORMS = { picture: "picture", binary: "binary", unrecorded: "not recorded" };
@@ -32,9 +32,11 @@ async function contentOf(path, file, comments) {
     (await api(`${path}/changes?${new URLSearchParams({ path: file.path })}`)).files[0]?.lines;
   if (!lines?.length)
     return note(
-      file.renamed_from ? `Moved from ${file.renamed_from}, unchanged.` : "No line has changed.",
+      file.renamed_from
+        ? `Moved from ${fileName(file.renamed_from)}, unchanged.`
+        : "No line has changed.",
     );
-  return comments ? comments.diff(file.path, lines) : diff(lines);
+  return comments ? comments.diff(fileName(file.path), lines) : diff(lines);
 }
 
 /** `path` is the session's in the API. Without `comments`, lines cannot be commented on. */
@@ -59,7 +61,10 @@ export function fileView(path, file, { comments, control } = {}) {
   const tags = [...new Set([file.action === "changed" ? "" : file.action, file.folded])].filter(
     Boolean,
   );
-  const label = [h("span.path", null, file.path), tags.map((tag) => h("span.tag", null, tag))];
+  const label = [
+    h("span.path", null, fileName(file.path)),
+    tags.map((tag) => h("span.tag", null, tag)),
+  ];
   const toggle = button(label, () => setOpen(body.hidden), {
     style: "fold",
     "aria-expanded": "false",

@@ -12,6 +12,10 @@ export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 export const withReasons = (reasons) =>
   Object.entries(reasons).map(([path, why]) => `${path}: ${why}`);
 
+/** A path on one line. The server writes a byte that is not UTF-8 as NUL and two digits. */
+export const fileName = (path) =>
+  path.replaceAll("\0", "\\x").replace(/[\t\n\r]/g, (mark) => JSON.stringify(mark).slice(1, -1));
+
 export function duration(seconds) {
   const whole = Math.max(Math.floor(seconds), 0);
   return whole < 60 ? `${whole} s` : `${Math.floor(whole / 60)} min ${whole % 60} s`;

@@ -88,7 +88,7 @@ export async function attemptsDialog({ me, isDriver, overview, standing }) {
       { "aria-label": id },
       h("h3", null, h("a", { href: linkTo({ session: id }) }, id.split(".").at(-1))),
       actions(badge(result), merged && badge("merged")),
-      note(joined(model, change, count(steps, "step"), dollars(cost))),
+      note(joined(model, change, count(steps, "step"), cost > 0 && dollars(cost))),
       text && h("p", null, text),
       mayPick && !merged && button("Use this one", pick),
       files.map((file) => fileView(sessionPath(id), file)),

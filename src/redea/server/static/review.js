@@ -6,7 +6,7 @@ import { actions, button, download, note, preformatted, toast } from "./controls
 import { counts } from "./diff.js";
 import { fill, folded, h, redraw } from "./dom.js";
 import { fileView, sizeOf } from "./file.js";
-import { count, linkTo } from "./format.js";
+import { count, fileName, linkTo } from "./format.js";
 import { mergeDialog } from "./merging.js";
 import { takeBack } from "./rewind.js";
 
@@ -103,7 +103,7 @@ export class Review {
   }
 
   indexRow(file) {
-    const label = [h("span.path", null, file.path), sizeOf(file)];
+    const label = [h("span.path", null, fileName(file.path)), sizeOf(file)];
     return h(
       "li",
       null,
@@ -117,7 +117,7 @@ export class Review {
     const undo = button("Undo", () =>
       takeBack(this.session, paths, undo_to).then(() => fill(this.notice)),
     );
-    fill(this.notice, note(`${file.path} is as it was before this session.`), undo);
+    fill(this.notice, note(`${fileName(file.path)} is as it was before this session.`), undo);
     undo.focus();
   }
 

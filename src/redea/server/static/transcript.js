@@ -4,7 +4,7 @@ import { api } from "./api.js";
 import { Call, output } from "./calls.js";
 import { button, note } from "./controls.js";
 import { fill, folded, h } from "./dom.js";
-import { linkTo } from "./format.js";
+import { fileName, linkTo } from "./format.js";
 import { Live } from "./live.js";
 import { markdown } from "./markdown.js";
 import { picturesOf } from "./pictures.js";
@@ -35,7 +35,7 @@ const ENTRIES = {
   reply: ({ text, status }) => h("article.reply", null, markdown(text), status && note(status)),
   reasoning: ({ text }) => folded("thought", "Reasoning", () => markdown(text)),
   files({ text }, { id, isDriver }) {
-    const names = text.split("\n").join(", ");
+    const names = text.split("\n").map(fileName).join(", ");
     const href = linkTo({ session: id, view: "changes" });
     return h("p.note.changed", null, "Changed ", isDriver ? h("a", { href }, names) : names);
   },

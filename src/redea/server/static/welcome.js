@@ -1,11 +1,22 @@
 // Where a new session begins.
 
 import { api } from "./api.js";
+import { SLASH } from "./commands.js";
 import { Composer } from "./composer.js";
 import { button, note } from "./controls.js";
 import { fill, h } from "./dom.js";
 import { joined, linkTo } from "./format.js";
 import { modeOf, settingsDialog } from "./settings.js";
+
+/** The message that a text stands for. Only two commands can come before a session. */
+async function firstMessage(text) {
+  const [, command, argument = ""] = text.trim().match(SLASH) ?? [];
+  if (!(command || text.trim().startsWith("!"))) return text;
+  const isPrompt = ["init", "review"].includes(command);
+  if (!isPrompt || Object.hasOwn(await api("/names/commands"), command))
+    throw new Error("A session begins with a message. This command works after that.");
+  return api(`/prompt?${new URLSearchParams({ command, argument })}`);
+}
 
 export function welcome(me) {
   const fresh = me.new_session;
@@ -14,10 +25,9 @@ export function welcome(me) {
   let settings = {};
 
   async function start({ id, text, images }) {
-    if (text.startsWith("!"))
-      throw new Error("A session begins with a message. Commands work after that.");
+    const prompt = await firstMessage(text);
     const isolate = own.checked && !fresh.isolated ? { isolate: true } : {};
-    await api("/sessions", { id, prompt: text, images, settings: { ...settings, ...isolate } });
+    await api("/sessions", { id, prompt, images, settings: { ...settings, ...isolate } });
     location.hash = linkTo({ session: id });
   }
 

@@ -39,12 +39,13 @@ async function outputDialog(title, path, isGrowing, ...more) {
   }
 }
 
-export const runningOutput = (session) =>
-  outputDialog(
-    "Output so far",
-    `${session.path}/command/output`,
-    () => session.standing.can_background,
-  );
+export function runningOutput(session) {
+  // The route gives whichever command is running, so stop asking once another has begun.
+  const since = session.standing.activity?.since;
+  const isRunning = () =>
+    session.standing.can_background && session.standing.activity?.since === since;
+  return outputDialog("Output so far", `${session.path}/command/output`, isRunning);
+}
 
 function jobDialog(session, { number, takes_input, ending }) {
   const write = (input) => session.send({ kind: "job", job: number, action: "write", input });
@@ -105,7 +106,7 @@ export function subagentRow(session, { id, name, task, state, steps, cost }) {
       { href: linkTo({ session: id }), title: task },
       task || name || "A subagent of another branch",
     ),
-    note(joined(state, count(steps, "step"), dollars(cost))),
+    note(joined(state, count(steps, "step"), cost > 0 && dollars(cost))),
     actions(
       state === "working" && [
         quiet("Steer", steer, "drives"),
