@@ -1,4 +1,4 @@
-# A fleet on one Docker host. docs/production.md says what to change beyond that.
+# A fleet on one Docker host. docs/reference/production.md says what to change beyond that.
 #
 #   export POSTGRES_PASSWORD=$(openssl rand -hex 16) ANTHROPIC_API_KEY=...
 #   docker compose -f deploy/compose.yaml up --build --scale worker=4

@@ -1,4 +1,4 @@
-"""Writes docs/commands.md and docs/settings.md from their declarations."""
+"""Writes commands.md and settings.md in docs/reference from their declarations."""
 
 import argparse
 import re
@@ -12,7 +12,7 @@ from redea.config.loading import REGISTRY
 from redea.settings.declare import always, never
 from redea.settings.layers import choices
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 MARK = "<!-- The rest is written by scripts/reference.py. -->\n"
 
 

@@ -5,13 +5,14 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from scripts import reference
 from tests.support.box_refusing import refusing
-from tests.support.cli import REDEA, bash, say
+from tests.support.cli import REDEA, bash, call, say
 from tests.support.manual import (
     PAGES,
     ROOT,
@@ -54,6 +55,33 @@ def test_each_settings_example_is_valid(redea, name):
     redea("config")
 
 
+def test_the_tutorial_prints_what_it_shows(redea):
+    """Each block of commands runs in a shell, and the block after it quotes what it printed."""
+    fix = call("edit", path="backoff.py", old="first * 2**n", new="min(first * 2**n, limit)")
+    read = call("read", path="backoff.py")
+    scripts = {
+        "Fix backoff.py": [read, fix, say("delays() now caps each wait at the limit.")],
+        "Delete notes.txt": [bash("rm notes.txt"), say("I deleted notes.txt.")],
+        "Create a .gitignore": [call("write", path=".gitignore", content="__pycache__\n")],
+        "describe it": [read, call("write", path="README.md", content="Delays.\n")],
+    }
+    flags = redea.serve(scripts)
+    env = redea.env | {"REDEA_MODEL": flags[1], "ANTHROPIC_BASE_URL": flags[3]}
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    _install, *steps = re.findall(r"(?ms)^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", tutorial)
+    folder, statuses = redea.workspace, []
+    for commands, shown in steps:
+        done = subprocess.run(
+            ["sh", "-ec", commands], cwd=folder, env=env, input="", capture_output=True, text=True
+        )
+        printed = done.stdout + done.stderr
+        assert [line for line in shown.splitlines() if line not in printed] == [], printed
+        folder = redea.workspace / "redea-tutorial"
+        statuses.append(done.returncode)
+    assert statuses == [0, 0, 0, 0, 0, 3, 0, 4, 0]
+
+
 def test_each_shell_example_names_real_commands_and_flags():
     lines = "\n".join(blocks("sh").values()).replace("\\\n", " ")
     used = re.findall(r"(?m)^(?:uv run )?redea ([a-z]+)\b([^|>$\n]*)", lines)
@@ -77,13 +105,14 @@ def test_a_star_is_escaped_only_outside_code():
     assert reference.cell('"*" or `*.org`') == '"\\*" or `*.org`'
 
 
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    pages = [page.relative_to(index.parent) for page in PAGES if index.parent in page.parents]
+    assert [str(page) for page in pages if f"({page})" not in index.read_text()] == ["README.md"]
 
 
 def test_the_architecture_names_real_files():
-    paths = re.findall(r"`([\w/]+/[\w.]*)`", (ROOT / "docs/architecture.md").read_text())
+    paths = re.findall(r"`([\w/]+/[\w.]*)`", (ROOT / "docs/internals/architecture.md").read_text())
     assert len(paths) > 20
     assert [
         p for p in paths if not ((ROOT / p).exists() or (ROOT / "src/redea" / p).exists())

@@ -19,7 +19,7 @@ from redea.settings.declare import Settings
 from tests.support.inference import Canned, body_of, profile_of, reply_to
 
 NONE = Settings()
-MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/providers.md").read_text()
 
 
 def chosen(**values):

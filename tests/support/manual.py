@@ -8,12 +8,12 @@ from tests.support.released import FIXTURES, RELEASE
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
-PAGES += sorted((ROOT / "docs").glob("*.md"))
+PAGES += sorted((ROOT / "docs").rglob("*.md"))
 
 
 def blocks(language):
     return {
-        f"{page.stem}-{number}": code
+        f"{page.relative_to(ROOT).with_suffix('')}-{number}": code
         for page in PAGES
         for number, code in enumerate(
             re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())

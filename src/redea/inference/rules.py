@@ -1,8 +1,8 @@
 """Reads and checks the table of providers and quirks, and finds the rules that apply to a model.
 
 A rule selects models by API, provider and name pattern, and sets fields of their `Profile`. For
-each field the most specific rule wins, and a user's rule beats any bundled one. docs/models.md
-describes the format. The bundled files also have guesses, which are the weakest rules.
+each field the most specific rule wins, and a user's rule beats any bundled one. The bundled files
+also have guesses, which are the weakest rules. docs/reference/providers.md describes the format.
 """
 
 import json
