@@ -69,8 +69,8 @@ def work_tree(git_folder: str) -> str:
 def upwards(path: str) -> Iterator[str]:
     """Yield a path, then each folder above it."""
     yield path
-    while path != "/":
-        yield (path := os.path.dirname(path))
+    while path != (path := os.path.dirname(path)):
+        yield path
 
 
 def read_text(path: str) -> str:

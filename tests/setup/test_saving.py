@@ -59,7 +59,9 @@ def test_the_files_comments_and_layout_stay(redea, before, key, text, after):
 def test_the_files_encoding_and_line_ends_stay(redea, encoding):
     before = "# Réglages de l'équipe, à ne pas déplacer\r\n[budget]\r\ncost = 1\r\n"
     file = redea.write(redea.home / "config.toml", before.encode(encoding))
-    save_setting(find_paths(redea.env), redea.env, ".", "budget.steps", "5", project=False)
+    save_setting(
+        find_paths(redea.env), redea.env, str(redea.workspace), "budget.steps", "5", project=False
+    )
     assert file.read_bytes() == f"{before}steps = 5\r\n".encode(encoding)
 
 

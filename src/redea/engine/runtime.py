@@ -262,7 +262,10 @@ class Runtime:
             from_layers(change).values.get(ISOLATE.key, self.files.is_isolated)
             != self.files.is_isolated
         ):
-            raise UsageError("A session stays where it began. A fork can have its own copy.")
+            raise UsageError(
+                "`isolate` cannot change once a session has begun. To go on in a copy of the "
+                "files, use `redea fork ID --isolate`."
+            )
         for setting in PROCESS_SETTINGS:
             if setting.key in from_layers(change).values:
                 raise UsageError(
