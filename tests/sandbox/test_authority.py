@@ -8,6 +8,9 @@ import zlib
 
 import pytest
 
+from redea.engine.history.changes import Since
+from redea.session.changes import Change, Version
+from redea.session.events import FilesChanged, HeldSettled
 from tests.support import cli
 from tests.support.box_refusing import refusing
 from tests.support.cli import bash, call, say
@@ -180,6 +183,17 @@ def test_a_change_that_runs_later_waits_for_a_yes(redea, writer, path, old):
     assert redea("resume", "s").stdout == "Done.\n"
     assert redea.read(path) == "new\n" and len(redea.events("approval_requested")) == 1
     assert "+new" in redea("diff", "s").stdout
+
+
+def test_an_approved_change_is_the_sessions_though_a_scan_saw_the_job_make_it():
+    made = Change(".envrc", None, Version("file", "0" * 64, 0o644))
+    put_back, found = Change(".envrc", made.after, None), Since()
+    found.add(FilesChanged("job", (made,), "", "inferred", seq=1))
+    found.add(FilesChanged("call", (put_back,), "wait", "inferred", seq=2))
+    found.add(FilesChanged("call", (made,), "", "inferred", seq=3))
+    assert found.net_changes() == []
+    found.add(HeldSettled(1, "Approved.", seq=4))
+    assert found.net_changes() == [made] and not found.doubtful_files()
     redea.assert_healthy()
 
 

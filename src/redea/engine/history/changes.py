@@ -50,6 +50,7 @@ class Since:
         self.settings: list[Json] = []  # each that was recorded
         self.git: list[e.GitChanged] = []
         self._paths_by_call: dict[str, list[str]] = {}
+        self._latest: e.FilesChanged | None = None
         self.began = 0.0
 
     def includes(self, path: str) -> bool:
@@ -105,6 +106,9 @@ class Since:
         match event:
             case e.FilesChanged() if event.by != "adopted":
                 self._add_changes(event)
+                self._latest = event
+            case e.HeldSettled() if self._latest and self._latest.seq == event.seq - 1:
+                self._claim_released(self._latest.changes)
             case e.GitChanged():
                 self.git.append(event)
                 self.uncertain.update(
@@ -136,6 +140,18 @@ class Since:
             files = (path for path, version in self.inferred if not is_folder(version))
             made = (path for path in files if self.own[path].before is None)
             self.last_copies.update(made)
+
+    def _claim_released(self, changes: Sequence[Change]) -> None:
+        """Take approved changes for our own, even if a scan saw a job make them first.
+
+        The sandbox then put the file back, so our changes would seem to add up to nothing.
+        """
+        for change in changes:
+            doubt, own = self.doubtful.get(change.path), self.own.get(change.path)
+            if doubt and own and (doubt.before, doubt.after) == (change.before, own.before):
+                self.own[change.path] = change
+                del self.doubtful[change.path]
+                self.by_others.discard(change.path)
 
     def _add_own(self, change: Change, event: e.FilesChanged) -> None:
         earlier = self.own.get(change.path)
