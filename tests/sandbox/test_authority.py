@@ -183,6 +183,7 @@ def test_a_change_that_runs_later_waits_for_a_yes(redea, writer, path, old):
     assert redea("resume", "s").stdout == "Done.\n"
     assert redea.read(path) == "new\n" and len(redea.events("approval_requested")) == 1
     assert "+new" in redea("diff", "s").stdout
+    redea.assert_healthy()
 
 
 def test_an_approved_change_is_the_sessions_though_a_scan_saw_the_job_make_it():
@@ -194,7 +195,6 @@ def test_an_approved_change_is_the_sessions_though_a_scan_saw_the_job_make_it():
     assert found.net_changes() == []
     found.add(HeldSettled(1, "Approved.", seq=4))
     assert found.net_changes() == [made] and not found.doubtful_files()
-    redea.assert_healthy()
 
 
 @pytest.mark.parametrize("hooks", [".husky", ".husky/_"])
