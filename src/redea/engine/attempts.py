@@ -17,7 +17,7 @@ from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
 from redea.engine.fork import fork_attempt
 from redea.engine.held import asking_receiver, holding_receiver
-from redea.engine.history.changes import Since, in_copy, size_of
+from redea.engine.history.changes import size_of, work_done
 from redea.engine.idle import catch_up
 from redea.engine.log import Log, load
 from redea.engine.merging import Receiver, Work, plan_merge
@@ -25,7 +25,6 @@ from redea.engine.runtime import Runtime
 from redea.engine.workspaces import Workspace
 from redea.errors import UsageError
 from redea.inference.settings import MODEL
-from redea.journal.contract import Store
 from redea.session import events as e
 from redea.session.changes import Change
 from redea.session.settings import ATTEMPT_COUNT
@@ -88,7 +87,7 @@ class AttemptRunner:
         ended = await self._children.run(reporter, name, None, configure, leader)
         if not await self._will_go_on(ended):
             store = runtime.services.store
-            size = astuple(await size_of(store, (await _work_done(store, name)).net_changes()))
+            size = astuple(await size_of(store, (await work_done(store, name)).net_changes()))
             event = e.AttemptEnded(name, ended.outcome, ended.text, ended.changed_checks, *size)
             self._log.record(event)
             await self._log.commit()
@@ -166,10 +165,10 @@ async def pick_attempt(
 
 async def _work_of(log: Log, name: str, receiver: Receiver) -> Work:
     """The changes that lead to an attempt's files, from those of any that was merged before."""
-    work = await Work.of(name, await _work_done(receiver.store, name), receiver)
+    work = await Work.of(name, await work_done(receiver.store, name), receiver)
     if not (earlier := log.ledger.picked()):
         return work
-    old = await Work.of(earlier, await _work_done(receiver.store, earlier), receiver)
+    old = await Work.of(earlier, await work_done(receiver.store, earlier), receiver)
     left = log.ledger.merged[earlier].left if earlier in log.ledger.merged else {}
     undone = (Change(c.path, c.after, c.before) for c in old.changes if c.path not in left)
     own, work.changes = work.changes, net([*undone, *work.changes])
@@ -187,8 +186,3 @@ def _chosen_event(name: str, report: MergeReport, actor: str = "") -> e.AttemptC
         [f"{how} at this task, in a copy of the files. {changed}", *merge_for_model(report)]
     )
     return e.AttemptChosen(name, text, actor)
-
-
-async def _work_done(store: Store, name: str) -> Since:
-    ledger = (await load(store, name)).ledger
-    return await in_copy(store, name, ledger, ledger.copied_at)

@@ -21,8 +21,7 @@ from redea.engine.commits import can_travel
 from redea.engine.copies import ChildCopy
 from redea.engine.fork import fork_subagent
 from redea.engine.held import asking_receiver, holding_receiver
-from redea.engine.history.changes import in_copy
-from redea.engine.log import load
+from redea.engine.history.changes import work_done
 from redea.engine.merging import Receiver, Work, plan_merge
 from redea.engine.runtime import Runtime
 from redea.engine.workspaces import InPlace, Workspace
@@ -66,9 +65,7 @@ def unmerged_note(ledger: Ledger, stopped: e.SubagentStopped) -> str:
 
 
 async def _work_in(name: str, receiver: Receiver) -> Work:
-    ledger = (await load(receiver.store, name)).ledger
-    happened = await in_copy(receiver.store, name, ledger, ledger.copied_at)
-    return await Work.of(name, happened, receiver)
+    return await Work.of(name, await work_done(receiver.store, name), receiver)
 
 
 async def merge_stopped(

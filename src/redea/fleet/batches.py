@@ -115,15 +115,18 @@ class BatchKeeper:
 
     async def _stop_if_spent(self) -> None:
         spent, most = sum(task.cost for task in self._tasks.values()), self._limit(BATCH_COST)
-        stops = {}
-        for session in (*self._held, *self._started):
+        if spent < most:
+            return
+        text = (
+            f"The batch reached its limit of ${most:g} (${spent:.4f} spent). To go on: "
+            f"redea resume --batch {self._name} --batch-cost USD"
+        )
+        stops = {
+            session: Interrupt(text, **envelope())
+            for session in (*self._held, *self._started)
             # One that has answered costs no more, unless its check sends it on.
-            if spent >= most and not self._tasks[session].has_answered:
-                text = (
-                    f"The batch reached its limit of ${most:g} (${spent:.4f} spent). To go on: "
-                    f"redea resume --batch {self._name} --batch-cost USD"
-                )
-                stops[session] = Interrupt(text, **envelope())
+            if not self._tasks[session].has_answered
+        }
         await stop_together(self._client, stops, 0)
         for session in stops:
             await self._read(session)

@@ -79,7 +79,7 @@ class _Push:
     def __init__(self, services: Services, log: Log, folder: Path, commit: str) -> None:
         assert log.ledger.task
         self._services, self._log, self._task = services, log, log.ledger.task
-        self._folder, self._commit, self._ref = folder, commit, f"refs/heads/{self._task.branch}"
+        self._commit, self._ref = commit, f"refs/heads/{self._task.branch}"
         self._git = partial(run_git, pristine(services.environ), "-C", folder)
         self._with_login = partial(run_git, services.environ, "-C", folder)
 

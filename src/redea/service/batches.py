@@ -75,22 +75,20 @@ class Batches:
 
 async def stop_together(
     client: LocalClient, interrupts: Mapping[str, Interrupt], seconds: float
-) -> list[str]:
+) -> None:
     """Interrupt sessions so that none takes the slot that another frees.
 
-    Returns those whose owner had not taken its interrupt after `seconds`.
+    Waits up to `seconds` for each session's owner to take its interrupt.
     """
     owned = {session for session in interrupts if await client.owner(session)}
     for session in sorted(interrupts, key=owned.__contains__):
         with contextlib.suppress(UsageError):  # it has been purged
             await client.enqueue(session, interrupts[session])
-    turn, late = asyncio.Semaphore(_AT_ONCE), []
+    turn = asyncio.Semaphore(_AT_ONCE)
 
     async def apply(session: str) -> None:
         async with turn:
             with contextlib.suppress(UsageError):
-                if not await client.apply_without_run(session, interrupts[session], seconds):
-                    late.append(session)
+                await client.apply_without_run(session, interrupts[session], seconds)
 
     await asyncio.gather(*map(apply, interrupts))
-    return late

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from msgspec.structs import replace
 
 from redea.diff import edits, is_text, lines_of
-from redea.engine.log import session_rows
+from redea.engine.log import load, session_rows
 from redea.journal.contract import Store, events
 from redea.session import events as e
 from redea.session.changes import Change, Version
@@ -202,6 +202,12 @@ async def in_copy(store: Store, session: str, ledger: Ledger, after: int, until:
             break
         found.add(event)
     return found
+
+
+async def work_done(store: Store, session: str) -> Since:
+    """All that a subagent or an attempt has done in its copy."""
+    ledger = (await load(store, session)).ledger
+    return await in_copy(store, session, ledger, ledger.copied_at)
 
 
 async def size_of(store: Store, changes: Sequence[Change]) -> e.Size:
