@@ -15,7 +15,7 @@ import requests
 import redea
 from redea.errors import RedeaError
 from redea.extensions.adapter import as_tool
-from redea.extensions.calling import changed_variables, snapshot_variables
+from redea.extensions.leaks import changed_variables, snapshot_variables
 from tests.support.cli import until
 from tests.support.tool_calls import Session
 

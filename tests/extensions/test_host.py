@@ -13,8 +13,8 @@ import pytest
 
 from redea.directors.contract import ApprovalAnswer, CheckResult, FinishedCall
 from redea.errors import RedeaError, UsageError
-from redea.extensions.adapter import leaks
 from redea.extensions.host import ExtensionHost
+from redea.extensions.leaks import leaks
 from redea.session.messages import Call
 from redea.settings.declare import Settings
 from redea.tools.contract import Outcome, Refused

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from redea.tools.contract import Refused
-from redea.tools.files.patch import PATCH, HunkNotFound, parse, patched
+from redea.tools.files.patch import PATCH
+from redea.tools.files.patch_format import HunkNotFound, parse, patched
 from redea.tools.files.read import READ
 from redea.tools.files.text import document_of
 from tests.redaction.samples import named, noise

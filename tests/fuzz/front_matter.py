@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 
 from redea.project.agent_files import find_agents
+from redea.project.commands import expand, find_commands
 from redea.project.instructions import MAX_FILE_BYTES
-from redea.project.markdown import expand, find_commands, find_skills
+from redea.project.skills import find_skills
 from tests.fuzz.damage import damaged
 
 FIELDS = [

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from redea.tools.contract import Refused
-from redea.tools.files.patch import HunkNotFound, parse, patched
+from redea.tools.files.patch_format import HunkNotFound, parse, patched
 from redea.tools.files.text import Document, normalized
 from tests.fuzz.damage import damaged
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from redea.inference.connect import ThinkingModel
 from redea.inference.contract import Delta, Reply
+from redea.inference.thinking import ThinkingModel
 from redea.session.messages import Reasoning, Text, Usage
 
 

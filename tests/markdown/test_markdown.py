@@ -8,14 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from redea.project.agent_files import find_agents
+from redea.project.commands import SlashCommand, expand, find_commands
 from redea.project.instructions import FoundInstructions
-from redea.project.markdown import (
-    SlashCommand,
-    expand,
-    find_commands,
-    find_skills,
-    parse_document,
-)
+from redea.project.markdown import parse_document
+from redea.project.skills import find_skills
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from redea.config.loading import Configuration
 from redea.config.paths import Paths
 from redea.config.servers import declared_servers
 from redea.project.agent_files import find_agents
+from redea.project.commands import find_commands
 from redea.project.instructions import FoundInstructions
 from redea.project.items import Item
-from redea.project.markdown import find_commands, find_skills
 from redea.project.root import project_folders
+from redea.project.skills import find_skills
 
 _OTHER_PRODUCTS = """
     .cursorrules .cursor/rules .cursor/mcp.json .cursor/hooks.json .cursorignore .windsurfrules

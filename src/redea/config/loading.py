@@ -163,7 +163,7 @@ def _unused_keys(
             hint = "".join(f" Did you mean {x}?" for x in get_close_matches(name, known, 1))
             yield f"No provider reads {name}, so its entry in {KEY_COMMANDS.key} is unused.{hint}"
     ways = [item for item in items if item.reaches_model]
-    if ways and not settings[BASE_URL] and not catalog.has_way_in(settings, environ):
+    if ways and not settings[BASE_URL] and not catalog.can_authenticate(settings, environ):
         yield from (f"Not in force from {x.file}: {x.what} ({x.why})." for x in ways)
 
 

@@ -22,7 +22,7 @@ from redea.engine.web import web
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.policy.settings import DENY
-from redea.project.markdown import describe_skills
+from redea.project.skills import describe_skills
 from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.session.changes import digest_of
 from redea.session.events import Alert, Epoch, Notice

@@ -31,7 +31,7 @@ from redea.errors import RedeaError
 from redea.hooks.settings import HOOKS
 from redea.inference.contract import Delta
 from redea.journal.contract import Fenced, StoreError
-from redea.project.markdown import (
+from redea.project.commands import (
     SlashCommand,
     expand,
     find_commands,

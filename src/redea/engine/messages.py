@@ -8,7 +8,7 @@ from redea.engine.inbox import run_script
 from redea.engine.runtime import Runtime
 from redea.errors import RedeaError
 from redea.files import decode
-from redea.project.markdown import name_and_argument
+from redea.project.commands import name_and_argument
 from redea.sandbox.contract import FileError
 from redea.session.events import MessageChecked, Notice, UserMessage
 from redea.tools.contract import Refused

@@ -56,8 +56,8 @@ from redea.mcp import settings as mcp_settings
 from redea.policy.grammar import names_missing_tool
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, MODE, Mode, rule_texts
 from redea.project.instructions import FoundInstructions
-from redea.project.markdown import Skill, find_skills
 from redea.project.root import project_folders
+from redea.project.skills import Skill, find_skills
 from redea.sandbox import settings as sandbox_settings
 from redea.sandbox.contract import NoNetwork, Sandbox
 from redea.sandbox.hidden import HIDDEN_BY, HiddenPaths

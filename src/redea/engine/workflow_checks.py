@@ -17,7 +17,7 @@ from redea.engine.binding import fingerprints, too_large
 from redea.engine.calls import CallContext
 from redea.engine.runtime import Runtime
 from redea.extensions.flow import FlowStep
-from redea.extensions.identity import plain_values, written_in
+from redea.extensions.identity import plain_values, values_in_function
 from redea.session.events import ToolResult
 from redea.session.messages import valid
 from redea.tools.contract import Refused
@@ -125,7 +125,7 @@ class Checks:
     def _paths_given(self, step: FlowStep[Any]) -> list[tuple[str, bool]]:
         """The paths that a step may use, each with whether it is among the arguments."""
         folders = {self._absolute(""), os.getcwd()}
-        own = written_in(step.function) if step.function else ()
+        own = values_in_function(step.function) if step.function else ()
         return [
             (resolve(os.path.join(folder, name)), is_argument)
             for values, is_argument in (

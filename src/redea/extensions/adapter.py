@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from redea.extensions.declare import (
     declaration_of,
     refuse_while_loading,
 )
+from redea.extensions.leaks import is_looking_for_leaks, report_leaks
 from redea.extensions.remote import run_in_sandbox
 from redea.extensions.runners import Listener, Runner, ThreadRunner, WorkerCrashed
 from redea.extensions.settings import EXT
@@ -29,8 +30,6 @@ from redea.tools.processes import Output
 _LIBRARY_SCOPE = "functions"  # all functions that are passed to the library share one `ctx.state`
 _PLAN_TIMEOUT = 30.0
 _CHECK_FIRST = "It may have taken effect wholly, partly or not at all. Check before you repeat it."
-
-_leak_reports: list[list[str]] = []  # one for each `leaks()` block that is open
 
 
 def as_tool(function: Callable[..., Any]) -> Tool:
@@ -66,24 +65,6 @@ def returned_value(function: Callable[..., Any], text: str) -> Any:
     return text
 
 
-@contextlib.contextmanager
-def leaks() -> Iterator[list[str]]:
-    """List the variables outside `ctx.state` that tools, hooks and commands change in this block.
-
-    Such state would not resume, rewind or fork. Calls in workers are covered too.
-    """
-    _leak_reports.append(found := list[str]())
-    try:
-        yield found
-    finally:
-        _leak_reports[:] = [other for other in _leak_reports if other is not found]
-
-
-def _report_leaks(names: Iterable[str]) -> None:
-    for found in _leak_reports:
-        found += [name for name in names if name not in found]
-
-
 def make_invoke(ctx: Context, info: m.FunctionInfo, stage: m.Stage, arguments: Json) -> m.Invoke:
     return m.Invoke(
         info.kind,
@@ -97,13 +78,13 @@ def make_invoke(ctx: Context, info: m.FunctionInfo, stage: m.Stage, arguments: J
         state=ctx.stored(info.scope),
         settings=ctx.settings[EXT],
         paths={},
-        find_leaks=bool(_leak_reports),
+        find_leaks=is_looking_for_leaks(),
     )
 
 
 def state_changes(info: m.FunctionInfo, finished: m.Finished) -> tuple[Fact, ...]:
     """Return the facts that record a call's changes to `ctx.state`, and report its leaks."""
-    _report_leaks(finished.leaks)
+    report_leaks(finished.leaks)
     changed = finished.values or finished.removed
     return (Stored(info.scope, finished.values, finished.removed),) if changed else ()
 
@@ -251,7 +232,7 @@ class _FunctionProcess:
             return Exit(137, ended_by="kill")
         error = self._running.exception()
         finished = m.Finished(str(error), "error") if error else self._running.result()
-        _report_leaks(finished.leaks)
+        report_leaks(finished.leaks)
         await self._output.write(f"{finished.text}\n".encode())
         return Exit(1 if finished.failure else 0)
 

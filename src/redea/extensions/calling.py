@@ -6,22 +6,20 @@ a test, the changes to state that is kept anywhere else.
 
 import abc
 import asyncio
-import collections
 import contextlib
 import copy
 import inspect
 import json
 import os
-import traceback
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from redea.errors import RedeaError, UsageError
+from redea.errors import UsageError
 from redea.extensions import messages as m
-from redea.extensions.declare import Callee, UserFunction, underlying_function
-from redea.extensions.identity import closure_of
+from redea.extensions.declare import Callee, UserFunction
+from redea.extensions.exceptions import classify_error, describe_error
+from redea.extensions.leaks import changed_variables, snapshot_variables
 from redea.extensions.settings import SettingValues
 from redea.extensions.values import copy_as_json, map_paths, to_text
 from redea.session.messages import Json, valid
@@ -29,7 +27,6 @@ from redea.session.messages import Json, valid
 _MAX_PROGRESS_CHARS = 2000
 _MAX_STATE_BYTES = 1 << 20
 _MAX_VIEW_BYTES = 1 << 18
-_MAX_SNAPSHOT_DEPTH = 6
 
 
 class Channel(abc.ABC):
@@ -98,7 +95,7 @@ def perform(function: UserFunction, invoke: m.Invoke, channel: Channel) -> m.Fin
     try:
         finished = _Invocation(function, invoke, channel).perform()
     except (Exception, SystemExit) as error:
-        finished = m.Finished(describe_error(error), _classify(error))
+        finished = m.Finished(describe_error(error), classify_error(error))
     finally:
         CURRENT_CHANNEL.reset(token)
     if before is not None:
@@ -222,117 +219,3 @@ class _CallContext:
         same = {key for key in new if key in old and json.dumps(new[key]) == json.dumps(old[key])}
         values = {key: value for key, value in new.items() if key not in same}
         return m.Finished(text, None, values, tuple(k for k in old if k not in new), self._view)
-
-
-# Exception classes by package and name, so that none has to be imported. Subclasses match too.
-_TIMEOUT_ERRORS = {
-    "builtins.TimeoutError",
-    "subprocess.TimeoutExpired",
-    "requests.Timeout",
-    "httpx.TimeoutException",
-    "urllib3.TimeoutError",
-}
-_CONNECTION_ERRORS = {
-    "builtins.ConnectionError",
-    "redea.SandboxError",
-    "ssl.SSLEOFError",
-    "http.IncompleteRead",
-    "http.BadStatusLine",
-    "requests.ConnectionError",
-    "requests.ChunkedEncodingError",
-    "httpx.NetworkError",
-    "httpx.RemoteProtocolError",
-    "urllib3.ProtocolError",
-    "aiohttp.ClientConnectionError",
-    "aiohttp.ClientPayloadError",
-}
-_GATEWAY_STATUSES: dict[object, m.Failure] = {502: "connection", 504: "timeout"}
-_NOT_USER_CODE = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(traceback.__file__) + os.sep,
-    "<frozen",
-)
-
-
-def describe_error(error: BaseException) -> str:
-    """Return an exception's message, with the last line of the user's own code that it passed."""
-    kind = type(error).__name__
-    text = str(error) if isinstance(error, RedeaError) else f"{kind}: {error}".removesuffix(": ")
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        path = frame.f_code.co_filename
-        if not path.startswith(_NOT_USER_CODE) and "site-packages" not in path:
-            return valid(f"{text} ({os.path.basename(path)}, line {line})")
-    return valid(text)
-
-
-def _classify(error: BaseException, depth: int = 8) -> m.Failure:
-    """Tell a plain "error" from a lost reply, after which the call may have taken effect."""
-    kinds = {
-        f"{kind.__module__.partition('.')[0].replace('httpx2', 'httpx')}.{kind.__name__}"
-        for kind in type(error).__mro__
-    }
-    if kinds & _TIMEOUT_ERRORS:
-        return "timeout"
-    if kinds & _CONNECTION_ERRORS:
-        return "connection"
-    if "urllib.HTTPError" in kinds:
-        return _GATEWAY_STATUSES.get(getattr(error, "code", None), "error")
-    if kinds & {"requests.HTTPError", "httpx.HTTPStatusError"}:
-        response = getattr(error, "response", None)
-        return _GATEWAY_STATUSES.get(getattr(response, "status_code", None), "error")
-    has_reason = kinds & {"urllib.URLError", "urllib3.MaxRetryError"}
-    cause = getattr(error, "reason", None) if has_reason else error.__cause__
-    inner = getattr(error, "exceptions", [cause])  # a group has several
-    causes = inner if depth and isinstance(inner, list | tuple) else ()
-    found = (_classify(one, depth - 1) for one in causes if isinstance(one, BaseException))
-    return next((failure for failure in found if failure != "error"), "error")
-
-
-def snapshot_variables(function: Any) -> dict[str, object]:
-    """Record the variables of a function's module, closure, defaults and `self`, by name."""
-    plain = underlying_function(function)
-    variables = getattr(plain, "__globals__", {})
-    module = variables.get("__name__", "")
-    owners = {
-        module.rpartition(".")[2]: variables,
-        plain.__name__: _defaults(plain) | closure_of(plain) if inspect.isfunction(plain) else {},
-        "self": getattr(getattr(function, "__self__", None), "__dict__", {}),
-    }
-    return {
-        f"{owner}.{name}": _fingerprint(value, module, _MAX_SNAPSHOT_DEPTH)
-        for owner, members in owners.items()
-        for name, value in list(members.items())
-        if not name.startswith("__")
-    }
-
-
-def changed_variables(function: Any, before: Mapping[str, object]) -> tuple[str, ...]:
-    """Return the names of the variables that differ from an earlier `snapshot_variables`."""
-    after = snapshot_variables(function)
-    return tuple(sorted(name for name in {*before, *after} if before.get(name) != after.get(name)))
-
-
-def _defaults(function: Any) -> dict[str, Any]:
-    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
-
-
-def _fingerprint(value: Any, module: str, depth: int) -> object:
-    """Return something that changes when the value does.
-
-    Objects from outside the user's `module`, such as clients and loggers, count only by identity.
-    """
-    if isinstance(value, str | bytes | int | float | bytearray | None):
-        return repr(value)
-    if depth == 0:
-        return id(value)
-    if isinstance(value, Mapping):
-        members: Iterable[Any] = list(value.items())
-    elif isinstance(value, list | tuple | set | frozenset | collections.deque):
-        members = list(value)
-    elif isinstance(value, types.SimpleNamespace) or getattr(value, "__module__", None) == module:
-        slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
-        attributes = {**getattr(value, "__dict__", {}), **slots}
-        members = [pair for pair in attributes.items() if not pair[0].startswith("__")]
-    else:
-        return repr(value) if type(value).__module__ == "itertools" else id(value)
-    return [_fingerprint(member, module, depth - 1) for member in members]

@@ -41,7 +41,7 @@ def plain_values(value: Any, enclosing: tuple[int, ...] = (), depth: int = 0) ->
         yield ("end",)
 
 
-def written_in(function: Any) -> Iterator[Any]:
+def values_in_function(function: Any) -> Iterator[Any]:
     """Yield the plain values that a function holds or names: its closure, constants and globals."""
     yield from plain_values(function)
     function = inspect.unwrap(getattr(function, "func", function))

@@ -29,8 +29,9 @@ from redea.directors.contract import ApprovalAnswer, CheckResult, Director, Fini
 from redea.directors.hosting import consult, known_classes
 from redea.errors import RedeaError, UsageError
 from redea.extensions import messages as m
-from redea.extensions.calling import Channel, describe_error, perform
+from redea.extensions.calling import Channel, perform
 from redea.extensions.declare import HOOK_PARAMETERS, UserFunction, declaration_of, loading_file
+from redea.extensions.exceptions import describe_error
 from redea.extensions.settings import DECLARED_SETTINGS, SettingValues
 from redea.session.events import Frame
 

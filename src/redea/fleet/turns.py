@@ -16,8 +16,8 @@ from redea.engine.inbox import apply_interrupts, drop_resumes, record_empty_run
 from redea.engine.log import Log
 from redea.engine.services import Services
 from redea.errors import EnvironmentFault, Fault, RedeaError, UsageError, cause_of
-from redea.extensions.calling import describe_error
 from redea.extensions.declare import loading_file
+from redea.extensions.exceptions import describe_error
 from redea.extensions.flow import Workflow, is_workflow
 from redea.fleet import checkouts
 from redea.fleet.checkouts import Checkout

@@ -9,7 +9,7 @@ from redea.hooks.settings import Event
 from redea.nested import parse_json
 from redea.session.messages import Call, Json, arguments_of
 from redea.tools.contract import Refused
-from redea.tools.files import patch
+from redea.tools.files import patch_format
 
 BLOCKS = 2  # the exit status
 PERMISSION_MODES = {"read-only": "plan", "ask": "default", "auto": "acceptEdits"}
@@ -98,7 +98,7 @@ def _parts(name: str, given: Json) -> list[tuple[str, Json]]:
 
 def _patched_files(text: str) -> list[tuple[str, Json]]:
     try:
-        sections = patch.parse(text)
+        sections = patch_format.parse(text)
     except Refused:  # the call will not run
         return []
     found: list[tuple[str, Json]] = []

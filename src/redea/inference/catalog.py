@@ -94,7 +94,7 @@ def default_model(provider: str, settings: Settings) -> str | None:
     return _default_model(_table(settings), provider)
 
 
-def has_way_in(settings: Settings, environ: Environ) -> bool:
+def can_authenticate(settings: Settings, environ: Environ) -> bool:
     """Whether the chosen provider needs no key or has one. If none is chosen, whether any has."""
     table = _table(settings)
     if not settings[MODEL]:

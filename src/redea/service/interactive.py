@@ -32,7 +32,7 @@ from redea.inference.contract import Delta
 from redea.inference.settings import MODEL
 from redea.maintenance.exporting import export
 from redea.policy.settings import ALLOW, ASK, DENY
-from redea.project.markdown import find_commands
+from redea.project.commands import find_commands
 from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.service.client import NOT_BEGUN, Forked, Names, Report
 from redea.service.local import LocalClient

@@ -29,7 +29,7 @@ from redea.engine.workspaces import Files
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import SessionOwned, Store
-from redea.project.markdown import expand, find_commands, name_and_argument
+from redea.project.commands import expand, find_commands, name_and_argument
 from redea.redaction.marks import MARK, could_be
 from redea.service import copies
 from redea.service.client import Forked

@@ -1,6 +1,6 @@
 """Help with testing agents that are built on redea."""
 
-from redea.extensions.adapter import leaks
+from redea.extensions.leaks import leaks
 from redea.testing.crashing import Crash, crashes
 from redea.testing.scripted import ScriptedModel, call
 

@@ -15,7 +15,8 @@ from redea.policy.settings import MODE
 from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command, Sandbox
 from redea.settings.declare import Settings
-from redea.tools.lsp import LanguageServer, Problem, RequestDeclined
+from redea.tools.jsonrpc import RequestDeclined
+from redea.tools.lsp import LanguageServer, Problem
 from redea.tools.settings import DIAGNOSTICS, SERVERS
 
 _CHECK_SECONDS = 60  # a server that takes longer for one check is stopped

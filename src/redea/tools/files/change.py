@@ -7,18 +7,15 @@ a crash whether the change was made.
 
 import asyncio
 import re
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from difflib import SequenceMatcher, get_close_matches
 from functools import cached_property, partial
 
 from msgspec import Struct
 
 from redea.diff import unified
 from redea.errors import RedeaError
-from redea.redaction.marks import LIKE_A_MARK, MARK
+from redea.redaction.marks import MARK
 from redea.sandbox.capture import output_of
 from redea.sandbox.contract import AccessDenied, FileChanged, FileError, PathInfo
 from redea.session.changes import Changed, digest_of
@@ -34,9 +31,6 @@ MAX_FILE_BYTES = 16 << 20
 _MAX_DIFFED_BYTES = 1 << 20  # clients are shown no diff for larger files
 _MAX_DIFF_CHARACTERS = 20_000
 
-_HINT_LINES = 24
-_HINT_WIDTH = 240
-
 
 class FileChange(Struct, frozen=True, dict=True):
     """The new content of one file."""
@@ -51,54 +45,6 @@ class FileChange(Struct, frozen=True, dict=True):
     def fact(self) -> Changed:
         after = None if self.data is None else digest_of(self.data)
         return Changed(self.old.path, self.old.digest, after)
-
-
-class FileSecrets:
-    """The secrets in one file, which the model knows only by their redaction marks."""
-
-    def __init__(self, ctx: Context, text: str) -> None:
-        self._ctx, self._text = ctx, text
-        self._spans = ctx.redactor.marks(text)
-        self._values = {mark: text[start:end] for start, end, mark in self._spans}
-
-    def restore(self, text: str) -> str:
-        """Replace each mark with its secret, but for those that the file has as plain text."""
-        return self._ctx.restore(re.sub(LIKE_A_MARK, self._in_this_file, text))
-
-    def cuts(self, offset: int) -> bool:
-        """Return whether the offset lies inside a secret."""
-        index = bisect_left(self._spans, (offset,))
-        return index > 0 and offset < self._spans[index - 1][1]
-
-    def check(self, after: str) -> None:
-        """Refuse new content in which something like `[REDACTED]` has replaced a secret.
-
-        A secret that now passes for an ordinary word is hidden more widely from here on.
-        """
-        if self._values:
-            shown_before, shown_after = map(self._ctx.redactor.text, (self._text, after))
-            for mark, value in self._values.items():
-                if shown_after.count(value) > shown_before.count(value):
-                    self._ctx.restore(mark)
-        pattern = r"(?i)[\[<]redacted[^\]>\n]{0,80}[\]>]?"
-        known = set(re.findall(pattern, self._text))
-        added = [mark for mark in re.findall(pattern, after) if mark not in known]
-        for mark, value in self._values.items() if added else ():
-            if after.count(value) < self._text.count(value):
-                raise Refused(
-                    f"This would put {added[0]} in the place of a real secret. "
-                    f"To keep the secret, write its mark exactly: {mark}"
-                )
-
-    def _in_this_file(self, found: re.Match[str]) -> str:
-        if (mark := found[0]) not in self._text:
-            return self._values.get(mark, mark)
-        if mark in self._values:
-            raise Refused(
-                f"{mark} stands for more than one text in this file. "
-                "Edit the text around it, leaving the mark itself out."
-            )
-        return mark.replace("[", "[literal:", 1)
 
 
 async def look_to_change(ctx: Context, path: str, *, creating: bool = False) -> PathInfo:
@@ -222,26 +168,6 @@ async def reconcile(ctx: Context, intent: Json) -> Outcome | None:
     return Outcome(text, "error", tuple(landed))
 
 
-def nearest_text_hint(text: str, wanted: str) -> str:
-    """Show the model what the file has in place of the text that it could not find."""
-    lines, sought = split_lines(text), split_lines(wanted.strip("\n"))
-    if sought and all(re.match(r" *\d+\t", line) for line in sought):
-        return "Leave out the line numbers that `read` adds."
-    start = _best_start([_squeezed(line) for line in lines], [_squeezed(line) for line in sought])
-    if start is None:
-        return "Nothing in the file is close. Read it again."
-    window = lines[start : start + len(sought)]
-    if len(sought) == 1:
-        return _hint(window, start, 0, sought[0])
-    for index, (have, want) in enumerate(zip(window, sought, strict=False)):
-        # The text may begin and end in the middle of a line.
-        begins = index == 0 and have.endswith(want)
-        ends = index == len(sought) - 1 and have.startswith(want)
-        if not (have == want or begins or ends):
-            return _hint(window, start, index, want)
-    return _hint(window, start, 0, None)
-
-
 def _intended(intent: Json) -> list[Changed]:
     return [Changed(*file) for file in intent.get("files", ())]
 
@@ -356,65 +282,3 @@ def _diff_lines(ctx: Context, document: Document | None) -> list[str]:
     if lines and not text.endswith("\n"):
         lines[-1] += "\n\\ No newline at end of file"
     return lines
-
-
-def _squeezed(line: str) -> str:
-    return "".join(line.split()).lower()
-
-
-def _best_start(lines: list[str], sought: list[str]) -> int | None:
-    """Return the line at which the sought text most likely begins, or None if nothing is close.
-
-    Each line that both texts have votes for a start, with its length as the weight.
-    """
-    places: dict[str, list[int]] = {line: [] for line in sought if line}
-    for number, line in enumerate(lines):
-        if line in places and len(places[line]) < 50:
-            places[line].append(number)
-    votes: Counter[int] = Counter()
-    for index, line in enumerate(sought[:200]):
-        for number in places.get(line, ()):
-            votes[max(0, number - index)] += len(line)
-    longest = max(sought, key=len, default="")
-    if votes and votes.most_common(1)[0][1] * 3 >= len(longest):
-        return votes.most_common(1)[0][0]
-    similar = _similar(lines, longest[:_HINT_WIDTH]) if longest else None
-    return None if similar is None else max(0, similar - sought.index(longest))
-
-
-def _similar(lines: list[str], sought: str) -> int | None:
-    """Return the index of the line that is most like `sought`, or None if none is close."""
-    for number, line in enumerate(lines):
-        if sought in line:
-            return number
-    pieces = {sought[at : at + 3] for at in range(0, len(sought), 2 + len(sought) // 16)}
-    heads = [line[:_HINT_WIDTH] for line in lines]
-    likely = sorted(set(heads), key=lambda line: (-sum(p in line for p in pieces), line))[:20]
-    close = get_close_matches(sought, likely, 1, 0.5)
-    return heads.index(close[0]) if close else None
-
-
-def _hint(window: list[str], start: int, index: int, want: str | None) -> str:
-    """Show the file's lines from `start`, and how the one at `index` differs from `want`."""
-    first = max(0, index - _HINT_LINES // 2)
-    report = ["The nearest text:"]
-    for number, line in enumerate(window[first : first + _HINT_LINES], start + first + 1):
-        report.append(f"{number}\t{line[:_HINT_WIDTH]}")
-    if want is None:
-        return "\n".join([*report, "It differs in the line breaks before or after it."])
-    have = window[index]
-    if len(have) > _HINT_WIDTH or len(want) > _HINT_WIDTH:
-        same = SequenceMatcher(None, have[:100_000], want[:2000]).find_longest_match()
-        skip = max(0, same.size - _HINT_WIDTH // 2)
-        have, want = have[same.a + skip :], want[same.b + skip :]
-    report += [
-        f"Line {start + index + 1} differs:",
-        f"  file:  {_visible(have[:_HINT_WIDTH], want)}",
-        f"  yours: {_visible(want[:_HINT_WIDTH], have)}",
-    ]
-    return "\n".join(report)
-
-
-def _visible(line: str, other: str) -> str:
-    """Quote a line, escaping white space and characters that may only look like the other's."""
-    return repr(line) if set(line) <= set(other) else ascii(line)

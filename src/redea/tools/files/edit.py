@@ -15,15 +15,15 @@ from redea.tools.contract import Action, Context, Refused, Tool
 from redea.tools.files.change import (
     MAX_FILE_BYTES,
     FileChange,
-    FileSecrets,
     look_to_change,
-    nearest_text_hint,
     open_text,
     outputs_note,
     propose,
     reconcile,
 )
+from redea.tools.files.nearest import nearest_text_hint
 from redea.tools.files.paths import display_path
+from redea.tools.files.secrets import FileSecrets
 from redea.tools.files.text import Document, normalized
 from redea.tools.files.write import overwrite
 

@@ -8,16 +8,10 @@ from redea.sandbox.contract import PathInfo
 from redea.session.messages import ToolSpec
 from redea.tools.arguments import schema_of
 from redea.tools.contract import Action, Context, Refused, Tool
-from redea.tools.files.change import (
-    FileChange,
-    FileSecrets,
-    check_current,
-    look_to_change,
-    propose,
-    reconcile,
-)
+from redea.tools.files.change import FileChange, check_current, look_to_change, propose, reconcile
 from redea.tools.files.notebook import ANY_HEADER, is_notebook
 from redea.tools.files.paths import display_path, look_alikes
+from redea.tools.files.secrets import FileSecrets
 from redea.tools.files.text import Document, document_of, normalized, split_lines
 
 
