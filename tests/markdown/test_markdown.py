@@ -187,7 +187,7 @@ def test_nested_instructions_run_from_below_the_root_to_the_file(put, places):
 def test_plain_front_matter_does_not_load_yaml(put, places):
     put("project/.agents/skills/a/SKILL.md", "---\nname: a\ndescription: Plain\n---\n")
     code = (
-        "import sys, pathlib; from redea.project.markdown import find_skills;"
+        "import sys, pathlib; from redea.project.skills import find_skills;"
         "print(len(find_skills(sys.argv[1], pathlib.Path(sys.argv[1]))[0]), 'yaml' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, places[0]]) == b"1 False\n"
