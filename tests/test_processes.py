@@ -1,5 +1,6 @@
 """Children that cannot outlive the process that started them."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from redea.processes import ChildProcess, async_child
+from redea.processes import ChildProcess, async_child, capture
 from tests.support.box import running, unique_sleep, until
 
 PARENTS = {
@@ -69,3 +70,17 @@ async def test_nothing_is_left_of_a_child_that_ended_or_never_started():
     with pytest.raises(FileNotFoundError):
         ChildProcess(["no-such-program"])
     assert own_children() <= before[0] and len(os.listdir("/proc/self/fd")) <= len(before[1])
+
+
+async def test_capture_can_be_cancelled_while_the_program_prints(tmp_path):
+    script = "head -c 1000000 /dev/zero; touch begun; read x < go; echo more; touch more; sleep 99"
+    os.mkfifo(tmp_path / "go")
+    running = asyncio.create_task(capture(["sh", "-c", script], cwd=tmp_path))
+    while not (tmp_path / "begun").exists():
+        await asyncio.sleep(0)
+    (tmp_path / "go").write_text("\n")
+    while not (tmp_path / "more").exists():  # the loop must not run, so that this stays unread
+        os.sched_yield()
+    running.cancel()
+    await asyncio.wait([running], timeout=30)
+    assert running.cancelled()

@@ -102,7 +102,7 @@ async def capture(
             return Finished(await child.wait(), output, errors)
         except asyncio.CancelledError:
             kill()
-            await child.wait()
+            await child.communicate()  # `wait` would hang while a pipe holds unread output
             raise
 
 
