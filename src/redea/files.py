@@ -54,9 +54,8 @@ def _telling_part(data: bytes) -> bytes:
 
 def decode(data: bytes) -> str:
     """Return the data as text, without a byte order mark and with LF for every line ending."""
-    if not data:
-        return ""
-    text = data.decode(encoding_of(data) or "utf-8", errors="replace")
+    is_ascii = data.isascii() and b"\0" not in data  # which every guess would read alike
+    text = data.decode("ascii" if is_ascii else encoding_of(data) or "utf-8", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

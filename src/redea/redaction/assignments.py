@@ -38,20 +38,23 @@ _MAX_VALUE_LENGTH = 8192
 class Assignment(Struct, frozen=True):
     name: str
     value: str
-    is_quoted: bool
     in_prose: bool  # it may only be a comment's `Password: at least eight letters`
 
 
-def assignments(text: str) -> Iterator[Assignment]:
+def assignments(text: str, *, only_quoted: bool = False) -> Iterator[Assignment]:
     """Yield all that looks like an assignment, also within comments and other values."""
+    opening_quote = re.compile(r"""[rb]?["'`]""")
     for found in re.finditer(_NAME, text):
+        if only_quoted and not (found["open"] or opening_quote.match(text, found.end())):
+            continue  # as most of a program's are, for which the work below is too slow
         lead = text[max(found.start() - 80, 0) : found.start()].rpartition("\n")[2]
         starts_line = bool(found["sign"] and re.fullmatch(_LINE_START, lead))
         is_comment = lead.lstrip().startswith(("#", ";", "//"))
         in_prose = is_comment and not (starts_line and found["sign"] == "=")
         rest = text[found.end() : found.end() + _MAX_VALUE_LENGTH]
         value, is_quoted = _value(found, rest, fills_line=starts_line and not in_prose)
-        yield Assignment(found["name"] or found["spaced"], value.strip(), is_quoted, in_prose)
+        if is_quoted or not only_quoted:
+            yield Assignment(found["name"] or found["spaced"], value.strip(), in_prose)
 
 
 def _value(name: re.Match[str], rest: str, *, fills_line: bool) -> tuple[str, bool]:

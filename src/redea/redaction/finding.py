@@ -171,10 +171,8 @@ def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
     is_code = re.search(rf"{_CODE}\Z", path) is not None
     secrets: list[Secret] = []
     ordinary: set[str] = set()
-    for found in assignments(text):
+    for found in assignments(text, only_quoted=is_code):
         name, value, name_kind = found.name, found.value, kind_of_name(found.name)
-        if is_code and not found.is_quoted:
-            continue
         # Code passes the names of secrets around too, as in `token = "access_token"`.
         is_doubtful = found.in_prose or (is_code and kind_of_name(value) is not NameKind.NEUTRAL)
         is_doubtful |= kind is FileKind.SETTINGS and is_about_a_secret(value)
