@@ -17,12 +17,11 @@ from pathlib import Path
 
 from redea.journal.sqlite import SqliteStore
 from redea.settings.declare import Settings
-from redea.workspace.contract import Recorder
 from redea.workspace.copies.builder import ParentFiles
 from redea.workspace.copies.manager import Copies
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import amend
-from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.recording.recorder import Recorder
 
 
 def show(name: str, value: float | list[float], unit: str = "ms") -> None:
@@ -110,7 +109,7 @@ async def copies(recorder: Recorder, store: SqliteStore, top: Path) -> None:
 
 async def session(top: Path, name: str) -> None:
     store = await SqliteStore.open(top / "store")
-    recorder = open_recorder(
+    recorder = Recorder(
         str(top / "root"),
         store,
         top / "cache",

@@ -1,6 +1,7 @@
 """A large repository's baseline leaves clean files to git's objects, and gives up nothing."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -12,7 +13,7 @@ from tests.engine.test_rewind_harm import PAUSE
 from tests.support.cli import bash, call
 from tests.support.repositories import git, new_repository
 
-UNTOUCHED = "text that only git has stored"
+UNTOUCHED, UNSEEN = "text that only git has stored", "text that no subagent has a use for"
 
 
 @pytest.fixture(params=["packed", "loose"])
@@ -29,6 +30,7 @@ def before(redea, request):
     redea.write("src/private", "mode").chmod(0o600)
     redea.write("src/assumed", "old")
     redea.write("untouched", UNTOUCHED)
+    redea.write("unseen", UNSEEN)
     time.sleep(0.05)  # past the clock's tick
     git(root, "add", ".")
     git(root, "commit", "-qm", "Add the files")
@@ -68,12 +70,23 @@ def test_a_subagent_a_fork_and_an_archive_get_every_file(redea, before):
     }
     redea.run(scripts)
     assert (redea.read("copy"), redea.read("src/0/0")) == (UNTOUCHED, "0more\n")
+    assert redea.stored().count(UNSEEN.encode()) <= 1  # the checkout has it, and the store does not
     redea("fork", "s", prompt(redea), "--session", "f", "-C", redea.root / "fork")
     assert tree(redea.root / "fork") == before
     redea("export", "s", "-o", archive := redea.root / "s.redea")
     elsewhere = {"REDEA_HOME": str(redea.root / "elsewhere")}
     redea("import", archive, "-C", redea.root / "imported", env=elsewhere)
     assert tree(redea.root / "imported") == tree(redea.workspace)
+
+
+def test_an_isolated_session_is_rewound_after_git_has_gone(redea, before):
+    redea.run([bash("echo more >> src/0/0; rm untouched"), DONE], "--isolate")
+    redea("gc")
+    shutil.rmtree(redea.workspace / ".git")
+    patch = redea("diff", "s").stdout
+    assert f"-{UNTOUCHED}" in patch and patch.count("diff --git") == 2
+    rewind(redea)
+    assert redea("shell", "s", "--", "cat", "untouched", "src/0/0").stdout == f"{UNTOUCHED}0"
 
 
 def test_a_commit_between_runs_is_no_change_to_the_files(redea, before):

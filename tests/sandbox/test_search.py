@@ -12,7 +12,7 @@ from redea.settings.declare import Settings
 from redea.workspace.contract import without_ignored
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import load_tree
-from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.recording.recorder import Recorder
 from tests.support.box import run
 from tests.support.repositories import git, new_repository
 from tests.support.trees import MemoryBlobs, git_ignores
@@ -183,7 +183,7 @@ async def test_search_and_recording_ignore_what_git_ignores(rules, find, workspa
     shutil.move(workspace / "sub/.git", workspace)
     assert names(await find(".")).split() == expected
     blobs = MemoryBlobs()
-    recorder = open_recorder(
+    recorder = Recorder(
         str(workspace),
         blobs,
         tmp_path / "stat",

@@ -37,7 +37,7 @@ async def record(root, blobs, held, tmp_path):
 
     async def start(store=blobs, private=(), **limits):
         settings = Settings({f"recording.{key}": value for key, value in limits.items()})
-        made = recorder.open_recorder(
+        made = recorder.Recorder(
             str(root), store, tmp_path / "cache", settings, held=held, private=private
         )
 

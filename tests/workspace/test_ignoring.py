@@ -93,7 +93,7 @@ async def test_a_crowded_folder_costs_its_neighbours_nothing(root, blobs, record
     shell(root, "rm -r data")
     noticed = await recorder.look()
     assert paths(noticed.changes) == ["data", "data/db", "data/notes", "data/notes/a"]
-    assert noticed.ignored == ("data/images",) and not recorder.has_weak_spots()
+    assert noticed.ignored == ("data/images",) and not recorder.has_unprotected_files()
 
 
 @pytest.mark.parametrize("index", ["--index-version 2", "--index-version 4", "--split-index"])

@@ -17,7 +17,7 @@ from redea.settings.declare import Settings
 from redea.workspace import restore
 from redea.workspace.contract import BadRecord, RestoreError
 from redea.workspace.held import HeldFiles
-from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.recording.recorder import Recorder
 from redea.workspace.restore import apply, checkout, conflicts
 from tests.support.trees import disturb, fill, picture, shell, undone
 
@@ -145,9 +145,10 @@ async def test_a_folder_that_someone_removed_is_made_again(root, blobs):
     assert (root / "d/e/a").read_text() == "1"
 
 
-async def test_checkout_names_what_was_not_kept_and_overwrites_nothing(root, blobs):
+async def test_checkout_leaves_out_what_was_not_kept_and_overwrites_nothing(root, blobs):
     tree = {"a": blobs.add(b"1"), "huge": Version("file", "0" * 64, 0o644, kept=False)}
-    assert await checkout(tree, root, blobs) == ["huge"]
+    await checkout(tree, root, blobs)
+    assert os.listdir(root) == ["a"]
     with pytest.raises(RestoreError, match="not empty"):
         await checkout({"a": blobs.add(b"2")}, root, blobs)
     assert shell(root, "cat *") == "1"
@@ -163,7 +164,7 @@ def test_shut_files_and_folders_for_a_user_who_is_not_root(blobs):
             os.setuid(65534)
         (root := top / "root").mkdir()
         shell(root, "mkdir r shut; echo 1 | tee r/a shut/a; chmod 555 r; chmod 0 shut")
-        recorder = open_recorder(
+        recorder = Recorder(
             str(root), blobs, top / "cache", Settings(), held=HeldFiles(top / "held"), private=[]
         )
         await recorder.baseline()

@@ -24,8 +24,9 @@ from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.views.merges import MergeReport
 from redea.workspace import manifests
-from redea.workspace.contract import Recorder, RecordingError
+from redea.workspace.contract import RecordingError
 from redea.workspace.copies.builder import ParentFiles
+from redea.workspace.recording.recorder import Recorder
 
 
 class OwnCopy(Workspace):

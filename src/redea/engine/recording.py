@@ -36,7 +36,6 @@ from redea.tools.files.change import intended_digests
 from redea.workspace import restore
 from redea.workspace.contract import (
     BadRecord,
-    Recorder,
     RecordingError,
     ScanResult,
     Unrecordable,
@@ -45,6 +44,7 @@ from redea.workspace.contract import (
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import amend
 from redea.workspace.paths import decode_path, encode_path, parents
+from redea.workspace.recording.recorder import Recorder
 
 Author = Literal["call", "job", "outside"]
 Authorship = Literal["certain", "inferred", "uncertain"]
@@ -127,8 +127,8 @@ class Recording:
             await recorder.baseline()
             async with self._scanning:
                 await self.git.begin(recorder.checkouts())
-            is_weak = recorder.has_weak_spots() or self.git.unrecorded
-            if is_weak and (threats := threats_of(action, self.log.state.cwd)):
+            is_exposed = recorder.has_unprotected_files() or self.git.unrecorded
+            if is_exposed and (threats := threats_of(action, self.log.state.cwd)):
                 await self.scan_before_write()
                 async with self._scanning:
                     at_risk = [*await recorder.protect(threats), *self.git.at_risk(threats)]

@@ -31,11 +31,10 @@ from redea.sandbox.hidden import HiddenPaths
 from redea.sandbox.settings import ADD_DIRS
 from redea.session.commands import Command
 from redea.settings.declare import Settings
-from redea.workspace.contract import Recorder
 from redea.workspace.copies.manager import Copies
 from redea.workspace.git.program import Git
 from redea.workspace.held import HeldFiles
-from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.recording.recorder import Recorder
 from redea.workspace.tracked import TrackedFiles
 
 
@@ -73,7 +72,7 @@ class Services(Struct, frozen=True, eq=False):
         """Starts to record the files in a folder. Only for a baseline, it need not `watch`."""
         cache, private = self.paths.recording(root), self.paths.private
         hides = self.hidden(settings, root).names
-        return open_recorder(
+        return Recorder(
             root,
             self.store,
             cache,

@@ -41,8 +41,10 @@ async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[P
         if session in given_up and not await deleted_by(services, session):
             continue
         held = {name: folder for name, folder in held.items() if name not in named}
-        # A session that never wrote has not recorded git, yet its tree may name git's objects.
-        trees |= set() if named else recorded
+        # A session that never wrote has not recorded git, and one in a copy holds no repository.
+        # Yet their trees may name git's objects.
+        if not named or rows[session].isolated:
+            trees |= recorded
     while held and trees:
         with contextlib.suppress(BadRecord):
             tree = await load_tree(store, trees.pop())

@@ -1,4 +1,4 @@
-"""The recorder's interface, this package's errors, and small functions over recorded changes."""
+"""This package's shared types and errors, and small functions over recorded changes."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal, NamedTuple, Protocol
@@ -72,47 +72,6 @@ class Threat(NamedTuple):
 
     kind: ThreatKind
     path: str
-
-
-class Recorder(Protocol):
-    """Watches one workspace, and reports how its files change."""
-
-    async def baseline(self) -> str:
-        """Return the first tree's manifest, once it and all its contents are stored."""
-
-    async def changes(self, also: Collection[str] = ()) -> ScanResult:
-        """Return what changed since the last scan. If cancelled, the next scan reports it.
-
-        Name a path in `also` before writing to it. From then on it is recorded, and does not count
-        as ignored. That is no change, but its bytes are stored, so the scan after the write gives
-        its true before and after. A path is absolute or as in a `Change`; one outside the workspace
-        is skipped.
-        """
-
-    async def since(self, manifest: str) -> ScanResult:
-        """Return what differs from a tree that an earlier recorder knew. Call it before any scan.
-
-        It may start to record more files, so ask for the `baseline` again afterwards.
-        Unlike the differences between two manifests, this never takes a file that only one of the
-        recorders ignored for a deleted or a created one.
-        """
-
-    async def unrecorded(self) -> list[str]:
-        """Return what a checkout lacks: the ignored paths, each `.git` and the files not kept."""
-
-    def checkouts(self) -> Collection[str]:
-        """Return the folders that hold a `.git`, as of the last scan."""
-
-    def has_weak_spots(self) -> bool:
-        """Return whether a call could destroy anything for good, as of the last scan."""
-
-    async def protect(self, threats: Collection[Threat]) -> list[str]:
-        """Copy the bulky files that these threaten. Returns the paths that would still be lost."""
-
-    async def preserve(self, paths: Collection[str]) -> None:
-        """Copy those of these files that a change would destroy for good, if there is room."""
-
-    async def close(self) -> None: ...
 
 
 def has_bytes(version: Version | None) -> bool:

@@ -45,6 +45,7 @@ from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import check
 from redea.workspace.paths import checked_path, encode_path, join, parents, split
 from redea.workspace.settings import LARGEST_FILE_MB, MAX_FILE_MB
+from redea.workspace.tracked import TrackedFiles
 
 _Batch = list[tuple[str, Version, bytes]]
 MAX_FILE_BYTES = LARGEST_FILE_MB * MB
@@ -100,24 +101,31 @@ async def apply(
         ) from error
 
 
-async def checkout(tree: Tree, folder: str | os.PathLike[str], blobs: Blobs) -> list[str]:
-    """Write a tree into a new or empty folder. Returns the paths whose bytes were not kept."""
+async def checkout(
+    tree: Tree, folder: str | os.PathLike[str], blobs: Blobs, tracked: TrackedFiles | None = None
+) -> None:
+    """Write a tree into a new or empty folder, without the files whose bytes were not kept.
+
+    With `tracked`, the files that were left to git come straight from its objects.
+    """
     root = os.fspath(folder)
     wanted = await run_in_thread(_checked, tree)
+    stored = {path: version for path, version in wanted.items() if version.kept}
     try:
         os.makedirs(root, exist_ok=True)
         if os.listdir(root):
             raise RestoreError(f"{root} is not empty. Choose a new or empty folder.")
         try:
-            async for batch in _batches(wanted, blobs):
+            async for batch in _batches(stored, blobs):
                 await run_in_thread(_create, root, batch)
+            if tracked:
+                await _create_tracked(root, wanted, tracked)
             await run_in_thread(_finish_checkout, root, wanted)
         except BaseException:
             await run_in_thread(empty_folder, root)
             raise
     except OSError as error:
         raise RestoreError(f"Cannot write the files into {root}: {cause_of(error)}.") from error
-    return sorted(path for path, version in tree.items() if not version.kept)
 
 
 class RestorePlan:
@@ -364,14 +372,30 @@ def _finish(plan: RestorePlan) -> list[str]:
 
 
 def _checked(tree: Tree) -> Tree:
-    """Return a tree's kept entries by decoded path. Raises BadRecord for an impossible tree."""
-    wanted = {check(path, version): version for path, version in tree.items() if version.kept}
-    for path in wanted:
-        if any(above in wanted and not is_folder(wanted[above]) for above in parents(path)):
-            raise BadRecord(
-                f"The record puts {encode_path(path)!r} inside something that is no folder."
-            )
+    """Return a tree's entries by decoded path. Raises BadRecord for an impossible tree."""
+    wanted = {check(path, version): version for path, version in tree.items()}
+    for folder in {split(path)[0] for path in wanted}:
+        for above in (folder, *parents(folder)):
+            if above in wanted and not is_folder(wanted[above]):
+                raise BadRecord(
+                    f"The record puts files inside {encode_path(above)!r}, which is no folder."
+                )
     return wanted
+
+
+async def _create_tracked(root: str, wanted: Tree, tracked: TrackedFiles) -> None:
+    """Create the files that were left to git. Raises BadRecord if an object is lost."""
+    paths: dict[str, list[str]] = {}  # of the files that are still to be created, by digest
+    for path in sorted(path for path, version in wanted.items() if version.kind == "tracked"):
+        paths.setdefault(wanted[path].digest, []).append(path)
+
+    async def create(contents: dict[str, bytes]) -> None:
+        batch = [(x, wanted[x], data) for key, data in contents.items() for x in paths.pop(key)]
+        await run_in_thread(_create, root, batch)
+
+    await tracked.read(paths, create)
+    if lost := [encode_path(first) for first, *_ in paths.values()]:
+        raise BadRecord(f"Git's objects for {_list_some(lost)} are missing or damaged.")
 
 
 def _create(root: str, batch: _Batch) -> None:

@@ -2,12 +2,12 @@
 
 Such a version has the kind "tracked". Its digest is the name of the folder that holds the objects
 of its repository, followed by the object's id. It occurs only in manifests: before it goes into an
-event, a checkout or an archive, `TrackedFiles` puts its bytes in the store and makes it a "file".
+event or an archive, `TrackedFiles` puts its bytes in the store and makes it a "file".
 """
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from redea.workspace.manifests import put_missing
 
 _FOLDER_DIGITS = 24
 _BATCH = 1000
-_BATCHES_AT_ONCE = 3  # so that git's reading, the compression and the store's writing overlap
+_BATCHES_AT_ONCE = 3  # so that git reads one while another is being written
 
 
 class TrackedFiles:
@@ -55,27 +55,45 @@ class TrackedFiles:
     async def _store(self, blobs: Blobs, versions: Iterable[Version | None]) -> dict[str, str]:
         """Store the tracked versions' bytes. Returns the SHA-256 of each, or "" if it is lost."""
         files = {x.digest: "" for x in versions if x and x.kind == "tracked"}
+
+        async def store(contents: dict[str, bytes]) -> None:
+            files.update((digest, digest_of(data)) for digest, data in contents.items())
+            await put_missing(blobs, {files[digest]: data for digest, data in contents.items()})
+
+        await self.read(files, store)
+        return files
+
+    async def read(
+        self, digests: Iterable[str], take: Callable[[dict[str, bytes]], Awaitable[None]]
+    ) -> None:
+        """Pass the bytes of tracked versions to `take`, by digest. Lost ones are left out.
+
+        They come in batches, of which several are taken at once.
+        """
         ids: dict[str, list[str]] = {}
-        for digest in files:
+        for digest in digests:
             ids.setdefault(digest[:_FOLDER_DIGITS], []).append(digest[_FOLDER_DIGITS:])
         turn = asyncio.Semaphore(_BATCHES_AT_ONCE)
 
-        async def store(folder: str, batch: list[str]) -> None:
+        async def read_batch(folder: str, batch: list[str]) -> None:
             objects = HeldObjects(held_folder(self._held, "").with_name(folder), self.git)
             async with turn:
                 with contextlib.suppress(GitError):
                     found = await run_in_thread(objects.read, batch)
-                    files.update((folder + name, digest_of(data)) for name, data in found.items())
-                    await put_missing(blobs, {files[folder + x]: found[x] for x in found})
+                    await take({folder + name: data for name, data in found.items()})
 
         try:
             async with asyncio.TaskGroup() as group:
                 for folder, wanted in ids.items():
                     for start in range(0, len(wanted), _BATCH):
-                        group.create_task(store(folder, wanted[start : start + _BATCH]))
+                        group.create_task(read_batch(folder, wanted[start : start + _BATCH]))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return files
+
+
+def git_id_of(version: Version) -> bytes:
+    """Return the id of a tracked version's object."""
+    return bytes.fromhex(version.digest[_FOLDER_DIGITS:])
 
 
 def held_repositories_of(tree: Tree) -> set[str]:

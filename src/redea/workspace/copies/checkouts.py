@@ -21,6 +21,7 @@ from redea.workspace.disk import (
     sync_all,
 )
 from redea.workspace.paths import parents, split
+from redea.workspace.recording.clean_files import write_checkout_index
 from redea.workspace.restore import checkout
 from redea.workspace.tracked import TrackedFiles
 
@@ -48,9 +49,8 @@ class Checkouts:
             partial = self.folder / "partial"
             await run_in_thread(remove_folder, partial)
             tree = without_ignored(await manifests.load_tree(self._blobs, manifest))
-            if self._tracked:
-                tree = await self._tracked.stored_tree(self._blobs, tree)
-            await checkout(tree, partial / "files", self._blobs)
+            await checkout(tree, partial / "files", self._blobs, self._tracked)
+            await run_in_thread(write_checkout_index, partial / "files", tree, partial / "cache")
             partial.rename(self.folder / manifest)
         return manifest, []
 

@@ -14,12 +14,7 @@ from redea.checkouts import GitRules
 from redea.errors import cause_of
 from redea.session.changes import Change, digest_of
 from redea.settings.declare import Settings
-from redea.workspace.contract import (
-    Blobs,
-    Hides,
-    Recorder,
-    nothing_hidden,
-)
+from redea.workspace.contract import BadRecord, Blobs, Hides, nothing_hidden
 from redea.workspace.copies.builder import (
     DESCRIPTION_FILE,
     CopyBuilder,
@@ -39,7 +34,7 @@ from redea.workspace.copies.locks import (
 from redea.workspace.copies.mounting import MountRefused
 from redea.workspace.disk import empty_folder, remove_folder, run_in_thread
 from redea.workspace.held import HeldFiles
-from redea.workspace.recording.recorder import open_recorder
+from redea.workspace.recording.recorder import Recorder
 from redea.workspace.tracked import TrackedFiles
 
 
@@ -71,7 +66,7 @@ class Copies:
         tracked: TrackedFiles | None = None,
     ) -> None:
         self.workspace, self._folder = os.path.realpath(workspace), Path(os.path.realpath(folder))
-        self._blobs, self._private = blobs, [*private, str(folder)]
+        self._blobs, self._private, self._tracked = blobs, [*private, str(folder)], tracked
         self._checkouts = Checkouts(self._folder / "checkouts", blobs, tracked)
         below = (os.path.relpath(os.path.realpath(path), self.workspace) for path in self._private)
         self._private_inside = {path for path in below if path.split("/")[0] != ".."}
@@ -181,7 +176,7 @@ class Copies:
         git_rules: Callable[[], GitRules] = GitRules,
     ) -> Recorder:
         """Start a recorder for an open copy."""
-        return open_recorder(
+        return Recorder(
             copy.root,
             self._blobs,
             copy.cache,
@@ -190,6 +185,7 @@ class Copies:
             private=self._private,
             hides=hides,
             workspace=self.workspace,
+            tracked=self._tracked,
             git_rules=git_rules,
         )
 
@@ -233,7 +229,7 @@ class Copies:
                     checkout, changes = await self._checkout(origin.manifest)
                     await builder.make_overlay(checkout, changes, origin, self._blobs)
                 return
-            except MountRefused:
+            except (MountRefused, BadRecord):  # a plain copy needs neither mounts nor the record
                 await builder.unmount()
                 await run_in_thread(empty_folder, str(builder.folder))
         await builder.make_plain(origin, self._private_inside, mount)

@@ -3,6 +3,9 @@
 A file is *clean* if its `stat` is the one in git's index, and its object is held and has exactly
 its bytes. Git converts some files as it adds them. Line ends, `ident` and LFS all change the size,
 which is compared. The files that an attribute gives any other filter are never clean.
+
+Git's index knows nothing of the files in a copy. So the checkout under a copy has an index of its
+own, with entries of the same form, for the files that were written from git's objects.
 """
 
 import contextlib
@@ -12,25 +15,27 @@ import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 
-from redea.checkouts import read_text
+from redea.checkouts import Checkout, read_text
 from redea.errors import RedeaError
 from redea.files import write_settings_file
 from redea.globs import IgnoreFile, is_ignored, parse_ignore_file
-from redea.workspace.contract import Hides
+from redea.workspace.contract import Hides, Tree
 from redea.workspace.disk import MB
 from redea.workspace.git.objects import HeldObjects
-from redea.workspace.paths import is_git, join
+from redea.workspace.paths import decode_path, is_git, join
 from redea.workspace.recording.git_index import STAT, GitIndex
 from redea.workspace.recording.index import Listing, pack_tracked
-from redea.workspace.tracked import TrackedFiles
+from redea.workspace.tracked import TrackedFiles, git_id_of
 
 FEWEST_FILES = 1000  # with fewer, reading them all is as quick
 _LARGEST = 8 * MB
 _ENCODING = sys.getfilesystemencoding()
 _ATTRIBUTES = b".gitattributes"
+_CHECKOUT_INDEX = "clean"  # a file in the cache folder of a checkout's copies
 _FILTERED = r"(?m)^[ \t]*([^#\s]\S*)[ \t].*\b(?:filter=(?!lfs\b)|working-tree-encoding=)"
 _SECOND, _WORD = 1_000_000_000, 1 << 32
 
@@ -38,9 +43,15 @@ _SECOND, _WORD = 1_000_000_000, 1 << 32
 class CleanFiles:
     """The candidates among a workspace's files. `take` checks those of one folder."""
 
-    def __init__(self, index: GitIndex, entries: dict[bytes, bytes], repository: bytes) -> None:
-        self._prefix, self._written = index.prefix, index.written
-        self._entries, self._repository = entries, repository
+    def __init__(
+        self, entries: dict[bytes, bytes], prefix: bytes, written: int, objects: HeldObjects
+    ) -> None:
+        """`entries` are those of an index that was `written` at that time, in nanoseconds.
+
+        Their names start with `prefix`, which leads to the workspace.
+        """
+        self._entries, self._prefix, self._written = entries, prefix, written
+        self._repository = bytes.fromhex(objects.folder.name)
 
     def take(
         self, folder: str, descriptor: int, names: Iterable[str], hides: Hides
@@ -82,40 +93,78 @@ class CleanFiles:
 def find_clean_files(
     index: GitIndex, tracked: TrackedFiles, attributes_file: str
 ) -> CleanFiles | None:
-    """Hold the repository's objects. Returns None if it is small, or is not one that serves."""
-    checkout = index.checkout
-    # A command can name any repository as an alternate, whose files a rewind would then hand it.
-    if not checkout or index.is_sha256 or read_text(f"{checkout.common}/objects/info/alternates"):
-        return None
-    if index.count() < FEWEST_FILES:
+    """Return the candidates in git's index. None if it has few, or its objects cannot be used."""
+    if not (checkout := index.checkout) or index.is_sha256 or index.count() < FEWEST_FILES:
         return None
     entries = index.read()
+    if not (objects := _hold_objects(entries, checkout, tracked, "differing")):
+        return None
+    if filters := list(_filters(entries, checkout.top, checkout.common, attributes_file)):
+        entries = {x: entries[x] for x in entries if not _is_filtered(filters, os.fsdecode(x))}
+    return CleanFiles(entries, index.prefix, index.written, objects)
+
+
+def write_checkout_index(root: Path, tree: Tree, cache: Path) -> None:
+    """List the tracked files of a tree that has just been checked out at `root`."""
+    entries = {}
+    for path, version in tree.items():
+        if version.kind == "tracked":
+            info = os.lstat(f"{root}/{(name := decode_path(path))}")
+            times = *divmod(info.st_ctime_ns, _SECOND), *divmod(info.st_mtime_ns, _SECOND)
+            status = STAT.pack(*times, info.st_ino % _WORD, info.st_size)
+            entries[os.fsencode(name)] = status + git_id_of(version)
+    if entries:
+        write_settings_file(cache / _CHECKOUT_INDEX, msgspec.msgpack.encode(entries), 0o600)
+
+
+def find_clean_files_of_copy(
+    cache: Path, checkout: Checkout, tracked: TrackedFiles
+) -> CleanFiles | None:
+    """Return the candidates that `write_checkout_index` listed. `checkout` is the real folder's."""
+    try:
+        written = (file := cache / _CHECKOUT_INDEX).stat().st_mtime_ns
+        entries = msgspec.msgpack.decode(file.read_bytes(), type=dict[bytes, bytes])
+    except (OSError, msgspec.DecodeError):
+        return None
+    objects = _hold_objects(entries, checkout, tracked, "differing-in-copy")
+    return CleanFiles(entries, b"", written, objects) if objects else None
+
+
+def _hold_objects(
+    entries: dict[bytes, bytes], checkout: Checkout, tracked: TrackedFiles, cache: str
+) -> HeldObjects | None:
+    """Hold a repository's objects, and remove the entries that they do not serve.
+
+    Returns None if they cannot be used at all.
+    """
+    # A command can name any repository as an alternate, whose files a rewind would then hand it.
+    if read_text(f"{checkout.common}/objects/info/alternates"):
+        return None
     objects = tracked.objects_of(checkout.common)
     try:
         objects.keep(*os.path.split(checkout.common))
-        unfit = _differing(entries, objects, tracked)
+        places = _differing(entries, objects, tracked, objects.folder / cache)
     except (OSError, ValueError, RedeaError):
         return None
-    if filters := list(_filters(entries, checkout.top, checkout.common, attributes_file)):
-        unfit += (name for name in entries if _is_filtered(filters, os.fsdecode(name)))
-    for name in unfit:
-        entries.pop(name, None)
-    return CleanFiles(index, entries, bytes.fromhex(objects.folder.name))
+    names = list(entries) if places else []
+    for place in places:
+        del entries[names[place]]
+    return objects
 
 
 def _differing(
-    entries: dict[bytes, bytes], objects: HeldObjects, tracked: TrackedFiles
-) -> list[bytes]:
-    """Return the names whose objects are not held, or have another size than the file had.
+    entries: dict[bytes, bytes], objects: HeldObjects, tracked: TrackedFiles, cache: Path
+) -> list[int]:
+    """Return the positions of the entries whose objects are not held, or have another size.
 
-    The answer is cached beside the objects, so that it goes when they go.
+    The `cache` for the answer lies beside the objects, so that it goes when they go.
     """
     pairs = [entry[STAT.size - 4 :] for entry in entries.values()]  # each size and id
-    key, cache = hashlib.sha256(b"".join(pairs)).digest(), objects.folder / "differing"
+    key = hashlib.sha256(b"".join(pairs)).digest()
     with contextlib.suppress(OSError, msgspec.DecodeError):
         known, places = msgspec.msgpack.decode(cache.read_bytes(), type=tuple[bytes, list[int]])
         if known == key:
-            return _at(entries, places)
+            return places
     with tracked.git.scratch(objects.objects) as git:
         ids = "\n".join([pair[4:].hex() for pair in pairs]).encode()
         sizes = git.run("cat-file", "--batch-check=%(objectsize)", "--buffer", data=ids)
@@ -125,12 +174,7 @@ def _differing(
         if size != b"%d" % int.from_bytes(pair[:4])
     ]
     write_settings_file(cache, msgspec.msgpack.encode((key, places)), 0o600)
-    return _at(entries, places)
-
-
-def _at(entries: dict[bytes, bytes], places: list[int]) -> list[bytes]:
-    names = list(entries) if places else []
-    return [names[place] for place in places]
+    return places
 
 
 def _filters(

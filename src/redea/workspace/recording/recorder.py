@@ -18,7 +18,6 @@ from redea.workspace.contract import (
     BadRecord,
     Blobs,
     Hides,
-    Recorder,
     RecordingError,
     ScanResult,
     Threat,
@@ -31,7 +30,11 @@ from redea.workspace.disk import MB, opened_folder, run_in_thread
 from redea.workspace.held import LARGEST_COPY, HeldFiles, Holder
 from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
 from redea.workspace.recording import ignore
-from redea.workspace.recording.clean_files import CleanFiles, find_clean_files
+from redea.workspace.recording.clean_files import (
+    CleanFiles,
+    find_clean_files,
+    find_clean_files_of_copy,
+)
 from redea.workspace.recording.findings import Findings
 from redea.workspace.recording.git_index import GitIndex
 from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digests_in
@@ -50,69 +53,40 @@ _MAX_BYTES_WITH_EVENT = 256 << 10  # more new content than this is stored ahead 
 _NO_CHANGES = ScanResult()
 
 
-def open_recorder(
-    root: str,
-    blobs: Blobs,
-    cache: Path,
-    settings: Settings,
-    *,
-    held: HeldFiles,
-    private: Sequence[str],
-    hides: Hides = nothing_hidden,
-    workspace: str | None = None,
-    tracked: TrackedFiles | None = None,
-    git_rules: Callable[[], GitRules] = GitRules,
-    watch: bool = True,
-) -> Recorder:
-    """Return a recorder for `root`, and start its baseline.
+class Recorder:
+    """Watches one workspace, and reports how its files change.
 
-    Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
-    subagent's copy, `workspace` is the real folder that it stands for. With `tracked`, the
-    baseline of a large repository leaves the bytes of clean files to git's objects. `git_rules`
-    is called in a thread. Without `watch` the baseline is quicker, and each later scan is slow.
-    """
-    holder = Holder(held, root, is_copy=workspace is not None)
-    workspace = os.path.realpath(workspace or root)
-    return _Recorder(
-        root,
-        blobs,
-        holder,
-        cache / "stat",
-        settings,
-        private,
-        hides,
-        workspace,
-        tracked,
-        git_rules,
-        watch,
-    )
-
-
-class _Recorder:
-    """Implements `Recorder`. One task at a time does the work, and callers wait for it.
-
-    Cancelling a caller therefore never leaves the index half updated. After a failure every call
-    raises, until `baseline` starts afresh.
+    One task at a time does the work, and callers wait for it. Cancelling a caller therefore never
+    leaves the index half updated. After a failure every call raises, until `baseline` starts anew.
     """
 
     def __init__(
         self,
         root: str,
         blobs: Blobs,
-        holder: Holder,
         cache: Path,
         settings: Settings,
+        *,
+        held: HeldFiles,
         private: Sequence[str],
-        hides: Hides,
-        workspace: str,
-        tracked: TrackedFiles | None,
-        git_rules: Callable[[], GitRules],
-        watch: bool,
+        hides: Hides = nothing_hidden,
+        workspace: str | None = None,
+        tracked: TrackedFiles | None = None,
+        git_rules: Callable[[], GitRules] = GitRules,
+        watch: bool = True,
     ) -> None:
-        self._root, self._blobs, self._cache = root, blobs, cache
-        self._settings, self._private, self._workspace = settings, private, workspace
-        self._hides, self._holder, self._tracked = hides, holder, tracked
+        """Start the baseline of `root`. `cache` is a folder that speeds up the next one.
+
+        Neither redea's `private` folders nor what `hides` names is ever recorded. If `root` is a
+        copy, `workspace` is the real folder that it stands for. With `tracked`, the baseline of a
+        large repository leaves the bytes of clean files to git's objects. `git_rules` is called in
+        a thread. Without `watch` the baseline is quicker, and each later scan is slow.
+        """
+        self._root, self._blobs, self._cache, self._settings = root, blobs, cache, settings
+        self._private, self._hides, self._tracked = private, hides, tracked
         self._git_rules, self._watch = git_rules, watch
+        self._workspace, self._is_copy = os.path.realpath(workspace or root), workspace is not None
+        self._holder = Holder(held, root, is_copy=self._is_copy)
         self._storing = deque[asyncio.Task[None]]()
         self._manifest = ""
         self._rescued: set[str] = set()  # which may have been written through another name
@@ -122,6 +96,7 @@ class _Recorder:
         self._task = self._start(self._take_baseline())
 
     async def baseline(self) -> str:
+        """Return the first tree's manifest, once it and all its contents are stored."""
         for_good = self._closed or isinstance(self._failure, Unrecordable)
         if self._failure_raised and not for_good:
             self._failure, self._failure_raised = None, False
@@ -130,6 +105,13 @@ class _Recorder:
         return self._manifest
 
     async def changes(self, also: Collection[str] = ()) -> ScanResult:
+        """Return what changed since the last scan. If cancelled, the next scan reports it.
+
+        Name a path in `also` before writing to it. From then on it is recorded, and does not count
+        as ignored. That is no change, but its bytes are stored, so the scan after the write gives
+        its true before and after. A path is absolute or as in a `Change`; one outside the workspace
+        is skipped.
+        """
         scanner = await self._wait_for_scanner()
         pins = [path for path in map(self._relative, also) if path and not scanner.is_pinned(path)]
         if (touched := scanner.watcher.drain()) is not None:
@@ -141,6 +123,12 @@ class _Recorder:
         return _collect(scanner)
 
     async def since(self, manifest: str) -> ScanResult:
+        """Return what differs from a tree that an earlier recorder knew. Call it before any scan.
+
+        It may start to record more files, so ask for the `baseline` again afterwards.
+        Unlike the differences between two manifests, this never takes a file that only one of the
+        recorders ignored for a deleted or a created one.
+        """
         differing = await manifests.differences(self._blobs, manifest, await self.baseline())
         # What was recorded before it became hidden has left the record, and not the disk.
         hidden = (await self._wait_for_scanner()).is_hidden
@@ -171,17 +159,21 @@ class _Recorder:
         return ScanResult(tuple(net(changes)), now.blobs, now.ignored, tuple(net(adopted)))
 
     async def unrecorded(self) -> list[str]:
+        """Return what a checkout lacks: the ignored paths, each `.git` and the files not kept."""
         return sorted(map(encode_path, (await self._wait_for_scanner()).unrecorded()))
 
     def checkouts(self) -> list[str]:
+        """Return the folders that hold a `.git`, as of the last scan."""
         found = self._scanner.repositories if self._scanner else ()
         return [encode_path(split(path)[0]) for path in found]
 
-    def has_weak_spots(self) -> bool:
+    def has_unprotected_files(self) -> bool:
+        """Return whether a call could destroy anything for good, as of the last scan."""
         crowded = self._scanner and self._scanner.omissions.crowded
         return bool(crowded or self._holder.linked or self._holder.unheld)
 
     async def protect(self, threats: Collection[Threat]) -> list[str]:
+        """Copy the bulky files that these threaten. Returns the paths that would still be lost."""
         scanner, at_risk = await self._wait_for_scanner(), list[str]()
 
         async def work() -> None:
@@ -193,6 +185,8 @@ class _Recorder:
         return at_risk
 
     async def preserve(self, paths: Collection[str]) -> None:
+        """Copy those of these files that a change would destroy for good, if there is room."""
+
         async def work() -> None:
             for name in filter(None, map(self._relative, paths)):
                 if path := await run_in_thread(self._holder.rescue, name):
@@ -260,7 +254,7 @@ class _Recorder:
     async def _take_baseline(self) -> None:
         if not self._settings[ENABLED]:
             raise Unrecordable(f"Changes to files are not recorded: `{ENABLED.key}` is false.")
-        hidden = {os.path.realpath(path) for path in (*self._private, str(self._cache.parent))}
+        hidden = {os.path.realpath(path) for path in (*self._private, str(self._cache))}
         if self._workspace in hidden:
             raise Unrecordable("The workspace is redea's own folder. Set REDEA_HOME elsewhere.")
         private = {below for path in hidden if (below := self._relative(path))}
@@ -275,7 +269,8 @@ class _Recorder:
             ignore.IgnoreFiles(self._workspace, rules.excludes_file),
             GitIndex(self._workspace, checkout_of(self._workspace, home)),
         )
-        hints = await asyncio.to_thread(FileIndex.load, self._cache, scanner.budget.largest)
+        index_file = self._cache / "stat"
+        hints = await asyncio.to_thread(FileIndex.load, index_file, scanner.budget.largest)
         clean = await self._clean_files(scanner.git, rules)
         await self._run_steps(scanner, scanner.list_baseline(hints, clean))
         del hints, clean
@@ -285,21 +280,25 @@ class _Recorder:
         await self._run_steps(scanner, scanner.read_unread())
         await self._hold(scanner)
         builder = manifests.ManifestBuilder(scanner.contents)
-        cache = ManifestCache(self._cache.with_name("shelves"))
+        cache = ManifestCache(self._cache / "shelves")
         await run_in_thread(cache.load)
         await cache.forget_lost(self._blobs)
         await self._run_steps(scanner, cache.build(scanner.index, builder, scanner.keep))
         self._manifest = builder.finish()
         await self._store(scanner)
         if stale:
-            await asyncio.to_thread(scanner.index.save, self._cache, scanner.budget.largest)
+            await asyncio.to_thread(scanner.index.save, index_file, scanner.budget.largest)
         await run_in_thread(cache.save)
         scanner.found = Findings()
 
     async def _clean_files(self, index: GitIndex, rules: GitRules) -> CleanFiles | None:
-        if not (self._tracked and self._tracked.is_wanted and index.checkout):
+        if not ((tracked := self._tracked) and tracked.is_wanted and index.checkout):
             return None
-        return await run_in_thread(find_clean_files, index, self._tracked, rules.attributes_file)
+        if self._is_copy:
+            return await run_in_thread(
+                find_clean_files_of_copy, self._cache, index.checkout, tracked
+            )
+        return await run_in_thread(find_clean_files, index, tracked, rules.attributes_file)
 
     async def _stored(self, changes: list[Change]) -> list[Change]:
         """Return the changes, once the store has the bytes that were left to git."""
