@@ -101,6 +101,12 @@ def test_a_conflict_changes_nothing_and_the_file_can_be_kept(redea):
     assert tree(redea.workspace) == before | {name: now[name] for name in ("text", "unrelated")}
 
 
+def test_keeping_the_workspace_itself_keeps_every_file(redea):
+    redea.run([bash("mkdir d; touch a d/b"), say("Done.")])
+    redea("rewind", "s", prompt(redea), "--yes", "--keep", ".")
+    assert {"a", "d/b"} <= tree(redea.workspace).keys()
+
+
 def test_an_outside_edit_between_two_of_ours_is_not_lost(redea):
     redea.run([bash("echo 1 >> f"), say("One."), bash("echo 3 >> f"), say("Two.")])
     redea.write("f", "1\nmine\n")

@@ -12,9 +12,10 @@ from redea.engine.commits import Arrivals, Place, bring_commits
 from redea.engine.log import Log, load
 from redea.engine.merging import Receiver, Work, merge_work
 from redea.engine.past_files import go_back
+from redea.engine.rebuilding import FileHistory, rebuild
 from redea.engine.recording import Recording
 from redea.engine.services import Services
-from redea.engine.workspaces import Files, Workspace, in_folder, rebuild
+from redea.engine.workspaces import Files, Workspace, in_folder
 from redea.errors import RedeaError
 from redea.sandbox.contract import Probe
 from redea.sandbox.settings import ADD_DIRS
@@ -119,7 +120,8 @@ class ChildCopy(OwnCopy):
         async with self._opened(origin, mount=mount) as files:
             if origin and log and log.ledger.seq:
                 log.record(e.Placed(os.uname().nodename))
-                await rebuild(log, store, files.root)
+                past = await FileHistory.read(store, log.session, log.ledger.copied_at)
+                await rebuild(log, store, files.root, past)
             yield files
 
 

@@ -18,8 +18,7 @@ from redea.session.changes import Change, Version
 from redea.session.events import HeldSettled
 from redea.views.merges import NEEDS_APPROVAL
 from redea.workspace.contract import is_folder, stored_content
-from redea.workspace.merge import is_chosen
-from redea.workspace.paths import decode_path
+from redea.workspace.paths import decode_path, is_within
 
 
 async def settle_held_changes(runtime: Runtime) -> None:
@@ -51,7 +50,7 @@ def asking_receiver(runtime: Runtime, approved: Collection[str]) -> Receiver:
     """The receiver of a person's merge. An auto-run file stays out unless it is `approved`."""
 
     async def refuse(screened: Screened, auto_run: dict[str, Change]) -> set[str]:
-        left = {c.path for c in auto_run.values() if not is_chosen(c.path, approved)}
+        left = {c.path for c in auto_run.values() if not is_within(c.path, approved)}
         screened.refused |= dict.fromkeys(sorted(left), NEEDS_APPROVAL)
         return left
 

@@ -60,8 +60,7 @@ class Work(Struct):
         cwd = receiver.recording.log.state.workspace
         changes = await changes_to_merge(happened, receiver.sandbox, cwd, receiver.store)
         # What it did outside the sandbox is not lost with its copy.
-        lost = [text for kind, text in happened.lost if kind != "outside"]
-        lost = [text for text in lost if not _CACHE.search(text)]
+        lost = [x.text for x in happened.lost if x.kind != "outside" and not _CACHE.search(x.path)]
         return cls(session, changes, happened.net_git_changes(), lost)
 
     async def prefer(self, others: Iterable[Change], root: str) -> None:

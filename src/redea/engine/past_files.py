@@ -8,7 +8,6 @@ from redea.engine.history.changes import EVERYTHING, manifest_at, since
 from redea.engine.services import Services
 from redea.engine.workspaces import Files
 from redea.journal.contract import Store, events
-from redea.session.changes import Change
 from redea.session.events import GitChanged
 from redea.session.git import REPOSITORY, GitChange, GitState, Kind, differences
 from redea.text import abridged
@@ -17,7 +16,6 @@ from redea.workspace.contract import BadRecord, net
 from redea.workspace.disk import run_in_thread
 from redea.workspace.git.repositories import Repositories
 from redea.workspace.git.writing import objects_named, write_changes
-from redea.workspace.paths import decode_path
 
 _GOES_BACK = (Kind.REF, Kind.STASH, Kind.INDEX, Kind.OPERATION)
 _LISTED = 20
@@ -42,14 +40,13 @@ async def go_back(
     # An earlier tree may have left an ignored file out, so its absence there proves nothing.
     later = (await since(store, session, seq, EVERYTHING)).own
     found = [c for c in found if c.after or not c.ignored or c.path in later]
-    lacking = await _restore(
-        services, files.root, await services.tracked_files.stored_changes(store, found)
-    )
-    warnings = (
-        []
-        if is_exact
-        else ["The files were first recorded later, so the copy has any changes made in between."]
-    )
+    changes = net(await services.tracked_files.stored_changes(store, found))
+    lacking = await restore.overwrite(files.root, changes, store, services.held_files)
+    warnings = []
+    if not is_exact:
+        warnings.append(
+            "The files were first recorded later, so the copy has any changes made in between."
+        )
     if lacking:
         warnings.append(
             f"These could not be put as they were: {', '.join(abridged(lacking, _LISTED))}."
@@ -59,28 +56,6 @@ async def go_back(
     in_git = await _git_at(store, session, seq)
     in_git = {name: in_git[name] for name in in_git if has_outside or not name.startswith("../")}
     return warnings + await _restore_git(store, files.repositories(services, ()), in_git)
-
-
-async def _restore(services: Services, root: str, found: list[Change]) -> list[str]:
-    """Give these paths their `after`, whatever they hold. Returns those that could not get it."""
-    held = services.held_files
-
-    def plan() -> tuple[list[Change], list[str]]:
-        changes, lacking = [], []
-        for change in net(found):
-            path, wanted = change.path, change.after
-            if (now := restore.current_version(root, path, change.before)) == wanted:
-                continue
-            if wanted and not wanted.kept and not held.find(decode_path(path), wanted):
-                lacking.append(path)
-            else:
-                changes.append(Change(path, now, wanted))
-        blocked = restore.conflicts(root, changes)
-        return [change for change in changes if change.path not in blocked], [*lacking, *blocked]
-
-    changes, lacking = await run_in_thread(plan)
-    await restore.apply(root, changes, services.store, held)
-    return lacking
 
 
 async def _git_at(store: Store, session: str, seq: int) -> GitState:

@@ -7,48 +7,35 @@ The copies are in `copies`. The fleet adds one more kind, a git checkout on a wo
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from redea.checkouts import Checkout, checkout_of
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
 from redea.engine.commits import Place
 from redea.engine.git import GitRecording, OnRefsChanged
-from redea.engine.history.changes import manifest_at, whole_events
+from redea.engine.history.changes import manifest_at
 from redea.engine.log import Log
 from redea.engine.merging import Receiver, Work
 from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
 from redea.errors import RedeaError
-from redea.journal.contract import Store
 from redea.sandbox.contract import NoNetwork
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS, NETWORK_ALLOW
-from redea.session import events as e
-from redea.session.changes import Change, Version
-from redea.session.git import POINTER, GitChange, Kind
-from redea.session.state import State
+from redea.session.git import GitChange
 from redea.settings.declare import Settings
-from redea.text import abridged
-from redea.views.git import as_losses, own_changes
 from redea.views.merges import MergeReport
-from redea.views.rewinds import losses
 from redea.workspace import manifests, restore
-from redea.workspace.contract import restorable
 from redea.workspace.copies.manager import Copies, Copy
-from redea.workspace.disk import remove_folder, run_in_thread
+from redea.workspace.disk import remove_folder
 from redea.workspace.git.repositories import Repositories
 from redea.workspace.settings import ENABLED
-
-_REBUILT = "rebuilt"  # the topic of the notice
-_LISTED_LOSSES = 30
 
 
 class Files(Struct, frozen=True):
@@ -227,94 +214,3 @@ def in_folder(folder: str | None) -> InPlace:
     """The workspace of a session that works directly in this folder."""
     path = check_workspace(folder)
     return InPlace(Files(path, path, path))
-
-
-class FileHistory:
-    """The latest version of each file that a session changed, and what cannot be rebuilt."""
-
-    def __init__(self) -> None:
-        self.versions: dict[str, Version | None] = {}
-        self.lost: dict[str, None] = {}  # since the last rebuild
-        self.git: list[e.GitChanged] = []  # likewise
-        self.worked = False  # a call that can write has run since the last rebuild
-
-    @classmethod
-    async def read(cls, store: Store, session: str, after: int = 0) -> Self:
-        history = cls()
-        async for event in whole_events(store, session, after):
-            history._add(event)
-        return history
-
-    def _add(self, event: e.Event) -> None:
-        match event:
-            case e.FilesChanged():
-                self.versions.update((change.path, change.after) for change in event.changes)
-                self.lost.update((f"{path}, which is not recorded", None) for path in event.ignored)
-            case e.ToolStarted():
-                self.worked = self.worked or event.effect != "read"
-                if event.git:
-                    self.lost[f"what `{event.summary}` did to git's own data"] = None
-            case e.GitChanged():
-                self.git.append(event)
-            case e.CommitsSaved() if event.pack:
-                self.git = [replace(x, changes=_unsaved(x.changes)) for x in self.git]
-            case e.RecordingFailed() | e.Damaged():
-                self.lost.update((loss.text, None) for loss in losses(event))
-            case e.Notice() if event.topic == _REBUILT:
-                self.lost, self.git, self.worked = {}, [], False
-
-    @property
-    def unstored(self) -> list[str]:
-        """The changed files whose bytes the journal does not hold, as they were too large."""
-        return sorted(
-            path for path, last in self.versions.items() if last and not (last.kept or last.ignored)
-        )
-
-
-def _unsaved(changes: Sequence[GitChange]) -> tuple[GitChange, ...]:
-    """Those changes that saved commits do not bring back. A commit uses up what was staged."""
-    with_refs = (Kind.INDEX, Kind.REFLOG)
-    return tuple(
-        c
-        for c in changes
-        if not (c.is_of_top_refs or (c.folder == POINTER and c.kind in with_refs))
-    )
-
-
-async def rebuild(log: Log, store: Store, root: str, also_lost: Sequence[str] = ()) -> None:
-    """Apply a session's recorded changes to a fresh copy of the files that it began with.
-
-    The model is told what could not be rebuilt.
-    """
-    past = await FileHistory.read(store, log.session, log.ledger.copied_at)
-    found = await run_in_thread(
-        lambda: {path: restore.current_version(root, path) for path in past.versions}
-    )
-    changes = [Change(p, found[p], last) for p, last in past.versions.items() if found[p] != last]
-    left = {change.path for change in changes if not restorable(change)}
-    stored = [change for change in changes if change.path not in left]
-    left.update(await run_in_thread(restore.conflicts, root, stored))
-    await restore.apply(root, [change for change in stored if change.path not in left], store)
-    if not past.worked:
-        return
-    too_large = [f"changes to {path}, which is too large or was erased" for path in sorted(left)]
-    unfinished, in_git = _unfinished_work(log.state), as_losses(own_changes(past.git))
-    lost = abridged([*unfinished, *too_large, *also_lost, *in_git, *past.lost], _LISTED_LOSSES)
-    listed = "".join(
-        f"\n- {item}" for item in [*lost, "whatever was in /tmp and in package caches"]
-    )
-    text = (
-        "The workspace was rebuilt from the record of your changes. These could not be rebuilt, "
-        f"so make them again if you need them:{listed}"
-    )
-    log.record(e.Notice(text, _REBUILT, shown=True))
-
-
-def _unfinished_work(state: State) -> Iterator[str]:
-    """The commands that were running, whose latest changes were never recorded."""
-    for started in state.running_calls:
-        if started.effect == "opaque" and started.name != "job":
-            yield f"any changes to files by `{started.summary}`"
-    for job in state.jobs.values():
-        if not (job.end or job.origin.agent):
-            yield f"job {job.origin.job} (`{job.origin.command[:200]}`), and its latest changes"

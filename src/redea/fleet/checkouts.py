@@ -18,8 +18,9 @@ import msgspec
 
 from redea.config.declarations import FLEET_FOLDER
 from redea.engine.log import Log
+from redea.engine.rebuilding import FileHistory, rebuild
 from redea.engine.services import Services
-from redea.engine.workspaces import FileHistory, Files, Workspace, rebuild
+from redea.engine.workspaces import Files, Workspace
 from redea.errors import UsageError
 from redea.files import read_regular
 from redea.fleet.commits import push_commit, restore_commits
@@ -63,14 +64,14 @@ class Checkout(Workspace):
         await log.commit()
         self._folder = folder = _Folder(place, is_kept=is_kept)
         try:
+            past = await FileHistory.read(self._store, log.session)
             if not folder.is_whole:
-                await self._unless_stopped(self._rebuild(log))
+                await self._unless_stopped(self._rebuild(log, past))
             # The patch is all that is left of a task, so no ignore file may take anything out of
             # it.
             tracked = os.fsdecode((folder.path / _TRACKED).read_bytes()).split("\0")[:-1]
-            versions = (await FileHistory.read(self._store, log.session)).versions
             changed = [
-                decode_path(p) for p, last in versions.items() if not (last and last.ignored)
+                decode_path(p) for p, last in past.versions.items() if not (last and last.ignored)
             ]
             path = str(folder.workspace)
             yield Files(
@@ -83,13 +84,13 @@ class Checkout(Workspace):
         finally:
             await self._close(log)
 
-    async def _rebuild(self, log: Log) -> None:
+    async def _rebuild(self, log: Log, past: FileHistory) -> None:
         task, folder = log.ledger.task, self._folder
         assert task is not None
         tracked = await self._mirrors.check_out(task, folder.workspace)
         (folder.path / _TRACKED).write_bytes(tracked)
-        lost = await restore_commits(self._services, log, folder.workspace)
-        await rebuild(log, self._store, str(folder.workspace), lost)
+        lost = await restore_commits(self._services, log, folder.workspace, past)
+        await rebuild(log, self._store, str(folder.workspace), past, lost)
         folder.is_whole = True
 
     async def _close(self, log: Log) -> None:

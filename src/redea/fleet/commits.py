@@ -12,9 +12,9 @@ from pathlib import Path
 
 from redea.engine.delivery import PushRefused
 from redea.engine.log import Log
+from redea.engine.rebuilding import FileHistory
 from redea.engine.saved_commits import MAX_PACK_MB
 from redea.engine.services import Services
-from redea.engine.workspaces import FileHistory
 from redea.errors import EnvironmentFault
 from redea.fleet.mirrors import Mirrors, pristine
 from redea.service.remote_git import COMMIT, LOOK_UP_TIME, SILENCE, GitError, run_git
@@ -33,7 +33,9 @@ async def _saved_pack(log: Log) -> bytes | None:
     return await log.get_blob(saved.pack) if saved and saved.pack else None
 
 
-async def restore_commits(services: Services, log: Log, checkout: Path) -> list[str]:
+async def restore_commits(
+    services: Services, log: Log, checkout: Path, past: FileHistory
+) -> list[str]:
     """Give a new checkout the saved refs, and the files that only they hold.
 
     Returns what was lost.
@@ -58,7 +60,7 @@ async def restore_commits(services: Services, log: Log, checkout: Path) -> list[
     except GitError as error:
         return [f"some of your git commits, since git says: {error}"]
     # Otherwise the next push would take a file that was too large to record for a deleted one.
-    versions = (await FileHistory.read(services.store, log.session)).versions
+    versions = past.versions
     large = (decode_path(p) for p, x in versions.items() if x and x.kind == "file" and not x.kept)
     if paths := b"".join(os.fsencode(path) + b"\0" for path in large):
         with contextlib.suppress(GitError):  # for those that are in no commit

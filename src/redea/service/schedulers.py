@@ -12,8 +12,9 @@ from redea import __version__
 from redea.config.loading import from_layers
 from redea.engine.copies import stored_workspace
 from redea.engine.log import acquire_log
+from redea.engine.rebuilding import FileHistory
 from redea.engine.services import Services
-from redea.engine.workspaces import FileHistory, FromJournal, Workspace
+from redea.engine.workspaces import FromJournal, Workspace
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, Store
 from redea.policy.settings import without_void_rules

@@ -22,6 +22,7 @@ class Loss(NamedTuple):
 
     kind: Literal["outside", "git", "files"]  # beyond the workspace, git's own data, or within it
     text: str
+    path: str = ""  # if it is a change to one path that is not recorded
 
 
 def losses(event: e.Event) -> Iterator[Loss]:
@@ -29,7 +30,7 @@ def losses(event: e.Event) -> Iterator[Loss]:
     match event:
         case e.FilesChanged() if event.ours:
             yield from (
-                Loss("files", f"changes to {p}, which is not recorded") for p in event.ignored
+                Loss("files", f"changes to {p}, which is not recorded", p) for p in event.ignored
             )
         case e.RecordingFailed():
             yield Loss("files", f"changes to files that were not recorded ({event.text})")

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 from redea.diff import Edit, edits, is_text, lines_of
 from redea.session.changes import Change, Version, digest_of
 from redea.text import count
-from redea.workspace.contract import Blobs, is_folder, restorable, stored_content
+from redea.workspace.contract import Blobs, is_folder, stored_content
 from redea.workspace.disk import read_path
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import put_missing
-from redea.workspace.restore import MAX_FILE_BYTES, RestorePlan
+from redea.workspace.paths import is_within
+from redea.workspace.restore import MAX_FILE_BYTES, RestorePlan, has_contents_for
 
 _OBSTRUCTED = (
     "Something is in the way: a file, link or read-only folder above it, "
@@ -59,9 +60,7 @@ async def merge(
     result, beside = MergeResult(), dict[str, str]()
     for path, change in RestorePlan(root, changes).changes.items():
         name, theirs = change.path, change.after
-        if not (
-            restorable(change) or (held and (not theirs or theirs.kept or held.find(path, theirs)))
-        ):
+        if not has_contents_for(change, held):
             result.left[name] = "It is too large, and its bytes are not held."
             continue
         try:
@@ -74,7 +73,7 @@ async def merge(
             continue
         except _Conflict as conflict:
             reason, merged = conflict.reason, now
-            if is_chosen(name, chosen) and (change.ignored or not conflict.marked):
+            if is_within(name, chosen) and (change.ignored or not conflict.marked):
                 merged = theirs
             elif change.ignored or (conflict.marked and not marks):
                 result.left[name] = reason
@@ -99,11 +98,6 @@ async def merge(
             result.left[name] = _OBSTRUCTED
             result.conflicts.pop(name, None)
     return result
-
-
-def is_chosen(path: str, chosen: Collection[str]) -> bool:
-    """Return whether a path is at or below one of `chosen`, in which "." stands for all."""
-    return any(top == "." or f"{path}/".startswith(f"{top.rstrip('/')}/") for top in chosen)
 
 
 def has_markers(data: bytes) -> bool:

@@ -7,7 +7,7 @@ that is not UTF-8 as a NUL and two hex digits, which no real name contains. The 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from redea.workspace.contract import BadRecord
 
@@ -69,6 +69,11 @@ def join(folder: str, name: str) -> str:
 def split(path: str) -> tuple[str, str]:
     folder, _, name = path.rpartition("/")
     return folder, name
+
+
+def is_within(path: str, tops: Iterable[str]) -> bool:
+    """Return whether a path is at or below one of `tops`, in which "." stands for the root."""
+    return any(top == "." or f"{path}/".startswith(f"{top.rstrip('/')}/") for top in tops)
 
 
 def parents(path: str) -> Iterator[str]:

@@ -43,7 +43,7 @@ from redea.workspace.disk import (
 )
 from redea.workspace.held import HeldFiles
 from redea.workspace.manifests import check
-from redea.workspace.paths import checked_path, encode_path, join, parents, split
+from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
 from redea.workspace.settings import LARGEST_FILE_MB, MAX_FILE_MB
 from redea.workspace.tracked import TrackedFiles
 
@@ -99,6 +99,31 @@ async def apply(
             f"Restoring files in {root} stopped part of the way: {cause_of(error)}. "
             "Put that right and try again, which finishes the job."
         ) from error
+
+
+async def overwrite(
+    root: str, changes: Iterable[Change], blobs: Blobs, held: HeldFiles | None = None
+) -> list[str]:
+    """Give each path its `after`, whatever it holds now. Returns those that cannot get it."""
+
+    def plan() -> tuple[list[Change], list[str]]:
+        found = (Change(c.path, current_version(root, c.path, c.before), c.after) for c in changes)
+        needed = [change for change in found if change.before != change.after]
+        left = {change.path for change in needed if not has_contents_for(change, held)}
+        left.update(conflicts(root, (change for change in needed if change.path not in left)))
+        return [change for change in needed if change.path not in left], sorted(left)
+
+    possible, left = await run_in_thread(plan)
+    await apply(root, possible, blobs, held)
+    return left
+
+
+def has_contents_for(change: Change, held: HeldFiles | None) -> bool:
+    """Return whether the new bytes are at hand, and there is a place to keep the old ones."""
+    if held is None:
+        return restorable(change)
+    new = change.after
+    return not new or new.kept or held.find(decode_path(change.path), new) is not None
 
 
 async def checkout(

@@ -18,7 +18,7 @@ from redea.views.git import net
 from redea.views.rewinds import Loss, losses
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, has_bytes, is_folder
-from redea.workspace.paths import parents
+from redea.workspace.paths import is_within, parents
 
 EVERYTHING = (".",)
 EARLIEST = 3  # the last event before the first prompt, and so the furthest that one can go back
@@ -34,8 +34,7 @@ class Since:
 
     def __init__(self, include: Collection[str] = (), all_after: int | None = None) -> None:
         """Whoever makes a change after the event `all_after`, it counts as the session's own."""
-        self._all_after = all_after
-        self._include = tuple("" if path == "." else f"{path.rstrip('/')}/" for path in include)
+        self._include, self._all_after = include, all_after
         self.own: dict[str, Change] = {}  # the session's changes, from first version to last
         self.doubtful: dict[str, Change] = {}  # likewise
         self.by_others: set[str] = set()  # the paths of all changes that are not its own
@@ -54,7 +53,7 @@ class Since:
         self.began = 0.0
 
     def includes(self, path: str) -> bool:
-        return f"{path}/".startswith(self._include)
+        return is_within(path, self._include)
 
     def narrow_to(self, paths: Collection[str]) -> None:
         """Forget the changes to all but these files and the folders above them."""

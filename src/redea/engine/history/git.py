@@ -32,7 +32,7 @@ from redea.workspace.git.program import GitError
 from redea.workspace.git.reading import setup_id
 from redea.workspace.git.refs import PACKED, TABLES
 from redea.workspace.git.writing import objects_named
-from redea.workspace.paths import decode_path, join
+from redea.workspace.paths import decode_path, is_within, join
 
 _REMOTE = "refs/remotes/"
 _WORK = (Kind.REF, Kind.STASH, Kind.INDEX)
@@ -100,7 +100,6 @@ class _Planner:
         self._repositories, self._request, self._found = git.repositories, request, found
         self._present, self._doubts = git.state, doubts
         self._earlier: GitState = dict(git.state)  # as all of the session's changes found it
-        self._kept = tuple(f"{path.rstrip('/')}/" for path in request.keep)
         heads = {step.change.folder: step for step in steps if step.change.name == "HEAD"}
         self._checked_out = {  # the paths of the branches that others have switched to
             join(common_folder(folder), id_of(step.change.after).removeprefix(SYMBOLIC))
@@ -269,7 +268,7 @@ class _Planner:
                     )
 
     def _is_kept(self, change: GitChange) -> bool:
-        return f"{change.path}/".startswith(self._kept)
+        return is_within(change.path, self._request.keep)
 
     def _lose(self, changes: list[GitChange], why: str) -> None:
         self._found.irreversible += (f"{IN_GIT}{text}, {why}" for text in describe(changes))

@@ -46,7 +46,7 @@ async def own_changes(
     else:
         happened = await since(store, session, 0, included(ledger, include))
     changes = happened.net_changes()
-    warnings = [f"Not in the patch: {text}." for kind, text in happened.lost if kind == "files"]
+    warnings = [f"Not in the patch: {x.text}." for x in happened.lost if x.kind == "files"]
     if ignored := ", ".join(abridged(topmost(c.path for c in changes if c.ignored), 20)):
         warnings.append(f"Not in the patch, as git ignores them: {ignored}.")
     changes = [change for change in changes if not change.ignored]

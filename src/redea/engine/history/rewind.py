@@ -20,7 +20,7 @@ from redea.views.rewinds import Preview, RewindRequest, conflict_remedy
 from redea.workspace import restore
 from redea.workspace.contract import changes_only_mode, is_folder
 from redea.workspace.disk import opened_folder
-from redea.workspace.paths import decode_path, encode_path, parents
+from redea.workspace.paths import decode_path, encode_path, is_within, parents
 from redea.workspace.settings import ENABLED
 
 _TOLD_TO_MODEL = 30
@@ -79,11 +79,10 @@ async def plan_rewind(
 
 def _check_kept(keep: Collection[str], happened: Since, root: str) -> None:
     """Refuse a path that names nothing, since a typing error would cost the file that was meant."""
-    in_git = (change.path for event in happened.git for change in event.changes)
-    changed = [f"{path}/" for path in (*happened.own, *in_git)] if keep else []
+    changed = [*happened.own, *(change.path for x in happened.git for change in x.changes)]
     for path in keep:
         exists = os.path.lexists(os.path.join(root, decode_path(path)))
-        if not (exists or any(x.startswith(f"{path.rstrip('/')}/") for x in changed)):
+        if not (exists or any(is_within(x, [path]) for x in changed)):
             raise UsageError(f"There is no {path} to keep. Check its name against the preview.")
 
 
@@ -104,10 +103,9 @@ async def _plan_files(
     rewritten = (change for change in to_undo.values() if not changes_only_mode(change))
     bulky = ((c.path, c.before) for c in rewritten if c.before and not c.before.kept)
     loses_content = not all(held.find(decode_path(path), old) for path, old in bulky)
-    kept = tuple(f"{path.rstrip('/')}/" for path in request.keep)
     wanted = []
     for path, ours in to_undo.items():
-        if f"{path}/".startswith(kept):
+        if is_within(path, request.keep):
             found.kept.append(path)
         elif loses_content and path in happened.last_copies and not happened.includes(path):
             found.left[path] = "it may hold the last copy of a file that cannot come back"
