@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 import redea as lib
+from redea.service.interactive import InteractiveClient
 from tests.engine.test_rewind import prompt, tree
 from tests.support.cli import REDEA, bash, call, say
 from tests.support.repositories import commit, git, new_repository
@@ -41,6 +42,10 @@ async def test_what_changes_while_only_a_job_runs_stays_unless_it_is_picked(rede
                 redea.write("made", "mine")
     shown = redea("diff", "s")
     assert "mine" not in shown.stdout and "edited, made" in shown.stderr
+    assert "--include" in shown.stderr
+    async with InteractiveClient.connect() as client:  # the web page has no flags
+        (warning,) = (await client.review("s")).warnings
+    assert warning.endswith("edited, made.")
     assert "+mine" in redea("diff", "s", "--include", "made").stdout
     assert "--include" in redea("rewind", "s", prompt(redea), "--yes").stdout
     assert contents(redea) == {"edited": b"mine", "made": b"mine"}

@@ -334,6 +334,11 @@ def test_mistakes_are_named_and_leave_nothing(fleet, redea):
     words = "submit", "-C", ".", "--tasks", tasks, "--session", "batch"
     assert redea(*words).stdout == redea(*words).stdout == "batch-1\nbatch-2\n"
     assert [e["text"] for e in fleet.events("batch-1", "user_message")] == ["é"]
+    for moved in ('{"prompt": "é"}\n\n{"prompt": "b"}', '\n{"prompt": "é"}\n{"prompt": "b"}'):
+        tasks.write_text(moved)
+        assert redea(*words).stdout == "batch-1\nbatch-2\n"
+    tasks.write_text('{"prompt": "é"}\n\n{"prompt": "b"}\n{"prompt": "b"}')
+    assert redea(*words).stdout == "batch-1\nbatch-2\nbatch-4\n"
     fleet.commit({"later.txt": ""})
     for same in ((), ("--session", "listed", "--set", "policy.deny=rm", "--ref", "main")):
         assert redea(*words, *same).stdout == redea(*words, *same).stdout

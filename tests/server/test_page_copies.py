@@ -36,6 +36,11 @@ def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):
     page.get_by_role("dialog").get_by_role("button", name="Merge", exact=True).click()
     expect(page.get_by_text("Merged into")).to_be_visible()
     assert (redea.read("seen"), redea.read("b")) == ("a\nseen\n", "2\n")
+    press(page, "Close")
+    expect(page.get_by_text("All of this is merged.")).to_be_visible()
+    expect(merge := page.get_by_role("button", name="Merge", exact=True)).to_be_hidden()
+    server.command("shell", session=fork, command="touch more")
+    expect(merge).to_be_visible()
 
 
 def test_attempts_stand_side_by_side_and_one_is_picked(serve, redea, visit):

@@ -163,6 +163,12 @@ def test_the_message_box_and_the_figures_agree_with_the_terminal(serve, redea, v
     press(details, "Read")
     expect(page.get_by_role("dialog")).to_contain_text("Scripted summary")
     press(page, "Close")
+    page.get_by_role("textbox", name="Message", exact=True).fill("/compact undo last")
+    press(page, "Send")
+    expect(page.get_by_role("alert")).to_contain_text("Give the number of an event")
+    enter(page, "/compact show")
+    expect(page.get_by_role("dialog")).to_contain_text("Scripted summary")
+    press(page, "Close")
     press(details, "Undo")
     expect(log).to_contain_text("Restored the history")
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from redea.cli.batches import BATCH_LIMITS, limit_layers
 from redea.cli.command import (
@@ -71,7 +71,6 @@ async def submit(args: Arguments) -> int:
     async with LocalClient.connect() as client:
         prompt, blobs = read_prompt(args, args.prompt)
         flags = _from_flags(args, prompt.text if prompt else None)
-        tasks = {"": flags} if args.tasks is None else dict(_from_file(args.tasks, flags))
         named = {MODEL.key: model} if (model := os.environ.get("REDEA_MODEL")) else {}
         layers = [Layer("$REDEA_MODEL", named), *args.layers, *limit_layers(args)]
         # A file of tasks under one name is a batch of that name.
@@ -79,12 +78,14 @@ async def submit(args: Arguments) -> int:
         images = prompt.images if prompt else ()
         submitter = Submitter(client.services, layers, local_user(), batch, images)
         name = client.session_name(args.session)
-        if args.tasks is None and await submitter.exists(name):
+        if args.tasks is not None:
+            checked = await _check_file(submitter, args.tasks, flags)
+        elif await submitter.exists(name):
             if not await submitter.is_same(flags, name):
                 remark(f"Session {name} {OTHER_WORK}. These are not used.")
-            checked: dict[str, Submission | None] = {name: None}
+            checked = {name: None}
         else:
-            checked = await submitter.check_all(tasks)
+            checked = await submitter.check_all({"": flags})
         for session, task in checked.items():
             new = task is not None and await submitter.submit(task, blobs)
             print(as_json({"id": session, "new": new}) if args.json else session, flush=True)
@@ -102,11 +103,17 @@ def _from_flags(args: Arguments, prompt: str | None) -> Task:
     return Task(prompt, repo, args.ref, args.session, {}, args.workflow, arguments, args.push)
 
 
-def _from_file(path: str, flags: Task) -> Iterator[tuple[str, Task]]:
-    """Each task of a file, with the place to name in an error.
+async def _check_file(submitter: Submitter, path: str, flags: Task) -> dict[str, Submission | None]:
+    """Check a file's tasks. Flags fill in what a line leaves out, and --session names the lines."""
+    defaults = replace(flags, session=None)
+    tasks = {number: task.with_defaults(defaults) for number, task in _read_tasks(path)}
+    if flags.session:
+        tasks = await submitter.name_by_number(flags.session, tasks)
+    return await submitter.check_all({f"{path}, line {n}: ": task for n, task in tasks.items()})
 
-    Flags fill in what a line leaves out. With --session, lines are named by their number.
-    """
+
+def _read_tasks(path: str) -> Iterator[tuple[int, Task]]:
+    """Yield each task of a file, with the number of its line."""
     try:
         with open(0 if path == "-" else os.path.expanduser(path), "rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -119,14 +126,13 @@ def _from_file(path: str, flags: Task) -> Iterator[tuple[str, Task]]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
-        place = f"{path}, line {number}: "
         try:
-            given = asdict(parse_json(line, Task))
+            yield number, parse_json(line, Task)
         except ValueError as error:
             fields = ", ".join(Task.__struct_fields__)
-            raise UsageError(f"{place}{error}. A line is one object, of: {fields}.") from None
-        task = replace(flags, session=flags.session and f"{flags.session}-{number}")
-        yield place, replace(task, **{k: v for k, v in given.items() if v not in (None, {})})
+            raise UsageError(
+                f"{path}, line {number}: {error}. A line is one object, of: {fields}."
+            ) from None
 
 
 @command(

@@ -67,6 +67,7 @@ class Configuration(Struct, frozen=True):
     warnings: Sequence[str] = ()  # for the user
     requested_settings: Mapping[str, Any] = {}  # what a fleet's task asked for, granted or not
     items: Sequence[Item] = ()  # of other harnesses' settings files
+    needs_trust: bool = False  # something in a project's settings is ignored until it is trusted
 
 
 def configure(
@@ -109,12 +110,15 @@ def configure(
         warnings.append(f"The base URL in {label} is for {other}. To use it, pass --base-url.")
         values = {key: value for key, value in settings.values.items() if key != BASE_URL.key}
         settings = Settings(values, settings.origins)
+    needs_trust = any(item.state == "needs trust" for item in items)
     for layer in (layer for layer in files if not layer.trusted):
         if keys := ", ".join(key for key in dict.fromkeys(withheld) if key in layer.values):
+            needs_trust = True
             warnings.append(
                 f"Ignored in {layer.label} until you read it and run `redea trust`: {keys}."
             )
-    return Configuration(settings, [*warnings, *_not_in_force(items)], items=items)
+    warnings += _not_in_force(items)
+    return Configuration(settings, warnings, items=items, needs_trust=needs_trust)
 
 
 def _project_layers(paths: Paths, folders: list[str]) -> Iterator[Layer]:

@@ -50,7 +50,7 @@ class LoopGuard(Director):
             self.rounds = 0
             return Fail(
                 "The model repeated the same calls many times, and got no further. "
-                "Resume with a new prompt, or with --set guards.loops=false."
+                "Resume with a new prompt, or set guards.loops=false."
             )
         if before < self.NUDGE * period <= self.rounds:
             return (

@@ -358,7 +358,7 @@ def _alerts(state: State, reply: Reply, profile: Profile) -> Iterator[Alert]:
         rule = msgspec.json.encode(profile.model).decode()
         yield Alert(
             "The reply holds a tool call as text, which was not run. If this model writes its "
-            f"calls so, add --set 'model.rules=[{{model={rule}, calls_in_text=true}}]'.",
+            f"calls so, set 'model.rules=[{{model={rule}, calls_in_text=true}}]'.",
             f"calls in text {name}",
         )
 

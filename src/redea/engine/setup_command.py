@@ -66,7 +66,7 @@ async def run_setup(runtime: Runtime) -> None:
         text = f"The set-up `{shown}` failed, so the model was not asked:\n{ran.output}"
         if lacks_program:
             raise EnvironmentFault("program", f"{text}\nInstall the program that it needs.")
-        raise RedeaError(f"{text}\nMend that and resume, or resume with --set {SETUP.key}=…")
+        raise RedeaError(f"{text}\nMend that and resume, or set another {SETUP.key}.")
 
 
 async def _has_programs(runtime: Runtime, command: str) -> bool:

@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Annotated
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, replace
 
 from redea.config.declarations import FLEET_REPOS
 from redea.errors import UsageError
@@ -83,19 +82,18 @@ async def submit_batch(call: ApiCall, body: NewBatch) -> Tasks:
             "To take batches, start the server with the fleet's REDEA_STORE and "
             f"--set {FLEET_REPOS.key}=PATTERN, which names the repositories that it may submit.",
         )
-    tasks = {}
-    for number, given in enumerate(body.tasks, 1):
-        usual = Task(repo=body.repo, ref=body.ref, session=f"{body.name}-{number}", push=body.push)
-        task = replace(usual, **{k: v for k, v in asdict(given).items() if v is not None})
+    defaults = Task(repo=body.repo, ref=body.ref, push=body.push)
+    tasks = {number: task.with_defaults(defaults) for number, task in enumerate(body.tasks, 1)}
+    for task in tasks.values():
         if task.repo and not ceiling.allows_repo(task.repo):
             raise Refusal(403, f"The server's {FLEET_REPOS.key} does not allow {task.repo}.")
         ceiling.check_change(task.settings)
-        tasks[f"Task {number}: "] = task
     ceiling.check_change(body.settings)
     submitter = Submitter(
         services, [Layer("`settings`", body.settings)], call.token.name, body.name
     )
-    checked = await submitter.check_all(tasks)
+    tasks = await submitter.name_by_number(body.name, tasks)
+    checked = await submitter.check_all({f"Task {n}: ": task for n, task in tasks.items()})
     for submission in filter(None, checked.values()):
         await submitter.submit(submission, {})
     call.server.forget_rows()

@@ -1,12 +1,14 @@
 """Checks tasks and hands them to the fleet. That only writes to the journal, where workers look."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from redea.config.declarations import BATCH_CONCURRENCY, BATCH_COST
 from redea.config.loading import from_layers, recordable
@@ -33,6 +35,11 @@ class Task(Struct, frozen=True, forbid_unknown_fields=True):
     workflow: str | None = None
     arguments: dict[str, Any] = {}
     push: bool | None = None
+
+    def with_defaults(self, defaults: "Task") -> "Task":
+        """This task, with whatever it leaves out taken from `defaults`."""
+        given = {name: value for name, value in asdict(self).items() if value not in (None, {})}
+        return replace(defaults, **given)
 
 
 class Submission(Struct, frozen=True):
@@ -64,6 +71,42 @@ class Submitter:
         self._pins: dict[tuple[str, str], tuple[str, str]] = {}
         self._redact = services.redactor().text
 
+    async def name_by_number(self, prefix: str, tasks: Mapping[int, Task]) -> dict[int, Task]:
+        """Give each task that has no session the name PREFIX-NUMBER.
+
+        One that was submitted before under another number keeps that name. Otherwise a blank
+        line that is added above it would make it run again.
+        """
+        named = {
+            number: task.with_defaults(Task(session=f"{prefix}-{number}"))
+            for number, task in tasks.items()
+        }
+        numbered = re.compile(rf"{re.escape(prefix)}-\d+")
+        sessions = await self._services.store.sessions()
+        unclaimed = {x.id: None for x in sessions if x.repo and numbered.fullmatch(x.id)}
+        stored = set(unclaimed)
+        unmatched = []
+        with contextlib.suppress(UsageError):  # `check_all` reports it, with the task's place
+            for number, task in named.items():
+                name, is_own_name = task.session or "", tasks[number].session is not None
+                if is_own_name or (name in unclaimed and await self.is_same(task, name)):
+                    unclaimed.pop(name, None)
+                else:
+                    unmatched.append(number)
+            for number in unmatched:
+                if earlier := await self._first_same(named[number], unclaimed):
+                    named[number] = replace(named[number], session=earlier)
+                    del unclaimed[earlier]
+                elif named[number].session in stored:
+                    break  # `check_all` will refuse them all, so searching on would only take time
+        return named
+
+    async def _first_same(self, task: Task, sessions: Iterable[str]) -> str | None:
+        for session in sessions:
+            if await self.is_same(task, session):
+                return session
+        return None
+
     async def check_all(self, tasks: Mapping[str, Task]) -> dict[str, Submission | None]:
         """Check every task before any is submitted, so that a bad one leaves nothing half done.
 
@@ -75,14 +118,14 @@ class Submitter:
             try:
                 given = task.session
                 session = self._services.new_id() if given is None else check_session_id(given)
-                if session in checked:
-                    raise UsageError(f"An earlier task also names the session {session}.")
                 exists = await self.exists(session)
                 if exists and not await self.is_same(task, session):
                     raise UsageError(
                         f"Session {session} {OTHER_WORK}. Add new tasks at the end, or give each "
                         "a session of its own. Nothing was submitted."
                     )
+                if session in checked:
+                    raise UsageError(f"An earlier task also names the session {session}.")
                 checked[session] = None if exists else await self._check(task, session)
             except UsageError as error:
                 raise UsageError(f"{place}{error}") from None

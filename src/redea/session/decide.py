@@ -30,14 +30,14 @@ _NUDGES = {
     "thought": (
         "Your reasoning reached the output limit before you had answered. Think more briefly.",
         2,
-        "The model keeps reaching its output limit while it reasons. Lower --effort, or raise "
-        "`max_output` in a rule.",
+        "The model keeps reaching its output limit while it reasons. Lower `model.effort`, or "
+        "raise `max_output` in a rule.",
     ),
     "pause": ("Continue.", 8, "The model keeps pausing without finishing."),
     "interrupted": ("Your last reply was cut short. Go on with the task.", 8, ""),
     "resumed": ("Your last reply ended in a refusal. The user has resumed the session.", 8, ""),
 }
-_TRY_ELSE = "Resume with a new prompt or another --model."
+_TRY_ELSE = "Resume with a new prompt or another model."
 _REVIEW = "That is a safety stop, which is never retried. Review the session before you resume it."
 
 

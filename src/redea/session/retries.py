@@ -59,7 +59,7 @@ def _wait_or_switch(
         return fx.End("failed", f"{failed.text}\n{tried}Resume to try again.", cause="outage")
     if settings[WAIT_FOR_QUOTA]:
         return wait
-    remedy = "Resume later, or with --set retry.wait_for_quota=true to wait it out."
+    remedy = "Resume later, or set retry.wait_for_quota=true to wait it out."
     return fx.End("failed", f"{failed.text}\n{remedy}", cause="outage")
 
 

@@ -100,7 +100,7 @@ async def ask_for_trust(
         for name, data in found.items()
     }
     only_settings = all(name.endswith((trust.CONFIG, *PROJECT_FILES)) for name in files)
-    if only_settings and not (files and any("redea trust" in x for x in configuration().warnings)):
+    if only_settings and not (files and configuration().needs_trust):
         return
     bar = plain("  │ ", "yellow")
     for name, data in files.items():

@@ -63,6 +63,7 @@ class Review(Struct):
 
     files: list[FileDiff]
     warnings: list[str]  # about what is missing
+    is_merged: bool = False  # they were made in a copy, and the real folder has them all
 
 
 def compare(path: str, old: bytes | None, new: bytes | None, room: int | None) -> FileDiff:

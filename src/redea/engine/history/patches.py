@@ -37,9 +37,12 @@ class Patch(Struct, frozen=True):
 
 
 async def own_changes(
-    store: Store, session: str, folded: Folded, include: Collection[str] = ()
+    store: Store, session: str, folded: Folded, include: Collection[str] = (), remedy: str = ""
 ) -> tuple[list[Change], list[str]]:
-    """The session's own changes to files that git does not ignore, and warnings about them."""
+    """The session's own changes to files that git does not ignore, and warnings about them.
+
+    `remedy` tells the reader how to `include` a file that may be someone else's work.
+    """
     state, ledger = folded.state, folded.ledger
     if state.copy_of or state.parent_session:
         happened = await in_copy(store, session, ledger, ledger.copied_at * state.is_attempt)
@@ -53,7 +56,7 @@ async def own_changes(
     if doubtful := ", ".join(abridged(happened.doubtful_files(ignored=False), 20)):
         warnings.append(
             "Not in the patch, as someone else may have changed them during a job or a command: "
-            f"{doubtful}. `redea diff {session} --include PATH` adds one, and `--include .` all."
+            f"{doubtful}. {remedy}".rstrip()
         )
     claimed = await claimed_by_others(store, session, state, happened)
     warnings += [
@@ -73,7 +76,8 @@ async def patch_of(
     store = services.store
     folded = await load(store, session)
     state, ledger, workspace = folded.state, folded.ledger, Path(folded.state.folder)
-    changes, warnings = await own_changes(store, session, folded, include)
+    remedy = f"`redea diff {session} --include PATH` adds one, and `--include .` all."
+    changes, warnings = await own_changes(store, session, folded, include, remedy)
     kept = list(filter(restorable, changes))
     warnings += [
         f"Not in the patch: {c.path}, which was too large or was erased."

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from redea.engine.history.changes import in_copy
 from redea.engine.history.patches import own_changes
 from redea.engine.history.secrets import redactor_for_logs
 from redea.engine.log import load
@@ -35,7 +36,17 @@ async def review_of(services: Services, session: str, path: str | None = None) -
         else:
             files.append(await _diff(services, change, redactor, room if path is None else None))
             room -= len(files[-1].lines or ())
-    return Review(files, warnings)
+    return Review(files, warnings, await _is_merged(services, session))
+
+
+async def _is_merged(services: Services, session: str) -> bool:
+    """Whether the latest merge into the real folder left nothing, and nothing has changed since."""
+    ledger = (await load(services.store, session)).ledger
+    last = ledger.last_merge
+    if not (last and last.upto) or last.left or last.git_left or ledger.unfinished_merge:
+        return False
+    since = await in_copy(services.store, session, ledger, last.upto)
+    return not (since.net_changes() or since.net_git_changes())
 
 
 async def picture_of(services: Services, session: str, path: str, *, before: bool) -> bytes:

@@ -34,7 +34,9 @@ async def make_branch(
     ref = f"refs/heads/{branch.name}"
     for place, where in ((real, real.folder), (copy, "The copy")):
         if not await place.succeeds("git rev-parse --git-dir"):
-            raise UsageError(f"{where} is in no git repository, so merge without --branch.")
+            raise UsageError(
+                f"{where} is in no git repository, so it can have no branch. Merge into the folder."
+            )
     if not await real.succeeds(_CHECK_NAME, NAME=branch.name):
         raise UsageError(f"Git does not take `{one_line(branch.name, 80)}` as a branch's name.")
     if not (new := await copy.commit_files(changes, branch.prompt, branch.time)):

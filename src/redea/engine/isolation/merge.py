@@ -48,7 +48,7 @@ async def merge_isolated(runtime: Runtime, request: MergeRequest, *, preview: bo
         if not request.branch and await Place(target.sandbox, log.state.copy_of).is_rebasing():
             raise UsageError(  # whose `--abort` would take the merged work with it
                 f"{log.state.copy_of} is in the middle of a rebase. Finish or abort that first, "
-                "or merge with --branch."
+                "or merge into a new branch."
             )
         if preview:
             return await merger.preview(wanted)

@@ -1,6 +1,7 @@
 // What the message box does with a text: a message, an answer, a `!` command or a slash command.
 
 import { api } from "./api.js";
+import { compactionDialog } from "./context.js";
 import { dialog, download, listing, preformatted, wideDialog } from "./controls.js";
 import { linkTo } from "./format.js";
 import { mergeDialog } from "./merging.js";
@@ -64,8 +65,14 @@ function rewind(session, given) {
   rewindDialog(session, last.parent, { message: last.text });
 }
 
-function compact(session, focus) {
-  return session.send({ kind: "compact", ...(focus === "undo" ? { undo: true } : { focus }) });
+function compact(session, given) {
+  // As in the terminal, `show` and `undo` may be followed by the number of a compaction's event.
+  const [, action, seq] = given.match(/^(show|undo)(?:\s+(\S+))?$/) ?? [];
+  if (!action) return session.send({ kind: "compact", focus: given });
+  const compaction = seq ? eventNumber(seq) : session.standing.compactions.at(-1);
+  if (!compaction) throw new Error("No compaction is in effect.");
+  if (action === "show") return compactionDialog(session, compaction);
+  return session.send({ kind: "compact", undo: true, compaction });
 }
 
 async function exportConversation(session) {
@@ -96,7 +103,7 @@ const prompting = (command) => async (session, argument) => {
 };
 
 const COMMANDS = {
-  compact: [compact, "Summarise older messages, with a focus if given; or `undo`"],
+  compact: [compact, "Summarise older messages, with a focus if given; or `show`, `undo`"],
   context: [view("details"), "Show the size of the context"],
   cost: [view("details"), "Show cost and cache hits"],
   diff: [view("changes"), "Review this session's changes"],

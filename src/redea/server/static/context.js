@@ -24,7 +24,7 @@ async function requestDialog(session, steps) {
   wideDialog("Request", which, shown);
 }
 
-async function compactionDialog(session, seq) {
+export async function compactionDialog(session, seq) {
   const { summary, replaced } = await api(`${session.path}/compactions/${seq}`);
   const side = (title, text) =>
     h("div.attempt", null, h("h3", null, title), preformatted(text, "growing"));

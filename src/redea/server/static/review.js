@@ -47,12 +47,7 @@ export class Review {
   async draw({ standing }) {
     const { session } = this;
     this.element.classList.toggle("busy", standing.busy);
-    redraw(
-      this.merge,
-      standing.isolated && !standing.busy,
-      (mayMerge) =>
-        mayMerge && button("Merge", () => mergeDialog(session.id), { style: "primary" }),
-    );
+    this.drawMerge();
     if (this.isLoading || this.version === standing.file_changes) return;
     [this.isLoading, this.version] = [true, standing.file_changes];
     try {
@@ -64,7 +59,19 @@ export class Review {
     this.isLoading = false;
   }
 
-  show({ files, warnings }) {
+  drawMerge() {
+    const { id, standing } = this.session;
+    const isOffered = standing.isolated && !standing.busy;
+    redraw(this.merge, [isOffered, this.isMerged], () => {
+      if (!isOffered) return null;
+      if (this.isMerged) return note("All of this is merged.", "good");
+      return button("Merge", () => mergeDialog(id), { style: "primary" });
+    });
+  }
+
+  show({ files, warnings, is_merged }) {
+    this.isMerged = is_merged;
+    this.drawMerge();
     const sum = (key) => files.reduce((total, file) => total + file[key], 0);
     const total = counts({ added: sum("added"), removed: sum("removed") });
     const title = files.length

@@ -96,6 +96,7 @@ export class Session {
   take({ kind, items, ends_live_text }) {
     if (ends_live_text) this.transcript.live.drop("");
     if (kind === "user_message" || kind === "rewound") this.details.branches.expire();
+    if (kind === "merged" || kind === "git_changed") this.review.expire();
     this.transcript.add(items);
     const isCrowded = this.transcript.following && this.transcript.items.length > MOST_ITEMS;
     if (kind === "rewound" || kind === "erased" || isCrowded) this.connect();
