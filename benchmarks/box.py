@@ -16,9 +16,10 @@ from functools import partial
 from pathlib import Path
 
 from redea.sandbox.backends.landlock import LandlockBackend
-from redea.sandbox.client import BACKENDS, open_sandbox
-from redea.sandbox.contract import Command, NoNetwork, Sandbox, SearchQuery
+from redea.sandbox.client import SandboxClient
+from redea.sandbox.contract import Command, Sandbox, SandboxOptions, SearchQuery
 from redea.sandbox.stub import tree
+from redea.sandbox.stub_process import BACKENDS
 from redea.settings.declare import Settings
 
 OUTPUT = 500_000_000
@@ -103,8 +104,7 @@ async def main(kind: str = "native") -> None:
         Path(workspace, "a").write_text("x\n")
 
         def opener() -> Sandbox:
-            options = {"private": [], "cache": cache, "environ": os.environ, "gate": NoNetwork()}
-            return open_sandbox(settings, workspace, read_only=False, **options)
+            return SandboxClient(SandboxOptions(settings, workspace, False, [], cache, os.environ))
 
         await launches(opener)
         box = opener()

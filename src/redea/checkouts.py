@@ -20,7 +20,7 @@ class Checkout(NamedTuple):
 
 
 class GitRules(NamedTuple):
-    """What git's config says about a checkout's files. `sandbox.git.rules` asks git for it."""
+    """What git's config says about a checkout's files. `sandbox.git.access` asks git."""
 
     excludes_file: str = ""  # a real path, or empty for none
     attributes_file: str = ""  # likewise
@@ -28,9 +28,17 @@ class GitRules(NamedTuple):
 
 
 def checkout_of(folder: str, home: str) -> Checkout | None:
-    """Return the checkout that holds a folder. A repository of dotfiles is only its own top's."""
-    top = next((path for path in upwards(folder) if os.path.lexists(f"{path}/.git")), folder)
+    """Return the checkout that holds a folder.
+
+    A repository at or above the home folder holds dotfiles, and no folder below counts as its part.
+    """
+    top = nearest_top(folder) or folder
     return checkout_at(folder if top in upwards(home) else top)
+
+
+def nearest_top(folder: str) -> str | None:
+    """Return the folder itself, or the nearest above it, that has a `.git` of any kind."""
+    return next((path for path in upwards(folder) if os.path.lexists(f"{path}/.git")), None)
 
 
 def checkout_at(top: str) -> Checkout | None:
@@ -76,7 +84,7 @@ def upwards(path: str) -> Iterator[str]:
 def read_text(path: str) -> str:
     """Return the start of a file, or "" if it cannot be read. This never waits on a pipe."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=lambda x, flags: os.open(x, flags | os.O_NONBLOCK)) as file:
             return os.fsdecode(file.read(1 << 16) or b"").replace("\0", "")
     except OSError:
         return ""

@@ -13,9 +13,8 @@ from typing import AnyStr, Generic, NamedTuple
 
 _MAX_MYERS_STEPS = 2_000_000  # for one pair of texts
 
-_Matches = list[
-    tuple[int, int]
-]  # for each line that is kept, its index in the old and the new text
+# For each line that is kept, its index in the old and in the new text.
+_Matches = list[tuple[int, int]]
 
 
 class Edit(NamedTuple):
@@ -112,8 +111,9 @@ def _anchors(old: Sequence[AnyStr], new: Sequence[AnyStr]) -> _Matches:
     """Return the longest sequence of lines that occur once in each text, in the same order."""
     in_old, in_new = Counter(old), Counter(new)
     places = {line: y for y, line in enumerate(new) if in_new[line] == 1 == in_old[line]}
+    # Patience sorting. Each pile's top is the lowest `y` that ends a sequence of that length.
     tops: list[int] = []
-    links: dict[int, tuple[int, int]] = {}
+    links: dict[int, tuple[int, int]] = {}  # for each `y`, its `x` and the `y` before it
     for x, line in enumerate(old):
         if (y := places.get(line)) is not None:
             pile = bisect.bisect(tops, y)

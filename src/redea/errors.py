@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-# What failed around a task: the provider for now, its key, the disk, a program that the set-up
-# needs, or this machine's access to the repository.
+# What failed in a task's environment: the provider is down, its key is refused, the disk is full,
+# the set-up lacks a program, or this machine cannot fetch from or push to the repository.
 Fault = Literal["outage", "key", "disk", "program", "fetch", "push"]
 
 
@@ -24,6 +24,6 @@ class EnvironmentFault(RedeaError):
 
 
 def cause_of(error: OSError) -> str:
-    """What the system said, with the file that it said it of, if any."""
+    """Return the system's message for an error, with the file that it concerns, if any."""
     cause = error.strerror or str(error)
     return f"{cause} ({error.filename})" if error.filename else cause

@@ -23,7 +23,7 @@ def encoding_of(data: bytes) -> str | None:
     """Return the name of the codec that the data is in, or None if it does not look like text."""
     import chardet  # heavy: with its models, 85 ms and 30 MB
 
-    data = _telling_part(data)
+    data = _sample_for_detection(data)
     return chardet.detect(
         data,
         encoding_era=chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO,
@@ -34,7 +34,7 @@ def encoding_of(data: bytes) -> str | None:
     )["encoding"]
 
 
-def _telling_part(data: bytes) -> bytes:
+def _sample_for_detection(data: bytes) -> bytes:
     """Return the words beyond ASCII, after any lines that declare an encoding.
 
     chardet weighs all that it is given, so a page of code would outweigh a comment in Japanese.

@@ -1,4 +1,4 @@
-"""Tells which file systems other machines can change. Only Linux says."""
+"""Tells which file systems other machines can change. Outside Linux, none counts as such."""
 
 import os
 from pathlib import Path

@@ -43,6 +43,7 @@ def check_depth(value: object) -> None:
 
 
 def check_key(dotted: str) -> None:
+    """Raise TooDeep if a dotted key has too many parts."""
     if dotted.count(".") >= MAX_KEY_PARTS:
         raise TooDeep(f"a key has over {MAX_KEY_PARTS} parts")
 
@@ -78,7 +79,10 @@ def _refuse(constant: str) -> None:
 
 
 def _name_character(error: ValueError, text: str, line: int, column: int) -> None:
-    """Add to an error the character at its place, if that may look like a plain one."""
+    """Add the name of the offending character to an error, unless it is ASCII.
+
+    A typographic quote or a no-break space is hard to tell from the plain one.
+    """
     found = text.split("\n", line)[line - 1][column - 1 : column]
     if not found.isascii():
         name = unicodedata.name(found, "character").lower()
@@ -86,7 +90,7 @@ def _name_character(error: ValueError, text: str, line: int, column: int) -> Non
 
 
 def without_comments(text: str) -> str:
-    """Blank out the comments and trailing commas that editors allow in JSON. Nothing moves."""
+    """Replace JSON's comments and trailing commas with spaces, so that errors keep their places."""
 
     def blank(found: re.Match[str]) -> str:
         return found[1] or re.sub(r"[^\n]", " ", found[0])
@@ -97,6 +101,7 @@ def without_comments(text: str) -> str:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
+    """Parse a TOML document. Its keys are checked first, since a long one would hang the parser."""
     for part in re.split(r"[=,\n]", re.sub(_TOML_STRING_OR_COMMENT, "", text)):
         check_key(part)
     try:
@@ -104,7 +109,9 @@ def parse_toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise TooDeep from None
     except tomllib.TOMLDecodeError as error:
-        if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):  # it has no field
+        if place := re.search(
+            r"line (\d+), column (\d+)\)$", str(error)
+        ):  # only the text says where
             _name_character(error, text, int(place[1]), int(place[2]))
         raise
     check_depth(document)

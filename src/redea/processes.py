@@ -106,12 +106,16 @@ async def capture(
             raise
 
 
+def base_python() -> str:
+    """Return this interpreter's real path, outside any virtual environment."""
+    # Links are resolved, since a sandboxed command could replace one such as .venv/bin/python.
+    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
 def isolated_python(code: str, **options: Any) -> ChildProcess:
     """Run `code` in this interpreter, with only the standard library and none of our variables."""
-    # Links are resolved, since a sandboxed command could replace one such as .venv/bin/python.
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-    return ChildProcess([python, "-ISB", "-Xutf8", "-c", code], env=env, cwd="/", **options)
+    return ChildProcess([base_python(), "-ISB", "-Xutf8", "-c", code], env=env, cwd="/", **options)
 
 
 def supervised(argv: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Text and numbers for people."""
+"""Formats text and numbers for people to read."""
 
 import re
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ _UNSAFE = (
 
 
 def safe(text: str) -> str:
-    """Text that a terminal can only display."""
+    """Escape the characters that would control a terminal, or reorder or hide text."""
     if text.replace("\n", "").isprintable():
         return text
     return re.sub(_UNSAFE, lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int) -> str:
+    """Join a text's lines into one of at most `width` characters."""
     line = " ⏎ ".join(filter(None, map(str.strip, text[: width * 4].split("\n"))))
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
@@ -26,7 +27,7 @@ def count(number: int, noun: str) -> str:
 
 
 def abridged(items: Sequence[str], most: int) -> list[str]:
-    """The first items, and a last one that counts the rest."""
+    """Return up to `most` items, followed by one such as "and 3 more" if there are others."""
     return [*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])]
 
 
@@ -48,6 +49,6 @@ def table(rows: list[list[str]]) -> str:
 
 
 def fenced(text: str, language: str = "") -> str:
-    """A block of Markdown in which nothing is markup."""
+    """Return a Markdown code block, with a fence that nothing in the text can close."""
     fence = "`" * (max(map(len, re.findall("``+", text)), default=2) + 1)
     return f"{fence}{language}\n{text}\n{fence}"

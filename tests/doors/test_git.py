@@ -64,17 +64,20 @@ def test_rules_judge_the_push_that_is_really_made(redea, origin):
     assert git(redea.root / "server/app.git", "rev-parse", "main") == before
 
 
-def test_the_login_serves_only_git_and_only_allowed_hosts(redea, origin):
+def test_the_login_serves_only_git_and_only_allowed_hosts(redea, origin, configure):
+    configure("core.sshCommand", "printf 'hostname two..dots.invalid\\nport 22\\n'; :")
     place = origin.replace("://", "/").replace(":", "%3A")
     script = [
         bash(f"curl -s --path-as-is http://git.redea.invalid/{place}/../../api/tokens"),
         bash("git ls-remote https://unlisted.invalid/app.git"),
         bash("echo 'I owe you' | curl -s --data-binary @- http://git.redea.invalid/sign"),
         bash("$GIT_SSH_COMMAND somewhere.invalid 'cat .ssh/id_rsa'"),
+        bash("$GIT_SSH_COMMAND two..dots.invalid \"git-upload-pack 'app.git'\""),
         say("Done."),
     ]
     redea.run(script)
-    path, host, signing, shell = redea.texts()
+    path, host, signing, shell, misspelled = redea.texts()
+    assert "is not a host name" in misspelled
     assert "only for git's" in path and "only for git's" in shell
     assert "network.allow" in host and "Only a commit or a tag" in signing
 

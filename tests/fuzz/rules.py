@@ -1,7 +1,7 @@
 """Any text is a rule or is refused as one, and any script gets a verdict. No script is run."""
 
 from redea.policy.grammar import check_rule
-from redea.policy.judge import named_paths
+from redea.policy.shell.effects import named_paths
 from tests.fuzz.damage import damaged
 from tests.policy.test_rules import edit, policy, read, shell
 from tests.policy.test_rules_fuzz import NOISE, script

@@ -12,7 +12,7 @@ from redea.errors import RedeaError
 from redea.inference.transport import HttpTransport
 from redea.journal.postgres.bucket import Bucket
 from redea.network.proxies import proxy_for
-from redea.sandbox.proxy import Proxy
+from redea.sandbox.network.proxy import Proxy
 from redea.settings.declare import Settings
 from tests.local.models import talking
 from tests.mcp.servers import Use

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from redea.policy.judge import Policy, Subject, named_paths
+from redea.policy.judge import Policy, Subject
 from redea.policy.settings import ALLOW, MODE, Approvers
+from redea.policy.shell.effects import named_paths
 from redea.settings.declare import Settings
 
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from redea.policy.grammar import check_rule
-from redea.policy.judge import named_paths
+from redea.policy.shell.effects import named_paths
 from tests.policy.test_rules import policy, shell
 
 SEEDS = int(os.environ.get("REDEA_FUZZ_SEEDS", "8"))

@@ -84,7 +84,7 @@ def test_landlock_takes_over_where_namespaces_are_refused(system, workspace, tmp
     assert (result["confinement"], result["status"]) == ("landlock", 1)
     assert result["output"].startswith("hi\n")
     assert "weaker" in result["caveat"]
-    assert "full box" in result["caveat"]
+    assert "full sandbox" in result["caveat"]
     assert not (tmp_path / "outside").exists()
 
 

@@ -12,7 +12,8 @@ from ipaddress import ip_address
 import pytest
 
 from redea.sandbox import hosts
-from redea.sandbox.proxy import Proxy, Refusal, Router
+from redea.sandbox.network.proxy import Proxy
+from redea.sandbox.network.router import Refusal, Router
 from redea.settings.declare import Settings
 from tests.support.box import Doorman, run, start, until
 

@@ -10,9 +10,9 @@ import pytest
 
 from redea.sandbox import auto_run
 from redea.sandbox.backends import seatbelt
-from redea.sandbox.client import BACKENDS
 from redea.sandbox.contract import Command, FileError, SandboxError, SearchQuery
 from redea.sandbox.stub import darwin, tree
+from redea.sandbox.stub_process import BACKENDS
 from redea.settings.declare import Settings
 from tests.support.box import run, running, start, unique_sleep, until
 

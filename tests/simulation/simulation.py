@@ -214,7 +214,7 @@ class Simulation:
                 now=lambda: 1.8e9 + asyncio.get_running_loop().time(),
                 random=self.random.randbytes,
                 transport=lambda *_: Provider(self),
-                sandbox=lambda settings, workspace, **_: Box(self, workspace),
+                sandbox=lambda options: Box(self, options.workspace),
                 in_thread=lambda work, *arguments: asyncio.sleep(0, work(*arguments)),
             )
         finally:

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from redea.sandbox.backends.landlock import LandlockBackend
-from redea.sandbox.client import BACKENDS, open_sandbox
-from redea.sandbox.contract import Command
+from redea.sandbox.client import SandboxClient
+from redea.sandbox.contract import Command, SandboxOptions
+from redea.sandbox.stub_process import BACKENDS
 from redea.settings.declare import Settings
 
 
@@ -51,7 +52,7 @@ async def open_box(
 ):
     """`settings` is a `Settings`, or a dict such as {"sandbox.backend": "none"}."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as spare:
-        box = open_sandbox(
+        options = SandboxOptions(
             settings if isinstance(settings, Settings) else Settings(settings or {}),
             str(workspace),
             read_only=read_only,
@@ -61,6 +62,7 @@ async def open_box(
             gate=gate or Doorman(),
             tmp=tmp and str(tmp),
         )
+        box = SandboxClient(options)
         try:
             yield box
         finally:

@@ -89,7 +89,7 @@ if __name__ == "__main__":
 
     for name in COMMANDS:
         load_command(name)
-    for name in ("pyreqwest.client", "redea.sandbox.proxy"):
+    for name in ("pyreqwest.client", "redea.sandbox.network.proxy"):
         importlib.import_module(name)
     gc.freeze()
     _serve()

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import SandboxError
+from redea.sandbox.client import SandboxClient
+from redea.sandbox.contract import SandboxError, SandboxOptions
 from redea.settings.declare import Settings
 from redea.workspace.copies.builder import ParentFiles
 from redea.workspace.copies.manager import Copies
@@ -36,7 +36,7 @@ async def child(root, blobs, held, record, tmp_path):
         await recorder.baseline()
 
         def box(**settings):
-            opened = open_sandbox(
+            options = SandboxOptions(
                 Settings({f"sandbox.{key}": value for key, value in settings.items()}),
                 view.path,
                 read_only=False,
@@ -46,6 +46,7 @@ async def child(root, blobs, held, record, tmp_path):
                 gate=Doorman(),
                 namespace=view.namespace,
             )
+            opened = SandboxClient(options)
             stack.push_async_callback(opened.close)
             return opened
 

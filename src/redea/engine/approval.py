@@ -17,20 +17,13 @@ from redea.engine.binding import Description, fingerprints, last_approved, too_l
 from redea.engine.command_inputs import CommandInputs
 from redea.engine.log import Log
 from redea.engine.pushes import PlannedPush
-from redea.policy.judge import (
-    Policy,
-    Subject,
-    Verdict,
-    changed_paths,
-    only_prints,
-    path_offer,
-)
+from redea.policy.judge import Policy, Subject, Verdict
+from redea.policy.offers import path_offer
 from redea.policy.rules import PathRule, Rule
 from redea.policy.settings import DENY, Mode
-from redea.policy.shell.staging import stages_everything
+from redea.policy.shell.effects import changed_paths, only_prints, stages_everything
 from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
-from redea.sandbox.git import INDEX
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND, GIT_LOGIN, OUTSIDE
 from redea.session.changes import digest_of
@@ -238,7 +231,7 @@ class Permissions:
         if not (held and stages_everything(command, ctx.cwd)):
             return ""
         changes = await ctx.sandbox.describe_held(held)
-        return ", ".join(abridged([one.path for one in changes if INDEX in one.in_git], 5))
+        return ", ".join(abridged([one.path for one in changes if one.is_staged], 5))
 
     def judge_words(self, words: Sequence[str]) -> Verdict:
         """What the rules say to one command. It is asked about unless a rule allows it."""

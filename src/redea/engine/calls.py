@@ -22,7 +22,7 @@ from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
-from redea.policy.judge import only_prints
+from redea.policy.shell.effects import only_prints
 from redea.redaction.marks import ANY_ORIGIN, MARK
 from redea.sandbox.contract import AccessDenied, FileError, Fingerprint, Sandbox, SandboxError
 from redea.sandbox.paths import moved

@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from redea.checkouts import upwards
 from redea.nested import parse_json
-from redea.policy.judge import named_paths
 from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import SimpleCommand, analyse
+from redea.policy.shell.effects import named_paths
 from redea.policy.shell.inputs import PACKAGE, GitUse, definition_files, git_use, scripts_run
 from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command, FileError

@@ -18,7 +18,7 @@ from redea.checkouts import Checkout
 from redea.engine.git_folders import GitFolders
 from redea.engine.log import Log
 from redea.errors import RedeaError
-from redea.sandbox.git import is_harmless, parse_config, render_config
+from redea.sandbox.git.config import is_harmless, parse_config, render_config
 from redea.session.changes import Version
 from redea.session.events import Alert, GitChanged, RecordingFailed
 from redea.session.git import (

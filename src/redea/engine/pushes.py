@@ -18,7 +18,7 @@ from redea.policy.shell.analysis import SimpleCommand, analyse
 from redea.policy.shell.pushes import Push, push_of
 from redea.sandbox.capture import output_of
 from redea.sandbox.contract import FileError, RefUpdate, Sandbox
-from redea.sandbox.git import place_of
+from redea.sandbox.git.config import place_of
 from redea.text import abridged
 
 _ADDRESS = r"(?:https?|ssh)://[^\s'\";&|]+|[\w.-]+@[\w.-]+:[^\s'\";&|]+"

@@ -59,7 +59,7 @@ from redea.project.instructions import FoundInstructions
 from redea.project.root import project_folders
 from redea.project.skills import Skill, find_skills
 from redea.sandbox import settings as sandbox_settings
-from redea.sandbox.contract import NoNetwork, Sandbox
+from redea.sandbox.contract import Sandbox, SandboxOptions
 from redea.sandbox.hidden import HIDDEN_BY, HiddenPaths
 from redea.sandbox.paths import within_any
 from redea.sandbox.settings import ADD_DIRS, BACKEND, ENV, OUTSIDE, READ
@@ -431,20 +431,20 @@ class Runtime:
         """The backend `none`, with the user's whole environment apart from redea's own keys."""
         paths, withheld = self.services.paths, key_variables(self.settings)
         environ = {k: v for k, v in self.services.environ.items() if k not in withheld}
-        return self.services.sandbox(
+        options = SandboxOptions(
             Settings({BACKEND.key: "none", ENV.key: ("*",)}),
             self.files.path,
             read_only=False,
             private=paths.private,
             cache=str(paths.packages(self.files.original)),
             environ=environ | {"GIT_TERMINAL_PROMPT": "0", "GIT_EDITOR": "true"},
-            gate=NoNetwork(),
         )
+        return self.services.sandbox(options)
 
     def _open_sandbox(self, settings: Settings) -> Sandbox:
         paths, workspace = self.services.paths, self.files.path
         self._sandbox_is_read_only = self.mode == "read-only"
-        return self.services.sandbox(
+        options = SandboxOptions(
             self._with_skills(settings),
             workspace,
             read_only=self._sandbox_is_read_only,
@@ -461,6 +461,7 @@ class Runtime:
             user=self.access,
             shared_cache=paths.shared_packages,
         )
+        return self.services.sandbox(options)
 
     def _open_recording(self, settings: Settings) -> Recording:
         log, author = self.log, self.jobs.take_author

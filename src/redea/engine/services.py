@@ -24,9 +24,9 @@ from redea.redaction.finding import secrets_in_environ
 from redea.redaction.marks import Marks
 from redea.redaction.redactor import Redactor
 from redea.redaction.shapes import Secret, named_secret
-from redea.sandbox import git
-from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Sandbox
+from redea.sandbox.client import SandboxClient
+from redea.sandbox.contract import Sandbox, SandboxOptions
+from redea.sandbox.git.access import file_rules
 from redea.sandbox.hidden import HiddenPaths
 from redea.sandbox.settings import ADD_DIRS
 from redea.session.commands import Command
@@ -47,7 +47,7 @@ class Services(Struct, frozen=True, eq=False):
     now: Callable[[], float] = field(default_factory=lambda: time.time)
     random: Callable[[int], bytes] = os.urandom
     transport: Callable[[Settings, Mapping[str, str]], Transport] = HttpTransport
-    sandbox: Callable[..., Sandbox] = open_sandbox
+    sandbox: Callable[[SandboxOptions], Sandbox] = SandboxClient
     in_thread: Callable[..., Awaitable[Any]] = asyncio.to_thread
     # The secrets that users have sent through this process, by session and mark. None is stored.
     typed: dict[str, dict[str, Secret]] = field(default_factory=dict)
@@ -100,7 +100,7 @@ class Services(Struct, frozen=True, eq=False):
     def git_rules(self, workspace: str, added: Iterable[str]) -> GitRules:
         """What git's config says about a workspace's files. This waits for git."""
         environ = {**self.environ, "PATH": host_path(self.paths, self.environ, workspace, added)}
-        return git.rules(workspace, str(self.paths.home), environ)
+        return file_rules(workspace, str(self.paths.home), environ)
 
     def hidden(self, settings: Settings, workspace: str) -> HiddenPaths:
         """What the sandbox hides from a session in this folder."""

@@ -8,9 +8,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from redea.policy.judge import only_prints
 from redea.policy.partial_words import GLOB, is_known
 from redea.policy.shell.analysis import analyse
+from redea.policy.shell.effects import only_prints
 from redea.policy.shell.programs import files_of
 from redea.text import abridged
 from redea.tools.contract import Action

@@ -25,7 +25,7 @@ from redea.engine.merging import Receiver, Work
 from redea.engine.recording import Author, Recording
 from redea.engine.services import Services
 from redea.errors import RedeaError
-from redea.sandbox.contract import NoNetwork
+from redea.sandbox.contract import SandboxOptions
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS, NETWORK_ALLOW
 from redea.session.git import GitChange
@@ -136,18 +136,18 @@ class Files(Struct, frozen=True):
         self, services: Services, settings: Settings, *, writable: bool = False
     ) -> AsyncIterator[Place]:
         """Open a sandbox on these files for redea's own commands, with no network."""
-        sandbox = services.sandbox(
+        options = SandboxOptions(
             settings.replaced({NETWORK_ALLOW.key: ()}),
             self.path,
             read_only=not writable,
             private=services.paths.private,
             cache=str(services.paths.packages(self.original)),
             environ=services.environ,
-            gate=NoNetwork(),
             namespace=self.namespace,
             original=self.original,
             shared=False,
         )
+        sandbox = services.sandbox(options)
         try:
             yield Place(sandbox, self.path)
         finally:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 import httpx2
 
+from redea.network.httpx import open_pool
 from redea.network.proxies import proxy_for
 
 _CONNECT_SECONDS = 10
@@ -13,7 +14,8 @@ _CONNECT_SECONDS = 10
 class AdmittedTransport(httpx2.AsyncBaseTransport):
     """Has each request's host and port admitted, and connects only to the addresses that were.
 
-    `admit` returns those addresses, or raises. Behind the user's proxy, that looks the name up.
+    `admit` returns those addresses, or raises. Where the user has a proxy, the host must still be
+    admitted, but the proxy chooses the address.
     """
 
     def __init__(
@@ -30,19 +32,15 @@ class AdmittedTransport(httpx2.AsyncBaseTransport):
         name = url.raw_host.decode().removesuffix(".")
         addresses = await self._admit(name, url.port or (443 if is_secure else 80))
         proxy = proxy_for(str(url), self._environ)
-        needs_tls = is_secure or (proxy and proxy.url.scheme == "https")
-        tls = self._tls() if needs_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        through = proxy and httpx2.Proxy(
-            proxy.url.geturl(), ssl_context=tls if proxy.url.scheme == "https" else None
-        )
         # A pool of its own, since a connection to one address must not serve another name.
-        self._pools.append(pool := httpx2.AsyncHTTPTransport(verify=tls, proxy=through))
+        pool = open_pool(httpx2.AsyncHTTPTransport, proxy, is_secure, self._tls)
+        self._pools.append(pool)
         request.extensions.setdefault("timeout", {"connect": _CONNECT_SECONDS})
         if proxy:
             return await pool.handle_async_request(request)
         request.extensions["sni_hostname"] = name
         error: httpx2.TransportError = httpx2.ConnectError("the name does not resolve")
-        for address in sorted(map(str, addresses), key=lambda text: ":" in text):
+        for address in sorted(map(str, addresses), key=lambda text: ":" in text):  # IPv4 first
             request.url = url.copy_with(host=address)
             try:
                 return await pool.handle_async_request(request)

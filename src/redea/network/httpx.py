@@ -5,7 +5,7 @@ Give one to a client whose `trust_env` is off. This module imports httpx2, which
 
 import contextlib
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -18,6 +18,18 @@ from redea.network.proxies import Proxy, proxy_for
 _Pool = TypeVar("_Pool", httpx2.HTTPTransport, httpx2.AsyncHTTPTransport)
 
 
+def open_pool(
+    kind: type[_Pool], proxy: Proxy | None, secure: bool, tls: Callable[[], ssl.SSLContext]
+) -> _Pool:
+    """Return a pool of connections through a proxy or direct, for HTTPS if `secure`."""
+    proxy_is_secure = proxy is not None and proxy.url.scheme == "https"
+    # Plain HTTP must work even if a bundle is broken, so its context trusts nobody.
+    context = tls() if secure or proxy_is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    to_proxy = context if proxy_is_secure else None
+    through = httpx2.Proxy(proxy.url.geturl(), ssl_context=to_proxy) if proxy else None
+    return kind(verify=context, proxy=through)
+
+
 class _Router(Generic[_Pool]):
     """Keeps a pool of connections for each proxy, with TLS and without."""
 
@@ -28,11 +40,11 @@ class _Router(Generic[_Pool]):
 
     @contextlib.contextmanager
     def pool_for(self, request: httpx2.Request) -> Iterator[_Pool]:
-        """Yield the pool for a request. A failure to connect gains its remedy."""
+        """Yield the pool for a request, and add the remedy to a failure to connect."""
         try:
             proxy = proxy_for(str(request.url), self._environ)
             if (route := (proxy, request.url.scheme == "https")) not in self.pools:
-                self.pools[route] = self._open(*route)
+                self.pools[route] = open_pool(self._kind, *route, lambda: self._tls)
         except UsageError as error:  # callers of a transport expect only its library's errors
             raise httpx2.ConnectError(str(error)) from None
         try:
@@ -44,15 +56,6 @@ class _Router(Generic[_Pool]):
             if proxy:
                 raise httpx2.ConnectError(f"{error} (with {proxy.variable} set)") from None
             raise
-
-    def _open(self, proxy: Proxy | None, secure: bool) -> _Pool:
-        through = None
-        if proxy:
-            tls = self._tls if proxy.url.scheme == "https" else None
-            through = httpx2.Proxy(proxy.url.geturl(), ssl_context=tls)
-        # Plain HTTP must work even if a bundle is broken, so its context trusts nobody.
-        context = self._tls if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        return self._kind(verify=context, proxy=through)
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:

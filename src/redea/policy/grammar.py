@@ -95,7 +95,7 @@ def readings(text: str, *, aliases: bool = True) -> tuple[Rule, ...]:
 def allowed_by(text: str, tools: Collection[str], *, is_grant: bool = False) -> tuple[Rule, ...]:
     """Return what an allow rule allows. A single word is one of these tools, or else a program.
 
-    A grant was written by the harness, and so is taken to the letter.
+    A grant was written by redea itself, so other harnesses' spellings do not apply to it.
     """
     # Without a kind, `npm run test:*` has always meant the scripts whose names begin so.
     is_literal = is_grant or (not _split(text)[0] and len(text.split()) > 1)
@@ -198,6 +198,7 @@ def _path_rule(text: str, access: str, pattern: str) -> PathRule:
 
 
 def _words(text: str, command: str) -> tuple[str, ...]:
+    """Split the command of the rule `text` into words, without any `*` at its end."""
     if re.search(r"[;&|<>()`$]", _unquoted(command)):
         raise ValueError(f"The rule {text!r} is not one plain command. {_HELP}")
     try:

@@ -1,46 +1,36 @@
 """Decides whether a call is allowed, needs approval or is denied.
 
-A call is split into acts: the use of the tool, each command that it runs, each variable that it
+A call is split into `acts`: the use of the tool, each command that it runs, each variable that it
 inherits from an earlier command and each file that it touches. Each act is matched against the
 rules, and the strictest result holds for the whole call.
-
-Every act has three methods. `caught_by` matches a deny or ask rule, and `covered_by` an allow rule.
-`offer` returns a rule that a person could grant, to allow such acts from then on. An act with
-`needs_allowing` is asked about in `ask` mode unless a rule covers it.
 """
 
 import posixpath
 import re
-import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
+from redea.policy.acts import (
+    Act,
+    CommandRun,
+    FileAccess,
+    RuleContext,
+    ScriptRun,
+    ToolUse,
+    UnknownEffect,
+    VariableUse,
+)
 from redea.policy.grammar import allowed_by, readings
-from redea.policy.partial_words import ANY, GLOB, MANY, Match, is_known, printable
-from redea.policy.rules import CommandRule, PathRule, Rule, ScriptRule, ToolRule, VariableRule
+from redea.policy.partial_words import Match, is_known
+from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
-from redea.policy.shell.analysis import Analysis, analyse, is_harmless_variable
+from redea.policy.shell.analysis import Analysis, analyse
 from redea.settings.declare import Settings
 
 _MAX_PATHS = 256
-
-_MAX_QUOTED_CHARACTERS = 200
-
-_WITH_SUBCOMMANDS = """apt apt-get brew bun bundle cargo conda deno docker dotnet gh git go gradle
-    helm just kubectl make mvn npm pip pip3 pnpm podman poetry ruff systemctl terraform uv yarn"""
-# Subcommands that say little until the next word.
-_GROUPS = "run exec x dlx pip tool compose pr issue repo release api stash remote config -m"
-# Programs that are offered with any arguments.
-_LOW_RISK = """cat cd cmp cut date diff du echo false file grep head jq ls mkdir mypy nl printf pwd
-    pytest sleep stat tail test tr true tsc wc which"""
-# Programs that do nothing but print, whatever their options.
-_ONLY_PRINT = "cat cd cmp cut diff du echo grep head jq ls nl printf pwd stat tail tr true wc"
-# Programs that could do anything at all, if they were allowed with any arguments.
-_TOO_WIDE = """bash sh dash zsh env sudo xargs eval exec source . find rm git python python3 node
-    perl ruby npx uvx task"""
 
 
 class Subject(Struct, frozen=True):
@@ -62,167 +52,6 @@ class Verdict(Struct, frozen=True):
     reason: str = ""
     rules: tuple[str, ...] = ()  # what approving for the session would grant
     approvers: tuple[str, ...] = ()  # empty if anyone may
-
-
-class RuleContext(NamedTuple):
-    """What a path rule needs in order to match."""
-
-    workspace: str
-    resolved: Mapping[str, str]  # where paths lead once their links are followed
-
-
-class ToolUse(Struct, frozen=True):
-    """The act of calling a tool."""
-
-    name: str
-    needs_allowing: bool = False
-
-    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
-        return Match.YES if self.covered_by(rule, context) else Match.NO
-
-    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        return isinstance(rule, ToolRule) and rule.covers(self.name)
-
-    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        return f"tool({self.name})" if re.fullmatch(r"[\w.:-]+", self.name) else None
-
-    def __str__(self) -> str:
-        return f"the tool {self.name}"
-
-
-class CommandRun(Struct, frozen=True):
-    """The act of running one simple command, with the variables that are set for it."""
-
-    words: tuple[str, ...]
-    variables: tuple[str, ...] = ()
-    needs_allowing: bool = True
-
-    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
-        if isinstance(rule, ScriptRule):
-            return Match.YES if rule.matches(" ".join(self.words)) else Match.NO
-        if not isinstance(rule, CommandRule):
-            return Match.NO
-        if rule.covers(self.variables + self.words):
-            return Match.YES
-        return rule.catches(self.words) if self.words else Match.NO
-
-    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        words = self.variables + self.words
-        if isinstance(rule, ScriptRule):
-            return all(map(is_known, words)) and rule.matches(" ".join(words))
-        return isinstance(rule, CommandRule) and rule.covers(words)
-
-    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        return command_offer(self.words, self.variables, exact=exact)
-
-    def __str__(self) -> str:
-        return _quoted(" ".join(self.variables + self.words))
-
-
-class ScriptRun(Struct, frozen=True):
-    """The act of running a whole script, whatever its commands are."""
-
-    script: str
-    needs_allowing: bool = False
-
-    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
-        return Match.YES if isinstance(rule, ScriptRule) and rule.matches(self.script) else Match.NO
-
-    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        """A wildcard could stand for more commands, so only the very text is covered."""
-        return isinstance(rule, ScriptRule) and rule.pattern == self.script.strip()
-
-    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        return None
-
-    def __str__(self) -> str:
-        return _quoted(self.script)
-
-
-class VariableUse(Struct, frozen=True):
-    """The act of running a command with a variable that an earlier one exported or unset."""
-
-    name: str
-    value: str | None
-
-    @property
-    def needs_allowing(self) -> bool:
-        return not is_harmless_variable(self.name)
-
-    @property
-    def _assignment(self) -> str:
-        return f"{self.name}={self.value or ''}"
-
-    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
-        return Match.YES if self.covered_by(rule, context) else Match.NO
-
-    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        return isinstance(rule, VariableRule) and rule.covers(self._assignment)
-
-    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        text = self._assignment
-        is_plain = len(text) <= 400 and text.isprintable() and not re.search(r"[*?]", text)
-        return f"env({text})" if is_plain else None
-
-    def __str__(self) -> str:
-        if self.value is None:
-            return f"commands without {_quoted(self.name)}, which an earlier one unset"
-        return f"commands with {_quoted(self._assignment)}, which an earlier one exported"
-
-
-class FileAccess(Struct, frozen=True):
-    """The act of reading or changing a path."""
-
-    access: str  # "read", "edit", or "remove", which is an edit of all that is inside too
-    path: str  # resolved
-    written: str  # before links were followed
-    sure: bool = True  # False if the command may mean another path, depending on a `cd`
-    needs_allowing: bool = False
-
-    @property
-    def _kind(self) -> str:
-        return "read" if self.access == "read" else "edit"
-
-    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
-        if not isinstance(rule, PathRule) or rule.access != self._kind:
-            return Match.NO
-        match = max(rule.catches(path, *context) for path in {self.path, self.written})
-        if self.access == "remove" and not rule.in_any_folder:
-            match = max(match, rule.lies_in(self.written, context.workspace))
-        return match if self.sure else min(match, Match.MAYBE)
-
-    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        if not isinstance(rule, PathRule) or rule.access != self._kind:
-            return False
-        return rule.covers(self.path, context.workspace)
-
-    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        return path_offer(self._kind, self.path, context.workspace, exact=exact)
-
-    def __str__(self) -> str:
-        return f"{'reading' if self.access == 'read' else 'changing'} {_quoted(self.path)}"
-
-
-class UnknownEffect(Struct, frozen=True):
-    """Whatever else a command does, where the analysis could not follow it."""
-
-    doubt: str
-    needs_allowing: bool = True
-
-    def caught_by(self, rule: Rule, context: RuleContext) -> Match:
-        return Match.MAYBE
-
-    def covered_by(self, rule: Rule, context: RuleContext) -> bool:
-        return False
-
-    def offer(self, context: RuleContext, *, exact: bool) -> str | None:
-        return None
-
-    def __str__(self) -> str:
-        return f"this command, since {self.doubt}"
-
-
-Act = ToolUse | CommandRun | ScriptRun | VariableUse | FileAccess | UnknownEffect
 
 
 class _ReasonToAsk(Struct, frozen=True):
@@ -290,6 +119,7 @@ class Policy:
         acts = list(dict.fromkeys(self._acts(subject, resolved)))
         tool, context = ToolUse(subject.tool), RuleContext(self._workspace, resolved)
         asks = self._asks and not subject.harmless
+        # A rule that allows the tool, or this very script, allows all that the call does.
         wholes = tool, ScriptRun(subject.command or "")
         asks = asks and not any(x.covered_by(rule, context) for rule in self.allow for x in wholes)
         return self._judge_acts(acts, context, asks=asks)
@@ -308,6 +138,7 @@ class Policy:
         return self._ask_verdict(reasons, context) if reasons else Verdict("allow")
 
     def _acts(self, subject: Subject, resolved: Mapping[str, str]) -> Iterator[Act]:
+        """Split a call into its acts."""
         yield ToolUse(subject.tool, needs_allowing=subject.command is None and not subject.edits)
         yield from (FileAccess("read", path, path) for path in subject.reads)
         yield from (FileAccess("edit", path, path, needs_allowing=True) for path in subject.edits)
@@ -357,52 +188,20 @@ class Policy:
 
     def _ask_verdict(self, reasons: list[_ReasonToAsk], context: RuleContext) -> Verdict:
         """Combine the reasons into one request, with who may answer it and what it could grant."""
-        reasons.sort(key=lambda question: question.rule is None)
-        asked = {question.rule for question in reasons}
+        reasons.sort(key=lambda one: one.rule is None)  # a rule says more than the mode does
+        asked = {one.rule for one in reasons}
         lists = [names for rule, names in self._approvers if rule in asked]
         approvers = [n for n in lists[0] if all(n in names for names in lists)] if lists else []
         if lists and not approvers:
             reason = "No one is named by all the rules in policy.approvers that apply to this call."
             return Verdict("deny", f"{reason} Make it in separate steps.")
-        ruled = {question.act for question in reasons if question.rule}
+        ruled = {one.act for one in reasons if one.rule}
         offers = [
-            q.act.offer(context, exact=q.act in ruled) if q.grantable else None for q in reasons
+            one.act.offer(context, exact=one.act in ruled) if one.grantable else None
+            for one in reasons
         ]
         rules = tuple(dict.fromkeys(filter(None, offers))) if all(offers) else ()
         return Verdict("ask", reasons[0].reason, rules, tuple(approvers))
-
-
-def named_paths(command: str, cwd: str) -> list[str]:
-    """Return the paths that a command may name, each up to its first name with a wildcard.
-
-    An approval lapses if one of them changes.
-    """
-    analysis, unknown, top = analyse(command, cwd), f"[{ANY}{MANY}]", cwd.rstrip("/") + "/"
-    paths = [use.path for use in analysis.uses]
-    if any(re.search(unknown, path) for path in paths):
-        # It is handed names as it runs. They may be any that it mentions, as in a loop's list.
-        paths += (path for path in analysis.mentions if path.startswith(top))
-    # Of `dist/$name` it is known that it lies in `dist`, and of `$name` nothing.
-    in_folder = rf"^({re.escape(top)}(?:\./)*+[^\x01-\x03]+/[^\x01-\x03/]*){unknown}.*"
-    paths = [re.sub(in_folder, rf"\1{GLOB}", path) for path in paths]
-    paths = [re.sub(f"({GLOB}[^/]*)/.*", r"\1", path).replace(GLOB, "*") for path in paths]
-    return [*filter(is_known, dict.fromkeys(paths))]
-
-
-def changed_paths(command: str, cwd: str) -> list[str]:
-    """Return the paths that a command plainly writes to, with `*` for a wildcard."""
-    uses = (use for use in analyse(command, cwd).uses if use.access == "edit" and use.sure)
-    return [*filter(is_known, (use.path.replace(GLOB, "*") for use in uses))]
-
-
-def only_prints(command: str, cwd: str, variables: Collection[str] = ()) -> bool:
-    """Tell whether a command, run with these variables, certainly has no effect but its output."""
-    if not all(map(is_harmless_variable, variables)):
-        return False
-    analysis = analyse(command, cwd)
-    programs = {"".join([*one.variables, *one.words[:1]]) for one in analysis.commands}
-    writes = any(use.access != "read" for use in analysis.uses)
-    return programs <= set(_ONLY_PRINT.split()) and not (writes or analysis.doubt)
 
 
 def _widest_act(grant: Rule, act: Act, context: RuleContext) -> Act:
@@ -417,57 +216,3 @@ def _widest_act(grant: Rule, act: Act, context: RuleContext) -> Act:
 
 def _paths(analysis: Analysis) -> list[str]:
     return list(dict.fromkeys(use.path for use in analysis.uses if is_known(use.path)))
-
-
-def _quoted(text: str) -> str:
-    """Quote text from the model so that it is safe to show to a person."""
-    shown = "".join(
-        c if c.isprintable() else repr(c)[1:-1] for c in printable(text[:_MAX_QUOTED_CHARACTERS])
-    )
-    return f"`{shown}{'…' * (len(text) > _MAX_QUOTED_CHARACTERS)}`"
-
-
-def command_offer(words: Sequence[str], variables: Sequence[str], *, exact: bool) -> str | None:
-    """Return a rule that would allow this command, or None if no safe one can be written.
-
-    Unless `exact`, it is only the program and its subcommand where those say what is done.
-    """
-    if not exact and words:
-        words = words[: _significant_words(words)]
-    spelled = [*variables, *words]
-    if not words or not words[0] or (len(words) == 1 and words[0] in _TOO_WIDE.split()):
-        return None
-    rule = shlex.join(spelled)
-    is_plain = len(rule) <= 160 and rule.isprintable() and not re.search(r"[*?]", rule)
-    return f"bash({rule})" if is_plain else None
-
-
-def path_offer(access: str, path: str, workspace: str, *, exact: bool) -> str | None:
-    """Return a rule that would allow this access, or None if no safe one can be written.
-
-    Unless `exact`, it covers the file's folder if that is an ordinary one in the workspace.
-    """
-    if not is_known(path) or not path.isprintable() or re.search(r"[*?]|\{.*,|\s$", path):
-        return None
-    if f"{workspace}/".startswith(path.rstrip("/") + "/"):
-        return None  # a rule for a folder covers all that is in it
-    if not path.startswith(workspace + "/"):
-        return f"{access}({path})"
-    relative = path.removeprefix(workspace + "/")
-    folder = posixpath.dirname(relative)
-    if folder and not exact and re.match(r"\w", folder):
-        return f"{access}({folder}/**)"
-    return f"{access}(./{relative})"
-
-
-def _significant_words(words: Sequence[str]) -> int:
-    """Count the leading words that say what a command does, such as two for `git status -s`."""
-    if words[0] in _LOW_RISK.split():
-        return 1
-    if words[0] not in _WITH_SUBCOMMANDS.split() and not words[0].startswith("python"):
-        return len(words)
-    count = 2
-    while count <= len(words) and words[count - 1] in _GROUPS.split():
-        count += 1
-    plain = count <= len(words) and re.fullmatch(r"[A-Za-z][\w:./-]*", words[count - 1])
-    return count if plain and words[count - 1] not in _TOO_WIDE.split() else len(words)

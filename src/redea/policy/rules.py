@@ -62,13 +62,8 @@ class CommandRule(Struct, frozen=True):
         if not named or (self.is_exact and has_more):
             return Match.NO
         options = [_has_option(words[1:], word) for word in wanted if _is_option(word)]
-        return min(
-            [
-                named,
-                _starts_with_operands(words[1:], [w for w in wanted if not _is_option(w)]),
-                *options,
-            ]
-        )
+        operands = _starts_with_operands(words[1:], [w for w in wanted if not _is_option(w)])
+        return min(named, operands, *options)
 
 
 class ScriptRule(Struct, frozen=True):
@@ -103,12 +98,8 @@ class PathRule(Struct, frozen=True):
     @property
     def in_any_folder(self) -> bool:
         """Whether the pattern is a bare name, which applies in every folder."""
-        return "/" not in self.pattern.rstrip("/") and self.pattern.rstrip("/") not in (
-            "",
-            ".",
-            "..",
-            "~",
-        )
+        name = self.pattern.rstrip("/")
+        return "/" not in name and name not in ("", ".", "..", "~")
 
     def root(self, workspace: str) -> str:
         """Return the longest path without wildcards that the pattern begins with."""
@@ -202,6 +193,7 @@ def _option_forms(word: str) -> list[str]:
 def _within(path: str, pattern: str) -> Match:
     """Tell whether the path, or a folder above it, fits the pattern."""
     wanted = [part for part in pattern.split("/") if part]
+    # For each count of the pattern's names that is matched so far, how certainly.
     states, best = {0: Match.YES}, Match.NO
     for name in [*filter(None, path.split("/")), None]:
         for index, part in enumerate(wanted):

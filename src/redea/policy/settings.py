@@ -19,7 +19,7 @@ class Approvers(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def default_mode(backend: str) -> Mode:
-    """The mode of a session that chooses none, which depends on its sandbox."""
+    """Return the mode of a session that sets none, given its sandbox's backend."""
     return "ask" if backend == "none" else "auto"
 
 
@@ -79,15 +79,17 @@ APPROVERS: Setting[tuple[Approvers, ...]] = Setting(
     accumulates=True,
 )
 
+_RULE_KEYS = (ALLOW.key, ASK.key, DENY.key, APPROVERS.key)
+
 
 def rule_texts(values: Mapping[str, Any]) -> list[str]:
-    """Every rule in these values of settings, which may be recorded ones."""
-    entries = (entry for one in (ALLOW, ASK, DENY, APPROVERS) for entry in values.get(one.key, ()))
+    """Return the text of every rule in some settings' values, decoded or as they are stored."""
+    entries = (entry for key in _RULE_KEYS for entry in values.get(key, ()))
     return [_text_of(entry) for entry in entries]
 
 
 def without_void_rules(recorded: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Recorded settings without the rules that are refused today, and a warning for each.
+    """Return recorded settings without the rules that are refused today, and a warning for each.
 
     Version 0.1.0 accepted rules that match nothing, and nobody could take one out of a session.
     """
@@ -97,8 +99,9 @@ def without_void_rules(recorded: Mapping[str, Any]) -> tuple[dict[str, Any], lis
             check_rule(text)
         except ValueError as error:
             flaws[text] = f"{error} It is left out of this session's settings."
-    for key in values.keys() & {ALLOW.key, ASK.key, DENY.key, APPROVERS.key} if flaws else ():
-        values[key] = [entry for entry in values[key] if _text_of(entry) not in flaws]
+    if flaws:
+        for key in values.keys() & _RULE_KEYS:
+            values[key] = [entry for entry in values[key] if _text_of(entry) not in flaws]
     return values, list(flaws.values())
 
 

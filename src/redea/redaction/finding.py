@@ -104,6 +104,7 @@ def _clues() -> re.Pattern[str]:
 
 
 def _folder_matters(name: str) -> bool:
+    """Return whether a folder can make its files secret, as with `.kube/config`."""
     return name.startswith(".") or name in ("secrets", "gh")
 
 
@@ -127,10 +128,9 @@ def secrets_in_environ(environ: Mapping[str, str]) -> list[Secret]:
         kind = NameKind.SECRET if kind is NameKind.KEY and not names_a_data_key(name) else kind
         found += _passwords_in_urls(name, value)
         for password in re.findall(r"(?i)(?:^|[?&; ])(?:password|pwd)=([^&; ]+)", value):
-            spellings = (
-                () if is_harmless(password) else dict.fromkeys([password, unquote(password)])
-            )
-            found += (named_secret(name, spelling) for spelling in spellings)
+            if not is_harmless(password):
+                spellings = dict.fromkeys([password, unquote(password)])
+                found += (named_secret(name, spelling) for spelling in spellings)
         if _is_secret(kind, value.strip(), FileKind.SETTINGS):
             found.append(named_secret(name, value.strip()))
     return found
@@ -139,8 +139,10 @@ def secrets_in_environ(environ: Mapping[str, str]) -> list[Secret]:
 def secrets_in_file(path: str, data: bytes) -> list[Secret]:
     """Return the secrets in a file. Its path decides how readily a value is taken for one."""
     kind, has_key = kind_of_file(path), b"PRIVATE KEY" in data
+    if kind is FileKind.OTHER and not has_key:
+        return []
     found: list[Secret] = []
-    for text in _readings(path, data) if has_key or kind is not FileKind.OTHER else ():
+    for text in _readings(path, data):
         if has_key:
             found += (
                 secret for *_, secret in Redactor().find(text) if secret.name == "private-key"
@@ -168,6 +170,7 @@ def _readings(path: str, data: bytes) -> list[str]:
 
 
 def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
+    """Yield the secrets in one reading of a file, apart from private keys."""
     is_code = re.search(rf"{_CODE}\Z", path) is not None
     secrets: list[Secret] = []
     ordinary: set[str] = set()
@@ -196,14 +199,15 @@ def _secrets_in_text(path: str, kind: FileKind, text: str) -> Iterator[Secret]:
 
 
 def _is_secret(name: NameKind, value: str, file: FileKind) -> bool:
+    """Return whether an assignment's value is a secret, given the kinds of its name and file."""
     is_pem = "-----" in value  # whose lines are found one by one, if it is a key
     if name in (NameKind.PUBLIC, NameKind.NEUTRAL) or is_harmless(value) or is_pem:
         return False
     if file is FileKind.DATA:
         return name is NameKind.SECRET and is_like_a_password(value)
-    if name is NameKind.RELATED and file is FileKind.CREDENTIALS and is_mixed(value):
-        return is_like_a_password(value) and not is_identifier(value)  # as in PASSWORD_DB
-    if name is NameKind.KEY:
+    # In a file of credentials, PASSWORD_DB may well hold one.
+    may_be_password = name is NameKind.RELATED and file is FileKind.CREDENTIALS and is_mixed(value)
+    if name is NameKind.KEY or may_be_password:
         return is_like_a_password(value) and not is_identifier(value)
     return name is NameKind.SECRET or (" " not in value and is_random(value))
 

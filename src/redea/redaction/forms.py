@@ -127,14 +127,12 @@ _TOKEN_RUN = rb"[\w.+/=-]{0,%d}" % MAX_TOKEN_BYTES
 
 
 def _token(name: str, body: bytes, hit: Hit, *, may_be_words: bool) -> Iterator[Span | Undecided]:
+    """Find a token after its prefix. With `may_be_words`, ordinary text could have that form."""
     data, prefix = hit.data, hit.data[hit.start : hit.end]
     if (may_be_words or prefix.startswith(b"sk-")) and not starts_word(data, hit.start):
         return  # it is the end of a word such as `task-`
-    if (
-        may_be_words
-        and prefix.isalnum()
-        and data[max(hit.start - 1, 0) : hit.start] in (b"+", b"/")
-    ):
+    previous = data[max(hit.start - 1, 0) : hit.start]
+    if may_be_words and prefix.isalnum() and previous in (b"+", b"/"):
         return  # it is a piece of base64
     run = hit.following(_TOKEN_RUN)
     if hit.may_grow(*run.span()):
@@ -279,6 +277,7 @@ def _private_key(hit: Hit) -> Iterator[Span | Undecided]:
 
 
 def _lines_after(hit: Hit, header: re.Match[bytes]) -> Iterator[Span | Undecided]:
+    """Find the lines of a key from its header on, until its footer or a long gap."""
     data, position, limit = hit.data, header.end(), header.end() + MAX_KEY_BYTES
     spans: list[Span] = []
     while (line := _compiled(_KEY_LINE).search(data, position, limit)) and (

@@ -121,7 +121,7 @@ def _whole(hit: Hit, secret: Secret, start: int, end: int) -> Iterator[Span | Un
 
 
 def _is_in_place(before: bytes, after: bytes) -> bool:
-    if before.endswith(b":") and after.startswith(b"@"):
+    if before.endswith(b":") and after.startswith(b"@"):  # as in a URL's user:password@host
         return True
     return not re.match(rb"\w|[.-]\w", after) and re.search(_PLACE, before) is not None
 

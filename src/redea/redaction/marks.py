@@ -13,7 +13,9 @@ from redea.redaction.shapes import Secret
 MARK = r"\[redacted:[\w.:#-]{1,80}\]"
 # A mark, a garbled one, or one that `[literal:` asks to keep as plain text.
 LIKE_A_MARK = r"\\?\[(?P<literal>literal:)?(?:literal:)*redacted:[\w.:#\\-]{1,100}\]?"
-ANY_ORIGIN = ""  # of the sandbox's values and the user's, which may go into any call
+# A secret's origin limits which calls may have its mark turned back into the value. This one is for
+# what the sandbox can read or the user typed, which may go into any call.
+ANY_ORIGIN = ""
 
 _HASH_DIGITS = 6
 # This is stored, so it must be too short to confirm a guess at a weak password. It only has to tell
@@ -47,6 +49,7 @@ class Marks:
         return cls(lambda: labels, labels.__setitem__, reserved)
 
     def mark(self, secret: Secret) -> str:
+        """Return a secret's mark, and record its label if that is new."""
         if secret.hashed:
             return f"[redacted:{secret.name}:{_hash(secret.value)}]"
         fingerprint, recorded = fingerprint_of(secret.value), self._recorded()
@@ -96,5 +99,5 @@ def _hash(value: str) -> str:
 
 
 def fingerprint_of(value: str) -> str:
-    """Return what a log may hold of a value."""
+    """Return a hash of a value that is short enough to store in a log."""
     return _hash(value)[:_FINGERPRINT_DIGITS]

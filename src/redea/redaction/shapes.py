@@ -26,7 +26,7 @@ class Secret(Struct, frozen=True):
     name: str
     value: str
     reach: Reach = Reach.ANYWHERE
-    hashed: bool = False  # its mark has a fingerprint, which would give a weak password away
+    hashed: bool = False  # its mark has a hash, which would give a weak password away
 
 
 def named_secret(name: str, value: str) -> Secret:
@@ -51,6 +51,8 @@ def name_for_mark(name: str) -> str:
 
 
 class NameKind(Enum):
+    """What a name says about its value. Each member's value gives examples."""
+
     SECRET = "DB_PASSWORD, apiKey"
     KEY = "WEATHER_KEY, SORT_KEY, BASIC_AUTH: a credential, or else a plain identifier"
     RELATED = "TOKEN_GITHUB, AUTH_DRIVER: it only mentions a secret"
@@ -93,15 +95,16 @@ _DATA_KEY = (
 @lru_cache(maxsize=4096)
 def kind_of_name(name: str) -> NameKind:
     """Judge a name by its last word, which in English says what a thing is."""
-    words = _upper_snake(name).split("_")
+    snake = _upper_snake(name)
+    words = snake.split("_")
     while len(words) > 1 and re.fullmatch(_VARIANT, words[-1]):
         words.pop()
     *others, last = words
     if name in ("PWD", "OLDPWD"):  # the shell's, where `Pwd` is a connection string's
         return NameKind.PUBLIC
-    if re.search(_NO_SECRET, _upper_snake(name)) or re.fullmatch(_LAST_WORD_OF_PUBLIC, last):
+    if re.search(_NO_SECRET, snake) or re.fullmatch(_LAST_WORD_OF_PUBLIC, last):
         return NameKind.PUBLIC
-    if re.search(_ABOUT_A_SECRET, _upper_snake(name)):
+    if re.search(_ABOUT_A_SECRET, snake):
         return NameKind.RELATED
     if re.fullmatch(_SECRET_WORD, last):
         return NameKind.SECRET
@@ -187,13 +190,10 @@ def is_like_a_password(value: str) -> bool:
 
 
 _VOWELS = frozenset("aeiouy")
-_CONSONANTS = (
-    "bl br ch ck cl cr ct dd dr ff fl fr ft gg gh gl gn gr ht ld ll ls lt mb mm mp nc nd nf"
-)
-_CONSONANTS += (
-    " ng nk nn ns nt ph pl pp pr pt rc rd rg rk rm rn rr rs rt rv sc sh sk sl sp ss st th"
-)
-_CONSONANTS += " tc tp tr ts tt wn wr xp xt"
+# The pairs of consonants that are common in English words.
+_CONSONANTS = """bl br ch ck cl cr ct dd dr ff fl fr ft gg gh gl gn gr ht ld ll ls lt mb mm mp nc nd
+    nf ng nk nn ns nt ph pl pp pr pt rc rd rg rk rm rn rr rs rt rv sc sh sk sl sp ss st th tc tp tr
+    ts tt wn wr xp xt"""
 _CONSONANT_PAIRS = frozenset(_CONSONANTS.split())
 _ABBREVIATIONS = (
     r"_*(?:[A-Z]{1,10}\d*(?:_+[A-Z]{0,10}\d*)++|[a-z]{1,10}\d*(?:[_./-]+[a-z]{0,10}\d*)++)"

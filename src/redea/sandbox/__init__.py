@@ -3,8 +3,8 @@
 Tools see only `contract.Sandbox`, which `client` implements on the host. It starts one small Python
 program, the *stub* (`stub/`), and sends it requests over a `connection`. The stub confines itself
 and then does the work. A backend (`backends/`) says where the stub runs and how it is confined.
-`layout` decides which paths commands may see and change, and `proxy` is their only way out. `guard`
-puts back or holds what they change that would run outside, and tells that from the user's changes.
+`layout` decides which paths commands may see and change, and `network/` is their only way out.
+`guard/` undoes their changes to files that would make something run outside the sandbox.
 
 The rules:
 

@@ -2,7 +2,7 @@
 
 A commit, a `cd`, or opening the folder in an editor or another agent is enough. Projects track
 these files, so they cannot be read-only as git's own are. A change to one is a question instead.
-`runnable` says which part of such a file counts.
+`guard.runnable` says which part of such a file counts.
 """
 
 import os
@@ -13,7 +13,7 @@ from functools import cache
 from typing import NamedTuple
 
 from redea.globs import compile_glob
-from redea.sandbox.paths import list_folder, words
+from redea.sandbox.paths import list_folder, within_any, words
 from redea.sandbox.stub.zones import within
 
 # Each applies in every folder, and covers all that is below it.
@@ -49,13 +49,17 @@ _FOLDERS = {pattern.partition("/")[0] for pattern in _PATTERNS if "/" in pattern
 _PACKAGES = {"node_modules", "site-packages", "vendor", "Pods", ".terraform", ".cache"}
 
 
-def _part(pattern: str) -> str:
-    """Return text that is in each path that a pattern or its folder has, between two slashes."""
+def _fixed_part(pattern: str) -> str:
+    """Return the longest text without wildcards in a pattern's first name, with its slashes.
+
+    `.git/hooks` is taken whole, since git writes all the time to the rest of `.git`.
+    """
     name = pattern if pattern.startswith(".git/") else pattern.partition("/")[0]
     return max(f"/{name}/".split("*"), key=len)
 
 
-PARTS = tuple(dict.fromkeys(map(_part, _PATTERNS)))  # for a quick first test
+# Every auto-run path, with a slash added, contains one of these. That makes a quick first test.
+PARTS = tuple(dict.fromkeys(map(_fixed_part, _PATTERNS)))
 IGNORES_CASE = sys.platform == "darwin"  # where a program that opens `.envrc` gets `.ENVRC`
 
 
@@ -89,20 +93,20 @@ class AutoRunPaths:
         return [*filter(self.may_lead_to_one, paths), *self.others]
 
     def may_lead_to_one(self, path: str) -> bool:
+        """Return False if the name alone rules out an auto-run file at this path."""
         rest = f"{path[len(self.root_of(path) or '') :]}/"
         rest, parts = (rest.casefold(), map(str.lower, PARTS)) if IGNORES_CASE else (rest, PARTS)
-        return any(part in rest for part in parts) or any(within(path, o) for o in self.others)
+        return any(part in rest for part in parts) or within_any(path, self.others)
 
     def root_of(self, path: str) -> str | None:
-        """Return the folder that holds a path, unless the path is in an installed package."""
+        """Return the root that holds a path, unless the path is in an installed package."""
         root = max((root for root in self.roots if within(path, root)), key=len, default=None)
-        return (
-            root
-            if root is not None and _PACKAGES.isdisjoint(path[len(root) :].split("/"))
-            else None
-        )
+        if root is None or _PACKAGES.intersection(path[len(root) :].split("/")):
+            return None
+        return root
 
     def match(self, path: str, *, is_link: bool = False) -> Match | None:
+        """Return None unless this is an auto-run file, or a link that stands for their folder."""
         if (root := self.root_of(path)) is None or not self.may_lead_to_one(path):
             return None
         above, name = os.path.split(path)
@@ -110,7 +114,7 @@ class AutoRunPaths:
             return None
         if found := _matcher().search(path, len(root)):
             return Match(path[: found.start()], path[found.start() + 1 :])
-        if any(within(path, other) for other in self.others):
+        if within_any(path, self.others):
             return Match(root, path[len(root) + 1 :])
         return Match(above, name) if is_link and name in _FOLDERS else None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from typing import Literal
 
 from redea.sandbox.contract import Command, FileError, Sandbox
 
@@ -31,8 +32,7 @@ async def output_of(
     sandbox: Sandbox, script: str, cwd: str, given: bytes | None = None, **variables: str
 ) -> bytes | None:
     """Return the script's standard output, or None if it fails. `given` is its standard input."""
-    command = Command(script, cwd, variables, _DEADLINE, stderr=False)
-    if given is not None:
-        command = Command(script, cwd, variables, _DEADLINE, "pipe", stderr=False)
+    mode: Literal["closed", "pipe"] = "closed" if given is None else "pipe"
+    command = Command(script, cwd, variables, _DEADLINE, mode, stderr=False)
     status, output = await capture(sandbox, command, given=given)
     return None if status else output

@@ -76,7 +76,7 @@ class StubConnection:
         self._loop = asyncio.get_running_loop()
         self._inbox, self._outbox = bytearray(), bytearray()
         self._ready_marker = b""  # what a remote Python will print, until it has
-        self._held = b""  # the start-up messages that wait for that
+        self._startup = b""  # the start-up messages, which wait for that marker
         self._stderr_tail = b""
         self._number = self._silent_beats = 0
         self._heartbeat_timer: asyncio.TimerHandle | None = None
@@ -100,7 +100,7 @@ class StubConnection:
         """Send one of the two messages that come before any frame: the code, and the plan."""
         message = len(part).to_bytes(4, "big") + part
         if self._ready_marker:
-            self._held += message
+            self._startup += message
         else:
             self._write(message)
 
@@ -201,8 +201,8 @@ class StubConnection:
         """Discard input up to the ready marker, since a login may print a banner first."""
         _, ready, self._inbox = self._inbox.rpartition(self._ready_marker)
         if ready:
-            held, self._held, self._ready_marker = self._held, b"", b""
-            self._write(held)
+            self._write(self._startup)
+            self._startup = self._ready_marker = b""
         elif len(self._inbox) > _SMALL_FRAME_LIMIT:
             raise ProtocolViolation("text instead of starting Python")
 
@@ -224,9 +224,8 @@ class StubConnection:
         if kind in (wire.REPLY, wire.FAIL):
             self._on_reply(kind, number, payload)
         elif kind == wire.OPEN:
-            its_own = range(wire.FIRST_CONNECTION, wire.FIRST_INBOUND)
-            opened = sum(stream in its_own for stream in self.streams)
-            fresh = number in its_own and number not in self.streams
+            opened = sum(stream in wire.OUTBOUND for stream in self.streams)
+            fresh = number in wire.OUTBOUND and number not in self.streams
             if not (self.on_open and fresh and opened < wire.MAX_CONNECTIONS):
                 raise ProtocolViolation("a connection that it may not open")
             self.on_open(number, *_decode(payload, tuple[str, int]))
@@ -330,6 +329,7 @@ class Channel:
         self.wake()
 
     def wake(self) -> None:
+        """Wake the tasks that are now in `wait_for_change`."""
         self._changed.set()
         self._changed.clear()
 
@@ -365,9 +365,11 @@ class Channel:
         self.connection.send(wire.CREDIT, self.number, marshal.dumps(0))
 
     def end(self) -> None:
+        """Tell the other side that no more bytes will follow."""
         self.connection.send(wire.END, self.number)
 
     def drop(self) -> None:
+        """Have the stub kill the command, or close the connection."""
         self.connection.send(wire.DROP, self.number)
 
     def close(self) -> None:
@@ -392,8 +394,8 @@ class SandboxProcess(Channel):
     ) -> None:
         super().__init__(connection, number)
         self._input, self._take_notes = command.input, take_notes
-        self._exit: Exit | None = None
-        self._end: Exit | None = None
+        self._exit: Exit | None = None  # of the shell
+        self._end: Exit | None = None  # of the last process
         self._printed = 0  # bytes of output by the time that the shell exited
         self._delivered = 0.0  # bytes that the sink has taken
         self._sink_error: Exception | None = None
@@ -405,17 +407,13 @@ class SandboxProcess(Channel):
         if kind == wire.EXITED and self._exit:
             raise ProtocolViolation("a second exit")
         reported, new_in_home = _decode(payload, tuple[Exit, list[str]])
-        cwd = (
-            reported.cwd
-            if reported.cwd and reported.cwd[0] == "/" and "\0" not in reported.cwd
-            else None
-        )
+        cwd = reported.cwd or ""
+        is_path = cwd.startswith("/") and "\0" not in cwd
         for name, value in (reported.variables or {}).items():
             if not name.isidentifier() or "\0" in (value or ""):
                 raise ProtocolViolation("a variable that no shell can have exported")
-        reported = replace(
-            reported, cwd=cwd, notes=self._take_notes(kind == wire.GONE, new_in_home)
-        )
+        notes = self._take_notes(kind == wire.GONE, new_in_home)
+        reported = replace(reported, cwd=cwd if is_path else None, notes=notes)
         if not self._exit:
             self._exit, self._printed = reported, self.received
         if kind == wire.GONE:

@@ -122,8 +122,8 @@ class Command(Struct, frozen=True):
     deadline: float | None = None  # seconds, for the whole tree
     input: Literal["closed", "pipe", "terminal"] = "closed"
     stderr: bool = True  # merged into the output, or else dropped
-    variables: Mapping[str, str | None] = {}  # an earlier `Exit`'s
-    spares_survivors: bool = False  # the deadline ends when the shell does
+    variables: Mapping[str, str | None] = {}  # exported by earlier commands, as in `Exit`
+    spares_survivors: bool = False  # the deadline no longer applies once the shell has exited
 
 
 class Exit(Struct, frozen=True):
@@ -217,7 +217,7 @@ class Grant(Struct, frozen=True):
 
 
 class UserAccess(Protocol):
-    """How the sandbox asks the session about what is the user's, such as ports and git's login."""
+    """How the sandbox asks the session for access to the user's ports, variables and git login."""
 
     published_ports: set[int]  # by `Sandbox.publish`, and kept for the session's next sandbox
 
@@ -231,7 +231,7 @@ class UserAccess(Protocol):
     def uses_git_login(self) -> bool: ...
 
     def on_listening(self, port: int, published_at: int | None) -> None:
-        """Take the news that a command listens on a port, and where the user reaches it."""
+        """Report that a command listens on a port. `published_at` is where the user reaches it."""
 
     async def refusal_to_push(self, url: str, remote: str, updates: Sequence[RefUpdate]) -> str:
         """Return why a push may not be made, or "" if it may. `remote` is its name, if known."""
@@ -251,6 +251,7 @@ class HeldChange(Struct, frozen=True):
     path: str
     diff: str
     in_git: tuple[str, ...] = ()  # where git has the new version, such as "the branch main"
+    is_staged: bool = False  # the index is among those places
 
 
 class ProposedChange(Struct, frozen=True):
@@ -271,7 +272,7 @@ class ChangeGate(Protocol):
         """Return the ids of the changes about which a question is open."""
 
     def ask_about(self, changes: Sequence[HeldChange]) -> None:
-        """Make the open questions be about just these changes, without waiting for the answers."""
+        """Ask about exactly these changes, withdrawing other open questions. Does not wait."""
 
 
 Preserve = Callable[[Sequence[str]], Awaitable[None]]
@@ -351,7 +352,7 @@ class Sandbox(Protocol):
     async def hold(
         self, changes: Mapping[str, ProposedChange]
     ) -> tuple[Collection[str], list[str]]:
-        """Treat changes that are not made yet as a command's. Returns those held, and notes."""
+        """Hold those of these changes that need approval. Returns their paths, and notes."""
 
     async def describe_held(self, changes: Sequence[str]) -> list[HeldChange]:
         """Describe held changes, by their ids, as they stand now."""
@@ -360,3 +361,31 @@ class Sandbox(Protocol):
         """Make held changes, by their ids. Returns whether each was made, and a sentence on it."""
 
     async def close(self) -> None: ...
+
+
+class SandboxOptions(Struct, frozen=True):
+    """What one sandbox is made from."""
+
+    settings: Settings
+    workspace: str
+    read_only: bool
+    private: Sequence[str]  # redea's own folders, to hide wherever they are
+    cache: str  # holds the workspace's package caches and its held changes
+    environ: Mapping[str, str]
+    gate: NetworkGate = NoNetwork()
+    namespace: int | None = None  # a process whose mounts show a copy at the workspace's path
+    tmp: str | None = None  # keeps the temporary files, so that a later sandbox finds them
+    original: str | None = None  # the real folder, if the workspace is a copy of it
+    shared: bool = True  # the user works in the workspace too, which is no copy or task's checkout
+    changes: ChangeGate | None = None
+    preserve: Preserve | None = None
+    user: UserAccess | None = None
+    shared_cache: str = ""  # if set, holds the package caches, which other workspaces use too
+
+    @property
+    def package_cache(self) -> str:
+        """The only part of the cache that commands can see and change."""
+        return f"{self.shared_cache or self.cache}/box"
+
+    def __repr__(self) -> str:
+        return f"SandboxOptions({self.workspace})"  # the environment holds keys

@@ -7,6 +7,7 @@ import shlex
 
 from redea.sandbox.contract import Grant
 from redea.sandbox.layout import Layout
+from redea.sandbox.paths import within_any
 from redea.sandbox.settings import ENV, HIDE, NETWORK_ALLOW, READ
 from redea.sandbox.stub import zones
 from redea.settings.declare import Setting, Settings
@@ -20,6 +21,7 @@ _PATH = r"""(?<!\w)['"`\u2018]([^'"`\u2019]+)['"\u2019]|([^\s'"`\u2018\u2019:,;(
 _HOME = r"^(~|.*/redea-[0-9a-f]{12}/home)(?=/)"  # the second is the private home without mounts
 _TOO_WIDE = ("/", "/tmp", "/var/tmp", "/private/tmp", "/private/var/tmp")  # for anyone to grant
 _UNRESOLVED = r"(?i)could not resolve host|failure in name resolution|EAI_AGAIN"
+_SEARCHED_CHARS = 20_000  # at the end of the output
 _TRACKED_ADVICE = (
     "Git tracks it and cannot check it from here, so name the files to add, commit or stash. "
     "If the file is unchanged, the user can end this by running `git status` outside the sandbox."
@@ -31,9 +33,9 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
     zone = zones.zone(layout.zones, path)
     if zone == zones.HIDDEN:
         real = layout.original_of(path)  # a copy lies in redea's own folder
-        if any(zones.within(real, secret) for secret in layout.secrets):
+        if within_any(real, layout.secrets):
             return f"{path} is hidden by the setting {HIDE.key}. Only the user can change that."
-        if any(zones.within(real, folder) for folder in layout.private):
+        if within_any(real, layout.private):
             return f"{path} belongs to redea itself, and is always hidden from the sandbox."
         return (
             f"{path} may hold credentials, so the sandbox hides it. The user can show it with "
@@ -69,7 +71,8 @@ def explain(layout: Layout, settings: Settings, output: str) -> str | None:
     The messages only suggest paths. Each is checked against the layout, so a file that is simply
     missing is not blamed on the sandbox.
     """
-    for line in reversed(output[-20_000:].splitlines()):
+    output = output[-_SEARCHED_CHARS:]
+    for line in reversed(output.splitlines()):
         kinds = {match.lastgroup for match in re.finditer(_ERROR_TEXT, line)}
         words = [quoted or bare for quoted, bare in re.findall(_PATH, line[:2000])] if kinds else []
         for word in reversed(words):
@@ -128,7 +131,7 @@ def _nearest_folder(path: str) -> str:
 
 def _explain_copy(layout: Layout, output: str) -> str | None:
     """Explain what an overlay refuses. Without privileges, it cannot rename its old folders."""
-    if layout.namespace and re.search(r"cross-device link|EXDEV", output[-20_000:]):
+    if layout.namespace and re.search(r"cross-device link|EXDEV", output):
         return (
             "In this copy of the files, a folder that was there at the start can only be moved by "
             "copying. Plain `mv` does that; then `git add` both paths."
@@ -138,7 +141,7 @@ def _explain_copy(layout: Layout, output: str) -> str | None:
 
 def _explain_network(settings: Settings, output: str) -> str | None:
     """Explain a connection that bypassed the proxy. The proxy explains its own refusals."""
-    if not re.search(_UNRESOLVED, output[-20_000:]):
+    if not re.search(_UNRESOLVED, output):
         return None
     return (
         f"The sandbox knows only the host names in {NETWORK_ALLOW.key}. The user can add "
@@ -147,6 +150,7 @@ def _explain_network(settings: Settings, output: str) -> str | None:
 
 
 def _as_path(layout: Layout, word: str) -> str | None:
+    """Return the resolved path that a word of an error message names, if it looks like one."""
     if not word or word.startswith("//") or not word.isprintable():
         return None
     word = re.sub(_HOME, lambda _: layout.home, word)
@@ -173,6 +177,7 @@ def _find_denied(layout: Layout, path: str, kinds: set[str | None]) -> tuple[str
         return (path, True) if "write" in kinds or by_sandbox else None
     if zone == zones.TEMPORARY and not can_mount:
         return None
+    # What is left is not visible inside. So the host's own files show what the command missed.
     if exists and "write" not in kinds and path not in layout.zones:
         return path, False
     if refused and (zone == zones.OUTSIDE or folder in layout.temporary_parents):

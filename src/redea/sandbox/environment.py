@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from redea.checkouts import read_text
-from redea.sandbox import git
+from redea.sandbox.git.config import render_config
 from redea.sandbox.hidden import (
     PACKAGE_CONFIGS,
     PERSONAL_CONFIGS,
@@ -16,7 +16,7 @@ from redea.sandbox.hidden import (
 )
 from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import PATH_VARIABLES, Layout
-from redea.sandbox.paths import list_folder, words
+from redea.sandbox.paths import list_folder, within_any, words
 from redea.sandbox.settings import ENV
 from redea.sandbox.stub import zones
 from redea.settings.declare import Settings
@@ -36,6 +36,7 @@ _STORE_CREDENTIALS = words("""
     AWS_CONTAINER_AUTHORIZATION_TOKEN
 """)
 PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+PROXY_URL = "http://127.0.0.1:{port}"  # the stub fills in the port
 _NON_INTERACTIVE = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "SYSTEMD_PAGER"), "cat"),
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR"), "true"),
@@ -66,6 +67,8 @@ _SYSTEM_CONFIGS = words("""
     /etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /usr/etc/npmrc
     /usr/local/etc/npmrc /etc/gitconfig
 """)
+# The variables with which the user can put a config file elsewhere.
+_CONFIG_VARIABLES = {".config/pip/pip.conf": "PIP_CONFIG_FILE", ".npmrc": "NPM_CONFIG_USERCONFIG"}
 _VISIBLE = (zones.READ, zones.WRITE, zones.PROTECTED)
 _FILE_SETTING = (
     r"""(?im)^\s*(?:cert|cafile|cainfo|find-links|constraint)\s*=\s*["']?(?:file://)?(/[^\s"']+)"""
@@ -87,7 +90,7 @@ def inherited(layout: Layout, environ: Mapping[str, str]) -> dict[str, str]:
     return env | ACROSS_MOUNTS if layout.namespace else env
 
 
-def withheld(environ: Mapping[str, str]) -> list[str]:
+def unset_remotely(environ: Mapping[str, str]) -> list[str]:
     """Return the names to unset on a remote system, in case the host's variables came along."""
     return [
         name
@@ -110,7 +113,7 @@ def registry_variables(layout: Layout, environ: Mapping[str, str]) -> list[str]:
 
 
 def _installed(layout: Layout, tmp: str) -> str:
-    """The folder for what commands install. Workspaces may share downloads, but never this."""
+    """Return the folder for what commands install. Workspaces share only their downloads."""
     return f"{tmp}/.installed" if layout.shares_cache else layout.cache
 
 
@@ -140,8 +143,8 @@ def common_variables(settings: Settings, environ: Mapping[str, str]) -> dict[str
 
 
 def proxy_variables(allowlist: Allowlist) -> dict[str, str]:
-    """Return the variables that point programs at the proxy. The stub fills in `{port}`."""
-    env = dict.fromkeys(PROXIES, "http://127.0.0.1:{port}")
+    """Return the variables that point programs at the proxy."""
+    env = dict.fromkeys(PROXIES, PROXY_URL)
     env["NODE_USE_ENV_PROXY"] = "1"
     if None not in allowlist.loopback_ports():
         env.update(dict.fromkeys(("NO_PROXY", "no_proxy"), "localhost,127.0.0.1,::1"))
@@ -149,13 +152,14 @@ def proxy_variables(allowlist: Allowlist) -> dict[str, str]:
 
 
 def java_variables(layout: Layout, tmp: str) -> dict[str, str]:
-    """Return the same for Gradle and Maven, which ignore the usual variables."""
+    """Return the variables that point Gradle and Maven at the proxy, as they ignore the usual."""
     proxy = " ".join(
         f"-D{scheme}.proxyHost=127.0.0.1 -D{scheme}.proxyPort={{port}}"
         for scheme in ("http", "https")
     )
     repository = _installed(layout, tmp).replace("{", "{{").replace("}", "}}") + "/maven"
-    cache = f" -Dmaven.repo.local={repository}" * (" " not in repository)
+    # Maven splits its options at spaces, whatever the quotes.
+    cache = "" if " " in repository else f" -Dmaven.repo.local={repository}"
     return {"GRADLE_OPTS": proxy, "MAVEN_OPTS": proxy + cache}
 
 
@@ -172,11 +176,9 @@ def personal_files(
         f"{home}/{name}": os.path.join(layout.home, re.sub(r"^\.config", lambda _: config, name))
         for name in PACKAGE_CONFIGS
     }
-    for name, variable in (
-        ("config/pip/pip.conf", "PIP_CONFIG_FILE"),
-        ("npmrc", "NPM_CONFIG_USERCONFIG"),
-    ):
-        sources[f"{home}/.{name}"] = environ.get(variable) or sources[f"{home}/.{name}"]
+    for name, variable in _CONFIG_VARIABLES.items():
+        if environ.get(variable):
+            sources[f"{home}/{name}"] = environ[variable]
     cargo = environ.get("CARGO_HOME") or f"{layout.home}/.cargo"
     sources[f"{layout.cache}/cargo/config.toml"] = f"{cargo}/config.toml"
     files = {}
@@ -201,13 +203,12 @@ def substitutes(layout: Layout, passed: Collection[str]) -> dict[str, bytes]:
 
 
 def _text_unless_hidden(layout: Layout, path: str) -> str:
-    hidden = any(zones.within(os.path.realpath(path), secret) for secret in layout.secrets)
-    return "" if hidden else read_text(path)
+    return "" if within_any(os.path.realpath(path), layout.secrets) else read_text(path)
 
 
 def _git_files(layout: Layout, home: str) -> dict[str, bytes]:
     """Return a .gitconfig, and a file that makes git ignore the hidden paths."""
-    entries = [x for x in layout.git_settings if layout.signs or not x[0].endswith(".gpgsign")]
+    entries = [x for x in layout.git_settings if layout.can_sign or not x[0].endswith(".gpgsign")]
     # `git add -A` would stop at a file that it cannot read.
     hidden = [
         re.sub(r"[*?\[\\ ]", r"\\\g<0>", path.removeprefix(layout.workspace))
@@ -224,7 +225,7 @@ def _git_files(layout: Layout, home: str) -> dict[str, bytes]:
     if layout.tracked and layout.capabilities.can_mount:
         # The stand-ins for hidden files can match the index in size and time, and in no more.
         entries += [("core.checkstat", "minimal"), ("core.trustctime", "false")]
-    return {**files, f"{home}/.gitconfig": git.render_config(entries)}
+    return {**files, f"{home}/.gitconfig": render_config(entries)}
 
 
 def _is_inherited(name: str) -> bool:

@@ -96,12 +96,11 @@ class HiddenPaths:
     def names(self, path: str) -> bool:
         """Return whether a path from the workspace is hidden, and so all that is below it."""
         path = f"{self._workspace.rstrip('/')}/{path}"
-        if path in self._all:
-            return True
-        return bool(self._globs) and any(glob.fullmatch(path) for glob in self._globs)
+        return path in self._all or any(glob.fullmatch(path) for glob in self._globs)
 
     @cached_property
     def _all(self) -> set[str]:
+        """Every hidden path that is known now, with the config files here that hold a login."""
         configs = {self._resolve(os.path.join(self._home, name)) for name in PERSONAL_CONFIGS}
         inside = (path for path in configs if path.startswith(self._workspace))
         with_logins = (p for p in inside if without_credentials(text := read_text(p)) != text)

@@ -70,6 +70,11 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def canonical(host: str, port: int) -> str:
+    """Return a host in its canonical spelling. Raises ValueError if it or the port is malformed."""
+    return split(join(host, port))[0]
+
+
 class Allowlist:
     """The parsed entries of `network.allow`. An entry without a port allows every port."""
 
@@ -117,6 +122,7 @@ class Allowlist:
         return found.is_loopback and host == "localhost" and self._has_name(host, port)
 
     def name_patterns(self) -> list[str]:
+        """Return the listed names and wildcards, without their ports."""
         return sorted({name for name, _ in self.names})
 
     def loopback_ports(self) -> set[int | None]:

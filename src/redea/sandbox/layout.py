@@ -1,25 +1,21 @@
 """Decides which paths a sandbox can see and change, by assigning each to a zone (`stub.zones`)."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec import Struct
-
 from redea.checkouts import upwards
-from redea.sandbox import git
 from redea.sandbox.auto_run import AutoRunPaths
-from redea.sandbox.contract import Capabilities, ChangeGate, Preserve, SandboxError, UserAccess
+from redea.sandbox.contract import Capabilities, SandboxError, SandboxOptions
+from redea.sandbox.git import access, history
+from redea.sandbox.git.config import ConfigEntries, ConfigSetting
 from redea.sandbox.hidden import HiddenPaths
 from redea.sandbox.paths import PathResolver, list_folder, moved, within_any, words
 from redea.sandbox.settings import ADD_DIRS, HIDE, READ
 from redea.sandbox.stub import zones
 from redea.sandbox.stub.zones import HIDDEN, HOME, PROTECTED, TEMPORARY, WRITE, within
-from redea.settings.declare import Settings
 
 # What is readable by default. Relative paths in these tables start at the home folder.
 _SYSTEM = words("""
@@ -59,35 +55,6 @@ PATH_VARIABLES = words("""
 """)
 
 
-class SandboxOptions(Struct, frozen=True):
-    """What one sandbox is made from."""
-
-    settings: Settings
-    workspace: str
-    read_only: bool
-    private: Sequence[str]  # redea's own folders, to hide wherever they are
-    cache: str  # holds the workspace's package caches
-    environ: Mapping[str, str]
-    namespace: int | None  # a process whose mounts show a subagent's copy at the workspace's path
-    tmp: str | None  # keeps the temporary files, so that a later sandbox finds them
-    original: str | None = None  # the real folder, if the workspace is a copy of it
-    shared: bool = True  # the user works in the workspace too, which is no copy or task's checkout
-    changes: ChangeGate | None = None
-    preserve: Preserve | None = None
-    user: UserAccess | None = None
-    shared_cache: str = (
-        ""  # holds package caches that other workspaces use too, in place of `cache`
-    )
-
-    @property
-    def packages(self) -> str:
-        """The folder above `box`, which is all that commands see of it."""
-        return self.shared_cache or self.cache
-
-    def __repr__(self) -> str:
-        return f"SandboxOptions({self.workspace})"  # the environment holds keys
-
-
 class Layout:
     """The zones of one sandbox, and the lists that backends need to enforce them.
 
@@ -110,7 +77,7 @@ class Layout:
         self.workspace = self._real(workspace)
         if not capabilities.remote and not os.path.isdir(self.workspace):
             raise SandboxError(f"the workspace {workspace} is not a folder.")
-        self.cache = self._resolve(options.packages) + "/box"
+        self.cache = self._resolve_folder_of(options.package_cache)
         self.shares_cache = bool(options.shared_cache)
         self.original = self._resolve(options.original or workspace)
         private = [*options.private, options.cache]
@@ -120,16 +87,17 @@ class Layout:
         copied = self._hidden.secrets_in_copy(root) if root != self.original else []
         self.secrets = self._with_copies([*self._hidden.secrets, *copied])
         self.protected: list[str] = []
-        self.git_settings: git.ConfigEntries = []  # the user's own, to copy inside
-        self.git_config: list[git.ConfigSetting] = []  # all that applies in the real folder
-        self.signs = bool(options.user and options.user.uses_git_login)
+        self.git_settings: ConfigEntries = []  # the user's own, to copy inside
+        self.git_config: list[ConfigSetting] = []  # all that applies in the real folder
+        self.can_sign = bool(options.user and options.user.uses_git_login)
         roots = [self.workspace, *map(self._folder, settings[ADD_DIRS])]
-        self._roots = [*roots, self.original, self.cache]
+        self._roots = [*roots, self.original, self.cache]  # all that any command may have written
         # The host runs git, and must not run one that a command could have put on the path.
         folders = [path for path in environ.get("PATH", os.defpath).split(":") if path[:1] == "/"]
         safe = [path for path in folders if not self._commands_can_redirect(path)]
         self.git_environ = {**environ, "PATH": ":".join(safe or [os.defpath])}
-        self._tips = functools.cache(lambda root: git.tips(root, self.git_environ))
+        self._tips = functools.cache(lambda root: history.tips(root, self.git_environ))
+        # Each of the next steps may overrule the zones that those before it have assigned.
         if capabilities.enforces_zones:
             self._show_system(folders, environ)
         else:
@@ -139,13 +107,15 @@ class Layout:
         self._grant(roots, readable)
         self._hide([*roots, *readable])
         self.pinned = self._pinned_folders()
-        # What happens in a copy has no effect until it is merged.
-        used = roots[0 if options.shared else 1 :] if capabilities.confined else []
-        self.auto_run = AutoRunPaths([] if self.read_only else used, self._hooks)
+        guarded = []
+        if capabilities.confined and not self.read_only:
+            # What happens in a copy has no effect until it is merged.
+            guarded = roots if options.shared else roots[1:]
+        self.auto_run = AutoRunPaths(guarded, self._hooks)
         self.git_tips = {root: self._tips(root) for root in self.auto_run.roots}
         hidden = {*self.secrets, *self.nested_hidden} if capabilities.enforces_zones else ()
         # The hidden files that git tracks, which need stand-ins.
-        self.tracked = git.tracked(filter(os.path.lexists, hidden), self.git_environ)
+        self.tracked = history.tracked(filter(os.path.lexists, hidden), self.git_environ)
         # The folders that hold a granted one, where they are part of the private /tmp or home.
         above = set(map(zones.parent, roots)) - self.zones.keys()
         self.temporary_parents = sorted(
@@ -167,7 +137,7 @@ class Layout:
         """The ignore file that git's config names for the workspace, or "" on another system."""
         if self.capabilities.remote:
             return ""
-        return git.rules(self.original, self.home, self.git_environ).excludes_file
+        return access.file_rules(self.original, self.home, self.git_environ).excludes_file
 
     def show(self, paths: Iterable[str]) -> None:
         """Make paths readable, unless they have a zone already or would reveal the whole home."""
@@ -206,7 +176,12 @@ class Layout:
             self.links[os.path.abspath(path)] = real
         return real
 
+    def _resolve_folder_of(self, path: str) -> str:
+        """Resolve the links above a path, but not one that it is itself."""
+        return os.path.join(self._resolve(os.path.dirname(path)), os.path.basename(path))
+
     def _granted(self, path: str) -> str:
+        """Return the resolved path in the sandbox for one in the settings."""
         return self._in_workspace(self._real(self._hidden.absolute(path)))
 
     def _folder(self, path: str) -> str:
@@ -236,29 +211,14 @@ class Layout:
     def _grant(self, roots: list[str], readable: list[str]) -> None:
         """Assign the zones for the workspace, the user's grants and their repositories."""
         writable = list(roots)
-        for root in roots if self.capabilities.confined else ():
-            repository = git.inspect(root, self.home, self.git_environ)
-            self.git_settings = self.git_settings or repository.settings
-            if root == self.workspace:
-                self.show(repository.readable)
-                writable += repository.writable
-                self.git_config = repository.config
-            self.protected += repository.protected
-            for folder in repository.hooks:
-                (self._hooks if self._is_project_files(folder) else self.protected).append(folder)
-            self.protected += self._untracked_project_hooks(root)
-        if self.original != self.workspace and self.capabilities.confined:
-            original = git.inspect(self.original, self.home, self.git_environ)
-            real, self.git_config = original.protected, original.config
-            # Where the real folder has a `.git` file, a copy has a repository of its own.
-            self.protected += [path for path in real if path != f"{self.original}/.git"]
-            self.protected += self._untracked_project_hooks(self.original)
+        if self.capabilities.confined:
+            writable += self._inspect_repositories(roots)
         self.zones.update({path: zones.READ for path in readable if not within_any(path, roots)})
         # Toolchains in a granted folder are a part of it, unless that folder is all of home.
         for root in writable:
-            inner = [path for path in self.zones if within(path, root)]
-            for path in () if within(self.home, root) else inner:
-                del self.zones[path]
+            if not within(self.home, root):
+                for path in [path for path in self.zones if within(path, root)]:
+                    del self.zones[path]
         if within_any(self.home, [*roots, *readable]) and self.zones.get(self.home) == HOME:
             del self.zones[self.home]
         for path in sorted(writable):
@@ -268,22 +228,48 @@ class Layout:
             self.zones[self.cache] = WRITE
             self.protected += [os.path.join(self.home, name) for name in _HOME_HOOKS]
             if config := self.git_environ.get("XDG_CONFIG_HOME"):
-                names = (
-                    x.removeprefix(".config/") for x in _HOME_HOOKS if x.startswith(".config/")
-                )
-                self.protected += [os.path.join(config, name) for name in names]
+                self.protected += [
+                    os.path.join(config, name.removeprefix(".config/"))
+                    for name in _HOME_HOOKS
+                    if name.startswith(".config/")
+                ]
         self._protect()
 
+    def _inspect_repositories(self, roots: list[str]) -> list[str]:
+        """Note what the roots' repositories need, and return the git folders to make writable."""
+        writable = []
+        for root in roots:
+            repository = access.inspect(root, self.home, self.git_environ)
+            self.git_settings = self.git_settings or repository.settings
+            if root == self.workspace:
+                self.show(repository.readable)
+                writable += repository.writable
+                self.git_config = repository.config
+            self.protected += repository.protected
+            for folder in repository.hooks:
+                (self._hooks if self._is_project_files(folder) else self.protected).append(folder)
+            self.protected += self._untracked_project_hooks(root)
+        if self.original != self.workspace:
+            original = access.inspect(self.original, self.home, self.git_environ)
+            self.git_config = original.config
+            # Where the real folder has a `.git` file, a copy has a repository of its own.
+            self.protected += [x for x in original.protected if x != f"{self.original}/.git"]
+            self.protected += self._untracked_project_hooks(self.original)
+        return writable
+
     def _untracked_project_hooks(self, root: str) -> list[str]:
-        """Those that a branch has must change with a checkout, and so are auto-run instead."""
+        """Return those of `_PROJECT_HOOKS` to protect.
+
+        One that a branch has must change with a checkout, and so is an auto-run file instead.
+        """
         paths = [os.path.join(root, name) for name in _PROJECT_HOOKS]
-        tracked = git.in_any_tip(paths, self._tips(root), self.git_environ)
+        tracked = history.in_any_tip(paths, self._tips(root), self.git_environ)
         return [path for path in paths if path not in tracked or os.path.islink(path)]
 
     def _is_project_files(self, hooks: str) -> bool:
         """Return whether a folder of hooks is a part of the project, which git must update."""
         return hooks.endswith(("/.husky", "/.husky/_", "/.githooks")) or bool(
-            git.tracked([hooks], self.git_environ)
+            history.tracked([hooks], self.git_environ)
         )
 
     def _protect(self) -> None:
@@ -292,9 +278,7 @@ class Layout:
         for folder in filter(os.path.isdir, list(names)):
             entries = [os.path.join(folder, name) for name in list_folder(folder)]
             names.update(filter(os.path.islink, entries))
-        real = {self._resolve(name) for name in names}
-        real |= {os.path.join(self._resolve(os.path.dirname(name)), os.path.basename(name))
-                 for name in names}  # fmt: skip
+        real = {*map(self._resolve, names), *map(self._resolve_folder_of, names)}
         self.protected = []
         for path in sorted(self._with_copies(list(real))):
             if self.zone(path) == WRITE and path not in self.zones:

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from redea.config.paths import Paths
 from redea.errors import RedeaError
-from redea.sandbox.client import open_sandbox
-from redea.sandbox.contract import Command, NoNetwork, Probe
+from redea.sandbox.client import SandboxClient
+from redea.sandbox.contract import Command, Probe, SandboxOptions
 from redea.settings.declare import Settings
 
 
@@ -28,15 +28,15 @@ async def check_sandbox(
     paths: Paths, environ: Mapping[str, str], settings: Settings, workspace: str
 ) -> Probe:
     """Start a sandbox and run a command in it. Raises RedeaError if either fails."""
-    box = open_sandbox(
+    options = SandboxOptions(
         settings,
         workspace,
         read_only=True,
         private=paths.private,
         cache=str(paths.packages(workspace)),
         environ=environ,
-        gate=NoNetwork(),
     )
+    box = SandboxClient(options)
     try:
         probe = await box.probe()
         process = await box.spawn(Command("true", workspace, deadline=10), _drop)

@@ -60,6 +60,8 @@ class FileUse(NamedTuple):
 
 
 class Analysis(Struct):
+    """All that a script may do, as far as its text shows."""
+
     commands: list[SimpleCommand] = []
     uses: list[FileUse] = []
     # Paths that are only passed on, by a loop, a variable or a program such as `ls`.
@@ -81,6 +83,7 @@ def analyse(command: str, cwd: str) -> Analysis:
 
 
 def is_harmless_variable(assignment: str) -> bool:
+    """Tell whether a name, or NAME=VALUE, is known not to change which code a program runs."""
     return bool(re.match(_HARMLESS_VARIABLE, assignment))
 
 
@@ -99,6 +102,7 @@ class _Walker:
         self.found.doubt = self.found.doubt or reason
 
     def script(self, source: str) -> None:
+        """Analyse a whole script, or shell text that a command runs."""
         if not is_known(source):
             self.doubt("it runs text that is only made as it runs")
             source = re.sub(r"[\x01-\x03]", "$_", source)
@@ -125,6 +129,7 @@ class _Walker:
             raise TooLarge
 
     def _visit(self, node: Node, *, quotes_hold: bool = True) -> None:
+        """Walk a node. In arithmetic and `${…}`, single quotes do not stop a substitution."""
         self._spend(1)
         kind, folders = node.type, self._folders
         if kind in ("comment", "heredoc_body", "heredoc_start", "heredoc_end"):
@@ -150,6 +155,7 @@ class _Walker:
             self._folders = folders
 
     def _enter(self, node: Node) -> None:
+        """Note what a node does before its children run."""
         match node.type:
             case "redirected_statement":
                 self._attach(node)
@@ -229,6 +235,7 @@ class _Walker:
         return None
 
     def _change_folder(self, words: Sequence[str]) -> None:
+        """Follow a `cd`. It may fail or be skipped, so the earlier folders stay possible."""
         target = next((word for word in words[1:] if not re.match(r"-.", word)), None)
         if target is None and words[0] == "cd":
             target = posixpath.expanduser("~")
@@ -239,6 +246,7 @@ class _Walker:
         self._folders = folders if len(folders) <= _MAX_FOLDERS else [folders[0], "/" + ANY]
 
     def _use(self, access: Access, word: str, *, needs_allowing: bool = False) -> None:
+        """Record the use of a file, once for each folder in which the shell may be."""
         if not word or len(word) > 4096 or "\n" in word or re.fullmatch(_STREAMS, word):
             return
         paths = dict.fromkeys(posixpath.join(folder, word) for folder in self._folders)

@@ -1,4 +1,4 @@
-"""What decides a command's effect although it is not among its arguments: scripts and commits."""
+"""Finds a command's inputs besides its arguments: the files that define its tasks, and commits."""
 
 import posixpath
 import re
@@ -40,7 +40,7 @@ _RUNNERS = {
 _DEFINITIONS = {name: files.split() for names, files in _RUNNERS.items() for name in names.split()}
 
 _GIT_VALUE_OPTIONS = ("-C", "-c", "--git-dir", "--work-tree", "--namespace")
-# Subcommands on which no commit has a lasting bearing.
+# Subcommands whose lasting effect does not depend on which commits the refs name.
 _GIT_IGNORES_COMMITS = """add blame clean clone config describe diff fetch grep init log ls-files
     ls-remote mv remote rev-list rev-parse rm shortlog show status"""
 
@@ -49,8 +49,8 @@ class GitUse(NamedTuple):
     """The parts of a repository that decide what one git command does."""
 
     location: tuple[str, ...]  # the options that say which repository it is
-    revisions: tuple[str, ...]  # and other words, which may not be any
-    refs: tuple[str, ...]  # prefixes, of which every ref counts
+    revisions: tuple[str, ...]  # the words that may name a commit
+    refs: tuple[str, ...]  # prefixes such as refs/tags, below which every ref counts
     pushes: bool
     commits: bool  # so that what is staged counts
 

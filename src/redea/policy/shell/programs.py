@@ -36,9 +36,7 @@ _OUTPUT_OPTIONS = ("-o", "--output", "--outfile", "--output-file", "--output-doc
 class Wrapper(Struct, frozen=True):
     """How to find the command in the arguments of a program that runs one, such as `sudo`."""
 
-    value_options: str | None = (
-        None  # the short options that take a value; None if that is not known
-    )
+    value_options: str | None = None  # the short options that take a value, if they are known
     operands: int = 0  # how many come before the command
     transparent: bool = False  # it adds no power, so only the command inside needs allowing
 
@@ -155,6 +153,7 @@ def _special(name: str, arguments: Sequence[str]) -> Nested | None:
 
 
 def _commands(words: Sequence[str], wrapper: Wrapper) -> list[Sequence[str]]:
+    """Return each command that a wrapper's arguments could mean, or an unknown one if too many."""
     starts = list(islice(_starts(words, wrapper), _MAX_READINGS + 1))
     return [words[at:] for at in starts] if len(starts) <= _MAX_READINGS else [[MANY]]
 
@@ -222,12 +221,14 @@ def _executed(arguments: Sequence[str]) -> Iterator[list[str]]:
 
 
 def _script_in(arguments: Sequence[str]) -> list[str]:
+    """Return the shell text that is given with an option such as `-c`."""
     pairs = pairwise(arguments)
     given = [value for option, value in pairs if re.fullmatch(r"-\w*c|--command|--call", option)]
     return given + [word.partition("=")[2] for word in arguments if word.startswith("--command=")]
 
 
 def _shell(arguments: Sequence[str], *, plain: bool) -> Nested:
+    """Return what a shell runs. A `plain` one is sh or bash, whose grammar is the one we parse."""
     at, flags = 0, ""
     while at < len(arguments) and arguments[at].startswith(("-", "+")) and is_known(arguments[at]):
         option = arguments[at]
@@ -264,6 +265,7 @@ def _git(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _operands(arguments: Sequence[str]) -> Iterator[str]:
+    """Yield the arguments that are no options, and the paths inside others."""
     options = True
     for word in arguments:
         if word == "--" and options:
@@ -276,6 +278,7 @@ def _operands(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _copied(name: str, arguments: list[str], operands: list[str]) -> Iterator[tuple[Access, str]]:
+    """Yield what a program such as `cp` changes. Its target may be a file or a folder."""
     if len(operands) < 2:
         return
     first = any(word.startswith(("-t", "--target")) for word in arguments)

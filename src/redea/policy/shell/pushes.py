@@ -1,8 +1,8 @@
 """Reads a `git push` command for the remote and the refs that it names."""
 
-import posixpath
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from redea.policy.partial_words import is_known
@@ -22,15 +22,13 @@ class Push(NamedTuple):
 
 def push_of(words: Sequence[str]) -> Push | None:
     """Return the push that a command makes, or None if it is another command."""
-    if not ((use := git_use(words)) and use.pushes and posixpath.basename(words[0]) == "git"):
+    if not ((use := git_use(words)) and use.pushes):
         return None
     arguments = words[list(words).index("push") + 1 :]
     options = {word for word in arguments if word.startswith("-")}
-    before = ["", *arguments]
-    remote, *specs = [
-        word for word, last in zip(arguments, before, strict=False)
-        if word not in options and last not in _WITH_VALUE
-    ] or [""]  # fmt: skip
+    pairs = pairwise(["", *arguments])
+    operands = [word for last, word in pairs if word not in options and last not in _WITH_VALUE]
+    remote, *specs = operands or [""]
     refs = [pattern for spec in specs for pattern in _destinations(spec)]
     refs += ["refs/*"] * ("--mirror" in options)
     refs += ["refs/heads/*"] * bool(options & {"--all", "--branches"})
@@ -43,9 +41,10 @@ def push_of(words: Sequence[str]) -> Push | None:
 
 
 def _destinations(spec: str) -> list[str]:
+    """Return the patterns of the remote's refs that a refspec may change."""
     name = spec.lstrip("+").rpartition(":")[2]
     if not (name and is_known(name)):  # such as "$BRANCH"
         return ["refs/heads/*", "refs/tags/*"]
     if name in ("HEAD", "@") or name.startswith("refs/"):
-        return [name.replace("@", "HEAD") if name == "@" else name]
+        return ["HEAD" if name == "@" else name]
     return [f"refs/heads/{name}", f"refs/tags/{name}"]

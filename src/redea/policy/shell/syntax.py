@@ -193,6 +193,7 @@ def _gaps_are_blank(root: Node, source: bytes) -> bool:
 
 
 def _parsed_as_in_bash(node: Node, source: bytes) -> bool:
+    """Return False for the kinds of node that the grammar may have read differently from bash."""
     start, end, kind = node.start_byte, node.end_byte, node.type
     if kind == "comment":
         return start == 0 or source[start - 1] in b" \t\n;&|("
@@ -221,6 +222,7 @@ def _one_word(word: Node) -> bool:
 
 
 def _ends_as_in_bash(heredoc: Node, source: bytes) -> bool:
+    """Return whether a here-document ends at the line where bash would end it."""
     parts = {child.type: child for child in heredoc.children}
     if "heredoc_end" not in parts or "heredoc_body" not in parts:
         return False
@@ -262,6 +264,7 @@ def _joined(nodes: list[Node]) -> str:
 
 
 def _value(node: Node) -> str:
+    """Return the partial word that a node gives, with its unquoted special characters marked."""
     source = text(node)
     match node.type:
         case "command_name" | "concatenation" | "variable_assignment" | "translated_string":
@@ -317,6 +320,8 @@ def _unescaped(source: bytes) -> str:
 
 
 def _c_string(source: str) -> str:
+    """Resolve the escapes in the body of `$'…'`."""
+
     def resolve(found: re.Match[str]) -> str:
         code = found[1]
         if code[0] in "01234567" or (code[0] in "xuU" and len(code) > 1):

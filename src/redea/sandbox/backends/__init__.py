@@ -2,5 +2,6 @@
 
 A backend declares its capabilities, checks that it is available, launches the stub's interpreter
 and writes the plan that the stub follows. To add one, subclass `Backend` and list it in
-`client.BACKENDS`. If the stub has to confine itself, also add a `stub.confinement.Confinement`.
+`stub_process.BACKENDS`. If the stub has to confine itself, also add a subclass of
+`stub.confinement.Confinement`.
 """

@@ -17,7 +17,7 @@ from redea.processes import ChildProcess, isolated_python
 from redea.sandbox import environment, stub
 from redea.sandbox.connection import StubConnection
 from redea.sandbox.contract import Capabilities, SandboxError
-from redea.sandbox.guard import watch_plan
+from redea.sandbox.guard.claims import watch_plan
 from redea.sandbox.hosts import Allowlist
 from redea.sandbox.layout import Layout
 from redea.sandbox.paths import words
@@ -139,6 +139,9 @@ class NativeBackend(Backend):
             "another user's files. Run redea as that user."
         )
 
+    def start_error(self, cause: str) -> str:
+        return f"{super().start_error(cause)} {OTHER_BACKENDS}"
+
     def native_plan(self, layout: Layout, env: dict[str, str]) -> Plan:
         """Return the basic plan, with the variables that point build tools at their caches."""
         inherited, tmp = environment.inherited(layout, self.environ), env["TMPDIR"]
@@ -203,7 +206,7 @@ def stub_code(*, compiled: bool) -> bytes:
 def make_private_folder(folder: str | None) -> str | None:
     """Create a folder for this user alone, and return its real path.
 
-    Returns None on a full or read-only disk, where the sandbox does with a /tmp that it loses.
+    Returns None on a full or read-only disk, and the sandbox's /tmp then ends with its stub.
     """
     if not folder:
         return None

@@ -42,4 +42,4 @@ class CommandBackend(Backend):
 
     def plan(self, layout: Layout, tmp: str | None) -> Plan:
         plan = self.basic_plan(layout, {}, environment.proxy_variables(self.allowlist))
-        return plan | {"inherit_env_except": environment.withheld(self.environ)}
+        return plan | {"inherit_env_except": environment.unset_remotely(self.environ)}

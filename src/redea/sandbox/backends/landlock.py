@@ -9,7 +9,7 @@ from redea.settings.declare import Settings
 
 MAX_ABI = 9  # the newest version of Landlock's interface that the stub uses
 _ALLOW_NAMESPACES = (
-    "For the full box, allow user namespaces: on Ubuntu, `sudo sysctl "
+    "For the full sandbox, allow user namespaces: on Ubuntu, `sudo sysctl "
     "kernel.apparmor_restrict_unprivileged_userns=0` or an AppArmor profile with `userns`; "
     "in Docker, `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
     "--security-opt systempaths=unconfined`."
@@ -59,8 +59,10 @@ class LandlockBackend(NativeBackend):
         ).strip()
 
     def ask_first(self, gaps: Sequence[str]) -> str:
+        if "unsupervised" not in gaps:
+            return ""
         remedy = "To accept that, add `tool(bash)` to policy.allow."
-        return f"Namespaces are refused, and {_UNSUPERVISED}. {remedy}" * ("unsupervised" in gaps)
+        return f"Namespaces are refused, and {_UNSUPERVISED}. {remedy}"
 
     def start_error(self, cause: str) -> str:
         return (

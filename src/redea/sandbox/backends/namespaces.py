@@ -5,7 +5,6 @@ import os
 from redea.sandbox import environment
 from redea.sandbox.backends.base import (
     NAME_OPTIONS,
-    OTHER_BACKENDS,
     Backend,
     NativeBackend,
     Plan,
@@ -49,9 +48,6 @@ class NamespacesBackend(NativeBackend):
                 path for path in layout.temporary_parents if not path.startswith(f"{layout.home}/.")
             ],
         }
-
-    def start_error(self, cause: str) -> str:
-        return f"{super().start_error(cause)} {OTHER_BACKENDS}"
 
     def fallback(self, refusal: str) -> Backend:
         return LandlockBackend(self.settings, self.environ, refusal or "for no given reason")

@@ -26,7 +26,6 @@ from redea.checkouts import upwards
 from redea.processes import isolated_python
 from redea.sandbox.backends.base import (
     BOOTSTRAP,
-    OTHER_BACKENDS,
     NativeBackend,
     Plan,
     connect,
@@ -139,6 +138,7 @@ class SeatbeltBackend(NativeBackend):
         }
 
     def _prepare_proof(self, layout: Layout, scratch: str) -> Plan:
+        """Make the files and the listener that the stub's self-test must fail to reach."""
         os.mkdir(outside := f"{scratch}-proof", 0o700)
         self._resources.callback(shutil.rmtree, outside, ignore_errors=True)
         if layout.zone(outside) != zones.OUTSIDE:  # the user has granted all of /tmp
@@ -179,9 +179,6 @@ class SeatbeltBackend(NativeBackend):
             "daemon can outlive the run; temporary files go to $TMPDIR instead of /tmp. "
             f"{super().caveat(layout, gaps)}"
         ).strip()
-
-    def start_error(self, cause: str) -> str:
-        return f"{super().start_error(cause)} {OTHER_BACKENDS}"
 
 
 def profile(

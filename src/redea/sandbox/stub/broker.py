@@ -15,11 +15,12 @@ import os
 import stat
 
 from redea.sandbox.stub import linux, seccomp, syscalls, tree, zones
+from redea.sandbox.stub.linux import AT_FDCWD
 from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.loopback import Loopback
 from redea.sandbox.stub.seccomp import ABSENT, ALLOW, CALLS, NOTIFY, argument, fail, when, when_any
 from redea.sandbox.stub.supervisor import CHANGES, Supervisor, flags_of, places_of
-from redea.sandbox.stub.syscalls import AT_FDCWD, AT_NOFOLLOW, WRITING, Call, Place, numbers
+from redea.sandbox.stub.syscalls import AT_NOFOLLOW, WRITING, Call, Place, identity, numbers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,10 +35,14 @@ TIOCGPTN, TIOCGPTPEER = 0x80045430, 0x5441
 UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 MAX_ATTRIBUTE = 1 << 16
 SHARED_MEMORY = "/dev/shm/"
+NEW_TERMINAL = ("/dev/ptmx", "/dev/pts/ptmx")  # opening one of these makes a pseudo-terminal
 
 
 class Broker(Supervisor):
-    """`hidden` are the inodes of hidden files in writable folders, and may grow."""
+    """A supervisor that makes the calls which commands have no right to make themselves.
+
+    `hidden` are the inodes of hidden files in writable folders, and may grow.
+    """
 
     def __init__(
         self, loop: Loop, plan: dict[str, Any], loopback: Loopback, hidden: set[int], signals: bool
@@ -87,6 +92,7 @@ class Broker(Supervisor):
             self.change(call, cleared)
 
     def open_to_read(self, call: Call) -> None:
+        """Open for the caller what only the stub may read. Any other call goes ahead."""
         try:
             path = call.text("path")
             whole = path if path[:1] == "/" else os.readlink(call.start("at")) + "/" + path
@@ -140,7 +146,7 @@ class Broker(Supervisor):
         """Return whether only the stub can act at a place. Raises if nobody may."""
         real, zone = place.real, zones.zone(self.zones, place.real)
         info = place.status() if self.hidden else None
-        if zone == zones.HIDDEN or (info and info.st_dev << 64 | info.st_ino in self.hidden):
+        if zone == zones.HIDDEN or (info and identity(info) in self.hidden):
             raise OSError(errno.EACCES, "")
         if zone in (zones.WRITE, zones.PROTECTED):
             return not zones.within(real, self.cache)
@@ -158,9 +164,10 @@ class Broker(Supervisor):
             return not os.path.lexists(top) or os.lstat(top).st_ino in self.shared
         if real in self.terminals:
             return os.fstat(self.terminals[real]).st_nlink > 0
-        return real in ("/dev/ptmx", "/dev/pts/ptmx")
+        return real in NEW_TERMINAL
 
     def open(self, call: Call, place: Place) -> None:
+        """Open a place that has been checked, and give the caller the descriptor."""
         flags, info = call.integer("flags"), place.status()
         if flags & UNNAMED:  # it could not be given a name later, and callers fall back
             raise OSError(errno.EOPNOTSUPP, "")
@@ -173,20 +180,24 @@ class Broker(Supervisor):
         mode = call.integer("mode") & 0o7777
         fd = os.open(place.name, flags | os.O_NOFOLLOW | os.O_NOCTTY, mode, dir_fd=place.folder)
         try:
-            if place.real in ("/dev/ptmx", "/dev/pts/ptmx"):
+            if place.real in NEW_TERMINAL:
                 self.adopt_terminal(fd)
             call.give(fd, flags)
         finally:
             os.close(fd)
 
     def adopt_terminal(self, master: int) -> None:
+        """Note a new pseudo-terminal as a command's own."""
         path = f"/dev/pts/{memoryview(fcntl.ioctl(master, TIOCGPTN, bytes(4))).cast('I')[0]}"
         if path in self.terminals:
             os.close(self.terminals.pop(path))
         self.terminals[path] = os.open(path, os.O_PATH)
 
     def change_metadata(self, call: Call, cleared: list[str]) -> None:
-        """Landlock would not stop these calls, so none of them goes ahead."""
+        """Change a file's size, mode, owner, times or attributes for the caller.
+
+        Landlock would not stop these calls, so none of them may go ahead.
+        """
         path = call.text("path") if call.arguments.get("path") else ""
         if path:
             follow = not call.integer("flags") & AT_NOFOLLOW or path.endswith("/")
@@ -199,7 +210,7 @@ class Broker(Supervisor):
             raise OSError(errno.ENOENT, "")
         real, info = syscalls.path_of(fd), os.fstat(fd)
         named = real[0] == "/" and info.st_nlink
-        if (named and not self.is_writable(real)) or info.st_dev << 64 | info.st_ino in self.hidden:
+        if (named and not self.is_writable(real)) or identity(info) in self.hidden:
             raise OSError(errno.EACCES, "")
         self.note_touched(real)
         matters = call.operation == "truncate" or zones.zone(self.zones, real) == zones.PROTECTED
@@ -211,6 +222,7 @@ class Broker(Supervisor):
 
 
 def change_name(call: Call, place: Place, new: Place | None = None) -> None:
+    """Carry out a call that makes, removes, renames or links a name."""
     folder, name, flags = place.folder, os.fsencode(place.name), call.integer("flags")
     if new and call.operation == "rename":
         rename = numbers("rename")[-1]  # older C libraries lack `renameat2`
@@ -228,6 +240,7 @@ def change_name(call: Call, place: Place, new: Place | None = None) -> None:
 
 
 def set_metadata(call: Call, path: bytes) -> None:
+    """Carry out one of the METADATA calls on a path."""
     operation, arguments = call.operation, call.arguments
     if operation == "truncate":
         os.truncate(path, arguments["size"])

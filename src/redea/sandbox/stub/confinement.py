@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")  # in /dev, and open to all commands
+
 
 class Confinement:
     """Confines nothing. `namespaces`, `landlock` and `seatbelt` override what they need."""
@@ -59,7 +61,7 @@ class Confinement:
         return _socket.socket(family)
 
     def publish(self, ports: list[int]) -> None:
-        """Leave these ports to the host, if commands would otherwise take them from it."""
+        """Keep commands from binding these ports on a loopback where the host listens on them."""
 
     def forward(self, loop: Loop, port: int) -> None:
         """Forward a port of the sandbox's loopback to the same port on the host's."""

@@ -109,6 +109,7 @@ class DirectConnections:
             listener.close()
 
     def address_of(self, name: str) -> str | None:
+        """Return the made-up address of a name, or None if commands may not resolve it."""
         labels = name.split(".")
         patterns = [name, "*", *("*." + ".".join(labels[n:]) for n in range(1, len(labels)))]
         is_wanted = any(pattern in self.resolvable for pattern in patterns)
@@ -142,7 +143,7 @@ def is_tcp_here(call: Call) -> bool:
 
 
 class NameQueries:
-    """A command's TCP connection to what it takes for a name server."""
+    """Answers the DNS queries on a command's TCP connection to port 53 of any address."""
 
     def __init__(self, direct: DirectConnections, fd: int) -> None:
         self.direct, self.fd, self.received = direct, fd, b""

@@ -44,6 +44,7 @@ def look(zone_map: dict[str, str], path: str, limit: int) -> dict[str, Any]:
 
 
 def lines(zone_map: dict[str, str], path: str, first: int, limit: int) -> bytes:
+    """Return up to `limit` bytes from the start of line `first`, counting from 1."""
     with open_file(readable(zone_map, path)) as file:
         skip = first - 1
         while skip > 0 and (block := file.read(BLOCK_SIZE)):
@@ -129,7 +130,8 @@ def open_file(path: str) -> BinaryIO:
 
 
 def digest(file: BinaryIO) -> str:
-    # OpenSSL is faster and takes 4 MB, which only a worker may spend.
+    """Return the SHA-256 of the rest of a file."""
+    # `hashlib` is faster, but loads OpenSSL's 4 MB, which only a worker may spend.
     light = "_sha2" if sys.version_info >= (3, 12) else "_sha256"
     try:
         module = __import__("hashlib" if os.fstat(file.fileno()).st_size > LARGE_FILE else light)
@@ -199,10 +201,12 @@ def replace(path: str, data: bytes, old: os.stat_result | None) -> bool:
 
 
 def version(info: os.stat_result | None) -> object:
+    """Return a value that changes when a file is replaced or written."""
     return info and (info.st_ino, info.st_size, info.st_mtime_ns)
 
 
 def copy_metadata(fd: int, path: str, old: os.stat_result) -> None:
+    """Give an open file the owner, attributes and mode of the one at `path`."""
     new = os.fstat(fd)
     if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
         os.fchown(fd, old.st_uid, old.st_gid)

@@ -37,6 +37,8 @@ def fingerprints(
 
 
 class Walker:
+    """Computes fingerprints within one budget of entries, files and bytes."""
+
     def __init__(self, zone_map: dict[str, str]) -> None:
         self.zone_map = zone_map
         self.entries_left = MAX_ENTRIES
@@ -48,9 +50,9 @@ class Walker:
             if os.path.isfile(real):
                 return {"path": real, "kind": "file", "digest": content_digest(real)}
             if os.path.isdir(real):
-                return (
-                    self.tree(real, os.listdir(real)) if trees else {"path": real, "kind": "folder"}
-                )
+                if not trees:
+                    return {"path": real, "kind": "folder"}
+                return self.tree(real, os.listdir(real))
             if os.path.exists(real):
                 return {"path": real, "kind": "other"}
             folder, name = os.path.split(real)
@@ -62,6 +64,7 @@ class Walker:
             return {"path": "", "kind": "unreadable"}
 
     def tree(self, root: str, names: list[str]) -> dict[str, Any]:
+        """Return the fingerprint of these entries of a folder, with all that is below them."""
         state = hashlib.sha256()
         listed: dict[str, str] = {}
         for name, version in self.walk(root, names):

@@ -38,6 +38,7 @@ class Jobs:
         self.shell, self.env = shell, env
         # Far from the descriptors that scripts pick, where the shell allows it.
         self.report_fd = 187 if shell.endswith("bash") else 8
+        self.spawn_session = linux.spawn if tree.LINUX else darwin.spawn
         self.running: dict[int, Job] = {}
         self.finder = tree.ProcessFinder(self.plan["sandbox_id"])
 
@@ -71,7 +72,7 @@ class Jobs:
         try:
             terminal = os.ttyname(theirs[0]) if command["input"] == "terminal" else None
             pid = self.confinement.start_command(
-                lambda: spawn_session(self.shell, argv, env, actions), terminal
+                lambda: self.spawn_session(self.shell, argv, env, actions), terminal
             )
         except (OSError, ValueError):
             theirs += [fd for fd in (source, sink, report) if fd >= 0]
@@ -126,6 +127,7 @@ class Jobs:
         self.schedule(headroom)
 
     def members(self) -> dict[int, list[int]]:
+        """Return the ids of each job's processes."""
         return self.finder.by_job({job.pid: job.number for job in self.running.values()})
 
     def enforce_limits(self, job: Job, members: list[int]) -> float:
@@ -155,9 +157,8 @@ class Jobs:
             if job.ended_by or (job.status is not None and not job.reported):
                 wait = min(wait, 0.005)
             wait = min(wait, max(job.deadline - now, 0.001))
-        self.loop.timers[self.check_jobs] = min(
-            self.loop.timers.get(self.check_jobs, 1e18), now + wait
-        )
+        planned = self.loop.timers.get(self.check_jobs, float("inf"))
+        self.loop.timers[self.check_jobs] = min(planned, now + wait)
 
     def close(self) -> None:
         """Kill every job, before the stub exits."""
@@ -306,8 +307,3 @@ def wrap(script: str, report_fd: int) -> tuple[str, dict[str, str]]:
     load = f"_redea={''.join('$' + name for name in chunks)};unset {' '.join(chunks)}"
     trap = shell_state.reporting_commands(report_fd)
     return f'{load};{trap};eval " $_redea"', chunks  # with the space, it cannot pass for an option
-
-
-def spawn_session(path: str, argv: list[str], env: dict[str, str], actions: list[Any]) -> int:
-    """Start a program in a new session, with default signal handling."""
-    return (linux.spawn if tree.LINUX else darwin.spawn)(path, argv, env, actions)

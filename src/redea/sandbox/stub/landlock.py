@@ -9,9 +9,9 @@ import _socket
 import os
 import stat
 
-from redea.sandbox.stub import linux, seccomp, zones
+from redea.sandbox.stub import linux, seccomp, syscalls, zones
 from redea.sandbox.stub.broker import Broker
-from redea.sandbox.stub.confinement import Confinement
+from redea.sandbox.stub.confinement import DEVICES, Confinement
 from redea.sandbox.stub.loop import Loop, Relay
 from redea.sandbox.stub.loopback import Loopback, SocketSupervisor
 from redea.sandbox.stub.threads import in_thread
@@ -25,19 +25,13 @@ if TYPE_CHECKING:
 
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
-MAKE_DEVICES, REFER, TRUNCATE, IOCTL, UNIX_SOCKETS = (
-    1 << 6 | 1 << 11,
-    1 << 13,
-    1 << 14,
-    1 << 15,
-    1 << 16,
-)
+MAKE_DEVICES, MAKE_SOCKET = 1 << 6 | 1 << 11, 1 << 9
+REFER, TRUNCATE, IOCTL, UNIX_SOCKETS = 1 << 13, 1 << 14, 1 << 15, 1 << 16
 FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL | UNIX_SOCKETS
 READING = EXECUTE | READ_FILE | READ_DIR
+# The rights that each version of Landlock's interface added.
 RIGHTS_SINCE = {1: REFER - 1, 2: REFER, 3: TRUNCATE, 5: IOCTL, 9: UNIX_SOCKETS}
 SCOPES_SINCE = 6  # signals and abstract sockets stay inside
-MAKE_SOCKET = 1 << 9
-DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 SHARED = ["/proc", "/dev/pts", "/dev/ptmx", "/dev/shm"]  # with the user's other programs
 MAX_HELD_OPEN = 256
 
@@ -58,7 +52,7 @@ class Landlock(Confinement):
         # A rule cannot exclude part of a writable folder, whose entries change. See `current`.
         self.nested = self.plan["nested_hidden"]
         self.hidden_inodes: set[int] = set()
-        self.above: set[int] = set()
+        self.above: set[int] = set()  # the inodes of the folders above those
         self.usual: dict[str, Ruleset] = {}  # while no file is hidden, rules need no renewing
         self.track_hidden(self.nested)
         rules = self.stub_rules()
@@ -80,6 +74,7 @@ class Landlock(Confinement):
         self.link_toolchains()
 
     def stub_rules(self) -> Ruleset:
+        """Return the rules for the stub itself, and so the most that any command can have."""
         rules, zone_map = Ruleset(self.everything, self.scopes), self.plan["zones"]
         hidden_inodes, above = inodes([path for path in zone_map if zone_map[path] == zones.HIDDEN])
         for path, zone in zone_map.items():
@@ -112,16 +107,11 @@ class Landlock(Confinement):
         """Remember hidden files by inode, so that a new name does not reveal them."""
         hidden_inodes, above = inodes(paths)
         # While one is open, no other file can get its number and be hidden in its place.
-        for path in (
-            paths
-            if hidden_inodes - self.hidden_inodes and len(self.hidden_inodes) < MAX_HELD_OPEN
-            else ()
-        ):
+        for path in paths if hidden_inodes - self.hidden_inodes else ():
+            if len(self.hidden_inodes) >= MAX_HELD_OPEN:
+                break
             try:
-                if (
-                    inode(path) not in self.hidden_inodes
-                    and len(self.hidden_inodes) < MAX_HELD_OPEN
-                ):
+                if inode(path) not in self.hidden_inodes:
                     os.open(path, os.O_PATH | os.O_NOFOLLOW)
                     self.hidden_inodes.add(inode(path))
             except OSError:
@@ -140,7 +130,7 @@ class Landlock(Confinement):
         self.loopback.relay_ports[port] = Relay(loop, self.socket(), 0, port).port
 
     def reading_rules(self, *, shared: bool) -> Ruleset:
-        """Return the rules that keep hidden files from being read, and perhaps the `SHARED`."""
+        """Return the rules against reading hidden files and, unless `shared`, those in SHARED."""
         rules, (others, above) = Ruleset(READ_FILE | REFER), inodes([] if shared else SHARED)
         hidden, above = self.hidden_inodes | others, self.above | above
         for path, zone in self.plan["zones"].items():
@@ -154,7 +144,7 @@ class Landlock(Confinement):
         return rules
 
     def current(self, kind: str, make: Callable[[], Ruleset]) -> Ruleset:
-        """Return rules for the tree as it is now."""
+        """Return rules for the tree as it is now. They are reused while no file is hidden."""
         self.track_hidden(self.nested)
         if self.hidden_inodes:
             return make()
@@ -193,6 +183,7 @@ class Ruleset:
         )
 
     def allow(self, path: str, rights: int) -> None:
+        """Allow a path and all below it, if it exists."""
         try:
             fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
         except OSError:
@@ -237,8 +228,7 @@ def device_rights(path: str) -> int:
 
 
 def inode(path: str) -> int:
-    info = os.lstat(path)
-    return info.st_dev << 64 | info.st_ino
+    return syscalls.identity(os.lstat(path))
 
 
 def inodes(paths: list[str]) -> tuple[set[int], set[int]]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 C: Any = _ctypes
 KILL, TERM = 9, 15
+AT_FDCWD = -100
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP, PR_SET_SECUREBITS = 1, 4, 24, 28
 PR_GET_SECUREBITS, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 27, 36, 38
 NO_ROOT_PRIVILEGE = 0b11  # SECBIT_NOROOT, locked
@@ -58,6 +59,7 @@ def call(name: str, *arguments: object, about: str = "") -> int:
 
 
 def array(kind: Any, size: int, *values: object) -> Any:
+    """Return a C array. Its type is kept, since making one is slow."""
     if (kind, size) not in ARRAYS:
         ARRAYS[kind, size] = kind * size
     return ARRAYS[kind, size](*values)
@@ -79,7 +81,8 @@ def filter_program(code: bytes) -> bytes:
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Return bytes of another process. There are fewer if its memory ends there."""
-    data, length = bytes(size + 2), size.to_bytes(8, sys.byteorder)  # shorter ones are shared
+    # The kernel writes into `data`, which is padded since Python shares bytes shorter than two.
+    data, length = bytes(size + 2), size.to_bytes(8, sys.byteorder)
     ours = bytes(Pointer(data)) + length
     theirs = address.to_bytes(8, sys.byteorder, signed=True) + length
     return data[: call("process_vm_readv", pid, ours, 1, theirs, 1, 0)]
@@ -111,7 +114,7 @@ def join_namespaces(process: int) -> None:
 
 
 def become_supervisor() -> None:
-    """Adopt orphans, get SIGTERM if the parent dies, and go first when memory runs out."""
+    """Adopt orphans, get SIGTERM if the parent dies, and be killed early when memory runs out."""
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     prctl(PR_SET_PDEATHSIG, TERM)
     try:

@@ -60,6 +60,7 @@ class Loop:
         os.close(fd)
 
     def run_once(self) -> None:
+        """Wait for a descriptor or a timer, and run the actions that are due."""
         if self.outbox:
             self.flush()
         wait = min(self.timers.values(), default=1e18) - time.monotonic()
@@ -119,6 +120,7 @@ class Stream:
             self.loop.readers[self.source] = self.read
 
     def read(self) -> int:
+        """Send the host what the source has now, and return how many bytes that was."""
         try:
             data = os.read(self.source, READ_BYTES)
         except BlockingIOError:
@@ -151,6 +153,7 @@ class Stream:
         self.write()
 
     def write(self) -> None:
+        """Write as much as the sink takes now, and give the host that much credit."""
         try:
             done = os.write(self.sink, self.pending) if self.pending else 0
         except BlockingIOError:
@@ -211,7 +214,7 @@ class RelayedConnection(Stream):
         super().end_sink()
 
 
-_connection_numbers = iter(range(wire.FIRST_CONNECTION + 1, wire.FIRST_INBOUND))
+_connection_numbers = iter(wire.OUTBOUND[1:])
 
 
 def next_connection() -> int:
@@ -220,7 +223,7 @@ def next_connection() -> int:
 
 def count_connections(loop: Loop) -> int:
     """Return how many connections commands have open to the host."""
-    return sum(wire.FIRST_CONNECTION <= number < wire.FIRST_INBOUND for number in loop.streams)
+    return sum(number in wire.OUTBOUND for number in loop.streams)
 
 
 class Relay:

@@ -20,6 +20,8 @@ import os
 from redea.sandbox.stub import seccomp, syscalls
 from redea.sandbox.stub.direct import (
     OWN_ADDRESSES,
+    V4,
+    V6,
     DirectConnections,
     destination,
     give,
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
 
 SO_BINDTODEVICE, TCP_SYNCNT = 25, 7
 IP_MINTTL, IPV6_MINHOPCOUNT, HOPS = 21, 73, 255
-V4, V6, TCP = _socket.AF_INET, _socket.AF_INET6, _socket.SOCK_STREAM
+TCP = _socket.SOCK_STREAM
 
 
 class Loopback:
@@ -78,6 +80,7 @@ class Loopback:
         )
 
     def socket(self, family: int) -> _socket.socket:
+        """Return a TCP socket that can talk only to others that were made here."""
         made = _socket.socket(family, TCP)
         made.setsockopt(_socket.SOL_SOCKET, SO_BINDTODEVICE, b"lo")
         made.setsockopt(_socket.IPPROTO_TCP, TCP_SYNCNT, 1)
@@ -109,6 +112,7 @@ class Loopback:
         return (family, (address, port)) if host.removeprefix("::ffff:") in OWN_ADDRESSES else None
 
     def bind(self, call: Call) -> None:
+        """Bind a published port at our own address, and let any other `bind` go ahead."""
         if not (found := self.place_of_published(call)):
             call.go_ahead()
             return

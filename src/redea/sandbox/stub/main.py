@@ -12,6 +12,7 @@ from redea.sandbox.stub.jobs import Jobs
 from redea.sandbox.stub.loop import Loop, Relay
 from redea.sandbox.stub.outputs import Outputs
 from redea.sandbox.stub.ports import Ports
+from redea.sandbox.stub.workers import Worker, make_reply
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def make_confinement(plan: dict[str, Any]) -> Confinement:
 
 
 def start(loop: Loop, plan: dict[str, Any], confinement: Confinement) -> Stub:
+    """Confine this process, and return the stub that answers calls."""
     if plan["restarted"]:
         tree.kill_marked(plan["sandbox_id"])
     try:
@@ -105,6 +107,8 @@ class Stub:
         self.quick_calls: dict[str, Callable[..., object]] = {
             "configure": self.configure,
             "connect": self.ports.connect,
+            "resolve": files.resolve,
+            "untouched": self.untouched,
             "signal": lambda job, name: self.jobs.signal(job, getattr(signal, name)),
             "save_output": lambda **file: confinement.run(self.outputs.save, **file),
         }
@@ -134,6 +138,7 @@ class Stub:
         return None
 
     def probe(self) -> dict[str, object]:
+        """Return the reply to the plan, with the fields of the host's `Hello`."""
         if not os.path.isdir(self.plan["workspace"]):
             raise wire.Failure("start", "", f"it has no folder {self.plan['workspace']}")
         system = os.uname()
@@ -194,24 +199,7 @@ class Stub:
     def call(self, number: int, name: str, arguments: dict[str, Any]) -> None:
         """Answer a call at once or, if it may be slow, from a worker."""
         path = arguments.get("path", "")
-        action = self.load_walk(name) if name in WALKS else FILE_CALLS.get(name, files.look)
-
-        def work() -> object:
-            if name == "spawn":
-                self.jobs.spawn(number, arguments)
-                self.ports.watch()
-                return None
-            if name in self.quick_calls:
-                return self.quick_calls[name](**arguments)
-            if name == "resolve":
-                return files.resolve(path)
-            if name == "untouched":
-                supervisor = self.confinement.supervisor if self.confinement.sees_files else None
-                # A running command may still write to a file that it opened earlier.
-                forget = not self.jobs.running
-                return supervisor.untouched(arguments["paths"], forget=forget) if supervisor else []
-            return self.confinement.run(action, self.plan["zones"], **arguments)
-
+        work = self.work_for(number, name, arguments)
         if name in WALKS or (name in FILE_CALLS and files.is_large(path)):
             self.workers = {key: one for key, one in self.workers.items() if one.source >= 0}
             try:
@@ -227,6 +215,26 @@ class Stub:
             kind, payload = make_reply(work, path)
             self.loop.send(kind, number, payload)
 
+    def work_for(self, number: int, name: str, arguments: dict[str, Any]) -> Callable[[], object]:
+        """Return the function that carries out a call."""
+        if name == "spawn":
+            return lambda: self.spawn(number, arguments)
+        if name in self.quick_calls:
+            return lambda: self.quick_calls[name](**arguments)
+        action = self.load_walk(name) if name in WALKS else FILE_CALLS[name]
+        return lambda: self.confinement.run(action, self.plan["zones"], **arguments)
+
+    def spawn(self, number: int, command: dict[str, Any]) -> None:
+        self.jobs.spawn(number, command)
+        self.ports.watch()
+
+    def untouched(self, paths: list[bytes]) -> list[int]:
+        """Return the indices of the paths that certainly no command has written."""
+        if not (self.confinement.sees_files and self.confinement.supervisor):
+            return []
+        # A running command may still write to a file that it opened earlier.
+        return self.confinement.supervisor.untouched(paths, forget=not self.jobs.running)
+
     def load_walk(self, name: str) -> Callable[..., object]:
         # Imported here and not in the worker, so that only the first such call pays for `re`.
         if name == "fingerprints":
@@ -241,46 +249,6 @@ class Stub:
             rg = os.path.realpath(rg)
             rg = rg if zones.zone(self.plan["zones"], rg) == zones.READ else None
         return lambda zone_map, **query: search(zone_map, rg, **query)
-
-
-class Worker:
-    """Runs slow work in a fork, which can be killed and leaves the stub free to answer."""
-
-    def __init__(self, loop: Loop, number: int, work: Callable[[], object], path: str) -> None:
-        self.loop, self.number, self.path = loop, number, path
-        self.answer = bytearray()
-        self.source, sink = os.pipe()
-        self.pid = os.fork()
-        if not self.pid:
-            try:
-                run_worker(sink, work, path)
-            finally:
-                os._exit(0)
-        os.close(sink)
-        os.set_blocking(self.source, False)
-        loop.readers[self.source] = self.read
-
-    def read(self) -> None:
-        try:
-            data = os.read(self.source, 1 << 20)
-        except BlockingIOError:
-            return
-        self.answer += data
-        if data:
-            return
-        self.loop.close(self.source)
-        self.source = -1
-        size, kind, _ = wire.parse_header(self.answer[: wire.HEADER_SIZE])
-        if len(self.answer) == wire.HEADER_SIZE + size:
-            self.loop.send(kind, self.number, bytes(self.answer[wire.HEADER_SIZE :]))
-        else:
-            failure = ("lost", self.path, "the process that worked on it was killed")
-            self.loop.send(wire.FAIL, self.number, wire.pack_failure(*failure))
-        self.answer.clear()
-
-    def cancel(self) -> None:
-        if self.source >= 0:
-            tree.signal(-self.pid) or tree.signal(self.pid)
 
 
 def start_relays(loop: Loop, plan: dict[str, Any], confinement: Confinement) -> int:
@@ -312,33 +280,3 @@ def distribution() -> str:
     except OSError:
         return ""
     return named[0][12:].strip(b"\"'\n").decode(errors="replace")[:80] if named else ""
-
-
-def make_reply(work: Callable[[], object], path: str) -> tuple[int, bytes]:
-    """Run the work, and return the kind and payload of the frame that answers its call."""
-    try:
-        return wire.REPLY, wire.pack(work())
-    except wire.Failure as failure:
-        return wire.FAIL, wire.pack_failure(*failure.args)
-    except OSError as error:
-        return wire.FAIL, wire.pack_failure("file", path, error.strerror or str(error))
-    except (ValueError, OverflowError, RecursionError, MemoryError) as error:
-        return wire.FAIL, wire.pack_failure("file", path, str(error) or type(error).__name__)
-    except Exception as error:  # a fault of ours, which need not cost the running jobs
-        return wire.FAIL, wire.pack_failure("lost", path, f"the sandbox failed with {error!r}")
-
-
-def run_worker(sink: int, work: Callable[[], object], path: str) -> None:
-    """In the fork, do the work and write its reply to `sink`."""
-    os.setsid()
-    signal.set_wakeup_fd(-1)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-    # A copy of a job's input or of the host's pipe would keep it from ever ending.
-    for fd in map(int, os.listdir("/dev/fd")):
-        if fd > 2 and fd != sink:
-            os.closerange(fd, fd + 1)
-    kind, payload = make_reply(work, path)
-    with open(sink, "wb") as pipe:
-        pipe.write(wire.header(len(payload), kind, 0))
-        pipe.write(payload)

@@ -11,7 +11,7 @@ import os
 import stat
 
 from redea.sandbox.stub import linux, seccomp, zones
-from redea.sandbox.stub.confinement import Confinement
+from redea.sandbox.stub.confinement import DEVICES, Confinement
 from redea.sandbox.stub.direct import DirectConnections
 from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.supervisor import Supervisor
@@ -27,11 +27,10 @@ if TYPE_CHECKING:
 NEW_MOUNTS, NEW_IPC, NEW_USER, NEW_PIDS, NEW_NET = 1 << 17, 1 << 27, 1 << 28, 1 << 29, 1 << 30
 READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
 BIND, RECURSIVE, SLAVE = 1 << 12, 1 << 14, 1 << 19
-MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, DETACH = 442, -100, 0x8000, 2
+MOUNT_SETATTR, AT_RECURSIVE, DETACH = 442, 0x8000, 2
 SIOCSIFFLAGS, UP = 0x8914, 1
 OLD, NEW = "/old", "/new"
 BLANK = "/dev/.hidden"  # a file that nobody may open, mounted over each hidden one
-DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
 DEVICE_LINKS.update(stdin="/proc/self/fd/0", stdout="/proc/self/fd/1", stderr="/proc/self/fd/2")
 
@@ -53,6 +52,7 @@ class Namespaces(Confinement):
         self.make_links()
         for path in (*self.hidden_folders, "/dev", *({"/"} - self.plan["zones"].keys())):
             restrict(path, READ_ONLY, 0)
+        # A hidden path that is on none of these devices has lost the mount that covered it.
         self.cover_devices = {
             os.stat(path).st_dev for path in (BLANK, *self.hidden_folders, *self.stand_ins)
         }
@@ -101,6 +101,7 @@ class Namespaces(Confinement):
                 bind(f"/{number}", NEW + path, True)
 
     def hide_folder(self, folder: str) -> None:
+        """Cover a folder with an empty one, apart from stand-ins for what git tracks in it."""
         start = folder + "/"
         names = [path[len(start) :] for path in self.plan["tracked"] if path.startswith(start)]
         # Git takes a file that it may not look for as unchanged, should it come to track one here.
@@ -110,6 +111,7 @@ class Namespaces(Confinement):
         self.hidden_folders.append(folder)
 
     def hide_file(self, path: str) -> None:
+        """Cover a file with one that nobody may open."""
         own = f"/hidden-{len(self.stand_ins)}"
         tracked = path in self.plan["tracked"] and make_stand_in(OLD + path, own)
         bind(own if tracked else NEW + BLANK, NEW + path, True)
@@ -183,6 +185,7 @@ def pivot_to_staging() -> None:
 
 
 def mount_proc_and_dev(scratch: str) -> None:
+    """Give the new root its /proc and a minimal /dev. `scratch` limits the size of /dev/shm."""
     bind("/proc", NEW + "/proc", False)
     # The kernel's settings check only the user id, and root may go by another id here.
     if os.geteuid() == 0 or os.access("/proc/sys/kernel/core_pattern", os.W_OK):
@@ -244,6 +247,7 @@ def tmpfs(target: str, options: str) -> None:
 
 
 def bind(source: str, target: str, read_only: bool) -> None:
+    """Mount a file or folder at another path too, which is made if it is missing."""
     if not os.path.exists(target):
         folder = os.path.isdir(source)
         os.makedirs(target if folder else os.path.dirname(target), exist_ok=True)
@@ -257,7 +261,7 @@ def bind(source: str, target: str, read_only: bool) -> None:
 def restrict(target: str, flags: int, depth: int = AT_RECURSIVE) -> None:
     """Add flags to a mount and, by default, to those below it."""
     change = linux.pack_ints(8, flags, 0, 0, 0)
-    arguments = (AT_FDCWD, os.fsencode(target), depth, change, len(change))
+    arguments = (linux.AT_FDCWD, os.fsencode(target), depth, change, len(change))
     linux.call("syscall", MOUNT_SETATTR, *arguments, about="mount_setattr")
 
 

@@ -34,9 +34,11 @@ class Outputs:
             opened.write(data)
 
     def remove(self) -> None:
+        if not self.saved:
+            return
         try:
             for name in self.saved:
                 os.remove(os.path.join(self.folder, name))
-            os.rmdir(self.folder) if self.saved else None
+            os.rmdir(self.folder)
         except OSError:  # a command has changed the folder, so it is no longer only ours
             return

@@ -7,8 +7,11 @@ import os
 import time
 
 from redea.sandbox.stub import tree, wire
-from redea.sandbox.stub.jobs import Jobs
 from redea.sandbox.stub.loop import RelayedConnection
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from redea.sandbox.stub.jobs import Jobs
 
 POLL_SECONDS = 0.25
 LISTENING = b"0A"  # a socket's state in /proc/net/tcp
@@ -30,6 +33,7 @@ class Ports:
             self.loop.after(POLL_SECONDS, self.check)
 
     def own_ports(self) -> list[int]:
+        """Return the ports on which commands listen. Without namespaces, others listen here too."""
         sockets = listening_sockets() if self.jobs.running else {}
         if sockets.keys() - self.is_ours.keys():
             held = self.held_sockets()
@@ -45,6 +49,7 @@ class Ports:
             self.loop.after(max(POLL_SECONDS, 50 * (time.process_time() - began)), self.check)
 
     def held_sockets(self) -> set[bytes]:
+        """Return where the open descriptors of all commands lead, such as `socket:[123]`."""
         held = set()
         for pid in (pid for members in self.jobs.members().values() for pid in members):
             folder = b"/proc/%d/fd/" % pid
@@ -61,10 +66,10 @@ class Ports:
 
     def connect(self, stream: int, port: int) -> bool:
         """Join a stream from the host to whatever listens on a port here, if anything does."""
+        if port not in self.reported and port not in self.own_ports():
+            return False
         confinement = self.jobs.confinement
-        for host in (
-            confinement.addresses if port in self.reported or port in self.own_ports() else ()
-        ):
+        for host in confinement.addresses:
             try:
                 made = confinement.socket(_socket.AF_INET6 if b":" in host else _socket.AF_INET)
                 made.settimeout(0.5)

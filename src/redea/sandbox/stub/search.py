@@ -16,6 +16,7 @@ from itertools import islice
 from redea.checkouts import checkout_at
 from redea.globs import IgnoreFile, compile_glob, is_ignored, parse_ignore_file
 from redea.sandbox.stub import files, zones
+from redea.sandbox.stub.files import BLOCK_SIZE
 from redea.sandbox.stub.wire import Failure
 
 TYPE_CHECKING = False
@@ -29,7 +30,6 @@ Rules = list[tuple[int, IgnoreFile]]  # each with its rank, strongest first
 Hit = dict[str, object]  # the fields of a `SearchHit`
 Skipped = list[tuple[str, str]]  # reasons and paths
 
-BLOCK_SIZE = 1 << 20
 # How much of a line a hit carries on each side of the match. The host shows far less, but must
 # see the whole of any secret that reaches into that.
 MARGIN_CHARS = 34_000
@@ -157,6 +157,7 @@ def compile_pattern(pattern: str, flags: int) -> re.Pattern[str]:
 
 
 def glob_filter(root: str, glob: str, ignore_case: bool) -> Callable[[str], bool]:
+    """Return a test of the paths below `root`. A glob that starts with `!` excludes its matches."""
     if not glob:
         return bool
     base, wanted = root.rstrip("/") + "/", not glob.startswith("!")
@@ -220,6 +221,7 @@ def rules_in(outer: Rules, folder: str, names: set[str], excludes: str) -> Rules
 
 
 def rules_above(folder: str, excludes: str) -> Rules:
+    """Return the ignore files that apply to a folder from the folders above it."""
     if folder == "/":
         return []
     above = os.path.dirname(folder)

@@ -24,6 +24,7 @@ def reporting_commands(fd: int) -> str:
 
 
 def open_report() -> int:
+    """Return the descriptor of a new file that has no name."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("shell")
     import tempfile
@@ -89,6 +90,7 @@ def _without_folders(listing: bytes) -> list[bytes]:
 
 
 def _parse(listing: bytes) -> dict[str, str]:
+    """Return the variables in the output of `export -p`."""
     import re  # it takes milliseconds to load, and most commands export nothing
 
     def escaped(found: re.Match[bytes]) -> bytes:

@@ -18,6 +18,7 @@ from redea.sandbox.stub.loop import Loop
 from redea.sandbox.stub.seccomp import ALLOW, NOTIFY, argument, when, when_any
 from redea.sandbox.stub.syscalls import AT_FOLLOW, SYSCALLS, WRITING, Call, Place, numbers
 from redea.sandbox.stub.threads import Thread
+from redea.sandbox.stub.wire import ANY_PATH
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 CHANGES = ("mkdir", "mknod", "unlink", "rename", "link", "symlink")  # of names, besides `open`
 DESTROYING = ("open", "truncate", "unlink", "rename")
-ANYTHING = "/"  # reported for a command whose paths cannot be followed
 MAX_TOUCHED = 200_000
 
 
@@ -38,7 +38,7 @@ class Supervisor:
         self.loop, self.zones, self.watch = loop, plan["zones"], plan["watch"]
         self.sandbox = plan["sandbox_id"]
         self.thread: Thread | None = None  # under the filter, which the rest of the stub is not
-        self.lost_track: set[int] = set()  # of these commands
+        self.lost_track: set[int] = set()  # the commands for which ANY_PATH was reported
         self.waiting: dict[int, tuple[Call, list[str]]] = {}  # for the host, by question
         self.questions = 0
         self.touched: set[str] = set()  # a path that ends in a slash stands for all below it
@@ -60,10 +60,10 @@ class Supervisor:
             thread = Thread()
             listener = thread.run(lambda: seccomp.listen(self.rules()))
             self.thread, self.loop.readers[listener] = thread, lambda: self.serve(listener)
-            try:
+            try:  # noqa: SIM105 (contextlib is slow to import)
                 fcntl.ioctl(listener, syscalls.SET_FLAGS, syscalls.SAME_PROCESSOR)
             except OSError:  # it only saves time, and needs Linux 6.6
-                return self.run(start)
+                pass
         return self.thread.run(start)
 
     def serve(self, listener: int) -> None:
@@ -95,6 +95,7 @@ class Supervisor:
             call.close()
 
     def decide(self, call: Call, cleared: list[str]) -> None:
+        """Answer a call, or leave it waiting for the host. An error is the call's result."""
         if call.operation == "connect":
             if not self.direct.serve(call):
                 call.go_ahead()
@@ -103,15 +104,16 @@ class Supervisor:
             call.go_ahead()
             return
         try:
-            paths = [ANYTHING] if call.operation == "mount" else self.watched(call, places_of(call))
+            paths = [ANY_PATH] if call.operation == "mount" else self.watched(call, places_of(call))
         except syscalls.Unreadable:
-            paths = [ANYTHING]
+            paths = [ANY_PATH]
         except OSError as error:
-            paths = [] if error.errno in syscalls.LEADS_NOWHERE else [ANYTHING]
-        self.touched.update({ANYTHING}.intersection(paths))
+            paths = [] if error.errno in syscalls.LEADS_NOWHERE else [ANY_PATH]
+        if ANY_PATH in paths:
+            self.touched.add(ANY_PATH)
         if self.is_cleared(call, paths, cleared):
             call.go_ahead()
-            if ANYTHING in paths and (command := self.command_of(call)):
+            if ANY_PATH in paths and (command := self.command_of(call)):
                 self.lost_track.add(command)
 
     def watched(self, call: Call, places: list[Place]) -> list[str]:
@@ -132,12 +134,13 @@ class Supervisor:
         info = place.status() if call.operation in DESTROYING else None
         if not (info and stat.S_ISREG(info.st_mode)):
             return False
-        if info.st_nlink > 1:  # the other link may be the host's, which outlasts only this name
+        # The host may hold the file by a hard link, which survives its removal but not a write.
+        if info.st_nlink > 1:
             return call.operation in ("open", "truncate")
         return bool(info.st_size > self.watch["size"])
 
     def note_touched(self, path: str) -> None:
-        self.touched.add(path if len(self.touched) < MAX_TOUCHED else ANYTHING)
+        self.touched.add(path if len(self.touched) < MAX_TOUCHED else ANY_PATH)
 
     def untouched(self, paths: list[bytes], *, forget: bool) -> list[int]:
         """Return the indices of the paths that no command has touched."""
@@ -152,6 +155,7 @@ class Supervisor:
         return found
 
     def is_watched(self, path: str) -> bool:
+        """Return whether a path may be protected or auto-run. The host makes the exact test."""
         watch, whole = self.watch, path + "/"
         if path in watch["folders"] or whole.startswith(watch["trees"]):
             return True

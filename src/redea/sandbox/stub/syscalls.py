@@ -12,6 +12,7 @@ import fcntl
 import os
 
 from redea.sandbox.stub import linux, tree
+from redea.sandbox.stub.linux import AT_FDCWD
 
 # Each row has a call's numbers on x86-64 and ARM64, its operation, and the names of its arguments.
 # `at` is the descriptor of the folder that `path` starts from or, without a path, of the file.
@@ -82,7 +83,7 @@ SYSCALLS = {
 }
 OPENAT2 = 437  # its flags are in memory, where no filter sees them; callers fall back to `openat`
 
-AT_FDCWD, AT_NOFOLLOW, AT_REMOVEDIR, AT_FOLLOW = -100, 0x100, 0x200, 0x400
+AT_NOFOLLOW, AT_FOLLOW = 0x100, 0x400
 # Why a path leads nowhere, for the caller as for the stub.
 LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.EFAULT, errno.ESRCH)
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -94,7 +95,13 @@ MAX_LINKS = 40
 
 
 def numbers(*operations: str) -> list[int]:
+    """Return this machine's numbers for the calls that have these operations."""
     return [number for number, (name, _) in SYSCALLS.items() if name in operations]
+
+
+def identity(info: os.stat_result) -> int:
+    """Return a file's device and inode as one number."""
+    return info.st_dev << 64 | info.st_ino
 
 
 def path_of(fd: int) -> str:
@@ -152,6 +159,7 @@ class Call:
             raise Unreadable from None
 
     def text(self, name: str) -> str:
+        """Return the C string that an argument points to."""
         if b"\0" not in (data := self.read(name, 256)):
             data = self.read(name, PATH_MAX)
         return os.fsdecode(data.partition(b"\0")[0])
@@ -186,7 +194,7 @@ class Call:
             path = target
 
     def enter(self, folder: int | None, path: str) -> tuple[int, str]:
-        """Open the folder at a path, which starts from `folder` if relative. Adds its real path."""
+        """Open a folder, from `folder` if the path is relative. Returns it and its real path."""
         if folder is None or path[:1] == "/":
             try:
                 if path_of(folder := self.open(path, os.O_DIRECTORY)) + "/" == path:
@@ -205,6 +213,7 @@ class Call:
         return folder, path_of(folder)
 
     def link_target(self, folder: int, name: str) -> str | None:
+        """Return where a link leads for the caller, or None if the name is no link."""
         try:
             target = os.readlink(name, dir_fd=folder)
         except OSError:

@@ -30,7 +30,9 @@ WINDOW = 1 << 19  # bytes of a stream that may be on their way before the receiv
 DRAIN_LIMIT = 1 << 20  # what a pipe can hold, which is sent without credit when its writer ends
 FIRST_CONNECTION = 1 << 31  # the stub numbers network connections from here on
 FIRST_INBOUND = 3 << 30  # and the host those to published ports
-MAX_CONNECTIONS = 256
+OUTBOUND = range(FIRST_CONNECTION, FIRST_INBOUND)
+MAX_CONNECTIONS = 256  # outbound ones, at a time
+ANY_PATH = "/"  # in a TOUCH: the stub cannot follow the command's paths, so it may touch any
 DONE_BY_HOST = -1  # an answer to TOUCH: the call succeeds, and the kernel does nothing
 _FAILURE_CHARS = 4096
 

@@ -59,8 +59,10 @@ def with_hooks_of(source: bytes | None, package: bytes) -> bytes | None:
             key: value for key, value in ours.items() if key not in _HOOK_KEYS or key in theirs
         }
         merged |= {key: value for key, value in theirs.items() if key in _HOOK_KEYS}
-        if not ours or (source is not None and merged == theirs):
-            return source if ours else None
+        if not ours:
+            return None
+        if source is not None and merged == theirs:
+            return source
         indent = found[1].decode() if (found := re.search(rb'\n([ \t]+)"', package)) else None
         text = json.dumps(merged, indent=indent, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
@@ -88,7 +90,8 @@ def _other_settings(settings: object) -> _Object:
     found: _Object = {}
     for key, value in _as_object(settings).items():
         if not re.fullmatch(r"(\[[\w-]+\])+", key):
-            found |= {} if re.fullmatch(_PLAIN_SETTING, key) else {key: value}
+            if not re.fullmatch(_PLAIN_SETTING, key):
+                found[key] = value
         elif inner := _other_settings(value):
             found[key] = inner
     return found

@@ -12,19 +12,19 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from redea.errors import RedeaError
-from redea.processes import capture
-from redea.sandbox import git
+from redea.processes import base_python, capture
+from redea.sandbox.git import program
+from redea.sandbox.git.config import ConfigEntries, parse_listing, place_of, with_home
 from redea.sandbox.layout import Layout
+from redea.sandbox.network import git_helper
 from redea.sandbox.stub import zones
 from redea.session.changes import digest_of
 
-GIT_HOST = "git.redea.invalid"  # as in `git_helper`, which cannot be imported from here
 _SECONDS = 120  # in which a person can unlock a key or touch a token
 _LOGIN_KEYS = r"(credential|http|gpg)\..+|core\.(sshcommand|askpass)|user\.(signingkey|name|email)"
 # What a repository's own config may say about a login. It can come with a download, so it must
@@ -54,10 +54,10 @@ class GitLogin:
             one
             for one in entries
             if trusts_repository
-            or one.scope not in ("local", "worktree")
+            or not one.from_repository
             or re.fullmatch(_PLAIN_ENTRY, f"{one.key}={one.value}")
         ]
-        self.ignored_keys = [one.key for one in entries if one not in used]
+        self._ignored_keys = [one.key for one in entries if one not in used]
         self._config = {one.key: one.value for one in used}
         self.environ = {
             **{k: v for k, v in layout.git_environ.items() if not k.startswith("GIT_CONFIG")},
@@ -72,7 +72,9 @@ class GitLogin:
         layout = self._layout
         has_http_login = os.path.exists(f"{layout.home}/.netrc") or "GIT_ASKPASS" in self.environ
         has_http_login |= any(re.fullmatch(_HTTP_LOGIN, key) for key in self._config)
-        programs = git.exec_path(layout.git_environ) if has_http_login else ""
+        programs = ""
+        if has_http_login:
+            programs = program.output(["--exec-path"], layout.git_environ).strip()
         folder = _helper_folder(os.path.realpath(cache), programs)
         layout.zones[folder] = zones.READ
         variables = {"GIT_SSH_COMMAND": shlex.quote(f"{folder}/ssh"), "GIT_SSH_VARIANT": "ssh"}
@@ -89,17 +91,18 @@ class GitLogin:
         """Return the name of the workspace's remote that has this address, or else ""."""
         for _, _, key, value in self._layout.git_config:
             is_url = re.fullmatch(r"remote\.(.+)\.(push)?url", key)
-            if is_url and git.place_of(value) == git.place_of(url):
+            if is_url and place_of(value) == place_of(url):
                 return is_url[1]
         return ""
 
-    async def http_settings(self, url: str) -> git.ConfigEntries:
+    async def http_settings(self, url: str) -> ConfigEntries:
         """Return the `http.*` settings that apply to an address."""
         _, listing, _ = await self._run(["git", "config", "-z", "--get-urlmatch", "http", url])
         _, headers, _ = await self._run(["git", "config", "-z", "--get-all", "http.extraheader"])
-        found = [git.split_entry(text) for text in os.fsdecode(listing).split("\0")[:-1]]
-        general = [("http.extraheader", text) for text in os.fsdecode(headers).split("\0")[:-1]]
-        return list(dict.fromkeys([*general, *found]))
+        # `--get-urlmatch` gives only a key's last value, and there may be several extra headers.
+        values = program.split_entries(os.fsdecode(headers))
+        general = [("http.extraheader", value) for value in values]
+        return list(dict.fromkeys([*general, *parse_listing(os.fsdecode(listing))]))
 
     async def authorization(self, url: str, host: str) -> str | None:
         """Return the Authorization header's value for a repository, if the user has a login."""
@@ -141,27 +144,29 @@ class GitLogin:
 
     @property
     def advice(self) -> str:
-        if not self.ignored_keys:
+        """A sentence for a failed login, if a part of the repository's config was not used."""
+        if not self._ignored_keys:
             return ""
         return (
-            f"The repository's own config sets {self.ignored_keys[0]}, which is not used outside "
+            f"The repository's own config sets {self._ignored_keys[0]}, which is not used outside "
             "the sandbox. If the user wrote it, --set sandbox.git_login=true allows it."
         )
 
     async def _signer(self, folder: str) -> list[str]:
+        """Return the command that signs its input as git would. `folder` is for a key's file."""
         config, kind = self._config, self._config.get("gpg.format", "openpgp")
-        key, program = config.get("user.signingkey", ""), config.get(f"gpg.{kind}.program")
+        key, signer = config.get("user.signingkey", ""), config.get(f"gpg.{kind}.program")
         if kind != "ssh":
-            program = program or ("gpgsm" if kind == "x509" else config.get("gpg.program", "gpg"))
+            signer = signer or ("gpgsm" if kind == "x509" else config.get("gpg.program", "gpg"))
             key = key or f"{config.get('user.name', '')} <{config.get('user.email', '')}>"
-            return [program, "--status-fd=2", "-bsau", key]
+            return [signer, "--status-fd=2", "-bsau", key]
         if not key and (command := config.get("gpg.ssh.defaultkeycommand")):
             key = os.fsdecode((await self._run(["sh", "-c", command]))[1]).partition("\n")[0]
         if key.startswith(("key::", "ssh-")):  # a public key, whose other half the agent has
             Path(folder, "key.pub").write_text(key.removeprefix("key::"))
             key = f"{folder}/key.pub"
-        path = os.path.join(self._layout.original, git.with_home(key, self._layout.home))
-        return [program or "ssh-keygen", "-Y", "sign", "-n", "git", "-f", path]
+        path = os.path.join(self._layout.original, with_home(key, self._layout.home))
+        return [signer or "ssh-keygen", "-Y", "sign", "-n", "git", "-f", path]
 
     async def _run(self, words: Sequence[str], given: bytes = b"") -> tuple[int, bytes, str]:
         """Run a program. Returns its status, its output and its last error message."""
@@ -175,11 +180,12 @@ class GitLogin:
 
 
 def last_message(errors: bytes) -> str:
+    """Return the end of a program's error output, without gpg's status lines."""
     lines = (x for x in errors.decode(errors="replace").splitlines() if not x.startswith("[GNUPG"))
     return " ".join(list(lines)[-2:])[:400]
 
 
-def _as_variables(entries: git.ConfigEntries) -> dict[str, str]:
+def _as_variables(entries: ConfigEntries) -> dict[str, str]:
     """Return the variables that give git these settings, ahead of any file's."""
     variables = {"GIT_CONFIG_COUNT": str(len(entries))}
     for number, (key, value) in enumerate(entries):
@@ -192,8 +198,7 @@ def _helper_folder(cache: str, programs: str) -> str:
 
     Git prefers its own HTTP helper to any other, so its folder of `programs` is copied as links.
     """
-    source = Path(__file__).with_name("git_helper.py").read_bytes()
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    source, python = Path(git_helper.__file__).read_bytes(), base_python()
     names = sorted(os.listdir(programs)) if programs else []
     folder = f"{cache}/git-{digest_of(source + ascii([python, programs, names]).encode())[:12]}"
     if os.path.isdir(folder):

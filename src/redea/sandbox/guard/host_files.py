@@ -13,6 +13,7 @@ _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def read_state(path: str) -> FileState | None:
+    """Return what is at a path, without following a link there or waiting on a pipe."""
     try:
         mode = os.lstat(path).st_mode
     except OSError:
@@ -45,6 +46,7 @@ def opened_folder(top: str, path: str, *, make: bool = False) -> Iterator[int]:
 
 
 def create(name: str, folder: int, node: FileState) -> None:
+    """Make a folder, link or file in an open folder. Fails if the name exists."""
     if stat.S_ISDIR(node.mode):
         os.mkdir(name, stat.S_IMODE(node.mode), dir_fd=folder)
     elif stat.S_ISLNK(node.mode):
@@ -80,7 +82,7 @@ def break_hard_links(path: str) -> None:
 
 
 def make_reachable(path: str, top: str) -> None:
-    """Give the user back the folders from `top` down to a path, should a command have shut one."""
+    """Make the folders from `top` down to a path listable, should a command have removed that."""
     folder = top
     for name in path[len(top) :].split("/"):
         folder = os.path.join(folder, name).rstrip("/")

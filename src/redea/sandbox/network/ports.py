@@ -7,6 +7,7 @@ from functools import partial
 
 from redea.sandbox.connection import Channel
 from redea.sandbox.contract import SandboxError
+from redea.sandbox.network.streams import copy_in, copy_out, uploading
 
 _FIRST_EPHEMERAL = 32768  # tests listen on such ports all the time, so they are not offered
 _OFFER_AFTER = 1.0  # seconds that a server must have been listening
@@ -45,6 +46,7 @@ class PublishedPorts:
             self._report(port)
 
     def on_listening(self, ports: Collection[int]) -> None:
+        """Take the stub's report of all the ports that now listen."""
         began, self._listening = set(ports) - self._listening, set(ports)
         for port in began:
             if port in self._outer:
@@ -63,10 +65,11 @@ class PublishedPorts:
             writer.transport.abort()
 
     def _report(self, port: int) -> None:
-        news = port, self._outer.get(port)
-        if port in self._listening and news not in self._announced:
-            self._announced.add(news)
-            self._announce(*news)
+        """Announce a port if it still listens, unless that was announced already."""
+        ports = port, self._outer.get(port)
+        if port in self._listening and ports not in self._announced:
+            self._announced.add(ports)
+            self._announce(*ports)
 
     async def _relay(self, port: int) -> int:
         """Listen for the user's programs, on the same port if it is free. Returns the port."""
@@ -88,24 +91,20 @@ class PublishedPorts:
     async def _serve(
         self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
+        """Join a connection from one of the user's programs to a port in the sandbox."""
+
         async def upload(channel: Channel) -> None:
             with contextlib.suppress(OSError):
-                while (data := await reader.read(1 << 17)) and await channel.send(data):
-                    pass
+                await copy_in(reader, channel)
             channel.end()
 
         self._connections.add(writer)
         try:
             with contextlib.suppress(SandboxError, OSError):
                 if channel := await self._connect(port):
-                    uploading = asyncio.create_task(upload(channel))
-                    try:
-                        while data := await channel.read():
-                            writer.write(data)
-                            await writer.drain()
-                    finally:
-                        uploading.cancel()
-                        channel.close()
+                    with contextlib.closing(channel):
+                        async with uploading(upload(channel)):
+                            await copy_out(channel, writer)
         finally:
             self._connections.discard(writer)
             writer.close()

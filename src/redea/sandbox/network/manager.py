@@ -10,18 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from redea.sandbox.backends.base import Backend, Plan
 from redea.sandbox.connection import Channel, StubConnection
-from redea.sandbox.contract import AccessDenied, FileError, NetworkGate
-from redea.sandbox.environment import common_variables, registry_variables
-from redea.sandbox.git_login import GitLogin
-from redea.sandbox.hosts import Address, Allowlist, join, split
-from redea.sandbox.layout import Layout, SandboxOptions
-from redea.sandbox.ports import PublishedPorts
+from redea.sandbox.contract import AccessDenied, FileError, SandboxOptions
+from redea.sandbox.environment import PROXY_URL, common_variables, registry_variables
+from redea.sandbox.hosts import Address, Allowlist, canonical
+from redea.sandbox.layout import Layout
+from redea.sandbox.network.git_login import GitLogin
+from redea.sandbox.network.ports import PublishedPorts
 from redea.sandbox.settings import ENV, GIT_LOGIN, NETWORK_ALLOW, PUBLISH
 from redea.sandbox.stub import wire
 from redea.settings.declare import Settings
 
 if TYPE_CHECKING:
-    from redea.sandbox.proxy import Proxy, Service
+    import h11
+
+    from redea.sandbox.network.git_relay import GitRelay
+    from redea.sandbox.network.proxy import Proxy
+    from redea.sandbox.network.streams import SandboxStream
 
 _LIVE = (NETWORK_ALLOW.key, PUBLISH.key, ENV.key)  # the settings that may change under a command
 
@@ -35,19 +39,20 @@ class SandboxNetwork:
     def __init__(
         self,
         options: SandboxOptions,
-        gate: NetworkGate,
         note: Callable[[str], None],
         start: Callable[[Coroutine[Any, Any, None]], None],
     ) -> None:
-        self._options, self._gate, self._note, self._start = options, gate, note, start
+        self._options, self._note, self._start = options, note, start
         self.settings, self._user = options.settings, options.user
         self._proxy: Proxy | None = None
         self._login: GitLogin | None = None
-        self._relay: Service | None = None
+        self._relay: GitRelay | None = None
         self._connection: StubConnection | None = None
         self._ports = PublishedPorts(self._connect, self._announce)
         self._also_published = self._user.published_ports if self._user else set()
-        self._left_out_of_configs: set[str] = set()  # variables whose lines only a restart adds
+        # Config files were copied without the lines that use these variables. Granting one of them
+        # therefore takes a restart.
+        self._left_out_of_configs: set[str] = set()
         self._shares_loopback = False
         self._inbound_numbers = itertools.count(wire.FIRST_INBOUND)
 
@@ -67,17 +72,18 @@ class SandboxNetwork:
         if self._user and self._user.uses_git_login and not backend.capabilities.remote:
             self._login = GitLogin(layout, trusts_repository=bool(self.settings[GIT_LOGIN]))
             ports = " ".join(str(port or "all") for port in backend.allowlist.loopback_ports())
-            plan["proxy_env"]["REDEA_PROXY"] = "http://127.0.0.1:{port}"
+            plan["proxy_env"]["REDEA_PROXY"] = PROXY_URL
             with contextlib.suppress(OSError):  # on a full disk git then fails as without a login
                 helper = self._login.install_helper(self._options.cache)
                 plan["env"] = helper | {"REDEA_HOST_PORTS": ports} | plan["env"]
 
     async def open_ports(self) -> None:
+        """Start listening on the user's loopback for each published port."""
         if self._connection and not self._shares_loopback:  # a relay would take the server's port
             await self._ports.publish(self._published)
 
     async def adopt(self, settings: Settings) -> bool:
-        """As `Sandbox.adopt`. What is taken away would stay with the commands that have it."""
+        """As `Sandbox.adopt`. Only additions are adopted: running commands keep what they have."""
         old, keys = self.settings, {*self.settings.values, *settings.values}
         changed = {key for key in keys if old.values.get(key) != settings.values.get(key)}
         only_adds = all(set(old[one]) <= set(settings[one]) for one in (NETWORK_ALLOW, ENV))
@@ -93,12 +99,13 @@ class SandboxNetwork:
         return True
 
     async def admit(self, host: str, port: int) -> list[Address]:
-        from redea.sandbox.proxy import Refusal
+        """As `Sandbox.admit`."""
+        from redea.sandbox.network.router import Refusal  # loaded on first use, like the proxy
 
         if host in ("localhost", "127.0.0.1", "::1") and self._ports.is_listening(port):
             raise FileError(f"Port {port} is inside the sandbox, so use curl.")
         try:
-            return await self.proxy.router.admit(split(join(host, port))[0], port)
+            return await self.proxy.router.admit(canonical(host, port), port)
         except Refusal as refusal:
             raise AccessDenied(refusal.reason) from None
         except ValueError as error:
@@ -119,26 +126,33 @@ class SandboxNetwork:
     def proxy(self) -> Proxy:
         if not self._proxy:
             # It imports h11, which takes 15 ms that most sessions need not spend.
-            from redea.sandbox.proxy import Proxy
+            from redea.sandbox.network.proxy import Proxy
 
-            self._proxy = Proxy(self.settings, self._options.environ, self._gate, self._note)
-            self._proxy.git_relay = self._git_relay
+            self._proxy = Proxy(
+                self.settings, self._options.environ, self._options.gate, self._note
+            )
+        # The login is known only once a stub has been launched, which may be after `admit`.
+        self._proxy.git_relay = self._serve_git if self._login else None
         return self._proxy
 
-    def _git_relay(self) -> Service | None:
-        from redea.sandbox.git_relay import GitRelay  # it imports httpx2
+    async def _serve_git(
+        self, client: SandboxStream, parser: h11.Connection, head: h11.Request
+    ) -> None:
+        from redea.sandbox.network.git_relay import GitRelay  # it imports httpx2, which is heavy
 
-        if self._login and self._user and not self._relay:
+        assert self._login and self._user
+        if not self._relay:
             self._relay = GitRelay(self._login, self.proxy.router, self._user, self._note)
-        return self._relay
+        await self._relay.serve(client, parser, head)
 
     @property
     def _published(self) -> set[int]:
-        # One that leads from the sandbox to the user's own server would lead round in a circle.
+        # A port that is forwarded to the user's loopback is left out, since it would make a loop.
         forwarded = Allowlist(self.settings[NETWORK_ALLOW]).loopback_ports()
         return {*self.settings[PUBLISH], *self._also_published} - forwarded
 
     def _live_plan(self) -> Plan:
+        """Return the part of the stub's plan that can change while it runs."""
         names = Allowlist(self.settings[NETWORK_ALLOW]).name_patterns()
         return {
             "resolvable": [*names, *(self._user.other_hosts() if self._user else ())],
@@ -156,6 +170,7 @@ class SandboxNetwork:
         self._start(self.proxy.serve(Channel(connection, number), port % 65536, host))
 
     async def _connect(self, port: int) -> Channel | None:
+        """Connect to a port in the sandbox, or return None if nothing answers there."""
         if not (connection := self._connection):
             return None
         channel = Channel(connection, next(self._inbound_numbers))

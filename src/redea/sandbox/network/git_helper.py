@@ -12,7 +12,7 @@ import threading
 from typing import BinaryIO, NoReturn
 from urllib.parse import quote, urlsplit
 
-GIT_HOST = "git.redea.invalid"
+GIT_HOST = "git.redea.invalid"  # the proxy passes the requests for this name to `git_relay`
 
 
 def is_in_sandbox(host: str, port: int) -> bool:
@@ -26,7 +26,7 @@ def run_instead(program: str, *arguments: str) -> NoReturn:
 
 
 def http(real: str, remote: str, url: str = "") -> NoReturn:
-    """Run git's own HTTP helper, against the proxy's copy of the address."""
+    """Run git's own HTTP helper, with the address rewritten to go through the relay."""
     parts = urlsplit(url := url or remote)
     port = parts.port or (443 if parts.scheme == "https" else 80)
     # The user's own logins are not copied inside, so one in these scopes is the command's.
@@ -54,6 +54,7 @@ def request(head: str, body: bytes = b"") -> tuple[socket.socket, BinaryIO]:
 
 
 def ssh(*arguments: str) -> None:
+    """Stand in for ssh: have the host run the command, and relay its input and output."""
     destination, command = arguments[-2:]
     port = arguments[arguments.index("-p") + 1] if "-p" in arguments[:-2] else ""
     if is_in_sandbox(destination.rpartition("@")[2], int(port or 22)):

@@ -12,15 +12,14 @@ from functools import partial
 
 from redea.sandbox.auto_run import PARTS
 from redea.sandbox.contract import ChangeGate, FileState
-from redea.sandbox.held import AutoRunGuard
-from redea.sandbox.held_versions import Held, HeldVersions
+from redea.sandbox.guard.held import AutoRunGuard
+from redea.sandbox.guard.held_versions import Held, HeldVersions
+from redea.sandbox.guard.protection import ProtectedFiles
 from redea.sandbox.layout import Layout
-from redea.sandbox.protection import ProtectedFiles
 from redea.sandbox.stub import wire
 from redea.sandbox.stub.zones import PROTECTED
 from redea.session.changes import digest_of
 
-_ANYTHING = "/"
 _NO_COMMAND = 0
 _LARGE_FILE = 1 << 20  # bytes; the record may have only a link to a larger file, or nothing
 _FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, from which Linux takes the times of files
@@ -41,13 +40,17 @@ def watch_plan(layout: Layout) -> dict[str, object]:
 
 
 class Guard:
-    """Keeps the claims of one stub's commands, and checks the files that they cover."""
+    """Keeps the claims of one stub's commands, and checks the files that they cover.
+
+    A command is known by the number of the call that started it. A protected file's changed version
+    is moved to the folder `kept`.
+    """
 
     def __init__(
         self, layout: Layout, kept: str, versions: HeldVersions, gate: ChangeGate | None
     ) -> None:
         self._layout, self._can_ask = layout, gate is not None
-        self._protected = ProtectedFiles(layout, kept)
+        self._protected = ProtectedFiles(layout, kept, self._is_claimed)
         self.auto_run = AutoRunGuard(layout, versions, gate, self._is_claimed)
         self._claims: dict[int, set[str]] = {}  # by command
         self._unsupervised: set[int] = set()
@@ -68,21 +71,23 @@ class Guard:
 
     def on_touch(self, command: int, paths: list[str]) -> int:
         """Return the error with which to refuse a command these paths, or 0 to let it go on."""
-        # Of two paths the first is moved to the second, or is linked there and so stays.
+        # Two paths are the source and the target of a rename or a link.
         move = paths if len(paths) == 2 and paths == list(map(os.path.normpath, paths)) else None
         if move and self._protected.is_config_update(*move):
             code = self._protected.update_config(move[1], partial(self._hold_config, move[1]))
             return code or wire.DONE_BY_HOST
-        if _ANYTHING in paths:
+        if wire.ANY_PATH in paths:
             paths = [*self._layout.protected, *self._layout.auto_run.roots]
         elif code := max(map(self._protected.refusal, paths), default=0):
             return code
         elif not any(os.path.isdir(self._layout.host_prefix + path) for path in paths):
-            # Only a folder that is moved may hold anything. Of other paths the stub says too many.
+            # A folder that is moved may hold anything, so it is claimed whatever its name. Files
+            # are checked here, since the stub's own test of their names is only rough.
             paths = list(filter(self._is_guarded, paths))
         paths = [path for path in paths if path == os.path.normpath(path)]
         # A process that the stub cannot place may be any command's, or have outlived its own.
-        for number in [command] if command in self._claims else [*self._claims] or [_NO_COMMAND]:
+        owners = [command] if command in self._claims else list(self._claims)
+        for number in owners or [_NO_COMMAND]:
             self._claim(number, paths)
         if move and command in self._started and move[1] in paths:
             self.auto_run.remember_move(move[0], move[1], self._started[command])
@@ -97,9 +102,10 @@ class Guard:
         for number in self._unsupervised:
             self._claims[number].update(paths.at_top())
         notes, self._notes = self._notes, []
-        notes += self._protected.check(self._is_claimed) if self._claims else []
+        if self._claims:
+            notes += self._protected.check()
         for number, claims in self._claims.items():
-            # Searching the folders that were moved waits for the end.
+            # A moved folder may be large, so it is searched only when its command has exited.
             tops = claims if number == command else filter(paths.may_lead_to_one, claims)
             is_intended = partial(self._is_intended, number)
             notes += self.auto_run.check(tops, is_intended, finished=number == command)
@@ -120,6 +126,7 @@ class Guard:
         return True
 
     def all_commands_ended(self) -> list[str]:
+        """Make the last check, after the stub has ended."""
         return [note for number in list(self._claims) for note in self.check(number, ended=True)]
 
     def _claim(self, command: int, paths: Iterable[str]) -> None:
@@ -127,7 +134,7 @@ class Guard:
         claims = self._claims.setdefault(command, set())
         if new := [path for path in paths if not _is_covered(path, claims)]:
             # What has changed there until now is not this command's doing.
-            self._notes += self._protected.check(self._is_claimed, is_idle)
+            self._notes += self._protected.check(is_idle=is_idle)
             for path in new:
                 self.auto_run.remember(path)
             claims.update(new)
@@ -149,6 +156,7 @@ class Guard:
 
 
 def _is_covered(path: str, claims: set[str]) -> bool:
+    """Return whether a path, or a folder above it, is among the claims."""
     while path and path not in claims:
         path = path.rpartition("/")[0]
     return bool(path)

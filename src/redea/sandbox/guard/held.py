@@ -11,13 +11,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from redea.checkouts import upwards
 from redea.diff import unified
-from redea.sandbox import git
 from redea.sandbox.auto_run import Match
 from redea.sandbox.contract import ChangeGate, FileState, HeldChange
-from redea.sandbox.held_versions import APPROVED, HELD, LOST, Held, HeldVersions, printable
-from redea.sandbox.host_files import break_hard_links, make_reachable, read_state, replace_file
+from redea.sandbox.git import history
+from redea.sandbox.guard.held_versions import APPROVED, HELD, LOST, Held, HeldVersions, printable
+from redea.sandbox.guard.host_files import (
+    break_hard_links,
+    make_reachable,
+    read_state,
+    replace_file,
+)
+from redea.sandbox.guard.runnable import runnable_part, with_hooks_of
 from redea.sandbox.layout import Layout
-from redea.sandbox.runnable import runnable_part, with_hooks_of
 from redea.sandbox.stub.zones import WRITE, within
 from redea.session.changes import digest_of
 from redea.text import abridged
@@ -54,7 +59,10 @@ class AutoRunGuard:
                 self._known.add(_key(match, state))
 
     def remember_move(self, source: str, target: str, since_ns: int) -> None:
-        """Note a move, unless it is of a draft that the command has written since this time."""
+        """Note a move, so that holding the change to the target can put the source back.
+
+        A file that the command has written since `since_ns` is only a draft, as of `sed -i`.
+        """
         try:
             is_draft = source not in self._before and os.lstat(source).st_mtime_ns >= since_ns
         except OSError:
@@ -74,6 +82,7 @@ class AutoRunGuard:
     def needs_approval(
         self, path: str, *, is_link: bool = False, content: bytes | None = None
     ) -> bool:
+        """As `Sandbox.needs_approval`."""
         match = self._paths.match(path, is_link=is_link)
         if not match or self._layout.zone(path) != WRITE:
             return False
@@ -116,7 +125,8 @@ class AutoRunGuard:
                 self._before[path] = new
             break_hard_links(path)
             return
-        if change.is_of_some_keys and (rest := with_hooks_of(change.old, change.new)):
+        if change.is_hook_keys and (rest := with_hooks_of(change.old, change.new)):
+            # The command's other changes to the package.json stay.
             old = old if rest == change.old else FileState(new.mode, rest)
         replace_file(path, old)
         held.append(change)
@@ -171,7 +181,7 @@ class AutoRunGuard:
     def _was_committed(self, path: str, state: FileState) -> bool:
         """Return whether git had this version when the sandbox started."""
         return any(
-            git.has_version(root, tips, path, state.content, self._layout.git_environ)
+            history.has_version(root, tips, path, state.content, self._layout.git_environ)
             for root, tips in self._layout.git_tips.items()
         )
 
@@ -194,16 +204,15 @@ class AutoRunGuard:
             self._gate.ask_about(self._described(earlier | new))
         if held:
             names = ", ".join(abridged([self._name(change.path) for change in held], 10))
-            hooks = " In a package.json, only the keys for git hooks are held."
-            notes.insert(
-                0,
+            note = (
                 f"The change to {names} is held back, because it could make something run outside "
                 "the sandbox. It is made if the user approves it, which may be only after the "
                 "final answer. Work goes on without it: the file is as it was, and another change "
                 "to it would replace this one."
-                + hooks
-                * any(change.is_of_some_keys for change in held),
             )
+            if any(change.is_hook_keys for change in held):
+                note += " In a package.json, only the keys for git hooks are held."
+            notes.insert(0, note)
         return notes
 
     def describe(self, changes: Iterable[str]) -> list[HeldChange]:
@@ -212,9 +221,15 @@ class AutoRunGuard:
 
     def _described(self, changes: Mapping[str, Held]) -> list[HeldChange]:
         contents = {held.path: held.new for held in changes.values()}
-        in_git = git.holders(contents, self._layout.git_environ)
+        in_git = history.holders(contents, self._layout.git_environ)
         return [
-            HeldChange(name, printable(held.path), self._diff(held), in_git.get(held.path, ()))
+            HeldChange(
+                name,
+                printable(held.path),
+                self._diff(held),
+                in_git=tuple(map(_describe_revision, in_git[held.path])),
+                is_staged=history.INDEX in in_git[held.path],
+            )
             for name, held in changes.items()
         ]
 
@@ -227,7 +242,7 @@ class AutoRunGuard:
             return text.split("\n") if text else []
 
         name, old, new = self._name(held.path).lstrip("/"), held.old, held.new
-        if held.is_of_some_keys:
+        if held.is_hook_keys:
             old = with_hooks_of(old, new) or old
         elif stat.S_ISLNK(held.mode):
             new = b"(a link to %s)" % new
@@ -236,8 +251,16 @@ class AutoRunGuard:
         return "\n".join([*header, *unified(lines(old), lines(new), 3), ""])
 
 
+def _describe_revision(revision: str) -> str:
+    named = {history.INDEX: "the index", "HEAD": "the commit at HEAD"}
+    return named.get(revision) or f"the branch {revision.removeprefix('refs/heads/')}"
+
+
 def _key(match: Match, state: FileState) -> str:
-    """Return what identifies all that a version runs, in any folder, or "" if it runs nothing."""
+    """Return a digest of what a version can run, or "" if that is nothing.
+
+    It leaves out the folder, so that a known version may be copied to another.
+    """
     part = runnable_part(match.name, state.content) if stat.S_ISREG(state.mode) else state.content
     if part is None:
         return ""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from redea.checkouts import read_text
-from redea.sandbox import git
 from redea.sandbox.contract import FileState
-from redea.sandbox.host_files import read_state, replace_file
-from redea.sandbox.runnable import PACKAGE, runnable_part, with_hooks_of
+from redea.sandbox.git.config import parse_config, with_changes
+from redea.sandbox.guard.host_files import read_state, replace_file
+from redea.sandbox.guard.runnable import PACKAGE, runnable_part, with_hooks_of
 from redea.session.changes import digest_of
 
 HELD, APPROVED = "held", "approved"
@@ -32,7 +32,7 @@ class Held(NamedTuple):
     source_content: bytes = b""
 
     @property
-    def is_of_some_keys(self) -> bool:
+    def is_hook_keys(self) -> bool:
         """Whether only the hooks of a package.json are held, while the rest of it may change."""
         return os.path.basename(self.path) == PACKAGE and stat.S_ISREG(self.mode)
 
@@ -57,12 +57,14 @@ class HeldVersions:
         return digest_of(record)
 
     def load(self, change: str) -> Held | None:
+        """Return the change with this id, or None if it is missing or damaged."""
         record = b""
         with contextlib.suppress(OSError):
             record = (self._folder / change).read_bytes() if re.fullmatch(r"\w+", change) else b""
         return Held(*marshal.loads(record)) if digest_of(record) == change else None
 
     def verdict(self, key: str) -> str:
+        """Return HELD or APPROVED for a version that was ever held, and else ""."""
         return read_text(f"{self._folder}/{key}.verdict")
 
     def release(self, change: str) -> tuple[bool, str]:
@@ -88,9 +90,9 @@ def _applied(held: Held, now: bytes | None) -> bytes | None:
         return held.new
     if now is not None and held.is_git_config:
         environ = {"PATH": os.defpath}
-        old, new = (git.parse_config(content or b"", environ) for content in (held.old, held.new))
-        return git.with_changes(now, old, new, environ) if new else None
-    if now is None or not held.is_of_some_keys:
+        old, new = (parse_config(content or b"", environ) for content in (held.old, held.new))
+        return with_changes(now, old, new, environ) if new else None
+    if now is None or not held.is_hook_keys:
         return None
     if now == with_hooks_of(held.old, held.new):
         return held.new

@@ -20,15 +20,18 @@ from redea.errors import UsageError
 from redea.network.admitted import AdmittedTransport
 from redea.network.authorities import trust_authorities
 from redea.processes import async_child
-from redea.sandbox import hosts
 from redea.sandbox.contract import RefUpdate, UserAccess
-from redea.sandbox.git_login import GIT_HOST, GitLogin, LoginError, last_message
-from redea.sandbox.proxy import ProxyClient, Refusal, Router, next_event
+from redea.sandbox.network.git_helper import GIT_HOST
+from redea.sandbox.network.git_login import GitLogin, LoginError, last_message
+from redea.sandbox.network.proxy import next_event
+from redea.sandbox.network.router import Refusal, Router, checked_host
+from redea.sandbox.network.streams import SandboxStream, copy_in, copy_out
 
 _MAX_HELD_BYTES = 16 << 20  # of a push's list of refs, or of what is signed
 _REPOSITORY = r"(?:/(?!\.\.?/)(?:[\w.~+@-]|%20)+)*"
 _SERVICE = r"git-(?:upload|receive)-pack"
 _HTTP_TARGET = rf"/(https?)/([\w.%-]+)({_REPOSITORY})/(info/refs\?service={_SERVICE}|{_SERVICE})"
+_HTTP_AUTHORITY = r"([\w.+%-]+@)?[\w.:\[\]-]+"
 _SSH_COMMAND = rf"({_SERVICE}) '((?!-)[\w./~+@ -]+)'"
 _SSH_DESTINATION = r"(?:\w[\w.+-]*@)?[\w:][\w.:-]*"
 _SSH_OPTIONS = (
@@ -49,7 +52,7 @@ class GitRelay:
         self._login, self._router, self._user, self._note = login, router, user, note
         self._authorizations: dict[str, str] = {}  # by repository
 
-    async def serve(self, client: ProxyClient, parser: h11.Connection, head: h11.Request) -> None:
+    async def serve(self, client: SandboxStream, parser: h11.Connection, head: h11.Request) -> None:
         fields = {name.decode(): value.decode("latin-1") for name, value in head.headers}
         path = head.target.decode().removeprefix(f"http://{GIT_HOST}")
         try:
@@ -75,15 +78,14 @@ class GitRelay:
 
     async def _http(
         self,
-        client: ProxyClient,
+        client: SandboxStream,
         target: re.Match[str],
         fields: dict[str, str],
         body: AsyncIterator[bytes],
     ) -> None:
+        """Pass on one request of git's HTTP protocol, with the user's login and TLS settings."""
         scheme, authority, path, operation = target.groups()
-        if not re.fullmatch(
-            r"([\w.+%-]+@)?[\w.:\[\]-]+", authority := unquote(authority), re.ASCII
-        ):
+        if not re.fullmatch(_HTTP_AUTHORITY, authority := unquote(authority), re.ASCII):
             raise LoginError(f"{authority!r} is not the name of a server.")
         with_user = f"{scheme}://{authority}{path}"
         repository = f"{scheme}://{authority.rpartition('@')[2]}{path}"
@@ -121,6 +123,7 @@ class GitRelay:
             raise Refusal(502, f"{repository} cannot be reached: {error}") from None
 
     async def _log_in(self, repository: str) -> bool:
+        """Get the user's login for a repository and keep it. Returns whether there is one."""
         if login := await self._login.authorization(repository, httpx2.URL(repository).host):
             self._authorizations[repository] = login
         return bool(login)
@@ -145,8 +148,9 @@ class GitRelay:
         return context
 
     async def _pass_on(
-        self, response: httpx2.Response, client: ProxyClient, url: httpx2.URL
+        self, response: httpx2.Response, client: SandboxStream, url: httpx2.URL
     ) -> None:
+        """Send a response to git, without the headers that could carry a login, such as cookies."""
         if response.status_code == httpx2.codes.UNAUTHORIZED:
             raise LoginError(
                 f"{url.host} wants a login, and the user's credential helper gave none that it "
@@ -164,7 +168,8 @@ class GitRelay:
             if not await client.send(data):
                 break
 
-    async def _ssh(self, client: ProxyClient, fields: dict[str, str]) -> None:
+    async def _ssh(self, client: SandboxStream, fields: dict[str, str]) -> None:
+        """Run the user's ssh for one fetch or push."""
         destination, port = fields.get("destination", ""), fields.get("port", "")
         command = re.fullmatch(_SSH_COMMAND, fields.get("command", ""), re.ASCII)
         if not (command and re.fullmatch(_SSH_DESTINATION, destination, re.ASCII)):
@@ -173,7 +178,7 @@ class GitRelay:
             raise LoginError(f"{port!r} is not a port.")
         words = [*_SSH_OPTIONS.split(), *(["-p", port] if port else []), destination]
         host, real_port = await self._login.ssh_target(words)
-        await self._router.admit(hosts.split(hosts.join(host, real_port))[0], real_port)
+        await self._router.admit(checked_host(host, real_port), real_port)
         version = re.fullmatch(r"version=[012]", fields.get("git-protocol", ""))
         env = self._login.environ | {"GIT_PROTOCOL": version[0] if version else ""}
         url = f"ssh://{destination}{port and ':'}{port}/{command[2].removeprefix('/')}"
@@ -185,19 +190,17 @@ class GitRelay:
             await self._exchange(client, process, url, is_push="receive" in command[1])
 
     async def _exchange(
-        self, client: ProxyClient, ssh: asyncio.subprocess.Process, url: str, *, is_push: bool
+        self, client: SandboxStream, ssh: asyncio.subprocess.Process, url: str, *, is_push: bool
     ) -> None:
         """Join git to ssh, until ssh ends or a push is refused."""
         assert ssh.stdin and ssh.stdout and ssh.stderr
         stdin, errors = ssh.stdin, asyncio.create_task(ssh.stderr.read())
 
         async def upload() -> None:
-            chunks = _chunks(client)
             try:
-                stdin.write(await self._checked_push(url, chunks) if is_push else b"")
-                async for data in chunks:
-                    stdin.write(data)
-                    await stdin.drain()
+                if is_push:
+                    stdin.write(await self._checked_push(url, _chunks(client)))
+                await copy_out(client, stdin)
             except (Refusal, LoginError) as refusal:
                 self._note(refusal.reason if isinstance(refusal, Refusal) else str(refusal))
                 errors.cancel()
@@ -206,26 +209,24 @@ class GitRelay:
             finally:
                 stdin.close()
 
-        uploading = asyncio.create_task(upload())
+        sending = asyncio.create_task(upload())
         try:
-            while (data := await ssh.stdout.read(1 << 17)) and await client.send(data):
-                pass
-            if not data and await ssh.wait() and not errors.cancelled():
+            if await copy_in(ssh.stdout, client) and await ssh.wait() and not errors.cancelled():
                 cause = last_message(await errors)
                 self._note(f"ssh failed outside the sandbox: {cause} {self._login.advice}".strip())
         finally:
-            uploading.cancel()
+            sending.cancel()
             errors.cancel()
             with contextlib.suppress(ProcessLookupError):
                 ssh.kill()
 
 
-async def _chunks(client: ProxyClient) -> AsyncIterator[bytes]:
+async def _chunks(client: SandboxStream) -> AsyncIterator[bytes]:
     while data := await client.read():
         yield data
 
 
-async def _body(parser: h11.Connection, client: ProxyClient) -> AsyncIterator[bytes]:
+async def _body(parser: h11.Connection, client: SandboxStream) -> AsyncIterator[bytes]:
     while isinstance(event := await next_event(parser, client), h11.Data):
         yield bytes(event.data)
 
@@ -239,7 +240,8 @@ async def _preceded(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[b
 async def _read_whole(chunks: AsyncIterator[bytes]) -> bytes:
     data = bytearray()
     async for chunk in chunks:
-        if len(data := data + chunk) > _MAX_HELD_BYTES:
+        data += chunk
+        if len(data) > _MAX_HELD_BYTES:
             raise LoginError("That is too large to be a commit or a tag.")
     return bytes(data)
 

@@ -3,7 +3,6 @@
 A command's messages only suggest a name. Each is checked against what the host really has.
 """
 
-import contextlib
 import glob
 import os
 import re
@@ -19,6 +18,7 @@ from redea.sandbox.layout import Layout
 from redea.sandbox.paths import within_any
 from redea.sandbox.settings import ENV, NETWORK_ALLOW, READ
 from redea.sandbox.stub import zones
+from redea.sandbox.stub.ports import listening_sockets
 from redea.settings.declare import Settings
 
 _NAME = r"[A-Za-z_]\w*"
@@ -38,20 +38,34 @@ _CONTAINER_SOCKET = r"docker|podman|containerd|lxd|incus|libvirt"
 _USUAL_DEVICES = r"/dev/(null|zero|full|u?random|tty|ptmx|pts/.*)"
 
 
-def grants(
+def needed(
     layout: Layout, settings: Settings, environ: Mapping[str, str], command: Command, output: str
 ) -> Iterator[Grant]:
     """Yield the grants that a command seems to have needed. `output` has its errors, if any."""
     lines = [line[:2000] for line in output.splitlines()]
     yield from _sockets_and_devices(layout, lines, command.script[:2000])
     yield from _local_services(layout, settings, lines)
-    withheld = environment.not_passed(settings, environ) - command.variables.keys()
-    withheld -= set(re.findall(rf"\b({_NAME})(?:=| in )", command.script))
+    yield from _variables(layout, settings, environ, command, output, lines)
+
+
+def _variables(
+    layout: Layout,
+    settings: Settings,
+    environ: Mapping[str, str],
+    command: Command,
+    output: str,
+    lines: list[str],
+) -> Iterator[Grant]:
+    """Yield a grant for each withheld variable that the script reads or its errors mention."""
+    set_by_script = re.findall(rf"\b({_NAME})(?:=| in )", command.script)
+    withheld = environment.not_passed(settings, environ) - {*command.variables, *set_by_script}
+    in_configs = environment.registry_variables(layout, environ)
     names = re.findall(rf"\$\{{?({_NAME})", command.script)
     names += (x for line in lines if re.search(_UNSET, line) for x in re.findall(_NAME, line))
-    names += ["DOCKER_HOST"] * bool(re.search(_NO_DOCKER, output))
-    in_configs = environment.registry_variables(layout, environ)
-    names += in_configs if _registry_refused(command, output) else []
+    if re.search(_NO_DOCKER, output):
+        names.append("DOCKER_HOST")
+    if _registry_refused(command, output):
+        names += in_configs
     for name in dict.fromkeys(name for name in names if name in withheld):
         cause = f"The user's variable {name} is not set in the sandbox."
         yield Grant(
@@ -65,7 +79,9 @@ def grants(
 
 def missing_login(layout: Layout, command: Command, output: str) -> str | None:
     """Explain a registry's refusal, if the login for it is written out in the user's config."""
-    for name in PACKAGE_CONFIGS if _registry_refused(command, output) else ():
+    if not _registry_refused(command, output):
+        return None
+    for name in PACKAGE_CONFIGS:
         text = read_text(f"{layout.home}/{name}")
         if without_credentials(text, re.findall(_NAME, text)) != text:
             how = "as `${NPM_TOKEN}` in that file" if name == ".npmrc" else "such as PIP_INDEX_URL"
@@ -117,29 +133,21 @@ def _socket_grant(layout: Layout, path: str) -> Grant:
 def _local_services(layout: Layout, settings: Settings, lines: list[str]) -> Iterator[Grant]:
     allowed = Allowlist(settings[NETWORK_ALLOW]).loopback_ports()
     for line in lines:
-        place = re.search(_UNANSWERED, line) and re.search(_LOOPBACK, line)
-        if place and layout.capabilities.shares_loopback:
-            if allowed.isdisjoint((None, int(place[1]))):
-                yield Grant(
-                    NETWORK_ALLOW.key,
-                    (f"127.0.0.1:{place[1]}",),
-                    f"Port {place[1]} is closed to commands, which share the user's localhost.",
-                    "Once allowed, commands can use whatever listens there, theirs or the user's.",
-                )
-        elif place and int(place[1]) in _listening_ports():
-            yield Grant(
-                NETWORK_ALLOW.key,
-                (f"127.0.0.1:{place[1]}",),
-                f"Port {place[1]} of the user's machine is outside the sandbox, which has its own "
-                "localhost.",
-                "Once allowed, commands can do all that this service allows to local programs.",
+        if not (found := re.search(_UNANSWERED, line) and re.search(_LOOPBACK, line)):
+            continue
+        port = int(found[1])
+        if layout.capabilities.shares_loopback:
+            is_denied = allowed.isdisjoint((None, port))
+            cause = f"Port {port} is closed to commands, which share the user's localhost."
+            exposes = "Once allowed, commands can use whatever listens there, theirs or the user's."
+        else:
+            is_denied = port in listening_sockets().values()
+            cause = (
+                f"Port {port} of the user's machine is outside the sandbox, which has its own "
+                "localhost."
             )
-
-
-def _listening_ports() -> set[int]:
-    ports = set()
-    for table in ("tcp", "tcp6"):
-        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as file:
-            rows = (line.split() for line in file)
-            ports |= {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A"}
-    return ports
+            exposes = (
+                "Once allowed, commands can do all that this service allows to local programs."
+            )
+        if is_denied:
+            yield Grant(NETWORK_ALLOW.key, (f"127.0.0.1:{port}",), cause, exposes)

@@ -15,9 +15,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from redea.sandbox import git
 from redea.sandbox.contract import FileState
-from redea.sandbox.host_files import break_hard_links, create, opened_folder, read_state
+from redea.sandbox.git.config import is_harmless, parse_config, render_config
+from redea.sandbox.guard.host_files import break_hard_links, create, opened_folder, read_state
 from redea.sandbox.layout import Layout
 from redea.sandbox.paths import list_folder, within_any
 from redea.sandbox.stub.zones import HIDDEN
@@ -33,15 +33,19 @@ _Snapshot = dict[str, FileState]
 class ProtectedFiles:
     """Keeps a snapshot of the protected files, and restores those that commands claim.
 
-    Each changed version is moved to `changed_folder`.
+    Each changed version is moved to `changed_folder`. `is_claimed` tells whether a running command
+    has touched a path.
     """
 
-    def __init__(self, layout: Layout, changed_folder: str) -> None:
-        self._layout, self._changed_folder = layout, changed_folder
+    def __init__(
+        self, layout: Layout, changed_folder: str, is_claimed: Callable[[str], bool]
+    ) -> None:
+        self._layout, self._changed_folder, self._is_claimed = layout, changed_folder, is_claimed
         self._host_prefix = layout.host_prefix
         self._new = {
             path for path in layout.protected if not os.path.lexists(self._host_prefix + path)
         }
+        # The protected paths that no mount covers, and the folders above those.
         self._paths = [
             path
             for path in layout.protected
@@ -63,7 +67,6 @@ class ProtectedFiles:
             for path in self._paths
             if layout.capabilities.can_mount and path.endswith(("/commondir", "/config.worktree"))
         ]
-        self._is_claimed: Callable[[str], bool] = lambda path: False
         self._stamps: object = None
         self._snapshot: _Snapshot = {}
 
@@ -94,15 +97,14 @@ class ProtectedFiles:
         old, draft = read_state(real), read_state(f"{real}.lock")
         if not (old and draft and stat.S_ISREG(old.mode) and stat.S_ISREG(draft.mode)):
             return errno.EBUSY
-        is_harmless = self._with_harmless_changes(path, old, draft) is draft
-        if not (is_harmless or may_hold(old, draft)):
+        is_safe = self._changes_are_harmless(path, old, draft)
+        if not (is_safe or may_hold(old, draft)):
             return errno.EBUSY
         try:
             with opened_folder(self._host_prefix, os.path.dirname(path)) as folder:
-                if is_harmless:  # in place, since a new file would not be under the mount
-                    with open(
-                        os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder), "wb"
-                    ) as file:
+                if is_safe:  # in place, since a new file would not be under the mount
+                    fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder)
+                    with open(fd, "wb") as file:
                         file.write(draft.content)
                         file.truncate()
                     if path in self._snapshot:
@@ -112,11 +114,14 @@ class ProtectedFiles:
             return error.errno or errno.EBUSY
         return 0
 
-    def check(self, is_claimed: Callable[[str], bool], is_idle: bool = False) -> list[str]:
-        """Put back the claimed files that have changed, and return notes that say so."""
+    def check(self, *, is_idle: bool = False) -> list[str]:
+        """Put back the claimed files that have changed, and return notes that say so.
+
+        With `is_idle`, no command has run since the last check, so all changes are the user's.
+        """
         if self._stamp() == self._stamps:
             return []
-        self._is_claimed, before = is_claimed, self._snapshot
+        before = self._snapshot
         notes = [] if is_idle else self._restore_below("")
         self._accept()
         if self._layout.capabilities.can_mount and not is_idle:
@@ -124,7 +129,7 @@ class ProtectedFiles:
                 f"{path} changed while a command ran. No command was seen to change it, so it "
                 "counts as the user's own change, and stays."
                 for path, node in self._snapshot.items()
-                if node != before.get(path) and node.content and not is_claimed(path)
+                if node != before.get(path) and node.content and not self._is_claimed(path)
             )
         return notes if len(notes) < 10 else [*notes[:9], "Other protected files changed too."]
 
@@ -139,6 +144,7 @@ class ProtectedFiles:
         self._stamps, self._snapshot = self._stamp(), {**kept, **self._read_all()}
 
     def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield the protected paths that exist, all that is in them, and the folders above."""
         pending = [*self._paths, *self.folders]
         while pending:
             path = pending.pop()
@@ -157,6 +163,7 @@ class ProtectedFiles:
 
     def _stamp(self) -> object:
         """Return a value that differs whenever a protected file may have changed."""
+        # A file that has only just changed could change again unseen, so its stamp equals no other.
         recent = time.time_ns() - _CLOCK_TICK_NS
         return [
             (path, info.st_mode)
@@ -188,19 +195,19 @@ class ProtectedFiles:
         if old == new:
             break_hard_links(self._host_prefix + path)
             return []
-        plain = path in self.folders  # it may come and go, but not become a link or unreadable
+        # A folder above a protected path may come and go, but not become a link or unreadable.
+        is_parent = path in self.folders
         if new and stat.S_ISDIR(new.mode):
-            if plain or (stat.S_ISDIR(old.mode) if old else path.endswith("/hooks")):
+            if is_parent or (stat.S_ISDIR(old.mode) if old else path.endswith("/hooks")):
                 return self._make_listable(path, new)
         elif new and stat.S_ISREG(new.mode) and re.search(_GIT_CONFIG, path):
-            old = (
-                self._harmless_config(old, new)
-                if path in self._new
-                else self._with_harmless_changes(path, old, new)
-            )
-        if old == new or (plain and not new):
+            if path in self._new:
+                old = self._harmless_config(old, new)
+            elif old and self._changes_are_harmless(path, old, new):
+                old = new
+        if old == new or (is_parent and not new):
             return []
-        return self._put_back(path, None if plain else old, new)
+        return self._put_back(path, None if is_parent else old, new)
 
     def _make_listable(self, path: str, folder: FileState) -> list[str]:
         """Restore access to a folder, which could otherwise hide changes from us but not git."""
@@ -215,30 +222,23 @@ class ProtectedFiles:
     def _harmless_config(self, old: FileState | None, new: FileState) -> FileState:
         """Return a new repository's config without the entries that could run anything."""
         environ = self._layout.git_environ
-        before = git.parse_config(old.content, environ) if old else []
-        entries = git.parse_config(new.content, environ)
-        safe = [entry for entry in entries if git.is_harmless(*entry) or entry in before]
-        return new if entries and safe == entries else FileState(new.mode, git.render_config(safe))
+        before = parse_config(old.content, environ) if old else []
+        entries = parse_config(new.content, environ)
+        safe = [entry for entry in entries if is_harmless(*entry) or entry in before]
+        return new if entries and safe == entries else FileState(new.mode, render_config(safe))
 
     def _is_free(self, path: str, key: str, value: str) -> bool:
         """Return whether a command may change this entry of the config at a path."""
         if key == "core.worktree" and "/modules/" in path:  # which `git submodule` sets
             tree = os.path.realpath(os.path.join(os.path.dirname(path), value))
             return tree.startswith(f"{self._layout.workspace}/") and "/.git/" not in f"{tree}/"
-        return git.is_harmless(key, value) and not re.fullmatch(_SAFEGUARDS, key)
+        return is_harmless(key, value) and not re.fullmatch(_SAFEGUARDS, key)
 
-    def _with_harmless_changes(
-        self, path: str, old: FileState | None, new: FileState
-    ) -> FileState | None:
-        """Return the new config if its changes run nothing and drop no safeguard, or the old."""
-        if not old:
-            return None
-        before, after = (
-            git.parse_config(node.content, self._layout.git_environ) for node in (old, new)
-        )
-
+    def _changes_are_harmless(self, path: str, old: FileState, new: FileState) -> bool:
+        """Return whether the changes to a config run nothing and drop no safeguard."""
+        before, after = (parse_config(x.content, self._layout.git_environ) for x in (old, new))
         fixed = [[x for x in one if not self._is_free(path, *x)] for one in (before, after)]
-        return new if after and fixed[0] == fixed[1] else old
+        return bool(after) and fixed[0] == fixed[1]  # no entries may mean that git cannot read it
 
     def _put_back(self, path: str, old: FileState | None, new: FileState | None) -> list[str]:
         name, where = os.path.basename(path), ""
