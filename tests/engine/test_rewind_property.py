@@ -282,7 +282,7 @@ async def do_nothing(*_):
         ("redea.workspace.held.HeldFiles.find", lambda *_: None),
         ("redea.engine.history.rewind.plan_git", do_nothing),
         ("redea.session.events.FilesChanged.ours", True),
-        ("redea.sandbox.hidden.HiddenPaths.names", lambda *_: False),
+        ("redea.sandbox.hidden.HiddenPaths.hides", lambda *_: False),
     ],
     ids=["bulky files are lost", "git stays", "others' changes are ours", "nothing is hidden"],
 )

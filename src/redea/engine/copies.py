@@ -66,7 +66,7 @@ class OwnCopy(Workspace):
         return ParentFiles(
             manifest,
             await recorder.unrecorded(),
-            services.hidden(self._settings, real).names,
+            services.hidden(self._settings, real).hides,
             probe.tracked_hidden,
             checkout_of(real, str(services.paths.home)),
             services.host_git(real, self._settings[ADD_DIRS]).path,
@@ -85,7 +85,7 @@ class OwnCopy(Workspace):
 
     async def flatten(self) -> str:
         """Return a folder in which any program finds the files."""
-        hides = self._services.hidden(self._settings, self._source.original).names
+        hides = self._services.hidden(self._settings, self._source.original).hides
         return await self._copies.flatten(self._name, hides, self._source.copy)
 
     async def discard(self) -> None:

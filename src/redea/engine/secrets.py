@@ -119,7 +119,7 @@ class SessionSecrets:
                 stop.set()
             self._to_read += self._listing.paths
             inside = (path for path in self._listing.paths if path.startswith(f"{workspace}/"))
-            paths += (path for path in inside if not hidden.names(path[len(workspace) + 1 :]))
+            paths += (path for path in inside if not hidden.hides(path[len(workspace) + 1 :]))
         self._hide(self._services.secrets(self._settings()), in_parts=False)
         for path, secrets in (await self._read(self._secret_files.changed(paths))).items():
             self._hide(secrets, in_parts=False)

@@ -71,7 +71,7 @@ class Services(Struct, frozen=True, eq=False):
     def recorder(self, root: str, settings: Settings, *, watch: bool = True) -> Recorder:
         """Starts to record the files in a folder. Only for a baseline, it need not `watch`."""
         cache, private = self.paths.recording(root), self.paths.private
-        hides = self.hidden(settings, root).names
+        hides = self.hidden(settings, root).hides
         return Recorder(
             root,
             self.store,

@@ -93,7 +93,7 @@ class Files(Struct, frozen=True):
             hidden = services.hidden(settings, self.original)
             rules = partial(services.git_rules, self.original, settings[ADD_DIRS])
             open_recorder = partial(
-                self.copies.recorder, self.copy, settings, services.held_files, hidden.names, rules
+                self.copies.recorder, self.copy, settings, services.held_files, hidden.hides, rules
             )
         else:
             open_recorder = partial(services.recorder, self.root, settings)

@@ -52,7 +52,7 @@ class Archiver:
             # Version 0.1.0 recorded files that its sandbox hid.
             state = (await load(store, name)).state
             settings = Settings({HIDE.key: tuple(state.settings.get(HIDE.key, ()))})
-            self._is_hidden = self._services.hidden(settings, state.folder).names
+            self._is_hidden = self._services.hidden(settings, state.folder).hides
             log = []
             async for event in whole_events(store, name):
                 event = blobs.without_git_contents(event)  # git's objects stay on this machine

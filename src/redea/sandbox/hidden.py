@@ -93,7 +93,7 @@ class HiddenPaths:
         known = (os.path.join(self._home, name) for name in _CREDENTIALS)
         return sorted({*map(self._resolve, known)} - {*map(self._resolve, granted)})
 
-    def names(self, path: str) -> bool:
+    def hides(self, path: str) -> bool:
         """Return whether a path from the workspace is hidden, and so all that is below it."""
         path = f"{self._workspace.rstrip('/')}/{path}"
         return path in self._all or any(glob.fullmatch(path) for glob in self._globs)
