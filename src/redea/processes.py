@@ -15,7 +15,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from subprocess import PIPE
 from typing import Any, NamedTuple
 
@@ -151,3 +151,23 @@ class _Watchdog:
         self._shell.kill()
         self._shell.wait()
         self._shell.stdin.close()
+
+
+def stop_signal(announce: Callable[[], None]) -> asyncio.Future[int]:
+    """Return a future for the number of the first SIGINT or SIGTERM that this process gets.
+
+    That one calls `announce`. A SIGINT after it exits at once.
+    """
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[int] = loop.create_future()
+
+    def handle(number: int) -> None:
+        if not stop.done():
+            announce()
+            stop.set_result(number)
+        elif number == signal.SIGINT:
+            os._exit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, handle, number)
+    return stop

@@ -11,7 +11,7 @@ from acp import PROTOCOL_VERSION, RequestError, spawn_agent_process
 from acp import schema as s
 from PIL import Image
 
-from redea.acp.translation import diffs
+from redea.acp.updates import diffs
 from tests.mcp.servers import Stdio
 from tests.support.cli import REDEA, bash, call, say, together, until
 from tests.support.gateway import Gateway

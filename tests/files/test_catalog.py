@@ -6,7 +6,7 @@ import pytest
 from redea.session.messages import Call
 from redea.tools.catalog import BY_NAME, describe, kind_of
 from redea.tools.files.change import intended_digests
-from redea.views import transcript
+from redea.views import items
 
 
 def test_the_derived_schemas_are_the_bytes_that_recorded_requests_hold():
@@ -32,7 +32,7 @@ def test_a_call_is_shown_as_its_tool_declares(name, arguments, title, kind):
 
 def test_several_edits_are_shown_as_hunks():
     edits = '[{"old": "a", "new": "b"}, {"old": "c", "new": "d", "all": true}]'
-    item = transcript._call(1, Call("1", "edit", f'{{"path": "f", "edits": {edits}}}'))
+    item = items._call(1, Call("1", "edit", f'{{"path": "f", "edits": {edits}}}'))
     assert (item.text, item.detail, item.diff) == ("f", "-a\n+b\n@@\n-c\n+d", True)
 
 

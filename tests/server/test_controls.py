@@ -98,7 +98,7 @@ def test_an_attached_terminal_has_the_same_controls(serve, redea):
         terminal.expect("ana sent job 1 to the background", IDLE)
         for line, answer in {
             "/jobs 1": "Job 1 is running:\nbegun",
-            "/set --save mode=ask": "nothing is saved from afar",
+            "/set --save mode=ask": "its clients cannot save any",
             "/compact": "The model has this instead",
             "/request": "which step?",
         }.items():

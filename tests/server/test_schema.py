@@ -12,7 +12,7 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from redea.server.app import ROUTES
-from redea.server.routing import openapi_document
+from redea.server.openapi import openapi_document
 from tests.support.cli import call, say
 
 CHECKS = [

@@ -5,7 +5,8 @@ import pytest
 from redea.session.events import ApprovalRequested
 from redea.terminal import blocks
 from redea.terminal.composer import ranked
-from redea.terminal.markup import Highlighter, Markdown, diff_rows, render
+from redea.terminal.diffs import diff_rows
+from redea.terminal.markup import Highlighter, Markdown, render
 from redea.terminal.rows import as_ansi
 
 DOCUMENT = """## Title

@@ -4,9 +4,13 @@ from tests.support.cli import say
 
 
 def test_the_users_review_replaces_the_built_in_one(redea, launch):
-    redea.write(".claude/commands/review.md", "Review it my way.")
+    redea.write(
+        ".claude/commands/review.md", "---\ndescription: Our checklist\n---\nReview it my way."
+    )
     terminal = launch([say("Fine.")])
-    terminal.send("/review ")
+    terminal.press("/review")
+    terminal.expect("Our checklist")
+    terminal.press("\r")
     terminal.expect("● Fine.")
     assert "Review it my way." in redea.sent()
 

@@ -14,7 +14,7 @@ from acp import schema as s
 from msgspec.structs import replace
 
 from redea import __version__
-from redea.acp import translation
+from redea.acp import requests
 from redea.acp.conversation import Conversation
 from redea.config.options import Options, check_session_id
 from redea.errors import RedeaError, UsageError
@@ -108,7 +108,7 @@ class EditorAgent:
             await self.close_session(check_session_id(session))
         if not (os.path.isabs(cwd) and os.path.isdir(cwd)):
             raise UsageError(f"`cwd` must be the absolute path of a folder, and {cwd} is not.")
-        options = replace(self._options, workspace=cwd, mcp_servers=translation.servers(servers))
+        options = replace(self._options, workspace=cwd, mcp_servers=requests.servers(servers))
         client = InteractiveClient(self._client.services, options, linger=math.inf)
         conversation = Conversation(self._editor, client)
         try:

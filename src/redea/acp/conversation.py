@@ -10,9 +10,9 @@ from acp import RequestError
 from acp import schema as s
 from acp.schema import PermissionOption
 
-from redea.acp import translation
+from redea.acp import requests
 from redea.acp.drafts import Drafts
-from redea.acp.translation import Translator, Update, subject
+from redea.acp.updates import Translator, Update, tool_call_of
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.service.client import envelope, slash_command, split_slash
@@ -29,16 +29,18 @@ _REQUESTS = (e.ApprovalRequested, e.ApprovalDecided, e.ApprovalWithdrawn)
 
 
 class Conversation:
+    """One open session, with a task that follows its log and sends the editor each update."""
+
     def __init__(self, editor: Editor, client: InteractiveClient) -> None:
         self._editor, self._client = editor, client
         self._drafts = Drafts(client.services.paths.cache / "editor-drafts")
         self.id = self._mode = ""
-        self._seen = 0
+        self._seen = 0  # the `seq` of the latest event that the editor has been sent
         self._ended: e.RunEnded | None = None
         self._cancelled = False
         self._progressed = asyncio.Event()
-        self._turn = asyncio.Lock()
-        self._asking: dict[int, asyncio.Task[None]] = {}
+        self._turn = asyncio.Lock()  # held from a prompt until its response
+        self._asking: dict[int, asyncio.Task[None]] = {}  # the open permission requests, by `seq`
         self._tasks: set[asyncio.Task[None]] = set()
         self._follower: asyncio.Task[None]
 
@@ -145,7 +147,7 @@ class Conversation:
         with contextlib.suppress(RequestError, ValueError):
             reply = await self._editor.request_permission(
                 session_id=self.id,
-                tool_call=subject(request, workspace),
+                tool_call=tool_call_of(request, workspace),
                 options=[option for option, _ in offered],
             )
             chosen = getattr(reply.outcome, "option_id", None)
@@ -156,7 +158,7 @@ class Conversation:
     async def prompt(self, blocks: Sequence[object]) -> s.PromptResponse:
         async with self._turn:
             self._ended, self._cancelled = None, False
-            text, images, blobs = translation.message(blocks)
+            text, images, blobs = requests.message(blocks)
             command: Command = Prompt(text, images, **envelope())
             if (slash := split_slash(text)) and slash[0] in await self._commands():
                 command = slash_command(*slash)
@@ -200,8 +202,12 @@ class Conversation:
             self._drafts.save(self.id, mode)
 
 
+_GRANTS: dict[e.Scope, str] = {
+    "session": "Allow for this session",
+    "always": "Always allow in this project",
+}
 # The protocol has no field for a typed answer.
-_IN_THE_CHAT = "They will answer in their next message. End your turn with the question."
+_ANSWER_IN_CHAT = "They will answer in their next message. End your turn with the question."
 
 
 def _options(request: ApprovalRequested) -> list[tuple[PermissionOption, Approve | Deny]]:
@@ -213,22 +219,14 @@ def _options(request: ApprovalRequested) -> list[tuple[PermissionOption, Approve
             (f"choice-{n}", choice, "allow_once", Approve(seq, answer=choice, **envelope()))
             for n, choice in enumerate(request.choices)
         ]
-        later = Deny(seq, _IN_THE_CHAT, **envelope())
+        later = Deny(seq, _ANSWER_IN_CHAT, **envelope())
         rows.append(("deny", "Answer in the chat", "reject_once", later))
     else:
-        session, always = (
-            Approve(seq, "session", **envelope()),
-            Approve(seq, "always", **envelope()),
-        )
-        wider: list[tuple[str, str, Any, Approve | Deny]] = [
-            ("session", f"Allow for this session: {rules}", "allow_always", session),
-            ("always", f"Always allow in this project: {rules}", "allow_always", always),
-        ]
-        rows = [
-            ("once", "Allow", "allow_once", Approve(seq, **envelope())),
-            *(wider if rules else ()),
-            ("deny", "Deny", "reject_once", Deny(seq, **envelope())),
-        ]
+        rows = [("once", "Allow", "allow_once", Approve(seq, **envelope()))]
+        for scope, label in _GRANTS.items() if rules else ():
+            grant = Approve(seq, scope, **envelope())
+            rows.append((scope, f"{label}: {rules}", "allow_always", grant))
+        rows.append(("deny", "Deny", "reject_once", Deny(seq, **envelope())))
     return [
         (PermissionOption(option_id=key, name=name, kind=kind), command)
         for key, name, kind, command in rows

@@ -11,7 +11,10 @@ _MAX_DRAFTS = 200
 
 
 class Drafts:
-    """A file for each, which holds its mode. Only a load needs it, so errors are ignored."""
+    """Keeps a file for each draft, which holds its mode.
+
+    Errors are ignored, since all that they cost is that an empty session cannot be loaded.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

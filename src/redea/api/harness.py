@@ -310,7 +310,7 @@ class Session:
         `by` names who decides, and is by default the user who runs this process. `reason` is told
         to the model: why the call was denied, or the answer to its question.
         """
-        # A form's "false", a Request or a check that was not awaited would all count as true.
+        # Truthiness would approve by mistake: the string "false", a Request or a coroutine is true.
         if approve not in (True, False, None):
             raise UsageError(f"`approve` is True or False, not {approve!r:.60}.")
         if scope not in ("once", "session", "always"):

@@ -1,7 +1,7 @@
 """Turns a session's live text and stored replies into text that a handler can forward.
 
 Live text alone will not do: a watcher may come late, fall behind or be in another process, and a
-reply may be cut and asked for again. So the stored reply has the last word.
+reply may be cut and asked for again. So live text is corrected against the stored reply.
 """
 
 import contextlib
@@ -92,9 +92,9 @@ class _ReplyText:
     def __init__(self, after: int) -> None:
         self._seq = after  # of the latest event
         self._settled = 0  # the `seq` of the latest event that ended a request
-        self._request = 0  # which `_heard` answers, as `Delta.after` names it
-        self._heard = ""
-        self._sent = ""  # of this reply, in any attempt at it
+        self._request = 0  # the `Delta.after` of the request whose live text is arriving
+        self._heard = ""  # that live text so far
+        self._sent = ""  # what has been passed on of this reply, over all attempts at it
 
     def deltas_for(self, item: e.Event | contract.Delta) -> Iterator[Delta]:
         if isinstance(item, contract.Delta):

@@ -17,8 +17,9 @@ from msgspec import Struct
 
 from redea.cli.foreign_flags import refuse_foreign_flags
 from redea.cli.table import COMMANDS, TERMINAL
-from redea.config.loading import REGISTRY, from_layers
-from redea.config.options import check_session_id
+from redea.config.loading import REGISTRY, configure, from_layers
+from redea.config.options import check_session_id, check_workspace
+from redea.config.paths import find_paths
 from redea.directors.builtin import SCHEMA
 from redea.errors import UsageError
 from redea.extensions.settings import EXTENSIONS
@@ -27,14 +28,14 @@ from redea.inference.answers import enforces_nothing
 from redea.nested import parse_json, without_comments
 from redea.sandbox.settings import ADD_DIRS
 from redea.service.local import LocalClient
-from redea.settings.declare import Setting
+from redea.settings.declare import Setting, Settings
 from redea.settings.layers import Layer, Typed, choices, is_list
 from redea.text import safe
 
 Arguments = argparse.Namespace
 Argument = tuple[tuple[str, ...], dict[str, Any]]
 
-_BREAKS_LINES = "[\x7f-\x9f\u2028\u2029]"
+_CONTROLS_AND_SEPARATORS = "[\x7f-\x9f\u2028\u2029]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,8 +51,9 @@ class Command(Struct, frozen=True):
 
     def parser(self) -> argparse.ArgumentParser:
         name = self.work.__name__.rstrip("_")
-        name = "run" if (is_print := name == "print") else name
-        prog = "redea -p" if is_print else f"redea {name}" if name in COMMANDS else "redea"
+        prog = f"redea {name}" if name in COMMANDS else "redea"
+        if name == "print":  # which is `run` with more flags
+            name, prog = "run", "redea -p"
         parser = _Parser(
             prog,
             description=COMMANDS.get(name, TERMINAL)[1],
@@ -70,7 +72,7 @@ class Command(Struct, frozen=True):
             words, program = words[: words.index("--")], words[words.index("--") + 1 :]
         args, rest = parser.parse_known_args(words)
         refuse_foreign_flags(rest)
-        if rest:  # this parser lets a prompt follow flags, but loses the meaning of `--`
+        if rest:  # intermixed parsing lets a prompt follow flags, but loses the meaning of `--`
             args = (
                 parser.parse_args(words) if "--" in words else parser.parse_intermixed_args(words)
             )
@@ -185,14 +187,16 @@ async def chosen_session(
 def as_json(value: object) -> str:
     """JSON that is one line for any reader, and harmless on a terminal."""
     text = msgspec.json.encode(value).decode()
-    return re.sub(_BREAKS_LINES, lambda found: f"\\u{ord(found[0]):04x}", text)
+    return re.sub(_CONTROLS_AND_SEPARATORS, lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(text: str) -> None:
+    """Print a result on standard output, with any control characters escaped."""
     print(safe(text))
 
 
 def warn(*lines: str) -> None:
+    """As `say`, on standard error, for anything that is not a result."""
     for line in lines:
         print(safe(line), file=sys.stderr)
 
@@ -201,3 +205,17 @@ def remark(line: str) -> None:
     """As `warn`, for a long-lived process that must outlive whoever reads its standard error."""
     with contextlib.suppress(OSError):
         print(safe(line), file=sys.stderr, flush=True)
+
+
+def settings_given(args: Arguments) -> Settings:
+    """The settings that a run with these arguments would have. Their warnings are printed."""
+    found = configure(
+        find_paths(os.environ), os.environ, check_workspace(args.workspace), {}, args.layers
+    )
+    warn(*found.warnings)
+    return found.settings
+
+
+def workspace_paths(root: str, paths: list[str]) -> list[str]:
+    """Paths that are absolute or start from the workspace, all relative to the workspace."""
+    return [os.path.relpath(os.path.join(root, path), root) for path in paths]

@@ -170,7 +170,7 @@ async def fleet(args: Arguments) -> int:
     usual = find_paths(os.environ).data / "trial"
     if os.geteuid() == 0:  # PostgreSQL then runs as nobody, who cannot enter root's folders
         usual = Path(f"/var/tmp/redea-trial-{zlib.crc32(bytes(usual)):08x}")
-    flags = _without(sys.argv[1:], "--workers", "--data")
+    flags = _without(sys.argv[1:], "--workers", "--data")  # the workers get all the others
     flags.remove("fleet")
     return 128 + trial.run(
         Path(args.data).resolve() if args.data else usual, args.workers, flags, remark
@@ -178,5 +178,6 @@ async def fleet(args: Arguments) -> int:
 
 
 def _without(words: list[str], *flags: str) -> list[str]:
+    """A command line without these flags and their values."""
     pairs = zip(["", *words], words, strict=False)
     return [word for last, word in pairs if last not in flags and word.split("=")[0] not in flags]

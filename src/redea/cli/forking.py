@@ -35,9 +35,8 @@ from redea.views.merges import MergeRequest
 async def fork(args: Arguments) -> int:
     given = from_layers(*args.layers)
     runs = given[ATTEMPT_COUNT] > 1
-    flags = [
-        key for key in vars(args) if vars(args)[key] and key in given.values and key != ISOLATE.key
-    ]
+    # Only a setting's own flag is stored under the setting's key. `--set` is not.
+    flags = [key for key in given.values if vars(args).get(key) and key != ISOLATE.key]
     if not runs and (args.prompt or flags):
         raise UsageError(
             "A fork runs only with --attempts. Give a prompt or a setting to `redea resume`."
@@ -57,5 +56,5 @@ async def fork(args: Arguments) -> int:
             client, forked.id, Start(prompt, layers=args.layers), json=False
         )
         if status or given[ISOLATE] or args.workspace or (await client.status(source)).isolated:
-            return status
+            return status  # the winner stays in the fork if it failed, or if a copy was wanted
         return await merge_and_report(client, forked.id, MergeRequest(local_user()))

@@ -20,6 +20,7 @@ from redea.cli.command import (
     find_session,
     say,
     warn,
+    workspace_paths,
 )
 from redea.cli.progress import paint
 from redea.config.paths import local_user
@@ -29,8 +30,6 @@ from redea.text import count, one_line, safe, table
 from redea.views.batches import STATUSES
 from redea.views.model_input import INEXACT, readable
 from redea.views.rewinds import (
-    GIT_REMEDY,
-    LEFT_REMEDY,
     RewindRequest,
     conflict_remedy,
     describe_rewind,
@@ -84,7 +83,7 @@ async def sessions(args: Arguments) -> int:
             [
                 r.id,
                 r.status + " (isolated)" * r.isolated,
-                _when(r.updated)[:-3],
+                _when(r.updated)[:-3],  # without the seconds
                 r.repo or r.workspace,
                 one_line(r.prompt, 60),
             ]
@@ -95,7 +94,7 @@ async def sessions(args: Arguments) -> int:
         warn(f"No session is {' or '.join(args.status)}.")
     else:
         where = f" in {workspace}" if workspace else ""
-        print(f'No sessions{where} yet. Start one with: redea run "PROMPT"', file=sys.stderr)
+        warn(f'No sessions{where} yet. Start one with: redea run "PROMPT"')
     return 0
 
 
@@ -232,9 +231,9 @@ async def rewind(args: Arguments) -> int:
             local_user(),
             conversation=not args.files_only,
             files=not args.conversation_only,
-            keep=_from_workspace(root, args.keep),
+            keep=workspace_paths(root, args.keep),
             restore_uncertain=args.restore_uncertain,
-            include=_from_workspace(root, args.include),
+            include=workspace_paths(root, args.include),
             git=args.git,
         )
         found = await client.rewind(session, request, preview=not args.yes)
@@ -243,9 +242,9 @@ async def rewind(args: Arguments) -> int:
         return int(bool(found.conflicts))
     say(describe_rewind(found, conversation=request.conversation, done=args.yes))
     if found.git_stays:
-        say(GIT_REMEDY)
+        say("Add --git to put HEAD, the refs, the stash and the index back too.")
     if found.left:
-        say(LEFT_REMEDY)
+        say("Take back a file that stays with --include PATH, or all of them with --include .")
     if found.conflicts:
         say(conflict_remedy(found))
     elif args.yes:
@@ -256,17 +255,13 @@ async def rewind(args: Arguments) -> int:
     return int(bool(found.conflicts))
 
 
-def _from_workspace(root: str, paths: list[str]) -> list[str]:
-    return [os.path.relpath(os.path.join(root, path), root) for path in paths]
-
-
 @command(
     *SESSION_OR_LAST, _INCLUDE, argument("--raw", action="store_true", help="do not redact secrets")
 )
 async def diff(args: Arguments) -> int:
     async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
-        include = _from_workspace((await client.status(session)).workspace, args.include)
+        include = workspace_paths((await client.status(session)).workspace, args.include)
         patch = await client.diff(session, redacted=not args.raw, include=include)
     warn(*patch.warnings)
     if sys.stdout.isatty():

@@ -67,7 +67,7 @@ def _split(words: Sequence[str]) -> tuple[str, list[str]]:
         raise UsageError('`exec` is Codex\'s command. Use redea run "PROMPT".')
     if not words or words[0].startswith("-") or " " in words[0].strip():
         return "terminal", list(words)
-    # One bare word is a prompt too, unless it looks like a slip of the fingers.
+    # One bare word is a prompt too, unless it looks like a misspelt command.
     close = get_close_matches(words[0], COMMANDS, n=1, cutoff=0.75 if os.isatty(0) else 0.6)
     if os.isatty(0) and not close:
         return "terminal", list(words)

@@ -41,20 +41,14 @@ async def export(args: Arguments) -> int:
     if args.secrets and form != "archive":
         raise UsageError("--secrets is for an archive. A transcript is always redacted.")
     async with LocalClient.connect() as client:
-        session = await chosen_session(client, args.id, args.last)
+        services, session = client.services, await chosen_session(client, args.id, args.last)
         if args.output not in (None, "-"):
-            warn(
-                *await exporting.export_file(client.services, session, args.output, form, contents)
-            )
+            warn(*await exporting.export_file(services, session, args.output, form, contents))
         elif form == "archive" and sys.stdout.isatty():
             raise UsageError("An archive is binary. Name a file with -o, or use --format markdown.")
         else:
             try:
-                warn(
-                    *await exporting.export(
-                        client.services, session, sys.stdout.buffer, form, contents
-                    )
-                )
+                warn(*await exporting.export(services, session, sys.stdout.buffer, form, contents))
                 sys.stdout.flush()
             except BrokenPipeError:
                 raise
@@ -87,6 +81,7 @@ async def purge(args: Arguments) -> int:
     if args.id is None and args.secret is None:
         raise UsageError("Name a session to erase, or a text with --secret.")
     async with LocalClient.connect() as client:
+        # A purge that was cut short can be finished, though its session may not be found any more.
         is_unfinished = args.id in purging.UnfinishedPurges(client.services.paths).all()
         session = args.id
         if session is not None and not (is_unfinished and args.yes and args.secret is None):
@@ -99,10 +94,9 @@ async def purge(args: Arguments) -> int:
         deleted = [] if args.yes else await held_repositories.deleted_by(client.services, session)
         if not (args.yes or is_unfinished) and (await client.status(session)).isolated:
             say("It has its own copy of the files. Any work there that is not merged goes with it.")
-        doomed = await (purging.purge_session if args.yes else purging.preview_purge)(
-            client.services, session
-        )
-    children = f" and its {count(len(doomed) - 1, 'subagent')}" if len(doomed) > 1 else ""
+        act = purging.purge_session if args.yes else purging.preview_purge
+        subagents = len(await act(client.services, session)) - 1
+    children = f" and its {count(subagents, 'subagent')}" if subagents > 0 else ""
     what = f"session {session}{children}"
     for folder in deleted:
         say(
@@ -154,18 +148,19 @@ async def gc(args: Arguments) -> int:
         quota = None if size is None else collecting.parse_size(size)
         if args.delete_sessions and quota is None:
             raise UsageError("--delete-sessions needs a quota. Give one with --quota.")
-        sessions = args.delete_sessions
         report = await collecting.collect(
             client.services,
             quota,
             dry=args.dry_run,
-            sessions=sessions,
+            sessions=args.delete_sessions,
             accepting_damage=args.accept_damage,
         )
     say(as_json(report) if args.json else _describe(report, args.dry_run))
     warn(*report.notes)
     if quota is not None and report.after > quota:
-        rest = "" if sessions else "conversations, which --delete-sessions removes, and "
+        rest = (
+            "" if args.delete_sessions else "conversations, which --delete-sessions removes, and "
+        )
         warn(f"That is over the quota of {_size(quota)}. The rest is {rest}unfinished work.")
     return 0
 

@@ -11,8 +11,18 @@ from typing import Any
 
 import msgspec
 
-from redea.cli.command import JSON, WORKSPACE, Arguments, argument, as_json, command, say, warn
-from redea.cli.setup import settings_given, workspace_given
+from redea.cli.command import (
+    JSON,
+    WORKSPACE,
+    Arguments,
+    argument,
+    as_json,
+    command,
+    say,
+    settings_given,
+    warn,
+)
+from redea.config.options import check_workspace
 from redea.config.paths import find_paths
 from redea.config.servers import declared_servers
 from redea.errors import RedeaError, UsageError
@@ -41,7 +51,7 @@ class _KnownServers:
     """The servers that a run here would find, and those that it would after `redea trust`."""
 
     def __init__(self, args: Arguments) -> None:
-        self.workspace, self.settings = workspace_given(args), settings_given(args)
+        self.workspace, self.settings = check_workspace(args.workspace), settings_given(args)
         paths = find_paths(os.environ)
         self.config = paths.config
         self.usable, self.untrusted, warnings = declared_servers(
@@ -88,7 +98,7 @@ async def mcp(args: Arguments) -> int:
 
 def _file(args: Arguments) -> Path:
     if args.project:
-        return Path(workspace_given(args), PROJECT_FILE)
+        return Path(check_workspace(args.workspace), PROJECT_FILE)
     return config.user_file(find_paths(os.environ).config)
 
 
@@ -117,6 +127,7 @@ async def _add(args: Arguments) -> None:
 
 
 def _described(args: Arguments) -> dict[str, object]:
+    """The entry of `mcpServers` that the arguments of `add` describe. Raises ValueError."""
     words = args.target or [""]
     if "--" in sys.argv[:-1] and words[0] == sys.argv[(start := sys.argv.index("--") + 1)]:
         words = sys.argv[start:]  # argparse drops a second `--`, which is the server's
@@ -136,6 +147,7 @@ def _described(args: Arguments) -> dict[str, object]:
 
 
 def _names_file(word: str, index: int) -> bool:
+    """Whether a word of a command is a file's path. A program without a slash comes from PATH."""
     return ("/" in word or (index > 0 and "." in word)) and os.path.isfile(word)
 
 

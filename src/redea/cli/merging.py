@@ -20,6 +20,7 @@ from redea.cli.command import (
     find_session,
     say,
     warn,
+    workspace_paths,
 )
 from redea.cli.running import start_and_follow
 from redea.config.paths import local_user
@@ -58,14 +59,16 @@ async def merge(args: Arguments) -> int:
     async with LocalClient.connect() as client:
         session = await chosen_session(client, args.id, args.last)
         root = (await client.status(session)).workspace
-        include = tuple(os.path.relpath(os.path.join(root, path), root) for path in args.include)
+        include = tuple(workspace_paths(root, args.include))
         request = MergeRequest(local_user(), args.branch or "", args.resolve, include)
         asks = sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()
         if args.dry_run or (asks and not (args.yes or args.json or args.branch)):
             found = await client.merge(session, request, preview=True)
             say(as_json(found) if args.json else describe_merge(found, done=False))
-            if args.dry_run or not (found.is_empty or _is_confirmed()):
-                return int(not (args.dry_run and found.is_complete))
+            if args.dry_run:
+                return int(not found.is_complete)
+            if not (found.is_empty or _is_confirmed()):
+                return 1
         return await merge_and_report(client, session, request, json=args.json)
 
 
@@ -91,11 +94,10 @@ async def merge_and_report(
         again = MergeRequest(request.actor, include=request.include)
         report.returned = []
         report = report.followed_by(await client.merge(session, again, preview=False))
-    say(
-        as_json(report)
-        if json
-        else "\n".join([describe_merge(report, done=True), *_next_steps(session, report)])
-    )
+    if json:
+        say(as_json(report))
+    else:
+        say("\n".join([describe_merge(report, done=True), *_next_steps(session, report)]))
     return int(not report.is_complete)
 
 
@@ -140,7 +142,7 @@ async def shell(args: Arguments) -> int:
 
 
 async def _refuse_auto_run(client: LocalClient, session: str, *, is_accepted: bool) -> None:
-    """Nobody has approved the copy's changes to such files, and an editor or git may run them."""
+    """Raise if the copy has unapproved changes to files that an editor or git may run."""
     if (paths := await client.auto_run_changes(session)) and not is_accepted:
         raise RedeaError(
             f"The copy has changes to files that run by themselves: {shlex.join(paths[:20])}. "

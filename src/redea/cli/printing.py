@@ -32,6 +32,8 @@ _MODES: dict[str, dict[str, Any]] = {
 }
 # Claude Code never asks about these, so scripts do not list them.
 _READING = "cat,cd,diff,du,echo,git status,grep,head,ls,pwd,stat,tail,wc"
+# Rules are parted by spaces or commas, except within their brackets, as in `Bash(git log:*)`.
+_RULE = r"[^\s,(]+(?:\((?:[^()]|\([^()]*\))*\))?"
 _MANY: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 _FLAGS = (
     argument("--output-format", choices=["text", "json", "stream-json"], help="how to print"),
@@ -75,7 +77,7 @@ async def print_(args: Arguments) -> int:
             for message in messages.add(event):
                 print(as_json(message), flush=True)
 
-        status = await running.start_and_follow(client, session, start, json=False, instead=show)
+        status = await running.start_and_follow(client, session, start, json=False, printer=show)
         subagents = (await client.status(session)).spent.subagent_cost - before.subagent_cost
         print(as_json(messages.result(await client.wait(session), subagents)))
         return status
@@ -85,6 +87,7 @@ PRINT = Command(print_, (*running.run.arguments, *_FLAGS))
 
 
 def _layers(args: Arguments, steps: int) -> Iterator[Layer]:
+    """Yield the settings that Claude Code's flags stand for, after `steps` earlier steps."""
     mode = args.permission_mode or ("default" if args.allowedTools else None)
     values = dict(_MODES[mode]) if mode else {}
     if values.get("mode") == "ask":
@@ -96,9 +99,10 @@ def _layers(args: Arguments, steps: int) -> Iterator[Layer]:
         values["budget.steps"] = steps + args.max_turns
     if args.append_system_prompt:
         values["prompt.append"] = args.append_system_prompt
-    yield from [Layer("-p", values, adds=True)] * bool(values)
+    if values:
+        yield Layer("-p", values, adds=True)
     for kind, words in (("allow", args.allowedTools), ("deny", args.disallowedTools)):
-        for rule in re.findall(r"[^\s,(]+(?:\((?:[^()]|\([^()]*\))*\))?", " ".join(words)):
+        for rule in re.findall(_RULE, " ".join(words)):
             try:
                 yield Layer("-p", translate_rule(kind, rule, ".", "."), adds=True)
             except ValueError as error:

@@ -32,7 +32,10 @@ def paint(line: Line, stream: TextIO) -> str:
 
 
 def _emit(stream: TextIO, text: str) -> OSError | None:
-    # A reader that has gone away must not cost the user their run.
+    """Write, and return any error without raising it, since the run must go on.
+
+    A stream that fails is pointed at /dev/null, so that later writes do not fail too.
+    """
     try:
         stream.write(text)
         stream.flush()
@@ -49,16 +52,16 @@ class Progress:
         self._json, self._can_save_rules = json, can_save_rules
         self._live = is_terminal(sys.stderr)
         self._transcript = Transcript(output_lines=4)
-        self._open = ""  # the kind of delta whose line is unfinished
-        self._streamed = False
+        self._unfinished = ""  # the kind of delta whose line is unfinished
+        self._streamed = False  # the present reply's text has been shown live
         self._status_at = -_STATUS_EVERY
-        self._status = ""
+        self._status_subject = ""
         self._session = session
         self._last_failure = ""
         self._unshown_answer: list[Line] = []
         self.last_call = 0  # the `seq` of the latest call that was shown
-        self.streamed_answer = False
-        self.lost: str | None = None  # why events could not be printed
+        self.streamed_answer = False  # the latest finished reply was shown live
+        self.print_error: str | None = None  # why events could not be printed
 
     def add(self, item: e.Event | Delta) -> None:
         if isinstance(item, Delta):
@@ -66,7 +69,7 @@ class Progress:
             return
         error = _emit(sys.stdout, as_json(item) + "\n") if self._json else None
         if error and not isinstance(error, BrokenPipeError):
-            self.lost = error.strerror
+            self.print_error = error.strerror
         self.show_event(item)
 
     def show_event(self, event: e.Event) -> None:
@@ -91,7 +94,7 @@ class Progress:
             lines = [Line("user", f"> {one_line(event.text, 200)}")]
         elif isinstance(event, e.ApprovalRequested):
             lines += self._how_to_answer(event)
-        if lines or self._open:
+        if lines or self._unfinished:
             self.show(*lines)
 
     def _how_to_answer(self, request: e.ApprovalRequested) -> list[Line]:
@@ -109,7 +112,7 @@ class Progress:
         lines.append(f"  Refuse it: redea deny {session} --request {request.seq} --reason TEXT")
         return [Line("plain", line) for line in lines]
 
-    def unshown(self, ending: str) -> str:
+    def without_last_failure(self, ending: str) -> str:
         """The text of a run's end, without the failure that was printed just before it."""
         return ending.removeprefix(self._last_failure).strip()
 
@@ -128,14 +131,14 @@ class Progress:
             if delta.kind == "status":
                 self._log_status(delta.text)
             return
-        start = self._end_line() if self._open != delta.kind or delta.kind == "status" else ""
+        start = self._end_line() if self._unfinished != delta.kind or delta.kind == "status" else ""
         text = delta.text
         if delta.kind == "status":
             text = one_line(text, max(os.get_terminal_size(sys.stderr.fileno()).columns, 20) - 1)
-        elif self._open != delta.kind and not (text := text.lstrip("\n")):
+        elif self._unfinished != delta.kind and not (text := text.lstrip("\n")):
             _emit(sys.stderr, start)
             return
-        self._open = delta.kind
+        self._unfinished = delta.kind
         self._streamed = self._streamed or delta.kind == "text"
         _emit(
             sys.stderr,
@@ -145,10 +148,11 @@ class Progress:
     def _log_status(self, text: str) -> None:
         """Print a status, unless it only updates one that was printed a moment ago."""
         subject = text.split(" ")[0]
-        if subject != self._status or time.monotonic() > self._status_at + _STATUS_EVERY:
+        if subject != self._status_subject or time.monotonic() > self._status_at + _STATUS_EVERY:
             self.show(Line("quiet", text))
-            self._status, self._status_at = subject, time.monotonic()
+            self._status_subject, self._status_at = subject, time.monotonic()
 
     def _end_line(self) -> str:
-        was, self._open = self._open, ""
+        """What to print before a new line: it erases a status, and ends any other live text."""
+        was, self._unfinished = self._unfinished, ""
         return "\r\x1b[K" if was == "status" else "\n" if was else ""

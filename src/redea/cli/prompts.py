@@ -16,7 +16,8 @@ from redea.tools.images import LARGEST_FILE, prepare
 
 IMAGE = argument("--image", action="append", default=[], metavar="FILE", help="attach a picture")
 _TEXT_LIMIT = 4 << 20
-# A slow pipe cannot be told from one that stays silent for ever, as a parent process may leave it.
+# A parent process may leave a pipe open and never write to it. That looks just like a slow
+# writer, so the wait for input has a limit.
 _PIPE_PATIENCE = 10.0  # seconds
 _WAIT_BEFORE_SAYING = 1.0  # seconds
 
@@ -62,7 +63,10 @@ def has_unread_input() -> bool:
 
 
 def _is_piped() -> bool:
-    """Whether standard input is ours to read. A file that is partly read is a shell loop's."""
+    """Whether standard input is meant for this command.
+
+    A file that is already partly read belongs to a shell's `while read` loop, and is left alone.
+    """
     if not sys.stdin or os.isatty(0):
         return False
     return not (stat.S_ISREG(os.fstat(0).st_mode) and os.lseek(0, 0, os.SEEK_CUR))

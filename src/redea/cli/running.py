@@ -51,7 +51,7 @@ EXIT_STATUS = {"done": 0, "failed": 1, "waiting": 3, "limit": 4, "interrupted": 
 _EXIT_ON_SIGTERM = 128 + signal.SIGTERM
 _QUEUED_HINT_AFTER = 5.0  # seconds
 
-_Show = Callable[[Event], None]
+_Printer = Callable[[Event], None]
 
 _PROMPT = argument("prompt", nargs="?", metavar="PROMPT", help="what to do; - reads standard input")
 _EVENTS = argument("--json", action="store_true", help="print events instead of the answer")
@@ -164,14 +164,14 @@ async def refuse_late_flags(
 
 
 async def start_and_follow(
-    client: LocalClient, session: str, start: Start, *, json: bool, instead: _Show | None = None
+    client: LocalClient, session: str, start: Start, *, json: bool, printer: _Printer | None = None
 ) -> int:
     """Begin a session or go on with it, show its progress, and return the exit status.
 
-    `instead` is given each event, and then has the standard output to itself.
+    A `printer` is given each event, and nothing else is then written to standard output.
     """
-    was_unread = has_unread_input()  # which the user has been told
-    status = await _run(client, session, start, json=json, instead=instead)
+    was_unread = has_unread_input()  # `read_prompt` has already warned of that
+    status = await _run(client, session, start, json=json, printer=printer)
     if start.prompt and has_unread_input() and not was_unread:
         raise RedeaError(
             "Standard input arrived after the run had started, so the model never saw it. To wait "
@@ -181,19 +181,16 @@ async def start_and_follow(
 
 
 async def _run(
-    client: LocalClient, session: str, start: Start, *, json: bool, instead: _Show | None
+    client: LocalClient, session: str, start: Start, *, json: bool, printer: _Printer | None
 ) -> int:
     seen = await client.head(session)
-    follow = partial(_follow, client, session, seen, json=json, instead=instead)
+    follow = partial(_follow, client, session, seen, json=json, printer=printer)
     await client.start(session, start)
     if session in client.owned_sessions:  # it runs in this process, so signals must stop the run
         signals = _Signals(client)
         status = await follow()
-        return (
-            _EXIT_ON_SIGTERM
-            if signals.terminated and status == EXIT_STATUS["interrupted"]
-            else status
-        )
+        was_terminated = signals.terminated and status == EXIT_STATUS["interrupted"]
+        return _EXIT_ON_SIGTERM if was_terminated else status
     # Nothing runs here, so a signal stops only the waiting.
     if (await client.status(session)).running:
         later = " New settings apply from its next step." if start.layers else ""
@@ -203,22 +200,24 @@ async def _run(
 
 
 async def _follow(
-    client: LocalClient, session: str, seen: int, *, json: bool, instead: _Show | None = None
+    client: LocalClient, session: str, seen: int, *, json: bool, printer: _Printer | None = None
 ) -> int:
     """Show the events after `seen`, and then how the session stands. Returns the exit status."""
     progress = Progress(session, json=json, can_save_rules=not await client.is_remote(session))
     async for item in client.follow(session, seen):
         progress.add(item)
-        if instead and not isinstance(item, Delta):
-            instead(item)
+        if printer and not isinstance(item, Delta):
+            printer(item)
     ended = await client.wait(session)
     if json and ended.seq <= seen:  # it had ended before we followed it, so that was not printed
         print(as_json(ended))
-    elif ended.outcome == "done" and not (json or instead):
+    elif ended.outcome == "done" and not (json or printer):
         _print_answer(ended.text, progress)
     await _report(client, session, ended, progress, seen)
-    if progress.lost:
-        raise RedeaError(f"Events could not be printed: {progress.lost}. `redea log` has them.")
+    if progress.print_error:
+        raise RedeaError(
+            f"Events could not be printed: {progress.print_error}. `redea log` has them."
+        )
     return EXIT_STATUS[ended.outcome]
 
 
@@ -232,7 +231,9 @@ async def _report(
 ) -> None:
     """Say why the run stopped, what is still open, and what it has spent."""
     status = await client.status(session)
-    if ended.outcome not in ("done", "waiting") and (text := progress.unshown(ended.text)):
+    if ended.outcome not in ("done", "waiting") and (
+        text := progress.without_last_failure(ended.text)
+    ):
         progress.show(Line("bad" if ended.outcome == "failed" else "warning", text))
     if ended.changed_checks and ended.seq <= seen:  # or else it was shown as it came
         progress.show(Line("warning", changed_checks_warning(ended), "!"))
@@ -267,11 +268,8 @@ async def _print_end(client: LocalClient, session: str, *, json: bool) -> int:
     except NotRunning as error:
         ended = RunEnded(session, "failed", str(error))
     max_length = 100 if ended.outcome == "done" else 600  # an error ends with what to do
-    say(
-        as_json(ended)
-        if json
-        else f"{session}  {ended.outcome}  {one_line(ended.text, max_length)}"
-    )
+    line = f"{session}  {ended.outcome}  {one_line(ended.text, max_length)}"
+    say(as_json(ended) if json else line)
     if ended.changed_checks and not json:
         warn(f"{session}: {changed_checks_warning(ended)}")
     return EXIT_STATUS[ended.outcome]

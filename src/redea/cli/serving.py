@@ -59,8 +59,10 @@ async def serve(args: Arguments) -> int:
         raise UsageError("--tls-key needs --tls-cert.")
     from redea.server import listening  # loads uvicorn and starlette
 
-    where = args.host, args.port, args.public_url, args.tls_cert, args.tls_key
-    how = listening.Listening(*where, _seconds("--idle", args.idle), args.rate)
+    idle = _seconds("--idle", args.idle)
+    how = listening.Listening(
+        args.host, args.port, args.public_url, args.tls_cert, args.tls_key, idle, args.rate
+    )
     await listening.serve(check_workspace(args.workspace), args.layers, how, remark)
     return 0
 
@@ -83,10 +85,8 @@ async def token(args: Arguments) -> int:
             session = session and await find_session(client, session)
         with contextlib.closing(TokenStore(client.services.paths.data)) as tokens:
             if args.role:
-                name, seconds = (
-                    args.name and text_of(args.name),
-                    _seconds("--expires", args.expires),
-                )
+                name = args.name and text_of(args.name)
+                seconds = _seconds("--expires", args.expires)
                 secret, made = tokens.issue(args.role, name, session, seconds)
                 print(as_json({"secret": secret, "token": made}) if args.json else secret)
             elif args.list:

@@ -47,7 +47,7 @@ COMMANDS = {
     "mcp": ("mcp", "Add, list or remove MCP servers, or log in to one"),
     "acp": ("interactive", "Serve an editor over the Agent Client Protocol"),
     "completion": ("completion", "Print a script that completes redea's words in a shell"),
-    "doctor": ("setup", "Check the store, the settings, the model and the sandbox"),
+    "doctor": ("doctor", "Check the store, the settings, the model and the sandbox"),
 }
 TERMINAL = ("interactive", "The interactive terminal")  # what `redea` alone starts
 

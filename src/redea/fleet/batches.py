@@ -42,7 +42,7 @@ class _Task:
             self.limits |= {key: (now, values[key]) for key in _LIMITS if values.get(key)}
 
 
-class BatchKeeper:
+class BatchLimiter:
     """Starts the workflows of one batch's tasks as its limits allow, and stops those past them."""
 
     def __init__(
@@ -55,7 +55,7 @@ class BatchKeeper:
         self._name, self._client, self._store = name, client, client.services.store
         self._wake, self._has_workflow = wake, has_workflow
         self._tasks: dict[str, _Task] = {}
-        self._held: dict[str, None] = {}  # are due, and have no workflow yet; the oldest first
+        self._held: dict[str, None] = {}  # tasks that wait to be started, the oldest first
         self._started: set[str] = set()
         self._has_limits = False
 
@@ -109,7 +109,10 @@ class BatchKeeper:
                 del self._held[session]
 
     def _limit(self, setting: Setting[Any]) -> float:
-        """The value that any task was given last. Those that were done by then keep an old one."""
+        """A limit of the batch, which is the latest value that any of its tasks was given.
+
+        Tasks may disagree, since a change does not reach those that are already done.
+        """
         given = (task.limits.get(setting.key) for task in self._tasks.values())
         return max(filter(None, given), default=(0.0, math.inf))[1]
 

@@ -35,7 +35,7 @@ _STAMP = "stamp"
 _TRACKED = "tracked"  # a file that lists the commit's paths
 _NAME = "[0-9a-f]" * 16
 _KEPT_FOR = 86400.0  # seconds
-_YOUNG = 60.0  # seconds; a folder is made before it can be locked
+_MIN_AGE = 60.0  # seconds; a folder is made before it can be locked
 
 
 class Checkout(Workspace):
@@ -67,15 +67,17 @@ class Checkout(Workspace):
             past = await FileHistory.read(self._store, log.session)
             if not folder.is_whole:
                 await self._unless_stopped(self._rebuild(log, past))
-            # The patch is all that is left of a task, so no ignore file may take anything out of
-            # it.
+            # A task's patch is its only result. So the commit's files, and those already changed,
+            # stay recorded even if the task adds them to an ignore file.
             tracked = os.fsdecode((folder.path / _TRACKED).read_bytes()).split("\0")[:-1]
             changed = [
                 decode_path(p) for p, last in past.versions.items() if not (last and last.ignored)
             ]
             path = str(folder.workspace)
             yield Files(
-                *(path, path, path),
+                path,
+                path,
+                path,
                 always_recorded=[*tracked, *changed],
                 scratch=folder.path,
                 packages=str(self._services.paths.packages(log.ledger.task.repo)),
@@ -149,11 +151,13 @@ class _Folder:
 
     def __init__(self, path: Path, *, is_kept: bool) -> None:
         """Reuse the folder if it was kept with the session's present files, or make it anew."""
-        self.path, self.workspace, self.is_whole = path, path / "repo", is_kept
+        self.path, self.workspace = path, path / "repo"
+        self.is_whole = is_kept  # it has all of the session's files
         if is_kept:
             (self.path / _STAMP).unlink()
         else:
-            # A paused worker of this machine may have a command in it, which moves along with it.
+            # A frozen worker of this machine may still have a command in the old folder. Renaming
+            # the folder keeps that command away from the new files.
             _set_aside(self.path)
             self.path.mkdir(mode=0o700)
         self._lock = os.open(self.path, os.O_RDONLY)
@@ -168,7 +172,7 @@ class _Folder:
                 elif aside := _set_aside(self.path):
                     remove_folder(aside)
         except OSError:
-            pass  # the next sweep has it
+            pass  # `remove_stale` removes it later
         finally:
             os.close(self._lock)
 
@@ -191,7 +195,7 @@ async def release_outdated(root: Path, store: Store) -> None:
                 (folder / _STAMP).unlink(missing_ok=True)
 
 
-def sweep(root: Path) -> None:
+def remove_stale(root: Path) -> None:
     """Remove what dead workers left, and what sessions have not come back for."""
     for folder in [*root.glob(_NAME), *root.glob(f"{_NAME}.{'[0-9a-f]' * 8}")]:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
@@ -199,7 +203,7 @@ def sweep(root: Path) -> None:
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             awaited = not folder.suffix and (folder / _STAMP).exists()
-            if time.time() - folder.stat().st_mtime < (_KEPT_FOR if awaited else _YOUNG):
+            if time.time() - folder.stat().st_mtime < (_KEPT_FOR if awaited else _MIN_AGE):
                 continue
             if aside := folder if folder.suffix else _set_aside(folder):
                 remove_folder(aside)

@@ -16,7 +16,7 @@ from redea.engine.rebuilding import FileHistory
 from redea.engine.saved_commits import MAX_PACK_MB
 from redea.engine.services import Services
 from redea.errors import EnvironmentFault
-from redea.fleet.mirrors import Mirrors, pristine
+from redea.fleet.mirrors import Mirrors, without_git_config
 from redea.service.remote_git import COMMIT, LOOK_UP_TIME, SILENCE, GitError, run_git
 from redea.settings.declare import Settings
 from redea.text import abridged, one_line
@@ -25,7 +25,7 @@ from redea.workspace.paths import decode_path
 _FIRST_BRANCH = "refs/heads/redea"  # on which a checkout begins
 _IDENTITY = "-c", "user.name=redea", "-c", "user.email=redea@localhost"
 _REFUSED = r"(?m)^ ! \["  # how git lists a ref that the server has not taken
-_TRIES = 3  # of a push that someone else's keeps overtaking
+_TRIES = 3  # of a push, while someone else keeps pushing to the branch first
 
 
 async def _saved_pack(log: Log) -> bytes | None:
@@ -44,7 +44,7 @@ async def restore_commits(
         return []
     if (pack := await _saved_pack(log)) is None:
         return ["your git commits, which were erased"]
-    git = partial(run_git, pristine(services.environ), "-C", checkout)
+    git = partial(run_git, without_git_config(services.environ), "-C", checkout)
     updates = [f"update {name}\0{target}\0\0" for name, target in saved.refs.items()]
     try:
         await git("index-pack", "--stdin", given=pack)
@@ -82,7 +82,7 @@ class _Push:
         assert log.ledger.task
         self._services, self._log, self._task = services, log, log.ledger.task
         self._commit, self._ref = commit, f"refs/heads/{self._task.branch}"
-        self._git = partial(run_git, pristine(services.environ), "-C", folder)
+        self._git = partial(run_git, without_git_config(services.environ), "-C", folder)
         self._with_login = partial(run_git, services.environ, "-C", folder)
 
     async def run(self) -> str:
@@ -90,9 +90,9 @@ class _Push:
         await self._refuse_secrets()
         for _ in range(_TRIES):
             theirs = await self._fetch_tip()
-            if theirs and await self._leads_to(theirs, self._commit):
+            if theirs and await self._descends_from(theirs, self._commit):
                 return theirs
-            tip = await self._joined(theirs) if theirs else self._commit
+            tip = await self._with_their_commits(theirs) if theirs else self._commit
             await self._log.check_lease()
             if (refusal := await self._send(tip)) is None:
                 return tip
@@ -115,7 +115,8 @@ class _Push:
         except GitError as error:
             raise self._failure(f"git finds its commits malformed: {error}") from None
         if not (
-            COMMIT.fullmatch(self._commit) and await self._leads_to(self._commit, self._task.commit)
+            COMMIT.fullmatch(self._commit)
+            and await self._descends_from(self._commit, self._task.commit)
         ):
             raise self._failure("its commits do not follow the one that it began with")
 
@@ -131,7 +132,7 @@ class _Push:
                 f"one of its commits holds the value of {name} and must be rewritten"
             )
 
-    async def _leads_to(self, commit: str, ancestor: str) -> bool:
+    async def _descends_from(self, commit: str, ancestor: str) -> bool:
         try:
             await self._git("merge-base", "--is-ancestor", ancestor, commit)
         except GitError:
@@ -150,12 +151,12 @@ class _Push:
             raise self._fault(error) from None
         return await self._git("rev-parse", "FETCH_HEAD")
 
-    async def _joined(self, theirs: str) -> str:
+    async def _with_their_commits(self, theirs: str) -> str:
         """Return our commit, or its merge with what a reviewer has added to the branch."""
         ours, pushed = self._commit, self._log.ledger.pushed
-        if await self._leads_to(ours, theirs):
+        if await self._descends_from(ours, theirs):
             return ours
-        if not (pushed and pushed.commit and await self._leads_to(theirs, pushed.commit)):
+        if not (pushed and pushed.commit and await self._descends_from(theirs, pushed.commit)):
             raise self._failure("that branch has other work, which redea never overwrites")
         try:
             tree = await self._git("merge-tree", "--write-tree", "--name-only", "-z", theirs, ours)

@@ -55,7 +55,7 @@ class Mirrors:
         """Check a task's commit out at `target`. Returns its paths, each ended by a NUL."""
         mirror = await self._fetched(task.repo, task.commit)
         try:
-            return await _clone(pristine(self._environ), mirror, task.commit, target)
+            return await _clone(without_git_config(self._environ), mirror, task.commit, target)
         except GitError as error:
             raise RedeaError(f"The worker cannot check out {task.commit[:12]}: {error}.") from None
 
@@ -64,14 +64,17 @@ class Mirrors:
         """Make a temporary bare repository, which can read the history of a task's commit."""
         mirror = await self._fetched(task.repo, task.commit)
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
-            await _init(pristine(self._environ), task.commit, folder := Path(name), "--bare")
+            await _init(
+                without_git_config(self._environ), task.commit, folder := Path(name), "--bare"
+            )
             _borrow(mirror, folder)
             yield folder
 
     async def _fetched(self, repo: str, commit: str) -> Path:
         """Return the repository's mirror, once it has the commit."""
-        plain = REMOTE.fullmatch(repo) or repo.startswith("/")
-        if not (plain and COMMIT.fullmatch(commit)) or repo.startswith("-"):
+        # `submit` has checked both, but anyone who can write to the store can make a task.
+        is_address = REMOTE.fullmatch(repo) or repo.startswith("/")
+        if not (is_address and COMMIT.fullmatch(commit)) or repo.startswith("-"):
             raise RedeaError("The task names no repository and commit. Submit it again.")
         name = hashlib.sha256(os.fsencode(f"{len(commit)} {repo}")).hexdigest()[:32]
         mirror, asked = self._folder / name, time.monotonic()
@@ -88,7 +91,10 @@ class Mirrors:
         return mirror
 
     async def _explain(self, error: GitError, repo: str, commit: str) -> RedeaError:
-        """A fetch is the task's fault only if this worker can read the repository."""
+        """The error for a failed fetch.
+
+        If this worker can read the repository, the task is at fault. Otherwise the worker is.
+        """
         if not isinstance(error, Stalled):
             with contextlib.suppress(GitError):
                 await run_git(self._environ, "ls-remote", "--", repo, "HEAD", seconds=LOOK_UP_TIME)
@@ -106,7 +112,7 @@ class Mirrors:
         if not mirror.exists():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._folder) as draft:
-                await _init(pristine(environ), commit, Path(draft, "new"), "--bare")
+                await _init(without_git_config(environ), commit, Path(draft, "new"), "--bare")
                 with contextlib.suppress(OSError):  # another worker of this machine was first
                     os.rename(Path(draft, "new"), mirror)
         for pause in (*_PAUSES, None):
@@ -149,7 +155,7 @@ async def _download(environ: Mapping[str, str], mirror: Path, repo: str, commit:
     await run_git(environ, "-C", mirror, "cat-file", "-e", f"{commit}^{{commit}}")
 
 
-def pristine(environ: Mapping[str, str]) -> dict[str, str]:
+def without_git_config(environ: Mapping[str, str]) -> dict[str, str]:
     """Return an environment in which git is the same on every worker, and knows no filter."""
     kept = {k: v for k, v in environ.items() if k == "GIT_EXEC_PATH" or not k.startswith("GIT_")}
     no_system = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}

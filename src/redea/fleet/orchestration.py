@@ -16,14 +16,14 @@ from temporalio.exceptions import ActivityError
 SESSIONS, SWEEPS = "redea", "redea-sweep"  # task queues; a sweep takes no session's slot
 SWEEP_ID = "redea/sweep"  # which no session can be called
 DRIVE, SWEEP = "redea.drive", "redea.sweep"
-SILENCE = timedelta(seconds=7)  # after which a worker is taken for dead
+_HEARTBEAT_TIMEOUT = timedelta(seconds=7)  # after which a worker is taken for dead
 TASK_TIMEOUT = timedelta(seconds=4)  # how long a worker that dies with a workflow's task delays it
 _FOR_EVER = timedelta(days=3650)
 _KEEP_RETRYING = RetryPolicy(backoff_coefficient=1.3, maximum_interval=timedelta(seconds=3))
 
 
 @dataclass
-class Rest:
+class TurnResult:
     """How a session stands after a worker's turn, and when its timer is due."""
 
     outcome: str
@@ -33,7 +33,10 @@ class Rest:
 
 @workflow.defn(name="redea.session")
 class Session:
-    """Has its session's id, and lasts while the session has a run or a timer pending."""
+    """Has its session's id, and lasts while the session has a run or a timer pending.
+
+    `begun` says that a worker has run the session before, which puts it ahead of new tasks.
+    """
 
     def __init__(self) -> None:
         self._woken = False
@@ -47,36 +50,40 @@ class Session:
         while True:
             self._woken = False
             try:
-                rest = await self._drive(begun, RetryPolicy(maximum_attempts=1))
+                result = await self._drive(begun, RetryPolicy(maximum_attempts=1))
             except ActivityError:  # a plain retry would go to the back of the queue
                 _end_if_cancelled()
-                rest = await self._drive(True, _KEEP_RETRYING)
+                result = await self._drive(True, _KEEP_RETRYING)
             _end_if_cancelled()
-            # Otherwise a worker that can do none of them would move every task to the front.
-            begun = begun or not rest.handed_back
-            if rest.wake_in is None and not self._woken:
-                return rest.outcome
-            if rest.wake_in:
+            # A hand-back does not count, or a worker that can run no task would promote them all.
+            begun = begun or not result.handed_back
+            if result.wake_in is None and not self._woken:
+                return result.outcome
+            if result.wake_in:
                 with contextlib.suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._woken, timeout=rest.wake_in)
+                    await workflow.wait_condition(lambda: self._woken, timeout=result.wake_in)
             if workflow.info().get_current_history_length() > 100:
                 workflow.continue_as_new(begun)
 
-    async def _drive(self, begun: bool, retries: RetryPolicy) -> Rest:
-        rest: Rest = await workflow.execute_activity(
+    async def _drive(self, begun: bool, retries: RetryPolicy) -> TurnResult:
+        result: TurnResult = await workflow.execute_activity(
             DRIVE,
             workflow.info().workflow_id,
-            result_type=Rest,
+            result_type=TurnResult,
             start_to_close_timeout=_FOR_EVER,
-            heartbeat_timeout=SILENCE,
+            heartbeat_timeout=_HEARTBEAT_TIMEOUT,
             retry_policy=retries,
             priority=Priority(priority_key=1 if begun else 3),  # begun work goes first
         )
-        return rest
+        return result
 
 
 def _end_if_cancelled() -> None:
-    """A cancel comes only once, as an activity's error, or unnoticed if that ends just then."""
+    """End the workflow if it has been cancelled.
+
+    Temporal delivers a cancellation only once, as the running activity's error. If the activity
+    ends at that moment, there is not even an error.
+    """
     if workflow.cancellation_reason() is not None:
         raise asyncio.CancelledError
 
@@ -90,6 +97,6 @@ class Sweep:
         await workflow.execute_activity(
             SWEEP,
             start_to_close_timeout=_FOR_EVER,
-            heartbeat_timeout=SILENCE,
+            heartbeat_timeout=_HEARTBEAT_TIMEOUT,
             retry_policy=_KEEP_RETRYING,
         )

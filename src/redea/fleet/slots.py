@@ -101,11 +101,11 @@ class Slots(CustomSlotSupplier):
         except asyncio.CancelledError:
             self._free.release()
             raise
-        self.close_for(self._probe_every)
+        self.close_for(self._probe_every)  # while the provider fails, one task at a time tries it
         return SlotPermit()
 
     def try_reserve_slot(self, ctx: SlotReserveContext) -> None:
-        """Give no slot for an eager activity, which would pass the queue by."""
+        """Give no slot for an eager activity, which would bypass the queue."""
 
     def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
         """Do nothing, since a slot counts from its reservation."""

@@ -3,7 +3,7 @@
 A task with a new command has its workflow signalled. So senders only write to an inbox: they need
 no access to Temporal, and there is no second write for them to crash before.
 
-A task of a batch has that done by the batch's `BatchKeeper`, when its limits allow.
+A task of a batch is signalled by the batch's `BatchLimiter`, when its limits allow.
 
 A task whose workflow an operator has cancelled or terminated is interrupted. That is done here
 because a terminated workflow is never told.
@@ -23,7 +23,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from redea.config.options import Options
 from redea.engine.services import Services
 from redea.errors import RedeaError
-from redea.fleet.batches import BatchKeeper
+from redea.fleet.batches import BatchLimiter
 from redea.fleet.orchestration import SESSIONS, TASK_TIMEOUT, Session
 from redea.service.local import LocalClient
 from redea.service.schedulers import is_task
@@ -31,7 +31,7 @@ from redea.session.commands import Interrupt
 from redea.session.events import RunStarted, Submitted
 
 _WAKES_AT_ONCE = 16
-_PAUSE = 0.05
+_PAUSE = 0.05  # seconds between two rounds, at least
 _BATCH_TICK = 0.2  # seconds between two looks at the batches that have work left
 _SUBMITTING = 0.5  # seconds to wait for a task whose command came before its events
 _LISTING_PAUSE = 2.0  # seconds between two listings of the stopped workflows, at least
@@ -50,33 +50,37 @@ class Sweeper:
         self._closed_after: datetime | None = None  # where the next listing starts
         self._listed: set[str] = set()  # the run ids in the last one
         self._listing_fails = False
-        self._keepers: dict[str, BatchKeeper] = {}  # by batch
+        self._limiters: dict[str, BatchLimiter] = {}  # by batch
 
     async def run(self, *, wake_unfinished: bool) -> None:
         """Sweep for ever. Pass `wake_unfinished` if Temporal may have lost its workflows."""
         await self._interrupt_stopped()  # first, or a signal would start their workflows again
         await self._take_over(wake_unfinished=wake_unfinished)
         store, known = self._store, dict[str, int]()
-        untold: dict[str, bool] = {}  # whether each has begun
+        # `known` has the latest inbox entry that has been seen of each session, and `unsignalled`
+        # the tasks whose workflows are yet to be woken, with whether each has begun.
+        unsignalled: dict[str, bool] = {}
         while True:
             await self._interrupt_stopped()
             pending = await store.pending_inboxes()
             known = {name: last for name, last in known.items() if pending.get(name) == last}
             for session in sorted(pending.keys() - known.keys(), key=pending.__getitem__):
-                # A task is four events, and a fifth means that it has begun.
+                # Events 2 to 5. A submitted task has four events, so a fifth means it has begun.
                 if first := await store.read(session, 1, 4):
                     known[session] = pending[session]
                     if isinstance(first[0], Submitted) and first[0].batch:
-                        await (await self._keeper(first[0].batch)).notify(session)
+                        await (await self._limiter(first[0].batch)).notify(session)
                     elif isinstance(first[0], Submitted):
-                        untold[session] = len(first) > 3
+                        unsignalled[session] = len(first) > 3
             # An approval must not wait for thousands of new tasks to be announced.
-            next_ones = sorted(untold, key=untold.__getitem__, reverse=True)[:_WAKES_AT_ONCE]
-            await asyncio.gather(*(self._wake(name, untold.pop(name)) for name in next_ones))
-            busy = [keeper for keeper in self._keepers.values() if keeper.needs_ticks]
-            for keeper in busy:
-                await keeper.tick()
-            if not untold:
+            next_ones = sorted(unsignalled, key=unsignalled.__getitem__, reverse=True)[
+                :_WAKES_AT_ONCE
+            ]
+            await asyncio.gather(*(self._wake(name, unsignalled.pop(name)) for name in next_ones))
+            busy = [limiter for limiter in self._limiters.values() if limiter.needs_ticks]
+            for limiter in busy:
+                await limiter.tick()
+            if not unsignalled:
                 await asyncio.sleep(_PAUSE)
                 is_submitting = len(known) < len(pending)
                 with contextlib.suppress(TimeoutError):
@@ -88,16 +92,16 @@ class Sweeper:
         for task in await self._store.sessions():
             if task.repo and (run := task.run) and (isinstance(run, RunStarted) or run.wake_at):
                 if task.batch:
-                    await self._keeper(task.batch)
+                    await self._limiter(task.batch)
                 elif wake_unfinished:
                     await self._wake(task.id, True)
 
-    async def _keeper(self, batch: str) -> BatchKeeper:
-        if batch not in self._keepers:
-            keeper = BatchKeeper(batch, self._sessions, self._wake, self._has_workflow)
-            await keeper.adopt(x.id for x in await self._store.sessions() if x.batch == batch)
-            self._keepers[batch] = keeper
-        return self._keepers[batch]
+    async def _limiter(self, batch: str) -> BatchLimiter:
+        if batch not in self._limiters:
+            limiter = BatchLimiter(batch, self._sessions, self._wake, self._has_workflow)
+            await limiter.adopt(x.id for x in await self._store.sessions() if x.batch == batch)
+            self._limiters[batch] = limiter
+        return self._limiters[batch]
 
     async def _wake(self, session: str, begun: bool) -> None:
         await self._temporal.start_workflow(

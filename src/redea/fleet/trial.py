@@ -62,7 +62,7 @@ class Service:
             port = int((folder / "port").read_text())
         self.port = free_port(port)
         (folder / "port").write_text(str(self.port))
-        self._account: dict[str, Any] = {}
+        self._account: dict[str, Any] = {}  # arguments for Popen that run it as another user
         self.process: ChildProcess | None = None
 
     def _command(self) -> Sequence[str]:
@@ -207,10 +207,8 @@ def run(folder: Path, count: int, flags: Sequence[str], report: Callable[[str], 
                     report(f"{service.name} has stopped. Starting it again.")
                     service.start()
             for worker in [worker for worker in workers if worker.poll() is not None]:
-                if time.monotonic() - workers.pop(worker) < _EARLY_EXIT and worker.returncode in (
-                    1,
-                    2,
-                ):
+                lifetime = time.monotonic() - workers.pop(worker)
+                if lifetime < _EARLY_EXIT and worker.returncode in (1, 2):
                     raise RedeaError("The workers cannot start, for the reason above.")
             while len(workers) < count:
                 workers[_start(words, environ)] = time.monotonic()

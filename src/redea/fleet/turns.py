@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import runpy
-import sys
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import cast
 
 from redea.config.ceiling import WorkerCeiling
@@ -15,25 +12,23 @@ from redea.config.options import Options
 from redea.engine.inbox import apply_interrupts, drop_resumes, record_empty_run
 from redea.engine.log import Log
 from redea.engine.services import Services
-from redea.errors import EnvironmentFault, Fault, RedeaError, UsageError, cause_of
-from redea.extensions.declare import loading_file
-from redea.extensions.exceptions import describe_error
-from redea.extensions.flow import Workflow, is_workflow
+from redea.errors import EnvironmentFault, Fault, RedeaError, cause_of
 from redea.fleet import checkouts
 from redea.fleet.checkouts import Checkout
-from redea.fleet.lacks import Lack, Lacks
+from redea.fleet.hand_backs import HandBacks, Obstacle
 from redea.fleet.mirrors import Mirrors
-from redea.fleet.orchestration import Rest
+from redea.fleet.orchestration import TurnResult
 from redea.fleet.slots import Slots
+from redea.fleet.task_workflows import bind_workflow, load_workflows
 from redea.journal.contract import StoreError
 from redea.service.manager import RunInWorkspace, SessionManager
 from redea.service.schedulers import is_task
 from redea.session.commands import Interrupt, Resume
 from redea.session.effects import End
-from redea.session.messages import Json
 from redea.settings.layers import Layer
 
-# How many workers in a row may die with a session before it is run alone, and before it fails.
+# A session is a suspect once this many workers in a row have died while they ran it. With the
+# second number it fails.
 _DEATHS_TO_SUSPECT, _DEATHS_TO_FAIL = 3, 5
 _CALM_TIME = 600.0  # seconds without a death, after which earlier ones no longer count
 _TIME_ALONE = 60.0  # seconds for which a suspect keeps other suspects from starting
@@ -58,34 +53,36 @@ class TaskRunner:
         self._services, self._ceiling, self._name, self._report = services, ceiling, name, report
         self.root = checkouts.open_root(ceiling.settings)
         self.slots = Slots(slots, self.root, ceiling.settings[FLEET_FREE_MB], report)
-        self._lacks = Lacks(
+        self._hand_backs = HandBacks(
             name, self.slots, ceiling.settings[FLEET_PATIENCE], live_workers, report
         )
-        self._handed_back: set[str] = set()  # the sessions whose present turn has ended so
+        self._handed_back: set[str] = set()  # sessions handed back in their present turn
         self._mirrors = Mirrors(
             services.paths.cache / "mirrors", services.environ, ceiling.settings
         )
-        self._workflows = _load_workflows(ceiling.settings[FLEET_WORKFLOWS])
+        self._workflows = load_workflows(ceiling.settings[FLEET_WORKFLOWS])
         self._manager = SessionManager(services, Options(), placement=self._place)
         self._suspect_starting = asyncio.Lock()
         self._draining = asyncio.Event()
 
-    async def take_turn(self, session: str) -> Rest:
+    async def take_turn(self, session: str) -> TurnResult:
         """Run a task if it is due, and return how it stands. It is safe to repeat.
 
         Raises SessionOwned and StoreError.
         """
         if not await is_task(self._services.store, session):
-            return Rest("idle")
+            return TurnResult("idle")
         self._handed_back.discard(session)
         await self._manager.wake(session)
         await self._manager.until_idle(session)
         if session in self._handed_back:
             self._handed_back.remove(session)
-            return Rest("queued", 0.0, handed_back=True)
+            return TurnResult("queued", 0.0, handed_back=True)
         if not (ended := (await self._manager.folded(session)).state.ended):
-            return Rest("idle")
-        return Rest(ended.outcome, ended.wake_at and max(ended.wake_at - self._services.now(), 0.0))
+            return TurnResult("idle")
+        return TurnResult(
+            ended.outcome, ended.wake_at and max(ended.wake_at - self._services.now(), 0.0)
+        )
 
     async def drain(self) -> None:
         """Hand every session over, once its step has had `run.grace` seconds to finish."""
@@ -100,10 +97,10 @@ class TaskRunner:
         """Run the session. If no run can begin, record why, since nobody is here to be told."""
         resumes = [command for command in await log.inbox() if isinstance(command, Resume)]
         try:
-            if not (lack := self._refusal(log) or self._lacks.known_for(log)):
-                lack = await self._run(log, resumes, drive)
-            if lack:
-                await self._lacks.hand_back(log, lack, self._services.now())
+            if not (obstacle := self._refusal(log) or self._hand_backs.known_for(log)):
+                obstacle = await self._run(log, resumes, drive)
+            if obstacle:
+                await self._hand_backs.hand_back(log, obstacle, self._services.now())
                 self._handed_back.add(log.session)
                 return
         except StoreError:
@@ -113,19 +110,21 @@ class TaskRunner:
             await self._end(log, End("failed", str(error)))
         self._report(f"Session {log.session}: {log.state.outcome}")
 
-    def _refusal(self, log: Log) -> Lack | None:
+    def _refusal(self, log: Log) -> Obstacle | None:
         """What this worker's settings lack for a task. Another worker's may differ."""
         assert log.ledger.task
         repo, workflow = log.ledger.task.repo, log.state.workflow
         if not self._ceiling.allows_repo(repo):
-            return Lack(None, f"The worker's {FLEET_REPOS.key} does not allow {repo}.")
+            return Obstacle(None, f"The worker's {FLEET_REPOS.key} does not allow {repo}.")
         if workflow and workflow not in self._workflows:
             has = ", ".join(self._workflows) or "none"
             remedy = f"Add its file to the workers' {FLEET_WORKFLOWS.key}."
-            return Lack(None, f"The worker has no workflow `{workflow}`. It has: {has}. {remedy}")
+            return Obstacle(
+                None, f"The worker has no workflow `{workflow}`. It has: {has}. {remedy}"
+            )
         return None
 
-    async def _run(self, log: Log, resumes: list[Resume], drive: RunInWorkspace) -> Lack | None:
+    async def _run(self, log: Log, resumes: list[Resume], drive: RunInWorkspace) -> Obstacle | None:
         """Run the session. If it stops for something that this worker lacks, return that."""
         log.listeners.append(self.slots.follow_provider)
         try:
@@ -134,14 +133,16 @@ class TaskRunner:
         except _Stopped:
             await self._end(log, self._handover())
         except EnvironmentFault as error:
-            return self._lacks.note(log, error.fault, str(error))
+            return self._hand_backs.note(log, error.fault, str(error))
         except OSError as error:
-            return self._lacks.note(log, "disk", f"It cannot keep the files: {cause_of(error)}.")
+            return self._hand_backs.note(
+                log, "disk", f"It cannot keep the files: {cause_of(error)}."
+            )
         if log.ledger.placement_times:  # no run has ended since `Placed`
             await self._end(log, self._handover())
         ended = log.state.ended
         if ended and ended.outcome == "waiting" and ended.cause not in (None, "outage"):
-            return self._lacks.note(log, cast(Fault, ended.cause), ended.text)
+            return self._hand_backs.note(log, cast(Fault, ended.cause), ended.text)
         return None
 
     async def _end(self, log: Log, end: End) -> None:
@@ -154,7 +155,9 @@ class TaskRunner:
     ) -> None:
         task = log.ledger.task
         assert task is not None
-        if (deaths := _deaths(log.ledger.placement_times, self._services.now())) >= _DEATHS_TO_FAIL:
+        if (
+            deaths := _count_deaths(log.ledger.placement_times, self._services.now())
+        ) >= _DEATHS_TO_FAIL:
             raise RedeaError(
                 f"{deaths} workers in a row died while they ran this session, so it may be the "
                 "cause. Look at its last calls, set sandbox.memory on the workers, and resume."
@@ -162,7 +165,7 @@ class TaskRunner:
         name = log.state.workflow
         options = Options(
             layers=[Layer("--set", resume.values) for resume in resumes],
-            workflow=_bind(self._workflows[name], task.arguments) if name else None,
+            workflow=bind_workflow(self._workflows[name], task.arguments) if name else None,
             hostile_project=True,
             puts_off_faults=True,
             check_machine=self.slots.check_room,
@@ -177,7 +180,7 @@ class TaskRunner:
             await drive(options, files)
 
     async def _start_alone(self, stack: contextlib.AsyncExitStack) -> None:
-        """Start suspects one at a time, so that one that kills its worker blames no other."""
+        """Start suspects one at a time, so that a death counts only against its cause."""
         await self._suspect_starting.acquire()
         alone = asyncio.create_task(asyncio.sleep(_TIME_ALONE))
         alone.add_done_callback(lambda _: self._suspect_starting.release())
@@ -200,43 +203,15 @@ class TaskRunner:
                 await self._services.store.wait_for_inbox(log.lease)
 
 
-def _deaths(placed: list[float], now: float) -> int:
-    """How many workers died in a row. Each that took the session since a run ended is gone."""
+def _count_deaths(placed: list[float], now: float) -> int:
+    """How many workers in a row have died while they ran a session.
+
+    `placed` has the times at which workers took it since a run last ended. A worker that lives
+    always records an end, so each of these died.
+    """
     deaths = 0
     for began in reversed(placed):
         if now - began > _CALM_TIME:
             break
         deaths, now = deaths + 1, began
     return deaths
-
-
-def _load_workflows(paths: Iterable[str]) -> dict[str, Callable[..., Workflow]]:
-    """The workflows that this worker offers, by name. They are its own files, never a task's."""
-    offered: dict[str, Callable[..., Workflow]] = {}
-    for path in paths:
-        if not (found := _workflows_in(Path(path).expanduser().absolute())):
-            raise UsageError(f"{path} has no function that is marked with @redea.workflow.")
-        for one in found:
-            if offered.setdefault(one.__name__, one) is not one:
-                raise UsageError(f"Two workflows are called `{one.__name__}`. Rename one.")
-    return offered
-
-
-def _workflows_in(path: Path) -> list[Callable[..., Workflow]]:
-    if not path.is_file():
-        raise UsageError(f"fleet.workflows names {path}, which is no file.")
-    sys.path.append(str(path.parent))
-    try:
-        with loading_file():  # so that it cannot start an agent
-            names = runpy.run_path(str(path), run_name=f"redea_workflows_{path.stem}")
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"{path} cannot be loaded: {describe_error(error)}") from None
-    return list(filter(is_workflow, names.values()))
-
-
-def _bind(workflow: Callable[..., Workflow], arguments: Json) -> Workflow:
-    try:
-        return workflow(**arguments)
-    except TypeError as error:
-        name = workflow.__name__
-        raise RedeaError(f"The workflow `{name}` was given wrong arguments: {error}.") from None

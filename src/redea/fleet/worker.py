@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import shutil
-import signal
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
@@ -35,24 +33,28 @@ from redea.config.loading import mode_of
 from redea.engine.services import Services
 from redea.errors import RedeaError, UsageError
 from redea.extensions.settings import EXTENSIONS
-from redea.fleet import checkouts
-from redea.fleet import orchestration as plan
+from redea.fleet import checkouts, orchestration
 from redea.fleet.sweeping import Sweeper
 from redea.fleet.turns import TaskRunner
 from redea.inference.catalog import provider_of
 from redea.inference.settings import MODEL
 from redea.journal.contract import SessionOwned, StoreError
+from redea.processes import stop_signal
 from redea.sandbox.settings import ADD_DIRS, BACKEND, READ
 from redea.service.checks import check_sandbox
+from redea.service.remote_git import run_git
 from redea.settings.declare import Settings
 from redea.settings.layers import Layer
+from redea.text import count
 from redea.workspace.settings import ENABLED
 
 _HEARTBEAT = 2.0  # each is a write to Temporal's database, for each running session
 _CONNECT_TIME = 10.0
 _POLL_TIME = 90.0  # within which a live worker polls again
 _CLEAN_UP_EVERY = 30.0
-_FIRST_SWEEPS = 3  # a sweep that is this new to Temporal may mean that it has lost its data
+# The sweep's workflow lasts for ever. If it is on one of its first attempts, Temporal may have lost
+# its data, and so the workflows of unfinished tasks too.
+_FIRST_SWEEPS = 3
 _SHUTDOWN_TIME = 10.0  # for telling Temporal, which may be down, that the sessions are free
 
 Report = Callable[[str], None]
@@ -68,20 +70,21 @@ class Activities:
         self._services, self._runner, self._client, self._report = services, runner, client, report
         self.drives: set[asyncio.Task[object]] = set()
 
-    @activity.defn(name=plan.DRIVE)
-    async def drive(self, session: str) -> plan.Rest:
+    @activity.defn(name=orchestration.DRIVE)
+    async def drive(self, session: str) -> orchestration.TurnResult:
         work = asyncio.create_task(self._runner.take_turn(session))
         self.drives.add(work)
         work.add_done_callback(self.drives.discard)
         async with self._heartbeating(f"Session {session}"):
-            # Temporal gives up on a worker that it has not heard, as when it restarts. The journal
-            # says who owns the session, so the run goes on, and the next attempt finds it taken.
+            # Temporal cancels an activity whose heartbeats it has missed, as when it restarts.
+            # That is ignored, since the journal says who owns the session. The run goes on here,
+            # and Temporal's next attempt finds the session owned.
             while not work.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([work])
             return work.result()
 
-    @activity.defn(name=plan.SWEEP)
+    @activity.defn(name=orchestration.SWEEP)
     async def sweep(self) -> None:
         async with self._heartbeating("The sweep"):
             sweeper = Sweeper(self._services, self._client, self._report)
@@ -120,15 +123,16 @@ async def work(
     """Take tasks until a signal comes, and return its number."""
     ceiling = WorkerCeiling(services.paths, services.environ, workspace, layers)
     settings = ceiling.settings
-    _check(ceiling, services)
-    services.store.wait_out_outages(report)  # or it would lose what its running commands have done
+    await run_git(services.environ, "--version")  # which fails at once if git is not installed
+    _check(ceiling)
+    services.store.wait_out_outages(report)  # giving up would lose running commands' results
     name = f"process {os.getpid()} on {os.uname().nodename}"
     runner = TaskRunner(services, ceiling, name, slots, lambda: _live_workers(client), report)
     probe = await check_sandbox(services.paths, services.environ, settings, ceiling.workspace)
     client = await _connect(services, settings, name)
     activities = Activities(services, runner, client, report)
     workers = _workers(client, activities, runner.slots)
-    stop = _on_signal(report)
+    stop = stop_signal(lambda: report("Stopping. Other workers will go on with the sessions."))
     running = [asyncio.create_task(worker.run()) for worker in workers]
     upkeep = asyncio.create_task(_clean_up_regularly(services, client, runner))
     watching = asyncio.create_task(runner.slots.watch_store(services.store))
@@ -137,7 +141,7 @@ async def work(
         report(line)
     budgets = ceiling.describe_budgets()
     report(f"{settings[MODEL]} · {mode} mode · sandbox {settings[BACKEND]} · {budgets}")
-    report(f"Ready, with {slots} slot{'s' * (slots > 1)}, as {name}.")
+    report(f"Ready, with {count(slots, 'slot')}, as {name}.")
     try:
         endings: list[asyncio.Future[Any]] = [stop, upkeep, *running]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -155,10 +159,8 @@ async def work(
     raise RedeaError(f"Temporal refused this worker: {_reason(cause)}. Check TEMPORAL_NAMESPACE.")
 
 
-def _check(ceiling: WorkerCeiling, services: Services) -> None:
-    """Refuse to start with settings, or on a machine, with which no task could work."""
-    if not shutil.which("git", path=services.environ.get("PATH", os.defpath)):
-        raise UsageError("A worker needs git, which is not on PATH. Install it.")
+def _check(ceiling: WorkerCeiling) -> None:
+    """Refuse to start with settings with which no task could work."""
     model = ceiling.settings[MODEL]
     if provider_of(model) == "local" and MODEL.key not in ceiling.settings.origins:
         raise UsageError(
@@ -211,7 +213,7 @@ async def _live_workers(client: Client) -> set[str]:
     """The workers that ask for workflow tasks, which even a busy one does. Empty if unknown."""
     request = DescribeTaskQueueRequest(
         namespace=client.namespace,
-        task_queue=TaskQueue(name=plan.SESSIONS),
+        task_queue=TaskQueue(name=orchestration.SESSIONS),
         task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
     )
     try:
@@ -223,7 +225,11 @@ async def _live_workers(client: Client) -> set[str]:
 
 def _workers(client: Client, activities: Activities, slots: SlotSupplier) -> list[Worker]:
     def worker(
-        queue: str, flow: type, task: Callable[..., object], supplier: SlotSupplier, grace: int
+        queue: str,
+        flow: type,
+        task: Callable[..., object],
+        supplier: SlotSupplier,
+        grace: timedelta,
     ) -> Worker:
         plenty = FixedSizeSlotSupplier(100)
         return Worker(
@@ -240,27 +246,37 @@ def _workers(client: Client, activities: Activities, slots: SlotSupplier) -> lis
             workflow_runner=UnsandboxedWorkflowRunner(),
             # A cached workflow would be offered to its dead worker first, and histories are short.
             max_cached_workflows=0,
-            # Each open poll of a paused worker swallows a task until that times out.
+            # A frozen worker's open polls still get tasks, which then wait for a time-out.
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
-            disable_eager_activity_execution=True,  # it would pass the queue's priorities by
+            disable_eager_activity_execution=True,  # it would bypass the queue's priorities
             max_heartbeat_throttle_interval=timedelta(seconds=_HEARTBEAT),
-            graceful_shutdown_timeout=timedelta(days=grace),
-            debug_mode=True,  # or a pause counts as a deadlock
+            graceful_shutdown_timeout=grace,
+            debug_mode=True,  # turns off the deadlock detector, which a frozen process would trip
         )
 
+    # At shutdown, `TaskRunner.drain` ends the sessions' activities, and Temporal cancels the sweep.
+    until_drained, at_once = timedelta(days=1), timedelta(0)
     return [
-        worker(plan.SESSIONS, plan.Session, activities.drive, slots, 1),
-        worker(plan.SWEEPS, plan.Sweep, activities.sweep, FixedSizeSlotSupplier(2), 0),
+        worker(
+            orchestration.SESSIONS, orchestration.Session, activities.drive, slots, until_drained
+        ),
+        worker(
+            orchestration.SWEEPS,
+            orchestration.Sweep,
+            activities.sweep,
+            FixedSizeSlotSupplier(2),
+            at_once,
+        ),
     ]
 
 
 async def _ensure_sweep(client: Client) -> None:
     await client.start_workflow(
-        plan.Sweep.run,
-        id=plan.SWEEP_ID,
-        task_queue=plan.SWEEPS,
-        task_timeout=plan.TASK_TIMEOUT,
+        orchestration.Sweep.run,
+        id=orchestration.SWEEP_ID,
+        task_queue=orchestration.SWEEPS,
+        task_timeout=orchestration.TASK_TIMEOUT,
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
     )
 
@@ -269,23 +285,7 @@ async def _clean_up_regularly(services: Services, client: Client, runner: TaskRu
     while True:
         with contextlib.suppress(StoreError):
             await checkouts.release_outdated(runner.root, services.store)
-        await asyncio.to_thread(checkouts.sweep, runner.root)
+        await asyncio.to_thread(checkouts.remove_stale, runner.root)
         await asyncio.sleep(_CLEAN_UP_EVERY)
         with contextlib.suppress(RPCError):
             await _ensure_sweep(client)
-
-
-def _on_signal(report: Report) -> asyncio.Future[int]:
-    loop = asyncio.get_running_loop()
-    stop: asyncio.Future[int] = loop.create_future()
-
-    def handle(number: int) -> None:
-        if not stop.done():
-            report("Stopping. Other workers will go on with the sessions.")
-            stop.set_result(number)
-        elif number == signal.SIGINT:
-            os._exit(130)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, handle, number)
-    return stop

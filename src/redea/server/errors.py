@@ -1,4 +1,4 @@
-"""How the server refuses a request, and how a client learns of that."""
+"""The errors that the server sends. `remote` reads them too, and must not load the server."""
 
 from msgspec import Struct
 

@@ -7,12 +7,12 @@ import ipaddress
 import logging
 import os
 import resource
-import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import segno
 import uvicorn
@@ -24,9 +24,10 @@ from redea.config.options import Options
 from redea.config.paths import find_paths, local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.settings import MODEL
+from redea.processes import stop_signal
 from redea.sandbox.settings import BACKEND
 from redea.server.app import application
-from redea.server.routing import ServerState
+from redea.server.state import ServerState
 from redea.server.streams import STALL
 from redea.server.tokens import DAY, TokenStore
 from redea.service.interactive import InteractiveClient
@@ -39,13 +40,15 @@ _SIOCGIFADDR = 0x8915
 
 @dataclass(frozen=True)
 class Listening:
+    """Where and how a server listens."""
+
     host: str
     port: int
     public_url: str | None
     certificate: str | None
     key: str | None
-    idle: float
-    rate: float
+    idle: float  # seconds until an idle session's sandbox is released
+    rate: float  # requests a second for each token
 
 
 class _Server(uvicorn.Server):
@@ -75,37 +78,26 @@ async def _serve(
     machine = socket.gethostname()
     names = [how.host, machine, f"{machine}.local"]
     app = application(server, names=names, public_url=how.public_url, rate=how.rate)
-    http, stop = _Server(_configure(app, how)), _on_signal(report)
+    http = _Server(_configure(app, how))
+    stop = stop_signal(
+        lambda: report("Stopping. Unfinished runs go on when the server is started again.")
+    )
     serving = asyncio.create_task(http.serve([listener]))
-    others = [asyncio.create_task(server.streams.sweep()), asyncio.create_task(stop.wait())]
+    sweeping = asyncio.create_task(server.streams.sweep())
     try:
         _greet(server, how, listener, report)
         for line in [*server.ceiling.warnings, *await server.recover()]:
             report(line)
-        await asyncio.wait([serving, *others], return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [serving, sweeping, stop]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await server.drain()
         await asyncio.sleep(0.05)  # the last events are on their way to watchers
         server.streams.close()
         http.should_exit = True
-        for task in others:
-            task.cancel()
+        sweeping.cancel()
         await serving
         await server.drain()  # whatever a request that was under way has begun
-
-
-def _on_signal(report: Callable[[str], None]) -> asyncio.Event:
-    stop = asyncio.Event()
-
-    def handle(number: int) -> None:
-        if stop.is_set() and number == signal.SIGINT:
-            os._exit(130)
-        stop.set()
-        report("Stopping. Unfinished runs go on when the server is started again.")
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, handle, number)
-    return stop
 
 
 def _allow_many_files() -> None:
@@ -146,7 +138,7 @@ def _configure(app: ASGIApp, how: Listening) -> uvicorn.Config:
         ssl_certfile=how.certificate,
         ssl_keyfile=how.key,
     )
-    # That is how a client that does not read is dropped, and no fault.
+    # uvicorn logs an unfinished response as an error, but that is how a stalled client is dropped.
     logging.getLogger("uvicorn.error").addFilter(lambda r: "without completing" not in str(r.msg))
     try:
         config.load()

@@ -12,14 +12,13 @@ from redea.errors import RedeaError
 from redea.server.errors import Refusal
 from redea.server.routing import ApiCall, route
 from redea.server.streams import seen_by
-from redea.service.client import envelope
 from redea.session import events as e
 from redea.session.commands import Rename
 from redea.session.messages import Json
 from redea.session.settings import DEADLINE, MAX_COST, MAX_STEPS
 from redea.session.summary import Summary
 from redea.text import one_line
-from redea.views.review import DiffLine, patch_lines
+from redea.views.patches import DiffLine, patch_lines
 from redea.views.stats import Figures, figures
 from redea.views.status import Status, Subagent
 
@@ -51,7 +50,7 @@ class Overview(Struct):
     drivable: bool  # by this token, on this server
     steps: int
     subagents: list[Subagent]
-    standing: Status
+    standing: Status  # everything else about it; `status` is this in one word
     figures: Figures
     now: float  # the server's time
     restriction: Restriction | None = None
@@ -96,7 +95,7 @@ async def _prompt(call: ApiCall) -> str:
     if call.token.role == "driver":
         parts.append(range(1, _OPENING))
     for part in parts:
-        for size in (4, _OPENING):
+        for size in (4, _OPENING):  # it is nearly always among the first four, and this is polled
             summary = Summary(call.session)
             for event in await call.client.read(call.session, part.start - 1, len(part[:size])):
                 summary.apply(event)
@@ -170,7 +169,7 @@ async def name_session(call: ApiCall, body: NewName) -> NewName:
     if not call.server.may_drive(await call.client.status(call.session)):
         raise Refusal(403, "This session can only be watched here.")
     name = call.client.redact(" ".join(body.name.split()))
-    command = Rename(name, id=envelope()["id"], actor=call.token.name)
+    command = Rename(name, **call.envelope())
     await call.client.apply_without_run(call.session, command, _RENAME_TIME)
     call.server.forget_rows()
     return NewName(name)

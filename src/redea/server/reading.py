@@ -10,16 +10,16 @@ from starlette.responses import Response
 
 from redea.errors import RedeaError, UsageError
 from redea.server.errors import Refusal
-from redea.server.routing import ApiCall, Seq, route
+from redea.server.routing import ApiCall, EventSeq, Seq, route
 from redea.server.streams import frame, seen_by
 from redea.server.tokens import DAY
 from redea.service.client import Names, Report
 from redea.session import events as e
 from redea.text import one_line
+from redea.views.items import Item, items
 from redea.views.rewinds import Branch
 from redea.views.stats import Stats
 from redea.views.status import Row
-from redea.views.transcript import Item, items
 
 _Limit = Annotated[int, Meta(ge=1, le=1000)]
 _TRANSCRIPT_PAGE = 200  # events
@@ -204,7 +204,7 @@ async def list_branches(call: ApiCall) -> list[Branch]:
 
 
 class At(Struct):
-    seq: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    seq: EventSeq
 
 
 @route("GET", "/v1/sessions/{id}/output/{seq}", media="text/plain")

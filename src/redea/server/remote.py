@@ -36,7 +36,17 @@ _TRANSIENT_STATUSES = (429, 502, 503, 504)
 _NOT_BEGUN = f"{NOT_BEGUN} Send a message first."
 
 
+class _Draft:
+    """A new session, which the server hears of only with its first prompt."""
+
+    def __init__(self) -> None:
+        self.settings: Json = {}
+        self.begun = asyncio.Event()
+
+
 class RemoteClient:
+    """Implements `Client`, which describes each method, over the HTTP API."""
+
     def __init__(self, url: str, environ: Mapping[str, str]) -> None:
         """`url` is a sign-in link, a shared link, or an address with REDEA_TOKEN."""
         try:
@@ -54,8 +64,8 @@ class RemoteClient:
         self._headers = {"authorization": f"Bearer {secret}", "content-type": "application/json"}
         self._http = HttpTransport(Settings({SILENCE_TIMEOUT.key: _SILENCE}), environ)
         self._new_session: Status | None = None
-        self._drafts: dict[str, tuple[Json, asyncio.Event]] = {}
-        self._known: dict[str, Status] = {}
+        self._drafts: dict[str, _Draft] = {}
+        self._known: dict[str, Status] = {}  # the latest of each session, for use in an outage
 
     async def connect(self) -> bool:
         """Check the token. Returns whether it can start sessions."""
@@ -98,6 +108,7 @@ class RemoteClient:
             await asyncio.sleep(pauses.pop(0))
 
     def _at(self, session: str, rest: str = "") -> str:
+        """The path of one of a session's routes. Raises for a draft, which has none."""
         if session in self._drafts:
             raise RedeaError(_NOT_BEGUN)
         return f"/sessions/{session}{rest}"
@@ -105,7 +116,7 @@ class RemoteClient:
     async def new(self) -> str:
         if self._new_session is None:
             raise RedeaError("This token cannot start sessions.")
-        self._drafts[session := os.urandom(6).hex()] = {}, asyncio.Event()
+        self._drafts[session := os.urandom(6).hex()] = _Draft()
         return session
 
     async def open(self, session: str) -> None:
@@ -116,7 +127,9 @@ class RemoteClient:
 
     async def send(self, session: str, command: Command, blobs: Mapping[str, bytes] = {}) -> None:
         if isinstance(command, Approve) and command.scope == "always":
-            raise RedeaError("A rule cannot be saved for good from afar. Allow it for the session.")
+            raise RedeaError(
+                "A rule cannot be saved for good on a server. Allow it for the session."
+            )
         body = msgspec.to_builtins(command)
         if isinstance(command, Prompt):
             body["images"] = [blobs[image.blob] for image in command.images]
@@ -124,12 +137,12 @@ class RemoteClient:
             await self._request(self._at(session, "/commands"), Json, body)
         elif isinstance(command, Set):
             await self._request("/settings/check", Json, {"values": command.values})
-            draft[0].update(command.values)
+            draft.settings.update(command.values)
         elif isinstance(command, Prompt):
             new = {"id": session, "prompt": command.text, "images": body["images"]}
-            await self._request("/sessions", Json, {**new, "settings": draft[0]})
+            await self._request("/sessions", Json, {**new, "settings": draft.settings})
             self._drafts.pop(session, None)
-            draft[1].set()
+            draft.begun.set()
         elif not isinstance(command, Interrupt):
             raise RedeaError(_NOT_BEGUN)
 
@@ -158,8 +171,9 @@ class RemoteClient:
 
     async def watch(self, session: str, after: int) -> AsyncGenerator[Event | Delta]:
         if draft := self._drafts.get(session):
-            await draft[1].wait()
-        reply, heard = 0, 0  # a new connection repeats the start of the reply under way
+            await draft.begun.wait()
+        # A new connection repeats the start of the reply under way, which must be cut off.
+        reply, heard = 0, 0  # that reply's `after`, and how many of its characters were yielded
         while True:
             splitter, chunks = EventSplitter(), self._chunks(f"/sessions/{session}/events?{after=}")
             try:
@@ -171,7 +185,7 @@ class RemoteClient:
                             elif item.kind == "text" and item.after:
                                 known = max(heard - item.offset, 0) if item.after == reply else 0
                                 reply, heard = item.after, item.offset + len(item.text)
-                                item = msgspec.structs.replace(item, text=item.text[known:])
+                                item = replace(item, text=item.text[known:])
                             yield item
             except RedeaError as error:
                 if not _is_transient(error):
@@ -192,7 +206,7 @@ class RemoteClient:
 
     async def status(self, session: str) -> Status:
         if (draft := self._drafts.get(session)) and (fresh := self._new_session):
-            chosen = draft[0]
+            chosen = draft.settings
             return replace(
                 fresh,
                 model=chosen.get("model.name") or chosen.get("model") or fresh.model,
@@ -223,7 +237,7 @@ class RemoteClient:
 
     async def save_setting(self, session: str, key: str, text: str, *, project: bool) -> list[str]:
         raise RedeaError(
-            "A server's files set its limits, so nothing is saved from afar. Leave out --save, or "
+            "A server's files set its limits, so its clients cannot save any. Leave out --save, or "
             "run `redea config set` on its machine."
         )
 

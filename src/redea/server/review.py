@@ -1,12 +1,12 @@
 """The routes for reviewing a session's changes. They show files, so all need a driver."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from starlette.responses import Response
 
 from redea.server.errors import Refusal
-from redea.server.routing import ApiCall, Seq, route
+from redea.server.routing import ApiCall, EventSeq, Seq, route
 from redea.session import events as e
 from redea.views.review import Review
 
@@ -54,7 +54,7 @@ async def get_changed_picture(call: ApiCall, query: Side) -> Response:
 
 
 class Attachment(Struct):
-    seq: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    seq: EventSeq
     index: Seq = 0
 
 

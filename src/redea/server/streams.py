@@ -18,17 +18,17 @@ from redea.server.errors import Refusal
 from redea.server.tokens import Token, TokenStore
 from redea.service.interactive import InteractiveClient
 from redea.session.events import Event
+from redea.views.items import items
 from redea.views.live import ends_live_text
 from redea.views.spectating import for_spectator
-from redea.views.transcript import items
 
 Form = Literal["events", "items"]
 
-STALL = 30.0  # seconds for which a client may take nothing
+STALL = 30.0  # seconds for which a client may read nothing before it is dropped
 _KEEP_ALIVE = 15.0
-_SWEEP = 0.5
-_PER_TOKEN = 2000
-_REMEMBERED = 512
+_SWEEP_EVERY = 0.5
+_MAX_PER_TOKEN = 2000
+_CACHED_FRAMES = 512
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"x-accel-buffering", b"no"),  # for nginx
@@ -39,9 +39,9 @@ _encode = msgspec.json.Encoder().encode
 def frame(value: object, *, name: str = "", seq: int | None = None) -> bytes:
     """One server-sent event."""
     head = (f"id: {seq}\n" if seq is not None else "") + (name and f"event: {name}\n")
-    # Some clients split lines at these too.
     data = _encode(value)
     if not data.isascii():
+        # JSON may hold these unescaped, but some clients take them for line breaks.
         for mark in "\x85\u2028\u2029":
             data = data.replace(mark.encode(), b"\\u%04x" % ord(mark))
     return b"%sdata: %s\n\n" % (head.encode(), data)
@@ -62,7 +62,7 @@ def _shows(token: Token, visible: Callable[[int], bool], item: Event | Delta) ->
 class _Client:
     token: Token
     ended: asyncio.Event
-    sending_since: float | None = None
+    sending_since: float | None = None  # set while a write waits for the client to read
 
 
 class Streams:
@@ -87,8 +87,8 @@ class Streams:
         first: bytes = b": open\n\n",
     ) -> Response:
         """A stream of the `visible` events after this `seq`, and of live text."""
-        if self._open[token.id] >= _PER_TOKEN:
-            raise Refusal(429, f"This token has {_PER_TOKEN:,} streams open. Close some.")
+        if self._open[token.id] >= _MAX_PER_TOKEN:
+            raise Refusal(429, f"This token has {_MAX_PER_TOKEN:,} streams open. Close some.")
         frames = self._follow(token, self._client.watch(session, after), form, visible, first)
         return _Stream(lambda receive, send: self._serve(token, frames, receive, send))
 
@@ -128,7 +128,7 @@ class Streams:
             entries = list(items(seen_by(token, item)))
             shown = {"kind": item.kind, "items": entries, "ends_live_text": ends_live_text(item)}
             made = frame(shown, name="items", seq=item.seq)
-        if len(self._frames) >= _REMEMBERED:
+        if len(self._frames) >= _CACHED_FRAMES:
             self._frames.clear()
         self._frames[key] = item, made
         return made
@@ -176,9 +176,9 @@ class Streams:
             await write(b"", more=False)
 
     async def sweep(self) -> None:
-        """End the streams of tokens that no longer hold, and of clients that do not read."""
+        """End the streams of expired or revoked tokens, and of clients that do not read."""
         while True:
-            await asyncio.sleep(_SWEEP)
+            await asyncio.sleep(_SWEEP_EVERY)
             try:
                 valid = {token.id for token in self._tokens.in_force()} if self.clients else set()
             except RedeaError:

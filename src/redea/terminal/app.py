@@ -9,9 +9,9 @@ from redea.config.loading import configure
 from redea.service.client import Client
 from redea.service.interactive import InteractiveClient
 from redea.settings.layers import Layer
-from redea.terminal import keys, slash, work
+from redea.terminal import keys, navigation, slash, work
 from redea.terminal.composer import FileHistory
-from redea.terminal.dialogs import ask_for_trust, explain_model, offer_registries
+from redea.terminal.first_visit import ask_for_trust, explain_model, offer_registries
 from redea.terminal.inspecting import show_new_summary
 from redea.terminal.screen import Screen
 from redea.terminal.session import Terminal
@@ -39,7 +39,7 @@ async def run_terminal(
     async def begin() -> None:
         if welcome:
             await welcome(screen)
-        await terminal.enter(await slash.pick_session(terminal) if pick else session)
+        await terminal.enter(await navigation.pick_session(terminal) if pick else session)
         if prompt:
             terminal.spawn(slash.handle_input(terminal, prompt))
 

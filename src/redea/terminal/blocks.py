@@ -11,7 +11,8 @@ from redea import __version__
 from redea.session import events as e
 from redea.session.changes import Planned, Todo
 from redea.terminal import markup
-from redea.terminal.markup import Highlighter, diff_rows, is_diff
+from redea.terminal.diffs import diff_rows, is_diff
+from redea.terminal.markup import Highlighter
 from redea.terminal.rows import ACCENT, Rows, cut, hung, indented, plain, spread
 from redea.text import count, dollars, duration, one_line
 from redea.views.status import Status
@@ -19,15 +20,17 @@ from redea.views.transcript import diff_of
 
 _OUTPUT_LINES = 5
 _DIFF_ROWS = 30
-_PROMPT_LINES = 30
+_PROMPT_LINES, _PROMPT_LENGTH = 30, 10_000
 _MARKS = {"ok": "green", "error": "red"}
 _TODOS = {"open": ("☐", ""), "doing": ("◐", f"bold {ACCENT}"), "done": ("☑", "dim")}
 
 
 def user_message(event: e.UserMessage, width: int) -> Rows:
-    lines = event.text.strip("\n").split("\n")
-    text = plain("\n".join(lines[:_PROMPT_LINES])[:10_000], "bold")
-    if len(text) < len(event.text.strip("\n")) and (lines[_PROMPT_LINES:] or len(text) >= 10_000):
+    whole = event.text.strip("\n")
+    lines = whole.split("\n")
+    shown = "\n".join(lines[:_PROMPT_LINES])[:_PROMPT_LENGTH]
+    text = plain(shown, "bold")
+    if shown != whole:
         text += plain(f"\n… {count(len(lines), 'line')} in all", "dim")
     if event.images:
         text += plain(f" [{count(len(event.images), 'image')}]", "dim")
@@ -38,12 +41,12 @@ def note(text: str, style: str, width: int) -> Rows:
     return hung(plain(text, style), width, "  ")
 
 
-def heading(summary: str, mark: Text, width: int, most: int = 2) -> Rows:
-    """A call's title, on at most `most` rows."""
+def heading(summary: str, mark: Text, width: int, max_rows: int = 2) -> Rows:
+    """A call's title, on at most `max_rows` rows."""
     name, _, rest = summary.partition(" ")
     title = name.capitalize() if name.isalpha() else name
     text = Text.assemble(plain(title, "bold"), plain("" if name == "todo" else f" {rest}"))
-    return hung(cut(text, most * (width - 2)), width, mark)
+    return hung(cut(text, max_rows * (width - 2)), width, mark)
 
 
 def beneath(rows: Rows) -> Rows:
@@ -56,12 +59,12 @@ def todos(items: Sequence[Todo], width: int) -> Rows:
     return [r for text, m, s in marked for r in hung(plain(text, s), width, plain(f"{m} ", s))]
 
 
-def more(hidden: int) -> Text:
+def _more_lines(hidden: int) -> Text:
     return plain(f"… {count(hidden, 'more line')} (ctrl-o shows all)", "dim italic")
 
 
 def result(event: e.ToolResult, summary: str, width: int, *, diff: bool) -> tuple[Rows, bool]:
-    """A call and its outcome, and whether some of that was left out."""
+    """A call and its outcome, and whether some of that was left out. `diff` adds its patch."""
     rows = heading(summary, plain("● ", _MARKS.get(event.status, "yellow")), width)
     width -= 4
     if plan := next((fact for fact in event.facts if isinstance(fact, Planned)), None):
@@ -73,8 +76,9 @@ def result(event: e.ToolResult, summary: str, width: int, *, diff: bool) -> tupl
     if diff and (patch := diff_of(event)):
         changes = diff_rows(patch, width, names=patch.count("\n+++ ") > 1)
         hidden = len(changes) - _DIFF_ROWS
-        body += [*changes[:_DIFF_ROWS], more(hidden)] if hidden > 1 else changes
-        body += [plain("… /diff shows the rest", "dim italic")] * ("cut" in (event.view or {}))
+        body += [*changes[:_DIFF_ROWS], _more_lines(hidden)] if hidden > 1 else changes
+        if "cut" in (event.view or {}):
+            body.append(plain("… /diff shows the rest", "dim italic"))
         folded = folded or hidden > 1
     return rows + beneath(body), folded
 
@@ -87,11 +91,11 @@ def output(lines: list[str], width: int, status: str = "") -> tuple[Rows, bool]:
     shown = [lines[0], *lines[1 - _OUTPUT_LINES :]] if hidden > 1 else lines
     rows = [cut(plain(line[: 2 * width], "dim"), width) for line in shown]
     if hidden > 1:
-        rows.insert(1, more(hidden))
+        rows.insert(1, _more_lines(hidden))
     return rows, hidden > 1 or any(len(line) > width for line in shown)
 
 
-def whole(event: e.ToolResult, summary: str, width: int) -> Rows:
+def full_result(event: e.ToolResult, summary: str, width: int) -> Rows:
     """A result with nothing left out."""
     rows = hung(plain(event.text.rstrip()), width - 4)
     if patch := diff_of(event):
@@ -127,7 +131,7 @@ def spinner() -> str:
     return _SPINNER[int(time.monotonic() * 10) % len(_SPINNER)]
 
 
-def short(path: str) -> str:
+def _with_tilde(path: str) -> str:
     """A path with the home folder as `~`."""
     home = os.path.expanduser("~")
     return f"~{path[len(home) :]}" if f"{path}/".startswith(f"{home}/") else path
@@ -139,7 +143,7 @@ def banner(status: Status, width: int) -> Rows:
     rows = [
         plain("redea ", f"bold {ACCENT}") + plain(__version__, "dim"),
         plain(f"{status.model or 'No model yet'} · ", "dim") + box,
-        plain("a copy of " * status.isolated + short(status.workspace), "dim"),
+        plain("a copy of " * status.isolated + _with_tilde(status.workspace), "dim"),
     ]
     return [cut(plain("▌ ", ACCENT) + row, width) for row in rows]
 
@@ -174,7 +178,8 @@ def footer(status: Status, mode: str, cache_hits: float | None, width: int) -> T
     facts = [fact for fact in facts if fact]
     while facts and len(left) + sum(len(fact) + 3 for fact in facts) > width:
         facts.pop()
-    right = plain(" · ", "dim").join(sorted(facts, key=lambda fact: fact is not model))
+    facts.sort(key=lambda fact: fact is not model)  # the model is shown first
+    right = plain(" · ", "dim").join(facts)
     if len(left) + len(right) + 14 <= width:
         left += plain(" (shift-tab)", "dim")
     return spread(left, right, width)

@@ -24,7 +24,10 @@ _LISTS = {"mode": "modes", "model": "models", "set": "settings"}
 
 
 def ranked(query: str, names: Mapping[str, str]) -> list[str]:
-    """Names that start with the query, then those that hold it, then those with its letters."""
+    """The best matches: names that start with the query, and then those that contain it.
+
+    If there are none, names that have its letters in order. Files that git ignores come last.
+    """
     query = query.lower()
     found = [name for name in names if query in name.lower()][: 40 * _MATCHES]
     if not found:

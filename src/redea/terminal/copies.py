@@ -2,7 +2,7 @@
 
 from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
-from redea.terminal.markup import diff_rows
+from redea.terminal.diffs import diff_rows
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import indented
 from redea.terminal.session import Terminal
@@ -18,12 +18,8 @@ _ISOLATION = [
 async def offer_isolation(terminal: Terminal) -> None:
     """Before a session begins in a folder where another is at work, offer it a copy of its own."""
     status = terminal.status
-    if (
-        status.seq
-        or status.isolated
-        or status.remote
-        or terminal.was_offered_copy == terminal.session
-    ):
+    was_offered = terminal.isolation_offered_to == terminal.session
+    if status.seq or status.isolated or status.remote or was_offered:
         return
     rows = await terminal.client.recent_sessions()
     if others := [row.id for row in rows if row.owner and not row.isolated]:
@@ -33,7 +29,7 @@ async def offer_isolation(terminal: Terminal) -> None:
         chosen = await terminal.screen.choose(Menu("Isolate this session?", _ISOLATION, note=note))
         if chosen is None:
             raise RedeaError("Nothing was sent.")
-        terminal.was_offered_copy = terminal.session
+        terminal.isolation_offered_to = terminal.session
         if chosen == 0:
             await terminal.set({"isolate": True})
 
@@ -43,7 +39,9 @@ async def show_diff(terminal: Terminal, session: str) -> None:
         terminal.say(f"{session or 'This session'} has changed no files.")
         return
     rows = diff_rows(patch, terminal.screen.width - 2)
-    terminal.screen.print(indented(rows[not rows[0] :], "  ", "  "))
+    if not rows[0]:  # `print` adds a blank row of its own
+        del rows[0]
+    terminal.screen.print(indented(rows, "  ", "  "))
 
 
 async def merge(terminal: Terminal, branch: str) -> None:
@@ -63,12 +61,10 @@ async def merge_session(terminal: Terminal, session: str, branch: str = "") -> N
         ways["Merge, and have the agent resolve the conflicts"] = MergeRequest(actor, resolve=True)
     if found.left:
         ways["Merge, with those that would stay"] = MergeRequest(actor, include=(*found.left,))
-    chosen = await terminal.screen.choose(Menu("Merge?", [*map(Option, ways), Option("No")]))
-    if chosen is None or chosen == len(ways):
-        terminal.say("Nothing was changed.")
+    if (request := await terminal.confirm("Merge?", ways)) is None:
         return
-    done = await client.merge(session, [*ways.values()][chosen], preview=False)
-    await terminal.settle()
+    done = await client.merge(session, request, preview=False)
+    await terminal.catch_up()
     if not done.is_complete or done.notes:
         terminal.say(describe_merge(done, done=True), "")
     if done.undo:
@@ -90,14 +86,13 @@ async def attempts(terminal: Terminal, given: str) -> None:
             )
         await terminal.require_idle()
         await terminal.set({"attempts.count": int(count)})
-        await terminal.settle()
-        if terminal.status.seq and (
-            await terminal.client.status(terminal.session)
-        ).attempt_count != int(count):
+        await terminal.catch_up()
+        status = await terminal.client.status(terminal.session)
+        if status.seq and status.attempt_count != int(count):
             raise RedeaError("The task was not sent.")  # the session has said why
         await terminal.prompt(task.strip())
         return
-    await terminal.settle()
+    await terminal.catch_up()
     if not (rows := (await terminal.client.status(terminal.session)).attempts):
         raise RedeaError("This session has made no attempts. /attempts N TASK starts some.")
     terminal.say(attempts_table(rows), "")

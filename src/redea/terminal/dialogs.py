@@ -1,27 +1,11 @@
-"""The questions that the terminal puts to the user: approvals, the model's, and a first visit's."""
+"""Asks the user to decide a request for approval, or to answer the model's question."""
 
-import contextlib
-import os
-from collections.abc import Callable, Mapping
 from functools import partial
 
-from redea.config import trust
-from redea.config.loading import Configuration
-from redea.config.paths import Paths
-from redea.files import decode, write_settings_file
-from redea.foreign.claude_settings import PROJECT_FILES
-from redea.inference import catalog
-from redea.inference.settings import MODEL
-from redea.project.registries import needed_registries
-from redea.sandbox.hosts import REGISTRIES, Allowlist
-from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
 from redea.service.client import envelope
 from redea.session.commands import Approve, Deny, Interrupt
 from redea.session.events import ApprovalRequested, Scope
-from redea.settings.declare import Settings
-from redea.terminal.blocks import note
 from redea.terminal.menu import Menu, Option
-from redea.terminal.rows import hung, plain
 from redea.terminal.screen import Screen
 
 Answer = Approve | Deny | Interrupt
@@ -38,14 +22,14 @@ async def ask_decision(screen: Screen, request: ApprovalRequested, *, can_save: 
     """Ask until the user answers a request. `can_save` offers to allow its rule for good."""
     screen.emit("\a")
     ask = _question if request.name == "ask" else partial(_approval, can_save=can_save)
-    unasked = True
-    while (answer := await ask(screen, request, unasked)) is None:
-        unasked = False  # they began to type a reply, and went back
+    unprompted = True
+    while (answer := await ask(screen, request, unprompted)) is None:
+        unprompted = False  # they began to type a reply, and went back
     return answer
 
 
 async def _approval(
-    screen: Screen, request: ApprovalRequested, unasked: bool, *, can_save: bool
+    screen: Screen, request: ApprovalRequested, unprompted: bool, *, can_save: bool
 ) -> Answer | None:
     rules = ", ".join(request.rules)
     grants: dict[Scope, Option] = {"once": Option("Yes", key="y")}
@@ -58,7 +42,7 @@ async def _approval(
     title = _TITLES.get(request.name, f"Allow {request.name}?")
     note = "" if request.name == "director" else request.reason + only
     chosen = await screen.choose(
-        Menu(title, options, note=note, unasked=unasked, escape="interrupt")
+        Menu(title, options, note=note, unprompted=unprompted, escape="interrupt")
     )
     if chosen is None:
         return Interrupt(**envelope())
@@ -68,11 +52,11 @@ async def _approval(
     return None if reason is None else Deny(request.seq, reason, **envelope())
 
 
-async def _question(screen: Screen, request: ApprovalRequested, unasked: bool) -> Answer | None:
+async def _question(screen: Screen, request: ApprovalRequested, unprompted: bool) -> Answer | None:
     choices = request.choices
     options = [*map(Option, choices), Option("Type an answer"), Option("Decline to answer")]
     chosen = await screen.choose(
-        Menu("The model asks", options, unasked=unasked, escape="interrupt")
+        Menu("The model asks", options, unprompted=unprompted, escape="interrupt")
     )
     if chosen is None:
         return Interrupt(**envelope())
@@ -80,93 +64,3 @@ async def _question(screen: Screen, request: ApprovalRequested, unasked: bool) -
         return Deny(request.seq, **envelope())
     text = choices[chosen] if chosen < len(choices) else await screen.ask("Your answer")
     return Approve(request.seq, answer=text, **envelope()) if text else None
-
-
-_SHOWN_OF_A_FILE = 20_000  # characters of each file
-
-
-async def ask_for_trust(
-    screen: Screen, paths: Paths, workspace: str, configuration: Callable[[], Configuration]
-) -> None:
-    """Show the project's files that need trust, and ask for it, unless they have it."""
-    by_folder = {
-        folder: files
-        for folder, files in trust.project_files(paths, workspace).items()
-        if files and not trust.is_trusted(paths, folder, files)
-    }
-    files = {
-        os.path.relpath(f"{folder}/{name}", workspace): data
-        for folder, found in by_folder.items()
-        for name, data in found.items()
-    }
-    only_settings = all(name.endswith((trust.CONFIG, *PROJECT_FILES)) for name in files)
-    if only_settings and not (files and configuration().needs_trust):
-        return
-    bar = plain("  │ ", "yellow")
-    for name, data in files.items():
-        text = decode(data).rstrip()
-        text = (
-            text
-            if len(text) <= _SHOWN_OF_A_FILE
-            else f"{text[:_SHOWN_OF_A_FILE]}\n… Open the file for the rest."
-        )
-        rows = hung(plain(name, "bold"), screen.width, "  ")
-        screen.print(rows + hung(plain(text), screen.width, bar, bar))
-    options = [Option("No, go on without them", key="n"), Option("Yes, until they change", key="y")]
-    why = "They can run code outside the sandbox, or widen what the agent may do."
-    if (
-        await screen.choose(Menu("Trust these project files?", options, note=why, unasked=True))
-        == 1
-    ):
-        for folder, found in by_folder.items():
-            trust.trust(paths, folder, found)
-
-
-async def offer_registries(
-    screen: Screen, paths: Paths, workspace: str, settings: Settings
-) -> None:
-    """Offer the hosts that the project's lock files need, once for each project."""
-    asked = paths.project(workspace) / "registries-offered"
-    if asked.exists() or settings[BACKEND] == "none":
-        return
-    listed = Allowlist(settings[NETWORK_ALLOW])
-    needed = (host for preset in needed_registries(workspace) for host in REGISTRIES[preset])
-    if not (hosts := [host for host in needed if not listed.lists(host, 443)]):
-        return
-    options = [Option("Yes, in this project", key="y"), Option("No, ask each time", key="n")]
-    why = f"Its lock files need {', '.join(hosts)}. Commands could also upload to them."
-    menu = Menu("Let commands reach the project's registries?", options, note=why, unasked=True)
-    if await screen.choose(menu) == 0:
-        trust.save_rules(paths, workspace, [f"network({host}:443)" for host in hosts])
-    write_settings_file(asked, b"")
-
-
-def explain_model(
-    screen: Screen, paths: Paths, environ: Mapping[str, str], settings: Settings
-) -> None:
-    """Say why redea chose its model, once for each model that the user did not name."""
-    if settings[MODEL]:
-        return
-    name, told = (
-        catalog.pick_model(settings, environ),
-        paths.data / "explained-model",
-    )
-    with contextlib.suppress(OSError):
-        if told.read_bytes() == name.encode():
-            return
-    providers = catalog.list_providers(settings, environ)
-    chosen = next(provider for provider in providers if provider.chosen)
-    if keys := [variable for variable in chosen.key_env if environ.get(variable)]:
-        why = f"Using {name}, because {keys[0]} is set."
-    else:
-        usual = [p.key_env[0] for p in providers if p.default_model and p.key_env][:3]
-        why = (
-            f"No provider's key is set, so redea will use {name}. It is downloaded once and runs "
-            f"on this machine, and it is far weaker than a hosted model. For one of those, set "
-            f"{', '.join(usual)} or another key that `redea models` lists. "
-            "`redea login chatgpt` uses a subscription, and --model bedrock or vertex a cloud."
-        )
-    how = f'/model changes it for a session, and model = "…" in {paths.config_file} for all.'
-    screen.print(note(f"{why}\n{how}", "", screen.width))
-    with contextlib.suppress(OSError):
-        told.write_bytes(name.encode())

@@ -37,7 +37,7 @@ class Printer(Protocol):
 class _Running:
     summary: str
     output: str = ""
-    command: str = ""  # a person's own
+    command: str = ""  # set for a `!` command, which is filed under the call id ""
 
 
 class Feed:
@@ -45,19 +45,19 @@ class Feed:
 
     def __init__(self, printer: Printer) -> None:
         self._printer = printer
-        self._summaries: dict[str, str] = {}
+        self._summaries: dict[str, str] = {}  # of open calls, by id
         self._running: dict[str, _Running] = {}
-        self._previewed: set[str] = set()
-        self._questions: set[int] = set()
+        self._previewed: set[str] = set()  # calls whose diff an approval request has shown
+        self._questions: set[int] = set()  # the requests that are the model's questions
         self._reply = Markdown()
         self._streamed: list[str] = []
         self._reply_begun = False  # some of the reply has been printed
         self._thought: list[str] = []
         self._thought_tail, self._thought_since = "", 0.0
         self._folded: deque[Callable[[], Rows] | e.ToolResult] = deque(maxlen=50)
-        self._failure = ""
+        self._failure = ""  # of the latest request, which a run's end must not repeat
         self.status = ""  # what the wait is for
-        self.answer = ""
+        self.answer = ""  # the text of the latest reply that had any
         self.cache_hits: float | None = None
 
     async def prepare(self, item: e.Event | Delta) -> None:
@@ -73,7 +73,7 @@ class Feed:
             self._event(item)
 
     def on_idle(self) -> None:
-        """Close a person's own command that is still open, since it must have been cut short."""
+        """Close a `!` command that is still shown as running, since it must have been cut short."""
         if "" in self._running:
             self._own_command("Interrupted.")
         self.status = ""
@@ -206,7 +206,7 @@ class Feed:
         if event.output and not event.view:
             self._folded.append(event)
         elif folded or event.view:
-            self._folded.append(lambda: blocks.whole(event, summary, self._printer.width))
+            self._folded.append(lambda: blocks.full_result(event, summary, self._printer.width))
 
     def _request(self, event: e.ApprovalRequested) -> None:
         self._previewed.add(event.call)

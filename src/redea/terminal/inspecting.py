@@ -43,7 +43,7 @@ def _title(step: e.AssistantMessage | e.RequestFailed) -> str:
 
 
 async def compact(terminal: Terminal, given: str) -> None:
-    if re.fullmatch(r"(show|undo)\s+(?![1-9][0-9]{0,8}$)\S+", given):  # which is hardly a focus
+    if re.fullmatch(r"(show|undo)\s+(?![1-9][0-9]{0,8}$)\S+", given):  # a mistake, not a focus
         raise UsageError(
             "/compact show and /compact undo take the number of a compaction's event. Alone, each "
             "acts on the latest."

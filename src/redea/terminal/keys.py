@@ -25,11 +25,11 @@ from redea.terminal.screen import Screen
 from redea.terminal.session import Terminal
 from redea.terminal.slash import handle_input
 
-_BURST = 0.05  # seconds within which keys come from a paste and not from fingers
+_BURST = 0.05  # seconds within which further keys are taken for part of a paste
 
 
 @Condition
-def _alone() -> bool:
+def _is_lone_key() -> bool:
     """Whether no other key came with this one, as others would with Alt or in a paste."""
     return not get_app().key_processor.input_queue
 
@@ -56,7 +56,8 @@ def _editing(terminal: Terminal) -> KeyBindings:
     @keys.add("enter")
     def _(event: KeyPressEvent) -> None:
         nonlocal pasted_at
-        if not _alone() or time.monotonic() < pasted_at + _BURST:  # a paste that is not marked
+        if not _is_lone_key() or time.monotonic() < pasted_at + _BURST:
+            # It is part of a paste, from a terminal without bracketed paste.
             pasted_at = time.monotonic()
             buffer.insert_text("\n")
         elif buffer.document.char_before_cursor == "\\" and buffer.cursor_position:
@@ -67,7 +68,7 @@ def _editing(terminal: Terminal) -> KeyBindings:
 
     @keys.add("tab")
     def _(event: KeyPressEvent) -> None:
-        if not _alone() and not composer.options:
+        if not _is_lone_key() and not composer.options:
             buffer.insert_text("\t")
         elif composer.options:
             composer.complete()
@@ -101,28 +102,26 @@ def _editing(terminal: Terminal) -> KeyBindings:
 
 def _submit(terminal: Terminal, *, queue: bool) -> None:
     """Take what was typed, as the answer to an open question or else as new input."""
-    composer, question = terminal.screen.composer, terminal.screen.question
-    is_secret = terminal.screen.is_secret
+    screen = terminal.screen
+    composer, is_secret = screen.composer, screen.is_secret
     if not (composer.text.strip() or is_secret):
         return
-    text = valid(composer.take(remember=not question))
+    text = valid(composer.take(remember=not screen.question))
     text = text if is_secret else text.lstrip("\n").rstrip()
-    if question and not question[1].done():
-        question[1].set_result(text)
-    elif not is_secret:
+    if not (screen.answer(text) or is_secret):
         terminal.spawn(handle_input(terminal, text, queue=queue))
 
 
 def _steering(terminal: Terminal) -> KeyBindings:
-    keys, escapes = KeyBindings(), _Escapes(terminal)
+    keys, cancel_keys = KeyBindings(), _CancelKeys(terminal)
     empty = Condition(lambda: not terminal.screen.composer.buffer.text)
 
     def start(action: Callable[[Terminal], Coroutine[None, None, None]]) -> None:
         terminal.spawn(action(terminal))
 
-    keys.add("escape", eager=_alone)(lambda _: escapes.escape())
-    keys.add("c-c")(lambda _: escapes.cancel())
-    keys.add(Keys.SIGINT)(lambda _: escapes.cancel())
+    keys.add("escape", eager=_is_lone_key)(lambda _: cancel_keys.escape())
+    keys.add("c-c")(lambda _: cancel_keys.cancel())
+    keys.add(Keys.SIGINT)(lambda _: cancel_keys.cancel())
     keys.add("c-d", filter=empty)(lambda _: terminal.quit())
     keys.add("s-tab")(lambda _: terminal.modes.cycle())
     keys.add("c-o")(lambda _: start(work.show_output))
@@ -139,7 +138,7 @@ def _choosing(screen: Screen) -> KeyBindings:
     @keys.add(Keys.Any)
     def _(event: KeyPressEvent) -> None:
         # Several keys at once are a paste, which must not answer.
-        if (menu := screen.menu) and event.data.isprintable() and (menu.search or _alone()):
+        if (menu := screen.menu) and event.data.isprintable() and (menu.search or _is_lone_key()):
             menu.type(event.data)
 
     def bind(action: Callable[[Menu], None], *names: str) -> None:
@@ -152,7 +151,7 @@ def _choosing(screen: Screen) -> KeyBindings:
 
     bind(lambda menu: menu.move(-1), "up", "c-p")
     bind(lambda menu: menu.move(1), "down", "c-n", "tab")
-    bind(lambda menu: menu.accept() if _alone() else None, "enter")
+    bind(lambda menu: menu.accept() if _is_lone_key() else None, "enter")
     bind(Menu.erase, "backspace")
     bind(lambda menu: menu.close(None), "escape", "c-c")
     bind(lambda menu: None, Keys.BracketedPaste)
@@ -162,7 +161,7 @@ def _choosing(screen: Screen) -> KeyBindings:
 _DOUBLE_PRESS = 1.5  # seconds within which a second press counts
 
 
-class _Escapes:
+class _CancelKeys:
     """Esc and Ctrl-C, which back out of whatever is nearest, and do more when pressed twice."""
 
     def __init__(self, terminal: Terminal) -> None:
@@ -207,8 +206,6 @@ class _Escapes:
     def _interrupt(self) -> bool:
         """Cancel an open question or the run. Returns whether there was either."""
         terminal = self._terminal
-        if (question := terminal.screen.question) and not question[1].done():
-            question[1].set_result(None)
-        elif terminal.busy:
+        if not terminal.screen.answer(None) and terminal.busy:
             terminal.spawn(terminal.send(Interrupt(**envelope())))
-        return bool(question) or terminal.busy
+        return bool(terminal.screen.question) or terminal.busy

@@ -1,4 +1,4 @@
-"""Draws Markdown while it arrives, with highlighted code and coloured diffs.
+"""Draws Markdown while it arrives, with highlighted code.
 
 A row is given out as soon as nothing later can change it, so the unfinished rest stays small
 however long the reply, the paragraph or the block of code is.
@@ -17,7 +17,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from redea.terminal.rows import ACCENT, Rows, console, cut, hung, indented, plain, wrapped
+from redea.terminal.rows import ACCENT, Rows, console, cut, indented, plain, wrapped
 
 _PIECE = 400  # characters of one line that may wait for its end
 _TABLE_ROWS = 100
@@ -79,12 +79,15 @@ def _open_line(source: str) -> tuple[_Line, str]:
 
 
 class Markdown:
+    """Renders one streamed text, line by line. `feed` gives final rows, and `tail` the rest."""
+
     def __init__(self) -> None:
-        self._pending = ""
-        self._line: _Line | None = None
-        self._fence: tuple[str, Highlighter] | None = None
-        self._table: list[str] = []
-        self._begun = self._gap = False
+        self._pending = ""  # the source after the last line break
+        self._line: _Line | None = None  # set if a part of that line has been given out
+        self._fence: tuple[str, Highlighter] | None = None  # the marker of an open block of code
+        self._table: list[str] = []  # the lines of an open table
+        self._begun = False  # some row has been given out
+        self._gap = False  # a blank row is due before the next one
 
     def feed(self, text: str, width: int) -> Rows:
         """Take more text, and return the rows that are now final."""
@@ -187,18 +190,22 @@ def _table(lines: list[str], width: int) -> Rows:
     headed = len(lines) > 1 and bool(_DIVIDER.fullmatch(lines[1]))
     cells = [re.split(r"(?<!\\)\|", line.strip().removesuffix("|"))[1:] for line in lines]
     columns = max(map(len, cells))
-    if not 0 < 6 * columns <= width:
+    if not 0 < 6 * columns <= width:  # narrower columns would be unreadable
         return [row for line in lines for row in wrapped(inline(line), width)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, border_style="dim")
     table.show_header = headed and any(map(str.strip, cells[0]))
     for n in range(columns):
-        title, rule = ([*row, *[""] * columns][n].strip() for row in (cells * 2)[:2])
-        right = headed and rule.endswith(":") and not rule.startswith(":")
+        title, rule = _cell(cells[0], n), _cell(cells[1], n) if headed else ""
+        right = rule.endswith(":") and not rule.startswith(":")
         table.add_column(inline(title), justify="right" if right else "left", overflow="fold")
-    for row in cells[2 * headed :]:
+    for row in cells[2:] if headed else cells:
         table.add_row(*(inline(cell.strip()) for cell in row))
     drawn = console().render_lines(table, console().options.update_width(width), pad=False)
     return [Text.assemble(*((part.text, part.style or "") for part in row)) for row in drawn]
+
+
+def _cell(row: list[str], n: int) -> str:
+    return row[n].strip() if n < len(row) else ""
 
 
 def render(source: str, width: int) -> Rows:
@@ -206,12 +213,10 @@ def render(source: str, width: int) -> Rows:
     return markdown.feed(source, width) + markdown.close(width)
 
 
-_CONTEXT = 4000  # characters of an unfinished string or comment that are read again for each line
-_LONGEST = 500
-_HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))?(?: redacted)? @@")
-_BINARY = re.compile(r"(?m)^GIT binary patch\n(?:literal \d+\n(?:\S+\n)*\n?)+")
-_FILE = re.compile(r'diff --git .*? ("[^"]*"|\S+)')
-_FILE_NOTES = {"new file mode": " (new)", "deleted file mode": " (removed)"}
+_MAX_CARRIED = (
+    4000  # characters of an unfinished string or comment that are read again for each line
+)
+_LONGEST_HIGHLIGHTED = 500  # characters of a line
 _STYLES = {
     "Comment": "dim italic",
     "Keyword": "magenta",
@@ -247,11 +252,11 @@ class Highlighter:
 
     def __init__(self, language: str) -> None:
         self._lexer = lexer_for(language.lower())
-        self._open = ""
+        self._open = ""  # the earlier lines of a string or comment that has not ended
 
     def line(self, source: str, *, final: bool = True) -> Text:
         text = plain(source)
-        if self._lexer is None or len(text) > _LONGEST:
+        if self._lexer is None or len(text) > _LONGEST_HIGHLIGHTED:
             return text
         code, skip, inside = f"{self._open}{text.plain}\n", len(self._open), False
         for at, token, value in self._lexer.get_tokens_unprocessed(code):
@@ -259,49 +264,5 @@ class Highlighter:
                 text.stylize(style, max(at - skip, 0), at + len(value) - skip)
             inside = not {"String", "Multiline"}.isdisjoint(token)
         if final:
-            self._open = code if inside and len(code) < _CONTEXT else ""
+            self._open = code if inside and len(code) < _MAX_CARRIED else ""
         return text
-
-
-def is_diff(text: str) -> bool:
-    return text.startswith("--- ") and "\n+++ " in text
-
-
-def diff_rows(patch: str, width: int, *, names: bool = True) -> Rows:
-    """A patch with line numbers. A hunk's counts tell a removed `-- x` from a file's header."""
-    rows: Rows = []
-    old = new = old_left = new_left = hunks = 0
-    before, named = "", False
-    lines = _BINARY.sub("Binary contents\n", patch).removesuffix("\n").split("\n")
-    for line, following in zip(lines, [*lines[1:], ""], strict=True):
-        mark = line[:1]
-        if (old_left > 0 or new_left > 0) and mark in ("+", "-", " "):
-            style = {"+": "green", "-": "red"}.get(mark, "")
-            number = (f"{old if mark == '-' else new:>4} ", style or "dim")
-            rows += hung(plain(line[1:], style), width, Text.assemble(number, (f"{mark} ", style)))
-            old, old_left = old + (mark != "+"), old_left - (mark != "+")
-            new, new_left = new + (mark != "-"), new_left - (mark != "-")
-        elif found := _HUNK.match(line):
-            old, old_left, new, new_left = (int(number or 1) for number in found.groups())
-            rows += [plain("   ⋮", "dim")] if hunks else []
-            hunks += 1
-        elif found := _FILE.fullmatch(line):  # the only header of an empty or a binary file
-            note, named = _FILE_NOTES.get(following.rpartition(" ")[0], ""), True
-            rows += [Text(), *(_title(found[1], note, width) if names else [])]
-        elif line.startswith("--- "):
-            before, hunks = line[4:], 0
-        elif line.startswith("+++ "):
-            gone = line == "+++ /dev/null"
-            note = " (removed)" if gone else " (new)" if before == "/dev/null" else ""
-            rows += _title(before if gone else line[4:], note, width) if names and not named else []
-            named = False
-        elif not line.startswith(("index ", "diff ", *_FILE_NOTES)):
-            rows += hung(plain(line, "dim"), width)
-    return rows
-
-
-def _title(name: str, note: str, width: int) -> Rows:
-    if name.startswith('"'):  # git's quoting, with odd bytes in octal
-        raw = re.sub(rb"\\([0-3][0-7]{2})", lambda n: bytes([int(n[1], 8)]), name[1:-1].encode())
-        name = raw.decode(errors="replace").replace("\n", r"\n")
-    return hung(plain(re.sub("^[ab]/", "", name) + note, "bold"), width)

@@ -41,6 +41,12 @@ def columns(options: Sequence[Option], chosen: int, width: int, size: int) -> Ro
 
 
 class Menu:
+    """Numbered options, or with `search` a list that typing filters. `answer` gets the index.
+
+    An `unprompted` menu appears although the user did not ask for it. It takes no keys until the
+    screen has set `armed`, so that a key meant for something else cannot answer it.
+    """
+
     def __init__(
         self,
         title: str,
@@ -48,12 +54,11 @@ class Menu:
         *,
         note: str = "",
         search: bool = False,
-        unasked: bool = False,
+        unprompted: bool = False,
         escape: str = "cancel",
     ) -> None:
-        """A menu that the user did not ask for takes no keys until they have had time to see it."""
         self._title, self._options, self._note, self._escape = title, options, note, escape
-        self.search, self.armed = search, not unasked
+        self.search, self.armed = search, not unprompted
         self.answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._query, self._index = "", 0
         self._matches = list(range(len(options)))

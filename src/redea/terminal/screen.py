@@ -26,14 +26,18 @@ from redea.terminal.menu import Menu, columns
 from redea.terminal.rows import Rows, as_ansi, as_fragments, cut, plain
 from redea.text import safe
 
-_FRAME = 1 / 30
-# Seconds without a key before an unasked menu listens: with nothing typed, and with a draft.
+_FRAME = 1 / 30  # seconds
+# Seconds without a key before an unprompted menu takes keys: with nothing typed, and with a draft.
 _QUIET, _QUIET_IN_A_DRAFT = 0.4, 1.5
 
 
 class _Application(Application[None]):
     def _on_resize(self) -> None:
-        """Most terminals fold long rows when they narrow, which moves the top of ours up."""
+        """Move the cursor up by the rows that re-wrapping has added, before redrawing.
+
+        Most terminals re-wrap long rows when they narrow, which prompt_toolkit does not expect.
+        xterm and the Linux console cut them instead.
+        """
         shown, columns = self.renderer.last_rendered_screen, self.output.get_size().columns
         if shown and "XTERM_VERSION" not in os.environ and os.environ.get("TERM") != "linux":
             cursor = shown.get_cursor_position(self.layout.current_window)
@@ -61,14 +65,15 @@ class Screen:
         self.live: Callable[[], Rows] = list
         self.footer: Callable[[], Text] = Text
         self.placeholder: Callable[[], str] = str
-        self.question: tuple[str, asyncio.Future[str | None]] | None = None
+        self.question = ""  # while `ask` waits, the input holds the answer to this
+        self._answer: asyncio.Future[str | None] | None = None
         self.is_secret = False  # the question's answer is masked, and is taken exactly as typed
         self._colour = not os.environ.get("NO_COLOR")
         self._output = FrameOutput()
         self._unprinted: list[str] = []
-        self._blank = True
-        self._turn = asyncio.Lock()
-        self._due: asyncio.TimerHandle | None = None
+        self._blank = True  # nothing has been printed yet
+        self._turn = asyncio.Lock()  # one menu or question is shown at a time
+        self._due: asyncio.TimerHandle | None = None  # the next redraw
         self._last_key = 0.0
         self._shown: dict[str, Rows] = {}
         self.app = _Application(
@@ -112,7 +117,7 @@ class Screen:
         self._output.flush()
 
     def refresh(self) -> None:
-        """Redraw soon. Keys are drawn at once, but a stream must not take all the time."""
+        """Redraw within a frame. Many calls share one redraw, so streamed text cannot slow keys."""
 
         def redraw() -> None:
             self._due = None
@@ -148,14 +153,21 @@ class Screen:
     async def ask(self, question: str, *, secret: bool = False) -> str | None:
         """Ask for a line of text. Returns None for Esc. The draft comes back afterwards."""
         async with self._turn:
-            self.question = question, asyncio.get_running_loop().create_future()
+            self.question, self._answer = question, asyncio.get_running_loop().create_future()
             try:
                 with self._draft_aside():
                     self.is_secret = secret
                     self.app.invalidate()
-                    return await self.question[1]
+                    return await self._answer
             finally:
-                self.question, self.is_secret = None, False
+                self.question, self.is_secret = "", False
+
+    def answer(self, text: str | None) -> bool:
+        """Give `ask` its result. Returns False if it was not waiting for one."""
+        if self._answer is None or self._answer.done():
+            return False
+        self._answer.set_result(text)
+        return True
 
     @contextlib.contextmanager
     def _draft_aside(self) -> Iterator[None]:
@@ -194,7 +206,7 @@ class Screen:
         room = height - typed - len(under) - 3
         menu = self.menu.rows(width, max(room - 1, 1)) if self.menu else []
         if self.question:
-            menu = [cut(plain(f" {self.question[0]}", "bold"), width)]
+            menu = [cut(plain(f" {self.question}", "bold"), width)]
         room -= len(menu)
         live = [*self.live(), Text()][-room:] if room > 0 else []
         style = "yellow" if menu else "magenta" if composer.buffer.text[:1] == "!" else "dim"

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.text import Text
 
@@ -22,6 +22,7 @@ from redea.session.messages import Image, Json
 from redea.terminal import blocks
 from redea.terminal.dialogs import ask_decision
 from redea.terminal.feed import Feed
+from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import Rows, cut, plain
 from redea.terminal.screen import Screen
 from redea.terminal.waiting import Waiting
@@ -30,7 +31,10 @@ from redea.tools.images import LARGEST_FILE, prepare
 from redea.views.status import MODES, Status, changes_for
 from redea.views.transcript import how_to_settle
 
-_REPLAYED_EVENTS, _REPLAYED_PROMPTS = 80, 3
+T = TypeVar("T")
+
+_REPLAYED_EVENTS, _REPLAYED_PROMPTS = 80, 3  # the most that is printed of an earlier session
+_BELL_AFTER = 10  # seconds of work, after which its end rings the bell
 _SPINNER_INTERVAL, _STATUS_INTERVAL = 0.1, 0.5  # seconds
 
 
@@ -43,14 +47,16 @@ class Terminal:
         self.feed, self.modes = Feed(screen), ModeSwitch(self)
         self._tasks: set[asyncio.Task[None]] = set()
         self._following: list[asyncio.Task[None]] = []
-        self.entered, self._stale = asyncio.Event(), asyncio.Event()
+        self.entered = asyncio.Event()  # set once there is a session to send input to
+        self._stale = asyncio.Event()  # set when the status must be fetched again
         self.input_lock = asyncio.Lock()  # what the user enters is handled in order
-        self._seen = self._sending = 0
+        self._seen = 0  # the `seq` of the latest event that the feed has had
+        self._sending = 0  # how many commands are on their way to the session
         self._waiting = Waiting()
-        self.listeners: list[Callable[[e.Event], Awaitable[None]]] = []  # hear of each new event
-        self._asking: tuple[int, asyncio.Task[None]] | None = None
+        self.listeners: list[Callable[[e.Event], Awaitable[None]]] = []  # called with new events
+        self._asking: tuple[int, asyncio.Task[None]] | None = None  # the request being shown
         self._busy_since = 0.0
-        self.was_offered_copy = ""  # the latest session that was
+        self.isolation_offered_to = ""  # the latest session for which the user has answered
         self.key_hint = ""  # what a second press of the last key would do
         screen.live, screen.footer, screen.placeholder = self._live, self._footer, self._hint
 
@@ -97,6 +103,14 @@ class Terminal:
     def say(self, text: str, style: str = "dim") -> None:
         self.screen.print(blocks.note(text, style, self.screen.width))
 
+    async def confirm(self, title: str, ways: Mapping[str, T], note: str = "") -> T | None:
+        """Offer some ways to do a thing, by label, and "No". Returns the way that is chosen."""
+        chosen = await self.screen.choose(Menu(title, [*map(Option, [*ways, "No"])], note=note))
+        if chosen is None or chosen == len(ways):
+            self.say("Nothing was changed.")
+            return None
+        return list(ways.values())[chosen]
+
     @property
     def busy(self) -> bool:
         return self.status.busy or self._sending > 0
@@ -123,9 +137,9 @@ class Terminal:
         self.entered.set()
         self.screen.app.invalidate()
         if status.seq:
-            self.spawn(self._while_busy(self.take_up()))
+            self.spawn(self._while_busy(self.open_and_resume()))
 
-    async def take_up(self) -> None:
+    async def open_and_resume(self) -> None:
         """Open the session, and go on with a run that crashed or was left waiting."""
         status = await self.client.status(self.session)
         if status.stalled and not status.watching:
@@ -167,14 +181,14 @@ class Terminal:
         ):
             # The user pressed Esc to have that message read at once.
             self.spawn(self.send(Resume({}, **envelope())))
-        elif self._busy_since and time.monotonic() > self._busy_since + 10:
+        elif self._busy_since and time.monotonic() > self._busy_since + _BELL_AFTER:
             self.screen.emit("\a")
 
     async def _poll_status(self) -> None:
         """Keep the status fresh and the spinner turning. While nothing happens, this sleeps."""
         asked = 0.0
         while True:
-            # No event marks the end of work outside a run.
+            # No event marks the end of work outside a run, so that is polled at every tick.
             interval = _STATUS_INTERVAL if self.status.running or self.status.remote else 0
             if self._stale.is_set() or time.monotonic() > asked + interval:
                 self._stale.clear()
@@ -217,8 +231,9 @@ class Terminal:
                 self.say(str(error), "red")
             await asyncio.sleep(2)
 
-    async def settle(self) -> None:
-        """Give brief work outside a run, such as a change of settings, time to end and show."""
+    async def catch_up(self) -> None:
+        """Wait a few seconds at most for work outside a run, such as a change of settings, to end
+        and be shown."""
         for _ in range(100):
             now = await self.client.status(self.session)
             if now.running or not (self.busy or now.busy or self._seen < now.seq):
@@ -226,7 +241,7 @@ class Terminal:
             await asyncio.sleep(0.03)
 
     async def require_idle(self) -> None:
-        await self.settle()
+        await self.catch_up()
         if self.busy:
             raise RedeaError("A run is under way. Press Esc to interrupt it first.")
 

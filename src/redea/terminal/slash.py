@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 import os
 import re
 import shutil
@@ -13,18 +14,15 @@ from functools import partial
 from typing import cast
 
 from redea.config.loading import typed_value
-from redea.config.paths import local_user
 from redea.errors import RedeaError, UsageError
 from redea.service.client import Names, Report, envelope, slash_command, split_slash
 from redea.service.prompts import built_in_prompt
 from redea.session.commands import Revoke, Shell
-from redea.session.events import UserMessage
-from redea.terminal import copies, inspecting, work
+from redea.terminal import copies, inspecting, navigation, work
 from redea.terminal.menu import Menu, Option
 from redea.terminal.rows import ACCENT, cut, hung, plain
 from redea.terminal.session import Terminal
-from redea.text import duration, one_line, table
-from redea.views.rewinds import RewindRequest, describe_rewind
+from redea.text import one_line, table
 from redea.views.stats import stats_rows
 from redea.views.status import MODES
 
@@ -47,8 +45,9 @@ _KEYS = {
 _BEGIN_WORK = ("plan", "goal", "init", "attempts")  # the commands that can start to change files
 _REPLACEABLE = ("review", "init", "agents", "background", "request")  # by a user's own command
 _NO_ARGUMENT = {"new", "undo", "tree", "context", "cost", "background", "mcp", "copy", "quit"}
+# Flags, a key and a value, as in `--save context.window=20000`.
 _SET = r"(?s)((?:--\S+\s+)*)([^\s=-][^\s=]*)\s*=(.*)"
-_CLIPBOARDS = {
+_CLIPBOARDS = {  # the program that sets the clipboard, by the variable that shows it can work
     "WAYLAND_DISPLAY": ["wl-copy"],
     "DISPLAY": ["xclip", "-selection", "clipboard"],
     "TERM_PROGRAM": ["pbcopy"],
@@ -98,9 +97,15 @@ async def _run_slash(terminal: Terminal, name: str, argument: str) -> None:
     await terminal.send(slash_command(name, argument))
 
 
+def _with_built_in(users: Mapping[str, str]) -> dict[str, str]:
+    """All commands, the built-in ones first, each with the description of the one that runs."""
+    in_effect = (name for name in users if name not in BUILT_IN or name in _REPLACEABLE)
+    return BUILT_IN | {name: users[name] for name in in_effect}
+
+
 async def _help(terminal: Terminal, _: str) -> None:
     width = terminal.screen.width
-    described = BUILT_IN | await terminal.client.names(terminal.session, "commands") | BUILT_IN
+    described = _with_built_in(await terminal.client.names(terminal.session, "commands"))
     for group in ({f"/{name}": text for name, text in described.items()}, _KEYS):
         entries = ((plain(f"  {name:<13} ", ACCENT), plain(text)) for name, text in group.items())
         terminal.screen.print([row for name, text in entries for row in hung(text, width, name)])
@@ -239,126 +244,16 @@ async def _quit(terminal: Terminal, _: str) -> None:
     terminal.quit()
 
 
-# Whether the conversation goes back, and whether the files do.
-_REWIND_ALL = "Rewind the conversation and the files, with those that would stay"
-_REWIND_GIT = "Rewind the conversation, the files and git"
-_REWIND_CHOICES = {
-    "Rewind the conversation and the files": (True, True),
-    "Rewind the conversation only": (True, False),
-    "Rewind the files only": (False, True),
-}
-
-
-def _ago(then: float) -> str:
-    seconds = max(time.time() - then, 0)
-    if seconds >= 86400:
-        return time.strftime("%d %b %Y", time.localtime(then))
-    return f"{' '.join(duration(int(seconds)).split()[:2])} ago"
-
-
-async def new(terminal: Terminal, _: str) -> None:
-    await terminal.require_idle()
-    await terminal.enter(None)
-
-
-async def pick_session(terminal: Terminal) -> str | None:
-    rows = [row for row in await terminal.client.recent_sessions() if row.id != terminal.session]
-    if not rows:
-        terminal.say("There is no earlier session in this workspace.")
-        return None
-    options = [
-        Option(r.prompt or "(no prompt)", f"{r.id} · {r.status} · {_ago(r.updated)}") for r in rows
-    ]
-    chosen = await terminal.screen.choose(Menu("Resume a session", options, search=True))
-    return None if chosen is None else rows[chosen].id
-
-
-async def resume(terminal: Terminal, given: str) -> None:
-    await terminal.require_idle()
-    known = [row.id for row in await terminal.client.recent_sessions() if row.id.startswith(given)]
-    session = (known[0] if len(known) == 1 else given) if given else await pick_session(terminal)
-    if session == terminal.session and terminal.status.running:  # its run was cut off
-        await terminal.take_up()
-    elif session and session != terminal.session:
-        await terminal.enter(session)
-
-
-async def fork(terminal: Terminal, given: str) -> None:
-    await terminal.require_idle()
-    if given and not (given.isdecimal() and len(given) <= 12):
-        raise UsageError("/fork takes the number of an event, as /tree shows them.")
-    source = terminal.session
-    forked = await terminal.client.fork(source, int(given) if given else None, isolate=True)
-    await terminal.enter(forked.id, replay=False)
-    how = f"It has its own copy of the files, which /merge brings in. /resume {source} goes back."
-    terminal.say("\n".join([f"This is now the fork {forked.id}. {how}", *forked.warnings]))
-
-
-async def _prompts(terminal: Terminal) -> list[UserMessage]:
-    await terminal.require_idle()
-    events = await terminal.client.events(terminal.session, 0)
-    if not (prompts := [event for event in events if isinstance(event, UserMessage)]):
-        raise RedeaError("There is no message to go back to.")
-    return prompts[::-1]
-
-
-async def rewind(terminal: Terminal, given: str) -> None:
-    if given:
-        await terminal.require_idle()
-        if not given.isdecimal() or len(given) > 12:
-            raise UsageError("/rewind takes the number of an event, as /tree shows them.")
-        await _go_back(terminal, int(given), "")
-        return
-    prompts = await _prompts(terminal)
-    options = [Option(prompt.text, _ago(prompt.time)) for prompt in prompts]
-    menu = Menu("Rewind to before which message?", options, search=True)
-    if (chosen := await terminal.screen.choose(menu)) is not None:
-        await _go_back(terminal, prompts[chosen].seq - 1, prompts[chosen].text)
-
-
-async def undo(terminal: Terminal, _: str) -> None:
-    last = (await _prompts(terminal))[0]
-    await _go_back(terminal, last.seq - 1, last.text)
-
-
-async def _go_back(terminal: Terminal, seq: int, prompt: str) -> None:
-    """Preview a rewind, ask what should go back, and put `prompt` in the input for another try."""
-    client, session = terminal.client, terminal.session
-    found = await client.rewind(session, RewindRequest(seq, local_user()), preview=True)
-    terminal.say(describe_rewind(found, conversation=True, done=False), "")
-    ways = (
-        list(_REWIND_CHOICES)[1:2]
-        if found.conflicts
-        else list(_REWIND_CHOICES)[: 3 if found.changes or found.git_changes or found.merged else 1]
-    )
-    ways += [_REWIND_GIT] if found.git_stays and not found.conflicts else []
-    ways += [_REWIND_ALL] if found.left else []
-    advice = f"To keep some files and rewind the rest: redea rewind {session} {seq} --keep PATH"
-    menu = Menu(
-        "Rewind?", [*map(Option, ways), Option("No")], note=advice if found.conflicts else ""
-    )
-    if (chosen := await terminal.screen.choose(menu)) is None or chosen == len(ways):
-        terminal.say("Nothing was changed.")
-        return
-    conversation, files = _REWIND_CHOICES.get(ways[chosen], (True, True))
-    include = ["."] if ways[chosen] == _REWIND_ALL else []
-    git = ways[chosen] == _REWIND_GIT
-    request = RewindRequest(seq, local_user(), conversation, files, include=include, git=git)
-    done = await client.rewind(session, request, preview=False)
-    await terminal.settle()
-    with_git = ", and choose git too" if done.git_changes else ""
-    terminal.say(f"To undo this: /rewind {done.undo_to}{with_git}")
-    if conversation and not terminal.screen.composer.text:
-        terminal.screen.composer.put(prompt)
-
-
 COMMANDS: dict[str, tuple[Callable[[Terminal, str], Awaitable[None]], str]] = {
     "help": (_help, "List the commands and keys"),
-    "new": (new, "Start a new session"),
-    "resume": (resume, "Go to an earlier session"),
-    "fork": (fork, "Go on in a copy of this session and its files; from an event if given"),
-    "rewind": (rewind, "Go back to an earlier message, files included"),
-    "undo": (undo, "Take back the last message and all that it caused"),
+    "new": (navigation.new, "Start a new session"),
+    "resume": (navigation.resume, "Go to an earlier session"),
+    "fork": (
+        navigation.fork,
+        "Go on in a copy of this session and its files; from an event if given",
+    ),
+    "rewind": (navigation.rewind, "Go back to an earlier message, files included"),
+    "undo": (navigation.undo, "Take back the last message and all that it caused"),
     "tree": (partial(_report, "tree"), "Show the branches that rewinds have made"),
     "compact": (
         inspecting.compact,
@@ -402,10 +297,7 @@ class Completions:
         self._fetched: dict[str, float] = {}
 
     def get(self, kind: str) -> Mapping[str, str]:
-        stale = (
-            time.monotonic()
-            > self._fetched.get(kind, -_COMPLETIONS_FRESH_FOR) + _COMPLETIONS_FRESH_FOR
-        )
+        stale = time.monotonic() > self._fetched.get(kind, -math.inf) + _COMPLETIONS_FRESH_FOR
         if stale and kind != "modes" and self._terminal.session:
             self._fetched[kind] = time.monotonic()
             self._terminal.spawn(self._fetch(cast(Names, kind)))
@@ -414,8 +306,9 @@ class Completions:
     async def _fetch(self, kind: Names) -> None:
         terminal = self._terminal
         found = await terminal.client.names(terminal.session, kind)
-        own = BUILT_IN if kind == "commands" else {}
-        if (merged := own | found | own) != self._lists.get(kind):
-            self._lists[kind] = merged
+        if kind == "commands":
+            found = _with_built_in(found)
+        if found != self._lists.get(kind):
+            self._lists[kind] = found
             terminal.screen.composer.suggest()
             terminal.screen.refresh()

@@ -9,9 +9,10 @@ class Waiting:
     """The status's messages, corrected for what this terminal has done since that was fetched."""
 
     def __init__(self) -> None:
-        self._typed: dict[str, str] = {}  # by id; the status has a text only as it was redacted
-        self._unlisted: dict[str, WaitingMessage] = {}  # too new for the status
-        self.stored: set[str] = set()  # those of them that the next status will know
+        # All by id. The status has only redacted texts, so those that were typed here are kept.
+        self._typed: dict[str, str] = {}
+        self._unlisted: dict[str, WaitingMessage] = {}  # sent since the status was fetched
+        self.stored: set[str] = set()  # those of `_unlisted` that have reached the inbox
         self.withdrawn: set[str] = set()
 
     def add(self, prompt: Prompt) -> None:
@@ -19,7 +20,7 @@ class Waiting:
         self._unlisted[prompt.id] = WaitingMessage.of(prompt)
 
     def forget(self, ids: set[str]) -> None:
-        """Leave it to the status whether these messages wait."""
+        """Stop tracking messages that had reached the inbox before the status was fetched."""
         self._unlisted = {name: x for name, x in self._unlisted.items() if name not in ids}
         self.stored -= ids
 

@@ -112,7 +112,8 @@ class _Quoted:
 
     def print(self, rows: Rows, *, gap: bool = True) -> None:
         bar = plain("  │ ", "dim")
-        self._screen.print(indented([plain("")] * (gap and bool(rows)) + rows, bar, bar), gap=False)
+        rows = [plain(""), *rows] if gap and rows else rows
+        self._screen.print(indented(rows, bar, bar), gap=False)
 
 
 async def _open(terminal: Terminal, subagent: Subagent) -> None:

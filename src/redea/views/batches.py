@@ -85,15 +85,13 @@ def batch_of(name: str, tasks: list[TaskRow]) -> Batch:
 
 
 def tasks_table(tasks: Sequence[TaskRow]) -> str:
-    cells = [
-        [
-            *(task.id, task.repo, task.status, task.check or "-"),
-            size_of(task.change) if task.change else "-",
-            *(dollars(task.cost), task.branch or "-"),
-        ]
-        for task in tasks
-    ]
-    return table([["TASK", "REPOSITORY", "OUTCOME", "CHECK", "CHANGE", "COST", "BRANCH"], *cells])
+    rows = [["TASK", "REPOSITORY", "OUTCOME", "CHECK", "CHANGE", "COST", "BRANCH"]]
+    for task in tasks:
+        change, cost = size_of(task.change) if task.change else "-", dollars(task.cost)
+        rows.append(
+            [task.id, task.repo, task.status, task.check or "-", change, cost, task.branch or "-"]
+        )
+    return table(rows)
 
 
 def batch_summary(batch: Batch) -> str:

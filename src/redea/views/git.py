@@ -36,7 +36,7 @@ def reverse(change: GitChange) -> GitChange:
 
 
 def is_minor(change: GitChange) -> bool:
-    """Whether nobody would miss this entry, or it only accompanies another."""
+    """Whether this is only git's bookkeeping, such as a reflog, and not a person's work."""
     return change.kind is Kind.REFLOG or change.name in _MINOR or "sharedindex." in change.name
 
 
@@ -84,7 +84,10 @@ def _describe(change: GitChange, removed: set[str]) -> str:
 
 
 def _stashes(value: GitValue | None) -> int:
-    """The last word of the stash's id. An imported log may have anything there."""
+    """How many items a stash has, which is the last word of its id.
+
+    An imported log may have anything there, so it is checked.
+    """
     words = id_of(value).split(" ")
     return int(words[2][:9]) if len(words) == 3 and words[2].isdecimal() else 0
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from redea.diff import hunks, is_text
 from redea.files import encoding_of
 from redea.tools.images import is_image
+from redea.views.patches import DiffLine, Span, meta_line, numbered_lines
 
 _CONTEXT = 3  # lines
 _LARGE = 400  # changed lines
@@ -21,7 +22,6 @@ _GENERATED_NAMES = (
     *("*.min.js", "*.min.css", "*.map", "*.snap", "*_pb2.py", "*.pb.go"),
 )
 _GENERATED_MARK = re.compile(rb"@generated|DO NOT EDIT")
-_HUNK_HEADER = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 # The styles that a client must know, by the prefix of Pygments's token type.
 _STYLES = {
     "Token.Comment": "comment",
@@ -32,17 +32,6 @@ _STYLES = {
     **{f"Token.Name.{kind}": "name" for kind in ("Function", "Class", "Tag", "Decorator")},
     "Token.Generic.Heading": "name",
 }
-
-Span = tuple[str, str]  # a style, which may be empty, and its text
-Kind = Literal["added", "removed", "same", "meta"]
-_KINDS: dict[str, Kind] = {"+": "added", "-": "removed", " ": "same"}
-
-
-class DiffLine(Struct, frozen=True, omit_defaults=True):
-    kind: Kind
-    spans: list[Span]
-    old: int | None = None  # its number before
-    new: int | None = None
 
 
 class FileDiff(Struct, omit_defaults=True):
@@ -81,7 +70,7 @@ def compare(path: str, old: bytes | None, new: bytes | None, room: int | None) -
     lines = [
         line
         for hunk in hunks(left, right, _CONTEXT)
-        for line in _numbered([hunk.header, *(mark + text for mark, text in hunk.lines)])
+        for line in numbered_lines([hunk.header, *(mark + text for mark, text in hunk.lines)])
     ]
     was, now = _line_endings(left), _line_endings(right)
     if was and now and was != now:  # the lines look the same either way
@@ -97,33 +86,8 @@ def compare(path: str, old: bytes | None, new: bytes | None, room: int | None) -
     if room is None or not (found.folded or len(lines) > room):
         found.lines = list(_highlighted(path, lines[:_MAX_LINES], left, right))
         if (rest := len(lines) - _MAX_LINES) > 0:
-            found.lines.append(_meta(f"{rest:,} more lines are only in the patch."))
+            found.lines.append(meta_line(f"{rest:,} more lines are only in the patch."))
     return found
-
-
-def patch_lines(text: str) -> list[DiffLine]:
-    """The lines of a text that may hold unified hunks. Whatever is outside a hunk is "meta"."""
-    return list(_numbered(text.removesuffix("\n").split("\n")))
-
-
-def _numbered(lines: Sequence[str]) -> Iterator[DiffLine]:
-    """Only a hunk's counts tell its end, since a changed line can look just like a header."""
-    old = new = old_end = new_end = 0
-    for line in lines:
-        kind = _KINDS.get(line[:1]) if old < old_end or new < new_end else None
-        if kind is None:
-            if header := _HUNK_HEADER.match(line):
-                old, old_count, new, new_count = map(int, header.groups("1"))
-                old_end, new_end = old + old_count, new + new_count
-            yield _meta(line)
-            continue
-        in_old, in_new = kind != "added", kind != "removed"
-        yield DiffLine(kind, [("", line[1:])], old if in_old else None, new if in_new else None)
-        old, new = old + in_old, new + in_new
-
-
-def _meta(text: str) -> DiffLine:
-    return DiffLine("meta", [("", text)])
 
 
 def _split(data: bytes) -> list[str]:
@@ -138,7 +102,7 @@ def _line_endings(lines: Sequence[str]) -> str:
 
 
 def _has_long_line(lines: Sequence[DiffLine]) -> bool:
-    return any(len(line.spans[0][1]) > _LONG_LINE for line in lines)
+    return any(len(line.text) > _LONG_LINE for line in lines)
 
 
 def _is_generated(path: str, data: bytes) -> bool:
@@ -157,14 +121,14 @@ def _highlighted(
         if line.kind == "meta":
             yield line
             continue
-        text = line.spans[0][1]
+        text = line.text
         styled, number = (styled_new, line.new) if line.new else (styled_old, line.old or 0)
         spans = styled[number - 1] if number <= len(styled) else []
         plain = text.removesuffix("\n")
         is_faithful = "".join(piece for _, piece in spans) == plain
         yield DiffLine(line.kind, spans if is_faithful else [("", plain)], line.old, line.new)
         if plain == text:
-            yield _meta("\\ No newline at end of file")
+            yield meta_line("\\ No newline at end of file")
 
 
 def _styled(path: str, lines: list[str]) -> list[list[Span]]:

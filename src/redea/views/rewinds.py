@@ -13,8 +13,6 @@ from redea.text import abridged, one_line
 from redea.views.git import IN_GIT
 
 _LISTED = 200  # items under one heading
-GIT_REMEDY = "Add --git to put HEAD, the refs, the stash and the index back too."
-LEFT_REMEDY = "Take back a file that stays with --include PATH, or all of them with --include ."
 
 
 class Loss(NamedTuple):
@@ -65,11 +63,12 @@ class Preview(Struct):
 
     to: int
     changes: list[Change] = field(default_factory=list)  # from what is there to what was
-    merged: list[Change] = field(default_factory=list)  # likewise in an isolated one's real folder
+    # The same in the real folder, where an isolated session's merge is undone.
+    merged: list[Change] = field(default_factory=list)
     inferred: list[str] = field(default_factory=list)  # seen to change while our command ran
     conflicts: dict[str, str] = field(default_factory=dict)  # why, by path
     left: dict[str, str] = field(default_factory=dict)  # why a file stays unless included, by path
-    uncertain: list[str] = field(default_factory=list)  # the conflicts that may be none
+    uncertain: list[str] = field(default_factory=list)  # conflicts that may be our own changes
     kept: list[str] = field(default_factory=list)  # the paths that stay because of `keep`
     irreversible: list[str] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)  # requests that wait for a decision now
@@ -77,7 +76,8 @@ class Preview(Struct):
     undo_to: int = 0  # once it is done, the event to go back to in order to undo it
     git_changes: list[GitChange] = field(default_factory=list)  # from what is there to what was
     git: list[str] = field(default_factory=list)  # what those undo, in words
-    git_stays: list[str] = field(default_factory=list)  # what only `git` undoes; `irreversible` too
+    # What only `RewindRequest.git` would undo. These are listed in `irreversible` too.
+    git_stays: list[str] = field(default_factory=list)
 
 
 def conflict_remedy(found: Preview) -> str:

@@ -15,7 +15,7 @@ from redea.session.state import State
 from redea.text import count, dollars, duration
 
 HEALTHY_HIT_RATE = 0.7
-# Below these a low rate is only the start of a session, and a run does not mention it.
+# Every session starts with a low hit rate, so a run does not warn of one below these numbers.
 _FEW_MISSES, _FEW_AVOIDABLE_MISSES, _FEW_STEPS = 4000, 2000, 5
 _NEW_CONTENT = "new content, which no cache can hold"
 _CUT_REASONS = {
@@ -67,8 +67,9 @@ class Tally:
         self._reset()
         self._running: set[str] = set()
         self._time = 0.0
-        self._waiting = self._active = False  # for a retry or a timer; during a run
-        self._answered = False  # and so the run goes on only to check, or to wait for jobs
+        self._active = False  # a run is under way
+        self._waiting = False  # for a retry or a timer
+        self._answered = False  # the model is done, and only checks and jobs are left
         self._jobs: set[int] = set()  # those that a run waits for
         self._last_reply: e.AssistantMessage | None = None
         self._rewrite = ""  # what has changed the request's prefix since the last reply
@@ -204,7 +205,7 @@ class Tally:
 
 
 class _CutTally:
-    """Values each compaction at the prices that it recorded, against not having made it."""
+    """Works out what each compaction cost and has saved, at the prices that it recorded."""
 
     def __init__(self) -> None:
         self.all: list[Cut] = []

@@ -48,7 +48,7 @@ class Subagent(Struct, frozen=True):
     cost: float
     name: str = ""  # by which the model knows it, such as s1
     task: str = ""
-    # Of one that was stopped, nothing is merged. It can be resumed, or its files merged.
+    # A stopped subagent's work is not merged. A person can resume it, or merge its files.
     state: Literal["working", "stopped", "ended"] = "ended"
 
 
@@ -79,9 +79,10 @@ class Status(Struct, frozen=True):
     stalled: bool = False  # it has unfinished work that nothing will do until it is resumed
     outcome: Outcome | None = None  # of the latest run, if that has ended
     # It runs on other machines, a server's or the fleet's, where no rule is saved for good.
+    # The HTTP API has published it as "afar".
     remote: bool = field(default=False, name="afar")
     batch: str = ""
-    watching: bool = False  # whoever asks can change nothing
+    watching: bool = False  # the client that gets this may only watch
     parent: str = ""  # of a subagent or an attempt
     is_attempt: bool = False
     isolated: bool = False  # it works in its own copy of `workspace`
@@ -100,7 +101,7 @@ class Status(Struct, frozen=True):
     attempts: tuple[AttemptRow, ...] = ()  # of the latest round
     attempt_count: int = 1  # for the next message
     approvals: tuple[e.ApprovalRequested, ...] = ()
-    goes_on: bool = False  # although requests are open
+    goes_on: bool = False  # requests wait for a decision, but the run has other work meanwhile
     unknown: dict[int, str] = {}  # calls whose outcome nobody knows, by the `seq` of their start
     name: str = ""  # as a person gave it
     source: str = ""  # the session that this is a fork of
@@ -239,31 +240,38 @@ class Row(Struct):
 
 
 def put_off_status(ended: e.RunEnded) -> str:
-    """The status of a task whose run has ended for the fleet to go on with it, or else ""."""
+    """For a run that the fleet will continue by itself, "paused" or "queued". Otherwise ""."""
     if ended.outcome == "waiting" and ended.cause == "outage":
         return "paused"
     return "queued" if ended.wake_at and ended.wake_at <= ended.time else ""
 
 
+def _listed_status(summary: Summary) -> str:
+    latest = summary.since_run or summary.run  # the latest start or end of a run, rewind or fork
+    match latest:
+        case None if summary.parent:  # it records the merges of its parent, and never runs
+            return "merged"
+        case None if summary.repo and not summary.owner:
+            return "queued"
+        case None | e.RunStarted():
+            return "running" if summary.owner else "crashed"
+        case e.RunEnded():
+            return (summary.repo and put_off_status(latest)) or latest.outcome
+        case e.Forked(imported=True):
+            return "imported"
+    return latest.kind
+
+
 def row(summary: Summary) -> Row:
-    edge, repo = summary.since_run or summary.run, summary.repo
-    status = "running" if summary.owner else "queued" if repo and not edge else "crashed"
-    if summary.parent and not edge:  # it records the merges of its parent, and never runs
-        status = "merged"
-    if edge and not isinstance(edge, e.RunStarted):
-        status = edge.outcome if isinstance(edge, e.RunEnded) else edge.kind
-        status = "imported" if isinstance(edge, e.Forked) and edge.imported else status
-    if repo and isinstance(edge, e.RunEnded) and (put_off := put_off_status(edge)):
-        status = put_off
     return Row(
         summary.id,
-        status,
+        _listed_status(summary),
         summary.updated,
         summary.workspace,
         summary.title,
         summary.owner,
         summary.parent or None,
-        repo or None,
+        summary.repo or None,
         summary.is_isolated,
         summary.batch or None,
         summary.name or None,

@@ -30,10 +30,10 @@ export class Branches {
   branch({ first, last, parent, current, prompts }, tree) {
     const go = (label, seq, title) =>
       button(label, () => rewindDialog(this.session, seq), { style: "quiet", title });
-    const grown = tree.filter((other) => other.parent >= first && other.parent <= last);
+    const children = tree.filter((other) => other.parent >= first && other.parent <= last);
     const rows = [
       ...prompts.map(([seq, text]) => [seq, go(text, seq - 1, "Go back to before this message")]),
-      ...grown.map((other) => [other.parent + 0.5, this.branch(other, tree)]),
+      ...children.map((other) => [other.parent + 0.5, this.branch(other, tree)]),
     ];
     const number = tree.findIndex((other) => other.first === first) + 1;
     return h(

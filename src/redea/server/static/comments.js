@@ -12,7 +12,7 @@ const placeOf = (path, line) =>
 export class Comments {
   constructor(session, onChange) {
     Object.assign(this, { slot: `redea-comments-${session}`, onChange });
-    // Of the message, so that sending again, even after a reload, cannot double it.
+    // The message's id is kept, so that sending again, even after a reload, cannot double it.
     this.id = sessionStorage.getItem(`id-of-${this.slot}`) ?? newId();
     // By the place and the text of their line, which is also how the message introduces them.
     this.texts = new Map(JSON.parse(sessionStorage.getItem(this.slot) ?? "[]"));

@@ -1,9 +1,8 @@
 // What the model is given: the request of any reply, and what each compaction replaced.
 
 import { api } from "./api.js";
-import { actions, note, preformatted, reporting, wideDialog } from "./controls.js";
+import { actions, note, preformatted, quiet, reporting, wideDialog } from "./controls.js";
 import { fill, h } from "./dom.js";
-import { quiet } from "./work.js";
 
 async function requestDialog(session, steps) {
   const options = steps

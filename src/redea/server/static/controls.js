@@ -41,6 +41,9 @@ export function button(label, work, { style = "", ...attributes } = {}) {
   return element;
 }
 
+/** A button without a border. `style` adds classes, such as `drives`, which hides it from spectators. */
+export const quiet = (label, work, style = "") => button(label, work, { style: `quiet.${style}` });
+
 /** A one-line input, in which Enter calls `onEnter`. */
 export function field(label, onEnter, attributes) {
   function onkeydown(event) {

@@ -1,4 +1,5 @@
-// What is being written or waited for right now. The server repeats it on each connection.
+// The live text of the reply and of running commands, and the line that says what the run waits for.
+// The server sends the live text so far again on each new connection.
 
 import { button, note } from "./controls.js";
 import { fill, h, redraw } from "./dom.js";

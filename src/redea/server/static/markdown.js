@@ -1,4 +1,5 @@
-// markdown-it only parses. Elements come from the list below, and nothing that loads is among them.
+// Renders Markdown. markdown-it only parses it. The elements are built here, from a list that has
+// none that could load anything, such as an image.
 
 import { h } from "./dom.js";
 import MarkdownIt from "./markdown-it.js";
@@ -29,7 +30,7 @@ function opened(token) {
 function leaf(token) {
   switch (token.type) {
     case "inline":
-      return grow(h("span"), token.children);
+      return appendTokens(h("span"), token.children);
     case "code_inline":
       return h("code", null, token.content);
     case "fence":
@@ -47,7 +48,7 @@ function leaf(token) {
   }
 }
 
-function grow(root, tokens) {
+function appendTokens(root, tokens) {
   const open = [root];
   for (const token of tokens) {
     if (token.nesting < 0) open.pop();
@@ -58,4 +59,6 @@ function grow(root, tokens) {
 }
 
 export const markdown = (text) =>
-  text.length > LONGEST ? h("pre", null, text) : grow(h("div.prose"), parser.parse(text, {}));
+  text.length > LONGEST
+    ? h("pre", null, text)
+    : appendTokens(h("div.prose"), parser.parse(text, {}));

@@ -33,17 +33,17 @@ function reported({ changes, conflicts, left, returned, commits, lost, notes }) 
   ];
 }
 
-/** An attempt or a subagent `isChild`: it goes into its parent's files, and cannot be a branch. */
+/** Set `isChild` for an attempt or a subagent, whose work goes to its parent and cannot be a branch. */
 export async function mergeDialog(
   id,
   { isChild = false, title = "Merge into the real folder" } = {},
 ) {
-  const ask = (wish) => api(`${sessionPath(id)}/merge`, wish);
+  const ask = (body) => api(`${sessionPath(id)}/merge`, body);
   const found = await ask({ preview: true });
   const shown = h("div.preview", { "aria-live": "polite" }, reported(found));
 
-  async function merge(wish) {
-    const done = await ask({ ...wish, preview: false });
+  async function merge(body) {
+    const done = await ask({ ...body, preview: false });
     fill(
       shown,
       h(

@@ -5,7 +5,7 @@ import { diff } from "./diff.js";
 import { h } from "./dom.js";
 import { markdown } from "./markdown.js";
 
-const DEAF_TIME = 500;
+const DISABLED_FOR = 500; // milliseconds
 
 const quoted = (text) => text.split("`").map((part, n) => (n % 2 ? h("code", null, part) : part));
 
@@ -72,14 +72,14 @@ function approval({ request, lines, refusal }, decide) {
   ];
 }
 
-/** Its answers are off at first, so that a tap meant for the last request cannot approve this. */
+/** A request's card. Its buttons start disabled, so a tap meant for the last one cannot approve it. */
 export function requestCard(session, shown) {
   const decide = (kind, fields) => session.send({ kind, request: shown.request.seq, ...fields });
   const content = (shown.request.name === "ask" ? question : approval)(shown, decide);
   const card = h("section.request", { "aria-label": "Request" }, content);
   const answers = card.querySelector("fieldset");
   answers.disabled = true;
-  setTimeout(() => answers.removeAttribute("disabled"), DEAF_TIME);
+  setTimeout(() => answers.removeAttribute("disabled"), DISABLED_FOR);
   return card;
 }
 

@@ -59,7 +59,7 @@ export function rewindDialog(session, seq, { message, title = "Rewind", way = "b
   const what = h("select", { "aria-label": "What goes back", onchange: preview }, options);
   const [found, left] = [h("div.preview", { "aria-live": "polite" }), h("div")];
   const include = new Set();
-  let previewedWish;
+  let previewedRequest;
   let asked = 0;
 
   function choice([name, why]) {
@@ -72,21 +72,21 @@ export function rewindDialog(session, seq, { message, title = "Rewind", way = "b
   }
 
   async function preview() {
-    const turn = ++asked;
+    const ticket = ++asked;
     const parts = {
       conversation: what.value !== "files",
       files: what.value !== "conversation",
       git: what.value === "git",
     };
-    const wish = { seq, ...parts, include: [...include] };
+    const body = { seq, ...parts, include: [...include] };
     go.disabled = true;
     try {
-      const first = await api(`${session.path}/rewind`, wish);
+      const first = await api(`${session.path}/rewind`, body);
       // Files in conflict are kept, so it is the preview of that rewind that must be shown.
-      wish.keep = Object.keys(first.conflicts);
-      const result = wish.keep.length ? await api(`${session.path}/rewind`, wish) : first;
-      if (turn !== asked) return;
-      previewedWish = wish;
+      body.keep = Object.keys(first.conflicts);
+      const result = body.keep.length ? await api(`${session.path}/rewind`, body) : first;
+      if (ticket !== asked) return; // a later request has overtaken this one
+      previewedRequest = body;
       fill(found, previewed(result, first.conflicts));
       if (!include.size)
         fill(
@@ -100,10 +100,10 @@ export function rewindDialog(session, seq, { message, title = "Rewind", way = "b
   }
 
   async function rewind() {
-    await api(`${session.path}/rewind`, { ...previewedWish, preview: false });
+    await api(`${session.path}/rewind`, { ...previewedRequest, preview: false });
     box.close();
     const { composer } = session.dock;
-    if (message && previewedWish.conversation && !composer.input.value) composer.put(message);
+    if (message && previewedRequest.conversation && !composer.input.value) composer.put(message);
   }
 
   const go = button("Rewind", rewind, { style: "primary" });

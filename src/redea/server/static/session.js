@@ -103,7 +103,7 @@ export class Session {
     this.refresh();
   }
 
-  /** At once, and then at most a few times a second. */
+  /** Fetches the overview and draws it. Calls in quick succession share a request. */
   async refresh() {
     this.isStale = true;
     if (this.isRefreshing) return;
@@ -126,7 +126,7 @@ export class Session {
     const { status, standing, restriction, owner } = overview;
     if (status !== this.overview?.status) this.onChange();
     this.overview = overview;
-    // The style sheet hides the controls of these classes that would only give an error.
+    // Without each class, the style sheet hides the controls that have `drives`, `stops` or `rewinds`.
     this.element.classList.toggle("may-drive", !restriction);
     this.element.classList.toggle("may-stop", !restriction || restriction.may_stop);
     this.element.classList.toggle("may-rewind", !(restriction || owner));

@@ -58,7 +58,7 @@ export class Sidebar {
   }
 
   async refresh() {
-    const turn = ++this.asked;
+    const ticket = ++this.asked;
     const search = this.search.value.trim();
     this.isLoading = true;
     try {
@@ -67,7 +67,7 @@ export class Sidebar {
         search && api(`/sessions?${new URLSearchParams({ limit: this.limit, search })}`),
         this.me.new_session && !search ? api("/batches") : [],
       ]);
-      if (turn !== this.asked) return;
+      if (ticket !== this.asked) return; // a later request has overtaken this one
       if (this.known)
         notifyOfChanges(this.known, all.sessions, document.hasFocus() && this.place.session);
       this.known = all.sessions;

@@ -1,4 +1,5 @@
-// Keeps the token. One for all sessions is the browser's, and one for a single session is the tab's.
+// Keeps the token. One for all sessions is shared by the browser's tabs, in localStorage. One for a
+// single session stays in its tab, in sessionStorage.
 
 const KEY = "redea-token";
 let secret = null;

@@ -1,15 +1,22 @@
 // Work under way: to-dos, subagents and jobs with their controls, and the grants that it has.
 
 import { api, pause } from "./api.js";
-import { actions, button, dialog, field, note, preformatted, wideDialog } from "./controls.js";
+import {
+  actions,
+  button,
+  dialog,
+  field,
+  note,
+  preformatted,
+  quiet,
+  wideDialog,
+} from "./controls.js";
 import { h, redraw } from "./dom.js";
 import { count, dollars, joined, linkTo } from "./format.js";
 import { mergeDialog } from "./merging.js";
 
 const MARKS = { open: "○", doing: "◐", done: "●" };
 const EVERY = 1000;
-
-export const quiet = (label, work, style = "") => button(label, work, { style: `quiet.${style}` });
 
 export function todoList(todos) {
   const row = ({ text, status }) =>

@@ -1,7 +1,7 @@
-"""Hands back the tasks for which this worker lacks something, and remembers what it lacks.
+"""Hands back the tasks for which this worker lacks something, such as a key or a program.
 
-A task that was handed back returns to Temporal's queue. It fails only once every live worker has
-had it for long enough that the lack is unlikely to be one worker's own.
+A task that is handed back returns to Temporal's queue, since another worker may have what it needs.
+It fails only when `fleet.patience` has passed, and every live worker has handed it back since then.
 """
 
 import time
@@ -19,25 +19,31 @@ _REMEMBERED_FOR = 60.0  # seconds, after which one such task is tried again
 _PACE = 0.5  # seconds between two tasks that are handed back, so that a long queue does not spin
 
 
-class Lack(NamedTuple):
+class Obstacle(NamedTuple):
+    """Why this worker cannot run a task."""
+
     fault: Fault | None  # none if it is the worker's settings that refuse the task
     text: str
 
 
-def _kinds(log: Log) -> dict[Fault | None, tuple[str, ...]]:
-    """For each fault that concerns only some tasks, what those like this one have in common."""
+def _scopes(log: Log) -> dict[Fault | None, tuple[str, ...]]:
+    """For each fault that affects only some tasks, a key that all the affected tasks share.
+
+    A failed fetch, for example, affects the tasks of one repository.
+    """
     task, setup = log.ledger.task, log.state.requested_settings.get(SETUP.key, "")
     assert task
-    pushing: dict[Fault | None, tuple[str, ...]] = {"push": ("push", task.repo)}
-    return {
+    scopes: dict[Fault | None, tuple[str, ...]] = {
         "fetch": ("fetch", task.repo),
         "program": ("program", task.repo, str(setup)),
-        **(pushing if task.branch else {}),
     }
+    if task.branch:
+        scopes["push"] = "push", task.repo
+    return scopes
 
 
-class Lacks:
-    """What one worker has found that it lacks."""
+class HandBacks:
+    """Hands tasks back, and remembers each obstacle so that similar tasks go back untried."""
 
     def __init__(
         self,
@@ -49,35 +55,37 @@ class Lacks:
     ) -> None:
         self._worker, self._slots, self._patience = worker, slots, patience
         self._live_workers, self._report = live_workers, report
-        self._known: dict[tuple[str, ...], tuple[Lack, float]] = {}  # each until a time, by kind
+        self._known: dict[tuple[str, ...], tuple[Obstacle, float]] = {}  # by scope, with its expiry
 
-    def note(self, log: Log, fault: Fault, text: str) -> Lack:
+    def note(self, log: Log, fault: Fault, text: str) -> Obstacle:
         """Remember that this worker could not run a task, and so cannot run those like it."""
-        lack, kind = Lack(fault, text), _kinds(log).get(fault)
+        obstacle, kind = Obstacle(fault, text), _scopes(log).get(fault)
         if kind not in self._known:
             self._report(f"This worker hands back tasks like {log.session}. {one_line(text, 600)}")
         if kind:
-            self._known[kind] = lack, time.monotonic() + _REMEMBERED_FOR
-        return lack
+            self._known[kind] = obstacle, time.monotonic() + _REMEMBERED_FOR
+        return obstacle
 
-    def known_for(self, log: Log) -> Lack | None:
+    def known_for(self, log: Log) -> Obstacle | None:
         """What this worker is known to lack for a task. A task that someone resumes is tried."""
         now, is_retried = time.monotonic(), log.state.outcome == "failed"
         self._known = {kind: found for kind, found in self._known.items() if found[1] > now}
-        found = (self._known[kind][0] for kind in _kinds(log).values() if kind in self._known)
+        found = (self._known[kind][0] for kind in _scopes(log).values() if kind in self._known)
         return None if is_retried else next(found, None)
 
-    async def hand_back(self, log: Log, lack: Lack, now: float) -> None:
+    async def hand_back(self, log: Log, obstacle: Obstacle, now: float) -> None:
         """Leave a task to the other workers. Raises RedeaError if none of them can run it."""
         self._slots.close_for(_PACE)
-        earlier, patience = log.ledger.handed_back, self._patience if lack.fault else 0.0
+        earlier, patience = log.ledger.handed_back, self._patience if obstacle.fault else 0.0
         deadline = (earlier[0].time if earlier else now) + patience
         own = [event.time for event in earlier if event.worker == self._worker]
+        # A task comes back many times. Record only a real try, this worker's first hand-back, and
+        # its first after the deadline.
         if log.ledger.placement_times or not own or own[-1] < deadline <= now:
-            log.record(HandedBack(self._worker, lack.text))
+            log.record(HandedBack(self._worker, obstacle.text))
             await log.commit()
         # Without a key or room a worker can run nothing, so such tasks wait until that is mended.
-        if now >= deadline and lack.fault not in ("key", "disk"):
+        if now >= deadline and obstacle.fault not in ("key", "disk"):
             unable = {event.worker for event in log.ledger.handed_back if event.time >= deadline}
             if (live := await self._live_workers()) and live <= unable:
-                raise RedeaError(f"No worker can run this task. {lack.text} Then resume it.")
+                raise RedeaError(f"No worker can run this task. {obstacle.text} Then resume it.")
