@@ -22,7 +22,7 @@ from benchmarks.tasks.task import SUITES, TASKS
 from redea.config.paths import find_paths
 from redea.errors import RedeaError
 from redea.inference.auth.keys import Keys
-from redea.inference.catalog import find_price, resolve
+from redea.inference.catalog import price_of, resolve
 from redea.inference.connect import check_model
 from redea.settings.declare import Settings
 
@@ -67,7 +67,7 @@ async def measure(options: argparse.Namespace, root: Path) -> dict[str, Scores]:
     if changes:
         rule = {"provider": profile.provider, **changes}
         flags.append(f"--set=model.rules=[{_toml(rule)}]")
-    price, _ = find_price(profile, settings) or (None, "")
+    price = price_of(profile, settings)
     setup = Setup(replace(profile, price=price, **changes), options.max_steps, flags)
     scores: dict[str, Scores] = {harness: {} for harness in options.harness}
     tasks = [TASKS[name] for name in options.only] if options.only else SUITES[options.suite]

@@ -40,7 +40,7 @@ async def serving(answer=HELLO, tls=None, tunnel=None):
 async def fetch(url, environ):
     transport = HttpTransport(Settings(), environ)
     try:
-        async with transport.post(url, {"authorization": "Bearer key"}, b"") as response:
+        async with transport.request("POST", url, {"authorization": "Bearer key"}, b"") as response:
             return response.status, b"".join([chunk async for chunk in response.chunks()])
     finally:
         await transport.close()
@@ -142,7 +142,7 @@ async def test_no_cancellation_is_lost_in_a_busy_stream():
         for attempt in range(100):
             with pytest.raises(TimeoutError):
                 async with asyncio.timeout(attempt / 20_000) as limit:
-                    async with transport.post(url, {}, b"") as response:
+                    async with transport.request("POST", url, {}, b"") as response:
                         async for _ in response.chunks():
                             assert not limit.expired()
         await transport.close()

@@ -26,7 +26,7 @@ async def provider(url, environ):
     async with contextlib.AsyncExitStack() as stack:
         transport = HttpTransport(Settings(), environ)
         stack.push_async_callback(transport.close)
-        await stack.enter_async_context(transport.post(url, {}, b""))
+        await stack.enter_async_context(transport.request("POST", url, {}, b""))
 
 
 async def mcp(url, environ):

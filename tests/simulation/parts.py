@@ -75,7 +75,7 @@ class Provider:
         pass
 
     @contextlib.asynccontextmanager
-    async def post(self, url, headers, body):
+    async def request(self, method, url, headers, body):
         self.sim.risk("request")
         dialect, body = wire.DIALECTS[urlsplit(url).path], json.loads(body)
         yield self._answer(dialect, body)

@@ -74,7 +74,7 @@ class Canned:
         self.sent = []
 
     @asynccontextmanager
-    async def post(self, url, headers, body):
+    async def request(self, method, url, headers, body):
         self.sent.append((url, dict(headers)))
         yield self
 

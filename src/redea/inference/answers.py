@@ -6,7 +6,6 @@ Directors that ask for them therefore check each reply, and retry with the messa
 
 import re
 import sys
-from asyncio.subprocess import PIPE
 
 import msgspec
 
@@ -14,15 +13,16 @@ from redea.errors import RedeaError, UsageError
 from redea.inference import schema_check
 from redea.inference.profile import Profile
 from redea.nested import check_depth, parse_json
-from redea.processes import async_child
+from redea.processes import capture
 from redea.session.messages import Json
 
 _PROBLEM_LENGTH = 300
-# Where providers' requests and tool definitions hold a schema, and what marks a schema itself.
+# The keys under which providers' requests and tool definitions hold a schema.
 _WRAPPED = (
     *("schema", "json_schema", "response_format", "text", "format", "output_format"),
     *("function", "parameters", "input_schema", "inputSchema"),
 )
+# The keywords that only a schema has, and no wrapper around one.
 _STRUCTURE = {"properties", "items", "required", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 _CONSTRAINTS = {
     *_STRUCTURE,
@@ -39,8 +39,8 @@ _FENCED = r"(?sm)^```\w*[ \t]*\n(.*?)(?:\n(```)[ \t]*$|\Z)"
 
 def instruction_to_call(tool: str, profile: Profile) -> str | None:
     """Return words that tell the model to call a tool, or None if a constraint forces it."""
-    means = profile.force_tool if profile.tool_protocol == "native" else profile.grammar
-    return None if means == "yes" else f"Call the tool `{tool}` now."
+    can_force = profile.force_tool if profile.tool_protocol == "native" else profile.grammar
+    return None if can_force == "yes" else f"Call the tool `{tool}` now."
 
 
 def answer_json(text: str) -> str:
@@ -59,7 +59,7 @@ def unwrapped(schema: Json) -> Json:
 
 
 def enforces_nothing(schema: Json) -> bool:
-    """Whether this is something else than a schema, such as an example, which any answer fits."""
+    """Whether this has no keyword that constrains an answer, as when it is only an example."""
     schema = unwrapped(schema)
     keys = {key for key in schema if not key.startswith("$")} - {"title", "description"}
     return bool(keys) and not schema.keys() & _CONSTRAINTS
@@ -96,23 +96,15 @@ async def schema_mismatch(text: str, schema: Json) -> str | None:
 
 
 async def _problems(value: object, schema: Json) -> list[list[str]] | None:
-    """Return the place and the message of each misfit, or None if the check ran into a limit."""
-    argv = [sys.executable, "-P", schema_check.__file__]
-    async with async_child(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
-        try:
-            output, errors = await process.communicate(
-                msgspec.json.encode([_in_known_draft(schema), value])
-            )
-        finally:
-            if process.returncode is None:
-                process.kill()
-                await process.wait()
-    if (process.returncode or 0) < 0:
+    """Return the path and the message of each violation, or None if the check ran into a limit."""
+    given = msgspec.json.encode([_in_known_draft(schema), value])
+    done = await capture([sys.executable, "-P", schema_check.__file__], given)
+    if done.status < 0:
         return None
-    if process.returncode:
-        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+    if done.status:
+        cause = done.errors.decode(errors="replace").strip().rpartition("\n")[2]
         raise RedeaError(f"The schema cannot be checked: {_shortened(cause)}.")
-    verdict: dict[str, list[list[str]]] = msgspec.json.decode(output)
+    verdict: dict[str, list[list[str]]] = msgspec.json.decode(done.output)
     if "schema" in verdict:
         raise _invalid(*verdict["schema"][0])
     return verdict["value"]

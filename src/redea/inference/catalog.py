@@ -59,25 +59,20 @@ class ExplainedField(NamedTuple):
 
 def pick_model(settings: Settings, environ: Environ) -> str:
     """Return the model that the user named, or the default of the first usable provider."""
-    if name := settings[MODEL]:
-        return _unaliased(name, _table(settings))
     table = _table(settings)
-    offers = [
-        (name, _provider_values(table, name))
-        for name, provider in table.providers.items()
-        if provider.default_model
-    ]
-    keyed = [name for name, values in offers if _key_set(values, settings, environ)]
-    embedded = [name for name, values in offers if values.get("embedded")]
+    if name := settings[MODEL]:
+        return _unaliased(name, table)
     if settings[BASE_URL]:  # the key that happens to be set may have nothing to do with it
         raise UsageError(
             "Say which model to ask for at that address, such as --model custom/NAME, or "
             "--model anthropic for a gateway that should get that provider's key."
         )
-    if not (keyed or embedded):
+    hosts = [host for host, provider in table.providers.items() if provider.default_model]
+    usable = [host for host in hosts if _has_key(table.values_of(host), settings, environ)]
+    usable += [host for host in hosts if table.values_of(host).get("embedded")]
+    if not usable:
         raise UsageError("Say which model to ask for with --model: no provider's key is set.")
-    provider = (keyed or embedded)[0]
-    return f"{provider}/{_default_model(table, provider)}"
+    return f"{usable[0]}/{_default_model(table, usable[0])}"
 
 
 def model_of_provider(provider: str, name: str, settings: Settings) -> str | None:
@@ -95,14 +90,13 @@ def default_model(provider: str, settings: Settings) -> str | None:
 
 
 def can_authenticate(settings: Settings, environ: Environ) -> bool:
-    """Whether the chosen provider needs no key or has one. If none is chosen, whether any has."""
+    """Whether the chosen provider has a key or needs none. With no choice, whether any has one."""
     table = _table(settings)
     if not settings[MODEL]:
-        offers = (_provider_values(table, name) for name in table.providers)
-        return any(_key_set(values, settings, environ) for values in offers)
-    values = _provider_values(table, provider_of(pick_model(settings, environ)))
+        return any(_has_key(table.values_of(name), settings, environ) for name in table.providers)
+    values = table.values_of(provider_of(pick_model(settings, environ)))
     needs_key = values.get("key_env") and values.get("login", "none") == "none"
-    return not needs_key or _key_set(values, settings, environ)
+    return not needs_key or _has_key(values, settings, environ)
 
 
 def aliases_of(provider: str, settings: Settings) -> list[str]:
@@ -110,11 +104,12 @@ def aliases_of(provider: str, settings: Settings) -> list[str]:
 
 
 def _unaliased(name: str, table: RuleTable) -> str:
+    """Expand a name such as `sonnet` or `bedrock/sonnet`. Any other is returned as it is."""
     named, _, alias = name.rpartition("/")
     for host, provider in table.providers.items():
         if alias in provider.aliases and named in ("", host):
-            price_list = _provider_values(table, host).get("price_list")
-            return f"{host}/{_living(price_list, provider.aliases[alias])}"
+            price_list = table.values_of(host).get("price_list")
+            return f"{host}/{_or_successor(price_list, provider.aliases[alias])}"
     return name
 
 
@@ -131,7 +126,7 @@ def explain(name: str, settings: Settings, environ: Environ) -> list[ExplainedFi
     """Return each field of the model's profile as plain data, with the rule that set it."""
     found = _find_fields(name, settings, environ)
     profile = _profile(found)
-    priced = find_price(profile, settings)
+    priced = _find_price(profile, settings)
     if priced and priced[0] is not profile.price:
         found["price"] = priced
     rows = []
@@ -149,16 +144,18 @@ def list_providers(settings: Settings, environ: Environ) -> list[ProviderInfo]:
     chosen = provider_of(pick_model(settings, environ))
     rows = []
     for name, provider in table.providers.items():
-        values = _provider_values(table, name)
-        address = (
-            values.get("base_url", ""),
-            values.get("key_env", ()),
-            _key_set(values, settings, environ),
-            values.get("login", "none"),
+        values = table.values_of(name)
+        row = ProviderInfo(
+            provider=name,
+            api=provider.api,
+            base_url=values.get("base_url", ""),
+            key_env=values.get("key_env", ()),
+            key_set=_has_key(values, settings, environ),
+            login=values.get("login", "none"),
+            default_model=_default_model(table, name),
+            chosen=name == chosen,
         )
-        rows.append(
-            ProviderInfo(name, provider.api, *address, _default_model(table, name), name == chosen)
-        )
+        rows.append(row)
     return rows
 
 
@@ -174,11 +171,11 @@ def address_variable(provider: str, settings: Settings) -> str:
 
 
 def price_of(profile: Profile, settings: Settings) -> Price | None:
-    found = find_price(profile, settings)
+    found = _find_price(profile, settings)
     return found[0] if found else None
 
 
-def find_price(profile: Profile, settings: Settings) -> tuple[Price, str] | None:
+def _find_price(profile: Profile, settings: Settings) -> tuple[Price, str] | None:
     """Return the price and its origin: the settings, else a rule, else the bundled table."""
     chosen = settings[MODEL] in (None, profile.provider, f"{profile.provider}/{profile.model}")
     if chosen and (price := settings[PRICE]):
@@ -203,13 +200,13 @@ def retirement_of(profile: Profile) -> str:
 def _default_model(table: RuleTable, provider: str) -> str | None:
     if (model := table.providers[provider].default_model) is None:
         return None
-    return _living(_provider_values(table, provider).get("price_list"), model)
+    return _or_successor(table.values_of(provider).get("price_list"), model)
 
 
-def _living(price_list: str | None, model: str) -> str:
+def _or_successor(price_list: str | None, model: str) -> str:
     """Return a model that redea chose, or its successor if it has been retired since."""
     listing = listing_of(price_list, model)
-    return listing.successor or model if listing.is_retired_on(today()) else model
+    return listing.successor if listing.successor and listing.is_retired_on(today()) else model
 
 
 def _table(settings: Settings) -> RuleTable:
@@ -218,18 +215,13 @@ def _table(settings: Settings) -> RuleTable:
     return bundled().extended("your settings", settings[PROVIDERS], settings[RULES], by_user=True)
 
 
-def _provider_values(table: RuleTable, provider: str) -> Json:
-    """Return the values that apply to all of a provider's models. The user's override ours."""
-    rules = (r for r in table.rules if r.provider == provider and not r.model and not r.api)
-    return {field: value for rule in rules for field, value in rule.values.items()}
-
-
-def _key_set(values: Json, settings: Settings, environ: Environ) -> bool:
+def _has_key(values: Json, settings: Settings, environ: Environ) -> bool:
     names = values.get("key_env", ())
     return any(environ.get(name, "").strip() or name in settings[KEY_COMMANDS] for name in names)
 
 
 def _profile(found: _Fields) -> Profile:
+    """Build a profile. Keys such as "headers.NAME" are gathered into their tables."""
     fields: Json = {}
     for key, (value, _) in sorted(found.items()):
         field, dot, inner = key.partition(".")
@@ -238,6 +230,7 @@ def _profile(found: _Fields) -> Profile:
 
 
 def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
+    """Return what is known of a model: from the rules, the table, the settings and its address."""
     table = _table(settings)
     host, model = _split(name, table)
     provider = table.providers[host]
@@ -259,20 +252,25 @@ def _find_fields(name: str, settings: Settings, environ: Environ) -> _Fields:
         address = urlsplit(found["base_url"][0]).hostname or ""
         if not address.endswith(provider.login_hosts):
             found["login"] = "none", f"the address is not {host}'s own"
-    is_elsewhere = "key_required" not in found
-    # A route has one maker's format, but a gateway may have names of its own for those models.
-    own = provider.own_models if from_rules.route and not is_elsewhere else ()
-    if own and not any(part in model for part in own):
-        raise UsageError(
-            f"redea cannot reach {model} through {host}, only models such as "
-            f"{host}/{provider.default_model}. Choose one of those, or another provider."
-        )
-    if is_elsewhere and "key_env" in rules and not rules["key_env"].by_user:
+    if "key_required" in found:  # which `_address` sets only at the provider's own address
+        _check_route(from_rules, provider)
+        return found
+    if "key_env" in rules and not rules["key_env"].by_user:
         found |= _without_own_keys(from_rules, provider, settings, environ)
-    for field, value in provider.elsewhere.items() if is_elsewhere else ():
+    for field, value in provider.elsewhere.items():
         if not (field in rules and rules[field].by_user):
             found[field] = value, f"provider {host}, at another address"
     return found
+
+
+def _check_route(profile: Profile, provider: Provider) -> None:
+    """Refuse another maker's model at a cloud, whose route speaks only one maker's API."""
+    host, own = profile.provider, provider.own_models
+    if profile.route and own and not any(part in profile.model for part in own):
+        raise UsageError(
+            f"redea cannot reach {profile.model} through {host}, only models such as "
+            f"{host}/{provider.default_model}. Choose one of those, or another provider."
+        )
 
 
 def _from_listing(profile: Profile, rules: Mapping[str, QuirkRule]) -> _Fields:
@@ -286,8 +284,8 @@ def _from_listing(profile: Profile, rules: Mapping[str, QuirkRule]) -> _Fields:
         is_lower = listing.max_output < (profile.max_output or 0)
         found["max_output"] = listing.max_output if rule.is_guess or is_lower else None
     if profile.summariser and not rules["summariser"].by_user:
-        living = _living(profile.price_list, profile.summariser)
-        found["summariser"] = living if living != profile.summariser else None
+        current = _or_successor(profile.price_list, profile.summariser)
+        found["summariser"] = current if current != profile.summariser else None
     return {field: (value, TABLE.name) for field, value in found.items() if value is not None}
 
 
@@ -345,13 +343,13 @@ def _nearest_effort(
     return nearest, f"nearest to {wanted} ({origin})"
 
 
-def _completed(host: str, usual: str) -> str:
+def _with_scheme_and_port(host: str, usual: str) -> str:
     """Give a bare host the scheme and the port of a local server's usual address."""
     if not (port := urlsplit(usual).port):
         return host
     name = re.sub(r"(:\d+)?/?$", "", host)
     given = host[len(name) :].rstrip("/")
-    # The same variable may tell the server where to listen, and no name or this one means anywhere.
+    # A variable such as OLLAMA_HOST also tells the server where to listen, so it may be 0.0.0.0.
     return f"http://{'localhost' if name in ('', '0.0.0.0') else name}{given or f':{port}'}"
 
 
@@ -364,7 +362,7 @@ def _address(
         url, origin = settings[BASE_URL] or "", f"setting {BASE_URL.key}"
     elif provider.base_url_env and environ.get(provider.base_url_env):
         url, origin = environ[provider.base_url_env].strip(), f"variable {provider.base_url_env}"
-        url = url if "://" in url else _completed(url, from_rules.base_url)
+        url = url if "://" in url else _with_scheme_and_port(url, from_rules.base_url)
     if not url:
         variable = f" or {provider.base_url_env}" if provider.base_url_env else ""
         raise UsageError(

@@ -47,17 +47,17 @@ def open_model(
     transport: Transport,
     keys: Keys,
     cache: Path,
-    patience: float | None = None,
+    stall_seconds: float | None = None,
 ) -> Model:
     """Return the model, which starts nothing until its first request.
 
-    `cache` is a folder for converted weights. `patience` is how long a server may stall.
+    `cache` is a folder for converted weights. A reply fails after `stall_seconds` without progress.
     """
     model: Model
     if profile.embedded:
         model = LocalModel(profile, transport, keys.environ, cache)
     else:
-        model = wire.HttpModel(profile, transport, keys, patience)
+        model = wire.HttpModel(profile, transport, keys, stall_seconds)
     return ThinkingModel(model)
 
 
@@ -69,13 +69,12 @@ def with_tools(model: Model, profile: Profile, tools: Sequence[ToolSpec]) -> Mod
     if not tools:
         return model
     if profile.tool_protocol == "native":
-        model = _CheckedCallsModel(model, profile.model)
-        return _CallsInTextModel(model, tools) if profile.calls_in_text else model
+        return _NativeCallsModel(model, profile, tools)
     return TextModel(model, tools, profile.tool_protocol, labelled=profile.examples)
 
 
 def prints_a_call(reply: Reply, profile: Profile, tools: Sequence[ToolSpec]) -> bool:
-    """Whether a model whose text is never run seems to have meant some of it as a call."""
+    """Whether a model with native tools seems to have written a call as text instead."""
     return profile.tool_protocol == "native" and bool(tools and _printed(reply, tools))
 
 
@@ -89,39 +88,36 @@ def _printed(reply: Reply, tools: Sequence[ToolSpec]) -> list[Call]:
     return printed_calls(text, tools, cut=reply.stop == "length")
 
 
-class _CheckedCallsModel:
-    """Turns a call that the provider itself refused into a malformed one, so the model is told."""
+class _NativeCallsModel:
+    """Wraps a model with native tools, and recovers the calls that did not arrive as calls.
 
-    def __init__(self, inner: Model, name: str) -> None:
-        self._inner, self._name = inner, name
+    One that the provider refused becomes a malformed call, so that the model is told why. One that
+    was written as text is read, if the profile says that the model does that.
+    """
+
+    def __init__(self, inner: Model, profile: Profile, tools: Sequence[ToolSpec]) -> None:
+        self._inner, self._profile, self._tools = inner, profile, tools
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
         try:
-            return await self._inner.complete(request, on_delta)
+            reply = await self._inner.complete(request, on_delta)
         except ProviderError as error:
             if error.failure != "call":
                 raise
-            name, arguments = UNNAMED, error.generation
-            with suppress(ValueError, KeyError, TypeError, RecursionError):
-                written = json.loads(arguments)
-                name, arguments = str(written["name"]), json.dumps(written["arguments"])
-            call = malformed_call(valid(name), valid(arguments), f"The call was refused. {error}")
-            return Reply((call,), "end", request.receipt.usage, self._name, request.receipt.cost)
-
-    async def close(self) -> None:
-        await self._inner.close()
-
-
-class _CallsInTextModel:
-    """Wraps a model that has native tools, but is known to print some of its calls as text."""
-
-    def __init__(self, inner: Model, tools: Sequence[ToolSpec]) -> None:
-        self._inner, self._tools = inner, tools
-
-    async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
-        reply = await self._inner.complete(request, on_delta)
+            call, receipt = _refused_call(error), request.receipt
+            return Reply((call,), "end", receipt.usage, self._profile.model, receipt.cost)
+        if not self._profile.calls_in_text:
+            return reply
         # The text stays, since a provider may have signed it.
         return replace(reply, blocks=(*reply.blocks, *_printed(reply, self._tools)))
 
     async def close(self) -> None:
         await self._inner.close()
+
+
+def _refused_call(error: ProviderError) -> Call:
+    name, arguments = UNNAMED, error.generation
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        written = json.loads(arguments)
+        name, arguments = str(written["name"]), json.dumps(written["arguments"])
+    return malformed_call(valid(name), valid(arguments), f"The call was refused. {error}")

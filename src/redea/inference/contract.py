@@ -25,7 +25,7 @@ class Receipt(Struct):
 
     usage: Usage = Usage()
     cost: float | None = None  # in USD
-    searches: int = 0  # of the web, which the provider made
+    searches: int = 0  # web searches that the provider ran, and charges for
 
 
 class Request(Struct, frozen=True):
@@ -53,7 +53,7 @@ class Reply(Struct, frozen=True):
     usage: Usage
     model: str  # the one that really answered
     cost: float | None = None  # in USD, where the provider reports it
-    explanation: str = ""  # the provider's, of a refusal
+    explanation: str = ""  # the provider's reason for a refusal
     sources: tuple[Source, ...] = ()
 
     @property
@@ -114,7 +114,7 @@ class ProviderError(RedeaError):
         self.retry_after = retry_after  # seconds
         self.window = window  # the real one, where an overflow names it
         self.seq = seq  # of the message at fault, where the provider points at one
-        self.parameters = parameters  # those that may have been refused, the least loss first
+        self.parameters = parameters  # those that may have been refused, most dispensable first
         self.generation = generation  # the malformed call, as the model wrote it
 
 
@@ -151,10 +151,6 @@ class Response(Protocol):
 
 class Transport(Protocol):
     """An HTTP client. It raises ProviderError if it cannot connect or read, or times out."""
-
-    def post(
-        self, url: str, headers: Mapping[str, str], body: bytes
-    ) -> AbstractAsyncContextManager[Response]: ...
 
     def request(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes

@@ -42,6 +42,7 @@ OVERFLOW = (
     r"|reduce the length of the messages|too large for model with|exceeded model token limit"
     r"|longer than the maximum model length|decoded body exceeds"
 )
+# These capture the size of the window, and RESERVED the part of it that is kept for the reply.
 WINDOWS = (
     r"tokens > ([\d,]+) maximum",
     r"exceed context limit: [\d,]+ \+ [\d,]+ > ([\d,]+)",
@@ -89,6 +90,7 @@ PARAMETER = (
     r"|max_(\w+_)?tokens|budget_tokens|effort|thinking\.\w|adaptive thinking|reasoning\.\w"
     r"|stream_options|response_format|output_config|prompt_cache|temperature|top_[pk]\b"
 )
+# The position of the message that an error points at.
 INDEX = r"\b(?:messages|input)(?:\.|\[|', |\", ?)(\d{1,9})"
 BUSY = r"overloaded|api_error|server_error|timeout|unavailable"
 
@@ -137,10 +139,10 @@ def _refused_parameters(failure: Failure, text: str, request: bytes) -> tuple[st
     """Return the optional parameters of the request that an error may be about."""
     if failure == "overflow":  # the limit on the reply is counted before the reply is made
         return sent_in(request, *OUTPUT_LIMITS) if re.search(OVER_RATE, text) else ()
-    is_plain = re.search(r"unsupported param|streaming is not|param:include", text)
-    if not (
-        failure in ("fatal", "rejected") or (is_plain and failure in ("reasoning", "transient"))
-    ):
+    # These words are clear enough to overrule a match of the other failures' looser patterns.
+    is_explicit = re.search(r"unsupported param|streaming is not|param:include", text)
+    overruled = ("reasoning", "transient") if is_explicit else ()
+    if failure not in ("fatal", "rejected", *overruled):
         return ()
     named = named_in(text, request) if re.search(REFUSES, text) else ()
     # An error that points into a message or a tool's schema is about that, and may quote anything.
@@ -149,6 +151,8 @@ def _refused_parameters(failure: Failure, text: str, request: bytes) -> tuple[st
 
 
 def _failure(status: int | None, text: str) -> Failure:
+    """Classify an error by its status and its lower-case text. The first test that fits decides."""
+
     def says(pattern: str) -> bool:
         return re.search(pattern, text) is not None
 

@@ -12,11 +12,12 @@ from contextlib import suppress
 from redea.session.messages import Json
 
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# These stand in every tool, or in several messages. All others are dotted paths in the request.
+# These occur in each tool or in several messages. All others are dotted paths in the request.
 CACHE_MARKS, EAGER_ARGUMENTS = "cache_control", "eager_input_streaming"
 CACHE_TTL = "cache_control.ttl"
 _SCHEMA = r"response.format|json.schema|structured output"
-# Each with a pattern for it in lower case, or "" for its own name. The least loss comes first.
+# For each parameter, a pattern that finds it in an error's lower-case text, or "" if its name does.
+# The most dispensable come first, since they are dropped in this order.
 _OPTIONAL = {
     EAGER_ARGUMENTS: "",
     "stream_options": r"stream.options|include_usage",
@@ -77,7 +78,7 @@ def remedy_for(refused: str, omit: Sequence[str]) -> str:
 
 
 def without(options: Json, path: str) -> Json:
-    """Return the options without the one at a dotted path, or a table that it leaves empty."""
+    """Return the options without the one at a dotted path. A table that this empties goes too."""
     key, _, rest = path.partition(".")
     others = {name: value for name, value in options.items() if name != key}
     if not rest:

@@ -55,9 +55,10 @@ class Route(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     path: str
     unstreamed_path: str
     not_in_body: tuple[str, ...] = ()  # the fields of a request that the path stands for
-    variables: dict[str, tuple[str, ...]] = {}  # for each other name, those that may give its value
+    variables: dict[str, tuple[str, ...]] = {}  # by name, the variables that may give its value
     region_urls: dict[str, str] = {}  # the base URLs that do not follow the pattern
-    # A model whose name begins in one of these ways gets a prefix, by how the region's begins.
+    # A model whose name starts with one of `plain_models` gets a prefix, such as "eu.". Each of
+    # `model_prefixes` is the start of a region's name, and the prefix for such regions.
     plain_models: tuple[str, ...] = ()
     model_prefixes: tuple[tuple[str, str], ...] = ()
 

@@ -104,6 +104,11 @@ class RuleTable:
         api = self.providers[provider].api
         return _strongest(rule for rule in self.rules if rule.selects(api, provider, model))
 
+    def values_of(self, provider: str) -> Json:
+        """Return the values that apply to all of a provider's models. The user's override ours."""
+        rules = (r for r in self.rules if r.provider == provider and not r.model and not r.api)
+        return {field: value for rule in rules for field, value in rule.values.items()}
+
     def extended(
         self,
         source: str,
@@ -115,11 +120,10 @@ class RuleTable:
         """Return a table with these entries added. Raises UsageError if they are invalid."""
         known, added = dict(self.providers), []
         for name, entry in providers.items():
-            known[name] = _provider(f"{source}, provider {name}", name, entry, known.get(name))
-            quirks = {k: v for k, v in entry.items() if k not in Provider.__struct_fields__}
-            values = _checked_values(
-                f"{source}, provider {name}", quirks, Provider.__struct_fields__
-            )
+            where, own_fields = f"{source}, provider {name}", Provider.__struct_fields__
+            known[name] = _provider(where, name, entry, known.get(name))
+            quirks = {key: value for key, value in entry.items() if key not in own_fields}
+            values = _checked_values(where, quirks, own_fields)
             added.append(QuirkRule(source, by_user, "", name, "", values))
         for number, entry in enumerate(rules, 1):
             where = f"{source}, rule {number}"
@@ -158,11 +162,7 @@ def _strongest(rules: Iterable[QuirkRule]) -> dict[str, QuirkRule]:
     for rule in sorted(rules, key=lambda rule: rule.specificity, reverse=True):
         for field, value in rule.values.items():
             winner = winners.setdefault(field, rule)
-            if (
-                winner is not rule
-                and winner.specificity == rule.specificity
-                and winner.values[field] != value
-            ):
+            if winner.values[field] != value and winner.specificity == rule.specificity:
                 raise UsageError(
                     f"Two equally specific rules disagree on {field}: ({winner}) and ({rule}). "
                     "Remove one, or make one more specific."
@@ -209,9 +209,11 @@ def _selector(where: str, key: str, given: Any, known: Iterable[str] | None) -> 
 
 def _checked_values(where: str, quirks: Json, other_keys: Iterable[str]) -> Json:
     """Check a rule's fields against `Profile`, and return them with the tables flattened."""
-    for key in sorted(quirks.keys() - QUIRKS):
+    if unknown := quirks.keys() - QUIRKS:
+        key = min(unknown)
         hint = suggestion(key, [*QUIRKS, *other_keys])
         raise UsageError(f"In {where}: unknown field {key!r}.{hint}")
+    # TOML has no null, so a rule writes "unknown" to clear a field.
     values = {k: None if v == "unknown" and k in _NULLABLE else v for k, v in quirks.items()}
     try:
         checked = msgspec.convert({"provider": "", "model": "", "api": "chat"} | values, Profile)

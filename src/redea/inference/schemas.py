@@ -98,12 +98,13 @@ def _inlined(root: Json) -> Json:
         if not isinstance(reference, str) or reference in trail or is_spent:
             return rest
         budget -= 1
-        return expand(_target(root, reference), (*trail, reference), depth + 1) | rest
+        return expand(referenced(root, reference), (*trail, reference), depth + 1) | rest
 
     return expand(root, ("#",), 0)
 
 
-def _target(root: Json, reference: str) -> Json:
+def referenced(root: Json, reference: str) -> Json:
+    """Return the schema within `root` that a `$ref` points to, or {} if there is none."""
     node: object = root if reference.startswith("#/") else None
     for step in reference.split("/")[1:]:
         name = step.replace("~1", "/").replace("~0", "~")
@@ -144,6 +145,7 @@ def _const_as_enum(node: Json) -> Json:
 
 
 def _close(node: Json) -> Json:
+    """Drop the keywords that are not accepted, and forbid other properties where that is safe."""
     renamed = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
     kept = {key: value for key, value in renamed.items() if key in CLOSED_KEYWORDS}
     named = node.get("properties") and set(node.get("required", ())) <= set(node["properties"])
@@ -153,6 +155,7 @@ def _close(node: Json) -> Json:
 
 
 def _is_closed(node: Json) -> bool:
+    """Whether a node leaves no part of its value undescribed, apart from what its children do."""
     kind = node.get("type", ())
     if "object" in kind:
         return node.get("additionalProperties") is False

@@ -43,7 +43,7 @@ def _split_thinking(block: Text) -> list[Text | Reasoning | Call]:
 
 
 class _ThinkingStream:
-    """Does the same to deltas as they arrive, holding back only what may be part of a tag.
+    """Splits deltas into reasoning and text as they arrive. It holds back what may begin a tag.
 
     `_state` is the method that takes the next text.
     """
@@ -61,9 +61,8 @@ class _ThinkingStream:
 
     def flush(self) -> None:
         if self._held:
-            self._on_delta(
-                Delta("reasoning" if self._state == self._in_thinking else "text", self._held)
-            )
+            is_thinking = self._state == self._in_thinking
+            self._on_delta(Delta("reasoning" if is_thinking else "text", self._held))
 
     def _at_start(self, text: str) -> None:
         text, self._held = self._held + text, ""
@@ -78,10 +77,9 @@ class _ThinkingStream:
 
     def _in_thinking(self, text: str) -> None:
         thought, closed, answer = (self._held + text).partition(_THINK_CLOSE)
-        part = next(
-            (n for n in range(1, len(_THINK_CLOSE)) if thought.endswith(_THINK_CLOSE[:n])), 0
-        )
-        end = len(thought) - (0 if closed else part)
+        end = thought.rfind("<")
+        if closed or end < 0 or not _THINK_CLOSE.startswith(thought[end:]):
+            end = len(thought)
         self._held = thought[end:]
         if end:
             self._on_delta(Delta("reasoning", thought[:end]))

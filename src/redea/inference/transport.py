@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from urllib.parse import urlsplit
@@ -33,15 +33,12 @@ class HttpTransport:
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._silence = settings[SILENCE_TIMEOUT]
         self._environ = environ
-        self._clients: dict[tuple[bool, Proxy | None], Client] = {}
+        self._clients: dict[tuple[bool, Proxy | None], Client] = {}  # by TLS and proxy
         # Building a client takes 8 ms to read the system's certificates, and releases the GIL.
-        self._first = threading.Thread(target=self._prepare, args=[settings[BASE_URL] or "https:"])
-        self._first.start()
-
-    def post(
-        self, url: str, headers: Mapping[str, str], body: bytes
-    ) -> AbstractAsyncContextManager["_Response"]:
-        return self.request("POST", url, headers, body)
+        # So the likeliest one is built in a thread, while the session starts.
+        url = settings[BASE_URL] or "https:"
+        self._preparing = threading.Thread(target=self._prepare, args=[url])
+        self._preparing.start()
 
     @asynccontextmanager
     async def request(
@@ -51,7 +48,7 @@ class HttpTransport:
 
         Cancelling returns at once, and closes the connection once the server has begun to answer.
         """
-        self._first.join()
+        self._preparing.join()
         raise_if_cancelled = _cancellation_check()
         try:
             request = self._client(url).request(method, url).headers(headers).body_bytes(body)
@@ -65,7 +62,7 @@ class HttpTransport:
             raise self._failure(url, error) from None
 
     async def close(self) -> None:
-        self._first.join()
+        self._preparing.join()
         while self._clients:
             await self._clients.popitem()[1].close()
 

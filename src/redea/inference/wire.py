@@ -3,9 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import Any
 
 from redea.inference.auth.key import Key
 from redea.inference.auth.keys import Keys
@@ -24,7 +22,7 @@ from redea.inference.contract import (
     Transport,
     describe_refusal,
 )
-from redea.inference.endpoint import locate, routed_url, url_of
+from redea.inference.endpoint import locate, reply_url
 from redea.inference.failures import classify
 from redea.inference.profile import Api, Profile
 from redea.inference.settings import SILENCE_TIMEOUT
@@ -34,30 +32,21 @@ ENCODER_VERSION = 1
 """Raise this whenever the same profile and history would encode to other bytes."""
 
 MAX_ERROR_BYTES = 64_000
-MAX_LISTING_BYTES = 16_000_000
 SHORT_BODY_SECONDS = 10
 DRAIN_SECONDS = 0.25
 
 
-class _Codec(NamedTuple):
-    path: str  # follows the base URL
-    models: str  # likewise, for the list of models
-    encoder: type[BaseEncoder]
-    reader: type[BaseReader[Any]]
-
-
-_CODECS: dict[Api, _Codec] = {
-    "anthropic": _Codec(
-        anthropic.PATH, "/v1/models?limit=1000", anthropic.Encoder, anthropic.Reader
-    ),
-    "chat": _Codec(chat.PATH, "/models", chat.Encoder, chat.Reader),
-    "responses": _Codec(responses.PATH, "/models", responses.Encoder, responses.Reader),
+_CODECS: dict[Api, tuple[type[BaseEncoder], type[BaseReader[Any]]]] = {
+    "anthropic": (anthropic.Encoder, anthropic.Reader),
+    "chat": (chat.Encoder, chat.Reader),
+    "responses": (responses.Encoder, responses.Reader),
 }
 
 
 def encoder(profile: Profile, system: str, tools: Sequence[ToolSpec], cache_key: str) -> Encoder:
     """Return the encoder for the profile's API."""
-    return _CODECS[profile.api].encoder(profile, system, tools, cache_key)
+    encoder_class, _ = _CODECS[profile.api]
+    return encoder_class(profile, system, tools, cache_key)
 
 
 class HttpModel:
@@ -68,21 +57,21 @@ class HttpModel:
         profile: Profile,
         transport: Transport,
         keys: Keys,
-        patience: float | None = None,
+        stall_seconds: float | None = None,
     ) -> None:
-        """A reply fails once it has made no progress for `patience` seconds."""
+        """A reply fails once it has made no progress for `stall_seconds` seconds."""
         self._profile, self._transport, self._keys = profile, transport, keys
-        self._codec, self._patience = _CODECS[profile.api], patience
+        self._stall_seconds = stall_seconds
 
     async def complete(self, request: Request, on_delta: Callable[[Delta], None]) -> Reply:
         key = await self._keys.get(self._profile)
         try:
             return await self._send(request, key, on_delta)
         except ProviderError as error:
-            # The key may have expired, which AWS alone answers with 403. A request that was billed
-            # is never sent again here.
-            may_be_old = error.status != 403 or key.aws or key.variable
-            if error.failure != "auth" or not may_be_old or request.receipt != Receipt():
+            # The key may have expired, so try once with a new one. For a login other than AWS's,
+            # 403 means a lack of rights. A request that was billed is never sent again here.
+            may_have_expired = error.status != 403 or key.aws or key.variable
+            if error.failure != "auth" or not may_have_expired or request.receipt != Receipt():
                 raise
             renewed = await self._keys.get(self._profile, refused=key)
             if renewed.secrets == key.secrets:
@@ -95,11 +84,12 @@ class HttpModel:
     async def _send(self, request: Request, key: Key, on_delta: Callable[[Delta], None]) -> Reply:
         profile = self._profile
         location = locate(profile, self._keys.environ, key.location)
-        url = routed_url(profile, location) if profile.route else url_of(profile, self._codec.path)
+        url = reply_url(profile, location)
         headers = key.headers(profile, url, request.body, location.get("region", ""))
-        reader = self._codec.reader(request, profile.model, on_delta)
+        _, reader_class = _CODECS[profile.api]
+        reader = reader_class(request, profile.model, on_delta)
         try:
-            async with self._transport.post(url, headers, request.body) as response:
+            async with self._transport.request("POST", url, headers, request.body) as response:
                 if response.status != 200:
                     raise await self._error_of(response, request, key, url)
                 reader.splitter = splitter_for(response.header("content-type"))
@@ -112,18 +102,18 @@ class HttpModel:
     async def _read(self, response: Response, reader: BaseReader[Any]) -> Reply:
         chunks, progress, now = response.chunks(), 0, asyncio.get_running_loop().time
         try:
-            async with asyncio.timeout(self._patience) as stall:
+            async with asyncio.timeout(self._stall_seconds) as stall:
                 async for chunk in chunks:
                     reader.feed(chunk)
                     if reader.done:
                         break
-                    if self._patience and reader.progress != progress:
+                    if self._stall_seconds and reader.progress != progress:
                         progress = reader.progress
-                        stall.reschedule(now() + self._patience)
+                        stall.reschedule(now() + self._stall_seconds)
         except TimeoutError:
             with suppress(ProviderError):  # it may be whole, with only the stream's end missing
                 return reader.finish()
-            wait = f"{SILENCE_TIMEOUT.key} = {self._patience:g} s"
+            wait = f"{SILENCE_TIMEOUT.key} = {self._stall_seconds:g} s"
             raise ProviderError(
                 "transient", f"The reply made no progress for too long ({wait})."
             ) from None
@@ -133,7 +123,7 @@ class HttpModel:
     async def _error_of(
         self, response: Response, request: Request, key: Key, url: str
     ) -> ProviderError:
-        body = await _body_of(response, MAX_ERROR_BYTES)
+        body = await read_body(response, MAX_ERROR_BYTES)
         if response.status == 400 and not body and self._profile.silent_overflow:
             return ProviderError("overflow", "HTTP 400 with no reason, as for a prompt too long.")
         body = key.hidden_in(body[:MAX_ERROR_BYTES].decode(errors="replace")).encode()
@@ -157,35 +147,7 @@ class HttpModel:
         return error
 
 
-async def reachable_models(profile: Profile, transport: Transport, keys: Keys) -> list[str]:
-    """Ask the provider which models the key can reach. There are none if it does not say."""
-    if profile.route:
-        return []
-    url = url_of(profile, _CODECS[profile.api].models)
-    with suppress(ProviderError, TimeoutError, msgspec.DecodeError, UnicodeError, RecursionError):
-        headers = (await keys.get(profile)).headers(profile, url, b"")
-        async with (
-            asyncio.timeout(SHORT_BODY_SECONDS),
-            transport.request("GET", url, headers, b"") as x,
-        ):
-            listed = msgspec.json.decode(await _body_of(x, MAX_LISTING_BYTES), type=_ModelList)
-            shown = (x for x in (*listed.data, *listed.models) if x.visibility == "list")
-            return [name for x in shown if (name := x.id.removeprefix("models/") or x.slug)]
-    return []
-
-
-class _ListedModel(msgspec.Struct):
-    id: str = ""
-    slug: str = ""
-    visibility: str = "list"
-
-
-class _ModelList(msgspec.Struct):
-    data: list[_ListedModel] = []
-    models: list[_ListedModel] = []  # as a subscription lists them
-
-
-async def _body_of(response: Response, limit: int) -> bytes:
+async def read_body(response: Response, limit: int) -> bytes:
     """Read a short body, as far as it comes within the limit and in good time."""
     body = bytearray()
     with suppress(TimeoutError):

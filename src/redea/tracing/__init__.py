@@ -1,7 +1,7 @@
 """Exports a session's log as OpenTelemetry spans.
 
-`spans` turns events into spans without any I/O, and `export` sends them to a collector, whose
-answers `replies` reads.
+`export` follows the log, `spans` turns its events into spans without any I/O, and `collector` sends
+them in the format of `otlp`.
 
 The rules:
 

@@ -43,7 +43,7 @@ class Span(Struct):
 
 
 class Bookmark(Struct):
-    """All that is needed to go on from `seq`. It is stored, so it holds no content."""
+    """How far a log was exported, and the spans still open there. It is stored without content."""
 
     session: str
     trace: str = ""

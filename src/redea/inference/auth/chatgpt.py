@@ -65,7 +65,11 @@ class Grant(Struct, frozen=True):
 
 
 class Tokens(Struct, frozen=True):
-    """A stored sign-in. One that has ended keeps its file, so that no other account is billed."""
+    """A stored sign-in.
+
+    One that has expired keeps its file, without tokens. Otherwise redea would fall back to an API
+    key in silence, and the user would pay for each request.
+    """
 
     endpoints: Endpoints
     client_id: str
@@ -141,7 +145,7 @@ class ChatGptLogin:
 
         try:
             if not is_good(tokens := self.require(profile)):
-                with self._locked():
+                with self._locked():  # whoever held the lock may have just renewed them
                     if not is_good(tokens := self.require(profile)):
                         self._renew(tokens)
                         tokens = self.require(profile)

@@ -70,11 +70,11 @@ class Cloud(NamedTuple):
     """One cloud's login."""
 
     title: str
-    extra: str  # of redea, which installs `module`
+    extra: str  # the extra of redea that installs `module`
     module: str
     remedy: str
     find_key: Callable[[], Key]
-    file_variables: tuple[str, ...]  # that name the library's files
+    file_variables: tuple[str, ...]  # the variables that name the library's files
 
 
 CLOUDS = {

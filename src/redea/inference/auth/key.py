@@ -21,12 +21,12 @@ class Key(Struct, frozen=True):
     """A secret that a provider accepts. Its value is empty if there is none."""
 
     value: str = ""
-    variable: str = ""  # that it stands for, unless it comes from a login
+    variable: str = ""  # the variable that holds it or names its command; empty for a login's
     remedy: str = ""  # what to tell the user if it is refused
     expires_at: float | None = None
     location: dict[str, str] = {}  # the region or project that its login is set up for
     aws: AwsIdentity | None = None  # with this, the key signs the request and is not sent
-    refresh_token: str = ""  # of its login. It is here only to be redacted
+    refresh_token: str = ""  # the login's, which is here only so that it is redacted
 
     def __repr__(self) -> str:
         return f"Key({self.variable})"

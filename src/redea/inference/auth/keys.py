@@ -29,9 +29,11 @@ from redea.text import one_line
 
 COMMAND_SECONDS = 120  # enough for a password manager to ask for a fingerprint
 MAX_OUTPUT_BYTES = 32_000
-PASSED = "api_key"  # with a provider's name, the source of a key that the program has passed
+PASSED = "api_key"
 
-FetchedKeys = dict[tuple[str, ...], Key]  # by source
+# Keys by their source: (variable, command), ("", login), or (PASSED, provider) for one that a
+# program has passed to the library.
+FetchedKeys = dict[tuple[str, ...], Key]
 
 
 class Keys:
@@ -64,17 +66,15 @@ class Keys:
                 f"{key.variable} holds characters that no key has. Copy the key again."
             )
         if cloud := CLOUDS.get(profile.login):
-            # AWS's library also reads the reply.
+            # AWS's library is needed even with a key, since it also splits the reply's stream.
             if (not key.variable or profile.login == "aws") and not _is_installed(cloud.module):
                 other = "" if profile.login == "aws" else f", or set {variables}"
                 raise UsageError(
                     f"{name} needs redea[{cloud.extra}]. From a clone: "
                     f"uv tool install '.[{cloud.extra}]'{other}."
                 )
-            for variable in () if key.variable else cloud.file_variables:
-                # The library runs in /, since such a file can name a program for it to start.
-                if (path := self.environ.get(variable)) and not path.startswith(("/", "~", "$")):
-                    raise UsageError(f"{variable} must be an absolute path, not {path!r}.")
+            if not key.variable:
+                _check_file_variables(cloud, self.environ)
         elif profile.login == "chatgpt":
             self._chatgpt().require(profile)
         elif profile.key_required and not key.variable:
@@ -95,7 +95,7 @@ class Keys:
         source = given.variable, self._commands.get(given.variable, profile.login)
         async with self._lock:
             known = self._fetched.get(source)
-            if not (known is None or known == refused or known.is_stale):
+            if known is not None and known != refused and not known.is_stale:
                 return self._keep(source, known)
             self._fetched.pop(source, None)
             self.check(profile)
@@ -103,6 +103,10 @@ class Keys:
             return self._keep(source, await fetching)
 
     def _given(self, profile: Profile) -> Key:
+        """Return the key that is known without running anything.
+
+        If it has a variable but no value, that variable's command will give the value.
+        """
         if passed := self._fetched.get((PASSED, profile.provider)):
             return replace(passed, variable=(*profile.key_env, PASSED)[0])
         return _from_variables(profile, self.environ, self._commands)
@@ -167,8 +171,15 @@ def _from_variables(profile: Profile, environ: Mapping[str, str], commands: Coll
     return Key(remedy=f"No key was sent. Set {names}.")
 
 
+def _check_file_variables(cloud: Cloud, environ: Mapping[str, str]) -> None:
+    """Refuse relative paths. The library runs in /, since such a file can name a program to run."""
+    for variable in cloud.file_variables:
+        if (path := environ.get(variable)) and not path.startswith(("/", "~", "$")):
+            raise UsageError(f"{variable} must be an absolute path, not {path!r}.")
+
+
 def _is_installed(module: str) -> bool:
-    with suppress(ModuleNotFoundError):  # of the package that holds it
+    with suppress(ModuleNotFoundError):  # raised if even its parent package is missing
         return find_spec(module) is not None
     return False
 

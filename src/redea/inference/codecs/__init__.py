@@ -1,5 +1,4 @@
-"""The providers' APIs. Each module has a `PATH`, an `Encoder` of requests and a `Reader` of
-streams.
+"""The providers' APIs. Each has a module with an `Encoder` of requests and a `Reader` of streams.
 
 - Codecs do no I/O.
 - An encoder accepts any history, and makes a request that the provider accepts.

@@ -20,7 +20,6 @@ from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Re
 from redea.inference.schemas import closed_schema
 from redea.session.messages import Call, Json, Reasoning, Results, Stop, Text, ToolSpec, Usage
 
-PATH = "/v1/messages"
 DEFAULT_MAX_OUTPUT = 8192  # the API insists on a number, even for a model that no table knows
 STOPS: dict[str, Stop] = {
     "max_tokens": "length",

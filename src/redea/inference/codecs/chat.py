@@ -16,13 +16,12 @@ from redea.inference.codecs.encoding import (
     WireMessage,
     call_arguments,
     call_name,
+    sorted_keys,
 )
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, ProviderError, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
 from redea.session.messages import Call, Json, Reasoning, Results, Text, ToolSpec, Usage
-
-PATH = "/chat/completions"
 
 # Reasons for finishing, by how they begin.
 CUT_OFF = ("length", "max_tokens", "model_length", "model_context_window_exceeded")
@@ -95,7 +94,7 @@ class Encoder(BaseEncoder):
         if self.profile.replay_reasoning == "think_tags" or native.get("inline"):
             return {"content": f"<think>\n{block.text}\n</think>\n\n{text}"}
         if details := native.get("details"):
-            return {"reasoning_details": msgspec.to_builtins(details, order="sorted")}
+            return sorted_keys({"reasoning_details": details})
         if native.get("field") == "content":
             thought = {"type": "thinking", "thinking": [{"type": "text", "text": block.text}]}
             thought |= {"signature": native["signature"]} if "signature" in native else {}
@@ -104,9 +103,9 @@ class Encoder(BaseEncoder):
 
     def _call(self, call: Call, first: bool) -> Json:
         function = {"name": call_name(call), "arguments": call_arguments(call)}
-        signed = self.native(call) or (self.profile.unsigned_call if first else {})
-        ordered: Json = msgspec.to_builtins(signed, order="sorted")
-        return {"id": self.call_id(call.id), "type": "function", "function": function} | ordered
+        # Gemini wants a signature on a reply's first call, even if another model made that call.
+        signature = sorted_keys(self.native(call) or (self.profile.unsigned_call if first else {}))
+        return {"id": self.call_id(call.id), "type": "function", "function": function} | signature
 
 
 class _Cached(Struct):
@@ -278,6 +277,7 @@ class Reader(BaseReader[_Chunk]):
             arguments = json.dumps(arguments, ensure_ascii=False)
         call = self._by_index.get(fragment.index)
         if call is None or (function.name and _begins_another(call, fragment.id, arguments)):
+            # A later fragment without an index continues the latest call.
             call = self._by_index[fragment.index] = self._by_index[None] = _OpenCall()
             self._calls.append(call)
         call.id = call.id or fragment.id or ""

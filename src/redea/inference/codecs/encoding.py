@@ -41,7 +41,7 @@ EMPTY_MESSAGE = "(empty message)"
 EMPTY_OUTPUT = "(no output)"
 CONTINUE = "Continue."
 ACKNOWLEDGED = "Understood."
-BLOCKS_END = b"}]}"
+BLOCKS_END = b"}]}"  # ends a message whose content is a list of blocks. A cache mark goes before it
 
 encode = msgspec.json.encode
 
@@ -93,15 +93,17 @@ class BaseEncoder(ABC):
         for name in profile.route.not_in_body if profile.route else ():
             head.pop(name, None)
         if tools:
-            quirks, added = profile.tool_schemas, _sorted(self._accepted(profile.tool_fields))
+            quirks, added = profile.tool_schemas, sorted_keys(self._accepted(profile.tool_fields))
             listed = [self.tool(x, tool_schema(x.schema, quirks)) | added for x in tools]
             head["tools"] = self.grouped(listed)
         opening = self.system(system, head) if system.strip() else None
+        # Without the final `]}`, so that messages can be appended. `request` closes the JSON.
         self._body = bytearray(encode(head | {self.list_field: []})[:-2])
+        # Marks are added only in `request`, so their lifetime is hashed here.
         self._hash = sha256(self._body + (self._marked_end if long else b""))
         self._ends: list[int] = []  # the offset at which each encoded message ends
         self._seqs: list[int | None] = []
-        self._role: Role = "system"
+        self._role: Role = "system"  # of the latest message
         self._previous_end = -1  # the index of the message that ended the previous request
         if opening:
             self._add(WireMessage("system", opening))
@@ -173,7 +175,7 @@ class BaseEncoder(ABC):
             # A request must end with the user's turn. `_items` adds the same one before the reply.
             digest.update(nudge := self._encoded(self.user(CONTINUE, ())))
             body, ends = body + nudge, [*ends, len(body) + len(nudge)]
-        pieces: list[bytes | memoryview] = []
+        pieces: list[bytes | memoryview] = []  # views, so that the body is copied only once
         view, done = memoryview(body), 0
         if self.profile.cache_marks:
             # The last mark writes the cache. The one before it finds the previous entry however
@@ -232,6 +234,7 @@ class BaseEncoder(ABC):
         return None if self._images.get(image.blob) else "it is no longer stored"
 
     def _items(self, message: Message) -> Iterable[WireMessage]:
+        """Return the provider's messages for one of ours. A reply may first add a user's turn."""
         match message:
             case User():
                 content = self.content(message.text, message.images, EMPTY_MESSAGE)
@@ -269,6 +272,7 @@ class BaseEncoder(ABC):
         self._role = item.role
 
     def _fixed_options(self, cache_key: str) -> Json:
+        """Return the fields that follow the messages in every request."""
         profile, options = self.profile, self.defaults()
         if profile.max_output:
             options[profile.max_output_field] = profile.max_output
@@ -281,7 +285,7 @@ class BaseEncoder(ABC):
             options = merged(options, profile.effort_body[profile.effort])
         elif profile.effort and profile.effort_field:
             options = merged(options, _at_path(profile.effort_field, profile.effort))
-        return _sorted(self.required() | self._accepted(options))
+        return sorted_keys(self.required() | self._accepted(options))
 
     def _accepted(self, options: Json) -> Json:
         """Return the options without those that the server refuses."""
@@ -335,7 +339,7 @@ def merged(base: Json, extra: Json) -> Json:
     return result
 
 
-def _sorted(options: Json) -> Json:
+def sorted_keys(options: Json) -> Json:
     """Order the keys, so that a request's bytes do not depend on how a profile was stored."""
     ordered: Json = msgspec.to_builtins(options, order="sorted")
     return ordered

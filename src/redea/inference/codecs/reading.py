@@ -31,13 +31,13 @@ class BaseReader(ABC, Generic[Event]):
         self.done = False  # the provider has said that nothing more will come
         self.progress = 0  # grows as the reply does, and not with what only keeps the line open
         self.refused = False  # once this is so, no later event or failure changes it
-        self.explanation = ""  # of a refusal
+        self.explanation = ""  # the provider's reason for a refusal
         self._sources: list[Source] = []
         self.receipt = request.receipt  # `take` keeps it up to date
         self._request, self._on_delta = request, on_delta
         self.splitter: Splitter = EventSplitter()  # may be replaced before the first chunk
         self._bytes = self._events = 0
-        self._start = bytearray()  # all that has come, for as long as it holds no event
+        self._start = bytearray()  # the body so far, in case it is not a stream of events
         self._has_split_characters = False
 
     @abstractmethod
@@ -89,7 +89,10 @@ class BaseReader(ABC, Generic[Event]):
         return classify(None, body, request=self._request)
 
     def assemble(self, blocks: Sequence[ReplyBlock], stop: Stop) -> Reply:
-        """Build the reply, giving each call a unique id and a complete empty call "{}"."""
+        """Build the reply. Each call gets a unique id.
+
+        Empty arguments become "{}", unless the reply was cut off in that call.
+        """
         whole: list[ReplyBlock] = []
         ids = {""}
         for place, block in enumerate(blocks):

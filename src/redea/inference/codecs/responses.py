@@ -13,15 +13,15 @@ from redea.inference.codecs.encoding import (
     WireMessage,
     call_arguments,
     call_name,
+    sorted_keys,
 )
 from redea.inference.codecs.reading import BaseReader, Tokens, cut_short
 from redea.inference.contract import Delta, Reply, ReplyBlock, Request
 from redea.inference.schemas import is_strict
 from redea.session.messages import Call, Json, Reasoning, Results, Text, ToolSpec, Usage
 
-PATH = "/responses"
 UNFINISHED = ("incomplete", "failed", "cancelled", "queued", "in_progress")
-PROGRESS = (".added", ".done")  # how the types of the events end that begin or finish a part
+PROGRESS = (".added", ".done")  # suffixes of the events that begin or finish a part of the reply
 
 
 class Encoder(BaseEncoder):
@@ -55,10 +55,10 @@ class Encoder(BaseEncoder):
         # An item's id ties it to the reasoning before it, so without that the id must go too.
         tied = any(isinstance(block, Reasoning) for block in blocks)
         for block in blocks:
-            native = dict(sorted(self.native(block).items()))
+            native = sorted_keys(self.native(block))
             match block:
                 case Reasoning():
-                    yield msgspec.to_builtins(native, order="sorted")
+                    yield native
                 case Text() if tied and "id" in native:
                     part = {"type": "output_text", "text": block.text, "annotations": []}
                     message = {"type": "message", "role": "assistant", "status": "completed"}
@@ -232,6 +232,7 @@ def _present(item: Json) -> Json:
 
 
 def _kept(raw: Json, *keys: str) -> Json | None:
+    """Return a block's `native` data: the fields of its item that must be sent back with it."""
     kept = {key: raw[key] for key in keys if raw.get(key)}
     return {"responses": kept} if kept else None
 
@@ -249,7 +250,7 @@ def _block(item: _Item, raw: Json) -> ReplyBlock | None:
             return Call(item.call_id or "", item.name or "", text, native=native)
         case "reasoning":
             text = "\n\n".join(part.text or "" for part in item.summary or item.content or ())
-            # An id alone refers to something stored, and nothing is.
+            # With only an id it cannot be sent back, since the server stores nothing.
             whole = item.encrypted_content or item.content
             return Reasoning(text, native={"responses": _present(raw)} if whole else None)
     return None

@@ -20,7 +20,7 @@ from redea.inference.wire import HttpModel
 from redea.processes import async_child
 
 _KEY = "REDEA_LOCAL_KEY"  # never set in any process: the name only carries the key to the codec
-_EXIT_SECONDS = 0.5
+_EXIT_SECONDS = 0.5  # how long after a failed request a crashing worker may take to exit
 _LOG_BYTES = 2000
 
 

@@ -185,8 +185,8 @@ class TextEncoder:
         """
         parts = (b.text.strip() if isinstance(b, Text) else self._call_text(b) for b in blocks)
         text = "\n".join(filter(None, parts))
-        answers = text and all(isinstance(block, Text) for block in blocks)
-        return f"{grammar.ANSWER} {text}" if answers else text
+        is_answer = text and all(isinstance(block, Text) for block in blocks)
+        return f"{ANSWER} {text}" if is_answer else text
 
     def _call_text(self, call: Call) -> str:
         try:

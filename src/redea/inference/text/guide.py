@@ -16,9 +16,9 @@ class Guide:
 
     def __init__(self) -> None:
         self.must_call = False
-        self._withheld = {"edit"}  # until a call succeeds
+        self._withheld = {"edit"}  # tools that are not offered until some call succeeds
         self._failures = 0
-        self._was_stopped = False  # since the user last spoke
+        self._was_stopped = False  # a call was denied or interrupted since the user last spoke
 
     def follow(self, message: Message) -> None:
         # Only the newest message can require a call, so a request for a summary never does.
@@ -29,7 +29,7 @@ class Guide:
             case User(by_harness=False):
                 self._failures, self._was_stopped = 0, False
                 self._withheld.discard("read")
-            case User(check_failed=True):  # its Director limits how often
+            case User(check_failed=True):  # the Director that checks has its own limit on tries
                 self._failures, self.must_call = 0, not self._was_stopped
 
     def allowed(self, schemas: Schemas) -> Schemas:

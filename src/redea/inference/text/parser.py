@@ -24,6 +24,7 @@ from redea.inference.text.syntax import (
 )
 from redea.session.messages import Call, Reasoning, Text, ToolSpec
 
+# Prose that shows a call as an example, and prose that announces one.
 _QUOTING = (
     r"(?i)\b(?:examples?|e\.g|for instance|such as|like (?:this|so)|looks? like|written as|"
     r"(?:you|it|one|model|call) (?:would|could|can|might))\b|"
@@ -101,6 +102,7 @@ def printed_calls(text: str, tools: Sequence[ToolSpec], cut: bool) -> list[Call]
     return [replace(known[0], problem=known[0].problem or _ASK_AGAIN)]
 
 
+# How a call can open: a tag or JSON, perhaps after a code fence and the wrapper of a chat template.
 _TAG = r"<(?:tool(?=\s+name\b|\s*=|>)|function(?=\s*=|\s+name\b)|invoke(?=\s+name\b))"
 _JSON = r"""(?:\[\s*)?\{\s*["']"""
 _WRAPPER = r"<tool_call>|<function_calls>|\[TOOL_CALLS\]"
@@ -114,6 +116,8 @@ _QUOTATION = r"`{3,}|(?P<ticks>`{1,2})(?!`)[^\n]{1,2000}?(?<!`)(?P=ticks)(?!`)"
 # Code in backticks, or in a fence of any language but XML.
 _QUOTED = r"(?s)```(?!xml)\w+\s.*?```|(?<!`)`[^`\n]+`(?!`)"
 
+# `parse` stops at each `_CANDIDATE`. `ProseStream` pauses at each `_SUSPECT`, until it can tell
+# whether a call `_OPENS` there.
 _OPENS = f"(?i){_OPENING}"
 _CANDIDATE = rf"(?i)(?=[<`{{\[])(?:{_OPENING}|{_QUOTATION})"
 _SUSPECT = r"[<`{\[]"
@@ -129,8 +133,9 @@ def parse(text: str, schemas: Schemas, cut: bool = False) -> list[Text | Call]:
     `cut` says that the text stops at the output limit.
     """
     blocks: list[Text | Call] = []
-    prose_from = at = data_end = 0
-    fenced = False
+    prose_from = at = 0
+    data_end = 0  # the end of the latest JSON that was no call
+    fenced = False  # a call has opened a code fence, which is not closed yet
     while found := re.compile(_CANDIDATE).search(text, at):
         if blocks and re.compile(_INVENTED_RESULT).search(text, at, found.start()):
             break

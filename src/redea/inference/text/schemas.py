@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from redea.inference.schemas import referenced
 from redea.nested import parse_loose_json
 from redea.session.messages import Json, ToolSpec
 
@@ -81,8 +82,4 @@ def _followed(schema: object, root: Json) -> Json:
     """Return the schema with its `$ref`, if it has one, resolved within `root`."""
     if not isinstance(schema, dict):  # `true` is a schema too
         return {}
-    reference = str(schema.get("$ref", ""))
-    target: object = root if reference.startswith("#/") else None
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return {**target, **schema} if isinstance(target, dict) else schema
+    return referenced(root, str(schema.get("$ref", ""))) | schema

@@ -22,6 +22,7 @@ NAME = r"[\w.:-]{1,128}"
 UNNAMED = "unknown"
 CUT_OFF = "The reply reached the output limit inside this call. Do the work in smaller calls."
 
+# Patterns are compiled on first use, which most runs never reach. `re` caches them.
 _NAME_KEYS = ("name", "tool", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
@@ -107,6 +108,7 @@ def read_json_calls(text: str, start: int, schemas: Schemas, cut: bool) -> list[
 
 
 def _call_in_json(value: object, end: int, schemas: Schemas) -> ParsedCall | None:
+    """Return the call that a JSON value spells, or None if it is only data."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     if not isinstance(value, dict) or "description" in value:  # a tool's definition is data
@@ -114,11 +116,9 @@ def _call_in_json(value: object, end: int, schemas: Schemas) -> ParsedCall | Non
     name = next((value[key] for key in _NAME_KEYS if isinstance(value.get(key), str)), None)
     key = next((key for key in _ARGUMENT_KEYS if key in value), None)
     if name is None:
-        return (
-            ParsedCall(UNNAMED, end, problem=f"No tool is named. {_SHAPE}")
-            if _bare(value)
-            else None
-        )
+        if list(value) == ["arguments"] and isinstance(value["arguments"], dict):
+            return ParsedCall(UNNAMED, end, problem=f"No tool is named. {_SHAPE}")
+        return None
     shaped = isinstance(value.get("arguments"), dict) and re.fullmatch(NAME, name)
     if name not in schemas and not shaped:
         return None
@@ -128,10 +128,6 @@ def _call_in_json(value: object, end: int, schemas: Schemas) -> ParsedCall | Non
     if not isinstance(arguments, dict):
         return ParsedCall(name, end, problem=f'"{key}" must be an object. {_SHAPE}')
     return ParsedCall(name, end, arguments)
-
-
-def _bare(value: Json) -> bool:
-    return list(value) == ["arguments"] and isinstance(value["arguments"], dict)
 
 
 def _flat(name: str, value: Json, end: int, schema: Json) -> ParsedCall | None:
@@ -225,6 +221,7 @@ def _begins_line(text: str, at: int) -> bool:
 
 
 def _spelled(key: str, value: object) -> str:
+    """Write an argument's value for XML: raw, or as CDATA if it could be misread."""
     if not isinstance(value, str):
         return dumps(value).replace("</", "<\\/")
     marks = (f"<{key}", f"</{key}", "</tool", "</function", "</invoke", "<![CDATA[")
@@ -266,7 +263,11 @@ def read_xml_call(text: str, start: int, schemas: Schemas, cut: bool) -> ParsedC
 
 
 def _closing(text: str, start: int, element: str, unused: set[str]) -> tuple[int, int] | None:
-    """Find the tag that ends a raw value, which may itself hold such tags."""
+    """Return the span of the tag that ends a raw value, which may itself hold such tags.
+
+    The best is one that balances the nested tags, and is followed by an `unused` argument or the
+    call's end. Failing that, it is the first with such a sequel, and then the first of all.
+    """
     if text.startswith("<![CDATA[", start) and (end := text.find(f"]]></{element}>", start)) > 0:
         return end + 3, end + len(f"]]></{element}>")
     depth, first, fitting = 0, None, None
