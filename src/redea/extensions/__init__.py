@@ -5,7 +5,8 @@ Users write against `declare`, `settings`, `flow` and `remote`. A call then take
     adapter, host  the session's side, which turns the call into an `Invoke` (see `messages`)
     runners        carry it to a thread, for a function passed to the library, or to a `worker`
                    process, for an extension file
-    calling        the function's side, which converts the arguments (`values`) and calls it
+    calling        the function's side, which converts the arguments (`values`) and calls it.
+                   It reports `exceptions`, and in tests `leaks`
 
 The rules:
 

@@ -134,6 +134,7 @@ class _ToolAdapter:
         if key and ctx.redactor.text(key) != key:  # the log must hold the exact key, and no secret
             key = digest_of(key.encode())
         plan: Json = {"key": key, "paths": planned.paths}
+        # The intent is recorded, so that `reconcile` has the plan and its arguments after a crash.
         needed = {k: v for k, v in arguments.items() if k in self._info.reconcile_parameters}
         exact = {name: value for name, value in (plan | {"arguments": needed}).items() if value}
         intent = map_json(exact, ctx.redactor.text, keys=True)

@@ -166,7 +166,7 @@ class Declaration(Struct):
     deadline: float | None = None
     approval: bool | Callable[..., Any] = False
     key: Callable[..., Any] | None = None
-    local_names: Mapping[str, Any] = {}  # where it was declared, for annotations that use them
+    local_names: Mapping[str, Any] = {}  # the declaring function's locals, for annotations
 
 
 def declaration_of(function: object) -> Declaration | None:

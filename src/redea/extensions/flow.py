@@ -102,7 +102,7 @@ class Workflow(Struct, frozen=True):
     identities: Mapping[str, bytes] = {}  # a digest of each argument, by its parameter's name
 
     def digests(self, salt: str) -> dict[str, str]:
-        """What a session records of the arguments. It tells them apart, and reveals none."""
+        """Return a salted digest of each argument, which a session records in its place."""
         return {
             name: sha256(salt.encode() + identity).hexdigest()
             for name, identity in self.identities.items()

@@ -1,8 +1,10 @@
-"""Reduces any Python value to the plain values that say which one it is, in every process.
+"""Flattens any Python value into plain values that identify it, and are the same in every process.
 
-A workflow's arguments are compared by these, and a step's are searched for paths. Data counts
-whole. An object with a life of its own, such as a client or a closure, counts by its type and by
-the fixed values that it was made with. Its lists, sets and dicts are taken for its changing state.
+A resumed workflow compares its arguments by these, and a step's arguments are searched for paths.
+
+- Data, such as a list, a dataclass or a date, contributes all that it holds.
+- Any other object, such as a client or a closure, contributes its type and the values that it was
+  built with. Its lists, sets and dicts are left out, since they probably hold state that changes.
 """
 
 import contextlib
@@ -21,7 +23,11 @@ _NAMESPACES = ("SimpleNamespace", "Namespace")
 
 
 def plain_values(value: Any, enclosing: tuple[int, ...] = (), depth: int = 0) -> Iterator[Any]:
-    """Yield strings, paths, bytes, numbers and None. A tuple stands for a type or for structure."""
+    """Yield a value's strings, paths, bytes, numbers and Nones.
+
+    A tuple of one label marks where a container begins or ends. `enclosing` has the ids of the
+    containers around the value, to stop at a cycle.
+    """
     if isinstance(value, enum.Enum):
         yield from ((type(value).__qualname__,), value.name, str(value.value))
     elif isinstance(value, str | bytes | int | float | os.PathLike | None):

@@ -202,7 +202,10 @@ class WorkerPool:
             self._freed.set()
 
     async def _wait_for_room(self) -> None:
-        """Return once a live worker is idle, or another one should be started."""
+        """Return once a live worker is idle, or another one should be started.
+
+        A short call frees its worker sooner than a new one could start, so this waits a moment.
+        """
         waited = False
         while True:
             if self._idle and not self._idle[-1].alive:

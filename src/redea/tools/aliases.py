@@ -63,7 +63,7 @@ _FILE_TYPES = {
     "markdown": "md",
     "yaml": "yaml,yml",
 }
-_MIN_MILLISECONDS = 4000
+_MIN_MILLISECONDS = 4000  # a smaller `timeout` is always taken for seconds
 _DAY = 86_400  # seconds
 
 
@@ -114,6 +114,7 @@ def _meant(name: str, known: Collection[str], aliases: Mapping[str, str]) -> str
 
 
 def _tool_call(name: str, given: Json, tools: Mapping[str, Tool]) -> tuple[str, Json]:
+    """Return the tool that is meant, and the arguments with any that its other name implies."""
     if name not in tools and name.startswith("mcp__") and "mcp" in tools:
         return "mcp", {"call": name.removeprefix("mcp__"), "arguments": given}
     meant = _meant(name, tools, _TOOLS)
@@ -139,6 +140,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _timeout_in_seconds(arguments: Json) -> None:
+    """Convert a time-out that seems to be in milliseconds, as other harnesses take it."""
     timeout: Any = arguments.get("timeout")
     if isinstance(timeout, str) and re.fullmatch(r"[0-9]{1,12}", timeout):
         timeout = int(timeout)
@@ -214,7 +216,7 @@ def _adapt_job(arguments: Json) -> None:
 
 
 def _adapt_web(arguments: Json) -> None:
-    if arguments.get("url"):  # it asks for a part of the page, and gets all of it
+    if arguments.get("url"):  # WebFetch's `prompt` selects a part, and `web` returns the whole page
         arguments.pop("prompt", None)
 
 

@@ -1,6 +1,4 @@
-"""A tool's arguments, which it declares as a msgspec Struct: the JSON schema that the model is
-shown, and the parsing of what the model sends.
-"""
+"""Derives a tool's JSON schema from its Struct of arguments, and parses a call into that Struct."""
 
 from collections.abc import Mapping
 from types import NoneType, UnionType
@@ -13,7 +11,7 @@ from redea.session.messages import Call, Json
 from redea.tools.contract import Tool
 
 UNLISTED = msgspec.Meta(extra={"unlisted": True})
-"""Annotates an argument that only translated calls use, and that the schema need not pay for."""
+"""Annotates an argument that only translated calls use, so the schema leaves it out."""
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 

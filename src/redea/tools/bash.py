@@ -19,9 +19,10 @@ from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.processes import describe_exit
 from redea.tools.settings import DEADLINE, PATIENCE, longest_wait
 
-_MAX_OUTSIDE = 4000  # characters
+_MAX_OUTSIDE_CHARACTERS = 4000
+_EXPLAINED_CHARACTERS = 16_384  # how much of the output's end is searched for a denial
 # The lines that may show a denial although the status is 0, as it is with `| tail`.
-_REFUSED = (
+_DENIAL_LINES = (
     r"(?im)^.*(?:read-only file system|resource busy|permission denied|not permitted"
     r"|connection refused|connect to the docker|could not resolve host|\bE401\b).*$"
 )
@@ -44,8 +45,8 @@ async def plan(ctx: Context, arguments: BashArguments) -> Action:
     if arguments.outside:
         return await _plan_outside(ctx, arguments)
     await ctx.sandbox.probe()  # fail now if the sandbox cannot start, while nothing has run
-    is_needed = ctx.cwd != ctx.workspace and not os.path.isabs(arguments.workdir)
-    if is_needed and not await _is_folder(ctx, ctx.cwd):
+    depends_on_cwd = ctx.cwd != ctx.workspace and not os.path.isabs(arguments.workdir)
+    if depends_on_cwd and not await _is_folder(ctx, ctx.cwd):
         return Action(lambda: _return_to_workspace(ctx), harmless=True)
     folder = _workdir(ctx, arguments)
     if folder != ctx.cwd and not await _is_folder(ctx, folder):
@@ -55,10 +56,14 @@ async def plan(ctx: Context, arguments: BashArguments) -> Action:
 
 async def _plan_outside(ctx: Context, arguments: BashArguments) -> Action:
     """Plan a command on the host. Nothing that the model does later can add to what was shown."""
-    if arguments.background or arguments.terminal or len(arguments.command) > _MAX_OUTSIDE:
+    if (
+        arguments.background
+        or arguments.terminal
+        or len(arguments.command) > _MAX_OUTSIDE_CHARACTERS
+    ):
         raise Refused(
             "Nothing ran. A command outside takes no `background` or `terminal`, and has up to "
-            f"{_MAX_OUTSIDE:,} characters, so that the user can read all that it does."
+            f"{_MAX_OUTSIDE_CHARACTERS:,} characters, so that the user can read all that it does."
         )
     folder = _workdir(ctx, arguments)
     if (await ctx.host.look(folder)).kind != "folder":
@@ -148,10 +153,8 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
     if end and failed:
         limit = f" Its limit was {command.deadline:g} s." if end.ended_by == "deadline" else ""
         lines.append(f"[The command {describe_exit(end)}.{limit}]")
-    errors = text[-16_384:] if failed else "\n".join(re.findall(_REFUSED, text[-16_384:]))
-    if not arguments.outside and (errors or "$" in script):
-        with contextlib.suppress(SandboxError):  # the outcome is known, whatever fails now
-            alerts += filter(None, [await ctx.sandbox.explain(errors, command)])
+    if not arguments.outside:
+        alerts += await _sandbox_hints(ctx, command, text[-_EXPLAINED_CHARACTERS:], failed=failed)
     lines += notes
     if end is None or end.survivors:
         job = ctx.jobs.adopt(process, output, arguments.command, ctx.key)
@@ -163,14 +166,28 @@ async def _run(ctx: Context, arguments: BashArguments, script: str, folder: str)
         lines.append(f"[{subject} as job {job.job}. {advice}]")
     lines += (f"[{alert}]" for alert in alerts)
     text = "\n".join(filter(None, lines)) or "The command succeeded. It printed nothing."
-    outcome = Outcome(text, "error" if failed else "ok", tuple(facts), alerts=tuple(alerts))
-    return replace(outcome, blocked=failed and bool(alerts))
+    if failed:
+        return Outcome(text, "error", tuple(facts), alerts=tuple(alerts), blocked=bool(alerts))
+    return Outcome(text, "ok", tuple(facts), alerts=tuple(alerts))
+
+
+async def _sandbox_hints(ctx: Context, command: Command, output: str, *, failed: bool) -> list[str]:
+    """Return the sandbox's explanation, if it may have denied the command something."""
+    errors = output if failed else "\n".join(re.findall(_DENIAL_LINES, output))
+    if errors or "$" in command.script:  # a variable that the sandbox withholds causes no error
+        with contextlib.suppress(SandboxError):  # the outcome is known, whatever fails now
+            if hint := await ctx.sandbox.explain(errors, command):
+                return [hint]
+    return []
 
 
 def _shell_changes(
     ctx: Context, arguments: BashArguments, end: Exit | None, values: variables.Variables
 ) -> tuple[list[Fact], list[str]]:
-    """What a command leaves for the next, and notes on that. It ran with the variables `values`."""
+    """Return facts for the variables and the directory that a command left, and notes on them.
+
+    `values` are the variables that it started with.
+    """
     facts, notes = list[Fact](), list[str]()
     kept: variables.Variables = {name: ctx.variables[name] for name in values}
     if end and end.variables is not None:

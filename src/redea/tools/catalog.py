@@ -24,7 +24,7 @@ NAMES = tuple(BY_NAME)
 def builtin_tools(*, read_only: bool, patches: bool, small_model: bool) -> list[Tool]:
     """Return the tools to offer a model, apart from those in `session_tools`.
 
-    `patches` offers `apply_patch` in place of `edit`, and `few` is for a small model.
+    `patches` offers `apply_patch` in place of `edit`, and a `small_model` gets fewer tools.
     """
     left_out = [WRITE, EDIT, PATCH] if read_only else [EDIT if patches else PATCH]
     left_out += [JOB, TODO, RECALL] if small_model else []

@@ -66,14 +66,14 @@ class Action(Struct, frozen=True):
     preview: Callable[[], str] | None = None  # makes the diff or text that an approver is shown
     intent: Json = field(default_factory=dict)  # recorded before `run`, and given to `reconcile`
     harmless: bool = False  # it touches no file or process, so no mode asks about it
-    awaits_job: bool = False  # so that what changes meanwhile is its work, as a command's is
+    awaits_job: bool = False  # it waits for a job, so files that change meanwhile are its work
     needs_approval: bool = False  # it is asked about in every mode, unless already granted
-    # Unless None, it is a request to approve its `reads`, which no grant answers. If it names
-    # people, only they may answer.
+    # Unless None, the call is a workflow's request that a person approve the files in `reads`. No
+    # grant can answer that. If it names people, only they may.
     approvers: tuple[str, ...] | None = None
     outside: bool = False  # its command runs on the host, which always needs approval
-    is_approved: bool = False  # by a hook, so that the mode asks nothing. The rules still apply.
-    caution: str = ""  # if given, why it is asked about, whatever the mode and the grants
+    is_approved: bool = False  # a hook has approved it, so the mode asks nothing. Rules still apply
+    caution: str = ""  # a reason why it needs approval, whatever the mode and the grants
     choices: tuple[str, ...] | None = None  # unless None, it asks the user, and offers these
     target: str | None = None  # the name that rules match, if not the tool's own
     contents: dict[str, bytes] = {}  # what its `edits` will hold, where that is known
@@ -122,7 +122,7 @@ class Context(Protocol):
 
     @property
     def revised(self) -> Mapping[str, str]:
-        """For each path, the digest of what the session's own commands have made of `seen`."""
+        """For each path in `seen` that the session's own commands have changed, its new digest."""
 
     @property
     def unseen(self) -> Collection[str]:
@@ -192,8 +192,8 @@ class Tool(Struct, frozen=True):
     # Called with the recorded intent after a crash or lost contact. Returns the outcome if the call
     # took effect, returns None if it is safe to run, and raises if it cannot tell.
     reconcile: Callable[[Context, Json], Awaitable[Outcome | None]] | None = None
-    # All that it does goes through the sandbox, or stays in the session. Such a tool gets marks as
-    # the model wrote them, and calls `Context.restore`. Any other gets their values.
+    # All that it does goes through the sandbox, or stays in the session. Such a tool gets redaction
+    # marks in its arguments, and calls `Context.restore`. Any other gets the secrets themselves.
     confined: bool = False
     server: Callable[[Any], str] | None = None  # names the third party that gets these arguments
     parallel: bool = False  # it may run beside the reply's other calls, as `read` effects always do

@@ -17,18 +17,15 @@ from xml.parsers import expat
 
 from redea.errors import RedeaError
 from redea.nested import parse_loose_json, parse_toml, without_comments, yaml_events
+from redea.text import abridged
 from redea.tools.contract import Context
 from redea.tools.language_servers import Finding, Revision, ServerPool
 from redea.tools.lsp import Problem
 
 _MAX_REPORTED = 8
 _MAX_MESSAGE_CHARACTERS = 240
-
 WAIT_SECONDS = 0.9  # how long a step waits for language servers
-
-_MAX_PARSED_CHARACTERS = (
-    400_000  # characters; a syntax tree takes a hundred times the memory of its source
-)
+_MAX_PARSED_CHARACTERS = 400_000  # a syntax tree takes a hundred times the memory of its source
 _JSON_WITH_COMMENTS = r"(^|/)(\.vscode|\.devcontainer|\.zed)/|(^|/)([tj]sconfig|\.)[^/]*$"
 
 
@@ -55,8 +52,8 @@ async def report(
             if finding.late == late
             for line, message in finding.problems
         ]
-        more = [f"and {len(found) - _MAX_REPORTED} more"] if len(found) > _MAX_REPORTED else []
-        lines += [title, *found[:_MAX_REPORTED], *more] if found else []
+        if found:
+            lines += [title, *abridged(found, _MAX_REPORTED)]
     return lines
 
 

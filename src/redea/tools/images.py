@@ -103,10 +103,8 @@ def _encode(picture: "Picture", *, photo: bool) -> tuple[bytes, str]:
     if picture.mode == "RGBA":
         picture = Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture)
     for quality in (88, 70, 45, 20):
-        if (
-            len(data := _saved(picture.convert("RGB"), "JPEG", quality=quality))
-            <= _MAX_ENCODED_BYTES
-        ):
+        data = _saved(picture.convert("RGB"), "JPEG", quality=quality)
+        if len(data) <= _MAX_ENCODED_BYTES:
             break
     return data, "image/jpeg"
 

@@ -48,11 +48,8 @@ async def plan(ctx: Context, arguments: JobArguments) -> Action:
     arguments = replace(arguments, input=ctx.restore(arguments.input))
     # The job may be a shell, so what is typed into it is judged as a command.
     typed = arguments.input if arguments.action == "write" and arguments.input.strip() else None
-    harmless, waits = (
-        arguments.action != "write",
-        arguments.action == "wait" or bool(arguments.until),
-    )
-    return Action(run, command=typed, harmless=harmless, awaits_job=waits)
+    waits = arguments.action == "wait" or bool(arguments.until)
+    return Action(run, command=typed, harmless=arguments.action != "write", awaits_job=waits)
 
 
 JOB = Tool(
@@ -143,11 +140,8 @@ async def _act_on_live_job(ctx: Context, arguments: JobArguments, job: LiveJob) 
         note += f" Its output {'matches' if is_found else 'does not match'} `until`."
     elif arguments.action != "read":
         await asyncio.wait([job.end], timeout=seconds)
-    if (
-        job.end.done()
-        and arguments.action != "kill"
-        and ctx.jobs.known()[arguments.id or 0].origin.agent
-    ):
+    is_subagent = ctx.jobs.known()[arguments.id or 0].origin.agent
+    if is_subagent and job.end.done() and arguments.action != "kill":
         return Outcome("[It has finished, or waits for approval. You will be told its answer.]")
     job.reported = job.end.done()
     text = job.output.take().rstrip("\n") or "(no new output)"

@@ -126,24 +126,32 @@ class ServerPool:
 
     @contextlib.asynccontextmanager
     async def server_for(self, path: str) -> AsyncIterator[LanguageServer]:
-        """Lend out this file's server, up to date with the disk. Raises NoServer if that fails."""
+        """Yield this file's server, up to date with the disk. Raises NoServer if that fails."""
         script = await self.script_for(path)
+        async with self._using(script, path):
+            if script in self._running:
+                await self._catch_up(script)
+            elif self._starts[script] < _MAX_STARTS:
+                await self._start(script)
+            else:
+                raise NoServer(self._failure(path))
+            yield self._running[script]
+
+    @contextlib.asynccontextmanager
+    async def _using(self, script: str, path: str) -> AsyncIterator[None]:
+        """Lock a server for a limited time. A failure raises NoServer, and stops a broken one."""
         async with self._locks[script]:
             try:
                 async with asyncio.timeout(_CHECK_SECONDS):
-                    if script in self._running:
-                        await self._catch_up(script)
-                    elif self._starts[script] < _MAX_STARTS:
-                        await self._start(script)
-                    else:
-                        raise NoServer(self._failure(path))
-                    yield self._running[script]
+                    yield
             except RequestDeclined as declined:
                 raise NoServer(f"the server declined {declined}") from None
-            except (RedeaError, TimeoutError, msgspec.ValidationError) as error:
+            except TimeoutError:
                 await self._stop(script)
-                slow = f"it took over {_CHECK_SECONDS} s" * isinstance(error, TimeoutError)
-                raise NoServer(slow or self._failure(path)) from None
+                raise NoServer(f"it took over {_CHECK_SECONDS} s") from None
+            except (RedeaError, msgspec.ValidationError):
+                await self._stop(script)
+                raise NoServer(self._failure(path)) from None
 
     def _failure(self, path: str) -> str:
         named = self._settings[SERVERS].get(_extension(path))
@@ -151,15 +159,11 @@ class ServerPool:
         return f"{' or '.join(c.partition(' ')[0] for c in commands)} is not installed, or failed"
 
     async def _check(self, script: str, revision: Revision) -> list[Problem]:
-        async with self._locks[script]:
-            try:
-                async with asyncio.timeout(_CHECK_SECONDS):
-                    return await self._ask(script, revision)
-            except RequestDeclined:
-                return []
-            except (RedeaError, TimeoutError, msgspec.ValidationError):
-                await self._stop(script)
-                return []
+        try:
+            async with self._using(script, revision.path):
+                return await self._ask(script, revision)
+        except NoServer:
+            return []
 
     async def _ask(self, script: str, revision: Revision) -> list[Problem]:
         """Return the file's new problems, starting its server if needed."""
@@ -184,7 +188,7 @@ class ServerPool:
         """Tell a server which files have changed on disk, and return whether any have."""
         since, self._synced_at[script] = self._synced_at[script], time.monotonic()
         changed = await _changed_within(self._sandbox, time.monotonic() - since)
-        if changed is None:
+        if changed is None:  # too many to list, so restart it, which does not count as a failure
             await self._stop(script)
             self._starts[script] -= 1
             await self._start(script)
@@ -199,7 +203,7 @@ class ServerPool:
         server = self._running[script] = LanguageServer()
         try:
             await server.start(self._sandbox, script, (await self._sandbox.probe()).workspace)
-        except (asyncio.CancelledError, RequestDeclined):  # it would never finish its greeting
+        except (asyncio.CancelledError, RequestDeclined):  # it would never finish initializing
             await self._stop(script)
             raise
         return server
@@ -218,9 +222,9 @@ async def _changed_within(sandbox: Sandbox, seconds: float) -> list[str] | None:
     )
     command = Command(script, (await sandbox.probe()).workspace, deadline=10, stderr=False)
     _, output = await capture(sandbox, command, _MAX_LISTING_BYTES)
-    return (
-        output.decode(errors="replace").splitlines() if len(output) < _MAX_LISTING_BYTES else None
-    )
+    if len(output) >= _MAX_LISTING_BYTES:
+        return None
+    return output.decode(errors="replace").splitlines()
 
 
 def _extension(path: str) -> str:

@@ -72,7 +72,7 @@ class LanguageServer:
             "capabilities": _CAPABILITIES,
         }
         reply = await self._connection.request("initialize", parameters)
-        capabilities = msgspec.convert(reply, _Greeting).capabilities
+        capabilities = msgspec.convert(reply, _InitializeResult).capabilities
         provider = capabilities.execute_command_provider
         if capabilities.diagnostic_provider is not None:
             self._pull = self._pull_diagnostics
@@ -94,7 +94,7 @@ class LanguageServer:
 
     @contextlib.asynccontextmanager
     async def looking_at(self, path: str, language: str, text: str) -> AsyncIterator[None]:
-        """Have a file open for the questions about it below."""
+        """Keep a file open, as `definitions`, `references` and `enclosing` need it to be."""
         async with self._opened(path, language, text):
             if self._pull == self._pull_from_tsserver:
                 await self._pull()  # until the project has loaded, it answers from this file alone
@@ -124,9 +124,8 @@ class LanguageServer:
         position = {"line": place.line - 1, "character": place.column}
         asked = {"textDocument": {"uri": _uri(place.path)}, "position": position, **more}
         reply = await self._connection.request(method, asked)
-        found = msgspec.convert(
-            [reply] if isinstance(reply, dict) else reply or [], list[_Location]
-        )
+        locations = [reply] if isinstance(reply, dict) else reply or []
+        found = msgspec.convert(locations, list[_Location])
         return [one.place() for one in found if one.uri.startswith("file:///")]
 
     async def changed(self, paths: Sequence[str], *, removed: bool = False) -> None:
@@ -213,7 +212,7 @@ class _Capabilities(msgspec.Struct, rename="camel"):
     execute_command_provider: _CommandProvider | None = None
 
 
-class _Greeting(msgspec.Struct):
+class _InitializeResult(msgspec.Struct):
     capabilities: _Capabilities
 
 

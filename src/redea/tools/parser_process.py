@@ -8,13 +8,12 @@ import asyncio
 import os
 import resource
 import sys
-from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import suppress
 from typing import TypeVar
 
 import msgspec
 
-from redea.processes import async_child
+from redea.processes import capture
 from redea.sandbox.stub import linux
 
 _CPU_SECONDS = 20
@@ -29,26 +28,13 @@ async def run_parser(module: str, request: object, reply_type: type[Reply]) -> R
     """Return the module's reply, or None if it crashed or went past its limits."""
     kept = ("PYTHONPATH", "LD_LIBRARY_PATH")
     env = {name: os.environ[name] for name in kept if name in os.environ}
-    argv = [sys.executable, "-P", "-m", module]
-    child = async_child(argv, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env, cwd="/")
-    async with child as process:
-        assert process.stdin and process.stdout
-        try:
-            async with asyncio.timeout(_SECONDS):
-                process.stdin.write(msgspec.msgpack.encode(request))
-                process.stdin.close()
-                try:
-                    await process.stdout.readexactly(_MAX_REPLY_BYTES)
-                except asyncio.IncompleteReadError as ended:  # as it should, within the limit
-                    await process.wait()
-                    return msgspec.msgpack.decode(ended.partial, type=reply_type)
-        except (TimeoutError, msgspec.DecodeError):
-            pass
-        finally:
-            if process.returncode is None:
-                process.kill()
-                await process.communicate()
-    return None
+    argv, given = [sys.executable, "-P", "-m", module], msgspec.msgpack.encode(request)
+    try:
+        async with asyncio.timeout(_SECONDS):
+            done = await capture(argv, given, limit=_MAX_REPLY_BYTES, env=env, cwd="/")
+        return msgspec.msgpack.decode(done.output, type=reply_type)
+    except (TimeoutError, msgspec.DecodeError):
+        return None
 
 
 def give_up_rights() -> None:
@@ -60,6 +46,7 @@ def give_up_rights() -> None:
         with suppress(OSError):  # a kernel without Landlock, where the limits below still hold
             abi = linux.call("syscall", landlock.CREATE_RULESET, None, 0, 1)
             rights = sum(bits for since, bits in landlock.RIGHTS_SINCE.items() if since <= abi)
+            # A ruleset that handles every right and has no rule denies them all.
             landlock.Ruleset(rights, 0b11 * (abi >= landlock.SCOPES_SINCE)).enforce()
     for kind, limit in (
         (resource.RLIMIT_CPU, _CPU_SECONDS),

@@ -125,7 +125,7 @@ class Jobs:
                 self._waits.add(wait)
                 return await process.exited()
         except TimeoutError:
-            return "slow" if wait in self._waits else "user"
+            return "slow" if wait in self._waits else "user"  # `stop_waiting` empties the set
         except asyncio.CancelledError:
             self._waits.discard(wait)
             with contextlib.suppress(SandboxError):

@@ -56,7 +56,7 @@ class _SearchIndex:
     leaves nothing that must be erased later.
     """
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, *_: object) -> None:  # `Context.shared` passes a sandbox and settings
         self._sql = sqlite3.connect("")
         self._sql.execute(
             "CREATE VIRTUAL TABLE passages USING fts5(text, seq UNINDEXED, start UNINDEXED)"
@@ -67,6 +67,9 @@ class _SearchIndex:
     async def update(self, ctx: Context) -> None:
         """Add the events that were logged since the last update."""
         async with self._updating:
+            if self._last_seq and await _event(ctx, self._last_seq) is None:  # it was rewound
+                self._sql.execute("DELETE FROM passages")
+                self._last_seq = 0
             async for event in ctx.events(self._last_seq):
                 if not (isinstance(event, e.ToolResult) and event.name == "recall"):
                     rows = [(p, event.seq, at) for at, p in _passages(await _text(ctx, event))]
@@ -96,6 +99,12 @@ class _SearchIndex:
 
     async def close(self) -> None:
         self._sql.close()
+
+
+async def _event(ctx: Context, seq: int) -> e.Event | None:
+    """Return the event with this number, or None if the present branch does not have it."""
+    event = await anext(ctx.events(seq - 1), None)
+    return event if event and event.seq == seq else None
 
 
 def _passages(text: str) -> Iterator[tuple[int, str]]:
@@ -153,17 +162,14 @@ async def _search(ctx: Context, arguments: RecallArguments) -> Outcome:
 
 
 async def _page(ctx: Context, seq: int, offset: int) -> Outcome:
-    event = await anext(ctx.events(seq - 1), None)
+    event = await _event(ctx, seq)
     images = event.images if isinstance(event, e.ToolResult) and not offset else ()
     if not (text := await _text(ctx, event) if event else "") and not images:
         raise Refused(f"There is no text with id {seq}. Search with `query` to find one.")
     if offset and offset >= len(text):
         raise Refused(f"That text has only {len(text)} characters.")
-    page = (
-        text[offset : offset + ctx.output_budget]
-        .encode()[: ctx.output_budget - 100]
-        .decode(errors="ignore")
-    )
+    room = ctx.output_budget - 100  # bytes, less what the note below needs
+    page = text[offset : offset + room].encode()[:room].decode(errors="ignore")
     end = offset + len(page)
     more = f"\n[{len(text) - end:,} more characters: recall(id={seq}, offset={end})]"
     return Outcome(page + (more if end < len(text) else ""), images=images)

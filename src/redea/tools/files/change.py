@@ -57,7 +57,8 @@ async def look_to_change(ctx: Context, path: str, *, creating: bool = False) -> 
 def check_current(ctx: Context, entry: PathInfo, *, keeps_rest: bool = False) -> None:
     """Refuse what is not a file, is too large, or has changed since the model saw it.
 
-    A change that `keeps_rest` of the file may follow those that the session's own commands made.
+    `keeps_rest` is for an edit, which leaves the rest of the file as it is. It may therefore follow
+    a change that one of the session's own commands made.
     """
     name = display_path(ctx, entry.path)
     if entry.kind in ("folder", "other"):
@@ -193,10 +194,8 @@ async def _apply(ctx: Context, changes: list[FileChange]) -> Outcome:
         try:
             await _put(ctx, change.fact.path, change.data, change.fact.before)
         except FileError as error:
-            stale = isinstance(error, FileChanged)
-            return await _undo(
-                ctx, done, _stale(display_path(ctx, change.fact.path)) if stale else error
-            )
+            name = display_path(ctx, change.fact.path)
+            return await _undo(ctx, done, _stale(name) if isinstance(error, FileChanged) else error)
         done.append(change)
         if change.origin:
             await _copy_mode(ctx, change.origin.path, change.fact.path)
@@ -213,11 +212,8 @@ def _view(ctx: Context, changes: list[FileChange]) -> Json | None:
         return None
     patch = "".join(_preview(ctx, change) for change in changes)
     if len(patch) > _MAX_DIFF_CHARACTERS:
-        return {
-            "type": "diff",
-            "patch": patch[: patch.rfind("\n", 0, _MAX_DIFF_CHARACTERS) + 1],
-            "cut": True,
-        }
+        whole_lines = patch[: patch.rfind("\n", 0, _MAX_DIFF_CHARACTERS) + 1]
+        return {"type": "diff", "patch": whole_lines, "cut": True}
     return {"type": "diff", "patch": patch}
 
 

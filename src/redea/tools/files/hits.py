@@ -1,4 +1,7 @@
-"""Turns the hits of a search into redacted lines. Only those that match name their file."""
+"""Formats a search's hits, redacted: `path:line:text` for a match, and `line-text` for context.
+
+A hit with no `line` stands for a whole file, and one with no `column` is context.
+"""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +26,8 @@ async def format_hits(ctx: Context, hits: Sequence[SearchHit], room: int) -> tup
     for path, group in groupby(hits, lambda hit: hit.path):
         name, own = normalized(display_path(ctx, path)), list(group)
         texts = await _texts(ctx, own) if own[0].line else [""]
-        # A file's secrets are learnt from its name in a matching line, so context needs one.
+        # The engine learns a file's secrets when a result names the file, as only a matching line
+        # does. So context is never shown without one.
         start, has_match, previous = len(lines), False, -1
         for hit, text in zip(own, texts, strict=False):
             place = f"{hit.line}-" if hit.column is None else f"{name}:{hit.line}:"

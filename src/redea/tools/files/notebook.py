@@ -16,7 +16,7 @@ from msgspec import Raw, Struct
 
 from redea.context.truncation import clip
 from redea.tools.contract import Refused
-from redea.tools.files.text import Document, displayable
+from redea.tools.files.text import Document, displayable, lines_with_ends
 from redea.tools.processes import terminal_text
 
 MAX_BYTES = 32 << 20
@@ -25,14 +25,14 @@ ANY_HEADER = r"-{3,} cell( \d+)?: (code|markdown|raw) -{3,}"
 _MAX_CELLS = 10_000
 _MAX_OBJECTS = 200_000  # decoding holds the GIL, so it must be quick even in a thread
 _MAX_OUTPUT_BYTES = 2000  # of one cell
-_REDACTED_CHARACTERS = 50_000  # at each end of an output: far more than is shown, or a secret has
+_REDACTED_CHARACTERS = 50_000  # at each end of an output: far more than any secret's length
 _EMBEDDED = r"data:image/(?:png|jpeg|gif|webp);base64,([A-Za-z0-9+/=]+)"
 
 Lines = str | list[str]
 
 
 class _Bundle(Struct):
-    """The forms of one value that can be shown."""
+    """A MIME bundle, with only the types that can be shown."""
 
     png: Lines = msgspec.field(default="", name="image/png")
     jpeg: Lines = msgspec.field(default="", name="image/jpeg")
@@ -80,7 +80,7 @@ class Notebook(Struct, dict=True):
 
     @cached_property
     def rule(self) -> str:
-        """The dashes around a header, which are more than any source has before `cell`."""
+        """The dashes around a header. They outnumber those of any look-alike line in a source."""
         found = (re.findall(r"(?m)^(-+) (?:cell|output)", source) for source in self.sources)
         return "-" * max([3, *(len(dashes) + 1 for runs in found for dashes in runs)])
 
@@ -174,7 +174,8 @@ class Cells(Document, frozen=True, kw_only=True):
             (int(number or 0), kind, text.removesuffix("\n"))
             for number, kind, text in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True)
         ]
-        # A new cell may come with the number of an old one, which the unchanged source then keeps.
+        # Pair each block with the old cell of its number. The model may give a new cell an old
+        # one's number, so blocks whose source is unchanged choose first.
         kept = {
             at: unused.pop(number)
             for exact in (True, False)
@@ -189,7 +190,7 @@ class Cells(Document, frozen=True, kw_only=True):
             old_source, fields = kept.get(at, (None, {}))
             cell = _cell({**fields, **({"id": next(ids)} if has_id else {})}, kind)
             if source != old_source:
-                cell["source"] = re.findall(r"[^\n]*\n|[^\n]+", source)
+                cell["source"] = lines_with_ends(source)
             cells.append(cell if at in kept else dict(sorted(cell.items())))
         return self._formatted(msgspec.json.encode({**top, "cells": cells}).decode())
 

@@ -185,7 +185,8 @@ def _hunk_positions(file: _LineFinder, hunks: Sequence[Hunk]) -> list[int]:
     out.
     """
     places: list[int] = []
-    cursor, other_end = 0, None  # where the previous hunk would end, were it put at its next match
+    cursor = 0
+    rival_end: int | None = None  # where the previous hunk's second match ends, if it has one
     for number, hunk in enumerate(hunks, 1):
         old = [text for sign, text in hunk.lines if sign != "+"]
         start = _after_anchors(file, hunk, cursor, number)
@@ -196,15 +197,15 @@ def _hunk_positions(file: _LineFinder, hunks: Sequence[Hunk]) -> list[int]:
             place, level = file.find(old, start - 1)
         if place < 0:
             raise HunkNotFound(number, old, earlier=file.find(old, 0)[0] >= 0)
-        if other_end is not None and other_end <= place:
+        if rival_end is not None and rival_end <= place:
             raise _ambiguous(number - 1)
-        other_end = None
+        rival_end = None
         if old and not hunk.anchors and any(sign != " " for sign, _ in hunk.lines):
             other = file.find(old, place + 1, range(level, level + 1))[0]
-            other_end = other + len(old) if other >= 0 else None
+            rival_end = other + len(old) if other >= 0 else None
         places.append(place)
         cursor = place + len(old)
-    if other_end is not None:
+    if rival_end is not None:
         raise _ambiguous(len(hunks))
     return places
 

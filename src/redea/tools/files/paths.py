@@ -54,7 +54,7 @@ async def _as_on_disk(ctx: Context, path: str, *, creating: bool = False) -> str
 
 
 async def look_alikes(ctx: Context, path: str) -> list[str]:
-    """Return the names in a path's folder that look like its own, unless a rule closes it."""
+    """Return the names in a path's folder that look like its own, if the folder may be read."""
     folder, name = posixpath.split(path)
     if not re.search(_MAY_LOOK_ALIKE, name):
         return []

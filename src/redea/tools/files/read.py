@@ -93,9 +93,8 @@ async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excer
             return None
         lines = split_lines(ctx.redactor.text(document.text))
         return Excerpt(lines[first - 1 :], len(lines), document.encoding)
-    if (
-        encoding := _encoding_of_piece(await ctx.sandbox.lines(entry.path, 1, SAMPLE_BYTES))
-    ) is None:
+    sample = await ctx.sandbox.lines(entry.path, 1, SAMPLE_BYTES)
+    if (encoding := _encoding_of_piece(sample)) is None:
         return None
     # Start earlier, since only the preceding lines show that these are part of a private key.
     for start in dict.fromkeys(max(1, first - back) for back in _LOOK_BACK_LINES):
@@ -109,20 +108,17 @@ async def excerpt(ctx: Context, entry: PathInfo, first: int, size: int) -> Excer
             break
     known = ended and (bool(lines) or start == 1)
     if not ended and len(wanted) > 1:
-        wanted.pop()
+        wanted.pop()  # it may be only the start of a line
     return Excerpt(wanted, start - 1 + len(lines) if known else None, encoding)
 
 
 async def _from_end(ctx: Context, path: str, lines: int) -> int:
-    """Return the number of the first of a text file's last lines."""
+    """Return the line number at which the last `lines` lines of a text file begin."""
     entry = await look_again(ctx, path, MAX_FETCHED_WHOLE)
     if entry.kind == "missing":
         raise await not_found(ctx, path)
-    if (
-        entry.data is None
-        or notebook.is_notebook(path)
-        or not (document := document_of(entry.data))
-    ):
+    is_plain = entry.data is not None and not notebook.is_notebook(path)
+    if not (is_plain and (document := document_of(entry.data or b""))):
         raise Refused("A negative `offset` needs a plain text file of up to 2 MB. Use tail.")
     return max(1, len(split_lines(document.text)) - lines + 1)
 
@@ -156,6 +152,7 @@ async def _read(ctx: Context, path: str, first: int, limit: int | None) -> Outco
     shorter = await _relative_to_earlier_page(ctx, path, page, first, ends=last == part.total)
     if shorter and not pictures:  # a picture may have changed, though the text has not
         return Outcome(shorter + notes, facts=facts)
+    # For `_relative_to_earlier_page`. The blob's last line says whether the file ended there.
     blob = ctx.put_blob("\n".join([*page, "end" if last == part.total else "more"]).encode())
     numbered = "\n".join(f"{number}\t{line}" for number, line in enumerate(page, first))
     return Outcome(

@@ -96,14 +96,16 @@ async def _search(ctx: Context, query: SearchQuery, arguments: SearchArguments) 
     if not found.hits and (apart := normalize("NFD", query.pattern)) != query.pattern:
         with suppress(FileError):
             found = await ctx.sandbox.search(replace(query, pattern=apart))
-    if not (hits := _open_hits(ctx, query, found)):
+    if not (hits := _readable_hits(ctx, query, found)):
         return Outcome(await _nothing_found(ctx, query, found))
-    wanted, has_later = _selected(hits, arguments)
-    lines, is_all = await format_hits(ctx, wanted, ctx.output_budget - _NOTE_BYTES)
     if arguments.count:
         counts = Counter(display_path(ctx, hit.path) for hit in hits if hit.column is not None)
-        lines, is_all, has_later = [f"{name}:{n}" for name, n in counts.items()], True, False
-    if found.more or has_later or not is_all:
+        lines, is_all = [f"{name}:{n}" for name, n in counts.items()], True
+    else:
+        wanted, has_later = _selected(hits, arguments)
+        lines, all_fit = await format_hits(ctx, wanted, ctx.output_budget - _NOTE_BYTES)
+        is_all = all_fit and not has_later
+    if found.more or not is_all:
         lines.append("[There are more. Narrow the pattern, path or glob.]")
     if not query.pattern and [hit.path for hit in hits] == [query.path]:
         lines.append("[That is a file. Use read to see its text.]")
@@ -131,7 +133,7 @@ def _selected(hits: list[SearchHit], arguments: SearchArguments) -> tuple[list[S
 async def _search_symbol(ctx: Context, query: SearchQuery, symbol: str) -> Outcome:
     plain = replace(query, limit=5000, context=0, files_only=False, multiline=False)
     found = await ctx.sandbox.search(plain)
-    if not (hits := _open_hits(ctx, query, found)):
+    if not (hits := _readable_hits(ctx, query, found)):
         return Outcome(await _nothing_found(ctx, query, found))
     try:
         room = ctx.output_budget - _NOTE_BYTES
@@ -141,8 +143,8 @@ async def _search_symbol(ctx: Context, query: SearchQuery, symbol: str) -> Outco
         return Outcome(f"{note}\n{(await _search(ctx, query, SearchArguments())).text}")
 
 
-def _open_hits(ctx: Context, query: SearchQuery, found: SearchResult) -> list[SearchHit]:
-    """Return the hits in files that no rule closes. The query's own path was judged already."""
+def _readable_hits(ctx: Context, query: SearchQuery, found: SearchResult) -> list[SearchHit]:
+    """Return the hits in files that may be read. The query's own path was judged already."""
     readable = cache(ctx.readable)
     return [hit for hit in found.hits if hit.path == query.path or readable(hit.path)]
 
@@ -150,11 +152,11 @@ def _open_hits(ctx: Context, query: SearchQuery, found: SearchResult) -> list[Se
 async def _nothing_found(ctx: Context, query: SearchQuery, found: SearchResult) -> str:
     """Say where nothing was found, and what was passed over there.
 
-    That comes from a second walk which ignores the pattern, so it tells nothing of closed files.
+    That comes from a second walk which ignores the pattern, so it reveals no denied content.
     """
     survey = await ctx.sandbox.search(replace(query, survey=True, limit=_MAX_SURVEYED))
     skipped = _skipped(ctx, query, replace(survey, skipped=(*found.skipped, *survey.skipped)))
-    if len(_open_hits(ctx, query, survey)) < len(survey.hits):
+    if len(_readable_hits(ctx, query, survey)) < len(survey.hits):
         skipped.append("files that a rule closes")
     if survey.more:
         skipped.append("any other ignored or binary files")
@@ -176,7 +178,7 @@ def _skipped(ctx: Context, query: SearchQuery, found: SearchResult) -> list[str]
     phrases = []
     for reason, words in _REASONS.items():
         paths = [path for why, path in found.skipped if why == reason]
-        # One of each name comes first, or every __pycache__ would.
+        # One path of each name comes first, or the few that are shown could all be __pycache__.
         firsts = {PurePosixPath(path).name: path for path in reversed(paths)}
         paths.sort(key=lambda path: firsts[PurePosixPath(path).name] != path)
         names = [one_line(display_path(ctx, x), 100) for x in paths if ctx.readable(x.rstrip("/"))]

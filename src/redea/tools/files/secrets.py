@@ -27,7 +27,8 @@ class FileSecrets:
     def check(self, after: str) -> None:
         """Refuse new content in which something like `[REDACTED]` has replaced a secret.
 
-        A secret that now passes for an ordinary word is hidden more widely from here on.
+        If the change puts a secret where it would not be redacted, it is restored from its mark,
+        which makes the redactor hide it in more places from here on.
         """
         if self._values:
             shown_before, shown_after = map(self._ctx.redactor.text, (self._text, after))

@@ -95,7 +95,7 @@ def _sections(
 
 
 class _Lookup:
-    """The questions of one search to the language servers, and the files that they are about."""
+    """One search's requests to the language servers. It collects the symbols, and caches files."""
 
     def __init__(self, ctx: Context, query: SearchQuery, qualifier: str) -> None:
         self._ctx, self._query, self.qualifier = ctx, query, qualifier
@@ -182,13 +182,13 @@ class _Lookup:
         return self.symbols[home]
 
     async def _text(self, path: str) -> str | None:
-        """Return a file's text, unless it is large, binary or closed: a server names any path."""
+        """Return a file's text, unless it is large, binary or denied: a server may name any."""
         if path not in self._texts:
             self._texts[path] = None
             with suppress(FileError):
                 entry = await self._ctx.sandbox.look(path, limit=MAX_SERVER_CHARACTERS)
-                is_open = entry.path == self._query.path or self._ctx.readable(entry.path)
-                if is_open and entry.data and (document := document_of(entry.data)):
+                is_readable = entry.path == self._query.path or self._ctx.readable(entry.path)
+                if is_readable and entry.data and (document := document_of(entry.data)):
                     self._texts[path] = document.text
         return self._texts[path]
 

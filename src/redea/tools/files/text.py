@@ -184,14 +184,14 @@ def _in_file_style(before: str, new: str, newline: str) -> str:
         in_order = iter(undecoded)
         new = re.sub("\ufffd", lambda _: next(in_order), new)
     forms: defaultdict[str, deque[str]] = defaultdict(deque)
-    for line in _with_ends(before):
+    for line in lines_with_ends(before):
         forms[displayable(line)].append(line)
     return "".join(
         same.popleft() if (same := forms.get(displayable(line))) else line.replace("\n", newline)
-        for line in _with_ends(new)
+        for line in lines_with_ends(new)
     )
 
 
-def _with_ends(text: str) -> list[str]:
+def lines_with_ends(text: str) -> list[str]:
     """Split into lines that keep their endings."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
