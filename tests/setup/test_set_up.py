@@ -141,6 +141,16 @@ def test_hooks_see_each_file_of_a_patch_and_a_subagents_calls(redea):
     assert redea.statuses() == ["denied", "ok"] and not (redea.workspace / "frozen").exists()
 
 
+def test_a_hook_sees_that_each_of_several_edits_replaces_all(redea):
+    settings(redea, hook("PreToolUse", LOG, "Edit"))
+    redea.write("a.txt", "one one two")
+    redea("trust")
+    edits = [{"old": "one", "new": "1"}, {"old": "two", "new": "2", "all": False}]
+    redea.run([call("edit", path="a.txt", all=True, edits=edits), DONE])
+    seen = map(json.loads, filter(None, (redea.workspace / ".hooks").read_text().splitlines()))
+    assert [given["tool_input"]["replace_all"] for given in seen] == [True, False]
+
+
 def test_a_stop_hook_that_always_objects_does_not_hold_the_run_for_ever(redea):
     settings(redea, hook("Stop", "exit 2"))
     redea("trust")

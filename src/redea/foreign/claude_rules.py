@@ -28,13 +28,14 @@ def translate_rule(kind: str, text: str, folder: str, anchor: str) -> dict[str, 
     if tool == "WebFetch" and kind == "allow" and scope.startswith("domain:"):
         Allowlist(hosts := [scope.removeprefix("domain:")])
         return {"network.allow": hosts}
-    rules = _rules(tool, scope, folder, anchor, is_limit=kind != "allow")
+    rules = _rules(tool, scope, folder, anchor, restricts=kind != "allow")
     for rule in rules:
         check_rule(rule)
     return {f"policy.{kind}": rules}
 
 
-def _rules(tool: str, scope: str, folder: str, anchor: str, *, is_limit: bool) -> list[str]:
+def _rules(tool: str, scope: str, folder: str, anchor: str, *, restricts: bool) -> list[str]:
+    """Return redea's rules for `Tool(scope)`. An unclear one that `restricts` is read widely."""
     if tool == "NotebookEdit" and not scope:
         return ["edit(*.ipynb)"]
     if tool.startswith("mcp__") and not scope:
@@ -44,22 +45,24 @@ def _rules(tool: str, scope: str, folder: str, anchor: str, *, is_limit: bool) -
         return [tool] if tool.lower() in TOOL_ALIASES or tool == "*" else []
     if tool == "Bash":
         # Whoever forbids `npm run db:*` also means `db:reset`.
-        is_name = is_limit and re.fullmatch(r"[\w ./-]+ \w[\w:-]*:\*", scope)
-        return [_command_rule(scope), *([f"bash({scope})"] if is_name else [])]
+        if restricts and re.fullmatch(r"[\w ./-]+ \w[\w:-]*:\*", scope):
+            return [_command_rule(scope), f"bash({scope})"]
+        return [_command_rule(scope)]
     if tool in (*_READS, *_EDITS):
         access = "read" if tool in _READS else "edit"
-        paths = [_path(one, folder, anchor) for one in _without_braces(scope)]
+        paths = [_path(one, folder, anchor) for one in _expand_braces(scope)]
         # Brackets may be a class of characters, which redea's rules lack, or a part of the name.
-        paths += [re.sub(r"\[[^]/]+\]", "?", path) for path in paths if is_limit and "[" in path]
+        paths += [re.sub(r"\[[^]/]+\]", "?", path) for path in paths if restricts and "[" in path]
         rules = [f"{access}({path})" for path in paths]
         # What Claude Code may not read, it may not change either.
-        return rules + [f"edit({path})" for path in paths if is_limit and access == "read"]
-    if tool == "PowerShell" and is_limit:
+        return rules + [f"edit({path})" for path in paths if restricts and access == "read"]
+    if tool == "PowerShell" and restricts:
         return []
     raise ValueError(f"redea has no rule for a part of {tool}")
 
 
 def _command_rule(pattern: str) -> str:
+    """Return a `bash` rule, which matches words, if it can. A `script` rule matches the text."""
     pattern = re.sub(r"\\([()])", r"\1", re.sub(r":\*$", " *", pattern))
     rule = f"bash({pattern})" if "*" in pattern else f"bash({pattern} {EXACT})"
     try:
@@ -71,6 +74,7 @@ def _command_rule(pattern: str) -> str:
 
 
 def _path(pattern: str, folder: str, anchor: str) -> str:
+    """Translate a path. In Claude Code, `//x` is absolute and `/x` starts at the `anchor`."""
     if pattern.startswith(("~/", "//")):
         return pattern.removeprefix("/")
     if pattern.startswith("/"):
@@ -78,8 +82,9 @@ def _path(pattern: str, folder: str, anchor: str) -> str:
     return os.path.join(folder, pattern.removeprefix("./")) if "/" in pattern[:-1] else pattern
 
 
-def _without_braces(pattern: str) -> list[str]:
+def _expand_braces(pattern: str) -> list[str]:
+    """Expand `*.{a,b}`, unless there are so many choices that the result could be huge."""
     if not (group := re.search(r"\{([^{}]*,[^{}]*)\}", pattern)) or pattern.count(",") > 12:
         return [pattern]
     before, after = pattern[: group.start()], pattern[group.end() :]
-    return [x for choice in group[1].split(",") for x in _without_braces(before + choice + after)]
+    return [x for choice in group[1].split(",") for x in _expand_braces(before + choice + after)]

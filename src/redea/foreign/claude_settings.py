@@ -1,5 +1,6 @@
 """Translates one of Claude Code's settings files."""
 
+import json
 import os
 import re
 import shlex
@@ -27,10 +28,11 @@ _MODES: dict[str, dict[str, Any]] = {
     # These ask less than Claude Code otherwise would, as redea's default in a sandbox does.
     **{name: {} for name in ("acceptEdits", "auto", "bypassPermissions")},
 }
-_OWN_VARIABLE = r"(ANTHROPIC|CLAUDE|DISABLE|ENABLE|OTEL|MCP|BASH|MAX|AWS|VERTEX|USE_BUILTIN)_\w+"
-_BLOCKING = ("PreToolUse", "PermissionRequest", "UserPromptSubmit", "Stop", "SubagentStop")
-# Not translated, since a helper's key may be for a gateway that only Claude Code knows of.
-_WAYS_TO_A_MODEL = {
+_CLAUDE_VARIABLE = r"(ANTHROPIC|CLAUDE|DISABLE|ENABLE|OTEL|MCP|BASH|MAX|AWS|VERTEX|USE_BUILTIN)_\w+"
+_BLOCKING_EVENTS = ("PreToolUse", "PermissionRequest", "UserPromptSubmit", "Stop", "SubagentStop")
+# How to do in redea what these do. They are not translated, since the key from `apiKeyHelper` may
+# be meant for a gateway that only Claude Code knows of.
+_MODEL_ACCESS_REMEDIES = {
     "apiKeyHelper": "give its command to model.key_commands.ANTHROPIC_API_KEY",
     "variable ANTHROPIC_BASE_URL": "export it",
     "variable CLAUDE_CODE_USE_BEDROCK": 'set model.name to "bedrock/sonnet"',
@@ -38,40 +40,47 @@ _WAYS_TO_A_MODEL = {
 }
 # What `redea trust` or the sandbox already does.
 _IMPLIED = (
-    "enableAllProjectMcpServers enabledMcpjsonServers disableAllHooks sandbox.enabled "
-    "sandbox.autoAllowBashIfSandboxed sandbox.network.allowLocalBinding"
+    *("enableAllProjectMcpServers", "enabledMcpjsonServers", "disableAllHooks", "sandbox.enabled"),
+    *("sandbox.autoAllowBashIfSandboxed", "sandbox.network.allowLocalBinding"),
 )
 
 
 class Translated(NamedTuple):
+    """One entry of the file: what became of it, and the settings that stand for it."""
+
     item: Item
     values: dict[str, Any]  # redea's settings. Lists add to those of other files.
 
 
-class _Context(NamedTuple):
-    file: str
+class _File(NamedTuple):
+    """The settings file that is being translated."""
+
+    path: str
     folder: str  # where relative paths start, as seen from the workspace
-    anchor: str  # and where those start that begin with a slash
+    anchor: str  # where paths start that begin with one slash
     project: str  # the folder of a project's file, or "" for the user's
 
     def used(self, what: str, values: dict[str, Any], *, restricts: bool = False) -> Translated:
-        return Translated(Item(self.file, what, restricts=restricts), values)
+        return Translated(Item(self.path, what, restricts=restricts), values)
 
-    def refused(self, what: str, why: object, *, restricts: bool = False) -> Translated:
-        remedy = None if self.project else _WAYS_TO_A_MODEL.get(what)
+    def unsupported(self, what: str, why: object, *, restricts: bool = False) -> Translated:
+        remedy = None if self.project else _MODEL_ACCESS_REMEDIES.get(what)
         reason = f"to use it in redea, {remedy}" if remedy else str(why).rstrip(".")
-        item = Item(self.file, what, "not supported", reason, restricts, bool(remedy))
+        item = Item(self.path, what, "not supported", reason, restricts, bool(remedy))
         return Translated(item, {})
 
 
 def translate_settings(path: Path, data: bytes, workspace: str, project: str) -> list[Translated]:
-    """Raises UsageError if the file cannot be understood, since it may hold rules."""
+    """Translate each entry of a file. `project` is the folder of a project's file, or else "".
+
+    Raises UsageError if the file cannot be understood, since it may hold rules.
+    """
     folder = os.path.relpath(project or workspace, workspace)
-    context = _Context(str(path), folder, folder if project else str(path.parent), project)
+    file = _File(str(path), folder, folder if project else str(path.parent), project)
     try:
         text = without_comments(decode(data))
         document = _table(parse_loose_json(text) if text.strip() else {}, "the file")
-        return [one for key in document for one in _translate(key, document, context)]
+        return [one for key in document for one in _translate(key, document, file)]
     except (ValueError, msgspec.ValidationError) as error:
         raise UsageError(
             f"{path} cannot be used, and may hold rules: {str(error).rstrip('.')}. Correct it, or "
@@ -92,114 +101,107 @@ def _texts(value: object, name: str) -> list[str]:
     return found
 
 
-def _translate(key: str, document: dict[str, Any], context: _Context) -> Iterator[Translated]:
+def _translate(key: str, document: dict[str, Any], file: _File) -> Iterator[Translated]:
     value = document[key]
     match key:
         case "$schema":
             return
         case "permissions":
             for name, inner in _table(value, "`permissions`").items():
-                yield from _permissions(name, inner, context)
+                yield from _permissions(name, inner, file)
         case "hooks" if document.get("disableAllHooks") is not True:
             for event, groups in _table(value, "`hooks`").items():
                 for group in msgspec.convert(groups or [], list[dict[str, Any]]):
                     handlers = msgspec.convert(group.get("hooks", [group]), list[dict[str, Any]])
-                    yield from (_hook(event, group, one, context) for one in handlers)
+                    yield from (_hook(event, group, one, file) for one in handlers)
         case "env":
-            yield from (_variable(*pair, context) for pair in _table(value, "`env`").items())
+            yield from (_variable(*pair, file) for pair in _table(value, "`env`").items())
         case "sandbox":
-            yield from _sandbox(key, value, context)
+            yield from _sandbox(key, value, file)
         case "includeCoAuthoredBy" if value is False:  # redea adds no such line
-            yield context.used(key, {})
+            yield file.used(key, {})
         case "attribution" if isinstance(value, dict) and not any(value.values()):
-            yield context.used(key, {})
+            yield file.used(key, {})
         case "disabledMcpjsonServers":
-            yield context.used(key, {"mcp.off": _texts(value, key)}, restricts=True)
-        case _ if key in ("hooks", *_IMPLIED.split()):
-            yield context.used(key, {})
-        case _:
+            yield file.used(key, {"mcp.off": _texts(value, key)}, restricts=True)
+        case _ if key in ("hooks", *_IMPLIED):
+            yield file.used(key, {})
+        case _:  # the user is warned if its name suggests a restriction
             restricts = bool(re.search(r"(?i)deny|denied|permis|ignorePatterns|^ask$", key))
-            yield context.refused(key, "redea has no such setting", restricts=restricts)
+            yield file.unsupported(key, "redea has no such setting", restricts=restricts)
 
 
-def _permissions(name: str, value: object, context: _Context) -> Iterator[Translated]:
+def _permissions(name: str, value: object, file: _File) -> Iterator[Translated]:
     if name in ("allow", "ask", "deny"):
         for rule in _texts(value, name):
             what, restricts = f"{name} {rule}", name != "allow"
             try:
-                values = translate_rule(name, rule, context.folder, context.anchor)
-                yield context.used(what, values, restricts=restricts)
+                values = translate_rule(name, rule, file.folder, file.anchor)
+                yield file.used(what, values, restricts=restricts)
             except ValueError as error:
-                yield context.refused(what, error, restricts=restricts)
+                yield file.unsupported(what, error, restricts=restricts)
     elif name == "defaultMode" and str(value) in _MODES:
-        yield context.used(f"{name} {value}", _MODES[str(value)])
+        yield file.used(f"{name} {value}", _MODES[str(value)])
     elif name == "additionalDirectories":
         for given in _texts(value, name):
-            path = os.path.normpath(os.path.join(context.project, os.path.expanduser(given)))
+            path = os.path.normpath(os.path.join(file.project, os.path.expanduser(given)))
             if os.path.isabs(path) and os.path.isdir(path):
-                yield context.used(f"folder {given}", {"sandbox.add_dirs": [path]})
+                yield file.used(f"folder {given}", {"sandbox.add_dirs": [path]})
             else:
-                yield context.refused(f"folder {given}", "there is no such folder")
+                yield file.unsupported(f"folder {given}", "there is no such folder")
     else:
-        yield context.refused(f"permissions.{name}", "redea has no such setting", restricts=True)
+        yield file.unsupported(f"permissions.{name}", "redea has no such setting", restricts=True)
 
 
-def _hook(
-    event: str, group: dict[str, Any], handler: dict[str, Any], context: _Context
-) -> Translated:
-    kind, restricts = (
-        handler.get("type", "command"),
-        bool(get_close_matches(event, _BLOCKING, cutoff=0.85)),
-    )
-    command = " ".join([str(handler.get("command") or ""), *map(shlex.quote, _arguments(handler))])
+def _hook(event: str, group: dict[str, Any], handler: dict[str, Any], file: _File) -> Translated:
+    kind, arguments = handler.get("type", "command"), _texts(handler.get("args"), "args")
+    # A misspelt event counts too, so that the user hears that their guard is not in force.
+    restricts = bool(get_close_matches(event, _BLOCKING_EVENTS, cutoff=0.85))
+    command = " ".join([str(handler.get("command") or ""), *map(shlex.quote, arguments)])
     what = f"hook {event}: {command or kind}"
     if event not in get_args(Event):
-        return context.refused(what, "redea has no such event", restricts=restricts)
+        return file.unsupported(what, "redea has no such event", restricts=restricts)
     if kind != "command" or handler.get("shell", "bash") != "bash":
-        return context.refused(what, "only shell commands are run", restricts=restricts)
+        return file.unsupported(what, "only shell commands are run", restricts=restricts)
     entry = {"event": event, "command": command, "matcher": group.get("matcher") or ""}
     entry |= {"timeout": handler["timeout"]} if handler.get("timeout") else {}
     try:
         if condition := handler.get("if"):
-            rules = translate_rule("ask", str(condition), context.folder, context.anchor)
+            rules = translate_rule("ask", str(condition), file.folder, file.anchor)
             entry["when"] = rules["policy.ask"]
         entry["only_observes"] = handler.get("async") is True
         check_hooks([hook := msgspec.convert(entry, Hook, strict=False)])
     except (ValueError, msgspec.ValidationError) as error:
-        return context.refused(what, error, restricts=restricts)
-    return context.used(what, {"hooks": [hook]}, restricts=restricts)
+        return file.unsupported(what, error, restricts=restricts)
+    return file.used(what, {"hooks": [hook]}, restricts=restricts)
 
 
-def _arguments(handler: dict[str, Any]) -> list[str]:
-    return _texts(handler.get("args"), "args")
-
-
-def _variable(name: str, value: object, context: _Context) -> Translated:
-    what, text = f"variable {name}", value if isinstance(value, str) else str(value).lower()
-    if re.fullmatch(_OWN_VARIABLE, name) or not re.fullmatch(r"\w+", name) or "\0" in text:
-        return context.refused(what, "it configures Claude Code itself")
+def _variable(name: str, value: object, file: _File) -> Translated:
+    what, text = f"variable {name}", value if isinstance(value, str) else json.dumps(value)
+    if re.fullmatch(_CLAUDE_VARIABLE, name) or not re.fullmatch(r"\w+", name) or "\0" in text:
+        return file.unsupported(what, "it configures Claude Code itself")
     if any(secrets_in_environ({name: text})):
-        return context.refused(what, "it is a secret. Export it, and name it in sandbox.env")
-    return context.used(what, {"sandbox.env": [f"{name}={text}"]})
+        return file.unsupported(what, "it is a secret. Export it, and name it in sandbox.env")
+    return file.used(what, {"sandbox.env": [f"{name}={text}"]})
 
 
-def _sandbox(key: str, value: object, context: _Context) -> Iterator[Translated]:
+def _sandbox(key: str, value: object, file: _File) -> Iterator[Translated]:
     if isinstance(value, dict):
         for name, inner in value.items():
-            yield from _sandbox(f"{key}.{name}", inner, context)
+            yield from _sandbox(f"{key}.{name}", inner, file)
     elif key == "sandbox.network.allowedDomains":
         try:
             Allowlist(hosts := _texts(value, key))
-            yield context.used(key, {"network.allow": hosts})
+            yield file.used(key, {"network.allow": hosts})
         except ValueError as error:
-            yield context.refused(key, error)
+            yield file.unsupported(key, error)
     elif key in ("sandbox.filesystem.denyRead", "sandbox.filesystem.denyWrite"):
-        paths = [x if x[:1] in "/~" else f"{context.folder}/{x}" for x in _texts(value, key)]
+        paths = [x if x[:1] in "/~" else f"{file.folder}/{x}" for x in _texts(value, key)]
         rules = {"policy.deny": [f"edit({path})" for path in paths]}
         values = {"sandbox.hide": paths} if key.endswith("Read") else rules
-        yield context.used(key, values, restricts=True)
-    elif key in _IMPLIED.split():
-        yield context.used(key, {})
+        yield file.used(key, values, restricts=True)
+    elif key in _IMPLIED:
+        yield file.used(key, {})
     else:
         restricts = "denied" in key or value is False
-        yield context.refused(key, "redea's sandbox has no such setting", restricts=restricts)
+        yield file.unsupported(key, "redea's sandbox has no such setting", restricts=restricts)

@@ -1,4 +1,4 @@
-"""Reads the MCP servers that Claude Code and Codex keep in files of their own, and Codex's rest."""
+"""Reads the MCP servers in Claude Code's and Codex's own files, and lists what else Codex's set."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,5 @@
-"""Shell commands that the user has run at points of a session, which `engine.hooks` does.
+"""Hooks: the user's shell commands, which run at events of a session, such as before a call.
 
-They speak Claude Code's protocol, so that the scripts written for it work. `protocol` has that.
+They follow Claude Code's protocol, so that scripts written for it work. `settings` declares a hook,
+`protocol` builds its input and reads its output, and `engine.hooks` runs it.
 """

@@ -11,7 +11,7 @@ from redea.session.messages import Call, Json, arguments_of
 from redea.tools.contract import Refused
 from redea.tools.files import patch_format
 
-BLOCKS = 2  # the exit status
+BLOCKS = 2  # the exit status with which a hook blocks what was about to happen
 PERMISSION_MODES = {"read-only": "plan", "ask": "default", "auto": "acceptEdits"}
 _TOOL_NAMES = {
     "bash": "Bash",
@@ -43,7 +43,7 @@ class ToolUse(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Those that a matcher may use."""
+        """The names by which a hook's matcher may select it."""
         return self.name, self.name.replace(".", "_"), *_EARLIER_NAMES.get(self.name, ())
 
 
@@ -78,10 +78,12 @@ def tool_uses(call: Call, cwd: str) -> list[ToolUse]:
 
 
 def _parts(name: str, given: Json) -> list[tuple[str, Json]]:
+    """Return Claude Code's tool for each part of a call, with the arguments in redea's names."""
     match name:
         case "edit":
+            shared = {"path": given.get("path"), "all": given.get("all") or False}
             edits = given.get("edits") or [given]
-            return [("Edit", {"path": given.get("path"), **edit}) for edit in edits]
+            return [("Edit", shared | {k: v for k, v in x.items() if v is not None}) for x in edits]
         case "apply_patch":
             return _patched_files(str(given.get("input")))
         case "search":
@@ -127,8 +129,9 @@ def tool_response(use: ToolUse, text: str) -> Any:
 
 def read_answer(event: Event, command: str, status: int, output: str, errors: str) -> Answer:
     """Interpret a hook's exit status and what it printed."""
+    no_reason = f"The hook `{command}` gave no reason."
     if status == BLOCKS:
-        return Answer(errors.strip() or f"The hook `{command}` gave no reason.")
+        return Answer(objection=errors.strip() or no_reason)
     try:
         said: Json = parse_json(output, Json)
     except ValueError as error:
@@ -137,21 +140,26 @@ def read_answer(event: Event, command: str, status: int, output: str, errors: st
         if output.lstrip().startswith("{"):
             return Answer(for_user=_failure(event, command, f"printed bad JSON: {error}"))
         return Answer(for_model=output.strip() if event in _OUTPUT_IS_CONTEXT else "")
-    own = found if isinstance(found := said.get("hookSpecificOutput"), dict) else {}
-    on_request = found if isinstance(found := own.get("decision"), dict) else {}
-    decision = own.get("permissionDecision") or on_request.get("behavior") or said.get("decision")
-    reasons = own.get("permissionDecisionReason"), on_request.get("message"), said.get("reason")
-    reason = str(next(filter(None, reasons), ""))
-    reason = reason or f"The hook `{command}` gave no reason."
+    # Each event has its own place for the decision and the reason.
+    specific = _object(said.get("hookSpecificOutput"))
+    request = _object(specific.get("decision"))
+    decision = specific.get("permissionDecision") or request.get("behavior") or said.get("decision")
+    reasons = specific.get("permissionDecisionReason"), request.get("message"), said.get("reason")
+    reason = str(next(filter(None, reasons), no_reason))
+    new_input = specific.get("updatedInput")
     return Answer(
-        reason if decision in ("deny", "block") else None,
-        str(said.get("stopReason") or reason) if said.get("continue") is False else None,
-        reason if decision in ("ask", "defer") else None,
-        decision in ("allow", "approve"),
-        changed if isinstance(changed := own.get("updatedInput"), dict) else None,
-        str(own.get("additionalContext") or ""),
-        str(said.get("systemMessage") or ""),
+        objection=reason if decision in ("deny", "block") else None,
+        stop=str(said.get("stopReason") or reason) if said.get("continue") is False else None,
+        question=reason if decision in ("ask", "defer") else None,
+        approves=decision in ("allow", "approve"),
+        new_input=new_input if isinstance(new_input, dict) else None,
+        for_model=str(specific.get("additionalContext") or ""),
+        for_user=str(said.get("systemMessage") or ""),
     )
+
+
+def _object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
 
 
 def _failure(event: Event, command: str, how: str) -> str:

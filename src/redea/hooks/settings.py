@@ -29,6 +29,8 @@ _NAMES_ONLY = r"[\w|, -]+"
 
 
 class Hook(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A shell command, and when to run it."""
+
     event: Event
     command: Annotated[str, Meta(pattern=r"\A[^\x00]*[^\s\x00][^\x00]*\Z")]
     matcher: str = ""  # names with bars between them, or a regular expression
@@ -38,6 +40,7 @@ class Hook(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     project: str = ""  # the folder whose file declares it. If given, it runs in the sandbox.
 
     def matches(self, *names: str) -> bool:
+        """Whether the matcher selects any of these names. An event without names always matches."""
         if self.matcher in ("", "*") or not names:
             return True
         if re.fullmatch(_NAMES_ONLY, self.matcher):
@@ -50,7 +53,7 @@ def check_hooks(hooks: Sequence[Hook]) -> None:
         for rule in hook.when:
             check_rule(rule)
         try:
-            hook.matches("")
+            hook.matches("")  # which compiles the matcher
         except re.error as error:
             raise ValueError(f"the matcher {hook.matcher!r} is no pattern: {error}") from None
 

@@ -1,7 +1,8 @@
 """Gives the model the tools of MCP servers, through one tool called `mcp`.
 
-`config` finds the declared servers, and `tool` searches and calls their tools. A `connection` talks
-to one server through the official SDK, over one of the `transports`, and reads its `listing`.
+`config` reads the servers' entries, and `tool` plans the model's calls, with `search` for finding a
+tool. A `connection` talks to one server through the official SDK, over one of the `transports`.
+`listing` and `content` read what the server sends back.
 
 The rules:
 

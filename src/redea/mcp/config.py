@@ -49,19 +49,24 @@ def find_entries(
     """
     entries: dict[str, DeclaredServer] = {}
     warnings: list[str] = []
-    files = [*files, ServerFile(SERVERS.key, settings[SERVERS])]
-    for file, given, raw in ((one, *pair) for one in files for pair in one.entries.items()):
-        origin = file.path
-        try:
-            name, server = normalize_name(given), parse_server(raw)
-        except ValueError as error:
-            warnings.append(f"{origin}: the MCP server `{given[:60]}` was left out: {error}.")
-            continue
-        if file.project and not server.cwd.startswith(("~", "$")):
-            server = replace(server, cwd=os.path.normpath(os.path.join(file.project, server.cwd)))
-        off = any(fnmatchcase(n, pattern) for pattern in settings[OFF] for n in (name, given))
-        entries[name] = DeclaredServer(server, origin, server.is_on and not off)
+    for file in (*files, ServerFile(SERVERS.key, settings[SERVERS])):
+        for given, raw in file.entries.items():
+            try:
+                name, server = normalize_name(given), _in_project(parse_server(raw), file.project)
+            except ValueError as error:
+                what = f"the MCP server `{given[:60]}`"
+                warnings.append(f"{file.path}: {what} was left out: {error}.")
+                continue
+            off = any(fnmatchcase(n, pattern) for pattern in settings[OFF] for n in (name, given))
+            entries[name] = DeclaredServer(server, file.path, server.is_on and not off)
     return dict(sorted(entries.items())), warnings
+
+
+def _in_project(server: Server, project: str) -> Server:
+    """Have a project's server start in the project's folder, or relative to it."""
+    if not project or server.cwd.startswith(("~", "$")):
+        return server
+    return replace(server, cwd=os.path.normpath(os.path.join(project, server.cwd)))
 
 
 def normalize_name(given: str) -> str:

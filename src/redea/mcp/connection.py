@@ -67,7 +67,7 @@ class ServerConnection:
         self.tokens: set[str] = set()  # every bearer token that was sent, for the redactor
         self._authorize: oauth.AuthorizationHandler | None = None  # set only by `log_in`
         self._latest: _ClientTask | None = None
-        self._lost_state = False  # a server that had served calls is gone, which is yet to be said
+        self._lost_state = False  # a server with state is gone, and the model is yet to be told
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
@@ -85,7 +85,7 @@ class ServerConnection:
         running = await self._connect_and_list()
         if not (listed := next((one for one in running.tools or () if one.name == tool), None)):
             return None
-        arguments = _fitted(arguments, listed)
+        arguments = _checked_arguments(arguments, listed)
         running.was_called = True
         running.open_calls += 1
         try:
@@ -108,33 +108,37 @@ class ServerConnection:
         async def listed(client: Client) -> list[str]:
             if not client.server_capabilities.resources:
                 return []
-            found = [(x.uri, x) for x in (await client.list_resources()).resources]
-            lines = [f"{uri}: {x.description or x.name}" for uri, x in found]
+            resources = (await client.list_resources()).resources
+            lines = [f"{x.uri}: {x.description or x.name}" for x in resources]
             with contextlib.suppress(MCPError):
                 templates = (await client.list_resource_templates()).resource_templates
                 lines += (f"{x.uri_template}: {x.description or x.name}" for x in templates)
             return abridged(lines, _MAX_LISTED)
 
-        return await self._ask(listed)
+        return await self._read_only_request(listed)
 
     async def read_resource(self, ctx: Context, uri: str) -> Outcome:
-        contents = (await self._ask(lambda client: client.read_resource(uri))).contents
+        contents = (
+            await self._read_only_request(lambda client: client.read_resource(uri))
+        ).contents
         return await outcome_of(ctx, [types.EmbeddedResource(resource=one) for one in contents])
 
     async def prompts(self) -> list[types.Prompt]:
         async def listed(client: Client) -> list[types.Prompt]:
-            return (
-                (await client.list_prompts()).prompts if client.server_capabilities.prompts else []
-            )
+            if not client.server_capabilities.prompts:
+                return []
+            return (await client.list_prompts()).prompts
 
-        return await self._ask(listed)
+        return await self._read_only_request(listed)
 
     async def prompt(self, name: str, arguments: dict[str, str]) -> str:
-        messages = (await self._ask(lambda client: client.get_prompt(name, arguments))).messages
+        messages = (
+            await self._read_only_request(lambda client: client.get_prompt(name, arguments))
+        ).messages
         return "\n\n".join(text_of(message.content) for message in messages)
 
-    async def _ask(self, request: Callable[[Client], Awaitable[_Result]]) -> _Result:
-        """Make a request that changes nothing."""
+    async def _read_only_request(self, request: Callable[[Client], Awaitable[_Result]]) -> _Result:
+        """Make a request that changes nothing, so that any failure is a plain error."""
         running = await self._connect_and_list()
         try:
             async with asyncio.timeout(self._settings[TIMEOUT]):
@@ -145,6 +149,8 @@ class ServerConnection:
     async def _send_call(
         self, running: "_ClientTask", ctx: Context, tool: str, arguments: Json
     ) -> Outcome:
+        """Send a call once. A failure is "unknown", unless the server is sure to have refused."""
+
         async def report(progress: float, total: float | None, message: str | None) -> None:
             text = message or f"{progress:g}" + (f" of {total:g}" if total else "")
             ctx.progress(f"{text}\n")
@@ -160,8 +166,9 @@ class ServerConnection:
             cause = f"no answer came within {duration(seconds)} ({TIMEOUT.key})"
         except Exception as error:
             cause = self._cause(error)
-            answered = isinstance(error, MCPError) and self._is_servers_own(error)
+            answered = isinstance(error, MCPError) and self._came_from_server(error)
             answered |= isinstance(_unwrapped(error), Rejected)
+            # An HTTP 5xx meanwhile may be a gateway's, behind which the call has run.
             refused = answered and transport.server_errors == errors_before
             if refused or isinstance(error, oauth.OAuthError):
                 text = f"{self._name} failed the call: {cause}. {transport.refusal}"
@@ -173,12 +180,14 @@ class ServerConnection:
         advice = "It may have taken effect, and was not sent again. Check before you repeat it."
         return Outcome(f"{unknown}\n{advice}", "unknown")
 
-    def _is_servers_own(self, error: MCPError) -> bool:
+    def _came_from_server(self, error: MCPError) -> bool:
+        """Tell a server's own error from one that the SDK raises for a lost reply."""
         if error.code != types.CONNECTION_CLOSED:
             return error.code not in _LOST_REPLY_CODES
         # Many servers give this code to any error. The SDK's own never has `data`.
-        is_plain = not self._server.url and error.message != "Connection closed"
-        return is_plain or error.data is not None
+        # Over stdio it also has only this one message.
+        has_own_message = not self._server.url and error.message != "Connection closed"
+        return has_own_message or error.data is not None
 
     async def log_in(self) -> int:
         """Log in through the browser, and return how many tools the server then offers."""
@@ -333,7 +342,7 @@ class _ClientTask:
         try:
             self._error = await self._stay_connected()
             if not self._settled.is_set() and self.transport.fall_back():
-                # The first way's error explains more, unless the second only lacks a login.
+                # Keep the first transport's error, unless the fallback only lacks a login.
                 error = await self._stay_connected()
                 if error and isinstance(_unwrapped(error), oauth.OAuthError):
                     self._error = error
@@ -385,8 +394,11 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error.__cause__ if isinstance(error, MCPError) and error.__cause__ else error
 
 
-def _fitted(arguments: Json, tool: types.Tool) -> Json:
-    """Return the arguments as the tool declares them. Refuses those that it may drop in silence."""
+def _checked_arguments(arguments: Json, tool: types.Tool) -> Json:
+    """Return the arguments to send. Refuses unknown ones, which a server may ignore in silence.
+
+    An unknown `description` is only a title for the user, and is left out.
+    """
     schema = tool.input_schema
     properties = schema.get("properties")
     widening = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")

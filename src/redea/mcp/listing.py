@@ -1,4 +1,7 @@
-"""Lists a server's tools and screens its results, so that a flaw in one part costs only that."""
+"""Lists a server's tools, and removes malformed tools and result blocks before the SDK sees them.
+
+The SDK would refuse a whole page or result for one such entry.
+"""
 
 import json
 from typing import Any
@@ -11,11 +14,11 @@ from mcp_types.methods import validate_server_result
 
 _MAX_PAGES = 100
 _MAX_NOTES = 10
-_REVISION = "2025-11-25"  # it asks the most of a tool's schema
+_REVISION = "2025-11-25"  # the protocol's revision with the strictest rules for a tool's schema
 
 
 class ToolLister:
-    """Give `screen` to a client as middleware, since the SDK refuses a page for any flaw in it."""
+    """Reads all pages of a server's tools. The client must have `screen` as its middleware."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []  # on what the latest listing left out
@@ -75,7 +78,7 @@ def _readable_block(block: Any) -> Any:
 
 
 def _used_fields(tool: dict[str, Any]) -> dict[str, Any]:
-    """Keep what the model is shown. Arguments are always an object, said or not."""
+    """Keep only the fields that the model is shown, and default the schema's type to "object"."""
     schema = tool.get("inputSchema") or {}
     return {
         "name": tool.get("name"),

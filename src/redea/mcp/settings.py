@@ -20,7 +20,7 @@ _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 class OAuthClient(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """How redea names itself to a server's authority, if not by registering with it."""
+    """redea's identity at a server's OAuth provider, in place of dynamic registration."""
 
     client_metadata_url: str = ""
     client_id: str = ""
@@ -55,9 +55,9 @@ class Server(Struct, frozen=True, omit_defaults=True):
 
 def _no_literal_secrets(servers: dict[str, Server]) -> None:
     for name, server in servers.items():
-        for label in literal_secrets(server):
+        if labels := literal_secrets(server):
             raise ValueError(
-                f"{label} of the server {name} is a secret, and sessions record this setting. "
+                f"{labels[0]} of the server {name} is a secret, and sessions record this setting. "
                 "Write ${VARIABLE} in its place, or use `redea mcp add`"
             )
 

@@ -1,17 +1,14 @@
 """The `mcp` tool, with which the model searches, describes and calls the tools of all servers."""
 
 import asyncio
-import json
-import math
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
 from redea.errors import RedeaError
+from redea.mcp.search import ListedTool, search_results
 from redea.mcp.settings import Server, expand_variables, secrets_of
 from redea.redaction.shapes import Secret
 from redea.session.messages import Json
@@ -23,26 +20,7 @@ if TYPE_CHECKING:  # it imports the SDK, which is slow to load
     from redea.mcp.connection import ServerConnection
 
 _MAX_SUMMARY_CHARS = 300
-_MAX_MATCHES = 20
-_MATCHES_WITH_SCHEMAS = 3  # so that the best matches can be called without another step
 _WAIT_FOR_SLOW_SERVERS = 5.0  # seconds that a search waits for the next, once one has answered
-
-
-class _ToolListing(Struct, frozen=True):
-    """A server's tool, as the model is shown it."""
-
-    name: str  # server__tool
-    description: str
-    schema: Json
-
-    def with_schema(self) -> str:
-        schema = {key: value for key, value in self.schema.items() if key != "$schema"}
-        arguments = json.dumps(schema, separators=(",", ":"), ensure_ascii=False)
-        return f"{self.name}: {self.description.strip()}\n  arguments: {arguments}"
-
-    def summary(self) -> str:
-        text = " ".join(self.description[:1000].split())
-        return f"{self.name}: {text if len(text) <= 120 else text[:120].rpartition(' ')[0] + '…'}"
 
 
 class McpServers:
@@ -158,9 +136,8 @@ class McpServers:
         words = argument.split(maxsplit=max(len(wanted) - 1, 0))  # the last takes all the rest
         if any(one.required for one in wanted[len(words) :]) or len(words) > len(wanted):
             raise Refused(f"/{command} takes: {' '.join(one.name for one in wanted) or 'nothing'}.")
-        return await connection.prompt(
-            name, {x.name: y for x, y in zip(wanted, words, strict=False)}
-        )
+        arguments = {one.name: word for one, word in zip(wanted, words, strict=False)}
+        return await connection.prompt(name, arguments)
 
     async def _describe(self, ctx: Context, server: str, tool: str) -> Outcome:
         if not tool:
@@ -171,14 +148,14 @@ class McpServers:
         return await self._no_such_tool(server, tool)
 
     async def _no_such_tool(self, server: str, tool: str) -> Outcome:
-        nearest = _search_results(await self._tools(server), tool, 2000)
+        nearest = search_results(await self._tools(server), tool, 2000)
         lines = [f"Nothing ran: {server} has no tool `{tool[:128]}`.", nearest]
         return Outcome("\n".join([*lines, *self._connections[server].notes]), "error")
 
-    async def _tools(self, server: str) -> list[_ToolListing]:
+    async def _tools(self, server: str) -> list[ListedTool]:
         tools = await (await self.connection(server)).tools()
         return [
-            _ToolListing(f"{server}__{t.name}", t.description or "", t.input_schema) for t in tools
+            ListedTool(f"{server}__{t.name}", t.description or "", t.input_schema) for t in tools
         ]
 
     async def _search(self, ctx: Context, query: str) -> Outcome:
@@ -196,12 +173,12 @@ class McpServers:
             notes.append(f"Servers: {', '.join(self._servers)}.")
         tools = [tool for tools in found for tool in tools]
         room = max(ctx.output_budget - sum(map(len, notes)), ctx.output_budget // 2)
-        lines = [_search_results(tools, rest, room), *notes] if found else notes
+        lines = [search_results(tools, rest, room), *notes] if found else notes
         return Outcome("\n".join(lines) or self.summary(), "ok" if found else "error")
 
     async def _tools_of_all(
         self, names: Sequence[str], *, wait_for_all: bool
-    ) -> tuple[list[list[_ToolListing]], list[str]]:
+    ) -> tuple[list[list[ListedTool]], list[str]]:
         """Return the tools of each server that answers, and a note on each that does not."""
         tasks = {name: asyncio.create_task(self._tools(name)) for name in names}
         pending, timeout = set(tasks.values()), None
@@ -228,40 +205,3 @@ class McpServers:
                 found.append(task.result())
                 notes += self._connections[name].notes
         return found, notes
-
-
-def _search_results(tools: Sequence[_ToolListing], words: str, room: int) -> str:
-    """List the tools that match, best first, in `room` bytes. If none matches, list them all."""
-    matches = _rank(tools, _stems(words))
-    lines = [] if matches or not words.strip() else ["No tool matches. These exist:"]
-    shown = matches[:_MAX_MATCHES] or tools
-    everything_fits = sum(len(tool.with_schema()) for tool in shown) < min(room // 2, 4000)
-    for index, tool in enumerate(shown):
-        full = tool.with_schema()
-        best = matches and index < _MATCHES_WITH_SCHEMAS and len(full) < room // 5
-        line = full if best or everything_fits else tool.summary()
-        if (room := room - len(line.encode()) - 1) < 200:
-            shown = shown[:index]
-            break
-        lines.append(line)
-    if more := len(matches or tools) - len(shown):
-        lines.append(f"[{more} more. Search with other words.]")
-    return "\n".join(lines) if tools else "No tools were found."
-
-
-def _rank(tools: Sequence[_ToolListing], wanted: set[str]) -> list[_ToolListing]:
-    """Return the matching tools, best first. Rare words and words in a name count for more."""
-    texts = [(_stems(tool.name), _stems(tool.description[:4000])) for tool in tools]
-    scores = [0.0] * len(tools)
-    for word in sorted(wanted):
-        weights = [3 * (word in name) + (word in description) for name, description in texts]
-        rarity = math.log(1 + len(tools) / (1 + sum(map(bool, weights))))
-        scores = [score + weight * rarity for score, weight in zip(scores, weights, strict=True)]
-    order = sorted(range(len(tools)), key=lambda index: -scores[index])
-    return [tools[index] for index in order if scores[index]]
-
-
-def _stems(text: str) -> set[str]:
-    """Split text into lower-case words, camelCase too, and strip common English endings."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    return {re.sub(r"(?<=\w{3})(ies|ing|ed|es|e|s|y)$", "", word) for word in words}

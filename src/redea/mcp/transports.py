@@ -45,7 +45,7 @@ _INHERITED_VARIABLES = (
 
 
 class ServerTransport(ABC):
-    """One connection to a server, and what it has shown of that server."""
+    """One connection to a server, and what it has learned of that server's state and errors."""
 
     has_session = True  # whether the server can keep state that ends with the connection
     server_errors = 0  # HTTP 5xx replies, which a gateway gives whether or not the call ran
@@ -60,14 +60,15 @@ class ServerTransport(ABC):
         return isinstance(error, ConnectionClosedError)
 
     def fall_back(self) -> bool:
-        """After a failure to connect, switch to another way. Returns False if there is none."""
+        """After a failure to connect, switch to the older SSE transport. False if there is none."""
         return False
 
     def diagnostics(self) -> str:
+        """Return what may explain a failure, to add to its message."""
         return self.refusal
 
 
-# Launchers, and interpreters' flags, with which code or its settings are taken from the folder.
+# Programs, and interpreters' flags, that load code or settings from the working directory.
 _RUNS_FROM_FOLDER = (
     r"p?np[mx]|yarn|bunx?|deno|tsx|ts-node|uvx?|pipx|poetry|pdm|pixi|hatch|conda|mise|direnv|go"
     r"|cargo|dotnet|mvn|gradle|java|bundle|make|just|nix|(ba|z|fi)?sh|.*\.sh"
@@ -130,9 +131,8 @@ class StdioTransport(ServerTransport):
         if self._pipe is not None:
             with contextlib.suppress(BlockingIOError):
                 self._stderr += os.read(self._pipe, 1 << 16)
-            if (
-                len(self._stderr) > _MAX_STDERR_BYTES
-            ):  # by whole lines, so that no secret is cut in two
+            if len(self._stderr) > _MAX_STDERR_BYTES:
+                # By whole lines, since half a secret would not be redacted.
                 self._stderr = self._stderr[-_MAX_STDERR_BYTES:].partition(b"\n")[2]
 
     def diagnostics(self) -> str:

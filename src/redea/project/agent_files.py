@@ -32,6 +32,7 @@ _KEYS = {
     **dict.fromkeys(["permissionmode", "readonly"], "mode"),
 }
 _KEY = r"(?:(?:allowed|disallowed|denied)[-_ ]?)?tools|permission[-_ ]?mode|read[-_]?only"
+# These find a key that is meant as front matter, but stands where it would not be read as that.
 _HEAD_IN_BODY = rf"""(?im)^[ \t"'{{]*(?:{_KEY}|name|description)["']? *[:=]|\A\s*---\n[\w-]+:"""
 _STRAY_IN_HEAD = (
     # Indented, quoted, or without its colon.
@@ -55,8 +56,9 @@ class AgentFile(Struct, frozen=True):
     description: str = ""
     instructions: str = ""
     tools: tuple[str, ...] | None = None  # None: whatever its parent has
-    barred: tuple[str, ...] = ()  # like `tools`, in lower case and in redea's names
-    # If some tool is allowed only in part, as in `Bash(git diff:*)`: a rule for each that is.
+    barred: tuple[str, ...] = ()  # the tools that it may not use
+    # Empty, unless a tool is allowed only in part, as in `Bash(git diff:*)`. Then it has an allow
+    # rule for every entry of `tools`.
     rules: tuple[str, ...] = ()
     read_only: bool = False
     model: str | None = None
@@ -78,6 +80,7 @@ def find_agents(
             document = document if document.fields else parse_document(text)
             if name.lower() == "readme" and not document.fields:
                 continue
+            # Even with broken front matter, it must hide the other agents of the name it gives.
             stray = None if document.fields else re.search(r"(?m)^name: *([\w.-]+) *$", text)
             name = stray[1] if stray else document.name(name)
             agent = _agent(name, document)
@@ -88,6 +91,7 @@ def find_agents(
 
 
 def _agent(name: str, document: MarkdownDocument) -> AgentFile:
+    """Read an agent's front matter, in any harness's spelling. Raises LeftOut for a flaw."""
     _check_placement(document)
     given: list[str] | None = None
     barred, read_only = list[str](), document.word("mode").lower() in ("plan", "read-only")
@@ -119,10 +123,17 @@ def _agent(name: str, document: MarkdownDocument) -> AgentFile:
         if close := get_close_matches(tool, _KNOWN_TOOLS, n=1, cutoff=0.75):
             raise LeftOut(f"it bars `{tool}`, which looks like a misspelling of `{close[0]}`")
     given = None if given and "*" in given else given
-    tools = None if given is None else _names(given)
-    model, has_hooks = document.word("model") or None, "hooks" in document.fields
-    limits = tools, _names(barred), _rules(given or ()), read_only
-    return AgentFile(name, document.description, document.body, *limits, model, has_hooks=has_hooks)
+    return AgentFile(
+        name,
+        document.description,
+        document.body,
+        tools=None if given is None else _names(given),
+        barred=_names(barred),
+        rules=_rules(given or ()),
+        read_only=read_only,
+        model=document.word("model") or None,
+        has_hooks="hooks" in document.fields,
+    )
 
 
 def _check_placement(document: MarkdownDocument) -> None:

@@ -34,7 +34,7 @@ class SlashCommand(Struct, frozen=True):
     flaw: str = ""  # a sentence that says why it cannot be used
     path: str = ""
     is_skill: bool = False
-    unused_limits: tuple[str, ...] = ()  # keys of its front matter
+    unused_limits: tuple[str, ...] = ()  # restrictions in its front matter that are not applied
 
 
 def find_commands(
@@ -50,7 +50,7 @@ def find_commands(
                 raise LeftOut("it has no prompt after its front matter")
             limits = tuple(key for key in ("hooks", "disallowed-tools") if key in document.fields)
             command = SlashCommand(
-                name, document.description, document.body, "", str(path), False, limits
+                name, document.description, document.body, path=str(path), unused_limits=limits
             )
         except LeftOut as reason:
             flaw = f"The command in {path} cannot be used: {reason}."
@@ -99,6 +99,7 @@ def references(command: SlashCommand, argument: str) -> tuple[str, ...]:
 
 
 def _filled(template: str, argument: str) -> tuple[str, int]:
+    """Return the template with `$ARGUMENTS`, `$1` and the like filled in, and how many it had."""
     words = _words(argument)
 
     def fill(found: re.Match[str]) -> str:

@@ -64,25 +64,26 @@ class FoundInstructions:
         self._workspace, self._home = workspace, home
         self._foreign, self._may_read = foreign, may_read
         self._root = project_folders(workspace, home)[-1]
-        self._seen: set[object] = set()  # real paths, and texts
+        self._seen: dict[str, str] = {}  # the text of each file that was read, by its real path
         for path in self._in_folder(config):
             self._add(path, None)
-        for path in (home / ".codex/AGENTS.md", home / ".claude/CLAUDE.md") if foreign else ():
-            self._add(path, None)
+        if foreign:
+            self._add(home / ".codex/AGENTS.md", None)
+            self._add(home / ".claude/CLAUDE.md", None)
         self._add_rules(home, workspace, None)
         for folder in (*reversed(Path(workspace).parents), Path(workspace)):
-            within = min(str(folder), self._root, key=len)
+            within = min(str(folder), self._root, key=len)  # the root, or this folder if higher
             for path in self._in_folder(folder):
                 self._add(path, within)
             self._add_rules(folder, str(folder), within)
 
     def for_path(self, path: str) -> list[Instructions]:
-        """Return what applies to a path besides: the files of folders down to it, and rules."""
+        """Return what a path adds to `always`: its rules, and the files of the folders above it."""
         folder, touched = Path(self._workspace), Path(os.path.normpath(path))
         found = [rule.instructions for rule in self.scoped if rule.matches(str(touched))]
         for part in touched.relative_to(folder).parts if touched.is_relative_to(folder) else ():
             folder /= part
-            seen = set(self._seen)
+            seen = dict(self._seen)
             for file in self._in_folder(folder):
                 found += self._read(file, self._root, seen)
         return found
@@ -96,6 +97,7 @@ class FoundInstructions:
         self.always += self._read(path, within, self._seen)
 
     def _add_rules(self, owner: Path, base: str, within: str | None) -> None:
+        """Add Claude Code's rule files. The `paths` in their front matter start at `base`."""
         for path in markdown_below(owner / ".claude/rules") if self._foreign else ():
             if not (found := self._read(path, within, self._seen)):
                 continue
@@ -107,25 +109,29 @@ class FoundInstructions:
                 self.always += found
 
     def _read(
-        self, path: Path, within: str | None, seen: set[object], depth: int = 0
+        self, path: Path, within: str | None, seen: dict[str, str], depth: int = 0
     ) -> list[Instructions]:
-        """Return a file and then those that it imports, without any that were read before."""
+        """Return a file and then those that it imports, without any that were read before.
+
+        Links and imports must stay `within` that folder. It is None for the user's own files.
+        """
         if (real := os.path.realpath(path)) in seen or not os.path.isfile(real):
             return []
-        seen.add(real)
+        seen[real] = ""
         try:
             text = self._text(path, within, is_import=depth > 0, count=len(seen))
         except LeftOut as reason:
             self.items.append(Item(str(path), "instructions", "not supported", str(reason)))
-            self.warnings += [f"{path} was left out: {reason}."] * is_markdown(path)
+            if is_markdown(path):  # any other `@path` may be only a mention of the file
+                self.warnings.append(f"{path} was left out: {reason}.")
             return []
         self.items.append(Item(str(path), "instructions"))
-        has_own_words = re.sub(_IMPORT, "", text).strip() and text not in seen
+        has_own_words = re.sub(_IMPORT, "", text).strip() and text not in seen.values()
         found = [Instructions(str(path), text)] if has_own_words else []
-        seen.add(text)
-        for name in (
-            re.findall(_IMPORT, re.sub(_CODE, "", text)) if depth < _MAX_IMPORT_DEPTH else ()
-        ):
+        seen[real] = text
+        if depth == _MAX_IMPORT_DEPTH:
+            return found
+        for name in re.findall(_IMPORT, re.sub(_CODE, "", text)):
             name = name.replace("\\ ", " ").partition("#")[0].rstrip(".,;:)")
             target = self._home / name[2:] if name.startswith("~/") else path.parent / name
             is_personal = name.startswith("~/.claude/")
@@ -134,7 +140,7 @@ class FoundInstructions:
         return found
 
     def _text(self, path: Path, within: str | None, *, is_import: bool, count: int) -> str:
-        if count > 2 * _MAX_FILES:
+        if count > _MAX_FILES:
             raise LeftOut(f"there are over {_MAX_FILES} files of instructions")
         if is_import and not is_markdown(path):
             raise LeftOut("only Markdown files are imported. The model can read others itself")

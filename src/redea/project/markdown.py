@@ -47,7 +47,7 @@ class MarkdownDocument(Struct, frozen=True):
         return value.strip() if isinstance(value := _parse_value(source), str) else source.strip()
 
     def word(self, key: str) -> str:
-        """Return a value that is no prose, so that a `#` after it can only begin a comment."""
+        """Return a short value, such as a name, without any `# comment` that follows it."""
         return re.split(r"(?:^|\s)#", self.text(key), maxsplit=1)[0].strip()
 
     def value(self, key: str) -> object:
@@ -77,7 +77,7 @@ def parse_document(text: str) -> MarkdownDocument:
         key.lower(): value[:MAX_VALUE_CHARS]
         for key, value in zip(parts[::2], parts[1::2], strict=True)
     }
-    if not fields and head.strip():  # two horizontal rules
+    if not fields and head.strip():  # the two `---` were only horizontal rules
         return MarkdownDocument({}, text.strip())
     return MarkdownDocument(fields, text[block.end() :].strip(), head)
 
@@ -104,12 +104,15 @@ def _parse_value(source: str) -> object:
 def search_folders(
     kind: str, workspace: str, home: Path, config: Path | None, foreign: bool
 ) -> Iterator[tuple[Path, str | None]]:
-    """Yield the folders to search, strongest first, each with where its links must stay."""
-    owners, folders = [".agents", *[".claude"] * foreign], project_folders(workspace, home)
+    """Yield the folders to search, strongest first, each with where its links must stay.
+
+    Without `config`, redea's own folders are left out, as skills are only in the shared ones.
+    """
+    owners = [".agents", ".claude"] if foreign else [".agents"]
+    in_project = [".redea", *owners] if config else owners
+    folders = project_folders(workspace, home)
     for folder in folders:
-        yield from (
-            (Path(folder, x, kind), folders[-1]) for x in [".redea"] * bool(config) + owners
-        )
+        yield from ((Path(folder, owner, kind), folders[-1]) for owner in in_project)
     if config:
         yield config / kind, None
     yield from ((home / owner / kind, None) for owner in owners)
@@ -148,12 +151,13 @@ def visible_names(folder: Path) -> list[str]:
         return []
 
 
-def markdown_below(folder: Path, depth: int = 3) -> Iterator[Path]:
+def markdown_below(folder: Path, level: int = 1) -> Iterator[Path]:
+    """Yield the Markdown files down to the third level. Only the first may have linked folders."""
     for name in visible_names(folder):
-        if is_markdown(folder / name):
-            yield folder / name
-        elif depth > 1 and (depth == 3 or not os.path.islink(folder / name)):
-            yield from markdown_below(folder / name, depth - 1)
+        if is_markdown(path := folder / name):
+            yield path
+        elif level < 3 and (level == 1 or not os.path.islink(path)):
+            yield from markdown_below(path, level + 1)
 
 
 def markdown_files(
@@ -171,10 +175,8 @@ def markdown_files(
 def read_whole(path: Path, within: str | None) -> str:
     """Return a file's text. A long one is not cut, since half a prompt may mean something else."""
     data = read_markdown(path, within)
-    if not 0 < len(data) <= MAX_FILE_BYTES:
-        raise LeftOut(
-            f"it is over the limit of {MAX_FILE_BYTES // 1024} KB. Shorten it"
-            if data
-            else "it is empty"
-        )
+    if not data:
+        raise LeftOut("it is empty")
+    if len(data) > MAX_FILE_BYTES:
+        raise LeftOut(f"it is over the limit of {MAX_FILE_BYTES // 1024} KB. Shorten it")
     return decode(data)

@@ -12,8 +12,9 @@ _SIGNS_OF_A_ROOT = (".redea", ".claude", ".agents", ".mcp.json")
 def project_folders(workspace: str, home: Path) -> list[str]:
     """Return the workspace and each folder above it, up to the project's root.
 
-    The root is the top of the git checkout. Without one it is the outermost folder with a set-up
-    that is the user's own, and is not their home.
+    The root is the top of the git checkout. Without one it is the outermost folder that has a
+    harness's files, such as .redea. That search stops below the user's home, and below any folder
+    that is not theirs alone.
     """
     if checkout := checkout_of(workspace, str(home)):
         return [x for x in upwards(workspace) if len(x) >= len(checkout.top)]
@@ -25,7 +26,7 @@ def project_folders(workspace: str, home: Path) -> list[str]:
 
 
 def _is_own(folder: str) -> bool:
-    """Anyone could have put settings in a folder such as /tmp."""
+    """Whether a folder is the user's and not world-writable. Anyone can plant settings in /tmp."""
     try:
         found = os.stat(folder)
     except OSError:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from redea.checkouts import upwards
 from redea.files import read_regular
 from redea.redaction.finding import (
     FileKind,
@@ -35,7 +36,10 @@ class Listing(Struct, frozen=True):
         return f"/{word}/" in self.names or f"/{word}." in self.names
 
     def spare_names(self, secrets: Iterable[Secret]) -> list[Secret]:
-        """Return the secrets, each with a reach that leaves these names as they are."""
+        """Narrow where each secret is redacted, so that no file's name is taken for it.
+
+        A password such as "postgres" may also name a folder, which the model must be able to see.
+        """
         return [replace(x, reach=min(x.reach, self._widest_reach(x.value))) for x in secrets]
 
     def _widest_reach(self, value: str) -> Reach:
@@ -65,12 +69,9 @@ def search(
 
 
 def _repository_of(workspace: str) -> str:
-    folder = workspace
-    while folder != (parent := os.path.dirname(folder)):
-        if os.path.exists(f"{folder}/.git"):
-            return folder
-        folder = parent
-    return workspace
+    # The last folder is /, which is too large to walk.
+    folders = list(upwards(workspace))[:-1]
+    return next((folder for folder in folders if os.path.exists(f"{folder}/.git")), workspace)
 
 
 def secrets_at(path: str) -> list[Secret]:
@@ -84,7 +85,7 @@ def secrets_at(path: str) -> list[Secret]:
 class SecretFiles:
     """Knows which files were read, so that each is read again only when it has changed.
 
-    `on_host` gives the place where this process finds a path.
+    `on_host` translates a path in the sandbox into the one that this process must open.
     """
 
     def __init__(self, on_host: Callable[[str], str]) -> None:
@@ -93,7 +94,7 @@ class SecretFiles:
         self._watched: set[str] = set()
 
     def changed(self, also: Iterable[str]) -> list[str]:
-        """Return the files that are new or have changed, of these and of those with secrets."""
+        """Return the files that are new or have changed, among `also` and those with secrets."""
         found = []
         for path in dict.fromkeys([*self._watched, *also]):
             with contextlib.suppress(OSError, ValueError):
