@@ -51,7 +51,23 @@ def test_plan_mode_is_read_only_until_that_version_is_approved(redea):
     redea("approve", "s")
     assert redea("resume", "s").stdout == "Done.\n"
     assert [path.name for path in redea.workspace.iterdir()] == ["late"]
-    redea.assert_healthy(appended=False)
+    redea.assert_healthy()
+
+
+def test_changes_of_mode_keep_the_cached_prompt_and_plan_mode_refuses_what_can_write(redea):
+    tool = "import redea\n@redea.tool\ndef ship() -> str:\n    'Ship it.'\n    return 'Shipped.'\n"
+    (extension := redea.root / "ship.py").write_text(tool)
+    tries = [call("write", path="a", content="x"), call("ship")]
+    script = [say("Hello."), say("Asked."), *tries, say("My plan."), *tries, say("Done.")]
+    redea.run(script, "--extension", extension)
+    redea("resume", "s", "--mode", "ask", "Again.")
+    redea("resume", "s", "--mode", "auto", "--plan", "Plan it.", status=3)
+    assert redea.statuses() == ["denied", "denied"] and "is read-only: invest" in redea.sent()
+    redea("approve", "s")
+    redea("resume", "s")
+    assert redea.statuses()[2:] == ["ok", "ok"] and "no read-only restrictions" in redea.sent()
+    assert [x["mode"] for x in redea.events("epoch")] == ["auto", "ask", "read-only", "auto"]
+    redea.assert_healthy()
 
 
 def test_a_judge_decides_whether_the_goal_is_met(redea, monkeypatch):

@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from redea.config.loading import REGISTRY
+from redea.engine.inspecting import replay
 from redea.engine.log import load
-from redea.engine.model_request import replay
 from redea.journal import database as sqlite
 from redea.journal.postgres import database
 from redea.journal.postgres.store import PostgresStore

@@ -4,7 +4,7 @@ import pytest
 
 import redea as lib
 from redea.config.options import Options
-from redea.engine.model_request import replay
+from redea.engine.inspecting import replay
 from redea.errors import UsageError
 from redea.maintenance.purging import MARK, Secret
 from redea.service.local import LocalClient

@@ -24,6 +24,16 @@ def test_an_unreachable_server_costs_the_first_turn_nothing(redea, tmp_path):
     assert not [heavy for heavy in ("mcp_types", "pydantic", "jsonschema") if heavy in imports]
 
 
+def test_in_plan_mode_a_servers_tool_needs_an_approval_or_a_rule(redea, stdio):
+    configure(redea, t=stdio.entry, u=stdio.entry)
+    script = [echo("t"), echo("u"), say("My plan.")]
+    redea.run(script, "--plan", "--set", 'policy.allow=["mcp__t__echo"]', status=3)
+    assert redea.statuses() == ["ok"]
+    assert "u__echo" in redea.events("approval_requested")[0]["summary"]
+    redea("approve", "s")
+    assert "My plan." in redea("resume", "s", status=3).stderr and redea.statuses() == ["ok", "ok"]
+
+
 def test_the_prefix_survives_a_reconnection_and_a_new_server(redea, stdio):
     secret = {"env": {"API_TOKEN": "hunter2-abc"}}
     configure(redea, t=stdio.entry | secret)

@@ -123,6 +123,7 @@ def test_the_model_can_edit_what_a_hook_has_formatted_and_a_rewind_takes_it_back
     ]
     redea.run([*script, DONE])
     assert redea.statuses() == ["ok", "ok"] and redea.read("a") == "tidy\n\n"
+    assert "A hook then changed a," in redea.sent(1) and redea.sent().count("A hook then") == 1
     redea("rewind", "s", redea.events("user_message")[0]["seq"], "--yes")
     assert not (redea.workspace / "a").exists()
 

@@ -19,8 +19,8 @@ import msgspec
 from redea.config.options import Options
 from redea.config.paths import Paths
 from redea.context import economy
+from redea.engine.inspecting import replay
 from redea.engine.log import Folded, branch_events, load
-from redea.engine.model_request import replay
 from redea.engine.services import Services
 from redea.errors import RedeaError
 from redea.inference.contract import Delta

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from redea.config.paths import find_paths
-from redea.engine.model_request import replay
+from redea.engine.inspecting import replay
 from redea.engine.services import open_store
 from redea.journal import contract as journal
 from tests.support.scripted_model import ScriptedModel

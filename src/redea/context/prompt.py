@@ -19,7 +19,6 @@ _TOOLS = """\
 Prefer read, search and the editing tools to the shell. Make independent calls in one reply.
 A reply without a call ends the run, so make that your brief final answer."""
 _SHORT_RULES = "Use the tools to do the task. When it is done, answer in one sentence."
-_READ_ONLY = "The workspace is read-only: investigate and answer, but change nothing."
 
 
 class Environment(Struct, frozen=True):
@@ -30,7 +29,6 @@ class Environment(Struct, frozen=True):
     workspace: str
     programs: Sequence[str]
     confined: bool
-    read_only: bool
     has_own_tmp: bool = True  # if not, commands may write only to the folder that $TMPDIR names
 
 
@@ -48,8 +46,6 @@ def system_prompt(
     if env is None:
         return f"{role or _GENERAL_ROLE}\n\n{_GENERAL_RULES}"
     blocks = [role or _ROLE, *([_SHORT_RULES] if short else [_RULES, _TOOLS, _environment(env)])]
-    if env.read_only:
-        blocks.append(_READ_ONLY)
     if instructions:
         blocks.append(render_instructions(instructions))
     return "\n\n".join(blocks)

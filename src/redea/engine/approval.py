@@ -1,6 +1,5 @@
 """Decides whether a call or a connection may go ahead: by the rules, or by a person's approval."""
 
-import asyncio
 import contextlib
 import glob
 import os
@@ -10,29 +9,24 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from redea.config.declarations import ATTENDED
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
 from redea.engine.binding import Description, fingerprints, last_approved, too_large
 from redea.engine.command_inputs import CommandInputs
 from redea.engine.log import Log
+from redea.engine.network_approval import NetworkApproval
 from redea.engine.pushes import PlannedPush
 from redea.policy.judge import Policy, Subject, Verdict
 from redea.policy.offers import path_offer
-from redea.policy.rules import PathRule, Rule
+from redea.policy.rules import Rule
 from redea.policy.settings import DENY, Mode
 from redea.policy.shell.effects import changed_paths, only_prints, stages_everything
-from redea.redaction.redactor import Redactor
-from redea.sandbox.contract import FileError, Fingerprint, HeldChange, NetworkDecision
+from redea.sandbox.contract import FileError, Fingerprint
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND, GIT_LOGIN, OUTSIDE
 from redea.session.changes import digest_of
 from redea.session.events import (
-    ApprovalDecided,
     ApprovalRequested,
-    ApprovalWithdrawn,
-    Connection,
-    Notice,
     ToolResult,
 )
 from redea.session.state import CallState
@@ -42,15 +36,13 @@ from redea.tools.catalog import describe
 from redea.tools.contract import Action, Context, Outcome, Tool
 from redea.tools.session_tools import Question, ask_tool
 
-_MAX_PREVIEW = 200_000  # bytes
-_MAX_OPEN_HOST_QUESTIONS = 20
-_REFUSALS_TOLD = 5
+MAX_PREVIEW = 200_000  # bytes
 _RUNS_OUTSIDE = "It runs outside the sandbox, with all your rights, files and logins."
 _STAGES_HELD = (
     "Nothing ran. Git has a newer version of {} than the disk, where the change waits for the "
     "user. Staging everything would revert it, so name the files to add or commit."
 )
-_RUNS_LATER = "Such a file makes programs run outside the sandbox, without being asked to."
+RUNS_LATER = "Such a file makes programs run outside the sandbox, without being asked to."
 
 
 class Permissions:
@@ -216,7 +208,7 @@ class Permissions:
             redact(" ".join(filter(None, reasons))),
             digest,
             "\n".join(
-                [clip(redact(preview), _MAX_PREVIEW), *map(redact, inputs.lines + shown.lines)]
+                [clip(redact(preview), MAX_PREVIEW), *map(redact, inputs.lines + shown.lines)]
             ),
             verdict.rules if all(redact(rule) == rule for rule in verdict.rules) else (),
             verdict.approvers,
@@ -267,7 +259,12 @@ class Permissions:
         runs_command = action.command and tool.confined and self.mode == "auto"
         too_weak = (await ctx.sandbox.probe()).ask_first if runs_command else ""
         mode = "auto" if action.is_approved and self.mode == "ask" else self.mode
-        policy = self._policy("ask" if too_weak else mode)
+        acts_outside = not (tool.confined or tool.effect == "read" or action.harmless)
+        is_planning = self._log.state.directors.read_only and not self._log.state.workflow
+        if is_planning and acts_outside and not tool.server:
+            return Verdict("deny", f"The mode is read-only, and `{name}` can make changes.")
+        # Only a person can tell whether a tool of an MCP server merely reads.
+        policy = self._policy("ask" if too_weak or (is_planning and acts_outside) else mode)
         subject = self._subject(action.target or name, action.command, action.reads, action.edits)
         subject = replace(subject, harmless=action.harmless or tool.effect == "read")
         resolved = {}
@@ -305,75 +302,8 @@ class Permissions:
             if verdict.rules or verdict.decision == "allow"
             else ()
         )
-        reason = f"It changes {', '.join(paths)}. {_RUNS_LATER}"
+        reason = f"It changes {', '.join(paths)}. {RUNS_LATER}"
         return Verdict("ask", reason, tuple(dict.fromkeys(rules)), verdict.approvers)
-
-
-class ChangeApproval:
-    """Answers the sandbox about changes to auto-run files, and records its questions."""
-
-    def __init__(
-        self, log: Log, permissions: Permissions, redactor: Redactor, wake: Callable[[], None]
-    ) -> None:
-        self._log, self._permissions, self._redactor, self._wake = log, permissions, redactor, wake
-
-    def allows_change(self, path: str, folder: str) -> bool:
-        workspace, other = self._permissions.workspace, os.path.join(folder, "file")
-        return any(
-            isinstance(rule, PathRule)
-            and rule.access == "edit"
-            and rule.covers(path, workspace)
-            and not rule.covers(other, workspace)
-            for rule in self._permissions.allow_rules()
-        )
-
-    def waiting(self) -> list[str]:
-        return [change for request in self._log.state.held_requests for change in request.held]
-
-    def ask_about(self, changes: Sequence[HeldChange]) -> None:
-        left = {change.id: change for change in changes}
-        for request in self._log.state.held_requests:
-            kept = [left.pop(change) for change in request.held if change in left]
-            if len(kept) != len(request.held) or self._reason(kept) != request.reason:
-                self._log.record(ApprovalWithdrawn(request.seq))
-                self._ask(kept)
-        self._ask(list(left.values()))
-
-    def _ask(self, changes: Sequence[HeldChange]) -> None:
-        if not changes:
-            return
-        log, redact = self._log, self._redactor.text
-        held, paths = tuple(change.id for change in changes), [change.path for change in changes]
-        names = [path.removeprefix(f"{log.state.workspace}/") for path in paths]
-        summary = redact(f"change {', '.join(abridged(names, 5))}")
-        verdict = self._permissions.judge_files("bash", edits=paths)
-        if verdict.decision == "deny":
-            said = [f"Nobody is asked to {summary}.", verdict.reason, redact(git_warning(changes))]
-            log.record(Notice(" ".join(filter(None, said)), shown=True))
-            return
-        preview = clip(redact("".join(change.diff for change in changes)), _MAX_PREVIEW)
-        reason, rules = self._reason(changes), self._permissions.offers(paths)
-        log.record(
-            ApprovalRequested(
-                "", "files", summary, reason, "", preview, rules, verdict.approvers, held=held
-            )
-        )
-        self._wake()
-
-    def _reason(self, changes: Sequence[HeldChange]) -> str:
-        text = f"The change is held back. {_RUNS_LATER} {git_warning(changes)}"
-        return self._redactor.text(text.strip())
-
-
-def git_warning(changes: Sequence[HeldChange]) -> str:
-    """A warning that git has versions which are not approved, or "" if it has none."""
-    if not (places := dict.fromkeys(place for change in changes for place in change.in_git)):
-        return ""
-    return (
-        f"Git already has the new content, in {' and '.join(abridged(list(places), 3))}, so a "
-        "checkout of yours could install it. Committing the version that is on disk takes it out, "
-        "which is a revert if it came with a pull."
-    )
 
 
 def _ask_named(named: tuple[str, ...], by_rule: tuple[str, ...]) -> Verdict:
@@ -429,73 +359,3 @@ def question_tool(log: Log) -> Tool:
         return Action(run, preview=lambda: asked.question, harmless=True, choices=asked.choices)
 
     return ask_tool(plan)
-
-
-class NetworkApproval:
-    """Answers the sandbox's proxy about hosts that are not listed, and records its connections."""
-
-    def __init__(
-        self,
-        log: Log,
-        settings: Callable[[], Settings],
-        grants: Callable[[], Sequence[str]],
-        is_repeated: bool,
-    ) -> None:
-        self._log, self._settings, self._grants = log, settings, grants
-        self.is_repeated = is_repeated
-        self._questions: dict[str, tuple[int, asyncio.Future[bool]]] = {}  # by rule
-        self._refusals: dict[str, None] = {}
-        self._denied: set[str] = set()  # so that a program that retries does not ask again
-
-    async def ask(self, host: str, port: int) -> bool:
-        """Whether the sandbox may reach this host. If someone attends the run, they are asked."""
-        rule = f"network({host}:{port})"
-        if rule in self._grants():
-            return True
-        summary, reason = f"connect to {host}:{port}", "network.allow does not list it"
-        reason = "each of the other attempts may do so too" if self.is_repeated else reason
-        return await self.ask_now(
-            rule, ApprovalRequested("", "network", summary, reason, rules=(rule,))
-        )
-
-    async def ask_now(self, topic: str, request: ApprovalRequested) -> bool:
-        """Ask while a command waits. It is refused if nobody attends, or was denied in this run."""
-        if topic in self._denied or not (self._settings()[ATTENDED] and self._log.state.running):
-            return False
-        if topic not in self._questions:  # a package manager opens many connections at once
-            if len(self._questions) >= _MAX_OPEN_HOST_QUESTIONS:
-                return False
-            answer = asyncio.get_running_loop().create_future()
-            self._questions[topic] = self._log.record(request).seq, answer
-        _, answer = self._questions[topic]
-        await self._log.commit()
-        return await asyncio.shield(answer)
-
-    def answer(self, decision: ApprovalDecided) -> None:
-        """Pass a committed decision to the connections that wait for it, if any do."""
-        for rule, (request, answer) in list(self._questions.items()):
-            if decision.request == request:
-                del self._questions[rule]
-                if not decision.approved:
-                    self._denied.add(rule)
-                answer.set_result(decision.approved)
-
-    def end_run(self) -> None:
-        """Refuse the connections that still wait, and forget this run's denials."""
-        for _, answer in self._questions.values():
-            answer.set_result(False)
-        self._questions.clear()
-        self._denied.clear()
-
-    async def record(self, decision: NetworkDecision) -> None:
-        self._log.record(
-            Connection(decision.host, decision.port, decision.allowed, decision.reason)
-        )
-        if not decision.allowed:
-            self._refusals[decision.reason] = None
-        await self._log.commit()
-
-    def take_refusals(self) -> list[str]:
-        """The reasons for recent refusals. Programs often hide them, so results repeat them."""
-        refusals, self._refusals = list(self._refusals), {}
-        return refusals[:_REFUSALS_TOLD]

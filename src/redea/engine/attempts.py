@@ -5,12 +5,12 @@ subagent is, so it shares the budget and its questions appear in the session. Al
 with the same request, which the provider can serve from its cache.
 """
 
-import asyncio
 import itertools
 from collections.abc import Sequence
 
 from msgspec.structs import astuple
 
+from redea.concurrency import task_group
 from redea.config.declarations import ATTEMPT_MODELS
 from redea.config.loading import attempt_settings
 from redea.engine.children import Children, ChildReporter, child_copy
@@ -65,15 +65,12 @@ class AttemptRunner:
             copy = await child_copy(runtime, attempt.session)
             await fork_attempt(runtime.services, self._log.session, current.started, attempt, copy)
         first: dict[str, ChildReporter] = {}  # by model
-        try:
-            async with asyncio.TaskGroup() as group:
-                for attempt in attempts:
-                    name = attempt.session
-                    reporter = ChildReporter(self._log, name, name, name.rpartition(".")[2])
-                    leader = first.setdefault(attempt.model, reporter)
-                    group.create_task(self._run(attempt, reporter, leader))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as group:
+            for attempt in attempts:
+                name = attempt.session
+                reporter = ChildReporter(self._log, name, name, name.rpartition(".")[2])
+                leader = first.setdefault(attempt.model, reporter)
+                group.create_task(self._run(attempt, reporter, leader))
 
     async def _run(
         self, attempt: e.Attempt, reporter: ChildReporter, leader: ChildReporter
@@ -94,7 +91,7 @@ class AttemptRunner:
 
     async def _will_go_on(self, ended: e.RunEnded) -> bool:
         """Whether it waits for a larger budget, the provider, or an answer that it will get."""
-        if ended.outcome != "waiting" or ended.cause:
+        if ended.outcome != "waiting" or ended.is_put_off:
             return self._children.is_paused(ended)
         is_asking = any(r.call == ended.session for r in self._log.state.approvals.values())
         return is_asking or bool(await self._runtime.services.store.inbox(ended.session))

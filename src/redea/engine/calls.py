@@ -7,40 +7,36 @@ ask the extensions' `before_call` hooks, commit `tool_started`, run, pass the ou
 
 import asyncio
 import contextlib
-import os
 import re
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
+from redea.concurrency import shielded, task_group
 from redea.config.declarations import UNAPPROVED
 from redea.context.prompt import render_instructions
+from redea.engine.call_context import HOST, PROGRAM, CallContext
 from redea.engine.hooks import Hooks
-from redea.engine.log import branch_events
 from redea.engine.runtime import Runtime
-from redea.inference.contract import Delta
 from redea.journal.contract import StoreError
 from redea.policy.shell.effects import only_prints
 from redea.redaction.marks import ANY_ORIGIN, MARK
-from redea.sandbox.contract import AccessDenied, FileError, Fingerprint, Sandbox, SandboxError
+from redea.sandbox.contract import AccessDenied, FileError, SandboxError
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import ADD_DIRS, BACKEND
-from redea.sandbox.stub import zones
-from redea.sandbox.stub.fingerprint import fingerprints
-from redea.session.changes import Backgrounded, Seen, Shown, digest_of
+from redea.session.changes import Backgrounded, Seen, digest_of
 from redea.session.events import (
     Alert,
     ApprovalRequested,
-    Event,
     Learned,
     Notice,
     ToolResult,
     ToolStarted,
     ToolSuspended,
 )
-from redea.session.messages import Call, Json, map_json, strings_in, valid
+from redea.session.messages import Call, map_json, strings_in, valid
 from redea.session.state import CallState
 from redea.tools.arguments import Malformed, parse
 from redea.tools.bash import BashArguments
@@ -50,104 +46,18 @@ from redea.tools.contract import (
     Forbidden,
     Outcome,
     Postponed,
-    Quote,
     Refused,
     Suspended,
     Tool,
 )
-from redea.tools.processes import Output, terminal_text
+from redea.tools.processes import terminal_text
 
 # After one of these the call may or may not have taken effect, so it is recovered as after a crash.
 _LOST_CONTACT = (SandboxError, TimeoutError, ConnectionError)
-PROGRAM = "program"  # the origin of the secrets that the user's own tools and workflows return
-HOST = "host"  # and of those that a command outside the sandbox prints
 _SEARCHED_FILE = r"(?m)^([^\s:]{1,256}):"
 _REPEATED = (
     "It can act outside the copy of the files, and each of the other attempts may do so too."
 )
-_PROGRESS_LENGTH = 2000  # characters
-_PROGRESS_EVERY = 0.05  # seconds
-
-
-class CallContext:
-    """The `Context` that a tool is given for one call.
-
-    `origin` says where its arguments go and its output comes from. See `engine/secrets.py`.
-    """
-
-    def __init__(self, runtime: Runtime, key: str, call: str = "", origin: str = PROGRAM) -> None:
-        state = runtime.log.state
-        self._runtime = runtime
-        self.key, self.call, self.session = key, call, runtime.log.session
-        self.settings, self.jobs, self.origin = runtime.settings, runtime.jobs, origin
-        self.redactor, self.on_host = runtime.secrets.redactor_for(origin), runtime.files.on_host
-        self.restored: list[str] = []  # the marks whose values were put into the call
-        self.named_files: list[str] = []
-        self.workspace, self.cwd, self.variables = state.workspace, state.cwd, state.variables
-        self.output_budget = runtime.output_budget
-        self.vision = state.epoch is not None and state.epoch.profile.get("vision") != "no"
-        self.seen: Mapping[str, str] = state.seen
-        self.revised: Mapping[str, str] = state.revised
-        self.unseen: Collection[str] = state.unseen
-        self.shown: Mapping[str, Shown] = state.shown
-        self.put_blob, self.get_blob = runtime.log.put_blob, runtime.log.get_blob
-        self.shared = runtime.tool_server
-        self.output_buffer: Output | None = None
-        self._last_progress = 0.0
-
-    @property
-    def sandbox(self) -> Sandbox:
-        return self._runtime.sandbox
-
-    @property
-    def host(self) -> Sandbox:
-        return self._runtime.host
-
-    def stored(self, scope: str) -> Json:
-        return self._runtime.log.state.stored.get(scope, {})
-
-    def restore(self, text: str, quote: Quote | None = None) -> str:
-        text, marks = self._runtime.secrets.restore(text, self.origin, quote)
-        self.restored += marks
-        return text
-
-    def restore_kept(self, text: str) -> str:
-        return self._runtime.secrets.restore(text, self.origin, None)[0]
-
-    def host_fingerprints(self, paths: Sequence[str]) -> list[Fingerprint]:
-        private = map(os.path.realpath, self._runtime.services.paths.private)
-        readable = dict.fromkeys(["/", self._runtime.files.root], zones.READ)
-        zone_map = dict.fromkeys(private, zones.HIDDEN) | readable
-        return convert(fingerprints(zone_map, [*map(self.on_host, paths)]), list[Fingerprint])
-
-    def progress(self, text: str) -> None:
-        if (now := self._runtime.services.now()) >= self._last_progress + _PROGRESS_EVERY:
-            self._last_progress = now
-            # More is redacted than is shown, so that the cut does not split a secret.
-            text = self.redactor.text(text[-8 * _PROGRESS_LENGTH :])[-_PROGRESS_LENGTH:]
-            self._runtime.log.observer.delta(Delta("status", text, self.call))
-
-    def output(self) -> Output:
-        if self.output_buffer is None:
-            spool = self._runtime.services.store.spools.open(self.key)
-            self.output_buffer = Output(self.redactor, spool, self._show)
-        return self.output_buffer
-
-    def _show(self, tail: bytes) -> None:
-        # The output of a background job is not shown once its call has ended.
-        if not self.call or self._runtime.log.state.open_call(self.call):
-            self._runtime.log.observer.delta(
-                Delta("output", tail.decode(errors="replace"), self.call)
-            )
-
-    def events(self, after: int) -> AsyncIterator[Event]:
-        log = self._runtime.log
-        return branch_events(
-            self._runtime.services.store, log.session, log.ledger, log.ledger.seq, after
-        )
-
-    def readable(self, path: str) -> bool:
-        return self._runtime.permissions.judge_files("read", reads=(path,)).decision == "allow"
 
 
 def _idempotency_key(runtime: Runtime, call_state: CallState) -> str:
@@ -165,12 +75,9 @@ async def execute_calls(runtime: Runtime, calls: list[CallState]) -> None:
     if len(calls) == 1:
         await _execute(runtime, calls[0])
         return
-    try:
-        async with asyncio.TaskGroup() as group:
-            for call_state in calls:
-                group.create_task(_execute(runtime, call_state))
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    async with task_group() as group:
+        for call_state in calls:
+            group.create_task(_execute(runtime, call_state))
 
 
 async def _execute(runtime: Runtime, call_state: CallState) -> None:
@@ -240,7 +147,7 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         outcome = replace(outcome, text="[Interrupted before its output was checked.]")
         raise
     finally:  # whatever stops the run from here on, the outcome is known and must not be lost
-        await _shielded(_record_changes_and_result(runtime, call, started, ctx, action, outcome))
+        await shielded(_record_changes_and_result(runtime, call, started, ctx, action, outcome))
     if result := call_state.result:
         await hooks.after_call(call, result.status, result.text, wrote=started.may_write)
 
@@ -438,16 +345,6 @@ def _tell_nested_instructions(runtime: Runtime, paths: Iterable[str]) -> None:
             if (topic := f"instructions {found.path}") not in runtime.log.state.notices:
                 text = runtime.redactor.text(render_instructions([found]))
                 runtime.log.record(Notice(text, topic))
-
-
-async def _shielded(work: Coroutine[None, None, None]) -> None:
-    """Finish `work` even if the caller is cancelled, and only then pass the cancellation on."""
-    task = asyncio.create_task(work)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await task
-        raise
 
 
 def _failed(error: Exception) -> Outcome:

@@ -67,7 +67,7 @@ class Children:
                 ended = await self._run_child(
                     runtime.services, log, options, workspace, parent, prompt
                 )
-                if ended.outcome == "waiting" and ended.cause:
+                if ended.is_put_off:
                     end = End("waiting", ended.text, ended.wake_at, cause=ended.cause)
                     runtime.put_off_by_child = end
                 return ended

@@ -23,7 +23,8 @@ from redea.context.compaction import (
 )
 from redea.context.economy import early_cut, wants_long_cache
 from redea.engine.log import Log, branch_events
-from redea.engine.model_request import Bill, Models, epoch_profile
+from redea.engine.model_request import RequestBuilder
+from redea.engine.models import Bill, Models, epoch_profile
 from redea.engine.services import Services
 from redea.inference.contract import Delta, ProviderError
 from redea.inference.profile import Price
@@ -40,7 +41,7 @@ from redea.session.events import (
     SideRequest,
     UserMessage,
 )
-from redea.session.history import BYTES_PER_TOKEN, compacted, size, without_reasoning
+from redea.session.history import BYTES_PER_TOKEN, compacted, from_harness, size, without_reasoning
 from redea.session.limits import COMPACT_AT, DEFAULT_WINDOW, window
 from redea.session.messages import Call, Usage, User
 from redea.session.settings import ECONOMY
@@ -208,8 +209,10 @@ class Compactor:
 
     async def _follow_up(self, focus: str, tokens: int, bill: Bill) -> str | None:
         """The model's notes on its own conversation, or None if it fails or goes on working."""
+        message = from_harness(request_for_notes(focus, tokens), 0)
+        request = await RequestBuilder(self._log.get_blob).next(self._log.state, message)
         try:
-            reply = await self._models.follow_up(request_for_notes(focus, tokens), bill)
+            reply = await self._models.follow_up(request, bill)
         except ProviderError as error:
             if error.failure == "safety":
                 raise

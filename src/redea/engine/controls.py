@@ -28,6 +28,7 @@ from redea.session.commands import (
 )
 from redea.session.events import Alert, Controlled, MessageWithdrawn, Revoked
 from redea.session.ledger import Ledger
+from redea.session.schedule import resume_id
 from redea.session.state import Job, State
 from redea.tools.contract import Refused
 
@@ -147,7 +148,7 @@ def withdraw(
     waits = any(isinstance(one, Prompt) and one.id == name for one in inbox)
     if waits and not (log.has_taken(name) or name in claimed):
         for one in inbox:
-            if one.id in (name, f"{name} resume"):
+            if one.id in (name, resume_id(name)):
                 log.take(one.id)
         log.record(MessageWithdrawn(name, command.actor))
 

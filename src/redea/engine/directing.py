@@ -12,10 +12,10 @@ from redea.directors import hosting
 from redea.directors.builtin import ONE_SHOT_SETTINGS, from_settings
 from redea.directors.contract import ApprovalAnswer, CheckResult, Director, FinishedCall
 from redea.engine.hooks import Hooks, StopHooks
-from redea.engine.inbox import run_script
 from redea.engine.log import branch_events
-from redea.engine.model_request import Bill
+from redea.engine.models import Bill
 from redea.engine.runtime import Runtime
+from redea.engine.scripts import run_script
 from redea.errors import EnvironmentFault, RedeaError, UsageError
 from redea.inference.answers import instruction_to_call
 from redea.inference.contract import ProviderError

@@ -27,7 +27,7 @@ from redea.engine.epochs import update_epoch
 from redea.engine.held import settle_held_changes
 from redea.engine.history.rewind import plan_rewind, rewind
 from redea.engine.hooks import Hooks
-from redea.engine.inbox import Inbox, run_user_command
+from redea.engine.inbox import Inbox
 from redea.engine.log import Log
 from redea.engine.messages import check_message
 from redea.engine.model_request import RequestBuilder, request_reply
@@ -37,6 +37,7 @@ from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.setup_command import needs_setup, run_setup
 from redea.engine.subagents import Subagents
+from redea.engine.user_commands import run_user_command
 from redea.engine.workflows import WorkflowRunner
 from redea.engine.workspaces import Workspace
 from redea.errors import EnvironmentFault, RedeaError, UsageError

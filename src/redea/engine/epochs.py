@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from redea.checkouts import checkout_of
 from redea.config.declarations import APPENDED, ATTENDED, BUILTIN_TOOLS, ROLE, TASK_DEPTH
+from redea.config.loading import mode_of
 from redea.context.prompt import Environment, Instructions, render_instructions, system_prompt
 from redea.directors.builtin import VERIFY
 from redea.engine.approval import question_tool
@@ -34,6 +35,7 @@ from redea.tools.catalog import builtin_tools
 from redea.tools.contract import Tool
 
 _SKILLS_SHARE = 0.2  # of the window, since compaction keeps the list
+_READ_ONLY = "The workspace is read-only: investigate and answer, but change nothing."
 # The fields whose change begins an epoch, and the reason that is recorded for each. `system` is not
 # one: changed project instructions reach the model as a notice, which keeps the provider's cache.
 _CAUSES = {
@@ -81,7 +83,9 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
     # A notice names a copy's own path, so that a fork keeps its source's cached prompt.
     is_fork_in_copy = causes == ["workspace"] and runtime.files.copy
     is_first = epoch is None
-    if epoch is None or (causes and not is_fork_in_copy):
+    if epoch and causes == ["mode"]:  # the same prompt, which the provider's cache still has
+        epoch = log.record(replace(epoch, reason="mode", mode=runtime.mode))
+    elif epoch is None or (causes and not is_fork_in_copy):
         epoch = log.record(replace(wanted, reason=causes[0]) if causes else wanted)
     warnings += subagents.warnings() if "task" in runtime.tools.by_name else []
     room = int(window(log.state, settings) * BYTES_PER_TOKEN * _SKILLS_SHARE)
@@ -100,9 +104,13 @@ async def update_epoch(runtime: Runtime, subagents: Subagents) -> None:
 
 
 def _choose_tools(runtime: Runtime, profile: Profile, task: Tool) -> list[Tool]:
-    """The tools that suit the model, the mode and the settings, in the order they are offered."""
+    """The tools that suit the model and the settings, in the order they are offered.
+
+    Plan mode takes none away, since entering and leaving it would then discard the provider's cache
+    twice. `Permissions` refuses the calls instead.
+    """
     settings, plugins = runtime.settings, runtime.plugins
-    read_only, small_model = runtime.mode == "read-only", profile.prompt == "short"
+    read_only, small_model = mode_of(settings) == "read-only", profile.prompt == "short"
     tools = builtin_tools(
         read_only=read_only, patches=profile.edit_format == "patch", small_model=small_model
     )
@@ -140,10 +148,9 @@ async def _environment_and_instructions(
     instructions = [Instructions(i.path, runtime.redactor.text(i.text)) for i in found.always]
     box = await runtime.sandbox.probe()
     runtime.outputs.folder = box.outputs
-    confined, read_only = box.confined, runtime.mode == "read-only"
     has_own_tmp = os.path.dirname(box.outputs) == "/tmp"
     environment = Environment(
-        box.system, box.shell, box.workspace, box.programs, confined, read_only, has_own_tmp
+        box.system, box.shell, box.workspace, box.programs, box.confined, has_own_tmp
     )
     skills, warnings = runtime.skills
     with_hooks = (f"The hooks in {one.path} are not run." for one in skills if one.has_hooks)
@@ -164,12 +171,14 @@ def _notices_by_topic(
     if borrowed := ", ".join([x for x in runtime.files.borrowed if ".git/" not in x][:20]):
         notices["view"] = f"These cannot be removed or replaced in your copy: {borrowed}"
     check = runtime.settings[VERIFY]
+    is_read_only = runtime.has_builtin_tools and runtime.mode == "read-only"
     return notices | {
+        "read-only restrictions": _READ_ONLY if is_read_only else "",
         "checks": f"The task is done only when `{check}` passes. It is run when you answer."
         if check
         else "",
         "skills": skills,
-        "servers": mcp.summary() if mcp and "mcp" in tools else "",
+        "MCP servers": mcp.summary() if mcp and "mcp" in tools else "",
         "agents": subagents.describe() if "task" in tools else "",
     }
 

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
-from redea.engine.approval import git_warning
+from redea.engine.change_approval import git_warning
 from redea.engine.merging import Receiver, Screened
 from redea.engine.runtime import Runtime
 from redea.journal.contract import Store

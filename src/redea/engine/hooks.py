@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import to_builtins
@@ -27,13 +27,21 @@ from redea.sandbox.paths import moved
 from redea.session.changes import Exported, digest_of
 from redea.session.events import Alert, CallRewritten, HookRan, Learned, Notice, RunStopped
 from redea.session.messages import Call, Json, ResultStatus, arguments_of, valid
-from redea.text import duration, one_line
+from redea.text import abridged, duration, one_line
 from redea.tools.aliases import with_translation
 from redea.workspace.copies.mounting import in_namespace
 
 _MAX_PRINTED = 1 << 20  # bytes
 _MAX_OBJECTIONS = 8  # in a row, to the model's stopping
 _GUARDS = ("PreToolUse", "PermissionRequest")
+_CANNOT_BLOCK = (  # so an objection goes to the user
+    "SessionStart",
+    "SubagentStart",
+    "SessionEnd",
+    "PostCompact",
+    "Notification",
+    "StopFailure",
+)
 _SECONDS_AT_END = 10.0  # for each hook of a session's end, which nobody wants to wait for
 # The sandbox merges a command's two streams, so this prints the errors after a NUL.
 _WRAPPER = """\
@@ -126,6 +134,7 @@ class Hooks:
     async def after_call(self, call: Call, status: ResultStatus, text: str, *, wrote: bool) -> None:
         event: Event = "PostToolUse" if status == "ok" else "PostToolUseFailure"
         uses = protocol.tool_uses(call, self._log.state.cwd) if self.any_for(event) else []
+        known = dict(self._log.state.revised)
         for number, use in enumerate(uses):
             given = self._about(call, use)
             if status == "ok":
@@ -135,6 +144,14 @@ class Hooks:
             answers = await self._fire(event, f"{call.id} {number}", given, use=use, writes=wrote)
             if objection := _joined(answer.objection for answer in answers):
                 self._log.record(Notice(f"A hook objects to your {call.name} call: {objection}"))
+        self._tell_revised(known)
+
+    def _tell_revised(self, known: Mapping[str, str]) -> None:
+        """Name the files that are no longer as the model knows them, as after a formatter."""
+        state = self._log.state
+        paths = [path for path, digest in state.revised.items() if known.get(path) != digest]
+        if names := ", ".join(abridged([x.removeprefix(f"{state.cwd}/") for x in paths], 10)):
+            self._log.record(Notice(f"A hook then changed {names}, so your view of it is old."))
 
     async def before_compaction(self, focus: str | None) -> str:
         """`focus` is None unless the user asked. Returns a hook's objection, or ""."""
@@ -214,15 +231,7 @@ class Hooks:
             self._tell([answer])
         if answer.stop and is_about_call:
             self._log.record(RunStopped(f"A hook stopped the run: {answer.stop}"))
-        cannot_block = event in (
-            "SessionStart",
-            "SubagentStart",
-            "SessionEnd",
-            "PostCompact",
-            "Notification",
-            "StopFailure",
-        )
-        for text in filter(None, [answer.for_user, cannot_block and answer.objection]):
+        for text in filter(None, [answer.for_user, event in _CANNOT_BLOCK and answer.objection]):
             self._log.record(Alert(clip(str(text), 2000)))
 
     def _applies(self, hook: Hook, event: Event, names: Sequence[str], use: ToolUse | None) -> bool:

@@ -3,50 +3,36 @@
 Any process can add to the inbox. Only the session's owner takes from it, and a command leaves it in
 the same commit as the events that it caused, so a crash neither loses nor repeats one.
 
-`run_user_command` carries out those that must wait until no step is running: `!` and `/` commands,
-compaction and changes of settings.
+Those that must wait until no step is running are carried out by `user_commands`.
 """
 
 import asyncio
 import contextlib
-import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from redea.config.declarations import FOREIGN_FILES, STANDALONE
 from redea.config.trust import save_rules
-from redea.context.truncation import clip
-from redea.engine.calls import HOST, CallContext
-from redea.engine.compaction import Compactor
 from redea.engine.controls import control_work, revoke, withdraw
 from redea.engine.log import Log
 from redea.engine.recovery import settlement
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
 from redea.engine.subagents import Subagents
+from redea.engine.user_commands import (
+    command_files,
+    expand_command,
+    record_message,
+)
 from redea.errors import RedeaError
-from redea.hooks.settings import HOOKS
-from redea.inference.contract import Delta
 from redea.journal.contract import Fenced, StoreError
 from redea.project.commands import (
-    SlashCommand,
-    expand,
-    find_commands,
     name_and_argument,
-    references,
 )
-from redea.project.root import project_folders
-from redea.redaction.marks import ANY_ORIGIN
-from redea.sandbox.contract import Command as ShellCommand
-from redea.sandbox.contract import FileError
-from redea.session.changes import Moved
 from redea.session.commands import (
     Approve,
     Command,
-    Compact,
     ControlSubagent,
     Decision,
     Deny,
@@ -57,8 +43,6 @@ from redea.session.commands import (
     Revoke,
     Set,
     Settle,
-    Shell,
-    Slash,
     UserCommand,
     Withdraw,
     WorkControl,
@@ -67,8 +51,6 @@ from redea.session.effects import INTERRUPTED, End
 from redea.session.events import (
     Alert,
     ApprovalDecided,
-    Learned,
-    Notice,
     Renamed,
     RunEnded,
     RunStarted,
@@ -77,16 +59,11 @@ from redea.session.events import (
     UserMessage,
 )
 from redea.session.ledger import Ledger
-from redea.session.schedule import should_run, will_run
+from redea.session.schedule import resumes_subagent, should_run, will_run
 from redea.session.state import State
 from redea.text import one_line
-from redea.tools.bash import quote_for_shell
-from redea.tools.contract import Refused
-from redea.tools.processes import describe_exit
-from redea.tools.settings import DEADLINE
 
 _RETRY_AFTER = 0.5  # seconds
-_ROOM_FOR_NOTICE = 1000  # bytes, for the words around a command's output
 
 
 class Inbox:
@@ -149,7 +126,7 @@ class Inbox:
                 withdraw(log, command, commands, self._claimed)
             elif isinstance(command, Revoke):
                 revoke(self._runtime.services.paths, log, command)
-            elif isinstance(command, WorkControl) and not _needs_run(command):
+            elif isinstance(command, WorkControl) and not resumes_subagent(command):
                 async with self._controlling:  # which also keeps a job's lines in order
                     if not log.has_taken(command.id):
                         await control_work(self._runtime, self._subagents, command)
@@ -198,12 +175,12 @@ class Inbox:
         if text.startswith("/") and not self._runtime.parent:
             name, argument = name_and_argument(text)
             if found := command_files(self._runtime).get(name):
-                text, referred = _expanded(self._runtime, found, argument)
+                text, referred = expand_command(self._runtime, found, argument)
             elif name.startswith("mcp__"):
                 referred = (text,)
         sent_as = "" if self._runtime.parent else prompt.id
         message = UserMessage(text, prompt.images, prompt.actor, referred, id=sent_as)
-        _record_message(self._runtime, message)
+        record_message(self._runtime, message)
 
     async def next_prompt(self) -> Prompt | None:
         """The oldest prompt that waits, queued or not. It can no longer be withdrawn."""
@@ -243,41 +220,18 @@ class Inbox:
                 self._log.record(Alert(f"Still queued for when a task is done: {text}"))
 
 
-def _needs_run(command: WorkControl) -> bool:
-    return isinstance(command, ControlSubagent) and command.action == "resume"
-
-
-async def apply_without_runtime(services: Services, log: Log) -> None:
+async def apply_without_runtime(services: Services, log: Log, commands: Iterable[Command]) -> None:
     """Record the decisions and revocations that wait, and refuse commands for work that is gone."""
-    for command in await log.inbox():
+    for command in commands:
         if isinstance(command, Decision):
             await apply_decision(services, log, command)
         elif isinstance(command, Revoke):
             revoke(services.paths, log, command)
         elif isinstance(command, Rename):
             apply_rename(log, command)
-        elif isinstance(command, WorkControl) and not _needs_run(command):
+        elif isinstance(command, WorkControl) and not resumes_subagent(command):
             log.take(command.id)
             log.record(Alert("No process runs this session, so it has no work to control."))
-
-
-def _expanded(runtime: Runtime, found: SlashCommand, argument: str) -> tuple[str, tuple[str, ...]]:
-    """A command's prompt and its references."""
-    text = expand(found, argument)
-    if found.unused_limits:
-        keys = " and ".join(found.unused_limits)
-        runtime.log.record(Alert(f"Not in force from {found.path}: its {keys}."))
-    return text, references(found, argument)
-
-
-def _record_message(runtime: Runtime, message: UserMessage) -> None:
-    redact, hooks = runtime.secrets.redactor_for(ANY_ORIGIN).text, runtime.settings[HOOKS]
-    has_hooks = not runtime.parent and any(hook.event == "UserPromptSubmit" for hook in hooks)
-    referred = tuple(map(redact, message.references)) if runtime.has_builtin_tools else ()
-    needs_check = has_hooks or bool(referred)
-    runtime.log.record(
-        replace(message, text=redact(message.text), references=referred, needs_check=needs_check)
-    )
 
 
 def event_for_decision(
@@ -383,156 +337,3 @@ def record_empty_run(log: Log, end: End) -> None:
     """Record a run that takes no step. If the one before it crashed, the next recovers that."""
     log.record(RunStarted(log.state.workspace, log.crashed_at() if log.state.running else None))
     log.record(RunEnded(log.session, end.outcome, end.text, end.wake_at, cause=end.cause))
-
-
-async def run_user_command(runtime: Runtime, command: UserCommand | Set) -> None:
-    """Take the command from the inbox and carry it out."""
-    log = runtime.log
-    if isinstance(command, Compact):
-        await Compactor(runtime.services, log, runtime.settings, runtime.models).run(command)
-        return
-    log.take(command.id)  # committed before it runs, so a crash never repeats it
-    if isinstance(command, Shell):
-        await _run_shell(runtime, command)
-    elif isinstance(command, Slash):
-        await _run_slash(runtime, command)
-    else:
-        try:
-            runtime.change_settings(command.values)
-        except RedeaError as error:
-            log.record(Alert(str(error)))
-
-
-class ScriptResult(NamedTuple):
-    passed: bool
-    output: str
-    cwd: str  # in which it ended
-    status: int | None = None  # none if it did not run
-
-
-async def run_script(
-    runtime: Runtime,
-    script: str,
-    cwd: str,
-    intended: Sequence[str] = (),
-    *,
-    outside: bool = False,
-    is_recorded: bool = True,
-) -> ScriptResult:
-    """Run shell text in the sandbox, or `outside`. No model wrote it, so no rule judges it.
-
-    Its changes to the `intended` paths are the user's own, and need no approval. Unless it
-    `is_recorded`, its changes are not the session's.
-    """
-    runtime.log.observer.delta(Delta("status", f"Running {script}"))
-    ctx = CallContext(runtime, runtime.services.new_id(), origin=HOST if outside else ANY_ORIGIN)
-    if is_recorded:
-        await runtime.recording.scan_before_write()
-    await runtime.secrets.learn(runtime.secrets.named_files([script], cwd))
-    try:
-        script = ctx.restore(script, quote_for_shell)  # the client has redacted what the user typed
-        place = runtime.host if outside else runtime.sandbox
-    except Refused as refusal:
-        return ScriptResult(False, str(refusal), cwd)
-    await runtime.log.commit()
-    output = ctx.output()
-    command = ShellCommand(script, cwd, deadline=runtime.settings[DEADLINE])
-    try:
-        process = await place.spawn(command, output.write, intended=intended)
-        try:
-            end = await process.exited()
-        finally:
-            await process.kill()
-            if is_recorded:
-                await runtime.recording.scan("call", untouched=place.untouched)
-        output.finish()
-    finally:
-        output.discard()
-    passed = not (end.status or end.ended_by)
-    await runtime.secrets.learn()
-    text = ctx.redactor.text(output.take().rstrip("\n"))
-    text += "" if passed else f"\n[The command {describe_exit(end)}.]"
-    text = clip(text, runtime.output_budget - _ROOM_FOR_NOTICE).strip()
-    return ScriptResult(passed, text, end.cwd or cwd, end.status)
-
-
-async def _run_shell(runtime: Runtime, command: Shell) -> None:
-    log, workspace = runtime.log, runtime.files.path
-    if "\0" in command.command:
-        log.record(Alert("A command cannot hold a NUL character, so it was not run."))
-        return
-    script = runtime.redactor.text(command.command)
-    where = " outside the sandbox" * command.outside
-    log.record(Alert(f"{command.actor} runs{where}: {script}", command=script))
-    try:
-        intended = runtime.permissions.intended_by(command.actor, command.command)
-        # Typing a push approves it.
-        with runtime.access.approved(command.id, await runtime.pushes_in(script, log.state.cwd)):
-            _, text, cwd, _ = await run_script(
-                runtime, command.command, log.state.cwd, intended, outside=command.outside
-            )
-        if cwd != log.state.cwd and not command.outside:
-            log.record(Learned((Moved(cwd),)))
-            text = f"{text}\n[The working directory is now {cwd}.]".lstrip()
-    except FileError as error:  # the working directory is gone
-        log.record(Learned((Moved(workspace),)))
-        text = f"{error} The working directory is {workspace} again."
-    text = text or "(no output)"
-    log.record(Notice(f"The user ran `{script}`{where}:\n{text}", shown=True, command_output=text))
-
-
-def command_files(runtime: Runtime) -> dict[str, SlashCommand]:
-    """The slash commands that Markdown files define, by name."""
-    if runtime.settings[STANDALONE]:
-        return {}
-    paths = runtime.services.paths
-    files = runtime.files
-    where = files.project if project_folders(files.project, paths.home)[1:] else files.root
-    return find_commands(where, paths.home, paths.config, foreign=runtime.settings[FOREIGN_FILES])
-
-
-async def _run_slash(runtime: Runtime, command: Slash) -> None:
-    """Run an extension's command or expand a file's. Either can make the user's next message."""
-    if command.name == "publish":
-        try:
-            if not re.fullmatch(r"\s*[0-9]{1,5}\s*", command.argument):
-                raise FileError("Give one port, as in /publish 3000.")
-            await runtime.sandbox.publish(int(command.argument))
-        except FileError as error:
-            runtime.log.record(Alert(str(error)))
-        return
-    referred: tuple[str, ...] = ()
-    if command.name.startswith("mcp__") and runtime.plugins.mcp:
-        referred = (prompt := f"/{command.name} {command.argument}".strip(),)
-    elif command.name in runtime.plugins.provided.commands:
-        prompt = await _run_extension_command(runtime, command)
-    elif (found := command_files(runtime).get(command.name)) and not found.flaw:
-        prompt, referred = _expanded(runtime, found, command.argument)
-    else:
-        runtime.log.record(Alert(found.flaw if found else f"There is no command /{command.name}."))
-        return
-    if not prompt.strip():
-        return
-    if not runtime.log.state.running:
-        resume = Resume({}, id=f"{command.id} resume", actor=command.actor)
-        await runtime.services.store.send(runtime.log.session, resume, {})
-    _record_message(runtime, UserMessage(prompt, (), command.actor, referred))
-
-
-async def _run_extension_command(runtime: Runtime, command: Slash) -> str:
-    """Returns the prompt that the command makes, which is empty if it makes none or fails."""
-    log, extensions = runtime.log, runtime.plugins.extensions
-    assert extensions is not None
-    await log.commit()
-    try:
-        ctx = CallContext(runtime, command.id)
-        outcome = await extensions.command(ctx, command.name, ctx.restore(command.argument))
-    except (RedeaError, Refused) as error:
-        log.record(Alert(runtime.redactor.text(str(error))))
-        return ""
-    if outcome.facts:
-        log.record(Learned(outcome.facts))
-    failed = outcome.status != "ok"
-    for alert in [*outcome.alerts, *([outcome.text] if failed else [])]:
-        log.record(Alert(runtime.redactor.text(alert)))
-    return "" if failed else outcome.text

@@ -1,10 +1,22 @@
-"""Rebuilds from the log what the model was given: a step's request, or what a compaction did."""
+"""Rebuilds from the log what the model was given: its requests, and what a compaction did."""
 
-from redea.engine.log import branch_events, state_at
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from msgspec import Struct
+
+from redea.engine.log import Folded, branch_events, state_at
 from redea.engine.model_request import RequestBuilder
 from redea.errors import RedeaError
-from redea.journal.contract import Store
+from redea.inference.wire import ENCODER_VERSION
+from redea.journal.contract import Store, events
 from redea.session import events as e
+from redea.session.events import (
+    AssistantMessage,
+    Damaged,
+    Erased,
+    RequestFailed,
+)
 from redea.session.ledger import Ledger
 from redea.views.model_input import CompactionView, ModelRequest, compaction_view
 
@@ -41,3 +53,30 @@ async def compaction_of(store: Store, session: str, ledger: Ledger, seq: int) ->
 async def _event(store: Store, session: str, ledger: Ledger, seq: int) -> e.Event | None:
     found = await store.read(session, seq - 1, 1) if 1 <= seq <= ledger.seq else []
     return found[0] if found else None
+
+
+class ReplayCheck(Struct, frozen=True):
+    """Whether the request that led to this event could be rebuilt."""
+
+    seq: int
+    verdict: Literal["matches", "differs", "damaged", "erased", "other encoder"]
+
+
+async def replay(store: Store, session: str) -> AsyncIterator[ReplayCheck]:
+    """Build each past request again from the log, and compare its digest. Nothing is sent."""
+    erasures = [event async for event in events(store, session) if isinstance(event, Erased)]
+    folded, requests, damaged = Folded(), RequestBuilder(store.blob), False
+    async for event in events(store, session):
+        damaged = damaged or isinstance(event, Damaged)
+        if isinstance(event, AssistantMessage | RequestFailed) and event.request:
+            epoch = folded.state.epoch
+            if epoch and epoch.encoder != ENCODER_VERSION:
+                yield ReplayCheck(event.seq, "other encoder")
+            elif epoch and (await requests.next(folded.state)).digest == event.request:
+                yield ReplayCheck(event.seq, "matches")
+            elif any(x.events and x.events[0] < event.seq < x.seq for x in erasures):
+                # The request held text that has since been erased.
+                yield ReplayCheck(event.seq, "erased")
+            else:
+                yield ReplayCheck(event.seq, "damaged" if damaged else "differs")
+        await folded.apply_stored(store, session, event)

@@ -117,6 +117,11 @@ async def load(store: Store, session: str) -> Folded:
     return folded
 
 
+async def waiting_commands(store: Store, session: str) -> list[Command]:
+    """The commands in a session's inbox, oldest first."""
+    return [entry.command for entry in await store.inbox(session)]
+
+
 async def session_rows(store: Store, place: str | None = None) -> dict[str, Row]:
     """The row of each session of a workspace or repository, or of all, by id."""
     return {summary.id: row(summary) for summary in await store.sessions(place)}

@@ -4,8 +4,8 @@ import os
 
 from redea.context.truncation import clip
 from redea.engine.hooks import Hooks
-from redea.engine.inbox import run_script
 from redea.engine.runtime import Runtime
+from redea.engine.scripts import run_script
 from redea.errors import RedeaError
 from redea.files import decode
 from redea.project.commands import name_and_argument

@@ -9,7 +9,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from redea.engine.calls import CallContext, exact_for_workflow, record_result
+from redea.engine.call_context import CallContext
+from redea.engine.calls import exact_for_workflow, record_result
 from redea.engine.runtime import Runtime
 from redea.engine.subagents import unmerged_note
 from redea.journal.contract import StoreError
@@ -23,6 +24,7 @@ from redea.session.events import (
     ToolSuspended,
 )
 from redea.session.state import CallState
+from redea.text import abridged
 from redea.tools.catalog import describe
 from redea.tools.contract import Outcome
 from redea.tools.processes import terminal_text
@@ -110,8 +112,7 @@ def _record_recovered(runtime: Runtime, call_state: CallState, outcome: Outcome)
     call, key = call_state.call, call_state.started.key
     in_doubt = outcome.status in ("unknown", "cancelled")
     if in_doubt and (paths := runtime.recording.changed_by(call.id)):
-        more = f" and {len(paths) - _LISTED_FILES} more" if len(paths) > _LISTED_FILES else ""
-        files = ", ".join(paths[:_LISTED_FILES]) + more
+        files = ", ".join(abridged(paths, _LISTED_FILES))
         outcome = Outcome(f"{outcome.text}\nFiles that it changed: {files}", outcome.status)
     if key:  # a start that is only presumed, after damage, has none
         spool = runtime.services.store.spools.open(key)
@@ -139,10 +140,8 @@ async def cancel_open_calls(runtime: Runtime, *, by_user: bool) -> None:
             runtime.log.record(ToolSuspended(call.id))
         elif started and (call_state.running or (by_user and resumable)):
             _record_recovered(runtime, call_state, await _stopped(runtime, started, why))
-        elif by_user and started and started.effect != "read":
-            _record_recovered(
-                runtime, call_state, Outcome(_UNKNOWN, "unknown")
-            )  # it was due to be repeated
+        elif by_user and started and started.effect != "read":  # it was due to be repeated
+            _record_recovered(runtime, call_state, Outcome(_UNKNOWN, "unknown"))
         elif by_user:
             runtime.log.record(ToolResult(call.id, call.name, "cancelled", f"Not run: {why}."))
 
@@ -162,8 +161,7 @@ async def _stopped(runtime: Runtime, started: ToolStarted, why: str) -> Outcome:
 
 
 async def reconcile_unknown(runtime: Runtime) -> None:
-    """As a run begins, ask again about each call whose outcome is unknown, and settle it if
-    possible.
+    """As a run begins, try to settle each call whose outcome is unknown.
 
     The attempt ended with an earlier run, so an effect that is still not there counts as absent.
     """

@@ -30,11 +30,12 @@ from redea.config.loading import (
 )
 from redea.config.options import Options
 from redea.config.trust import saved_rules
-from redea.engine.approval import ChangeApproval, Permissions
+from redea.engine.approval import Permissions
+from redea.engine.change_approval import ChangeApproval
 from redea.engine.commits import Place
 from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
-from redea.engine.model_request import Models
+from redea.engine.models import Models
 from redea.engine.outputs import CutOutputs
 from redea.engine.pushes import PlannedPush, planned_pushes
 from redea.engine.recording import Recording
@@ -258,16 +259,14 @@ class Runtime:
         The caller's flags are not applied again, since they would undo earlier changes.
         """
         change = Layer("The change", values, "other")
-        if (
-            from_layers(change).values.get(ISOLATE.key, self.files.is_isolated)
-            != self.files.is_isolated
-        ):
+        changed = from_layers(change).values
+        if changed.get(ISOLATE.key, self.files.is_isolated) != self.files.is_isolated:
             raise UsageError(
                 "`isolate` cannot change once a session has begun. To go on in a copy of the "
                 "files, use `redea fork ID --isolate`."
             )
         for setting in PROCESS_SETTINGS:
-            if setting.key in from_layers(change).values:
+            if setting.key in changed:
                 raise UsageError(
                     f"`{setting.key}` is no setting of a session. Give it to the command that "
                     "uses it, or put it in your settings file."
@@ -285,9 +284,7 @@ class Runtime:
         self._record_settings()
 
     def sync_settings(self) -> None:
-        """Record this runtime's settings, the first time. Later, adopt those that a rewind
-        restored.
-        """
+        """Record our settings the first time, and later adopt those that a rewind restored."""
         if self._recorded is None:
             self._record_settings()
             for warning in self.configuration.warnings:

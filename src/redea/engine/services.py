@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from redea.checkouts import GitRules
+from redea.config.options import check_session_id
 from redea.config.paths import Paths, host_path
 from redea.errors import UsageError
 from redea.inference.auth.key import Key
@@ -58,6 +59,10 @@ class Services(Struct, frozen=True, eq=False):
 
     def new_id(self) -> str:
         return self.random(6).hex()
+
+    def session_name(self, given: str | None) -> str:
+        """The given name if it is valid, or else a new one if none is given."""
+        return self.new_id() if given is None else check_session_id(given)
 
     @property
     def held_files(self) -> HeldFiles:

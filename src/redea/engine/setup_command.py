@@ -6,8 +6,8 @@ import shlex
 
 from redea.config.declarations import SETUP
 from redea.engine.history.changes import EVERYTHING, since
-from redea.engine.inbox import run_script
 from redea.engine.runtime import Runtime
+from redea.engine.scripts import run_script
 from redea.errors import EnvironmentFault, RedeaError
 from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import analyse

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from redea.config.agents import agent_settings, describe_agents
 from redea.config.declarations import FOREIGN_FILES, ROLE, STANDALONE, TASK_PARALLEL, TASK_TOTAL
-from redea.engine.calls import CallContext
+from redea.engine.call_context import CallContext
 from redea.engine.children import Children, ChildReporter, child_copy
 from redea.engine.commits import can_travel
 from redea.engine.copies import ChildCopy

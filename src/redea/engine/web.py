@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from redea.engine.model_request import Bill
+from redea.engine.models import Bill
 from redea.engine.runtime import Runtime
 from redea.inference.contract import ProviderError
 from redea.session.events import SideRequest

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from redea.engine.binding import fingerprints, too_large
-from redea.engine.calls import CallContext
+from redea.engine.call_context import CallContext
 from redea.engine.runtime import Runtime
 from redea.extensions.flow import FlowStep
 from redea.extensions.identity import plain_values, values_in_function

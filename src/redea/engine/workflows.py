@@ -18,7 +18,8 @@ from msgspec.structs import replace
 
 from redea.directors.builtin import ONE_SHOT_SETTINGS, VERIFY
 from redea.directors.hosting import frame_of
-from redea.engine.calls import PROGRAM, exact_for_workflow
+from redea.engine.call_context import PROGRAM
+from redea.engine.calls import exact_for_workflow
 from redea.engine.runtime import Runtime
 from redea.engine.workflow_checks import Checks, Digests
 from redea.errors import RedeaError, UsageError

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping
 
-from redea.engine.log import load
+from redea.engine.log import load, waiting_commands
 from redea.errors import UsageError
 from redea.service.local import LocalClient
 from redea.service.manager import Start
@@ -40,7 +40,7 @@ class Batches:
         for member in await self._members(name):
             version = member.seq, member.owner, pending.get(member.id)
             if member.id not in self._rows or self._rows[member.id][0] != version:
-                inbox = [entry.command for entry in await self._store.inbox(member.id)]
+                inbox = await waiting_commands(self._store, member.id)
                 found = await load(self._store, member.id)
                 row = task_row(
                     member.id, found.state, found.ledger, inbox, is_owned=bool(member.owner)

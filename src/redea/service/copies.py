@@ -17,14 +17,12 @@ from redea.workspace.paths import decode_path
 
 
 async def record_changes(services: Services, session: str, settings: Settings) -> None:
-    """Record what a person has changed in a session's copy, if it has one and is not open."""
-    state = (await load(services.store, session)).state
-    if state.copy_of or state.is_attempt:
-        # The record is still worth reading if the copy or the real folder is gone.
-        with contextlib.suppress(RedeaError):
-            async with stored_copy(services, session, settings) as copy:
-                if copy.exists:
-                    await catch_up(services, session, copy, settings)
+    """Record what a person has changed in the copy of a session that is not open."""
+    # The record is still worth reading if the copy or the real folder is gone.
+    with contextlib.suppress(RedeaError):
+        async with stored_copy(services, session, settings) as copy:
+            if copy.exists:
+                await catch_up(services, session, copy, settings)
 
 
 @contextlib.asynccontextmanager

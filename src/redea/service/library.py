@@ -20,7 +20,7 @@ from redea.service.local import LocalClient
 from redea.service.manager import Start
 from redea.session import events as e
 from redea.session.commands import Approve, Deny
-from redea.session.ledger import Spent
+from redea.session.ledger import Spent, paid_request
 from redea.session.messages import Json, Usage, arguments_of
 from redea.session.schedule import should_run
 from redea.session.state import State
@@ -58,8 +58,7 @@ class LibraryClient(LocalClient):
             if not has_owner:
                 if session not in self._left_to_owner:
                     break
-                if await (await self._scheduler(session)).wake(session):  # it left without it
-                    self._left_to_owner.discard(session)
+                await self._wake(session)  # its owner left without taking the decision
             await asyncio.sleep(_DECISION_POLL)
         ours = isinstance(decision, Approve), decision.actor
         async for event in self.all_events(session, decision.request):
@@ -110,7 +109,7 @@ class LibraryClient(LocalClient):
             if resumes:
                 await self.start(session, Start())
             elif state.outcome == "waiting":  # another process may have left a decision
-                await (await self._scheduler(session)).wake(session)
+                await self._wake(session)
 
     async def turn_begins_after(self, session: str, id: str) -> int:
         """The `seq` before the message's, or the latest if the message is still in the inbox."""
@@ -175,11 +174,8 @@ class LibraryClient(LocalClient):
                     paid, children = [], set()
                 case e.ChildSpent():
                     children.add(event.child)
-                case e.AssistantMessage(interrupted=False, given=False):
-                    paid.append((event.usage, event.cost))
-                case e.AssistantMessage() | e.RequestFailed() | e.Compaction() | e.SideRequest():
-                    if event.usage != Usage() or event.cost:
-                        paid.append((event.usage, event.cost))
+                case _ if request := paid_request(event):
+                    paid.append(request)
         for usage, cost in paid:
             total.add_request(usage, cost)
         for child in children:  # one may also have worked in an earlier or a later turn

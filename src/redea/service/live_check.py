@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from redea import __version__
 from redea.context.truncation import truncation_warning
-from redea.engine.model_request import Bill
+from redea.engine.models import Bill
 from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.auth.keys import Keys

@@ -11,7 +11,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from redea.config.loading import check_attempts, check_models
-from redea.config.options import Options, check_session_id
+from redea.config.options import Options
 from redea.config.paths import find_paths
 from redea.engine.attempts import pick_attempt
 from redea.engine.controls import check_control, check_revocation, find_job
@@ -19,10 +19,9 @@ from redea.engine.copies import Isolated
 from redea.engine.fork import fork
 from redea.engine.history.patches import Patch, patch_of
 from redea.engine.inbox import event_for_decision
-from redea.engine.inspecting import compaction_of, request_of
+from redea.engine.inspecting import ReplayCheck, compaction_of, replay, request_of
 from redea.engine.isolation.merge import merge_isolated
-from redea.engine.log import Folded, branch_events, load, session_rows
-from redea.engine.model_request import ReplayCheck, replay
+from redea.engine.log import Folded, branch_events, load, session_rows, waiting_commands
 from redea.engine.services import Services, open_store
 from redea.engine.subagents import merge_stopped
 from redea.engine.workspaces import Files
@@ -198,7 +197,12 @@ class LocalClient:
         if isinstance(command, Interrupt):
             if is_new:
                 self._manager.interrupt(session)
-        elif await (await self._scheduler(session)).wake(session):
+        else:
+            await self._wake(session)
+
+    async def _wake(self, session: str) -> None:
+        """See that the session's inbox is read: here, or by the process that owns it."""
+        if await (await self._scheduler(session)).wake(session):
             self._left_to_owner.discard(session)
         else:
             self._left_to_owner.add(session)
@@ -209,10 +213,8 @@ class LocalClient:
         If no process owns the session, this one does for as long as the command takes.
         """
         await self.enqueue(session, command)
-        command, scheduler = (
-            self.services.redacted(session, command),
-            await self._scheduler(session),
-        )
+        command = self.services.redacted(session, command)
+        scheduler = await self._scheduler(session)
         for _ in range(int(seconds / _DELIVERY_POLL) + 1):
             if await self.owner(session) is None:
                 with contextlib.suppress(SessionOwned):
@@ -283,8 +285,7 @@ class LocalClient:
             if has_runner and (due or is_running_elsewhere):
                 await self._store.wait_for_events(session, folded.ledger.seq)
             elif due and session in self._left_to_owner:  # it exited without seeing our command
-                if await (await self._scheduler(session)).wake(session):
-                    self._left_to_owner.discard(session)
+                await self._wake(session)
             elif state.ended and not due:
                 return state.ended
             else:
@@ -506,7 +507,7 @@ class LocalClient:
 
     def session_name(self, given: str | None) -> str:
         """The given name if it is valid, or else a new one if none is given."""
-        return self.services.new_id() if given is None else check_session_id(given)
+        return self.services.session_name(given)
 
     @property
     def owned_sessions(self) -> list[str]:
@@ -542,4 +543,4 @@ class LocalClient:
         return await self._manager.folded(session)
 
     async def _inbox(self, session: str) -> list[Command]:
-        return [entry.command for entry in await self._store.inbox(session)]
+        return await waiting_commands(self._store, session)

@@ -30,7 +30,7 @@ from redea.engine.idle import open_for_files
 from redea.engine.inbox import apply_interrupts, apply_without_runtime, drop_resumes
 from redea.engine.isolation.rewind import rewind_with_merges
 from redea.engine.log import Folded, Log, acquire_log, load
-from redea.engine.model_request import Models
+from redea.engine.models import Models
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
 from redea.engine.workspaces import Workspace, in_folder
@@ -297,7 +297,7 @@ class SessionManager:
         handle.mark_opened()
         ended = await driver.run()
         # It was put off for a fault here, so the fleet must choose when and where it goes on.
-        handle.closing |= ended.outcome == "waiting" and ended.cause is not None
+        handle.closing |= ended.is_put_off
         return True
 
     async def _should_run(self, log: Log, start: Start | None) -> bool:
@@ -357,11 +357,11 @@ class SessionManager:
             await _apply_without_driver(self.services, log, supervised=supervised)
             if isinstance(sent, Compact) and not supervised and sent in await log.inbox():
                 settings = self.settings(log.state)
-                async with contextlib.AsyncExitStack() as stack:
-                    stack.push_async_callback(
-                        (models := Models(self.services, log, settings)).close
-                    )
+                models = Models(self.services, log, settings)
+                try:
                     await Compactor(self.services, log, settings, models).run(sent)
+                finally:
+                    await models.close()
                 await log.commit()
 
     async def rewind(
@@ -486,7 +486,7 @@ class SessionManager:
 async def _apply_without_driver(services: Services, log: Log, *, supervised: bool) -> None:
     """Record the decisions that wait, which needs no model, sandbox or tool."""
     commands = await log.inbox()
-    await apply_without_runtime(services, log)
+    await apply_without_runtime(services, log, commands)
     # Drop the `Resume`s that came with the decisions, unless a worker will act on them. Otherwise
     # merely opening the session would start a run.
     if not (supervised and should_run(log.state, commands, services.now(), supervised=True)):

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from redea.config.declarations import BATCH_CONCURRENCY, BATCH_COST
 from redea.config.loading import from_layers, recordable
-from redea.config.options import SESSION_ID, check_session_id
+from redea.config.options import SESSION_ID
 from redea.engine.services import Services
 from redea.errors import UsageError
 from redea.service.remote_git import pin
@@ -116,8 +116,7 @@ class Submitter:
         checked: dict[str, Submission | None] = {}
         for place, task in tasks.items():
             try:
-                given = task.session
-                session = self._services.new_id() if given is None else check_session_id(given)
+                session = self._services.session_name(task.session)
                 exists = await self.exists(session)
                 if exists and not await self.is_same(task, session):
                     raise UsageError(

@@ -5,6 +5,7 @@ other change to a tag or a field needs a step in `upgrades`. Each field's type s
 see `fields`.
 """
 
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct, field
@@ -184,6 +185,11 @@ class RunEnded(Base, frozen=True, tag="run_ended"):
     size: Plain[Size | None] = None  # of a task's whole change so far
     advice: Plain[str] = ""  # the part of `text` that only helps on a command line
 
+    @property
+    def is_put_off(self) -> bool:
+        """Whether it waits because of a fault around it, and not for a person or a timer."""
+        return self.outcome == "waiting" and self.cause is not None
+
 
 class Configured(Base, frozen=True, tag="configured"):
     """The session's settings from here on."""
@@ -213,6 +219,11 @@ class Epoch(Base, frozen=True, tag="epoch"):
     parallel: Plain[tuple[str, ...]] = ()  # tools that run together, besides those that only read
     functions: Plain[tuple[str, ...]] = ()  # tools that a program passed to the library
     role: Plain[str] = ""  # the `prompt.role` setting
+
+    def has_same_prompt(self, other: "Epoch") -> bool:
+        """Whether a request is the same under both, as it is when only the mode differs."""
+        sent = attrgetter("model", "profile", "encoder", "system", "tools")
+        return bool(sent(self) == sent(other))
 
 
 class UserMessage(Base, frozen=True, tag="user_message"):

@@ -36,7 +36,7 @@ from redea.session.state import (
 from redea.session.upgrades import explicit_grant
 
 # Snapshots of another version are discarded. Raise it with any change to the state or the ledger.
-VERSION = 27
+VERSION = 28
 
 _Handler = TypeVar("_Handler", bound=Callable[[State, Any], None])
 _HANDLERS: dict[type, Callable[[State, Any], None]] = {}
@@ -141,9 +141,7 @@ def _stop_running(state: State) -> None:
     state.running = False
     _drop_connection_requests(state)
     # A resume starts with fresh retry counters. A crash does not come through here, and keeps them.
-    if (
-        state.futile_compactions
-    ):  # nothing fitted the window that was learnt, so that may have been wrong
+    if state.futile_compactions:  # nothing fitted the learnt window, so that may have been wrong
         state.learned_window = None
     state.failure, state.failures, state.bad_replies, state.futile_compactions = None, 0, 0, 0
     state.set_aside, state.just_compacted, state.safety_stop = [], False, ""
@@ -305,6 +303,9 @@ def _outdate_report(state: State) -> None:
 
 @_handles
 def on_epoch(state: State, event: e.Epoch) -> None:
+    if state.epoch and event.reason == "mode" and event.has_same_prompt(state.epoch):
+        state.epoch = event
+        return
     if state.epoch is None or state.epoch.model != event.model:
         state.learned_window, state.history.counted, state.cache = None, 0, Cache()
     state.epoch, state.failure, state.failures = event, None, 0

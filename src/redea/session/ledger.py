@@ -132,18 +132,15 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
     ledger.time, ledger.awaits_person = event.time, state.awaits_person
     if ledger.task:
         _apply_to_task(ledger, ledger.task, event)
+    if paid := paid_request(event):
+        ledger.spent.add_request(*paid)
     match event:
         case e.UserMessage() if event.id:
             ledger.messages[event.id] = event.seq
         case e.AssistantMessage(interrupted=False, given=False):
             ledger.spent.steps += 1
-            ledger.spent.add_request(event.usage, event.cost)
         case e.Proposed():
             ledger.spent.steps += len(event.calls)
-        case e.AssistantMessage() | e.RequestFailed() | e.Compaction() | e.SideRequest() if (
-            event.usage != Usage() or event.cost
-        ):
-            ledger.spent.add_request(event.usage, event.cost)
         case e.ToolStarted():
             ledger.started[event.call] = event
         case e.ToolResult():
@@ -202,6 +199,14 @@ def apply_to_ledger(ledger: Ledger, event: e.Event, state: State) -> None:
             ledger.git = event.root, event.state
         case e.Baseline() | e.FilesPlanned() | e.FilesChanged():
             _apply_file_event(ledger, event)
+
+
+def paid_request(event: e.Event) -> tuple[Usage, float | None] | None:
+    """The usage and cost of the request that this event reports, if one was paid for."""
+    if not isinstance(event, e.AssistantMessage | e.RequestFailed | e.Compaction | e.SideRequest):
+        return None
+    is_reply = isinstance(event, e.AssistantMessage) and not (event.interrupted or event.given)
+    return (event.usage, event.cost) if is_reply or event.usage != Usage() or event.cost else None
 
 
 def _apply_to_task(ledger: Ledger, task: e.Submitted, event: e.Event) -> None:

@@ -66,7 +66,16 @@ def implied_resume(state: State, command: Command) -> Resume | None:
     # until a run takes it. A prompt needs one too, if the last run did not end as done.
     is_decision = isinstance(command, Decision)
     is_late_prompt = isinstance(command, Prompt) and state.outcome not in (None, "done")
-    resumes_subagent = isinstance(command, ControlSubagent) and command.action == "resume"
-    if is_decision or is_late_prompt or resumes_subagent:
-        return Resume({}, if_waiting=is_decision, id=f"{command.id} resume", actor=command.actor)
+    if is_decision or is_late_prompt or resumes_subagent(command):
+        return Resume({}, if_waiting=is_decision, id=resume_id(command.id), actor=command.actor)
     return None
+
+
+def resume_id(command_id: str) -> str:
+    """The id of the `Resume` that goes with a command, so that a retry does not send a second."""
+    return f"{command_id} resume"
+
+
+def resumes_subagent(command: Command) -> bool:
+    """Whether it has a stopped subagent go on, which is the one control that needs a run."""
+    return isinstance(command, ControlSubagent) and command.action == "resume"

@@ -73,6 +73,7 @@ class Tally:
         self._jobs: set[int] = set()  # those that a run waits for
         self._last_reply: e.AssistantMessage | None = None
         self._rewrite = ""  # what has changed the request's prefix since the last reply
+        self._epoch: e.Epoch | None = None
         self._profile: Json = {}
         self._cache = Cache()
 
@@ -116,7 +117,8 @@ class Tally:
                 self._rewrite = self._rewrite or "compaction"
             case e.CacheLifetime():
                 self._cache = replace(self._cache, is_long=event.is_long)
-            case e.Epoch():
+            case e.Epoch() if not (self._epoch and event.has_same_prompt(self._epoch)):
+                self._epoch = event
                 self._rewrite = f"the change of {event.reason} at event {event.seq}"
                 if event.profile.get("model") != self._profile.get("model"):
                     self._cache = Cache()
