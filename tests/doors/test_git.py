@@ -54,6 +54,19 @@ def test_an_approval_covers_no_other_push(redea, origin):
     assert on_server(redea) == ["fix", "main"] and "the deletion of fix" in redea.texts()[1]
 
 
+@pytest.mark.system
+def test_an_approved_push_needs_no_allowed_host_and_opens_no_more(redea, origin, configure, ssh):
+    *command, login = ssh
+    configure("core.sshCommand", shlex.join([*command, "-oHostName=127.0.0.1"]))
+    cloned(redea, f"{login.partition('@')[0]}@forge:{redea.root}/server/app.git")
+    approved = bash("git push origin HEAD:fix; git fetch")
+    redea.run([approved, bash("git push origin HEAD:by-rule"), say("Done.")], status=3)
+    redea("approve", "s", "--scope", "session")
+    redea("resume", "s")
+    assert on_server(redea) == ["fix", "main"]
+    assert all("refused a connection" in text for text in redea.texts())
+
+
 def test_rules_judge_the_push_that_is_really_made(redea, origin):
     cloned(redea, origin)
     redea.write("release.sh", f"git push origin HEAD:release; {COMMIT}; git push")

@@ -181,12 +181,7 @@ class Permissions:
             return ToolResult(call.id, call.name, "denied", redact(f"Not run. {verdict.reason}"))
         if verdict.decision == "allow":
             return None
-        inputs = CommandInputs(ctx)
-        if action.command:
-            inputs.add_surroundings(with_variables=not action.outside)
-            await inputs.add(action.command, ctx.cwd)
-        files = await _bound_files(ctx, tool, action, inputs.paths)
-        digest = _digest(ctx, call_state, action, files, [*inputs.git, *map(str, pushes)])
+        inputs, files, digest = await _bind(ctx, call_state, tool, action, pushes)
         # A call is judged again after its approval, which counts if nothing has changed since.
         if (request := call_state.request) and (decision := call_state.decision):
             entitled = not verdict.approvers or decision.actor in verdict.approvers
@@ -312,6 +307,29 @@ def _ask_named(named: tuple[str, ...], by_rule: tuple[str, ...]) -> Verdict:
     if approvers == ():
         return Verdict("deny", "No one is named by both this step and policy.approvers.")
     return Verdict("ask", "The workflow asks.", (), approvers or named or by_rule)
+
+
+async def has_approval(
+    ctx: Context, call_state: CallState, tool: Tool, action: Action, pushes: Sequence[PlannedPush]
+) -> bool:
+    """Whether a person has approved the call as it is now, whatever the rules say to it."""
+    request, decision = call_state.request, call_state.decision
+    if not (request and decision and decision.approved):
+        return False
+    *_, digest = await _bind(ctx, call_state, tool, action, pushes)
+    return digest == request.digest
+
+
+async def _bind(
+    ctx: Context, call_state: CallState, tool: Tool, action: Action, pushes: Sequence[PlannedPush]
+) -> tuple[CommandInputs, dict[str, Fingerprint], str]:
+    """What decides a call's effect: its command's inputs, its files, and a digest of all that."""
+    inputs = CommandInputs(ctx)
+    if action.command:
+        inputs.add_surroundings(with_variables=not action.outside)
+        await inputs.add(action.command, ctx.cwd)
+    files = await _bound_files(ctx, tool, action, inputs.paths)
+    return inputs, files, _digest(ctx, call_state, action, files, [*inputs.git, *map(str, pushes)])
 
 
 async def _bound_files(

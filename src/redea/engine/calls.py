@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from redea.concurrency import shielded, task_group
 from redea.config.declarations import UNAPPROVED
 from redea.context.prompt import render_instructions
+from redea.engine.approval import has_approval
 from redea.engine.call_context import HOST, PROGRAM, CallContext
 from redea.engine.hooks import Hooks
 from redea.engine.runtime import Runtime
@@ -130,13 +131,14 @@ async def _execute(runtime: Runtime, call_state: CallState) -> None:
         if isinstance(blocked, ApprovalRequested):
             await hooks.notify("permission_prompt", f"redea needs approval: {blocked.summary}")
         return
+    by_person = bool(pushes) and await has_approval(ctx, call_state, tool, action, pushes)
     started = _start_event(runtime, call_state, ctx.key, tool, action)
     if started.may_write:
         await runtime.recording.scan_before_write(action.edits)
     ctx.named_files += [*action.reads, *action.edits]
     await runtime.secrets.learn(ctx.named_files, on_host=not tool.confined)
     started = log.record(started)
-    with runtime.access.approved(ctx.key, pushes):
+    with runtime.access.approved(ctx.key, pushes, by_person=by_person):
         outcome = await _run(runtime, ctx, started, action)
     if outcome is None:
         return

@@ -43,10 +43,12 @@ class PlannedPush(Struct, frozen=True):
     refs: tuple[str, ...]  # patterns
     deletes: bool
 
+    def goes_to(self, url: str) -> bool:
+        return place_of(url) in map(place_of, self.urls)
+
     def covers(self, url: str, update: RefUpdate) -> bool:
         fits = any(fnmatchcase(update.ref, pattern) for pattern in self.refs)
-        is_there = place_of(url) in map(place_of, self.urls)
-        return fits and is_there and (self.deletes or not update.deletes)
+        return fits and self.goes_to(url) and (self.deletes or not update.deletes)
 
     def __str__(self) -> str:
         names = dict.fromkeys(re.sub(r"^refs/(heads|tags)/(?!\*)", "", ref) for ref in self.refs)

@@ -1,7 +1,7 @@
 """Answers the sandbox about the user's side of it: their ports, login to git, and grants."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from redea.config.declarations import ATTENDED
@@ -32,6 +32,7 @@ class SessionAccess:
         self._log, self._settings, self._permissions = log, settings, permissions
         self._services, self._options, self._wake = services, options, wake
         self._approved: dict[str, Sequence[PlannedPush]] = {}  # by the key of their call
+        self._approved_by_person: set[str] = set()  # those keys for which no rule stood in
         self._running: set[str] = set()
         self.published_ports: set[int] = set()
 
@@ -83,15 +84,29 @@ class SessionAccess:
         self._wake()
 
     @contextlib.contextmanager
-    def approved(self, key: str, pushes: Sequence[PlannedPush]) -> Iterator[None]:
+    def approved(
+        self, key: str, pushes: Sequence[PlannedPush], *, by_person: bool
+    ) -> Iterator[None]:
         """Let a call make these pushes, until it has ended, and any job that it became."""
         if pushes:
             self._approved[key] = pushes
+        # Someone who drives a server's session must not get past the server's list of hosts.
+        if pushes and by_person and not self._options.has_remote_users:
+            self._approved_by_person.add(key)
         self._running.add(key)
         try:
             yield
         finally:
             self._running.remove(key)
+
+    def _live_pushes(self, keys: Iterable[str]) -> list[PlannedPush]:
+        """The pushes of those calls that are still running, if only as jobs."""
+        jobs = {job.origin.key for job in self._log.state.jobs.values() if not job.end}
+        live = (key for key in keys if key in self._running or key in jobs)
+        return [push for key in live for push in self._approved[key]]
+
+    def has_approved_push_to(self, url: str) -> bool:
+        return any(push.goes_to(url) for push in self._live_pushes(self._approved_by_person))
 
     async def refusal_to_push(self, url: str, remote: str, updates: Sequence[RefUpdate]) -> str:
         what, permissions = f"push {describe_updates(updates)} to {url}", self._permissions
@@ -102,9 +117,7 @@ class SessionAccess:
         verdicts = [permissions.judge_words(words) for words in commands]
         if denial := next((one for one in verdicts if one.decision == "deny"), None):
             return f"The sandbox refused to {what}. {denial.reason}"
-        jobs = {job.origin.key for job in self._log.state.jobs.values() if not job.end}
-        live = (key for key in self._approved if key in self._running or key in jobs)
-        planned = [push for key in live for push in self._approved[key]]
+        planned = self._live_pushes(self._approved)
         if all(
             verdict.decision == "allow" or any(push.covers(url, update) for push in planned)
             for update, verdict in zip(updates, verdicts, strict=True)

@@ -91,8 +91,8 @@ async def _run_shell(runtime: Runtime, command: Shell) -> None:
     log.record(Alert(f"{command.actor} runs{where}: {script}", command=script))
     try:
         intended = runtime.permissions.intended_by(command.actor, command.command)
-        # Typing a push approves it.
-        with runtime.access.approved(command.id, await runtime.pushes_in(script, log.state.cwd)):
+        pushes = await runtime.pushes_in(script, log.state.cwd)
+        with runtime.access.approved(command.id, pushes, by_person=True):  # by typing them
             _, text, cwd, _ = await run_script(
                 runtime, command.command, log.state.cwd, intended, outside=command.outside
             )

@@ -9,7 +9,8 @@ import contextlib
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from subprocess import PIPE
 from urllib.parse import quote, unquote
 
@@ -21,6 +22,7 @@ from redea.network.admitted import AdmittedTransport
 from redea.network.authorities import trust_authorities
 from redea.processes import async_child
 from redea.sandbox.contract import RefUpdate, UserAccess
+from redea.sandbox.hosts import Address
 from redea.sandbox.network.git_helper import GIT_HOST
 from redea.sandbox.network.git_login import GitLogin, LoginError, last_message
 from redea.sandbox.network.proxy import next_event
@@ -68,6 +70,13 @@ class GitRelay:
         except (LoginError, UsageError) as error:
             raise Refusal(403, str(error)) from None
 
+    def _admission(
+        self, url: str, *, is_push: bool
+    ) -> Callable[[str, int], Awaitable[list[Address]]]:
+        """The check of a host. One that the user has approved a push to needs no second answer."""
+        approved = is_push and self._user.has_approved_push_to(url)
+        return partial(self._router.admit, approved=approved)
+
     async def _checked_push(self, url: str, chunks: AsyncIterator[bytes]) -> bytes:
         """Read a push as far as the end of its refs, and return those bytes if it may be made."""
         data, updates = await _read_ref_updates(chunks)
@@ -98,7 +107,8 @@ class GitRelay:
         settings = await self._login.http_settings(with_user)
         extra = (value.partition(":") for key, value in settings if key == "http.extraheader")
         headers += [(name, value.strip()) for name, _, value in extra if name]
-        transport = AdmittedTransport(self._router.admit, self._login.environ, self._tls(settings))
+        admit = self._admission(repository, is_push=operation.endswith("git-receive-pack"))
+        transport = AdmittedTransport(admit, self._login.environ, self._tls(settings))
 
         async def send() -> httpx2.Response:
             login = self._authorizations.get(with_user)
@@ -178,16 +188,17 @@ class GitRelay:
             raise LoginError(f"{port!r} is not a port.")
         words = [*_SSH_OPTIONS.split(), *(["-p", port] if port else []), destination]
         host, real_port = await self._login.ssh_target(words)
-        await self._router.admit(checked_host(host, real_port), real_port)
+        url = f"ssh://{destination}{port and ':'}{port}/{command[2].removeprefix('/')}"
+        is_push = command[1] == "git-receive-pack"
+        await self._admission(url, is_push=is_push)(checked_host(host, real_port), real_port)
         version = re.fullmatch(r"version=[012]", fields.get("git-protocol", ""))
         env = self._login.environ | {"GIT_PROTOCOL": version[0] if version else ""}
-        url = f"ssh://{destination}{port and ':'}{port}/{command[2].removeprefix('/')}"
         pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
         async with async_child(
             self._login.ssh_command(*words, command[0]), cwd="/", env=env, **pipes
         ) as process:
             await client.send(_OK)
-            await self._exchange(client, process, url, is_push="receive" in command[1])
+            await self._exchange(client, process, url, is_push=is_push)
 
     async def _exchange(
         self, client: SandboxStream, ssh: asyncio.subprocess.Process, url: str, *, is_push: bool

@@ -102,11 +102,14 @@ class Router:
         host = host or ("127.0.0.1" if self._allowlist.lists("127.0.0.1", port) else "localhost")
         return await self.connect(checked_host(host, port), port, tunnel=True, directly=True)
 
-    async def admit(self, host: str, port: int) -> list[Address]:
-        """Return the addresses that may be used, once that is recorded, or raise Refusal."""
+    async def admit(self, host: str, port: int, *, approved: bool = False) -> list[Address]:
+        """Return the addresses that may be used, once that is recorded, or raise Refusal.
+
+        `approved` means that the user has approved this very use of the host, so it needs no entry.
+        """
         try:
             try:
-                addresses, reason = await self._decide(host, port)
+                addresses, reason = await self._decide(host, port, approved)
             except Refusal as refusal:
                 await self._gate.record(NetworkDecision(host, port, False, refusal.reason))
                 raise
@@ -118,9 +121,11 @@ class Router:
             raise Refusal(403, reason) from None
         return addresses
 
-    async def _decide(self, host: str, port: int) -> tuple[list[Address], str]:
+    async def _decide(self, host: str, port: int, approved: bool) -> tuple[list[Address], str]:
         """Return the addresses that may be used, and the reason why."""
         where, literal = hosts.join(host, port), hosts.address(host)
+        if approved:
+            return [literal] if literal else await self._resolver(host), "approved with its push"
         listed = self._allowlist.lists(host, port)
         # A name is looked up only once it is allowed, because the look-up itself could leak data.
         if not listed and (hosts.is_local(host) or not await self._ask(host, port)):
