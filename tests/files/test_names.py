@@ -5,6 +5,7 @@ import pytest
 from redea.tools.files.edit import EDIT
 from redea.tools.files.patch import PATCH
 from redea.tools.files.read import READ
+from redea.tools.files.search import SEARCH
 from redea.tools.files.write import WRITE
 from tests.support.cli import bash, call, say
 
@@ -48,6 +49,7 @@ async def test_answers_name_the_real_place_from_another_folder(desk):
     patch = "*** Begin Patch\n*** Add File: sub/b\n+b\n*** End Patch"
     assert f"Created {sub}/sub/b" in await desk.ok(PATCH, input=patch)
     assert f"Did you mean {sub}/a?" in await desk.refused(READ, path="sub/a")
+    assert f"Did you mean {sub}/a?" in await desk.refused(SEARCH, pattern="x", path="sub/a")
 
 
 def test_a_write_after_cd_names_its_place_and_rules_judge_the_name_on_disk(redea):

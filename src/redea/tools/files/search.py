@@ -17,7 +17,7 @@ from redea.tools.arguments import UNLISTED, schema_of
 from redea.tools.contract import Action, Context, Outcome, Refused, Tool
 from redea.tools.files import symbols
 from redea.tools.files.hits import format_hits
-from redea.tools.files.paths import display_path, locate
+from redea.tools.files.paths import display_path, locate, not_found
 from redea.tools.language_servers import NoServer
 
 _NOTE_BYTES = 600  # the part of the budget that is reserved for the notes after the hits
@@ -55,6 +55,8 @@ async def plan(ctx: Context, arguments: SearchArguments) -> Action:
     if arguments.symbol and arguments.pattern not in (None, "", arguments.symbol):
         raise Refused("Give `symbol` or `pattern`, not both.")
     path = await ctx.sandbox.resolve(await locate(ctx, arguments.path or ctx.workspace))
+    if (await ctx.sandbox.look(path)).kind == "missing" and ctx.readable(path):
+        raise await not_found(ctx, path)
     pattern = symbols.pattern_for(arguments.symbol) if arguments.symbol else arguments.pattern or ""
     lists_files = arguments.files_only or not pattern
     context = max(arguments.context, arguments.before or 0, arguments.after or 0)
