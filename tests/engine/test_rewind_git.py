@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import redea as lib
-from redea.engine.git_folders import MANY_FOLDERS
+from redea.workspace.git_folders import MANY_FOLDERS
 from tests.engine.test_bound_folders import box  # noqa: F401
 from tests.engine.test_rewind import after, prompt, tree
 from tests.engine.test_rewind_harm import PAUSE, on_small_disk, run_while

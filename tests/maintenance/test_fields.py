@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 from msgspec import Struct
 
-from redea.maintenance import importing
+from redea.maintenance import sanitizing
 from redea.maintenance.archive import BadArchive
 from redea.maintenance.blobs import BlobMarker
 from redea.session import events as e
@@ -13,7 +13,7 @@ from redea.session.changes import digest_of
 from redea.session.fields import Role, fields_of, leaf_types
 
 BLOB = digest_of(b"new")
-DESTINATION = importing._Destination("s", "", "/here", {}, "salt")
+DESTINATION = sanitizing._Destination("s", "", "/here", {}, "salt")
 
 
 class Later(e.Alert, frozen=True, tag="later"):
@@ -45,6 +45,6 @@ async def test_gc_keeps_what_an_undeclared_field_may_name(services):
 
 def test_an_import_takes_nothing_from_an_undeclared_field():
     armed = Later("Hello.", attachments=(BLOB,), may_push=True)
-    assert importing._sanitized(armed, DESTINATION) == Later("Hello.")
+    assert sanitizing._sanitized(armed, DESTINATION) == Later("Hello.")
     with pytest.raises(BadArchive, match="`folder`"):
-        importing._sanitized(Required("/victim"), DESTINATION)
+        sanitizing._sanitized(Required("/victim"), DESTINATION)

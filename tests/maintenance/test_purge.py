@@ -6,7 +6,7 @@ import redea as lib
 from redea.config.options import Options
 from redea.engine.inspecting import replay
 from redea.errors import UsageError
-from redea.maintenance.purging import MARK, Secret
+from redea.maintenance.secret import MARK, Secret
 from redea.service.local import LocalClient
 from redea.session import events as e
 from redea.session.commands import Shell

@@ -150,12 +150,15 @@ async def test_sweeping_keeps_only_what_is_needed(views, record, origin, tmp_pat
         await (await views.open(name, start)).close()
     running = await views.open("running", start)
     fill(tmp_path, {"views/view-half/layer/a": "", "views/checkouts/partial/files/a": ""})
-    await views.sweep(keep=["kept"], spare_checkouts=0)
+    await views.remove("dropped")
+    await views.sweep()
+    assert len(views.folders()) == 2
     assert [views.exists(name) for name in ("kept", "dropped", "running")] == [True, False, True]
     assert len(checkouts(tmp_path)) == 1
     await running.close()
     await views.remove("running")
-    await views.sweep(keep=[], spare_checkouts=0)
+    await views.remove("kept")
+    await views.sweep()
     assert not checkouts(tmp_path) and not list(tmp_path.glob("views/*/[0-9a-f]*"))
     with pytest.raises(CopyError, match="gone"):
         await views.open("kept", None)

@@ -14,7 +14,7 @@ import pytest
 from redea.journal.sqlite import SqliteStore
 from redea.session.changes import Change, Version
 from redea.settings.declare import Settings
-from redea.workspace import restore
+from redea.workspace import disk, restore
 from redea.workspace.contract import BadRecord, RestoreError
 from redea.workspace.held import HeldFiles
 from redea.workspace.recording.recorder import Recorder
@@ -143,6 +143,19 @@ async def test_an_emptied_blob_harms_only_its_own_record(root, record, tmp_path)
 async def test_a_folder_that_someone_removed_is_made_again(root, blobs):
     await apply(str(root), [Change("d/e/a", None, blobs.add(b"1"))], blobs)
     assert (root / "d/e/a").read_text() == "1"
+
+
+def test_a_files_mode_is_set_with_a_c_library_that_always_follows_links(root, monkeypatch):
+    def chmod(*_, **__):
+        raise NotImplementedError
+
+    shell(root, "touch a; ln -s a link")
+    monkeypatch.setattr(os, "chmod", chmod)
+    with disk.opened_folder(str(root), "") as folder:
+        disk.chmod(folder, "a", 0o640)
+        with pytest.raises(OSError, match="symbolic links"):
+            disk.chmod(folder, "link", 0o777)
+    assert (root / "a").stat().st_mode & 0o777 == 0o640
 
 
 async def test_checkout_leaves_out_what_was_not_kept_and_overwrites_nothing(root, blobs):

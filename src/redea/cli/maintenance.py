@@ -23,7 +23,7 @@ from redea.config.loading import configure
 from redea.errors import RedeaError, UsageError
 from redea.files import decode
 from redea.maintenance import collecting, exporting, held_repositories, importing, purging
-from redea.maintenance.purging import MAX_SECRET_LENGTH
+from redea.maintenance.secret import MAX_SECRET_LENGTH
 from redea.service.local import LocalClient
 from redea.text import count
 

@@ -56,7 +56,7 @@ tar -xof - -C "$draft" && mv "$draft" .git || ! rm -rf "$draft"
 
 
 class Place(NamedTuple):
-    """A folder, as one sandbox sees it."""
+    """A folder and a sandbox, in which redea runs scripts of its own, mostly for git."""
 
     sandbox: Sandbox
     folder: str
@@ -76,6 +76,7 @@ class Place(NamedTuple):
 
     async def paths(self, script: str) -> list[str]:
         """Return the paths that a script prints, each ended by a NUL. None at all if it fails."""
+        # The leading NUL keeps `run` from stripping spaces off the first path.
         return (await self.run(rf"printf '\0'; {script}") or "").split("\0")[1:-1]
 
     async def is_rebasing(self) -> bool:
@@ -101,12 +102,12 @@ class Place(NamedTuple):
         )
 
 
-class Arrivals(NamedTuple):
-    """What came of a copy's changes to git."""
+class GitOutcome(NamedTuple):
+    """Which of a copy's changes to git a merge has made in the target."""
 
-    made: list[GitChange]  # in the target
-    left: list[GitChange]
-    diverted: Sequence[GitChange] = ()  # those made under another name
+    made: list[GitChange]
+    left: list[GitChange]  # these stay in the copy
+    diverted: Sequence[GitChange] = ()  # those of `made` whose ref got another name
 
     def advice(self) -> list[str]:
         """What to do about commits that are not on this branch, whose files are here already."""
@@ -129,7 +130,7 @@ class Arrivals(NamedTuple):
 
 
 def can_travel(change: GitChange) -> bool:
-    """Whether this is a new repository, or a branch or a tag with new commits."""
+    """Whether a merge should bring this change: a new repository, or a branch's or tag's commit."""
     is_plain = posixpath.basename(change.folder) == POINTER
     if change.name == REPOSITORY:
         return bool(is_plain and change.after and not (change.before or _is_outside(change.folder)))
@@ -143,6 +144,7 @@ def has_commits(change: GitChange) -> bool:
 
 
 def _is_commit(change: GitChange) -> bool:
+    """Whether a ref now names an object, as opposed to another ref or nothing."""
     return id_of(change.after).isalnum()
 
 
@@ -155,9 +157,16 @@ def _is_outside(folder: str) -> bool:
     return folder.startswith("../")
 
 
+def _where_git_runs(folder: str) -> str:
+    """The folder from which git finds this git folder."""
+    if _is_outside(folder):
+        return ""
+    return folder if _is_submodule(folder) else posixpath.dirname(folder)
+
+
 async def bring_commits(
     changes: Sequence[GitChange], source: Place, target: Place, label: str
-) -> Arrivals:
+) -> GitOutcome:
     """Make a copy's net changes to git in the target, whose files have been merged already.
 
     No commit of the target's is ever dropped. A branch that cannot simply advance arrives beside
@@ -167,8 +176,7 @@ async def bring_commits(
     for folder in sorted({change.folder for change in changes}):
         here = [change for change in changes if change.folder == folder]
         travelling = list(filter(has_commits, here))
-        top = posixpath.dirname(folder)
-        top = "" if _is_outside(folder) else folder if _is_submodule(folder) else top
+        top = _where_git_runs(folder)
         places = source.inside(top), target.inside(top)
         if travelling and all(change.name != REPOSITORY for change in travelling):
             arrived = await _bring_refs(travelling, *places, label)
@@ -180,7 +188,7 @@ async def bring_commits(
             made += here
         else:
             left += (change for change in here if change.kind is not Kind.INDEX or not made)
-    return Arrivals(made, left, diverted)
+    return GitOutcome(made, left, diverted)
 
 
 async def _bring_refs(
@@ -197,6 +205,7 @@ async def _bring_refs(
     head, source_head = await target.run(_HEAD), await source.run(_HEAD)
 
     async def prepare_to_advance(name: str, old: str, new: str) -> bool:
+        """Whether a ref can simply move on. For the current branch, this updates the index."""
         if present.get(name, "") != old:
             return False
         if old and (

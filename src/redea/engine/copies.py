@@ -8,10 +8,10 @@ from functools import partial
 
 from redea.checkouts import checkout_of
 from redea.config.options import check_workspace
-from redea.engine.commits import Arrivals, Place, bring_commits
+from redea.engine.commits import GitOutcome, Place, bring_commits
 from redea.engine.log import Log, load
 from redea.engine.merging import Receiver, Work, merge_work
-from redea.engine.past_files import go_back
+from redea.engine.past_files import restore_to_event
 from redea.engine.rebuilding import FileHistory, rebuild
 from redea.engine.recording import Recording
 from redea.engine.services import Services
@@ -76,9 +76,9 @@ class OwnCopy(Workspace):
         work.changes = self._copies.own_changes(self._name, work.changes)
         return await merge_work(work, receiver, partial(self._bring_commits, work, receiver))
 
-    async def _bring_commits(self, work: Work, receiver: Receiver) -> Arrivals:
+    async def _bring_commits(self, work: Work, receiver: Receiver) -> GitOutcome:
         if not self.exists:
-            return Arrivals([], work.git)
+            return GitOutcome([], work.git)
         target = Place(receiver.sandbox, receiver.recording.log.state.workspace)
         async with self.open() as files, files.place(self._services, self._settings) as source:
             return await bring_commits(work.git, source, target, self._name.rpartition(".")[2])
@@ -140,6 +140,7 @@ class Isolated(OwnCopy):
             async with self._for_new_session(log) as files:
                 yield files
             return
+        # A placement that no baseline has followed may be a rebuild that a crash cut short.
         if log and (not self.exists or (log.ledger.placement and not log.ledger.manifest)):
             await self._rebuild(log)
         async with self._opened(None, mount=True, is_isolated=True) as files:
@@ -147,6 +148,7 @@ class Isolated(OwnCopy):
 
     @contextlib.asynccontextmanager
     async def _for_new_session(self, log: Log) -> AsyncIterator[Files]:
+        """Make and open the copy, and remove it again if the session never begins."""
         try:
             async with self._made() as (files, _):
                 yield files
@@ -161,9 +163,8 @@ class Isolated(OwnCopy):
             await self.discard()
         services, real, settings = self._services, self._source, self._settings
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(
-                (recorder := services.recorder(real.path, settings, watch=False)).close
-            )
+            recorder = services.recorder(real.path, settings, watch=False)
+            stack.push_async_callback(recorder.close)
             place = await stack.enter_async_context(real.place(services, settings))
             try:
                 probe, manifest = await place.sandbox.probe(), await recorder.baseline()
@@ -178,7 +179,9 @@ class Isolated(OwnCopy):
         log.record(e.Placed(os.uname().nodename))
         await log.commit()
         async with self._made() as (files, manifest):
-            lacking = await go_back(self._services, files, manifest, log.session, log.ledger.seq)
+            lacking = await restore_to_event(
+                self._services, files, manifest, log.session, log.ledger.seq
+            )
         text = "The copy of the files was made again, with the packages that the real folder has."
         log.record(e.Notice(" ".join([text, *lacking]), shown=True))
 
@@ -196,7 +199,7 @@ class Isolated(OwnCopy):
                 files, manifest = await stack.enter_async_context(self._made())
                 if seq is None and (state.copy_of or state.parent_session):
                     seq = await services.store.head(source)
-            lacking = await go_back(services, files, manifest, source, seq) if seq else []
+            lacking = await restore_to_event(services, files, manifest, source, seq) if seq else []
             return files.path, lacking
 
 

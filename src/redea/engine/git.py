@@ -15,7 +15,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from redea.checkouts import Checkout
-from redea.engine.git_folders import GitFolders
 from redea.engine.log import Log
 from redea.errors import RedeaError
 from redea.sandbox.git.config import is_harmless, parse_config, render_config
@@ -37,6 +36,7 @@ from redea.workspace.git.reading import Reading
 from redea.workspace.git.refs import PACKED, STASH_LOG, TABLES
 from redea.workspace.git.repositories import Repositories
 from redea.workspace.git.writing import fits, write_changes
+from redea.workspace.git_folders import GitFolders
 from redea.workspace.paths import decode_path, encode_path
 
 Author = Literal["call", "job", "rewind", "outside"]
@@ -101,11 +101,9 @@ class GitRecording:
         if self._has_begun:
             return
         root, last = self.repositories.root, self.log.ledger.git
-        stored = (
-            await self.log.get_blob(last[1])
-            if last and last[0] == self.repositories.identity
-            else None
-        )
+        stored = None
+        if last and last[0] == self.repositories.identity:  # or else it was of other folders
+            stored = await self.log.get_blob(last[1])
         saved = msgspec.msgpack.decode(stored, type=_Saved) if stored else _Saved({}, [])
         self.state = saved.state
         self.folders.add(saved.state, tops=[*saved.tops, *tops])
@@ -141,7 +139,7 @@ class GitRecording:
         if not (stale := self.folders.stale()):
             return GitScan()
         readings = await run_in_thread(self.repositories.read, stale, self.folders.tops)
-        # Of a folder that was never read, nobody knows which entries are new.
+        # A folder that could not be read before has no earlier state to compare with.
         unknown = {name for name in self.unrecorded if name not in self.state}
         changes = [
             change
@@ -187,10 +185,11 @@ class GitRecording:
     async def _record(self, scan: GitScan, origin: _Origin, untouched: Collection[str]) -> None:
         if not scan.readings:
             return
-        state, contents = await run_in_thread(self._settle, scan, origin.by)
+        state, contents = await run_in_thread(self._state_after, scan, origin.by)
         repaired = await run_in_thread(self._repair, scan, state) if origin.by != "outside" else []
         if state != self.state:
             event = await self._event(state, contents)
+            # The first state has no changes, but needs an event too.
             groups = self._by_origin(scan, origin, untouched) or {_Origin(): []}
             for found, changes in groups.items():
                 settled = (replace(c, after=state[c.folder].get(c.name)) for c in changes)
@@ -210,6 +209,7 @@ class GitRecording:
     def _by_origin(
         self, scan: GitScan, usual: _Origin, untouched: Collection[str]
     ) -> dict[_Origin, list[GitChange]]:
+        """Group a scan's changes by who made them, which by default is `usual`."""
         # What a rewind is writing, or was when a crash cut it short.
         plan = self.log.ledger.unfinished_changes
         planned = {change.path: change for change in plan.git} if plan else {}
@@ -235,8 +235,8 @@ class GitRecording:
             held=tuple(sorted(held)),
         )
 
-    def _settle(self, scan: GitScan, by: Author) -> tuple[GitState, list[bytes]]:
-        """Return the state after a scan, and the bytes that are new in it."""
+    def _state_after(self, scan: GitScan, by: Author) -> tuple[GitState, list[bytes]]:
+        """Return the state after a scan, and the new bytes that the store must keep for it."""
         state, contents, repositories = dict(self.state), [], self.repositories
         for reading in (reading for reading in scan.readings if not reading.failure):
             old, new = state.get(reading.folder.name, {}), dict(reading.entries)
@@ -277,7 +277,7 @@ class GitRecording:
             return ""
 
     def _repair(self, scan: GitScan, state: GitState) -> list[str]:
-        """Put back the objects that a repository still needs but has lost. Returns its folder."""
+        """Put back the objects that repositories still need but have lost. Returns the folders."""
         repaired = []
         for reading in scan.readings if self.repositories.held else ():
             name, old = reading.folder.name, self.folders.stamps.get(reading.folder.name)
@@ -293,6 +293,7 @@ class GitRecording:
         return repaired
 
     async def catch_up(self, by: Author) -> None:
+        """Scan, and record what has changed as the work of `by`."""
         await self.begin()
         await self.record(await self.look(), by)
 

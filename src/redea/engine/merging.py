@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 
 from msgspec import Struct, field
 
-from redea.engine.commits import Arrivals, can_travel, has_commits
+from redea.engine.commits import GitOutcome, can_travel, has_commits
 from redea.engine.history.changes import Since
 from redea.engine.recording import Recording
 from redea.engine.set_aside import changes_to_merge
@@ -64,7 +64,7 @@ class Work(Struct):
         return cls(session, changes, happened.net_git_changes(), lost)
 
     async def prefer(self, others: Iterable[Change], root: str) -> None:
-        """Take those of `others` in place of our own, whose start is what the receiver has now."""
+        """Use those of `others` whose `before` is what `root` has now, in place of our own."""
 
         def fitting() -> dict[str, Change]:
             now = restore.current_version
@@ -88,11 +88,11 @@ async def plan_merge(work: Work, receiver: Receiver) -> MergeReport:
     report = MergeReport(into.log.state.workspace, screened.allowed, conflicts, left)
     report.notes, report.lost = screened.notes, list(work.lost)
     report.commits = [f"in the copy, {x}" for x in describe(list(filter(has_commits, work.git)))]
-    return _judged(report, work)
+    return _with_completeness(report, work)
 
 
 async def merge_work(
-    work: Work, receiver: Receiver, bring_commits: Callable[[], Awaitable[Arrivals]]
+    work: Work, receiver: Receiver, bring_commits: Callable[[], Awaitable[GitOutcome]]
 ) -> tuple[MergeReport, list[GitChange]]:
     """Merge three ways. It is safe to repeat. Also returns the changes to git that stay behind."""
     into = receiver.recording
@@ -100,7 +100,7 @@ async def merge_work(
     async with into.merging:
         received = log.ledger.merged.get(work.session)
         if received and received.merge == work.merge:
-            report.changes = await _landed(receiver, work)
+            report.changes = await _planned_changes(receiver, work)
         elif work.changes:
             await into.scan_before_write([c.path for c in work.changes if not c.ignored])
             report = await plan_merge(work, receiver)
@@ -110,7 +110,7 @@ async def merge_work(
         if (received := log.ledger.merged.get(work.session)) and received.merge == work.merge:
             report.conflicts, report.left = dict(received.conflicts), dict(received.left)
             report.changes = [c for c in report.changes if c.path not in report.left]
-        in_git = Arrivals([], work.git)
+        in_git = GitOutcome([], work.git)
         if any(map(has_commits, work.git)):
             await into.scan_before_write()
             in_git = await bring_commits()
@@ -119,19 +119,19 @@ async def merge_work(
     report.commits = describe(in_git.made)
     report.notes += in_git.advice()
     report.lost += as_losses(in_git.left)
-    report = _judged(report, work)
+    report = _with_completeness(report, work)
     report.is_complete &= not any(map(can_travel, in_git.left))
     return report, in_git.left
 
 
-def _judged(report: MergeReport, work: Work) -> MergeReport:
-    """A file that git ignores, such as a build's output, does not make a merge incomplete."""
+def _with_completeness(report: MergeReport, work: Work) -> MergeReport:
+    """Set `is_complete`. An ignored file that is left, such as a build's output, does not count."""
     ignored = {change.path for change in work.changes if change.ignored}
     report.is_complete = not report.conflicts and report.left.keys() <= ignored
     return report
 
 
-async def _landed(receiver: Receiver, work: Work) -> list[Change]:
+async def _planned_changes(receiver: Receiver, work: Work) -> list[Change]:
     """The changes of a merge that was planned before a crash."""
     log = receiver.recording.log
     await log.commit()

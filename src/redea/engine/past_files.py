@@ -21,7 +21,7 @@ _GOES_BACK = (Kind.REF, Kind.STASH, Kind.INDEX, Kind.OPERATION)
 _LISTED = 20
 
 
-async def go_back(
+async def restore_to_event(
     services: Services, files: Files, present: str | None, session: str, seq: int
 ) -> list[str]:
     """Change an open copy, and return warnings about what it lacks.

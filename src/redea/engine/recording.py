@@ -14,7 +14,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from redea.engine.git import CRASH_TIME_MARGIN, GitRecording
+from redea.engine.git import CRASH_TIME_MARGIN, Authorship, GitRecording
 from redea.engine.log import Log
 from redea.engine.threats import caution_about, threats_of
 from redea.errors import RedeaError
@@ -47,7 +47,6 @@ from redea.workspace.paths import decode_path, encode_path, parents
 from redea.workspace.recording.recorder import Recorder
 
 Author = Literal["call", "job", "outside"]
-Authorship = Literal["certain", "inferred", "uncertain"]
 # Returns those paths that no command has written. See `Sandbox.untouched`.
 Untouched = Callable[[Sequence[str]], Awaitable[set[str]]]
 _MAX_PATHS_ASKED = 20_000
@@ -82,7 +81,7 @@ class Recording:
         self.git, self._records_git = git, open_recorder is not None
         self._recorder: Recorder | None = None
         self._has_baseline = False
-        self._failure = ""  # the latest
+        self._failure = ""  # why recording last failed
         self._scanning = asyncio.Lock()
         self._latest_call: dict[str, list[str]] = {}  # its id, and the paths that it changed
         self.merging = asyncio.Lock()  # one session's work is merged at a time
@@ -183,19 +182,21 @@ class Recording:
             if only is None:
                 paths = self._contents_changed(noticed.changes)
                 idle = await self._untouched([*paths, *self.git.files_behind(in_git)], untouched)
-                foreign = {paths[path].path: paths[path] for path in paths if path in idle}
-                await self._log_changes(
-                    FilesChanged("outside", (*foreign.values(),), "", "inferred")
-                )
+                # These changed while the command ran, but the sandbox saw no write to them.
+                foreign = {change.path: change for path, change in paths.items() if path in idle}
                 ours = [change for change in noticed.changes if change.path not in foreign]
+                event = FilesChanged("outside", tuple(foreign.values()), "", "inferred")
+                await self._log_changes(event)
                 await self._record(by, ours, call, "inferred", noticed.ignored)
                 await self.git.record(in_git, by, call, idle)
             else:
                 ours, rest = self._split(noticed.changes, only)
                 await self._record(others, rest, "", "inferred")
                 await self._record(by, ours, call, "certain")
-                edits_git = not self.git.files_behind(in_git).isdisjoint(only)
-                await self.git.record(in_git, *((by, call) if edits_git else (others, "")))
+                if self.git.files_behind(in_git).isdisjoint(only):
+                    await self.git.record(in_git, others)
+                else:
+                    await self.git.record(in_git, by, call)
 
     async def scan_git(self) -> None:
         """Record the latest changes to git alone, which needs no baseline of the files."""
@@ -205,9 +206,8 @@ class Recording:
     async def scan_after_commits(self, untouched: Untouched) -> None:
         """Scan after a merge has run git, which changes git's own data and no file."""
         async with self._scanning:
-            await self._record(
-                self._other_author(), (await self._notice(())).changes, "", "inferred"
-            )
+            author, noticed = self._other_author(), await self._notice(())
+            await self._record(author, noticed.changes, "", "inferred")
             in_git = await self.git.look(self.checkouts)
             idle = await self._untouched(list(self.git.files_behind(in_git)), untouched)
             await self.git.record(in_git, "call", "", idle)
@@ -237,8 +237,9 @@ class Recording:
 
     async def _untouched(self, paths: Sequence[str], untouched: Untouched | None) -> set[str]:
         """Those paths that changed during a command, but that it did not write."""
-        can_tell = untouched and not self._sole_writer and 0 < len(paths) <= _MAX_PATHS_ASKED
-        return await untouched(paths) if untouched and can_tell else set()
+        if untouched and not self._sole_writer and 0 < len(paths) <= _MAX_PATHS_ASKED:
+            return await untouched(paths)
+        return set()
 
     async def _missing_from_baseline(self, recorder: Recorder) -> list[str]:
         """The paths that must always be recorded, but that the baseline passed over."""
@@ -272,21 +273,22 @@ class Recording:
         authorship: Authorship,
         ignored: tuple[str, ...] = (),
     ) -> None:
+        """Record changes as the work of `by`. `ignored` are unrecorded paths that changed too."""
         if by == "outside":
             call, authorship, ignored = "", "certain", ()
         if call and changes:
-            self._latest_call = {
-                call: [
-                    *self._latest_call.get(call, []),
-                    *(c.path for c in changes if not c.ignored),
-                ]
-            }
+            paths = [change.path for change in changes if not change.ignored]
+            self._latest_call = {call: [*self.changed_by(call), *paths]}
         await self._log_changes(FilesChanged(by, tuple(changes), call, authorship, ignored))
 
     async def _log_changes(self, event: FilesChanged) -> None:
-        """Record an event unless it is empty. A build's many changes go into its `bulk`."""
+        """Record an event unless it is empty.
+
+        Many changes to ignored files, such as a build's, would bloat the log. They are stored as
+        the event's `bulk` instead: the manifests of the tree before and after them.
+        """
         ledger = self.log.ledger
-        # Whoever learns secrets looks for their files in the event itself.
+        # `SessionSecrets` looks for the files with secrets in the event itself.
         bulk = {c.path: c for c in event.changes if c.ignored and not usually_holds_secrets(c.path)}
         if len(bulk) > _MAX_IGNORED_IN_EVENT and ledger.manifest:
             undone = (Change(path, None, change.before) for path, change in bulk.items())
@@ -329,10 +331,9 @@ class Recording:
         state = self.log.state
         running = [started for started in state.running_calls if started.effect != "read"]
         made = [c for c in noticed.adopted if running and self._was_made_since(c, running[0].time)]
-        adopted = {change.path: change for change in noticed.adopted}
-        for change in made:
-            del adopted[change.path]
-        await self._store_blobs_and_adoptions(replace(noticed, adopted=(*adopted.values(),)))
+        new = {change.path for change in made}
+        adopted = tuple(change for change in noticed.adopted if change.path not in new)
+        await self._store_blobs_and_adoptions(replace(noticed, adopted=adopted))
         crashed = state.crashed or state.running
         had_jobs = crashed and any(not job.end for job in state.jobs.values())
         call = running[0].call if running else ""
@@ -405,31 +406,28 @@ class Recording:
         # After a crash, someone may have changed one of these since. Their work stays.
         blocked = set(restore.conflicts(self.root, plan.changes))
         changes = tuple(change for change in plan.changes if change.path not in blocked)
-        names = ", ".join(abridged(sorted(blocked), 20))
-        problems += (
-            [f"These were left, as someone else has changed them: {names}."] if names else []
-        )
+        if names := ", ".join(abridged(sorted(blocked), 20)):
+            problems.append(f"These were left, as someone else has changed them: {names}.")
         async with self._scanning:
             try:
                 left = await restore.apply(self.root, changes, self._store, self.held)
                 changes = tuple(change for change in changes if change.path not in left)
+            except StoreError:
+                raise
             except RedeaError as error:
-                if isinstance(error, StoreError):
-                    raise
                 problems.append(str(error))
-                found = {
-                    c.path: restore.current_version(self.root, c.path, c.after) for c in changes
-                }
-                # A path that changes its kind is removed first, and may have got no further.
-                changes = tuple(
-                    Change(c.path, c.before, found[c.path])
-                    for c in changes
-                    if found[c.path] in (c.after, None) and found[c.path] != c.before
-                )
+                changes = tuple(filter(None, map(self._part_made, changes)))
             problems += await self.git.apply([c for c in plan.git if c.folder not in going])
             self.log.record(FilesChanged(plan.by, changes))
             await self._skip_own_writes({change.path for change in changes})
         return " ".join(problems)
+
+    def _part_made(self, change: Change) -> Change | None:
+        """As much of a change as was made before restoring failed."""
+        now = restore.current_version(self.root, change.path, change.after)
+        # A path that changes its kind is removed first, and may have got no further.
+        was_made = now in (change.after, None) and now != change.before
+        return Change(change.path, change.before, now) if was_made else None
 
     async def finish_interrupted(self) -> None:
         """Finish a rewind or merge that a crash has cut short, if there is one."""

@@ -1,4 +1,4 @@
-"""Learns a session's secrets before they can leave, and puts them back where marks return.
+"""Learns a session's secrets so that they can be redacted, and restores them in tools' arguments.
 
 A mark only becomes its value again where that gives nothing away. So each value has an origin. One
 that came out of the sandbox, or that the user typed, may go into any call. One that a tool outside
@@ -74,7 +74,7 @@ class SessionSecrets:
         self._to_read: list[str] = []  # files that have changed since the last `learn`
         self._to_learn: dict[str, Secret] = {}  # values that were just recognised by their form
         self._learned_by_form: set[str] = set()
-        self._is_resumed = bool(log.state.secret_sources)  # and has yet to read those
+        self._must_read_sources = bool(log.state.secret_sources)  # as it has been resumed
         log.listeners.append(self._note_changed_files)
 
     def redactor_for(self, origin: str) -> Redactor:
@@ -106,7 +106,7 @@ class SessionSecrets:
         value may be put back, or hidden in part, is decided by the next `learn`.
         """
         self._searched = self._granted
-        if self._parent:  # whose files these are, or are a copy of
+        if self._parent:  # it has searched these files, or those that they are a copy of
             return
         workspace, stop = self._files.path, threading.Event()
         hidden = self._services.hidden(self._settings(), self._files.original)
@@ -123,7 +123,7 @@ class SessionSecrets:
         self._hide(self._services.secrets(self._settings()), in_parts=False)
         for path, secrets in (await self._read(self._secret_files.changed(paths))).items():
             self._hide(secrets, in_parts=False)
-            self._secret_files.forget(path)
+            self._secret_files.forget(path)  # so that `learn` reads it again
             self._to_read.append(path)
 
     async def learn(self, named: Iterable[str] = (), *, on_host: bool = False) -> None:
@@ -143,9 +143,9 @@ class SessionSecrets:
                     self._secret_files.forget(path)
                 self._to_read += changed
                 raise
-            if self._is_resumed:
+            if self._must_read_sources:
                 await self._read_sources()
-                self._is_resumed = False
+                self._must_read_sources = False
             self.redactor.add(self._to_learn.values(), in_parts=True)
             self._to_learn.clear()
 
@@ -153,6 +153,7 @@ class SessionSecrets:
         return await self._services.in_thread(self._secret_files.read, paths) if paths else {}
 
     async def _read_changed(self, paths: list[str], named_on_host: set[str]) -> None:
+        """Hide these files' secrets. Calls may use those that the sandbox can read anyway."""
         for path, secrets in (await self._read(paths)).items():
             if not self._has_sandbox:
                 self._hide(secrets, in_parts=False)
@@ -199,7 +200,7 @@ class SessionSecrets:
         listing, displaced = self._top._listing, self._top._log.state.displaced
         found = []
         for secret in listing.spare_names(secrets):
-            # It now stands where it passes for an ordinary word, and may be printed from there.
+            # A call has put it where it looks like an ordinary word, so it is hidden there too.
             if fingerprint_of(secret.value) in displaced and not listing.has_name(secret.value):
                 secret = replace(secret, reach=Reach(min(secret.reach + 1, Reach.ANYWHERE)))
             found.append(secret)

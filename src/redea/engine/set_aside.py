@@ -1,4 +1,4 @@
-"""Keeps a subagent that sets its parent's uncommitted work aside from removing that work.
+"""Stops a merge from removing the parent's uncommitted work, if a subagent only stashed it.
 
 A stash or a branch is lost with the subagent's copy, so what went into one does not count as a
 change. For a stashed file, the subagent is taken to have started from the committed version. The
@@ -46,7 +46,6 @@ async def changes_to_merge(
                 before = replace(like, digest=digest_of(data), kept=True)
                 await put_missing(store, {before.digest: data})
         if before != change.after:
-            found.append(
-                Change(change.path, before, change.after) if change.path in stashed else change
-            )
+            from_committed = Change(change.path, before, change.after)
+            found.append(from_committed if change.path in stashed else change)
     return found

@@ -1,7 +1,7 @@
 """Works out which files a call may destroy, so that those which are not safe can be copied first.
 
-What a call did is learned by observing it. This is only for what that cannot bring back: a bulky
-file that is held by a hard link or not at all, and an ignored folder with too many names to record.
+Most files need no such guess, since the record brings them back. It cannot do that for a bulky file
+that is held by a hard link or not at all, or for an ignored folder with too many names to record.
 """
 
 import os
@@ -59,6 +59,7 @@ def _of_command(command: str, cwd: str) -> Iterator[tuple[ThreatKind, str]]:
 
 
 def _has_option(words: Sequence[str], letters: str, names: str = "(?!)") -> bool:
+    """Whether a command has one of these short options, or a long one that `names` matches."""
     return any(re.match(rf"-\w*[{letters}]|--({names})", word) for word in words)
 
 

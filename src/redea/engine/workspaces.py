@@ -119,11 +119,13 @@ class Files(Struct, frozen=True):
 
     @property
     def _is_users(self) -> bool:
+        """Whether these are the user's own files: no copy, and not on a worker."""
         return not (self.copy or self.scratch) and self.path == self.root
 
     def _git(
         self, services: Services, log: Log, settings: Settings, on_refs: OnRefsChanged | None
     ) -> GitRecording:
+        # A repository above the workspace counts only if it is the user's, or the copy overlays it.
         is_own = self._is_users or (self.copy and self.copy.description.git)
         checkout = checkout_of(self.path, str(services.paths.home)) if is_own else None
         if checkout:

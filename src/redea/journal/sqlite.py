@@ -41,7 +41,7 @@ from redea.session.summary import Summary
 _SEQ_BITS = 32
 _SEQ_MASK = (1 << _SEQ_BITS) - 1
 _IN_RANGE = "id > ? AND id <= ?"  # takes the two values of `_id_range`
-_HEAD = (  # of the session `number`; NULL if it has no events
+_HEAD = (  # the latest `seq` of the session `number`, or NULL if it has no events
     f"(SELECT max(events.id) & {_SEQ_MASK} FROM events"
     f" WHERE events.id BETWEEN number << {_SEQ_BITS} AND number << {_SEQ_BITS} | {_SEQ_MASK})"
 )

@@ -1,7 +1,8 @@
 """Works on stored sessions: `export`, `import`, `purge` and `gc`.
 
 Each command has a module. They share `sessions`, which finds what belongs to a session, and
-`blobs`, which finds the blobs that events refer to.
+`blobs`, which finds the blobs that events refer to. `exporting` is helped by `archiving`,
+`importing` by `sanitizing`, and `purging` by `secret` and `erasing`.
 
 The rules:
 

@@ -13,7 +13,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Annotated
 
 import msgspec
@@ -129,7 +129,7 @@ def open_archive(path: str) -> Iterator["ArchiveReader"]:
 class ArchiveReader:
     """Reads an untrusted archive, and checks every size before it inflates anything.
 
-    It implements the workspace's `Blobs`, so a recorded tree can be read straight from it.
+    It implements `BlobReader`, so a recorded tree can be read straight from it.
     """
 
     def __init__(self, zipped: zipfile.ZipFile, size: int) -> None:
@@ -214,16 +214,7 @@ class ArchiveReader:
             raise BadArchive(f"the blob {digest[:12]} is over {_MAX_MEMBER_BYTES // MB} MB")
         return b"".join(self.pieces(digest))
 
-    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
-        for piece in self.pieces(digest):
-            write(piece)
-        return True
-
-    async def put_stream(self, pieces: Iterable[bytes]) -> str:
-        raise TypeError("An archive is only read.")
-
-    async def missing(self, digests: Collection[str]) -> set[str]:
-        return {x for x in digests if self._sizes.keys().isdisjoint([f"blobs/{x}", f"chunks/{x}"])}
-
-    async def put(self, blobs: Mapping[str, bytes]) -> None:
-        raise TypeError("An archive is only read.")
+    def verify(self, digest: str) -> None:
+        """Raise BadArchive unless the archive has this blob, and it matches its hash."""
+        for _ in self.pieces(digest):
+            pass

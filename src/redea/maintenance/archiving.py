@@ -1,6 +1,6 @@
 """Copies sessions into an archive, with the blobs that they need and without their secrets."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ from redea.session.fields import map_structs, structs_in
 from redea.settings.declare import Settings
 from redea.text import abridged
 from redea.workspace import manifests
-from redea.workspace.contract import BadRecord, Blobs, has_bytes, topmost
+from redea.workspace.contract import BadRecord, has_bytes, topmost
 
 _MAX_SECRET_BYTES = 16_384  # more than any private key has
 
@@ -36,7 +36,7 @@ class Archiver:
         self, services: Services, writer: ArchiveWriter, redactor: Redactor | None
     ) -> None:
         self._services, self._writer, self._redactor = services, writer, redactor
-        self._blobs = _Overlay(services.store)
+        self._blobs = manifests.StagedBlobs(services.store)  # an export leaves the store as it is
         self._salt = services.random(16)
         self._written: set[str] = set()
         self._lost: set[str] = set()
@@ -109,9 +109,8 @@ class Archiver:
         return replace(version, digest=digest_of(self._salt + version.digest.encode()), kept=False)
 
     async def _has_secret(self, path: str, digest: str, redactor: Redactor) -> bool:
-        if usually_holds_secrets(path) and secrets_in_file(
-            path, await self._blobs.blob(digest) or b""
-        ):
+        data = await self._blobs.blob(digest) if usually_holds_secrets(path) else None
+        if data and secrets_in_file(path, data):
             return True
 
         def is_in(data: bytes) -> bool:
@@ -120,7 +119,7 @@ class Archiver:
             return self._searched[key]
 
         search = blobs.PieceSearch(is_in, _MAX_SECRET_BYTES)
-        await self._blobs.read_blob(digest, search.feed)
+        await self._services.store.read_blob(digest, search.feed)
         return search.found
 
     async def _add_blobs_of(self, event: e.Event) -> e.Event:
@@ -143,10 +142,10 @@ class Archiver:
             stored = await self._services.tracked_files.stored_tree(self._services.store, tree)
             changes = []
             for path, version in stored.items():
-                new = (
-                    None if version.ignored and self._redactor else await self._kept(path, version)
-                )
-                changes += [Change(path, tree[path], new)] * (new != tree[path])
+                is_left_out = version.ignored and self._redactor
+                new = None if is_left_out else await self._kept(path, version)
+                if new != tree[path]:
+                    changes.append(Change(path, tree[path], new))
             if changes:
                 manifest = await manifests.amend(self._blobs, manifest, changes)
             lost = await self._add_blobs(await manifests.reachable(self._blobs, manifest))
@@ -182,31 +181,3 @@ def _without_ignored(event: e.Event) -> e.Event:
     if isinstance(event, e.FilesChanged) and event.ours:
         return replace(event, ignored=(*event.ignored, *ignored))
     return event
-
-
-class _Overlay:
-    """The store's blobs, and new ones in memory, since an export writes nothing to the store."""
-
-    def __init__(self, store: Blobs) -> None:
-        self._store = store
-        self._new: dict[str, bytes] = {}
-
-    async def blob(self, digest: str) -> bytes | None:
-        return self._new[digest] if digest in self._new else await self._store.blob(digest)
-
-    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
-        if digest not in self._new:
-            return await self._store.read_blob(digest, write)
-        write(self._new[digest])
-        return True
-
-    async def put_stream(self, pieces: Iterable[bytes]) -> str:
-        data = b"".join(pieces)
-        self._new[digest := digest_of(data)] = data
-        return digest
-
-    async def missing(self, digests: Collection[str]) -> set[str]:
-        return await self._store.missing(set(digests) - self._new.keys())
-
-    async def put(self, blobs: Mapping[str, bytes]) -> None:
-        self._new.update(blobs)

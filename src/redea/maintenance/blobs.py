@@ -16,6 +16,7 @@ from redea.session.fields import Field, Role, map_fields, map_structs, structs_i
 from redea.session.git import GitValue
 from redea.session.messages import map_json, strings_in
 from redea.text import count
+from redea.workspace import manifests
 from redea.workspace.contract import has_bytes
 
 Item = TypeVar("Item", bound=e.Event | Command)
@@ -182,11 +183,6 @@ async def _chunks_of(store: Store, chunked: Collection[str]) -> set[str]:
     return found
 
 
-class _ManifestNode(msgspec.Struct):
-    children: dict[str, tuple[str, int]] = {}
-    entries: dict[str, Version] = {}
-
-
 class BlobMarker:
     """Collects the blobs that are in use. Each method returns those that were not marked before.
 
@@ -216,12 +212,10 @@ class BlobMarker:
                 continue
             self._walked.add(digest)
             try:
-                node = msgspec.json.decode(
-                    await self._store.blob(digest) or b"", type=_ManifestNode
-                )
+                node = manifests.decode_node(await self._store.blob(digest) or b"")
             except msgspec.DecodeError:
                 raise Unreadable(f"the record of session {session}'s files is damaged") from None
-            pending += (child for child, _ in node.children.values())
+            pending += (child.digest for child in node.children.values())
             digests.update([digest], (v.digest for v in node.entries.values() if has_bytes(v)))
         return self.add(digests)
 

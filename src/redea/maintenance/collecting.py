@@ -82,7 +82,7 @@ class _GarbageCollector:
         self._rows: dict[str, Row] = {}
         self._finished: list[list[str]] = []  # trees, the oldest first
         self._unfinished: set[str] = set()  # sessions whose tree runs, or has work to recover
-        self._spent_copies: set[str] = set()  # those of finished trees that hold nothing to merge
+        self._spent_copies: set[str] = set()  # the names of those that hold nothing to merge
 
     async def run(self, quota: int | None, whole_sessions: bool, lost: set[str]) -> GcReport:
         store, report = self._store, self._report
@@ -113,6 +113,7 @@ class _GarbageCollector:
         return report
 
     async def _survey(self) -> None:
+        """Sort the trees of sessions into finished and unfinished ones."""
         self._rows = rows = await session_rows(self._store)
         copies = [manager for _, manager in sessions.all_copies(self._services)]
         roots = (session for session in rows if sessions.root_of(rows, session) == session)
@@ -131,8 +132,8 @@ class _GarbageCollector:
             names = {*tree, *(await sessions.copy_names(self._store, tree) if copies else ())}
             with_copy = [name for name in names if any(x.exists(name) for x in copies)]
             unmerged = [name for name in with_copy if await self._has_unmerged_work(name)]
-            # Its children's copies are mounted on top of it.
-            unmerged += [root] * bool(unmerged and root in with_copy and root not in unmerged)
+            if unmerged and root in with_copy and root not in unmerged:
+                unmerged.append(root)  # its children's copies are mounted on top of its own
             self._report.unmerged += sorted(unmerged)
             self._spent_copies.update(set(with_copy) - set(unmerged))
             if unmerged:  # a merge needs the file records too
@@ -147,9 +148,8 @@ class _GarbageCollector:
             return not await self._is_merged(session)
         parent = await load(self._store, row.parent)
         if (await load(self._store, session)).state.is_attempt:  # the user may still pick it
-            return parent.ledger.picked() != session or bool(
-                session in parent.ledger.merged and parent.ledger.merged[session].left
-            )
+            merged = parent.ledger.merged.get(session)
+            return parent.ledger.picked() != session or bool(merged and merged.left)
         if session in parent.ledger.merged:
             return False
         calls = [x async for x in events(self._store, session) if isinstance(x, ToolStarted)]
@@ -236,7 +236,8 @@ class _GarbageCollector:
         async for event in events(self._store, lease.session):
             if (bare := without_files(event, "was dropped by `redea gc`")) != event:
                 records.append(pack(lease.session, bare))
-                if (size := size + len(records[-1].body) + 4096) > _MAX_REWRITE_BYTES:
+                size += len(records[-1].body) + 4096  # each may dirty a page of its own
+                if size > _MAX_REWRITE_BYTES:
                     await self._store.rewrite(lease, records, [])
                     records, size = [], 0
         await self._store.rewrite(lease, records, [])
@@ -291,7 +292,7 @@ class _GarbageCollector:
             if folder in in_use:
                 continue
             spent = set(map(copies.folder_of, self._spent_copies))
-            found = set(folder.glob("view-*"))
+            found = set(copies.folders())
             kept = {copy for copy in found - spent if read_description(copy)}
             checkouts = set(map(sessions.checkout_of, kept))
             stale = list(found - kept)
@@ -303,7 +304,7 @@ class _GarbageCollector:
                         continue  # someone has worked in it since the survey
                     with contextlib.suppress(CopyError):  # it is open
                         await copies.remove(name)
-                await copies.sweep(spare_checkouts=0)
+                await copies.sweep()
             for path, size in sizes.items():
                 if self._dry or not path.exists():  # the sweep spares a copy that is open
                     self._report.folders[str(path)] = size

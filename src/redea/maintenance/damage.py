@@ -10,7 +10,7 @@ from redea.session import events as e
 
 
 async def accept_damage(store: Store) -> set[str]:
-    """Take damaged events and trees for lost. Returns the blobs that are lost too."""
+    """Mark damaged events as accepted, and drop damaged trees. Returns the blobs that are lost."""
     for summary in await store.sessions():
         if await _replacements(store, summary.id):
             async with owning(store, summary.id) as lease:  # and again, now that nothing can change
@@ -23,6 +23,7 @@ async def accept_damage(store: Store) -> set[str]:
 
 
 async def _replacements(store: Store, session: str) -> list[Record]:
+    """Return a new record for each event that would stop a sweep of the blobs."""
     records, marker = [], blobs.BlobMarker(store)
     async for event in events(store, session):
         try:

@@ -93,9 +93,8 @@ async def export(
     redactor = await redactor_for_logs(services, names)
     if format == "archive":
         with contextlib.closing(ArchiveWriter(file)) as writer:
-            return await Archiver(services, writer, None if contents.secrets else redactor).write(
-                names, files=contents.files
-            )
+            archiver = Archiver(services, writer, None if contents.secrets else redactor)
+            return await archiver.write(names, files=contents.files)
     if format == "atif":
         file.write(atif.render([await _session_log(store, name) for name in names], redactor.text))
     else:

@@ -16,7 +16,10 @@ from redea.workspace.contract import BadRecord
 async def sweep_held_files(
     services: Services, *, dry: bool = False, given_up: Iterable[str] = ()
 ) -> int:
-    """Delete the held files that no session needs, apart from those `given_up`. Returns bytes."""
+    """Delete the held files that no session needs, and return their size in bytes.
+
+    The sessions `given_up` do not count.
+    """
     held, needed = services.held_files, set[str]()
     if not held.kept.exists():
         return 0
@@ -31,7 +34,7 @@ async def _needed_by(store: Store, session: str) -> set[str]:
     async for event in whole_events(store, session):
         match event:
             case e.FilesChanged(by="outside", authorship="certain"):
-                pass
+                pass  # no rewind undoes someone else's work
             case e.FilesPlanned() | e.FilesChanged():
                 versions += (x for c in event.changes for x in (c.before, c.after))
     folded = await load(store, session)

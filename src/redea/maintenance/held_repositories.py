@@ -24,7 +24,7 @@ _RECENT_SECONDS = 600  # the event that names a newer folder may not be committe
 
 
 async def unneeded(services: Services, given_up: Collection[str] = ()) -> list[Path]:
-    """Return the held repositories that no session needs, apart from those `given_up`.
+    """Return the held repositories that no session needs. The sessions `given_up` do not count.
 
     A session that has deleted a repository is never given up, since it holds the last copy.
     """
@@ -69,7 +69,7 @@ async def sweep(services: Services) -> None:
 
 
 async def compact(services: Services) -> None:
-    """Drop the second copies of objects. That needs room and git, and can do without both."""
+    """Remove duplicate objects, if git is installed and the disk has room, and old scratch."""
     for folder in all_held(services.paths.held):
         with contextlib.suppress(OSError, GitError):
             await run_in_thread(HeldObjects(folder).compact)

@@ -91,7 +91,10 @@ async def copy_names(store: Store, sessions: Collection[str]) -> set[str]:
 
 
 def all_copies(services: Services) -> Iterator[tuple[Path, Copies]]:
-    """Yield, for each workspace that has any copies, their folder and their manager."""
+    """Yield, for each workspace that has any copies, their folder and their manager.
+
+    The workspace's path is not known here, so the manager can only find and remove copies.
+    """
     paths = services.paths
     for folder in sorted(paths.copies("/").parent.glob("*")):
         yield folder, Copies(str(folder), folder, services.store, paths.private)

@@ -33,21 +33,19 @@ class BadRecord(RedeaError):
     """A manifest, a path or a stored content is missing, damaged or forged."""
 
 
-class Blobs(Protocol):
-    """Storage for bytes, keyed by their SHA-256. The session store implements it."""
+class BlobReader(Protocol):
+    """A source of bytes, keyed by their SHA-256, such as an archive."""
 
     async def blob(self, digest: str) -> bytes | None: ...
+
+
+class Blobs(BlobReader, Protocol):
+    """Storage for bytes. The session store implements it."""
 
     async def missing(self, digests: Collection[str]) -> set[str]: ...
 
     async def put(self, blobs: Mapping[str, bytes]) -> None:
         """Store the blobs. They are durable when this returns."""
-
-    async def put_stream(self, pieces: Iterable[bytes]) -> str:
-        """Store one blob of any size, and return its digest. `pieces` is iterated in a thread."""
-
-    async def read_blob(self, digest: str, write: Callable[[bytes], object]) -> bool:
-        """Pass a blob to `write` in pieces. Returns False, at any point, if it is lost."""
 
 
 class ScanResult(Struct, frozen=True):
@@ -61,10 +59,13 @@ class ScanResult(Struct, frozen=True):
     adopted: tuple[Change, ...] = ()
 
 
-# A call "names" a file that it gives to a program of which nothing is known. It "cleans" a folder
-# if it removes only those files in it that are neither tracked nor ignored. A command that does
-# more than print "runs", and in place of a path that threat has its text.
-ThreatKind = Literal["names", "overwrites", "removes", "cleans", "runs"]
+ThreatKind = Literal[
+    "names",  # the file is an argument of a program of which nothing is known
+    "overwrites",
+    "removes",
+    "cleans",  # as `git clean` does: the files in the folder that are neither tracked nor ignored
+    "runs",  # a command that does more than print; the threat's `path` is the command's text
+]
 
 
 class Threat(NamedTuple):
@@ -115,7 +116,7 @@ def topmost(paths: Iterable[str]) -> list[str]:
     return sorted(found)
 
 
-async def stored_content(blobs: Blobs, path: str, version: Version) -> bytes:
+async def stored_content(blobs: BlobReader, path: str, version: Version) -> bytes:
     """Return a version's bytes. Raises BadRecord if the store has lost them."""
     data = await blobs.blob(version.digest)
     if data is None:

@@ -24,6 +24,7 @@ MB = 1 << 20
 LINK_MODE = 0o777
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # a link in the way counts as nothing there
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _FICLONE = 0x40049409
 _CLONE_NOOWNERCOPY = 2
 _LOCKED = stat.UF_IMMUTABLE | stat.UF_APPEND | stat.SF_IMMUTABLE | stat.SF_APPEND
@@ -58,6 +59,26 @@ def opened_folder(root: str, folder: str, *, create: bool = False) -> Iterator[i
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def opened_file(folder: int, name: str) -> Iterator[int]:
+    """Open a name for reading. It does not block if that turns out to be a named pipe."""
+    descriptor = os.open(name, _FILE_FLAGS, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def unless_missing() -> Iterator[None]:
+    """Leave the block quietly if a path that it uses is not there."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NOT_THERE:
+            raise
+
+
 def lstat(folder: int, name: str) -> os.stat_result | None:
     try:
         return os.stat(name, dir_fd=folder, follow_symlinks=False)
@@ -77,19 +98,10 @@ def unkept_version(folder: int, name: str, info: os.stat_result, path: str) -> V
     """
     facts = b"unkept %d %d %s\0" % (info.st_size, info.st_mtime_ns, os.fsencode(path))
     if stat.S_ISREG(info.st_mode):
-        with contextlib.suppress(OSError), _opened_file(folder, name) as descriptor:
+        with contextlib.suppress(OSError), opened_file(folder, name) as descriptor:
             for start in (0, max(0, info.st_size - _SAMPLE_BYTES)):
                 facts += os.pread(descriptor, _SAMPLE_BYTES, start)
     return Version("file", digest_of(facts), info.st_mode & 0o777, kept=False)
-
-
-@contextlib.contextmanager
-def _opened_file(folder: int, name: str) -> Iterator[int]:
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def read_version(folder: int, path: str, info: os.stat_result, limit: int) -> tuple[Version, bytes]:
@@ -117,7 +129,7 @@ def read_version(folder: int, path: str, info: os.stat_result, limit: int) -> tu
 
 
 def read_rules(path: str) -> bytes:
-    """Return a file of git's rules, such as attributes, or nothing if it is no such file."""
+    """Return an ignore or attributes file. It is empty if missing, huge or not a regular file."""
     with contextlib.suppress(OSError), opened_folder(os.path.dirname(path), "") as folder:
         return read_content(folder, os.path.basename(path), MB) or b""
     return b""
@@ -125,32 +137,28 @@ def read_rules(path: str) -> bytes:
 
 def read_content(folder: int, name: str, limit: int) -> bytes | None:
     """Return a file's bytes, or None unless it is a regular file within the limit."""
-    descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    try:
+    with opened_file(folder, name) as descriptor:
         info = os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode) or info.st_size > limit:
             return None
-        data = os.read(descriptor, info.st_size + 1)
+        data = os.read(descriptor, info.st_size + 1)  # one read does, unless the size has changed
         while len(data) != info.st_size and len(data) <= limit:
             if not (more := os.read(descriptor, MB)):
                 break
             data += more
         return data if len(data) <= limit else None
-    finally:
-        os.close(descriptor)
 
 
 def read_path(root: str, path: str, limit: int) -> tuple[Version | None, bytes]:
-    """Return the version and the bytes at a path below the root. None means nothing is there."""
+    """Return the version and the bytes at a path below the root. None means nothing is there.
+
+    With a limit of -1 no file is read whole, and each has its unkept version.
+    """
     above, name = split(path)
-    try:
-        with opened_folder(root, above) as folder:
-            info = lstat(folder, name)
-            return read_version(folder, path, info, limit) if info else (None, b"")
-    except OSError as error:
-        if error.errno not in NOT_THERE:
-            raise
-        return None, b""
+    with unless_missing(), opened_folder(root, above) as folder:
+        if info := lstat(folder, name):
+            return read_version(folder, path, info, limit)
+    return None, b""
 
 
 async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
@@ -167,16 +175,8 @@ def each_in_folder(root: str, paths: Iterable[str]) -> Iterator[tuple[str, int, 
     """Yield each path with its open folder and its name. Skip those whose folder is gone."""
     for path in paths:
         above, name = split(path)
-        try:
-            folder = open_folder(root, above)
-        except OSError as error:
-            if error.errno not in NOT_THERE:
-                raise
-            continue
-        try:
+        with unless_missing(), opened_folder(root, above) as folder:
             yield path, folder, name
-        finally:
-            os.close(folder)
 
 
 def write(folder: int, name: str, version: Version, data: bytes, *, sync: bool) -> None:
@@ -199,28 +199,69 @@ def write(folder: int, name: str, version: Version, data: bytes, *, sync: bool) 
 
 
 def duplicate(source: int, name: str, target: int, new: str, *, link: bool, copy: bool) -> bool:
-    """Give a file's content and times to a new file, between open folders.
+    """Give a file's content and times to a new private file, in the cheapest way that works.
 
-    That is done by a reflink, or else as far as is allowed by a hard link or a copy. Returns False,
-    leaving nothing behind, if there is no way.
+    It tries a reflink, then a hard link if `link`, then a copy if `copy`. Returns False, leaving
+    nothing behind, if there is no way.
     """
-    if _copy_file(source, name, target, new, clone):
+    if copy_file(source, name, target, new, 0o600, only_clone=True):
         return True
     if link:
         with contextlib.suppress(OSError):  # another file system, or another user's file
             os.link(name, new, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
             return True
-    return copy and _copy_file(source, name, target, new, _copy_bytes)
+    return copy and copy_file(source, name, target, new, 0o600, sync=True)
 
 
-def clone(source: int, target: int) -> bool:
+def copy_file(
+    source: int,
+    name: str,
+    target: int,
+    new: str,
+    mode: int | None = None,
+    *,
+    only_clone: bool = False,
+    sync: bool = False,
+) -> bool:
+    """Copy a file and its times between open folders, as a reflink (a clone) where there are those.
+
+    The new file must not exist, and by default gets the old one's mode. Returns False, leaving
+    nothing behind, if the old one is not a regular file, or with `only_clone` cannot be cloned.
+    """
+    with opened_file(source, name) as old:
+        if not stat.S_ISREG((info := os.fstat(old)).st_mode):
+            return False
+        mode = info.st_mode & 0o777 if mode is None else mode
+        if _clone_as(old, target, new, mode):
+            return True
+        is_whole = False
+        made = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
+        try:
+            if not _clone(old, made):
+                if only_clone:
+                    return False
+                with open(old, "rb", closefd=False) as one, open(made, "wb", closefd=False) as two:
+                    shutil.copyfileobj(one, two)
+            os.fchmod(made, mode)
+            os.utime(made, ns=(info.st_atime_ns, info.st_mtime_ns))
+            if sync:
+                os.fsync(made)
+            is_whole = True
+        finally:
+            os.close(made)
+            if not is_whole:
+                os.unlink(new, dir_fd=target)
+    return True
+
+
+def _clone(source: int, target: int) -> bool:
     """Make an open file share another's blocks. Returns False if the file system cannot."""
     with contextlib.suppress(OSError):
         return sys.platform == "linux" and fcntl.ioctl(target, _FICLONE, source) == 0
     return False
 
 
-def clone_as(source: int, folder: int, name: str, mode: int) -> bool:
+def _clone_as(source: int, folder: int, name: str, mode: int) -> bool:
     """Create a file with an open one's blocks and times, as macOS does. False if it cannot."""
     # A clone of a locked file would be locked too, and so could not be removed.
     if not _CAN_CLONE_AS or getattr(os.fstat(source), "st_flags", 0) & _LOCKED:
@@ -233,33 +274,6 @@ def clone_as(source: int, folder: int, name: str, mode: int) -> bool:
     return True
 
 
-def _copy_bytes(source: int, target: int) -> bool:
-    with open(source, "rb", closefd=False) as old, open(target, "wb", closefd=False) as new:
-        shutil.copyfileobj(old, new, MB)
-    os.fsync(target)
-    return True
-
-
-def _copy_file(
-    source: int, name: str, target: int, new: str, fill: Callable[[int, int], bool]
-) -> bool:
-    with _opened_file(source, name) as old:
-        if not stat.S_ISREG((info := os.fstat(old)).st_mode):
-            return False
-        if clone_as(old, target, new, 0o600):
-            return True
-        filled = False
-        made = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=target)
-        try:
-            if filled := fill(old, made):
-                os.utime(made, ns=(info.st_atime_ns, info.st_mtime_ns))
-            return filled
-        finally:
-            os.close(made)
-            if not filled:
-                os.unlink(new, dir_fd=target)
-
-
 def set_owner(folder: int, name: str, owner: os.stat_result) -> None:
     """As root, set a file's owner, so as not to leave files that the user cannot edit."""
     if os.geteuid() == 0:
@@ -268,14 +282,12 @@ def set_owner(folder: int, name: str, owner: os.stat_result) -> None:
 
 
 def chmod(folder: int, name: str, mode: int) -> None:
+    """Set the mode of a file or a folder. Raises OSError for a link."""
     try:
         os.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
     except (NotImplementedError, ValueError):  # a link, or a C library without this option
-        descriptor = os.open(name, FOLDER_FLAGS, dir_fd=folder)
-        try:
+        with opened_file(folder, name) as descriptor:
             os.fchmod(descriptor, mode)
-        finally:
-            os.close(descriptor)
 
 
 def empty_folder(root: str) -> None:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from redea.errors import RedeaError
 from redea.workspace import restore
-from redea.workspace.contract import Blobs, Tree
+from redea.workspace.contract import BlobReader, Tree
 from redea.workspace.disk import remove_folder
 
 _PARTS = ("partial", "whole", ".")  # of the work folder, in the order of their removal
 
 
 class FolderFilling:
-    """The filling of one folder from one source, which `source_id` tells from any other."""
+    """Fills one folder from one archive or session, which `source_id` identifies."""
 
     def __init__(self, folder: str, source_id: str) -> None:
         self._folder = Path(folder)
@@ -39,7 +39,7 @@ class FolderFilling:
         return self._work.is_dir() and not any(part.is_symlink() for part in parts)
 
     def was_begun_for(self, session: str) -> bool:
-        """Whether a work folder is left that has this session's name, or none any more."""
+        """Whether an interrupted attempt was for this session, or has recorded no session."""
         return self._has_begun and self.session in (session, None)
 
     @property
@@ -49,7 +49,7 @@ class FolderFilling:
             return os.readlink(self._work / "session") if self._has_begun else None
         return None
 
-    async def fill(self, session: str, tree: Tree, blobs: Blobs) -> None:
+    async def fill(self, session: str, tree: Tree, blobs: BlobReader) -> None:
         """Put the files in place. One that the user has made meanwhile is left as it is."""
         partial, whole = self._work / "partial", self._work / "whole"
         with self._explaining():

@@ -67,7 +67,7 @@ class HeldFiles:
         disk.chmod(folder, name, version.mode)
 
     def placed(self, version: Version) -> None:
-        """Let go of a file that is back in a workspace as a hard link, since that keeps nothing."""
+        """Remove a kept file that `place` has hard-linked into a workspace, where it now lives."""
         with contextlib.suppress(FileNotFoundError):
             if (file := self.kept / version.digest).stat().st_nlink > 1:
                 file.unlink()
@@ -104,16 +104,16 @@ class Holder:
     """Holds the current version of each bulky file of one workspace."""
 
     def __init__(self, files: HeldFiles, root: str, *, is_copy: bool) -> None:
-        """If the workspace `is_copy`, what was written in it is kept, since a merge needs that."""
+        """If the workspace `is_copy`, files that were written in it stay held, for a merge."""
         self._files, self._root, self._is_copy = files, root, is_copy
         self._folder: Path | None = None  # made on first use
         self._lock = contextlib.ExitStack()
         self.digests: dict[str, str] = {}  # of every bulky file, held or not, by path
         self.room = LARGEST_COPY  # the bytes that `rescue` may still copy
-        self.unheld: set[str] = set()
-        self.linked: set[str] = set()  # held, but not against a change in place
+        self.unheld: set[str] = set()  # the paths that could not be held at all
+        self.linked: set[str] = set()  # held by a hard link, which a write in place would change
         self._written: dict[str, Version] = {}  # what this recorder saw appear, by digest
-        self._last_made: dict[str, str] = {}  # the ignored one of those that is kept, by path
+        self._last_made: dict[str, str] = {}  # by path, the latest ignored one of those in `kept/`
 
     @property
     def is_open(self) -> bool:
@@ -137,10 +137,13 @@ class Holder:
             self.unheld.add(path)
 
     def copy(self, path: str, now_at: str = "") -> bool:
-        """Hold a file by a copy of its own, which survives anything. Returns False if it cannot."""
-        if not (
-            self._folder and _hold(self._root, path, self._held(path), copy=True, now_at=now_at)
-        ):
+        """Hold a file by a real copy, which a write in place does not change. False if that fails.
+
+        `now_at` is the file's present name, if that is no longer `path`.
+        """
+        if not self._folder:
+            return False
+        if not _hold(self._root, path, self._held(path), copy=True, now_at=now_at):
             return False
         self.linked.discard(path)
         self.unheld.discard(path)
@@ -153,9 +156,10 @@ class Holder:
         """
         with contextlib.suppress(OSError):
             info = os.lstat(f"{self._root}/{name}")
-            linked = (x for x in self.linked if os.path.samestat(info, self._held(x).stat()))
-            is_known = name in self.linked or name in self.unheld
-            path = name if is_known else next(linked, None) if info.st_nlink > 1 else None
+            path = name if name in self.linked or name in self.unheld else None
+            if not path and info.st_nlink > 1:
+                same = (x for x in self.linked if os.path.samestat(info, self._held(x).stat()))
+                path = next(same, None)
             if path and info.st_size <= self.room and self.copy(path, now_at=name):
                 self.room -= info.st_size
             return path
@@ -169,7 +173,7 @@ class Holder:
             self.unheld.add(path)
 
     def release(self, path: str) -> None:
-        """Keep the version that has left a path, if it is still intact."""
+        """Move the version that has left a path to `kept/`, if it is still intact."""
         if path not in self.digests:
             return
         if self._folder and _is_intact(held := self._held(path), path):

@@ -12,14 +12,14 @@ outside the root nor repeat a node to expand without bound.
 import asyncio
 import functools
 import re
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from redea.session.changes import Change, Version, digest_of
-from redea.workspace.contract import BadRecord, Blobs, Tree, has_bytes
+from redea.workspace.contract import BadRecord, BlobReader, Blobs, Tree, has_bytes
 from redea.workspace.disk import LINK_MODE
 from redea.workspace.paths import checked_path, split
 
@@ -39,7 +39,7 @@ class NodeRef(Struct, frozen=True, array_like=True):
     count: Annotated[int, Meta(ge=1)]
 
 
-class _Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """A branch, which has `children`, or a leaf, which has `entries`."""
 
     children: dict[Annotated[str, Meta(pattern=r"\A[0-9a-f]\Z")], NodeRef] = {}
@@ -47,7 +47,7 @@ class _Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
-_decode = msgspec.json.Decoder(_Node).decode
+decode_node = msgspec.json.Decoder(Node).decode
 
 
 def bucket_of(folder: str) -> str:
@@ -67,19 +67,17 @@ class ManifestBuilder:
 
     def finish(self) -> str:
         """Join the buckets that were added, and return the manifest."""
-        children = {digit: self.add_node(_Node(below)) for digit, below in self._buckets.items()}
-        return self.add_node(_Node(children)).digest
+        children = {digit: self.add_node(Node(below)) for digit, below in self._buckets.items()}
+        return self.add_node(Node(children)).digest
 
     def build(self, entries: Tree, depth: int) -> NodeRef:
         """Build the subtree for entries whose keys share their first `depth` digits."""
         if depth >= _BUCKET_DEPTH and len(entries) <= _MAX_LEAF_ENTRIES:
-            return self.add_node(_Node(entries=entries))
+            return self.add_node(Node(entries=entries))
         groups = _grouped(entries, depth)
-        return self.add_node(
-            _Node({d: self.build(group, depth + 1) for d, group in groups.items()})
-        )
+        return self.add_node(Node({d: self.build(group, depth + 1) for d, group in groups.items()}))
 
-    def add_node(self, node: _Node) -> NodeRef:
+    def add_node(self, node: Node) -> NodeRef:
         data = _encode(node)
         self._nodes[digest := digest_of(data)] = data
         return NodeRef(digest, _count(node))
@@ -90,11 +88,11 @@ def build_bucket(entries: Tree, nodes: dict[str, bytes]) -> NodeRef | None:
     return ManifestBuilder(nodes).build(entries, _BUCKET_DEPTH) if entries else None
 
 
-async def load_tree(blobs: Blobs, manifest: str) -> Tree:
+async def load_tree(blobs: BlobReader, manifest: str) -> Tree:
     return await _entries(blobs, await _load(blobs, manifest, ""), "")
 
 
-async def reachable(blobs: Blobs, manifest: str) -> set[str]:
+async def reachable(blobs: BlobReader, manifest: str) -> set[str]:
     """Return every blob that an archived manifest needs: its nodes, and the contents kept."""
     found = {manifest}
     async for node in _walk(blobs, await _load(blobs, manifest, ""), ""):
@@ -132,8 +130,8 @@ async def differences(blobs: Blobs, old_manifest: str, new_manifest: str) -> lis
 
 async def amend(blobs: Blobs, manifest: str, changes: Iterable[Change]) -> str:
     """Store and return a manifest with each change's `after` in place. `before` is ignored."""
-    nodes: dict[str, bytes] = {}
-    builder, source = ManifestBuilder(nodes), _StagedBlobs(blobs, nodes)
+    staged = StagedBlobs(blobs)
+    builder = ManifestBuilder(staged.new)
 
     async def rewrite(
         digest: str | None, prefix: str, edits: Mapping[str, Version | None]
@@ -147,14 +145,14 @@ async def amend(blobs: Blobs, manifest: str, changes: Iterable[Change]) -> str:
             if not node.children[digit].count:
                 del node.children[digit]
         if len(prefix) >= _BUCKET_DEPTH and _count(node) <= _MAX_LEAF_ENTRIES:
-            node = _Node(entries=await _entries(source, node, prefix))
+            node = Node(entries=await _entries(staged, node, prefix))
         return builder.add_node(node)
 
     edits = {change.path: change.after for change in changes}
     for path, version in edits.items():
         check(path, version)
     top = await rewrite(manifest, "", edits)
-    await put_missing(blobs, nodes)
+    await put_missing(blobs, staged.new)
     return top.digest
 
 
@@ -189,23 +187,30 @@ def check(path: str, version: Version | None) -> str:
     return checked_path(path)
 
 
-class _StagedBlobs:
-    """Reads from the store, and from nodes that are not in it yet."""
+class StagedBlobs:
+    """Implements `Blobs` on top of a store, but keeps what is `put` in memory."""
 
-    def __init__(self, blobs: Blobs, nodes: Mapping[str, bytes]) -> None:
-        self._blobs, self._nodes = blobs, nodes
+    def __init__(self, store: Blobs) -> None:
+        self._store = store
+        self.new: dict[str, bytes] = {}
 
     async def blob(self, digest: str) -> bytes | None:
-        return self._nodes.get(digest) or await self._blobs.blob(digest)
+        return self.new[digest] if digest in self.new else await self._store.blob(digest)
+
+    async def missing(self, digests: Collection[str]) -> set[str]:
+        return await self._store.missing(set(digests) - self.new.keys())
+
+    async def put(self, blobs: Mapping[str, bytes]) -> None:
+        self.new.update(blobs)
 
 
-async def _load(blobs: Blobs | _StagedBlobs, digest: str | None, prefix: str) -> _Node:
+async def _load(blobs: BlobReader, digest: str | None, prefix: str) -> Node:
     """Read and check the node at a prefix. No digest gives an empty node."""
     if digest is None:
-        return _Node()
+        return Node()
     await asyncio.sleep(0)  # a local store never suspends, and a large tree has many nodes
     try:
-        node = _decode(await blobs.blob(digest) or b"")
+        node = decode_node(await blobs.blob(digest) or b"")
     except (msgspec.DecodeError, UnicodeError):
         node = None
     if node is None or not _is_valid_at(node, prefix):
@@ -216,7 +221,7 @@ async def _load(blobs: Blobs | _StagedBlobs, digest: str | None, prefix: str) ->
     return node
 
 
-def _is_valid_at(node: _Node, prefix: str) -> bool:
+def _is_valid_at(node: Node, prefix: str) -> bool:
     if node.children:
         return not node.entries and len(prefix) < _FOLDER_DIGITS + 32
     for path, version in node.entries.items():
@@ -225,7 +230,7 @@ def _is_valid_at(node: _Node, prefix: str) -> bool:
     return placed and bool(node.entries or not prefix)
 
 
-async def _walk(blobs: Blobs | _StagedBlobs, node: _Node, prefix: str) -> AsyncIterator[_Node]:
+async def _walk(blobs: BlobReader, node: Node, prefix: str) -> AsyncIterator[Node]:
     pending = [(child.digest, prefix + digit) for digit, child in node.children.items()]
     yield node
     while pending:
@@ -234,18 +239,18 @@ async def _walk(blobs: Blobs | _StagedBlobs, node: _Node, prefix: str) -> AsyncI
         pending += ((child.digest, prefix + digit) for digit, child in node.children.items())
 
 
-async def _entries(blobs: Blobs | _StagedBlobs, top: _Node, prefix: str) -> Tree:
+async def _entries(blobs: BlobReader, top: Node, prefix: str) -> Tree:
     tree: Tree = {}
     async for node in _walk(blobs, top, prefix):
         tree.update(node.entries)
     return tree
 
 
-def _child_digest(node: _Node, digit: str) -> str | None:
+def _child_digest(node: Node, digit: str) -> str | None:
     return node.children[digit].digest if digit in node.children else None
 
 
-def _count(node: _Node) -> int:
+def _count(node: Node) -> int:
     return len(node.entries) + sum(child.count for child in node.children.values())
 
 

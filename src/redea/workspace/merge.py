@@ -57,7 +57,8 @@ async def merge(
     Each change's `before` is the base. At or below the `chosen` paths, the copy's version wins a
     conflict that markers cannot show. Without `marks`, a conflict between texts is left.
     """
-    result, beside = MergeResult(), dict[str, str]()
+    result = MergeResult()
+    beside: dict[str, str] = {}  # for each NAME~LABEL, its NAME
     for path, change in RestorePlan(root, changes).changes.items():
         name, theirs = change.path, change.after
         if not has_contents_for(change, held):
@@ -91,7 +92,7 @@ async def merge(
             result.changes.append(
                 Change(name, now and replace(now, ignored=change.ignored), merged)
             )
-    # One that is in the way can leave another without its folder.
+    # Dropping one change can leave another without its folder, so this is repeated.
     while blocked := set(await asyncio.to_thread(RestorePlan(root, result.changes).conflicts)):
         result.changes = [change for change in result.changes if change.path not in blocked]
         for name in (beside.get(path, path) for path in sorted(blocked)):

@@ -39,9 +39,8 @@ async def patch(
     moved = renames(files)
     parts = [_rename(old, new) for new, old in moved.items()]
     renamed = {*moved, *moved.values()}
-    for change in (
-        half for whole in files if whole.path not in renamed for half in _split_kind_change(whole)
-    ):
+    edited = [change for change in files if change.path not in renamed]
+    for change in (half for whole in edited for half in _split_kind_change(whole)):
         old, new = [
             await stored_content(blobs, change.path, version) if version else b""
             for version in (change.before, change.after)

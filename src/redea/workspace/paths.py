@@ -71,6 +71,11 @@ def split(path: str) -> tuple[str, str]:
     return folder, name
 
 
+def way_to(path: str) -> list[str]:
+    """Return the folders above a path, outermost first and without the root, and then the path."""
+    return [*reversed([*parents(path)]), path]
+
+
 def is_within(path: str, tops: Iterable[str]) -> bool:
     """Return whether a path is at or below one of `tops`, in which "." stands for the root."""
     return any(top == "." or f"{path}/".startswith(f"{top.rstrip('/')}/") for top in tops)

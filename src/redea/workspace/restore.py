@@ -16,9 +16,11 @@ from collections.abc import AsyncIterator, Iterable
 
 from redea.errors import cause_of
 from redea.session.changes import Change, Version, digest_of
+from redea.text import abridged
 from redea.workspace import disk
 from redea.workspace.contract import (
     BadRecord,
+    BlobReader,
     Blobs,
     RestoreError,
     Tree,
@@ -127,7 +129,10 @@ def has_contents_for(change: Change, held: HeldFiles | None) -> bool:
 
 
 async def checkout(
-    tree: Tree, folder: str | os.PathLike[str], blobs: Blobs, tracked: TrackedFiles | None = None
+    tree: Tree,
+    folder: str | os.PathLike[str],
+    blobs: BlobReader,
+    tracked: TrackedFiles | None = None,
 ) -> None:
     """Write a tree into a new or empty folder, without the files whose bytes were not kept.
 
@@ -178,13 +183,13 @@ class RestorePlan:
         """Return whether a path is as before, as after, or as an interrupted attempt left it."""
         change, current = self.changes[path], self.current(path, -1)
         ends = (change.before, change.after)
-        folders = [end.mode for end in ends if end and is_folder(end)]
+        folder_modes = [end.mode for end in ends if end and is_folder(end)]
+        # A change to or from a folder passes through nothing, or through a folder of any mode.
+        has_steps = len(folder_modes) == 1
         if current is None:
-            return None in ends or len(folders) == 1
-        if is_folder(current):
-            return len(folders) == 1 or any(
-                current.mode in (mode, mode | 0o700) for mode in folders
-            )
+            return None in ends or has_steps
+        if is_folder(current):  # `_clear` makes it writable
+            return has_steps or any(current.mode in (mode, mode | 0o700) for mode in folder_modes)
         return current in ends or self.current(path) in ends
 
     def _can_apply(self, path: str) -> bool:
@@ -193,12 +198,8 @@ class RestorePlan:
             if not self.accepts(path):
                 return False
             current = self.current(path, -1)
-            if (
-                after
-                and is_folder(current)
-                and not is_folder(after)
-                and not self._will_be_empty(path)
-            ):
+            replaces_folder = after and is_folder(current) and not is_folder(after)
+            if replaces_folder and not self._will_be_empty(path):
                 return False
             return (
                 (not after and not current)
@@ -212,6 +213,7 @@ class RestorePlan:
             return False
 
     def _is_locked_as_recorded(self, path: str) -> bool:
+        """Return whether a folder already has the mode that its change gives it."""
         try:
             change = self.changes.get(path)
             return (
@@ -253,7 +255,7 @@ class RestorePlan:
 
 
 def _list_some(paths: list[str]) -> str:
-    return ", ".join(map(repr, paths[:5])) + (f" and {len(paths) - 5} more" * (len(paths) > 5))
+    return ", ".join(abridged(list(map(repr, paths)), 5))
 
 
 def _secure_bulky(plan: RestorePlan, held: HeldFiles | None) -> list[str]:
@@ -277,21 +279,13 @@ async def _verify_contents(plan: RestorePlan, blobs: Blobs) -> None:
         await asyncio.sleep(0)
         if change.after and has_bytes(change.after):
             await _content(blobs, path, change.after)
-        if (
-            change.before
-            and has_bytes(change.before)
-            and not await _is_stored(blobs, change.before)
-        ):
+        if (old := change.before) and has_bytes(old) and await blobs.blob(old.digest) is None:
             current, data = await run_in_thread(disk.read_path, plan.root, path, MAX_FILE_BYTES)
-            if current == change.before:
-                await blobs.put({change.before.digest: data})
+            if current == old:
+                await blobs.put({old.digest: data})
 
 
-async def _is_stored(blobs: Blobs, version: Version) -> bool:
-    return await blobs.blob(version.digest) is not None
-
-
-async def _content(blobs: Blobs, path: str, version: Version) -> bytes:
+async def _content(blobs: BlobReader, path: str, version: Version) -> bytes:
     data = await stored_content(blobs, encode_path(path), version) if has_bytes(version) else b""
     if version.kind == "link" and (not 0 < len(data) < 4096 or b"\0" in data):
         raise BadRecord(
@@ -300,7 +294,7 @@ async def _content(blobs: Blobs, path: str, version: Version) -> bytes:
     return data
 
 
-async def _batches(wanted: Tree, blobs: Blobs) -> AsyncIterator[_Batch]:
+async def _batches(wanted: Tree, blobs: BlobReader) -> AsyncIterator[_Batch]:
     """Yield the entries with their contents, a few at a time, each folder before what it holds."""
     batch: _Batch = []
     size = 0
@@ -375,9 +369,8 @@ def _finish(plan: RestorePlan) -> list[str]:
     """Sync the folders and set their modes, innermost first. Returns those that were not empty."""
     left = []
     touched = {above for path in plan.changes for above in parents(path)}
-    for path, folder, name in each_in_folder(
-        plan.root, sorted({*touched, *plan.changes}, reverse=True)
-    ):
+    innermost_first = sorted({*touched, *plan.changes}, reverse=True)
+    for path, folder, name in each_in_folder(plan.root, innermost_first):
         info, change = disk.lstat(folder, name), plan.changes.get(path)
         if not info or not stat.S_ISDIR(info.st_mode):
             continue

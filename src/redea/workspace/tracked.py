@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from redea.session.changes import Change, Version, digest_of
 from redea.workspace.contract import Blobs, Tree
 from redea.workspace.disk import run_in_thread
-from redea.workspace.git.objects import HeldObjects, held_folder
+from redea.workspace.git.objects import HeldObjects, held_folder, held_named
 from redea.workspace.git.program import Git, GitError
 from redea.workspace.manifests import put_missing
 
@@ -28,7 +28,10 @@ class TrackedFiles:
     """Reads tracked versions out of the objects that are held on this machine."""
 
     def __init__(self, held: Path, home: str, *, is_wanted: bool) -> None:
-        """New tracked versions are not wanted if other machines read the store."""
+        """`is_wanted` lets a baseline make tracked versions. Other machines could not read them.
+
+        `home` is the user's home folder, which is needed to find a workspace's repository.
+        """
         self._held, self.home, self.is_wanted = held, home, is_wanted
         self.git = Git(held / "scratch")
 
@@ -76,7 +79,7 @@ class TrackedFiles:
         turn = asyncio.Semaphore(_BATCHES_AT_ONCE)
 
         async def read_batch(folder: str, batch: list[str]) -> None:
-            objects = HeldObjects(held_folder(self._held, "").with_name(folder), self.git)
+            objects = HeldObjects(held_named(self._held, folder), self.git)
             async with turn:
                 with contextlib.suppress(GitError):
                     found = await run_in_thread(objects.read, batch)

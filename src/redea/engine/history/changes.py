@@ -33,7 +33,7 @@ class Since:
     """
 
     def __init__(self, include: Collection[str] = (), all_after: int | None = None) -> None:
-        """Whoever makes a change after the event `all_after`, it counts as the session's own."""
+        """Every change after the event `all_after` counts as the session's own, whoever made it."""
         self._include, self._all_after = include, all_after
         self.own: dict[str, Change] = {}  # the session's changes, from first version to last
         self.doubtful: dict[str, Change] = {}  # likewise
@@ -41,7 +41,8 @@ class Since:
         self.interleaved: set[str] = set()  # paths that someone else changed in between
         self.inferred: set[tuple[str, Version | None]] = set()  # seen to change during a command
         self.uncertain: set[str] = set()  # paths that may have changed after a crash
-        # What commands created before a file went that was not kept, as `gzip` does.
+        # Files that commands made before removing one that was not kept, as `gzip` does. They may
+        # be the only copy of its content.
         self.last_copies: set[str] = set()
         self.lost: dict[Loss, None] = {}
         self.results: dict[str, e.ToolResult] = {}  # by call
@@ -49,8 +50,8 @@ class Since:
         self.settings: list[Json] = []  # each that was recorded
         self.git: list[e.GitChanged] = []
         self._paths_by_call: dict[str, list[str]] = {}
-        self._latest: e.FilesChanged | None = None
-        self.began = 0.0
+        self._previous: e.Event | None = None
+        self.began = 0.0  # the time of the first event
 
     def includes(self, path: str) -> bool:
         return is_within(path, self._include)
@@ -105,9 +106,8 @@ class Since:
         match event:
             case e.FilesChanged() if event.by != "adopted":
                 self._add_changes(event)
-                self._latest = event
-            case e.HeldSettled() if self._latest and self._latest.seq == event.seq - 1:
-                self._claim_released(self._latest.changes)
+            case e.HeldSettled() if isinstance(self._previous, e.FilesChanged):
+                self._claim_approved(self._previous.changes)
             case e.GitChanged():
                 self.git.append(event)
                 self.uncertain.update(
@@ -119,19 +119,19 @@ class Since:
                 self.started.add(event.call)
             case e.ToolResult():
                 self.results.setdefault(event.call, event)
+        self._previous = event
 
     def _add_changes(self, event: e.FilesChanged) -> None:
-        is_doubtful = event.by == "job" or (event.by == "outside" and event.authorship != "certain")
         for change in event.changes:
             path = change.path
             # A rewind that took a doubtful change back has made none of its own.
             takes_back = event.by == "rewind" and path in self.doubtful and path not in self.own
             if self._counts_all(event):
                 self._add_own(change, event)
-            elif takes_back or (is_doubtful and not self.includes(path)):
+            elif takes_back or (is_doubtful(event) and not self.includes(path)):
                 self.doubtful[path] = _combined(self.doubtful.get(path), change)
                 self.by_others.add(path)
-            elif is_doubtful or event.ours:
+            elif is_doubtful(event) or event.ours:
                 self._add_own(change, event)
             else:
                 self.by_others.add(path)
@@ -140,10 +140,13 @@ class Since:
             made = (path for path in files if self.own[path].before is None)
             self.last_copies.update(made)
 
-    def _claim_released(self, changes: Sequence[Change]) -> None:
-        """Take approved changes for our own, even if a scan saw a job make them first.
+    def _claim_approved(self, changes: Sequence[Change]) -> None:
+        """Count a held change that the user has approved as the session's own, from its start.
 
-        The sandbox then put the file back, so our changes would seem to add up to nothing.
+        The sandbox holds a change back by putting the file back as it was. If a scan comes between
+        a job's write and that, the log has A to B (doubtful), B to A (ours), and after the approval
+        A to B (ours), so ours add up to nothing. Only the approval proves that B is the session's
+        work: a call that stashes and restores the user's own edit leaves the same three changes.
         """
         for change in changes:
             doubt, own = self.doubtful.get(change.path), self.own.get(change.path)
@@ -162,6 +165,11 @@ class Since:
             self.inferred.add((change.path, change.after))
         elif event.authorship == "uncertain":
             self.uncertain.add(change.path)
+
+
+def is_doubtful(event: e.FilesChanged | e.GitChanged) -> bool:
+    """Whether an event's changes may be the session's or someone else's. See `Since`."""
+    return event.by == "job" or (event.by == "outside" and event.authorship != "certain")
 
 
 def _combined(earlier: Change | None, later: Change) -> Change:

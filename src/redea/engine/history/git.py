@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from redea.engine.git import GitRecording
-from redea.engine.history.changes import Since
+from redea.engine.history.changes import Since, is_doubtful
 from redea.session.events import GitChanged
 from redea.session.git import (
     POINTER,
@@ -70,10 +70,10 @@ async def plan_git(
 def _sort_out(
     history: Sequence[GitChanged], includes: Callable[[str], bool]
 ) -> tuple[list[_Step], list[GitChange]]:
-    """Return every change, and apart those that may be someone else's. See `Since`."""
+    """Return every change with whether it is the session's own, and a list of the doubtful ones."""
     steps, doubtful, own, unsure = [], [], set(), set()
     for event in history:
-        may_be_ours = event.by == "job" or (event.by == "outside" and event.authorship != "certain")
+        may_be_ours = is_doubtful(event)
         for change in event.changes:
             path = change.path
             is_own = includes(path) if may_be_ours else event.ours
@@ -89,6 +89,8 @@ def _sort_out(
 
 
 class _Planner:
+    """Adds to a preview what goes back in each git folder, what is in the way, and what is lost."""
+
     def __init__(
         self,
         git: GitRecording,
@@ -99,7 +101,7 @@ class _Planner:
     ) -> None:
         self._repositories, self._request, self._found = git.repositories, request, found
         self._present, self._doubts = git.state, doubts
-        self._earlier: GitState = dict(git.state)  # as all of the session's changes found it
+        self._earlier: GitState = dict(git.state)  # with all the session's changes undone
         heads = {step.change.folder: step for step in steps if step.change.name == "HEAD"}
         self._checked_out = {  # the paths of the branches that others have switched to
             join(common_folder(folder), id_of(step.change.after).removeprefix(SYMBOLIC))
@@ -129,6 +131,7 @@ class _Planner:
         self.changes += differences(folder, present, wanted)
 
     def _is_held(self, folder: str, steps: list[_Step]) -> bool:
+        """Whether this machine has the objects that the folder had at these steps."""
         repositories = self._repositories
         own = [step.event for step in steps if step.is_own]
         if not repositories.held:  # a fork's copy has the objects of its source's events too
@@ -163,7 +166,8 @@ class _Planner:
             elif change.name.startswith(_REMOTE) and change.name in fetched and not removes_all:
                 remote.append(change)
             elif is_minor(change):
-                chosen += [change] * (change.kind is Kind.REFLOG or change.name not in moved)
+                if change.kind is Kind.REFLOG or change.name not in moved:
+                    chosen.append(change)
             else:
                 chosen.append(change)
                 if why := self._conflict(change, start, moved):
@@ -211,9 +215,7 @@ class _Planner:
             found.git_changes += self._restorable(folder, changes, blobs)
             files = {c.name for c in changes} | {PACKED, TABLES}
             place = self._repositories.folder(folder)
-            for name in (
-                name for name in sorted(files) if name and place.is_locked(decode_path(name))
-            ):
+            for name in [x for x in sorted(files) if x and place.is_locked(decode_path(x))]:
                 found.conflicts[join(folder, name)] = (
                     f"git is at work on it. If no git is running, remove {place.path}/{name}.lock"
                 )
@@ -225,6 +227,7 @@ class _Planner:
     def _restorable(
         self, folder: str, changes: list[GitChange], blobs: dict[str, bytes]
     ) -> Iterator[GitChange]:
+        """Yield the changes whose objects and contents are still held, and note the others."""
         repositories = self._repositories
         refs = [change for change in changes if change.kind in (Kind.REF, Kind.STASH)]
         gone = repositories.missing(folder, named := objects_named(refs, {}), held=True)
@@ -280,7 +283,10 @@ def _undone(entries: Entries, changes: Sequence[GitChange]) -> Entries:
 
 
 def _moved_by_others(steps: Sequence[_Step]) -> set[str]:
-    """Return the entries that others have left changed, other than before the session did so."""
+    """Return the entries that others have changed after the session did, and not changed back.
+
+    For an entry that the session has not changed, what counts is its first change to any entry.
+    """
     own, others = set[str](), list[GitChange]()
     for _, change, is_own in steps:
         if is_own and change.name not in own:

@@ -45,7 +45,8 @@ async def own_changes(
     """
     state, ledger = folded.state, folded.ledger
     if state.copy_of or state.parent_session:
-        happened = await in_copy(store, session, ledger, ledger.copied_at * state.is_attempt)
+        start = ledger.copied_at if state.is_attempt else 0  # a fork's has its source's work too
+        happened = await in_copy(store, session, ledger, start)
     else:
         happened = await since(store, session, 0, included(ledger, include))
     changes = happened.net_changes()
@@ -81,7 +82,8 @@ async def patch_of(
     kept = list(filter(restorable, changes))
     warnings += [
         f"Not in the patch: {c.path}, which was too large or was erased."
-        for c in set(changes) - set(kept)
+        for c in changes
+        if not restorable(c)
     ]
     top = next((p for p in (workspace, *workspace.parents) if (p / ".git").exists()), workspace)
     if top != workspace:

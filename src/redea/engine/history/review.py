@@ -50,7 +50,10 @@ async def _is_merged(services: Services, session: str) -> bool:
 
 
 async def picture_of(services: Services, session: str, path: str, *, before: bool) -> bytes:
-    """One version of a picture that the session changed. Other files may hold secrets."""
+    """One version of a picture that the session changed.
+
+    It is not redacted, so any other file is refused, even a text that begins like a picture.
+    """
     for change in (await _files(services, session))[0]:
         version = change.before if before else change.after
         if change.path == path and version and version.kept:

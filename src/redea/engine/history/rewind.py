@@ -94,6 +94,7 @@ async def _plan_files(
     doubts: dict[str, str],
     found: Preview,
 ) -> None:
+    """Add the files' part to a preview. `doubts` say, by path, why a change may not be ours."""
     root, held = recording.root, recording.held
     to_undo = {
         ours.path: ours
@@ -143,17 +144,17 @@ def _missing_folders(root: str, changes: list[Change]) -> list[Change]:
 
 
 def _without_full_folders(root: str, changes: list[Change], going: set[str]) -> list[Change]:
-    """Drop the removals of folders that hold something which stays. `going` is what git's does."""
+    """Drop the removals of folders that hold something which stays.
+
+    `going` are the paths that the rewind of git's data removes.
+    """
     removed = going | {change.path for change in changes if change.after is None}
     for change in sorted(changes, key=lambda change: change.path, reverse=True):
         if is_folder(change.before) and change.path in removed:
-            with (
-                contextlib.suppress(OSError),
-                opened_folder(root, decode_path(change.path)) as folder,
-            ):
-                if not removed.issuperset(
-                    f"{change.path}/{encode_path(name)}" for name in os.listdir(folder)
-                ):
+            path = decode_path(change.path)
+            with contextlib.suppress(OSError), opened_folder(root, path) as folder:
+                inside = (f"{change.path}/{encode_path(name)}" for name in os.listdir(folder))
+                if not removed.issuperset(inside):
                     removed.remove(change.path)
     return [change for change in changes if change.after or change.path in removed]
 
@@ -205,7 +206,8 @@ async def rewind(store: Store, log: Log, recording: Recording, request: RewindRe
     else:
         log.record(event)
     plan = e.FilesPlanned("rewind", tuple(found.changes), git=tuple(found.git_changes))
-    if problem := await recording.apply(log.record(plan)) if plan.changes or plan.git else "":
+    problem = await recording.apply(log.record(plan)) if plan.changes or plan.git else ""
+    if problem:
         log.record(e.Notice(f"Not all files could be put back. Read them again. {problem}"))
     await log.commit()
     if problem:
@@ -262,15 +264,11 @@ def _for_the_model(request: RewindRequest, found: Preview) -> str:
             "The conversation was rewound to here, but the files were not. Read them again."
         )
     elif not request.conversation:
-        restored = (
-            ", ".join(
-                [c.path for c in sorted(found.changes, key=lambda c: c.ignored)][:_TOLD_TO_MODEL]
-            )
-            or "none"
-        )
+        paths = [change.path for change in sorted(found.changes, key=lambda c: c.ignored)]
+        restored = ", ".join(paths[:_TOLD_TO_MODEL]) or "none"
         parts.append(f"The user put files back as they were at an earlier point: {restored}.")
-    if undone := "; ".join(found.git[:_TOLD_TO_MODEL]) if not request.conversation else "":
-        parts.append(f"The user undid this in git: {undone}.")
+    if found.git and not request.conversation:
+        parts.append(f"The user undid this in git: {'; '.join(found.git[:_TOLD_TO_MODEL])}.")
     if left := ", ".join([*found.kept, *found.left][:_TOLD_TO_MODEL]):
         parts.append(f"These files were left as they are now: {left}.")
     if found.irreversible:

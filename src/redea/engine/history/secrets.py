@@ -24,18 +24,21 @@ async def redactor_for_logs(services: Services, sessions: Iterable[str]) -> Reda
         sources.update(state.secret_sources)
         async for event in events(store, session):
             for change in event.changes if isinstance(event, FilesChanged) else ():
-                versions = (v for v in (change.before, change.after) if v and has_bytes(v))
-                if (
-                    usually_holds_secrets(change.path)
-                    or f"{state.workspace}/{change.path}" in sources
-                ):
+                is_source = f"{state.workspace}/{change.path}" in sources
+                if is_source or usually_holds_secrets(change.path):
+                    versions = (v for v in (change.before, change.after) if v and has_bytes(v))
                     recorded |= {version.digest: change.path for version in versions}
     found: list[Secret] = []
     for digest, path in recorded.items():
         found += secrets_in_file(path, await store.blob(digest) or b"")
     for workspace in workspaces:
-        listing = await asyncio.to_thread(search, workspace)
-        found += (secret for path in {*listing.paths, *sources} for secret in secrets_at(path))
-        found = listing.spare_names(found)
+        found = await asyncio.to_thread(_with_present_secrets, found, workspace, sources)
     redactor.add(found, in_parts=True)
     return redactor
+
+
+def _with_present_secrets(known: list[Secret], workspace: str, sources: set[str]) -> list[Secret]:
+    """Add the secrets that a workspace and the `sources` have now. This can take a while."""
+    listing = search(workspace)
+    present = (secret for path in {*listing.paths, *sources} for secret in secrets_at(path))
+    return listing.spare_names([*known, *present])

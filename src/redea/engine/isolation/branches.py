@@ -21,13 +21,13 @@ class Branch(NamedTuple):
     name: str
     earlier: str  # the commit at which an earlier merge of the same session left it, if one did
     prompt: str  # for the last commit's message
-    time: float  # of the last commit, which is thus the same when a crash makes it again
+    time: float  # of the last commit, so that it gets the same id if it is made again after a crash
 
 
 async def make_branch(
     branch: Branch, changes: Sequence[Change], copy: Place, real: Place, *, preview: bool
-) -> tuple[str, list[str]]:
-    """Return the branch's commit, and a line for each commit that the real HEAD lacks.
+) -> tuple[str, dict[str, str]]:
+    """Return the branch's commit, and the subjects of those that the real HEAD lacks, by short id.
 
     `changes` are the session's own, so the user's other uncommitted work stays out.
     """
@@ -41,9 +41,9 @@ async def make_branch(
         raise UsageError(f"Git does not take `{one_line(branch.name, 80)}` as a branch's name.")
     if not (new := await copy.commit_files(changes, branch.prompt, branch.time)):
         raise UsageError("Git could not commit the copy's files. Try that in `redea shell`.")
-    rows = (
-        f"{line}  ".split(" ", 2) for line in (await real.run(_LOOK_UP, REF=ref) or "").splitlines()
-    )
+    # Git also lists the refs below this name. The spaces stand in for fields that are empty.
+    listed = (await real.run(_LOOK_UP, REF=ref) or "").splitlines()
+    rows = (f"{line}  ".split(" ", 2) for line in listed)
     old, checked_out = next(((row[1], row[2].strip()) for row in rows if row[0] == ref), ("", ""))
     if old not in ("", new) and (old != branch.earlier or checked_out):
         raise UsageError(f"The branch {branch.name} exists. Choose another name.")
@@ -53,4 +53,4 @@ async def make_branch(
         arrived = await send_objects(copy, real, [new])
         if not (arrived and await real.succeeds(_MOVE, REF=ref, NEW=new, OLD=old)):
             raise UsageError(f"Git could not make the branch {branch.name}. Try another name.")
-    return new, lines
+    return new, dict(line.partition(" ")[::2] for line in lines)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -29,7 +28,7 @@ from redea.views import git as git_views
 from redea.views.merges import MergeReport, MergeRequest, summarise_merge
 from redea.workspace.contract import net, topmost
 from redea.workspace.merge import has_markers, merge
-from redea.workspace.paths import parents
+from redea.workspace.paths import way_to
 
 
 async def merge_isolated(runtime: Runtime, request: MergeRequest, *, preview: bool) -> MergeReport:
@@ -52,7 +51,7 @@ async def merge_isolated(runtime: Runtime, request: MergeRequest, *, preview: bo
             )
         if preview:
             return await merger.preview(wanted)
-        if cut_short:
+        if cut_short:  # finish that one first, and stop there if it is the same and covers all
             with contextlib.suppress(UsageError):  # it was for a branch that cannot be made
                 report = await merger.carry_out(cut_short)
                 if replace(cut_short, seq=0, parent=None, time=0.0) == wanted:
@@ -103,6 +102,8 @@ def _is_worth_keeping(change: GitChange) -> bool:
 
 
 class _Merger:
+    """Merges from an isolated session (`source`) into the session of its real folder."""
+
     def __init__(self, source: Runtime, target: Runtime) -> None:
         self._source, self._target, self._log = source, target, source.log
         self._store = source.services.store
@@ -129,9 +130,9 @@ class _Merger:
         return report
 
     async def _work(self, started: e.MergeStarted, receiver: Receiver) -> Work:
-        log, last = self._log, self._log.ledger.last_merge
-        history = partial(in_copy, self._store, log.session, log.ledger, until=started.seq)
-        happened = await history(log.ledger.merged_upto)
+        """The work since the last merge, together with what that merge left."""
+        log, last, after = self._log, self._log.ledger.last_merge, self._log.ledger.merged_upto
+        happened = await in_copy(self._store, log.session, log.ledger, after, until=started.seq)
         work = await Work.of(log.session, happened, receiver)
         assert self._source.files.copies
         work.changes = self._source.files.copies.own_changes(log.session, work.changes)
@@ -171,9 +172,8 @@ class _Merger:
         left = {change.path: change for change in changes if change.path in report.left}
         if started.resolve and (marked := await self._marked(work, report)):
             marking = tuple(Change(c.path, left[c.path].after, c.after) for c in marked)
-            if problem := await source.recording.apply(
-                log.record(e.FilesPlanned("merge", marking))
-            ):
+            plan = log.record(e.FilesPlanned("merge", marking))
+            if problem := await source.recording.apply(plan):
                 report.notes.append(f"Not all conflicts could be marked in the copy. {problem}")
                 marked = [c for c in marked if c.path not in log.ledger.merged[""].left]
             left |= {c.path: Change(c.path, c.before, left[c.path].after) for c in marked}
@@ -191,6 +191,7 @@ class _Merger:
         return [change for change in merged.changes if change.path in merged.conflicts]
 
     async def _note_unresolved(self, report: MergeReport, returned: set[str]) -> None:
+        """Report as a conflict each file that went back to the agent, and still has markers."""
         for change in (change for change in report.changes if change.path in returned):
             if change.after and has_markers(await self._store.blob(change.after.digest) or b""):
                 report.conflicts.setdefault(change.path, "The agent has left markers in it.")
@@ -203,7 +204,7 @@ class _Merger:
         happened = await in_copy(self._store, log.session, log.ledger, 0, until=started.seq)
         touched = list(happened.own.values())
         nested = set(source.recording.checkouts) - {""}
-        inside = {c.path for c in touched if not nested.isdisjoint([c.path, *parents(c.path)])}
+        inside = {c.path for c in touched if not nested.isdisjoint(way_to(c.path))}
         report = MergeReport(log.state.copy_of, branch=started.branch)
         report.changes = [c for c in happened.net_changes() if not (c.ignored or c.path in inside)]
         left = [c for c in happened.net_changes() if c.ignored or c.path in inside]
@@ -219,23 +220,22 @@ class _Merger:
         target = Place(self._target.sandbox, log.state.copy_of)
         try:
             async with source.files.place(source.services, source.settings, writable=True) as copy:
-                commit, report.commits = await make_branch(
-                    branch, changes, copy, target, preview=preview
-                )
+                commit, added = await make_branch(branch, changes, copy, target, preview=preview)
         except UsageError as error:
             if not preview:  # or every later merge would try to finish this one
                 log.record(e.Merged(0, str(error), branch=started.branch, commit=branch.earlier))
                 await log.commit()
             raise
-        on_it = tuple(line.partition(" ")[0] for line in report.commits)
+        report.commits = [f"{id} {subject}" for id, subject in added.items()]
         in_git = filter(_is_worth_keeping, happened.net_git_changes())
-        git_left = tuple(c for c in in_git if not id_of(c.after).startswith(on_it))
+        git_left = tuple(c for c in in_git if not id_of(c.after).startswith(tuple(added)))
         text = summarise_merge(report)
         merged = e.Merged(started.seq, text, (*left,), git_left, branch=branch.name, commit=commit)
         return report, merged
 
 
 def _note_returned(report: MergeReport, marked: list[Change]) -> None:
+    """Report these conflicts as handed back to the agent to resolve, and not as left."""
     report.returned = [change.path for change in marked]
     report.left = {path: why for path, why in report.left.items() if path not in report.returned}
 

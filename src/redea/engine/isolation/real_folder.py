@@ -33,11 +33,12 @@ async def real_folder(services: Services, log: Log, settings: Settings) -> Async
 async def merge_at(
     services: Services, log: Log, seq: int, *, of_sources: bool = False
 ) -> e.Merged | None:
-    """The merge whose result the real folder had just after an event."""
-    found = None
-    async for event in events(
-        services.store, log.session, 0 if of_sources else log.ledger.copied_at
-    ):
+    """The merge whose result the real folder had just after an event.
+
+    With `of_sources`, the merges of the sessions that this one was forked from count too.
+    """
+    found, start = None, 0 if of_sources else log.ledger.copied_at
+    async for event in events(services.store, log.session, start):
         if event.seq > seq:
             break
         if isinstance(event, e.Merged) and not event.branch:

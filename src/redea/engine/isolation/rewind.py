@@ -42,7 +42,8 @@ async def rewind_with_merges(
         if preview:
             return found
         refuse_conflicts(found)
-        # First, since after a crash it is harmless to merge work again, but not to pass it over.
+        # This is recorded before the files go back. If a crash comes in between, the next merge
+        # brings the work again, which is harmless. In the other order it would skip the work.
         text = "The real folder went back to before the merge." if not then.upto else then.text
         log.record(replace(then, text=text))
         await log.commit()

@@ -1,7 +1,7 @@
 """The store in PostgreSQL, which several machines share. It needs the `fleet` extra.
 
-`store` implements the contract. `database` runs its statements, and shows others that this process
-is alive. Blobs are in the database, or in a `bucket`.
+`store` implements the contract. `database` runs its statements, and `heartbeat` shows others that
+this process is alive. Blobs are in the database, or in a `bucket`.
 
 The rules:
 

@@ -23,15 +23,8 @@ from redea.journal.contract import (
 )
 from redea.journal.locks import make_folders
 from redea.journal.postgres.bucket import Bucket, checked_url, new_object_name
-from redea.journal.postgres.database import (
-    FORMAT,
-    RETRY_SECONDS,
-    Claim,
-    Database,
-    Heartbeat,
-    random_id,
-    wait_until_set,
-)
+from redea.journal.postgres.database import FORMAT, RETRY_SECONDS, Database, random_id
+from redea.journal.postgres.heartbeat import Claim, Heartbeat, wait_until_set
 from redea.journal.spools import Spools
 from redea.session.changes import digest_of
 from redea.session.commands import Command

@@ -45,7 +45,7 @@ class ParentFiles(Struct, frozen=True):
     unrecorded: Sequence[str]  # from its recorder
     hides: Hides = nothing_hidden
     stand_ins: Sequence[str] = ()  # hidden files that git would otherwise take for deleted
-    checkout: Checkout | None = None  # that holds the real folder
+    checkout: Checkout | None = None  # git's work tree that the real folder is in
     git_path: str = os.defpath  # where the host finds a git that it can trust
 
 
@@ -68,7 +68,10 @@ def read_description(folder: Path) -> CopyDescription | None:
 
 
 def is_own_change(folder: Path, borrowed: Sequence[str], path: str) -> bool:
-    """Return False for a path in a borrowed folder at which the parent's file shows through."""
+    """Return whether the copy in `folder` can itself have changed a path.
+
+    In a borrowed folder the parent's changes show through, so its layer must have a trace of it.
+    """
     top = next((top for top in borrowed if f"{path}/".startswith(f"{top}/")), None)
     if top is None:
         return True
@@ -185,10 +188,10 @@ class CopyBuilder:
         self, description: CopyDescription, checkout: Checkout | None
     ) -> None:
         """Keep the copy's commits apart, if the workspace is a subfolder or linked work tree."""
-        if not checkout or os.path.commonpath([checkout.common, self.workspace]) in (
-            checkout.common,
-            self.workspace,
-        ):
+        if not checkout:
+            return
+        both = checkout.common, self.workspace
+        if os.path.commonpath(both) in both:  # one is inside the other
             return
 
         def hides(path: str) -> bool:
@@ -263,18 +266,14 @@ class CopyBuilder:
         above = self._git_helper.pid if self._git_helper else self.parent_namespace
         lowers, layer = [self.folder / "files"], None
         if description.checkout:
-            lowers = [
-                self.folder / "linked",
-                self.checkouts.folder / description.checkout / "files",
-            ]
-            # The copies of version 0.1.0 have no linked files.
-            lowers, layer = (
-                list(filter(Path.exists, lowers[:1])) + lowers[1:],
-                self.folder / "layer",
-            )
+            lowers = [self.checkouts.folder / description.checkout / "files"]
+            if (linked := self.folder / "linked").exists():  # which those of version 0.1.0 lack
+                lowers.insert(0, linked)
+            layer = self.folder / "layer"
         await self.start_helper().mount(above, self.workspace, lowers, layer)
 
     async def _finish(self, description: CopyDescription) -> None:
+        """Sync the files, and then write the description, with which the copy exists."""
         # A file that lost its content in a power cut would pass for one that was emptied.
         await run_in_thread(sync_all, str(self.folder))
         data = msgspec.json.encode(description)

@@ -1,4 +1,7 @@
-"""What the overlays of one workspace share. None of it may change while an overlay needs it."""
+"""The read-only layers that the overlays of one workspace share: checkouts, and large files.
+
+None of them may change while an overlay needs it.
+"""
 
 import contextlib
 import fcntl
@@ -10,9 +13,10 @@ from pathlib import Path
 from redea.session.changes import Change, Version, digest_of
 from redea.workspace import manifests
 from redea.workspace.contract import BadRecord, Blobs, net, without_ignored
-from redea.workspace.copies.copying import copy_file, skip_unreachable
+from redea.workspace.copies.copying import skip_unreachable
 from redea.workspace.copies.locks import locked
 from redea.workspace.disk import (
+    copy_file,
     each_in_folder,
     lstat,
     opened_folder,
@@ -26,6 +30,7 @@ from redea.workspace.restore import checkout
 from redea.workspace.tracked import TrackedFiles
 
 _MAX_CHANGES_FROM_CHECKOUT = 200  # with more, a new checkout is made
+_CHECKOUTS_TRIED = 3
 
 
 class Checkouts:
@@ -56,7 +61,8 @@ class Checkouts:
 
     async def find(self, manifest: str) -> tuple[str, list[Change]] | None:
         """Return a checkout that is close to the manifest, and the changes that lead there."""
-        for name in sorted(self._names(), key=manifest.__ne__)[:3]:
+        exact_first = sorted(self._names(), key=lambda name: name != manifest)
+        for name in exact_first[:_CHECKOUTS_TRIED]:
             with contextlib.suppress(BadRecord):  # the store has dropped its manifest
                 found = await manifests.differences(self._blobs, name, manifest)
                 if self._tracked:
@@ -72,11 +78,14 @@ class Checkouts:
         found = [path for path in self.folder.iterdir() if len(path.name) == 64]
         return [path.name for path in sorted(found, key=lambda path: -path.stat().st_mtime)]
 
-    async def sweep(self, needed: Callable[[], Collection[str]], spare_checkouts: int) -> None:
+    async def sweep(self, needed: Callable[[], Collection[str]]) -> None:
+        """Remove the checkouts that `needed` does not name, and the files that no layer links to.
+
+        `needed` is called once no copy is being made.
+        """
         async with locked(self.folder / "using.lock", fcntl.LOCK_EX):
             await run_in_thread(remove_folder, partial := self.folder / "partial")
-            wanted = needed()
-            for name in [name for name in self._names() if name not in wanted][spare_checkouts:]:
+            for name in set(self._names()).difference(needed()):
                 (self.folder / name).rename(partial)  # half a checkout must never pass for one
                 await run_in_thread(remove_folder, partial)
             for file in self._files.glob("*"):
@@ -107,4 +116,5 @@ class Checkouts:
 
 
 def _kept(version: Version | None) -> Version | None:
+    """Return the version as a checkout has it, which lacks ignored and bulky files."""
     return version if version and version.kept and not version.ignored else None

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,8 +11,7 @@ from redea.workspace.contract import Hides, nothing_hidden
 from redea.workspace.disk import (
     NOT_THERE,
     chmod,
-    clone,
-    clone_as,
+    copy_file,
     each_in_folder,
     lstat,
     opened_folder,
@@ -69,7 +67,7 @@ def walk(
 
 
 def _copy_tree(source: str, target: str, top: str, hides: Hides, is_layer: bool) -> Iterator[None]:
-    modes = {}
+    modes = {}  # of the folders, which are set last, since they may forbid writing
     for path, info in walk(source, top, hides):
         above, name = split(path)
         with (
@@ -85,6 +83,8 @@ def _copy_tree(source: str, target: str, top: str, hides: Hides, is_layer: bool)
             elif stat.S_ISLNK(info.st_mode):
                 os.symlink(os.readlink(name, dir_fd=old), name, dir_fd=new)
             elif stat.S_ISREG(info.st_mode):
+                with contextlib.suppress(FileNotFoundError):  # a refused mount leaves its target
+                    os.unlink(name, dir_fd=new)
                 copy_file(old, name, new, name)
             elif is_layer and stat.S_ISCHR(info.st_mode):
                 os.mknod(name, stat.S_IFCHR, 0, dir_fd=new)
@@ -100,24 +100,6 @@ def is_opaque(layer: str, path: str) -> bool:
     return False
 
 
-def copy_file(old: int, name: str, new: int, new_name: str) -> None:
-    """Copy a regular file between two open folders, by reflink where there are those."""
-    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=old), "rb") as one:
-        info = os.fstat(one.fileno())
-        if not stat.S_ISREG(info.st_mode):
-            return
-        with contextlib.suppress(FileNotFoundError):  # what a refused mount left in its place
-            os.unlink(new_name, dir_fd=new)
-        if clone_as(one.fileno(), new, new_name, info.st_mode & 0o777):
-            return
-        with open(os.open(new_name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=new), "wb") as two:
-            if not clone(one.fileno(), two.fileno()):
-                shutil.copyfileobj(one, two)
-                two.flush()
-            os.fchmod(two.fileno(), info.st_mode & 0o777)
-            os.utime(two.fileno(), ns=(info.st_atime_ns, info.st_mtime_ns))
-
-
 def make_stand_ins(source: str, target: str, paths: Sequence[str]) -> None:
     """Give the copy files that have the size and time of these, and nothing of their content."""
     for path, old, name in each_in_folder(source, paths):
@@ -131,6 +113,7 @@ def make_stand_ins(source: str, target: str, paths: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def skip_unreachable() -> Iterator[None]:
+    """Leave the block quietly if a path is unreadable, or has just been changed by someone else."""
     try:
         yield
     except OSError as error:

@@ -92,6 +92,7 @@ class Copies:
         """
         builder = self._builder(name, parent)
         folder, is_new = builder.folder, origin and not self.exists(name)
+        # A copy of a copy is mounted in its parent's namespace, so the parent must have one.
         is_below_plain = is_new and parent and parent.namespace is None
         mount = mount and self._mountable and not is_below_plain
         with _as_copy_error():
@@ -100,7 +101,7 @@ class Copies:
                     lock_copy(folder, fcntl.LOCK_EX if is_new else fcntl.LOCK_SH)
                 )
                 stack.push_async_callback(builder.unmount)
-                if origin and not self.exists(name):
+                if origin and not self.exists(name):  # again, now that it is locked
                     await self._make(builder, origin, mount)
                 if not (description := read_description(folder)):
                     raise CopyError(f"The files of {name} are gone. Start a new session.")
@@ -194,30 +195,25 @@ class Copies:
         with _as_copy_error():
             await remove_copy(self.folder_of(name))
 
-    async def sweep(self, keep: Sequence[str] | None = None, spare_checkouts: int = 1) -> None:
-        """Remove half-made copies and, if `keep` is given, the closed ones that it does not name.
+    async def sweep(self) -> None:
+        """Remove the half-made copies that are not in use, and the checkouts that no copy needs."""
 
-        Then remove the checkouts that no copy needs, apart from the `spare_checkouts` used last.
-        """
-        wanted = None if keep is None else set(map(self.folder_of, keep))
+        def needed() -> set[str]:
+            descriptions = map(read_description, self.folders())
+            return {x.checkout for x in descriptions if x and x.checkout}
+
         with _as_copy_error():
-            for folder in self._copy_folders():
-                if not read_description(folder) or (wanted is not None and folder not in wanted):
+            for folder in self.folders():
+                if not read_description(folder):
                     with contextlib.suppress(CopyError):
                         await remove_copy(folder)
-            await self._checkouts.sweep(
-                lambda: {
-                    d.checkout
-                    for d in map(read_description, self._copy_folders())
-                    if d and d.checkout
-                },
-                spare_checkouts,
-            )
+            await self._checkouts.sweep(needed)
 
     def folder_of(self, name: str) -> Path:
         return self._folder / f"view-{digest_of(name.encode())[:24]}"
 
-    def _copy_folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
+        """Return the folder of each copy, whole or half made."""
         return list(self._folder.glob("view-*"))
 
     async def _make(self, builder: CopyBuilder, origin: ParentFiles, mount: bool) -> None:

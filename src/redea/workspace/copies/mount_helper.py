@@ -108,6 +108,7 @@ def borrow(real: int, copy: int, path: str, layer: str) -> None:
         overlay([source], layer, fd_path(target))
     else:
         call("mount", fd_path(source), fd_path(target), None, BIND, None)
+        # A `struct mount_attr`, of which only the flags to set are used.
         change = (READ_ONLY | NO_SETUID | NO_DEVICES).to_bytes(8, sys.byteorder) + bytes(24)
         try:
             target = open_below(copy, path)  # the new mount, and not what it covers
@@ -158,13 +159,15 @@ def main() -> None:
 
 
 def run(helper: str, folder: str, *words: str) -> None:
-    import signal  # which the helper does without
+    """Run a person's command in a folder, in the namespaces of a helper, or with 0 in our own."""
+    import signal  # here, since mounting does not need it and should start quickly
 
     try:
         if int(helper):
             join(int(helper))
         os.chdir(folder)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would it
+        # Python ignores these, and the command would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.execvp(words[0], words)
     except OSError as error:

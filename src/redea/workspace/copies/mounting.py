@@ -1,4 +1,4 @@
-"""The host's side of `mount_helper`."""
+"""Starts `mount_helper` processes, and sends them their requests."""
 
 import marshal
 import os

@@ -61,17 +61,17 @@ def _is_installed(root: str, path: str, info: os.stat_result) -> bool:
 async def give_own_repository(root: str, checkout: Checkout, git_path: str) -> None:
     """Replace the `.git` file of a linked work tree or a submodule with a repository like it."""
 
-    def is_others(path: str) -> bool:
+    def is_left_out(path: str) -> bool:  # other work trees, and the links between them
         return path in ("worktrees", "commondir", "gitdir", "index.lock")
 
     def is_not_shared(path: str) -> bool:
-        return is_others(path) or path in ("index", "logs/HEAD") or path.endswith("_HEAD")
+        return is_left_out(path) or path in ("index", "logs/HEAD") or path.endswith("_HEAD")
 
     os.unlink(folder := f"{root}/.git")
     os.mkdir(folder)
     if checkout.common != checkout.own:
         await copy_paths(checkout.common, folder, hides=is_not_shared)
-    await copy_paths(checkout.own, folder, hides=is_others)
+    await copy_paths(checkout.own, folder, hides=is_left_out)
     await run_in_thread(_forget_work_tree, f"{folder}/config", git_path)
 
 

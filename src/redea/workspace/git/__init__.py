@@ -1,5 +1,7 @@
 """Records git's own data, and puts it back.
 
+- `repositories` is the entry point for reading, which `reading` does for one git folder.
+- `writing` puts recorded entries back, through `refs` and `folder`.
 - `objects` holds a repository's packs and loose objects in a folder of redea's, and reads them.
 - `conversion` gives files the form in which git stores them, for a patch.
 - `program` runs git on the host.

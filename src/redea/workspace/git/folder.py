@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from redea.session.changes import Version, digest_of
 from redea.workspace import disk
-from redea.workspace.disk import MB, NOT_THERE, lstat, opened_folder
+from redea.workspace.disk import MB, lstat, opened_folder, unless_missing
 from redea.workspace.paths import decode_path, join, parents, split
 
 LARGEST_FILE = 1024 * MB
@@ -25,7 +25,7 @@ class GitFolder:
         """`name` is the folder's path from the workspace, as the log spells it."""
         self.name = name
         self.path = os.path.normpath(os.path.join(workspace, decode_path(name)))
-        # A command can put a link anywhere below this.
+        # A command can put a link anywhere below `root`, so none is followed from there on.
         self.root = os.path.commonpath([workspace, self.path])
         self.below = self.path[len(self.root) :].lstrip("/")
 
@@ -57,7 +57,7 @@ class GitFolder:
         """
         above, last = split(name)
         with unless_missing() if new is None else contextlib.nullcontext():
-            self.is_locked(name)
+            self.is_locked(name)  # only to wait; `_locked` fails if git still has the lock
             if new is not None:
                 self.make(above)
             with self.opened(above) as folder, self._locked(folder, name, new or b"", version):
@@ -124,6 +124,7 @@ class GitFolder:
         draft, lock = _draft_name(last), f"{last}.lock"
         _unlock(folder, last)
         try:
+            # Others get no more rights to the file than they have to its folder.
             mode = version.mode & os.fstat(folder).st_mode | version.mode & 0o700
             disk.write(folder, draft, Version(version.kind, "", mode), data, sync=True)
             disk.set_owner(folder, draft, os.fstat(folder))
@@ -158,12 +159,3 @@ def _unlock(folder: int, name: str) -> None:
         os.unlink(f"{name}.lock", dir_fd=folder)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(_draft_name(name), dir_fd=folder)
-
-
-@contextlib.contextmanager
-def unless_missing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in NOT_THERE:
-            raise

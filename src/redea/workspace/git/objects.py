@@ -12,19 +12,25 @@ import fcntl
 import hashlib
 import os
 import re
-import shutil
 import stat
 import time
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
 from redea.checkouts import read_text
-from redea.workspace.disk import MB, clone, clone_as, lstat, opened_folder, set_owner, sync_all
-from redea.workspace.git.folder import unless_missing
+from redea.workspace.disk import (
+    MB,
+    copy_file,
+    lstat,
+    opened_file,
+    opened_folder,
+    set_owner,
+    sync_all,
+    unless_missing,
+)
 from redea.workspace.git.program import Git, Scratch
 from redea.workspace.paths import join, split
 
@@ -39,7 +45,12 @@ _MOST_ALTERNATES = 16
 
 def held_folder(held: Path, git_folder: str) -> Path:
     """Return the folder below `held` for the objects of the repository at this real path."""
-    return held / "git" / _key(git_folder)
+    return held_named(held, _key(git_folder))
+
+
+def held_named(held: Path, name: str) -> Path:
+    """Return the folder that `held_folder` gave this name."""
+    return held / "git" / name
 
 
 def all_held(held: Path) -> list[Path]:
@@ -50,7 +61,7 @@ def _key(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:24]
 
 
-class Budget:
+class CopyBudget:
     """How much more may be copied, before hard links are made instead."""
 
     def __init__(self) -> None:
@@ -72,7 +83,7 @@ class HeldObjects:
         self.folder, self._git = folder, git or Git(folder)
         self.objects = folder / "objects"  # for git, which finds the borrowed ones from there
 
-    def keep(self, root: str, git_folder: str = "", budget: Budget | None = None) -> None:
+    def keep(self, root: str, git_folder: str = "", budget: CopyBudget | None = None) -> None:
         """Add the new objects of a repository and of its alternates. Raises OSError.
 
         The repository is at `git_folder` below `root`, where no link is followed.
@@ -80,16 +91,16 @@ class HeldObjects:
         (self.objects / "info").mkdir(mode=0o700, parents=True, exist_ok=True)
         with self._locked():
             os.utime(self.folder)  # so that `gc` spares it until an event names it
-            keeper = _Keeper(self.folder / "listed.json", budget or Budget())
+            holding = _HoldingPass(self.folder / "listed.json", budget or CopyBudget())
             for top in _TOPS:
-                keeper.add(root, git_folder, top, self.folder)
+                holding.add(root, git_folder, top, self.folder)
             # These stay apart, since a command can name any folder as an alternate, and `put_back`
             # must not hand it another repository's objects.
             for lender in _alternates(os.path.join(root, git_folder)):
-                keeper.add(lender, "", "objects", self.folder / "borrowed")
+                holding.add(lender, "", "objects", self.folder / "borrowed")
                 if not (link := self.objects / "info/alternates").exists():
                     link.write_text("../borrowed/objects\n")
-            keeper.save()
+            holding.save()
 
     def read(self, ids: Sequence[str]) -> dict[str, bytes]:
         """Return these objects' contents, without the missing or damaged. Raises GitError.
@@ -153,7 +164,8 @@ class HeldObjects:
 
     def _scratch(self) -> contextlib.AbstractContextManager[Scratch]:
         names = (path.name for path in self.objects.glob("*/*") if re.fullmatch(_FILE, path.name))
-        return self._git.scratch(self.objects, sha256=len(next(names, "")) > 60)
+        is_sha256 = len(next(names, "")) > 60  # no file of a SHA-1 repository has so long a name
+        return self._git.scratch(self.objects, sha256=is_sha256)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -162,10 +174,13 @@ class HeldObjects:
             yield
 
 
-class _Keeper:
-    """One pass over a repository. It lists only the folders that changed since the last pass."""
+class _HoldingPass:
+    """Holds a repository's new object files. It lists only folders that changed since last time.
 
-    def __init__(self, file: Path, budget: Budget) -> None:
+    `file` has the change time of each folder whose files are all known to be held.
+    """
+
+    def __init__(self, file: Path, budget: CopyBudget) -> None:
         self._file, self._budget = file, budget
         try:
             self._listed = msgspec.json.decode(file.read_bytes(), type=dict[str, int])
@@ -209,6 +224,7 @@ class _Keeper:
         return copied
 
     def _add_file(self, source: int, name: str, target: int) -> bool:
+        """Hold one file. Returns whether that made a copy, as opposed to a hard link."""
         info = os.stat(name, dir_fd=source, follow_symlinks=False)
         if not stat.S_ISREG(info.st_mode):
             return False
@@ -226,7 +242,7 @@ class _Keeper:
 
 
 def _has_room(folder: int, size: int) -> bool:
-    """Return whether a copy would leave the disk with as much again."""
+    """Return whether a copy would take less than half of the disk's free space."""
     disk = os.statvfs(folder)
     return 2 * size < disk.f_bavail * disk.f_frsize
 
@@ -237,23 +253,18 @@ def _object_files(names: list[str]) -> list[str]:
 
 
 def _copy(source: int, name: str, target: int, *, only_clone: bool = False) -> bool:
-    """Copy a file between open folders, as a reflink if possible. Returns whether it did."""
-    draft, flags = f"tmp_redea_{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with contextlib.suppress(FileNotFoundError):
+    """Copy an object file between open folders, atomically. Returns whether it did."""
+    draft = f"tmp_redea_{name}"
+    with contextlib.suppress(FileNotFoundError):  # a crash may have left it
         os.unlink(draft, dir_fd=target)
+    if not copy_file(source, name, target, draft, 0o444, only_clone=only_clone):
+        return False
     try:
-        with _opened(source, name) as old:
-            if not clone_as(old.fileno(), target, draft, 0o444):
-                with open(os.open(draft, flags, 0o444, dir_fd=target), "wb") as new:
-                    if not clone(old.fileno(), new.fileno()):
-                        if only_clone:
-                            return False
-                        shutil.copyfileobj(old, new, MB)
         os.replace(draft, name, src_dir_fd=target, dst_dir_fd=target)
-        return True
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=target)
+    except OSError:
+        os.unlink(draft, dir_fd=target)
+        raise
+    return True
 
 
 def _remove_caches(root: str, git_folder: str) -> None:
@@ -268,17 +279,13 @@ def _is_same(source: int, name: str, target: int) -> bool:
     """Return whether two open folders have the same bytes under a name."""
     if not (there := lstat(target, name)) or not stat.S_ISREG(there.st_mode):
         return False
-    with _opened(source, name) as one, _opened(target, name) as other:
-        if os.path.sameopenfile(one.fileno(), other.fileno()):
+    with opened_file(source, name) as one, opened_file(target, name) as other:
+        if os.path.sameopenfile(one, other):
             return True
-        while (data := one.read(MB)) == other.read(MB):
+        while (data := os.read(one, MB)) == os.read(other, MB):
             if not data:
                 return True
     return False
-
-
-def _opened(folder: int, name: str) -> BinaryIO:
-    return open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
 
 
 def _alternates(git_folder: str) -> Iterator[str]:

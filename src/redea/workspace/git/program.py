@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -97,8 +98,13 @@ def safe_path(path: str, writable: Iterable[str]) -> str:
     return ":".join(safe) or SYSTEM_PATH
 
 
+def uses_sha256(config: bytes) -> bool:
+    """Return whether the repository with this config names its objects by SHA-256."""
+    return re.search(rb"(?i)objectformat *= *sha256", config) is not None
+
+
 def plain_config(*, sha256: bool, reftable: bool) -> bytes:
-    """Return the least config with which git opens a repository."""
+    """Return the smallest config with which git opens a repository."""
     extensions = b"\tobjectformat = sha256\n" * sha256 + b"\trefstorage = reftable\n" * reftable
     core = b"[core]\n\trepositoryformatversion = %d\n" % bool(extensions)
     return core + (extensions and b"[extensions]\n" + extensions)

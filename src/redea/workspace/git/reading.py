@@ -8,7 +8,9 @@ import time
 from redea.session.changes import Version, digest_of
 from redea.session.git import POINTER, REPOSITORY, STASH, Entries, GitValue, Kind, kind_of
 from redea.workspace import disk
-from redea.workspace.git.folder import LARGEST_FILE, GitFolder, unless_missing
+from redea.workspace.disk import unless_missing
+from redea.workspace.git.folder import LARGEST_FILE, GitFolder
+from redea.workspace.git.program import uses_sha256
 from redea.workspace.git.refs import PACKED, STASH_LOG, TABLES, parse_packed, parse_ref
 from redea.workspace.paths import encode_path, join
 
@@ -38,11 +40,12 @@ class Stamps:
         return stamp
 
     def are_current(self) -> bool:
+        """Return whether no path has changed. One that was read as it changed always may have."""
         is_settled = self.newest < self._began - _CLOCK_TICK_NS
         return is_settled and all(_stamp(path) == old for path, old in self._stamps.items())
 
     def is_in_place(self) -> bool:
-        """Check only the first path, which is the folder itself."""
+        """Return whether the first path, which is the git folder itself, is unchanged."""
         path = next(iter(self._stamps))
         return _stamp(path) == self._stamps[path]
 
@@ -57,7 +60,7 @@ class Stamps:
 
 
 class Reading:
-    """One pass over a git folder's files. `Repositories` adds what only git can read."""
+    """What one pass over a git folder has found. `Repositories` adds what only git can read."""
 
     def __init__(self, folder: GitFolder) -> None:
         self.folder = folder
@@ -83,7 +86,7 @@ class Reading:
         while pending:
             with unless_missing():
                 pending += self._read_folder(pending.pop())
-        self.is_sha256 = bool(re.search(rb"(?i)objectformat *= *sha256", common.read("config")))
+        self.is_sha256 = uses_sha256(common.read("config"))
         self.has_tables = bool(self.folder.read(TABLES))
         needed = () if is_linked else ("objects", "refs")
         is_whole = all(os.path.isdir(f"{self.folder.path}/{name}") for name in needed)
@@ -172,6 +175,7 @@ class Reading:
 
 
 def setup_id(version: Version) -> str:
+    """Return the id of a config or a hook. It changes with its kind and its executable bit too."""
     return f"{version.kind}-{'x' * bool(version.mode & 0o100)}{version.digest}"
 
 

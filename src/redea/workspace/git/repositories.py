@@ -11,7 +11,7 @@ from redea.files import read_regular, write_settings_file
 from redea.session.changes import Version, digest_of
 from redea.session.git import STASH, GitValue, common_folder
 from redea.workspace.git.folder import LARGEST_FILE, GitFolder
-from redea.workspace.git.objects import Budget, HeldObjects, held_folder
+from redea.workspace.git.objects import CopyBudget, HeldObjects, held_folder
 from redea.workspace.git.program import Git, GitError, Scratch
 from redea.workspace.git.reading import Reading
 from redea.workspace.git.refs import PACKED, copied_tables
@@ -20,7 +20,10 @@ _SUBMODULE_MODE = b"160000"
 
 
 class Repositories:
-    """Each method blocks, and takes git folders by the names that the log has for them."""
+    """Reads, holds and queries the git folders of the workspace at `root`.
+
+    Each method blocks, and takes a git folder by its path from the root, as the log spells it.
+    """
 
     def __init__(self, root: str, git: Git, held: Path | None, copy: str = "") -> None:
         """Without `held`, nothing can be put back, except in a copy whose objects are still there.
@@ -46,7 +49,7 @@ class Repositories:
 
     def read(self, folders: Iterable[str], pointers: Collection[str]) -> list[Reading]:
         """Read these folders and those inside them. Of `pointers`, only the `.git` file is read."""
-        names, readings, budget = sorted(folders), [], Budget()
+        names, readings, budget = sorted(folders), [], CopyBudget()
         for name in names:
             readings.append(reading := Reading(self.folder(name)))
             try:
@@ -60,7 +63,7 @@ class Repositories:
             names += (inner for inner in reading.inner if inner not in names)
         return readings
 
-    def _read(self, reading: Reading, budget: Budget) -> None:
+    def _read(self, reading: Reading, budget: CopyBudget) -> None:
         folder, entries = reading.folder, reading.entries
         reading.read(common := self.folder(common_folder(folder.name)))
         objects: str | Path = f"{common.path}/objects"
@@ -129,13 +132,10 @@ class Repositories:
             return False
         folder = self.folder(name)
         is_partial = any(x.endswith(".promisor") for x in folder.names("objects/pack"))
-        words = [
-            "rev-list",
-            "--stdin",
-            "--objects",
-            "--quiet",
-            *["--missing=allow-any"] * is_partial,
-        ]
+        words = ["rev-list", "--stdin", "--objects", "--quiet"]
+        if is_partial:
+            words.append("--missing=allow-any")
+        # A file of another size is damaged. If some are only gone, git may have repacked them.
         with contextlib.suppress(GitError), self._scratch(name, tips, held=False) as git:
             if now.items() <= (sizes or {}).items():
                 git.run(*words, data="\n".join(tips).encode())
@@ -156,13 +156,8 @@ class Repositories:
         count, since it came from the remote, as by a clone or a pull.
         """
         asked = "\n".join([*leaving, *(f"^{commit}" for commit in staying)]).encode()
-        listing = [
-            "rev-list",
-            "--ignore-missing",
-            "--topo-order",
-            f"--max-age={int(since)}",
-            "--stdin",
-        ]
+        max_age = f"--max-age={int(since)}"
+        listing = ["rev-list", "--ignore-missing", "--topo-order", max_age, "--stdin"]
         with self._scratch(name, leaving, held=True) as git:
             lines = (f"{commit} {ref}\n" for ref, commit in remote.items())
             (git.folder / PACKED).write_bytes(os.fsencode("".join(lines)))

@@ -1,7 +1,7 @@
 """Writes recorded entries back into git's folders.
 
-Each step is atomic, and a repository's HEAD is the first to go and the last to come. So after a
-crash the changes that are not made yet are simply written.
+Each step is atomic. A repository's HEAD is removed first and written last, so git never takes half
+a repository for one. After a crash, the changes that are not made yet are simply written.
 """
 
 import contextlib
@@ -103,7 +103,7 @@ class _Writer:
             for change in ordered:
                 self._write(change, refs)
         if reftable:
-            self._add_decoys()
+            self._add_placeholders()
 
     def _remove_repository(self, staying: list[str]) -> None:
         """Remove all but these entries and the submodules, which are git folders of their own."""
@@ -158,7 +158,7 @@ class _Writer:
             case kind if kind not in (Kind.REPOSITORY, None):
                 folder.replace(name, None, data if value else None)
 
-    def _add_decoys(self) -> None:
+    def _add_placeholders(self) -> None:
         """Add the files by which git knows a repository that keeps its refs in tables."""
         if not self._folder.read("HEAD"):
             self._folder.replace("refs/heads", None, b"this repository uses the reftable format\n")

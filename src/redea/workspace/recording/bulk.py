@@ -14,10 +14,10 @@ from redea.workspace.paths import parents, split
 
 _LARGEST_SOURCE = 8 * MB
 _TINY = 64 << 10  # a new file up to this size is always stored
-_SMALL_SHARE = 16
+_SMALL_SHARE = 16  # the divisor that gives a small part of a budget, or of a folder
 
 
-class Budget:
+class StoreBudget:
     """How many more bytes one baseline or scan may store."""
 
     def __init__(self, limits: Settings) -> None:
@@ -28,7 +28,7 @@ class Budget:
         self.renew()
 
     def renew(self) -> None:
-        self._room = {False: self._for_source, True: self._for_data}
+        self._room = {False: self._for_source, True: self._for_data}  # by `_is_data`
 
     def take(self, size: int, *, ignored: bool) -> bool:
         """Count a new file against the budget. Returns False if there is no room for it."""
@@ -47,6 +47,7 @@ class Budget:
 
 
 def _is_data(size: int, ignored: bool) -> bool:
+    """Return whether a file counts against the smaller budget, as it is unlikely to be source."""
     return ignored or size > _LARGEST_SOURCE
 
 

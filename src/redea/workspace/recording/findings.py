@@ -1,10 +1,10 @@
-"""Collects what the scanner finds, and tells the files that were created from those adopted."""
+"""Collects what the scanner finds, and tells created files from adopted ones (see `scanner`)."""
 
 from collections.abc import Mapping
 
 from redea.session.changes import Change, Version
 from redea.workspace.contract import ScanResult, net, topmost
-from redea.workspace.paths import parents
+from redea.workspace.paths import way_to
 from redea.workspace.recording.index import IndexEntry
 
 
@@ -48,20 +48,16 @@ class Findings:
             self._moved_away.add(old.stamp)
 
     def adopt_moved(self) -> bool:
-        """Turn the renames of what was left out into adoptions. Returns whether anything is
-        adopted.
+        """Turn the renames of what was left out into adoptions. Returns whether there are any.
 
         Otherwise, undoing `mv node_modules old` would delete the new name and leave neither folder.
         """
-        if moved := {
-            self._created[identity] for identity in self._moved_away & self._created.keys()
-        }:
+        moved = {self._created[identity] for identity in self._moved_away & self._created.keys()}
+        if moved:
             changes, self.changes = self.changes, []
             for change in changes:
-                old = not change.before and not moved.isdisjoint(
-                    [change.path, *parents(change.path)]
-                )
-                (self._adopted if old else self.changes).append(change)
+                existed = not change.before and not moved.isdisjoint(way_to(change.path))
+                (self._adopted if existed else self.changes).append(change)
         self._created, self._moved_away = {}, set()
         return bool(self._adopted)
 

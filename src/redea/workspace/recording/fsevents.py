@@ -131,7 +131,7 @@ class FSEventsWatcher:
 
 
 def _make_observer() -> "BaseObserver":
-    if sys.platform != "darwin":
+    if sys.platform != "darwin":  # so that the rest of this module can be tested elsewhere
         from watchdog.observers import Observer
 
         return Observer()

@@ -6,11 +6,12 @@ A command can write the index, so a bad one only ever counts as empty.
 import bisect
 import contextlib
 import os
-import re
 import struct
 
 from redea.checkouts import Checkout, read_text
+from redea.files import read_regular
 from redea.workspace.disk import MB, opened_folder, read_content
+from redea.workspace.git.program import uses_sha256
 
 _MAX_BYTES = 512 * MB
 _EXTENDED = 0x40  # in the first byte of an entry's flags: two more bytes of flags follow
@@ -26,14 +27,14 @@ class GitIndex:
         self.checkout = checkout
         top = os.path.join(checkout.top if checkout else workspace, "")
         self.prefix = os.fsencode(os.path.join(workspace, "").removeprefix(top))
-        self.written = 0  # when the index was, in nanoseconds
+        self.written = 0  # the index's modification time, in nanoseconds
         self._names: list[bytes] | None = None
         self.refresh()
 
     @property
     def is_sha256(self) -> bool:
         config = read_text(f"{self.checkout.common}/config") if self.checkout else ""
-        return re.search(r"(?i)objectformat *= *sha256", config) is not None
+        return uses_sha256(config.encode(errors="replace"))
 
     def refresh(self) -> None:
         """Forget what was read, if the index has been written since."""
@@ -47,10 +48,8 @@ class GitIndex:
         if self.checkout is None:
             return 0
         try:
-            with open(
-                os.open(f"{self.checkout.own}/index", os.O_RDONLY | os.O_NONBLOCK), "rb"
-            ) as file:
-                return int.from_bytes((file.read(12) or b"")[8:])
+            header = read_regular(f"{self.checkout.own}/index", 12) or b""
+            return int.from_bytes(header[8:])
         except OSError:
             return 0
 

@@ -1,7 +1,7 @@
-"""The index of what was last seen at each path, and the caches that speed up the next baseline.
+"""The index of what was last seen at each path, and its cache, which speeds up the next baseline.
 
 Entries are packed into bytes, since there may be a million. Each has a *stamp*, a hash of the
-file's `stat`, and a file whose stamp is unchanged is not read again. Both caches are disposable.
+file's `stat`, and a file whose stamp is unchanged is not read again. The cache is disposable.
 """
 
 import contextlib
@@ -10,17 +10,13 @@ import os
 import stat
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
 import msgspec
-from msgspec import Struct
 
 from redea.session.changes import Version
-from redea.workspace import manifests
-from redea.workspace.contract import Blobs, Tree
-from redea.workspace.paths import encode_path, join
 
 Steps = Iterator[None]  # work that pauses now and then
 Listing = dict[bytes, bytes]  # a packed `IndexEntry` for each name in a folder
@@ -30,7 +26,6 @@ _KINDS: Final = ("file", "link", "tracked", "folder")
 _TRACKED, _FOLDER, _LEFT_OUT = _KINDS.index("tracked"), _KINDS.index("folder"), len(_KINDS)
 _MAX_PACKED_NAMES = 128  # a larger listing stays a dictionary, so that one change in it is cheap
 _INDEX_FORMAT = b"redea stat cache 3"
-_MANIFEST_CACHE_FORMAT = b"redea shelves 1"
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Listing).decode
 
@@ -116,65 +111,15 @@ class FileIndex:
         return cls()
 
 
-class ManifestCache:
-    """Turns the index into a manifest, reusing the buckets that are as they were last time.
-
-    A bucket is keyed by the content of its listings, so the cache cannot be out of step with them.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._before: dict[bytes, _BuiltBucket] = {}
-        self._now: dict[bytes, _BuiltBucket] = {}
-
-    def load(self) -> None:
-        with contextlib.suppress(OSError):
-            data = self._path.read_bytes()
-            if data[:32] == _checksum(data[32:]):
-                self._before = msgspec.msgpack.decode(data[32:], type=dict[bytes, _BuiltBucket])
-
-    async def forget_lost(self, blobs: Blobs) -> None:
-        """Drop the buckets whose nodes the store no longer has."""
-        lost = await blobs.missing([n for built in self._before.values() for n in built.nodes])
-        self._before = {
-            k: built for k, built in self._before.items() if lost.isdisjoint(built.nodes)
-        }
-
-    def build(
-        self,
-        index: FileIndex,
-        builder: manifests.ManifestBuilder,
-        keep: Callable[[dict[str, bytes]], None],
-    ) -> Steps:
-        """Add every bucket to `builder`, and pass the new nodes to `keep`."""
-        buckets: dict[str, list[str]] = {}
-        for folder in sorted(index):
-            buckets.setdefault(manifests.bucket_of(encode_path(folder)), []).append(folder)
-        for bucket, folders in buckets.items():
-            key = _bucket_key(index, folders)
-            if (built := self._before.get(key)) is None:
-                nodes: dict[str, bytes] = {}
-                top = manifests.build_bucket(_bucket_entries(index, folders), nodes)
-                built = _BuiltBucket(top, list(nodes))
-                keep(nodes)
-            self._now[key] = built
-            if built.top:
-                builder.add(bucket, built.top)
-            yield
-
-    def save(self) -> None:
-        if self._now.keys() != self._before.keys():
-            data = _encode(self._now)
-            with contextlib.suppress(OSError):
-                self._path.write_bytes(_checksum(data) + data)
-
-
 def unpack(packed: bytes) -> IndexEntry:
     kind, mode, kept, size, stamp, digest, ignored = _ENTRY.unpack(packed)
     if kind == _LEFT_OUT:
         return IndexEntry(None, stamp)
     text = "" if _KINDS[kind] == "folder" else digest.hex()
     return IndexEntry(Version(_KINDS[kind], text, mode, kept, ignored), stamp, size)
+
+
+# These work on packed entries, since unpacking each of a million would be too slow.
 
 
 def pack_tracked(info: os.stat_result, digest: bytes) -> bytes:
@@ -236,7 +181,7 @@ def size_in(packed: bytes) -> int:
 
 def stamp_of(info: os.stat_result) -> int:
     facts = (info.st_ino, info.st_mode, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-    return hash(facts) | 1
+    return hash(facts) | 1  # so that it is never NO_STAMP
 
 
 def identity_of(info: os.stat_result) -> int:
@@ -249,6 +194,7 @@ def settled_stamp(info: os.stat_result) -> int:
 
     Take it before reading. A second change within one tick of the clock would leave it the same.
     """
+    # A round time suggests a file system with coarse times, of which FAT's are two seconds apart.
     tick = 50_000_000 if info.st_ctime_ns % 10_000_000 else 2_100_000_000
     unsure = stat.S_ISDIR(info.st_mode) or time.time_ns() - info.st_ctime_ns < tick
     return NO_STAMP if unsure else stamp_of(info)
@@ -256,30 +202,3 @@ def settled_stamp(info: os.stat_result) -> int:
 
 def _new_checksum(limit: int) -> "hashlib._Hash":
     return hashlib.sha256(b"%s %d" % (_INDEX_FORMAT, limit))
-
-
-class _BuiltBucket(Struct, array_like=True):
-    """One bucket of a manifest: its top node, and the digests of all its nodes."""
-
-    top: manifests.NodeRef | None  # None if all in it is left out
-    nodes: list[str]
-
-
-def _checksum(data: bytes) -> bytes:
-    return hashlib.sha256(_MANIFEST_CACHE_FORMAT + data).digest()
-
-
-def _bucket_key(index: FileIndex, folders: list[str]) -> bytes:
-    key = hashlib.sha256()
-    for folder in folders:
-        key.update(os.fsencode(folder) + b"\x00" + index.encoded(folder))
-    return key.digest()
-
-
-def _bucket_entries(index: FileIndex, folders: list[str]) -> Tree:
-    return {
-        encode_path(join(folder, os.fsdecode(name))): version
-        for folder in folders
-        for name, packed in index.get(folder).items()
-        if (version := unpack(packed).version)
-    }

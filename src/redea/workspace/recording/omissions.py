@@ -21,7 +21,7 @@ _PARTS_OF_A_VENV = frozenset(
     | {"pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock"}
 )
 MAX_NAMES = 20_000  # in the ignored folders below one top-level folder
-_MAX_TOPS = 4  # how many times that there may be in all
+_MAX_TOPS = 4  # the whole workspace may have this many times `MAX_NAMES`
 _FEW_NAMES = 64  # a folder with no more is recorded up to twice the limit
 
 
@@ -29,7 +29,7 @@ class Omissions:
     """Judges each ignored name as it is first met. Folders must be met from the top down."""
 
     def __init__(self) -> None:
-        self.crowded: set[str] = set()  # left out although nothing can rebuild them
+        self.oversized: set[str] = set()  # left out for their size; no tool can rebuild them
         self._closed: set[str] = set()  # the folders in which every ignored name is left out
         self._venvs: set[str] = set()  # those that hold other things too, such as a project
         self._charged: dict[str, int] = {}  # the names in each ignored folder that is recorded
@@ -40,7 +40,7 @@ class Omissions:
         self._new_names = 0
 
     def is_charged(self, folder: str) -> bool:
-        """Return whether a folder's names count against this limit, and so against no other."""
+        """Return whether a folder's names count against `MAX_NAMES`, and not `max_files`."""
         return folder in self._charged
 
     def note_names(self, folder: str, names: Collection[str]) -> None:
@@ -61,14 +61,14 @@ class Omissions:
             self._new_names += 1
             omitted = name.endswith(_REBUILT_FILES)
             if not omitted and self._new_names > 2 * _MAX_TOPS * MAX_NAMES:
-                self.crowded.add(path)
+                self.oversized.add(path)
                 omitted = True
         if omitted and is_folder:  # in case it is entered after all, for a file that is tracked
             self._closed.add(path)
         return omitted
 
     def forget(self, path: str) -> None:
-        self.crowded.discard(path)
+        self.oversized.discard(path)
         self._closed.discard(path)
         self._venvs.discard(path)
         if path in self._charged:
@@ -87,7 +87,7 @@ class Omissions:
         limit = MAX_NAMES * (2 if len(names) <= _FEW_NAMES else 1)
         used = self._used[path.partition("/")[0]], self._used[""]
         if used[0] + len(names) > limit or used[1] + len(names) > limit * _MAX_TOPS:
-            self.crowded.add(path)
+            self.oversized.add(path)
             return False
         self._charged[path] = len(names)
         self._charge(path, len(names))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from redea.workspace.contract import Threat
 from redea.workspace.disk import MB
 from redea.workspace.held import LARGEST_COPY, Holder
-from redea.workspace.paths import parents, split
+from redea.workspace.paths import split, way_to
 from redea.workspace.recording.scanner import Scanner
 
 _COPIED_ON_SUSPICION = 256 * MB  # most programs only read the files that they are given
@@ -26,25 +26,28 @@ def protect(
     )
 
     def is_removed(path: str) -> bool:
-        way = [f"{workspace}/{step}" for step in (path, *parents(path))] + [workspace]
+        way = [f"{workspace}/{step}" for step in way_to(path)] + [workspace]
         if any(map(removed, way)):
             return True
         is_untracked = (version := scanner.version(path)) and not version.ignored
         return bool(any(map(cleaned, way)) and is_untracked and not scanner.git.tracks(path))
 
-    weak = holder.linked | holder.unheld
-    rewritten = {path for path in weak if overwritten(f"{workspace}/{path}")}
+    unprotected = holder.linked | holder.unheld
+    rewritten = {path for path in unprotected if overwritten(f"{workspace}/{path}")}
     doomed = rewritten | set(filter(is_removed, holder.unheld))
     at_risk = _copy(holder, scanner.root, doomed, LARGEST_COPY)
-    for path in at_risk:
+    for path in at_risk:  # our hard link would not save it, and `gzip` would refuse the file
         holder.unlink(path)
-    suspects = {path for path in weak - doomed if named(f"{workspace}/{path}")}
+    # These may well come to no harm, so failing to copy one is no reason to ask the user.
+    suspects = {path for path in unprotected - doomed if named(f"{workspace}/{path}")}
     for script in (threat.path for threat in threats if threat.kind == "runs"):
-        suspects.update(path for path in weak - doomed if split(path)[1] in script)
-        for database in (path for path in weak - doomed - suspects if path.endswith(_DATABASES)):
+        suspects.update(path for path in unprotected - doomed if split(path)[1] in script)
+        for database in (
+            path for path in unprotected - doomed - suspects if path.endswith(_DATABASES)
+        ):
             _copy(holder, scanner.root, [database], _COPIED_ON_SUSPICION)
     _copy(holder, scanner.root, suspects, _COPIED_ON_SUSPICION)
-    for path in scanner.omissions.crowded:
+    for path in scanner.omissions.oversized:
         inside = (x.path for x in threats if x.kind == "removes")
         if is_removed(path) or any(x.startswith(f"{workspace}/{path}/") for x in inside):
             at_risk.append(path)

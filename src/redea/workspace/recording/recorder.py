@@ -28,7 +28,7 @@ from redea.workspace.contract import (
 )
 from redea.workspace.disk import MB, opened_folder, run_in_thread
 from redea.workspace.held import LARGEST_COPY, HeldFiles, Holder
-from redea.workspace.paths import checked_path, decode_path, encode_path, join, parents, split
+from redea.workspace.paths import checked_path, decode_path, encode_path, join, split, way_to
 from redea.workspace.recording import ignore
 from redea.workspace.recording.clean_files import (
     CleanFiles,
@@ -37,7 +37,8 @@ from redea.workspace.recording.clean_files import (
 )
 from redea.workspace.recording.findings import Findings
 from redea.workspace.recording.git_index import GitIndex
-from redea.workspace.recording.index import FileIndex, ManifestCache, Steps, stored_digests_in
+from redea.workspace.recording.index import FileIndex, Steps, stored_digests_in
+from redea.workspace.recording.manifest_cache import ManifestCache
 from redea.workspace.recording.protection import protect
 from redea.workspace.recording.scanner import Scanner
 from redea.workspace.recording.watcher import NullWatcher, open_watcher
@@ -89,7 +90,8 @@ class Recorder:
         self._holder = Holder(held, root, is_copy=self._is_copy)
         self._storing = deque[asyncio.Task[None]]()
         self._manifest = ""
-        self._rescued: set[str] = set()  # which may have been written through another name
+        # The next scan visits these, since a write through another name may raise no event.
+        self._rescued: set[str] = set()
         self._scanner: Scanner | None = None
         self._failure: RecordingError | None = None
         self._failure_raised = self._closed = False
@@ -97,8 +99,8 @@ class Recorder:
 
     async def baseline(self) -> str:
         """Return the first tree's manifest, once it and all its contents are stored."""
-        for_good = self._closed or isinstance(self._failure, Unrecordable)
-        if self._failure_raised and not for_good:
+        is_final = self._closed or isinstance(self._failure, Unrecordable)
+        if self._failure_raised and not is_final:
             self._failure, self._failure_raised = None, False
             self._task = self._start(self._take_baseline())
         await self._wait_for_scanner()
@@ -132,7 +134,7 @@ class Recorder:
         differing = await manifests.differences(self._blobs, manifest, await self.baseline())
         # What was recorded before it became hidden has left the record, and not the disk.
         hidden = (await self._wait_for_scanner()).is_hidden
-        differing = [c for c in differing if not any(map(hidden, _way_to(decode_path(c.path))))]
+        differing = [c for c in differing if not any(map(hidden, way_to(decode_path(c.path))))]
         differing = await self._stored(differing)
         created = [change for change in differing if change.before is None]
         # The earlier tree may have left an ignored file out, as all those of version 0.1.0 did.
@@ -169,8 +171,8 @@ class Recorder:
 
     def has_unprotected_files(self) -> bool:
         """Return whether a call could destroy anything for good, as of the last scan."""
-        crowded = self._scanner and self._scanner.omissions.crowded
-        return bool(crowded or self._holder.linked or self._holder.unheld)
+        oversized = self._scanner and self._scanner.omissions.oversized
+        return bool(oversized or self._holder.linked or self._holder.unheld)
 
     async def protect(self, threats: Collection[Threat]) -> list[str]:
         """Copy the bulky files that these threaten. Returns the paths that would still be lost."""
@@ -206,7 +208,7 @@ class Recorder:
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(self._catch_failure(work))
-        task.add_done_callback(lambda _: work.close())
+        task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
         return task
 
     async def _catch_failure(self, work: Coroutine[Any, Any, None]) -> None:
@@ -275,7 +277,7 @@ class Recorder:
         await self._run_steps(scanner, scanner.list_baseline(hints, clean))
         del hints, clean
         await self._reread_lost(scanner)
-        stale = bool(scanner.unread)
+        is_cache_stale = bool(scanner.unread)
         await run_in_thread(scanner.choose_bulky)
         await self._run_steps(scanner, scanner.read_unread())
         await self._hold(scanner)
@@ -286,7 +288,7 @@ class Recorder:
         await self._run_steps(scanner, cache.build(scanner.index, builder, scanner.keep))
         self._manifest = builder.finish()
         await self._store(scanner)
-        if stale:
+        if is_cache_stale:
             await asyncio.to_thread(scanner.index.save, index_file, scanner.budget.largest)
         await run_in_thread(cache.save)
         scanner.found = Findings()
@@ -388,7 +390,7 @@ class Recorder:
         revealed = {}
         for change in created:
             path = checked_path(change.path)
-            for folder in ["", *reversed([*parents(path)])]:
+            for folder in ["", *way_to(path)[:-1]]:
                 if folder not in rules:
                     above = rules[split(folder)[0]] if folder else files.above
                     rules[folder] = await self._earlier_rules(files, manifest, folder, above)
@@ -409,10 +411,6 @@ class Recorder:
         with contextlib.suppress(OSError), opened_folder(self._root, folder) as descriptor:
             return files.rules_in(outer, folder, descriptor, text or b"")
         return outer.with_file(folder, text or b"")
-
-
-def _way_to(path: str) -> list[str]:
-    return [path, *parents(path)]
 
 
 def _is_full(scanner: Scanner) -> bool:

@@ -32,9 +32,9 @@ from redea.settings.declare import Settings
 from redea.workspace import disk, settings
 from redea.workspace.contract import Hides, Unrecordable, has_bytes, is_folder, topmost
 from redea.workspace.disk import FOLDER_FLAGS, NOT_THERE, open_folder
-from redea.workspace.paths import encode_path, is_git, join, parents, split
+from redea.workspace.paths import encode_path, is_git, join, split, way_to
 from redea.workspace.recording import ignore
-from redea.workspace.recording.bulk import Budget
+from redea.workspace.recording.bulk import StoreBudget
 from redea.workspace.recording.clean_files import CleanFiles
 from redea.workspace.recording.findings import Findings
 from redea.workspace.recording.git_index import GitIndex
@@ -104,7 +104,7 @@ class Scanner:
         self.contents_size = 0
         self.unread: set[str] = set()  # folders with files that are not read yet
         self.to_hold: dict[str, Version | None] = {}  # bulky files that came, or with None went
-        self.budget, self.omissions = Budget(limits), Omissions()
+        self.budget, self.omissions = StoreBudget(limits), Omissions()
         self._limits, self._private, self._hides = limits, private, hides
         self._names_left = limits[settings.MAX_FILES] + min(git.count(), _MAX_TRACKED)
         self.repositories: set[str] = set()  # each `.git`
@@ -117,7 +117,7 @@ class Scanner:
         self._clean: CleanFiles | None = None  # likewise
         self._waiting = deque[tuple[str, bool]]()  # folders to list, and whether to adopt
         self._touched: Collection[str] = ()
-        self._new_link = False
+        self._new_link = False  # this scan has met a hard link to a file that it did not watch
 
     def list_baseline(self, hints: FileIndex, clean: CleanFiles | None) -> Steps:
         """List everything and read nothing, so that too large a tree is refused at once."""
@@ -182,13 +182,13 @@ class Scanner:
     def pin(self, paths: Collection[str]) -> Steps:
         """Record these paths and the folders above them from now on, as not ignored."""
         for path in paths:
-            self._pinned.update([path, *parents(path)])
+            self._pinned.update(way_to(path))
         yield from self.adopt(paths)
 
     def adopt(self, paths: Iterable[str]) -> Steps:
         """Record these paths and the folders above them from now on, even if they are left out."""
         for path in paths:
-            way = [*reversed([*parents(path)]), path]
+            way = way_to(path)
             self._wanted.update(way)
             for step in way:
                 (folder, name), known = split(step), self.version(step)
@@ -347,6 +347,7 @@ class Scanner:
         if visit.spelled is not None and name not in visit.spelled:
             info = None  # or a rewind of `mv a A` would take A for a second file, and remove it
         is_same = info and packed and stamp_in(packed) == stamp_of(info)
+        # An unchanged file may have stopped being ignored.
         may_show = packed and is_ignored(packed) and (visit.has_new_rules or path in self._pinned)
         if is_same and not may_show and path not in self._touched:
             return ()
@@ -356,6 +357,7 @@ class Scanner:
             self._set(visit, path, None)
             return self._drop(path, old) if old else ()
         folder = stat.S_ISDIR(info.st_mode)
+        # What was recorded as not ignored stays so, and what was left out stays out.
         ignored = (not before or before.ignored) and self._rules[visit.path].ignores(path, folder)
         omitted = (
             ignored
@@ -372,13 +374,14 @@ class Scanner:
             self.found.note_present(
                 encode_path(path), old, after, identity_of(info), visit.adopting
             )
-        may_hold = old is not None and (before is None or is_folder(before))
+        may_have_been_folder = old is not None and (before is None or is_folder(before))
         # The names in a folder that was only touched have their own events, if they changed.
         was_touched = not visit.is_whole and before and before.mode == stat.S_IMODE(info.st_mode)
         if folder and not (was_touched and self.watcher.watches(path, visit.descriptor)):
             # What it held while it was left out or unreadable is not new.
-            self._waiting.append((path, visit.adopting or (may_hold and path not in self.index)))
-        return self._drop_below(path) if may_hold and not folder else ()
+            was_unlisted = may_have_been_folder and path not in self.index
+            self._waiting.append((path, visit.adopting or was_unlisted))
+        return self._drop_below(path) if may_have_been_folder and not folder else ()
 
     def _read_entry(
         self, visit: _Visit, path: str, info: os.stat_result, before: Version | None, ignored: bool
@@ -417,6 +420,7 @@ class Scanner:
             last == disk.unkept_version(visit.descriptor, split(path)[1], info, path).digest
         ):
             return True
+        # The baseline has used `choose_bulky`, and a file that was not bulky keeps its room.
         has_room = self.found is None or has_bytes(before) or (before and before.kind == "tracked")
         return not (has_room or self.budget.take(info.st_size, ignored=ignored))
 
@@ -460,7 +464,7 @@ class Scanner:
             self.to_hold[path] = None
         version, rules = old.version, self._rules[split(path)[0]]
         if version and not version.ignored and rules.ignores(path, is_folder(version)):
-            self._pinned.update([path, *parents(path)])  # a rewind may bring it back
+            self._pinned.update(way_to(path))  # a rewind may bring it back
 
     def _note_left_out(self, path: str) -> None:
         if self.found is not None:

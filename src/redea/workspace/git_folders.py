@@ -16,6 +16,8 @@ MANY_FOLDERS = 12
 
 
 class GitFolders:
+    """The `Stamps` of each git folder. With many folders, a watcher saves checking them all."""
+
     def __init__(self) -> None:
         self.stamps: dict[str, Stamps | None] = {}  # by folder; None if it is yet to be read
         self.tops: set[str] = set()  # the folders of which only the `.git` file counts
@@ -23,6 +25,7 @@ class GitFolders:
         self._quiet: dict[str, Stamps] = {}  # those that are watched, and have had no event since
 
     def add(self, folders: Iterable[str] = (), *, tops: Iterable[str] = ()) -> None:
+        """Add git folders, and work trees (`tops`), whose `.git` may be a file or a folder."""
         new = [top for top in tops if top not in self.tops]
         self.tops.update(new)
         for folder in (*folders, *new, *(join(top, POINTER) for top in new)):
