@@ -1,8 +1,9 @@
 """Formats text and numbers for people to read."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+_MANY_FILES = 10  # in one folder, from which on they are counted and not named
 # Controls, and the marks that reorder text or hide it, which could disguise a command.
 _UNSAFE = (
     "[\0-\x08\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069\ud800-\udfff\U000e0000-\U000e007f]"
@@ -29,6 +30,18 @@ def count(number: int, noun: str) -> str:
 def abridged(items: Sequence[str], most: int) -> list[str]:
     """Return up to `most` items, followed by one such as "and 3 more" if there are others."""
     return [*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])]
+
+
+def by_folder(paths: Iterable[str]) -> list[str]:
+    """The paths, with one item such as `dist/ (28 files)` for any folder that has many of them."""
+    folders: dict[str, list[str]] = {}
+    for path in paths:
+        folders.setdefault(path.rpartition("/")[0], []).append(path)
+    items = []
+    for folder, files in folders.items():
+        is_crowded = folder and len(files) >= _MANY_FILES
+        items += [f"{folder}/ ({count(len(files), 'file')})"] if is_crowded else files
+    return items
 
 
 def duration(seconds: float) -> str:

@@ -7,6 +7,7 @@ from tests.support import plans
 from tests.support.browser import DESKTOP, go_to, look, press
 from tests.support.cli import bash, say, until
 from tests.support.plans import sh
+from tests.support.terminal import IDLE, Terminal
 
 pytestmark = pytest.mark.system
 
@@ -41,6 +42,18 @@ def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):
     expect(merge := page.get_by_role("button", name="Merge", exact=True)).to_be_hidden()
     server.command("shell", session=fork, command="touch more")
     expect(merge).to_be_visible()
+
+
+def test_the_page_says_where_to_merge_a_session_that_a_terminal_has(serve, redea, visit):
+    server = serve([])
+    flags = redea.serve([bash("echo 1 > a"), say("Made a.")])
+    terminal = Terminal([*flags, "--isolate", "Make a."], redea.workspace, redea.env)
+    redea.stack.callback(terminal.close)
+    terminal.expect("Made a.", IDLE)
+    page = visit(f"{server.url}/#token={server.driver}", DESKTOP)
+    page.get_by_text("Make a.").first.click()
+    go_to(page, "Changes")
+    expect(page.get_by_text("Use /merge there")).to_be_visible()
 
 
 def test_attempts_stand_side_by_side_and_one_is_picked(serve, redea, visit):

@@ -8,16 +8,20 @@ from tests.support.terminal import CHOOSING, DOWN, ENTER, IDLE
 def test_a_second_session_is_offered_a_copy_and_merges_it(redea, launch):
     redea.start([bash("touch began; sleep 99"), say("Done.")])
     redea.await_file("began")
-    terminal = launch(None, *serve(redea, {"Make b.": [sh("echo 2 > b"), "Made b."]}).flags)
+    redea.write(".gitignore", "out/\n")
+    work = sh("echo 2 > b; mkdir out; touch out/{1..12}")
+    terminal = launch(None, *serve(redea, {"Make b.": [work, "Made b."]}).flags)
     terminal.send("Make b.")
     terminal.expect("Isolate this session?", "Session s is at work", CHOOSING)
     terminal.press(ENTER)
     terminal.expect("its own copy", "Made b.", IDLE, "isolated")
     assert not (redea.workspace / "b").exists()
     terminal.send("/merge")
-    terminal.expect("would merge 1 file", "add    b", "Merge?", CHOOSING)
+    terminal.expect(
+        "would merge 13 files", "add    b", "add    out/ (12 files)", "Merge?", CHOOSING
+    )
     terminal.press(ENTER)
-    terminal.expect("Merged 1 file", "To undo this: /rewind", IDLE)
+    terminal.expect("Merged 13 files", "To undo this: /rewind", IDLE)
     assert redea.read("b") == "2\n"
     terminal.send("/undo")
     terminal.expect("in the real folder", "remove  b", "Rewind?", CHOOSING)

@@ -35,7 +35,7 @@ class SessionOwned(RedeaError):
         super().__init__(
             f"{opening} {session} is owned by {owner or 'another process'}. "
             f"Wait for it, or stop its run with `redea interrupt {session}`. "
-            "A terminal owns a session until you leave it."
+            "A terminal owns a session until you leave it, and has /merge and /rewind."
         )
 
 

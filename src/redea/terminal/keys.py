@@ -137,9 +137,12 @@ def _choosing(screen: Screen) -> KeyBindings:
 
     @keys.add(Keys.Any)
     def _(event: KeyPressEvent) -> None:
+        if not ((menu := screen.menu) and event.data.isprintable()):
+            return
         # Several keys at once are a paste, which must not answer.
-        if (menu := screen.menu) and event.data.isprintable() and (menu.search or _is_lone_key()):
-            menu.type(event.data)
+        is_taken = (menu.search or _is_lone_key()) and menu.type(event.data)
+        if menu.unprompted and not is_taken:
+            screen.type_past_menu(event.data)
 
     def bind(action: Callable[[Menu], None], *names: str) -> None:
         def handle(event: KeyPressEvent) -> None:

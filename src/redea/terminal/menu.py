@@ -58,7 +58,7 @@ class Menu:
         escape: str = "cancel",
     ) -> None:
         self._title, self._options, self._note, self._escape = title, options, note, escape
-        self.search, self.armed = search, not unprompted
+        self.search, self.unprompted, self.armed = search, unprompted, not unprompted
         self.answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._query, self._index = "", 0
         self._matches = list(range(len(options)))
@@ -74,13 +74,15 @@ class Menu:
         if self._matches:
             self.close(self._matches[self._index])
 
-    def type(self, key: str) -> None:
+    def type(self, key: str) -> bool:
+        """Search for a key, or choose by it. Returns False if it means nothing here."""
         if self.search:
             self._find(self._query + key)
-            return
+            return True
         for n, option in enumerate(self._options):
             if key in (str(n + 1), option.key):
                 self.close(n)
+        return self.answer.done()
 
     def erase(self) -> None:
         self._find(self._query[:-1])

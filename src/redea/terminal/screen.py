@@ -75,6 +75,7 @@ class Screen:
         self._turn = asyncio.Lock()  # one menu or question is shown at a time
         self._due: asyncio.TimerHandle | None = None  # the next redraw
         self._last_key = 0.0
+        self._disarmed: asyncio.Future[int | None] | None = None
         self._shown: dict[str, Rows] = {}
         self.app = _Application(
             self._layout(),
@@ -130,12 +131,24 @@ class Screen:
         async with self._turn:
             self.menu = menu
             try:
-                await self._await_quiet(menu)
-                self._focus(self._menu_window)
-                return await menu.answer
+                while not menu.answer.done():
+                    await self._await_quiet(menu)
+                    self._focus(self._menu_window)
+                    self._disarmed = asyncio.get_running_loop().create_future()
+                    either = menu.answer, self._disarmed
+                    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                return menu.answer.result()
             finally:
                 self.menu = None
                 self._focus(self._input)
+
+    def type_past_menu(self, text: str) -> None:
+        """Send keys to the draft again, so that a message's next `y` or Enter is no answer."""
+        if self.menu and self._disarmed and not self._disarmed.done():
+            self.menu.armed = False
+            self._focus(self._input)
+            self.composer.buffer.insert_text(text)
+            self._disarmed.set_result(None)
 
     async def _await_quiet(self, menu: Menu) -> None:
         """Arm the menu once typing stops, so that no key meant for the draft answers it."""

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from redea.session.changes import Change
-from redea.text import abridged, count
+from redea.text import abridged, by_folder, count
 
 _LISTED = 200  # items under one heading
 _TOLD_TO_MODEL = 30
@@ -61,7 +61,7 @@ class MergeReport(Struct):
 
 
 def describe_merge(report: MergeReport, *, done: bool) -> str:
-    files = sorted(report.files, key=lambda change: change.ignored)
+    files = report.files
     verb = "Merged" if done else "This would merge"
     if report.branch:
         lines = [f"The branch {report.branch} {'has' if done else 'would have'} the work."]
@@ -70,7 +70,7 @@ def describe_merge(report: MergeReport, *, done: bool) -> str:
     else:
         lines = [f"{verb} {count(len(files), 'file')} into {report.into}."]
     for title, items in (
-        ("Files", [f"{_action(c)} {c.path}{'  (ignored by git)' * c.ignored}" for c in files]),
+        ("Files", _listed(files)),
         ("Git", report.commits),
         ("Conflicts", _by_path(report.conflicts)),
         ("These conflicts go back to the agent", report.returned),
@@ -112,6 +112,16 @@ def request_to_resolve(paths: Sequence[str]) -> str:
         "These files were also changed in the real folder, so they now have conflict markers. "
         f"`yours` is the user's side. Resolve them, and keep both sides' work:{_bullets(paths)}"
     )
+
+
+def _listed(files: Sequence[Change]) -> list[str]:
+    """A line for each file, and for each folder of a build's output, which would hide the rest."""
+    lines = [f"{_action(c)} {c.path}" for c in files if not c.ignored]
+    ignored = [change for change in files if change.ignored]
+    for action in dict.fromkeys(map(_action, ignored)):
+        paths = (change.path for change in ignored if _action(change) == action)
+        lines += (f"{action} {item}  (ignored by git)" for item in by_folder(paths))
+    return lines
 
 
 def _action(change: Change) -> str:

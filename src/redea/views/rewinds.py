@@ -9,7 +9,7 @@ from redea.session import events as e
 from redea.session.changes import Change
 from redea.session.git import GitChange
 from redea.session.ledger import Ledger
-from redea.text import abridged, one_line
+from redea.text import abridged, by_folder, one_line
 from redea.views.git import IN_GIT
 
 _LISTED = 200  # items under one heading
@@ -109,7 +109,7 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
         (f"These changes to git {'were' if done else 'would be'} undone", found.git),
         ("These stay, as you asked", found.kept),
         ("These changes to git's own data stay", found.git_stays),
-        ("These stay, unless you include them", [f"{p}: {why}" for p, why in found.left.items()]),
+        ("These stay, unless you include them", _by_reason(found.left)),
         ("These cannot be undone", [text for text in found.irreversible if text not in shown]),
         ("These waiting requests are cancelled for good", found.cancelled),
         ("Conflicts", [f"{path}: {why}" for path, why in found.conflicts.items()]),
@@ -117,6 +117,14 @@ def describe_rewind(found: Preview, *, conversation: bool, done: bool) -> str:
         if items:
             lines += [f"{title}:", *(f"  {item}" for item in abridged(items, _LISTED))]
     return "\n".join(lines)
+
+
+def _by_reason(reasons: dict[str, str]) -> list[str]:
+    return [
+        f"{item}: {why}"
+        for why in dict.fromkeys(reasons.values())
+        for item in by_folder(path for path in reasons if reasons[path] == why)
+    ]
 
 
 class Branch(Struct):

@@ -60,11 +60,14 @@ export class Review {
   }
 
   drawMerge() {
-    const { id, standing } = this.session;
+    const { id, standing, overview } = this.session;
+    const isHeld = Boolean(overview?.owner);
     const isOffered = standing.isolated && !standing.busy;
-    redraw(this.merge, [isOffered, this.isMerged], () => {
+    this.merge.className = isHeld ? "drives" : "rewinds";
+    redraw(this.merge, [isOffered, isHeld, this.isMerged], () => {
       if (!isOffered) return null;
       if (this.isMerged) return note("All of this is merged.", "good");
+      if (isHeld) return note("A terminal has it open. Use /merge there, or leave it first.");
       return button("Merge", () => mergeDialog(id), { style: "primary" });
     });
   }
