@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from redea.session.changes import Change, Version
 from redea.settings.declare import Settings
 from redea.workspace.copies import mounting
 from redea.workspace.copies.builder import ParentFiles
@@ -11,6 +12,7 @@ from redea.workspace.copies.manager import Copies
 from redea.workspace.manifests import amend
 from redea.workspace.merge import merge
 from redea.workspace.restore import apply
+from redea.workspace.tracked import TrackedFiles
 from tests.support.trees import fill, picture, shell
 
 
@@ -142,6 +144,18 @@ async def test_a_store_inside_the_workspace_is_not_copied(root, blobs, record, o
     view = await views.open("child", await origin(await record(private=private)))
     assert list(picture(view.root)) == ["a"]
     await view.close()
+
+
+async def test_a_copy_has_every_file_although_gits_objects_are_lost(root, blobs, record, tmp_path):
+    fill(root, {"a": "1\n"})
+    lost = Change("a", None, Version("tracked", "0" * 64, 0o644, kept=False))
+    manifest = await amend(blobs, await (await record()).baseline(), [lost])
+    tracked = TrackedFiles(tmp_path / "held", "/", is_wanted=True)
+    copies = Copies(str(root), tmp_path / "views", blobs, [], tracked)
+    copy = await copies.open("child", ParentFiles(manifest, []))
+    found = picture(copy.root)
+    await copy.close()
+    assert found == picture(root)
 
 
 async def test_sweeping_keeps_only_what_is_needed(views, record, origin, tmp_path):
