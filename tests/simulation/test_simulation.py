@@ -1,7 +1,7 @@
 import pytest
 
 from redea.engine import recovery
-from redea.engine.approval import Permissions
+from redea.engine.access.approval import Permissions
 from redea.engine.log import Log
 from redea.session.events import ToolResult
 from tests.simulation.simulation import Simulation, Violation

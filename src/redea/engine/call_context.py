@@ -30,7 +30,7 @@ _PROGRESS_EVERY = 0.05  # seconds
 class CallContext:
     """The `Context` that a tool is given for one call.
 
-    `origin` says where its arguments go and its output comes from. See `engine/secrets.py`.
+    `origin` says where its arguments go and its output comes from. See `engine/access/secrets.py`.
     """
 
     def __init__(self, runtime: Runtime, key: str, call: str = "", origin: str = PROGRAM) -> None:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from redea.concurrency import shielded, task_group
 from redea.config.declarations import UNAPPROVED
 from redea.context.prompt import render_instructions
-from redea.engine.approval import has_approval
+from redea.engine.access.approval import has_approval
 from redea.engine.call_context import HOST, PROGRAM, CallContext
 from redea.engine.hooks import Hooks
 from redea.engine.runtime import Runtime

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 
 from redea.config.paths import Paths
 from redea.config.trust import remove_rule, saved_rules
+from redea.engine.children.subagents import Subagents
 from redea.engine.log import Log
 from redea.engine.runtime import Runtime
-from redea.engine.subagents import Subagents
 from redea.errors import RedeaError
 from redea.journal.contract import StoreError
 from redea.redaction.marks import ANY_ORIGIN

@@ -6,8 +6,8 @@ each commit follows the one that was pushed before it.
 """
 
 from redea.engine.history.changes import EVERYTHING, since
+from redea.engine.recording.saved_commits import save_commits
 from redea.engine.runtime import Runtime
-from redea.engine.saved_commits import save_commits
 from redea.errors import RedeaError
 from redea.session.events import Notice, Pushed, PushStarted
 

@@ -17,9 +17,10 @@ from redea import __version__
 from redea.config.declarations import ATTENDED, GRACE
 from redea.config.options import Options
 from redea.directors.builtin import PLAN
-from redea.engine.attempts import AttemptRunner
 from redea.engine.calls import execute_calls
-from redea.engine.children import Children
+from redea.engine.children.attempts import AttemptRunner
+from redea.engine.children.running import Children
+from redea.engine.children.subagents import Subagents
 from redea.engine.compaction import Compactor
 from redea.engine.delivery import push_work
 from redea.engine.directing import DirectorStack
@@ -36,10 +37,9 @@ from redea.engine.results import conclude
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
 from redea.engine.setup_command import needs_setup, run_setup
-from redea.engine.subagents import Subagents
 from redea.engine.user_commands import run_user_command
-from redea.engine.workflows import WorkflowRunner
-from redea.engine.workspaces import Workspace
+from redea.engine.workflows.runner import WorkflowRunner
+from redea.engine.workspaces.places import Workspace
 from redea.errors import EnvironmentFault, RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import StoreError

@@ -15,10 +15,10 @@ from redea.config.declarations import APPENDED, ATTENDED, BUILTIN_TOOLS, ROLE, T
 from redea.config.loading import mode_of
 from redea.context.prompt import Environment, Instructions, render_instructions, system_prompt
 from redea.directors.builtin import VERIFY
-from redea.engine.approval import question_tool
+from redea.engine.access.approval import question_tool
+from redea.engine.children.subagents import Subagents
 from redea.engine.git_summary import git_summary
 from redea.engine.runtime import Runtime
-from redea.engine.subagents import Subagents
 from redea.engine.web import web
 from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION

@@ -5,12 +5,12 @@ import os
 from msgspec.structs import replace
 
 from redea.config.loading import configure_session
-from redea.engine.copies import ChildCopy, Isolated
 from redea.engine.history.changes import EARLIEST, Since, manifest_at, since
 from redea.engine.history.rewind import close_open_work
 from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.services import Services
-from redea.engine.workspaces import Workspace
+from redea.engine.workspaces.copies import ChildCopy, Isolated
+from redea.engine.workspaces.places import Workspace
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.session import events as e

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from redea.engine.command_inputs import SAFE_GIT
+from redea.engine.access.command_inputs import SAFE_GIT
 from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command, FileError, Sandbox
 from redea.text import abridged, one_line

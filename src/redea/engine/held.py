@@ -9,9 +9,9 @@ import stat
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
-from redea.engine.change_approval import git_warning
-from redea.engine.merging import Receiver, Screened
+from redea.engine.access.change_approval import git_warning
 from redea.engine.runtime import Runtime
+from redea.engine.workspaces.merging import Receiver, Screened
 from redea.journal.contract import Store
 from redea.sandbox.contract import FileState, ProposedChange
 from redea.session.changes import Change, Version

@@ -8,7 +8,7 @@ from redea.config.options import Options
 from redea.engine.log import Log, acquire_log
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
-from redea.engine.workspaces import Workspace
+from redea.engine.workspaces.places import Workspace
 from redea.settings.declare import Settings
 
 

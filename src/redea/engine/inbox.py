@@ -14,12 +14,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from redea.config.trust import save_rules
+from redea.engine.children.subagents import Subagents
 from redea.engine.controls import control_work, revoke, withdraw
 from redea.engine.log import Log
 from redea.engine.recovery import settlement
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
-from redea.engine.subagents import Subagents
 from redea.engine.user_commands import (
     command_files,
     expand_command,

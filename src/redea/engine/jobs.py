@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from redea.engine.log import Log
 from redea.engine.outputs import CutOutputs
-from redea.engine.recording import Author
+from redea.engine.recording.files import Author
 from redea.journal.contract import Store
 from redea.redaction.redactor import Redactor
 from redea.sandbox.contract import SandboxError

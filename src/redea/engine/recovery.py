@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from redea.engine.call_context import CallContext
 from redea.engine.calls import exact_for_workflow, record_result
+from redea.engine.children.subagents import unmerged_note
 from redea.engine.runtime import Runtime
-from redea.engine.subagents import unmerged_note
 from redea.journal.contract import StoreError
 from redea.session.events import (
     Learned,

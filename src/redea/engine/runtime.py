@@ -30,22 +30,22 @@ from redea.config.loading import (
 )
 from redea.config.options import Options
 from redea.config.trust import saved_rules
-from redea.engine.approval import Permissions
-from redea.engine.change_approval import ChangeApproval
-from redea.engine.commits import Place
+from redea.engine.access.approval import Permissions
+from redea.engine.access.change_approval import ChangeApproval
+from redea.engine.access.pushes import PlannedPush, planned_pushes
+from redea.engine.access.rule_checks import refuse_misread_paths
+from redea.engine.access.secrets import SessionSecrets
+from redea.engine.access.user_access import SessionAccess
 from redea.engine.jobs import JobTracker
 from redea.engine.log import Log
 from redea.engine.models import Models
 from redea.engine.outputs import CutOutputs
-from redea.engine.pushes import PlannedPush, planned_pushes
-from redea.engine.recording import Recording
-from redea.engine.rule_checks import refuse_misread_paths
-from redea.engine.saved_commits import save_commits
-from redea.engine.secrets import SessionSecrets
+from redea.engine.recording.commits import Place
+from redea.engine.recording.files import Recording
+from redea.engine.recording.saved_commits import save_commits
 from redea.engine.services import Services
 from redea.engine.tool_registry import Plugins, ToolRegistry, ToolServers
-from redea.engine.user_access import SessionAccess
-from redea.engine.workspaces import Files
+from redea.engine.workspaces.places import Files
 from redea.errors import UsageError
 from redea.extensions import settings as extension_settings
 from redea.extensions.host import LoadedExtensions

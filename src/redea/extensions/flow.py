@@ -1,4 +1,4 @@
-"""The public interface of workflows, which `engine/workflows.py` runs.
+"""The public interface of workflows, which `engine/workflows/runner.py` runs.
 
 A workflow's coroutine is not run by asyncio. Awaiting a step yields a tuple of steps to the engine,
 which sends back a list of their results.

@@ -18,9 +18,9 @@ import msgspec
 
 from redea.config.declarations import FLEET_FOLDER
 from redea.engine.log import Log
-from redea.engine.rebuilding import FileHistory, rebuild
 from redea.engine.services import Services
-from redea.engine.workspaces import Files, Workspace
+from redea.engine.workspaces.places import Files, Workspace
+from redea.engine.workspaces.rebuilding import FileHistory, rebuild
 from redea.errors import UsageError
 from redea.files import read_regular
 from redea.fleet.commits import push_commit, restore_commits

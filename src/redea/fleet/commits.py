@@ -12,9 +12,9 @@ from pathlib import Path
 
 from redea.engine.delivery import PushRefused
 from redea.engine.log import Log
-from redea.engine.rebuilding import FileHistory
-from redea.engine.saved_commits import MAX_PACK_MB
+from redea.engine.recording.saved_commits import MAX_PACK_MB
 from redea.engine.services import Services
+from redea.engine.workspaces.rebuilding import FileHistory
 from redea.errors import EnvironmentFault
 from redea.fleet.mirrors import Mirrors, without_git_config
 from redea.service.remote_git import COMMIT, LOOK_UP_TIME, SILENCE, GitError, run_git

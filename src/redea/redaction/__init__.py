@@ -6,7 +6,7 @@
   which it is hidden (`shapes.Reach`).
 - A mark is a name for one exact text, so that the text can be put back (`marks`). No mark covers a
   line break, so line numbers stay right.
-- Nothing here touches the user's files. `engine/secrets.py` does that for a session.
+- Nothing here touches the user's files. `engine/access/secrets.py` does that for a session.
 
 `redactor` is the entry point.
 """

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from redea.engine.copies import OwnCopy, stored_copy
 from redea.engine.history.changes import EVERYTHING, since
 from redea.engine.idle import catch_up
 from redea.engine.log import load
 from redea.engine.services import Services
-from redea.engine.workspaces import Files
+from redea.engine.workspaces.copies import OwnCopy, stored_copy
+from redea.engine.workspaces.places import Files
 from redea.errors import RedeaError
 from redea.journal.contract import SessionOwned
 from redea.sandbox.auto_run import AutoRunPaths

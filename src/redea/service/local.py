@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from redea.config.loading import check_attempts, check_models
 from redea.config.options import Options
 from redea.config.paths import find_paths
-from redea.engine.attempts import pick_attempt
+from redea.engine.children.attempts import pick_attempt
+from redea.engine.children.subagents import merge_stopped
 from redea.engine.controls import check_control, check_revocation, find_job
-from redea.engine.copies import Isolated
 from redea.engine.fork import fork
 from redea.engine.history.patches import Patch, patch_of
 from redea.engine.inbox import event_for_decision
@@ -23,8 +23,8 @@ from redea.engine.inspecting import ReplayCheck, compaction_of, replay, request_
 from redea.engine.isolation.merge import merge_isolated
 from redea.engine.log import Folded, branch_events, load, session_rows, waiting_commands
 from redea.engine.services import Services, open_store
-from redea.engine.subagents import merge_stopped
-from redea.engine.workspaces import Files
+from redea.engine.workspaces.copies import Isolated
+from redea.engine.workspaces.places import Files
 from redea.errors import RedeaError, UsageError
 from redea.inference.contract import Delta
 from redea.journal.contract import SessionOwned, Store

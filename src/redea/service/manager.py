@@ -23,7 +23,6 @@ from redea.config.loading import configure_session, from_layers, recordable, unr
 from redea.config.options import Options, check_workspace
 from redea.directors.builtin import GOAL, SCHEMA, VERIFY
 from redea.engine.compaction import Compactor
-from redea.engine.copies import Isolated
 from redea.engine.driver import Driver, open_driver
 from redea.engine.history.rewind import plan_rewind, rewind
 from redea.engine.idle import open_for_files
@@ -33,7 +32,8 @@ from redea.engine.log import Folded, Log, acquire_log, load
 from redea.engine.models import Models
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
-from redea.engine.workspaces import Workspace, in_folder
+from redea.engine.workspaces.copies import Isolated
+from redea.engine.workspaces.places import Workspace, in_folder
 from redea.errors import RedeaError, UsageError
 from redea.extensions.flow import Workflow
 from redea.inference.contract import Delta

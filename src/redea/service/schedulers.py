@@ -10,11 +10,11 @@ from typing import Protocol
 
 from redea import __version__
 from redea.config.loading import from_layers
-from redea.engine.copies import stored_workspace
 from redea.engine.log import acquire_log
-from redea.engine.rebuilding import FileHistory
 from redea.engine.services import Services
-from redea.engine.workspaces import FromJournal, Workspace
+from redea.engine.workspaces.copies import stored_workspace
+from redea.engine.workspaces.places import FromJournal, Workspace
+from redea.engine.workspaces.rebuilding import FileHistory
 from redea.errors import UsageError
 from redea.journal.contract import SessionOwned, Store
 from redea.policy.settings import without_void_rules

@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from redea.engine.git import GitRecording
 from redea.engine.history.changes import Since, is_doubtful
+from redea.engine.recording.git import GitRecording
 from redea.session.events import GitChanged
 from redea.session.git import (
     POINTER,

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from redea.engine.history.changes import EARLIEST, Since, claimed_by_others, included, since
 from redea.engine.history.git import plan_git
 from redea.engine.log import Log, state_at
-from redea.engine.recording import Recording
+from redea.engine.recording.files import Recording
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import Store
 from redea.session import events as e
 from redea.session.changes import Change, Version
 from redea.session.state import State
 from redea.settings.declare import Settings
+from redea.text import abridged, by_folder
 from redea.views.rewinds import Preview, RewindRequest, conflict_remedy
 from redea.workspace import restore
 from redea.workspace.contract import changes_only_mode, is_folder
@@ -269,8 +270,9 @@ def _for_the_model(request: RewindRequest, found: Preview) -> str:
         parts.append(f"The user put files back as they were at an earlier point: {restored}.")
     if found.git and not request.conversation:
         parts.append(f"The user undid this in git: {'; '.join(found.git[:_TOLD_TO_MODEL])}.")
-    if left := ", ".join([*found.kept, *found.left][:_TOLD_TO_MODEL]):
-        parts.append(f"These files were left as they are now: {left}.")
+    # A file can go back in part, to a version that someone else may have written.
+    if left := ", ".join(abridged(by_folder([*found.kept, *found.left]), _TOLD_TO_MODEL)):
+        parts.append(f"These files did not go back, or only in part: {left}.")
     if found.irreversible:
         listed = "".join(f"\n- {item}" for item in found.irreversible[:_TOLD_TO_MODEL])
         parts.append(f"The user rewound this session. These could not be undone:{listed}")

@@ -6,7 +6,7 @@ As in `commits`, git runs only in the two sandboxes. Neither side's files or ind
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from redea.engine.commits import Place, send_objects
+from redea.engine.recording.commits import Place, send_objects
 from redea.errors import UsageError
 from redea.session.changes import Change
 from redea.text import one_line

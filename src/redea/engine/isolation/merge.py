@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from redea.config.loading import configure
-from redea.engine.commits import Place
-from redea.engine.copies import Isolated
 from redea.engine.held import asking_receiver
 from redea.engine.history.changes import in_copy, with_bulk
 from redea.engine.idle import open_for_files
 from redea.engine.isolation.branches import Branch, make_branch
 from redea.engine.isolation.real_folder import merge_at, real_folder
 from redea.engine.log import Log, acquire_log
-from redea.engine.merging import Receiver, Work, plan_merge
+from redea.engine.recording.commits import Place
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
+from redea.engine.workspaces.copies import Isolated
+from redea.engine.workspaces.merging import Receiver, Work, plan_merge
 from redea.errors import UsageError
 from redea.journal.contract import events
 from redea.session import events as e

@@ -8,7 +8,7 @@ from redea.engine.idle import open_for_files
 from redea.engine.log import Log, acquire_log
 from redea.engine.runtime import Runtime
 from redea.engine.services import Services
-from redea.engine.workspaces import in_folder
+from redea.engine.workspaces.places import in_folder
 from redea.errors import RedeaError
 from redea.journal.contract import events
 from redea.policy.settings import MODE

@@ -17,13 +17,13 @@ from msgspec import Struct
 from redea.checkouts import Checkout, checkout_of
 from redea.config.declarations import BUILTIN_TOOLS
 from redea.config.options import check_workspace
-from redea.engine.commits import Place
-from redea.engine.git import GitRecording, OnRefsChanged
 from redea.engine.history.changes import manifest_at
 from redea.engine.log import Log
-from redea.engine.merging import Receiver, Work
-from redea.engine.recording import Author, Recording
+from redea.engine.recording.commits import Place
+from redea.engine.recording.files import Author, Recording
+from redea.engine.recording.git import GitRecording, OnRefsChanged
 from redea.engine.services import Services
+from redea.engine.workspaces.merging import Receiver, Work
 from redea.errors import RedeaError
 from redea.sandbox.contract import SandboxOptions
 from redea.sandbox.paths import moved

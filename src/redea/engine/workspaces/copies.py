@@ -8,14 +8,14 @@ from functools import partial
 
 from redea.checkouts import checkout_of
 from redea.config.options import check_workspace
-from redea.engine.commits import GitOutcome, Place, bring_commits
 from redea.engine.log import Log, load
-from redea.engine.merging import Receiver, Work, merge_work
-from redea.engine.past_files import restore_to_event
-from redea.engine.rebuilding import FileHistory, rebuild
-from redea.engine.recording import Recording
+from redea.engine.recording.commits import GitOutcome, Place, bring_commits
+from redea.engine.recording.files import Recording
 from redea.engine.services import Services
-from redea.engine.workspaces import Files, Workspace, in_folder
+from redea.engine.workspaces.merging import Receiver, Work, merge_work
+from redea.engine.workspaces.past_files import restore_to_event
+from redea.engine.workspaces.places import Files, Workspace, in_folder
+from redea.engine.workspaces.rebuilding import FileHistory, rebuild
 from redea.errors import RedeaError
 from redea.sandbox.contract import Probe
 from redea.sandbox.settings import ADD_DIRS

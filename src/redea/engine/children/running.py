@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from redea.config.loading import Configuration
 from redea.config.options import Options
-from redea.engine.copies import ChildCopy
 from redea.engine.log import Log, acquire_log
 from redea.engine.runtime import Parent, Runtime
 from redea.engine.services import Services
-from redea.engine.workspaces import Workspace
+from redea.engine.workspaces.copies import ChildCopy
+from redea.engine.workspaces.places import Workspace
 from redea.errors import RedeaError
 from redea.inference import catalog
 from redea.inference.contract import Delta

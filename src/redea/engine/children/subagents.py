@@ -16,15 +16,15 @@ from msgspec.structs import replace
 from redea.config.agents import agent_settings, describe_agents
 from redea.config.declarations import FOREIGN_FILES, ROLE, STANDALONE, TASK_PARALLEL, TASK_TOTAL
 from redea.engine.call_context import CallContext
-from redea.engine.children import Children, ChildReporter, child_copy
-from redea.engine.commits import can_travel
-from redea.engine.copies import ChildCopy
+from redea.engine.children.running import Children, ChildReporter, child_copy
 from redea.engine.fork import fork_subagent
 from redea.engine.held import asking_receiver, holding_receiver
 from redea.engine.history.changes import work_done
-from redea.engine.merging import Receiver, Work, plan_merge
+from redea.engine.recording.commits import can_travel
 from redea.engine.runtime import Runtime
-from redea.engine.workspaces import InPlace, Workspace
+from redea.engine.workspaces.copies import ChildCopy
+from redea.engine.workspaces.merging import Receiver, Work, plan_merge
+from redea.engine.workspaces.places import InPlace, Workspace
 from redea.errors import RedeaError, UsageError
 from redea.journal.contract import events
 from redea.policy.settings import MODE

@@ -3,10 +3,10 @@
 import os
 from functools import partial
 
-from redea.engine.git import saved_state
 from redea.engine.history.changes import EVERYTHING, manifest_at, since
+from redea.engine.recording.git import saved_state
 from redea.engine.services import Services
-from redea.engine.workspaces import Files
+from redea.engine.workspaces.places import Files
 from redea.journal.contract import Store, events
 from redea.session.events import GitChanged
 from redea.session.git import REPOSITORY, GitChange, GitState, Kind, differences

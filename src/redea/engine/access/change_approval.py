@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from redea.context.truncation import clip
-from redea.engine.approval import MAX_PREVIEW, RUNS_LATER, Permissions
+from redea.engine.access.approval import MAX_PREVIEW, RUNS_LATER, Permissions
 from redea.engine.log import Log
 from redea.policy.rules import PathRule
 from redea.redaction.redactor import Redactor

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from redea.config.loading import mode_of
 from redea.context.truncation import clip
-from redea.engine.binding import Description, fingerprints, last_approved, too_large
-from redea.engine.command_inputs import CommandInputs
+from redea.engine.access.binding import Description, fingerprints, last_approved, too_large
+from redea.engine.access.command_inputs import CommandInputs
+from redea.engine.access.network_approval import NetworkApproval
+from redea.engine.access.pushes import PlannedPush
 from redea.engine.log import Log
-from redea.engine.network_approval import NetworkApproval
-from redea.engine.pushes import PlannedPush
 from redea.policy.judge import Policy, Subject, Verdict
 from redea.policy.offers import path_offer
 from redea.policy.rules import Rule

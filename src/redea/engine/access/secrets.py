@@ -18,10 +18,10 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from redea.config.declarations import BUILTIN_TOOLS
+from redea.engine.access.secret_commits import CommitGuard
 from redea.engine.log import Log
-from redea.engine.secret_commits import CommitGuard
 from redea.engine.services import Services
-from redea.engine.workspaces import Files
+from redea.engine.workspaces.places import Files
 from redea.files import decode
 from redea.journal.contract import events
 from redea.project.secret_files import MAX_FILE_BYTES, Listing, SecretFiles, search

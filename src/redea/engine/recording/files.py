@@ -14,9 +14,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from redea.engine.git import CRASH_TIME_MARGIN, Authorship, GitRecording
 from redea.engine.log import Log
-from redea.engine.threats import caution_about, threats_of
+from redea.engine.recording.git import CRASH_TIME_MARGIN, Authorship, GitRecording
+from redea.engine.recording.threats import caution_about, threats_of
 from redea.errors import RedeaError
 from redea.journal.contract import Store, StoreError
 from redea.redaction.finding import usually_holds_secrets

@@ -6,9 +6,9 @@ from typing import Any
 
 from redea.config.declarations import ATTENDED
 from redea.config.options import Options
-from redea.engine.approval import Permissions
+from redea.engine.access.approval import Permissions
+from redea.engine.access.pushes import PlannedPush, describe_updates, short_name
 from redea.engine.log import Log
-from redea.engine.pushes import PlannedPush, describe_updates, short_name
 from redea.engine.services import Services
 from redea.sandbox.contract import Grant, RefUpdate
 from redea.sandbox.settings import GIT_LOGIN, PUBLISH

@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 
 from msgspec import Struct, field
 
-from redea.engine.commits import GitOutcome, can_travel, has_commits
 from redea.engine.history.changes import Since
-from redea.engine.recording import Recording
-from redea.engine.set_aside import changes_to_merge
+from redea.engine.recording.commits import GitOutcome, can_travel, has_commits
+from redea.engine.recording.files import Recording
+from redea.engine.workspaces.set_aside import changes_to_merge
 from redea.journal.contract import Store, events
 from redea.sandbox.contract import Sandbox
 from redea.session.changes import Change

@@ -5,8 +5,8 @@ Git runs in a sandbox, so nothing is saved that the task's own commands could no
 
 from msgspec.structs import replace
 
-from redea.engine.commits import Place
 from redea.engine.log import Log
+from redea.engine.recording.commits import Place
 from redea.sandbox.capture import capture
 from redea.sandbox.contract import Command
 from redea.session.events import Alert, CommitsSaved

@@ -13,16 +13,16 @@ from msgspec.structs import astuple
 from redea.concurrency import task_group
 from redea.config.declarations import ATTEMPT_MODELS
 from redea.config.loading import attempt_settings
-from redea.engine.children import Children, ChildReporter, child_copy
-from redea.engine.commits import can_travel
+from redea.engine.children.running import Children, ChildReporter, child_copy
 from redea.engine.fork import fork_attempt
 from redea.engine.held import asking_receiver, holding_receiver
 from redea.engine.history.changes import size_of, work_done
 from redea.engine.idle import catch_up
 from redea.engine.log import Log, load
-from redea.engine.merging import Receiver, Work, plan_merge
+from redea.engine.recording.commits import can_travel
 from redea.engine.runtime import Runtime
-from redea.engine.workspaces import Workspace
+from redea.engine.workspaces.merging import Receiver, Work, plan_merge
+from redea.engine.workspaces.places import Workspace
 from redea.errors import UsageError
 from redea.inference.settings import MODEL
 from redea.session import events as e

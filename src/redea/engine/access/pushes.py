@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
-from redea.engine.command_inputs import SAFE_GIT
+from redea.engine.access.command_inputs import SAFE_GIT
 from redea.policy.partial_words import is_known
 from redea.policy.shell.analysis import SimpleCommand, analyse
 from redea.policy.shell.pushes import Push, push_of

@@ -21,7 +21,7 @@ from redea.directors.hosting import frame_of
 from redea.engine.call_context import PROGRAM
 from redea.engine.calls import exact_for_workflow
 from redea.engine.runtime import Runtime
-from redea.engine.workflow_checks import Checks, Digests
+from redea.engine.workflows.checks import Checks, Digests
 from redea.errors import RedeaError, UsageError
 from redea.extensions.adapter import as_tool, returned_value
 from redea.extensions.flow import Flow, FlowStep, StepFailed, Workflow

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from redea.engine.binding import fingerprints, too_large
+from redea.engine.access.binding import fingerprints, too_large
 from redea.engine.call_context import CallContext
 from redea.engine.runtime import Runtime
 from redea.extensions.flow import FlowStep
