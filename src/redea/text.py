@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+_WIDEST_COLUMN = 80
 _MANY_FILES = 10  # in one folder, from which on they are counted and not named
 # Controls, and the marks that reorder text or hide it, which could disguise a command.
 _UNSAFE = (
@@ -56,7 +57,8 @@ def dollars(cost: float) -> str:
 
 
 def table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    """Align the columns. A very long cell pushes on only its own row."""
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(lines)
 

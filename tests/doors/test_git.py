@@ -60,11 +60,19 @@ def test_an_approved_push_needs_no_allowed_host_and_opens_no_more(redea, origin,
     configure("core.sshCommand", shlex.join([*command, "-oHostName=127.0.0.1"]))
     cloned(redea, f"{login.partition('@')[0]}@forge:{redea.root}/server/app.git")
     approved = bash("git push origin HEAD:fix; git fetch")
-    redea.run([approved, bash("git push origin HEAD:by-rule"), say("Done.")], status=3)
+    elsewhere = bash("git push other:app.git HEAD:fix")
+    redea.run([approved, bash("git push origin HEAD:later"), elsewhere, say("Done.")], status=3)
     redea("approve", "s", "--scope", "session")
     redea("resume", "s")
-    assert on_server(redea) == ["fix", "main"]
-    assert all("refused a connection" in text for text in redea.texts())
+    assert on_server(redea) == ["fix", "later", "main"]
+    assert ["refused a connection" in text for text in redea.texts()] == [True, False, True]
+
+
+def test_a_forced_push_is_named_and_a_rule_about_force_covers_a_plus(redea, origin):
+    cloned(redea, origin)
+    script = [bash("git push origin +main"), bash("git push --force-with-lease"), say("Done.")]
+    ran = redea.run(script, "--set", 'policy.deny=["bash(git push --force)"]', status=3)
+    assert redea.statuses() == ["denied"] and "It is forced" in ran.stderr
 
 
 def test_rules_judge_the_push_that_is_really_made(redea, origin):

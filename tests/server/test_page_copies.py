@@ -7,6 +7,7 @@ from tests.support import plans
 from tests.support.browser import DESKTOP, go_to, look, press
 from tests.support.cli import bash, say, until
 from tests.support.plans import sh
+from tests.support.repositories import new_repository
 from tests.support.terminal import IDLE, Terminal
 
 pytestmark = pytest.mark.system
@@ -42,6 +43,19 @@ def test_a_fork_has_its_own_files_and_is_merged(serve, redea, visit):
     expect(merge := page.get_by_role("button", name="Merge", exact=True)).to_be_hidden()
     server.command("shell", session=fork, command="touch more")
     expect(merge).to_be_visible()
+
+
+def test_a_server_says_what_it_cannot_do_with_commits(serve, redea, visit):
+    new_repository(redea.workspace)
+    commit = "echo 1 > a; git add a; git -c user.name=A -c user.email=a@b commit -qm A"
+    server = serve([bash(commit), say("Committed.")])
+    server.begin()
+    server.await_status("done")
+    assert "sandbox.git_login=true" in redea.sent(0)
+    page = visit(f"{server.url}/#token={server.driver}&session=s", DESKTOP)
+    go_to(page, "Changes")
+    press(page, "Take back a")
+    expect(page.get_by_text("The session's commits stay as they are")).to_be_visible()
 
 
 def test_the_page_says_where_to_merge_a_session_that_a_terminal_has(serve, redea, visit):

@@ -126,10 +126,10 @@ def test_approvals(redea, launch):
     terminal.expect("approved", "│ touch b", "│ touch c", "Run this command?", "❯ y1y1")
     terminal.press("\x03")
     terminal.expect("Run this command?", CHOOSING)
-    for key in "why":  # a message that is typed at the menu does not answer it with its `y`
+    for key in "you, why":  # a message that is typed at the menu does not answer it with a `y`
         terminal.press(key)
         terminal.read(0.05)
-    terminal.expect("Run this command?", "❯ why")
+    terminal.expect("Run this command?", "❯ you, why")
     terminal.press("\x03")
     terminal.expect("Run this command?", CHOOSING)
     terminal.press("5")

@@ -164,6 +164,8 @@ class Plan(Director):
         return None if told else "Plan mode: investigate, then answer with your plan for approval."
 
     async def on_stop(self, turn: Turn) -> Verdict:
+        if not self.told:  # plan mode began after this answer, which is therefore no plan
+            return Pass()
         decision = await turn.approve("carry out this plan", turn.answer)
         if decision.approved:
             return Done("The plan is approved, and you can change files now. Carry it out.")

@@ -214,6 +214,8 @@ class Driver:
                 return await runner.run(partial(self._run_command, command))
             if self._needs_preparing:
                 return await runner.run(self.prepare)
+            if runtime.parent and runtime.parent.has_new_authority():
+                return fx.PAUSED_FOR_SETTINGS
             if runtime.put_off_by_child:
                 return runtime.put_off_by_child
             if needs_setup(runtime):

@@ -24,7 +24,7 @@ from redea.inference.profile import Profile
 from redea.inference.wire import ENCODER_VERSION
 from redea.policy.settings import DENY
 from redea.project.skills import describe_skills
-from redea.sandbox.settings import BACKEND, NETWORK_ALLOW
+from redea.sandbox.settings import BACKEND, GIT_LOGIN, NETWORK_ALLOW
 from redea.session.changes import digest_of
 from redea.session.events import Alert, Epoch, Notice
 from redea.session.history import BYTES_PER_TOKEN
@@ -36,6 +36,10 @@ from redea.tools.contract import Tool
 
 _SKILLS_SHARE = 0.2  # of the window, since compaction keeps the list
 _READ_ONLY = "The workspace is read-only: investigate and answer, but change nothing."
+_NO_GIT_LOGIN = (
+    "This server does not use the user's git login, so commits are not signed and pushes fail. "
+    f"It would with --set {GIT_LOGIN.key}=true."
+)
 # The fields whose change begins an epoch, and the reason that is recorded for each. `system` is not
 # one: changed project instructions reach the model as a notice, which keeps the provider's cache.
 _CAUSES = {
@@ -188,7 +192,9 @@ async def _tell_surroundings(runtime: Runtime, environment: Environment, *, with
     if runtime.log.state.workflow or "bash" not in runtime.tools.by_name:
         return
     if environment.confined:
-        allowed = [*runtime.settings[NETWORK_ALLOW], *runtime.access.granted_hosts()]
+        allowed = [
+            *dict.fromkeys([*runtime.settings[NETWORK_ALLOW], *runtime.access.granted_hosts()])
+        ]
         hosts = ", ".join(abridged(allowed, 30)) or "none"
         others = " The user is asked about any other." if runtime.settings[ATTENDED] else ""
         _tell_if_changed(runtime, "limits on hosts", f"Allowed hosts: {hosts}.{others}")
@@ -198,6 +204,8 @@ async def _tell_surroundings(runtime: Runtime, environment: Environment, *, with
     files, home = runtime.files, str(runtime.services.paths.home)
     if with_git and "git" in environment.programs and checkout_of(files.original, home):
         _tell_if_changed(runtime, "git", await git_summary(runtime.sandbox, files.path))
+        if runtime.options.supervised and runtime.settings[GIT_LOGIN] is None:
+            _tell_if_changed(runtime, "git login", _NO_GIT_LOGIN)
 
 
 def _has_used_tmp(runtime: Runtime) -> bool:

@@ -112,6 +112,7 @@ class Inbox:
         """Act on the commands that cannot wait. Returns all that were in the inbox."""
         log, entries = self._log, await self._log.inbox_entries()
         commands = [entry.command for entry in entries]
+        self._runtime.waiting_changes = [one.values for one in commands if isinstance(one, Set)]
         for place, entry in enumerate(entries):
             command = entry.command
             if log.has_taken(command.id):  # the listener and the driver both look

@@ -30,6 +30,7 @@ from redea.config.loading import (
 )
 from redea.config.options import Options
 from redea.config.trust import saved_rules
+from redea.directors.builtin import PLAN
 from redea.engine.access.approval import Permissions
 from redea.engine.access.change_approval import ChangeApproval
 from redea.engine.access.pushes import PlannedPush, planned_pushes
@@ -130,6 +131,8 @@ class Part(Generic[T]):
 
 
 _RULES = (MODE, ALLOW, ASK, DENY, APPROVERS)
+_AUTHORITY: list[Setting[Any]] = [MODE, ALLOW, ASK, DENY, APPROVERS, PLAN]
+_AUTHORITY += declared_in(sandbox_settings)
 
 
 class Parent(Struct, frozen=True):
@@ -141,6 +144,7 @@ class Parent(Struct, frozen=True):
     extensions: LoadedExtensions  # as the parent loaded them
     grants: Callable[[], Sequence[str]]
     must_stop: Callable[[], End | None]  # the budget is shared
+    has_new_authority: Callable[[], bool]  # than the child was started with, or is about to
     secrets: SessionSecrets
     is_repeated: bool = False  # the child is an attempt or works for one, so others do the same
 
@@ -159,6 +163,7 @@ class Runtime:
 
         self.woken = asyncio.Event()  # set when a waiting driver has something to look at
         self.put_off_by_child: End | None = None  # a child's fault, for which this run must end too
+        self.waiting_changes: list[Json] = []  # of the settings, as last seen in the inbox
         self.secrets: SessionSecrets = SessionSecrets(
             services,
             log,
@@ -225,6 +230,20 @@ class Runtime:
     def mode(self) -> Mode:
         """The mode in force, which is read-only while a Director such as Plan asks for that."""
         return self.permissions.mode
+
+    @property
+    def authority(self) -> object:
+        """A value that differs whenever the mode, the rules or the sandbox's settings do."""
+        return self.mode, self.settings.only(_AUTHORITY).values
+
+    @property
+    def authority_is_changing(self) -> bool:
+        """Whether a change of `authority` waits for the end of this step, here or in a parent."""
+        for values in self.waiting_changes:
+            with contextlib.suppress(UsageError):  # it will be refused
+                if from_layers(Layer("The change", values, "other")).only(_AUTHORITY).values:
+                    return True
+        return bool(self.parent and self.parent.has_new_authority())
 
     @property
     def has_builtin_tools(self) -> bool:
@@ -298,7 +317,7 @@ class Runtime:
     def _record_settings(self) -> None:
         log, values = self.log, recordable(self.settings)
         if any(values.get(rule.key) != log.state.settings.get(rule.key) for rule in _RULES):
-            # Waiting calls are judged again, but a subagent that is running keeps its rules.
+            # Waiting calls are judged again. A subagent does that itself, once it has our rules.
             for request in list(log.state.approvals.values()):
                 subagent_is_running = request.relay and self._recorded is not None
                 if request.call and not subagent_is_running:

@@ -234,7 +234,7 @@ class UserAccess(Protocol):
         """Report that a command listens on a port. `published_at` is where the user reaches it."""
 
     def has_approved_push_to(self, url: str) -> bool:
-        """Return whether the user has approved a running command that pushes to this address."""
+        """Return whether the user has approved pushing to this address, now or for good."""
 
     async def refusal_to_push(self, url: str, remote: str, updates: Sequence[RefUpdate]) -> str:
         """Return why a push may not be made, or "" if it may. `remote` is its name, if known."""

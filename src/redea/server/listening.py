@@ -25,7 +25,7 @@ from redea.config.paths import find_paths, local_user
 from redea.errors import RedeaError, UsageError
 from redea.inference.settings import MODEL
 from redea.processes import stop_signal
-from redea.sandbox.settings import BACKEND
+from redea.sandbox.settings import BACKEND, GIT_LOGIN
 from redea.server.app import application
 from redea.server.state import ServerState
 from redea.server.streams import STALL
@@ -161,6 +161,8 @@ def _greet(
     link = f"{url.rstrip('/')}/#token={secret}"
     print(safe(f"Serving {server.ceiling.workspace} on port {port}"))
     print(safe(f"{settings[MODEL]} · {mode_of(settings)} mode · sandbox {settings[BACKEND]}"))
+    if settings[GIT_LOGIN] is None:
+        print(f"Sessions do not push or sign as you, unless you --set {GIT_LOGIN.key}=true")
     print(f"Each session stops at: {server.ceiling.describe_budgets()}\n\nSign in: {link}\n")
     if how.public_url or not bound.is_loopback:
         segno.make(link, error="l").terminal(compact=True)

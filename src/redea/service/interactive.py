@@ -21,6 +21,7 @@ from redea.config.options import Options, check_workspace
 from redea.config.paths import Paths
 from redea.config.saving import save_setting
 from redea.config.servers import declared_servers
+from redea.engine.access.network_approval import granted_hosts
 from redea.engine.controls import check_control, check_revocation, grants_of
 from redea.engine.history.review import picture_of, review_of
 from redea.engine.log import Folded
@@ -233,7 +234,7 @@ class InteractiveClient(LocalClient):
 
 
 def _permissions(settings: Settings, state: State, grants: Mapping[str, str]) -> str:
-    granted = (x.removeprefix("network(")[:-1] for x in grants if x.startswith("network("))
+    granted = granted_hosts(grants)
     hosts = ["Any"] if settings[BACKEND] == "none" else [*settings[NETWORK_ALLOW], *granted]
     rows: dict[str, Sequence[str]] = {
         "Mode": ["read-only" if state.directors.read_only else mode_of(settings)],

@@ -97,6 +97,7 @@ class End(Struct, frozen=True):
 
 
 INTERRUPTED = End("interrupted", "The run was interrupted.")
+PAUSED_FOR_SETTINGS = End("limit", "It goes on under its parent's new settings.", cause="settings")
 SHUT_DOWN = End("interrupted", "The run was told to stop.", shutdown=True)
 
 Effect = (

@@ -67,8 +67,8 @@ class Ruling(Struct, frozen=True, omit_defaults=True):
 EffectClass = Literal["read", "idempotent", "reconciled", "opaque"]
 Outcome = Literal["done", "failed", "waiting", "limit", "interrupted"]  # of a run
 # Why a run stopped: the model or its provider refused, replies kept reaching the output limit, its
-# batch has cost too much, or something around it failed.
-Cause = Literal["refusal", "length", "batch", Fault]
+# batch has cost too much, its parent's settings changed, or something around it failed.
+Cause = Literal["refusal", "length", "batch", "settings", Fault]
 Scope = Literal["once", "session", "always"]
 
 IMPORTED = "imported/"  # prefixes the model of an imported epoch, so that no provider matches

@@ -142,7 +142,7 @@ def _choosing(screen: Screen) -> KeyBindings:
         # Several keys at once are a paste, which must not answer.
         is_taken = (menu.search or _is_lone_key()) and menu.type(event.data)
         if menu.unprompted and not is_taken:
-            screen.type_past_menu(event.data)
+            screen.type_past_menu(menu.take_back_key() + event.data)
 
     def bind(action: Callable[[Menu], None], *names: str) -> None:
         def handle(event: KeyPressEvent) -> None:

@@ -10,6 +10,7 @@ from redea.terminal.rows import ACCENT, Rows, cut, hung, plain
 from redea.text import one_line
 
 _SHOWN = 8
+_PAUSE_AFTER_KEY = 0.8  # seconds
 
 
 class Option(NamedTuple):
@@ -44,7 +45,8 @@ class Menu:
     """Numbered options, or with `search` a list that typing filters. `answer` gets the index.
 
     An `unprompted` menu appears although the user did not ask for it. It takes no keys until the
-    screen has set `armed`, so that a key meant for something else cannot answer it.
+    screen has set `armed`, so that a key meant for something else cannot answer it. A choice's key
+    may also be the first letter of a message, so it answers only if no other key follows it.
     """
 
     def __init__(
@@ -61,13 +63,23 @@ class Menu:
         self.search, self.unprompted, self.armed = search, unprompted, not unprompted
         self.answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._query, self._index = "", 0
+        self._pending: tuple[str, asyncio.TimerHandle] | None = None  # a key that is yet to answer
         self._matches = list(range(len(options)))
 
     def close(self, answer: int | None) -> None:
         if not self.answer.done():
             self.answer.set_result(answer)
 
+    def take_back_key(self) -> str:
+        """Keep the latest key from answering, and return it. Empty if none was going to."""
+        if self._pending is None:
+            return ""
+        (key, timer), self._pending, self._index = self._pending, None, 0
+        timer.cancel()
+        return key
+
     def move(self, step: int) -> None:
+        self.take_back_key()
         self._index = (self._index + step) % max(len(self._matches), 1)
 
     def accept(self) -> None:
@@ -79,12 +91,18 @@ class Menu:
         if self.search:
             self._find(self._query + key)
             return True
-        for n, option in enumerate(self._options):
-            if key in (str(n + 1), option.key):
-                self.close(n)
-        return self.answer.done()
+        keyed = (n for n, option in enumerate(self._options) if key in (str(n + 1), option.key))
+        if self._pending or (chosen := next(keyed, None)) is None:
+            return False
+        if self.unprompted:
+            timer = asyncio.get_running_loop().call_later(_PAUSE_AFTER_KEY, self.close, chosen)
+            self._index, self._pending = chosen, (key, timer)
+        else:
+            self.close(chosen)
+        return True
 
     def erase(self) -> None:
+        self.take_back_key()
         self._find(self._query[:-1])
 
     def _find(self, query: str) -> None:

@@ -322,7 +322,7 @@ class Terminal:
 
 
 _MODE_CYCLE = ["auto", "ask", "plan"]
-# A change costs the prompt cache, so the modes that one only passes through are never set.
+# Plan mode ends the session's jobs, so the modes that one only passes through are never set.
 _MODE_DELAY = 0.8
 
 

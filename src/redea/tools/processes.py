@@ -173,7 +173,12 @@ class Jobs:
         return {number: self.live.pop(number) for number in ended}
 
     async def kill_all(self) -> None:
-        await asyncio.gather(*(job.kill() for job in self.live.values()))
+        """Kill the commands. Subagents have sandboxes of their own, and are left to the engine."""
+        known = self.known()
+        commands = (
+            job for n, job in self.live.items() if not (n in known and known[n].origin.agent)
+        )
+        await asyncio.gather(*(job.kill() for job in commands))
 
 
 def terminal_text(data: bytes) -> str:

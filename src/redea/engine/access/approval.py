@@ -21,6 +21,7 @@ from redea.policy.offers import path_offer
 from redea.policy.rules import Rule
 from redea.policy.settings import DENY, Mode
 from redea.policy.shell.effects import changed_paths, only_prints, stages_everything
+from redea.policy.shell.pushes import has_forced_ref
 from redea.sandbox.contract import FileError, Fingerprint
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND, GIT_LOGIN, OUTSIDE
@@ -228,7 +229,8 @@ class Permissions:
 
     def _judge_push(self, push: PlannedPush) -> Verdict:
         """A rule such as `git push origin fix-*` also allows `git push origin HEAD:fix-1`."""
-        verdict = self.judge_words(push.words)
+        # `+main` must not get past a rule about `git push --force`.
+        verdict = self.judge_words([*push.words, *["--force"] * has_forced_ref(push.words)])
         by_destination = [re.sub(r"^[\w/.-]+:(?=\w[\w/.-]*$)", "", x) for x in push.words[3:]]
         other = self.judge_words([*push.words[:3], *by_destination])
         return other if (verdict.decision, other.decision) == ("ask", "allow") else verdict
@@ -244,9 +246,13 @@ class Permissions:
         if action.outside:
             return Verdict("ask", _RUNS_OUTSIDE, approvers=verdict.approvers)
         unruled = [self._judge_push(push) for push in pushes]
+        if denial := next((one for one in unruled if one.decision == "deny"), None):
+            return denial
         if verdict.decision == "allow" and all(one.decision == "allow" for one in unruled):
             return verdict
         offers = (verdict if verdict.decision == "ask" else unruled[0]).rules
+        if offers and self._allows_network_grants:
+            offers += tuple(dict.fromkeys(grant for push in pushes for grant in push.grants))
         reason = " ".join([*map(str, pushes), verdict.reason]).strip()
         return Verdict("ask", reason, offers, verdict.approvers)
 
@@ -268,6 +274,8 @@ class Permissions:
                 own = moved(path, self.workspace, ctx.workspace)
                 resolved[path] = self._in_original(await ctx.sandbox.resolve(own))
         verdict = policy.judge(subject, resolved)
+        if verdict.decision == "ask" and is_planning and acts_outside:
+            verdict = replace(verdict, reason="In plan mode, allow it only if it changes nothing.")
         if verdict.decision == "ask" and too_weak:
             return replace(verdict, reason=too_weak)
         if verdict.decision != "deny" and tool.confined:

@@ -1,7 +1,8 @@
 """Asks the user about a connection while its command waits, and records each connection."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 from redea.config.declarations import ATTENDED
 from redea.engine.log import Log
@@ -15,6 +16,12 @@ from redea.settings.declare import Settings
 
 _MAX_OPEN_HOST_QUESTIONS = 20
 _REFUSALS_TOLD = 5
+
+
+def granted_hosts(grants: Iterable[str]) -> dict[str, str]:
+    """The host that each grant of a connection names, by that host with its port."""
+    found = filter(None, (re.fullmatch(r"network\(((\S+):\d+)\)", rule) for rule in grants))
+    return {match[1]: match[2] for match in found}
 
 
 class NetworkApproval:

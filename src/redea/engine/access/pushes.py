@@ -42,6 +42,12 @@ class PlannedPush(Struct, frozen=True):
     urls: tuple[str, ...]
     refs: tuple[str, ...]  # patterns
     deletes: bool
+    forces: bool
+
+    @property
+    def grants(self) -> list[str]:
+        """The grants that let later pushes reach the same remotes, though no host is allowed."""
+        return [grant_to_push(url) for url in self.urls]
 
     def goes_to(self, url: str) -> bool:
         return place_of(url) in map(place_of, self.urls)
@@ -53,7 +59,12 @@ class PlannedPush(Struct, frozen=True):
     def __str__(self) -> str:
         names = dict.fromkeys(re.sub(r"^refs/(heads|tags)/(?!\*)", "", ref) for ref in self.refs)
         verb = "pushes or deletes" if self.deletes else "pushes"
-        return f"It {verb} {', '.join(names)} to {' and '.join(self.urls)}, with your login."
+        text = f"It {verb} {', '.join(names)} to {' and '.join(self.urls)}, with your login."
+        return f"{text} It is forced, so it can discard commits there." if self.forces else text
+
+
+def grant_to_push(url: str) -> str:
+    return f"network(push to {place_of(url)})"
 
 
 async def planned_pushes(sandbox: Sandbox, script: str, cwd: str) -> list[PlannedPush]:
@@ -89,7 +100,8 @@ async def _plan(
     is_sure = output and not re.search(r"\b(checkout|switch|branch|clone|init)\b", script)
     current = [branch, upstream] if is_sure else ["refs/heads/*"]
     refs = (one for ref in push.refs for one in (current if ref == "HEAD" else [ref]) if one)
-    return PlannedPush(command.words, tuple(urls), tuple(dict.fromkeys(refs)), push.deletes)
+    patterns = tuple(dict.fromkeys(refs))
+    return PlannedPush(command.words, tuple(urls), patterns, push.deletes, push.forces)
 
 
 def describe_updates(updates: Sequence[RefUpdate]) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 from redea.config.declarations import ATTENDED
 from redea.config.options import Options
 from redea.engine.access.approval import Permissions
-from redea.engine.access.pushes import PlannedPush, describe_updates, short_name
+from redea.engine.access.network_approval import granted_hosts
+from redea.engine.access.pushes import PlannedPush, describe_updates, grant_to_push, short_name
 from redea.engine.log import Log
 from redea.engine.services import Services
 from redea.sandbox.contract import Grant, RefUpdate
@@ -50,8 +51,7 @@ class SessionAccess:
 
     def granted_hosts(self) -> list[str]:
         """The hosts that approvals have allowed for the session or the project."""
-        grants = (rule for rule in self._permissions.grants() if rule.startswith("network("))
-        return [rule.removeprefix("network(").rpartition(":")[0] for rule in grants]
+        return list(dict.fromkeys(granted_hosts(self._permissions.grants()).values()))
 
     async def offer(self, grant: Grant) -> bool:
         # A server's settings are a ceiling, and a subagent's are its parent's.
@@ -90,8 +90,7 @@ class SessionAccess:
         """Let a call make these pushes, until it has ended, and any job that it became."""
         if pushes:
             self._approved[key] = pushes
-        # Someone who drives a server's session must not get past the server's list of hosts.
-        if pushes and by_person and not self._options.has_remote_users:
+        if pushes and by_person:
             self._approved_by_person.add(key)
         self._running.add(key)
         try:
@@ -106,7 +105,12 @@ class SessionAccess:
         return [push for key in live for push in self._approved[key]]
 
     def has_approved_push_to(self, url: str) -> bool:
-        return any(push.goes_to(url) for push in self._live_pushes(self._approved_by_person))
+        # Someone who drives a server's session must not get past the server's list of hosts.
+        if self._options.has_remote_users:
+            return False
+        approved = self._live_pushes(self._approved_by_person)
+        is_granted = grant_to_push(url) in self._permissions.grants()
+        return is_granted or any(push.goes_to(url) for push in approved)
 
     async def refusal_to_push(self, url: str, remote: str, updates: Sequence[RefUpdate]) -> str:
         what, permissions = f"push {describe_updates(updates)} to {url}", self._permissions

@@ -57,12 +57,13 @@ class Children:
             if (ended := log.state.ended) and ended.outcome == "done":
                 return ended
             try:
+                authority = runtime.authority
                 settings, workspace = await configure()
                 if leader is not reporter and self._has_cheaper_cache(settings):
                     # A provider's cache has a prefix only once it has read it for someone.
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(leader.has_answered.wait(), _WAIT_FOR_CACHE)
-                options, parent = self._options(settings, log), self._as_parent(key, log)
+                options, parent = self._options(settings, log), self._as_parent(key, log, authority)
                 prompt = None if log.ledger.seq else prompt
                 ended = await self._run_child(
                     runtime.services, log, options, workspace, parent, prompt
@@ -96,7 +97,8 @@ class Children:
             configure=lambda state, layers: Configuration(settings),
         )
 
-    def _as_parent(self, key: str, child: Log) -> Parent:
+    def _as_parent(self, key: str, child: Log, authority: object) -> Parent:
+        """`authority` is ours as it was when the child's settings were made."""
         runtime, above = self._runtime, self._runtime.parent
         return Parent(
             self._log.session,
@@ -105,6 +107,7 @@ class Children:
             runtime.plugins.provided,
             runtime.permissions.grants,
             self.must_stop,
+            lambda: runtime.authority != authority or runtime.authority_is_changing,
             runtime.secrets,
             is_repeated=child.state.is_attempt or bool(above and above.is_repeated),
         )
@@ -117,8 +120,10 @@ class Children:
         return stop or (runtime.parent.must_stop() if runtime.parent else None)
 
     def is_paused(self, ended: e.RunEnded) -> bool:
-        """Whether it can go on later, after an approval or an outage, or with a larger budget."""
-        return ended.outcome == "waiting" or (ended.outcome == "limit" and bool(self.must_stop()))
+        """Whether it can go on after an approval, an outage or a change of settings or budget."""
+        if ended.outcome == "limit":
+            return ended.cause == "settings" or bool(self.must_stop())
+        return ended.outcome == "waiting"
 
 
 async def child_copy(runtime: Runtime, name: str) -> ChildCopy:

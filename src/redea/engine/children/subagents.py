@@ -189,7 +189,8 @@ class Subagents:
 
     async def _run_in_foreground(self, ctx: Context, task: Task) -> Outcome:
         ended = await self._run(ctx.key, ctx.call, task)
-        if self._children.is_paused(ended):
+        # A change of mode that waits must hold for the merge too.
+        if self._children.is_paused(ended) or self._runtime.authority_is_changing:
             raise Suspended
         outcome = await self._merge_and_report(ended, task)
         return _for_workflow(ctx, outcome) if self._log.state.workflow else outcome
@@ -217,6 +218,7 @@ class Subagents:
     async def _run(self, key: str, call: str, task: Task) -> e.RunEnded:
         """Start or resume a subagent, and wait until its run ends or the user stops it."""
         name, current = self.session_name(key), asyncio.current_task()
+        await self._stop_if_read_only(name)
         if name not in self._log.ledger.stopped:
             self._runs[name] = asyncio.create_task(self._run_session(key, call, task))
             try:
@@ -227,6 +229,17 @@ class Subagents:
             finally:
                 del self._runs[name]
         return e.RunEnded(name, "interrupted", "")
+
+    async def _stop_if_read_only(self, name: str) -> None:
+        """Stop a writing subagent once we are read-only, since its work could not be merged."""
+        runtime, log = self._runtime, self._log
+        if runtime.mode != "read-only" or name in log.ledger.stopped or name in log.ledger.merged:
+            return
+        if runtime.has_builtin_tools and (await child_copy(runtime, name)).exists:
+            self._record_stop(name, "")
+            its_id = log.ledger.stopped[name].name
+            remedy = f"In another mode, `/agents resume {its_id}` has it go on with its work."
+            log.record(e.Alert(f"Subagent {its_id} was stopped, as no file may change. {remedy}"))
 
     async def _run_session(self, key: str, call: str, task: Task) -> e.RunEnded:
         name, prompt = self.session_name(key), Prompt(task.prompt, id=key, actor="parent")
@@ -268,6 +281,7 @@ class Subagents:
     async def _merge_and_report(self, ended: e.RunEnded, task: Task) -> Outcome:
         ids = [x.subagent for x in self._log.state.delegations if x.session == ended.session]
         its_id = f"[Its id is {ids[0]}.]" if ids and not self._log.state.workflow else ""
+        await self._stop_if_read_only(ended.session)
         if stopped := self._log.ledger.stopped.get(ended.session):
             note = unmerged_note(self._log.ledger, stopped)
             return Outcome(f"The user stopped it. {note} Do not start it again.", "cancelled")

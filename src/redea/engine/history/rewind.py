@@ -17,6 +17,7 @@ from redea.session.changes import Change, Version
 from redea.session.state import State
 from redea.settings.declare import Settings
 from redea.text import abridged, by_folder
+from redea.views.git import describe
 from redea.views.rewinds import Preview, RewindRequest, conflict_remedy
 from redea.workspace import restore
 from redea.workspace.contract import changes_only_mode, is_folder
@@ -70,6 +71,8 @@ async def plan_rewind(
     if request.only:
         found.irreversible = []
         happened.narrow_to(request.only)
+        branches = [c for c in happened.net_git_changes() if c.name.startswith("refs/heads/")]
+        found.git_stays = describe(branches)  # their commits may hold what goes back
     else:
         await plan_git(recording.git, happened, request, doubts, found)
     if request.files:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from redea.policy.partial_words import is_known
 from redea.policy.shell.inputs import git_use
 
+_FORCE_OPTION = r"--force($|-with-lease)|--mirror$|-[a-np-z]*f"
 _WITH_VALUE = ("-o", "--push-option", "--repo", "--receive-pack", "--exec")
 
 
@@ -18,6 +19,7 @@ class Push(NamedTuple):
     remote: str  # a name or an address; empty for the branch's own
     refs: tuple[str, ...]  # patterns of the remote's refs, with HEAD for the current branch
     deletes: bool
+    forces: bool
 
 
 def push_of(words: Sequence[str]) -> Push | None:
@@ -37,7 +39,13 @@ def push_of(words: Sequence[str]) -> Push | None:
     refs += ["refs/tags/*"] * ("--follow-tags" in options)
     deletes = options & {"-d", "--delete", "--mirror", "--prune"}
     deletes |= {spec for spec in specs if re.match(r"\+?:.", spec)}
-    return Push(use.location, remote, tuple(refs), bool(deletes))
+    forces = any(re.match(_FORCE_OPTION, x) for x in options) or has_forced_ref(specs)
+    return Push(use.location, remote, tuple(refs), bool(deletes), forces)
+
+
+def has_forced_ref(words: Sequence[str]) -> bool:
+    """Return whether a refspec such as `+main` forces the push, as `--force` would."""
+    return any(word.startswith("+") for word in words)
 
 
 def _destinations(spec: str) -> list[str]:

@@ -123,11 +123,15 @@ export class Review {
 
   async takeBack(file) {
     const paths = [file.path, file.renamed_from].filter(Boolean);
-    const { undo_to } = await takeBack(this.session, paths);
+    const { undo_to, git_stays } = await takeBack(this.session, paths);
     const undo = button("Undo", () =>
       takeBack(this.session, paths, undo_to).then(() => fill(this.notice)),
     );
-    fill(this.notice, note(`${fileName(file.path)} is as it was before this session.`), undo);
+    const done = `${fileName(file.path)} is as it was before this session.`;
+    const inCommits =
+      " The session's commits stay as they are, so a merge or a push of them can still bring the" +
+      " change. Ask the agent to take it out of them too.";
+    fill(this.notice, note(git_stays.length ? done + inCommits : done), undo);
     undo.focus();
   }
 
