@@ -12,6 +12,14 @@ from tests.support.program import program  # noqa: E402, F401
 from tests.support.sshd import ssh  # noqa: E402, F401
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m "not slow"` also leaves out the tests that need other programs or a download."""
+    for item in items:
+        if item.get_closest_marker("system") or item.get_closest_marker("hub"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def fork_server():
     server = ForkServer({"LANG": "C.UTF-8"})

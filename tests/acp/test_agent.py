@@ -17,6 +17,8 @@ from tests.support.cli import REDEA, bash, call, say, together, until
 from tests.support.gateway import Gateway
 from tests.support.inference import sse
 
+pytestmark = pytest.mark.slow
+
 
 class Editor:
     def __init__(self, answers):

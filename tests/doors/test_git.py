@@ -10,6 +10,8 @@ from tests.support.cli import bash, say
 from tests.support.git_server import PASSWORD
 from tests.support.repositories import commit, git, new_repository
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "git commit -q --allow-empty -m Work"
 ALLOW_PUSH = ["--set", 'policy.allow=["bash(git push)"]']
 

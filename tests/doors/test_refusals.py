@@ -14,6 +14,8 @@ from tests.support import cli
 from tests.support.cli import bash, say
 from tests.support.registry import TOKEN, npm_registry
 
+pytestmark = pytest.mark.slow
+
 
 def refused_and_granted(redea, step, *flags):
     """The results of a step, without and with the flag that the first one names."""

@@ -6,6 +6,8 @@ from tests.support import cli
 from tests.support.box_refusing import refusing
 from tests.support.cli import bash, say
 
+pytestmark = pytest.mark.slow
+
 ASK = ["--mode", "ask"]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.cli import bash, say
 
+pytestmark = pytest.mark.slow
+
 ASK = ["--mode", "ask"]
 COMMIT = "git commit -q --allow-empty -m"
 

@@ -8,6 +8,8 @@ from redea.session.events import Memory
 from tests.support.cli import APIS, bash, call, say, together
 from tests.support.scripted_model import SIDE_TEXT, Rejected
 
+pytestmark = pytest.mark.slow
+
 GOAL = "Port the parser, and keep its tests green."
 NOISE = bash("seq -f 'step {i} line %g of noise' 500")
 

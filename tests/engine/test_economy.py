@@ -12,6 +12,8 @@ from tests.support.cli import APIS, bash, call, say, together
 from tests.support.pauses import play
 from tests.support.scripted_model import SIDE_TEXT, Rejected
 
+pytestmark = pytest.mark.slow
+
 SONNET = {"model.name": "anthropic/claude-sonnet-5-6"}
 # Reading the cache is dear here, so that a few dozen steps pay for a cut.
 PRICED = ["--set", "model.price={input=2, output=10, cache_read=0.5, cache_write=2.5}"]

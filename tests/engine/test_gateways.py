@@ -10,6 +10,8 @@ from tests.support.cli import APIS, bash, say
 from tests.support.gateway import Gateway, error
 from tests.support.inference import sse
 
+pytestmark = pytest.mark.slow
+
 RUN = ("run", "--session", "s")
 SCRIPT = [bash("echo x >> ledger"), say("Done.")]
 UNVERIFIED = "Your organization must be verified to generate reasoning summaries."

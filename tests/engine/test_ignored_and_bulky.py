@@ -15,6 +15,8 @@ from tests.engine.test_rewind_harm import PAUSE, run_while
 from tests.support.cli import bash, call, say
 from tests.support.repositories import git, git_state, new_repository
 
+pytestmark = pytest.mark.slow
+
 MB = 1 << 20
 DONE = say("Done.")
 

@@ -13,6 +13,8 @@ from tests.engine.test_rewind_harm import PAUSE
 from tests.support.cli import bash, call
 from tests.support.repositories import git, new_repository
 
+pytestmark = pytest.mark.slow
+
 UNTOUCHED, UNSEEN = "text that only git has stored", "text that no subagent has a use for"
 
 

@@ -13,6 +13,8 @@ from redea.config.paths import find_paths
 from tests.redaction.samples import noise
 from tests.support.cli import REDEA, bash, say, until
 
+pytestmark = pytest.mark.slow
+
 
 def shell(redea, script, *flags):
     """Run a shell script in which `$REDEA` is redea with these flags."""

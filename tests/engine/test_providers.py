@@ -6,6 +6,8 @@ from redea.config.paths import find_paths
 from tests.support.cli import APIS, bash, say
 from tests.support.scripted_model import Rejected
 
+pytestmark = pytest.mark.slow
+
 PRICE = ["--set", "model.price={input = 1000, output = 1000}"]
 
 

@@ -9,6 +9,8 @@ from tests.support import scripted_model
 from tests.support.box_refusing import refusing
 from tests.support.cli import APIS, REDEA, bash, call, say
 
+pytestmark = pytest.mark.slow
+
 REPORT = (
     "The parser dropped the last field of each line.\n"
     "I fixed that in parse(), and all 14 tests pass. The writer has the same fault."
@@ -249,7 +251,7 @@ def test_text_is_never_run(redea, api, text):
 
 
 def test_a_user_learns_how_to_have_printed_calls_run(redea):
-    advice = redea.run([say(PRINTED)]).stderr.partition("add --set '")[2].partition("'")[0]
+    advice = redea.run([say(PRINTED)]).stderr.partition("so, set '")[2].partition("'")[0]
     redea("run", *redea.serve([say(PRINTED), say("Done.")]), "--set", advice, "Go.")
     assert (redea.workspace / "ran").exists()
 

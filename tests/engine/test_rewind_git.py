@@ -18,6 +18,8 @@ from tests.engine.test_rewind_harm import PAUSE, on_small_disk, run_while
 from tests.support.cli import bash, call, say
 from tests.support.repositories import commit, git, git_state, new_repository
 
+pytestmark = pytest.mark.slow
+
 PRUNE = "git reflog expire --expire=now --all; git gc -q --prune=now"
 COMMIT = "echo ours > a.txt; git commit -qam Ours"
 

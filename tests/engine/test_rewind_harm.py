@@ -14,6 +14,8 @@ from tests.engine.test_rewind import prompt, tree
 from tests.support.cli import REDEA, bash, call, say
 from tests.support.repositories import commit, git, new_repository
 
+pytestmark = pytest.mark.slow
+
 PAUSE = "touch ready; until [ -e go ]; do sleep 0.02; done; rm ready go"
 
 

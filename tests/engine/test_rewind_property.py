@@ -26,6 +26,8 @@ from tests.engine.test_rewind import tree
 from tests.support.cli import REDEA, Redea
 from tests.support.repositories import commit, git, git_state, new_repository
 
+pytestmark = pytest.mark.slow
+
 FIRST_SEED, SEEDS = (int(os.environ.get(f"REDEA_TEST_{x}", 0)) for x in ("FIRST_SEED", "SEEDS"))
 HIDDEN = "nobody-may-read-this"
 SETTINGS = {"sandbox.hide": ["private"], "recording.max_file_mb": 1, "guards.loops": False}

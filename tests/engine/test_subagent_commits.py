@@ -10,7 +10,7 @@ from tests.engine.test_rewind import prompt
 from tests.support.cli import bash, call, say, together
 from tests.support.repositories import commit, git, git_state, new_repository
 
-pytestmark = pytest.mark.usefixtures("box")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("box")]
 
 
 def delegate(redea, *commands):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.fuzz import TARGETS
 
+pytestmark = pytest.mark.slow
+
 COUNTS = {"stub_frames": 13, "front_matter": 300, "rules": 300}
 
 

@@ -11,6 +11,8 @@ from tests.support.chatgpt import ChatGpt
 from tests.support.cli import REDEA, bash, say, until
 from tests.support.gateway import OBLIGING, error
 
+pytestmark = pytest.mark.slow
+
 RUN = ("run", "--session", "s")
 
 

@@ -57,7 +57,7 @@ def test_an_mcp_server_that_is_not_enabled_is_off(redea):
     entries["kept"] = {"command": "kept", "enabled": True}
     redea.write("../redea-home/mcp.json", json.dumps({"mcpServers": entries}))
     done = redea.run([say("Done.")], "--set", 'mcp.servers.set={command="set", enabled=false}')
-    [listed] = [e["text"] for e in redea.events("notice") if e["topic"] == "servers"]
+    [listed] = [e["text"] for e in redea.events("notice") if e["topic"] == "MCP servers"]
     assert "kept" in listed and not any(f"- {name}" in listed for name in ("old", "bare", "set"))
     assert "left out" not in done.stderr
 

@@ -11,6 +11,8 @@ from tests.support.cli import until
 from tests.support.plans import serve, sh
 from tests.support.repositories import git, new_repository
 
+pytestmark = pytest.mark.slow
+
 both_boxes = pytest.mark.usefixtures("box")
 CHECK = "--verify", "sh check.sh", "--set", "verify.attempts=1"
 WRONG, RIGHT = [sh("echo 41 > answer")], [sh("echo 42 > answer"), "It is 42."]

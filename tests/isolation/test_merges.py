@@ -14,6 +14,8 @@ from tests.support.killing import killed
 from tests.support.plans import sh
 from tests.support.repositories import commit, git, git_state, new_repository
 
+pytestmark = pytest.mark.slow
+
 both_boxes = pytest.mark.usefixtures("box")
 LINES = "".join(f"{n}\n" for n in range(1, 10))
 

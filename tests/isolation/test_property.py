@@ -25,6 +25,8 @@ from tests.engine.test_rewind_property import (
 from tests.support.cli import Redea
 from tests.support.repositories import git
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass
 class Unmerged:

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.cli import REDEA, bash, say
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = [bash("echo one >> ledger"), bash("seq 30000"), say("First."), say("Second.")]
 
 

@@ -16,6 +16,8 @@ from redea import testing
 from redea.sandbox.stub import fingerprint
 from tests.support.cli import call, say
 
+pytestmark = pytest.mark.slow
+
 
 @dataclasses.dataclass
 class Target:

@@ -17,6 +17,8 @@ from redea.inference.local.source import Source
 from redea.inference.local.worker import locate
 from tests.local.models import hub, make_model, talking, wait_until_gone, workers
 
+pytestmark = pytest.mark.slow
+
 LETTERS = Constraints(grammar="root ::= [a-z]{8}")
 ENDLESS = Constraints(grammar="root ::= [a-z] root")
 

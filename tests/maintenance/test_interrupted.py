@@ -10,6 +10,8 @@ from tests.support.cli import bash, call, say
 from tests.support.killing import killed
 from tests.support.trees import picture
 
+pytestmark = pytest.mark.slow
+
 SECRET = b"quince-7731"
 
 

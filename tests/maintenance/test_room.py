@@ -15,6 +15,8 @@ from tests.support.cli import bash, say
 from tests.support.disks import SmallDisk
 from tests.support.stores import batch, recorded, said, unpack_format_1
 
+pytestmark = pytest.mark.slow
+
 MB = 1 << 20
 
 

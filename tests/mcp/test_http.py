@@ -10,6 +10,8 @@ from starlette.responses import Response, StreamingResponse
 from tests.mcp.servers import Authority, Http, eventually
 from tests.support.network import proxying
 
+pytestmark = pytest.mark.slow
+
 ADD = {"call": "web__add", "arguments": {"a": 2, "b": 3}}
 BROWSER = "import sys, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(sys.argv[1])"
 

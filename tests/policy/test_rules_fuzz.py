@@ -11,6 +11,8 @@ from redea.policy.grammar import check_rule
 from redea.policy.shell.effects import named_paths
 from tests.policy.test_rules import policy, shell
 
+pytestmark = pytest.mark.slow
+
 SEEDS = int(os.environ.get("REDEA_FUZZ_SEEDS", "8"))
 FRAMES = [
     "ok; %s",

@@ -11,6 +11,8 @@ import redea as lib
 from tests.redaction.samples import hashed_mark, key_lines, noise, private_key
 from tests.support.cli import bash, call, say
 
+pytestmark = pytest.mark.slow
+
 SEEDS = int(os.environ.get("REDEA_TEST_SEEDS", 12))
 FILES = [".env", "app.py", "notes.txt", "sub/.env", "sub/settings.json"]
 

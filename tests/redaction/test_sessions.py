@@ -13,6 +13,8 @@ from tests.redaction.samples import TOKENS, hashed_mark, key_lines, noise, priva
 from tests.support.cli import bash, call, say, together
 from tests.support.repositories import commit, new_repository
 
+pytestmark = pytest.mark.slow
+
 PASSWORD, MARK = "Tulip-1987x", "[redacted:DB_PASSWORD]"
 TOKEN = "gh" + "p_" + noise(36)
 SHOWN_TOKEN = "gh" + "p_" + hashed_mark("github-token", noise(36))

@@ -13,6 +13,8 @@ import pytest
 from tests.support.cli import say
 from tests.support.released import FIXTURES
 
+pytestmark = pytest.mark.slow
+
 KINDS = {
     *("session_started", "submitted", "placed", "run_started", "run_ended", "configured", "epoch"),
     *("user_message", "notice", "alert", "assistant_message", "request_failed", "set_aside"),

@@ -15,6 +15,8 @@ from tests.support import cli
 from tests.support.box_refusing import refusing
 from tests.support.cli import bash, call, say
 
+pytestmark = pytest.mark.slow
+
 MAIN, DONE = "Do the task.", say("Done.")
 GIT = "git -c user.name=Ada -c user.email=ada@example.org"
 WAITING = 3

@@ -7,6 +7,8 @@ import pytest
 from tests.sandbox.test_authority import DONE, GIT, WAITING, tier, user, with_child
 from tests.support.cli import bash, call, say
 
+pytestmark = pytest.mark.slow
+
 __all__ = ["tier"]
 
 HOOK = ".husky/pre-commit"

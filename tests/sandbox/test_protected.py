@@ -12,6 +12,8 @@ from redea.sandbox.contract import FileError
 from tests.support.box import run, start, until
 from tests.support.cli import Redea, bash, say
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "echo $RANDOM > file && git add file && git commit -qm inside && git status --short"
 
 

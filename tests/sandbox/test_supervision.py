@@ -16,6 +16,8 @@ from tests.support.box import run, start, until
 from tests.support.box_refusing import refusing
 from tests.support.cli import REDEA, bash, say
 
+pytestmark = pytest.mark.slow
+
 PYTHON = os.path.realpath(sys.executable)
 
 

@@ -3,6 +3,7 @@
 import json
 
 import hypothesis
+import pytest
 import schemathesis
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
@@ -14,6 +15,8 @@ from schemathesis.specs.openapi.checks import (
 from redea.server.app import ROUTES
 from redea.server.openapi import openapi_document
 from tests.support.cli import call, say
+
+pytestmark = pytest.mark.slow
 
 CHECKS = [
     not_a_server_error,

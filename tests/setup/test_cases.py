@@ -4,6 +4,8 @@ import pytest
 
 from tests.setup.cases import CASES, observe, prepare
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_set_up_works(redea, name):

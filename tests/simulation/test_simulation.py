@@ -6,6 +6,8 @@ from redea.engine.log import Log
 from redea.session.events import ToolResult
 from tests.simulation.simulation import Simulation, Violation
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_the_promises_hold(first):
