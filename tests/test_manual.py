@@ -23,6 +23,8 @@ from tests.support.manual import (
     programs,
 )
 
+pytestmark = pytest.mark.slow
+
 # The released manual's examples run here too, unless they are the same as today's.
 PROGRAMS = {name: (code, examples()) for name, code in programs().items()} | changed_programs()
 del PROGRAMS["support_chat.py"]  # a server, which tests/library/test_support_chat.py runs

@@ -11,6 +11,8 @@ from tests.support.cli import until
 from tests.support.plans import sh
 from tests.support.repositories import commit, git, git_state, new_repository
 
+pytestmark = pytest.mark.slow
+
 both_boxes = pytest.mark.usefixtures("box")
 
 

@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
 from tests.mcp.servers import Stdio
 from tests.support.cli import call, processes_with, say, together, until
+
+pytestmark = pytest.mark.slow
 
 
 def echo(server="t", text="hello"):

@@ -20,6 +20,8 @@ from redea.sandbox.stub import tree, wire
 from tests.support.box import run, running, start, unique_sleep, until
 from tests.support.box_refusing import refusing
 
+pytestmark = pytest.mark.slow
+
 
 def parent(pid):
     return int(tree.status(pid)[1])

@@ -19,6 +19,8 @@ from redea.views.spectating import for_spectator
 from tests.support.cli import bash, call, say, until
 from tests.support.server import read_until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hunter2-hunter2-hunter2"
 
 

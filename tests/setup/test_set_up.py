@@ -11,6 +11,8 @@ from tests.setup.cases import LOG, hook, rules
 from tests.support.cli import bash, call, say
 from tests.support.repositories import git
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ".claude/settings.json"
 DONE = say("Done.")
 

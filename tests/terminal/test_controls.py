@@ -2,9 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.support.cli import bash, call, say, together
 from tests.support.scripted_model import SIDE_TEXT
 from tests.support.terminal import CHOOSING, ENTER, ESC, IDLE, TAB, UP
+
+pytestmark = pytest.mark.slow
 
 
 def wait_for(name):

@@ -7,6 +7,8 @@ from tests.support.cli import bash, call, say
 from tests.support.repositories import git, git_state, new_repository
 from tests.support.terminal import CHOOSING, DOWN, ENTER, ESC, IDLE, SHIFT_TAB, TAB, UP
 
+pytestmark = pytest.mark.slow
+
 WAIT = "touch began; until [ -e go ]; do sleep 0.05; done"
 
 

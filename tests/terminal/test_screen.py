@@ -9,6 +9,8 @@ import pytest
 from tests.support.cli import bash, call, processes_with, say, until
 from tests.support.terminal import ENTER, IDLE
 
+pytestmark = pytest.mark.slow
+
 NUMBERS = "\n".join(f"line {n}." for n in range(1, 101))
 
 
