@@ -22,6 +22,18 @@ def test_a_server_is_offered_and_outlives_its_grants(redea, launch, both_boxes):
     assert page(address) == b"Hello"
 
 
+def test_a_port_opens_while_a_command_still_runs(redea, launch):
+    redea.write("index.html", "Hello")
+    port = free_port()
+    terminal = launch([bash(f"python3 -m http.server {port} --bind 127.0.0.1"), say("Stopped.")])
+    terminal.send("Serve it.")
+    terminal.expect(f"To open it: /publish {port}")
+    terminal.send(f"/publish {port}")
+    terminal.expect("is open at http://localhost:")
+    assert page(re.search(r"is open at (\S+)", terminal.text)[1]) == b"Hello"
+    assert "Stopped." not in terminal.text
+
+
 def test_two_marks_run_a_command_outside(redea, launch):
     terminal = launch([say("Hello.")])
     terminal.send("Hello.")

@@ -24,12 +24,11 @@ from redea.engine.user_commands import (
     command_files,
     expand_command,
     record_message,
+    run_user_command,
 )
 from redea.errors import RedeaError
 from redea.journal.contract import Fenced, StoreError
-from redea.project.commands import (
-    name_and_argument,
-)
+from redea.project.commands import name_and_argument
 from redea.session.commands import (
     Approve,
     Command,
@@ -43,6 +42,7 @@ from redea.session.commands import (
     Revoke,
     Set,
     Settle,
+    Slash,
     UserCommand,
     Withdraw,
     WorkControl,
@@ -75,7 +75,7 @@ class Inbox:
         self._runtime, self._log, self._interrupt = runtime, runtime.log, interrupt
         self._subagents = subagents
         self._claimed: set[str] = set()  # prompts for which a run begins: too late to withdraw
-        self._controlling = asyncio.Lock()  # held while a job or a subagent is acted on
+        self._controlling = asyncio.Lock()  # held while a job, subagent or port is acted on
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -131,6 +131,10 @@ class Inbox:
                 async with self._controlling:  # which also keeps a job's lines in order
                     if not log.has_taken(command.id):
                         await control_work(self._runtime, self._subagents, command)
+            elif isinstance(command, Slash) and command.name == "publish" and self._has_commands:
+                async with self._controlling:
+                    if not log.has_taken(command.id):
+                        await run_user_command(self._runtime, command)
             elif isinstance(command, Rename):
                 apply_rename(log, command)
             elif isinstance(command, Approve | Deny) and (
@@ -138,6 +142,11 @@ class Inbox:
             ):
                 log.after_commit(partial(self._runtime.permissions.network.answer, decided))
         return commands
+
+    @property
+    def _has_commands(self) -> bool:
+        """Whether a command or a job runs. It may be a server, which a person wants to open now."""
+        return bool(self._log.state.running_command or self._runtime.jobs.live)
 
     async def apply_waiting(self, *, prompts: bool = True) -> UserCommand | Set | None:
         """Between effects, apply the commands that take no time.
@@ -274,8 +283,7 @@ async def apply_decision(services: Services, log: Log, command: Decision) -> App
         if isinstance(command, Approve | Deny) and (
             relay := log.state.approvals[command.request].relay
         ):
-            # The subagent's copy goes first, under the same id, so a crash cannot lose or double
-            # it.
+            # The subagent gets it first, under the same id, so a crash cannot lose or double it.
             passed = replace(command, request=relay.request)
             # The parent records any wider grant, and the subagent inherits it.
             passed = replace(passed, scope="once") if isinstance(passed, Approve) else passed

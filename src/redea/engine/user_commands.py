@@ -14,30 +14,13 @@ from redea.engine.runtime import Runtime
 from redea.engine.scripts import run_script
 from redea.errors import RedeaError
 from redea.hooks.settings import HOOKS
-from redea.project.commands import (
-    SlashCommand,
-    expand,
-    find_commands,
-    references,
-)
+from redea.project.commands import SlashCommand, expand, find_commands, references
 from redea.project.root import project_folders
 from redea.redaction.marks import ANY_ORIGIN
 from redea.sandbox.contract import FileError
 from redea.session.changes import Moved
-from redea.session.commands import (
-    Compact,
-    Resume,
-    Set,
-    Shell,
-    Slash,
-    UserCommand,
-)
-from redea.session.events import (
-    Alert,
-    Learned,
-    Notice,
-    UserMessage,
-)
+from redea.session.commands import Compact, Resume, Set, Shell, Slash, UserCommand
+from redea.session.events import Alert, Learned, Notice, UserMessage
 from redea.session.schedule import resume_id
 from redea.tools.contract import Refused
 

@@ -42,7 +42,10 @@ def denial(layout: Layout, settings: Settings, path: str, *, writing: bool) -> s
             f"{grant(settings, READ, real)}, or pass a token with {grant(settings, ENV, 'NAME')}."
         )
     if writing and layout.read_only:
-        return f"{path} cannot be changed in read-only mode. The user can allow it: --mode auto."
+        return (
+            f"{path} cannot be changed in read-only mode or while planning. "
+            "The user can allow it with --mode auto, or by approving the plan."
+        )
     if zone == zones.PROTECTED or path in layout.pinned:
         return (
             f"{path} is read-only in the sandbox, because it decides what runs outside it. "

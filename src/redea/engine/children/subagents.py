@@ -36,7 +36,7 @@ from redea.session.changes import Backgrounded, Change, Delegated
 from redea.session.commands import Prompt
 from redea.session.ledger import Ledger
 from redea.settings.declare import Settings
-from redea.text import abridged, one_line
+from redea.text import abridged, by_folder, one_line
 from redea.tools.contract import Action, Context, Outcome, Refused, Suspended
 from redea.tools.session_tools import Task, task_tool
 from redea.views.merges import MergeReport, MergeRequest, merge_for_model
@@ -320,7 +320,10 @@ class Subagents:
         else:
             with contextlib.suppress(CopyError):  # the user is looking at it; `gc` removes it
                 await copy.discard()
-        files = [self._describe(c) for c in report.changes if c.is_of_a_file and not c.ignored]
+        changes = [change for change in report.changes if change.is_of_a_file]
+        files = [self._describe(change) for change in changes if not change.ignored]
+        ignored = by_folder(change.path for change in changes if change.ignored)
+        files += (f"{item} (ignored by git)" for item in ignored)
         return "\n".join([*notes, *abridged(files, _LISTED_FILES)]), report.is_complete
 
     def _describe(self, change: Change) -> str:
