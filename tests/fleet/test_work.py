@@ -259,7 +259,7 @@ def test_the_terminal_steers_a_task_whose_files_and_keys_are_elsewhere(fleet, re
     fleet.worker("--set", "policy.ask=tac", *outside.allowed)
     terminal.expect("for this session", CHOOSING)
     assert "always" not in terminal.text + redea("wait", "s", status=3).stderr
-    terminal.press("y")
+    terminal.answer("y")
     until(lambda: outside.hits["hold/s"])
     terminal.expect("approved", "hold/s", "esc to interrupt")
     terminal.press(ESC)

@@ -105,6 +105,12 @@ class Terminal:
         while data:
             data = data[os.write(self.master, data) :]
 
+    def answer(self, key):
+        """Choose by its key in a menu that appeared unasked."""
+        self.press(key)
+        self.until(lambda: "enter to confirm" in self.visible)
+        self.press(ENTER)
+
     def send(self, line, key=ENTER):
         self.press(line)
         self.until(lambda: f"❯ {line}"[:30].rstrip() in self._input())

@@ -162,9 +162,9 @@ def test_grants_are_taken_back_and_settings_are_saved(redea, launch):
     config = redea.write(redea.home / "config.toml", '# Mine.\npolicy.deny = ["rm"]  # never\n')
     script = [bash("touch a"), bash("mkdir b"), say("Made."), bash("touch c"), bash("mkdir d")]
     terminal = launch(script, "--mode", "ask", "Go.", ready=CHOOSING)
-    terminal.press("2")
+    terminal.answer("2")
     terminal.expect("allowing", "mkdir b", CHOOSING)
-    terminal.press("3")
+    terminal.answer("3")
     terminal.expect("Made.", IDLE)
     (session_rule,), (saved_rule,) = (x["rules"] for x in redea.events("approval_decided"))
     for line, answer in {
@@ -190,5 +190,5 @@ def test_grants_are_taken_back_and_settings_are_saved(redea, launch):
     terminal.expect("To undo this")
     terminal.send("Again.")
     terminal.expect("touch c", CHOOSING)
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect("touch c", "approved", "mkdir d", CHOOSING)

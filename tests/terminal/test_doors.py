@@ -31,6 +31,8 @@ def test_a_port_opens_while_a_command_still_runs(redea, launch):
     terminal.send(f"/publish {port}")
     terminal.expect("is open at http://localhost:")
     assert page(re.search(r"is open at (\S+)", terminal.text)[1]) == b"Hello"
+    terminal.send(f"/publish {port}")
+    terminal.expect("is open at", "is open at")
     assert "Stopped." not in terminal.text
 
 
@@ -51,7 +53,7 @@ def test_a_missing_variable_is_asked_for_and_jobs_go_on(redea, launch):
     terminal.expect(
         "Add STAGE to sandbox.env", "Allow this?", "every command can read it", CHOOSING
     )
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect("=staging=", "Seen.", IDLE, "1 job")
     assert "run the command again" in redea.texts()[1]
 
@@ -59,7 +61,7 @@ def test_a_missing_variable_is_asked_for_and_jobs_go_on(redea, launch):
 def test_the_projects_registries_are_offered_once(redea, launch):
     redea.write("web/package-lock.json", "{}")
     terminal = launch([say("Hello.")], ready=CHOOSING)
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect(IDLE)
     terminal.send("Hello.")
     terminal.expect("● Hello.", IDLE)

@@ -122,9 +122,11 @@ def test_approvals(redea, launch):
         terminal.read(0.1)
         time.sleep(0.05)
         typed += "Make this change?" in terminal.visible
-    terminal.expect("1 - one", "1 + uno", "always allow in this project: edit(", CHOOSING)
+    terminal.expect("1 - one", "1 + uno", "always allow in this project: edit(", "↓ to answer")
     assert not redea.events("approval_decided") and b"\a" in terminal.raw
-    terminal.press("y")
+    terminal.press(DOWN)
+    terminal.expect(CHOOSING)
+    terminal.answer("y")
     terminal.expect("approved", "│ touch b", "│ touch c", "Run this command?", "❯ y1y1")
     terminal.press("\x03")
     terminal.expect("Run this command?", CHOOSING)
@@ -134,19 +136,19 @@ def test_approvals(redea, launch):
     terminal.expect("Run this command?", "❯ you, why")
     terminal.press("\x03")
     terminal.expect("Run this command?", CHOOSING)
-    terminal.press("5")
+    terminal.answer("5")
     terminal.expect("What should it do instead?")
     terminal.send("Make d.")
     terminal.expect("denied: Make d.", "touch d", CHOOSING)
     redea("approve", "s")
     terminal.expect("touch e", CHOOSING)
-    terminal.press("3")
+    terminal.answer("3")
     terminal.expect("for good", "Which colour?", "2. Blue", CHOOSING)
     terminal.press(DOWN)
     terminal.expect("❯ 2. Blue")
     terminal.press(ENTER)
     terminal.expect("Your name?", CHOOSING)
-    terminal.press("1")
+    terminal.answer("1")
     terminal.expect("Your answer")
     terminal.send("Ada")
     terminal.expect("Done.", IDLE)
@@ -154,6 +156,20 @@ def test_approvals(redea, launch):
     assert all(text in redea.sent() for text in ("Make d.", "answered: Blue", "answered: Ada"))
     terminal.send("/permissions")
     terminal.expect("Allowed for good", "touch")
+
+
+def test_a_message_that_is_typed_with_pauses_never_answers_a_request(redea, launch):
+    terminal = launch([bash("touch a"), say("Done.")], "--mode", "ask", "Go.", ready=CHOOSING)
+    for part, shown in (("y", "enter to confirm"), ("ou should not", "❯ you should not")):
+        terminal.press(part)
+        terminal.expect(shown)
+        time.sleep(2)
+    terminal.press(ENTER)
+    terminal.expect(CHOOSING)
+    assert not redea.events("approval_decided")
+    terminal.answer("n")
+    terminal.expect("Done.")
+    assert redea.statuses() == ["denied"] and "you should not" in redea.sent()
 
 
 def test_modes_cycle_and_a_plan_can_be_made_twice(redea, launch):

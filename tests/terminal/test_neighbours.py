@@ -19,7 +19,7 @@ def test_an_approval_reaches_the_owner_or_takes_over_from_it(redea, launch, dies
     if dies:
         owner.kill()
         owner.wait()
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect("approved", "Done.", IDLE)
     assert redea.statuses() == ["ok"] and "Traceback" not in terminal.text
 

@@ -7,7 +7,7 @@ import termios
 import pytest
 
 from tests.support.cli import bash, call, processes_with, say, until
-from tests.support.terminal import ENTER, IDLE
+from tests.support.terminal import CHOOSING, ENTER, IDLE
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ def test_a_subagent_shows_its_calls_and_its_requests(redea, launch):
     child = [bash("sleep 1"), say("Nothing here.")]
     script = {"Go.": [call("task", prompt="CHILD looks."), say("Done.")], "CHILD": child}
     terminal = launch(script, "Go.", "--set", "policy.ask=sleep", ready="enter to choose")
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect("approved", "Task CHILD looks.", "└ bash sleep 1")
     terminal.expect("● Task CHILD looks.", "Nothing here.", "Done.", IDLE)
 
@@ -103,7 +103,7 @@ def test_a_request_outlives_the_window(redea, launch):
     terminal.process.send_signal(signal.SIGHUP)
     terminal.ended()
     terminal = launch(None, "-r", "s", ready="enter to choose")
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect("touch a", "approved", "Done.")
 
 
@@ -114,9 +114,22 @@ def test_the_first_run_explains_the_model_and_asks_about_trust(redea, launch):
     terminal.press(ENTER)
     terminal.expect("because ANTHROPIC_API_KEY is set", "native sandbox", IDLE)
     terminal = launch(None, ready="enter to choose")
-    terminal.press("y")
+    terminal.answer("y")
     terminal.expect("no sandbox", IDLE, "ask mode")
     assert "because" not in terminal.text
+
+
+def test_a_task_that_is_typed_at_a_first_question_waits_for_its_answer(redea, launch):
+    redea.write(".redea/config.toml", 'sandbox = "none"\n')
+    terminal = launch([say("Done.")], ready=CHOOSING)
+    terminal.press("yes, fix it")
+    terminal.expect("❯ yes, fix it")
+    terminal.press(ENTER)
+    terminal.expect("Trust these project files?", CHOOSING)
+    assert not redea.model.requests
+    terminal.answer("y")
+    terminal.expect("no sandbox", "Done.")
+    assert "yes, fix it" in redea.sent()
 
 
 def test_mistakes_on_the_command_line(redea, launch):

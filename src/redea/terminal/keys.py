@@ -83,7 +83,10 @@ def _editing(terminal: Terminal) -> KeyBindings:
 
     @keys.add("down")
     def _(event: KeyPressEvent) -> None:
-        buffer.auto_down()
+        if terminal.screen.menu and buffer.document.on_last_line:
+            terminal.screen.go_to_menu()
+        else:
+            buffer.auto_down()
         composer.options = []
 
     @keys.add("c-g")

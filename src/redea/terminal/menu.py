@@ -10,7 +10,6 @@ from redea.terminal.rows import ACCENT, Rows, cut, hung, plain
 from redea.text import one_line
 
 _SHOWN = 8
-_PAUSE_AFTER_KEY = 0.8  # seconds
 
 
 class Option(NamedTuple):
@@ -46,7 +45,7 @@ class Menu:
 
     An `unprompted` menu appears although the user did not ask for it. It takes no keys until the
     screen has set `armed`, so that a key meant for something else cannot answer it. A choice's key
-    may also be the first letter of a message, so it answers only if no other key follows it.
+    may also be the first letter of a message, so there it only selects, and Enter answers.
     """
 
     def __init__(
@@ -63,7 +62,7 @@ class Menu:
         self.search, self.unprompted, self.armed = search, unprompted, not unprompted
         self.answer: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self._query, self._index = "", 0
-        self._pending: tuple[str, asyncio.TimerHandle] | None = None  # a key that is yet to answer
+        self._pending = ""  # the key that selected a choice, which Enter is yet to confirm
         self._matches = list(range(len(options)))
 
     def close(self, answer: int | None) -> None:
@@ -71,15 +70,13 @@ class Menu:
             self.answer.set_result(answer)
 
     def take_back_key(self) -> str:
-        """Keep the latest key from answering, and return it. Empty if none was going to."""
-        if self._pending is None:
-            return ""
-        (key, timer), self._pending, self._index = self._pending, None, 0
-        timer.cancel()
+        """Undo the selection that a key made, and return that key. Empty if there was none."""
+        key, self._pending = self._pending, ""
+        self._index = 0 if key else self._index
         return key
 
     def move(self, step: int) -> None:
-        self.take_back_key()
+        self._pending = ""
         self._index = (self._index + step) % max(len(self._matches), 1)
 
     def accept(self) -> None:
@@ -95,8 +92,7 @@ class Menu:
         if self._pending or (chosen := next(keyed, None)) is None:
             return False
         if self.unprompted:
-            timer = asyncio.get_running_loop().call_later(_PAUSE_AFTER_KEY, self.close, chosen)
-            self._index, self._pending = chosen, (key, timer)
+            self._index, self._pending = chosen, key
         else:
             self.close(chosen)
         return True
@@ -130,5 +126,7 @@ class Menu:
 
     @property
     def hint(self) -> str:
+        if self._pending:
+            return "enter to confirm · or go on typing a message"
         how = "type to search" if self.search else f"1-{len(self._options)} or ↑↓"
         return f"{how} · enter to choose · esc to {self._escape}"

@@ -27,8 +27,7 @@ from redea.terminal.rows import Rows, as_ansi, as_fragments, cut, plain
 from redea.text import safe
 
 _FRAME = 1 / 30  # seconds
-# Seconds without a key before an unprompted menu takes keys: with nothing typed, and with a draft.
-_QUIET, _QUIET_IN_A_DRAFT = 0.4, 1.5
+_QUIET = 0.4  # seconds without a key or a draft, after which an unprompted menu takes keys
 
 
 class _Application(Application[None]):
@@ -150,18 +149,22 @@ class Screen:
             self.composer.buffer.insert_text(text)
             self._disarmed.set_result(None)
 
+    def go_to_menu(self) -> None:
+        """Have a menu that waits take the keys. The draft comes back after it."""
+        if self.menu:
+            self.menu.armed = True
+
     async def _await_quiet(self, menu: Menu) -> None:
-        """Arm the menu once typing stops, so that no key meant for the draft answers it."""
+        """Arm the menu once typing has stopped and there is no draft that Enter should send."""
         self.app.invalidate()
         frame, since = self.app.render_counter, time.monotonic()
         while not menu.armed:
             await asyncio.sleep(0.05)
-            quiet = _QUIET_IN_A_DRAFT if self.composer.buffer.text else _QUIET
             now = time.monotonic()
             since = max(since, self._last_key) if self.app.render_counter > frame else now
-            if now - since >= quiet:
+            if now - since >= _QUIET and not self.composer.buffer.text:
                 await asyncio.sleep(0.01)  # keys that wait unread, after a stall, come first
-                menu.armed = self._last_key <= since
+                menu.armed |= self._last_key <= since
 
     async def ask(self, question: str, *, secret: bool = False) -> str | None:
         """Ask for a line of text. Returns None for Esc. The draft comes back afterwards."""
@@ -215,6 +218,8 @@ class Screen:
             under = [cut(plain(f" {self.menu.hint}", "dim"), width)]
         elif composer.options:
             under = columns(composer.options, composer.index, width, max(min(8, height // 3), 1))
+        elif self.menu and composer.buffer.text:
+            under = [cut(plain(" ↓ to answer first · enter sends your message", "dim"), width)]
         typed = 0 if self.choosing else self._input.preferred_height(width + 1, height).preferred
         room = height - typed - len(under) - 3
         menu = self.menu.rows(width, max(room - 1, 1)) if self.menu else []
