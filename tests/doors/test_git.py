@@ -70,11 +70,24 @@ def test_an_approved_push_needs_no_allowed_host_and_opens_no_more(redea, origin,
     assert ["refused a connection" in text for text in redea.texts()] == [True, False, True]
 
 
-def test_a_forced_push_is_named_and_a_rule_about_force_covers_a_plus(redea, origin):
+@pytest.mark.parametrize("how", ["origin +main", "--force-with-lease", "origin :fix", "--mirror"])
+def test_a_grant_for_pushes_does_not_cover_one_that_forces_or_deletes(redea, origin, how):
     cloned(redea, origin)
-    script = [bash("git push origin +main"), bash("git push --force-with-lease"), say("Done.")]
-    ran = redea.run(script, "--set", 'policy.deny=["bash(git push --force)"]', status=3)
-    assert redea.statuses() == ["denied"] and "It is forced" in ran.stderr
+    ordinary, destructive = bash("git push origin HEAD:fix"), bash(f"git push {how}")
+    redea.run([ordinary, ordinary, destructive, destructive, say("Done.")], status=3)
+    redea("approve", "s", "--scope", "session")
+    asked = redea("resume", "s", status=3).stderr
+    assert redea.statuses() == ["ok", "ok"] and on_server(redea) == ["fix", "main"]
+    assert "It is forced" in asked or "pushes or deletes fix" in asked
+    redea("approve", "s", "--scope", "session")
+    redea("resume", "s")
+    assert len(redea.statuses()) == 4 and redea.statuses()[2] == "ok"
+
+
+def test_a_remote_in_a_folder_outside_the_sandbox_is_named_with_its_grant(redea, origin):
+    cloned(redea, redea.root / "server/app.git")
+    redea.run([bash("git push origin HEAD:fix"), say("Done.")])
+    assert f"--add-dir {redea.root}/server/app.git" in redea.texts()[0]
 
 
 def test_rules_judge_the_push_that_is_really_made(redea, origin):

@@ -15,6 +15,7 @@ from redea.policy.offers import command_offer, path_offer
 from redea.policy.partial_words import Match, is_known, printable
 from redea.policy.rules import CommandRule, PathRule, Rule, ScriptRule, ToolRule, VariableRule
 from redea.policy.shell.analysis import is_harmless_variable
+from redea.policy.shell.pushes import destructive_options
 
 _MAX_QUOTED_CHARACTERS = 200
 
@@ -59,7 +60,10 @@ class CommandRun(Struct, frozen=True):
             return Match.NO
         if rule.covers(self.variables + self.words):
             return Match.YES
-        return rule.catches(self.words) if self.words else Match.NO
+        found = rule.catches(self.words) if self.words else Match.NO
+        if implied := destructive_options(self.words):  # as by `+main` or `--mirror`
+            return max(found, rule.catches([x for x in self.words if x != "--"] + implied))
+        return found
 
     def covered_by(self, rule: Rule, context: RuleContext) -> bool:
         words = self.variables + self.words

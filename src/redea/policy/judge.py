@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from redea.policy.acts import (
     Act,
@@ -28,6 +29,7 @@ from redea.policy.partial_words import Match, is_known
 from redea.policy.rules import CommandRule, PathRule, Rule, ToolRule
 from redea.policy.settings import ALLOW, APPROVERS, ASK, DENY, Mode
 from redea.policy.shell.analysis import Analysis, analyse
+from redea.policy.shell.pushes import destructive_options
 from redea.settings.declare import Settings
 
 _MAX_PATHS = 256
@@ -124,10 +126,26 @@ class Policy:
         asks = asks and not any(x.covered_by(rule, context) for rule in self.allow for x in wholes)
         return self._judge_acts(acts, context, asks=asks)
 
-    def judge_words(self, words: Sequence[str]) -> Verdict:
-        """Decide on one command by the rules for commands alone. Without one it is asked about."""
-        context = RuleContext(self._workspace, {})
-        return self._judge_acts([CommandRun(tuple(words))], context, asks=True)
+    def judge_push(self, words: Sequence[str]) -> Verdict:
+        """Decide on a `git push` by the rules for commands alone. Without one it is asked about.
+
+        A grant for ordinary pushes does not cover one that forces or deletes.
+        """
+        context, act = RuleContext(self._workspace, {}), CommandRun(tuple(words))
+        verdict = self._judge_acts([act], context, asks=True)
+        if not (needed := set(destructive_options(words))):
+            return verdict
+        if any(
+            rule not in self._grants
+            or (isinstance(rule, CommandRule) and needed <= set(destructive_options(rule.words)))
+            for rule in self.allow
+            if act.covered_by(rule, context)
+        ):
+            return verdict
+        if verdict.decision != "allow" and not verdict.rules:  # no grant could allow it
+            return verdict
+        offer = act.offer(context, exact=True)
+        return replace(verdict, decision="ask", rules=(offer,) if offer else ())
 
     def _judge_acts(self, acts: Sequence[Act], context: RuleContext, *, asks: bool) -> Verdict:
         for act in acts:

@@ -15,7 +15,8 @@ from redea.settings.declare import Setting, Settings
 _ERROR_TEXT = (
     r"(?i)(?P<write>read-only file system|EROFS|resource busy|EBUSY)"
     r"|(?P<either>permission denied|not permitted|EACCES|EPERM)"
-    r"|no such file|not found|ENOENT|does not exist|can(?:no|')t (?:open|cd|find|create)"
+    r"|no such file|not found|ENOENT|does not (?:exist|appear to be)"
+    r"|can(?:no|')t (?:open|cd|find|create)"
 )
 _PATH = r"""(?<!\w)['"`\u2018]([^'"`\u2019]+)['"\u2019]|([^\s'"`\u2018\u2019:,;()=]+)"""
 _HOME = r"^(~|.*/redea-[0-9a-f]{12}/home)(?=/)"  # the second is the private home without mounts

@@ -21,7 +21,6 @@ from redea.policy.offers import path_offer
 from redea.policy.rules import Rule
 from redea.policy.settings import DENY, Mode
 from redea.policy.shell.effects import changed_paths, only_prints, stages_everything
-from redea.policy.shell.pushes import has_forced_ref
 from redea.sandbox.contract import FileError, Fingerprint
 from redea.sandbox.paths import moved
 from redea.sandbox.settings import BACKEND, GIT_LOGIN, OUTSIDE
@@ -221,18 +220,17 @@ class Permissions:
         changes = await ctx.sandbox.describe_held(held)
         return ", ".join(abridged([one.path for one in changes if one.is_staged], 5))
 
-    def judge_words(self, words: Sequence[str]) -> Verdict:
-        """What the rules say to one command. It is asked about unless a rule allows it."""
+    def judge_push(self, words: Sequence[str]) -> Verdict:
+        """What the rules say to a `git push`. It is asked about unless a rule allows it."""
         if self.mode == "read-only":
             return Verdict("deny", "The mode is read-only.")
-        return self._policy("ask").judge_words(words)
+        return self._policy("ask").judge_push(words)
 
-    def _judge_push(self, push: PlannedPush) -> Verdict:
+    def _judge_planned(self, push: PlannedPush) -> Verdict:
         """A rule such as `git push origin fix-*` also allows `git push origin HEAD:fix-1`."""
-        # `+main` must not get past a rule about `git push --force`.
-        verdict = self.judge_words([*push.words, *["--force"] * has_forced_ref(push.words)])
+        verdict = self.judge_push(push.words)
         by_destination = [re.sub(r"^[\w/.-]+:(?=\w[\w/.-]*$)", "", x) for x in push.words[3:]]
-        other = self.judge_words([*push.words[:3], *by_destination])
+        other = self.judge_push([*push.words[:3], *by_destination])
         return other if (verdict.decision, other.decision) == ("ask", "allow") else verdict
 
     def _ask_if_as_user(
@@ -245,7 +243,7 @@ class Permissions:
             return Verdict("deny", "The mode is read-only.")
         if action.outside:
             return Verdict("ask", _RUNS_OUTSIDE, approvers=verdict.approvers)
-        unruled = [self._judge_push(push) for push in pushes]
+        unruled = [self._judge_planned(push) for push in pushes]
         if denial := next((one for one in unruled if one.decision == "deny"), None):
             return denial
         if verdict.decision == "allow" and all(one.decision == "allow" for one in unruled):

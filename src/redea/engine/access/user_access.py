@@ -118,7 +118,7 @@ class SessionAccess:
             ("git", "push", remote or url, *["--delete"] * one.deletes, short_name(one))
             for one in updates
         ]
-        verdicts = [permissions.judge_words(words) for words in commands]
+        verdicts = [permissions.judge_push(words) for words in commands]
         if denial := next((one for one in verdicts if one.decision == "deny"), None):
             return f"The sandbox refused to {what}. {denial.reason}"
         planned = self._live_pushes(self._approved)

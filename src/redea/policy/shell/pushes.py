@@ -39,13 +39,14 @@ def push_of(words: Sequence[str]) -> Push | None:
     refs += ["refs/tags/*"] * ("--follow-tags" in options)
     deletes = options & {"-d", "--delete", "--mirror", "--prune"}
     deletes |= {spec for spec in specs if re.match(r"\+?:.", spec)}
-    forces = any(re.match(_FORCE_OPTION, x) for x in options) or has_forced_ref(specs)
+    forces = any(re.match(_FORCE_OPTION, x) for x in options) or any(x[:1] == "+" for x in specs)
     return Push(use.location, remote, tuple(refs), bool(deletes), forces)
 
 
-def has_forced_ref(words: Sequence[str]) -> bool:
-    """Return whether a refspec such as `+main` forces the push, as `--force` would."""
-    return any(word.startswith("+") for word in words)
+def destructive_options(words: Sequence[str]) -> list[str]:
+    """Return `--force` and `--delete` for a push that has their effect, however it is written."""
+    push = push_of(words)
+    return ["--force"] * push.forces + ["--delete"] * push.deletes if push else []
 
 
 def _destinations(spec: str) -> list[str]:
