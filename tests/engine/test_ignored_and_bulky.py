@@ -232,7 +232,7 @@ def test_a_subagents_ignored_and_large_files_arrive(redea, limits):
     work = bash("mkdir out; mv a out/a; head -c 10M /dev/zero > result")
     redea.run({"Do the task.": [call("task", prompt="Work."), DONE], "Work.": [work, DONE]})
     assert redea.read("out/a") == "moved" and len(redea.read("result")) == 10 * MB
-    assert "out/a (ignored by git)" in redea.texts()[-1]
+    assert "added out/a (ignored by git)" in redea.texts()[-1]
     rewind(redea)
     assert sorted(tree(redea.workspace)) == [".gitignore", "a", "old"]
 

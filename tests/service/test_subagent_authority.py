@@ -47,6 +47,7 @@ async def test_plan_mode_stops_it_and_it_can_go_on_later(redea, change_mode, bac
     assert (await next_of(items, e.SubagentStopped)).name == "s1"
     await next_of(items, e.ApprovalRequested | e.RunEnded)
     assert not list(redea.workspace.iterdir()) and "Nothing of subagent s1" in redea.sent()
+    assert "The user can resume it" in redea.sent()
     for n, values in enumerate(changes_for("auto")):
         await client.send("s", Set(values, id=f"back{n}", actor="a"), {})
     await client.send("s", ControlSubagent("s1", "resume", id="2", actor="a"), {})

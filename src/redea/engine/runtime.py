@@ -342,7 +342,8 @@ class Runtime:
         await self._sandbox.update(lambda box, settings: box.adopt(self._with_skills(settings)))
         wrong_mode = self._sandbox_is_read_only != (self.mode == "read-only")
         if replaced or self._sandbox.is_stale or (self._sandbox.value and wrong_mode):
-            await self.end_jobs("was killed when the sandbox was set up anew")
+            why = " for a change of mode" * wrong_mode
+            await self.end_jobs(f"was killed when the sandbox was set up anew{why}")
             await self._tool_servers.close()
             await self._sandbox.close()
         if self._recording.is_stale:

@@ -64,6 +64,10 @@ def unmerged_note(ledger: Ledger, stopped: e.SubagentStopped) -> str:
     return f"Nothing of subagent {stopped.name} was merged.{outside}"
 
 
+def _verb(change: Change) -> str:
+    return "removed" if change.after is None else "changed" if change.before else "added"
+
+
 async def _work_in(name: str, receiver: Receiver) -> Work:
     return await Work.of(name, await work_done(receiver.store, name), receiver)
 
@@ -284,7 +288,10 @@ class Subagents:
         await self._stop_if_read_only(ended.session)
         if stopped := self._log.ledger.stopped.get(ended.session):
             note = unmerged_note(self._log.ledger, stopped)
-            return Outcome(f"The user stopped it. {note} Do not start it again.", "cancelled")
+            text = f"The user stopped it. {note} Do not start it again."
+            if self._runtime.mode == "read-only" and not stopped.actor:
+                text = f"It was stopped, as no file may change now. {note} The user can resume it."
+            return Outcome(text, "cancelled")
         self._merging.add(ended.session)
         if its_id:
             its_id = "\n".join([*await self._steering_notes(ended.session), its_id])
@@ -322,19 +329,18 @@ class Subagents:
                 await copy.discard()
         changes = [change for change in report.changes if change.is_of_a_file]
         files = [self._describe(change) for change in changes if not change.ignored]
-        ignored = by_folder(change.path for change in changes if change.ignored)
-        files += (f"{item} (ignored by git)" for item in ignored)
+        for verb in ("added", "changed", "removed"):
+            ignored = (x.path for x in changes if x.ignored and _verb(x) == verb)
+            files += (f"{verb} {item} (ignored by git)" for item in by_folder(ignored))
         return "\n".join([*notes, *abridged(files, _LISTED_FILES)]), report.is_complete
 
     def _describe(self, change: Change) -> str:
         """Name a merged file with its size. The parent reads those that it needs."""
-        if change.after is None:
-            return f"removed {change.path}"
         size = ""
         with contextlib.suppress(OSError, ValueError):
             found = os.lstat(os.path.join(self._runtime.files.root, change.path))
-            size = f" ({found.st_size:,} bytes)"
-        return f"{'changed' if change.before else 'added'} {change.path}{size}"
+            size = f" ({found.st_size:,} bytes)" if change.after else ""
+        return f"{_verb(change)} {change.path}{size}"
 
     async def collect_and_resume(self) -> None:
         """Between steps, report the background subagents that have ended, and resume the rest."""

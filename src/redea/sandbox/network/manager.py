@@ -116,6 +116,7 @@ class SandboxNetwork:
             raise FileError(f"This sandbox shares your ports, so just open localhost:{port}.")
         if not self._ports.is_listening(port):
             raise FileError(f"Nothing in the sandbox listens on port {port}.")
+        self._ports.announce_again(port)
         self._also_published.add(port)
         await self._reconfigure()
 

@@ -54,6 +54,11 @@ class PublishedPorts:
             elif port < _FIRST_EPHEMERAL:
                 asyncio.get_running_loop().call_later(_OFFER_AFTER, self._report, port)
 
+    def announce_again(self, port: int) -> None:
+        """Repeat the address of a port, if it is published already."""
+        if port in self._outer:
+            self._announce(port, self._outer[port])
+
     def is_listening(self, port: int) -> bool:
         return port in self._listening
 
