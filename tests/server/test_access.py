@@ -189,6 +189,13 @@ def test_host_origin_size_and_rate(serve):
     assert server.ask("/v1/me", token=server.token("spectator")).status == 200
 
 
+def test_wrong_tokens_are_slowed_down_and_lock_nobody_out(serve):
+    server = serve([], "--rate", "10000")
+    assert server.ask("/v1/me", token="wrong").status == 401
+    until(lambda: server.ask("/v1/me", token="wrong").status == 429, pause=0)
+    assert server.ask("/v1/me").status == 200
+
+
 def test_tls_and_mistakes_at_the_start(serve, redea):
     authority, pem = trustme.CA(), redea.root / "server.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)

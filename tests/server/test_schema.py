@@ -57,7 +57,7 @@ def try_out(operation, mode, place, token):
     @hypothesis.given(operation.as_strategy(generation_mode=mode))
     def check(case):
         case.path_parameters = {**(case.path_parameters or {}), **place}
-        assert case.call().status_code == 401
+        assert case.call().status_code in (401, 429)  # requests without a token have a low limit
         answer = case.call(headers={"Authorization": f"Bearer {token}"})
         assert answer.status_code != 401
         case.validate_response(answer, checks=CHECKS)
